@@ -1,0 +1,1 @@
+"""The array API: filters on arrays in memory, and lazily on Dask arrays."""

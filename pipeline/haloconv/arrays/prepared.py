@@ -1,0 +1,103 @@
+"""A chain of steps that has been checked once, and that remembers its set-up for each kind of array it meets."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from haloconv.arrays import eager
+from haloconv.axes import Axes, named_axes
+from haloconv.job.fields import AnyCase, DTypeName, Model
+from haloconv.job.steps import Steps
+from haloconv.programs.build import Context, build_steps, check_numeric, make_program
+from haloconv_workers.cache import Cache
+from haloconv_workers.device import DeviceRequest
+from haloconv_workers.errors import JobError
+from haloconv_workers.layout import Array, DType
+from haloconv_workers.program import Program
+
+
+class _Request(Model):
+    steps: Steps
+    dtype: DTypeName | None
+    device: Annotated[DeviceRequest, AnyCase]
+
+
+def _is(x: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing a library that the caller doesn't use."""
+    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name, ()))
+
+
+def _inline_bytes(value: Any) -> int:
+    if isinstance(value, Model):
+        value = tuple(item for _, item in value)
+    return sum(map(_inline_bytes, value)) if isinstance(value, tuple) else getattr(value, "nbytes", 0)
+
+
+class Prepared:
+    """Call it as `op(x, out=None)`. Weights given as arrays are copied when it is made."""
+
+    def __init__(self, steps: Any, dtype: DTypeLike | None, device: str, function: str | None = None) -> None:
+        """`function` is the public function that made the only step. Messages then name its arguments."""
+        self._function = function
+        self._request = _Request.parse({"steps": steps, "dtype": dtype, "device": device}, self._place)
+        self._programs: Cache[Program] = Cache(16)
+        self._bound: Cache[Callable[[Array, Array | None], Array]] = Cache(64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Prepared, (self._request.steps, self._request.dtype, self._request.device, self._function)
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory the weights hold on to."""
+        return 5 * _inline_bytes(self._request)
+
+    def _place(self, path: str) -> str:
+        if self._function is None:
+            return path
+        return f"{self._function}, {path.split('.', 2)[-1].removesuffix('.values')}"
+
+    def _program(self, axes: Axes, dtype: DType) -> Program:
+        def build() -> Program:
+            check_numeric(dtype, "The array")
+            if not axes:
+                raise JobError("The array has no dimensions. Give one with at least one.")
+            built = build_steps(Context(axes, "the array", self._place), self._request.steps)
+            return make_program(built, dtype, self._request.dtype)
+
+        return self._programs.get((axes, dtype), build)
+
+    def __call__(self, x: Any, out: Any = None) -> Any:
+        return self._apply(x, out, None)
+
+    def _apply(self, x: Any, out: Any, axes: Axes | None) -> Any:
+        if _is(x, "cupy", "ndarray"):
+            form = None if out is None else (type(out), out.shape, out.strides, out.dtype)
+            key = x.shape, x.strides, x.dtype, x.data.device_id, axes, form
+            return self._bound.get(key, lambda: self._bind(x, out, axes))(x, out)
+        if _is(x, "xarray", "DataArray"):
+            from haloconv.arrays.labelled import axes_of, like
+
+            return like(x, self._apply(x.data, getattr(out, "data", None) if hasattr(out, "dims") else out, axes_of(x)))
+        if _is(x, "dask.array", "Array") or _is(x, "zarr", "Array"):
+            from haloconv.arrays import lazy
+
+            if out is not None:
+                raise JobError(
+                    "out: a lazy result can't be written into an array. Leave out away, and store the result."
+                )
+            x, names = lazy.as_dask(x)
+            return lazy.filtered(x, self._program(axes or named_axes(names, x.ndim), x.dtype), self._request.device)
+        if isinstance(x, np.ma.MaskedArray):
+            raise JobError("The array is masked, and its mask would be lost. Pass x.astype(float).filled(nan).")
+        x = np.asarray(x)
+        return eager.on_host(self._program(axes or named_axes(None, x.ndim), x.dtype), self._request.device, x, out)
+
+    def _bind(self, x: Array, out: Array | None, axes: Axes | None) -> Callable[[Array, Array | None], Array]:
+        if self._request.device == "cpu":
+            raise JobError("device: a CuPy array never leaves its GPU. Pass x.get() to filter it on the CPU.")
+        return eager.bind_on_gpu(self._program(axes or named_axes(None, x.ndim), x.dtype), x, out)

@@ -1,0 +1,1 @@
+"""Fits steps to a volume: names become positions, sizes pixels, and settings stencils."""

@@ -1,0 +1,36 @@
+"""Decodes text files as editors and spreadsheets save them."""
+
+from __future__ import annotations
+
+import codecs
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Without a mark, the zero bytes of the leading ASCII characters give wide encodings away.
+    zeros = tuple(byte == 0 for byte in data[:4])
+    wide = {(0, 1, 1, 1): "utf-32-le", (1, 1, 1, 0): "utf-32-be", (0, 1, 0, 1): "utf-16-le", (1, 0, 1, 0): "utf-16-be"}
+    return (
+        wide.get((int(zeros[0]), int(zeros[1]), int(zeros[2]), int(zeros[3])), "utf-8") if len(zeros) == 4 else "utf-8"
+    )
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, -16 or -32, else Windows-1252, with any line ending turned into a newline. Raises ValueError."""
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace") if encoding == "utf-8" else "\0"
+    if "\0" in text:
+        raise ValueError("it is not a text file, or is cut short. Save it as UTF-8 text.")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")

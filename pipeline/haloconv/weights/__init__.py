@@ -1,0 +1,1 @@
+"""Weights from wherever a step names them."""

@@ -1,0 +1,124 @@
+// Just enough of CUDA to run our kernels on the CPU: each thread of a block is a fiber, and barriers switch fibers.
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#define __device__
+#define __global__
+#define __shared__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define __align__(n) __attribute__((aligned(n)))
+
+using std::max;
+using std::min;
+using std::rint;
+
+struct alignas(8) float2 {
+  float x, y;
+};
+
+struct Index {
+  unsigned x;
+} threadIdx, blockIdx, blockDim, gridDim;
+
+constexpr size_t SHARED_BYTES = 232448, STACK_BYTES = 1 << 16;
+__attribute__((aligned(16))) unsigned char shared_memory[SHARED_BYTES];
+
+struct Barrier {
+  unsigned arrived, round, values[2][1024];
+};
+
+static Barrier block_barrier, warp_barriers[32];
+static ucontext_t scheduler, fibers[1024];
+static bool finished[1024];
+static std::function<void()> body;
+
+// Waits for `count` threads, and returns what each brought.
+static const unsigned* meet(Barrier& barrier, unsigned count, unsigned value) {
+  const unsigned round = barrier.round;
+  barrier.values[round % 2][threadIdx.x % count] = value;
+  if (++barrier.arrived == count) barrier.arrived = 0, ++barrier.round;
+  while (barrier.round == round) swapcontext(&fibers[threadIdx.x], &scheduler);
+  return barrier.values[round % 2];
+}
+
+static const unsigned* meet_warp(unsigned value) { return meet(warp_barriers[threadIdx.x / 32], 32, value); }
+
+inline void __syncthreads() { meet(block_barrier, blockDim.x, 0); }
+inline void __syncwarp() { meet_warp(0); }
+inline unsigned __shfl_xor_sync(unsigned, unsigned value, int mask) { return meet_warp(value)[threadIdx.x % 32 ^ mask]; }
+
+inline int __syncthreads_or(bool vote) {
+  const unsigned* votes = meet(block_barrier, blockDim.x, vote);
+  return std::find(votes, votes + blockDim.x, 1u) != votes + blockDim.x;
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const unsigned* votes = meet_warp(vote);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= votes[lane] << lane;
+  return bits;
+}
+
+template <class T>
+void atomicAdd(T* at, T value) { *at += value; }
+inline void atomicOr(int* at, int value) { *at |= value; }
+inline void sincospif(float x, float* s, float* c) { *s = sin(M_PI * x), *c = cos(M_PI * x); }
+
+inline float __uint_as_float(unsigned bits) {
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+static void run_fiber() {
+  body();
+  finished[threadIdx.x] = true;
+}
+
+// Returns nonzero if the kernel wrote beyond the shared memory that it asked for.
+template <class... Parameters, size_t... I>
+int run_grid(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, size_t shared, void** arguments,
+             std::index_sequence<I...>) {
+  std::vector<char> stacks(threads * STACK_BYTES);
+  body = [&] { kernel(*(std::remove_cv_t<Parameters>*)arguments[I]...); };
+  gridDim.x = blocks, blockDim.x = threads;
+  memset(shared_memory, 0xff, SHARED_BYTES);
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    memset(shared_memory, 0xff, shared);
+    for (unsigned t = 0; t < threads; ++t) {
+      getcontext(&fibers[t]);
+      fibers[t].uc_stack = {&stacks[t * STACK_BYTES], 0, STACK_BYTES};
+      fibers[t].uc_link = &scheduler;
+      makecontext(&fibers[t], run_fiber, 0);
+      finished[t] = false;
+    }
+    while (!std::all_of(finished, finished + threads, [](bool done) { return done; }))
+      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
+        if (!finished[threadIdx.x]) swapcontext(&scheduler, &fibers[threadIdx.x]);
+  }
+  return !std::all_of(shared_memory + shared, shared_memory + SHARED_BYTES, [](unsigned char b) { return b == 0xff; });
+}
+
+// Returns 2 if an argument's size differs from its parameter's.
+template <class... Parameters>
+int launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, size_t shared, void** arguments,
+           const std::vector<size_t>& sizes) {
+  if (sizes != std::vector<size_t>{sizeof(Parameters)...}) return 2;
+  return run_grid(kernel, blocks, threads, shared, arguments, std::index_sequence_for<Parameters...>());
+}
+
+#define EXPORT(name)                                                                                              \
+  extern "C" int launch_##name(unsigned blocks, unsigned threads, size_t shared, void** arguments, size_t* sizes, \
+                               int count) {                                                                       \
+    return launch(name, blocks, threads, shared, arguments, {sizes, sizes + count});                              \
+  }

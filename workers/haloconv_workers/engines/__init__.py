@@ -1,0 +1,1 @@
+"""Correlation on one device, by one method."""

@@ -1,0 +1,67 @@
+"""Picks the method for a problem, and says why."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from haloconv_workers.device import Device
+from haloconv_workers.engines.cpu import direct as cpu_direct
+from haloconv_workers.engines.cpu import patch_fft as cpu_patch_fft
+from haloconv_workers.engines.cuda import block_fft, direct, patch_fft, separable
+from haloconv_workers.engines.problem import Method, Problem, Scheme
+from haloconv_workers.errors import JobError
+
+Engine = Callable[[Any, Problem], Iterable[Scheme]]
+"""Offers its ways to solve a problem on a device: none, if it can't."""
+
+ENGINES: dict[str, dict[Method, Engine]] = {
+    "cpu": {
+        "direct": cpu_direct.schemes,
+        "separable": cpu_direct.separable_schemes,
+        "patch_fft": cpu_patch_fft.schemes,
+    },
+    "cuda": {
+        "direct": direct.schemes,
+        "separable": separable.schemes,
+        "block_fft": block_fft.schemes,
+        "patch_fft": patch_fft.schemes,
+    },
+}
+
+_NEEDS = {
+    "separable": "weights that are an outer product of 1-D weights",
+    "block_fft": "a GPU, float32 arithmetic, and weights that fit a patch in the GPU's shared memory",
+}
+
+
+class Choice(NamedTuple):
+    scheme: Scheme
+    reason: str
+
+
+def offers(device: Device, problem: Problem, method: Method) -> Iterator[Scheme]:
+    """Every scheme that `method` allows."""
+    for name, engine in ENGINES[device.kind].items():
+        if method in ("auto", name) or (method == "fft" and name.endswith("_fft")):
+            yield from engine(device, problem)
+
+
+@functools.lru_cache(maxsize=256)
+def choose(device: Device, problem: Problem, method: Method) -> Choice:
+    """The scheme with the least estimated time."""
+    best: dict[Method, Scheme] = {}
+    for scheme in sorted(offers(device, problem, method), key=lambda scheme: scheme.seconds):
+        best.setdefault(scheme.method, scheme)
+    if not best:
+        size = "x".join(map(str, problem.stencil.shape))
+        raise JobError(
+            f"method {method} needs {_NEEDS.get(method, 'smaller weights')}; these are {size} weights in "
+            f"{problem.dtype} on {device.name}. Use method auto."
+        )
+    first, *others = best.values()
+    if not others:
+        return Choice(first, "as asked")
+    rivals = ", ".join(f"{scheme.method} {scheme.seconds / first.seconds:.1f}x" for scheme in others)
+    return Choice(first, f"least estimated time ({rivals} as long)")

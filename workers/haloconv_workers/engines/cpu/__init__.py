@@ -1,0 +1,1 @@
+"""Engines for NumPy arrays, each on one core."""

@@ -1,0 +1,102 @@
+"""Overlap-save FFT correlation on the CPU, with `scipy.fft` on the calling thread."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from haloconv_workers.boundary import extend
+from haloconv_workers.device import Cpu
+from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
+from haloconv_workers.engines.problem import Problem, Scheme
+from haloconv_workers.layout import Array, Operation
+from haloconv_workers.region import Region, Shape
+
+if TYPE_CHECKING:
+    from haloconv_workers.runtime import Runtime
+
+_BATCH_SAMPLES = 1 << 17
+"""Small patches are transformed together along batch axes, up to this many samples."""
+_PATCH_BYTES = 64 << 20
+"""Larger patches are used only when the weights need them."""
+_SECONDS_PER_CALL = 150e-6
+
+
+def _filter(patch: Array, spectrum: Array, axes: Shape, valid: Shape) -> Array:
+    """The first `valid` values of the circular correlation. Each inverse pass drops what the next doesn't need."""
+    import scipy.fft
+
+    values = scipy.fft.rfft(patch, axis=axes[-1])
+    for axis in axes[-2::-1]:
+        values = scipy.fft.fft(values, axis=axis, overwrite_x=True)
+    values *= spectrum
+    for axis in axes:
+        if axis == axes[-1]:
+            values = scipy.fft.irfft(values, patch.shape[axis], axis=axis, overwrite_x=True)
+        else:
+            values = scipy.fft.ifft(values, axis=axis, overwrite_x=True)
+        values = values[(slice(None),) * axis + (slice(valid[axis]),)]
+    return values
+
+
+def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
+    stencil, ndim = problem.stencil, len(problem.taps)
+    lengths = stencil.spread(patch, ndim, 1)
+    step = [n - k + 1 for n, k in zip(lengths, problem.taps)]
+    room = _BATCH_SAMPLES // math.prod(patch)
+    for axis in reversed(range(ndim)):
+        if axis not in stencil.axes:
+            step[axis] = max(1, min(room, problem.target.shape[axis]))
+            room //= step[axis]
+
+    def spectrum(support: bool) -> Array:
+        dtype = np.complex128 if support else np.result_type(problem.dtype, np.complex64)
+        values = runtime.spectra.get(
+            (stencil.digest, patch, support, dtype),
+            lambda: half_spectrum((stencil.dense != 0) * 1.0 if support else stencil.dense, patch).astype(dtype),
+        )
+        return values.reshape(stencil.spread(values.shape, ndim, 1))
+
+    def run(source: Array, target: Array) -> None:
+        weights = spectrum(support=False)
+        for part in Region.whole(target.shape).split(step):
+            held = problem.footprint(part)
+            shape = tuple(map(max, lengths, held.shape))
+            samples = (np.empty if shape == held.shape else np.zeros)(shape, problem.dtype)
+            extend(source, held, problem.boundary, samples[held.slices(held)])
+            finite = np.isfinite(samples)
+            clean = finite.all()
+            if not clean:
+                samples[~finite] = 0
+            with np.errstate(over="ignore", invalid="ignore"):
+                result = _filter(samples, weights, stencil.axes, part.shape)
+            if not clean:
+                result[_filter(1.0 - finite, spectrum(support=True), stencil.axes, part.shape) > 0.5] = np.nan
+            target[part.slices()] = result
+
+    return run
+
+
+def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
+    itemsize = problem.dtype.itemsize
+    extents = tuple(problem.target.shape[axis] for axis in problem.stencil.axes)
+    planes = problem.target.size // math.prod(extents)
+
+    def axis_cost(n: int) -> float:
+        # Lengths with a large power of two in them crowd the same cache sets.
+        return 0.6 + 0.25 * math.log2(n) + 0.3 * (n % 512 == 0)
+
+    def patch_cost(samples: Costs, axes: Costs) -> Costs:
+        size = samples * itemsize
+        spill = 1 + 0.1 * np.log2(np.maximum(size / (1 << 20), 1)) + np.maximum(size / _PATCH_BYTES - 1, 0)
+        calls = _SECONDS_PER_CALL / np.clip(_BATCH_SAMPLES // samples, 1, planes)
+        cost: Costs = size / 4 * (axes + 1.5) * spill * 1e-9 + calls
+        return cost
+
+    patch, seconds = cheapest_patch(extents, problem.stencil.shape, axis_cost, patch_cost)
+    scratch = 5 * max(math.prod(patch), _BATCH_SAMPLES) * itemsize
+    detail = f"patches of {'x'.join(map(str, patch))}"
+    yield Scheme("patch_fft", detail, seconds * planes, scratch, lambda runtime: _bind(runtime, problem, patch))

@@ -1,0 +1,55 @@
+"""The CPU's runtime."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from haloconv_workers.device import Cpu
+from haloconv_workers.layout import Array, Layout
+from haloconv_workers.runtime import Conversion, Runtime
+
+_SPECTRA_BYTES = 128 << 20
+_RUN = 1 << 16
+"""Values converted at a time, so that the temporaries stay in cache."""
+
+
+def _to_float(source: Array, target: Array, _: Array) -> None:
+    with np.errstate(over="ignore"):
+        target[...] = source
+
+
+class CpuRuntime(Runtime):
+    device = Cpu()
+    xp = np
+
+    def __init__(self) -> None:
+        super().__init__(_SPECTRA_BYTES)
+
+    def upload(self, host: Array) -> Array:
+        return host
+
+    def download(self, array: Array, out: Array | None = None) -> Array:
+        return array
+
+    def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
+        if target.dtype.kind == "f":
+            return _to_float
+        limits = np.iinfo(target.dtype)
+        # The largest integer may have no float, but the power of two after it always has.
+        low, beyond = float(limits.min), float(limits.max + 1)
+
+        def to_integer(source: Array, target: Array, tally: Array) -> None:
+            runs = np.nditer(
+                [source, target], ["external_loop", "buffered"], [["readonly"], ["writeonly"]], buffersize=_RUN
+            )
+            with runs, np.errstate(invalid="ignore"):
+                for values, out in runs:
+                    rounded = np.rint(values)
+                    out[...] = rounded
+                    if not (low <= rounded.min() and rounded.max() < beyond):
+                        under, over, missing = rounded < low, rounded >= beyond, np.isnan(rounded)
+                        out[under], out[over], out[missing] = limits.min, limits.max, fill
+                        if tally is not None:
+                            tally += np.array([under.sum() + over.sum(), missing.sum()], np.uint64)
+
+        return to_integer

@@ -1,0 +1,68 @@
+"""The CPU's inner loop: sums of shifted rows, in vector registers. Compiled by numba and cached on disk."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+STRIP_BYTES = 256
+"""Outputs held in registers at once: eight AVX2 vectors, enough to hide the latency of a multiply-add."""
+
+_GROUP = 256
+"""Taps summed before the running total is touched, which keeps the rounding error of large weights small."""
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _strip(
+    typing: Any, source: Any, at: Any, offsets: Any, weights: Any, target: Any, to: Any, add: Any
+) -> tuple[Any, Any]:
+    """`target[to + i] (+)= sum(weights[k] * source[at + offsets[k] + i])` for one strip of `i`."""
+    signature = numba.void(source, at, offsets, weights, target, to, add)
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+        x, steps, w, y = (context.make_array(signature.args[i])(context, builder, values[i]) for i in (0, 2, 3, 4))
+        bits = source.dtype.bitwidth
+        lanes = STRIP_BYTES * 8 // bits
+        vector = ir.VectorType(context.get_value_type(source.dtype), lanes)
+        multiply_add = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{lanes}f{bits}"
+        )
+
+        def pointer(array: Any, index: Any) -> Any:
+            return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer())
+
+        total = cgutils.alloca_once_value(builder, ir.Constant(vector, None))
+        with cgutils.for_range(builder, w.nitems) as loop:
+            offset = builder.load(builder.gep(steps.data, [loop.index]))
+            weight = builder.load(builder.gep(w.data, [loop.index]))
+            first = builder.insert_element(ir.Constant(vector, None), weight, ir.IntType(32)(0))
+            spread = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), lanes), None))
+            row = builder.load(pointer(x, builder.add(values[1], offset)), align=bits // 8)
+            builder.store(builder.call(multiply_add, [spread, row, builder.load(total)]), total)
+        out = pointer(y, values[5])
+        with builder.if_then(values[6]):
+            builder.store(builder.fadd(builder.load(total), builder.load(out, align=bits // 8)), total)
+        builder.store(builder.load(total), out, align=bits // 8)
+
+    return signature, generate
+
+
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+def sum_taps(source: Any, starts: Any, length: int, offsets: Any, weights: Any, target: Any) -> None:
+    """Fill consecutive rows of `target`, each `length` long, from the rows of `source` that begin at `starts`.
+
+    Rows are rounded up to whole strips, so both flat arrays need `STRIP_BYTES` of slack at the end.
+    """
+    lanes = STRIP_BYTES // source.itemsize
+    head_offsets, head_weights = offsets[:_GROUP], weights[:_GROUP]
+    for row in range(starts.size):
+        for i in range(0, length, lanes):
+            _strip(source, starts[row] + i, head_offsets, head_weights, target, row * length + i, False)
+        for k in range(_GROUP, weights.size, _GROUP):
+            more_offsets, more_weights = offsets[k : k + _GROUP], weights[k : k + _GROUP]
+            for i in range(0, length, lanes):
+                _strip(source, starts[row] + i, more_offsets, more_weights, target, row * length + i, True)

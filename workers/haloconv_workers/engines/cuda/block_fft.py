@@ -1,0 +1,165 @@
+"""The block FFT engine, in float32: our own FFTs in registers and shared memory.
+
+1-D and 2-D weights that fit a section take one kernel. Larger and 3-D weights take three passes: sections, columns
+along z, and sections back. There, 2-D weights use rows as sections, and their y becomes z.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from haloconv_workers.device import Gpu
+from haloconv_workers.engines.cuda import guard
+from haloconv_workers.engines.cuda.frame import DIVISOR, MAX_UNITS, Dim, Frame, divisor, record, struct
+from haloconv_workers.engines.cuda.kernel import LAUNCH_SECONDS, Kernel, Unit, launch_seconds
+from haloconv_workers.engines.cuda.sections import PLANES, REGISTERS, ROW, Patches, Section
+from haloconv_workers.engines.problem import Problem, Scheme
+from haloconv_workers.layout import Array, Operation
+from haloconv_workers.region import ceil_div, even_share
+
+if TYPE_CHECKING:
+    from haloconv_workers.engines.cuda.runtime import CudaRuntime
+
+_BATCH = struct(("pairs", DIVISOR), ("first", "u4"), ("planes", "u4"))
+_COLUMNS = struct(("segments", DIVISOR), ("pairs", DIVISOR), ("step", "i4"), ("planes_in", "i4"), ("planes_out", "i4"))
+_COMPLEX = np.dtype(np.complex64)
+
+_MAX_LENGTH = 2**28 - 1
+"""The kernels hold lengths, and strides in bytes, in 32 bits."""
+_COLUMN_SHAPES = ((32, 128), (64, 64), (128, 32), (256, 16), (512, 16), (1024, 16))
+"""Planes and neighbouring frequencies that one thread block of the middle pass takes."""
+_MAX_SPECTRUM_BYTES = 128 << 20
+
+
+class _Geometry(NamedTuple):
+    problem: Problem
+    frame: Frame
+    section: Section
+
+    @property
+    def patches(self) -> Patches:
+        return Patches.of(self.frame, self.section)
+
+    @property
+    def pairs(self) -> int:
+        return self.patches.pairs * self.frame.sheets
+
+    def kernel(self, file: str, name: str) -> Kernel:
+        return self.section.kernel(file, name, self.problem.source.dtype)
+
+    def spectrum(self, runtime: CudaRuntime, planes: int) -> functools.partial[Array]:
+        """Looks the spectrum up on each call, so that the cache alone decides how long it lives."""
+        stencil, frame = self.problem.stencil, self.frame
+        return functools.partial(
+            runtime.spectra.get,
+            (stencil.digest, "block", planes, *self.section, *(dim.axis for dim in frame.dims)),
+            lambda: runtime.constant(self.section.spectrum(frame.arrange(stencil.dense), planes)),
+        )
+
+
+def _persistent(gpu: Gpu, kernel: Kernel, units: int) -> int:
+    return min(units, gpu.multiprocessors * kernel.resident(gpu, REGISTERS))
+
+
+def _bind_fused(geometry: _Geometry, runtime: CudaRuntime) -> Operation:
+    kernel = geometry.kernel("block_fft.cu", "block_fft")
+    launch = runtime.launcher(kernel, _persistent(runtime.device, kernel, geometry.pairs))
+    spectrum = geometry.spectrum(runtime, 1)
+    runs = guard.device_runs(runtime, geometry.problem, geometry.frame)
+    arguments = *runs, np.uint32(geometry.pairs), geometry.frame.pack(), geometry.patches.pack()
+    return lambda source, target: launch(source, target, spectrum(), *arguments)
+
+
+def _fused(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
+    problem, _, section = geometry
+    resident = geometry.kernel("block_fft.cu", "block_fft").resident(gpu, REGISTERS)
+    if resident and geometry.pairs <= MAX_UNITS // 2:
+        traffic = problem.target.size * (problem.source.dtype.itemsize + 4)
+        instructions = section.size * (60 + 7 * np.log2(section.size)) * (1 + 0.1 / resident)
+        seconds = launch_seconds(gpu, traffic, geometry.pairs, instructions) + 2e-6
+        detail = f"one kernel, patches of {section.rows}x{section.columns}"
+        yield Scheme("block_fft", detail, seconds, 8 * section.size, functools.partial(_bind_fused, geometry))
+
+
+def _bind_passes(geometry: _Geometry, columns: Kernel, length: int, batch: int, runtime: CudaRuntime) -> Operation:
+    problem, frame, section = geometry
+    planes_out, planes_in = frame.z.size, frame.z.size + frame.z.taps - 1
+    step = even_share(planes_out, length - frame.z.taps + 1)
+    segments = ceil_div(planes_out, step)
+    placement = frame.pack(), geometry.patches.pack()
+    spectrum = geometry.spectrum(runtime, length)
+
+    def sections(name: str, first: int, pairs: int, planes: int) -> Callable[..., None]:
+        kernel = geometry.kernel("sections.cu", name)
+        launch = runtime.launcher(kernel, _persistent(runtime.device, kernel, pairs * planes))
+        part = record(_BATCH, divisor(pairs), first, planes)
+        return lambda *arrays: launch(*arrays, *placement, part)
+
+    batches = []
+    for first in range(0, geometry.pairs, batch):
+        pairs = min(batch, geometry.pairs - first)
+        batches.append((
+            sections("forward_sections", first, pairs, planes_in),
+            runtime.launcher(columns, segments * pairs * section.size * length // (32 * columns.threads)),
+            record(_COLUMNS, divisor(segments), divisor(pairs), step, planes_in, planes_out),
+            sections("inverse_sections", first, pairs, planes_out),
+        ))  # fmt: skip
+
+    def correlate(source: Array, target: Array, dirty: Array) -> None:
+        before = runtime.empty((batch, planes_in, section.size), _COMPLEX)
+        after = runtime.empty((batch, planes_out, section.size), _COMPLEX)
+        weights = spectrum()
+        for forward, along_z, shape, inverse in batches:
+            forward(source, before, dirty)
+            along_z(before, after, weights, shape)
+            inverse(after, target)
+
+    return guard.guarded(runtime, problem, correlate)
+
+
+def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
+    problem, frame, section = geometry
+    if not geometry.kernel("sections.cu", "forward_sections").resident(gpu, REGISTERS):
+        return
+    pairs, planes_out, planes_in = geometry.pairs, frame.z.size, frame.z.size + frame.z.taps - 1
+    section_bytes = 8 * section.size
+    pair_bytes = (planes_in + planes_out) * section_bytes
+    batch = even_share(pairs, max(1, gpu.scratch // pair_bytes))
+    if pairs > MAX_UNITS // 2:
+        return
+    half_fft = section.size * (30 + 3.5 * np.log2(section.size))
+    ends = sum(
+        launch_seconds(gpu, problem.target.size * itemsize + pairs * planes * section_bytes, pairs * planes, half_fft)
+        for itemsize, planes in ((problem.source.dtype.itemsize, planes_in), (4, planes_out))
+    )
+    for length, width in _COLUMN_SHAPES:
+        unit = Unit.of("columns.cu", problem.dtype, problem.dtype, NZ=length, WIDTH=width, FREQUENCIES=section.size)
+        columns = Kernel(unit, "columns", length // 32 * width, 8 * length * (width + 1) if length > 32 else 0)
+        spectrum_bytes = length * section_bytes
+        if length < frame.z.taps or spectrum_bytes > _MAX_SPECTRUM_BYTES or not columns.resident(gpu, REGISTERS):
+            continue
+        blocks = ceil_div(planes_out, length - frame.z.taps + 1) * pairs * section.size // width
+        instructions = length * width * (50 + 7 * np.log2(length))
+        batches = ceil_div(pairs, batch)
+        middle = launch_seconds(gpu, pairs * pair_bytes + batches * spectrum_bytes, blocks, instructions)
+        seconds = (ends + middle + 6 * batches * LAUNCH_SECONDS) * max(1, pair_bytes / gpu.scratch)
+        scratch = batch * pair_bytes + spectrum_bytes + guard.mask_bytes(frame)
+        shape = "x".join(str(n) for n in (length, *section) if n > 1)
+        bind = functools.partial(_bind_passes, geometry, columns, length, batch)
+        yield Scheme("block_fft", f"three passes, patches of {shape}", seconds, scratch, bind)
+
+
+def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
+    frame, rank = Frame.of(problem), len(problem.stencil.axes)
+    lengths = (*frame.y[:4], *frame.x[:4])
+    if problem.dtype != np.float32 or max(map(abs, lengths)) > _MAX_LENGTH or frame.z.size > _MAX_LENGTH:
+        return
+    for section in PLANES if rank > 1 else (ROW,):
+        if section.holds(frame):
+            yield from (_three_passes if rank == 3 else _fused)(gpu, _Geometry(problem, frame, section))
+    if rank == 2 and ROW.holds(by_rows := frame._replace(z=frame.y, y=Dim())):
+        yield from _three_passes(gpu, _Geometry(problem, by_rows, ROW))

@@ -1,0 +1,178 @@
+"""A real GPU, through CuPy: its streams, modules, cuFFT plans and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from haloconv_workers.cache import Cache
+from haloconv_workers.device import Gpu
+from haloconv_workers.engines.cuda import compiler
+from haloconv_workers.engines.cuda.kernel import Kernel, Unit
+from haloconv_workers.engines.cuda.patch_fft import STREAMS
+from haloconv_workers.engines.cuda.runtime import CudaRuntime, Workspace
+from haloconv_workers.errors import DeviceError
+from haloconv_workers.layout import Array, DType
+from haloconv_workers.region import Shape
+
+CudaRuntimeError = cupy.cuda.runtime.CUDARuntimeError
+
+_SCRATCH_SHARE = 32
+"""Batches of patches take at most this fraction of the card, and each cache as much again."""
+_LEAST_SCRATCH = 8 << 20
+_OLDEST = 75
+
+
+def describe(index: int) -> Gpu:
+    api = cupy.cuda.runtime
+    card = api.getDeviceProperties(index)
+    memory_clock = 1e3 * api.deviceGetAttribute(api.cudaDevAttrMemoryClockRate, index)
+    return Gpu(
+        name=card["name"].decode(),
+        capability=10 * card["major"] + card["minor"],
+        memory=card["totalGlobalMem"],
+        multiprocessors=card["multiProcessorCount"],
+        clock=1e3 * api.deviceGetAttribute(api.cudaDevAttrClockRate, index),
+        bandwidth=2 * memory_clock * card["memoryBusWidth"] / 8 or 200e9,
+        shared_per_block=card["sharedMemPerBlockOptin"],
+        shared_per_multiprocessor=card["sharedMemPerMultiprocessor"],
+        threads_per_multiprocessor=card["maxThreadsPerMultiProcessor"],
+        double_ratio=api.deviceGetAttribute(api.cudaDevAttrSingleToDoublePrecisionPerfRatio, index),
+        scratch=card["totalGlobalMem"] // _SCRATCH_SHARE,
+    )
+
+
+def visible_gpus() -> tuple[Gpu, ...]:
+    return tuple(map(describe, range(cupy.cuda.runtime.getDeviceCount())))
+
+
+def current_index() -> int:
+    return int(cupy.cuda.runtime.getDevice())
+
+
+class _CufftWorkspace:
+    """Belongs to one stream: it is allocated there, so the memory pool reuses it in that stream's order."""
+
+    def __init__(self, patch: Shape, batch: int, dtype: DType) -> None:
+        from cupy.cuda import cufft
+
+        self._cufft = cufft
+        half = (*patch[:-1], patch[-1] // 2 + 1)
+        self.samples = cupy.zeros((batch, *patch), dtype)
+        self.spectra = cupy.empty((batch, *half), np.result_type(dtype, np.complex64))
+        there, back = (cufft.CUFFT_R2C, cufft.CUFFT_C2R) if dtype == np.float32 else (cufft.CUFFT_D2Z, cufft.CUFFT_Z2D)
+        try:
+            self._forward, self._inverse = (
+                cufft.PlanNd(patch, a, 1, math.prod(a), b, 1, math.prod(b), kind, batch, "C", len(patch), b[-1])
+                for a, b, kind in ((patch, half, there), (half, patch, back))
+            )
+        except cufft.CuFFTError as error:
+            if "ALLOC_FAILED" in str(error):
+                raise MemoryError(f"cuFFT: {error}") from None
+            raise
+        work_areas = self._forward.work_area.mem.size + self._inverse.work_area.mem.size
+        self.nbytes = self.samples.nbytes + self.spectra.nbytes + work_areas
+
+    def forward(self) -> None:
+        self._forward.fft(self.samples, self.spectra, self._cufft.CUFFT_FORWARD)
+
+    def inverse(self) -> None:
+        self._inverse.fft(self.spectra, self.samples, self._cufft.CUFFT_INVERSE)
+
+
+class CardRuntime(CudaRuntime):
+    xp = cupy
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.device = describe(index)
+        if self.device.capability < _OLDEST:
+            raise DeviceError(f"{self.device.name} is older than sm_{_OLDEST}. Use a newer GPU, or device cpu.")
+        super().__init__(self.device.scratch // 2)
+        self.plans: Cache[_CufftWorkspace] = Cache(self.device.scratch, lambda space: space.nbytes)
+        self.compiled = 0
+        self._modules: Cache[Any] = Cache(1 << 30)
+        self._side_streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
+        self._side_lock = threading.Lock()
+        self._constants = cupy.cuda.Stream(non_blocking=True)
+        self._threads = threading.local()
+
+    def counters(self) -> dict[str, int]:
+        plans = {"plan_hits": self.plans.hits, "plan_misses": self.plans.misses}
+        return {
+            **super().counters(),
+            **plans,
+            "kernels_loaded": self._modules.misses,
+            "kernels_compiled": self.compiled,
+        }
+
+    def own_stream(self) -> contextlib.AbstractContextManager[Any]:
+        if not hasattr(self._threads, "stream"):
+            self._threads.stream = cupy.cuda.Stream(non_blocking=True)
+        stream: contextlib.AbstractContextManager[Any] = self._threads.stream
+        return stream
+
+    def upload(self, host: Array) -> Array:
+        host = np.require(host, host.dtype.newbyteorder("="), ("C", "A"))
+        array = cupy.empty(host.shape, host.dtype)
+        array.set(host, stream=cupy.cuda.get_current_stream())
+        return array
+
+    def download(self, array: Array, out: Array | None = None) -> Array:
+        return array.get(out=out, blocking=True)
+
+    def constant(self, host: Array) -> Array:
+        with self._constants:
+            array = cupy.empty(host.shape, host.dtype)
+            # This memory may have held another constant, which any stream could still be reading.
+            cupy.cuda.runtime.deviceSynchronize()
+            array.set(np.ascontiguousarray(host), stream=self._constants)
+            self._constants.synchronize()
+        return array
+
+    def _load(self, unit: Unit) -> Any:
+        code, compiled = compiler.cubin(unit, self.device.capability)
+        self.compiled += compiled
+        module = cupy.cuda.Module()
+        module.load(code)
+        return module
+
+    def launcher(self, kernel: Kernel, blocks: int) -> Callable[..., None]:
+        function = self._modules.get(kernel.unit, lambda: self._load(kernel.unit)).get_function(kernel.name)
+        driver = cupy.cuda.driver
+        driver.funcSetAttribute(function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared)
+        grid, block, shared = (blocks,), (kernel.threads,), kernel.shared
+        return lambda *arguments: function(grid, block, arguments, shared)
+
+    def transform_batches(
+        self, patch: Shape, batch: int, dtype: DType, count: int, work: Callable[[int, Workspace], None]
+    ) -> None:
+        caller, streams = cupy.cuda.get_current_stream(), self._side_streams[:count]
+        with self._side_lock:
+            ready = caller.record()
+            try:
+                for index in range(count):
+                    with streams[index % STREAMS] as stream:
+                        if index < STREAMS:
+                            stream.wait_event(ready)
+                        key = patch, batch, dtype, "real to half spectrum", self.index, stream.ptr
+                        work(index, self.plans.get(key, lambda: _CufftWorkspace(patch, batch, dtype)))
+            finally:
+                for stream in streams:
+                    caller.wait_event(stream.record())
+
+    def shrink(self) -> bool:
+        cupy.cuda.runtime.deviceSynchronize()
+        self.plans.clear()
+        self.spectra.clear()
+        cupy.get_default_memory_pool().free_all_blocks()
+        scratch = self.device.scratch
+        self.device = dataclasses.replace(self.device, scratch=max(_LEAST_SCRATCH, scratch // 4))
+        return scratch > _LEAST_SCRATCH

@@ -1,0 +1,176 @@
+// The FFT of one NY x NX section, held by a whole thread block with 32 complex values a thread. Two real patches
+// travel as its real and imaginary parts. With NY = 1 the section is one row of 1024, and the block is one warp.
+//
+//   1. Thread t loads column t % NX, every RY-th row, and does a 32-point FFT along y.
+//   2. Through shared memory, R2 neighbouring threads take over one of those 32 frequencies (a "line"). They finish
+//      y with RY-point FFTs and start x with R1-point FFTs.
+//   3. They swap values among themselves, needing no block-wide barrier, and finish x with R2-point FFTs.
+//
+// The result stays in that order; sections.py permutes the weights' spectrum to match. Shared memory holds the 32
+// lines with one spare value in 33, which keeps every access free of bank conflicts, and then the twiddles.
+#pragma once
+#include "butterfly.cuh"
+
+constexpr bool FLAT = NY == 1;
+constexpr int THREADS = NY * NX / 32;
+constexpr int RY = FLAT ? 1 : NY / 32, R1 = 32 / RY, R2 = NX / R1;
+constexpr int HOP = FLAT ? 32 : RY;  // between a thread's samples, along y (along x when flat)
+
+// How patches tile a sheet. Pair p holds patches 2 p and 2 p + 1; the last may be alone.
+struct Patches {
+  Divisor across, pairs;
+  unsigned count;
+  int step_y, step_x;
+};
+
+// One pair of patches, with the target position of each one's first output.
+struct Pair {
+  Offsets sheet;
+  i64 y[2], x[2];
+  bool twins;
+
+  INLINE Pair(const Frame& frame, const Patches& patches, unsigned unit) {
+    sheet = frame.locate(unit, patches.pairs);
+    twins = 2 * unit + 1 < patches.count;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      unsigned patch = 2 * unit + (half && twins);
+      x[half] = (i64)patches.across.peel(patch) * patches.step_x;
+      y[half] = (i64)patch * patches.step_y;
+    }
+  }
+};
+
+INLINE int own_row() { return FLAT ? 0 : threadIdx.x / NX; }
+INLINE int own_column() { return threadIdx.x % NX; }
+INLINE float& part(float2& value, int half) { return half ? value.y : value.x; }
+
+INLINE float2* lines() { return (float2*)shared_memory; }
+INLINE float2* x_twiddles() { return lines() + 33 * THREADS; }
+INLINE float2* y_twiddles() { return x_twiddles() + NX; }
+
+INLINE void prepare_twiddles() {
+  fill_twiddles<R1, R2>(x_twiddles(), THREADS);
+  if (!FLAT) fill_twiddles<RY, 32>(y_twiddles(), THREADS);
+  __syncthreads();
+}
+
+INLINE void load(Values& v, const Source* __restrict__ source, const Frame& frame, const Pair& pair, i64 z) {
+  const Axis &along = FLAT ? frame.x : frame.y, &cross = FLAT ? frame.y : frame.x;
+  z += frame.z.shift;
+  source += pair.sheet.source + frame.z.fold(z) * frame.z.source_stride;
+  const float cval = frame.cval;
+  Source raw[2][32];
+  unsigned outside[2];
+  // All loads are issued before the first is used.
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const i64 y = pair.y[half] + own_row() + frame.y.shift, x = pair.x[half] + own_column() + frame.x.shift;
+    const i64 first = FLAT ? x : y, fixed = FLAT ? y : x;
+    const Source* line = source + cross.fold(fixed) * cross.source_stride;
+    outside[half] = frame.z.is_constant(z) || cross.is_constant(fixed) ? ~0u : 0;
+    // block_fft.py keeps lengths and strides within 32 bits.
+    const int start = first, size = along.source_size, stride = along.source_stride * sizeof(Source);
+    const auto at = [&](int i) { return *(const Source*)((const char*)line + (i64)i * stride); };
+    if (start >= 0 && start + 31 * HOP < size) {
+      line += first * along.source_stride;
+      UNROLL for (int j = 0; j < 32; ++j) raw[half][j] = at(j * HOP);
+      continue;
+    }
+    int index[32];
+    UNROLL for (int j = 0; j < 32; ++j) index[j] = start + j * HOP;
+    if (along.constant) UNROLL for (int j = 0; j < 32; ++j) outside[half] |= ((unsigned)index[j] >= size) << j;
+    const int below = along.below, above = along.above;
+#pragma unroll 1
+    for (unsigned highest = size; highest >= size;) {
+      highest = 0;
+      UNROLL for (int& i : index) {
+        if ((unsigned)i >= size) i = (i < 0 ? below : above) + along.slope * i;
+        highest = max(highest, (unsigned)i);
+      }
+    }
+    UNROLL for (int j = 0; j < 32; ++j) raw[half][j] = at(index[j]);
+  }
+  UNROLL for (int j = 0; j < 32; ++j) v[j] = {widen(raw[0][j]), widen(raw[1][j])};
+  if (outside[0] | outside[1])
+    UNROLL for (int j = 0; j < 32; ++j) UNROLL for (int half = 0; half < 2; ++half) if (outside[half] >> j & 1)
+      part(v[j], half) = cval;
+}
+
+// Asks the L2 cache for a pair that this block will load later. Each thread covers 32 values of each patch.
+INLINE void prefetch(const Source* source, const Frame& frame, const Pair& pair, i64 z) {
+#if defined(__CUDA_ARCH__) && PREFETCH
+  z += frame.z.shift;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const i64 y = pair.y[half] + threadIdx.x / (NX / 32) + frame.y.shift;
+    const i64 x = pair.x[half] + threadIdx.x % (NX / 32) * 32 + frame.x.shift;
+    const Source* row = source + pair.sheet.source + z * frame.z.source_stride + y * frame.y.source_stride;
+    UNROLL for (int i = 0; i < 32; i += 32 / PREFETCH) if (frame.z.holds(z) && frame.y.holds(y) && frame.x.holds(x + i))
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + (x + i) * frame.x.source_stride));
+  }
+#endif
+}
+
+// Loads and does stage 1. Its first output is the sum of its inputs, so clean data pays nothing for the guard:
+// only a thread whose sum is not finite loads again, with zeros for the non-finite values. Returns whether it did.
+INLINE bool begin_forward(Values& v, const Source* __restrict__ source, const Frame& frame, const Pair& pair, i64 z) {
+#pragma unroll 1
+  for (bool dirty = false;; dirty = true) {
+    load(v, source, frame, pair, z);
+    if (dirty)
+      UNROLL for (int j = 0; j < 32; ++j) v[j] = {is_finite(v[j].x) ? v[j].x : 0, is_finite(v[j].y) ? v[j].y : 0};
+    fft<-1, 32>(v);
+    if (dirty || !GUARD || is_finite(v[0].x + v[0].y)) return dirty;
+  }
+}
+
+// Where value j of this thread lies in shared memory, at each stage.
+INLINE float2& stage1(int j) { return lines()[j * 33 * R2 + threadIdx.x + threadIdx.x / 32]; }
+INLINE float2& stage2(int j) { return lines()[threadIdx.x / R2 * 33 * R2 + threadIdx.x % R2 + j * R2 + j * R2 / 32]; }
+INLINE float2& stage3(int j) { return lines()[33 * threadIdx.x + j]; }
+
+// Stages 2 and 3. Returns whether any thread of the block was dirty.
+INLINE bool finish_forward(Values& v, bool dirty) {
+  if (!FLAT) UNROLL for (int j = 0; j < 32; ++j) stage1(j) = v[j];
+  dirty = __syncthreads_or(dirty);
+  if (!FLAT) {
+    UNROLL for (int j = 0; j < 32; ++j) v[j] = stage2(j);
+    twiddle<-1, RY, 32, R1>(v, y_twiddles(), threadIdx.x / R2);
+    fft<-1, RY, R1>(v);
+    fft<-1, R1>(v);
+  }
+  twiddle<-1, R1, R2>(v, x_twiddles(), threadIdx.x % R2);
+  UNROLL for (int j = 0; j < 32; ++j) stage2(j) = v[j];
+  __syncwarp();
+  UNROLL for (int j = 0; j < 32; ++j) v[j] = stage3(j);
+  fft<-1, R2>(v);
+  return dirty;
+}
+
+INLINE void inverse(Values& v) {
+  fft<1, R2>(v);
+  UNROLL for (int j = 0; j < 32; ++j) stage3(j) = v[j];
+  __syncwarp();
+  UNROLL for (int j = 0; j < 32; ++j) v[j] = stage2(j);
+  twiddle<1, R1, R2>(v, x_twiddles(), threadIdx.x % R2);
+  if (!FLAT) {
+    fft<1, R1>(v);
+    fft<1, RY, R1>(v);
+    twiddle<1, RY, 32, R1>(v, y_twiddles(), threadIdx.x / R2);
+    UNROLL for (int j = 0; j < 32; ++j) stage2(j) = v[j];
+    __syncthreads();
+    UNROLL for (int j = 0; j < 32; ++j) v[j] = stage1(j);
+  }
+  fft<1, 32>(v);
+}
+
+INLINE void store(Values& v, float* __restrict__ target, const Frame& frame, const Patches& patches, const Pair& pair,
+                  i64 z) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int rows = (int)min((i64)patches.step_y, frame.y.target_size - pair.y[half]) - own_row();
+    const int columns = (int)min((i64)patches.step_x, frame.x.target_size - pair.x[half]) - own_column();
+    const int length = (half && !pair.twins) || (FLAT ? rows : columns) <= 0 ? 0 : FLAT ? columns : rows;
+    const i64 hop = HOP * (FLAT ? frame.x : frame.y).target_stride;
+    float* out = target + pair.sheet.target + z * frame.z.target_stride +
+                 (pair.y[half] + own_row()) * frame.y.target_stride + (pair.x[half] + own_column()) * frame.x.target_stride;
+    UNROLL for (int j = 0; j < 32; ++j, out += hop) if (j * HOP < length) *out = part(v[j], half);
+  }
+}

@@ -1,0 +1,62 @@
+"""What the CUDA engines need of a GPU. `card` provides it with CuPy."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from haloconv_workers.device import Gpu
+from haloconv_workers.engines.cuda.frame import DIVISOR, Frame, divisor, record, struct
+from haloconv_workers.engines.cuda.kernel import Kernel, Unit, c_type
+from haloconv_workers.layout import Array, DType, Layout
+from haloconv_workers.region import Shape, ceil_div
+from haloconv_workers.runtime import Conversion, Runtime
+
+_CONVERT_THREADS, _CONVERT_SPAN = 256, 2048
+
+
+class Workspace(Protocol):
+    """A batch of patches and their half spectra, with the plans that turn one into the other."""
+
+    samples: Array
+    spectra: Array
+
+    def forward(self) -> None: ...
+
+    def inverse(self) -> None: ...
+
+
+class CudaRuntime(Runtime):
+    device: Gpu
+
+    @abstractmethod
+    def launcher(self, kernel: Kernel, blocks: int) -> Callable[..., None]:
+        """A function that launches the kernel on the current stream. Arrays pass as pointers, and records by value."""
+
+    @abstractmethod
+    def constant(self, host: Array) -> Array:
+        """A read-only copy on the device, which any stream may use at once."""
+
+    @abstractmethod
+    def transform_batches(
+        self, patch: Shape, batch: int, dtype: DType, count: int, work: Callable[[int, Workspace], None]
+    ) -> None:
+        """Call `work` for `count` batches, spread over side streams that follow and then rejoin the current one."""
+
+    def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
+        if target.dtype.kind == "f":
+            return lambda values, out, _: self.xp.copyto(out, values)
+        frame, dtype, info = Frame.elementwise(source, target), target.dtype, np.iinfo(target.dtype)
+        spans = ceil_div(frame.x.size, _CONVERT_SPAN)
+        unit = Unit.of("convert.cu", source.dtype, source.dtype, TARGET=c_type(dtype))
+        launch = self.launcher(Kernel(unit, "convert", _CONVERT_THREADS), spans * frame.sheets)
+        limits = struct(("low", "f8"), ("beyond", "f8"), ("lowest", dtype), ("highest", dtype), ("fill", dtype))
+        arguments = (
+            frame.pack(),
+            record(DIVISOR, *divisor(spans)),
+            record(limits, float(info.min), float(info.max + 1), info.min, info.max, int(fill)),
+        )
+        return lambda values, out, tally: launch(values, out, tally, *arguments)

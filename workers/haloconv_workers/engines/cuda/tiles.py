@@ -1,0 +1,102 @@
+"""Launch geometry of the direct and separable kernels. See march.cuh."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from haloconv_workers.device import Gpu
+from haloconv_workers.engines.cuda.frame import DIVISOR, MAX_UNITS, Frame, Struct, divisor, record, struct
+from haloconv_workers.engines.cuda.kernel import Kernel, Unit, launch_seconds
+from haloconv_workers.engines.problem import Problem
+from haloconv_workers.layout import DType
+from haloconv_workers.region import Shape, ceil_div, even_share
+from haloconv_workers.stencil import Weights, narrow
+
+Kind = Literal["direct", "separable"]
+
+_TILING = struct(("across", DIVISOR), ("down", DIVISOR), ("per_sheet", DIVISOR), ("depth", "i4"), ("accumulate", "i4"))
+
+MAX_LENGTH = 81
+"""Weights along one axis in one launch."""
+MAX_UNROLLED = 5600
+"""Multiply-adds in a thread's unrolled code. More would overflow the instruction cache and compile slowly."""
+_MAX_SUMS = 144
+"""Registers for partial sums."""
+
+_THREAD_SHAPES = ((32, 8, 8), (32, 8, 4), (32, 8, 2), (32, 8, 1), (32, 4, 8), (32, 4, 4), (32, 16, 2), (256, 1, 1))
+"""Threads along x, threads along y, and rows a thread."""
+
+
+class Tiles(NamedTuple):
+    kernel: Kernel
+    counts: Shape
+    """Tiles of one sheet along z, y and x."""
+    depth: int
+    blocks: int
+    seconds: float
+    detail: str
+
+    def pack(self, accumulate: bool = False) -> Struct:
+        _, down, across = self.counts
+        return record(_TILING, divisor(across), divisor(down), divisor(math.prod(self.counts)), self.depth, accumulate)
+
+
+def pack_weights(weights: Weights, dtype: DType) -> Struct:
+    return record(struct(("values", dtype, (weights.size,))), narrow(np.ravel(weights), dtype))
+
+
+def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: Kind, taps: Shape, skip_zeros: bool) -> Iterator[Tiles]:
+    """The thread block shapes that fit, for one launch with weights of shape `taps`."""
+    kz, ky, kx = taps
+    itemsize = problem.dtype.itemsize
+    words, quads = itemsize // 4, (kx + 6) // 4
+    for tx, ty, ry in _THREAD_SHAPES:
+        rows, pitch = ty * ry + ky - 1, 4 * (tx + quads - 1)
+        if kind == "direct":
+            products, reads = 4 * ry * kz * ky * kx, (ry + ky - 1) * quads
+        else:
+            row_passes = ceil_div(rows, ty)
+            products, reads = 4 * (row_passes * kx + ry * (ky + kz)), row_passes * (quads + 1) + ry + ky - 1
+        sums = 4 * ry * words * (kz + (kind == "separable" and kz > 1))
+        if products > MAX_UNROLLED or sums > _MAX_SUMS or (tx > 32 and (kind == "separable" or ky > 1)):
+            continue
+        threads = tx * ty
+        shared = ((2 if kz > 1 else 1) * rows * pitch + 4 * threads) * itemsize
+        registers = min(255, max(64, sums + min(4 * quads * words, 40) + (56 if kz > 1 else 32)))
+        resident = Kernel(Unit("", ()), kind, threads, shared).resident(gpu, registers)
+        if not resident:
+            continue
+        unit = Unit.of(
+            f"{kind}.cu", problem.source.dtype, problem.dtype,
+            KZ=kz, KY=ky, KX=kx, TX=tx, TY=ty, RY=ry, SKIP_ZEROS=int(skip_zeros), RESIDENT=resident,
+        )  # fmt: skip
+
+        down, across = ceil_div(frame.y.size, ty * ry), ceil_div(frame.x.size, 4 * tx)
+        columns = down * across * frame.sheets
+        depth = _depth(frame.z.size, kz, columns, gpu.multiprocessors * resident)
+        counts = ceil_div(frame.z.size, depth), down, across
+        blocks = columns * counts[0]
+        if blocks > MAX_UNITS:
+            continue
+
+        loads = ceil_div(rows, ty) * ceil_div(pitch, tx)
+        multiply = products * (gpu.double_ratio if words == 2 else 1.25 if skip_zeros else 1)
+        issued = max(multiply + reads + 5 * loads + 12 * ry + 150, 16 * words * reads + 8 * loads)
+        warps = resident * threads / 32
+        instructions = issued * threads * (depth + kz - 1) * (1.1 + 2.5 / warps + 0.15 / resident)
+        traffic = problem.target.size * (problem.source.dtype.itemsize * (1 + (kz - 1) / depth) + itemsize)
+        seconds = launch_seconds(gpu, traffic, blocks, instructions)
+        detail = f"tiles of {ty * ry}x{4 * tx}, {ry}x4 a thread" + (f", {depth} deep" if kz > 1 else "")
+        yield Tiles(Kernel(unit, kind, threads, shared), counts, depth, blocks, seconds, detail)
+
+
+def _depth(planes: int, taps: int, columns: int, slots: int) -> int:
+    """Planes that one thread block marches through: each march repeats `taps - 1`, but short ones share out evenly."""
+    if taps == 1:
+        return 1
+    depths = {even_share(planes, most) for most in (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512)}
+    return min(depths, key=lambda d: (d + taps) * (ceil_div(columns * ceil_div(planes, d), slots) + 0.25))

@@ -1,0 +1,17 @@
+"""The failures that haloconv expects. Each message names the place, the cause and the remedy."""
+
+
+class HaloconvError(Exception):
+    """Base of every expected failure."""
+
+
+class JobError(HaloconvError, ValueError):
+    """The request is wrong, and nothing was touched."""
+
+
+class DeviceError(JobError):
+    """The device that was asked for is absent."""
+
+
+class RunError(HaloconvError, RuntimeError):
+    """The work started and failed. Finished blocks are kept."""

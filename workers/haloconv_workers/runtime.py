@@ -1,0 +1,77 @@
+"""What a device offers to steps. One runtime for each process and device; it is never pickled."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from haloconv_workers.cache import Cache
+from haloconv_workers.device import Device
+from haloconv_workers.engines.choice import choose
+from haloconv_workers.engines.problem import Method, Problem
+from haloconv_workers.layout import Array, DType, Layout, Operation
+from haloconv_workers.region import Shape
+
+Conversion = Callable[[Array, Array, Array], None]
+"""An `Operation` whose third array is a tally: two uint64 that it raises by the values clipped and the NaNs filled."""
+
+
+class Runtime(ABC):
+    device: Device
+    xp: ModuleType
+    """NumPy or CuPy."""
+
+    def __init__(self, spectra_bytes: int) -> None:
+        self.spectra: Cache[Array] = Cache(spectra_bytes, lambda array: array.nbytes)
+        self._correlators: Cache[Operation] = Cache(256)
+
+    def correlator(self, problem: Problem, method: Method) -> Operation:
+        device = self.device
+        return self._correlators.get(
+            (device, problem, method), lambda: choose(device, problem, method).scheme.bind(self)
+        )
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return self.xp.empty(shape, dtype)
+
+    def chain(self, links: Sequence[tuple[Operation, Layout]]) -> Operation:
+        """Run operations in turn, each on the last one's result. A link gives the layout of what it writes."""
+        *inner, (last, _) = links
+        if not inner:
+            return last
+
+        def run(x: Array, out: Array) -> None:
+            for operation, layout in inner:
+                result = self.empty(layout.shape, layout.dtype)
+                operation(x, result)
+                x = result
+            last(x, out)
+
+        return run
+
+    def counters(self) -> dict[str, int]:
+        """Running totals of cache use."""
+        return {"spectrum_hits": self.spectra.hits, "spectrum_misses": self.spectra.misses}
+
+    def own_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """Within this, the calling thread's work doesn't wait for other threads'."""
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    def upload(self, host: Array) -> Array:
+        """Bring a NumPy array of any layout and byte order to the device."""
+
+    @abstractmethod
+    def download(self, array: Array, out: Array | None = None) -> Array:
+        """Bring a contiguous array to the host, and wait for it."""
+
+    @abstractmethod
+    def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
+        """Convert the dtype. Integers are rounded half to even and saturated, and NaN becomes `fill`."""
+
+    def shrink(self) -> bool:
+        """After running out of memory, free the caches and use smaller batches. False if nothing is left to give."""
+        return False

@@ -1,0 +1,69 @@
+"""What every step provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from haloconv_workers.device import Device
+from haloconv_workers.engines.choice import Choice
+from haloconv_workers.layout import Layout, Operation
+from haloconv_workers.region import Region, Shape, round_up
+from haloconv_workers.runtime import Runtime
+
+
+class Slab(NamedTuple):
+    """An array that holds `region` of a volume."""
+
+    region: Region
+    layout: Layout
+
+    def part(self, region: Region) -> Slab:
+        return Slab(region, self.layout.view(region.shape))
+
+
+class Estimate(NamedTuple):
+    """What a step costs on one block."""
+
+    choices: tuple[Choice, ...]
+    seconds: float
+    scratch: int
+
+
+class Step(ABC):
+    """One link of a chain. Steps are immutable and picklable, and hold nothing of a device."""
+
+    @property
+    @abstractmethod
+    def wraps(self) -> bool:
+        """Whether the step treats the volume as periodic."""
+
+    @abstractmethod
+    def reach(self, ndim: int) -> Shape:
+        """How far an output looks along each axis, on either side."""
+
+    @abstractmethod
+    def bind(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        """Prepare to fill `target` from `source`, which covers `needs(target.region)`."""
+
+    @abstractmethod
+    def estimate(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+        """What `bind` would choose, and its cost."""
+
+    @abstractmethod
+    def of_constant(self, value: float) -> float | None:
+        """The result for a volume that is `value` everywhere, if that result is exact and the same everywhere."""
+
+    def needs(self, wanted: Region, volume: Shape) -> Region:
+        """The input for `wanted`. It stops at a face, unless the step must wrap round it."""
+        spans = []
+        for (a, b), n, reach in zip(wanted.spans, volume, self.reach(len(volume))):
+            if self.wraps and (a, b) != (0, n):
+                spans.append((a - reach, b + reach))
+            else:
+                spans.append((max(a - reach, a // n * n), min(b + reach, round_up(b, n))))
+        return Region.of(spans)
+
+    def pieces(self, wanted: Region, volume: Shape) -> list[Region]:
+        """Cut `wanted` at the faces, which lie inside it when a later step wraps."""
+        return [wanted] if self.wraps else list(wanted.split(volume))

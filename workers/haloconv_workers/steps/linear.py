@@ -1,0 +1,65 @@
+"""Correlation with one stencil."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from haloconv_workers.boundary import Boundary
+from haloconv_workers.device import Device
+from haloconv_workers.engines.choice import choose
+from haloconv_workers.engines.problem import Method, Problem
+from haloconv_workers.layout import Array, Operation
+from haloconv_workers.region import Region, Shape
+from haloconv_workers.runtime import Runtime
+from haloconv_workers.stencil import Stencil
+from haloconv_workers.steps.base import Estimate, Slab, Step
+
+
+@dataclass(frozen=True)
+class Linear(Step):
+    stencil: Stencil
+    boundary: Boundary
+    method: Method = "auto"
+
+    @property
+    def wraps(self) -> bool:
+        return self.boundary.mode == "wrap"
+
+    def reach(self, ndim: int) -> Shape:
+        return self.stencil.reach(ndim)
+
+    def _problems(self, volume: Shape, source: Slab, target: Slab) -> Iterator[tuple[Region, Region, Problem]]:
+        """Each piece of the target, with a source whose edges are true faces or out of the weights' reach."""
+        for piece in self.pieces(target.region, volume):
+            held = self.needs(piece, volume)
+            offset = tuple(a - b for a, b in zip(piece.start, held.start))
+            layouts = source.part(held).layout, target.part(piece).layout
+            yield held, piece, Problem(self.stencil, self.boundary, *layouts, offset)
+
+    def bind(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        problems = list(self._problems(volume, source, target))
+        if problems[0][:2] == (source.region, target.region):
+            return runtime.correlator(problems[0][2], self.method)
+        calls = [
+            (runtime.correlator(problem, self.method), held.slices(source.region), piece.slices(target.region))
+            for held, piece, problem in problems
+        ]
+
+        def run(x: Array, out: Array) -> None:
+            for correlate, held, piece in calls:
+                correlate(x[held], out[piece])
+
+        return run
+
+    def estimate(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+        choices = [choose(device, problem, self.method) for *_, problem in self._problems(volume, source, target)]
+        main = max(choices, key=lambda choice: choice.scheme.seconds)
+        return Estimate((main,), sum(c.scheme.seconds for c in choices), max(c.scheme.scratch for c in choices))
+
+    def of_constant(self, value: float) -> float | None:
+        if math.isnan(value):
+            centre = self.stencil.nonzero == self.stencil.size
+            return value if centre or (self.stencil.nonzero and self.boundary.mode != "constant") else None
+        return 0.0 if value == 0 and (self.boundary.mode != "constant" or self.boundary.cval == 0) else None
