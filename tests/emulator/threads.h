@@ -18,6 +18,7 @@
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
 
+using std::fabs;
 using std::max;
 using std::min;
 using std::rint;
@@ -71,6 +72,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 
 template <class T>
 void atomicAdd(T* at, T value) { *at += value; }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline void atomicOr(int* at, int value) { *at |= value; }
 inline void sincospif(float x, float* s, float* c) { *s = sin(M_PI * x), *c = cos(M_PI * x); }
 

@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 
 _BATCH = struct(("pairs", DIVISOR), ("first", "u4"), ("planes", "u4"))
 _COLUMNS = struct(("segments", DIVISOR), ("pairs", DIVISOR), ("step", "i4"), ("planes_in", "i4"), ("planes_out", "i4"))
-_COMPLEX = np.dtype(np.complex64)
+_FLOAT, _COMPLEX = np.dtype(np.float32), np.dtype(np.complex64)
 
 _MAX_LENGTH = 2**28 - 1
 """The kernels hold lengths, and strides in bytes, in 32 bits."""
-_COLUMN_SHAPES = ((32, 128), (64, 64), (128, 32), (256, 16), (512, 16), (1024, 16))
+_COLUMN_SHAPES = ((32, 128), (64, 64), (128, 32), (256, 32), (256, 16), (512, 16), (1024, 16))
 """Planes and neighbouring frequencies that one thread block of the middle pass takes."""
 _MAX_SPECTRUM_BYTES = 128 << 20
 
@@ -70,17 +70,18 @@ def _bind_fused(geometry: _Geometry, runtime: CudaRuntime) -> Operation:
     launch = runtime.launcher(kernel, _persistent(runtime.device, kernel, geometry.pairs))
     spectrum = geometry.spectrum(runtime, 1)
     runs = guard.device_runs(runtime, geometry.problem, geometry.frame)
-    arguments = *runs, np.uint32(geometry.pairs), geometry.frame.pack(), geometry.patches.pack()
+    arguments = *runs, np.uint32(geometry.pairs), geometry.frame.pack(_FLOAT), geometry.patches.pack()
     return lambda source, target: launch(source, target, spectrum(), *arguments)
 
 
 def _fused(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
-    problem, _, section = geometry
+    problem, frame, section = geometry
     resident = geometry.kernel("block_fft.cu", "block_fft").resident(gpu, REGISTERS)
     if resident and geometry.pairs <= MAX_UNITS // 2:
         traffic = problem.target.size * (problem.source.dtype.itemsize + 4)
-        instructions = section.size * (60 + 7 * np.log2(section.size)) * (1 + 0.1 / resident)
-        seconds = launch_seconds(gpu, traffic, geometry.pairs, instructions) + 2e-6
+        instructions = section.size * (260 if section == ROW else 155 + 40 / resident + section.rows / 8)
+        seconds = launch_seconds(gpu, traffic, geometry.pairs, instructions) + 5e-6
+        seconds += geometry.pairs * 2 * section.size * frame.stride_seconds
         detail = f"one kernel, patches of {section.rows}x{section.columns}"
         yield Scheme("block_fft", detail, seconds, 8 * section.size, functools.partial(_bind_fused, geometry))
 
@@ -90,7 +91,7 @@ def _bind_passes(geometry: _Geometry, columns: Kernel, length: int, batch: int, 
     planes_out, planes_in = frame.z.size, frame.z.size + frame.z.taps - 1
     step = even_share(planes_out, length - frame.z.taps + 1)
     segments = ceil_div(planes_out, step)
-    placement = frame.pack(), geometry.patches.pack()
+    placement = frame.pack(_FLOAT), geometry.patches.pack()
     spectrum = geometry.spectrum(runtime, length)
 
     def sections(name: str, first: int, pairs: int, planes: int) -> Callable[..., None]:
@@ -136,6 +137,7 @@ def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
         launch_seconds(gpu, problem.target.size * itemsize + pairs * planes * section_bytes, pairs * planes, half_fft)
         for itemsize, planes in ((problem.source.dtype.itemsize, planes_in), (4, planes_out))
     )
+    ends += pairs * planes_in * 2 * section.size * frame.stride_seconds
     for length, width in _COLUMN_SHAPES:
         unit = Unit.of("columns.cu", problem.dtype, problem.dtype, NZ=length, WIDTH=width, FREQUENCIES=section.size)
         columns = Kernel(unit, "columns", length // 32 * width, 8 * length * (width + 1) if length > 32 else 0)
@@ -146,6 +148,7 @@ def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
         instructions = length * width * (50 + 7 * np.log2(length))
         batches = ceil_div(pairs, batch)
         middle = launch_seconds(gpu, pairs * pair_bytes + batches * spectrum_bytes, blocks, instructions)
+        middle *= 1.05 + length / 2500
         seconds = (ends + middle + 6 * batches * LAUNCH_SECONDS) * max(1, pair_bytes / gpu.scratch)
         scratch = batch * pair_bytes + spectrum_bytes + guard.mask_bytes(frame)
         shape = "x".join(str(n) for n in (length, *section) if n > 1)

@@ -46,7 +46,7 @@ def _bind(problem: Problem, frame: Frame, piece: Shape, tiles: Tiles, runtime: C
         if values.any() or not launches:
             z, y, x = (dim._replace(shift=dim.shift + start) for dim, start in zip(frame.dims, part.start))
             moved = frame._replace(z=z, y=y, x=x)
-            launches.append((moved.pack(), tiles.pack(accumulate=bool(launches)), pack_weights(values, problem.dtype)))
+            launches.append((moved.pack(problem.dtype), tiles.pack(accumulate=bool(launches)), pack_weights(values, problem.dtype)))
     launch = runtime.launcher(tiles.kernel, tiles.blocks)
 
     def run(source: Array, target: Array) -> None:

@@ -29,7 +29,8 @@ def struct(*fields: Any) -> DType:
 
 
 def record(dtype: DType, *values: Any) -> Struct:
-    return np.array([values], dtype)
+    """Plain bytes: a launch describes its arguments' fields anew each time, which takes 30 us for a frame."""
+    return np.array([values], dtype).view(f"V{dtype.itemsize}")
 
 
 DIVISOR = struct(("value", "u4"), ("magic", "u4"), ("shift", "u4"))
@@ -39,7 +40,7 @@ _AXIS = struct(
 )
 _BATCH_AXIS = struct(("source_stride", "i8"), ("target_stride", "i8"), ("size", DIVISOR), ("unused", "i4"))
 _FRAME = struct(
-    ("axes", _AXIS, 3), ("cval", "f8"), ("batch", _BATCH_AXIS, _MAX_BATCH_AXES), ("rank", "i4"), ("interleave", DIVISOR)
+    ("axes", _AXIS, 3), ("cval", "S8"), ("batch", _BATCH_AXIS, _MAX_BATCH_AXES), ("rank", "i4"), ("interleave", DIVISOR)
 )
 
 
@@ -136,13 +137,21 @@ class Frame(NamedTuple):
     def sheets(self) -> int:
         return math.prod(dim.size for dim in self.batch)
 
+    @property
+    def stride_seconds(self) -> float:
+        """A rough cost, for each output, of warps that don't read and write neighbouring values."""
+        return sum(0.9e-12 * (min(abs(stride), 32) - 1) for stride in self.x[2:4] if stride)
+
     def arrange(self, weights: Weights) -> Weights:
         """A stencil's dense weights as z, y, x."""
         return weights.transpose([dim.axis for dim in self.dims if dim.axis is not None]).reshape(self.taps)
 
-    def pack(self) -> Struct:
+    def pack(self, dtype: DType) -> Struct:
+        """`dtype` is the kernel's Real."""
+        with np.errstate(over="ignore"):
+            cval = np.array(self.boundary.cval, dtype).tobytes()
         axes = [(*dim[:5], *dim.folds(self.boundary)) for dim in self.dims]
         padded = [*self.batch, *[Dim()] * _MAX_BATCH_AXES][:_MAX_BATCH_AXES]
         batch = [(dim.source_stride, dim.target_stride, divisor(dim.size), 0) for dim in padded]
         interleave = padded[0].size if abs(padded[0].target_stride) < abs(self.x.target_stride) else 1
-        return record(_FRAME, axes, self.boundary.cval, batch, len(self.batch), divisor(interleave))
+        return record(_FRAME, axes, cval, batch, len(self.batch), divisor(interleave))

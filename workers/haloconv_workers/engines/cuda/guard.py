@@ -53,7 +53,7 @@ def guarded(runtime: CudaRuntime, problem: Problem, correlate: Callable[[Array, 
         for name in ("find_holes", "spread_holes")
     )
     shape, runs = _mask_shape(frame), device_runs(runtime, problem, frame)
-    geometry = frame.pack(), record(_MASK, *shape)
+    geometry = frame.pack(problem.dtype), record(_MASK, *shape)
     word = np.dtype(np.uint32)
 
     def run(source: Array, target: Array) -> None:

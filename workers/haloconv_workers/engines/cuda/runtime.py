@@ -55,7 +55,7 @@ class CudaRuntime(Runtime):
         launch = self.launcher(Kernel(unit, "convert", _CONVERT_THREADS), spans * frame.sheets)
         limits = struct(("low", "f8"), ("beyond", "f8"), ("lowest", dtype), ("highest", dtype), ("fill", dtype))
         arguments = (
-            frame.pack(),
+            frame.pack(source.dtype),
             record(DIVISOR, *divisor(spans)),
             record(limits, float(info.min), float(info.max + 1), info.min, info.max, int(fill)),
         )

@@ -22,13 +22,16 @@ _TILING = struct(("across", DIVISOR), ("down", DIVISOR), ("per_sheet", DIVISOR),
 
 MAX_LENGTH = 81
 """Weights along one axis in one launch."""
-MAX_UNROLLED = 5600
+MAX_UNROLLED = 2700
 """Multiply-adds in a thread's unrolled code. More would overflow the instruction cache and compile slowly."""
-_MAX_SUMS = 144
+_MAX_SUMS = 100
 """Registers for partial sums."""
 
-_THREAD_SHAPES = ((32, 8, 8), (32, 8, 4), (32, 8, 2), (32, 8, 1), (32, 4, 8), (32, 4, 4), (32, 16, 2), (256, 1, 1))
-"""Threads along x, threads along y, and rows a thread."""
+_BLOCK_SHAPES = (
+    (32, 8, 8, 1), (32, 8, 4, 1), (32, 8, 2, 1), (32, 8, 1, 1), (32, 4, 8, 1), (32, 4, 4, 1), (32, 4, 2, 1),
+    (32, 4, 4, 2), (32, 4, 4, 3), (32, 8, 4, 2), (32, 4, 2, 4), (256, 1, 1, 1),
+)  # fmt: skip
+"""Threads along x, threads along y, rows a thread, and bands."""
 
 
 class Tiles(NamedTuple):
@@ -54,8 +57,9 @@ def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: Kind, taps: Shape, s
     kz, ky, kx = taps
     itemsize = problem.dtype.itemsize
     words, quads = itemsize // 4, (kx + 6) // 4
-    for tx, ty, ry in _THREAD_SHAPES:
-        rows, pitch = ty * ry + ky - 1, 4 * (tx + quads - 1)
+    for tx, ty, ry, bands in _BLOCK_SHAPES:
+        height = bands * ty * ry
+        rows, pitch = height + ky - 1, 4 * (tx + quads - 1)
         if kind == "direct":
             products, reads = 4 * ry * kz * ky * kx, (ry + ky - 1) * quads
         else:
@@ -63,6 +67,8 @@ def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: Kind, taps: Shape, s
             products, reads = 4 * (row_passes * kx + ry * (ky + kz)), row_passes * (quads + 1) + ry + ky - 1
         sums = 4 * ry * words * (kz + (kind == "separable" and kz > 1))
         if products > MAX_UNROLLED or sums > _MAX_SUMS or (tx > 32 and (kind == "separable" or ky > 1)):
+            continue
+        if bands > 1 and (kind == "separable" or kz > 1):
             continue
         threads = tx * ty
         shared = ((2 if kz > 1 else 1) * rows * pitch + 4 * threads) * itemsize
@@ -72,10 +78,10 @@ def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: Kind, taps: Shape, s
             continue
         unit = Unit.of(
             f"{kind}.cu", problem.source.dtype, problem.dtype,
-            KZ=kz, KY=ky, KX=kx, TX=tx, TY=ty, RY=ry, SKIP_ZEROS=int(skip_zeros), RESIDENT=resident,
+            KZ=kz, KY=ky, KX=kx, TX=tx, TY=ty, RY=ry, BANDS=bands, SKIP_ZEROS=int(skip_zeros), RESIDENT=resident,
         )  # fmt: skip
 
-        down, across = ceil_div(frame.y.size, ty * ry), ceil_div(frame.x.size, 4 * tx)
+        down, across = ceil_div(frame.y.size, height), ceil_div(frame.x.size, 4 * tx)
         columns = down * across * frame.sheets
         depth = _depth(frame.z.size, kz, columns, gpu.multiprocessors * resident)
         counts = ceil_div(frame.z.size, depth), down, across
@@ -85,12 +91,14 @@ def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: Kind, taps: Shape, s
 
         loads = ceil_div(rows, ty) * ceil_div(pitch, tx)
         multiply = products * (gpu.double_ratio if words == 2 else 1.25 if skip_zeros else 1)
-        issued = max(multiply + reads + 5 * loads + 12 * ry + 150, 16 * words * reads + 8 * loads)
+        # Code beyond the first instruction cache, about 1,400 multiply-adds, waits to be fetched.
+        multiply *= 1 + 0.18 * max(0, products / 1400 - 1)
+        issued = max(bands * (multiply + reads + 6 * ry + 40) + 4 * loads + 170, 16 * words * bands * reads + 8 * loads)
         warps = resident * threads / 32
-        instructions = issued * threads * (depth + kz - 1) * (1.1 + 2.5 / warps + 0.15 / resident)
+        instructions = issued * threads * (depth + kz - 1) * (1.05 + 2.5 / warps + 0.3 / resident**2)
         traffic = problem.target.size * (problem.source.dtype.itemsize * (1 + (kz - 1) / depth) + itemsize)
-        seconds = launch_seconds(gpu, traffic, blocks, instructions)
-        detail = f"tiles of {ty * ry}x{4 * tx}, {ry}x4 a thread" + (f", {depth} deep" if kz > 1 else "")
+        seconds = launch_seconds(gpu, traffic, blocks, instructions) + problem.target.size * frame.stride_seconds
+        detail = f"tiles of {height}x{4 * tx}, {ry}x4 a thread" + (f", {depth} deep" if kz > 1 else "")
         yield Tiles(Kernel(unit, kind, threads, shared), counts, depth, blocks, seconds, detail)
 
 

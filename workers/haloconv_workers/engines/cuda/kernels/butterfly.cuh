@@ -67,6 +67,7 @@ INLINE void fft(Values& v) {
 // table[k M + m] = exp(-2 pi i k m / (N M)), filled by the whole thread block.
 template <int N, int M>
 INLINE void fill_twiddles(float2* table, int threads) {
+#pragma unroll 1
   for (int i = threadIdx.x; i < N * M; i += threads)
     sincospif(i / M * (i % M) * (-2.f / (N * M)), &table[i].y, &table[i].x);
 }

@@ -30,7 +30,7 @@ INLINE Real widen(Half value) {
   return value.bits & 0x8000u ? -size : size;
 }
 
-INLINE bool is_finite(Real value) { return value - value == 0; }
+INLINE bool is_finite(Real value) { return fabs(value) < (Real)__uint_as_float(0x7f800000u); }
 
 INLINE Real not_a_number() { return __uint_as_float(0x7fc00000u); }
 
@@ -78,7 +78,10 @@ struct Offsets {
 // Up to three axes that a kernel works along, and the batch axes, fastest first. A "sheet" is one batch index.
 struct Frame {
   Axis z, y, x;
-  double cval;
+  union {
+    Real cval;
+    double room_for_cval;
+  };
   BatchAxis batch[12];
   int batch_rank;
   // Sheets whose values alternate in memory, as in channel-last data. Neighbouring thread blocks take them, so that

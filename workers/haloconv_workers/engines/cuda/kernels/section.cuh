@@ -97,29 +97,29 @@ INLINE void load(Values& v, const Source* __restrict__ source, const Frame& fram
 
 // Asks the L2 cache for a pair that this block will load later. Each thread covers 32 values of each patch.
 INLINE void prefetch(const Source* source, const Frame& frame, const Pair& pair, i64 z) {
-#if defined(__CUDA_ARCH__) && PREFETCH
+#ifdef __CUDA_ARCH__
+  if (THREADS < 512 || !PREFETCH) return;  // smaller blocks share a multiprocessor, and load while the others compute
   z += frame.z.shift;
   UNROLL for (int half = 0; half < 2; ++half) {
     const i64 y = pair.y[half] + threadIdx.x / (NX / 32) + frame.y.shift;
     const i64 x = pair.x[half] + threadIdx.x % (NX / 32) * 32 + frame.x.shift;
     const Source* row = source + pair.sheet.source + z * frame.z.source_stride + y * frame.y.source_stride;
-    UNROLL for (int i = 0; i < 32; i += 32 / PREFETCH) if (frame.z.holds(z) && frame.y.holds(y) && frame.x.holds(x + i))
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + (x + i) * frame.x.source_stride));
+    if (frame.z.holds(z) && frame.y.holds(y) && frame.x.holds(x))
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + x * frame.x.source_stride));
   }
 #endif
 }
 
-// Loads and does stage 1. Its first output is the sum of its inputs, so clean data pays nothing for the guard:
-// only a thread whose sum is not finite loads again, with zeros for the non-finite values. Returns whether it did.
+// Loads and does stage 1, with zeros for non-finite values. Returns whether there may have been any.
 INLINE bool begin_forward(Values& v, const Source* __restrict__ source, const Frame& frame, const Pair& pair, i64 z) {
-#pragma unroll 1
-  for (bool dirty = false;; dirty = true) {
-    load(v, source, frame, pair, z);
-    if (dirty)
-      UNROLL for (int j = 0; j < 32; ++j) v[j] = {is_finite(v[j].x) ? v[j].x : 0, is_finite(v[j].y) ? v[j].y : 0};
-    fft<-1, 32>(v);
-    if (dirty || !GUARD || is_finite(v[0].x + v[0].y)) return dirty;
-  }
+  load(v, source, frame, pair, z);
+  // One multiply-add tests two values. A product that overflows only takes the careful way needlessly.
+  float probes[4] = {};
+  UNROLL for (int j = 0; j < 32; ++j) probes[j % 4] += v[j].x * v[j].y;
+  const bool dirty = GUARD && !is_finite(probes[0] + probes[1] + probes[2] + probes[3]);
+  if (dirty) UNROLL for (int j = 0; j < 32; ++j) v[j] = {is_finite(v[j].x) ? v[j].x : 0, is_finite(v[j].y) ? v[j].y : 0};
+  fft<-1, 32>(v);
+  return dirty;
 }
 
 // Where value j of this thread lies in shared memory, at each stage.

@@ -17,8 +17,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     unsigned z = unit;
     const unsigned pair = batch.pairs.peel(z);
     Values v;
-    if (finish_forward(v, begin_forward(v, source, frame, Pair(frame, patches, batch.first + pair), z)) && !threadIdx.x)
-      atomicOr(dirty, 1);
+    const bool found = begin_forward(v, source, frame, Pair(frame, patches, batch.first + pair), z);
+    unsigned next_z = unit + gridDim.x;
+    const unsigned next_pair = batch.pairs.peel(next_z);
+    prefetch(source, frame, Pair(frame, patches, batch.first + next_pair), next_z);
+    if (finish_forward(v, found) && threadIdx.x == 0) atomicOr(dirty, 1);
     float2* out = spectra + ((i64)pair * batch.planes + z) * (NY * NX) + threadIdx.x;
     UNROLL for (int j = 0; j < 32; ++j) out[j * THREADS] = v[j];
     __syncthreads();

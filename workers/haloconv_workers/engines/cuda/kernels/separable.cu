@@ -5,7 +5,7 @@
 // short weights, and reads of shared memory for long ones.
 #include "march.cuh"
 
-static_assert(TX == 32, "a warp must span a row");
+static_assert(TX == 32 && BANDS == 1, "a warp must span a row, and rows are filtered once");
 
 INLINE void add_scaled(Quad& sum, Real weight, const Quad& values) {
   if (counts(weight)) UNROLL for (int i = 0; i < 4; ++i) sum.v[i] += weight * values.v[i];

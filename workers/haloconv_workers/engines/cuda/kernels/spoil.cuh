@@ -11,6 +11,7 @@ struct Run {
 // `mask` points at the word under the first output's first weight. Rows need two spare words at their end.
 INLINE unsigned spoiled(const unsigned* mask, i64 plane_words, i64 row_words, const Run* runs, int count) {
   unsigned hits = 0;
+#pragma unroll 1
   for (int r = 0; r < count && hits != ~0u; ++r) {
     const Run run = runs[r];
     const unsigned* words = mask + run.z * plane_words + run.y * row_words + run.x / 32;
@@ -23,6 +24,7 @@ INLINE unsigned spoiled(const unsigned* mask, i64 plane_words, i64 row_words, co
 }
 
 INLINE void spoil(Real* first, i64 stride, i64 count, unsigned hits) {
+#pragma unroll 1
   for (int i = 0; hits && i < count; ++i, hits >>= 1)
     if (hits & 1) first[i * stride] = not_a_number();
 }
