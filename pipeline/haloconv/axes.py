@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,48 @@ Kind = Literal["space", "time", "channel"]
 _KINDS: dict[str, Kind] = {"t": "time", "time": "time", "c": "channel", "channel": "channel", "band": "channel"}
 
 
+class Channels(NamedTuple):
+    """The channels along an axis, by their stored indices."""
+
+    names: tuple[str, ...]
+    stored: tuple[int, ...]
+    """At each position of the volume."""
+    wanted: tuple[int, ...]
+    """Those that reach the output."""
+
+    def index(self, key: int | str) -> int:  # type: ignore[override]
+        if isinstance(key, str) and self.names.count(key) == 1:
+            return self.names.index(key)
+        if not str(key).isdecimal() or int(key) >= len(self.names):
+            raise ValueError(
+                f'"{key}" is not exactly one of the channels {", ".join(self.names)}. Use a name or an index.'
+            )
+        return int(key)
+
+
 class Axis(NamedTuple):
     name: str | None = None
     kind: Kind = "space"
     spacing: Quantity | None = None
     labels: tuple[str, ...] = ()
     """The names of a channel axis's entries."""
+    channels: Channels | None = None
+    """Set on a channel axis once a step is fitted to the volume."""
+
+    def along(self, coordinates: Array, attributes: Mapping[str, Any]) -> Axis:
+        """What an xarray coordinate adds: that the axis is time, its voxel size, or the names of its entries."""
+        units = attributes.get("units")
+        is_time = attributes.get("axis") == "T" or attributes.get("standard_name") == "time" or " since " in str(units)
+        labels = tuple(map(str, coordinates.tolist())) if coordinates.dtype.kind in "UTO" else ()
+        kind = "time" if is_time or coordinates.dtype.kind == "M" else self.kind
+        return Axis(self.name, kind, _even_spacing(coordinates, units), labels)
+
+    def with_channels(self, length: int, stored: Sequence[int], wanted: Sequence[int]) -> Axis:
+        if self.kind != "channel":
+            return self
+        return self._replace(
+            channels=Channels(self.labels or tuple(map(str, range(length))), tuple(stored), tuple(wanted))
+        )
 
     @classmethod
     def named(cls, name: object, declared: object = None) -> Axis:
@@ -63,7 +99,7 @@ def find_axis(axes: Axes, key: int | str) -> int:
     return int(key) % len(axes)
 
 
-def even_spacing(coordinates: Array, unit: object) -> Quantity | None:
+def _even_spacing(coordinates: Array, unit: object) -> Quantity | None:
     """The step of coordinates in a known unit, if it is even to within 0.1%."""
     if (
         not isinstance(unit, str)

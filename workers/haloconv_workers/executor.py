@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from haloconv_workers.device import Device
-from haloconv_workers.errors import RunError
 from haloconv_workers.layout import Array, Layout, Operation
 from haloconv_workers.program import Program
 from haloconv_workers.region import Region, Shape
@@ -65,32 +64,23 @@ def estimate(program: Program, device: Device, volume: Shape, source: Slab, want
     return BlockCost(steps, source.layout.nbytes + target.layout.nbytes + passing)
 
 
+def compute(
+    program: Program, runtime: Runtime, volume: Shape, x: Array, held: Region, wanted: Region, out: Array
+) -> Tally:
+    """Fill `out` with `wanted` from `x`, which holds `held`. Both arrays are on the device. Waits for the result."""
+    tally = runtime.upload(np.zeros(2, np.uint64))
+    bind(program, runtime, volume, Slab(held, Layout.of(x)), Slab(wanted, Layout.of(out)), tally)(x, out)
+    return Tally(*map(int, runtime.download(tally)))
+
+
 def run_block(
-    program: Program,
-    runtime: Runtime,
-    volume: Shape,
-    data: Array,
-    held: Region,
-    wanted: Region,
-    out: Array | None = None,
-) -> tuple[Array, Tally]:
-    """Compute `wanted` on the host from host `data`, which holds `held`. `out` is a buffer that may be used."""
-    while True:
-        try:
-            with runtime.own_stream():
-                x = runtime.upload(data)
-                on_host = out is not None and runtime.device.kind == "cpu"
-                result = out if on_host else runtime.empty(wanted.shape, program.output)
-                tally = runtime.upload(np.zeros(2, np.uint64))
-                bind(program, runtime, volume, Slab(held, Layout.of(x)), Slab(wanted, Layout.of(result)), tally)(
-                    x, result
-                )
-                return runtime.download(result, out), Tally(*map(int, runtime.download(tally)))
-        except MemoryError as error:
-            cause = str(error)
-        x = result = None
-        if not runtime.shrink():
-            raise RunError(
-                f"{runtime.device.name} ran out of memory on the block {wanted} ({cause}). "
-                "Use smaller blocks or fewer workers, or free the device."
-            )
+    program: Program, runtime: Runtime, volume: Shape, data: Array, held: Region, wanted: Region, out: Array
+) -> None:
+    """As `compute`, for host arrays. `out` is contiguous."""
+
+    def attempt() -> None:
+        result = runtime.stand_in(out)
+        compute(program, runtime, volume, runtime.upload(data), held, wanted, result)
+        runtime.download(result, out)
+
+    runtime.persist(attempt, f"the block {wanted}")

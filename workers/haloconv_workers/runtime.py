@@ -6,14 +6,19 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from haloconv_workers.cache import Cache
 from haloconv_workers.device import Device
 from haloconv_workers.engines.choice import choose
 from haloconv_workers.engines.problem import Method, Problem
+from haloconv_workers.errors import RunError
 from haloconv_workers.layout import Array, DType, Layout, Operation
 from haloconv_workers.region import Shape
+
+T = TypeVar("T")
 
 Conversion = Callable[[Array, Array, Array], None]
 """An `Operation` whose third array is a tally: two uint64 that it raises by the values clipped and the NaNs filled."""
@@ -56,9 +61,41 @@ class Runtime(ABC):
         """Running totals of cache use."""
         return {"spectrum_hits": self.spectra.hits, "spectrum_misses": self.spectra.misses}
 
+    def persist(self, work: Callable[[], T], what: str) -> T:
+        """Do `work` apart from other threads' work, and again with smaller batches if memory runs out."""
+        while True:
+            try:
+                with self.own_stream():
+                    return work()
+            except MemoryError as error:
+                cause = str(error)
+            if not self.shrink():
+                raise RunError(
+                    f"{self.device.name} ran out of memory on {what} ({cause}). "
+                    "Free the device, or use smaller blocks or fewer threads."
+                )
+
     def own_stream(self) -> contextlib.AbstractContextManager[Any]:
-        """Within this, the calling thread's work doesn't wait for other threads'."""
         return contextlib.nullcontext()
+
+    def stand_in(self, host: Array) -> Array:
+        """A device array to fill and then download into `host`."""
+        return self.empty(host.shape, host.dtype)
+
+    def host_buffer(self, nbytes: int) -> Array:
+        """Bytes on the host that cross to the device at full speed."""
+        return np.empty(nbytes, np.uint8)
+
+    def wait(self) -> None:  # noqa: B027
+        """Wait for the work that the calling thread has queued."""
+
+    def reserved_bytes(self) -> int:
+        """Device memory that this process holds for arrays."""
+        return 0
+
+    def is_broken(self) -> bool:
+        """Whether the device will fail until this process ends."""
+        return False
 
     @abstractmethod
     def upload(self, host: Array) -> Array:

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +27,10 @@ class Stencil:
         """`parts` is the dense weights alone, or one 1-D factor for each axis."""
         self.axes = axes
         self.anchor = anchor
-        self._parts = tuple(np.array(part, np.float64, order="C") for part in parts)
-        self.shape: Shape = tuple(n for part in self._parts for n in part.shape)
+        self.parts = tuple(np.array(part, np.float64, order="C") for part in parts)
+        self.shape: Shape = tuple(n for part in self.parts for n in part.shape)
         content = hashlib.sha256(repr((axes, anchor, self.shape, len(parts))).encode())
-        for part in self._parts:
+        for part in self.parts:
             part.flags.writeable = False
             content.update(part.data)
         self.digest = content.hexdigest()
@@ -61,7 +62,7 @@ class Stencil:
         return hash(self.digest)
 
     def __reduce__(self) -> tuple[type[Stencil], tuple[Shape, Shape, tuple[Weights, ...]]]:
-        return Stencil, (self.axes, self.anchor, self._parts)
+        return Stencil, (self.axes, self.anchor, self.parts)
 
     @property
     def size(self) -> int:
@@ -69,15 +70,15 @@ class Stencil:
 
     @property
     def dense(self) -> Weights:
-        return functools.reduce(np.multiply.outer, self._parts)
+        return functools.reduce(np.multiply.outer, self.parts)
 
     @functools.cached_property
     def nonzero(self) -> int:
-        return math.prod(int(np.count_nonzero(part)) for part in self._parts)
+        return math.prod(int(np.count_nonzero(part)) for part in self.parts)
 
     @property
     def total(self) -> float:
-        return math.prod(float(part.sum()) for part in self._parts)
+        return math.prod(float(part.sum()) for part in self.parts)
 
     def spread(self, values: Sequence[int], ndim: int, rest: int) -> Shape:
         """Turn one value for each filtered axis into one for each axis of the array."""
@@ -95,10 +96,10 @@ class Stencil:
 
     @functools.cached_property
     def _factorisation(self) -> tuple[tuple[Weights, ...], float]:
-        if len(self._parts) == len(self.axes):
-            return self._parts, 0.0
-        dense = self._parts[0]
-        peak = np.unravel_index(np.argmax(np.abs(dense)), dense.shape)
+        if len(self.parts) == len(self.axes):
+            return self.parts, 0.0
+        dense = self.parts[0]
+        peak: Any = np.unravel_index(np.argmax(np.abs(dense)), dense.shape)
         lines = [dense[(*peak[:axis], slice(None), *peak[axis + 1 :])] for axis in range(dense.ndim)]
         if dense[peak] == 0:
             return tuple(lines), 0.0

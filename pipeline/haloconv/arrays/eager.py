@@ -20,7 +20,7 @@ _CARD_SHARE = 8
 """A host array goes through the GPU in blocks of at most this fraction of its memory."""
 
 
-def _check_out(program: Program, x: Array, out: Array, kind: type) -> None:
+def _check_out(program: Program, x: Array, out: Array, kind: Any) -> None:
     if not isinstance(out, kind) or out.shape != x.shape or out.dtype != program.output:
         got = f"{type(out).__module__} {getattr(out, 'dtype', '')} {getattr(out, 'shape', '')}"
         raise JobError(
@@ -42,13 +42,16 @@ def on_host(program: Program, device: DeviceRequest, x: Array, out: Array | None
     if out is not None:
         _check_out(program, x, out, np.ndarray)
     direct = out is not None and out.flags.c_contiguous and not np.may_share_memory(x, out)
-    result = out if direct else np.empty(x.shape, program.output)
+    result: Array = out if direct else np.empty(x.shape, program.output)
     block = _block(program, x.shape, runtime.device) if isinstance(runtime.device, Gpu) else x.shape
     if block != x.shape:
         for part in whole.split(block):
             held = program.needs(part, x.shape)
             extend(x, held, Boundary("wrap"), data := np.empty(held.shape, x.dtype))
-            result[part.slices()] = executor.run_block(program, runtime, x.shape, data, held, part)[0]
+            executor.run_block(
+                program, runtime, x.shape, data, held, part, values := np.empty(part.shape, result.dtype)
+            )
+            result[part.slices()] = values
     elif x.size:
         executor.run_block(program, runtime, x.shape, x, whole, whole, result)
     if out is None or direct:

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from haloconv.axes import Axes, Axis, even_spacing
+from haloconv.axes import Axes, Axis
 
 
 def axes_of(x: Any) -> Axes:
     """Dimension names, with voxel sizes from evenly spaced coordinates that have `units`."""
     return tuple(
-        Axis.named(dim)._replace(
-            spacing=even_spacing(x[dim].values, x[dim].attrs.get("units")) if dim in x.coords else None
-        )
-        for dim in x.dims
+        Axis.named(dim).along(x[dim].values, x[dim].attrs) if dim in x.coords else Axis.named(dim) for dim in x.dims
     )
 
 

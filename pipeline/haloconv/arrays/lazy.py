@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
+from dask.delayed import delayed
 from dask.tokenize import tokenize
 
 from haloconv_workers import executor
@@ -57,7 +57,9 @@ class _Blocks:
         if not self.program.wraps:
             held = held.intersection(Region.whole(volume))
         if not hasattr(data, "__cuda_array_interface__"):
-            return executor.run_block(self.program, get_runtime(self.device), volume, np.asarray(data), held, wanted)[0]
+            out = np.empty(wanted.shape, self.program.output)
+            executor.run_block(self.program, get_runtime(self.device), volume, np.asarray(data), held, wanted, out)
+            return out
         with data.device:
             runtime = get_runtime("cuda")
             out = runtime.empty(wanted.shape, self.program.output)
@@ -95,6 +97,6 @@ def filtered(x: Any, program: Program, device: DeviceRequest) -> Any:
         chunks=chunks,
         meta=x._meta.astype(program.output),
         name=f"haloconv-filter-{token}",
-        blocks=dask.delayed(blocks, name=f"haloconv-program-{token}", traverse=False),
+        blocks=delayed(blocks, name=f"haloconv-program-{token}", traverse=False),
     )
     return result.rechunk(x.chunks)

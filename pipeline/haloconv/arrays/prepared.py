@@ -13,11 +13,12 @@ from haloconv.arrays import eager
 from haloconv.axes import Axes, named_axes
 from haloconv.job.fields import AnyCase, DTypeName, Model
 from haloconv.job.steps import Steps
-from haloconv.programs.build import Context, build_steps, check_numeric, make_program
+from haloconv.programs.build import build_steps, check_numeric, make_program
+from haloconv.programs.context import Context
 from haloconv_workers.cache import Cache
 from haloconv_workers.device import DeviceRequest
 from haloconv_workers.errors import JobError
-from haloconv_workers.layout import Array, DType
+from haloconv_workers.layout import Array
 from haloconv_workers.program import Program
 
 
@@ -61,7 +62,9 @@ class Prepared:
             return path
         return f"{self._function}, {path.split('.', 2)[-1].removesuffix('.values')}"
 
-    def _program(self, axes: Axes, dtype: DType) -> Program:
+    def _program(self, axes: Axes, x: Array) -> Program:
+        axes, dtype = tuple(axis.with_channels(n, range(n), range(n)) for axis, n in zip(axes, x.shape)), x.dtype
+
         def build() -> Program:
             check_numeric(dtype, "The array")
             if not axes:
@@ -77,7 +80,7 @@ class Prepared:
     def _apply(self, x: Any, out: Any, axes: Axes | None) -> Any:
         if _is(x, "cupy", "ndarray"):
             form = None if out is None else (type(out), out.shape, out.strides, out.dtype)
-            key = x.shape, x.strides, x.dtype, x.data.device_id, axes, form
+            key: Any = x.shape, x.strides, x.dtype, x.data.device_id, axes, form
             return self._bound.get(key, lambda: self._bind(x, out, axes))(x, out)
         if _is(x, "xarray", "DataArray"):
             from haloconv.arrays.labelled import axes_of, like
@@ -91,13 +94,13 @@ class Prepared:
                     "out: a lazy result can't be written into an array. Leave out away, and store the result."
                 )
             x, names = lazy.as_dask(x)
-            return lazy.filtered(x, self._program(axes or named_axes(names, x.ndim), x.dtype), self._request.device)
+            return lazy.filtered(x, self._program(axes or named_axes(names, x.ndim), x), self._request.device)
         if isinstance(x, np.ma.MaskedArray):
             raise JobError("The array is masked, and its mask would be lost. Pass x.astype(float).filled(nan).")
         x = np.asarray(x)
-        return eager.on_host(self._program(axes or named_axes(None, x.ndim), x.dtype), self._request.device, x, out)
+        return eager.on_host(self._program(axes or named_axes(None, x.ndim), x), self._request.device, x, out)
 
     def _bind(self, x: Array, out: Array | None, axes: Axes | None) -> Callable[[Array, Array | None], Array]:
         if self._request.device == "cpu":
             raise JobError("device: a CuPy array never leaves its GPU. Pass x.get() to filter it on the CPU.")
-        return eager.bind_on_gpu(self._program(axes or named_axes(None, x.ndim), x.dtype), x, out)
+        return eager.bind_on_gpu(self._program(axes or named_axes(None, x.ndim), x), x, out)

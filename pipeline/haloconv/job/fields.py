@@ -7,7 +7,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
@@ -35,12 +35,23 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True)
 
     @classmethod
-    def parse(cls: type[M], data: Any, place: Callable[[str], str], base: str | None = None) -> M:
-        """Validate `data`, raising one JobError for all its faults. Relative paths start at `base`."""
+    def parse(
+        cls: type[M],
+        data: Any,
+        place: Callable[[str], str],
+        base: str | None = None,
+        faults: Sequence[tuple[str, str]] = (),
+    ) -> M:
+        """Validate `data`, raising one JobError for all its faults and those given. Relative paths start at `base`."""
         try:
-            return cls.model_validate(data, context={"base": base})
+            parsed = cls.model_validate(data, context={"base": base})
+            if not faults:
+                return parsed
         except ValidationError as error:
-            raise JobError("\n".join(explain(cls, error, place))) from None
+            faults = [*faults, *_explained(cls, error)]
+        lines = [f"{place(key)}: {message}" for key, message in faults[:_MOST_ERRORS]]
+        more = [f"and {len(faults) - _MOST_ERRORS} more."] if len(faults) > _MOST_ERRORS else []
+        raise JobError("\n".join(lines + more))
 
 
 def _nested(annotation: Any) -> type[Model] | None:
@@ -50,17 +61,16 @@ def _nested(annotation: Any) -> type[Model] | None:
     return next(filter(None, map(_nested, getattr(annotation, "__args__", ()))), None)
 
 
-def _unknown_key(model: type[Model], location: tuple[int | str, ...]) -> str:
-    for key in location[:-1]:
+def _unknown_key(model: type[Model], keys: tuple[int | str, ...]) -> str:
+    for key in keys[:-1]:
         if isinstance(key, str) and key in model.model_fields:
             model = _nested(model.model_fields[key].annotation) or model
     known = list(model.model_fields)
-    close = difflib.get_close_matches(str(location[-1]).lower(), known, 1, 0.5)
+    close = difflib.get_close_matches(str(keys[-1]).lower(), known, 1, 0.5)
     return "unknown key. " + (f'Did you mean "{close[0]}"?' if close else f"The keys here are {', '.join(known)}.")
 
 
-def explain(model: type[Model], error: ValidationError, place: Callable[[str], str]) -> list[str]:
-    lines = []
+def _explained(model: type[Model], error: ValidationError) -> Iterator[tuple[str, str]]:
     for fault in error.errors(include_url=False):
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"]).lstrip(".")
         if fault["type"] in ("extra_forbidden", "invalid_key"):
@@ -73,8 +83,7 @@ def explain(model: type[Model], error: ValidationError, place: Callable[[str], s
             expected = {"model_type": "keys and values", "tuple_type": "a list"}.get(fault["type"])
             message = f"expected {expected}" if expected else fault["msg"].replace("Input should be", "expected")
             message += f", got {shown(fault['input'])}."
-        lines.append(f"{place(path)}: {message}")
-    return lines if len(lines) <= _MOST_ERRORS else [*lines[:_MOST_ERRORS], f"and {len(lines) - _MOST_ERRORS} more."]
+        yield path, message
 
 
 def shown(value: object) -> str:
@@ -138,6 +147,13 @@ def length(value: Any) -> float | Quantity:
     return parsed
 
 
+def spacing(value: Any) -> Quantity:
+    size = length(value)
+    if not isinstance(size, Quantity) or not size.value:
+        raise ValueError(f"expected a size with a unit, as in 0.4um, got {shown(value)}.")
+    return size
+
+
 def is_list(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim > 0
@@ -148,10 +164,12 @@ def axis_key(value: Any) -> int | str:
     return value if isinstance(value, str) else integer(value)
 
 
-def per_axis(parse: Callable[[Any], Any], *types: str) -> tuple[Any, ...]:
+def per_axis(parse: Callable[[Any], Any], *types: str, optional: bool = False) -> tuple[Any, ...]:
     """Annotations for one value for all axes, a list, or a mapping from axis names."""
 
     def parse_all(value: Any) -> Any:
+        if value is None and optional:
+            return None
         if isinstance(value, Mapping):
             return {axis_key(key): parse(item) for key, item in value.items()}
         return tuple(map(parse, value)) if is_list(value) else parse(value)
@@ -165,7 +183,7 @@ def is_url(path: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+]+://", path) is not None
 
 
-def _location(value: Any, info: ValidationInfo) -> str:
+def location(value: Any, info: ValidationInfo) -> str:
     if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)).strip() or "\0" in path:
         raise ValueError(f"expected a path, got {shown(value)}. Put quotes round a name that looks like a number.")
     path = path.removeprefix("file://")
@@ -196,12 +214,15 @@ def _dtype(value: Any) -> str:
     return dtype.name
 
 
-Location = Annotated[str, PlainValidator(_location), WithJsonSchema({"type": "string"})]
+Location = Annotated[str, PlainValidator(location), WithJsonSchema({"type": "string"})]
 Number = Annotated[float, BeforeValidator(number)]
 Count = Annotated[int, BeforeValidator(at_least(1)), Field(ge=1)]
 ByteCount = Annotated[int, PlainValidator(_byte_count), WithJsonSchema({"type": ["string", "integer"]})]
 DTypeName = Annotated[str, PlainValidator(_dtype), WithJsonSchema({"type": "string"})]
+NameOrIndex = Annotated[Any, PlainValidator(axis_key), WithJsonSchema({"type": ["integer", "string"]})] | None
+Options = Annotated[dict[str, Any], Field(default_factory=dict, repr=False)]
+Spacings = Annotated[Any, *per_axis(spacing, "string", optional=True)]
 Lengths = Annotated[Any, *per_axis(length, "number", "string")]
 Offsets = Annotated[Any, *per_axis(integer, "integer")]
 Orders = Annotated[Any, *per_axis(at_least(0), "integer")]
-Extents = Annotated[Any, *per_axis(at_least(1), "integer")]
+Extents = Annotated[Any, *per_axis(at_least(1), "integer", "string", optional=True)]

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
 
 from haloconv import limits
 from haloconv.job.fields import (
@@ -15,12 +26,17 @@ from haloconv.job.fields import (
     Lengths,
     Location,
     Model,
+    NameOrIndex,
     Number,
     Offsets,
+    Options,
     Orders,
+    Spacings,
     axis_key,
     is_list,
+    length,
     number,
+    per_axis,
     plain,
     shown,
 )
@@ -54,6 +70,25 @@ def _values(value: Any) -> Any:
     return array
 
 
+def _background(value: Any) -> float | str | None:
+    word = value.strip().lower() if isinstance(value, str) else None
+    if value is None or word in ("median", "border"):
+        return word
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number(value)):
+            return number(value)
+    raise ValueError(f"expected median, border or a number, got {shown(value)}.")
+
+
+def _channels(value: Any, info: ValidationInfo) -> Any:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping) and not is_list(value):
+        raise ValueError(f"expected a list of weights, or a mapping from channel names, got {shown(value)}.")
+    kind = dict[int | str, Weights] if isinstance(value, Mapping) else tuple[Weights, ...]
+    return TypeAdapter(kind).validate_python(value if isinstance(value, Mapping) else list(value), context=info.context)
+
+
 class Weights(Model):
     """A nested list, a path, or these keys."""
 
@@ -61,6 +96,27 @@ class Weights(Model):
     """A file that holds the weights."""
     values: Annotated[Any, PlainValidator(_values), PlainSerializer(plain), WithJsonSchema({"type": "array"})] = None
     """The weights themselves, as a nested list."""
+    hdu: NameOrIndex = None
+    """The HDU to take from a FITS file, by number or name."""
+    variable: str | None = None
+    """The array to take from a Zarr group or an HDF5 file."""
+    storage_options: Options
+    channels: Annotated[Any, PlainValidator(_channels), WithJsonSchema({"type": ["array", "object"]})] = None
+    """Weights for each channel: a list, or a mapping from channel names. The keys below apply to all of them."""
+    channel_axis: NameOrIndex = None
+    """The axis of the weights along which they hold one set for each channel."""
+    background: Annotated[Any, PlainValidator(_background), WithJsonSchema({"type": ["number", "string"]})] = None
+    """Subtract a level, the median, or the median of the border. Negative results become zero."""
+    center: Annotated[Literal["peak", "centroid"], AnyCase] | None = None
+    """Move this point to the middle, by whole voxels."""
+    resample: bool = False
+    """Resample to the image's voxel size."""
+    voxel_size: Spacings = None
+    """The weights' own voxel size, if their file has none."""
+    crop: Annotated[Any, *per_axis(length, "number", "string", optional=True)] = None
+    """Keep at most this much of the middle."""
+    normalize: bool = False
+    """Scale to a sum of 1."""
 
     @model_validator(mode="before")
     @classmethod
@@ -71,8 +127,8 @@ class Weights(Model):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if (self.path is None) == (self.values is None):
-            raise ValueError("give the weights as a nested list or as a path, and not both.")
+        if sum(origin is not None for origin in (self.path, self.values, self.channels)) != 1:
+            raise ValueError("give exactly one of path, values and channels.")
         return self
 
 
@@ -121,7 +177,7 @@ class Step(Model):
         example = "as in gaussian: {sigma: 2}"
         if not isinstance(data, Mapping):
             raise ValueError(f"expected a step's name and its settings, {example}, got {shown(data)}.")
-        given = {key: value for key, value in data.items() if value is not None} or dict.fromkeys(data, {})
+        given = {key: value for key, value in data.items() if value is not None} or {key: {} for key in data}
         if len(given) != 1:
             raise ValueError(
                 f"a step has one name, but this has {', '.join(map(str, data)) or 'none'}. "

@@ -2,75 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from haloconv import limits
-from haloconv.axes import Axes
 from haloconv.job import steps as specs
 from haloconv.programs import placement
+from haloconv.programs.context import Built, Context
 from haloconv.programs.gaussian import gaussian_factor
+from haloconv.programs.weighted import weighted_step
 from haloconv.units import format_shape
-from haloconv.weights.load import digest, load_weights
 from haloconv_workers.boundary import Boundary
 from haloconv_workers.errors import JobError
 from haloconv_workers.layout import DType
 from haloconv_workers.program import Program, arithmetic_dtype
-from haloconv_workers.stencil import Stencil
+from haloconv_workers.stencil import Stencil, Weights
 from haloconv_workers.steps.base import Step
 from haloconv_workers.steps.linear import Linear
-
-
-class Built(NamedTuple):
-    step: Step
-    meaning: dict[str, Any]
-    """What decides the result, in the user's terms. Fingerprints hash it, so its form must not change."""
-
-
-@dataclass
-class Context:
-    """The volume that a step will filter, and how to name the step in messages."""
-
-    axes: Axes
-    volume: str
-    place: Callable[[str], str]
-    warnings: list[str] = field(default_factory=list)
-
-    def within(self, prefix: str) -> Context:
-        return Context(self.axes, self.volume, lambda key: self.place(f"{prefix}.{key}".rstrip(".")), self.warnings)
-
-    @contextlib.contextmanager
-    def at(self, key: str) -> Iterator[None]:
-        """Blame `key` for a ValueError."""
-        try:
-            yield
-        except ValueError as error:
-            raise JobError(f"{self.place(key)}: {error}") from None
-
-    def listed(self, spec: specs.Filter) -> list[int] | None:
-        with self.at("axes"):
-            return None if spec.axes is None else placement.listed_axes(self.axes, spec.axes)
-
-    def line_up(self, spec: specs.Filter, key: str, chosen: Sequence[int], default: Any = 0) -> list[Any]:
-        with self.at(key):
-            return placement.line_up(self.axes, chosen, getattr(spec, key), default)
-
-    def pixels(self, spec: specs.Filter, key: str, chosen: Sequence[int], default: float = 0) -> list[float]:
-        sizes = self.line_up(spec, key, chosen, default)
-        with self.at(key):
-            return [float(placement.in_pixels(self.axes, a, size, self.volume)) for a, size in zip(chosen, sizes)]
-
-    def origin(self, spec: specs.Filter, chosen: Sequence[int], lengths: Sequence[int]) -> list[int]:
-        origin = self.line_up(spec, "origin", chosen)
-        with self.at("origin"):
-            for o, n in zip(origin, lengths):
-                if not -(n // 2) <= o <= (n - 1) // 2:
-                    raise ValueError(f"{o} lies outside weights of length {n}. Use {-(n // 2)} to {(n - 1) // 2}.")
-        return origin
 
 
 def _linear(context: Context, spec: specs.Filter, stencil: Stencil) -> Step:
@@ -85,21 +35,12 @@ def _linear(context: Context, spec: specs.Filter, stencil: Stencil) -> Step:
     return Linear(stencil, Boundary(spec.mode, spec.cval if spec.mode == "constant" else 0.0), method)
 
 
-def _weighted(context: Context, spec: specs.Convolve, make: Callable[..., Stencil]) -> Built:
-    listed = context.listed(spec)
-    with context.at("weights"):
-        weights = load_weights(spec.weights)
-        chosen = placement.axes_of_weights(context.axes, weights.shape, listed)
-        weights = weights.reshape(weights.shape[-len(chosen) :])
-        placement.check_rank(context.axes, chosen, weights.shape)
-    origin = context.origin(spec, chosen, weights.shape)
-    meaning = {
-        "axes": chosen,
-        "origin": origin,
-        "weights_shape": list(weights.shape),
-        "weights_sha256": digest(weights),
-    }
-    return Built(_linear(context, spec, make(weights, chosen, origin)), meaning)
+def _weighted(context: Context, spec: specs.Convolve, stencil: Callable[..., Stencil]) -> Built:
+    def make(weights: Weights, chosen: list[int]) -> Built:
+        origin = context.origin(spec, chosen, weights.shape)
+        return Built(_linear(context, spec, stencil(weights, chosen, origin)), {"origin": origin})
+
+    return weighted_step(context.within("weights"), spec.weights, context.listed(spec), make)
 
 
 def _gaussian(context: Context, spec: specs.Gaussian) -> Built:

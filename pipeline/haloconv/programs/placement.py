@@ -32,24 +32,27 @@ def _keep_to_space(axes: Axes, chosen: Sequence[int], reaches: Sequence[bool]) -
             )
 
 
-def axes_of_weights(axes: Axes, shape: Shape, listed: Sequence[int] | None) -> list[int]:
-    """The volume's axis for each of the weights' last axes. Any further leading axes of the weights have length 1."""
+def axes_of_weights(axes: Axes, shape: Shape, listed: Sequence[int] | None) -> tuple[list[int], list[int]]:
+    """The volume's axes that the weights filter, and the weights' axis for each. Their other axes have length 1."""
+    space, everything = spatial(axes), list(range(len(shape)))
     if listed is not None:
-        if len(listed) != len(shape):
-            raise ValueError(
-                f"the weights are {format_shape(shape)}, so axes needs {len(shape)} entries, not {len(listed)}."
-            )
-        return list(listed)
-    space = spatial(axes)
-    if len(shape) <= len(space):
-        return space[-len(shape) :]
-    if len(shape) != len(axes) and space and set(shape[: -len(space)]) == {1}:
-        return space
-    if len(shape) > len(axes):
-        raise ValueError(f"the weights are {format_shape(shape)}, but the array has {len(axes)} dimensions. Use fewer.")
-    chosen = list(range(len(axes) - len(shape), len(axes)))
-    _keep_to_space(axes, chosen, [n > 1 for n in shape])
-    return chosen
+        chosen = list(listed)
+    elif len(shape) <= len(space):
+        chosen = space[-len(shape) :]
+    elif len(shape) != len(axes) and space and set(shape[: -len(space)]) == {1}:
+        chosen = space
+    else:
+        chosen = list(range(len(axes)))[-len(shape) :]
+    kept = everything.copy()
+    for axis in everything:
+        if len(kept) > len(chosen) and shape[axis] == 1:
+            kept.remove(axis)
+    if len(kept) != len(chosen):
+        have = f"axes lists {len(chosen)}" if listed is not None else f"the array has {len(axes)} dimensions"
+        raise ValueError(f"the weights are {format_shape(shape)}, but {have}. Make the two agree.")
+    if listed is None:
+        _keep_to_space(axes, chosen, [shape[i] > 1 for i in kept])
+    return chosen, kept
 
 
 def axes_of_sizes(axes: Axes, sizes: Any, listed: Sequence[int] | None, none: float = 0) -> list[int]:

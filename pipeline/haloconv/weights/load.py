@@ -1,33 +1,52 @@
-"""Loads and checks weights."""
+"""Loads and checks weights. Raises ValueError, naming the file."""
 
 from __future__ import annotations
 
 import hashlib
 import math
+import os
+from typing import NamedTuple
 
 import numpy as np
 
 from haloconv import limits
+from haloconv.axes import Axes, named_axes
+from haloconv.job.fields import is_url
 from haloconv.job.steps import Weights as Spec
-from haloconv.units import format_shape
+from haloconv.text import decode
+from haloconv.units import format_bytes, format_shape
+from haloconv.weights.text import parse_matrix
+from haloconv_workers.errors import HaloconvError
 from haloconv_workers.layout import Array
+from haloconv_workers.region import Region, Shape
 from haloconv_workers.stencil import Weights
 
 
-def digest(weights: Weights) -> str:
-    return hashlib.sha256(repr(weights.shape).encode() + weights.astype("<f8").tobytes()).hexdigest()
+class Loaded(NamedTuple):
+    values: Weights
+    axes: Axes
+    name: str
+
+    @property
+    def digest(self) -> str:
+        little = self.values.astype(self.values.dtype.newbyteorder("<"))
+        return hashlib.sha256(repr(self.values.shape).encode() + little.tobytes()).hexdigest()
+
+
+def check_size(shape: Shape) -> None:
+    if not shape or not math.prod(shape):
+        raise ValueError(f"the weights are {'empty' if shape else 'one number'}. Give a list or an array of them.")
+    if math.prod(shape) > limits.WEIGHTS or max(shape) > limits.WEIGHTS_LENGTH:
+        raise ValueError(
+            f"the weights are {format_shape(shape)}, over the limit of {limits.WEIGHTS:,} values and "
+            f"{limits.WEIGHTS_LENGTH:,} along an axis. Use smaller ones."
+        )
 
 
 def _checked(array: Array) -> Weights:
     if array.dtype.kind not in "biuf":
         raise ValueError(f"the weights are {array.dtype}. Give real numbers.")
-    if not array.ndim or not math.prod(array.shape):
-        raise ValueError(f"the weights are {'empty' if array.ndim else 'one number'}. Give a list or an array of them.")
-    if math.prod(array.shape) > limits.WEIGHTS or max(array.shape) > limits.WEIGHTS_LENGTH:
-        raise ValueError(
-            f"the weights are {format_shape(array.shape)}, over the limit of {limits.WEIGHTS:,} values and "
-            f"{limits.WEIGHTS_LENGTH:,} along an axis. Crop them."
-        )
+    check_size(array.shape)
     weights = np.array(array, np.float64)
     if not np.isfinite(weights).all():
         bad = np.argwhere(~np.isfinite(weights))
@@ -37,13 +56,49 @@ def _checked(array: Array) -> Weights:
     return weights
 
 
-def load_weights(spec: Spec) -> Weights:
-    """Raises ValueError, naming the file."""
-    if spec.path is None:
-        return _checked(spec.values)
+def _from_image(spec: Spec) -> tuple[Array, Axes]:
+    """Anything that could be a job's input."""
+    from haloconv.inputs.opening import find_images
+    from haloconv.job.model import Input
+    from haloconv.storage.array import Means
+
+    image = find_images(Input(**spec.model_dump(include={"path", "hdu", "variable", "storage_options"}))).images[0]
+    array, unpack = image.array, image.unpack
+    check_size(array.shape)
+    array.reader(Means(2))(Region.whole(array.shape), values := np.empty(array.shape, array.dtype))
+    return np.where(
+        np.isin(values, unpack.nodata), np.nan, values * np.float64(unpack.scale) + unpack.offset
+    ), image.axes
+
+
+def _from_file(spec: Spec, path: str) -> tuple[Array, Axes]:
+    from haloconv.inputs.files import file_format
+
+    if is_url(path) or os.path.isdir(path) or ".zip" in path.lower() or file_format(path):
+        return _from_image(spec)
+    with open(path, "rb") as file:
+        content = file.read(limits.WEIGHTS_TEXT_BYTES + 1)
+    if len(content) > limits.WEIGHTS_TEXT_BYTES:
+        raise ValueError(
+            f"it is over the limit of {format_bytes(limits.WEIGHTS_TEXT_BYTES)} for text. Save it as .npy."
+        )
     try:
-        return _checked(np.lib.format.open_memmap(spec.path, "r"))
+        text = decode(content)
+    except ValueError:
+        raise ValueError("it is not .npy, Zarr, TIFF, FITS, HDF5 or text. Save it as one of them.") from None
+    return parse_matrix(text), named_axes(None, 2)
+
+
+def load_weights(spec: Spec) -> Loaded:
+    if spec.path is None:
+        return Loaded(_checked(spec.values), named_axes(None, spec.values.ndim), "the weights")
+    from haloconv.storage.store import redacted
+
+    name = redacted(spec.path)
+    try:
+        values, axes = _from_file(spec, spec.path)
+        return Loaded(_checked(values), axes, name)
     except OSError as error:
-        raise ValueError(f"{spec.path}: {error.strerror}. Check the path, which is relative to the job file.") from None
-    except ValueError as error:
-        raise ValueError(f"{spec.path}: {error}") from None
+        raise ValueError(f"{name}: {error.strerror}. Check the path, which is relative to the job file.") from None
+    except (ValueError, HaloconvError) as error:
+        raise ValueError(str(error) if name in str(error) else f"{name}: {error}") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from haloconv_workers.device import Device
@@ -29,6 +30,12 @@ class Estimate(NamedTuple):
     seconds: float
     scratch: int
 
+    @classmethod
+    def in_turn(cls, parts: Sequence[Estimate], held: int = 0) -> Estimate:
+        """Parts that run one after another, while `held` bytes stay allocated."""
+        choices = tuple(choice for part in parts for choice in part.choices)
+        return cls(choices, sum(part.seconds for part in parts), held + max(part.scratch for part in parts))
+
 
 class Step(ABC):
     """One link of a chain. Steps are immutable and picklable, and hold nothing of a device."""
@@ -52,7 +59,7 @@ class Step(ABC):
 
     @abstractmethod
     def of_constant(self, value: float) -> float | None:
-        """The result for a volume that is `value` everywhere, if that result is exact and the same everywhere."""
+        """The result for a volume that is `value` everywhere, if that result is the same everywhere."""
 
     def needs(self, wanted: Region, volume: Shape) -> Region:
         """The input for `wanted`. It stops at a face, unless the step must wrap round it."""

@@ -60,6 +60,7 @@ class Linear(Step):
 
     def of_constant(self, value: float) -> float | None:
         if math.isnan(value):
-            centre = self.stencil.nonzero == self.stencil.size
-            return value if centre or (self.stencil.nonzero and self.boundary.mode != "constant") else None
-        return 0.0 if value == 0 and (self.boundary.mode != "constant" or self.boundary.cval == 0) else None
+            dense = self.stencil.nonzero == self.stencil.size
+            return value if dense or (self.stencil.nonzero and self.boundary.mode != "constant") else None
+        uniform = math.isfinite(value) and (self.boundary.mode != "constant" or self.boundary.cval == value)
+        return value * self.stencil.total if uniform else None

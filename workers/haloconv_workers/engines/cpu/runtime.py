@@ -28,6 +28,9 @@ class CpuRuntime(Runtime):
     def upload(self, host: Array) -> Array:
         return host
 
+    def stand_in(self, host: Array) -> Array:
+        return host
+
     def download(self, array: Array, out: Array | None = None) -> Array:
         return array
 

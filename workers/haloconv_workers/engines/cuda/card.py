@@ -119,6 +119,24 @@ class CardRuntime(CudaRuntime):
         stream: contextlib.AbstractContextManager[Any] = self._threads.stream
         return stream
 
+    def host_buffer(self, nbytes: int) -> Array:
+        # CuPy's pool of pinned memory would round the size up to a power of two, and never give it back.
+        pinned = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
+        return np.frombuffer(pinned, np.uint8, nbytes)
+
+    def wait(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
+    def reserved_bytes(self) -> int:
+        return int(cupy.get_default_memory_pool().total_bytes())
+
+    def is_broken(self) -> bool:
+        try:
+            cupy.cuda.runtime.deviceSynchronize()
+        except CudaRuntimeError:
+            return True
+        return False
+
     def upload(self, host: Array) -> Array:
         host = np.require(host, host.dtype.newbyteorder("="), ("C", "A"))
         array = cupy.empty(host.shape, host.dtype)

@@ -39,7 +39,10 @@ def _bind(problem: Problem, patch: Shape, batch: int, runtime: CudaRuntime) -> O
     steps = [n - dim.taps + 1 for n, dim in zip(lengths, frame.dims)]
     counts = [ceil_div(dim.size, step) for dim, step in zip(frame.dims, steps)]
     total = math.prod(counts) * frame.sheets
-    geometry = frame.pack(problem.dtype), record(_GRID, divisor(counts[2]), divisor(counts[1]), divisor(math.prod(counts)), steps)
+    geometry = (
+        frame.pack(problem.dtype),
+        record(_GRID, divisor(counts[2]), divisor(counts[1]), divisor(math.prod(counts)), steps),
+    )
     unit = Unit.of("patches.cu", problem.source.dtype, problem.dtype, PZ=pz, PY=py, PX=px)
     spans = {"gather": pz * py * px, "multiply": pz * py * (px // 2 + 1), "scatter": pz * py * px}
     launchers = {
@@ -85,7 +88,9 @@ def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
         return 2.2 * (1 if n & (n - 1) == 0 else 1.3) * (1 if 32 <= n <= 1024 else 1.3 if n <= 4096 else 2.2)
 
     def patch_cost(samples: Costs, axes: Costs) -> Costs:
-        cost: Costs = samples * (crossing * (3.3 + axes) + frame.stride_seconds) * np.maximum(1, samples * itemsize / room)
+        cost: Costs = (
+            samples * (crossing * (3.3 + axes) + frame.stride_seconds) * np.maximum(1, samples * itemsize / room)
+        )
         return np.where(samples < 2**31, cost, np.inf)
 
     patch, seconds = cheapest_patch(tuple(d.size for d in dims), tuple(d.taps for d in dims), crossings, patch_cost)

@@ -14,7 +14,7 @@ from haloconv_workers.engines.cuda import direct
 from haloconv_workers.engines.cuda.frame import Frame
 from haloconv_workers.engines.cuda.tiles import MAX_LENGTH, Tiles, pack_weights, tilings
 from haloconv_workers.engines.problem import Problem, Scheme
-from haloconv_workers.layout import Array, Layout, Operation
+from haloconv_workers.layout import Layout, Operation
 from haloconv_workers.stencil import Stencil, Weights
 
 if TYPE_CHECKING:

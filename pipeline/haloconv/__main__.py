@@ -1,0 +1,3 @@
+from haloconv.cli import main
+
+main()

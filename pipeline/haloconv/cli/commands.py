@@ -1,0 +1,173 @@
+"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+
+import contextlib
+import json
+import logging
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Annotated, NoReturn
+
+import typer
+
+import haloconv
+from haloconv.summary import Summary, printable
+from haloconv_workers.errors import HaloconvError, JobError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file: YAML, JSON or TOML.")]
+Sets = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the job, as in run.workers=4.")
+]
+Options = Annotated[
+    str | None, typer.Option("--storage-options", metavar="YAML", help="For a URL, as in '{endpoint_url: ...}'.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show tracebacks, and the workers' logs.")]
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"warning: {printable(record.getMessage())}", file=sys.stderr)
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    # A second signal must not break off the clean-up.
+    for kind in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(kind, signal.SIG_IGN)
+    raise KeyboardInterrupt(signal.Signals(number).name)
+
+
+@contextlib.contextmanager
+def _command(as_json: bool, verbose: bool) -> Iterator[None]:
+    """Turn expected failures into a message and an exit status."""
+    logging.getLogger("haloconv").addHandler(_Warnings())
+    for kind in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(kind, _stop)
+    try:
+        yield
+    except (HaloconvError, KeyboardInterrupt) as error:
+        if verbose:
+            traceback.print_exc()
+        stopped = f"Stopped by {error}. Finished blocks are kept: run the job again to continue."
+        message, status = (
+            stopped if isinstance(error, KeyboardInterrupt) else str(error),
+            1 + isinstance(error, JobError),
+        )
+        print(printable(message), file=sys.stderr)
+        if as_json:
+            print(json.dumps({"error": message, "exit": status}))
+        raise typer.Exit(status) from None
+
+
+def _show(summary: Summary, as_json: bool, ok: bool = True) -> None:
+    print(json.dumps(summary.to_dict(), indent=2) if as_json else summary)
+    if not ok:
+        raise typer.Exit(1)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"haloconv {haloconv.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Convolve giant Zarr volumes on Dask and GPUs.
+
+    Exit 0: done. Exit 2: the job is wrong, and nothing was touched. Exit 1: the run failed, or the output is
+    unfinished or wrong.
+    """
+
+
+@app.command()
+def run(
+    job: JobFile,
+    part: Annotated[str | None, typer.Option(metavar="I/N", help="Compute share I of N, in a job array.")] = None,
+    sets: Sets = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run a job, or continue its unfinished output."""
+    with _command(as_json, verbose):
+        from haloconv.cli.progress import watching
+        from haloconv.running.runner import execute
+
+        loaded = haloconv.Job.load(job, sets or ())
+        with watching() as watcher:
+            report = execute(loaded, None, part, watcher, verbose)
+        _show(report, as_json)
+
+
+@app.command()
+def plan(job: JobFile, sets: Sets = None, as_json: Json = False, verbose: Verbose = False) -> None:
+    """Check a job and say how it would run. Nothing is written."""
+    with _command(as_json, verbose):
+        _show(haloconv.plan(haloconv.Job.load(job, sets or ())), as_json)
+
+
+@app.command()
+def status(
+    output: Annotated[str, typer.Argument(help="An output's path or URL.")],
+    options: Options = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Say how far an output has got."""
+    with _command(as_json, verbose):
+        from haloconv.inspecting.status import read_status
+
+        found = read_status(output, options)
+        _show(found, as_json, found.finished)
+
+
+@app.command()
+def verify(
+    job: JobFile,
+    everything: Annotated[bool, typer.Option("--all", help="Check every value.")] = False,
+    samples: Annotated[int, typer.Option(min=1, help="Regions to check.")] = 32,
+    seed: Annotated[int, typer.Option(min=0, help="Chooses the regions.")] = 0,
+    sets: Sets = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Compute regions of a finished output again in float64, and compare."""
+    with _command(as_json, verbose):
+        from haloconv.inspecting.verify import verify_job
+
+        verdict = verify_job(haloconv.Job.load(job, sets or ()), None if everything else samples, seed)
+        _show(verdict, as_json, verdict.ok)
+
+
+@app.command()
+def info(
+    path: Annotated[str, typer.Argument(help="A store or file.")],
+    sets: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key of a job's input, as in series=1.")
+    ] = None,
+    options: Options = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Say what a path holds."""
+    with _command(as_json, verbose):
+        from haloconv.inspecting.info import read_info
+
+        _show(read_info(path, options, sets or ()), as_json)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of job files, for editors."""
+    from haloconv.job.schema import job_schema
+
+    print(json.dumps(job_schema(), indent=2))
+
+
+def main() -> None:
+    app(prog_name="haloconv")

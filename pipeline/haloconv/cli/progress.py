@@ -1,0 +1,57 @@
+"""Shows a run's progress: a bar on a terminal, and plain lines in a batch log."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from haloconv.running.report import Report, format_rate
+from haloconv.units import format_duration
+
+_FIRST_LINE_SECONDS, _LONGEST_SILENCE = 2, 60
+
+
+def describe(report: Report) -> str:
+    if not report.workers:
+        return "waiting for workers"
+    done = report.earlier + report.done
+    text = f"{done:,}/{done + report.pending:,} blocks"
+    if math.isfinite(report.seconds_left):
+        text += f", {format_rate(report.rate)}, {format_duration(report.seconds_left)} left"
+    return text
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[Callable[[Report], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("planning", total=None)
+
+        def show(report: Report) -> None:
+            done = report.earlier + report.done
+            bar.update(task, description=describe(report), completed=done, total=done + report.pending or None)
+
+        yield show
+
+
+class _Lines:
+    """Often at first, and then once a minute."""
+
+    def __init__(self) -> None:
+        self._start, self._due = time.monotonic(), 0.0
+
+    def __call__(self, report: Report) -> None:
+        elapsed = time.monotonic() - self._start
+        if elapsed >= self._due and (report.done or elapsed > _FIRST_LINE_SECONDS):
+            self._due = elapsed + min(_LONGEST_SILENCE, max(_FIRST_LINE_SECONDS, elapsed))
+            print(time.strftime("%H:%M:%S"), describe(report), file=sys.stderr, flush=True)
+
+
+def watching() -> contextlib.AbstractContextManager[Callable[[Report], None]]:
+    return _bar() if sys.stderr.isatty() else contextlib.nullcontext(_Lines())

@@ -1,0 +1,1 @@
+"""What an input path holds: images, their axes, and the part that a job selects."""

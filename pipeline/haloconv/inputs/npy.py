@@ -1,0 +1,26 @@
+"""NumPy's .npy files. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from haloconv.axes import named_axes
+from haloconv.inputs.image import Dataset, Image
+from haloconv.job.model import Input
+from haloconv.storage.file_array import RawArray
+
+
+def open_dataset(spec: Input) -> Dataset:
+    with open(spec.path, "rb") as file:
+        try:
+            first = np.lib.format.read_magic(file) == (1, 0)
+            read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+            shape, fortran, dtype = read_header(file)
+        except ValueError as error:
+            raise ValueError(f"{spec.path} has a damaged header ({error}). Save it again.") from None
+        offset = file.tell()
+    if dtype.kind not in "biufc":
+        what = "Python objects, such as ragged rows" if dtype.hasobject else dtype
+        raise ValueError(f"{spec.path} holds {what}, not numbers. Save a rectangular numeric array.")
+    array = RawArray.at(spec.path, None, ".npy", shape, dtype, offset, fortran)
+    return Dataset(".npy", (Image(array, named_axes(None, len(shape))),), spec.path)

@@ -1,0 +1,148 @@
+"""Reads OME-Zarr leniently: images, bioformats2raw collections and plates, of any version. Raises ValueError."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from haloconv.axes import Axes, Axis
+from haloconv.inputs.image import Dataset, Image, Placement, choose
+from haloconv.job.model import Input
+from haloconv.storage.nodes import Node, read_node
+from haloconv.storage.store import Store, join
+from haloconv.units import Quantity, format_shape, lookup_unit
+
+KEYS = ("ome", "multiscales", "omero", "plate", "well", "bioformats2raw.layout", "image-label", "labels", "series")
+
+
+def metadata(node: Node) -> dict[str, Any]:
+    """Version 0.5 keeps its keys under "ome", and earlier ones among the attributes."""
+    nested = node.attributes.get("ome")
+    return {**node.attributes, **nested} if isinstance(nested, dict) else node.attributes
+
+
+def _member(store: Store, group: Node, path: object) -> Node:
+    key = join(group.key, store.inside(str(path) if isinstance(path, int) else path, group.key))
+    if (node := read_node(store, key)) is None:
+        raise ValueError(f"{store.label(group.key)} lists {path}, which isn't there. Copy the whole store.")
+    return node
+
+
+def _transform(transforms: Any, ndim: int) -> tuple[list[float], list[float]]:
+    """The scale and translation that a list of transformations comes to."""
+    scale, shift = [1.0] * ndim, [0.0] * ndim
+    for transform in transforms or ():
+        kind = transform.get("type")
+        if kind == "sequence":
+            factors, moves = _transform(transform.get("transformations"), ndim)
+        else:
+            if kind in ("scale", "translation") and "path" not in transform and len(transform[kind]) != ndim:
+                raise ValueError(f"a {kind} has {len(transform[kind])} values for {ndim} axes")
+            factors, moves = transform.get("scale") or [1.0] * ndim, transform.get("translation") or [0.0] * ndim
+        scale = [s * float(f) for s, f in zip(scale, factors)]
+        shift = [t * float(f) + float(m) for t, f, m in zip(shift, factors, moves)]
+    return scale, shift
+
+
+def _axes(multiscale: dict[str, Any], omero: Any, scale: list[float], array: Node) -> Axes:
+    shape = array.metadata["shape"]
+    declared = multiscale.get("axes") or array.dimension_names or list("tczyx"[-len(shape) :])
+    if len(declared) != len(shape):
+        raise ValueError(f"it has {len(declared)} axes for an array of {len(shape)} dimensions")
+    axes = []
+    for entry, size, length in zip(declared, scale, shape):
+        entry = entry if isinstance(entry, dict) else {"name": entry}
+        axis, unit = Axis.named(entry["name"], entry.get("type")), entry.get("unit")
+        if isinstance(unit, str) and lookup_unit(unit) and size:
+            axis = axis._replace(spacing=Quantity(abs(size), unit))
+        channels = (omero or {}).get("channels") or ()
+        if axis.kind == "channel" and len(channels) >= length:
+            axis = axis._replace(labels=tuple(str(c.get("label", i)) for i, c in enumerate(channels[:length])))
+        axes.append(axis)
+    return tuple(axes)
+
+
+def image(store: Store, group: Node, level: int | None, key: str = "") -> Image:
+    name, ome = store.label(group.key), metadata(group)
+    try:
+        multiscale = ome["multiscales"][0]
+        paths = [dataset["path"] for dataset in multiscale["datasets"]]
+    except (LookupError, TypeError):
+        raise ValueError(f"{name} has no valid multiscales metadata. Give the path of one of its arrays.") from None
+    if (level or 0) >= len(paths):
+        raise ValueError(f"{name} has {len(paths)} levels, so no level {level}. Count from 0.")
+    node = _member(store, group, paths[level or 0])
+    others = (
+        [read_node(store, join(group.key, store.inside(str(path), group.key))) for path in paths] if not key else []
+    )
+    array = node.array(store)
+    try:
+        transforms = multiscale["datasets"][level or 0].get("coordinateTransformations") or []
+        scale, shift = _transform([*transforms, *(multiscale.get("coordinateTransformations") or [])], len(array.shape))
+        axes = _axes(multiscale, ome.get("omero"), scale, node)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{name} has OME metadata that can't be read ({error}). Correct it.") from None
+    placement = Placement(tuple(scale), tuple(shift), multiscale, ome.get("omero"))
+    levels = tuple(tuple(other.metadata["shape"]) for other in others if other and other.is_array)
+    return Image(array, axes, node.attributes, key, placement=placement, levels=levels)
+
+
+def _own_attributes(group: Node) -> dict[str, Any]:
+    return {key: value for key, value in group.attributes.items() if key not in KEYS}
+
+
+def _label_notes(store: Store, groups: list[Node]) -> tuple[str, ...]:
+    found = [read_node(store, join(group.key, "labels")) for group in groups]
+    names = {str(name) for node in found if node for name in metadata(node).get("labels") or ["unnamed"]}
+    return (f"Label images ({', '.join(sorted(names))}) are neither filtered nor copied.",) if names else ()
+
+
+def _plate(store: Store, root: Node, spec: Input) -> Dataset:
+    plate = metadata(root)["plate"]
+    groups, images, fields = {"": {**_own_attributes(root), "plate": plate}}, [], []
+    try:
+        for well in (_member(store, root, entry["path"]) for entry in plate["wells"]):
+            key = well.key[len(root.key) :].lstrip("/")
+            groups[key] = {"well": metadata(well)["well"]}
+            for entry in groups[key]["well"]["images"]:
+                fields.append(field := _member(store, well, entry["path"]))
+                images.append(image(store, field, spec.level, field.key[len(root.key) :].lstrip("/")))
+                groups[images[-1].key] = _own_attributes(field)
+    except (LookupError, TypeError) as error:
+        raise ValueError(
+            f"{store.label(root.key)} has plate metadata that can't be read ({error!r}). Correct it."
+        ) from None
+    if not images or len({one.key for one in images}) < len(images):
+        raise ValueError(f"{store.label(root.key)} lists no field, or one field twice. Correct its metadata.")
+    return Dataset("OME-Zarr plate", tuple(images), store.label(root.key), groups, notes=_label_notes(store, fields))
+
+
+def _series(store: Store, root: Node) -> list[Node]:
+    if "well" in metadata(root):
+        return [_member(store, root, entry["path"]) for entry in metadata(root)["well"]["images"]]
+    index = read_node(store, join(root.key, "OME"))
+    if index and (paths := metadata(index).get("series")):
+        return [_member(store, root, path) for path in paths]
+    numbered = (read_node(store, join(root.key, str(i))) for i in itertools.count())
+    return [node for node in itertools.takewhile(bool, numbered) if node]
+
+
+def open_ome(store: Store, root: Node, spec: Input) -> Dataset | None:
+    """None if the group is not OME-Zarr."""
+    ome, group = metadata(root), root
+    if "plate" in ome:
+        return _plate(store, root, spec)
+    if "multiscales" in ome:
+        choose(store.label(root.key), "series", {"0": "the only image"}, spec.series)
+    elif "bioformats2raw.layout" in ome or "well" in ome:
+        series = _series(store, root)
+        shapes = {str(i): format_shape(image(store, node, 0, "-").array.shape) for i, node in enumerate(series)}
+        group = series[int(choose(store.label(root.key), "series", shapes, spec.series))]
+    else:
+        return None
+    if "image-label" in metadata(group):
+        raise ValueError(
+            f"{store.label(group.key)} is a label image, which filtering would ruin. Choose the image itself."
+        )
+    images, groups = (image(store, group, spec.level),), {"": _own_attributes(group)}
+    return Dataset("OME-Zarr image", images, store.label(root.key), groups, notes=_label_notes(store, [group]))

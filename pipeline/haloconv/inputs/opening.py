@@ -1,0 +1,95 @@
+"""Opens a job's input, and applies the job's choices to each image in it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+
+from haloconv.axes import Axis, find_axis
+from haloconv.inputs.image import Dataset, Image
+from haloconv.inputs.selection import selected_indices
+from haloconv.inputs.zarr_stores import open_zarr
+from haloconv.job.model import Input
+from haloconv.programs import placement
+from haloconv.storage.archive import Archive
+from haloconv.storage.store import open_store, redacted
+from haloconv_workers.errors import JobError
+from haloconv_workers.steps.unpack import storable
+
+Place = Callable[[str], str]
+
+_CHOICES = {
+    "series": ("OME-Zarr image", "TIFF"),
+    "level": ("OME-Zarr image", "OME-Zarr plate", "TIFF"),
+    "hdu": ("FITS",),
+    "variable": ("OME-Zarr image", "OME-Zarr plate", "xarray variable", "Zarr array", "HDF5"),
+}
+
+
+def find_images(spec: Input) -> Dataset:
+    """What the path holds, as stored. Raises ValueError or OSError."""
+    store = open_store(spec.path, spec.storage_options)
+    if os.path.isfile(spec.path) and not isinstance(store, Archive):
+        from haloconv.inputs.files import open_file
+
+        dataset = open_file(spec)
+    else:
+        dataset = open_zarr(store, spec)
+    for key, kinds in _CHOICES.items():
+        if getattr(spec, key) not in (None, 0) and dataset.kind not in kinds:
+            raise ValueError(f"{store.name} is of the kind {dataset.kind}, which has no {key}. Leave that key out.")
+    return dataclasses.replace(dataset, root=store.file) if isinstance(store, Archive) else dataset
+
+
+@contextlib.contextmanager
+def _at(place: str, name: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JobError(
+            f"{place}: can't read {name}: {error.strerror or error}. Check the path and its access."
+        ) from error
+    except ValueError as error:
+        raise JobError(f"{place}: {error}") from error
+
+
+def _customised(image: Image, spec: Input, place: Place) -> Image:
+    axes, array, unpack = image.axes, image.array, image.unpack
+    with _at(place("input")):
+        if not array.shape or 0 in array.shape:
+            raise ValueError(f"{array.name} has the shape {list(array.shape)}, so there is nothing to filter.")
+    with _at(place("input.axes")):
+        if spec.axes is not None:
+            if not len(spec.axes) == len(set(spec.axes)) == len(axes):
+                raise ValueError(f"{array.name} has {len(axes)} dimensions. Give that many different names.")
+            axes = tuple(
+                Axis.named(name)._replace(spacing=old.spacing, labels=old.labels) for name, old in zip(spec.axes, axes)
+            )
+    with _at(place("input.voxel_size")):
+        if spec.voxel_size is not None:
+            chosen = placement.axes_of_sizes(axes, spec.voxel_size, None)
+            sizes = dict(zip(chosen, placement.line_up(axes, chosen, spec.voxel_size, None)))
+            axes = tuple(axis._replace(spacing=sizes.get(i, axis.spacing)) for i, axis in enumerate(axes))
+    with _at(place("input.nodata")):
+        if spec.nodata is not None and spec.nodata == spec.nodata:
+            if (value := storable(spec.nodata, array.dtype)) is None:
+                raise ValueError(
+                    f"{array.name} holds {array.dtype}, which can't be {spec.nodata:g}. Give a stored value."
+                )
+            unpack = dataclasses.replace(unpack, nodata=tuple(dict.fromkeys((*unpack.nodata, value))))
+    selected = {}
+    for key, selection in spec.select.items():
+        with _at(place(f"input.select.{key}")):
+            axis = find_axis(axes, key)
+            if axis in selected:
+                raise ValueError("this axis is selected twice. Keep one.")
+            selected[axis] = selected_indices(axes[axis], array.shape[axis], selection)
+    return dataclasses.replace(image, axes=axes, unpack=unpack, selected=selected)
+
+
+def open_input(spec: Input, place: Place) -> Dataset:
+    with _at(place("input"), redacted(spec.path)):
+        dataset = find_images(spec)
+    return dataclasses.replace(dataset, images=tuple(_customised(image, spec, place) for image in dataset.images))

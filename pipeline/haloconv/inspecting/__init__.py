@@ -1,0 +1,1 @@
+"""Commands that look and change nothing: status, verify and info."""

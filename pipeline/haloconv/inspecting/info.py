@@ -1,0 +1,95 @@
+"""What a path holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from haloconv.inputs.image import Ambiguous, Dataset
+from haloconv.inputs.opening import open_input
+from haloconv.inspecting.status import spec_of
+from haloconv.storage.store import redacted
+from haloconv.summary import Summary
+from haloconv.units import format_bytes, format_shape
+from haloconv_workers.errors import JobError
+from haloconv_workers.region import Region
+
+
+class Info(Summary):
+    def __init__(self, path: str, dataset: Dataset) -> None:
+        self._path, self._dataset = path, dataset
+
+    def to_dict(self) -> dict[str, Any]:
+        dataset, image = self._dataset, self._dataset.images[0]
+        array, objects = image.array, getattr(image.array, "objects", image.array.chunks)
+        return {
+            "path": self._path,
+            "kind": dataset.kind,
+            "images": [one.key for one in dataset.images if one.key],
+            "axes": [
+                {
+                    "name": a.name,
+                    "type": a.kind,
+                    "voxel_size": a.spacing and a.spacing.value,
+                    "unit": a.spacing and a.spacing.unit,
+                }
+                for a in image.axes
+            ],
+            "shape": list(array.shape),
+            "dtype": array.dtype.name,
+            "bytes": Region.whole(array.shape).size * array.dtype.itemsize,
+            "chunks": list(array.chunks),
+            "shards": list(objects) if getattr(array, "sharding", None) else None,
+            "encoding": array.encoding(),
+            "levels": [list(shape) for shape in image.levels or [array.shape]],
+            "channels": [label for axis in image.axes if axis.kind == "channel" for label in axis.labels],
+            "nodata": [str(value) for value in image.unpack.nodata],
+            "notes": list(dataset.notes),
+        }
+
+    def _rows(self) -> list[tuple[str, str]]:
+        info, axes = self.to_dict(), self._dataset.images[0].axes
+        lines = (
+            f"{axis.name or i}: {n}, {axis.kind}" + (f", {axis.spacing} a voxel" if axis.spacing else "")
+            for i, (axis, n) in enumerate(zip(axes, info["shape"]))
+        )
+        rows = {
+            "Path": f"{info['path']}: {info['kind']}",
+            "Images": ", ".join(info["images"][:12])
+            + f" and {len(info['images']) - 12} more" * (len(info["images"]) > 12),
+            "Shape": f"{format_shape(info['shape'])} {info['dtype']}, {format_bytes(info['bytes'])}",
+            "Axes": "\n".join(lines),
+            "Chunks": format_shape(info["chunks"])
+            + (f" in shards of {format_shape(info['shards'])}" if info["shards"] else ""),
+            "Encoding": info["encoding"],
+            "Levels": ", ".join(map(format_shape, info["levels"])) * (len(info["levels"]) > 1),
+            "Channels": ", ".join(info["channels"]),
+            "No data": ", ".join(info["nodata"]),
+            "Note": "\n".join(info["notes"]),
+        }
+        return [(name, text) for name, text in rows.items() if text]
+
+
+class Candidates(Summary):
+    def __init__(self, path: str, found: Ambiguous) -> None:
+        self._path, self._key, self._candidates = path, found.key, found.candidates
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"path": self._path, "kind": "several images", "choose_with": self._key, "candidates": self._candidates}
+
+    def _rows(self) -> list[tuple[str, str]]:
+        lines = (f"{self._key}: {name}  ({what})" for name, what in self._candidates.items())
+        return [
+            ("Path", f"{self._path}: several images. Look at one with --set {self._key}=..."),
+            ("Images", "\n".join(lines)),
+        ]
+
+
+def read_info(path: str, options: str | None = None, overrides: Sequence[str] = ()) -> Summary:
+    spec = spec_of(path, options, tuple(overrides))
+    try:
+        return Info(redacted(spec.path), open_input(spec, lambda key: key.removeprefix("input.")))
+    except JobError as error:
+        if isinstance(error.__cause__, Ambiguous) and getattr(spec, error.__cause__.key) is None:
+            return Candidates(redacted(spec.path), error.__cause__)
+        raise

@@ -1,0 +1,25 @@
+"""The JSON Schema of job files."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from haloconv.job.model import Job
+
+_SHORTHANDS = {"Input": ["string"], "Output": ["string"], "Compressor": ["string"], "Weights": ["string", "array"]}
+
+
+def _without_titles(schema: Any) -> Any:
+    if isinstance(schema, dict):
+        return {key: _without_titles(value) for key, value in schema.items() if key != "title"}
+    return [_without_titles(item) for item in schema] if isinstance(schema, list) else schema
+
+
+def job_schema() -> dict[str, Any]:
+    schema = _without_titles(Job.model_json_schema())
+    models = schema["$defs"]
+    for name, types in _SHORTHANDS.items():
+        models[name]["type"] = [*types, "object"]
+    models["Step"] |= {"minProperties": 1, "maxProperties": 1}
+    schema["properties"]["$schema"] = {"type": "string"}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "haloconv job", **schema}

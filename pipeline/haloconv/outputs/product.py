@@ -1,0 +1,160 @@
+"""Everything that a job writes: its arrays, and the metadata that is published once they are complete."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from haloconv.axes import Axes
+from haloconv.inputs import cf
+from haloconv.inputs.image import Dataset, Image
+from haloconv.job.model import Output
+from haloconv.outputs import ome, xarray_store
+from haloconv.outputs.layout import Layout, choose_layout
+from haloconv.outputs.pyramid import halvings
+from haloconv.storage.nodes import Node, encode
+from haloconv.storage.store import WritableStore, join
+from haloconv.storage.zarr_array import ZarrArray
+from haloconv_workers.errors import JobError
+from haloconv_workers.layout import DType
+from haloconv_workers.region import Shape, ceil_div
+from haloconv_workers.steps.unpack import storable
+
+PROVENANCE = "haloconv"
+"""The attribute of the output's root that holds its provenance."""
+
+
+class Level(NamedTuple):
+    node: Node
+    array: ZarrArray
+    layout: Layout
+    halving: Shape
+    """How it follows from the level before, in the stored order of axes."""
+
+
+class OutputImage(NamedTuple):
+    image: Image
+    axes: Axes
+    """In the input's order."""
+    order: Shape
+    """The stored order of those axes."""
+    levels: tuple[Level, ...]
+    ome: dict[str, Any] | None
+
+
+def fill_value(dataset: Dataset, image: Image, dtype: DType) -> float | None:
+    """The input's, unless holes need marking. None is format 2's "no fill value"."""
+    unpack, array = image.unpack, image.array
+    if dtype.kind in "fc" and (unpack.nodata or dataset.xarray or array.fill != array.fill):
+        return math.nan
+    marks = [storable(value, dtype) for value in unpack.nodata]
+    if (mark := next((mark for mark in marks if mark is not None), None)) is not None:
+        return mark
+    if dataset.xarray or (isinstance(array, ZarrArray) and array.metadata["fill_value"] is None):
+        return None
+    return storable(array.fill.real * unpack.scale + unpack.offset if isinstance(array, ZarrArray) else 0, dtype) or 0
+
+
+def _attributes(dataset: Dataset, image: Image, layout: Layout, names: list[str | None]) -> dict[str, Any]:
+    packed = dataset.xarray or any(key in image.attributes for key in cf.PACKING[:4])
+    dropped = ("_ARRAY_DIMENSIONS", PROVENANCE, *(cf.PACKING if packed else ()))
+    attributes = {key: value for key, value in image.attributes.items() if key not in dropped}
+    if layout.zarr_format == 2 and all(names):
+        attributes["_ARRAY_DIMENSIONS"] = names
+    if (
+        packed
+        and layout.dtype.kind in "iu"
+        and layout.fill in image.unpack.nodata
+        and not (dataset.xarray and layout.zarr_format == 2)
+    ):
+        attributes["_FillValue"] = layout.fill
+    if "fits_header" in attributes:
+        attributes["fits_header"] = _moved_header(attributes["fits_header"], image)
+    return attributes
+
+
+def _moved_header(header: Any, image: Image) -> Any:
+    """Keep a FITS header's world coordinates true for a selected region."""
+    keys = {f"CRPIX{len(image.axes) - axis}": image.indices(axis)[0] for axis in image.selected}
+    return {key: value - keys[key] if key in keys else value for key, value in header.items()} if keys else header
+
+
+def output_image(
+    spec: Output, store: WritableStore, dataset: Dataset, image: Image, dtype: DType, place: Callable[[str], str]
+) -> OutputImage:
+    axes, shape = image.axes, image.window.shape
+    layout = choose_layout(spec, image, shape, axes, dtype, fill_value(dataset, image, dtype), place)
+    order, names = tuple(range(len(axes))), [axis.name for axis in axes]
+
+    def level(key: str, layout: Layout, halving: Shape) -> Level:
+        ordered, layout = [names[i] for i in order], layout.permuted(order)
+        array = layout.array(store, key, ordered)
+        node = Node(key, array.metadata, _attributes(dataset, image, layout, ordered))
+        return Level(node, array, layout, tuple(halving[i] for i in order))
+
+    steps = [(1,) * len(shape)]
+    if not image.placement and not spec.pyramid:
+        return OutputImage(image, axes, order, (level(image.key, layout, steps[0]),), None)
+    try:
+        if dataset.xarray:
+            raise ValueError("an xarray store has no pyramid. Leave the key out.")
+        rulers = ome.rulers(image)
+        order, names = ome.axis_order(axes), [*ome.axis_names(axes)]
+        steps += halvings(shape, axes, ome.voxel_sizes(rulers), spec.pyramid or 1)
+    except ValueError as error:
+        raise JobError(f"{place('output.pyramid' if spec.pyramid else 'input')}: {error}") from None
+    layout, levels, factors = layout._replace(separator="/"), [], [steps[0]]
+    for number, halving in enumerate(steps):
+        if number:
+            layout = layout.resized(tuple(map(ceil_div, layout.shape, halving)))
+            factors.append(tuple(map(operator.mul, factors[-1], halving)))
+        levels.append(level(join(image.key, str(number)), layout, halving))
+    return OutputImage(image, axes, order, tuple(levels), ome.image_metadata(image, rulers, order, factors))
+
+
+@dataclass(frozen=True)
+class Product:
+    store: WritableStore
+    dataset: Dataset
+    images: tuple[OutputImage, ...]
+
+    @property
+    def zarr_format(self) -> int:
+        return self.images[0].levels[0].layout.zarr_format
+
+    @property
+    def kind(self) -> str:
+        if self.images[0].ome:
+            return f"OME-Zarr {ome.VERSIONS[self.zarr_format]} {'plate' if self.images[0].image.key else 'image'}"
+        return "xarray store" if self.dataset.xarray else "Zarr array"
+
+    def _groups(self) -> list[Node]:
+        """Deepest first."""
+        attributes = dict(self.dataset.groups)
+        for one in self.images:
+            attributes[one.image.key] = {**attributes.get(one.image.key, {}), **(one.ome or {})}
+        for key in list(attributes):
+            while key:
+                attributes.setdefault(key := key.rpartition("/")[0], {})
+        keys = sorted(attributes, key=len, reverse=True)
+        return [Node.group(key, self.zarr_format, ome.versioned(attributes[key], self.zarr_format)) for key in keys]
+
+    def objects(self, provenance: dict[str, Any]) -> dict[str, bytes]:
+        """All that is left to write once the chunks are there, in order. The last object makes the output open."""
+        nodes, chunks, source = [level.node for one in self.images for level in one.levels], dict[str, bytes](), self.dataset.xarray
+        if source:
+            for coordinate in source.coordinates:
+                node, content = xarray_store.copy_coordinate(source, coordinate, self.images[0].image, self.zarr_format)
+                nodes.append(node)
+                chunks |= content
+            nodes.append(Node.group("", self.zarr_format, source.group.attributes))
+        elif self.images[0].ome:
+            nodes += self._groups()
+        *members, root = nodes
+        root = root._replace(attributes={**root.attributes, PROVENANCE: provenance})
+        documents = {key: document for node in members for key, document in node.documents().items()}
+        documents |= xarray_store.consolidated(root, members) if source else root.documents()
+        return {**chunks, **{key: encode(document) for key, document in documents.items()}}

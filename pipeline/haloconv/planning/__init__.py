@@ -1,0 +1,1 @@
+"""From a job to passes, blocks and budgets. Nothing here touches the output."""

@@ -1,0 +1,145 @@
+"""A pass computes one output array from one input array, block by block."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from haloconv.inputs.image import View
+from haloconv.storage.zarr_array import ZarrArray
+from haloconv_workers import executor, halving
+from haloconv_workers.device import Device
+from haloconv_workers.executor import BlockCost, Tally
+from haloconv_workers.layout import Array, DType, Layout
+from haloconv_workers.program import Program
+from haloconv_workers.region import Region, Shape
+from haloconv_workers.runtime import Runtime
+from haloconv_workers.steps.base import Slab
+
+
+class Reach(NamedTuple):
+    """Along one axis, outputs `[a, b)` read `[a * scale + offset - halo, b * scale + offset + halo)`."""
+
+    scale: int
+    offset: int
+    halo: int
+
+
+class Work(ABC):
+    """The arithmetic of a pass. Blocks are in the output's coordinates, and what they need is in the input's."""
+
+    wraps = False
+
+    @abstractmethod
+    def reaches(self) -> tuple[Reach, ...]: ...
+
+    @abstractmethod
+    def needs(self, block: Region) -> Region: ...
+
+    @abstractmethod
+    def compute(self, runtime: Runtime, x: Array, held: Region, block: Region, out: Array) -> Tally: ...
+
+    @abstractmethod
+    def estimate(self, device: Device, dtype: DType, block: Region) -> BlockCost: ...
+
+    @abstractmethod
+    def of_constant(self, value: float) -> float | None:
+        """The result, before conversion, where the input is `value` all round."""
+
+
+@dataclass(frozen=True)
+class Filtering(Work):
+    program: Program
+    volume: Shape
+    corner: Shape
+    """Where in the volume the output begins."""
+
+    @property
+    def wraps(self) -> bool:  # type: ignore[override]
+        return self.program.wraps
+
+    def reaches(self) -> tuple[Reach, ...]:
+        return tuple(Reach(1, *pair) for pair in zip(self.corner, self.program.halo(len(self.volume))))
+
+    def needs(self, block: Region) -> Region:
+        return self.program.needs(block.moved(self.corner), self.volume)
+
+    def compute(self, runtime: Runtime, x: Array, held: Region, block: Region, out: Array) -> Tally:
+        return executor.compute(self.program, runtime, self.volume, x, held, block.moved(self.corner), out)
+
+    def estimate(self, device: Device, dtype: DType, block: Region) -> BlockCost:
+        held = self.needs(block)
+        source = Slab(held, Layout.contiguous(held.shape, dtype))
+        return executor.estimate(self.program, device, self.volume, source, block.moved(self.corner))
+
+    def of_constant(self, value: float) -> float | None:
+        return self.program.of_constant(value)
+
+
+@dataclass(frozen=True)
+class Halving(Work):
+    """One level of a pyramid from the level before."""
+
+    factors: Shape
+    volume: Shape
+    fill: float
+
+    def reaches(self) -> tuple[Reach, ...]:
+        return tuple(Reach(factor, 0, 0) for factor in self.factors)
+
+    def needs(self, block: Region) -> Region:
+        return Region.of([(a * k, min(n, b * k)) for (a, b), k, n in zip(block.spans, self.factors, self.volume)])
+
+    def compute(self, runtime: Runtime, x: Array, held: Region, block: Region, out: Array) -> Tally:
+        halving.halve(runtime, x[self.needs(block).slices(held)], self.factors, self.fill, out)
+        return Tally()
+
+    def estimate(self, device: Device, dtype: DType, block: Region) -> BlockCost:
+        return BlockCost((), halving.peak_bytes(self.needs(block).size, dtype))
+
+    def of_constant(self, value: float) -> float | None:
+        return value
+
+
+@dataclass(frozen=True)
+class Pass:
+    stage: int
+    """A pass starts when those of earlier stages are complete."""
+    source: View
+    work: Work
+    target: ZarrArray
+    order: Shape
+    """The target's axes, as positions among the axes in which blocks are given."""
+    strict: bool = False
+    """Whether a missing input chunk is an error."""
+
+    def _unordered(self, values: Shape) -> Shape:
+        return tuple(values[self.order.index(axis)] for axis in range(len(values)))
+
+    @property
+    def shape(self) -> Shape:
+        return self._unordered(self.target.shape)
+
+    @property
+    def unit(self) -> Shape:
+        """The least that one task may write."""
+        return self._unordered(self.target.objects)
+
+    def stored(self, block: Region) -> Region:
+        return Region.of([block.spans[axis] for axis in self.order])
+
+    @property
+    def leaves_fill(self) -> bool:
+        """Whether an input that is all fill value gives an output that is all fill value."""
+        fill, dtype = self.target.fill, self.target.dtype
+        result = None if isinstance(self.source.array.fill, complex) else self.work.of_constant(self.source.array.fill)
+        # Some readers give a format 2 array that has no fill value anything at all for a missing chunk.
+        if result is None or self.target.metadata["fill_value"] is None or isinstance(fill, complex):
+            return False
+        if math.isnan(result):
+            return math.isnan(fill)
+        return math.isclose(result, fill, rel_tol=float(np.finfo(dtype).eps) / 2 if dtype.kind == "f" else 1e-12)

@@ -1,0 +1,163 @@
+"""A plan, and how it reads."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from haloconv.outputs.destination import Action
+from haloconv.planning.design import Design
+from haloconv.planning.grid import Numbering
+from haloconv.planning.resources import Resources
+from haloconv.planning.sizing import Sizing
+from haloconv.summary import Summary
+from haloconv.units import format_bytes, format_shape
+
+_ACTIONS = {
+    "start": "a new output",
+    "replace": "replaces what is there",
+    "nothing": "already finished, so a run does nothing",
+    "resume": "continues an unfinished output",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Summary):
+    """How a job would run. `to_dict()` is its public content; docs/python.md lists the keys."""
+
+    design: Design
+    resources: Resources
+    sizings: tuple[Sizing, ...]
+    route_reason: str
+    action: Action
+    done: int
+
+    @functools.cached_property
+    def numbering(self) -> Numbering:
+        return Numbering([sizing.grid for sizing in self.sizings])
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(math.prod(one.shape) * one.target.dtype.itemsize for one in self.design.passes)
+
+    @property
+    def distinct_sizings(self) -> list[Sizing]:
+        return list({(s.one.stage, s.grid, s.one.source.array.chunks): s for s in self.sizings}.values())
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings, store, first = list(self.design.warnings), self.design.product.store, self.sizings[0]
+        left, free = self.output_bytes * (1 - self.done / self.numbering.size), store.free_bytes()
+        if free is not None and free < left and self.action != "nothing":
+            warnings.append(
+                f"The disk of {store.name} has {format_bytes(free)} free, and up to {format_bytes(left)} is to be "
+                "written, before compression. If it fills, free some space and run the job again."
+            )
+        if first.decodes > 3 and first.grid.size > 64:
+            warnings.append(f"Each input chunk is decoded {first.decodes:.1f} times. More run.memory would lower that.")
+        return warnings
+
+    def _steps(self) -> list[dict[str, Any]]:
+        estimates = self.sizings[0].cost.steps[-len(self.design.steps) :]
+        return [
+            {
+                "step": name,
+                "settings": settings,
+                "methods": [
+                    {"method": c.scheme.method, "detail": c.scheme.detail, "reason": c.reason} for c in estimate.choices
+                ],
+            }
+            for built, estimate in zip(self.design.steps, estimates)
+            for name, settings in built.meaning.items()
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        product, first, resources = self.design.product, self.sizings[0], self.resources
+        output = product.images[0]
+        source, layout = output.image.array, output.levels[0].layout
+        return {
+            "input": {
+                "path": product.dataset.root,
+                "kind": product.dataset.kind,
+                "images": len(product.images),
+                "axes": [axis.name for axis in output.image.axes],
+                "shape": list(source.shape),
+                "selected_shape": list(output.image.window.shape),
+                "dtype": source.dtype.name,
+                "chunks": list(source.chunks),
+                "encoding": source.encoding(),
+            },
+            "steps": self._steps(),
+            "output": {
+                "path": product.store.name,
+                "kind": product.kind,
+                "shape": list(layout.shape),
+                "dtype": layout.dtype.name,
+                "chunks": list(layout.chunks),
+                "shards": layout.shards and list(layout.shards),
+                "encoding": output.levels[0].array.encoding(),
+                "levels": [list(level.layout.shape) for level in output.levels],
+                "bytes": self.output_bytes,
+            },
+            "action": self.action,
+            "device": resources.device.kind,
+            "device_name": resources.device.name,
+            "workers": resources.workers,
+            "threads": first.threads,
+            "block": list(map(min, first.grid.block, first.grid.shape)),
+            "halo": [reach.halo for reach in first.one.work.reaches()],
+            "halos": first.route,
+            "halos_reason": self.route_reason,
+            "decodes": round(first.decodes, 3),
+            "blocks": self.numbering.size,
+            "blocks_done": self.numbering.size if self.action == "nothing" else self.done,
+            "tasks": sum(sizing.tasks for sizing in self.sizings),
+            "host_bytes": max(sizing.host_bytes for sizing in self.distinct_sizings),
+            "host_limit": resources.memory,
+            "device_bytes": max(sizing.device_bytes for sizing in self.distinct_sizings),
+            "device_limit": resources.device_memory,
+            "warnings": self.warnings,
+        }
+
+    def _rows(self) -> list[tuple[str, str]]:
+        plan = self.to_dict()
+        source, output = plan["input"], plan["output"]
+        names = f" ({', '.join(map(str, source['axes']))})" if any(source["axes"]) else ""
+        count = f", {source['images']} images of" if source["images"] > 1 else ","
+        selected = f"\nselected: {format_shape(source['selected_shape'])}" * (
+            source["selected_shape"] != source["shape"]
+        )
+        shards = f" in shards of {format_shape(output['shards'])}" if output["shards"] else ""
+        levels = f"\nlevels: {', '.join(map(format_shape, output['levels']))}" * (len(output["levels"]) > 1)
+        memory = f"{format_bytes(plan['host_bytes'])} of {format_bytes(plan['host_limit'])} a worker"
+        if plan["device_limit"]:
+            memory += f", and {format_bytes(plan['device_bytes'])} of {format_bytes(plan['device_limit'])} on its GPU"
+        return [
+            ("Input", f"{source['path']}\n{source['kind']}{count} {format_shape(source['shape'])}{names} {source['dtype']}, "
+                      f"chunks {format_shape(source['chunks'])}, {source['encoding']}{selected}"),
+            *((f"Step {i}", _step_text(step)) for i, step in enumerate(plan["steps"], 1)),
+            ("Output", f"{output['path']}: {_ACTIONS[self.action]}\n{output['kind']}, {format_shape(output['shape'])} "
+                       f"{output['dtype']}, chunks {format_shape(output['chunks'])}{shards}, {output['encoding']}{levels}\n"
+                       f"{format_bytes(output['bytes'])} before compression"),
+            ("Workers", f"{plan['workers']} on {plan['device_name']}, {self.resources.origin}; {plan['threads']} blocks at once on each"),
+            ("Blocks", f"{plan['blocks']:,} of {format_shape(plan['block'])} with a halo of {format_shape(plan['halo'])}, "
+                       f"in about {plan['tasks']:,} tasks" + f"; {self.done:,} done" * bool(self.done)),
+            ("Halos", f"{plan['halos']}: {plan['halos_reason']}"),
+            ("Decoding", f"each input chunk {plan['decodes']:.2f} times"),
+            ("Memory", memory),
+            *(("Warning", warning) for warning in plan["warnings"]),
+        ]  # fmt: skip
+
+
+def _step_text(step: dict[str, Any]) -> str:
+    defaults = {"cval": "0.0", "method": "auto", "nan": "propagate", "truncate": 4.0}
+    shown = {
+        key.removesuffix("_shape"): "[" + ", ".join(f"{v:.4g}" for v in value) + "]" if isinstance(value, list) else value
+        for key, value in step["settings"].items()
+        if not key.endswith("sha256") and not isinstance(value, dict) and value != defaults.get(key)
+        and not (key in ("origin", "order") and not any(value))
+    }  # fmt: skip
+    methods = dict.fromkeys(f"{one['method']} ({one['detail']}): {one['reason']}" for one in step["methods"])
+    return "\n".join([f"{step['step']}: {', '.join(f'{key} {value}' for key, value in shown.items())}", *methods])

@@ -1,0 +1,151 @@
+"""Plans a job for given workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+from haloconv.job.model import Job, JobLike
+from haloconv.outputs import destination, ledger
+from haloconv.planning.design import Design, design_job
+from haloconv.planning.grid import Grid
+from haloconv.planning.passes import Pass
+from haloconv.planning.plan import Plan
+from haloconv.planning.resources import Resources
+from haloconv.planning.sizing import Route, Sizing, size_pass
+from haloconv.programs.placement import line_up
+from haloconv.units import format_bytes, format_shape
+from haloconv_workers.device import Gpu
+from haloconv_workers.errors import JobError
+from haloconv_workers.region import Shape
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_DECODE_SECONDS_A_BYTE = 1.2e-9
+_COPY_SECONDS_A_BYTE = 0.4e-9
+_TASK_SECONDS = 2e-3
+
+
+def _asked_block(design: Design, one: Pass) -> Shape | None:
+    job, axes = design.job, design.product.images[0].axes
+    if job.run.block is None or one.stage:
+        return None
+    try:
+        sizes = line_up(axes, range(len(axes)), job.run.block, 1)
+    except ValueError as error:
+        raise JobError(f"{job.place('run.block')}: {error}") from None
+    return tuple(1 if isinstance(job.run.block, int) and axis.kind != "space" else n for n, axis in zip(sizes, axes))
+
+
+def _route_seconds(sizing: Sizing) -> float:
+    """Core-seconds to bring every block its input."""
+    one, grid = sizing.one, sizing.grid
+    volume = math.prod(grid.shape) * math.prod(r.scale for r in one.work.reaches()) * one.source.array.dtype.itemsize
+    seconds = volume * sizing.decodes * _DECODE_SECONDS_A_BYTE + sizing.tasks * _TASK_SECONDS
+    if sizing.route == "overlap":
+        seconds += grid.size * sizing.buffer_bytes[0] * _COPY_SECONDS_A_BYTE * min(3, 1 + sizing.resources.workers)
+    return seconds
+
+
+def _too_thin(sizing: Sizing) -> bool:
+    grid = sizing.grid
+    return any(count > 1 and n < r.halo for count, n, r in zip(grid.counts, grid.block, sizing.one.work.reaches()))
+
+
+def _refusal(job: Job, sizing: Sizing, resumed: bool) -> JobError:
+    resources, one = sizing.resources, sizing.one
+    on_host = sizing.host_bytes > resources.memory
+    key, kind = ("run.memory", "memory") if on_host else ("run.device_memory", "GPU memory")
+    needed, allowed = (
+        (sizing.host_bytes, resources.memory) if on_host else (sizing.device_bytes, resources.device_memory)
+    )
+    chunk = math.prod(one.source.array.chunks) * one.source.array.dtype.itemsize
+    remedy = (
+        "the unfinished output fixes the blocks, so otherwise remove it and start again" if resumed
+        else "or use a smaller run.block" if job.run.block is not None and sizing.grid.block != one.unit
+        else f"or rewrite the input, whose chunks decode to {format_bytes(chunk)} each" if 4 * chunk > needed
+        else "or use fewer workers, smaller output shards and chunks, or smaller weights"
+    )  # fmt: skip
+    return JobError(
+        f"{job.place(key)}: one block of {format_shape(sizing.grid.block)} with its halo needs {format_bytes(needed)} "
+        f"of {kind} on a worker, and it has {format_bytes(allowed or 0)}. Give it more; {remedy}."
+    )
+
+
+def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) -> tuple[Sizing, str]:
+    job, block = design.job, _asked_block(design, one)
+    routes: tuple[Route, ...] = (
+        ("read",) if one.stage else ("read", "overlap") if job.run.halos == "auto" else (job.run.halos,)
+    )
+    try:
+        options = [size_pass(one, resources, route, block, grid) for route in routes]
+    except JobError as error:
+        raise JobError(f"{job.place('steps')}: {error}") from None
+    if options[0].route == "overlap" and _too_thin(options[0]):
+        raise JobError(
+            f"{job.place('run.halos')}: the unfinished output's blocks are thinner than the halo. Use halos: read."
+        )
+    usable = sorted((s for s in options if s.fits and (s.route == "read" or not _too_thin(s))), key=_route_seconds)
+    if not usable:
+        raise _refusal(job, options[0], grid is not None)
+    if len(usable) == 1:
+        return usable[0], "as asked" if len(routes) == 1 else "the only route that fits"
+    best, other = usable
+    return best, (
+        f"{other.route} is estimated to cost {_route_seconds(other) / _route_seconds(best):.1f} times as much, "
+        f"with {other.decodes:.2f} decodes a chunk and {other.tasks:,} tasks"
+    )
+
+
+def make_plan(design: Design, resources: Resources, action: destination.Action, claim: ledger.Claim | None) -> Plan:
+    """With a claim, its grids are kept."""
+    if isinstance(resources.device, Gpu) and resources.device_memory:
+        scratch = min(resources.device.scratch, resources.device_memory // (8 * resources.threads))
+        resources = resources._replace(device=dataclasses.replace(resources.device, scratch=scratch))
+    grids = [Grid.from_json(grid) for grid in claim.grids] if claim else [None] * len(design.passes)
+    # The fields of a plate are mostly alike.
+    known: dict[Any, tuple[Sizing, str]] = {}
+    sizings = []
+    for one, grid in zip(design.passes, grids):
+        key = (
+            one.stage,
+            one.source.shape,
+            one.source.array.chunks,
+            one.source.array.dtype,
+            one.unit,
+            one.work.reaches(),
+            one.shape,
+            grid,
+        )
+        if key not in known:
+            known[key] = _size(design, one, resources, grid)
+        sizings.append(dataclasses.replace(known[key][0], one=one))
+    done = len(ledger.read_progress(design.product.store, claim).done) if claim else 0
+    return Plan(design, resources, tuple(sizings), next(iter(known.values()))[1], action, done)
+
+
+def look(design: Design, shared: bool = False) -> tuple[destination.Action, ledger.Claim | None]:
+    """What a run would do with the output path, and the claim that it would continue."""
+    job, store = design.job, design.product.store
+    try:
+        state = destination.inspect(store)
+        action = destination.decide(job, store, state, design.fingerprint, shared)
+    except OSError as error:
+        raise JobError(
+            f"{job.place('output')}: can't look at {store.name}: {error.strerror}. Check its access."
+        ) from error
+    return action, state.claim if action == "resume" else None
+
+
+def plan(job: JobLike, client: Client | None = None) -> Plan:
+    """Check a job and say how it would run. Nothing is written, and no worker is started.
+
+    `job` is a path, a dict or a `Job`. The plan is for the workers that `run` would use.
+    """
+    from haloconv.running.clusters import expected_resources
+
+    design = design_job(Job.load(job))
+    action, claim = look(design)
+    return make_plan(design, expected_resources(design.job, client), action, claim)

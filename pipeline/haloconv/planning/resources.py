@@ -1,0 +1,125 @@
+"""The workers that a job is planned for."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import Any, NamedTuple
+
+from haloconv.job.model import Job
+from haloconv_workers.device import TYPICAL_GPU, Cpu, Device, DeviceRequest, Gpu
+from haloconv_workers.errors import DeviceError
+from haloconv_workers.region import ceil_div
+from haloconv_workers.runtimes import visible_devices
+
+_CORES_A_CPU_WORKER = 8
+"""More threads than this in one process would queue for Python's lock."""
+_GPU_THREADS = 6
+_MEMORY_SHARE = 0.75
+"""Of a machine's or a worker's memory. Dask pauses a worker at 0.8."""
+_CLIENT_BYTES = 300 << 20
+
+
+class Resources(NamedTuple):
+    """Every figure but `workers` is for one worker, the least of them."""
+
+    device: Device
+    workers: int
+    cores: int
+    threads: int
+    """The most blocks that it can work on at once."""
+    memory: int
+    device_memory: int | None
+    origin: str
+
+
+def machine_cores() -> int:
+    from dask.system import CPU_COUNT
+
+    return int(CPU_COUNT)
+
+
+def _resources(
+    job: Job, device: Device, workers: int, cores: int, threads: int, memory: float, sharers: int, origin: str
+) -> Resources:
+    """`sharers` workers use one GPU."""
+    on_gpu, run = isinstance(device, Gpu), job.run
+    card = int(0.85 * device.memory / sharers) if isinstance(device, Gpu) else None
+    threads = min(threads, run.threads or (min(_GPU_THREADS, cores + 1) if on_gpu else cores))
+    device_memory = card and min(card, run.device_memory or card)
+    return Resources(device, workers, cores, threads, run.memory or int(memory), device_memory, origin)
+
+
+def of_this_machine(job: Job) -> Resources:
+    from distributed.system import MEMORY_LIMIT
+
+    try:
+        devices = visible_devices(job.run.device)
+    except DeviceError as error:
+        raise DeviceError(f"{job.place('run.device')}: {error}") from None
+    cores, on_gpu = machine_cores(), devices[0].kind == "cuda"
+    workers = job.run.workers or (len(devices) if on_gpu else ceil_div(cores, _CORES_A_CPU_WORKER))
+    device = min(devices[:workers], key=lambda device: getattr(device, "memory", 0))
+    memory = (_MEMORY_SHARE * MEMORY_LIMIT - _CLIENT_BYTES) / workers
+    sharers = ceil_div(workers, len(devices))
+    return _resources(job, device, workers, max(1, cores // workers), 1 << 10, memory, sharers, "started by the run")
+
+
+def of_batch_jobs(job: Job) -> Resources:
+    """Before the batch system has started any worker."""
+    cluster = job.run.cluster
+    assert cluster is not None
+    wants_gpu = job.run.device == "cuda" or (job.run.device == "auto" and "gpu" in " ".join(cluster.directives).lower())
+    device, memory = TYPICAL_GPU if wants_gpu else Cpu(), _MEMORY_SHARE * cluster.memory
+    return _resources(
+        job, device, cluster.jobs, cluster.cores, cluster.cores, memory, 1, f"to be started by {cluster.kind}"
+    )
+
+
+class Probe(NamedTuple):
+    """What a worker says of itself."""
+
+    device: Device | None
+    trouble: str
+    host: str
+    gpu: str
+    cores: int
+    threads: int
+    memory: int
+    machine_memory: int
+
+
+def probe(request: DeviceRequest, dask_worker: Any) -> Probe:
+    import socket
+
+    from distributed.system import MEMORY_LIMIT
+
+    try:
+        device, trouble = visible_devices(request)[0], ""
+    except DeviceError as error:
+        device, trouble = None, str(error)
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    limit = dask_worker.memory_manager.memory_limit or 0
+    return Probe(
+        device, trouble, socket.gethostname(), gpu, machine_cores(), dask_worker.state.nthreads, limit, MEMORY_LIMIT
+    )
+
+
+def of_workers(job: Job, probes: dict[str, Probe]) -> Resources:
+    for address, one in probes.items():
+        if one.device is None:
+            raise DeviceError(f"{job.place('run.device')}: on the worker {address}, {one.trouble}")
+    found = list(probes.values())
+    on_host = Counter(one.host for one in found)
+    gpus = [one.device for one in found if isinstance(one.device, Gpu)]
+    sharers = max(Counter((one.host, one.gpu) for one in found if isinstance(one.device, Gpu)).values(), default=1)
+    device: Device = min(gpus, key=lambda gpu: gpu.memory) if len(gpus) == len(found) else Cpu()
+    # A GPU worker often has one thread, and still owns its share of the cores.
+    cores = min(max(1, one.cores // on_host[one.host]) for one in found)
+    threads = min(one.threads for one in found)
+    cores = job.run.cluster.cores if job.run.cluster else cores if device.kind == "cuda" else min(cores, threads)
+    memory = _MEMORY_SHARE * min(one.memory or one.machine_memory / on_host[one.host] for one in found)
+    workers = job.run.cluster.jobs if job.run.cluster else len(found)
+    resources = _resources(job, device, workers, cores, threads, memory, sharers, "on the cluster")
+    limits = [int(_MEMORY_SHARE * one.memory) for one in found if one.memory]
+    return resources._replace(memory=min([resources.memory, *limits]))

@@ -1,0 +1,219 @@
+"""Chooses a pass's blocks, cache and threads within the workers' memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from haloconv.planning.grid import Grid
+from haloconv.planning.passes import Pass
+from haloconv.planning.resources import Resources
+from haloconv.planning.traffic import Traffic
+from haloconv_workers.device import Gpu
+from haloconv_workers.executor import BlockCost
+from haloconv_workers.region import Region, Shape, ceil_div, even_share, round_up
+
+Route = Literal["read", "overlap"]
+
+_MB = 1 << 20
+_IDLE_WORKER = {"cpu": 290 * _MB, "cuda": 900 * _MB}
+"""A worker process with its libraries loaded."""
+_CUDA_CONTEXT = 600 * _MB
+_GOOD_BLOCK = {"cpu": 8 << 20, "cuda": 32 << 20}
+"""Values. Larger blocks are no faster, and make the start and the end of a run less parallel."""
+_SMALL_BLOCK = 1 << 20
+_MOST_CACHE = 4 << 30
+_MOST_WINDOW = 256
+"""Blocks in one map_overlap graph."""
+_GOOD_DECODES = 1.15
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """One way to run a pass. Bytes are for one worker."""
+
+    one: Pass
+    resources: Resources
+    route: Route
+    grid: Grid
+    threads: int
+    window: Shape
+    """Blocks that share decoded chunks: through the cache, or in one map_overlap graph."""
+
+    @property
+    def cost(self) -> BlockCost:
+        """For a block in the middle of the grid."""
+        grid = self.grid
+        middle = tuple((count - 1) // 2 for count in grid.counts)
+        block = grid.covering(Region(middle, tuple(i + 1 for i in middle)))
+        return self.one.work.estimate(self.resources.device, self.one.source.array.dtype, block)
+
+    def _extent(self, blocks: Shape) -> Shape:
+        return tuple(n * k for n, k in zip(self.grid.block, blocks))
+
+    @property
+    def decodes(self) -> float:
+        shared = Traffic(self.one, self._extent(self.window)).decodes
+        if self.route == "read":
+            return shared
+        # Blocks that end within a chunk each decode it.
+        blocks, windows = (
+            Traffic(self.one, piece, halo=False) for piece in (self.grid.block, self._extent(self.window))
+        )
+        return shared * blocks.decodes / windows.decodes
+
+    @property
+    def tasks(self) -> int:
+        """map_overlap slices a piece from each neighbour, joins them, and has a few tasks more."""
+        neighbours = math.prod(3 for reach, n in zip(self.one.work.reaches(), self.grid.counts) if reach.halo and n > 1)
+        return self.grid.size * (1 if self.route == "read" else neighbours + 2)
+
+    @property
+    def cache_bytes(self) -> int:
+        """A layer of blocks across the window, with the blocks that are under way in the next."""
+        if self.route == "overlap" or Traffic(self.one, self.grid.block).decodes < 1.02 * self.decodes:
+            return 0
+        slowest = next(axis for axis in self.grid.order if self.window[axis] > 1)
+        layer = math.prod(self.window) // self.window[slowest]
+        depth = min(self.window[slowest], 1 + self.threads // (2 * layer))
+        touched = Traffic(
+            self.one, self._extent(tuple(depth if a == slowest else n for a, n in enumerate(self.window)))
+        )
+        whole = Traffic(self.one, self._extent(self.window))
+        return int(1.05 * min(whole.touched_bytes, touched.touched_bytes * (1 + min(1, self.threads / layer) / 2)))
+
+    @property
+    def buffer_bytes(self) -> tuple[int, int]:
+        """A block's input and output."""
+        held = Traffic(self.one, self.grid.block).held * self.one.source.array.dtype.itemsize
+        return held, math.prod(map(min, self.grid.block, self.grid.shape)) * self.one.target.dtype.itemsize
+
+    @property
+    def batch_bytes(self) -> int:
+        """Enough chunks under way to keep a thread's share of the cores busy."""
+        return min(
+            4 * _MB * ceil_div(4 * self.resources.cores, self.threads),
+            max(_MB, self.resources.memory // (32 * self.threads)),
+        )
+
+    @property
+    def host_bytes(self) -> int:
+        one, kind, (held, out) = self.one, self.resources.device.kind, self.buffer_bytes
+        chunk = math.prod(one.source.array.chunks) * one.source.array.dtype.itemsize
+        unit = math.prod(one.unit) * one.target.dtype.itemsize
+        reading = max(chunk, min(self.batch_bytes, Traffic(one, self.grid.block).touched_bytes))
+        writing = max(unit, min(self.batch_bytes, out))
+        # Encoded and decoded copies of the chunks under way.
+        each = max(held + out, self.cost.peak if kind == "cpu" else 0) + 2 * max(reading, writing)
+        shared = self.cache_bytes
+        if self.route == "overlap":
+            window = Traffic(one, self._extent(self.window)).held * one.source.array.dtype.itemsize
+            graphs = min(2, math.prod(map(ceil_div, self.grid.counts, self.window)))
+            each, shared = each + held, graphs * window // min(self.resources.workers, math.prod(self.window))
+        return _IDLE_WORKER[kind] + shared + self.threads * each
+
+    @property
+    def device_bytes(self) -> int:
+        return _CUDA_CONTEXT + self.threads * self.cost.peak if isinstance(self.resources.device, Gpu) else 0
+
+    @property
+    def fits(self) -> bool:
+        return self.host_bytes <= self.resources.memory and self.device_bytes <= (self.resources.device_memory or 0)
+
+    def with_block(self, block: Shape) -> Sizing:
+        return dataclasses.replace(self, grid=self.grid._replace(block=block))
+
+    def with_window(self, window: Shape, keep_bricks: bool) -> Sizing:
+        return dataclasses.replace(
+            self, window=window, grid=self.grid if keep_bricks else self.grid._replace(brick=window)
+        )
+
+
+def _doublings(sizes: Shape, limits: Shape, unit: Shape) -> list[Shape]:
+    """`sizes` about doubled along each axis that has room, the last axis first, and cutting it into even parts."""
+    options = []
+    for axis in reversed(range(len(sizes))):
+        if sizes[axis] < limits[axis]:
+            grown = round_up(even_share(limits[axis], 2 * sizes[axis]), unit[axis])
+            options.append((*sizes[:axis], grown, *sizes[axis + 1 :]))
+    return options
+
+
+def _climb(start: Sizing, options: Callable[[Sizing], list[Sizing]], waste: Callable[[Sizing], float]) -> Sizing:
+    """Keep taking the least wasteful option that fits."""
+    while (better := next((one for one in sorted(options(start), key=waste) if one.fits), None)) is not None:
+        start = better
+    return start
+
+
+def _grow_block(start: Sizing) -> Sizing:
+    one, resources = start.one, start.resources
+    slots = resources.workers * start.threads
+    scale = math.prod(reach.scale for reach in one.work.reaches())
+
+    def values(sizing: Sizing) -> int:
+        return math.prod(map(min, sizing.grid.block, one.shape)) * scale
+
+    def overhead(sizing: Sizing) -> float:
+        return Traffic(one, sizing.grid.block).held / values(sizing)
+
+    def options(sizing: Sizing) -> list[Sizing]:
+        if values(sizing) >= _GOOD_BLOCK[resources.device.kind] * (0.7 if overhead(sizing) < 1.5 else 16):
+            return []
+        grown = map(sizing.with_block, _doublings(sizing.grid.block, one.shape, one.unit))
+        # Half of the memory is left for sharing chunks between blocks, unless blocks are mostly halo.
+        room = (
+            resources.memory if overhead(sizing) > 2 else (resources.memory + _IDLE_WORKER[resources.device.kind]) / 2
+        )
+        enough = slots if overhead(sizing) > 2 else 4 * slots
+        return [s for s in grown if (values(s) <= _SMALL_BLOCK or s.grid.size >= enough) and s.host_bytes <= room]
+
+    return _climb(start, options, lambda sizing: overhead(sizing) + 0.2 * Traffic(one, sizing.grid.block).decodes)
+
+
+def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
+    resources, ones = start.resources, (1,) * len(start.window)
+    limits = tuple(map(min, start.grid.brick, start.grid.counts)) if keep_bricks else start.grid.counts
+
+    def options(sizing: Sizing) -> list[Sizing]:
+        grown = [sizing.with_window(window, keep_bricks) for window in _doublings(sizing.window, limits, ones)]
+        if sizing.route == "overlap":
+            return [
+                s
+                for s in grown
+                if math.prod(s.window) <= _MOST_WINDOW and s.host_bytes - start.host_bytes <= _MOST_CACHE
+            ]
+        if sizing.decodes <= _GOOD_DECODES:
+            return []
+        shares = [s for s in grown if math.prod(map(ceil_div, s.grid.counts, s.window)) >= resources.workers]
+        return [s for s in shares if s.decodes < 0.995 * sizing.decodes and s.cache_bytes <= _MOST_CACHE]
+
+    if keep_bricks and start.route == "read":
+        # The order of blocks is fixed, so the cache helps along the brick's faster axes first.
+        for axis in reversed(start.grid.order):
+            wider = start.with_window((*start.window[:axis], limits[axis], *start.window[axis + 1 :]), True)
+            if not wider.fits:
+                break
+            start = wider
+        return start
+    return _climb(start, options, lambda sizing: sizing.decodes)
+
+
+def size_pass(one: Pass, resources: Resources, route: Route, block: Shape | None, grid: Grid | None) -> Sizing:
+    """The best sizing that fits, or else the smallest there is. A given `block` or `grid` is kept."""
+    ones = (1,) * len(one.shape)
+    least = [max(1, reach.halo * (route == "overlap")) for reach in one.work.reaches()]
+    smallest = tuple(round_up(min(n, max(k, m)), u) for n, k, m, u in zip(one.shape, block or ones, least, one.unit))
+    first = grid or Grid(one.shape, smallest, ones)
+    sizing = Sizing(one, resources, route, first, min(resources.threads, first.size), ones)
+    while sizing.threads > 1 and not sizing.fits:
+        sizing = dataclasses.replace(sizing, threads=sizing.threads - 1)
+    if not sizing.fits:
+        return sizing
+    if not block and not grid:
+        sizing = _grow_block(sizing)
+        sizing = dataclasses.replace(sizing, threads=min(sizing.threads, sizing.grid.size))
+    return _grow_window(sizing, keep_bricks=grid is not None)

@@ -1,0 +1,62 @@
+"""How much input the pieces of a pass touch, and how often they decode it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from haloconv.planning.passes import Pass, Reach
+from haloconv_workers.region import Shape, ceil_div
+
+_SAMPLED_PIECES = 2048
+
+
+class _AlongAxis(NamedTuple):
+    held: int
+    """The longest stretch of input that one piece needs."""
+    touched: int
+    """The same, in whole chunks."""
+    total: float
+    """Whole chunks' length, summed over all pieces."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _along(size: int, length: int, volume: int, chunk: int, reach: Reach, wraps: bool) -> _AlongAxis:
+    count = ceil_div(length, size)
+    starts = np.arange(min(count, _SAMPLED_PIECES)) * size
+    low = starts * reach.scale + reach.offset - reach.halo
+    high = np.minimum(starts + size, length) * reach.scale + reach.offset + reach.halo
+    if not wraps or size >= volume:
+        low, high = np.maximum(low, 0), np.minimum(high, volume)
+    touched = (-(-high // chunk) - low // chunk) * chunk
+    return _AlongAxis(int((high - low).max()), int(touched.max()), float(touched.mean()) * count)
+
+
+class Traffic:
+    """For pieces of one shape that tile a pass's output, each read with its halo."""
+
+    def __init__(self, one: Pass, piece: Shape, halo: bool = True) -> None:
+        array, reaches = one.source.array, [reach._replace(halo=reach.halo * halo) for reach in one.work.reaches()]
+        chunks = [1 if axis in one.source.picks else n for axis, n in enumerate(array.chunks)]
+        rest = list(zip(one.shape, one.source.shape, chunks, reaches))
+        self._axes = [_along(min(size, args[0]), *args, one.work.wraps) for size, args in zip(piece, rest)]
+        self._once = math.prod(_along(args[0], *args, False).total for args in rest)
+        self._picked = math.prod(array.chunks[axis] for axis in one.source.picks)
+        self._itemsize = array.dtype.itemsize
+
+    @property
+    def held(self) -> int:
+        """Values that one piece needs."""
+        return math.prod(axis.held for axis in self._axes)
+
+    @property
+    def touched_bytes(self) -> int:
+        return math.prod(axis.touched for axis in self._axes) * self._picked * self._itemsize
+
+    @property
+    def decodes(self) -> float:
+        """How many times a chunk is decoded on average, if each piece decodes all that it touches once."""
+        return math.prod(axis.total for axis in self._axes) / self._once

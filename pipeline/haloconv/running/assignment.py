@@ -1,0 +1,75 @@
+"""What workers are told of a run. It is sent once, and tasks carry only a block's number."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from haloconv.planning.grid import Numbering
+from haloconv.planning.passes import Pass
+from haloconv_workers.device import DeviceRequest
+from haloconv_workers.executor import Tally
+from haloconv_workers.layout import Array
+from haloconv_workers.region import Region
+
+if TYPE_CHECKING:
+    from haloconv.running.station import Station
+
+_lock = threading.Lock()
+
+
+class Outcome(NamedTuple):
+    """A block whose data is durable, and how its worker is doing."""
+
+    number: int
+    tally: Tally
+    skipped: bool
+    seconds: dict[str, float]
+    worker: str
+    device: str
+    counters: dict[str, int]
+    """The worker's running totals for this run."""
+
+
+@dataclass(repr=False)
+class Assignment:
+    passes: tuple[Pass, ...]
+    numbering: Numbering
+    token_key: str
+    device: DeviceRequest
+    scratch: int | None
+    cores: int
+    threads: int
+    cache_bytes: int
+    batch_bytes: int
+    buffer_bytes: tuple[int, int]
+    durable: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_station"}
+
+    @property
+    def station(self) -> Station:
+        """This process's buffers and open arrays. They go when Dask forgets the assignment."""
+        from haloconv.running.station import Station
+
+        with _lock:
+            if "_station" not in vars(self):
+                # A copy, so that no cycle keeps the buffers alive.
+                self._station = Station(Assignment(**self.__getstate__()))
+        return self._station
+
+
+def receive(pickled: bytes) -> Assignment:
+    assignment: Assignment = pickle.loads(pickled)
+    return assignment
+
+
+def filter_block(assignment: Assignment, number: int) -> Outcome:
+    return assignment.station.process(number)
+
+
+def read_piece(assignment: Assignment, index: int, piece: Region, needed: Region) -> Array:
+    return assignment.station.read_piece(index, piece, needed)

@@ -1,0 +1,142 @@
+"""The client's side of a run: submit blocks, record each one that is durable, and publish."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import itertools
+import pickle
+import queue
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from haloconv.outputs.ledger import HEARTBEAT_SECONDS
+from haloconv.outputs.tenure import Tenure
+from haloconv.planning.plan import Plan
+from haloconv.running.assignment import Assignment, Outcome, receive
+from haloconv.running.clusters import Connection
+from haloconv.running.feeds import Feed, OverlapFeed, ReadFeed
+from haloconv.running.report import Report
+from haloconv_workers.errors import HaloconvError, RunError
+
+_TICK_SECONDS = 0.25
+
+
+def _assignment(plan: Plan, token_key: str, stage: int) -> Assignment:
+    job, sizings = plan.design.job, [s for s in plan.distinct_sizings if s.one.stage == stage]
+    held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
+    return Assignment(
+        passes=plan.design.passes,
+        numbering=plan.numbering,
+        token_key=token_key,
+        # A plan for GPUs must not meet a worker that quietly has none.
+        device="cuda" if plan.resources.device.kind == "cuda" else job.run.device,
+        scratch=getattr(plan.resources.device, "scratch", None),
+        cores=plan.resources.cores,
+        threads=min(sizing.threads for sizing in sizings),
+        cache_bytes=max(sizing.cache_bytes for sizing in sizings),
+        batch_bytes=min(sizing.batch_bytes for sizing in sizings),
+        buffer_bytes=(max(held), max(out)),
+        durable=job.run.fsync,
+    )
+
+
+def _failure(error: BaseException) -> HaloconvError:
+    from distributed import KilledWorker
+
+    if isinstance(error, HaloconvError):
+        failure = RunError(str(error))
+    elif isinstance(error, KilledWorker):
+        failure = RunError(
+            "Several workers died on the same block. If they ran out of memory, lower run.memory; if their GPU "
+            "failed, their logs or --verbose say how."
+        )
+    elif isinstance(error, concurrent.futures.CancelledError | OSError):
+        failure = RunError(f"The scheduler was lost, or dropped the run's tasks ({error}). Check that it is running.")
+    else:
+        failure = RunError(f"A worker failed with {type(error).__name__}: {error}. See where with --verbose.")
+    failure.__cause__ = error
+    return failure
+
+
+class Driver:
+    def __init__(
+        self, plan: Plan, connection: Connection, tenure: Tenure, report: Report, tick: Callable[[], None]
+    ) -> None:
+        """`tick` is called several times a second, and may raise to stop the run."""
+        self._plan, self._connection, self._tenure, self._report, self._tick = plan, connection, tenure, report, tick
+        self._workers: list[str] = []
+        self._looked = 0.0
+
+    def stages(self) -> list[range]:
+        """The block numbers of each stage."""
+        numbering, passes = self._plan.numbering, self._plan.design.passes
+        groups = [list(group) for _, group in itertools.groupby(range(len(passes)), lambda i: passes[i].stage)]
+        return [range(numbering.of_pass(group[0]).start, numbering.of_pass(group[-1]).stop) for group in groups]
+
+    def _look_around(self, progressed: bool) -> None:
+        self._connection.tend(progressed)
+        if len(self._workers) < self._plan.resources.workers or time.monotonic() - self._looked > 1:
+            try:
+                self._workers, self._looked = sorted(self._connection.client.nthreads()), time.monotonic()
+            except (OSError, RuntimeError, AttributeError, concurrent.futures.CancelledError) as error:
+                raise _failure(ConnectionError(error)) from error
+            self._report.workers = len(self._workers)
+        if time.time() - self._tenure.record.saved > HEARTBEAT_SECONDS:
+            self._tenure.record.save()
+        self._tick()
+
+    def run_stage(self, stage: int, pending: Sequence[range]) -> None:
+        """Return when all these blocks are recorded."""
+        plan, client = self._plan, self._connection.client
+        left = sum(map(len, pending))
+        if not left:
+            return
+        pickled = pickle.dumps(_assignment(plan, self._tenure.claim.token_key, stage), pickle.HIGHEST_PROTOCOL)
+        # A task, not scattered data: the scheduler can then make it again when every worker that held it is gone.
+        assignment = client.submit(receive, pickled, key=f"haloconv-plan-{uuid.uuid4().hex}")
+        route = plan.sizings[plan.numbering.pass_of(pending[0].start)].route
+        feed = (OverlapFeed if route == "overlap" else ReadFeed)(client, plan, assignment, pending)
+        ended: queue.SimpleQueue[tuple[Any, Outcome | BaseException]] = queue.SimpleQueue()
+        flying, results = {}, list[tuple[Any, Outcome | BaseException]]()
+
+        async def fetch(future: Any) -> None:
+            try:
+                ended.put((future.key, await future))
+            except BaseException as error:
+                ended.put((future.key, error))
+
+        try:
+            while left:
+                self._look_around(progressed=bool(results))
+                for future in feed.top_up(self._workers):
+                    self._report.begin()
+                    flying[future.key] = future
+                    client.loop.add_callback(fetch, future)
+                results = []
+                with contextlib.suppress(queue.Empty):
+                    results.append(ended.get(timeout=_TICK_SECONDS if self._workers else 0.02))
+                    while True:
+                        results.append(ended.get_nowait())
+                for key, _ in results:
+                    flying.pop(key).release()
+                left -= self._record([result for _, result in results], feed)
+        finally:
+            for future in (*flying.values(), assignment):
+                future.release()
+
+    def _record(self, results: Sequence[Outcome | BaseException], feed: Feed) -> int:
+        """Record the blocks that succeeded, and then raise the first failure."""
+        record, outcomes = self._tenure.record, [result for result in results if isinstance(result, Outcome)]
+        for outcome in outcomes:
+            feed.finished(outcome.number)
+            record.add(outcome.number, outcome.tally)
+            self._report.add(outcome, self._plan.numbering.region(outcome.number).size)
+        if outcomes:
+            record.save()
+        for result in results:
+            if isinstance(result, BaseException):
+                raise _failure(result)
+        return len(outcomes)

@@ -1,0 +1,180 @@
+"""The two halo routes, as sources of tasks. Each keeps only a bounded number of them on the cluster."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from haloconv.planning.plan import Plan
+from haloconv.running.assignment import Assignment, Outcome, filter_block, read_piece
+from haloconv_workers.layout import Array
+from haloconv_workers.region import Region, Shape
+
+
+class Feed(ABC):
+    def __init__(self, client: Any, plan: Plan, assignment: Any, pending: Sequence[range]) -> None:
+        """`assignment` is the future that holds it."""
+        self._client, self._plan, self._assignment = client, plan, assignment
+        self._pending = collections.deque(pending)
+        self._threads = min(sizing.threads for sizing in plan.sizings if sizing.one.stage == self._stage)
+        self._name = uuid.uuid4().hex
+
+    @property
+    def _stage(self) -> int:
+        return self._plan.design.passes[self._plan.numbering.pass_of(self._pending[0].start)].stage
+
+    @abstractmethod
+    def top_up(self, workers: Sequence[str]) -> list[Any]:
+        """Submit what there is room for. Each future gives one block's `Outcome`."""
+
+    @abstractmethod
+    def finished(self, number: int) -> None: ...
+
+
+class ReadFeed(Feed):
+    """One task a block. A worker gets consecutive blocks, so that it finds their shared chunks in its cache."""
+
+    def __init__(self, client: Any, plan: Plan, assignment: Any, pending: Sequence[range]) -> None:
+        super().__init__(client, plan, assignment, pending)
+        self._own: dict[str, range] = {}
+        self._given_to: dict[int, str] = {}
+
+    def _next_for(self, worker: str) -> int | None:
+        if not self._own.get(worker):
+            if self._pending:
+                run = self._pending.popleft()
+                cut = self._plan.numbering.brick(run.start)[0].stop - run.start
+                self._pending.extendleft([run[cut:]] * bool(run[cut:]))
+                self._own[worker] = run[:cut]
+            elif self._own:
+                busiest = max(self._own, key=lambda other: len(self._own[other]))
+                run = self._own[busiest]
+                self._own[busiest], self._own[worker] = run[: len(run) // 2], run[len(run) // 2 :]
+        if not (run := self._own.get(worker, range(0))):
+            return None
+        self._own[worker] = run[1:]
+        return run.start
+
+    def top_up(self, workers: Sequence[str]) -> list[Any]:
+        for gone in self._own.keys() - set(workers):
+            self._pending.extendleft(filter(None, [self._own.pop(gone)]))
+        load, futures = collections.Counter(self._given_to.values()), []
+        # One block more than the threads, so that a worker never waits for the client.
+        for depth, worker in itertools.product(range(self._threads + 1), workers):
+            if load[worker] <= depth and (number := self._next_for(worker)) is not None:
+                self._given_to[number] = worker
+                options = {
+                    "key": (f"haloconv-block-{self._name}", number),
+                    "workers": [worker],
+                    "allow_other_workers": True,
+                }
+                futures.append(self._client.submit(filter_block, self._assignment, number, **options))
+        return futures
+
+    def finished(self, number: int) -> None:
+        del self._given_to[number]
+
+
+class _Window:
+    """A box of blocks as the chunks of a Dask array, with a margin for the halo wherever the volume goes on::
+
+    margin | block | block | last block, padded to the halo's length | margin
+    """
+
+    def __init__(self, plan: Plan, index: int, positions: Region) -> None:
+        work, self._grid = plan.design.passes[index].work, plan.sizings[index].grid
+        self._index, self._first, self._positions = index, plan.numbering.of_pass(index).start, positions
+        covered = self._grid.covering(positions)
+        self._needed = work.needs(covered)
+        self.edges, self._margins = [], []
+        for (a, b), (low, high), size, (_, offset, halo) in zip(
+            covered.spans, self._needed.spans, self._grid.block, work.reaches()
+        ):
+            edges = [*range(a + offset, b + offset, size), b + offset]
+            self._margins.append(int(low < edges[0]))
+            if len(edges) > 2 or low < edges[0] or high > edges[-1]:
+                edges[-1] = max(edges[-1], edges[-2] + halo)
+            self.edges.append([edges[0] - halo] * (low < edges[0]) + edges + [edges[-1] + halo] * (high > edges[-1]))
+        self.depth = tuple(reach.halo * (len(edges) > 2) for reach, edges in zip(work.reaches(), self.edges))
+
+    def cells(self) -> Iterator[tuple[int, Shape]]:
+        """Each block's number, and its index among the chunks."""
+        for step in np.ndindex(self._positions.shape):
+            position = [a + i for a, i in zip(self._positions.start, step)]
+            yield self._first + self._grid.number(position), tuple(i + m for i, m in zip(step, self._margins))
+
+    def _piece(self, cell: Shape) -> Region:
+        return Region.of([(edges[i], edges[i + 1]) for edges, i in zip(self.edges, cell)])
+
+    def read(self, assignment: Assignment, block_id: Shape) -> Array:
+        return read_piece(assignment, self._index, self._piece(block_id), self._needed)
+
+    def process(self, data: Array, assignment: Assignment, block_id: Shape) -> Outcome:
+        spans = zip(self._piece(block_id).spans, self.depth, self.edges)
+        held = Region.of([(max(a - d, edges[0]), min(b + d, edges[-1])) for (a, b), d, edges in spans])
+        position = [a + i - m for a, i, m in zip(self._positions.start, block_id, self._margins)]
+        return assignment.station.process(self._first + self._grid.number(position), (data, held))
+
+
+class OverlapFeed(Feed):
+    """`map_overlap`, on one window of blocks after another so that neither graph nor memory grows with the volume."""
+
+    def __init__(self, client: Any, plan: Plan, assignment: Any, pending: Sequence[range]) -> None:
+        super().__init__(client, plan, assignment, pending)
+        self._graphs, self._window_of = enumerate(self._windows()), dict[int, int]()
+
+    def _windows(self) -> Iterator[tuple[int, _Window, dict[int, Shape]]]:
+        numbering = self._plan.numbering
+        while self._pending:
+            (numbers, brick), index = numbering.brick(self._pending[0].start), numbering.pass_of(self._pending[0].start)
+            runs = []
+            while self._pending and self._pending[0].start < numbers.stop:
+                run = self._pending.popleft()
+                runs.append(run[: numbers.stop - run.start])
+                self._pending.extendleft(filter(None, [run[numbers.stop - run.start :]]))
+            for box in Region.whole(brick.shape).split(self._plan.sizings[index].window):
+                window = _Window(self._plan, index, box.moved(brick.start))
+                if cells := {number: cell for number, cell in window.cells() if any(number in run for run in runs)}:
+                    yield index, window, cells
+
+    def top_up(self, workers: Sequence[str]) -> list[Any]:
+        import dask.array as da
+
+        futures = []
+        while len(self._window_of) <= len(workers) * self._threads and (graph := next(self._graphs, None)):
+            serial, (index, window, cells) = graph
+            token, ndim = f"{self._name}{serial:x}", len(window.depth)
+            source = da.map_blocks(
+                window.read,
+                chunks=tuple(tuple(np.diff(edges).tolist()) for edges in window.edges),
+                meta=np.empty((0,) * ndim, self._plan.design.passes[index].source.array.dtype),
+                name=f"haloconv-read-{token}",
+                assignment=self._assignment,
+            )
+            outcomes = da.map_overlap(
+                window.process,
+                source,
+                depth=window.depth,
+                boundary="none",
+                trim=False,
+                allow_rechunk=False,
+                chunks=(1,) * ndim,
+                meta=np.empty((0,) * ndim, object),
+                name=f"haloconv-block-{token}",
+                assignment=self._assignment,
+            )
+            keys = [(outcomes.name, *cell) for cell in cells.values()]
+            futures += self._client.get(
+                outcomes.__dask_optimize__(outcomes.dask, keys), keys, sync=False, priority=-serial
+            )
+            self._window_of |= dict.fromkeys(cells, serial)
+        return futures
+
+    def finished(self, number: int) -> None:
+        del self._window_of[number]

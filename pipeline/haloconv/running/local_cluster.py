@@ -1,0 +1,120 @@
+"""A run's own cluster on loopback: a scheduler in this process, and worker processes that it restarts."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+from haloconv.planning.resources import Resources
+from haloconv_workers.errors import RunError
+
+_MOST_RESTARTS = 5
+"""For each worker, with no block finished in between."""
+
+_ENVIRONMENT = {
+    # Dask's threads and tensorstore's are the parallelism.
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+    # Let freed chunks be reused: the kernel would otherwise zero fresh pages for every one.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    "MALLOC_ARENA_MAX": "2",
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
+}
+
+
+class Crew:
+    """The worker processes."""
+
+    def __init__(self, address: str, resources: Resources, folder: str, log: IO[bytes] | None) -> None:
+        self._command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "haloconv.running.worker_main",
+            address,
+            str(resources.threads),
+            folder,
+        ]
+        self._resources, self._log, self._restarts = resources, log, 0
+        self._processes = [self._start(index) for index in range(resources.workers)]
+
+    def _start(self, index: int) -> subprocess.Popen[bytes]:
+        environment = {**_ENVIRONMENT, **os.environ}
+        if self._resources.device.kind == "cuda":
+            from haloconv_workers.runtimes import visible_devices
+
+            count = len(visible_devices("cuda"))
+            names = (
+                os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+                if "CUDA_VISIBLE_DEVICES" in os.environ
+                else range(count)
+            )
+            environment["CUDA_VISIBLE_DEVICES"] = str(names[index % count])
+        output = self._log or 2
+        return subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment)
+
+    def tend(self, progressed: bool) -> None:
+        """Replace workers that have ended."""
+        self._restarts *= not progressed
+        for index, process in enumerate(self._processes):
+            if process.poll() is None:
+                continue
+            self._restarts += 1
+            if self._restarts > _MOST_RESTARTS * len(self._processes):
+                raise RunError(
+                    f"Workers keep ending, the last with status {process.returncode}{self._last_words()}. See why with --verbose."
+                )
+            assert process.stdin is not None
+            process.stdin.close()
+            self._processes[index] = self._start(index)
+
+    def _last_words(self) -> str:
+        if self._log is None:
+            return ""
+        size = os.fstat(self._log.fileno()).st_size
+        lines = os.pread(self._log.fileno(), 2000, max(0, size - 2000)).decode(errors="replace").strip().splitlines()
+        return f" ({lines[-1]})" if lines else ""
+
+    def dismiss(self) -> None:
+        """Every write is atomic, so there is nothing to wait for."""
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.communicate()
+
+
+@contextlib.contextmanager
+def local_cluster(resources: Resources, verbose: bool) -> Iterator[tuple[Any, Crew]]:
+    import dask
+    from distributed import Client, LocalCluster
+
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="haloconv-", ignore_cleanup_errors=True))
+        log = None if verbose else stack.enter_context(tempfile.TemporaryFile())
+        settings = {
+            "temporary-directory": folder,
+            "distributed.worker.profile.enabled": False,
+            "distributed.diagnostics.nvml": False,
+        }
+        with dask.config.set(settings):
+            cluster = stack.enter_context(
+                LocalCluster(
+                    n_workers=0,
+                    processes=True,
+                    host="127.0.0.1",
+                    scheduler_port=0,
+                    dashboard_address="127.0.0.1:0",
+                    scheduler_kwargs={"dashboard": False, "http_prefix": "/"},
+                    silence_logs=logging.INFO if verbose else logging.CRITICAL + 1,
+                )
+            )
+        crew = Crew(cluster.scheduler_address, resources, folder, log)
+        stack.callback(crew.dismiss)
+        yield stack.enter_context(Client(cluster, set_as_default=False)), crew

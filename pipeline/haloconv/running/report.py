@@ -1,0 +1,130 @@
+"""What a run did, and where its time went."""
+
+from __future__ import annotations
+
+import collections
+import math
+import time
+from typing import Any
+
+from haloconv.planning.plan import Plan
+from haloconv.running.assignment import Outcome
+from haloconv.summary import Summary
+from haloconv.units import format_bytes, format_duration
+from haloconv_workers.executor import Tally
+
+_STAGES = ("read", "decode", "upload", "compute", "download", "encode", "write")
+_BOUNDS = {
+    "read": "reading and decoding the input",
+    "decode": "decoding on the GPU",
+    "upload": "copying to the GPU",
+    "compute": "the filters",
+    "download": "copying from the GPU",
+    "encode": "encoding on the GPU",
+    "write": "encoding and writing the output",
+}
+
+
+class Report(Summary):
+    """A run's progress, and in the end its result. `to_dict()` is its public content; docs/python.md lists the keys."""
+
+    def __init__(self, output: str) -> None:
+        self.output, self.state = output, "starting"
+        self.plan: Plan | None = None
+        self.tally = Tally()
+        self.workers = self.computed = self.skipped = self.earlier = self.pending = self.voxels = 0
+        self._started = time.perf_counter()
+        self._working_since: float | None = None
+        self._ended: float | None = None
+        self._stages: collections.Counter[str] = collections.Counter()
+        self._by_worker: dict[str, Outcome] = {}
+
+    def begin(self) -> None:
+        self.state, self._working_since = "running", self._working_since or time.perf_counter()
+
+    def add(self, outcome: Outcome, voxels: int) -> None:
+        self.computed, self.skipped = self.computed + (not outcome.skipped), self.skipped + outcome.skipped
+        self.pending, self.voxels = self.pending - 1, self.voxels + voxels
+        self._stages.update(outcome.seconds)
+        self._by_worker[outcome.worker] = outcome
+
+    def end(self, state: str) -> Report:
+        self.state, self._ended = state, time.perf_counter()
+        return self
+
+    @property
+    def done(self) -> int:
+        """Blocks that this run has finished."""
+        return self.computed + self.skipped
+
+    @property
+    def rate(self) -> float:
+        """Output voxels a second, since the workers began."""
+        now = self._ended or time.perf_counter()
+        return self.voxels / (now - self._working_since) if self._working_since and self.voxels else 0.0
+
+    @property
+    def seconds_left(self) -> float:
+        return self.pending * self.voxels / self.done / self.rate if self.done else math.inf
+
+    def to_dict(self) -> dict[str, Any]:
+        counters: collections.Counter[str] = collections.Counter()
+        latest = list(self._by_worker.values())
+        for outcome in latest:
+            counters.update({name: n for name, n in outcome.counters.items() if not name.startswith("peak")})
+        peaks = {
+            name: max((o.counters[name] for o in latest), default=0)
+            for name in ("peak_host_bytes", "peak_device_bytes")
+        }
+        return {
+            "state": self.state,
+            "output": self.output,
+            "seconds": round((self._ended or time.perf_counter()) - self._started, 3),
+            "voxels": self.voxels,
+            "voxels_per_second": round(self.rate),
+            "blocks_computed": self.computed,
+            "blocks_skipped": self.skipped,
+            "blocks_earlier": self.earlier,
+            "clipped": self.tally.clipped,
+            "nan_filled": self.tally.filled,
+            "devices": sorted({outcome.device for outcome in latest}),
+            "workers_used": len(latest),
+            "stage_seconds": {stage: round(self._stages[stage], 3) for stage in _STAGES},
+            "bound_by": max(_STAGES, key=lambda stage: self._stages[stage]) if self.computed else None,
+            "counters": dict(counters),
+            **peaks,
+            "plan": self.plan and self.plan.to_dict(),
+        }
+
+    def _rows(self) -> list[tuple[str, str]]:
+        report = self.to_dict()
+        state = {
+            "finished": f"finished in {format_duration(report['seconds'])}",
+            "already finished": "already finished; nothing was done",
+            "part finished": "this part is done; the last part to end publishes the output",
+        }.get(self.state, self.state)
+        rows = [("Output", f"{self.output}: {state}")]
+        if self.done or self.earlier:
+            others = [f", {n:,} {what}" for n, what in ((self.skipped, "empty"), (self.earlier, "done earlier")) if n]
+            where = f" on {', '.join(report['devices'])}, at {format_rate(self.rate)}" * bool(self.done)
+            rows.append(("Blocks", f"{self.computed:,} computed{''.join(others)}{where}"))
+        if self.computed:
+            total = sum(self._stages.values())
+            shares = ", ".join(
+                f"{stage} {self._stages[stage] / total:.0%}" for stage in _STAGES if self._stages[stage] >= total / 200
+            )
+            device = f", and {format_bytes(report['peak_device_bytes'])} on its GPU" * bool(report["peak_device_bytes"])
+            rows.append(("Time", f"{shares}; bound by {_BOUNDS[report['bound_by']]}"))
+            rows.append(("Memory", f"{format_bytes(report['peak_host_bytes'])} a worker{device}"))
+        if report["counters"].get("plan_misses") or report["counters"].get("plan_hits"):
+            rows.append(("cuFFT plans", "{plan_misses:,} built, {plan_hits:,} reused".format(**report["counters"])))
+        if self.tally.clipped:
+            rows.append(("Clipped", f"{self.tally.clipped:,} values lay outside the output's dtype"))
+        if self.tally.filled:
+            rows.append(("NaN", f"{self.tally.filled:,} values became the fill value"))
+        return rows
+
+
+def format_rate(voxels_a_second: float) -> str:
+    scale, prefix = (1e9, "G") if voxels_a_second >= 1e9 else (1e6, "M")
+    return f"{voxels_a_second / scale:.3g} {prefix}voxel/s"

@@ -1,0 +1,184 @@
+"""One worker's side of a run: read a block, compute it, write it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import math
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import psutil
+
+from haloconv.planning.passes import Pass
+from haloconv.running.assignment import Assignment, Outcome
+from haloconv.running.worker_main import SUPERVISED
+from haloconv.storage.array import Means, Reader
+from haloconv.storage.store import write_failure
+from haloconv.storage.zarr_writer import Writer
+from haloconv_workers.cache import Cache
+from haloconv_workers.device import Gpu
+from haloconv_workers.errors import HaloconvError, RunError
+from haloconv_workers.executor import Tally
+from haloconv_workers.layout import Array, DType
+from haloconv_workers.region import Region, Shape
+from haloconv_workers.runtime import Runtime
+from haloconv_workers.runtimes import get_runtime
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self._last = time.perf_counter()
+
+    def lap(self, stage: str) -> None:
+        now = time.perf_counter()
+        self.seconds[stage] += now - self._last
+        self._last = now
+
+
+class _Buffer:
+    """Host memory that one block after another uses."""
+
+    def __init__(self, runtime: Runtime, nbytes: int) -> None:
+        self._runtime, self._nbytes, self._memory = runtime, nbytes, np.empty(0, np.uint8)
+
+    def array(self, shape: Shape, dtype: DType) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes > self._memory.size:
+            self._memory = self._runtime.host_buffer(max(nbytes, self._nbytes))
+        return self._memory[:nbytes].view(dtype).reshape(shape)
+
+
+def _will_be_restarted() -> bool:
+    from distributed import get_worker
+
+    with contextlib.suppress(ValueError):
+        return SUPERVISED in os.environ or bool(get_worker().nanny)
+    return False
+
+
+class Station:
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment, self._runtime = assignment, get_runtime(assignment.device)
+        runtime = self._runtime
+        if isinstance(runtime.device, Gpu) and assignment.scratch:
+            runtime.device = dataclasses.replace(runtime.device, scratch=assignment.scratch)
+        self._means = Means(assignment.cores, assignment.cache_bytes, assignment.batch_bytes, assignment.durable)
+        self._opened: Cache[tuple[Reader, Writer]] = Cache(2 * assignment.threads)
+        self._slots: queue.LifoQueue[tuple[_Buffer, _Buffer]] = queue.LifoQueue()
+        for _ in range(assignment.threads):
+            self._slots.put(
+                (_Buffer(runtime, assignment.buffer_bytes[0]), _Buffer(runtime, assignment.buffer_bytes[1]))
+            )
+        self._baseline, self._peak, self._process = runtime.counters(), 0, psutil.Process()
+        self._reading, self._lock = 0.0, threading.Lock()
+
+    def _open(self, index: int) -> tuple[Reader, Writer]:
+        one = self._assignment.passes[index]
+        return self._opened.get(index, lambda: (one.source.array.reader(self._means), Writer(one.target, self._means)))
+
+    @contextlib.contextmanager
+    def _slot(self) -> Iterator[tuple[_Buffer, _Buffer]]:
+        """Waiting for one keeps a worker with many threads within the plan's memory."""
+        slot = self._slots.get()
+        try:
+            yield slot
+        finally:
+            self._slots.put(slot)
+
+    def read_piece(self, index: int, piece: Region, needed: Region) -> Array:
+        """For map_overlap: `piece` of the input, with zeros where no block needs it."""
+        source, part, start = self._assignment.passes[index].source, piece.intersection(needed), time.perf_counter()
+        values = np.zeros(piece.shape, source.array.dtype)
+        if part.size:
+            with self._slot():
+                source.read(self._open(index)[0], part, values[part.slices(piece)])
+        with self._lock:
+            self._reading += time.perf_counter() - start
+        return values
+
+    def process(self, number: int, given: tuple[Array, Region] | None = None) -> Outcome:
+        """Make a block durable. `given` is its input and the region that this holds, if map_overlap brought it."""
+        numbering, runtime = self._assignment.numbering, self._runtime
+        index, block = numbering.pass_of(number), numbering.region(number)
+        one, tally = self._assignment.passes[index], Tally()
+        with self._slot() as slot:
+            watch = Stopwatch()
+            self._check_claim(one)
+            if not (skipped := self._is_empty(one, block)):
+                try:
+                    tally = runtime.persist(lambda: self._make(index, block, given, slot, watch), f"the block {block}")
+                except HaloconvError:
+                    raise
+                except Exception as error:
+                    if not runtime.is_broken():
+                        raise
+                    if _will_be_restarted():
+                        print(f"{runtime.device.name} failed: {error}", flush=True)
+                        os._exit(70)
+                    raise RunError(f"{runtime.device.name} failed ({error}). Restart its worker.") from error
+        with self._lock:
+            watch.seconds["read"] += self._reading
+            self._reading = 0.0
+        counters = {name: count - self._baseline[name] for name, count in runtime.counters().items()}
+        counters |= {"peak_host_bytes": self._peak, "peak_device_bytes": runtime.reserved_bytes()}
+        worker = f"{socket.gethostname()}:{os.getpid()}"
+        return Outcome(number, tally, skipped, dict(watch.seconds), worker, runtime.device.name, counters)
+
+    def _check_claim(self, one: Pass) -> None:
+        store = one.target.store
+        try:
+            if store.size(self._assignment.token_key) is not None:
+                return
+        except OSError as error:
+            raise write_failure(store, error) from error
+        raise RunError(
+            f"A worker on {socket.gethostname()} doesn't find this run's ledger in {store.name}. Either another job has "
+            "taken the output over, or the workers don't share the client's file system."
+        )
+
+    def _is_empty(self, one: Pass, block: Region) -> bool:
+        """Whether the block's input is absent and its result the fill value, so that nothing need be written."""
+        array, parts = one.source.array, [stored for _, stored in one.source.parts(one.work.needs(block))]
+        if one.strict and (missing := next(filter(None, map(array.first_missing, parts)), None)):
+            raise RunError(f"The {missing} is missing. Restore it, or set input.missing_chunks to fill.")
+        return one.leaves_fill and all(map(array.is_absent, parts))
+
+    def _make(
+        self,
+        index: int,
+        block: Region,
+        given: tuple[Array, Region] | None,
+        slot: tuple[_Buffer, _Buffer],
+        watch: Stopwatch,
+    ) -> Tally:
+        one, runtime, (reader, writer) = self._assignment.passes[index], self._runtime, self._open(index)
+        if given is None:
+            held = one.work.needs(block)
+            one.source.read(reader, held, data := slot[0].array(held.shape, one.source.array.dtype))
+        else:
+            data, held = given
+        watch.lap("read")
+        x = runtime.upload(data)
+        runtime.wait()
+        watch.lap("upload")
+        out = slot[1].array(block.shape, one.target.dtype)
+        result = runtime.stand_in(out)
+        tally = one.work.compute(runtime, x, held, block, result)
+        runtime.wait()
+        watch.lap("compute")
+        runtime.download(result, out)
+        del x, result
+        watch.lap("download")
+        self._check_claim(one)
+        writer.write(one.stored(block), out.transpose(one.order))
+        watch.lap("write")
+        self._peak = max(self._peak, self._process.memory_info().rss)
+        return tally

@@ -1,0 +1,1 @@
+"""Stores, and the Zarr arrays in them."""

@@ -1,0 +1,94 @@
+"""An array in storage, whatever its format."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any
+
+from haloconv_workers.cache import Cache
+from haloconv_workers.layout import Array, DType
+from haloconv_workers.region import Region, Shape
+
+_REQUESTS = 16
+"""Requests that a worker has open to an object store."""
+
+Reader = Callable[[Region, Array], None]
+"""Fills an array with a region. Safe on several threads; raises RunError, naming the damaged object."""
+
+
+class Means:
+    """What one worker's readers and writers share."""
+
+    def __init__(self, cores: int, cache_bytes: int = 0, batch_bytes: int = 64 << 20, durable: bool = True) -> None:
+        """`batch_bytes` bounds the decoded chunks that one read or write has under way."""
+        self.cores, self.cache_bytes, self.batch_bytes, self.durable = cores, cache_bytes, batch_bytes, durable
+        self.pool = ThreadPoolExecutor(cores, "haloconv-codec")
+        self.remote_pool = ThreadPoolExecutor(max(cores, _REQUESTS), "haloconv-remote")
+        self.chunks: Cache[Array | None] = Cache(cache_bytes, lambda chunk: 200 + getattr(chunk, "nbytes", 0))
+
+    @functools.cached_property
+    def tensorstore(self) -> tuple[Any, Any]:
+        """Contexts without and with a cache of decoded chunks."""
+        import tensorstore as ts
+
+        limits = {"data_copy_concurrency": {"limit": self.cores}, "file_io_concurrency": {"limit": 2 * self.cores + 2}}
+        plain = ts.Context({**limits, "file_io_sync": self.durable})
+        return plain, ts.Context({"cache_pool": {"total_bytes_limit": self.cache_bytes}}, plain)
+
+
+@dataclass(frozen=True)
+class StoredArray(ABC):
+    name: str
+    shape: Shape
+    dtype: DType
+    """In native byte order."""
+    chunks: Shape
+    """The least that can be decoded."""
+    fill: float
+
+    @abstractmethod
+    def reader(self, means: Means) -> Reader: ...
+
+    @abstractmethod
+    def identity(self) -> Any:
+        """Metadata and a cheap sample of the content, as JSON. Fingerprints hash it, so its form must not change."""
+
+    @abstractmethod
+    def encoding(self) -> str:
+        """The format and compression, in words."""
+
+    def paths(self) -> list[str]:
+        """Where it lies, for the check that an output doesn't overlap it."""
+        return [self.name]
+
+    def is_absent(self, region: Region) -> bool:
+        """Whether nothing is stored for the region."""
+        return False
+
+    def first_missing(self, region: Region) -> str | None:
+        """The name of a chunk in the region that isn't stored."""
+        return None
+
+
+def finish_all(futures: list[Future[Any]]) -> list[Any]:
+    """The results, or the first error once no task can still touch the caller's buffers."""
+    wait(futures)
+    return [future.result() for future in futures]
+
+
+def chunk_reader(array: StoredArray, means: Means, pool: Executor, load: Callable[[Shape], Array | None]) -> Reader:
+    """A reader for any format that can `load` one chunk by its index. None stands for the fill value."""
+
+    def copy(part: Region, out: Array) -> None:
+        index = tuple(a // n for a, n in zip(part.start, array.chunks))
+        chunk = means.chunks.get((array.name, index), lambda: load(index))
+        out[...] = array.fill if chunk is None else chunk[part.folded(array.chunks).slices()]
+
+    def read(region: Region, out: Array) -> None:
+        finish_all([pool.submit(copy, part, out[part.slices(region)]) for part in region.split(array.chunks)])
+
+    return read

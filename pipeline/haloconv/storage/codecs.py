@@ -1,0 +1,124 @@
+"""The common ways to encode a chunk: little-endian C order, one compressor, and perhaps a checksum."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import google_crc32c
+
+_SHUFFLES = {"none": "noshuffle", "byte": "shuffle", "bit": "bitshuffle"}
+_BLOSC = ("zstd", "lz4", "lz4hc", "zlib", "blosclz")
+_LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
+INDEX_CODECS = [_LITTLE, {"name": "crc32c"}]
+
+
+class Compression(NamedTuple):
+    name: str = "blosc-zstd"
+    level: int = 1
+    shuffle: str = "byte"
+    checksum: bool = False
+
+    def __str__(self) -> str:
+        level = "" if self.name == "none" else f" level {self.level}"
+        shuffle = f", {self.shuffle} shuffle" if self.is_blosc and self.shuffle != "none" else ""
+        return f"{'uncompressed' if self.name == 'none' else self.name}{level}{shuffle}{', crc32c' * self.checksum}"
+
+    @property
+    def is_blosc(self) -> bool:
+        return self.name.startswith("blosc-")
+
+    def v2(self) -> dict[str, Any] | None:
+        if self.is_blosc:
+            shuffle = list(_SHUFFLES).index(self.shuffle)
+            return {"id": "blosc", "cname": self.name[6:], "clevel": self.level, "shuffle": shuffle, "blocksize": 0}
+        return None if self.name == "none" else {"id": self.name, "level": self.level}
+
+    def v3(self, itemsize: int) -> list[dict[str, Any]]:
+        settings: dict[str, Any] = {"level": self.level, **({"checksum": False} if self.name == "zstd" else {})}
+        if self.is_blosc:
+            shuffle = _SHUFFLES[self.shuffle]
+            settings = {
+                "cname": self.name[6:],
+                "clevel": self.level,
+                "shuffle": shuffle,
+                "typesize": itemsize,
+                "blocksize": 0,
+            }
+        compressor = [] if self.name == "none" else [{"name": self.name.partition("-")[0], "configuration": settings}]
+        return [_LITTLE, *compressor, *[{"name": "crc32c"}] * self.checksum]
+
+    @classmethod
+    def of(cls, name: str, settings: Mapping[str, Any]) -> Compression | None:
+        """From a compressor's metadata in either format. None for one that haloconv doesn't write."""
+        if name == "blosc" and settings.get("cname", "lz4") in _BLOSC:
+            by_value: dict[Any, str] = {**{long: short for short, long in _SHUFFLES.items()}, **dict(enumerate(_SHUFFLES))}
+            shuffle = by_value.get(settings.get("shuffle"), "byte")
+            return cls(f"blosc-{settings.get('cname', 'lz4')}", settings.get("clevel", 5), shuffle)
+        if name in ("zstd", "gzip", "zlib"):
+            return cls(name, settings.get("level", 1), "none")
+        return None
+
+
+UNCOMPRESSED = Compression("none", 0, "none")
+
+
+def named(codec: Any) -> tuple[str, Mapping[str, Any]]:
+    """A format 3 extension's name and settings."""
+    return (codec, {}) if isinstance(codec, str) else (codec["name"], codec.get("configuration") or {})
+
+
+def common_v3(codecs: Sequence[Any]) -> Compression | None:
+    (first, layout), *rest = map(named, codecs)
+    if first != "bytes" or layout.get("endian", "little") != "little":
+        return None
+    checksum = bool(rest) and rest[-1][0] == "crc32c"
+    rest = rest[:-1] if checksum else rest
+    compression = UNCOMPRESSED if not rest else Compression.of(*rest[0]) if len(rest) == 1 else None
+    return compression and compression._replace(checksum=checksum)
+
+
+def common_v2(metadata: Mapping[str, Any]) -> Compression | None:
+    if metadata.get("filters") or metadata.get("order", "C") != "C" or str(metadata["dtype"]).startswith(">"):
+        return None
+    compressor = metadata.get("compressor")
+    return Compression.of(compressor["id"], compressor) if compressor else UNCOMPRESSED
+
+
+def with_checksum(content: bytes) -> bytes:
+    return content + struct.pack("<I", google_crc32c.value(content))
+
+
+def without_checksum(content: bytes) -> bytes:
+    body = content[:-4]
+    if content[-4:] != struct.pack("<I", google_crc32c.value(body)):
+        raise ValueError("its checksum is wrong")
+    return body
+
+
+def whole_blosc(content: bytes, size: int | None = None) -> bytes:
+    """The container without any trailing bytes. Blosc itself trusts the header, and crashes on a short buffer."""
+    if len(content) < 16:
+        raise ValueError(f"it has {len(content)} bytes, too few for a Blosc header")
+    decoded, _, stored = struct.unpack_from("<III", content, 4)
+    if not 16 <= stored <= len(content):
+        raise ValueError(f"it has {len(content)} bytes, and its header says {stored}")
+    if size not in (None, decoded):
+        raise ValueError(f"it holds {decoded} bytes, not {size}")
+    return content[:stored]
+
+
+def decode(content: bytes, compression: Compression, out: Any) -> None:
+    """Fill a contiguous array. Raises ValueError, or the decompressor's own error, for damaged content."""
+    import numcodecs
+
+    content = without_checksum(content) if compression.checksum else content
+    if compression.is_blosc:
+        numcodecs.Blosc().decode(whole_blosc(content, out.nbytes), out)
+        return
+    if compression.name != "none":
+        content = numcodecs.get_codec({"id": compression.name}).decode(content)
+    if len(content) != out.nbytes:
+        raise ValueError(f"it holds {len(content)} bytes, not {out.nbytes}")
+    out.reshape(-1).view("u1")[:] = memoryview(content)

@@ -1,0 +1,214 @@
+"""A Zarr array: its metadata, and the encoded bytes of its chunks."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import json
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from haloconv.storage import codecs
+from haloconv.storage.array import Means, Reader, StoredArray
+from haloconv.storage.shards import ABSENT, Sharding
+from haloconv.storage.store import Store, join
+from haloconv_workers.cache import Cache
+from haloconv_workers.errors import HaloconvError, JobError, RunError
+from haloconv_workers.region import Region, Shape, ceil_div
+
+_SAMPLED_OBJECTS = 64
+_SAMPLED_BYTES = 128 << 10
+"""Read from each end of a sampled object."""
+
+
+def in_memory(metadata: Mapping[str, Any], objects: Mapping[str, bytes]) -> Any:
+    """zarr-python's view of an array with this metadata and these objects."""
+    import zarr
+    from zarr.core.buffer.cpu import Buffer
+
+    contents = {"zarr.json" if metadata["zarr_format"] == 3 else ".zarray": json.dumps(metadata).encode(), **objects}
+    store = zarr.storage.MemoryStore({key: Buffer.from_bytes(content) for key, content in contents.items()})
+    return zarr.open_array(store, mode="r", zarr_format=metadata["zarr_format"])
+
+
+def _tidied(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Without attributes, and with the slips of early writers put right."""
+    tidy = {key: value for key, value in metadata.items() if key != "attributes"}
+    fill = tidy.get("fill_value")
+    if isinstance(fill, str) and fill.removeprefix("-").replace(".", "", 1).isdecimal():
+        tidy["fill_value"] = json.loads(fill.lstrip("0") or "0") if fill.isdecimal() else float(fill)
+    return {"filters": None, "fill_value": None, **tidy} if tidy.get("zarr_format") == 2 else tidy
+
+
+@dataclass(frozen=True)
+class ZarrArray(StoredArray):
+    store: Store
+    key: str
+    metadata: dict[str, Any]
+    sharding: Sharding | None
+
+    @classmethod
+    def of(cls, store: Store, key: str, metadata: Mapping[str, Any], numeric: bool = True) -> ZarrArray:
+        name, metadata = store.label(key), _tidied(metadata)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                view = in_memory(metadata, {})
+            shape, dtype, chunks, sharding = tuple(view.shape), view.dtype, tuple(view.shards or view.chunks), None
+            if numeric and dtype.kind not in "biufc":
+                raise JobError(
+                    f"{name} holds {metadata.get('data_type') or dtype}, not numbers. Choose a numeric array."
+                )
+            first, settings = codecs.named(metadata["codecs"][0]) if "codecs" in metadata else ("", {})
+            if first == "sharding_indexed" and len(metadata["codecs"]) == 1:
+                sharding = Sharding.of(chunks, settings)
+                chunks = tuple(settings["chunk_shape"]) if sharding else chunks
+            if 0 in chunks:
+                raise ValueError("a chunk has length 0")
+        except HaloconvError:
+            raise
+        except Exception as error:
+            raise JobError(f"{name}: its Zarr metadata can't be used ({error}). Check what wrote it.") from None
+        fill = 0 if view.fill_value is None or not numeric else view.fill_value.item()
+        return cls(
+            name, shape, np.dtype(dtype.name) if numeric else dtype, chunks, fill, store, key, metadata, sharding
+        )
+
+    @property
+    def zarr_format(self) -> int:
+        return int(self.metadata["zarr_format"])
+
+    @property
+    def objects(self) -> Shape:
+        """The shape of a stored object: a shard, or a chunk."""
+        return tuple(n * k for n, k in zip(self.chunks, self.sharding.counts)) if self.sharding else self.chunks
+
+    @property
+    def chunk_codecs(self) -> list[Any]:
+        """Format 3's codecs for one chunk."""
+        chain: list[Any] = self.metadata["codecs"]
+        return list(codecs.named(chain[0])[1]["codecs"]) if self.sharding else chain
+
+    @property
+    def common(self) -> codecs.Compression | None:
+        """The whole encoding of a chunk, if it is a common one."""
+        return codecs.common_v2(self.metadata) if self.zarr_format == 2 else codecs.common_v3(self.chunk_codecs)
+
+    def codec_list(self) -> list[tuple[str, Mapping[str, Any]]]:
+        if self.zarr_format == 3:
+            return [codecs.named(codec) for codec in self.chunk_codecs]
+        return [(c["id"], c) for c in (*(self.metadata["filters"] or ()), self.metadata.get("compressor")) if c]
+
+    def encoding(self) -> str:
+        names = self.common or ", ".join(name for name, _ in self.codec_list()) or "uncompressed"
+        return f"Zarr {self.zarr_format}, {names}"
+
+    def paths(self) -> list[str]:
+        return [getattr(self.store, "file", self.name)]
+
+    def object_key(self, index: Shape) -> str:
+        if self.zarr_format == 2:
+            return join(self.key, (self.metadata.get("dimension_separator") or ".").join(map(str, index)))
+        name, settings = codecs.named(self.metadata["chunk_key_encoding"])
+        separator = settings.get("separator", "/" if name == "default" else ".")
+        return join(self.key, separator.join(["c"] * (name == "default") + [str(i) for i in index]))
+
+    def place(self, chunk: Shape) -> tuple[str, Shape]:
+        """A chunk's object, and its index within a shard."""
+        if not self.sharding:
+            return self.object_key(chunk), ()
+        shard, inner = zip(*map(divmod, chunk, self.sharding.counts))
+        return self.object_key(shard), inner
+
+    def chunk_name(self, chunk: Shape) -> str:
+        key, inner = self.place(chunk)
+        return f"chunk {list(inner)} of shard {self.store.label(key)}" if inner else f"chunk {self.store.label(key)}"
+
+    def chunks_in(self, region: Region) -> Iterator[Shape]:
+        return itertools.product(*(range(a // n, ceil_div(b, n)) for (a, b), n in zip(region.spans, self.chunks)))
+
+    def reader(self, means: Means) -> Reader:
+        from haloconv.storage.zarr_reader import zarr_reader
+
+        return zarr_reader(self, means)
+
+    def is_absent(self, region: Region) -> bool:
+        return not any(map(Chunks(self).exists, self.chunks_in(region)))
+
+    def first_missing(self, region: Region) -> str | None:
+        return next(map(self.chunk_name, itertools.filterfalse(Chunks(self).exists, self.chunks_in(region))), None)
+
+    def identity(self) -> Any:
+        counts = [ceil_div(n, size) for n, size in zip(self.shape, self.objects)]
+        total = math.prod(counts)
+        # Multiples of the golden ratio spread over every axis, where even steps might follow one face.
+        spread = {0, total - 1, *(i * 2654435769 % 2**32 * total >> 32 for i in range(_SAMPLED_OBJECTS - 2))}
+        picks = range(total) if total <= _SAMPLED_OBJECTS else sorted(spread)
+        with ThreadPoolExecutor(1 if self.store.local_path() else 16) as pool:
+            sample = list(pool.map(lambda i: self._sample(tuple(map(int, np.unravel_index(i, counts)))), picks))
+        # Sparse arrays may all look alike, so the name must tell them apart.
+        name = self.name.rpartition("/")[2] if 2 * sample.count(None) > len(sample) and total > len(sample) else None
+        return {"metadata": self.metadata, "sample": sample, "name": name}
+
+    def _sample(self, index: Shape) -> str | None:
+        key = self.object_key(index)
+        if (size := self.store.size(key)) is None:
+            return None
+        head = self.store.read(key, 0, min(size, _SAMPLED_BYTES)) if size else b""
+        tail = self.store.read(key, max(_SAMPLED_BYTES, size - _SAMPLED_BYTES), size) if size > _SAMPLED_BYTES else b""
+        return f"{size}:{hashlib.sha256((head or b'') + (tail or b'')).hexdigest()}"
+
+
+class Chunks:
+    """Fetches an array's encoded chunks, remembering the indices of recent shards."""
+
+    def __init__(self, array: ZarrArray) -> None:
+        self.array = array
+        self._indices: Cache[Any] = Cache(16 << 20, lambda table: 200 + getattr(table, "nbytes", 0))
+
+    @contextlib.contextmanager
+    def blaming(self, chunk: Shape) -> Iterator[None]:
+        """Turn a failure to fetch or decode into an error that names the chunk."""
+        try:
+            yield
+        except (HaloconvError, MemoryError):
+            raise
+        except Exception as error:
+            name = self.array.chunk_name(chunk)
+            if isinstance(error, OSError) and error.errno:
+                raise RunError(f"Can't read {name}: {error.strerror}. Restore access to it.") from error
+            raise RunError(f"The {name} is damaged: {error}. Restore it from its source.") from error
+
+    def locate(self, chunk: Shape) -> tuple[str, int, int | None] | None:
+        """The key and byte range. None if a shard is known to lack the chunk."""
+        (key, inner), sharding = self.array.place(chunk), self.array.sharding
+        if not sharding:
+            return key, 0, None
+
+        def table() -> Any:
+            index = self.array.store.read(key, *sharding.index_range)
+            return None if index is None else sharding.parse(index)
+
+        rows = self._indices.get(key, table)
+        offset, length = (ABSENT, 0) if rows is None else rows[inner].tolist()
+        return None if offset == ABSENT else (key, offset, offset + length)
+
+    def exists(self, chunk: Shape) -> bool:
+        with self.blaming(chunk):
+            place = self.locate(chunk)
+            return place is not None and (place[2] is not None or self.array.store.size(place[0]) is not None)
+
+    def fetch(self, chunk: Shape) -> bytes | None:
+        """Call it within `blaming`."""
+        if (place := self.locate(chunk)) is None:
+            return None
+        content, (_, start, stop) = self.array.store.read(*place), place
+        if stop is not None and len(content or b"") != stop - start:
+            raise ValueError("the shard ends before the chunk does")
+        return content

@@ -1,0 +1,64 @@
+"""Reads Zarr arrays: with tensorstore where it can, and otherwise chunk by chunk."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from haloconv.storage import codecs
+from haloconv.storage.array import Means, Reader, chunk_reader
+from haloconv.storage.zarr_array import Chunks, ZarrArray, in_memory
+from haloconv_workers.layout import Array
+from haloconv_workers.region import Region, Shape
+
+
+def _decode_rare(array: ZarrArray, content: bytes) -> Array:
+    """Let zarr-python decode one chunk, as the only chunk of an array in memory."""
+    names = [name.removeprefix("numcodecs.") for name, _ in array.codec_list()]
+    if names[-1:] == ["blosc"]:
+        content = codecs.whole_blosc(content)
+    metadata: dict[str, Any] = {**array.metadata, "shape": array.chunks}
+    if array.zarr_format == 3:
+        metadata["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": array.chunks}}
+        metadata["codecs"] = array.chunk_codecs
+    key = array.object_key((0,) * len(array.shape))[len(array.key) :].lstrip("/")
+    return in_memory(metadata, {key: content})[...]
+
+
+def careful_reader(array: ZarrArray, means: Means) -> Reader:
+    """Works on any store and encoding, and names a chunk that it can't decode."""
+    chunks, common = Chunks(array), array.common
+
+    def load(index: Shape) -> Array | None:
+        with chunks.blaming(index):
+            content = chunks.fetch(index)
+            if content is None or common is None:
+                return None if content is None else _decode_rare(array, content)
+            codecs.decode(content, common, values := np.empty(array.chunks, array.dtype))
+            return values
+
+    return chunk_reader(array, means, means.pool if array.store.local_path() else means.remote_pool, load)
+
+
+def zarr_reader(array: ZarrArray, means: Means) -> Reader:
+    if array.store.local_path():
+        import tensorstore as ts
+
+        from haloconv.storage import tensor
+
+        with contextlib.suppress(ValueError):
+            fast = tensor.open_array(array, means, tensor.key_values(array, means), cached=True)
+            careful = careful_reader(array, means)
+
+            def read(region: Region, out: Array) -> None:
+                for part in tensor.batches(region, array.chunks, array.dtype.itemsize, means.batch_bytes):
+                    view = out[part.slices(region)]
+                    try:
+                        ts.array(view, copy=False, write=True).write(fast[part.slices()].translate_to[0]).result()
+                    except ValueError:
+                        careful(part, view)
+
+            return read
+    return careful_reader(array, means)

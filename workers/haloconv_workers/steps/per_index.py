@@ -1,0 +1,53 @@
+"""A different step for each index along one axis, such as one PSF for each channel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from haloconv_workers.device import Device
+from haloconv_workers.layout import Array, Operation
+from haloconv_workers.region import Region, Shape
+from haloconv_workers.runtime import Runtime
+from haloconv_workers.steps.base import Estimate, Slab, Step
+
+
+@dataclass(frozen=True)
+class PerIndex(Step):
+    """The steps share one boundary mode, and none reaches along `axis`."""
+
+    axis: int
+    steps: tuple[Step, ...]
+
+    @property
+    def wraps(self) -> bool:
+        return self.steps[0].wraps
+
+    def reach(self, ndim: int) -> Shape:
+        return tuple(map(max, zip(*(step.reach(ndim) for step in self.steps))))
+
+    def parts(self, region: Region) -> Iterator[tuple[Step, Region]]:
+        for i in range(*region.spans[self.axis]):
+            spans = [(i, i + 1) if axis == self.axis else span for axis, span in enumerate(region.spans)]
+            yield self.steps[i % len(self.steps)], Region.of(spans)
+
+    def bind(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        calls = [
+            (step.bind(runtime, volume, source, target.part(part)), part.slices(target.region))
+            for step, part in self.parts(target.region)
+        ]
+
+        def run(x: Array, out: Array) -> None:
+            for operation, part in calls:
+                operation(x, out[part])
+
+        return run
+
+    def estimate(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+        return Estimate.in_turn(
+            [s.estimate(device, volume, source, target.part(part)) for s, part in self.parts(target.region)]
+        )
+
+    def of_constant(self, value: float) -> float | None:
+        results = [step.of_constant(value) for step in self.steps]
+        return results[0] if len(set(map(repr, results))) == 1 else None

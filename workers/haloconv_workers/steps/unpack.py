@@ -1,0 +1,60 @@
+"""Turns stored values into the values that they stand for."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from haloconv_workers.device import Device
+from haloconv_workers.layout import Array, DType, Operation
+from haloconv_workers.region import Shape
+from haloconv_workers.runtime import Runtime
+from haloconv_workers.steps.base import Estimate, Slab, Step
+
+
+def storable(value: float, dtype: DType) -> float | None:
+    """`value` as an array of `dtype` holds it: rounded for floats, and None if it is out of range."""
+    if dtype.kind in "fc":
+        with np.errstate(over="ignore"):
+            rounded: float = np.array(value).astype(dtype).item()
+        return rounded if np.isfinite(rounded) or not np.isfinite(value) else None
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return int(value) if math.isfinite(value) and value == int(value) and low <= value <= high else None
+
+
+@dataclass(frozen=True)
+class Unpack(Step):
+    """`stored * scale + offset`, and NaN for the `nodata` values, which the stored dtype holds exactly."""
+
+    nodata: tuple[float, ...] = ()
+    scale: float = 1.0
+    offset: float = 0.0
+
+    @property
+    def wraps(self) -> bool:
+        return False
+
+    def reach(self, ndim: int) -> Shape:
+        return (0,) * ndim
+
+    def bind(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        window, xp = target.region.slices(source.region), runtime.xp
+
+        def run(x: Array, out: Array) -> None:
+            x = x[window]
+            out[...] = x
+            for value in self.nodata:
+                xp.copyto(out, math.nan, where=x == x.dtype.type(value))
+            if (self.scale, self.offset) != (1, 0):
+                out *= self.scale
+                out += self.offset
+
+        return run
+
+    def estimate(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+        return Estimate((), 0.0, target.region.size)
+
+    def of_constant(self, value: float) -> float | None:
+        return math.nan if value in self.nodata else value * self.scale + self.offset
