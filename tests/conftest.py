@@ -12,6 +12,16 @@ from haloconv_workers import runtimes
 ROOT = Path(__file__).parent.parent
 HAS_GPU = runtimes.visible_devices("auto")[0].kind == "cuda"
 
+DUMMY_AWS = {
+    "AWS_ACCESS_KEY_ID": "dummy",
+    "AWS_SECRET_ACCESS_KEY": "dummy",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+os.environ.update(DUMMY_AWS)
+"""Without keys, S3 clients would look for a cloud's metadata service."""
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -20,10 +30,15 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail at once if there is no GPU")
+    parser.addoption("--no-pool", action="store_true", help="give each GPU array an allocation of its own")
     parser.addoption("--emulate", action="store_true", help="also run the conformance suite on emulated CUDA (slow)")
 
 
 def pytest_configure(config):
+    if config.getoption("--no-pool"):
+        import cupy
+
+        cupy.cuda.set_allocator(None)
     if config.getoption("--require-gpu") and not HAS_GPU:
         raise pytest.UsageError("--require-gpu: no GPU is usable")
 
@@ -80,3 +95,19 @@ def data():
     if not folder.is_dir():
         pytest.skip(f"no test data in {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def client():
+    """Two real worker processes. They are not the current Client, so a job uses them only when given them."""
+    from distributed import Client, LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "4GB", "silence_logs": 60}
+    with LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster, Client(cluster, set_as_default=False) as own:
+        yield own
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -63,6 +63,9 @@ class Region(NamedTuple):
     def moved(self, by: Sequence[int]) -> Region:
         return Region.of([(a + d, b + d) for (a, b), d in zip(self.spans, by)])
 
+    def grown(self, by: Sequence[int]) -> Region:
+        return Region.of([(a - d, b + d) for (a, b), d in zip(self.spans, by)])
+
     def intersection(self, other: Region) -> Region:
         start = tuple(map(max, self.start, other.start))
         return Region(start, tuple(map(max, start, map(min, self.stop, other.stop))))

@@ -53,7 +53,7 @@ class _Blocks:
     def compute(self, data: Array, index: Shape) -> Array:
         volume = tuple(edges[-1] for edges in self.edges)
         wanted = Region.of([(edges[i], edges[i + 1]) for edges, i in zip(self.edges, index)])
-        held = Region.of([(a - d, b + d) for (a, b), d in zip(wanted.spans, self.depth)])
+        held = wanted.grown(self.depth)
         if not self.program.wraps:
             held = held.intersection(Region.whole(volume))
         if not hasattr(data, "__cuda_array_interface__"):

@@ -48,8 +48,8 @@ def _open(path: str) -> Any:
 
 @dataclass(frozen=True)
 class CompressedFits(FileArray):
-    def opened(self) -> Callable[[Region], Array]:
-        hdu, lock = _open(self.name)[self.member], threading.Lock()
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        hdu, lock = files.enter_context(_open(self.name))[self.member], threading.Lock()
 
         def read(region: Region) -> Array:
             with lock:

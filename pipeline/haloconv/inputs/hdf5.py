@@ -27,8 +27,8 @@ def _open(path: str) -> Any:
 
 @dataclass(frozen=True)
 class Hdf5Array(FileArray):
-    def opened(self) -> Callable[[Region], Array]:
-        dataset = _open(self.name)[self.member]
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        dataset = files.enter_context(_open(self.name))[self.member]
         return lambda region: dataset[region.slices()]
 
 

@@ -51,8 +51,8 @@ def _page_axes(page: Any, shape: Shape) -> dict[int, int]:
 class TiffArray(FileArray):
     """Its chunks are the strips or tiles."""
 
-    def opened(self) -> Callable[[Region], Array]:
-        file, lock = _open(self.name), threading.Lock()
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        file, lock = files.enter_context(_open(self.name)), threading.Lock()
         series = file.series[self.member[0]].levels[self.member[1]]
         first = series.keyframe
         pairs, segment, decode = _page_axes(first, self.shape), _segment_shape(first), first.decode
@@ -98,7 +98,8 @@ def _array(path: str, file: Any, series: Any, member: list[int], fill: float) ->
         array = TiffArray(
             path, shape, series.dtype.newbyteorder("="), chunks, fill, member, f"TIFF, {page.compression.name.lower()}"
         )
-        array.opened()(Region.whole(chunks))
+        with contextlib.ExitStack() as files:
+            array.opened(files)(Region.whole(chunks))
     except (ValueError, KeyError, ImportError, NotImplementedError) as error:
         raise ValueError(f"{path} can't be read: {error}. Install the tiff extra, or save the image again.") from error
     return array

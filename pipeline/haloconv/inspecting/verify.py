@@ -108,7 +108,7 @@ class _Checker:
         one = self._one
         halos = [reach.halo for reach in one.work.reaches()]
         reach = _PATCH_REACH.get(sum(map(bool, halos)), 0)
-        around = Region.of([(a - reach * bool(h), b + reach * bool(h)) for (a, b), h in zip(region.spans, halos)])
+        around = region.grown([reach * bool(halo) for halo in halos])
         pieces = around.intersection(Region.whole(one.shape)).split(_box(one, _PIECE_VALUES))
         return max(_largest(self._expected(piece).size) for piece in pieces)
 

@@ -90,6 +90,8 @@ def _yaml(text: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
+        if "nesting depth" in str(error.problem):
+            raise ValueError(_TOO_DEEP) from None
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         line = "".join(text.split("\n")[mark.line : mark.line + 1]) if mark else ""
         hint = "Indent with spaces, not tabs." if "\t" in line else "Check the indentation, quotes and brackets there."

@@ -178,7 +178,7 @@ class Step(Model):
         if not isinstance(data, Mapping):
             raise ValueError(f"expected a step's name and its settings, {example}, got {shown(data)}.")
         given = {key: value for key, value in data.items() if value is not None} or {key: {} for key in data}
-        if len(given) != 1:
+        if len(data) != 1 and not (len(given) == 1 and set(data) == set(cls.model_fields)):
             raise ValueError(
                 f"a step has one name, but this has {', '.join(map(str, data)) or 'none'}. "
                 f"Start each step with a dash, and put its settings inside it, {example}."

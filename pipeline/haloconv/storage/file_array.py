@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import os
 import threading
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,20 +43,20 @@ class FileArray(StoredArray):
     description: str
 
     @abstractmethod
-    def opened(self) -> Callable[[Region], Array]:
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
         """Open the file. The function returns the values of one chunk's region, and is safe on several threads."""
 
     def encoding(self) -> str:
         return self.description
 
     def reader(self, means: Means) -> Reader:
-        lock, handles = threading.Lock(), list[Callable[[Region], Array]]()
+        lock, files, handles = threading.Lock(), contextlib.ExitStack(), list[Callable[[Region], Array]]()
 
         def load(index: Shape) -> Array:
             region = Region.of([(i * k, min(n, (i + 1) * k)) for i, k, n in zip(index, self.chunks, self.shape)])
             try:
                 with lock:
-                    handles[:] = handles or [self.opened()]
+                    handles[:] = handles or [self.opened(files)]
                 return with_retries(lambda: handles[0](region))
             except MemoryError:
                 raise
@@ -63,6 +65,7 @@ class FileArray(StoredArray):
                     f"Can't read {region} of {self.name}: {error}. Restore the file from its source."
                 ) from error
 
+        weakref.finalize(load, files.close)
         return chunk_reader(self, means, means.pool, load)
 
     def identity(self) -> Any:
@@ -95,8 +98,8 @@ class RawArray(FileArray):
             path, shape, dtype.newbyteorder("="), chunks, 0, member, f"{kind}, uncompressed", offset, dtype, fortran
         )
 
-    def opened(self) -> Callable[[Region], Array]:
-        file, order = open(self.name, "rb", buffering=0), -1 if self.fortran else 1  # noqa: SIM115
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        file, order = files.enter_context(open(self.name, "rb", buffering=0)), -1 if self.fortran else 1  # noqa: SIM115
         shape = self.shape[::order]
 
         def read(region: Region) -> Array:

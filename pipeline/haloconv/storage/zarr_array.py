@@ -57,6 +57,8 @@ class ZarrArray(StoredArray):
     @classmethod
     def of(cls, store: Store, key: str, metadata: Mapping[str, Any], numeric: bool = True) -> ZarrArray:
         name, metadata = store.label(key), _tidied(metadata)
+        if "pickle" in json.dumps([metadata.get(key) for key in ("compressor", "filters", "codecs")]).lower():
+            raise JobError(f"{name} is encoded with pickle, which could run any code. Save it with another codec.")
         try:
             with warnings.catch_warnings(action="ignore"):
                 view = in_memory(metadata, {})

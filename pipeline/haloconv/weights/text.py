@@ -34,7 +34,7 @@ def _is_title(text: str, width: int) -> bool:
     words = re.split(f"[{_BETWEEN}]+", text.strip(_BETWEEN))
     numbers = sum(bool(_NUMBER.fullmatch(word)) for word in words)
     if not any(map(str.isalpha, words[0])) or _NUMBER.fullmatch(words[0]) or words[0][0] in "0123456789+-.":
-        return not any(map(str.isdigit, text))
+        return not numbers and not any(map(str.isdigit, text))
     return numbers == 0 or (2 * numbers <= len(words) != width)
 
 

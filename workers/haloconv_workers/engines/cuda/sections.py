@@ -17,7 +17,6 @@ REGISTERS = 128
 _PATCHES = struct(("across", DIVISOR), ("pairs", DIVISOR), ("count", "u4"), ("step_y", "i4"), ("step_x", "i4"))
 _FLOAT = np.dtype(np.float32)
 
-TUNE = {"PREFETCH": 1, "GUARD": 1}
 
 
 class Section(NamedTuple):
@@ -32,7 +31,7 @@ class Section(NamedTuple):
         return frame.y.taps <= self.rows and frame.x.taps <= self.columns
 
     def kernel(self, file: str, name: str, source: DType) -> Kernel:
-        unit = Unit.of(file, source, _FLOAT, NY=self.rows, NX=self.columns, **TUNE)
+        unit = Unit.of(file, source, _FLOAT, NY=self.rows, NX=self.columns)
         return Kernel(unit, name, self.size // 32, 8 * (self.size // 32 * 33 + self.columns + self.rows))
 
     def order(self) -> NDArray[np.intp]:

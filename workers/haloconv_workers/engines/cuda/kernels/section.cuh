@@ -11,6 +11,10 @@
 #pragma once
 #include "butterfly.cuh"
 
+#ifndef GUARD
+#define GUARD 1  // the benchmark turns it off, to measure what it costs
+#endif
+
 constexpr bool FLAT = NY == 1;
 constexpr int THREADS = NY * NX / 32;
 constexpr int RY = FLAT ? 1 : NY / 32, R1 = 32 / RY, R2 = NX / R1;
@@ -98,7 +102,7 @@ INLINE void load(Values& v, const Source* __restrict__ source, const Frame& fram
 // Asks the L2 cache for a pair that this block will load later. Each thread covers 32 values of each patch.
 INLINE void prefetch(const Source* source, const Frame& frame, const Pair& pair, i64 z) {
 #ifdef __CUDA_ARCH__
-  if (THREADS < 512 || !PREFETCH) return;  // smaller blocks share a multiprocessor, and load while the others compute
+  if (THREADS < 512) return;  // smaller blocks share a multiprocessor, and load while the others compute
   z += frame.z.shift;
   UNROLL for (int half = 0; half < 2; ++half) {
     const i64 y = pair.y[half] + threadIdx.x / (NX / 32) + frame.y.shift;

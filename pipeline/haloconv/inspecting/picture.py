@@ -1,0 +1,35 @@
+"""Draws planes side by side, as a PNG."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+
+from haloconv.extras import require
+from haloconv_workers.layout import Array
+from haloconv_workers.region import ceil_div
+
+_COLUMNS, _INCHES = 5, 4.2
+
+
+def side_by_side(panels: Sequence[tuple[str, Array]]) -> bytes:
+    """Each plane has its own grey scale, from its 0.5th to its 99.5th percentile. Holes are blue."""
+    figures, matplotlib = (require(name, "plot", "A picture") for name in ("matplotlib.figure", "matplotlib"))
+    columns, rows = min(len(panels), _COLUMNS), ceil_div(len(panels), _COLUMNS)
+    height, width = panels[0][1].shape
+    size = columns * _INCHES, rows * (0.5 + 0.8 * _INCHES * min(1.5, max(0.3, height / width)))
+    figure = figures.Figure(figsize=size, layout="constrained")
+    for number, (title, plane) in enumerate(panels, 1):
+        values = (np.abs(plane) if plane.dtype.kind == "c" else plane).astype(np.float64)
+        finite = values[np.isfinite(values)]
+        low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0, 1)
+        axes = figure.add_subplot(rows, columns, number)
+        colours = matplotlib.colormaps["gray"].with_extremes(bad="#3b6ea5")
+        image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect="equal" if height > 1 else "auto")
+        axes.set_title(title, parse_math=False)
+        axes.set_axis_off()
+        figure.colorbar(image, ax=axes, shrink=0.8)
+    figure.savefig(png := io.BytesIO(), format="png", dpi=100)
+    return png.getvalue()

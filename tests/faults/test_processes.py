@@ -1,0 +1,150 @@
+"""Real processes are killed, and the result is still the uninterrupted one."""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import haloconv as hc
+from haloconv.inspecting.status import read_status
+from tests import reference
+from tests.helpers import COMMAND, cli, convolution, job, make_zarr, read, save, snapshot, wait_for
+from tests.reference import assert_close
+
+BLOCKS = 400
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def case(request, folder, rng):
+    """A job, and what it must give."""
+    x, weights = rng.integers(0, 999, (320, 320), np.uint16), rng.random((5, 4))
+    make_zarr("in.zarr", x, (32, 32))
+    description = job(convolution(weights), output={"chunks": 16}, block=16, workers=1, threads=2, fsync=True, device=request.param)
+    return description, reference.convolve(x, weights)
+
+
+def done():
+    return read_status("out.zarr").to_dict().get("blocks_done", 0)
+
+
+@contextlib.contextmanager
+def running(description, blocks):
+    """A run that has finished so many blocks, and its workers."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([*COMMAND, "run", "--json", save(description)], **options) as process:
+        try:
+            wait_for(lambda: process.poll() is not None or done() >= blocks)
+            assert process.poll() is None, process.stderr.read()
+            workers = psutil.Process(process.pid).children(recursive=True)
+            yield process, workers
+            wait_for(lambda: not any(map(is_alive, workers)), 20)
+        finally:
+            process.kill()
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def assert_clean_result(expected):
+    assert_close(read("out.zarr"), expected)
+    assert len(snapshot("out.zarr")) == BLOCKS + 1
+
+
+def assert_resumes(client, description, expected):
+    recorded, written = done(), sum(name[0] == "c" for name in snapshot("out.zarr"))
+    assert not os.path.exists("out.zarr/zarr.json")
+    assert 0 < recorded <= written
+    if description["run"].get("halos") != "overlap":
+        assert written - recorded <= 6
+    assert hc.run(description, client).to_dict()["blocks_computed"] == BLOCKS - recorded
+    assert_clean_result(expected)
+
+
+@pytest.mark.parametrize("halos", ["read", "overlap"])
+def test_a_killed_worker_is_replaced(case, halos):
+    description, expected = case
+    description["run"]["halos"] = halos
+    with running(description, 20) as (process, workers):
+        workers[0].kill()
+        output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert json.loads(output)["workers_used"] == 2
+    assert "Traceback" not in errors
+    assert_clean_result(expected)
+
+
+@pytest.mark.parametrize(("number", "whole_group"), [(signal.SIGINT, True), (signal.SIGTERM, False), (signal.SIGTERM, True)])
+def test_a_signal_ends_the_run_and_its_workers(client, case, number, whole_group):
+    with running(case[0], 20) as (process, _):
+        (os.killpg if whole_group else os.kill)(process.pid, number)
+        errors = process.communicate(timeout=30)[1]
+    assert process.returncode == 1
+    assert f"Stopped by {number.name}" in errors
+    assert "Traceback" not in errors
+    assert_resumes(client, *case)
+
+
+def test_kills_at_random_moments(client, case, rng):
+    for kill in (os.killpg, os.kill, os.killpg):
+        with running(case[0], done() + int(rng.integers(1, 30))) as (process, _):
+            time.sleep(rng.random() / 50)
+            kill(process.pid, signal.SIGKILL)
+    assert_resumes(client, *case)
+
+
+def test_workers_may_join_and_leave(case):
+    from distributed import Client, LocalCluster
+
+    from haloconv.running.runner import execute
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 60, "threads_per_worker": 1}
+    with LocalCluster(n_workers=0, **options) as cluster, Client(cluster, set_as_default=False) as own:
+        moves = [(0, 1), (20, 0), (20, 1)]
+
+        def watcher(report):
+            if moves and report.done >= moves[0][0]:
+                cluster.scale(count := moves.pop(0)[1])
+                wait_for(lambda: len(own.nthreads()) == count)
+
+        assert execute(hc.Job.load(case[0]), own, None, watcher).to_dict()["workers_used"] == 2
+    assert_clean_result(case[1])
+
+
+def test_a_full_disk_stops_the_run_and_loses_nothing(client, case, folder):
+    (folder / "out.zarr").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400k", "tmpfs", "out.zarr"], capture_output=True).returncode:
+        pytest.skip("can't mount a small file system")
+    try:
+        with pytest.raises(hc.RunError, match=r"No space left on device. Free some space.\nFinished blocks are kept"):
+            hc.run(case[0], client)
+        subprocess.run(["mount", "-o", "remount,ro", "out.zarr"], capture_output=True)
+        subprocess.run(["mount", "-o", "remount,rw,size=10m", "out.zarr"], check=True)
+        assert hc.run(case[0], client).to_dict()["blocks_earlier"] > 0
+        assert_clean_result(case[1])
+    finally:
+        subprocess.run(["umount", "-l", "out.zarr"], check=True)
+
+
+def test_a_write_that_fails_exits_1_without_a_traceback(folder, rng):
+    make_zarr("in.zarr", rng.random((1024, 1024)))
+    limited = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))  # noqa: E731
+    errors = cli("run", save(job(convolution([1, 2]))), status=1, preexec_fn=limited).stderr
+    assert "out.zarr: File too large" in errors
+    assert not Path("out.zarr/zarr.json").exists()
+
+
+def test_an_unwritable_output_is_named(client, case):
+    case[0]["output"]["path"] = "/proc/haloconv/out.zarr"
+    with pytest.raises(hc.RunError, match="Can't write to /proc/haloconv/out.zarr"):
+        hc.run(case[0], client)

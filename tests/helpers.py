@@ -1,0 +1,96 @@
+"""Makes stores and jobs, and runs the command line."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import yaml
+import zarr
+
+import haloconv as hc
+
+COMMAND = [sys.executable, "-m", "haloconv"]
+
+
+def make_zarr(path, values, chunks=None, **options):
+    array = zarr.create_array(str(path), shape=values.shape, dtype=values.dtype, chunks=chunks or values.shape, **options)
+    array[...] = values
+    return array
+
+
+def read(path, **options):
+    return zarr.open_array(str(path), mode="r", **options)[...]
+
+
+def job(steps, source="in.zarr", output=None, **run):
+    """A job on the CPU, unless `run` says otherwise."""
+    return {"input": source, "steps": steps, "output": {"path": "out.zarr", **(output or {})}, "run": {"device": "cpu", "fsync": False, **run}}
+
+
+def convolution(weights, **options):
+    return [{"convolve": {"weights": weights.tolist() if isinstance(weights, np.ndarray) else weights, **options}}]
+
+
+IDENTITY = convolution([1])
+
+
+def run(client, *arguments, **keywords):
+    return hc.run(job(*arguments, **keywords), client).to_dict()
+
+
+def plan(*arguments, **keywords):
+    return hc.plan(job(*arguments, **keywords)).to_dict()
+
+
+def save(description, path="job.yaml"):
+    Path(path).write_text(yaml.safe_dump(description, sort_keys=False))
+    return str(path)
+
+
+def cli(*arguments, status=0, **options):
+    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr or "--verbose" in arguments, result.stderr
+    return result
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def snapshot(path):
+    """Every file under a path, with its content."""
+    files = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    return {str(file.relative_to(path)): file.read_bytes() for file in files}
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return result
+
+
+class Stop(Exception):
+    pass
+
+
+def interrupt(client, description, blocks=3):
+    """Run a job until it has finished so many blocks."""
+    from haloconv.running.runner import execute
+
+    def watcher(report):
+        if report.done >= blocks:
+            raise Stop
+
+    try:
+        execute(hc.Job.load(description), client, None, watcher)
+    except Stop:
+        wait_for(lambda: not any(client.run(lambda dask_worker: dask_worker.state.executing_count + len(dask_worker.state.ready)).values()))
+    else:
+        raise AssertionError("the job finished")

@@ -1,0 +1,83 @@
+"""Plans for volumes that exist only as metadata."""
+
+import math
+
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+
+import haloconv as hc
+from haloconv.outputs.ranges import Ranges
+from haloconv.planning.grid import Grid
+from tests.helpers import plan
+
+pytestmark = pytest.mark.usefixtures("folder")
+GAUSSIAN = [{"gaussian": {"sigma": 2}}]
+
+
+def planned(shape, chunks, shards=None, steps=GAUSSIAN, **options):
+    zarr.create_array("in.zarr", shape=shape, chunks=chunks, shards=shards, dtype="uint16", overwrite=True)
+    found = plan(steps, **{"memory": "8GB", "workers": 1, "threads": 2, **options})
+    unit = found["output"]["shards"] or found["output"]["chunks"]
+    assert all(b % u == 0 or b == n for b, u, n in zip(found["block"], unit, shape))
+    assert found["host_bytes"] <= found["host_limit"]
+    return found
+
+
+def test_a_hundred_terabytes():
+    found = planned((20_000, 50_000, 50_000), (128,) * 3)
+    assert (found["halos"], found["halo"], found["output"]["bytes"]) == ("read", [8] * 3, 2 * 10**14)
+    assert found["tasks"] == found["blocks"] > 10**6
+    assert found["decodes"] < 1.5
+    assert "overlap is estimated to cost" in found["halos_reason"]
+    assert "free" in found["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunks", "shards"),
+    [((2000, 2048, 2048), (1, 2048, 2048), None), ((2048,) * 3, (8, 8, 8), None), ((4096,) * 3, (64,) * 3, (4096,) * 3),
+     ((512, 2048, 2048), (128,) * 3, None), ((32768, 65536), (1024, 1024), None), ((100_000, 100_000), (1, 100_000), None)],
+)  # fmt: skip
+def test_awkward_stores_get_a_sensible_plan(shape, chunks, shards):
+    found = planned(shape, chunks, shards)
+    assert found["decodes"] <= 1.3
+    assert 10**6 <= math.prod(found["block"]) <= 2 * 10**8
+    assert 32 << 10 <= 4 * math.prod(found["output"]["chunks"]) <= 128 << 20
+
+
+def test_less_memory_gives_smaller_blocks_and_too_little_a_refusal():
+    roomy, tight = (planned((2048,) * 3, (64,) * 3, memory=memory) for memory in ("8GB", "400MB"))
+    assert math.prod(tight["block"]) < math.prod(roomy["block"])
+    with pytest.raises(hc.JobError, match=r"run.memory: one block of 1024x1024x1024 .* needs [\d.]+ GB .* has 1 GB.*smaller run.block"):
+        planned((2048,) * 3, (64,) * 3, memory="1GB", block=1024)
+    with pytest.raises(hc.JobError, match="rewrite the input, whose chunks decode to 2.15 GB"):
+        planned((2048,) * 3, (1024,) * 3, memory="1GB")
+
+
+def test_a_plan_shows_as_html_with_its_text_escaped():
+    zarr.create_array("<b>.zarr", shape=(9, 9), dtype="uint8")
+    html = hc.plan({"input": "<b>.zarr", "steps": GAUSSIAN, "output": "out.zarr"})._repr_html_()
+    assert "&lt;b&gt;.zarr" in html
+    assert "<b>" not in html
+
+
+@given(st.lists(st.tuples(st.integers(1, 12), st.integers(1, 5), st.integers(1, 4)), min_size=1, max_size=3))
+def test_blocks_tile_the_volume_brick_by_brick(axes):
+    grid = Grid(*zip(*axes))
+    covered = np.zeros(grid.shape, int)
+    for number in range(grid.size):
+        covered[grid.region(number).slices()] += 1
+        first, brick = grid.brick_of(number)
+        assert grid.number(grid.position(number)) == number
+        assert first <= number < first + brick.size
+    assert (covered == 1).all()
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30))))
+def test_ranges_are_a_set(runs):
+    ranges, members = Ranges(runs), {i for start, stop in runs for i in range(start, stop)}
+    assert ({i for i in range(31) if i in ranges}, len(ranges)) == (members, len(members))
+    assert [i for gap in ranges.gaps(range(5, 25)) for i in gap] == sorted(set(range(5, 25)) - members)
+    assert len(ranges.runs()) == sum(i - 1 not in members for i in members)
