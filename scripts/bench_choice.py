@@ -33,7 +33,9 @@ def cases(seed, count):
         lambda: ((odd(3, 30), odd(900, 2500), odd(900, 2500)), (odd(3, 9), *(odd(3, 25),) * 2)),
     ]
     while len(found) < count:
-        found.append((*kinds[len(found) % len(kinds)](), ["float32", "uint16"][rng.integers(2)], bool(rng.random() < 0.3)))
+        found.append(
+            (*kinds[len(found) % len(kinds)](), ["float32", "uint16"][rng.integers(2)], bool(rng.random() < 0.3))
+        )
     return found
 
 

@@ -26,7 +26,11 @@ from haloconv_workers import runtimes
 from haloconv_workers.engines.cuda import compiler, guard
 
 STARRED = [(4096, 9), (8192, 11), (16384, 13), (1024, 31), (2048, 63), (4096, 127)]
-DENSE = [*((2, *row) for row in STARRED), *((2, 8192, k) for k in (3, 5, 31, 255)), *((3, 512, k) for k in (3, 5, 9, 31, 63))]
+DENSE = [
+    *((2, *row) for row in STARRED),
+    *((2, 8192, k) for k in (3, 5, 31, 255)),
+    *((3, 512, k) for k in (3, 5, 9, 31, 63)),
+]
 GAUSSIANS = [(ndim, n, sigma) for ndim, n in ((2, 8192), (3, 512)) for sigma in (2, 8)]
 MOST_PRODUCTS = 1.2e11
 """The peers' direct methods are left out beyond this, where they take many times as long as their FFTs."""
@@ -83,8 +87,12 @@ def row(ndim, n, size=None, sigma=None, with_peers=True):
     times["floor"] = measure.median_ms(lambda: copy.data.copy_from_device_async(x.data, x.nbytes), wait)
     power = "²³"[ndim - 2]
     label = f"{n}{power}, " + (f"Gaussian {sigma}" if sigma else f"{size}{power}")
-    print(f"{label:22}", "  ".join(f"{name} {ms:.3f}" for name, ms in times.items()), f" error {errors['haloconv']:.0e}", flush=True)
-    del calls, x, copy
+    print(
+        f"{label:22}",
+        "  ".join(f"{name} {ms:.3f}" for name, ms in times.items()),
+        f" error {errors['haloconv']:.0e}",
+        flush=True,
+    )
     cp.fft.config.get_plan_cache().clear()
     cp.get_default_memory_pool().free_all_blocks()
     return label, times
@@ -164,7 +172,10 @@ def first_use():
         environment = {**os.environ, "HALOCONV_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
         commands = [[sys.executable, "-c", FIRST_USE, method, str(size)] for method, size in cases]
         processes = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for command in commands]
-        return {f"{method} {size}²": json.loads(process.communicate()[0]) for (method, size), process in zip(cases, processes)}
+        return {
+            f"{method} {size}²": json.loads(process.communicate()[0])
+            for (method, size), process in zip(cases, processes)
+        }
 
 
 def main():
@@ -178,9 +189,22 @@ def main():
         {**times, "fastest library": min((ms for name, ms in times.items() if name.startswith("cu")), default=math.nan)}
         for times in list(rows.values())[: len(STARRED)]
     ]
-    means = {name: math.prod(times[name] for times in starred) ** (1 / len(starred)) for name in starred[0] if all(name in times for times in starred)}
-    results = {"device": runtimes.get_runtime("cuda").device.name, "milliseconds": rows, "geometric_mean_of_starred": means}
-    for name, part in {"host_microseconds": overheads, "guard_percent": guard_costs, "off_sizes": off_sizes, "first_use_seconds": first_use}.items():
+    means = {
+        name: math.prod(times[name] for times in starred) ** (1 / len(starred))
+        for name in starred[0]
+        if all(name in times for times in starred)
+    }
+    results = {
+        "device": runtimes.get_runtime("cuda").device.name,
+        "milliseconds": rows,
+        "geometric_mean_of_starred": means,
+    }
+    for name, part in {
+        "host_microseconds": overheads,
+        "guard_percent": guard_costs,
+        "off_sizes": off_sizes,
+        "first_use_seconds": first_use,
+    }.items():
         results[name] = part()
     print(json.dumps({name: value for name, value in results.items() if name != "milliseconds"}, ensure_ascii=False))
     measure.save(arguments.out, "gpu", results)

@@ -28,7 +28,11 @@ def command(verb, job, folder):
     (folder / "job.json").write_text(json.dumps(job))
     start, client, worker = time.perf_counter(), 0, 0
     with tempfile.TemporaryFile() as output:
-        process = psutil.Popen([sys.executable, "-m", "haloconv", verb, folder / "job.json", "--json"], stdout=output, stderr=subprocess.DEVNULL)
+        process = psutil.Popen(
+            [sys.executable, "-m", "haloconv", verb, folder / "job.json", "--json"],
+            stdout=output,
+            stderr=subprocess.DEVNULL,
+        )
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 client = max(client, high_water(process.pid))
@@ -40,7 +44,11 @@ def command(verb, job, folder):
         raise SystemExit(result["error"])
     figures = {"seconds": round(time.perf_counter() - start, 2), "client_MB": client >> 20}
     plan = result.get("plan", result)
-    return figures | ({"worker_MB": worker >> 20} if worker else {}) | {"planned_MB": plan["host_bytes"] >> 20, "blocks": plan["blocks"]}
+    return (
+        figures
+        | ({"worker_MB": worker >> 20} if worker else {})
+        | {"planned_MB": plan["host_bytes"] >> 20, "blocks": plan["blocks"]}
+    )
 
 
 def main():
@@ -52,7 +60,11 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         run = {"device": arguments.device, "memory": arguments.memory, "workers": 1, "fsync": False}
-        job = {"input": "in.zarr", "steps": [{"gaussian": {"sigma": 2}}], "output": {"path": "out.zarr", "dtype": "uint16", "overwrite": True}}
+        job = {
+            "input": "in.zarr",
+            "steps": [{"gaussian": {"sigma": 2}}],
+            "output": {"path": "out.zarr", "dtype": "uint16", "overwrite": True},
+        }
         sample.create(folder / "in.zarr", (20_000, 50_000, 50_000), (128,) * 3)
         print("plan 100 TB", results.setdefault("plan 100 TB", command("plan", job, folder)), flush=True)
         for times in (1, 10):

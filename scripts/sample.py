@@ -46,7 +46,9 @@ def create(path, shape, chunks, shards=None, compressor="blosc", checksum=False,
         "dimension_names": list("zyx"[-len(shape) :]),
     }
     spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}, "metadata": metadata}
-    return ts.open(spec, create=True, delete_existing=True, context=ts.Context({"file_io_sync": False, **context})).result()
+    return ts.open(
+        spec, create=True, delete_existing=True, context=ts.Context({"file_io_sync": False, **context})
+    ).result()
 
 
 def make_volume(path, shape, chunks, shards=None, content=values, **options):
@@ -68,7 +70,9 @@ def draw(before, after, path):
 
     planes = [zarr.open_array(store, mode="r") for store in (before, after)]
     with open(path, "wb") as file:
-        file.write(side_by_side([(title, array[array.shape[0] // 2]) for title, array in zip(("before", "after"), planes)]))
+        file.write(
+            side_by_side([(title, array[array.shape[0] // 2]) for title, array in zip(("before", "after"), planes)])
+        )
 
 
 if __name__ == "__main__":

@@ -23,14 +23,23 @@ import sample
 
 
 def start(folder, output, **run):
-    job = {"input": "in.zarr", "steps": [{"gaussian": {"sigma": 1.5}}], "output": {"path": output, "pyramid": 2}, "run": {"block": 32, **run}}
+    job = {
+        "input": "in.zarr",
+        "steps": [{"gaussian": {"sigma": 1.5}}],
+        "output": {"path": output, "pyramid": 2},
+        "run": {"block": 32, **run},
+    }
     (folder / "job.json").write_text(json.dumps(job))
     command = [sys.executable, "-m", "haloconv", "run", folder / "job.json"]
     return psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True)
 
 
 def chunks(path):
-    return {str(file.relative_to(path)): file.read_bytes() for file in path.rglob("*") if file.is_file() and file != path / "zarr.json"}
+    return {
+        str(file.relative_to(path)): file.read_bytes()
+        for file in path.rglob("*")
+        if file.is_file() and file != path / "zarr.json"
+    }
 
 
 def strike(process, rng):
@@ -58,7 +67,11 @@ def main():
             raise SystemExit("The uninterrupted run failed.")
         duration, expected = time.monotonic() - began, chunks(folder / "whole.zarr")
         while kills.total() < arguments.kills or out.exists():
-            process, target, workers = start(folder, "out.zarr", halos=rng.choice(["read", "overlap"]), **options), None, []
+            process, target, workers = (
+                start(folder, "out.zarr", halos=rng.choice(["read", "overlap"]), **options),
+                None,
+                [],
+            )
             time.sleep(duration * rng.uniform(0.35, 1))
             with contextlib.suppress(psutil.Error, ProcessLookupError):
                 if kills.total() < arguments.kills and process.poll() is None:
@@ -76,7 +89,9 @@ def main():
                     raise SystemExit(f"After {kills.total()} kills, these objects differ: {wrong[:10]}")
                 compared += 1
                 shutil.rmtree(out)
-    print(f"{kills.total()} kills {dict(kills)}: all {compared} finished outputs equal the uninterrupted one, byte for byte.")
+    print(
+        f"{kills.total()} kills {dict(kills)}: all {compared} finished outputs equal the uninterrupted one, byte for byte."
+    )
 
 
 if __name__ == "__main__":

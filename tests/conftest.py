@@ -103,7 +103,10 @@ def client():
     from distributed import Client, LocalCluster
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "4GB", "silence_logs": 60}
-    with LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster, Client(cluster, set_as_default=False) as own:
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster,
+        Client(cluster, set_as_default=False) as own,
+    ):
         yield own
 
 

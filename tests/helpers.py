@@ -17,7 +17,9 @@ COMMAND = [sys.executable, "-m", "haloconv"]
 
 
 def make_zarr(path, values, chunks=None, **options):
-    array = zarr.create_array(str(path), shape=values.shape, dtype=values.dtype, chunks=chunks or values.shape, **options)
+    array = zarr.create_array(
+        str(path), shape=values.shape, dtype=values.dtype, chunks=chunks or values.shape, **options
+    )
     array[...] = values
     return array
 
@@ -28,7 +30,12 @@ def read(path, **options):
 
 def job(steps, source="in.zarr", output=None, **run):
     """A job on the CPU, unless `run` says otherwise."""
-    return {"input": source, "steps": steps, "output": {"path": "out.zarr", **(output or {})}, "run": {"device": "cpu", "fsync": False, **run}}
+    return {
+        "input": source,
+        "steps": steps,
+        "output": {"path": "out.zarr", **(output or {})},
+        "run": {"device": "cpu", "fsync": False, **run},
+    }
 
 
 def convolution(weights, **options):
@@ -91,6 +98,14 @@ def interrupt(client, description, blocks=3):
     try:
         execute(hc.Job.load(description), client, None, watcher)
     except Stop:
-        wait_for(lambda: not any(client.run(lambda dask_worker: dask_worker.state.executing_count + len(dask_worker.state.ready)).values()))
+        wait_for(
+            lambda: (
+                not any(
+                    client.run(
+                        lambda dask_worker: dask_worker.state.executing_count + len(dask_worker.state.ready)
+                    ).values()
+                )
+            )
+        )
     else:
         raise AssertionError("the job finished")

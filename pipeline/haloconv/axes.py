@@ -24,7 +24,7 @@ class Channels(NamedTuple):
     wanted: tuple[int, ...]
     """Those that reach the output."""
 
-    def index(self, key: int | str) -> int:  # type: ignore[override]
+    def find(self, key: int | str) -> int:
         if isinstance(key, str) and self.names.count(key) == 1:
             return self.names.index(key)
         if not str(key).isdecimal() or int(key) >= len(self.names):

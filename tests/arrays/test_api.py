@@ -31,13 +31,21 @@ def test_a_lazy_result_computes_nothing_until_asked(case):
         result = hc.convolve(da.from_array(x, 7), weights)
     assert isinstance(result, da.Array)
     assert any("overlap" in name for name in result.dask.layers)
-    assert result.name == hc.convolve(da.from_array(x, 7), weights.copy()).name != hc.convolve(da.from_array(x, 7), weights + 1).name
+    assert (
+        result.name
+        == hc.convolve(da.from_array(x, 7), weights.copy()).name
+        != hc.convolve(da.from_array(x, 7), weights + 1).name
+    )
 
 
 @pytest.mark.parametrize("scheduler", ["sync", "threads", "processes", "distributed"])
 def test_any_scheduler_computes_it(case, client, scheduler):
     x, weights, expected = case
-    options = {"scheduler": client} if scheduler == "distributed" else {"scheduler": scheduler, "num_workers": 1 + (scheduler == "threads")}
+    options = (
+        {"scheduler": client}
+        if scheduler == "distributed"
+        else {"scheduler": scheduler, "num_workers": 1 + (scheduler == "threads")}
+    )
     assert_close(hc.convolve(da.from_array(x, 10), weights).compute(**options), expected)
 
 

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numcodecs
 import numpy as np
 
 import haloconv_workers
@@ -75,10 +76,30 @@ class Emulator(CudaRuntime):
     def download(self, array, out=None):
         if out is not None:
             out[...] = array
-        return array
+        return array if out is None else out
 
     def constant(self, host):
         return np.ascontiguousarray(host)
+
+    def address(self, array):
+        return array.ctypes.data
+
+    def decompress(self, sources, sizes, targets, lengths):
+        def one(source, size, target, length):
+            try:
+                values = numcodecs.Zstd().decode(ctypes.string_at(source, size))
+            except RuntimeError:
+                return False
+            ctypes.memmove(target, values, min(length, len(values)))
+            return len(values) == length
+
+        return np.array([one(*row) for row in np.stack([sources, sizes, targets, lengths], 1).tolist()])
+
+    def compress(self, sources, lengths):
+        assert not (sources % 4).any()
+        runs = zip(sources.tolist(), lengths.tolist())
+        frames = [np.frombuffer(numcodecs.Zstd(1).encode(ctypes.string_at(*run)), np.uint8) for run in runs]
+        return frames, np.array([frame.ctypes.data for frame in frames]), np.array([frame.size for frame in frames])
 
     def launcher(self, kernel, blocks):
         assert kernel.shared <= self.device.shared_per_block

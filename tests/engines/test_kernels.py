@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from haloconv_workers.boundary import Boundary
+from haloconv_workers.codecs.chunks import copy_runs
 from haloconv_workers.device import TYPICAL_GPU
 from haloconv_workers.engines.choice import choose, offers
 from haloconv_workers.engines.cuda.frame import divisor
@@ -19,7 +20,14 @@ from tests.reference import assert_close
 CARDS = {
     75: TYPICAL_GPU,
     80: dataclasses.replace(H100, capability=80, shared_per_block=163 << 10, shared_per_multiprocessor=164 << 10),
-    89: dataclasses.replace(H100, capability=89, shared_per_block=99 << 10, shared_per_multiprocessor=100 << 10, threads_per_multiprocessor=1536, double_ratio=64),
+    89: dataclasses.replace(
+        H100,
+        capability=89,
+        shared_per_block=99 << 10,
+        shared_per_multiprocessor=100 << 10,
+        threads_per_multiprocessor=1536,
+        double_ratio=64,
+    ),
     90: H100,
 }
 
@@ -37,6 +45,7 @@ class Recorder(Emulator):
 
     def launcher(self, kernel, blocks):
         self.kernels.add(kernel)
+        return lambda *_: None
 
 
 @pytest.mark.parametrize("capability", CARDS)
@@ -49,6 +58,7 @@ def test_every_kernel_compiles(capability):
     ]:  # fmt: skip
         runtime.correlator(problem((300,) * len(size), np.ones(size), source, target), method)
     runtime.conversion(*(Layout.contiguous((9,), np.dtype(dtype)) for dtype in ("f4", "u2")), 0)
+    copy_runs(runtime, *np.ones((3, 1), int))
     units = {kernel.unit for kernel in runtime.kernels}
     assert {unit.file for unit in units} == {path.name for path in KERNELS.glob("*.cu")}
     assert all(compiler.compile_unit(unit, capability).startswith(b"\x7fELF") for unit in units)
@@ -94,7 +104,9 @@ def test_emulated_kernels_match_the_reference(emulator, rng, shape, size, method
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "size"), [((150, 1100), (4, 7)), ((150, 1100), (30, 31)), ((45, 70, 140), (3, 4, 5))])
+@pytest.mark.parametrize(
+    ("shape", "size"), [((150, 1100), (4, 7)), ((150, 1100), (30, 31)), ((45, 70, 140), (3, 4, 5))]
+)
 def test_every_scheme_matches_the_reference(rng, shape, size):
     """Also those that no conformance test's shape makes the cheapest."""
     from haloconv_workers.runtimes import get_runtime
@@ -104,7 +116,11 @@ def test_every_scheme_matches_the_reference(rng, shape, size):
     weights = np.einsum(",".join("ijk"[: len(size)]), *(rng.random(n) + 0.1 for n in size))
     expected = reference.correlate(x, weights, "constant", 0.5)
     for scheme in offers(runtime.device, problem(shape, weights, mode="constant"), "auto"):
-        if len(size) == 3 and "passes, patches" in scheme.detail and not ("x64x64" in scheme.detail or "of 64x" in scheme.detail):
+        if (
+            len(size) == 3
+            and "passes, patches" in scheme.detail
+            and not ("x64x64" in scheme.detail or "of 64x" in scheme.detail)
+        ):
             continue
         scheme.bind(runtime)(runtime.upload(x), out := runtime.xp.zeros(shape, np.float32))
         assert_close(out.get(), expected)
@@ -114,5 +130,12 @@ def test_division_by_multiplying(rng):
     for value in [1, 2, 3, 7, 641, 2**16, 2**31 - 1, *rng.integers(1, 2**31, 200).tolist()]:
         _, magic, shift = divisor(value)
         assert magic < 2**32
-        for n in [0, value - 1, value, 2**31 - 1, (2**31 - 1) // value * value - 1, *rng.integers(0, 2**31, 20).tolist()]:
+        for n in [
+            0,
+            value - 1,
+            value,
+            2**31 - 1,
+            (2**31 - 1) // value * value - 1,
+            *rng.integers(0, 2**31, 20).tolist(),
+        ]:
             assert n * magic >> shift == n // value

@@ -2,7 +2,6 @@
 
 import functools
 import http.server
-import json
 import threading
 from pathlib import Path
 
@@ -22,8 +21,17 @@ pytestmark = pytest.mark.usefixtures("folder")
 BLOSC = zarr.codecs.BloscCodec(cname="zstd", shuffle="shuffle")
 FORMS = {
     "blosc": {"compressors": BLOSC},
-    "blosc-2": {"zarr_format": 2, "compressors": {"id": "blosc", "cname": "zstd"}, "chunk_key_encoding": {"name": "v2", "separator": "/"}},
-    "blosc-filtered": {"zarr_format": 2, "compressors": {"id": "blosc", "cname": "zstd"}, "filters": numcodecs.Delta("u2"), "chunk_key_encoding": {"name": "v2", "separator": "/"}},
+    "blosc-2": {
+        "zarr_format": 2,
+        "compressors": {"id": "blosc", "cname": "zstd"},
+        "chunk_key_encoding": {"name": "v2", "separator": "/"},
+    },
+    "blosc-filtered": {
+        "zarr_format": 2,
+        "compressors": {"id": "blosc", "cname": "zstd"},
+        "filters": numcodecs.Delta("u2"),
+        "chunk_key_encoding": {"name": "v2", "separator": "/"},
+    },
     "zstd": {},
     "raw": {"compressors": None},
     "checked": {"compressors": [BLOSC, zarr.codecs.Crc32cCodec()]},
@@ -32,14 +40,23 @@ FORMS = {
 
 
 @pytest.mark.parametrize(
-    ("form", "damage"), [*((form, damage) for form in FORMS for damage in ("cut", "empty")), ("checked", "flipped"), ("sharded", "flipped")]
+    ("form", "damage"),
+    [
+        *((form, damage) for form in FORMS for damage in ("cut", "empty")),
+        ("checked", "flipped"),
+        ("sharded", "flipped"),
+    ],
 )
 def test_a_damaged_chunk_is_named_and_the_job_goes_on_once_it_is_mended(client, rng, form, damage):
     x = rng.integers(1, 99, (1280, 1280), np.uint16)
     make_zarr("in.zarr", x, (64, 64) if form == "sharded" else (128, 128), **FORMS[form])
     chunk = next(Path("in.zarr").glob("**/7/3"))
     content = chunk.read_bytes()
-    chunk.write_bytes({"cut": content[:2000], "empty": b"", "flipped": content[:2000] + bytes([content[2000] ^ 4]) + content[2001:]}[damage])
+    chunk.write_bytes(
+        {"cut": content[:2000], "empty": b"", "flipped": content[:2000] + bytes([content[2000] ^ 4]) + content[2001:]}[
+            damage
+        ]
+    )
     workers = set(client.nthreads())
     with pytest.raises(hc.RunError, match="7/3 is damaged"):
         run(client, IDENTITY, block=640)

@@ -36,17 +36,44 @@ def options(tmp_path_factory):
     if not shutil.which("weed"):
         pytest.skip("SeaweedFS is not installed")
     home = tmp_path_factory.mktemp("seaweed")
-    identity = {"name": "test", "credentials": [{"accessKey": "dummy", "secretKey": SECRET}], "actions": ["Admin", "Read", "List", "Write"]}
+    identity = {
+        "name": "test",
+        "credentials": [{"accessKey": "dummy", "secretKey": SECRET}],
+        "actions": ["Admin", "Read", "List", "Write"],
+    }
     (home / "s3.json").write_text(json.dumps({"identities": [identity]}))
     names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names))))
     usage = subprocess.run(["weed", "server", "-h"], capture_output=True, text=True).stderr
-    optional = ["master.telemetry=false", "s3.port.iceberg=0", "s3.port.lance=0", "master.raftHashicorp=true", "volume.preStopSeconds=0"]
-    flags = ["ip=127.0.0.1", "ip.bind=127.0.0.1", "s3.ip.bind=127.0.0.1", f"dir={home}", "s3", f"s3.config={home}/s3.json", "volume.max=0", "master.volumeSizeLimitMB=64"]
-    flags += [*(f"{name}={port}" for name, port in ports.items()), *(flag for flag in optional if f"-{flag.partition('=')[0]}" in usage)]
+    optional = [
+        "master.telemetry=false",
+        "s3.port.iceberg=0",
+        "s3.port.lance=0",
+        "master.raftHashicorp=true",
+        "volume.preStopSeconds=0",
+    ]
+    flags = [
+        "ip=127.0.0.1",
+        "ip.bind=127.0.0.1",
+        "s3.ip.bind=127.0.0.1",
+        f"dir={home}",
+        "s3",
+        f"s3.config={home}/s3.json",
+        "volume.max=0",
+        "master.volumeSizeLimitMB=64",
+    ]
+    flags += [
+        *(f"{name}={port}" for name, port in ports.items()),
+        *(flag for flag in optional if f"-{flag.partition('=')[0]}" in usage),
+    ]
     found = {"key": "dummy", "secret": SECRET, "endpoint_url": f"http://127.0.0.1:{ports['s3.port']}"}
     environment = {key: value for key, value in os.environ.items() if not key.startswith("AWS_")}
-    with open(home / "log", "w") as log, subprocess.Popen(["weed", "server", *(f"-{flag}" for flag in flags)], cwd=home, stdout=log, stderr=log, env=environment) as server:
+    with (
+        open(home / "log", "w") as log,
+        subprocess.Popen(
+            ["weed", "server", *(f"-{flag}" for flag in flags)], cwd=home, stdout=log, stderr=log, env=environment
+        ) as server,
+    ):
         try:
 
             def listening():

@@ -22,12 +22,21 @@ from tests.reference import assert_close
 BLOCKS = 400
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "gpu-codecs"))])
 def case(request, folder, rng):
     """A job, and what it must give."""
     x, weights = rng.integers(0, 999, (320, 320), np.uint16), rng.random((5, 4))
     make_zarr("in.zarr", x, (32, 32))
-    description = job(convolution(weights), output={"chunks": 16}, block=16, workers=1, threads=2, fsync=True, device=request.param)
+    run = {"device": "cuda", "codecs": "gpu"} if request.param == "gpu-codecs" else {"device": request.param}
+    description = job(
+        convolution(weights),
+        output={"chunks": 16, "compressor": "blosc"},
+        block=16,
+        workers=1,
+        threads=2,
+        fsync=True,
+        **run,
+    )
     return description, reference.convolve(x, weights)
 
 
@@ -84,7 +93,9 @@ def test_a_killed_worker_is_replaced(case, halos):
     assert_clean_result(expected)
 
 
-@pytest.mark.parametrize(("number", "whole_group"), [(signal.SIGINT, True), (signal.SIGTERM, False), (signal.SIGTERM, True)])
+@pytest.mark.parametrize(
+    ("number", "whole_group"), [(signal.SIGINT, True), (signal.SIGTERM, False), (signal.SIGTERM, True)]
+)
 def test_a_signal_ends_the_run_and_its_workers(client, case, number, whole_group):
     with running(case[0], 20) as (process, _):
         (os.killpg if whole_group else os.kill)(process.pid, number)

@@ -17,7 +17,10 @@ from tests import reference
 from tests.helpers import IDENTITY, convolution, plan, read, run
 from tests.reference import assert_close
 
-pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:The data type")]
+pytestmark = [
+    pytest.mark.usefixtures("folder"),
+    pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:The data type"),
+]
 WEIGHTS = np.array([[1.0, 2, 4], [3, 0, 7]])
 
 
@@ -39,7 +42,9 @@ def test_a_packed_variable_gives_an_xarray_store(client, rng, source_format, zar
         "crs": 0,
     }
     dims = ("when", "band", "lat", "lon")
-    dataset = xr.Dataset({"sst": (dims, values, {"units": "K"}), "other": (dims, values)}, coordinates, {"title": "sea"})
+    dataset = xr.Dataset(
+        {"sst": (dims, values, {"units": "K"}), "other": (dims, values)}, coordinates, {"title": "sea"}
+    )
     packing = {"dtype": "int16", "scale_factor": 0.01, "add_offset": 20, "_FillValue": -999}
     dataset.to_zarr("in.zarr", encoding={"sst": packing}, zarr_format=source_format)
     with pytest.raises(hc.JobError, match=r"Choose one:\n  variable: other .*\n  variable: sst [^\n]*$"):
@@ -62,7 +67,9 @@ def test_the_chlorophyll_cube(client, data):
     xr.testing.assert_equal(after.drop_vars("conc_chl"), before.drop_vars("conc_chl"))
 
 
-@pytest.mark.parametrize("name", ["Bead_Image1_crop", "DeconvolutionSampleVerticalGrid1AU-crop", "flowdec_bars_data", "pycudadecon_psf"])
+@pytest.mark.parametrize(
+    "name", ["Bead_Image1_crop", "DeconvolutionSampleVerticalGrid1AU-crop", "flowdec_bars_data", "pycudadecon_psf"]
+)
 def test_real_tiffs(client, data, name):
     path = data / f"microscopy/{name}.tif"
     run(client, IDENTITY, str(path))
@@ -89,7 +96,9 @@ def test_tiff_layouts(client, rng, shape, options):
 
 def test_tiff_calibration(rng):
     x = np.zeros((5, 2, 8, 8), np.uint8)
-    tifffile.imwrite("a.tif", x, imagej=True, resolution=(4, 2), metadata={"axes": "ZCYX", "spacing": 2.0, "unit": "micron"})
+    tifffile.imwrite(
+        "a.tif", x, imagej=True, resolution=(4, 2), metadata={"axes": "ZCYX", "spacing": 2.0, "unit": "micron"}
+    )
     sizes = {"PhysicalSizeX": 250, "PhysicalSizeXUnit": "nm", "PhysicalSizeY": 0.5, "PhysicalSizeZ": 2}
     tifffile.imwrite("b.ome.tif", x, metadata={"axes": "ZCYX", "Channel": {"Name": ["DAPI", "GFP"]}, **sizes})
     for path in ("a.tif", "b.ome.tif"):
@@ -105,13 +114,17 @@ def test_hdf5(client, rng, options):
         file["angles"] = np.arange(5)
     assert read_info("in.h5").to_dict()["candidates"].keys() == {"angles", "exchange/data"}
     assert_filters(client, {"path": "in.h5", "variable": "/exchange/data"}, x)
-    assert plan([{"gaussian": {"sigma": "1um"}}], {"path": "in.h5", "variable": "exchange/data"}, {"path": "b"})["halo"] == [2, 4, 4]
+    assert plan([{"gaussian": {"sigma": "1um"}}], {"path": "in.h5", "variable": "exchange/data"}, {"path": "b"})[
+        "halo"
+    ] == [2, 4, 4]
 
 
 @pytest.mark.parametrize("name", ["plain.fits", "tiled.fits", "whole.fits.gz"])
 def test_fits(client, rng, name):
     x = rng.integers(0, 65535, (5, 50, 70), np.uint16)
-    fits.HDUList([fits.PrimaryHDU(np.ones((2, 2))), (fits.CompImageHDU if "tiled" in name else fits.ImageHDU)(x, name="SCI")]).writeto(name)
+    fits.HDUList(
+        [fits.PrimaryHDU(np.ones((2, 2))), (fits.CompImageHDU if "tiled" in name else fits.ImageHDU)(x, name="SCI")]
+    ).writeto(name)
     assert_filters(client, {"path": name, "hdu": "sci"}, x)
 
 
@@ -169,10 +182,15 @@ def test_nothing_is_unpickled():
         for arguments in ((IDENTITY, name), (convolution(name), "in.npy")):
             with pytest.raises(hc.JobError, match=name):
                 plan(*arguments)
-    for codecs in ('"compressor": {"id": "pickle"}, "filters": null', '"compressor": null, "filters": [{"id": "pickle"}]'):
+    for codecs in (
+        '"compressor": {"id": "pickle"}, "filters": null',
+        '"compressor": null, "filters": [{"id": "pickle"}]',
+    ):
         os.makedirs("evil.zarr", exist_ok=True)
         with open("evil.zarr/.zarray", "w") as file, open("evil.zarr/0", "wb") as chunk:
-            file.write(f'{{"zarr_format": 2, "shape": [1], "chunks": [1], "dtype": "<f8", "order": "C", "fill_value": 0, {codecs}}}')
+            file.write(
+                f'{{"zarr_format": 2, "shape": [1], "chunks": [1], "dtype": "<f8", "order": "C", "fill_value": 0, {codecs}}}'
+            )
             pickle.dump(Tripwire(), chunk)
         with pytest.raises(hc.JobError, match="pickle"):
             plan(convolution("evil.zarr"), "in.npy")

@@ -113,12 +113,16 @@ def test_real_psfs_are_warned_of_and_mended(data):
     assert "off centre" in raw
     assert "89% of its sum" in warnings("astro/sdss_psf.fits")
     assert warnings("microscopy/pycudadecon_psf.tif", background="median", center="peak", crop=31, normalize=True) == ""
-    assert warnings("microscopy/flowdec_bars_kernel.tif") == warnings("astro/AEGIS_F814w_PSF_images_01.fits", hdu=1) == ""
+    assert (
+        warnings("microscopy/flowdec_bars_kernel.tif") == warnings("astro/AEGIS_F814w_PSF_images_01.fits", hdu=1) == ""
+    )
 
 
 def test_treatments():
     values = [[1, 1, 1, 1], [1, 1, 3, 9], [1, 1, 1, 0]]
-    assert loaded({"values": values, "background": "border", "center": "peak", "crop": 3, "normalize": True}, (3, 3))[1].tolist() == [0.2, 0.8, 0]
+    assert loaded({"values": values, "background": "border", "center": "peak", "crop": 3, "normalize": True}, (3, 3))[
+        1
+    ].tolist() == [0.2, 0.8, 0]
     assert loaded({"values": [4, 0, 3, 0, 0], "center": "centroid"}, (7,)).tolist() == [0, 0, 4, 0, 3, 0, 0]
     assert loaded({"values": [1, 2, 5], "background": 1.5}, (3,)).tolist() == [0, 0.5, 3.5]
 
@@ -140,8 +144,18 @@ def test_one_psf_for_each_channel(client, device, rng, form):
     x, psfs = rng.random((3, 20, 20)), rng.random((3, 5, 5))
     make_ome(x, "cyx", [1, 1, 1], labels=["DAPI", "GFP", "RFP"], chunks=(2, 8, 8))
     np.save("psfs.npy", psfs)
-    weights = {"list": {"channels": list(psfs)}, "names": {"channels": {"RFP": psfs[2], 0: psfs[0]}}, "axis": {"path": "psfs.npy", "channel_axis": 0}}[form]
-    run(client, convolution({**weights, "normalize": True}), {"path": "in.zarr", "select": {"c": [2, 0]}}, block=8, device=device)
+    weights = {
+        "list": {"channels": list(psfs)},
+        "names": {"channels": {"RFP": psfs[2], 0: psfs[0]}},
+        "axis": {"path": "psfs.npy", "channel_axis": 0},
+    }[form]
+    run(
+        client,
+        convolution({**weights, "normalize": True}),
+        {"path": "in.zarr", "select": {"c": [2, 0]}},
+        block=8,
+        device=device,
+    )
     assert_close(read("out.zarr/0"), [reference.convolve(x[c], psfs[c] / psfs[c].sum()) for c in (2, 0)])
     if form == "names":
         with pytest.raises(hc.JobError, match="no weights for the channels GFP"):

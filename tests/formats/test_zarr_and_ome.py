@@ -35,14 +35,27 @@ def transforms(level=0):
 
 def make_ome(x, axes, scale, translation=None, labels=(), path="in.zarr", chunks=None):
     kinds = {"t": "time", "c": "channel"}
-    entries = [{"name": a, "type": kinds.get(a, "space"), **({} if a in kinds else {"unit": "micrometer"})} for a in axes]
-    steps = [{"type": "scale", "scale": scale}, *[{"type": "translation", "translation": translation}] * bool(translation)]
-    metadata = {"version": "0.5", "multiscales": [{"axes": entries, "datasets": [{"path": "0", "coordinateTransformations": steps}]}]}
-    zarr.create_group(path, attributes={"ome": metadata | ({"omero": {"channels": [{"label": one} for one in labels]}} if labels else {})})
+    entries = [
+        {"name": a, "type": kinds.get(a, "space"), **({} if a in kinds else {"unit": "micrometer"})} for a in axes
+    ]
+    steps = [
+        {"type": "scale", "scale": scale},
+        *[{"type": "translation", "translation": translation}] * bool(translation),
+    ]
+    metadata = {
+        "version": "0.5",
+        "multiscales": [{"axes": entries, "datasets": [{"path": "0", "coordinateTransformations": steps}]}],
+    }
+    zarr.create_group(
+        path,
+        attributes={"ome": metadata | ({"omero": {"channels": [{"label": one} for one in labels]}} if labels else {})},
+    )
     make_zarr(f"{path}/0", x, chunks, dimension_names=list(axes))
 
 
-@pytest.mark.parametrize("collection", ["zarr/zarrita/v2.zarr", "zarr/zarrita/v3.zarr", "zarr/zarr-java", "zarr/z5py.zr"])
+@pytest.mark.parametrize(
+    "collection", ["zarr/zarrita/v2.zarr", "zarr/zarrita/v3.zarr", "zarr/zarr-java", "zarr/z5py.zr"]
+)
 def test_every_array_that_zarr_python_reads(client, data, collection):
     documents = sorted(path for name in (".zarray", "zarr.json") for path in (data / collection).rglob(name))
     arrays = [path.parent for path in documents if "shape" in json.loads(path.read_text())]
@@ -174,11 +187,18 @@ def test_a_pyramid_minds_anisotropy_and_resumes(client, device, rng):
     interrupt(client, description, 2)
     assert not Path("out.zarr/0/zarr.json").exists()
     assert hc.run(description, client).to_dict()["blocks_earlier"] >= 2
-    assert [read(f"out.zarr/{level}").shape for level in range(4)] == [(8, 1030, 40), (8, 515, 20), (8, 258, 10), (4, 129, 5)]
+    assert [read(f"out.zarr/{level}").shape for level in range(4)] == [
+        (8, 1030, 40),
+        (8, 515, 20),
+        (8, 258, 10),
+        (4, 129, 5),
+    ]
     assert transforms(1) == [[1, 0.5, 0.5], [5, 0.125, 0.125]]
     assert transforms(3) == [[2, 2, 2], [5.5, 0.875, 0.875]]
     np.testing.assert_array_equal(read("out.zarr/1"), np.rint(x.reshape(8, 515, 2, 20, 2).mean((2, 4))))
-    np.testing.assert_array_equal(read("out.zarr/2")[:, -1], np.rint(read("out.zarr/1")[:, -1].reshape(8, 10, 2).mean(2)))
+    np.testing.assert_array_equal(
+        read("out.zarr/2")[:, -1], np.rint(read("out.zarr/1")[:, -1].reshape(8, 10, 2).mean(2))
+    )
 
 
 def test_channels_last_become_channels_first(client, rng):

@@ -18,7 +18,10 @@ pytestmark = pytest.mark.usefixtures("folder")
 
 
 def test_the_real_stack(data, rng):
-    stack, weights = tifffile.imread(data / "microscopy/DeconvolutionSampleVerticalGrid1AU-crop.tif"), rng.random((3, 5, 4))
+    stack, weights = (
+        tifffile.imread(data / "microscopy/DeconvolutionSampleVerticalGrid1AU-crop.tif"),
+        rng.random((3, 5, 4)),
+    )
     make_zarr("in.zarr", stack, (8, 64, 64))
     np.save("w.npy", weights)
     path = save(job(convolution("w.npy"), halos="overlap", block=[16, 64, 128], device="auto"))
@@ -33,7 +36,16 @@ def test_the_real_stack(data, rng):
 def test_the_photo_with_its_channels_last(data, rng):
     source, weights = data / "zarr/z5py.zr/zlib", rng.random((6, 5))
     path = save(job(convolution(weights, axes=[0, 1]), str(source), device="auto"))
-    result = cli("run", path, "--set", "steps[0].convolve.mode=wrap", "--set", "run.workers=2", "--set", "run.block=[200, 200, 3]")
+    result = cli(
+        "run",
+        path,
+        "--set",
+        "steps[0].convolve.mode=wrap",
+        "--set",
+        "run.workers=2",
+        "--set",
+        "run.block=[200, 200, 3]",
+    )
     assert "9 computed" in result.stdout
     assert "\x1b" not in result.stderr
     assert_close(read("out.zarr"), reference.convolve(read(source), weights, "wrap", axes=(0, 1)))
@@ -42,7 +54,11 @@ def test_the_photo_with_its_channels_last(data, rng):
 def test_a_terminal_gets_a_bar(rng):
     make_zarr("in.zarr", rng.random((64, 64)), (8, 8))
     main, terminal = pty.openpty()
-    with subprocess.Popen([*COMMAND, "run", save(job(IDENTITY, block=8))], stderr=terminal, env={**os.environ, "TERM": "xterm", "COLUMNS": "120"}) as process:
+    with subprocess.Popen(
+        [*COMMAND, "run", save(job(IDENTITY, block=8))],
+        stderr=terminal,
+        env={**os.environ, "TERM": "xterm", "COLUMNS": "120"},
+    ) as process:
         os.close(terminal)
         shown = b""
         try:

@@ -45,7 +45,9 @@ def load(text, name="job.yaml", overrides=()):
     return hc.Job.load(name, overrides)
 
 
-@pytest.mark.parametrize(("name", "text"), [("job.yaml", TYPED), ("JOB.JSON", json.dumps(CLEAN, indent="\t")), ("job.toml", TOML)])
+@pytest.mark.parametrize(
+    ("name", "text"), [("job.yaml", TYPED), ("JOB.JSON", json.dumps(CLEAN, indent="\t")), ("job.toml", TOML)]
+)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_any_syntax_and_encoding_gives_one_job(name, text, encoding, newline):
@@ -54,7 +56,13 @@ def test_any_syntax_and_encoding_gives_one_job(name, text, encoding, newline):
 
 def test_sizes_homes_and_overrides(monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
-    overrides = ["run.memory=8 GiB", "steps[0].gaussian.sigma=[1, 2]", "steps.0.gaussian.mode=mirror", "output=~/o.zarr", "output.dtype=f8"]
+    overrides = [
+        "run.memory=8 GiB",
+        "steps[0].gaussian.sigma=[1, 2]",
+        "steps.0.gaussian.mode=mirror",
+        "output=~/o.zarr",
+        "output.dtype=f8",
+    ]
     job = load(TYPED, overrides=overrides)
     assert (job.run.memory, job.output.path, job.output.dtype) == (8 << 30, "/home/someone/o.zarr", "float64")
     assert (job.steps[0].gaussian.sigma, job.steps[0].gaussian.mode) == ((1, 2), "mirror")
@@ -63,7 +71,9 @@ def test_sizes_homes_and_overrides(monkeypatch):
 
 def test_all_errors_come_at_once_with_their_places():
     with pytest.raises(hc.JobError) as caught:
-        load("input: a\ninput: b\nsteps:\n- gausian: {sigma: 1}\n- gaussian:\n    sigma: 1,5\n    mod: wrap\nrun: {memory: 8, device: gpu}\n")
+        load(
+            "input: a\ninput: b\nsteps:\n- gausian: {sigma: 1}\n- gaussian:\n    sigma: 1,5\n    mod: wrap\nrun: {memory: 8, device: gpu}\n"
+        )
     assert str(caught.value).splitlines() == [
         "job.yaml, input: this key is given twice. Keep one.",
         'job.yaml, steps[0].gausian: unknown key. Did you mean "gaussian"?',

@@ -25,7 +25,9 @@ routes = pytest.mark.parametrize("halos", ["overlap", "read"])
 def test_every_mode_across_seams(client, device, rng, halos, mode):
     x, weights = rng.integers(0, 4000, (13, 30, 21), np.uint16), rng.random((3, 4, 5))
     make_zarr("in.zarr", x, (4, 8, 10))
-    report = run(client, convolution(weights, mode=mode, cval=7, origin=[1, -1, 0]), halos=halos, block=[8, 8, 10], device=device)
+    report = run(
+        client, convolution(weights, mode=mode, cval=7, origin=[1, -1, 0]), halos=halos, block=[8, 8, 10], device=device
+    )
     assert (report["blocks_computed"], report["plan"]["halos"], report["plan"]["device"]) == (24, halos, device)
     assert_close(read("out.zarr"), reference.convolve(x, weights, mode, 7, [1, -1, 0]))
 
@@ -36,7 +38,9 @@ def test_every_mode_across_seams(client, device, rng, halos, mode):
 def test_any_blocking_equals_the_whole_array(client, rng, halos, case, sizes):
     shape, _, drawn = case
     x = rng.random(shape)
-    steps = [convolution(rng.random(step["size"]), **{k: v for k, v in step.items() if k != "size"})[0] for step in drawn]
+    steps = [
+        convolution(rng.random(step["size"]), **{k: v for k, v in step.items() if k != "size"})[0] for step in drawn
+    ]
     chunks, stored, block = (tuple(sizes[i : i + len(shape)]) for i in (0, 3, 6))
     make_zarr("in.zarr", x, chunks, overwrite=True)
     run(client, steps, output={"chunks": stored, "overwrite": True}, halos=halos, block=[max(3, n) for n in block])
@@ -83,7 +87,9 @@ def test_formats_keep_names_attributes_and_fill(client, rng, source, target):
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-@pytest.mark.parametrize("compressor", ["none", "zstd", "gzip", "blosc", {"name": "blosc-lz4", "level": 3, "shuffle": "bit"}])
+@pytest.mark.parametrize(
+    "compressor", ["none", "zstd", "gzip", "blosc", {"name": "blosc-lz4", "level": 3, "shuffle": "bit"}]
+)
 def test_other_readers_read_every_compressor(client, folder, rng, zarr_format, compressor):
     x = rng.integers(0, 99, (20, 20), np.int16)
     make_zarr("in.zarr", x, (8, 8))
@@ -112,7 +118,9 @@ def test_weights_from_a_file_beside_the_job(client, rng, folder, monkeypatch):
     x, weights = rng.random((20, 20)), rng.random((3, 4))
     make_zarr("my data/in.zarr", x)
     np.save("my data/w.npy", weights)
-    (folder / "my data/job.yaml").write_text("input: in.zarr\nsteps:\n  - correlate: {weights: w.npy}\noutput: out.zarr\n")
+    (folder / "my data/job.yaml").write_text(
+        "input: in.zarr\nsteps:\n  - correlate: {weights: w.npy}\noutput: out.zarr\n"
+    )
     hc.run("my data/job.yaml", client)
     assert_close(read("my data/out.zarr"), reference.correlate(x, weights))
 
@@ -141,7 +149,9 @@ def test_missing_chunks_can_be_an_error(client, shards):
     x = np.ones((16, 16))
     x[8:, :8] = 0
     make_zarr("in.zarr", x, (8, 8), shards=shards)
-    with pytest.raises(hc.RunError, match=r"\[1, 0\] of shard .*c/0/0 is missing" if shards else r"in.zarr/c/1/0 is missing"):
+    with pytest.raises(
+        hc.RunError, match=r"\[1, 0\] of shard .*c/0/0 is missing" if shards else r"in.zarr/c/1/0 is missing"
+    ):
         run(client, IDENTITY, source={"path": "in.zarr", "missing_chunks": "error"})
 
 
@@ -166,14 +176,21 @@ def test_the_current_client_is_used(client, rng):
 def test_a_scheduler_named_in_the_job_is_used(client, rng, by):
     make_zarr("in.zarr", x := rng.random((8, 8)))
     Path("scheduler.json").write_text(json.dumps({"address": client.scheduler.address}))
-    assert run(None, IDENTITY, scheduler=client.scheduler.address if by == "address" else "scheduler.json")["plan"]["workers"] == 2
+    assert (
+        run(None, IDENTITY, scheduler=client.scheduler.address if by == "address" else "scheduler.json")["plan"][
+            "workers"
+        ]
+        == 2
+    )
     np.testing.assert_array_equal(read("out.zarr"), x)
 
 
 @pytest.mark.gpu
 def test_blocks_of_one_shape_share_their_plans(client, rng):
     make_zarr("in.zarr", rng.random((16, 200, 200), np.float32), (1, 200, 200))
-    counters = run(client, convolution(rng.random((19, 19)), method="patch_fft"), device="cuda", block=[1, 200, 200])["counters"]
+    counters = run(client, convolution(rng.random((19, 19)), method="patch_fft"), device="cuda", block=[1, 200, 200])[
+        "counters"
+    ]
     assert counters["plan_misses"] <= 4
     assert counters["plan_hits"] >= 12
     assert counters["spectrum_misses"] <= 2

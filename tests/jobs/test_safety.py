@@ -17,7 +17,7 @@ from haloconv.inspecting.status import read_status
 from haloconv.running.runner import execute
 from tests import reference
 from tests.conftest import HAS_GPU
-from tests.helpers import IDENTITY, convolution, interrupt, job, make_zarr, read, run, snapshot, wait_for
+from tests.helpers import IDENTITY, convolution, interrupt, job, make_zarr, read, run, snapshot
 from tests.reference import assert_close
 
 WEIGHTS = np.arange(12.0).reshape(3, 4)
@@ -38,7 +38,10 @@ def assert_finished(x, weights=WEIGHTS):
     assert sorted(os.listdir("out.zarr")) == ["c", "zarr.json"]
 
 
-@pytest.mark.parametrize("path", ["in.zarr", "in.zarr/", "in.zarr/c", "in.zarr/new/deep", ".", "link", "link/c", "up/in.zarr", "link/../in.zarr"])
+@pytest.mark.parametrize(
+    "path",
+    ["in.zarr", "in.zarr/", "in.zarr/c", "in.zarr/new/deep", ".", "link", "link/c", "up/in.zarr", "link/../in.zarr"],
+)
 def test_an_output_that_overlaps_the_input_is_refused(client, folder, path):
     os.symlink("in.zarr", "link")
     os.symlink(".", "up")
@@ -85,7 +88,11 @@ def test_an_existing_store_needs_overwrite_and_leaves_no_stale_chunk(client, x):
 def test_a_wrong_job_leaves_the_old_output_alone(client):
     run(client, STEPS)
     before = snapshot("out.zarr")
-    for steps, options in [(convolution([[[[1, 2]] * 2] * 2] * 2), {}), (STEPS, {"memory": "10MB"}), (convolution(WEIGHTS, method="separable"), {})]:
+    for steps, options in [
+        (convolution([[[[1, 2]] * 2] * 2] * 2), {}),
+        (STEPS, {"memory": "10MB"}),
+        (convolution(WEIGHTS, method="separable"), {}),
+    ]:
         with pytest.raises(hc.JobError):
             run(client, steps, output=OVERWRITE, **options)
     assert snapshot("out.zarr") == before
@@ -109,7 +116,9 @@ def test_a_finished_job_is_left_alone_and_another_is_refused(client, x):
     assert run(client, [{"gaussian": {"sigma": 1}}], output=OVERWRITE)["blocks_computed"] == 1
 
 
-@pytest.mark.parametrize(("first", "second"), [("read", "read"), ("read", "overlap"), ("overlap", "read"), ("overlap", "overlap")])
+@pytest.mark.parametrize(
+    ("first", "second"), [("read", "read"), ("read", "overlap"), ("overlap", "read"), ("overlap", "overlap")]
+)
 def test_an_unfinished_output_does_not_open_and_is_continued(client, device, x, first, second):
     interrupt(client, job(STEPS, block=8, halos=first))
     with pytest.raises(FileNotFoundError):
@@ -182,7 +191,9 @@ def test_a_running_job_is_not_overwritten(client, x):
 def test_of_two_jobs_that_start_together_one_proceeds(client, x, attempt):
     weights = [WEIGHTS, WEIGHTS + 1]
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        errors = [future.exception() for future in [pool.submit(run, client, convolution(w), block=16) for w in weights]]
+        errors = [
+            future.exception() for future in [pool.submit(run, client, convolution(w), block=16) for w in weights]
+        ]
     assert sorted(type(error).__name__ for error in errors) == ["JobError", "NoneType"]
     assert_finished(x, weights[errors.index(None)])
 
@@ -212,7 +223,10 @@ def test_parts_that_run_together_share_one_grid(client, x, old, attempt):
     if old:
         run(client, IDENTITY)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        parts = [pool.submit(hc.run, job(STEPS, output=OVERWRITE, block=8 * (1 + i % 2)), client, part=f"{i}/4") for i in range(4)]
+        parts = [
+            pool.submit(hc.run, job(STEPS, output=OVERWRITE, block=8 * (1 + i % 2)), client, part=f"{i}/4")
+            for i in range(4)
+        ]
     assert sum(part.result().to_dict()["blocks_computed"] for part in parts) in (48, 12)
     assert_finished(x)
 
@@ -220,7 +234,9 @@ def test_parts_that_run_together_share_one_grid(client, x, old, attempt):
 def test_provenance_says_what_made_the_output(client):
     np.save("w.npy", WEIGHTS)
     run(client, convolution("w.npy", mode="constant", cval="nan"))
-    provenance = json.loads(Path("out.zarr/zarr.json").read_text(), parse_constant=pytest.fail)["attributes"]["haloconv"]
+    provenance = json.loads(Path("out.zarr/zarr.json").read_text(), parse_constant=pytest.fail)["attributes"][
+        "haloconv"
+    ]
     assert (provenance["version"], provenance["software"]) == (1, f"haloconv {hc.__version__}")
     assert provenance["job"]["steps"][0]["convolve"]["weights"]["path"].endswith("w.npy")
     assert len(provenance["steps"][0]["convolve"]["weights_sha256"]) == 64

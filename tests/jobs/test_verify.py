@@ -21,8 +21,17 @@ def test_a_right_output_passes(client, device, rng, dtype):
     x = rng.random((2, 60, 70), np.float32) * 20
     x[0, 5, 5], x[1, 40, 40] = np.nan, -1
     make_zarr("in.zarr", x, (1, 16, 16), dimension_names=list("cyx"))
-    steps = [*convolution(rng.normal(size=(12, 11)), method="fft", mode="wrap"), {"gaussian": {"sigma": 1, "order": [0, 1], "mode": "constant", "cval": 3}}]
-    description = job(steps, {"path": "in.zarr", "nodata": -1, "select": {"y": "3:57"}}, {"dtype": dtype, "pyramid": 3}, block=32, device=device)
+    steps = [
+        *convolution(rng.normal(size=(12, 11)), method="fft", mode="wrap"),
+        {"gaussian": {"sigma": 1, "order": [0, 1], "mode": "constant", "cval": 3}},
+    ]
+    description = job(
+        steps,
+        {"path": "in.zarr", "nodata": -1, "select": {"y": "3:57"}},
+        {"dtype": dtype, "pyramid": 3},
+        block=32,
+        device=device,
+    )
     hc.run(description, client)
     assert verify(description)["problems"] == []
 
@@ -35,7 +44,9 @@ def test_a_dark_region_beside_a_bright_one_passes(client, rng):
     assert verify(description, 20)["problems"] == []
 
 
-@pytest.mark.parametrize(("damage", "word"), [("missing", "missing"), ("cut", "damaged"), ("flipped", "damaged"), ("value", "wrong")])
+@pytest.mark.parametrize(
+    ("damage", "word"), [("missing", "missing"), ("cut", "damaged"), ("flipped", "damaged"), ("value", "wrong")]
+)
 @pytest.mark.parametrize("samples", [None, 2])
 def test_a_bad_chunk_is_named(client, rng, damage, word, samples):
     make_zarr("in.zarr", rng.random((600, 600), np.float32), (100, 100))
@@ -47,7 +58,9 @@ def test_a_bad_chunk_is_named(client, rng, damage, word, samples):
     elif damage == "value":
         zarr.open_array("out.zarr")[590, 590] *= 1.001
     else:
-        chunk.write_bytes(content[:999] if damage == "cut" else content[:999] + bytes([content[999] ^ 1]) + content[1000:])
+        chunk.write_bytes(
+            content[:999] if damage == "cut" else content[:999] + bytes([content[999] ^ 1]) + content[1000:]
+        )
     verdict = verify(description, samples)
     assert not verdict["ok"]
     assert f"c/5/5 is {word}" in verdict["problems"][0]

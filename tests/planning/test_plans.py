@@ -50,7 +50,9 @@ def test_awkward_stores_get_a_sensible_plan(shape, chunks, shards):
 def test_less_memory_gives_smaller_blocks_and_too_little_a_refusal():
     roomy, tight = (planned((2048,) * 3, (64,) * 3, memory=memory) for memory in ("8GB", "400MB"))
     assert math.prod(tight["block"]) < math.prod(roomy["block"])
-    with pytest.raises(hc.JobError, match=r"run.memory: one block of 1024x1024x1024 .* needs [\d.]+ GB .* has 1 GB.*smaller run.block"):
+    with pytest.raises(
+        hc.JobError, match=r"run.memory: one block of 1024x1024x1024 .* needs [\d.]+ GB .* has 1 GB.*smaller run.block"
+    ):
         planned((2048,) * 3, (64,) * 3, memory="1GB", block=1024)
     with pytest.raises(hc.JobError, match="rewrite the input, whose chunks decode to 2.15 GB"):
         planned((2048,) * 3, (1024,) * 3, memory="1GB")

@@ -212,6 +212,8 @@ class Run(Model):
     """Host memory for each worker."""
     device_memory: ByteCount | None = None
     """GPU memory for each worker."""
+    codecs: Annotated[Literal["auto", "cpu", "gpu"], AnyCase] = "auto"
+    """Where zstd and Blosc zstd chunks are decoded and encoded."""
     fsync: bool = True
     """False survives a kill, but not a power cut."""
     scheduler: Annotated[str, BeforeValidator(_scheduler)] | None = None

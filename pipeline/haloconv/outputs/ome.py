@@ -133,7 +133,9 @@ def versioned(attributes: dict[str, Any], zarr_format: int) -> dict[str, Any]:
         bare = {key: value for key, value in item.items() if key != "version"}
         return {**bare, "version": VERSIONS[2]} if zarr_format == 2 else bare
 
-    ome: dict[str, Any] = {key: attributes[key] for key in ("multiscales", "omero", "plate", "well") if key in attributes}
+    ome: dict[str, Any] = {
+        key: attributes[key] for key in ("multiscales", "omero", "plate", "well") if key in attributes
+    }
     rest = {key: value for key, value in attributes.items() if key not in ome}
     ome = {
         key: [*map(stamp, value)] if key == "multiscales" else value if key == "omero" else stamp(value)

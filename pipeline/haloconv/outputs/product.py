@@ -144,7 +144,11 @@ class Product:
 
     def objects(self, provenance: dict[str, Any]) -> dict[str, bytes]:
         """All that is left to write once the chunks are there, in order. The last object makes the output open."""
-        nodes, chunks, source = [level.node for one in self.images for level in one.levels], dict[str, bytes](), self.dataset.xarray
+        nodes, chunks, source = (
+            [level.node for one in self.images for level in one.levels],
+            dict[str, bytes](),
+            self.dataset.xarray,
+        )
         if source:
             for coordinate in source.coordinates:
                 node, content = xarray_store.copy_coordinate(source, coordinate, self.images[0].image, self.zarr_format)

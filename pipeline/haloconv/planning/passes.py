@@ -105,6 +105,11 @@ class Halving(Work):
         return value
 
 
+class CodecRoute(NamedTuple):
+    on_gpu: bool = False
+    reason: str = ""
+
+
 @dataclass(frozen=True)
 class Pass:
     stage: int
@@ -116,6 +121,8 @@ class Pass:
     """The target's axes, as positions among the axes in which blocks are given."""
     strict: bool = False
     """Whether a missing input chunk is an error."""
+    decoding: CodecRoute = CodecRoute()
+    encoding: CodecRoute = CodecRoute()
 
     def _unordered(self, values: Shape) -> Shape:
         return tuple(values[self.order.index(axis)] for axis in range(len(values)))

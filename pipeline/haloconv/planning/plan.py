@@ -111,6 +111,10 @@ class Plan(Summary):
             "halos": first.route,
             "halos_reason": self.route_reason,
             "decodes": round(first.decodes, 3),
+            "codecs": {
+                side: {"on": "gpu" if route.on_gpu else "cpu", "reason": route.reason}
+                for side, route in (("input", first.one.decoding), ("output", first.one.encoding))
+            },
             "blocks": self.numbering.size,
             "blocks_done": self.numbering.size if self.action == "nothing" else self.done,
             "tasks": sum(sizing.tasks for sizing in self.sizings),
@@ -131,6 +135,7 @@ class Plan(Summary):
         )
         shards = f" in shards of {format_shape(output['shards'])}" if output["shards"] else ""
         levels = f"\nlevels: {', '.join(map(format_shape, output['levels']))}" * (len(output["levels"]) > 1)
+        codecs = {side: f"on the {route['on'].upper()}: {route['reason']}" for side, route in plan["codecs"].items()}
         memory = f"{format_bytes(plan['host_bytes'])} of {format_bytes(plan['host_limit'])} a worker"
         if plan["device_limit"]:
             memory += f", and {format_bytes(plan['device_bytes'])} of {format_bytes(plan['device_limit'])} on its GPU"
@@ -145,7 +150,8 @@ class Plan(Summary):
             ("Blocks", f"{plan['blocks']:,} of {format_shape(plan['block'])} with a halo of {format_shape(plan['halo'])}, "
                        f"in about {plan['tasks']:,} tasks" + f"; {self.done:,} done" * bool(self.done)),
             ("Halos", f"{plan['halos']}: {plan['halos_reason']}"),
-            ("Decoding", f"each input chunk {plan['decodes']:.2f} times"),
+            ("Decoding", f"each input chunk {plan['decodes']:.2f} times, {codecs['input']}"),
+            ("Encoding", codecs["output"]),
             ("Memory", memory),
             *(("Warning", warning) for warning in plan["warnings"]),
         ]  # fmt: skip

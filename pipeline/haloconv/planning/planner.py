@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from haloconv.job.model import Job, JobLike
 from haloconv.outputs import destination, ledger
+from haloconv.planning.codec_routes import routed
 from haloconv.planning.design import Design, design_job
 from haloconv.planning.grid import Grid
-from haloconv.planning.passes import Pass
+from haloconv.planning.passes import CodecRoute, Pass
 from haloconv.planning.plan import Plan
 from haloconv.planning.resources import Resources
 from haloconv.planning.sizing import Route, Sizing, size_pass
@@ -77,7 +78,11 @@ def _refusal(job: Job, sizing: Sizing, resumed: bool) -> JobError:
 def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) -> tuple[Sizing, str]:
     job, block = design.job, _asked_block(design, one)
     routes: tuple[Route, ...] = (
-        ("read",) if one.stage else ("read", "overlap") if job.run.halos == "auto" else (job.run.halos,)
+        ("read",)
+        if one.stage or one.decoding.on_gpu
+        else ("read", "overlap")
+        if job.run.halos == "auto"
+        else (job.run.halos,)
     )
     try:
         options = [size_pass(one, resources, route, block, grid) for route in routes]
@@ -88,10 +93,21 @@ def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) ->
             f"{job.place('run.halos')}: the unfinished output's blocks are thinner than the halo. Use halos: read."
         )
     usable = sorted((s for s in options if s.fits and (s.route == "read" or not _too_thin(s))), key=_route_seconds)
+
+    def on_cpu(why: str) -> tuple[Sizing, str]:
+        route = CodecRoute(False, why)
+        return _size(design, dataclasses.replace(one, decoding=route, encoding=route), resources, grid)
+
+    if not usable and job.run.codecs == "auto" and (one.decoding.on_gpu or one.encoding.on_gpu):
+        return on_cpu("the GPU's codecs would not fit in memory")
     if not usable:
         raise _refusal(job, options[0], grid is not None)
+    if (one.decoding.on_gpu or one.encoding.on_gpu) and usable[0].too_long_for_gpu_codecs:
+        return on_cpu("a block has over 2^31 values")
     if len(usable) == 1:
-        return usable[0], "as asked" if len(routes) == 1 else "the only route that fits"
+        return usable[0], "as asked" if job.run.halos != "auto" else "the GPU decodes each block's own chunks" if len(
+            routes
+        ) == 1 else "the only route that fits"
     best, other = usable
     return best, (
         f"{other.route} is estimated to cost {_route_seconds(other) / _route_seconds(best):.1f} times as much, "
@@ -108,7 +124,8 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
     # The fields of a plate are mostly alike.
     known: dict[Any, tuple[Sizing, str]] = {}
     sizings = []
-    for one, grid in zip(design.passes, grids):
+    for bare, grid in zip(design.passes, grids):
+        one = routed(design.job, bare, resources)
         key = (
             one.stage,
             one.source.shape,
@@ -118,10 +135,17 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
             one.work.reaches(),
             one.shape,
             grid,
+            one.decoding,
+            one.encoding,
         )
         if key not in known:
             known[key] = _size(design, one, resources, grid)
-        sizings.append(dataclasses.replace(known[key][0], one=one))
+        like = known[key][0]
+        sizings.append(
+            dataclasses.replace(
+                like, one=dataclasses.replace(one, decoding=like.one.decoding, encoding=like.one.encoding)
+            )
+        )
     done = len(ledger.read_progress(design.product.store, claim).done) if claim else 0
     return Plan(design, resources, tuple(sizings), next(iter(known.values()))[1], action, done)
 

@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from haloconv.job.model import Job
+from haloconv_workers.codecs import nvcomp
 from haloconv_workers.device import TYPICAL_GPU, Cpu, Device, DeviceRequest, Gpu
 from haloconv_workers.errors import DeviceError
 from haloconv_workers.region import ceil_div
@@ -31,6 +32,8 @@ class Resources(NamedTuple):
     memory: int
     device_memory: int | None
     origin: str
+    nvcomp_missing: str | None
+    """Why nvCOMP can't be used."""
 
 
 def machine_cores() -> int:
@@ -47,7 +50,9 @@ def _resources(
     card = int(0.85 * device.memory / sharers) if isinstance(device, Gpu) else None
     threads = min(threads, run.threads or (min(_GPU_THREADS, cores + 1) if on_gpu else cores))
     device_memory = card and min(card, run.device_memory or card)
-    return Resources(device, workers, cores, threads, run.memory or int(memory), device_memory, origin)
+    return Resources(
+        device, workers, cores, threads, run.memory or int(memory), device_memory, origin, nvcomp.missing()
+    )
 
 
 def of_this_machine(job: Job) -> Resources:
@@ -87,6 +92,7 @@ class Probe(NamedTuple):
     threads: int
     memory: int
     machine_memory: int
+    nvcomp_missing: str | None
 
 
 def probe(request: DeviceRequest, dask_worker: Any) -> Probe:
@@ -101,7 +107,15 @@ def probe(request: DeviceRequest, dask_worker: Any) -> Probe:
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     limit = dask_worker.memory_manager.memory_limit or 0
     return Probe(
-        device, trouble, socket.gethostname(), gpu, machine_cores(), dask_worker.state.nthreads, limit, MEMORY_LIMIT
+        device,
+        trouble,
+        socket.gethostname(),
+        gpu,
+        machine_cores(),
+        dask_worker.state.nthreads,
+        limit,
+        MEMORY_LIMIT,
+        nvcomp.missing(),
     )
 
 
@@ -122,4 +136,7 @@ def of_workers(job: Job, probes: dict[str, Probe]) -> Resources:
     workers = job.run.cluster.jobs if job.run.cluster else len(found)
     resources = _resources(job, device, workers, cores, threads, memory, sharers, "on the cluster")
     limits = [int(_MEMORY_SHARE * one.memory) for one in found if one.memory]
-    return resources._replace(memory=min([resources.memory, *limits]))
+    return resources._replace(
+        memory=min([resources.memory, *limits]),
+        nvcomp_missing=next(filter(None, (one.nvcomp_missing for one in found)), None),
+    )

@@ -12,6 +12,7 @@ from haloconv.planning.grid import Grid
 from haloconv.planning.passes import Pass
 from haloconv.planning.resources import Resources
 from haloconv.planning.traffic import Traffic
+from haloconv_workers.codecs.chunks import MOST_VALUES
 from haloconv_workers.device import Gpu
 from haloconv_workers.executor import BlockCost
 from haloconv_workers.region import Region, Shape, ceil_div, even_share, round_up
@@ -22,6 +23,8 @@ _MB = 1 << 20
 _IDLE_WORKER = {"cpu": 290 * _MB, "cuda": 900 * _MB}
 """A worker process with its libraries loaded."""
 _CUDA_CONTEXT = 600 * _MB
+_CODEC_COPIES = 7
+"""On the GPU: a block's chunks, encoded and plain, and nvCOMP's scratch memory."""
 _GOOD_BLOCK = {"cpu": 8 << 20, "cuda": 32 << 20}
 """Values. Larger blocks are no faster, and make the start and the end of a run less parallel."""
 _SMALL_BLOCK = 1 << 20
@@ -108,7 +111,10 @@ class Sizing:
         writing = max(unit, min(self.batch_bytes, out))
         # Encoded and decoded copies of the chunks under way.
         each = max(held + out, self.cost.peak if kind == "cpu" else 0) + 2 * max(reading, writing)
-        shared = self.cache_bytes
+        if one.decoding.on_gpu:
+            # The chunks as read and as staged, should they not have compressed at all.
+            each += 2 * Traffic(one, self.grid.block).touched_bytes - held
+        shared = self.cache_bytes * (not one.decoding.on_gpu)
         if self.route == "overlap":
             window = Traffic(one, self._extent(self.window)).held * one.source.array.dtype.itemsize
             graphs = min(2, math.prod(map(ceil_div, self.grid.counts, self.window)))
@@ -117,11 +123,21 @@ class Sizing:
 
     @property
     def device_bytes(self) -> int:
-        return _CUDA_CONTEXT + self.threads * self.cost.peak if isinstance(self.resources.device, Gpu) else 0
+        if not isinstance(self.resources.device, Gpu):
+            return 0
+        decoding, encoding = self.one.decoding.on_gpu, self.one.encoding.on_gpu
+        coded = decoding * Traffic(self.one, self.grid.block).touched_bytes + encoding * self.buffer_bytes[1]
+        # Cached chunks share allocations with evicted ones.
+        return _CUDA_CONTEXT + self.threads * (self.cost.peak + _CODEC_COPIES * coded) + 2 * decoding * self.cache_bytes
 
     @property
     def fits(self) -> bool:
         return self.host_bytes <= self.resources.memory and self.device_bytes <= (self.resources.device_memory or 0)
+
+    @property
+    def too_long_for_gpu_codecs(self) -> bool:
+        touched = Traffic(self.one, self.grid.block).touched_bytes // self.one.source.array.dtype.itemsize
+        return max(touched, math.prod(self.grid.block)) > MOST_VALUES
 
     def with_block(self, block: Shape) -> Sizing:
         return dataclasses.replace(self, grid=self.grid._replace(block=block))

@@ -35,7 +35,9 @@ def _ratios(context: Context, spec: specs.Weights, loaded: Loaded, chosen: Seque
             elif size := size or own.spacing:
                 ratios.append(1 / placement.in_pixels(context.axes, axis, size, context.volume))
             else:
-                raise ValueError(f"{loaded.name} has no voxel size for axis {label(context.axes, axis)}. Give its voxel_size.")
+                raise ValueError(
+                    f"{loaded.name} has no voxel size for axis {label(context.axes, axis)}. Give its voxel_size."
+                )
     return ratios
 
 
@@ -101,7 +103,7 @@ def _by_channel(context: Context, spec: specs.Weights) -> tuple[int, dict[int, t
         raise ValueError(
             f"there are {len(each)} sets of weights for {len(channels.names)} channels. Give one for each."
         )
-    indexed = {channels.index(key): value for key, value in each.items()}
+    indexed = {channels.find(key): value for key, value in each.items()}
     if missing := [channels.names[i] for i in channels.wanted if i not in indexed]:
         raise ValueError(f"there are no weights for the channels {', '.join(missing)}. Add them, or select the others.")
     return found[0], indexed

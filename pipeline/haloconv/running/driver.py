@@ -28,7 +28,7 @@ def _assignment(plan: Plan, token_key: str, stage: int) -> Assignment:
     job, sizings = plan.design.job, [s for s in plan.distinct_sizings if s.one.stage == stage]
     held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
     return Assignment(
-        passes=plan.design.passes,
+        passes=tuple(sizing.one for sizing in plan.sizings),
         numbering=plan.numbering,
         token_key=token_key,
         # A plan for GPUs must not meet a worker that quietly has none.

@@ -94,7 +94,10 @@ class _Window:
         self._needed = work.needs(covered)
         if work.wraps:
             # Blocks at the faces wrap round, although the whole axis alone would not need to.
-            corner, halos = [reach.offset for reach in work.reaches()], [reach.halo * (n > 1) for reach, n in zip(work.reaches(), self._grid.counts)]
+            corner, halos = (
+                [reach.offset for reach in work.reaches()],
+                [reach.halo * (n > 1) for reach, n in zip(work.reaches(), self._grid.counts)],
+            )
             self._needed = self._needed.hull(covered.moved(corner).grown(halos))
         self.edges, self._margins = [], []
         for (a, b), (low, high), size, (_, offset, halo) in zip(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import math
@@ -12,6 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import psutil
@@ -19,11 +19,16 @@ import psutil
 from haloconv.planning.passes import Pass
 from haloconv.running.assignment import Assignment, Outcome
 from haloconv.running.worker_main import SUPERVISED
-from haloconv.storage.array import Means, Reader
+from haloconv.stopwatch import Stopwatch
+from haloconv.storage.array import Means
+from haloconv.storage.gpu_reader import DecodedChunks, GpuReader
+from haloconv.storage.gpu_writer import GpuWriter
 from haloconv.storage.store import write_failure
+from haloconv.storage.zarr_array import ZarrArray
 from haloconv.storage.zarr_writer import Writer
 from haloconv_workers.cache import Cache
 from haloconv_workers.device import Gpu
+from haloconv_workers.engines.cuda.runtime import CudaRuntime
 from haloconv_workers.errors import HaloconvError, RunError
 from haloconv_workers.executor import Tally
 from haloconv_workers.layout import Array, DType
@@ -32,22 +37,17 @@ from haloconv_workers.runtime import Runtime
 from haloconv_workers.runtimes import get_runtime
 
 
-class Stopwatch:
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = collections.defaultdict(float)
-        self._last = time.perf_counter()
-
-    def lap(self, stage: str) -> None:
-        now = time.perf_counter()
-        self.seconds[stage] += now - self._last
-        self._last = now
-
-
 class _Buffer:
     """Host memory that one block after another uses."""
 
     def __init__(self, runtime: Runtime, nbytes: int) -> None:
         self._runtime, self._nbytes, self._memory = runtime, nbytes, np.empty(0, np.uint8)
+
+    def staging(self, nbytes: int) -> Array:
+        """For encoded chunks, whose size varies a little from block to block."""
+        if nbytes > self._memory.size:
+            self._memory = self._runtime.host_buffer(nbytes + nbytes // 4)
+        return self._memory[:nbytes]
 
     def array(self, shape: Shape, dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -71,7 +71,8 @@ class Station:
         if isinstance(runtime.device, Gpu) and assignment.scratch:
             runtime.device = dataclasses.replace(runtime.device, scratch=assignment.scratch)
         self._means = Means(assignment.cores, assignment.cache_bytes, assignment.batch_bytes, assignment.durable)
-        self._opened: Cache[tuple[Reader, Writer]] = Cache(2 * assignment.threads)
+        self._opened: Cache[Any] = Cache(4 * assignment.threads)
+        self._decoded = DecodedChunks(assignment.cache_bytes)
         self._slots: queue.LifoQueue[tuple[_Buffer, _Buffer]] = queue.LifoQueue()
         for _ in range(assignment.threads):
             self._slots.put(
@@ -80,9 +81,22 @@ class Station:
         self._baseline, self._peak, self._process = runtime.counters(), 0, psutil.Process()
         self._reading, self._lock = 0.0, threading.Lock()
 
-    def _open(self, index: int) -> tuple[Reader, Writer]:
-        one = self._assignment.passes[index]
-        return self._opened.get(index, lambda: (one.source.array.reader(self._means), Writer(one.target, self._means)))
+    def _reader(self, index: int) -> Any:
+        """A `Reader`, or a `GpuReader`."""
+        one, runtime = self._assignment.passes[index], self._runtime
+        array = one.source.array
+        if not one.decoding.on_gpu:
+            return self._opened.get((index, "reader"), lambda: array.reader(self._means))
+        assert isinstance(array, ZarrArray) and isinstance(runtime, CudaRuntime)
+        return self._opened.get((index, "reader"), lambda: GpuReader(array, self._means, runtime, self._decoded))
+
+    def _writer(self, index: int) -> Any:
+        """A `Writer`, or a `GpuWriter`."""
+        one, runtime = self._assignment.passes[index], self._runtime
+        if not one.encoding.on_gpu:
+            return self._opened.get((index, "writer"), lambda: Writer(one.target, self._means))
+        assert isinstance(runtime, CudaRuntime)
+        return self._opened.get((index, "writer"), lambda: GpuWriter(one.target, self._means, runtime))
 
     @contextlib.contextmanager
     def _slot(self) -> Iterator[tuple[_Buffer, _Buffer]]:
@@ -99,7 +113,7 @@ class Station:
         values = np.zeros(piece.shape, source.array.dtype)
         if part.size:
             with self._slot():
-                source.read(self._open(index)[0], part, values[part.slices(piece)])
+                source.read(self._reader(index), part, values[part.slices(piece)])
         with self._lock:
             self._reading += time.perf_counter() - start
         return values
@@ -128,7 +142,11 @@ class Station:
             watch.seconds["read"] += self._reading
             self._reading = 0.0
         counters = {name: count - self._baseline[name] for name, count in runtime.counters().items()}
-        counters |= {"peak_host_bytes": self._peak, "peak_device_bytes": runtime.reserved_bytes()}
+        counters |= {
+            "chunks_decoded_on_cpu_instead": self._decoded.on_cpu,
+            "peak_host_bytes": self._peak,
+            "peak_device_bytes": runtime.reserved_bytes(),
+        }
         worker = f"{socket.gethostname()}:{os.getpid()}"
         return Outcome(number, tally, skipped, dict(watch.seconds), worker, runtime.device.name, counters)
 
@@ -159,26 +177,39 @@ class Station:
         slot: tuple[_Buffer, _Buffer],
         watch: Stopwatch,
     ) -> Tally:
-        one, runtime, (reader, writer) = self._assignment.passes[index], self._runtime, self._open(index)
-        if given is None:
-            held = one.work.needs(block)
-            one.source.read(reader, held, data := slot[0].array(held.shape, one.source.array.dtype))
+        one, runtime = self._assignment.passes[index], self._runtime
+        x, held = self._bring(index, block, given, slot[0], watch)
+        out = None if one.encoding.on_gpu else slot[1].array(block.shape, one.target.dtype)
+        result = runtime.empty(block.shape, one.target.dtype) if out is None else runtime.stand_in(out)
+        tally = one.work.compute(runtime, x, held, block, result)
+        runtime.wait()
+        del x
+        watch.lap("compute")
+        self._check_claim(one)
+        if out is None:
+            self._writer(index).write(one.stored(block), result.transpose(one.order), slot[1].staging, watch)
         else:
-            data, held = given
+            runtime.download(result, out)
+            watch.lap("download")
+            self._writer(index).write(one.stored(block), out.transpose(one.order))
+            watch.lap("write")
+        self._peak = max(self._peak, self._process.memory_info().rss)
+        return tally
+
+    def _bring(
+        self, index: int, block: Region, given: tuple[Array, Region] | None, buffer: _Buffer, watch: Stopwatch
+    ) -> tuple[Array, Region]:
+        """A block's input on the device, and the region that it holds."""
+        one, runtime = self._assignment.passes[index], self._runtime
+        data, held = given or (None, one.work.needs(block))
+        if one.decoding.on_gpu:
+            x = runtime.empty(held.shape, one.source.array.dtype)
+            one.source.read(lambda part, out: self._reader(index).read(part, out, buffer.staging, watch), held, x)
+            return x, held
+        if data is None:
+            one.source.read(self._reader(index), held, data := buffer.array(held.shape, one.source.array.dtype))
         watch.lap("read")
         x = runtime.upload(data)
         runtime.wait()
         watch.lap("upload")
-        out = slot[1].array(block.shape, one.target.dtype)
-        result = runtime.stand_in(out)
-        tally = one.work.compute(runtime, x, held, block, result)
-        runtime.wait()
-        watch.lap("compute")
-        runtime.download(result, out)
-        del x, result
-        watch.lap("download")
-        self._check_claim(one)
-        writer.write(one.stored(block), out.transpose(one.order))
-        watch.lap("write")
-        self._peak = max(self._peak, self._process.memory_info().rss)
-        return tally
+        return x, held

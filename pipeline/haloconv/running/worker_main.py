@@ -28,7 +28,12 @@ async def _serve(address: str, threads: int, folder: str) -> None:
     from distributed import Worker
 
     # The plan bounds the memory, so Dask need not pause or spill.
-    options: dict[str, Any] = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
+    options: dict[str, Any] = {
+        "host": "127.0.0.1",
+        "dashboard": False,
+        "dashboard_address": "127.0.0.1:0",
+        "memory_limit": 0,
+    }
     async with Worker(address, nthreads=threads, local_directory=folder, **options) as worker:
         await worker.finished()
 

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import google_crc32c
+import numpy as np
+
+Content = bytes | memoryview
+C = TypeVar("C", bytes, memoryview)
 
 _SHUFFLES = {"none": "noshuffle", "byte": "shuffle", "bit": "bitshuffle"}
 _BLOSC = ("zstd", "lz4", "lz4hc", "zlib", "blosclz")
@@ -53,7 +57,10 @@ class Compression(NamedTuple):
     def of(cls, name: str, settings: Mapping[str, Any]) -> Compression | None:
         """From a compressor's metadata in either format. None for one that haloconv doesn't write."""
         if name == "blosc" and settings.get("cname", "lz4") in _BLOSC:
-            by_value: dict[Any, str] = {**{long: short for short, long in _SHUFFLES.items()}, **dict(enumerate(_SHUFFLES))}
+            by_value: dict[Any, str] = {
+                **{long: short for short, long in _SHUFFLES.items()},
+                **dict(enumerate(_SHUFFLES)),
+            }
             shuffle = by_value.get(settings.get("shuffle"), "byte")
             return cls(f"blosc-{settings.get('cname', 'lz4')}", settings.get("clevel", 5), shuffle)
         if name in ("zstd", "gzip", "zlib"):
@@ -86,18 +93,19 @@ def common_v2(metadata: Mapping[str, Any]) -> Compression | None:
     return Compression.of(compressor["id"], compressor) if compressor else UNCOMPRESSED
 
 
-def with_checksum(content: bytes) -> bytes:
-    return content + struct.pack("<I", google_crc32c.value(content))
+def checksum(content: Content) -> bytes:
+    view = np.frombuffer(content, np.uint8)
+    return struct.pack("<I", google_crc32c.value(view))
 
 
-def without_checksum(content: bytes) -> bytes:
-    body = content[:-4]
-    if content[-4:] != struct.pack("<I", google_crc32c.value(body)):
+def without_checksum(content: Content) -> memoryview:
+    body = memoryview(content)[:-4]
+    if content[-4:] != checksum(body):
         raise ValueError("its checksum is wrong")
     return body
 
 
-def whole_blosc(content: bytes, size: int | None = None) -> bytes:
+def whole_blosc(content: C, size: int | None = None) -> C:
     """The container without any trailing bytes. Blosc itself trusts the header, and crashes on a short buffer."""
     if len(content) < 16:
         raise ValueError(f"it has {len(content)} bytes, too few for a Blosc header")
@@ -109,13 +117,13 @@ def whole_blosc(content: bytes, size: int | None = None) -> bytes:
     return content[:stored]
 
 
-def decode(content: bytes, compression: Compression, out: Any) -> None:
+def decode(content: Content, compression: Compression, out: Any) -> None:
     """Fill a contiguous array. Raises ValueError, or the decompressor's own error, for damaged content."""
     import numcodecs
 
     content = without_checksum(content) if compression.checksum else content
     if compression.is_blosc:
-        numcodecs.Blosc().decode(whole_blosc(content, out.nbytes), out)
+        numcodecs.Blosc().decode(whole_blosc(memoryview(content), out.nbytes), out)
         return
     if compression.name != "none":
         content = numcodecs.get_codec({"id": compression.name}).decode(content)

@@ -67,7 +67,7 @@ class Folder(WritableStore):
         return []
 
     @contextlib.contextmanager
-    def _draft(self, key: str, content: bytes, durable: bool) -> Iterator[str]:
+    def _draft(self, key: str, content: bytes | memoryview, durable: bool) -> Iterator[str]:
         """A complete file to move to `key`. It lies in the ledger, so that a kill leaves nothing elsewhere."""
         draft, folder = self.local_path(f"{LEDGER}/draft-{uuid.uuid4().hex}"), os.path.dirname(self.local_path(key))
         os.makedirs(os.path.dirname(draft), exist_ok=True)
@@ -84,7 +84,7 @@ class Folder(WritableStore):
         if durable:
             _sync(folder)
 
-    def write(self, key: str, content: bytes, durable: bool) -> None:
+    def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
         def attempt() -> None:
             with self._draft(key, content, durable) as draft:
                 os.replace(draft, self.local_path(key))

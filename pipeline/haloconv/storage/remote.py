@@ -95,8 +95,8 @@ class Remote(WritableStore):
                 return sorted({path.rstrip("/").rpartition("/")[2] for path in paths if path.rstrip("/") != own})
         return []
 
-    def write(self, key: str, content: bytes, durable: bool) -> None:
-        self._call(lambda fs: fs.pipe_file(self._url(key), content))
+    def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
+        self._call(lambda fs: fs.pipe_file(self._url(key), bytes(content)))
 
     def create(self, key: str, content: bytes, durable: bool) -> bool:
         with contextlib.suppress(FileExistsError):

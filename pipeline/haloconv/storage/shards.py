@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,13 +47,9 @@ class Sharding(NamedTuple):
             raise ValueError("its index is not valid")
         return table.reshape(*self.counts, 2)
 
-    def pack(self, chunks: Sequence[bytes | None]) -> bytes:
-        """A shard from all its encoded chunks in C order."""
-        table, offset = np.full((len(chunks), 2), ABSENT, "<u8"), self.index_bytes * self.index_first
-        for row, chunk in zip(table, chunks):
-            if chunk is not None:
-                row[:] = offset, len(chunk)
-                offset += len(chunk)
-        index = codecs.with_checksum(table.tobytes()) if self.checksum else table.tobytes()
-        present = [chunk for chunk in chunks if chunk is not None]
-        return b"".join([index, *present] if self.index_first else [*present, index])
+    def encode_index(self, places: Mapping[Shape, tuple[int, int]]) -> bytes:
+        """The index for these chunks' offsets and lengths."""
+        table = np.full((*self.counts, 2), ABSENT, "<u8")
+        for inner, place in places.items():
+            table[inner] = place
+        return table.tobytes() + codecs.checksum(table.tobytes()) * self.checksum

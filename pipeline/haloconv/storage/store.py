@@ -93,7 +93,7 @@ class Store(ABC):
 
 class WritableStore(Store):
     @abstractmethod
-    def write(self, key: str, content: bytes, durable: bool) -> None:
+    def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
         """Readers see the old object or the whole new one."""
 
     @abstractmethod

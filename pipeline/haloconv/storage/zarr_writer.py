@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import re
-from collections.abc import Callable, Mapping
+from typing import Any
 
 import tensorstore as ts
 
@@ -17,18 +17,13 @@ from haloconv_workers.layout import Array
 from haloconv_workers.region import Region
 
 
-def _await(start: Callable[[], list[ts.Future[object]]]) -> None:
-    """Run tensorstore writes to their end, with their failures as OSErrors."""
-
-    def attempt() -> None:
-        for error in [future.exception() for future in start()]:
-            if error is not None:
-                match = re.search(r"OS error (\d+)|os_error_code='(\w+)'", str(error))
-                code = match and (match[1] or match[2])
-                number = 0 if not code else int(code) if code.isdecimal() else getattr(errno, code, 0)
-                raise OSError(number, os.strerror(number) if number else str(error).partition(" [")[0])
-
-    with_retries(attempt)
+def _await(write: Any) -> None:
+    """Wait for a tensorstore write, and raise its failure as an OSError."""
+    if (error := write.commit.exception()) is not None:
+        match = re.search(r"OS error (\d+)|os_error_code='(\w+)'", str(error))
+        code = match and (match[1] or match[2])
+        number = 0 if not code else int(code) if code.isdecimal() else getattr(errno, code, 0)
+        raise OSError(number, os.strerror(number) if number else str(error).partition(" [")[0])
 
 
 class Writer:
@@ -36,8 +31,9 @@ class Writer:
 
     def __init__(self, array: ZarrArray, means: Means) -> None:
         self._array, self._means = array, means
-        self._folder = tensor.key_values(array, means) if array.store.local_path() else None
-        self._direct = None if self._folder is None else tensor.open_array(array, means, self._folder)
+        self._direct = (
+            tensor.open_array(array, means, tensor.key_values(array, means)) if array.store.local_path() else None
+        )
 
     def write(self, region: Region, values: Array) -> None:
         """`region` is whole stored objects, cut only by the array's faces."""
@@ -50,19 +46,10 @@ class Writer:
     def _write(self, part: Region, values: Array) -> None:
         if self._direct is not None:
             target = self._direct[part.slices()]
-            _await(lambda: [target.write(values).commit])
+            with_retries(lambda: _await(target.write(values)))
             return
         memory = ts.KvStore.open({"driver": "memory"}).result()
         tensor.open_array(self._array, self._means, memory)[part.slices()].write(values).result()
-        self.put({key.decode(): memory[key] for key in memory.list().result()})
-
-    def put(self, objects: Mapping[str, bytes]) -> None:
-        """Store objects that are already encoded. Raises OSError."""
-        folder, store = self._folder, self._array.store
-        if folder is not None:
-            _await(lambda: [folder.write(key, content) for key, content in objects.items()])
-        else:
-            assert isinstance(store, WritableStore)
-            finish_all(
-                [self._means.remote_pool.submit(store.write, key, content, True) for key, content in objects.items()]
-            )
+        store, pool = self._array.store, self._means.remote_pool
+        assert isinstance(store, WritableStore)
+        finish_all([pool.submit(store.write, key.decode(), memory[key], True) for key in memory.list().result()])

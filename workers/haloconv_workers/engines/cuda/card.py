@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
@@ -102,7 +102,7 @@ class CardRuntime(CudaRuntime):
         self._side_streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
         self._side_lock = threading.Lock()
         self._constants = cupy.cuda.Stream(non_blocking=True)
-        self._threads = threading.local()
+        self._idle_streams: list[Any] = []
 
     def counters(self) -> dict[str, int]:
         plans = {"plan_hits": self.plans.hits, "plan_misses": self.plans.misses}
@@ -113,11 +113,21 @@ class CardRuntime(CudaRuntime):
             "kernels_compiled": self.compiled,
         }
 
-    def own_stream(self) -> contextlib.AbstractContextManager[Any]:
-        if not hasattr(self._threads, "stream"):
-            self._threads.stream = cupy.cuda.Stream(non_blocking=True)
-        stream: contextlib.AbstractContextManager[Any] = self._threads.stream
-        return stream
+    @contextlib.contextmanager
+    def own_stream(self) -> Iterator[None]:
+        """The memory pool keeps free memory by stream, so the fewest streams are used."""
+        try:
+            stream = self._idle_streams.pop()
+        except IndexError:
+            stream = cupy.cuda.Stream(non_blocking=True)
+        try:
+            with stream:
+                yield
+        finally:
+            self._idle_streams.append(stream)
+
+    def address(self, array: Array) -> int:
+        return int(array.data.ptr)
 
     def host_buffer(self, nbytes: int) -> Array:
         # CuPy's pool of pinned memory would round the size up to a power of two, and never give it back.

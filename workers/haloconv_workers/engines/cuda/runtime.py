@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from haloconv_workers.codecs import nvcomp
 from haloconv_workers.device import Gpu
 from haloconv_workers.engines.cuda.frame import DIVISOR, Frame, divisor, record, struct
 from haloconv_workers.engines.cuda.kernel import Kernel, Unit, c_type
@@ -45,6 +46,12 @@ class CudaRuntime(Runtime):
         self, patch: Shape, batch: int, dtype: DType, count: int, work: Callable[[int, Workspace], None]
     ) -> None:
         """Call `work` for `count` batches, spread over side streams that follow and then rejoin the current one."""
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    decompress = staticmethod(nvcomp.decompress)
+    compress = staticmethod(nvcomp.compress)
 
     def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
         if target.dtype.kind == "f":

@@ -18,7 +18,6 @@ _PATCHES = struct(("across", DIVISOR), ("pairs", DIVISOR), ("count", "u4"), ("st
 _FLOAT = np.dtype(np.float32)
 
 
-
 class Section(NamedTuple):
     rows: int
     columns: int

@@ -1,0 +1,214 @@
+"""Times whole jobs, Zarr to Zarr: haloconv, the map_overlap recipe and a plain tensorstore copy. Writes jobs.json and jobs.png.
+
+uint16 in and out, Blosc zstd level 1 with byte shuffle, page cache warm, no fsync, workers already started, each
+output new. A figure is the best of the repeats, in billions of voxels a second. Our outputs are verified.
+Without a GPU the recipe uses SciPy.
+"""
+
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import dask.array as da
+import measure
+import numpy as np
+import sample
+import tensorstore as ts
+import zarr
+
+import haloconv as hc
+from haloconv.inspecting.verify import verify_job
+from haloconv.planning.resources import machine_cores, of_this_machine
+from haloconv.running.local_cluster import local_cluster
+
+
+def volumes(shrink):
+    cube, sheet = (
+        ((512 // min(shrink, 2), 2048 // shrink, 2048 // shrink), (128,) * 3),
+        ((32768 // shrink, 65536 // shrink // min(shrink, 2)), (1024,) * 2),
+    )
+    return {
+        "3D Gaussian 2": (cube, {}, None),
+        "3D 31³": (cube, {}, 31),
+        "2D 63²": (sheet, {}, 63),
+        "3D Gaussian 2, crc32c": (cube, {"checksum": True}, None),
+        "3D Gaussian 2, sharded": (cube, {"shards": (256,) * 3}, None),
+        "3D Gaussian 2, plain zstd": (cube, {"compressor": "zstd"}, None),
+    }
+
+
+def recipe(source, target, weights, on_gpu):
+    """What people write today."""
+    if on_gpu:
+        import cupy as xp
+        from cupyx.scipy import ndimage, signal
+    else:
+        from scipy import ndimage, signal
+
+        xp = np
+
+    def block(values):
+        x = xp.asarray(values).astype(np.float32)
+        y = (
+            ndimage.gaussian_filter(x, 2)
+            if weights is None
+            else signal.fftconvolve(x, xp.asarray(weights, np.float32), "same")
+        )
+        y = xp.clip(xp.rint(y), 0, 65535).astype(np.uint16)
+        return y.get() if on_gpu else y
+
+    stored = zarr.open_array(source, mode="r")
+    x = da.from_zarr(stored, chunks=(256,) * 3 if stored.ndim == 3 else (4096,) * 2)
+    result = x.map_overlap(block, depth=8 if weights is None else len(weights) // 2, boundary="reflect", meta=x._meta)
+    da.store(result, zarr.open_array(target, mode="r+"), lock=False, scheduler="threads")
+
+
+def copy(source, target):
+    stored = ts.open({"driver": "zarr3", "kvstore": {"driver": "file", "path": str(source)}}).result()
+    slab = target.chunk_layout.write_chunk.shape[0]
+    writes = [target[a : a + slab].write(stored[a : a + slab]) for a in range(0, stored.shape[0], slab)]
+    for write in writes:
+        write.result()
+
+
+def size_on_disk(path):
+    return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+
+
+def best(repeats, output, prepare, call):
+    """The least time, and the result that came with it."""
+    runs = []
+    for _ in range(repeats):
+        shutil.rmtree(output, ignore_errors=True)
+        prepared, start = prepare(), time.perf_counter()
+        result = call(prepared)
+        runs.append((time.perf_counter() - start, result))
+    return min(runs, key=lambda run: run[0])
+
+
+def description(folder, weights, checksum, **run):
+    steps = [{"gaussian": {"sigma": 2}} if weights is None else {"convolve": {"weights": weights}}]
+    return {
+        "input": str(folder / "in.zarr"),
+        "steps": steps,
+        "output": {"path": str(folder / "out.zarr"), "dtype": "uint16", "checksum": checksum},
+        "run": {"fsync": False, **run},
+    }
+
+
+def verify(job):
+    verdict = verify_job(hc.Job.load(job), 8)
+    if not verdict.ok:
+        raise SystemExit(str(verdict))
+
+
+def row(folder, client, arguments, on_gpu, layout, options, size, main):
+    (shape, chunks), source, output = layout, folder / "in.zarr", folder / "out.zarr"
+    weights = size and np.random.default_rng(0).random((size,) * len(shape))
+    weights = None if size is None else weights / weights.sum()
+    rates, details, voxels = {}, {}, math.prod(shape) / 1e9
+
+    def empty():
+        return sample.create(output, shape, chunks, **options)
+
+    rates["tensorstore copy"] = voxels / best(arguments.repeats, output, empty, lambda target: copy(source, target))[0]
+    if main and not arguments.no_recipe:
+        rates["recipe"] = (
+            voxels / best(arguments.repeats, output, empty, lambda _: recipe(source, output, weights, on_gpu))[0]
+        )
+    routes = {"codecs cpu": {"codecs": "cpu"}}
+    routes |= {"codecs gpu": {"codecs": "gpu"}, "codecs auto": {}} if on_gpu else {}
+    routes |= {"halos overlap": {"codecs": "cpu", "halos": "overlap"}} if main else {}
+    for name, run in routes.items():
+        job = description(folder, weights, options.get("checksum", False), **run)
+        seconds, report = best(
+            arguments.repeats, output, lambda job=job: job, lambda job: hc.run(job, client).to_dict()
+        )
+        verify(job)
+        plan = report.pop("plan")
+        rates[f"haloconv, {name}"] = voxels / seconds
+        details[name] = {
+            **report,
+            "output_bytes": size_on_disk(output),
+            **{key: plan[key] for key in ("block", "decodes", "host_bytes", "device_bytes", "codecs")},
+        }
+    return rates, details
+
+
+def whole_commands(folder, arguments, on_gpu):
+    """Start-up and fsync included. The first of two runs warms the caches of compiled code."""
+    found = {}
+    large = (
+        {f"16 GiB, codecs {codecs}": ((2048,) * 3, {"codecs": codecs}) for codecs in ("cpu", "gpu")} if on_gpu else {}
+    )
+    for name, (shape, run) in {"64 MB": ((128, 512, 512), {}), **large}.items():
+        if not (folder / "in.zarr").exists() or zarr.open_array(folder / "in.zarr").shape != shape:
+            sample.make_volume(folder / "in.zarr", shape, (128,) * 3)
+        os.sync()
+        (folder / "job.json").write_text(json.dumps(job := description(folder, None, False, **run, fsync=True)))
+        command = [sys.executable, "-m", "haloconv", "run", folder / "job.json"]
+        found[name] = best(
+            1 if run else 3,
+            folder / "out.zarr",
+            lambda c=command: c,
+            lambda c: subprocess.run(c, check=True, capture_output=True),
+        )[0]
+        verify(job)
+    help_command = [sys.executable, "-m", "haloconv", "--help"]
+    found["--help"] = measure.median_ms(lambda: subprocess.run(help_command, check=True, capture_output=True)) / 1e3
+    return found
+
+
+def main():
+    parser = measure.parser(__doc__)
+    parser.add_argument("--folder", help="where the volumes go; by default the temporary folder")
+    parser.add_argument("--shrink", type=int, default=1, choices=[1, 2, 4], help="for a small machine")
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--rows", type=int, default=6, help="only the first so many")
+    parser.add_argument("--no-recipe", action="store_true")
+    parser.add_argument("--no-commands", action="store_true")
+    arguments = parser.parse_args()
+    results, made = {"gigavoxels_a_second": {}, "details": {}}, None
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
+        folder = Path(name)
+        resources = of_this_machine(hc.Job.load(description(folder, None, False)))
+        on_gpu, results["machine"] = (
+            resources.device.kind == "cuda",
+            f"{resources.device.name} with {machine_cores()} cores",
+        )
+        with local_cluster(resources, verbose=False) as (client, _):
+            client.wait_for_workers(resources.workers)
+            for number, (label, (layout, options, size)) in enumerate(
+                list(volumes(arguments.shrink).items())[: arguments.rows]
+            ):
+                if made != (layout, options):
+                    sample.make_volume(folder / "in.zarr", *layout, **options)
+                    made = layout, options
+                rates, results["details"][label] = row(
+                    folder, client, arguments, on_gpu, layout, options, size, number < 3
+                )
+                results["gigavoxels_a_second"][label] = rates
+                print(f"{label:26}", "  ".join(f"{key} {rate:.3g}" for key, rate in rates.items()), flush=True)
+                measure.save(arguments.out, "jobs", results)
+        if not arguments.no_commands:
+            shutil.rmtree(folder / "in.zarr", ignore_errors=True)
+            print(results.setdefault("command_seconds", whole_commands(folder, arguments, on_gpu)))
+    measure.save(arguments.out, "jobs", results)
+    measure.plot(
+        arguments.out,
+        "jobs",
+        f"Zarr to Zarr on {results['machine']}",
+        "billions of voxels a second",
+        results["gigavoxels_a_second"],
+        log=False,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Chunks encoded with zstd or Blosc, decoded and encoded on the GPU. Only `nvcomp` needs one."""
