@@ -5,6 +5,7 @@ Every result is checked against float64 before it is timed. cuDNN needs PyTorch.
 """
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -155,7 +156,31 @@ def off_sizes():
     return found
 
 
+def richardson_lucy():
+    """Milliseconds an iteration, for 512³ and a 31³ PSF, as the difference between runs of 2 and 6 iterations."""
+    x, psf = cp.random.random((512,) * 3, np.float32) + 1, rng.random((31,) * 3, np.float32)
+    there = cp.asarray(psf / psf.sum())
+    back = cp.flip(there).copy()
+
+    def peer(iterations):
+        estimate = cp.full_like(x, 0.5)
+        for _ in range(iterations):
+            ratio = x / (cupyx.scipy.signal.fftconvolve(estimate, there, "same") + 1e-12)
+            estimate *= cupyx.scipy.signal.fftconvolve(ratio, back, "same")
+        return estimate
+
+    calls = {n: ours(x, {"richardson_lucy": {"psf": psf, "iterations": n, "mode": "constant"}}) for n in (2, 6)}
+    if not cp.linalg.norm((calls[6]() - peer(6)).ravel()) < 1e-5 * cp.linalg.norm(x.ravel()):
+        raise SystemExit("The deconvolutions differ.")
+    loops = {"haloconv": lambda n: calls[n](), "cupyx fftconvolve": peer}
+    times = {
+        name: [measure.median_ms(functools.partial(loop, n), wait) for n in (2, 6)] for name, loop in loops.items()
+    }
+    return {name: (long - short) / 4 for name, (short, long) in times.items()}
+
+
 FIRST_USE = """
+import functools
 import json, sys, time, cupy, numpy, haloconv
 x, weights = cupy.zeros((2048, 2048), "f4"), numpy.ones((int(sys.argv[2]),) * 2)
 op = haloconv.prepare({"convolve": {"weights": weights, "method": sys.argv[1]}})
@@ -204,6 +229,7 @@ def main():
         "guard_percent": guard_costs,
         "off_sizes": off_sizes,
         "first_use_seconds": first_use,
+        "richardson_lucy_milliseconds": richardson_lucy,
     }.items():
         results[name] = part()
     print(json.dumps({name: value for name, value in results.items() if name != "milliseconds"}, ensure_ascii=False))

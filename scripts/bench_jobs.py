@@ -1,4 +1,4 @@
-"""Times whole jobs, Zarr to Zarr: haloconv, the map_overlap recipe and a plain tensorstore copy. Writes jobs.json and jobs.png.
+"""Times whole jobs: haloconv, the map_overlap recipe and a plain tensorstore copy. Writes jobs.json and jobs.png.
 
 uint16 in and out, Blosc zstd level 1 with byte shuffle, page cache warm, no fsync, workers already started, each
 output new. A figure is the best of the repeats, in billions of voxels a second. Our outputs are verified.
@@ -138,6 +138,13 @@ def row(folder, client, arguments, on_gpu, layout, options, size, main):
             "output_bytes": size_on_disk(output),
             **{key: plan[key] for key in ("block", "decodes", "host_bytes", "device_bytes", "codecs")},
         }
+    if main and size is None:
+        job = description(folder, None, False)
+        job["steps"] *= 3
+        rates["haloconv, chain of three, codecs auto"] = (
+            voxels / best(arguments.repeats, output, lambda: job, lambda job: hc.run(job, client))[0]
+        )
+        verify(job)
     return rates, details
 
 

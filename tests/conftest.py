@@ -31,6 +31,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail at once if there is no GPU")
     parser.addoption("--no-pool", action="store_true", help="give each GPU array an allocation of its own")
+    parser.addoption("--hosts", action="store_true", help="also start network namespaces and Slurm (needs root)")
     parser.addoption("--emulate", action="store_true", help="also run the conformance suite on emulated CUDA (slow)")
 
 

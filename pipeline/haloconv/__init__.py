@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from haloconv.arrays.functions import apply, convolve, correlate, gaussian_filter, prepare
+    from haloconv.inspecting.preview import preview
     from haloconv.job.model import Job
     from haloconv.planning.planner import plan
-    from haloconv.running.runner import run
+    from haloconv.running.handle import run, start
     from haloconv_workers.errors import DeviceError, HaloconvError, JobError, RunError
 
 __version__ = "0.1.0"
@@ -24,14 +25,17 @@ __all__ = [
     "gaussian_filter",
     "plan",
     "prepare",
+    "preview",
     "run",
+    "start",
 ]
 
 _HOMES = {
     "haloconv.arrays.functions": ("apply", "convolve", "correlate", "gaussian_filter", "prepare"),
     "haloconv.job.model": ("Job",),
     "haloconv.planning.planner": ("plan",),
-    "haloconv.running.runner": ("run",),
+    "haloconv.inspecting.preview": ("preview",),
+    "haloconv.running.handle": ("run", "start"),
     "haloconv_workers.errors": ("DeviceError", "HaloconvError", "JobError", "RunError"),
 }
 

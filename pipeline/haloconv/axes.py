@@ -72,6 +72,11 @@ def named_axes(names: Sequence[object] | None, ndim: int) -> Axes:
     return tuple(map(Axis.named, names)) if names and len(names) == ndim else (Axis(),) * ndim
 
 
+def bank_axis_name(taken: Sequence[object]) -> str:
+    """The name of the new axis for a bank's results."""
+    return next(name for name in ("channel", "band", "c", "filter") if name not in taken)
+
+
 def label(axes: Axes, index: int) -> str:
     return axes[index].name or str(index)
 

@@ -101,12 +101,12 @@ class Emulator(CudaRuntime):
         frames = [np.frombuffer(numcodecs.Zstd(1).encode(ctypes.string_at(*run)), np.uint8) for run in runs]
         return frames, np.array([frame.ctypes.data for frame in frames]), np.array([frame.size for frame in frames])
 
-    def launcher(self, kernel, blocks):
+    def launcher(self, kernel, blocks, *last):
         assert kernel.shared <= self.device.shared_per_block
         function = getattr(library(kernel.unit), f"launch_{kernel.name}")
 
         def launch(*arguments):
-            values = [by_value(argument) for argument in arguments]
+            values = [by_value(argument) for argument in (*arguments, *last)]
             assert sum(value.nbytes for value in values) <= 4096
             pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
             sizes = (ctypes.c_size_t * len(values))(*(value.nbytes for value in values))

@@ -43,7 +43,7 @@ class Recorder(Emulator):
         super().__init__(device)
         self.kernels = set()
 
-    def launcher(self, kernel, blocks):
+    def launcher(self, kernel, blocks, *_):
         self.kernels.add(kernel)
         return lambda *_: None
 

@@ -32,36 +32,50 @@ class BlockCost(NamedTuple):
         return sum(step.seconds for step in self.steps)
 
 
-def _slabs(program: Program, volume: Shape, source: Slab, target: Slab) -> list[Slab]:
-    """The source, then what each step writes. The last step writes the target itself if no conversion follows."""
-    regions = program.regions(target.region, volume)[1:]
-    slabs = [source, *(Slab(region, Layout.contiguous(region.shape, program.arithmetic)) for region in regions)]
-    if program.steps and program.output == program.arithmetic:
-        slabs[-1] = target
-    return slabs
+def _layouts(program: Program, regions: list[Region], source: Layout, target: Layout) -> list[Layout]:
+    """What each step writes. The last writes the target itself if no conversion follows."""
+    layouts, dtype = [], source.dtype
+    for step, region in zip(program.steps, regions):
+        dtype = step.result_dtype(dtype, program.arithmetic)
+        layouts.append(Layout.contiguous(region.shape, dtype))
+    return [*layouts[:-1], target if dtype == target.dtype else Layout.contiguous(target.shape, dtype)]
+
+
+def _slabs(source: Slab, regions: list[Region], layouts: list[Layout]) -> list[Slab]:
+    """A bank sees the layout of one of its results."""
+    ndim = len(source.region.shape)
+    return [
+        source,
+        *(Slab(r, Layout(one.shape[-ndim:], one.strides[-ndim:], one.dtype)) for r, one in zip(regions, layouts)),
+    ]
 
 
 def bind(
     program: Program, runtime: Runtime, volume: Shape, source: Slab, target: Slab, tally: Array | None = None
 ) -> Operation:
     """Prepare to fill `target` from `source`, which covers `program.needs(target.region)`."""
-    slabs = _slabs(program, volume, source, target)
-    links = [(step.bind(runtime, volume, a, b), b.layout) for step, a, b in zip(program.steps, slabs, slabs[1:])]
-    if slabs[-1] is not target:
-        convert = runtime.conversion(slabs[-1].part(target.region).layout, target.layout, program.fill)
-        window = target.region.slices(slabs[-1].region)
-        links.append((lambda x, out: convert(x[window], out, tally), target.layout))
+    regions = program.regions(target.region, volume)[1:]
+    layouts = _layouts(program, regions, source.layout, target.layout)
+    slabs = _slabs(source, regions, layouts)
+    links = [
+        (step.bind(runtime, volume, a, b), one) for step, a, b, one in zip(program.steps, slabs, slabs[1:], layouts)
+    ]
+    if layouts[-1] is not target.layout:
+        convert = runtime.conversion(layouts[-1], target.layout, program.fill)
+        links.append((lambda x, out: convert(x, out, tally), target.layout))
     return runtime.chain(links)
 
 
 def estimate(program: Program, device: Device, volume: Shape, source: Slab, wanted: Region) -> BlockCost:
     """The methods that `bind` would choose, and their time and memory."""
-    target = Slab(wanted, Layout.contiguous(wanted.shape, program.output))
-    slabs = _slabs(program, volume, source, target)
+    target = Layout.contiguous(program.result_shape(wanted.shape), program.output)
+    regions = program.regions(wanted, volume)[1:]
+    layouts = _layouts(program, regions, source.layout, target)
+    slabs = _slabs(source, regions, layouts)
     steps = tuple(step.estimate(device, volume, a, b) for step, a, b in zip(program.steps, slabs, slabs[1:]))
-    held = [0 if slab is source or slab is target else slab.layout.nbytes for slab in slabs]
-    passing = max((a + b + step.scratch for (a, b), step in zip(itertools.pairwise(held), steps)), default=0)
-    return BlockCost(steps, source.layout.nbytes + target.layout.nbytes + passing)
+    held = [0, *(0 if layout is target else layout.nbytes for layout in layouts)]
+    passing = max(a + b + step.scratch for (a, b), step in zip(itertools.pairwise(held), steps))
+    return BlockCost(steps, source.layout.nbytes + target.nbytes + passing)
 
 
 def compute(

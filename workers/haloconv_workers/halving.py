@@ -12,7 +12,7 @@ from haloconv_workers.runtime import Runtime
 
 def halve(runtime: Runtime, x: Array, factors: Shape, fill: float, out: Array) -> None:
     """Each factor is 1 or 2. On an axis of odd length, the last value stands alone."""
-    dtype = arithmetic_dtype(x.dtype, None)
+    dtype = x.dtype if x.dtype.kind == "c" else arithmetic_dtype(x.dtype, None)
     with np.errstate(invalid="ignore"):
         for axis in (axis for axis, factor in enumerate(factors) if factor == 2):
             before = (slice(None),) * axis

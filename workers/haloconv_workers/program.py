@@ -10,18 +10,20 @@ import numpy as np
 from haloconv_workers.layout import DType
 from haloconv_workers.region import Region, Shape
 from haloconv_workers.steps.base import Step
+from haloconv_workers.steps.combination import Bank
 
 
 def arithmetic_dtype(source: DType, output: DType | None) -> DType:
     """float32, unless that would lose digits of the input or float64 is asked for."""
-    wide = source.itemsize >= (8 if source.kind == "f" else 4)
-    return np.dtype(np.float64 if wide or output == np.float64 else np.float32)
+    wide = source.itemsize >= {"f": 8, "c": 16}.get(source.kind, 4)
+    return np.dtype(np.float64 if wide or output in (np.float64, np.complex128) else np.float32)
 
 
 @dataclass(frozen=True)
 class Program:
     steps: tuple[Step, ...]
     arithmetic: DType
+    """Always real."""
     output: DType
     fill: float = 0.0
     """What NaN becomes in an integer output."""
@@ -29,6 +31,14 @@ class Program:
     @property
     def wraps(self) -> bool:
         return any(step.wraps for step in self.steps)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Those of the bank that it ends with, if it does."""
+        return self.steps[-1].names if isinstance(self.steps[-1], Bank) else ()
+
+    def result_shape(self, shape: Shape) -> Shape:
+        return (len(self.names), *shape) if self.names else shape
 
     def halo(self, ndim: int) -> Shape:
         """How far a block's input reaches beyond it on each axis, at most."""

@@ -93,10 +93,6 @@ class Runtime(ABC):
         """Device memory that this process holds for arrays."""
         return 0
 
-    def is_broken(self) -> bool:
-        """Whether the device will fail until this process ends."""
-        return False
-
     @abstractmethod
     def upload(self, host: Array) -> Array:
         """Bring a NumPy array of any layout and byte order to the device."""

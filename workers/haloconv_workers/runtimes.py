@@ -47,6 +47,14 @@ def visible_devices(request: DeviceRequest) -> tuple[Device, ...]:
     return (Cpu(),)
 
 
+def gpu_is_broken(request: DeviceRequest) -> bool:
+    if visible_devices(request)[0].kind == "cpu":
+        return False
+    from haloconv_workers.engines.cuda import card
+
+    return card.is_broken()
+
+
 def get_runtime(request: DeviceRequest) -> Runtime:
     """The runtime of the CPU, or of the calling thread's current GPU."""
     if visible_devices(request)[0].kind == "cpu":

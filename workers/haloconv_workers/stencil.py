@@ -55,6 +55,22 @@ class Stencil:
         parts[0] = parts[0] * math.prod(float(f[0]) for i, f in enumerate(factors) if i not in kept)
         return cls(tuple(axes[i] for i in kept), tuple(factors[i].size // 2 + origin[i] for i in kept), parts)
 
+    @classmethod
+    def aligned(cls, stencils: Sequence[Stencil]) -> list[Stencil]:
+        """Stencils on the same axes, padded with zeros to one shape and anchor."""
+        before = np.max([one.anchor for one in stencils], axis=0)
+        after = np.max([np.subtract(one.shape, one.anchor) for one in stencils], axis=0)
+        widths = (np.stack([before - one.anchor, after + one.anchor - np.array(one.shape)], 1) for one in stencils)
+        return [
+            cls(one.axes, tuple(before.tolist()), [np.pad(one.dense, width)]) for one, width in zip(stencils, widths)
+        ]
+
+    def flipped(self) -> Stencil:
+        """The adjoint."""
+        return Stencil(
+            self.axes, tuple(n - 1 - a for n, a in zip(self.shape, self.anchor)), [*map(np.flip, self.parts)]
+        )
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stencil) and self.digest == other.digest
 

@@ -22,17 +22,20 @@ _CARD_SHARE = 8
 
 
 def _check_out(program: Program, x: Array, out: Array, kind: Any) -> None:
-    if not isinstance(out, kind) or out.shape != x.shape or out.dtype != program.output:
+    if not isinstance(out, kind) or out.shape != program.result_shape(x.shape) or out.dtype != program.output:
         got = f"{type(out).__module__} {getattr(out, 'dtype', '')} {getattr(out, 'shape', '')}"
         raise JobError(
-            f"out: expected {kind.__module__} {program.output} {x.shape}, got {got}. "
+            f"out: expected {kind.__module__} {program.output} {program.result_shape(x.shape)}, got {got}. "
             "Give such an array, or prepare the steps with another dtype."
         )
 
 
 def _block(program: Program, shape: Shape, gpu: Gpu) -> Shape:
     block, halo = list(shape), program.halo(len(shape))
-    while Region.whole(block).size * program.arithmetic.itemsize * _CARD_SHARE > gpu.memory:
+    while (
+        max(block, default=1) > 1
+        and Region.whole(block).size * program.arithmetic.itemsize * (1 + len(program.names)) * _CARD_SHARE > gpu.memory
+    ):
         axis = max(range(len(block)), key=lambda axis: (block[axis] - 1) / (halo[axis] + 1))
         block[axis] = ceil_div(block[axis], 2)
     return tuple(block)
@@ -43,16 +46,22 @@ def on_host(program: Program, device: DeviceRequest, x: Array, out: Array | None
     if out is not None:
         _check_out(program, x, out, np.ndarray)
     direct = out is not None and out.flags.c_contiguous and not np.may_share_memory(x, out)
-    result: Array = out if direct else np.empty(x.shape, program.output)
+    result: Array = out if direct else np.empty(program.result_shape(x.shape), program.output)
     block = _block(program, x.shape, runtime.device) if isinstance(runtime.device, Gpu) else x.shape
     if block != x.shape:
         for part in whole.split(block):
             held = program.needs(part, x.shape)
             extend(x, held, Boundary("wrap"), data := np.empty(held.shape, x.dtype))
             executor.run_block(
-                program, runtime, x.shape, data, held, part, values := np.empty(part.shape, result.dtype)
+                program,
+                runtime,
+                x.shape,
+                data,
+                held,
+                part,
+                values := np.empty(program.result_shape(part.shape), result.dtype),
             )
-            result[part.slices()] = values
+            result[..., *part.slices()] = values
     elif x.size:
         executor.run_block(program, runtime, x.shape, x, whole, whole, result)
     if out is None or direct:
@@ -71,14 +80,14 @@ def bind_on_gpu(program: Program, x: Array, out: Array | None) -> Callable[[Arra
     """A function for CuPy arrays laid out as `x` and `out` are. It works on the current stream, and doesn't wait."""
     import cupy
 
-    shape, dtype, whole, index = x.shape, program.output, Region.whole(x.shape), x.data.device_id
+    shape, dtype, whole, index = program.result_shape(x.shape), program.output, Region.whole(x.shape), x.data.device_id
     if out is not None:
         _check_out(program, x, out, cupy.ndarray)
     if not x.size:
         return lambda _, out: cupy.empty(shape, dtype) if out is None else out
     source, target = Layout.of(x), Layout.contiguous(shape, dtype) if out is None else Layout.of(out)
     with x.device:
-        operation = executor.bind(program, get_runtime("cuda"), shape, Slab(whole, source), Slab(whole, target))
+        operation = executor.bind(program, get_runtime("cuda"), x.shape, Slab(whole, source), Slab(whole, target))
     (source_low, source_high), (target_low, target_high) = _extent(source), _extent(target)
     current, empty = cupy.cuda.runtime.getDevice, cupy.ndarray
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from haloconv.axes import Axes, Axis
+from haloconv.axes import Axes, Axis, bank_axis_name
 
 
 def axes_of(x: Any) -> Axes:
@@ -14,8 +14,12 @@ def axes_of(x: Any) -> Axes:
     )
 
 
-def like(x: Any, data: Any) -> Any:
-    """`x` with new values. Its encoding is dropped, since that could pack the result into the input's dtype."""
+def like(x: Any, data: Any, names: tuple[str, ...]) -> Any:
+    """`x` with new values, and a first dimension for a bank's `names`.
+
+    Its encoding is dropped, since that could pack the result into the input's dtype.
+    """
+    x = x.expand_dims({bank_axis_name(x.dims): list(names)}) if names else x
     result = x.copy(deep=False, data=data)
     result.encoding = {}
     return result

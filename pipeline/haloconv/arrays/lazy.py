@@ -57,19 +57,19 @@ class _Blocks:
         if not self.program.wraps:
             held = held.intersection(Region.whole(volume))
         if not hasattr(data, "__cuda_array_interface__"):
-            out = np.empty(wanted.shape, self.program.output)
+            out = np.empty(self.program.result_shape(wanted.shape), self.program.output)
             executor.run_block(self.program, get_runtime(self.device), volume, np.asarray(data), held, wanted, out)
             return out
         with data.device:
             runtime = get_runtime("cuda")
-            out = runtime.empty(wanted.shape, self.program.output)
+            out = runtime.empty(self.program.result_shape(wanted.shape), self.program.output)
             slabs = Slab(held, Layout.of(data)), Slab(wanted, Layout.of(out))
             executor.bind(self.program, runtime, volume, *slabs)(data, out)
         return out
 
 
 def _filter_block(data: Array, blocks: _Blocks, block_id: Shape) -> Array:
-    return blocks.compute(data, block_id)
+    return blocks.compute(data, block_id[-data.ndim :])
 
 
 def filtered(x: Any, program: Program, device: DeviceRequest) -> Any:
@@ -81,12 +81,12 @@ def filtered(x: Any, program: Program, device: DeviceRequest) -> Any:
     if device == "cpu" and hasattr(x._meta, "__cuda_array_interface__"):
         raise JobError("device: CuPy blocks never leave their GPU. Convert them to NumPy to filter on the CPU.")
     if not x.size:
-        return x.astype(program.output)
+        return da.empty(program.result_shape(x.shape), dtype=program.output)
     halo = program.halo(x.ndim)
     chunks = tuple(_thickened(sizes, max(1, reach)) for sizes, reach in zip(x.chunks, halo))
     depth = tuple(reach if len(sizes) > 1 else 0 for sizes, reach in zip(chunks, halo))
     blocks = _Blocks(program, device, tuple((0, *itertools.accumulate(sizes)) for sizes in chunks), depth)
-    token = tokenize(x, blocks)
+    token, bank = tokenize(x, blocks), [(len(program.names),)] * bool(program.names)
     result = da.map_overlap(
         _filter_block,
         x.rechunk(chunks),
@@ -94,9 +94,10 @@ def filtered(x: Any, program: Program, device: DeviceRequest) -> Any:
         boundary="periodic" if program.wraps else "none",
         trim=False,
         allow_rechunk=False,
-        chunks=chunks,
-        meta=x._meta.astype(program.output),
+        chunks=(*bank, *chunks),
+        new_axis=[0] if bank else None,
+        meta=x._meta.astype(program.output).reshape((0,) * (x.ndim + len(bank))),
         name=f"haloconv-filter-{token}",
         blocks=delayed(blocks, name=f"haloconv-program-{token}", traverse=False),
     )
-    return result.rechunk(x.chunks)
+    return result.rechunk((*bank, *x.chunks))

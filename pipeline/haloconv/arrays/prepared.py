@@ -39,6 +39,13 @@ def _inline_bytes(value: Any) -> int:
     return sum(map(_inline_bytes, value)) if isinstance(value, tuple) else getattr(value, "nbytes", 0)
 
 
+def _form(x: Array, out: Array | None) -> Any:
+    """What a call on CuPy arrays is bound to."""
+    if out is None:
+        return x.shape, x.strides, x.dtype, x.data.device_id
+    return x.shape, x.strides, x.dtype, x.data.device_id, type(out), out.shape, out.strides, out.dtype
+
+
 class Prepared:
     """Call it as `op(x, out=None)`. Weights given as arrays are copied when it is made."""
 
@@ -46,6 +53,7 @@ class Prepared:
         """`function` is the public function that made the only step. Messages then name its arguments."""
         self._function = function
         self._request = _Request.parse({"steps": steps, "dtype": dtype, "device": device}, self._place)
+        self._latest: tuple[Any, Any, Any] = None, None, None
         self._programs: Cache[Program] = Cache(16)
         self._bound: Cache[Callable[[Array, Array | None], Array]] = Cache(64)
 
@@ -70,22 +78,29 @@ class Prepared:
             if not axes:
                 raise JobError("The array has no dimensions. Give one with at least one.")
             built = build_steps(Context(axes, "the array", self._place), self._request.steps)
-            return make_program(built, dtype, self._request.dtype)
+            return make_program(
+                [one.step for one in built], dtype, self._request.dtype, lambda key: self._function or key
+            )
 
         return self._programs.get((axes, dtype), build)
 
     def __call__(self, x: Any, out: Any = None) -> Any:
+        # The commonest call, with a CuPy array like the last one, takes as few microseconds as it can.
+        kind, form, run = self._latest
+        if type(x) is kind and form == _form(x, out):
+            return run(x, out)
         return self._apply(x, out, None)
 
     def _apply(self, x: Any, out: Any, axes: Axes | None) -> Any:
         if _is(x, "cupy", "ndarray"):
-            form = None if out is None else (type(out), out.shape, out.strides, out.dtype)
-            key: Any = x.shape, x.strides, x.dtype, x.data.device_id, axes, form
-            return self._bound.get(key, lambda: self._bind(x, out, axes))(x, out)
+            run = self._bound.get((axes, _form(x, out)), lambda: self._bind(x, out, axes))
+            self._latest = (type(x), _form(x, out), run) if axes is None else self._latest
+            return run(x, out)
         if _is(x, "xarray", "DataArray"):
             from haloconv.arrays.labelled import axes_of, like
 
-            return like(x, self._apply(x.data, getattr(out, "data", None) if hasattr(out, "dims") else out, axes_of(x)))
+            values = self._apply(x.data, out.data if hasattr(out, "dims") else out, axes_of(x))
+            return like(x, values, tuple(self._request.steps[-1].bank or ()))
         if _is(x, "dask.array", "Array") or _is(x, "zarr", "Array"):
             from haloconv.arrays import lazy
 

@@ -112,6 +112,25 @@ def plan(job: JobFile, sets: Sets = None, as_json: Json = False, verbose: Verbos
 
 
 @app.command()
+def preview(
+    job: JobFile,
+    select: Annotated[
+        list[str] | None, typer.Option(metavar="AXIS=WHICH", help="A plane or a range, as in z=40 or x=0:1000.")
+    ] = None,
+    out: Annotated[str, typer.Option(help="The picture to write.")] = "preview.png",
+    sets: Sets = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Compute one plane, and draw it before and after."""
+    with _command(as_json, verbose):
+        chosen = {axis: which for axis, _, which in (text.partition("=") for text in select or ())}
+        picture = haloconv.preview(haloconv.Job.load(job, sets or ()), chosen)
+        picture.save(out)
+        _show(picture, as_json)
+
+
+@app.command()
 def status(
     output: Annotated[str, typer.Argument(help="An output's path or URL.")],
     options: Options = None,

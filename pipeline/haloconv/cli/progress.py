@@ -3,25 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
 import time
 from collections.abc import Callable, Iterator
 
-from haloconv.running.report import Report, format_rate
-from haloconv.units import format_duration
+from haloconv.running.report import Report
 
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE = 2, 60
-
-
-def describe(report: Report) -> str:
-    if not report.workers:
-        return "waiting for workers"
-    done = report.earlier + report.done
-    text = f"{done:,}/{done + report.pending:,} blocks"
-    if math.isfinite(report.seconds_left):
-        text += f", {format_rate(report.rate)}, {format_duration(report.seconds_left)} left"
-    return text
 
 
 @contextlib.contextmanager
@@ -35,7 +23,7 @@ def _bar() -> Iterator[Callable[[Report], None]]:
 
         def show(report: Report) -> None:
             done = report.earlier + report.done
-            bar.update(task, description=describe(report), completed=done, total=done + report.pending or None)
+            bar.update(task, description=report.progress, completed=done, total=done + report.pending or None)
 
         yield show
 
@@ -50,7 +38,7 @@ class _Lines:
         elapsed = time.monotonic() - self._start
         if elapsed >= self._due and (report.done or elapsed > _FIRST_LINE_SECONDS):
             self._due = elapsed + min(_LONGEST_SILENCE, max(_FIRST_LINE_SECONDS, elapsed))
-            print(time.strftime("%H:%M:%S"), describe(report), file=sys.stderr, flush=True)
+            print(time.strftime("%H:%M:%S"), report.progress, file=sys.stderr, flush=True)
 
 
 def watching() -> contextlib.AbstractContextManager[Callable[[Report], None]]:

@@ -16,8 +16,11 @@ import scipy.signal
 from haloconv_workers.layout import Array
 from haloconv_workers.region import Region, Shape
 from haloconv_workers.steps.base import Step
+from haloconv_workers.steps.combination import Bank, Combination
+from haloconv_workers.steps.gaps import Gaps
 from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.per_index import PerIndex
+from haloconv_workers.steps.richardson_lucy import RichardsonLucy
 from haloconv_workers.steps.unpack import Unpack
 
 _DIRECT_TAPS = 64
@@ -74,13 +77,17 @@ def _valid(x: Array, weights: Array) -> Array:
 
 def correlated(x: Exact, passes: Sequence[Array]) -> Exact:
     holes = ~np.isfinite(x.values)
-    values, size = np.where(holes, 0, x.values), np.where(holes, 0, x.size)
+    values, size = np.where(holes, 0, x.values), np.where(holes | np.isinf(x.size), 0, x.size)
     for weights in passes:
         values, size = _valid(values, weights), np.abs(_valid(size, np.abs(weights)))
     if holes.any():
         for weights in passes:
             holes = _valid(holes * 1.0, (weights != 0) * 1.0) > 0.5
         values[holes] = np.nan
+    if (unsure := np.isinf(x.size)).any():
+        for weights in passes:
+            unsure = _valid(unsure * 1.0, (weights != 0) * 1.0) > 0.5
+        size[unsure] = np.inf
     return Exact(values, size)
 
 
@@ -117,6 +124,58 @@ def _unpack(step: Unpack, field: Field, volume: Shape, region: Region) -> Exact:
 def _per_index(step: PerIndex, field: Field, volume: Shape, region: Region) -> Exact:
     parts = [after(one, field, volume, part) for one, part in step.parts(region)]
     return Exact(*(np.concatenate(arrays, step.axis) for arrays in zip(*parts)))
+
+
+@after.register
+def _combination(step: Combination, field: Field, volume: Shape, region: Region) -> Exact:
+    terms = [after(term, field, volume, region) for term in step.terms]
+    if step.magnitude:
+        return Exact(np.sqrt(sum(term.values**2 for term in terms)), sum(term.size for term in terms))
+    return Exact(sum(c * term.values for c, term in zip(step.coefficients, terms)), sum(term.size for term in terms))
+
+
+@after.register
+def _bank(step: Bank, field: Field, volume: Shape, region: Region) -> Exact:
+    return Exact(*map(np.stack, zip(*(after(one, field, volume, region) for one in step.filters))))
+
+
+@after.register
+def _gaps(step: Gaps, field: Field, volume: Shape, region: Region) -> Exact:
+    passes, x = weights_and_input(step.linear, field, volume, region)
+    valid = ~np.isnan(x.values)
+    share = correlated(Exact(valid * 1.0, valid * 1.0), passes).values / step.linear.stencil.total
+    values, size = correlated(Exact(np.where(valid, x.values, 0), np.where(valid, x.size, 0)), passes)
+    kept = np.isnan(field(region).values) & step.preserve
+    # Where the share is min_weight to within rounding, either answer is right: an infinite size says so.
+    size = np.where(np.abs(share - step.min_weight) < 1e-5, np.inf, (size + np.abs(values) / share / 10) / share)
+    return Exact(np.where((share < step.min_weight) | kept, np.nan, values / share), size)
+
+
+@functools.lru_cache(maxsize=2)
+def _deconvolved(step: RichardsonLucy, field: Field, volume: Shape, held: Region) -> Array:
+    observed, whole = np.maximum(padded(field, held, volume, "wrap", 0).values, 0), Region.whole(held.shape)
+
+    def apply(linear: Linear, values: Array) -> Array:
+        return after(linear, lambda part: Exact(*[values[part.slices()]] * 2), held.shape, whole).values
+
+    estimate = np.full(held.shape, 0.5)
+    for iteration in range(step.iterations):
+        floor = np.maximum(observed / step.largest_ratio if iteration else 0, 1e-300)
+        estimate *= np.maximum(apply(step.adjoint, observed / np.maximum(apply(step.blur, estimate), floor)), 0)
+    return estimate
+
+
+@after.register
+def _richardson_lucy(step: RichardsonLucy, field: Field, volume: Shape, region: Region) -> Exact:
+    """With the exact halo, or for an approximate one with twice that."""
+    halo = step.blur.stencil.spread([min(2 * a, b) for a, b in zip(step.halo, step.exact_halo)], len(volume), 0)
+    spans = region.grown(halo).spans if step.wraps else region.grown(halo).intersection(Region.whole(volume)).spans
+    held = Region.of([(0, n) if b - a >= n else (a, b) for (a, b), n in zip(spans, volume)])
+    estimate = _deconvolved(step, field, volume, held)
+    values = estimate[region.slices(held)]
+    # An approximate halo may leave seams of 0.1% of the peak, which is 100 times float32's accuracy.
+    seams = 0 if step.halo == step.exact_halo else 100 * np.max(estimate, initial=0, where=np.isfinite(estimate))
+    return Exact(values, values * step.iterations + seams)
 
 
 def chained(steps: Sequence[Step], field: Field, volume: Shape) -> Field:

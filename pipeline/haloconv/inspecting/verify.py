@@ -25,6 +25,7 @@ from haloconv.storage.zarr_reader import careful_reader
 from haloconv.summary import Summary
 from haloconv_workers.errors import JobError, RunError
 from haloconv_workers.layout import Array
+from haloconv_workers.program import arithmetic_dtype
 from haloconv_workers.region import Region, Shape, ceil_div
 
 _SAMPLE_VALUES, _PIECE_VALUES = 1 << 15, 1 << 21
@@ -86,14 +87,17 @@ def _sampled(one: Pass, block: Shape, count: int, rng: np.random.Generator) -> I
 
 
 class _Checker:
-    def __init__(self, one: Pass, means: Means) -> None:
+    def __init__(self, one: Pass, means: Means, approximate: bool) -> None:
+        self._approximate = approximate
         self._one, self._input, self._output = one, one.source.array.reader(means), careful_reader(one.target, means)
+        if isinstance(one.work, Filtering):
+            self._field = reference.chained(one.work.program.steps, self._source, one.work.volume)
 
     def _source(self, region: Region) -> Exact:
         source: View = self._one.source
         source.read(self._input, region, values := np.empty(region.shape, source.array.dtype))
         values = values.astype(np.result_type(values, np.float64))
-        return Exact(values, np.abs(values))
+        return Exact(values, np.nan_to_num(np.abs(values), posinf=0))
 
     def _expected(self, region: Region) -> Exact:
         work = self._one.work
@@ -101,7 +105,7 @@ class _Checker:
             if isinstance(work, Halving):
                 return reference.halved(self._source(work.needs(region)), work.factors)
             assert isinstance(work, Filtering)
-            return reference.chained(work.program.steps, self._source, work.volume)(region.moved(work.corner))
+            return Exact(*map(self._one.arrangement.values, self._field(region.moved(work.corner))))
 
     def _largest_nearby(self, region: Region) -> float:
         """FFTs round relative to the largest value in a patch, which may lie outside the region."""
@@ -115,42 +119,39 @@ class _Checker:
     def _wrong(self, stored: Array, expected: Exact, largest: float) -> Array:
         one = self._one
         dtype = one.target.dtype
-        arithmetic = (
-            one.work.program.arithmetic
-            if isinstance(one.work, Filtering)
-            else dtype
-            if dtype.kind != "f" or dtype.itemsize > 2
-            else np.dtype("f4")
-        )
-        accuracy = 1e-12 if np.finfo(np.result_type(arithmetic, np.float32)).bits == 64 else 1e-5
+        arithmetic = one.work.program.arithmetic if isinstance(one.work, Filtering) else arithmetic_dtype(dtype, None)
+        accuracy = 1e-12 if arithmetic == np.float64 and not self._approximate else 1e-5
         values, allowed = expected.values, accuracy * (3 * expected.size + largest / 5)
         with np.errstate(all="ignore"):
             if dtype.kind in "iu":
                 limits, holes = np.iinfo(dtype), ~np.isfinite(values)
                 close = np.abs(stored - np.clip(values, limits.min, limits.max)) <= 0.5 + allowed
-                return ~np.where(holes, np.isin(stored, (one.target.fill, limits.min, limits.max)), close)
+                return ~np.where(
+                    holes, np.isin(stored, (one.target.fill, limits.min, limits.max)), close
+                ) & np.isfinite(allowed)
             floats = np.finfo(dtype)
             close = np.abs(stored - values) <= allowed + floats.eps * np.abs(values) + floats.tiny
-            return ~np.where(np.abs(values) <= floats.max, close, ~np.isfinite(stored))
+            return ~np.where(np.abs(values) <= floats.max, close, ~np.isfinite(stored)) & np.isfinite(allowed)
 
     def check(self, region: Region) -> tuple[float, float, str | None]:
         """The squared error, the squared size that it is relative to, and any problem."""
         one = self._one
-        stored = np.empty(region.shape, one.target.dtype)
+        place = one.arrangement.stored(region)
+        stored = np.empty(place.shape, one.target.dtype)
         try:
-            self._output(one.stored(region), stored.transpose(one.order))
+            self._output(place, stored)
         except RunError as error:
             return 0, 0, str(error).replace("Restore it from its source", "Run the job again with overwrite")
         expected = self._expected(region)
         wrong = self._wrong(stored, expected, _largest(expected.size))
         if wrong.any() and (stored[wrong] != one.target.fill).any():
             wrong = self._wrong(stored, expected, self._largest_nearby(region))
-        finite = np.isfinite(expected.values) & np.isfinite(stored)
+        finite = np.isfinite(expected.values) & np.isfinite(stored) & np.isfinite(expected.size)
         squares = (float(np.square(np.abs(array[finite])).sum()) for array in (stored - expected.values, expected.size))
         problem = None
         if wrong.any():
             index = np.unravel_index(np.argmax(wrong), wrong.shape)
-            position = [int(region.start[axis] + index[axis]) for axis in one.order]
+            position = [int(a + i) for a, i in zip(place.start, index)]
             chunk = tuple(i // n for i, n in zip(position, one.target.chunks))
             missing = one.target.first_missing(Region(tuple(position), tuple(i + 1 for i in position)))
             problem = (
@@ -210,7 +211,12 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
 
     cores = machine_cores()
     means, waiting = Means(cores, 256 << 20), collections.deque[Future[tuple[float, float, str | None]]]()
-    work = ((checker, region) for one in design.passes for checker in [_Checker(one, means)] for region in regions(one))
+    work = (
+        (checker, region)
+        for one in design.passes
+        for checker in [_Checker(one, means, design.uses_halo("auto"))]
+        for region in regions(one)
+    )
     with ThreadPoolExecutor(min(cores, 16)) as pool:
         for checker, region in itertools.takewhile(lambda _: len(verdict.problems) < _MOST_PROBLEMS, work):
             waiting.append(pool.submit(checker.check, region))

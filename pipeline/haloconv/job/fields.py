@@ -207,9 +207,9 @@ def _dtype(value: Any) -> str:
         dtype = np.dtype(value.strip().lower() if isinstance(value, str) else value)
     except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
-    if dtype.kind not in "iuf" or dtype.itemsize > 8:
+    if dtype.kind not in "iufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
         raise ValueError(
-            f"{shown(value)} is not an output dtype. Use an integer or float type, as in uint16 or float32."
+            f"{shown(value)} is not an output dtype. Use an integer, float or complex type, as in uint16 or float32."
         )
     return dtype.name
 

@@ -23,6 +23,7 @@ from pydantic import (
 from haloconv import limits
 from haloconv.job.fields import (
     AnyCase,
+    Count,
     Lengths,
     Location,
     Model,
@@ -143,8 +144,10 @@ class Filter(Model):
     """The axes to filter, by name or position."""
     method: Annotated[Method, AnyCase] = "auto"
     """Changes the speed, not the answer."""
-    nan: Annotated[Literal["propagate"], AnyCase] = "propagate"
-    """What non-finite values do."""
+    nan: Annotated[Literal["propagate", "interpolate", "preserve"], AnyCase] = "propagate"
+    """Whether NaN spreads, is filled in from its neighbours, or is left out of them and kept."""
+    min_weight: Annotated[Number, Field(gt=0, le=1)] = 0.01
+    """With interpolate or preserve, an output is NaN where less of the weight than this is valid."""
 
 
 class Convolve(Filter):
@@ -153,13 +156,45 @@ class Convolve(Filter):
     """Moves the weights' centre, as in scipy.ndimage."""
 
 
-class Gaussian(Filter):
-    sigma: Lengths
-    """In pixels or with a unit: one value, a list, or a mapping from axis names."""
-    order: Orders = 0
-    """The derivative to take along each axis."""
+class Smooth(Filter):
     truncate: Annotated[Number, Field(ge=0, allow_inf_nan=False)] = 4.0
     """Where the weights end, in sigmas."""
+
+
+class Derivatives(Smooth):
+    sigma: Lengths
+    """In pixels or with a unit: one value, a list, or a mapping from axis names."""
+
+
+class Gaussian(Derivatives):
+    order: Orders = 0
+    """The derivative to take along each axis."""
+
+
+class Dog(Smooth):
+    low: Lengths
+    """The sigma of the Gaussian that is kept."""
+    high: Lengths
+    """The sigma of the Gaussian that is subtracted."""
+
+
+class Uniform(Filter):
+    size: Lengths
+    origin: Offsets = 0
+
+
+class RichardsonLucy(Filter):
+    psf: Weights
+    """It is scaled to sum to 1."""
+    iterations: Annotated[Count, Field(le=limits.ITERATIONS)] = 10
+    halo: Annotated[Literal["exact", "auto"], AnyCase] = "exact"
+    """Exact is 2 x radius x iterations. Auto is smaller, and lets blocks change the result slightly."""
+
+
+def _filters(value: Any) -> Any:
+    if isinstance(value, Mapping) and not 1 <= len(value) <= limits.STEPS:
+        raise ValueError(f"there are {len(value)} filters. Name between 1 and {limits.STEPS}.")
+    return {str(name): step for name, step in value.items()} if isinstance(value, Mapping) else value
 
 
 class Step(Model):
@@ -168,6 +203,13 @@ class Step(Model):
     convolve: Convolve | None = None
     correlate: Convolve | None = None
     gaussian: Gaussian | None = None
+    uniform: Uniform | None = None
+    dog: Dog | None = None
+    log: Derivatives | None = None
+    gradient_magnitude: Derivatives | None = None
+    richardson_lucy: RichardsonLucy | None = None
+    bank: Annotated[dict[str, Step], BeforeValidator(_filters)] | None = None
+    """Named filters, whose results lie along a channel axis."""
 
     @model_validator(mode="before")
     @classmethod
@@ -188,11 +230,6 @@ class Step(Model):
     @property
     def name(self) -> str:
         return next(iter(self.model_fields_set))
-
-    @property
-    def settings(self) -> Model:
-        settings: Model = getattr(self, self.name)
-        return settings
 
 
 def _step_list(value: Any) -> Any:

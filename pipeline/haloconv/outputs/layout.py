@@ -156,7 +156,10 @@ def choose_layout(
 ) -> Layout:
     def asked(key: str, default: Shape) -> Shape:
         try:
-            sizes = line_up(axes, range(len(axes)), getattr(spec, key), None)
+            given = getattr(spec, key)
+            # A list may leave out the axis that a bank adds.
+            given = (None, *given) if isinstance(given, tuple) and len(given) == len(image.axes) < len(axes) else given
+            sizes = line_up(axes, range(len(axes)), given, None)
         except ValueError as error:
             raise JobError(f"{place(f'output.{key}')}: {error}") from None
         # One number is meant for the spatial axes.

@@ -87,7 +87,7 @@ def _channel(entry: dict[str, Any], index: int, image: Image) -> dict[str, Any]:
     }
 
 
-def _omero(image: Image) -> dict[str, Any] | None:
+def _omero(image: Image, bank: Sequence[str]) -> dict[str, Any] | None:
     omero = dict((image.placement and image.placement.omero) or {})
     channels = omero.get("channels") or []
     for i, axis in enumerate(image.axes):
@@ -97,10 +97,20 @@ def _omero(image: Image) -> dict[str, Any] | None:
         elif (key := f"default{str(axis.name).upper()}") in (omero.get("rdefs") or {}) and i in image.selected:
             omero["rdefs"] = {**omero["rdefs"], key: len(image.indices(i)) // 2 * (axis.kind == "space")}
     omero.pop("version", None)
+    if bank:
+        inputs = [image.indices(i) for i, axis in enumerate(image.axes) if axis.kind == "channel"]
+        sources = (
+            [str(channels[k].get("label", i)) if k < len(channels) else str(i) for k, i in enumerate(inputs[0])]
+            if inputs
+            else [""]
+        )
+        channels = [{"label": f"{source} {name}" if len(sources) > 1 else name} for source in sources for name in bank]
     return {**omero, "channels": [_channel(entry, i, image) for i, entry in enumerate(channels)]} if channels else None
 
 
-def image_metadata(image: Image, scales: Sequence[Ruler], order: Shape, factors: Sequence[Shape]) -> dict[str, Any]:
+def image_metadata(
+    image: Image, scales: Sequence[Ruler], order: Shape, factors: Sequence[Shape], bank: Sequence[str]
+) -> dict[str, Any]:
     """`factors` says for each level how many full voxels one of its own spans. Its centre lies at their mean."""
     names = axis_names(tuple(ruler.axis for ruler in scales))
     axes = [
@@ -122,7 +132,7 @@ def image_metadata(image: Image, scales: Sequence[Ruler], order: Shape, factors:
         "datasets": datasets,
         **({"type": "mean"} if len(factors) > 1 else {}),
     }
-    omero = _omero(image)
+    omero = _omero(image, bank)
     return {"multiscales": [multiscale], **({"omero": omero} if omero else {})}
 
 

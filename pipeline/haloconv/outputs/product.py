@@ -8,11 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from haloconv.axes import Axes
+import numpy as np
+
+from haloconv.axes import Axis, bank_axis_name
 from haloconv.inputs import cf
 from haloconv.inputs.image import Dataset, Image
 from haloconv.job.model import Output
 from haloconv.outputs import ome, xarray_store
+from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.layout import Layout, choose_layout
 from haloconv.outputs.pyramid import halvings
 from haloconv.storage.nodes import Node, encode
@@ -20,6 +23,7 @@ from haloconv.storage.store import WritableStore, join
 from haloconv.storage.zarr_array import ZarrArray
 from haloconv_workers.errors import JobError
 from haloconv_workers.layout import DType
+from haloconv_workers.program import Program
 from haloconv_workers.region import Shape, ceil_div
 from haloconv_workers.steps.unpack import storable
 
@@ -37,10 +41,9 @@ class Level(NamedTuple):
 
 class OutputImage(NamedTuple):
     image: Image
-    axes: Axes
-    """In the input's order."""
-    order: Shape
-    """The stored order of those axes."""
+    arrangement: Arrangement
+    names: tuple[str, ...]
+    """The names of a bank's filters."""
     levels: tuple[Level, ...]
     ome: dict[str, Any] | None
 
@@ -83,25 +86,35 @@ def _moved_header(header: Any, image: Image) -> Any:
 
 
 def output_image(
-    spec: Output, store: WritableStore, dataset: Dataset, image: Image, dtype: DType, place: Callable[[str], str]
+    spec: Output, store: WritableStore, dataset: Dataset, image: Image, program: Program, place: Callable[[str], str]
 ) -> OutputImage:
-    axes, shape = image.axes, image.window.shape
+    is_ome, bank, dtype = bool(image.placement or spec.pyramid), program.names, program.output
+    channels = [i for i, axis in enumerate(image.axes) if axis.kind == "channel"]
+    arrangement = Arrangement((), len(bank), channels[0] if bank and is_ome and channels else None)
+    new_axes = (Axis(bank_axis_name([axis.name for axis in image.axes]), "channel"),) * (
+        bool(bank) and arrangement.merged_into is None
+    )
+    axes, shape = new_axes + image.axes, arrangement.output_shape(image.window.shape)
     layout = choose_layout(spec, image, shape, axes, dtype, fill_value(dataset, image, dtype), place)
     order, names = tuple(range(len(axes))), [axis.name for axis in axes]
 
     def level(key: str, layout: Layout, halving: Shape) -> Level:
         ordered, layout = [names[i] for i in order], layout.permuted(order)
         array = layout.array(store, key, ordered)
-        node = Node(key, array.metadata, _attributes(dataset, image, layout, ordered))
+        node = Node(
+            key,
+            array.metadata,
+            _attributes(dataset, image, layout, ordered) | ({"filters": list(bank)} if bank else {}),
+        )
         return Level(node, array, layout, tuple(halving[i] for i in order))
 
     steps = [(1,) * len(shape)]
-    if not image.placement and not spec.pyramid:
-        return OutputImage(image, axes, order, (level(image.key, layout, steps[0]),), None)
+    if not is_ome:
+        return OutputImage(image, arrangement._replace(order=order), bank, (level(image.key, layout, steps[0]),), None)
     try:
         if dataset.xarray:
             raise ValueError("an xarray store has no pyramid. Leave the key out.")
-        rulers = ome.rulers(image)
+        rulers = [*map(ome.Ruler, new_axes), *ome.rulers(image)]
         order, names = ome.axis_order(axes), [*ome.axis_names(axes)]
         steps += halvings(shape, axes, ome.voxel_sizes(rulers), spec.pyramid or 1)
     except ValueError as error:
@@ -112,7 +125,13 @@ def output_image(
             layout = layout.resized(tuple(map(ceil_div, layout.shape, halving)))
             factors.append(tuple(map(operator.mul, factors[-1], halving)))
         levels.append(level(join(image.key, str(number)), layout, halving))
-    return OutputImage(image, axes, order, tuple(levels), ome.image_metadata(image, rulers, order, factors))
+    return OutputImage(
+        image,
+        arrangement._replace(order=order),
+        bank,
+        tuple(levels),
+        ome.image_metadata(image, rulers, order, factors, bank),
+    )
 
 
 @dataclass(frozen=True)
@@ -149,13 +168,19 @@ class Product:
             dict[str, bytes](),
             self.dataset.xarray,
         )
+        first = self.images[0]
         if source:
             for coordinate in source.coordinates:
-                node, content = xarray_store.copy_coordinate(source, coordinate, self.images[0].image, self.zarr_format)
+                node, content = xarray_store.copy_coordinate(source, coordinate, first.image, self.zarr_format)
+                nodes.append(node)
+                chunks |= content
+            if first.names:
+                dim = bank_axis_name([axis.name for axis in first.image.axes])
+                node, content = xarray_store.stored(dim, np.array(first.names, object), [dim], {}, self.zarr_format)
                 nodes.append(node)
                 chunks |= content
             nodes.append(Node.group("", self.zarr_format, source.group.attributes))
-        elif self.images[0].ome:
+        elif first.ome:
             nodes += self._groups()
         *members, root = nodes
         root = root._replace(attributes={**root.attributes, PROVENANCE: provenance})

@@ -17,6 +17,7 @@ from haloconv.inputs.opening import open_input
 from haloconv.job.fields import Model
 from haloconv.job.model import Job
 from haloconv.outputs import destination, ledger
+from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.product import OutputImage, Product, output_image
 from haloconv.planning.passes import Filtering, Halving, Pass
 from haloconv.programs.build import build_steps, check_numeric, make_program
@@ -40,6 +41,11 @@ class Design:
     passes: tuple[Pass, ...]
     fingerprint: ledger.Fingerprint
     warnings: tuple[str, ...]
+
+    def uses_halo(self, kind: str) -> bool:
+        """Whether any step deconvolves with this kind of halo."""
+        steps = [member for step in self.job.steps for member in (step.bank or {"": step}).values()]
+        return any(step.richardson_lucy and step.richardson_lucy.halo == kind for step in steps)
 
     def provenance(self, blocks: list[int], tally: Tally) -> dict[str, Any]:
         return {
@@ -98,7 +104,10 @@ def _files(value: Any) -> Iterator[str]:
 
 
 def _program(job: Job, image: Image, built: list[Built]) -> Program:
-    program = make_program(built, image.array.dtype, job.output.dtype)
+    steps = [*[image.unpack] * (image.unpack != Unpack()), *(one.step for one in built)]
+    program = make_program(
+        steps, image.array.dtype, job.output.dtype, lambda key: job.place(key.replace("dtype", "output.dtype"))
+    )
     halo = program.halo(len(image.axes))
     for axis in image.view.picks:
         if halo[axis]:
@@ -106,17 +115,24 @@ def _program(job: Job, image: Image, built: list[Built]) -> Program:
                 f"{job.place(f'input.select.{label(image.axes, axis)}')}: this axis is filtered, so its selection "
                 'can have no gaps. Give an index, or a range such as "10:20".'
             )
-    return program if image.unpack == Unpack() else dataclasses.replace(program, steps=(image.unpack, *program.steps))
+    return program
 
 
 def _passes(job: Job, output: OutputImage, program: Program) -> Iterator[Pass]:
     image, first = output.image, output.levels[0].array
     fill = first.fill.real
     work = Filtering(dataclasses.replace(program, fill=fill), image.view.shape, image.window.start)
-    yield Pass(0, image.view, work, first, output.order, job.input.missing_chunks == "error")
+    yield Pass(0, image.view, work, first, output.arrangement, image.window.shape, job.input.missing_chunks == "error")
     for stage, (finer, level) in enumerate(zip(output.levels, output.levels[1:]), 1):
         halving = Halving(level.halving, finer.array.shape, fill)
-        yield Pass(stage, View(finer.array), halving, level.array, tuple(range(len(level.halving))))
+        yield Pass(
+            stage,
+            View(finer.array),
+            halving,
+            level.array,
+            Arrangement(tuple(range(len(level.halving)))),
+            level.array.shape,
+        )
 
 
 def design_job(job: Job) -> Design:
@@ -136,7 +152,7 @@ def design_job(job: Job) -> Design:
         if axes not in steps:
             steps[axes] = build_steps(Context(axes, image.array.name, job.place, warnings), job.steps)
         program = _program(job, image, steps[axes])
-        outputs.append(output_image(job.output, store, dataset, image, program.output, job.place))
+        outputs.append(output_image(job.output, store, dataset, image, program, job.place))
         passes += _passes(job, outputs[-1], program)
 
     stride = max(1, len(outputs) // 8)

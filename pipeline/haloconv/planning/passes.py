@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haloconv.inputs.image import View
+from haloconv.outputs.arrangement import Arrangement
 from haloconv.storage.zarr_array import ZarrArray
 from haloconv_workers import executor, halving
 from haloconv_workers.device import Device
@@ -117,27 +118,21 @@ class Pass:
     source: View
     work: Work
     target: ZarrArray
-    order: Shape
-    """The target's axes, as positions among the axes in which blocks are given."""
+    arrangement: Arrangement
+    shape: Shape
+    """What the blocks cover."""
     strict: bool = False
     """Whether a missing input chunk is an error."""
     decoding: CodecRoute = CodecRoute()
     encoding: CodecRoute = CodecRoute()
 
-    def _unordered(self, values: Shape) -> Shape:
-        return tuple(values[self.order.index(axis)] for axis in range(len(values)))
-
-    @property
-    def shape(self) -> Shape:
-        return self._unordered(self.target.shape)
-
     @property
     def unit(self) -> Shape:
         """The least that one task may write."""
-        return self._unordered(self.target.objects)
+        return self.arrangement.covering(self.target.objects)
 
-    def stored(self, block: Region) -> Region:
-        return Region.of([block.spans[axis] for axis in self.order])
+    def output_bytes(self, block: Shape) -> int:
+        return math.prod(self.arrangement.result_shape(block)) * self.target.dtype.itemsize
 
     @property
     def leaves_fill(self) -> bool:

@@ -12,6 +12,7 @@ from haloconv.planning.design import Design
 from haloconv.planning.grid import Numbering
 from haloconv.planning.resources import Resources
 from haloconv.planning.sizing import Sizing
+from haloconv.planning.traffic import Traffic
 from haloconv.summary import Summary
 from haloconv.units import format_bytes, format_shape
 
@@ -40,7 +41,7 @@ class Plan(Summary):
 
     @property
     def output_bytes(self) -> int:
-        return sum(math.prod(one.shape) * one.target.dtype.itemsize for one in self.design.passes)
+        return sum(one.output_bytes(one.shape) for one in self.design.passes)
 
     @property
     def distinct_sizings(self) -> list[Sizing]:
@@ -57,6 +58,11 @@ class Plan(Summary):
             )
         if first.decodes > 3 and first.grid.size > 64:
             warnings.append(f"Each input chunk is decoded {first.decodes:.1f} times. More run.memory would lower that.")
+        if (
+            self.design.uses_halo("exact")
+            and (work := Traffic(first.one, first.grid.block).held * first.grid.size / math.prod(first.grid.shape)) > 3
+        ):
+            warnings.append(f"With the exact halo, each voxel is deconvolved {work:.1f} times. Consider halo: auto.")
         return warnings
 
     def _steps(self) -> list[dict[str, Any]]:
@@ -160,9 +166,9 @@ class Plan(Summary):
 def _step_text(step: dict[str, Any]) -> str:
     defaults = {"cval": "0.0", "method": "auto", "nan": "propagate", "truncate": 4.0}
     shown = {
-        key.removesuffix("_shape"): "[" + ", ".join(f"{v:.4g}" for v in value) + "]" if isinstance(value, list) else value
+        key.removesuffix("_shape"): "[" + ", ".join(f"{v:.4g}" if isinstance(v, float) else str(v) for v in value) + "]" if isinstance(value, list) else value
         for key, value in step["settings"].items()
-        if not key.endswith("sha256") and not isinstance(value, dict) and value != defaults.get(key)
+        if key not in ("weights_sha256", "filters", "high_axes") and not isinstance(value, dict) and value != defaults.get(key)
         and not (key in ("origin", "order") and not any(value))
     }  # fmt: skip
     methods = dict.fromkeys(f"{one['method']} ({one['detail']}): {one['reason']}" for one in step["methods"])

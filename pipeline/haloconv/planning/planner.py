@@ -30,7 +30,7 @@ _TASK_SECONDS = 2e-3
 
 
 def _asked_block(design: Design, one: Pass) -> Shape | None:
-    job, axes = design.job, design.product.images[0].axes
+    job, axes = design.job, design.product.images[0].image.axes
     if job.run.block is None or one.stage:
         return None
     try:
@@ -55,8 +55,8 @@ def _too_thin(sizing: Sizing) -> bool:
     return any(count > 1 and n < r.halo for count, n, r in zip(grid.counts, grid.block, sizing.one.work.reaches()))
 
 
-def _refusal(job: Job, sizing: Sizing, resumed: bool) -> JobError:
-    resources, one = sizing.resources, sizing.one
+def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
+    job, resources, one = design.job, sizing.resources, sizing.one
     on_host = sizing.host_bytes > resources.memory
     key, kind = ("run.memory", "memory") if on_host else ("run.device_memory", "GPU memory")
     needed, allowed = (
@@ -65,6 +65,7 @@ def _refusal(job: Job, sizing: Sizing, resumed: bool) -> JobError:
     chunk = math.prod(one.source.array.chunks) * one.source.array.dtype.itemsize
     remedy = (
         "the unfinished output fixes the blocks, so otherwise remove it and start again" if resumed
+        else "or give richardson_lucy halo: auto" if design.uses_halo("exact")
         else "or use a smaller run.block" if job.run.block is not None and sizing.grid.block != one.unit
         else f"or rewrite the input, whose chunks decode to {format_bytes(chunk)} each" if 4 * chunk > needed
         else "or use fewer workers, smaller output shards and chunks, or smaller weights"
@@ -101,7 +102,7 @@ def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) ->
     if not usable and job.run.codecs == "auto" and (one.decoding.on_gpu or one.encoding.on_gpu):
         return on_cpu("the GPU's codecs would not fit in memory")
     if not usable:
-        raise _refusal(job, options[0], grid is not None)
+        raise _refusal(design, options[0], grid is not None)
     if (one.decoding.on_gpu or one.encoding.on_gpu) and usable[0].too_long_for_gpu_codecs:
         return on_cpu("a block has over 2^31 values")
     if len(usable) == 1:

@@ -92,7 +92,7 @@ class Sizing:
     def buffer_bytes(self) -> tuple[int, int]:
         """A block's input and output."""
         held = Traffic(self.one, self.grid.block).held * self.one.source.array.dtype.itemsize
-        return held, math.prod(map(min, self.grid.block, self.grid.shape)) * self.one.target.dtype.itemsize
+        return held, self.one.output_bytes(tuple(map(min, self.grid.block, self.grid.shape)))
 
     @property
     def batch_bytes(self) -> int:
@@ -106,19 +106,23 @@ class Sizing:
     def host_bytes(self) -> int:
         one, kind, (held, out) = self.one, self.resources.device.kind, self.buffer_bytes
         chunk = math.prod(one.source.array.chunks) * one.source.array.dtype.itemsize
-        unit = math.prod(one.unit) * one.target.dtype.itemsize
+        unit = math.prod(one.target.objects) * one.target.dtype.itemsize
         reading = max(chunk, min(self.batch_bytes, Traffic(one, self.grid.block).touched_bytes))
         writing = max(unit, min(self.batch_bytes, out))
         # Encoded and decoded copies of the chunks under way.
         each = max(held + out, self.cost.peak if kind == "cpu" else 0) + 2 * max(reading, writing)
         if one.decoding.on_gpu:
-            # The chunks as read and as staged, should they not have compressed at all.
-            each += 2 * Traffic(one, self.grid.block).touched_bytes - held
+            # Encoded chunks take the place of decoded values, and may not have compressed at all.
+            each += (
+                Traffic(one, self.grid.block).touched_bytes
+                - held
+                - 2 * (max(reading, writing) - writing * (not one.encoding.on_gpu))
+            )
+        each += out * (one.arrangement.merged_into is not None)
         shared = self.cache_bytes * (not one.decoding.on_gpu)
         if self.route == "overlap":
             window = Traffic(one, self._extent(self.window)).held * one.source.array.dtype.itemsize
-            graphs = min(2, math.prod(map(ceil_div, self.grid.counts, self.window)))
-            each, shared = each + held, graphs * window // min(self.resources.workers, math.prod(self.window))
+            each, shared = each + held, window // min(self.resources.workers, math.prod(self.window))
         return _IDLE_WORKER[kind] + shared + self.threads * each
 
     @property
@@ -169,6 +173,7 @@ def _grow_block(start: Sizing) -> Sizing:
     one, resources = start.one, start.resources
     slots = resources.workers * start.threads
     scale = math.prod(reach.scale for reach in one.work.reaches())
+    good = _GOOD_BLOCK[resources.device.kind] / math.sqrt(one.arrangement.bank or 1)
 
     def values(sizing: Sizing) -> int:
         return math.prod(map(min, sizing.grid.block, one.shape)) * scale
@@ -177,7 +182,7 @@ def _grow_block(start: Sizing) -> Sizing:
         return Traffic(one, sizing.grid.block).held / values(sizing)
 
     def options(sizing: Sizing) -> list[Sizing]:
-        if values(sizing) >= _GOOD_BLOCK[resources.device.kind] * (0.7 if overhead(sizing) < 1.5 else 16):
+        if values(sizing) >= good * (0.7 if overhead(sizing) < 1.5 else 16):
             return []
         grown = map(sizing.with_block, _doublings(sizing.grid.block, one.shape, one.unit))
         # Half of the memory is left for sharing chunks between blocks, unless blocks are mostly halo.

@@ -56,6 +56,8 @@ def _fitted(context: Context, spec: specs.Weights, loaded: Loaded, listed: list[
         values = loaded.values.reshape([loaded.values.shape[i] for i in kept])
         loaded = Loaded(values, tuple(loaded.axes[i] for i in kept), loaded.name)
         placement.check_rank(context.axes, chosen, values.shape)
+        if values.dtype.kind == "c" and (spec.background is not None or spec.center or spec.resample):
+            raise ValueError("background, center and resample need real weights. Leave them out.")
     with context.at("background"):
         values = values if spec.background is None else psf.without_background(values, spec.background)
     with context.at("center"):

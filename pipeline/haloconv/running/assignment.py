@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import threading
 from dataclasses import dataclass
@@ -9,10 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from haloconv.planning.grid import Numbering
 from haloconv.planning.passes import Pass
+from haloconv.running.worker_main import SUPERVISED
 from haloconv_workers.device import DeviceRequest
+from haloconv_workers.errors import HaloconvError, RunError
 from haloconv_workers.executor import Tally
 from haloconv_workers.layout import Array
 from haloconv_workers.region import Region
+from haloconv_workers.runtimes import gpu_is_broken
 
 if TYPE_CHECKING:
     from haloconv.running.station import Station
@@ -67,9 +71,22 @@ def receive(pickled: bytes) -> Assignment:
     return assignment
 
 
-def filter_block(assignment: Assignment, number: int) -> Outcome:
-    return assignment.station.process(number)
+def _will_be_restarted() -> bool:
+    from distributed import get_worker
+
+    return SUPERVISED in os.environ or bool(get_worker().nanny)
 
 
-def read_piece(assignment: Assignment, index: int, piece: Region, needed: Region) -> Array:
-    return assignment.station.read_piece(index, piece, needed)
+def filter_block(assignment: Assignment, number: int, given: tuple[Array, Region] | None = None) -> Outcome:
+    """A GPU that has failed for good needs a new process, to which the scheduler then gives the block."""
+    try:
+        return assignment.station.process(number, given)
+    except HaloconvError:
+        raise
+    except Exception as error:
+        if not gpu_is_broken(assignment.device):
+            raise
+        if _will_be_restarted():
+            print(f"The GPU failed: {error}", flush=True)
+            os._exit(70)
+        raise RunError(f"A worker's GPU failed ({error}). Restart that worker.") from error

@@ -28,7 +28,7 @@ class Connection(NamedTuple):
     """Keeps the workers alive. It is told whether any block has finished since the last call."""
 
 
-def _existing(job: Job, client: Any) -> Any:
+def existing_client(job: Job, client: Any) -> Any:
     """The given Client, or the current one unless the job names its own cluster."""
     if client is not None or job.run.scheduler or job.run.cluster or "distributed" not in sys.modules:
         return client
@@ -55,15 +55,30 @@ def _connect(job: Job) -> Any:
         ) from error
 
 
-def batch_cluster(spec: Cluster, verbose: bool = False) -> Any:
-    """A dask-jobqueue cluster with no batch job yet."""
+def batch_cluster(spec: Cluster, refusals: list[Exception], verbose: bool = False) -> Any:
+    """A dask-jobqueue cluster with no batch job yet. Failed submissions are added to `refusals`."""
+    from distributed import Status
+
     jobqueue = require("dask_jobqueue", "jobqueue", "run.cluster")
     if spec.log_directory and shlex.quote(spec.log_directory) != spec.log_directory:
         raise JobError(
             f"run.cluster.log_directory: {spec.log_directory} would not stay plain text in a batch script. Use a plainer path."
         )
     walltime = {"walltime": spec.walltime} if spec.walltime else {}
-    return getattr(jobqueue, f"{spec.kind.upper()}Cluster")(
+    kind = getattr(jobqueue, f"{spec.kind.upper()}Cluster")
+
+    class Noted(kind.job_cls):  # type: ignore[misc, name-defined]
+        """Left alone, a failed submission is only logged, and the cluster can then no longer be closed."""
+
+        async def start(self) -> None:
+            try:
+                await super().start()
+            except (OSError, RuntimeError, ValueError) as error:
+                refusals.append(error)
+                self.status = Status.running
+
+    return kind(
+        job_cls=Noted,
         cores=spec.cores,
         memory=f"{spec.memory}B",
         processes=1,
@@ -86,33 +101,28 @@ def batch_cluster(spec: Cluster, verbose: bool = False) -> Any:
 def _batch_connection(job: Job, spec: Cluster, verbose: bool) -> Iterator[Connection]:
     from distributed import Client
 
+    refusals: list[Exception] = []
     try:
-        cluster = batch_cluster(spec, verbose)
+        cluster = batch_cluster(spec, refusals, verbose)
     except (OSError, RuntimeError, ValueError) as error:
         raise JobError(f"{job.place('run.cluster')}: {error}") from error
     with cluster, Client(cluster, set_as_default=False) as client:
 
-        async def submit() -> None:
-            """Also replaces the batch jobs that Dask has given up on, after their walltime or a pre-emption."""
-            cluster.scale(jobs=spec.jobs)
-            await cluster
-
         def tend(_: bool) -> None:
-            try:
-                if len(cluster.worker_spec) < spec.jobs:
-                    cluster.sync(submit)
-            except (OSError, RuntimeError, ValueError) as error:
-                cluster.worker_spec.clear()
+            """Also replaces the batch jobs that Dask has given up on, after their walltime or a pre-emption."""
+            if len(cluster.worker_spec) < spec.jobs:
+                cluster.scale(jobs=spec.jobs)
+            if refusals and len(refusals) >= spec.jobs:
                 raise RunError(
-                    f"{job.place('run.cluster')}: {spec.kind} took no job. Check the section.\n{error}"
-                ) from error
+                    f"{job.place('run.cluster')}: {spec.kind} took no job. Check the section.\n{refusals[-1]}"
+                )
 
         tend(False)
         yield Connection(client, tend)
 
 
 def runs_locally(job: Job, client: Any) -> bool:
-    return _existing(job, client) is None and not job.run.scheduler and not job.run.cluster
+    return existing_client(job, client) is None and not job.run.scheduler and not job.run.cluster
 
 
 @contextlib.contextmanager
@@ -121,7 +131,7 @@ def connect(job: Job, client: Any, local: Resources | None, verbose: bool) -> It
     if local is not None:
         with local_cluster(local, verbose) as (own, crew):
             yield Connection(own, crew.tend)
-    elif (existing := _existing(job, client)) is not None:
+    elif (existing := existing_client(job, client)) is not None:
         yield Connection(existing, lambda _: None)
     elif job.run.cluster:
         with _batch_connection(job, job.run.cluster, verbose) as connection:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from haloconv.planning.plan import Plan
-from haloconv.running.assignment import Assignment, Outcome, filter_block, read_piece
+from haloconv.running.assignment import Assignment, Outcome, filter_block
 from haloconv_workers.layout import Array
 from haloconv_workers.region import Region, Shape
 
@@ -120,13 +120,13 @@ class _Window:
         return Region.of([(edges[i], edges[i + 1]) for edges, i in zip(self.edges, cell)])
 
     def read(self, assignment: Assignment, block_id: Shape) -> Array:
-        return read_piece(assignment, self._index, self._piece(block_id), self._needed)
+        return assignment.station.read_piece(self._index, self._piece(block_id), self._needed)
 
     def process(self, data: Array, assignment: Assignment, block_id: Shape) -> Outcome:
         spans = zip(self._piece(block_id).spans, self.depth, self.edges)
         held = Region.of([(max(a - d, edges[0]), min(b + d, edges[-1])) for (a, b), d, edges in spans])
         position = [a + i - m for a, i, m in zip(self._positions.start, block_id, self._margins)]
-        return assignment.station.process(self._first + self._grid.number(position), (data, held))
+        return filter_block(assignment, self._first + self._grid.number(position), (data, held))
 
 
 class OverlapFeed(Feed):

@@ -67,6 +67,14 @@ class Report(Summary):
     def seconds_left(self) -> float:
         return self.pending * self.voxels / self.done / self.rate if self.done else math.inf
 
+    @property
+    def progress(self) -> str:
+        if not self.workers:
+            return "waiting for workers"
+        done = self.earlier + self.done
+        pace = f", {format_rate(self.rate)}, {format_duration(self.seconds_left)} left" if self.done else ""
+        return f"{done:,}/{done + self.pending:,} blocks{pace}"
+
     def to_dict(self) -> dict[str, Any]:
         counters: collections.Counter[str] = collections.Counter()
         latest = list(self._by_worker.values())

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from haloconv.job.model import Job, JobLike
+from haloconv.job.model import Job
 from haloconv.outputs import destination
 from haloconv.outputs.tenure import Tenure
 from haloconv.planning import resources
@@ -19,7 +19,7 @@ from haloconv.planning.planner import look, make_plan
 from haloconv.running import clusters
 from haloconv.running.driver import Driver
 from haloconv.running.report import Report
-from haloconv.storage.store import LEDGER, write_failure
+from haloconv.storage.store import LEDGER, redacted, write_failure
 from haloconv_workers.errors import JobError, RunError
 from haloconv_workers.executor import Tally
 
@@ -79,10 +79,9 @@ def _work(plan: Plan, driver: Driver, tenure: Tenure, report: Report, part: tupl
 
 
 def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher, verbose: bool = False) -> Report:
-    share, report = parse_part(part), Report(job.output.path)
+    share, report = parse_part(part), Report(redacted(job.output.path))
     design = design_job(job)
     store, (action, claim) = design.product.store, look(design, shared=share is not None)
-    report.output = store.name
     if action == "nothing":
         return _finished_earlier(design, report)
     local = resources.of_this_machine(job) if clusters.runs_locally(job, client) else None
@@ -122,12 +121,3 @@ def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher,
         finally:
             tenure.end()
         return report.end(state)
-
-
-def run(job: JobLike, client: Client | None = None, *, part: str | None = None) -> Report:
-    """Run a job to its end, or continue its unfinished output.
-
-    `job` is a path, a dict or a `Job`. It runs on `client`, else on the job's `run.scheduler` or `run.cluster`, else
-    on the current Client, else on workers that it starts and ends. `part="i/n"` computes one share of a job array.
-    """
-    return execute(Job.load(job), client, part, lambda _: None)

@@ -18,7 +18,6 @@ import psutil
 
 from haloconv.planning.passes import Pass
 from haloconv.running.assignment import Assignment, Outcome
-from haloconv.running.worker_main import SUPERVISED
 from haloconv.stopwatch import Stopwatch
 from haloconv.storage.array import Means
 from haloconv.storage.gpu_reader import DecodedChunks, GpuReader
@@ -29,7 +28,7 @@ from haloconv.storage.zarr_writer import Writer
 from haloconv_workers.cache import Cache
 from haloconv_workers.device import Gpu
 from haloconv_workers.engines.cuda.runtime import CudaRuntime
-from haloconv_workers.errors import HaloconvError, RunError
+from haloconv_workers.errors import RunError
 from haloconv_workers.executor import Tally
 from haloconv_workers.layout import Array, DType
 from haloconv_workers.region import Region, Shape
@@ -54,14 +53,6 @@ class _Buffer:
         if nbytes > self._memory.size:
             self._memory = self._runtime.host_buffer(max(nbytes, self._nbytes))
         return self._memory[:nbytes].view(dtype).reshape(shape)
-
-
-def _will_be_restarted() -> bool:
-    from distributed import get_worker
-
-    with contextlib.suppress(ValueError):
-        return SUPERVISED in os.environ or bool(get_worker().nanny)
-    return False
 
 
 class Station:
@@ -127,17 +118,7 @@ class Station:
             watch = Stopwatch()
             self._check_claim(one)
             if not (skipped := self._is_empty(one, block)):
-                try:
-                    tally = runtime.persist(lambda: self._make(index, block, given, slot, watch), f"the block {block}")
-                except HaloconvError:
-                    raise
-                except Exception as error:
-                    if not runtime.is_broken():
-                        raise
-                    if _will_be_restarted():
-                        print(f"{runtime.device.name} failed: {error}", flush=True)
-                        os._exit(70)
-                    raise RunError(f"{runtime.device.name} failed ({error}). Restart its worker.") from error
+                tally = runtime.persist(lambda: self._make(index, block, given, slot, watch), f"the block {block}")
         with self._lock:
             watch.seconds["read"] += self._reading
             self._reading = 0.0
@@ -179,19 +160,20 @@ class Station:
     ) -> Tally:
         one, runtime = self._assignment.passes[index], self._runtime
         x, held = self._bring(index, block, given, slot[0], watch)
-        out = None if one.encoding.on_gpu else slot[1].array(block.shape, one.target.dtype)
-        result = runtime.empty(block.shape, one.target.dtype) if out is None else runtime.stand_in(out)
+        shape, stored = one.arrangement.result_shape(block.shape), one.arrangement.stored(block)
+        out = None if one.encoding.on_gpu else slot[1].array(shape, one.target.dtype)
+        result = runtime.empty(shape, one.target.dtype) if out is None else runtime.stand_in(out)
         tally = one.work.compute(runtime, x, held, block, result)
         runtime.wait()
         del x
         watch.lap("compute")
         self._check_claim(one)
         if out is None:
-            self._writer(index).write(one.stored(block), result.transpose(one.order), slot[1].staging, watch)
+            self._writer(index).write(stored, one.arrangement.values(result), slot[1].staging, watch)
         else:
             runtime.download(result, out)
             watch.lap("download")
-            self._writer(index).write(one.stored(block), out.transpose(one.order))
+            self._writer(index).write(stored, one.arrangement.values(out))
             watch.lap("write")
         self._peak = max(self._peak, self._process.memory_info().rss)
         return tally

@@ -7,9 +7,12 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
 from haloconv.storage.store import LEDGER, METADATA, WritableStore, with_retries
+
+T = TypeVar("T")
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
@@ -39,6 +42,26 @@ def _remove(path: str, keep: Collection[str] = ()) -> None:
     return None
 
 
+def _with_folders(path: str, action: Callable[[], T]) -> T:
+    try:
+        return action()
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return action()
+
+
+def _move_unless_taken(draft: str, path: str) -> None:
+    try:
+        os.link(draft, path)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        # No hard links on this file system: reserve the name, then fill it.
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o666))
+        os.replace(draft, path)
+    _remove(draft)
+
+
 class Folder(WritableStore):
     def __init__(self, path: str) -> None:
         self.name = path
@@ -56,6 +79,16 @@ class Folder(WritableStore):
 
         return with_retries(attempt)
 
+    def read_into(self, key: str, start: int, out: memoryview) -> int:
+        def attempt() -> int:
+            descriptor = os.open(self.local_path(key), os.O_RDONLY)
+            try:
+                return os.preadv(descriptor, [out], start)
+            finally:
+                os.close(descriptor)
+
+        return with_retries(attempt)
+
     def size(self, key: str) -> int | None:
         with contextlib.suppress(*_ABSENT):
             return with_retries(lambda: os.path.getsize(self.local_path(key)))
@@ -66,42 +99,32 @@ class Folder(WritableStore):
             return sorted(os.listdir(self.local_path(key)))
         return []
 
-    @contextlib.contextmanager
-    def _draft(self, key: str, content: bytes | memoryview, durable: bool) -> Iterator[str]:
-        """A complete file to move to `key`. It lies in the ledger, so that a kill leaves nothing elsewhere."""
-        draft, folder = self.local_path(f"{LEDGER}/draft-{uuid.uuid4().hex}"), os.path.dirname(self.local_path(key))
-        os.makedirs(os.path.dirname(draft), exist_ok=True)
-        os.makedirs(folder, exist_ok=True)
+    def _publish(self, key: str, content: bytes | memoryview, durable: bool, move: Callable[[str, str], None]) -> None:
+        """The draft lies in the ledger, so that a kill leaves nothing elsewhere."""
+        draft, path = self.local_path(f"{LEDGER}/draft-{uuid.uuid4().hex}"), self.local_path(key)
         try:
-            with open(draft, "wb") as file:
-                file.write(content)
-                file.flush()
+            descriptor = _with_folders(draft, lambda: os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+            try:
+                rest = memoryview(content)
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
                 if durable:
-                    os.fsync(file.fileno())
-            yield draft
-        finally:
+                    os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+            _with_folders(path, lambda: move(draft, path))
+        except BaseException:
             _remove(draft)
+            raise
         if durable:
-            _sync(folder)
+            _sync(os.path.dirname(path))
 
     def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
-        def attempt() -> None:
-            with self._draft(key, content, durable) as draft:
-                os.replace(draft, self.local_path(key))
-
-        with_retries(attempt)
+        with_retries(lambda: self._publish(key, content, durable, os.replace))
 
     def create(self, key: str, content: bytes, durable: bool) -> bool:
         try:
-            with self._draft(key, content, durable) as draft:
-                try:
-                    os.link(draft, self.local_path(key))
-                except OSError as error:
-                    if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-                        raise
-                    # No hard links on this file system: reserve the name, then fill it.
-                    os.close(os.open(self.local_path(key), os.O_CREAT | os.O_EXCL, 0o666))
-                    os.replace(draft, self.local_path(key))
+            self._publish(key, content, durable, _move_unless_taken)
         except FileExistsError:
             return False
         return True

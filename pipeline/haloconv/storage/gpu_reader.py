@@ -21,6 +21,8 @@ from haloconv_workers.engines.cuda.runtime import CudaRuntime
 from haloconv_workers.layout import Array
 from haloconv_workers.region import Region, Shape, round_up
 
+_SLACK_BYTES = 1 << 16
+
 Staging = Callable[[int], Array]
 """Gives so many bytes of pinned memory, which the caller owns until it asks again."""
 
@@ -70,25 +72,41 @@ class GpuReader:
         self._runtime.wait()
         watch.lap("decode")
 
-    def _fetch(self, index: Shape) -> memoryview | None:
+    def _extent(self, index: Shape) -> tuple[str, int, int] | None:
+        """A stored chunk's key, start and size."""
         with self._chunks.blaming(index):
-            if (content := self._chunks.fetch(index)) is None:
-                return None
-            return codecs.without_checksum(content) if self._compression.checksum else memoryview(content)
+            key, start, stop = self._chunks.locate(index) or ("", 0, None)
+            stop = self._array.store.size(key) if key and stop is None else stop
+            if stop is not None and stop - start > 2 * self._length + _SLACK_BYTES:
+                raise ValueError(f"it has {stop - start} bytes, far more than it can decode to")
+            return None if stop is None else (key, start, stop - start)
+
+    def _fetch(self, index: Shape, key: str, start: int, out: memoryview) -> memoryview:
+        with self._chunks.blaming(index):
+            if self._array.store.read_into(key, start, out) != len(out):
+                raise ValueError("the object ends before the chunk does")
+            return codecs.without_checksum(out) if self._compression.checksum else out
 
     def _load(self, indices: list[Shape], staging: Staging, watch: Stopwatch) -> list[Decoded | None]:
-        fetched = finish_all([self._pool.submit(self._fetch, index) for index in indices])
-        present = {index: content for index, content in zip(indices, fetched) if content is not None}
-        decoded = dict(zip(present, self._decode(present, staging, watch))) if present else {}
+        """Chunks are read straight into pinned memory, one after another."""
+        extents = (map if self._array.store.local_path() else self._pool.map)(self._extent, indices)
+        present = {index: extent for index, extent in zip(indices, extents) if extent}
+        if not present:
+            return [None] * len(indices)
+        offsets = np.cumsum([0, *(size for *_, size in present.values())])
+        host = staging(coarse(int(offsets[-1]) + containers.HEADER_BYTES))
+        fetches = [
+            self._pool.submit(self._fetch, index, key, start, host.data[at : at + size])
+            for (index, (key, start, size)), at in zip(present.items(), offsets.tolist())
+        ]
+        decoded = dict(zip(present, self._decode(host, offsets[:-1], dict(zip(present, finish_all(fetches))), watch)))
         return [decoded.get(index) for index in indices]
 
-    def _decode(self, contents: dict[Shape, memoryview], staging: Staging, watch: Stopwatch) -> list[Decoded]:
+    def _decode(
+        self, host: Array, offsets: containers.Numbers, contents: dict[Shape, memoryview], watch: Stopwatch
+    ) -> list[Decoded]:
         runtime, length, pitch = self._runtime, self._length, round_up(self._length, 16)
         sizes = np.array([len(content) for content in contents.values()])
-        offsets = np.cumsum(sizes) - sizes
-        host = staging(coarse(int(sizes.sum()) + containers.HEADER_BYTES))
-        views = (np.frombuffer(content, np.uint8) for content in contents.values())
-        finish_all([self._pool.submit(np.copyto, host[at : at + view.size], view) for at, view in zip(offsets, views)])
         if self._compression.is_blosc:
             streams, usable, shuffled = containers.parse_blosc(host, offsets, sizes, length, self._array.dtype.itemsize)
         else:

@@ -73,6 +73,12 @@ class Store(ABC):
     def names(self, key: str = "") -> list[str]:
         """What lies directly under a key."""
 
+    def read_into(self, key: str, start: int, out: memoryview) -> int:
+        """Fill `out` from `start` on, as far as the object goes. Returns the count."""
+        content = self.read(key, start, start + len(out)) or b""
+        out[: len(content)] = content
+        return len(content)
+
     def local_path(self, key: str = "") -> str | None:
         return None
 

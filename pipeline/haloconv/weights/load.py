@@ -43,11 +43,11 @@ def check_size(shape: Shape) -> None:
         )
 
 
-def _checked(array: Array) -> Weights:
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"the weights are {array.dtype}. Give real numbers.")
+def _checked(array: Array) -> Array:
+    if array.dtype.kind not in "biufc":
+        raise ValueError(f"the weights are {array.dtype}. Give numbers.")
     check_size(array.shape)
-    weights = np.array(array, np.float64)
+    weights: Array = np.array(array, np.complex128 if array.dtype.kind == "c" else np.float64)
     if not np.isfinite(weights).all():
         bad = np.argwhere(~np.isfinite(weights))
         raise ValueError(

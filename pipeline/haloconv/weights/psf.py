@@ -74,6 +74,8 @@ def normalised(weights: Weights) -> Weights:
 
 def warnings(weights: Weights, name: str) -> Iterator[str]:
     """Only for weights that look like a PSF: one peak, well above the rest."""
+    if weights.dtype.kind == "c":
+        return
     level = float(np.median(weights))
     rise, noise = weights.max() - level, float(np.median(np.abs(weights - level)))
     if (

@@ -30,6 +30,8 @@ ENGINES: dict[str, dict[Method, Engine]] = {
     },
 }
 
+_SHARES_FORWARD_FFT = {"cpu": "patch_fft", "cuda": "block_fft"}
+
 _NEEDS = {
     "separable": "weights that are an outer product of 1-D weights",
     "block_fft": "a GPU, float32 arithmetic, and weights that fit a patch in the GPU's shared memory",
@@ -44,6 +46,8 @@ class Choice(NamedTuple):
 def offers(device: Device, problem: Problem, method: Method) -> Iterator[Scheme]:
     """Every scheme that `method` allows."""
     for name, engine in ENGINES[device.kind].items():
+        if problem.others and name != _SHARES_FORWARD_FFT[device.kind]:
+            continue
         if method in ("auto", name) or (method == "fft" and name.endswith("_fft")):
             yield from engine(device, problem)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from haloconv_workers.boundary import Boundary
-from haloconv_workers.layout import DType, Layout, Operation
+from haloconv_workers.layout import Array, DType, Layout, Operation
 from haloconv_workers.region import Region, Shape
 from haloconv_workers.stencil import Stencil
 
@@ -26,6 +26,16 @@ class Problem(NamedTuple):
     source: Layout
     target: Layout
     offset: Shape
+    others: tuple[Stencil, ...] = ()
+    """More weights of the same shape and anchor, to share the forward FFT. The target is then a list of arrays."""
+
+    @property
+    def stencils(self) -> tuple[Stencil, ...]:
+        return self.stencil, *self.others
+
+    def each(self, target: Any) -> Sequence[Array]:
+        """One target array for each stencil."""
+        return list(target) if self.others else [target]
 
     @property
     def dtype(self) -> DType:

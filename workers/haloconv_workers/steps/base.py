@@ -6,9 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from haloconv_workers.device import Device
 from haloconv_workers.engines.choice import Choice
-from haloconv_workers.layout import Layout, Operation
+from haloconv_workers.layout import DType, Layout, Operation
 from haloconv_workers.region import Region, Shape, round_up
 from haloconv_workers.runtime import Runtime
 
@@ -39,6 +41,14 @@ class Estimate(NamedTuple):
 
 class Step(ABC):
     """One link of a chain. Steps are immutable and picklable, and hold nothing of a device."""
+
+    @property
+    def takes_complex(self) -> bool:
+        return True
+
+    def result_dtype(self, source: DType, real: DType) -> DType:
+        """The dtype that it writes, when the arithmetic is `real`."""
+        return np.result_type(real, np.complex64) if source.kind == "c" else real
 
     @property
     @abstractmethod

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from haloconv_workers.boundary import Boundary
 from haloconv_workers.device import Device
 from haloconv_workers.engines.choice import choose
 from haloconv_workers.engines.problem import Method, Problem
-from haloconv_workers.layout import Array, Operation
+from haloconv_workers.layout import Array, DType, Operation
 from haloconv_workers.region import Region, Shape
 from haloconv_workers.runtime import Runtime
 from haloconv_workers.stencil import Stencil
 from haloconv_workers.steps.base import Estimate, Slab, Step
+
+
+def _real(slab: Slab) -> Slab:
+    """A view of its real or imaginary parts."""
+    return slab._replace(layout=slab.layout._replace(dtype=np.zeros(0, slab.layout.dtype).real.dtype))
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,14 @@ class Linear(Step):
     def reach(self, ndim: int) -> Shape:
         return self.stencil.reach(ndim)
 
-    def _problems(self, volume: Shape, source: Slab, target: Slab) -> Iterator[tuple[Region, Region, Problem]]:
+    def split(self, dtype: DType) -> tuple[Linear, Linear]:
+        """Separable weights as a pass along their first axis, and then the rest."""
+        (axis, *axes), (anchor, *anchors), (mode, cval) = self.stencil.axes, self.stencil.anchor, self.boundary
+        first, *rest = self.stencil.factors(dtype) or ()
+        head, tail = Stencil((axis,), (anchor,), [first]), Stencil(tuple(axes), tuple(anchors), rest)
+        return Linear(head, self.boundary, self.method), Linear(tail, Boundary(mode, cval * head.total), self.method)
+
+    def problems(self, volume: Shape, source: Slab, target: Slab) -> Iterator[tuple[Region, Region, Problem]]:
         """Each piece of the target, with a source whose edges are true faces or out of the weights' reach."""
         for piece in self.pieces(target.region, volume):
             held = self.needs(piece, volume)
@@ -39,7 +54,9 @@ class Linear(Step):
             yield held, piece, Problem(self.stencil, self.boundary, *layouts, offset)
 
     def bind(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
-        problems = list(self._problems(volume, source, target))
+        if target.layout.dtype.kind == "c":
+            return self._bind_parts(runtime, volume, source, target)
+        problems = list(self.problems(volume, source, target))
         if problems[0][:2] == (source.region, target.region):
             return runtime.correlator(problems[0][2], self.method)
         calls = [
@@ -53,8 +70,25 @@ class Linear(Step):
 
         return run
 
+    def _bind_parts(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        """The real and imaginary parts are filtered apart, in place."""
+        slabs, is_complex = (_real(source), _real(target)), source.layout.dtype.kind == "c"
+        real = self.bind(runtime, volume, *slabs)
+        imaginary = dataclasses.replace(self, boundary=self.boundary._replace(cval=0.0)).bind(runtime, volume, *slabs)
+
+        def run(x: Array, out: Array) -> None:
+            real(x.real, out.real)
+            if is_complex:
+                imaginary(x.imag, out.imag)
+            else:
+                out.imag[...] = 0
+
+        return run
+
     def estimate(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
-        choices = [choose(device, problem, self.method) for *_, problem in self._problems(volume, source, target)]
+        if target.layout.dtype.kind == "c":
+            return Estimate.in_turn([self.estimate(device, volume, _real(source), _real(target))] * 2)
+        choices = [choose(device, problem, self.method) for *_, problem in self.problems(volume, source, target)]
         main = max(choices, key=lambda choice: choice.scheme.seconds)
         return Estimate((main,), sum(c.scheme.seconds for c in choices), max(c.scheme.scratch for c in choices))
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from haloconv_workers.device import Device
-from haloconv_workers.layout import Array, Operation
+from haloconv_workers.layout import Array, DType, Operation
 from haloconv_workers.region import Region, Shape
 from haloconv_workers.runtime import Runtime
 from haloconv_workers.steps.base import Estimate, Slab, Step
@@ -22,6 +24,13 @@ class PerIndex(Step):
     @property
     def wraps(self) -> bool:
         return self.steps[0].wraps
+
+    @property
+    def takes_complex(self) -> bool:
+        return self.steps[0].takes_complex
+
+    def result_dtype(self, source: DType, real: DType) -> DType:
+        return np.result_type(*(step.result_dtype(source, real) for step in self.steps))
 
     def reach(self, ndim: int) -> Shape:
         return tuple(map(max, zip(*(step.reach(ndim) for step in self.steps))))

@@ -14,6 +14,7 @@ from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectru
 from haloconv_workers.engines.problem import Problem, Scheme
 from haloconv_workers.layout import Array, Operation
 from haloconv_workers.region import Region, Shape
+from haloconv_workers.stencil import Stencil
 
 if TYPE_CHECKING:
     from haloconv_workers.runtime import Runtime
@@ -25,17 +26,22 @@ _PATCH_BYTES = 64 << 20
 _SECONDS_PER_CALL = 150e-6
 
 
-def _filter(patch: Array, spectrum: Array, axes: Shape, valid: Shape) -> Array:
-    """The first `valid` values of the circular correlation. Each inverse pass drops what the next doesn't need."""
+def _forward(patch: Array, axes: Shape) -> Array:
     import scipy.fft
 
     values = scipy.fft.rfft(patch, axis=axes[-1])
     for axis in axes[-2::-1]:
         values = scipy.fft.fft(values, axis=axis, overwrite_x=True)
-    values *= spectrum
+    return values
+
+
+def _inverse(values: Array, axes: Shape, length: int, valid: Shape) -> Array:
+    """The first `valid` values. Each pass drops what the next doesn't need. `length` is the patch's last."""
+    import scipy.fft
+
     for axis in axes:
         if axis == axes[-1]:
-            values = scipy.fft.irfft(values, patch.shape[axis], axis=axis, overwrite_x=True)
+            values = scipy.fft.irfft(values, length, axis=axis, overwrite_x=True)
         else:
             values = scipy.fft.ifft(values, axis=axis, overwrite_x=True)
         values = values[(slice(None),) * axis + (slice(valid[axis]),)]
@@ -52,7 +58,7 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
             step[axis] = max(1, min(room, problem.target.shape[axis]))
             room //= step[axis]
 
-    def spectrum(support: bool) -> Array:
+    def spectrum(stencil: Stencil, support: bool) -> Array:
         dtype = np.complex128 if support else np.result_type(problem.dtype, np.complex64)
         values = runtime.spectra.get(
             (stencil.digest, patch, support, dtype),
@@ -61,8 +67,7 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
         return values.reshape(stencil.spread(values.shape, ndim, 1))
 
     def run(source: Array, target: Array) -> None:
-        weights = spectrum(support=False)
-        for part in Region.whole(target.shape).split(step):
+        for part in Region.whole(problem.target.shape).split(step):
             held = problem.footprint(part)
             shape = tuple(map(max, lengths, held.shape))
             samples = (np.empty if shape == held.shape else np.zeros)(shape, problem.dtype)
@@ -72,10 +77,14 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
             if not clean:
                 samples[~finite] = 0
             with np.errstate(over="ignore", invalid="ignore"):
-                result = _filter(samples, weights, stencil.axes, part.shape)
-            if not clean:
-                result[_filter(1.0 - finite, spectrum(support=True), stencil.axes, part.shape) > 0.5] = np.nan
-            target[part.slices()] = result
+                values, holes = _forward(samples, stencil.axes), None if clean else _forward(1.0 - finite, stencil.axes)
+                for one, out in zip(problem.stencils, problem.each(target)):
+                    product = np.multiply(values, spectrum(one, support=False), out=None if problem.others else values)
+                    result = _inverse(product, stencil.axes, patch[-1], part.shape)
+                    if holes is not None:
+                        counts = _inverse(holes * spectrum(one, support=True), stencil.axes, patch[-1], part.shape)
+                        result[counts > 0.5] = np.nan
+                    out[part.slices()] = result
 
     return run
 
@@ -99,4 +108,10 @@ def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
     patch, seconds = cheapest_patch(extents, problem.stencil.shape, axis_cost, patch_cost)
     scratch = 5 * max(math.prod(patch), _BATCH_SAMPLES) * itemsize
     detail = f"patches of {'x'.join(map(str, patch))}"
-    yield Scheme("patch_fft", detail, seconds * planes, scratch, lambda runtime: _bind(runtime, problem, patch))
+    yield Scheme(
+        "patch_fft",
+        detail,
+        seconds * planes * (1 + 0.5 * len(problem.others)),
+        scratch,
+        lambda runtime: _bind(runtime, problem, patch),
+    )

@@ -35,7 +35,7 @@ class CpuRuntime(Runtime):
         return array
 
     def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
-        if target.dtype.kind == "f":
+        if target.dtype.kind in "fc":
             return _to_float
         limits = np.iinfo(target.dtype)
         # The largest integer may have no float, but the power of two after it always has.

@@ -20,6 +20,7 @@ from haloconv_workers.engines.cuda.sections import PLANES, REGISTERS, ROW, Patch
 from haloconv_workers.engines.problem import Problem, Scheme
 from haloconv_workers.layout import Array, Operation
 from haloconv_workers.region import ceil_div, even_share
+from haloconv_workers.stencil import Stencil
 
 if TYPE_CHECKING:
     from haloconv_workers.engines.cuda.runtime import CudaRuntime
@@ -51,9 +52,9 @@ class _Geometry(NamedTuple):
     def kernel(self, file: str, name: str) -> Kernel:
         return self.section.kernel(file, name, self.problem.source.dtype)
 
-    def spectrum(self, runtime: CudaRuntime, planes: int) -> functools.partial[Array]:
+    def spectrum(self, runtime: CudaRuntime, stencil: Stencil, planes: int) -> functools.partial[Array]:
         """Looks the spectrum up on each call, so that the cache alone decides how long it lives."""
-        stencil, frame = self.problem.stencil, self.frame
+        frame = self.frame
         return functools.partial(
             runtime.spectra.get,
             (stencil.digest, "block", planes, *self.section, *(dim.axis for dim in frame.dims)),
@@ -67,17 +68,17 @@ def _persistent(gpu: Gpu, kernel: Kernel, units: int) -> int:
 
 def _bind_fused(geometry: _Geometry, runtime: CudaRuntime) -> Operation:
     kernel = geometry.kernel("block_fft.cu", "block_fft")
-    launch = runtime.launcher(kernel, _persistent(runtime.device, kernel, geometry.pairs))
-    spectrum = geometry.spectrum(runtime, 1)
-    runs = guard.device_runs(runtime, geometry.problem, geometry.frame)
+    spectrum = geometry.spectrum(runtime, geometry.problem.stencil, 1)
+    runs = guard.device_runs(runtime, geometry.problem.stencil, geometry.frame)
     arguments = *runs, np.uint32(geometry.pairs), geometry.frame.pack(_FLOAT), geometry.patches.pack()
-    return lambda source, target: launch(source, target, spectrum(), *arguments)
+    launch = runtime.launcher(kernel, _persistent(runtime.device, kernel, geometry.pairs), *arguments)
+    return lambda source, target: launch(source, target, spectrum())
 
 
 def _fused(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
     problem, frame, section = geometry
     resident = geometry.kernel("block_fft.cu", "block_fft").resident(gpu, REGISTERS)
-    if resident and geometry.pairs <= MAX_UNITS // 2:
+    if resident and not problem.others and geometry.pairs <= MAX_UNITS // 2:
         traffic = problem.target.size * (problem.source.dtype.itemsize + 4)
         instructions = section.size * (260 if section == ROW else 155 + 40 / resident + section.rows / 8)
         seconds = launch_seconds(gpu, traffic, geometry.pairs, instructions) + 5e-6
@@ -92,32 +93,29 @@ def _bind_passes(geometry: _Geometry, columns: Kernel, length: int, batch: int, 
     step = even_share(planes_out, length - frame.z.taps + 1)
     segments = ceil_div(planes_out, step)
     placement = frame.pack(_FLOAT), geometry.patches.pack()
-    spectrum = geometry.spectrum(runtime, length)
+    spectra = [geometry.spectrum(runtime, stencil, length) for stencil in problem.stencils]
 
     def sections(name: str, first: int, pairs: int, planes: int) -> Callable[..., None]:
-        kernel = geometry.kernel("sections.cu", name)
-        launch = runtime.launcher(kernel, _persistent(runtime.device, kernel, pairs * planes))
-        part = record(_BATCH, divisor(pairs), first, planes)
-        return lambda *arrays: launch(*arrays, *placement, part)
+        kernel, part = geometry.kernel("sections.cu", name), record(_BATCH, divisor(pairs), first, planes)
+        return runtime.launcher(kernel, _persistent(runtime.device, kernel, pairs * planes), *placement, part)
 
     batches = []
     for first in range(0, geometry.pairs, batch):
         pairs = min(batch, geometry.pairs - first)
-        batches.append((
-            sections("forward_sections", first, pairs, planes_in),
-            runtime.launcher(columns, segments * pairs * section.size * length // (32 * columns.threads)),
-            record(_COLUMNS, divisor(segments), divisor(pairs), step, planes_in, planes_out),
-            sections("inverse_sections", first, pairs, planes_out),
-        ))  # fmt: skip
+        shape = record(_COLUMNS, divisor(segments), divisor(pairs), step, planes_in, planes_out)
+        along_z = runtime.launcher(columns, segments * pairs * section.size * length // (32 * columns.threads), shape)
+        forward = sections("forward_sections", first, pairs, planes_in)
+        batches.append((forward, along_z, sections("inverse_sections", first, pairs, planes_out)))
 
     def correlate(source: Array, target: Array, dirty: Array) -> None:
         before = runtime.empty((batch, planes_in, section.size), _COMPLEX)
-        after = runtime.empty((batch, planes_out, section.size), _COMPLEX)
-        weights = spectrum()
-        for forward, along_z, shape, inverse in batches:
+        for forward, along_z, inverse in batches:
             forward(source, before, dirty)
-            along_z(before, after, weights, shape)
-            inverse(after, target)
+            for spectrum, one in zip(spectra, problem.each(target)):
+                after = runtime.empty((batch, planes_out, section.size), _COMPLEX)
+                along_z(before, after, spectrum())
+                inverse(after, one)
+                del after
 
     return guard.guarded(runtime, problem, correlate)
 
@@ -133,11 +131,12 @@ def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
     if pairs > MAX_UNITS // 2:
         return
     half_fft = section.size * (30 + 3.5 * np.log2(section.size))
-    ends = sum(
+    there, back = (
         launch_seconds(gpu, problem.target.size * itemsize + pairs * planes * section_bytes, pairs * planes, half_fft)
+        + pairs * planes * section.size * frame.stride_seconds
         for itemsize, planes in ((problem.source.dtype.itemsize, planes_in), (4, planes_out))
     )
-    ends += pairs * planes_in * 2 * section.size * frame.stride_seconds
+    count = len(problem.stencils)
     for length, width in _COLUMN_SHAPES:
         unit = Unit.of("columns.cu", problem.dtype, problem.dtype, NZ=length, WIDTH=width, FREQUENCIES=section.size)
         columns = Kernel(unit, "columns", length // 32 * width, 8 * length * (width + 1) if length > 32 else 0)
@@ -149,8 +148,8 @@ def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
         batches = ceil_div(pairs, batch)
         middle = launch_seconds(gpu, pairs * pair_bytes + batches * spectrum_bytes, blocks, instructions)
         middle *= 1.05 + length / 2500
-        seconds = (ends + middle + 6 * batches * LAUNCH_SECONDS) * max(1, pair_bytes / gpu.scratch)
-        scratch = batch * pair_bytes + spectrum_bytes + guard.mask_bytes(frame)
+        seconds = (there + count * (middle + back) + 6 * batches * LAUNCH_SECONDS) * max(1, pair_bytes / gpu.scratch)
+        scratch = batch * pair_bytes + count * spectrum_bytes + guard.mask_bytes(frame)
         shape = "x".join(str(n) for n in (length, *section) if n > 1)
         bind = functools.partial(_bind_passes, geometry, columns, length, batch)
         yield Scheme("block_fft", f"three passes, patches of {shape}", seconds, scratch, bind)

@@ -17,12 +17,15 @@ from haloconv_workers.device import Gpu
 from haloconv_workers.engines.cuda import compiler
 from haloconv_workers.engines.cuda.kernel import Kernel, Unit
 from haloconv_workers.engines.cuda.patch_fft import STREAMS
+from haloconv_workers.engines.cuda.pinned import PinnedPool
 from haloconv_workers.engines.cuda.runtime import CudaRuntime, Workspace
 from haloconv_workers.errors import DeviceError
 from haloconv_workers.layout import Array, DType
 from haloconv_workers.region import Shape
 
 CudaRuntimeError = cupy.cuda.runtime.CUDARuntimeError
+
+_BY_VALUE = getattr(cupy.cuda.function, "CNumpyArray", lambda array: array)
 
 _SCRATCH_SHARE = 32
 """Batches of patches take at most this fraction of the card, and each cache as much again."""
@@ -55,6 +58,19 @@ def visible_gpus() -> tuple[Gpu, ...]:
 
 def current_index() -> int:
     return int(cupy.cuda.runtime.getDevice())
+
+
+def is_broken() -> bool:
+    """Whether the GPU will fail until this process ends."""
+    try:
+        cupy.cuda.runtime.deviceSynchronize()
+    except CudaRuntimeError:
+        return True
+    return False
+
+
+def _pin(nbytes: int) -> Any:
+    return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
 
 
 class _CufftWorkspace:
@@ -103,6 +119,12 @@ class CardRuntime(CudaRuntime):
         self._side_lock = threading.Lock()
         self._constants = cupy.cuda.Stream(non_blocking=True)
         self._idle_streams: list[Any] = []
+        self._pinned = PinnedPool(_pin, self._free_unused)
+
+    def _free_unused(self) -> None:
+        with cupy.cuda.Device(self.index):
+            for stream in self._idle_streams.copy():
+                cupy.get_default_memory_pool().free_all_blocks(stream)
 
     def counters(self) -> dict[str, int]:
         plans = {"plan_hits": self.plans.hits, "plan_misses": self.plans.misses}
@@ -130,22 +152,13 @@ class CardRuntime(CudaRuntime):
         return int(array.data.ptr)
 
     def host_buffer(self, nbytes: int) -> Array:
-        # CuPy's pool of pinned memory would round the size up to a power of two, and never give it back.
-        pinned = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
-        return np.frombuffer(pinned, np.uint8, nbytes)
+        return self._pinned.take(nbytes)
 
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
 
     def reserved_bytes(self) -> int:
         return int(cupy.get_default_memory_pool().total_bytes())
-
-    def is_broken(self) -> bool:
-        try:
-            cupy.cuda.runtime.deviceSynchronize()
-        except CudaRuntimeError:
-            return True
-        return False
 
     def upload(self, host: Array) -> Array:
         host = np.require(host, host.dtype.newbyteorder("="), ("C", "A"))
@@ -172,12 +185,17 @@ class CardRuntime(CudaRuntime):
         module.load(code)
         return module
 
-    def launcher(self, kernel: Kernel, blocks: int) -> Callable[..., None]:
+    def launcher(self, kernel: Kernel, blocks: int, *last: Any) -> Callable[..., None]:
         function = self._modules.get(kernel.unit, lambda: self._load(kernel.unit)).get_function(kernel.name)
         driver = cupy.cuda.driver
         driver.funcSetAttribute(function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared)
         grid, block, shared = (blocks,), (kernel.threads,), kernel.shared
-        return lambda *arguments: function(grid, block, arguments, shared)
+        # CuPy would otherwise wrap each of these on every launch, at 2 us apiece.
+        last = tuple(
+            _BY_VALUE(np.array([one]) if np.isscalar(one) else one) if isinstance(one, np.ndarray | np.generic) else one
+            for one in last
+        )
+        return lambda *arguments: function(grid, block, arguments + last, shared)
 
     def transform_batches(
         self, patch: Shape, batch: int, dtype: DType, count: int, work: Callable[[int, Workspace], None]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from haloconv_workers.device import Gpu
-from haloconv_workers.engines.cuda.frame import Frame, Struct
+from haloconv_workers.engines.cuda.frame import Frame
 from haloconv_workers.engines.cuda.tiles import MAX_LENGTH, Tiles, pack_weights, tilings
 from haloconv_workers.engines.problem import Problem, Scheme
 from haloconv_workers.layout import Array, Operation
@@ -39,21 +39,21 @@ def _piece_shapes(taps: Shape, itemsize: int) -> Iterator[Shape]:
 
 def _bind(problem: Problem, frame: Frame, piece: Shape, tiles: Tiles, runtime: CudaRuntime) -> Operation:
     weights = frame.arrange(problem.stencil.dense)
-    launches: list[tuple[Struct, ...]] = []
+    launches: list[Operation] = []
     for part in Region.whole(weights.shape).split(piece):
         values = np.zeros(piece)
         values[part.slices(part)] = weights[part.slices()]
         if values.any() or not launches:
             z, y, x = (dim._replace(shift=dim.shift + start) for dim, start in zip(frame.dims, part.start))
             moved = frame._replace(z=z, y=y, x=x)
-            launches.append(
-                (moved.pack(problem.dtype), tiles.pack(accumulate=bool(launches)), pack_weights(values, problem.dtype))
-            )
-    launch = runtime.launcher(tiles.kernel, tiles.blocks)
+            arguments = moved.pack(problem.dtype), tiles.pack(bool(launches)), pack_weights(values, problem.dtype)
+            launches.append(runtime.launcher(tiles.kernel, tiles.blocks, *arguments))
+    if len(launches) == 1:
+        return launches[0]
 
     def run(source: Array, target: Array) -> None:
-        for arguments in launches:
-            launch(source, target, *arguments)
+        for launch in launches:
+            launch(source, target)
 
     return run
 

@@ -14,7 +14,7 @@ from haloconv_workers.engines.cuda.kernel import Kernel, Unit
 from haloconv_workers.engines.problem import Problem
 from haloconv_workers.layout import Array, Operation
 from haloconv_workers.region import Shape, ceil_div
-from haloconv_workers.stencil import Weights
+from haloconv_workers.stencil import Stencil, Weights
 
 if TYPE_CHECKING:
     from haloconv_workers.engines.cuda.runtime import CudaRuntime
@@ -30,8 +30,8 @@ def find_runs(weights: Weights) -> NDArray[np.int32]:
     return np.stack([z, y, 32 * word + start, stop - start], axis=1).astype(np.int32)
 
 
-def device_runs(runtime: CudaRuntime, problem: Problem, frame: Frame) -> tuple[Array, np.int32]:
-    runs = runtime.constant(find_runs(frame.arrange(problem.stencil.dense)))
+def device_runs(runtime: CudaRuntime, stencil: Stencil, frame: Frame) -> tuple[Array, np.int32]:
+    runs = runtime.constant(find_runs(frame.arrange(stencil.dense)))
     return runs, np.int32(len(runs))
 
 
@@ -48,19 +48,20 @@ def guarded(runtime: CudaRuntime, problem: Problem, correlate: Callable[[Array, 
     """Wrap a correlation that raises its third argument on meeting a non-finite value. The host never waits."""
     frame = Frame.of(problem)
     unit = Unit.of("guard.cu", problem.source.dtype, problem.dtype)
-    find, spread = (
-        runtime.launcher(Kernel(unit, name, 256), 4 * runtime.device.multiprocessors)
-        for name in ("find_holes", "spread_holes")
-    )
-    shape, runs = _mask_shape(frame), device_runs(runtime, problem, frame)
+    shape, blocks, word = _mask_shape(frame), 4 * runtime.device.multiprocessors, np.dtype(np.uint32)
     geometry = frame.pack(problem.dtype), record(_MASK, *shape)
-    word = np.dtype(np.uint32)
+    find = runtime.launcher(Kernel(unit, "find_holes", 256), blocks, *geometry)
+    spreads = [
+        runtime.launcher(Kernel(unit, "spread_holes", 256), blocks, *device_runs(runtime, stencil, frame), *geometry)
+        for stencil in problem.stencils
+    ]
 
     def run(source: Array, target: Array) -> None:
         dirty = runtime.xp.zeros(1, word)
         correlate(source, target, dirty)
         mask = runtime.empty(shape, word)
-        find(source, dirty, mask, *geometry)
-        spread(target, dirty, mask, *runs, *geometry)
+        find(source, dirty, mask)
+        for spread, one in zip(spreads, problem.each(target)):
+            spread(one, dirty, mask)
 
     return run

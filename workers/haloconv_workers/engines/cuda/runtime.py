@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -34,8 +34,11 @@ class CudaRuntime(Runtime):
     device: Gpu
 
     @abstractmethod
-    def launcher(self, kernel: Kernel, blocks: int) -> Callable[..., None]:
-        """A function that launches the kernel on the current stream. Arrays pass as pointers, and records by value."""
+    def launcher(self, kernel: Kernel, blocks: int, *last: Any) -> Callable[..., None]:
+        """A function that launches the kernel on the current stream. Its arguments come before `last`.
+
+        Arrays pass as pointers, and records by value.
+        """
 
     @abstractmethod
     def constant(self, host: Array) -> Array:
@@ -54,7 +57,7 @@ class CudaRuntime(Runtime):
     compress = staticmethod(nvcomp.compress)
 
     def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
-        if target.dtype.kind == "f":
+        if target.dtype.kind in "fc":
             return lambda values, out, _: self.xp.copyto(out, values)
         frame, dtype, info = Frame.elementwise(source, target), target.dtype, np.iinfo(target.dtype)
         spans = ceil_div(frame.x.size, _CONVERT_SPAN)

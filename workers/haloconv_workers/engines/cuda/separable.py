@@ -26,8 +26,7 @@ def _bind_fused(problem: Problem, frame: Frame, tiles: Tiles, runtime: CudaRunti
     assert factors is not None
     weights = np.concatenate([np.ones(1) if dim.axis is None else factors[dim.axis] for dim in frame.dims])
     arguments = frame.pack(problem.dtype), tiles.pack(), pack_weights(weights, problem.dtype)
-    launch = runtime.launcher(tiles.kernel, tiles.blocks)
-    return lambda source, target: launch(source, target, *arguments)
+    return runtime.launcher(tiles.kernel, tiles.blocks, *arguments)
 
 
 def _one_pass(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:

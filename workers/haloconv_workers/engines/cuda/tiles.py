@@ -98,6 +98,9 @@ def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: Kind, taps: Shape, s
         instructions = issued * threads * (depth + kz - 1) * (1.05 + 2.5 / warps + 0.3 / resident**2)
         traffic = problem.target.size * (problem.source.dtype.itemsize * (1 + (kz - 1) / depth) + itemsize)
         seconds = launch_seconds(gpu, traffic, blocks, instructions) + problem.target.size * frame.stride_seconds
+        if problem.source.dtype != problem.dtype or gpu.capability < 80:
+            # Loads that convert, or that lack cp.async, hold their threads up.
+            seconds = seconds * (1.25 if kz > 1 else 1) + 4e-6
         detail = f"tiles of {height}x{4 * tx}, {ry}x4 a thread" + (f", {depth} deep" if kz > 1 else "")
         yield Tiles(Kernel(unit, kind, threads, shared), counts, depth, blocks, seconds, detail)
 
