@@ -89,9 +89,7 @@ def main():
                     raise SystemExit(f"After {kills.total()} kills, these objects differ: {wrong[:10]}")
                 compared += 1
                 shutil.rmtree(out)
-    print(
-        f"{kills.total()} kills {dict(kills)}: all {compared} finished outputs equal the uninterrupted one, byte for byte."
-    )
+    print(f"{kills.total()} kills {dict(kills)}: all {compared} outputs equal the uninterrupted one, byte for byte.")
 
 
 if __name__ == "__main__":

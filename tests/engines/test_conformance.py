@@ -70,9 +70,19 @@ def test_float64(engine, rng, shape, size):
 
 @pytest.mark.parametrize(
     ("shape", "size"),
-    [((2500,), (301,)), ((150, 140), (37, 41)), ((40, 300), (135, 12)), ((20, 1100), (3, 270)), ((24, 20, 22), (19, 9, 12)),
-     ((1, 1), (4, 7)), ((2, 3), (17, 19)), ((1, 2, 3), (3, 4, 5)), ((70, 150), (1, 1)), ((70, 150), (9, 1))],
-)  # fmt: skip
+    [
+        ((2500,), (301,)),
+        ((150, 140), (37, 41)),
+        ((40, 300), (135, 12)),
+        ((20, 1100), (3, 270)),
+        ((24, 20, 22), (19, 9, 12)),
+        ((1, 1), (4, 7)),
+        ((2, 3), (17, 19)),
+        ((1, 2, 3), (3, 4, 5)),
+        ((70, 150), (1, 1)),
+        ((70, 150), (9, 1)),
+    ],
+)
 def test_sizes(engine, rng, shape, size):
     x, weights = rng.random(shape, np.float32), random_weights(rng, size, engine)
     for mode in MODES if x.size < 10 else ["mirror"]:
@@ -81,9 +91,15 @@ def test_sizes(engine, rng, shape, size):
 
 @pytest.mark.parametrize(
     ("shape", "axes"),
-    [((2, 3, 9, 11, 13), (2, 3, 4)), ((33, 45, 3), (0, 1)), ((9, 2, 11, 3, 13), (4, 0, 2)), ((9, 11, 70), (1, 0)),
-     ((2, 9, 40), (1,)), ((5, 3, 40), (-1,))],
-)  # fmt: skip
+    [
+        ((2, 3, 9, 11, 13), (2, 3, 4)),
+        ((33, 45, 3), (0, 1)),
+        ((9, 2, 11, 3, 13), (4, 0, 2)),
+        ((9, 11, 70), (1, 0)),
+        ((2, 9, 40), (1,)),
+        ((5, 3, 40), (-1,)),
+    ],
+)
 def test_batch_axes_anywhere(engine, rng, shape, axes):
     x, weights = rng.random(shape, np.float32), random_weights(rng, (3, 4, 5)[-len(axes) :], engine)
     assert_close(hc.convolve(x, weights, axes=axes, **engine), reference.convolve(x, weights, axes=axes))

@@ -88,10 +88,16 @@ def test_every_card_gets_kernels_that_fit(capability, dtype):
 
 @pytest.mark.parametrize(
     ("shape", "size", "method", "mode"),
-    [((70, 150), (4, 7), "direct", "constant"), ((9, 21, 133), (3, 4, 5), "separable", "mirror"), ((40, 50), (30, 33), "direct", "wrap"),
-     ((150, 140), (20, 41), "block_fft", "reflect"), ((40, 50, 40), (5, 9, 12), "block_fft", "nearest"),
-     ((90, 1100), (140, 30), "block_fft", "constant"), ((70, 90), (9, 12), "patch_fft", "wrap")],
-)  # fmt: skip
+    [
+        ((70, 150), (4, 7), "direct", "constant"),
+        ((9, 21, 133), (3, 4, 5), "separable", "mirror"),
+        ((40, 50), (30, 33), "direct", "wrap"),
+        ((150, 140), (20, 41), "block_fft", "reflect"),
+        ((40, 50, 40), (5, 9, 12), "block_fft", "nearest"),
+        ((90, 1100), (140, 30), "block_fft", "constant"),
+        ((70, 90), (9, 12), "patch_fft", "wrap"),
+    ],
+)
 def test_emulated_kernels_match_the_reference(emulator, rng, shape, size, method, mode):
     x, weights = rng.random(shape, np.float32), rng.random(size) + 0.1
     if method == "separable":

@@ -189,7 +189,8 @@ def test_nothing_is_unpickled():
         os.makedirs("evil.zarr", exist_ok=True)
         with open("evil.zarr/.zarray", "w") as file, open("evil.zarr/0", "wb") as chunk:
             file.write(
-                f'{{"zarr_format": 2, "shape": [1], "chunks": [1], "dtype": "<f8", "order": "C", "fill_value": 0, {codecs}}}'
+                f'{{"zarr_format": 2, "shape": [1], "chunks": [1], "dtype": "<f8", '
+                f'"order": "C", "fill_value": 0, {codecs}}}'
             )
             pickle.dump(Tripwire(), chunk)
         with pytest.raises(hc.JobError, match="pickle"):

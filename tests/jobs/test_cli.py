@@ -91,6 +91,7 @@ def test_a_script_without_a_main_guard_runs(rng):
 
 
 def test_help_and_import_load_no_heavy_library():
-    code = "import sys, haloconv.cli; print(sorted({'cupy', 'dask', 'numba', 'numpy', 'pydantic', 'zarr'} & set(sys.modules)))"
+    heavy = {"cupy", "dask", "numba", "numpy", "pydantic", "zarr"}
+    code = f"import sys, haloconv.cli; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
     assert all(command in cli("--help").stdout for command in ("run", "plan", "status", "verify", "info"))

@@ -72,12 +72,14 @@ def test_sizes_homes_and_overrides(monkeypatch):
 def test_all_errors_come_at_once_with_their_places():
     with pytest.raises(hc.JobError) as caught:
         load(
-            "input: a\ninput: b\nsteps:\n- gausian: {sigma: 1}\n- gaussian:\n    sigma: 1,5\n    mod: wrap\nrun: {memory: 8, device: gpu}\n"
+            "input: a\ninput: b\nsteps:\n- gausian: {sigma: 1}\n"
+            "- gaussian:\n    sigma: 1,5\n    mod: wrap\nrun: {memory: 8, device: gpu}\n"
         )
     assert str(caught.value).splitlines() == [
         "job.yaml, input: this key is given twice. Keep one.",
         'job.yaml, steps[0].gausian: unknown key. Did you mean "gaussian"?',
-        'job.yaml, steps[1].gaussian.sigma: "1,5" is not a number like 2 or 0.4um. Use a decimal point, and brackets round a list.',
+        'job.yaml, steps[1].gaussian.sigma: "1,5" is not a number like 2 or 0.4um. '
+        "Use a decimal point, and brackets round a list.",
         'job.yaml, steps[1].gaussian.mod: unknown key. Did you mean "mode"?',
         "job.yaml, output: this key is required. Add it.",
         "job.yaml, run.device: expected 'auto', 'cpu' or 'cuda', got \"gpu\".",

@@ -37,9 +37,15 @@ def test_a_hundred_terabytes():
 
 @pytest.mark.parametrize(
     ("shape", "chunks", "shards"),
-    [((2000, 2048, 2048), (1, 2048, 2048), None), ((2048,) * 3, (8, 8, 8), None), ((4096,) * 3, (64,) * 3, (4096,) * 3),
-     ((512, 2048, 2048), (128,) * 3, None), ((32768, 65536), (1024, 1024), None), ((100_000, 100_000), (1, 100_000), None)],
-)  # fmt: skip
+    [
+        ((2000, 2048, 2048), (1, 2048, 2048), None),
+        ((2048,) * 3, (8, 8, 8), None),
+        ((4096,) * 3, (64,) * 3, (4096,) * 3),
+        ((512, 2048, 2048), (128,) * 3, None),
+        ((32768, 65536), (1024, 1024), None),
+        ((100_000, 100_000), (1, 100_000), None),
+    ],
+)
 def test_awkward_stores_get_a_sensible_plan(shape, chunks, shards):
     found = planned(shape, chunks, shards)
     assert found["decodes"] <= 1.3

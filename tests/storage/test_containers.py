@@ -98,9 +98,13 @@ def test_damage_passes_no_more_silently_than_on_the_cpu(name, values, cut, at, b
 
 @pytest.mark.parametrize(
     ("name", "encode"),
-    [("zstd", numcodecs.Zstd(1, checksum=True).encode), ("zstd", lambda v: ENCODERS["zstd"](v[:500]) + ENCODERS["zstd"](v[500:])),
-     ("blosc", numcodecs.Blosc("lz4").encode), ("blosc", numcodecs.Blosc("zstd", 1, 2).encode)],
-)  # fmt: skip
+    [
+        ("zstd", numcodecs.Zstd(1, checksum=True).encode),
+        ("zstd", lambda v: ENCODERS["zstd"](v[:500]) + ENCODERS["zstd"](v[500:])),
+        ("blosc", numcodecs.Blosc("lz4").encode),
+        ("blosc", numcodecs.Blosc("zstd", 1, 2).encode),
+    ],
+)
 def test_unusual_chunks_are_left_to_the_cpu(name, encode):
     values = np.arange(1000, dtype="u2") // 9
     assert decoded(name, encode(values), values) is None

@@ -55,9 +55,14 @@ def gpu_read(runtime, region, cache=None):
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "i8"])
 @pytest.mark.parametrize(
     "form",
-    [{"compressors": BLOSC}, {"compressors": CHECKED, "shards": (66, 47, 50)}, {}, {"zarr_format": 2, "compressors": {"id": "zstd", "level": 3}},
-     {"zarr_format": 2, "compressors": {"id": "blosc", "cname": "zstd", "shuffle": 0}}],
-)  # fmt: skip
+    [
+        {"compressors": BLOSC},
+        {"compressors": CHECKED, "shards": (66, 47, 50)},
+        {},
+        {"zarr_format": 2, "compressors": {"id": "zstd", "level": 3}},
+        {"zarr_format": 2, "compressors": {"id": "blosc", "cname": "zstd", "shuffle": 0}},
+    ],
+)
 def test_reading(runtime, rng, dtype, form):
     make_zarr("in.zarr", x := sample(rng, dtype), (33, 47, 25), fill_value=3, **form)
     cache = DecodedChunks(1 << 30)
@@ -82,9 +87,14 @@ def test_an_unusual_chunk_is_read_and_a_damaged_one_named(runtime, rng):
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "i8"])
 @pytest.mark.parametrize(
     ("compression", "zarr_format", "shards"),
-    [(Compression(checksum=True), 3, None), (Compression(), 3, (66, 47, 50)), (Compression("zstd", 1, "none", True), 3, (66, 94, 25)),
-     (Compression("blosc-zstd", 1, "none"), 2, None), (Compression("zstd", 1, "none"), 2, None)],
-)  # fmt: skip
+    [
+        (Compression(checksum=True), 3, None),
+        (Compression(), 3, (66, 47, 50)),
+        (Compression("zstd", 1, "none", True), 3, (66, 94, 25)),
+        (Compression("blosc-zstd", 1, "none"), 2, None),
+        (Compression("zstd", 1, "none"), 2, None),
+    ],
+)
 def test_writing(runtime, rng, folder, dtype, compression, zarr_format, shards):
     x, store = sample(rng, dtype), Folder(str(folder / "out.zarr"))
     array = Layout(x.shape, x.dtype, (33, 47, 25), shards, compression, zarr_format, 3, ".").array(
@@ -104,10 +114,15 @@ def test_writing(runtime, rng, folder, dtype, compression, zarr_format, shards):
 
 @pytest.mark.parametrize(
     ("compressors", "output", "codecs", "routes", "why"),
-    [(CHECKED, {}, "auto", "gpu gpu", "faster"), (BLOSC, {}, "auto", "cpu gpu", "no crc32c"), (BLOSC, {}, "gpu", "gpu gpu", "as asked"),
-     (CHECKED, {}, "cpu", "cpu cpu", "as asked"), (zarr.codecs.GzipCodec(), {"compressor": "zstd"}, "gpu", "cpu gpu", "not Zarr 3, gzip"),
-     (zarr.codecs.ZstdCodec(level=5, checksum=True), {}, "gpu", "cpu cpu", "not level 5")],
-)  # fmt: skip
+    [
+        (CHECKED, {}, "auto", "gpu gpu", "faster"),
+        (BLOSC, {}, "auto", "cpu gpu", "no crc32c"),
+        (BLOSC, {}, "gpu", "gpu gpu", "as asked"),
+        (CHECKED, {}, "cpu", "cpu cpu", "as asked"),
+        (zarr.codecs.GzipCodec(), {"compressor": "zstd"}, "gpu", "cpu gpu", "not Zarr 3, gzip"),
+        (zarr.codecs.ZstdCodec(level=5, checksum=True), {}, "gpu", "cpu cpu", "not level 5"),
+    ],
+)
 def test_the_plan_says_which_route_and_why(monkeypatch, compressors, output, codecs, routes, why):
     monkeypatch.setattr(resources, "visible_devices", lambda _: (H100,))
     monkeypatch.setattr(resources.nvcomp, "missing", lambda: None)

@@ -118,7 +118,8 @@ def preview(job: JobLike, select: Mapping[Any, Any] | None = None) -> Preview:
     )
     if needed > free:
         raise JobError(
-            f"The plane with its halo needs {format_bytes(needed)}, and there is {format_bytes(free)}. Select less, or use a smaller halo."
+            f"The plane with its halo needs {format_bytes(needed)}, and there is {format_bytes(free)}. "
+            "Select less, or use a smaller halo."
         )
     held, wanted = work.needs(plane), plane.moved(work.corner)
     one.source.read(array.reader(Means(machine_cores())), held, data := np.empty(held.shape, array.dtype))

@@ -101,9 +101,14 @@ def weights_and_input(step: Linear, field: Field, volume: Shape, region: Region)
     stencil, ndim = step.stencil, len(volume)
     taps, anchor = stencil.spread(stencil.shape, ndim, 1), stencil.spread(stencil.anchor, ndim, 0)
     under = Region.of([(a - c, b - c + k - 1) for (a, b), c, k in zip(region.spans, anchor, taps)])
-    passes = [stencil.parts[0].reshape(taps)] if len(stencil.parts) == 1 else [
-        factor.reshape([-1 if a == axis else 1 for a in range(ndim)]) for axis, factor in zip(stencil.axes, stencil.parts)
-    ]  # fmt: skip
+    passes = (
+        [stencil.parts[0].reshape(taps)]
+        if len(stencil.parts) == 1
+        else [
+            factor.reshape([-1 if a == axis else 1 for a in range(ndim)])
+            for axis, factor in zip(stencil.axes, stencil.parts)
+        ]
+    )
     return passes, padded(field, under, volume, *step.boundary)
 
 

@@ -32,12 +32,8 @@ class Status(Summary):
         if provenance := fields.get("provenance"):
             rows.append(("Made", f"{provenance['finished']}, by {provenance['software']}"))
         if fields.get("blocks"):
-            rows.append(
-                (
-                    "Blocks",
-                    f"{fields['blocks_done']:,} of {fields['blocks']:,} ({fields['blocks_done'] / fields['blocks']:.1%})",
-                )
-            )
+            done, blocks = fields["blocks_done"], fields["blocks"]
+            rows.append(("Blocks", f"{done:,} of {blocks:,} ({done / blocks:.1%})"))
             rows.append(("Runs", ", ".join(fields["runs"]) or "none is going on; run the job again to continue"))
             rows.append(("Updated", fields["updated"] or "never"))
         return rows

@@ -53,7 +53,8 @@ class Verdict(Summary):
         return {"output": self._output, "ok": self.ok, **counts, "problems": self.problems}
 
     def _rows(self) -> list[tuple[str, str]]:
-        checked = f"{self.values:,} values in {self.regions:,} regions; relative error {self.to_dict()['relative_error'] or 0:.1e}"
+        error = self.to_dict()["relative_error"] or 0
+        checked = f"{self.values:,} values in {self.regions:,} regions; relative error {error:.1e}"
         return [
             ("Output", f"{self._output}: {'matches the reference' if self.ok else 'failed the check'}"),
             *[("Checked", checked)] * bool(self.regions),

@@ -41,7 +41,7 @@ def _decoding_obstacle(job: Job, array: StoredArray) -> str | None:
     if any(settings.get("checksum") for _, settings in array.codec_list()):
         return "only the CPU checks zstd's own checksum"
     if job.run.codecs == "auto" and not array.common.checksum:
-        return "its chunks have no crc32c, and the GPU would notice less damage than the CPU (run.codecs: gpu accepts that)"
+        return "its chunks have no crc32c, so the GPU would notice less damage (run.codecs: gpu accepts that)"
     return None
 
 

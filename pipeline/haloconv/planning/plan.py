@@ -13,15 +13,9 @@ from haloconv.planning.grid import Numbering
 from haloconv.planning.resources import Resources
 from haloconv.planning.sizing import Sizing
 from haloconv.planning.traffic import Traffic
+from haloconv.planning.wording import plan_rows
 from haloconv.summary import Summary
-from haloconv.units import format_bytes, format_shape
-
-_ACTIONS = {
-    "start": "a new output",
-    "replace": "replaces what is there",
-    "nothing": "already finished, so a run does nothing",
-    "resume": "continues an unfinished output",
-}
+from haloconv.units import format_bytes
 
 
 @dataclass(frozen=True, repr=False)
@@ -132,44 +126,4 @@ class Plan(Summary):
         }
 
     def _rows(self) -> list[tuple[str, str]]:
-        plan = self.to_dict()
-        source, output = plan["input"], plan["output"]
-        names = f" ({', '.join(map(str, source['axes']))})" if any(source["axes"]) else ""
-        count = f", {source['images']} images of" if source["images"] > 1 else ","
-        selected = f"\nselected: {format_shape(source['selected_shape'])}" * (
-            source["selected_shape"] != source["shape"]
-        )
-        shards = f" in shards of {format_shape(output['shards'])}" if output["shards"] else ""
-        levels = f"\nlevels: {', '.join(map(format_shape, output['levels']))}" * (len(output["levels"]) > 1)
-        codecs = {side: f"on the {route['on'].upper()}: {route['reason']}" for side, route in plan["codecs"].items()}
-        memory = f"{format_bytes(plan['host_bytes'])} of {format_bytes(plan['host_limit'])} a worker"
-        if plan["device_limit"]:
-            memory += f", and {format_bytes(plan['device_bytes'])} of {format_bytes(plan['device_limit'])} on its GPU"
-        return [
-            ("Input", f"{source['path']}\n{source['kind']}{count} {format_shape(source['shape'])}{names} {source['dtype']}, "
-                      f"chunks {format_shape(source['chunks'])}, {source['encoding']}{selected}"),
-            *((f"Step {i}", _step_text(step)) for i, step in enumerate(plan["steps"], 1)),
-            ("Output", f"{output['path']}: {_ACTIONS[self.action]}\n{output['kind']}, {format_shape(output['shape'])} "
-                       f"{output['dtype']}, chunks {format_shape(output['chunks'])}{shards}, {output['encoding']}{levels}\n"
-                       f"{format_bytes(output['bytes'])} before compression"),
-            ("Workers", f"{plan['workers']} on {plan['device_name']}, {self.resources.origin}; {plan['threads']} blocks at once on each"),
-            ("Blocks", f"{plan['blocks']:,} of {format_shape(plan['block'])} with a halo of {format_shape(plan['halo'])}, "
-                       f"in about {plan['tasks']:,} tasks" + f"; {self.done:,} done" * bool(self.done)),
-            ("Halos", f"{plan['halos']}: {plan['halos_reason']}"),
-            ("Decoding", f"each input chunk {plan['decodes']:.2f} times, {codecs['input']}"),
-            ("Encoding", codecs["output"]),
-            ("Memory", memory),
-            *(("Warning", warning) for warning in plan["warnings"]),
-        ]  # fmt: skip
-
-
-def _step_text(step: dict[str, Any]) -> str:
-    defaults = {"cval": "0.0", "method": "auto", "nan": "propagate", "truncate": 4.0}
-    shown = {
-        key.removesuffix("_shape"): "[" + ", ".join(f"{v:.4g}" if isinstance(v, float) else str(v) for v in value) + "]" if isinstance(value, list) else value
-        for key, value in step["settings"].items()
-        if key not in ("weights_sha256", "filters", "high_axes") and not isinstance(value, dict) and value != defaults.get(key)
-        and not (key in ("origin", "order") and not any(value))
-    }  # fmt: skip
-    methods = dict.fromkeys(f"{one['method']} ({one['detail']}): {one['reason']}" for one in step["methods"])
-    return "\n".join([f"{step['step']}: {', '.join(f'{key} {value}' for key, value in shown.items())}", *methods])
+        return list(plan_rows(self.to_dict(), self.resources.origin))

@@ -62,7 +62,8 @@ def batch_cluster(spec: Cluster, refusals: list[Exception], verbose: bool = Fals
     jobqueue = require("dask_jobqueue", "jobqueue", "run.cluster")
     if spec.log_directory and shlex.quote(spec.log_directory) != spec.log_directory:
         raise JobError(
-            f"run.cluster.log_directory: {spec.log_directory} would not stay plain text in a batch script. Use a plainer path."
+            f"run.cluster.log_directory: {spec.log_directory} would not stay plain text in a batch script. "
+            "Use a plainer path."
         )
     walltime = {"walltime": spec.walltime} if spec.walltime else {}
     kind = getattr(jobqueue, f"{spec.kind.upper()}Cluster")
@@ -76,6 +77,10 @@ def batch_cluster(spec: Cluster, refusals: list[Exception], verbose: bool = Fals
             except (OSError, RuntimeError, ValueError) as error:
                 refusals.append(error)
                 self.status = Status.running
+
+        async def close(self) -> None:
+            await super().close()
+            self.status = Status.closed
 
     return kind(
         job_cls=Noted,

@@ -69,7 +69,8 @@ class Crew:
             self._restarts += 1
             if self._restarts > _MOST_RESTARTS * len(self._processes):
                 raise RunError(
-                    f"Workers keep ending, the last with status {process.returncode}{self._last_words()}. See why with --verbose."
+                    f"Workers keep ending, the last with status {process.returncode}{self._last_words()}. "
+                    "See why with --verbose."
                 )
             assert process.stdin is not None
             process.stdin.close()

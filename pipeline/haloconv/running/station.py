@@ -139,8 +139,8 @@ class Station:
         except OSError as error:
             raise write_failure(store, error) from error
         raise RunError(
-            f"A worker on {socket.gethostname()} doesn't find this run's ledger in {store.name}. Either another job has "
-            "taken the output over, or the workers don't share the client's file system."
+            f"A worker on {socket.gethostname()} doesn't find this run's ledger in {store.name}. Either another "
+            "job has taken the output over, or the workers don't share the client's file system."
         )
 
     def _is_empty(self, one: Pass, block: Region) -> bool:

@@ -31,7 +31,7 @@ def missing() -> str | None:
         version = None
     if version and version.partition(".")[0] == _MAJOR:
         return None
-    return f"nvCOMP {_MAJOR} is not installed: from haloconv's source folder, run pip install '.[nvcomp13]' or '.[nvcomp12]'"
+    return f"nvCOMP {_MAJOR} is missing: in haloconv's source folder, run pip install '.[nvcomp13]' (or 12)"
 
 
 @functools.cache

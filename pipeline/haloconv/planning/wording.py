@@ -1,0 +1,74 @@
+"""A plan's content, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from haloconv.units import format_bytes, format_shape
+
+_ACTIONS = {
+    "start": "a new output",
+    "replace": "replaces what is there",
+    "nothing": "already finished, so a run does nothing",
+    "resume": "continues an unfinished output",
+}
+_DEFAULTS = {"cval": "0.0", "method": "auto", "nan": "propagate", "truncate": 4.0}
+_UNSAID = ("weights_sha256", "filters", "channels", "high_axes")
+
+
+def _input(source: dict[str, Any]) -> str:
+    names = f" ({', '.join(map(str, source['axes']))})" * any(source["axes"])
+    count = f" {source['images']} images of" * (source["images"] > 1)
+    selected = f"\nselected: {format_shape(source['selected_shape'])}" * (source["selected_shape"] != source["shape"])
+    return (
+        f"{source['path']}\n{source['kind']},{count} {format_shape(source['shape'])}{names} {source['dtype']}, "
+        f"chunks {format_shape(source['chunks'])}, {source['encoding']}{selected}"
+    )
+
+
+def _output(output: dict[str, Any], action: str) -> str:
+    shards = f" in shards of {format_shape(output['shards'])}" if output["shards"] else ""
+    levels = f"\nlevels: {', '.join(map(format_shape, output['levels']))}" * (len(output["levels"]) > 1)
+    return (
+        f"{output['path']}: {_ACTIONS[action]}\n{output['kind']}, {format_shape(output['shape'])} {output['dtype']}, "
+        f"chunks {format_shape(output['chunks'])}{shards}, {output['encoding']}{levels}\n"
+        f"{format_bytes(output['bytes'])} before compression"
+    )
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _step(step: dict[str, Any]) -> str:
+    settings = (
+        f"{key.removesuffix('_shape')} {_value(value)}"
+        for key, value in step["settings"].items()
+        if key not in _UNSAID and value != _DEFAULTS.get(key) and (key not in ("origin", "order") or any(value))
+    )
+    methods = {one["method"]: f"{one['method']} ({one['detail']}): {one['reason']}" for one in step["methods"]}
+    return "\n".join([f"{step['step']}: {', '.join(settings)}", *methods.values()])
+
+
+def plan_rows(plan: dict[str, Any], workers_origin: str) -> Iterator[tuple[str, str]]:
+    yield "Input", _input(plan["input"])
+    for number, step in enumerate(plan["steps"], 1):
+        yield f"Step {number}", _step(step)
+    yield "Output", _output(plan["output"], plan["action"])
+    yield "Workers", f"{plan['workers']} on {plan['device_name']}, {workers_origin}; {plan['threads']} threads each"
+    blocks = f"{plan['blocks']:,} of {format_shape(plan['block'])} with a halo of {format_shape(plan['halo'])}"
+    done = f"; {plan['blocks_done']:,} done" * bool(plan["blocks_done"])
+    yield "Blocks", f"{blocks}, in about {plan['tasks']:,} tasks{done}"
+    yield "Halos", f"{plan['halos']}: {plan['halos_reason']}"
+    codecs = {side: f"on the {route['on'].upper()}: {route['reason']}" for side, route in plan["codecs"].items()}
+    yield "Decoding", f"each input chunk {plan['decodes']:.2f} times, {codecs['input']}"
+    yield "Encoding", codecs["output"]
+    memory = f"{format_bytes(plan['host_bytes'])} of {format_bytes(plan['host_limit'])} a worker"
+    if plan["device_limit"]:
+        memory += f", and {format_bytes(plan['device_bytes'])} of {format_bytes(plan['device_limit'])} on its GPU"
+    yield "Memory", memory
+    for warning in plan["warnings"]:
+        yield "Warning", warning

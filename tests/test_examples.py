@@ -1,0 +1,120 @@
+"""The manual's examples, the example jobs, and the package as it is installed elsewhere."""
+
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import ome_zarr_models
+import pytest
+import xarray as xr
+import yaml
+import zarr
+
+import haloconv as hc
+from haloconv.job.model import Cluster, Input, Output, Run
+from haloconv.job.steps import Filter, Step, Weights
+from tests import reference
+from tests.conftest import ROOT
+from tests.helpers import convolution, job, make_zarr, read, save
+from tests.reference import assert_close
+
+pytestmark = pytest.mark.usefixtures("folder")
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_and_links(page, client, rng):
+    text, names = page.read_text(), {}
+    make_zarr("raw.zarr", rng.integers(0, 99, (16, 64, 64), np.uint16), (8, 32, 32), dimension_names=list("zyx"))
+    np.save("psf.npy", rng.random((3, 5, 5)))
+    with client.as_current():
+        for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+            if language == "python":
+                exec(code, names)
+            elif language == "yaml":
+                example = {**job(convolution([1]), "raw.zarr"), **yaml.safe_load(code)}
+                assert hc.Job.load(example).steps
+                if page.name == "README.md":
+                    assert hc.run(example).to_dict()["state"] == "finished"
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists()
+
+
+def test_every_job_key_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    models = (Input, Output, Run, Cluster, Step, Filter, Weights)
+    assert [key for model in models for key in model.model_fields if f"`{key}`" not in text] == []
+
+
+def example(name):
+    return shutil.copy(ROOT / f"configs/{name}.yaml", ".")
+
+
+def test_deconvolving_a_real_stack(client, data):
+    os.symlink(data / "microscopy/DeconvolutionSampleVerticalGrid1AU-crop.tif", "stack.tif")
+    os.symlink(data / "microscopy/pycudadecon_psf.tif", "psf.tif")
+    hc.run(example("deconvolve"), client)
+    group = zarr.open_group("deconvolved.ome.zarr", mode="r")
+    ome_zarr_models.open_ome_zarr(group)
+    assert group["0"][...].max() > hc.preview("deconvolve.yaml").before.max()
+
+
+def test_smoothing_the_chlorophyll_cube(client, data):
+    os.symlink(data / "geo/xcube_cube.zarr", "cube.zarr")
+    hc.run(example("chlorophyll"), client)
+    before, after = (xr.open_zarr(path, consolidated=False).conc_chl[0].values for path in ("cube.zarr", "smooth.zarr"))
+    assert np.isnan(after[np.isnan(before)]).all()
+    assert np.isfinite(after).sum() > 0.99 * np.isfinite(before).sum()
+    assert np.nanstd(after) < np.nanstd(before)
+
+
+def test_the_bank(client, rng):
+    make_zarr("volume.zarr", x := rng.random((20, 40, 40), np.float32), (20, 20, 20))
+    hc.run(example("bank"), client)
+    assert_close(read("features.zarr")[8], hc.apply(x, {"dog": {"low": 2, "high": 4}}), scale=x)
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_installed_outside_the_checkout(folder, rng, origin):
+    def call(*command, **options):
+        result = subprocess.run(command, capture_output=True, text=True, **options)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    if origin == "wheel":
+        call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", ROOT)
+    elif not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    source = next(Path("dist").glob("*.whl")) if origin == "wheel" else f"git+{ROOT.as_uri()}"
+    call(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--target",
+        "site",
+        source,
+    )
+    assert Path("site/haloconv_workers/engines/cuda/kernels/frame.cuh").exists()
+    # With -S, the dependencies are found but the editable install is not.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder / "site"), *site.getsitepackages()])}
+    assert str(folder) in call(sys.executable, "-S", "-c", "import haloconv; print(haloconv.__file__)", env=environment)
+    x, weights = rng.random((20, 20)), rng.random((3, 4))
+    make_zarr("in.zarr", x, (8, 8))
+    call(
+        sys.executable,
+        "-S",
+        "site/bin/haloconv",
+        "run",
+        save(job(convolution(weights), halos="overlap", block=8)),
+        env=environment,
+    )
+    assert_close(read("out.zarr"), reference.convolve(x, weights))
