@@ -89,6 +89,9 @@ class Runtime(ABC):
     def wait(self) -> None:  # noqa: B027
         """Wait for the work that the calling thread has queued."""
 
+    def keep_within(self, scratch: int, host_bytes: int, device_bytes: int) -> None:  # noqa: B027
+        """Take on a run's budgets, and give up what earlier runs have left beyond them."""
+
     def reserved_bytes(self) -> int:
         """Device memory that this process holds for arrays."""
         return 0

@@ -27,6 +27,8 @@ _CODEC_COPIES = 7
 """On the GPU: a block's chunks, encoded and plain, and nvCOMP's scratch memory."""
 _GOOD_BLOCK = {"cpu": 8 << 20, "cuda": 32 << 20}
 """Values. Larger blocks are no faster, and make the start and the end of a run less parallel."""
+_GOOD_CODEC_BLOCK = 128 << 20
+"""nvCOMP needs thousands of frames in a call to fill the GPU."""
 _SMALL_BLOCK = 1 << 20
 _MOST_CACHE = 4 << 30
 _MOST_WINDOW = 256
@@ -173,7 +175,10 @@ def _grow_block(start: Sizing) -> Sizing:
     one, resources = start.one, start.resources
     slots = resources.workers * start.threads
     scale = math.prod(reach.scale for reach in one.work.reaches())
-    good = _GOOD_BLOCK[resources.device.kind] / math.sqrt(one.arrangement.bank or 1)
+    gpu_codecs = one.decoding.on_gpu or one.encoding.on_gpu
+    good = (_GOOD_CODEC_BLOCK if gpu_codecs else _GOOD_BLOCK[resources.device.kind]) / math.sqrt(
+        one.arrangement.bank or 1
+    )
 
     def values(sizing: Sizing) -> int:
         return math.prod(map(min, sizing.grid.block, one.shape)) * scale
@@ -189,7 +194,7 @@ def _grow_block(start: Sizing) -> Sizing:
         room = (
             resources.memory if overhead(sizing) > 2 else (resources.memory + _IDLE_WORKER[resources.device.kind]) / 2
         )
-        enough = slots if overhead(sizing) > 2 else 4 * slots
+        enough = slots if overhead(sizing) > 2 else (2 if gpu_codecs else 4) * slots
         return [s for s in grown if (values(s) <= _SMALL_BLOCK or s.grid.size >= enough) and s.host_bytes <= room]
 
     return _climb(start, options, lambda sizing: overhead(sizing) + 0.2 * Traffic(one, sizing.grid.block).decodes)

@@ -58,10 +58,10 @@ def plan_rows(plan: dict[str, Any], workers_origin: str) -> Iterator[tuple[str, 
     for number, step in enumerate(plan["steps"], 1):
         yield f"Step {number}", _step(step)
     yield "Output", _output(plan["output"], plan["action"])
-    yield "Workers", f"{plan['workers']} on {plan['device_name']}, {workers_origin}; {plan['threads']} threads each"
+    yield "Workers", f"{plan['workers']} on {plan['device_name']}, {workers_origin}; threads on each: {plan['threads']}"
     blocks = f"{plan['blocks']:,} of {format_shape(plan['block'])} with a halo of {format_shape(plan['halo'])}"
     done = f"; {plan['blocks_done']:,} done" * bool(plan["blocks_done"])
-    yield "Blocks", f"{blocks}, in about {plan['tasks']:,} tasks{done}"
+    yield "Blocks", f"{blocks}; tasks: {plan['tasks']:,}{done}"
     yield "Halos", f"{plan['halos']}: {plan['halos_reason']}"
     codecs = {side: f"on the {route['on'].upper()}: {route['reason']}" for side, route in plan["codecs"].items()}
     yield "Decoding", f"each input chunk {plan['decodes']:.2f} times, {codecs['input']}"

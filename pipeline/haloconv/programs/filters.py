@@ -127,7 +127,7 @@ def _auto_halo(stencil: Stencil, iterations: int) -> Shape:
     for axis, (anchor, n) in enumerate(zip(stencil.anchor, stencil.shape)):
         profile = weights.sum(tuple(a for a in range(weights.ndim) if a != axis))
         width = math.sqrt(np.average((np.arange(n) - anchor) ** 2, weights=profile))
-        halo.append(max(anchor, n - 1 - anchor, math.ceil(width * (3 + math.sqrt(iterations)))))
+        halo.append(max(anchor, n - 1 - anchor, math.ceil(width * (4 + math.sqrt(iterations)))))
     return tuple(halo)
 
 

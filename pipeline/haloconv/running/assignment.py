@@ -44,6 +44,7 @@ class Assignment:
     token_key: str
     device: DeviceRequest
     scratch: int | None
+    device_bytes: int
     cores: int
     threads: int
     cache_bytes: int

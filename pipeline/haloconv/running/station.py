@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import os
 import queue
@@ -26,7 +25,6 @@ from haloconv.storage.store import write_failure
 from haloconv.storage.zarr_array import ZarrArray
 from haloconv.storage.zarr_writer import Writer
 from haloconv_workers.cache import Cache
-from haloconv_workers.device import Gpu
 from haloconv_workers.engines.cuda.runtime import CudaRuntime
 from haloconv_workers.errors import RunError
 from haloconv_workers.executor import Tally
@@ -59,8 +57,10 @@ class Station:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment, self._runtime = assignment, get_runtime(assignment.device)
         runtime = self._runtime
-        if isinstance(runtime.device, Gpu) and assignment.scratch:
-            runtime.device = dataclasses.replace(runtime.device, scratch=assignment.scratch)
+        if assignment.scratch:
+            runtime.keep_within(
+                assignment.scratch, assignment.threads * sum(assignment.buffer_bytes), assignment.device_bytes
+            )
         self._means = Means(assignment.cores, assignment.cache_bytes, assignment.batch_bytes, assignment.durable)
         self._opened: Cache[Any] = Cache(4 * assignment.threads)
         self._decoded = DecodedChunks(assignment.cache_bytes)

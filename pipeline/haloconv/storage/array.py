@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
@@ -26,9 +27,14 @@ class Means:
     def __init__(self, cores: int, cache_bytes: int = 0, batch_bytes: int = 64 << 20, durable: bool = True) -> None:
         """`batch_bytes` bounds the decoded chunks that one read or write has under way."""
         self.cores, self.cache_bytes, self.batch_bytes, self.durable = cores, cache_bytes, batch_bytes, durable
+        self._turns: dict[str, threading.Lock] = {}
         self.pool = ThreadPoolExecutor(cores, "haloconv-codec")
         self.remote_pool = ThreadPoolExecutor(max(cores, _REQUESTS), "haloconv-remote")
         self.chunks: Cache[Array | None] = Cache(cache_bytes, lambda chunk: 200 + getattr(chunk, "nbytes", 0))
+
+    def turn(self, stage: str) -> threading.Lock:
+        """For a stage that one block fills alone. If all did it at once, all would reach the next stage together."""
+        return self._turns.setdefault(stage, threading.Lock())
 
     @functools.cached_property
     def tensorstore(self) -> tuple[Any, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -60,6 +61,7 @@ class GpuReader:
     def __init__(self, array: ZarrArray, means: Means, runtime: CudaRuntime, cache: DecodedChunks) -> None:
         assert array.common is not None
         self._array, self._runtime, self._cache, self._chunks = array, runtime, cache, Chunks(array)
+        self._means = means
         self._pool = means.pool if array.store.local_path() else means.remote_pool
         self._compression, self._length = array.common, math.prod(array.chunks) * array.dtype.itemsize
 
@@ -89,17 +91,21 @@ class GpuReader:
 
     def _load(self, indices: list[Shape], staging: Staging, watch: Stopwatch) -> list[Decoded | None]:
         """Chunks are read straight into pinned memory, one after another."""
-        extents = (map if self._array.store.local_path() else self._pool.map)(self._extent, indices)
-        present = {index: extent for index, extent in zip(indices, extents) if extent}
-        if not present:
-            return [None] * len(indices)
-        offsets = np.cumsum([0, *(size for *_, size in present.values())])
-        host = staging(coarse(int(offsets[-1]) + containers.HEADER_BYTES))
-        fetches = [
-            self._pool.submit(self._fetch, index, key, start, host.data[at : at + size])
-            for (index, (key, start, size)), at in zip(present.items(), offsets.tolist())
-        ]
-        decoded = dict(zip(present, self._decode(host, offsets[:-1], dict(zip(present, finish_all(fetches))), watch)))
+        is_local = self._array.store.local_path()
+        with self._means.turn("read") if is_local else contextlib.nullcontext():
+            extents = (map if is_local else self._pool.map)(self._extent, indices)
+            present = {index: extent for index, extent in zip(indices, extents) if extent}
+            if not present:
+                return [None] * len(indices)
+            offsets = np.cumsum([0, *(size for *_, size in present.values())])
+            host = staging(coarse(int(offsets[-1]) + containers.HEADER_BYTES))
+            contents = finish_all(
+                [
+                    self._pool.submit(self._fetch, index, key, start, host.data[at : at + size])
+                    for (index, (key, start, size)), at in zip(present.items(), offsets.tolist())
+                ]
+            )
+        decoded = dict(zip(present, self._decode(host, offsets[:-1], dict(zip(present, contents)), watch)))
         return [decoded.get(index) for index in indices]
 
     def _decode(

@@ -22,8 +22,8 @@ from haloconv_workers.engines.cuda.runtime import CudaRuntime
 from haloconv_workers.layout import Array
 from haloconv_workers.region import Region, Shape, round_up
 
-_FRAME_BYTES = 64 << 10
-"""nvCOMP is fastest on frames of this size, and Blosc's own blocks at level 1 are smaller."""
+_FRAME_BYTES = 128 << 10
+"""zstd's largest block. Smaller frames compress worse, and are no faster."""
 _BYTE = np.dtype(np.uint8)
 
 
@@ -78,7 +78,8 @@ class GpuWriter:
             return
         positions, lengths = blosc.cuts()[:2] if blosc else (np.zeros(1, np.int64), np.array([self._length]))
         sources = (runtime.address(plain) + plain.strides[0] * rows)[:, None] + positions
-        _memory, *frames = runtime.compress(sources.ravel(), np.tile(lengths, rows.size))
+        with self._means.turn("encode"):
+            _memory, *frames = runtime.compress(sources.ravel(), np.tile(lengths, rows.size))
         addresses, sizes = (column.reshape(sources.shape) for column in frames)
         if blosc:
             addresses, sizes = np.where(sizes < lengths, addresses, sources), np.minimum(sizes, lengths)

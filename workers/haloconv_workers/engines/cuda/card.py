@@ -30,6 +30,7 @@ _BY_VALUE = getattr(cupy.cuda.function, "CNumpyArray", lambda array: array)
 _SCRATCH_SHARE = 32
 """Batches of patches take at most this fraction of the card, and each cache as much again."""
 _LEAST_SCRATCH = 8 << 20
+_LEAST_SPECTRA = 128 << 20
 _OLDEST = 75
 
 
@@ -120,6 +121,13 @@ class CardRuntime(CudaRuntime):
         self._constants = cupy.cuda.Stream(non_blocking=True)
         self._idle_streams: list[Any] = []
         self._pinned = PinnedPool(_pin, self._free_unused)
+
+    def keep_within(self, scratch: int, host_bytes: int, device_bytes: int) -> None:
+        self.device = dataclasses.replace(self.device, scratch=scratch)
+        self.plans.limit, self.spectra.limit = scratch, max(scratch // 2, _LEAST_SPECTRA)
+        self._pinned.keep_at_most(host_bytes)
+        if self.reserved_bytes() > device_bytes:
+            self._free_unused()
 
     def _free_unused(self) -> None:
         with cupy.cuda.Device(self.index):

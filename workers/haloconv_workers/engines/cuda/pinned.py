@@ -29,7 +29,7 @@ class PinnedPool:
         with self._lock:
             self._lent += 1
             self._free.sort(key=len)
-            fit = next((i for i, memory in enumerate(self._free) if nbytes <= len(memory) <= 2 * nbytes), None)
+            fit = next((i for i, memory in enumerate(self._free) if nbytes <= len(memory) <= 4 * nbytes), None)
             memory = None if fit is None else self._free.pop(fit)
             # New memory takes the place of as much old memory, so the total never exceeds one run's.
             room = 0 if memory is None else nbytes
@@ -43,6 +43,12 @@ class PinnedPool:
         array = np.frombuffer(memory, np.uint8)
         weakref.finalize(array, self._give_back, memory).atexit = False
         return array
+
+    def keep_at_most(self, nbytes: int) -> None:
+        with self._lock:
+            self._free.sort(key=len)
+            while sum(map(len, self._free)) > nbytes:
+                self._free.pop()
 
     def _give_back(self, memory: Any) -> None:
         with self._lock:
