@@ -2,7 +2,8 @@
 
 uint16 in and out, Blosc zstd level 1 with byte shuffle, page cache warm, no fsync, workers already started, each
 output new. A figure is the best of the repeats, in billions of voxels a second. Our outputs are verified.
-Without a GPU the recipe uses SciPy.
+Without a GPU the recipe uses SciPy. The peers let Blosc choose its block size, and haloconv sets 256 KiB; the copy is
+also timed with that.
 """
 
 import json
@@ -103,7 +104,7 @@ def description(folder, weights, checksum, **run):
 
 
 def verify(job):
-    verdict = verify_job(hc.Job.load(job), 8)
+    verdict = verify_job(hc.Job.load(job), 4)
     if not verdict.ok:
         raise SystemExit(str(verdict))
 
@@ -114,10 +115,13 @@ def row(folder, client, arguments, on_gpu, layout, options, size, main):
     weights = None if size is None else weights / weights.sum()
     rates, details, voxels = {}, {}, math.prod(shape) / 1e9
 
-    def empty():
-        return sample.create(output, shape, chunks, **options)
+    def empty(blocksize=0):
+        return sample.create(output, shape, chunks, blocksize=blocksize, **options)
 
     rates["tensorstore copy"] = voxels / best(arguments.repeats, output, empty, lambda target: copy(source, target))[0]
+    if main:
+        seconds = best(arguments.repeats, output, lambda: empty(256 << 10), lambda target: copy(source, target))[0]
+        rates["tensorstore copy, 256 KiB blocks"] = voxels / seconds
     if main and not arguments.no_recipe:
         rates["recipe"] = (
             voxels / best(arguments.repeats, output, empty, lambda _: recipe(source, output, weights, on_gpu))[0]

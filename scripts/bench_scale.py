@@ -53,7 +53,7 @@ def command(verb, job, folder):
 
 def main():
     parser = measure.parser(__doc__)
-    parser.add_argument("--planes", type=int, default=256, help="of 1024x1024, in the smaller volume")
+    parser.add_argument("--planes", type=int, default=1024, help="of 512x512, in the smaller volume")
     parser.add_argument("--memory", default="1GB")
     parser.add_argument("--device", default="auto")
     arguments, results = parser.parse_args(), {}
@@ -68,7 +68,7 @@ def main():
         sample.create(folder / "in.zarr", (20_000, 50_000, 50_000), (128,) * 3)
         print("plan 100 TB", results.setdefault("plan 100 TB", command("plan", job, folder)), flush=True)
         for times in (1, 10):
-            sample.make_volume(folder / "in.zarr", (arguments.planes * times, 1024, 1024), (64,) * 3)
+            sample.make_volume(folder / "in.zarr", (arguments.planes * times, 512, 512), (64,) * 3)
             for halos in ("read", "overlap"):
                 figures = command("run", {**job, "run": {**run, "halos": halos}}, folder)
                 print(f"{halos} x{times}", results.setdefault(f"{halos} x{times}", figures), flush=True)

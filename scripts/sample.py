@@ -26,16 +26,16 @@ def cells(start, shape):
     return np.random.default_rng(start).poisson(mean).astype(np.uint16)
 
 
-def codecs(compressor, checksum=False):
-    blosc = {"cname": "zstd", "clevel": 1, "shuffle": "shuffle", "typesize": 2, "blocksize": 0}
+def codecs(compressor, checksum, blocksize):
+    blosc = {"cname": "zstd", "clevel": 1, "shuffle": "shuffle", "typesize": 2, "blocksize": blocksize}
     settings = blosc if compressor == "blosc" else {"level": 1, "checksum": False}
     little = {"name": "bytes", "configuration": {"endian": "little"}}
     return [little, {"name": compressor, "configuration": settings}, *[{"name": "crc32c"}] * checksum]
 
 
-def create(path, shape, chunks, shards=None, compressor="blosc", checksum=False, **context):
+def create(path, shape, chunks, shards=None, compressor="blosc", checksum=False, blocksize=0):
     """An empty uint16 array in Zarr format 3, replacing any at `path`."""
-    chain = codecs(compressor, checksum)
+    chain = codecs(compressor, checksum, blocksize)
     if shards:
         chain = [{"name": "sharding_indexed", "configuration": {"chunk_shape": list(chunks), "codecs": chain}}]
     metadata = {
@@ -46,9 +46,7 @@ def create(path, shape, chunks, shards=None, compressor="blosc", checksum=False,
         "dimension_names": list("zyx"[-len(shape) :]),
     }
     spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}, "metadata": metadata}
-    return ts.open(
-        spec, create=True, delete_existing=True, context=ts.Context({"file_io_sync": False, **context})
-    ).result()
+    return ts.open(spec, create=True, delete_existing=True, context=ts.Context({"file_io_sync": False})).result()
 
 
 def make_volume(path, shape, chunks, shards=None, content=values, **options):

@@ -165,6 +165,13 @@ def test_gaussians_are_scipys(engine, rng, order):
     assert_close(hc.gaussian_filter(x, **options, **engine), expected, scale=x)
 
 
+@pytest.mark.parametrize("mode", ["reflect", "constant"])
+def test_a_gaussian_far_wider_than_the_volume(device, rng, mode):
+    x = rng.random((9, 10, 11), np.float32)
+    expected = scipy.ndimage.gaussian_filter(x.astype(float), 300, mode=mode, cval=2)
+    assert_close(hc.gaussian_filter(x, 300, mode=mode, cval=2, device=device), expected)
+
+
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
 @pytest.mark.parametrize("arithmetic", ["f4", "f8"])
 def test_integers_round_to_even_and_saturate(device, dtype, arithmetic):

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
 
+from haloconv.job.fields import is_url
 from haloconv.job.model import Job, JobLike
 from haloconv.outputs import destination, ledger
 from haloconv.planning.codec_routes import routed
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 _DECODE_SECONDS_A_BYTE = 1.2e-9
 _COPY_SECONDS_A_BYTE = 0.4e-9
 _TASK_SECONDS = 2e-3
+_GPU_CODEC_THREADS = 4
+"""One each for reading, decoding, encoding and writing. More only get in one another's way."""
 
 
 def _asked_block(design: Design, one: Pass) -> Shape | None:
@@ -78,6 +81,9 @@ def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
 
 def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) -> tuple[Sizing, str]:
     job, block = design.job, _asked_block(design, one)
+    all_local = one.target.store.local_path() and not is_url(one.source.array.name)
+    if one.decoding.on_gpu and one.encoding.on_gpu and all_local and not job.run.threads:
+        resources = resources._replace(threads=min(resources.threads, _GPU_CODEC_THREADS))
     routes: tuple[Route, ...] = (
         ("read",)
         if one.stage or one.decoding.on_gpu

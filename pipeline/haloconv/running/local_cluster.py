@@ -46,7 +46,7 @@ class Crew:
         self._processes = [self._start(index) for index in range(resources.workers)]
 
     def _start(self, index: int) -> subprocess.Popen[bytes]:
-        environment = {**_ENVIRONMENT, **os.environ}
+        environment = {**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         if self._resources.device.kind == "cuda":
             from haloconv_workers.runtimes import visible_devices
 

@@ -14,6 +14,8 @@ C = TypeVar("C", bytes, memoryview)
 
 _SHUFFLES = {"none": "noshuffle", "byte": "shuffle", "bit": "bitshuffle"}
 _BLOSC = ("zstd", "lz4", "lz4hc", "zlib", "blosclz")
+_BLOSC_BLOCK = 256 << 10
+"""Left to itself, Blosc cuts level 1 into blocks of 32 KiB, which encode more slowly and compress worse."""
 _LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
 INDEX_CODECS = [_LITTLE, {"name": "crc32c"}]
 
@@ -36,7 +38,13 @@ class Compression(NamedTuple):
     def v2(self) -> dict[str, Any] | None:
         if self.is_blosc:
             shuffle = list(_SHUFFLES).index(self.shuffle)
-            return {"id": "blosc", "cname": self.name[6:], "clevel": self.level, "shuffle": shuffle, "blocksize": 0}
+            return {
+                "id": "blosc",
+                "cname": self.name[6:],
+                "clevel": self.level,
+                "shuffle": shuffle,
+                "blocksize": _BLOSC_BLOCK,
+            }
         return None if self.name == "none" else {"id": self.name, "level": self.level}
 
     def v3(self, itemsize: int) -> list[dict[str, Any]]:
@@ -48,7 +56,7 @@ class Compression(NamedTuple):
                 "clevel": self.level,
                 "shuffle": shuffle,
                 "typesize": itemsize,
-                "blocksize": 0,
+                "blocksize": _BLOSC_BLOCK,
             }
         compressor = [] if self.name == "none" else [{"name": self.name.partition("-")[0], "configuration": settings}]
         return [_LITTLE, *compressor, *[{"name": "crc32c"}] * self.checksum]

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from haloconv_workers.boundary import extend
 from haloconv_workers.device import Cpu
+from haloconv_workers.engines.passes import joined, split
 from haloconv_workers.engines.problem import Method, Problem, Scheme
 from haloconv_workers.layout import Array, DType, Operation
 from haloconv_workers.region import Region, Shape, ceil_div, round_up
@@ -24,7 +25,7 @@ from haloconv_workers.stencil import Weights, narrow
 _TILE_BYTES = 1 << 20
 _STRIP = 64
 _SECONDS_PER_TAP_BYTE = 0.009e-9
-_SECONDS_PER_COPIED_BYTE = 0.09e-9
+_SECONDS_PER_COPIED_BYTE = 0.15e-9
 
 
 class _Pass(NamedTuple):
@@ -112,7 +113,7 @@ def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
     yield _scheme("direct", problem, [(problem.taps, problem.stencil.nonzero)], lambda: [problem.stencil.dense])
 
 
-def separable_schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
+def separable_schemes(cpu: Cpu, problem: Problem) -> Iterator[Scheme]:
     factors = problem.stencil.factors(problem.dtype)
     if factors is not None:
         ndim = len(problem.taps)
@@ -121,3 +122,7 @@ def separable_schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
             for axis, factor in zip(problem.stencil.axes, factors)
         ]
         yield _scheme("separable", problem, stages, lambda: factors)
+        if len(factors) > 1:
+            # Long weights would make a tile mostly halo. Whole passes pad one axis at a time.
+            passes = list(split(problem, factors, [[i] for i in range(len(factors))]))
+            yield joined(passes, [next(schemes(cpu, one)) for one in passes])
