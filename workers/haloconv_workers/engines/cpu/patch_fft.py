@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _BATCH_SAMPLES = 1 << 17
 """Small patches are transformed together along batch axes, up to this many samples."""
-_PATCH_BYTES = 64 << 20
+_PATCH_BYTES = 96 << 20
 """Larger patches are used only when the weights need them."""
 _SECONDS_PER_CALL = 150e-6
 
