@@ -22,7 +22,7 @@ from haloconv_workers.layout import Array, DType, Operation
 from haloconv_workers.region import Region, Shape, ceil_div, round_up
 from haloconv_workers.stencil import Weights, narrow
 
-_TILE_BYTES = 1 << 20
+_TILE_BYTES = 4 << 20
 _STRIP = 64
 _SECONDS_PER_TAP_BYTE = 0.009e-9
 _SECONDS_PER_COPIED_BYTE = 0.15e-9
