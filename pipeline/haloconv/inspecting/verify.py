@@ -81,7 +81,7 @@ def _sampled(one: Pass, block: Shape, count: int, rng: np.random.Generator) -> I
         spans = []
         for n, size, step in zip(one.shape, box, block):
             seam = step * int(rng.integers(1, max(2, ceil_div(n, step))))
-            centre = (0, n)[i] if i < 2 else rng.choice([0, n, seam, rng.integers(n)], p=[0.1, 0.1, 0.45, 0.35])
+            centre = (0, n)[i] if i < 2 else rng.choice([0, n, seam, int(rng.integers(n))], p=[0.1, 0.1, 0.45, 0.35])
             start = min(max(0, int(centre) - size // 2), n - size)
             spans.append((start, start + size))
         yield Region.of(spans)

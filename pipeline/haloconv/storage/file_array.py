@@ -109,7 +109,7 @@ class RawArray(FileArray):
             first = int(np.ravel_multi_index(start, shape))
             for row, part in enumerate([values.reshape(-1)] if whole_rows else values.reshape(-1, extent[-1])):
                 position = self.offset + (first + row * shape[-1]) * values.itemsize
-                if os.preadv(file.fileno(), [part.view(np.uint8)], position) != part.nbytes:
+                if os.preadv(file.fileno(), [part.view(np.uint8).data], position) != part.nbytes:
                     raise ValueError("the file is cut short")
             return values.T if self.fortran else values
 

@@ -69,7 +69,8 @@ def cropped(weights: Weights, shape: Shape) -> Weights:
 def normalised(weights: Weights) -> Weights:
     if abs(weights.sum()) <= 1e-12 * np.abs(weights).sum():
         raise ValueError("the weights sum to zero, so they can't be scaled to sum to 1.")
-    return weights / weights.sum()
+    scaled: Weights = weights / weights.sum()
+    return scaled
 
 
 def warnings(weights: Weights, name: str) -> Iterator[str]:
