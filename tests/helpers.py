@@ -83,6 +83,15 @@ def wait_for(condition, seconds=120):
     return result
 
 
+def wait_until_idle(client):
+    """The blocks that a stopped run had under way go on for a moment."""
+
+    def busy(dask_worker):
+        return dask_worker.state.executing_count + len(dask_worker.state.ready)
+
+    wait_for(lambda: not any(client.run(busy).values()))
+
+
 class Stop(Exception):
     pass
 
@@ -98,14 +107,6 @@ def interrupt(client, description, blocks=3):
     try:
         execute(hc.Job.load(description), client, None, watcher)
     except Stop:
-        wait_for(
-            lambda: (
-                not any(
-                    client.run(
-                        lambda dask_worker: dask_worker.state.executing_count + len(dask_worker.state.ready)
-                    ).values()
-                )
-            )
-        )
+        wait_until_idle(client)
     else:
         raise AssertionError("the job finished")

@@ -11,9 +11,10 @@ import pytest
 import zarr
 
 import haloconv as hc
+from haloconv.running.runner import execute
 from haloconv_workers.engines.cpu.runtime import CpuRuntime
 from tests import reference
-from tests.helpers import IDENTITY, convolution, job, make_zarr, read, run, snapshot
+from tests.helpers import IDENTITY, convolution, job, make_zarr, read, run, snapshot, wait_until_idle
 from tests.reference import assert_close
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -63,6 +64,22 @@ def test_a_damaged_chunk_is_named_and_the_job_goes_on_once_it_is_mended(client, 
     assert set(client.nthreads()) == workers
     chunk.write_bytes(content)
     run(client, IDENTITY, output={"overwrite": True})
+    np.testing.assert_array_equal(read("out.zarr"), x)
+
+
+@pytest.mark.parametrize("halos", ["read", "overlap"])
+def test_an_input_that_vanishes_is_not_read_as_fill(client, rng, halos):
+    make_zarr("in.zarr", x := rng.random((160, 160)), (8, 8))
+
+    def unmount(report):
+        if report.done and Path("in.zarr").exists():
+            Path("in.zarr").rename("away.zarr")
+
+    with pytest.raises(hc.RunError, match="doesn't find .*in.zarr"):
+        execute(hc.Job.load(job(IDENTITY, block=8, halos=halos)), client, None, unmount)
+    wait_until_idle(client)
+    Path("away.zarr").rename("in.zarr")
+    run(client, IDENTITY)
     np.testing.assert_array_equal(read("out.zarr"), x)
 
 

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import ome_zarr_models
+import pydantic_zarr.v2
 import pytest
 import scipy.ndimage
 import tensorstore as ts
 import zarr
+from ome_zarr_models import v04
 
 import haloconv as hc
 from haloconv.inspecting.info import read_info
@@ -20,6 +22,10 @@ from tests.reference import assert_close
 
 pytestmark = pytest.mark.usefixtures("folder")
 WEIGHTS = np.array([1.0, 2, 4])
+
+# With the pydantic-zarr that Python 3.11 gets, the validator's own 0.4 models lack a name until they are rebuilt.
+for model in (v04.Image, v04.Well, v04.HCS):
+    model.model_rebuild(_types_namespace=vars(pydantic_zarr.v2))
 
 
 def ome(path="out.zarr"):
@@ -144,7 +150,8 @@ def test_a_plate_gives_a_plate(client, data, version, zarr_format):
     (document if version == "0.4" else document["attributes"]["ome"])["well"]["images"].append({"path": "1"})
     well.write_text(json.dumps(document))
     zarr.open_array("in.zarr/A/1/1/0")[..., 0] = 77
-    run(client, convolution(WEIGHTS), output={"zarr_format": zarr_format, "pyramid": 2})
+    report = run(client, convolution(WEIGHTS), output={"zarr_format": zarr_format, "pyramid": 2})
+    assert report["plan"]["threads"] == 2
     assert ome()["plate"]["name"] == "test_plate"
     for field in ("A/1/0", "A/1/1"):
         assert len(ome(f"out.zarr/{field}")["multiscales"][0]["datasets"]) == 2

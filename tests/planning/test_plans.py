@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 import haloconv as hc
 from haloconv.outputs.ranges import Ranges
+from haloconv.planning import resources
 from haloconv.planning.grid import Grid
+from tests.emulator import H100
 from tests.helpers import plan
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -62,6 +64,15 @@ def test_less_memory_gives_smaller_blocks_and_too_little_a_refusal():
         planned((2048,) * 3, (64,) * 3, memory="1GB", block=1024)
     with pytest.raises(hc.JobError, match="rewrite the input, whose chunks decode to 2.15 GB"):
         planned((2048,) * 3, (1024,) * 3, memory="1GB")
+
+
+def test_a_gpu_trades_threads_for_larger_blocks_when_the_halo_is_large(monkeypatch):
+    monkeypatch.setattr(resources, "visible_devices", lambda _: (H100,))
+    steps = [{"richardson_lucy": {"psf": np.ones((21,) * 3), "iterations": 10}}]
+    found = planned((4096,) * 3, (128,) * 3, steps=steps, memory="100GB", threads=6, codecs="cpu")
+    assert found["threads"] < 6
+    assert found["device_bytes"] <= found["device_limit"]
+    assert math.prod(b + 2 * h for b, h in zip(found["block"], found["halo"])) < 5 * math.prod(found["block"])
 
 
 def test_a_plan_shows_as_html_with_its_text_escaped():

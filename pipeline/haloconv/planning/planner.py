@@ -84,15 +84,13 @@ def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) ->
     all_local = one.target.store.local_path() and not is_url(one.source.array.name)
     if one.decoding.on_gpu and one.encoding.on_gpu and all_local and not job.run.threads:
         resources = resources._replace(threads=min(resources.threads, _GPU_CODEC_THREADS))
-    routes: tuple[Route, ...] = (
-        ("read",)
-        if one.stage or one.decoding.on_gpu
-        else ("read", "overlap")
-        if job.run.halos == "auto"
-        else (job.run.halos,)
-    )
+    peers = len(design.product.images)
+    # All the passes of a stage take one route, and a plate's fields may differ.
+    only_read = one.stage or one.decoding.on_gpu or (peers > 1 and job.run.halos == "auto")
+    asked: tuple[Route, ...] = ("read", "overlap") if job.run.halos == "auto" else (job.run.halos,)
+    routes: tuple[Route, ...] = ("read",) if only_read else asked
     try:
-        options = [size_pass(one, resources, route, block, grid) for route in routes]
+        options = [size_pass(one, resources, route, block, grid, peers) for route in routes]
     except JobError as error:
         raise JobError(f"{job.place('steps')}: {error}") from None
     if options[0].route == "overlap" and _too_thin(options[0]):
@@ -111,10 +109,12 @@ def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) ->
         raise _refusal(design, options[0], grid is not None)
     if (one.decoding.on_gpu or one.encoding.on_gpu) and usable[0].too_long_for_gpu_codecs:
         return on_cpu("a block has over 2^31 values")
+    if len(asked) == 1:
+        return usable[0], "as asked"
+    if only_read:
+        return usable[0], "the GPU decodes each block's own chunks" if one.decoding.on_gpu else "there are many images"
     if len(usable) == 1:
-        return usable[0], "as asked" if job.run.halos != "auto" else "the GPU decodes each block's own chunks" if len(
-            routes
-        ) == 1 else "the only route that fits"
+        return usable[0], "the only route that fits"
     best, other = usable
     return best, (
         f"{other.route} is estimated to cost {_route_seconds(other) / _route_seconds(best):.1f} times as much, "

@@ -171,9 +171,9 @@ def _climb(start: Sizing, options: Callable[[Sizing], list[Sizing]], waste: Call
     return start
 
 
-def _grow_block(start: Sizing) -> Sizing:
+def _grow_block(start: Sizing, peers: int) -> Sizing:
     one, resources = start.one, start.resources
-    slots = resources.workers * start.threads
+    slots = resources.workers * start.threads / peers
     scale = math.prod(reach.scale for reach in one.work.reaches())
     gpu_codecs = one.decoding.on_gpu or one.encoding.on_gpu
     good = (_GOOD_CODEC_BLOCK if gpu_codecs else _GOOD_BLOCK[resources.device.kind]) / math.sqrt(
@@ -197,7 +197,12 @@ def _grow_block(start: Sizing) -> Sizing:
         enough = slots if overhead(sizing) > 2 else (2 if gpu_codecs else 4) * slots
         return [s for s in grown if (values(s) <= _SMALL_BLOCK or s.grid.size >= enough) and s.host_bytes <= room]
 
-    return _climb(start, options, lambda sizing: overhead(sizing) + 0.2 * Traffic(one, sizing.grid.block).decodes)
+    grown = _climb(start, options, lambda sizing: overhead(sizing) + 0.2 * Traffic(one, sizing.grid.block).decodes)
+    # More threads give a GPU no more arithmetic, so where blocks are mostly halo, fewer and larger ones are quicker.
+    if resources.device.kind == "cuda" and start.threads > 1 and overhead(grown) > 3:
+        larger = _grow_block(dataclasses.replace(grown, threads=start.threads // 2), peers)
+        return larger if overhead(larger) < 0.8 * overhead(grown) else grown
+    return grown
 
 
 def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
@@ -228,18 +233,23 @@ def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
     return _climb(start, options, lambda sizing: sizing.decodes)
 
 
-def size_pass(one: Pass, resources: Resources, route: Route, block: Shape | None, grid: Grid | None) -> Sizing:
-    """The best sizing that fits, or else the smallest there is. A given `block` or `grid` is kept."""
+def size_pass(
+    one: Pass, resources: Resources, route: Route, block: Shape | None, grid: Grid | None, peers: int
+) -> Sizing:
+    """The best sizing that fits, or else the smallest there is. A given `block` or `grid` is kept.
+
+    `peers` passes, this one included, run at the same time.
+    """
     ones = (1,) * len(one.shape)
     least = [max(1, reach.halo * (route == "overlap")) for reach in one.work.reaches()]
     smallest = tuple(round_up(min(n, max(k, m)), u) for n, k, m, u in zip(one.shape, block or ones, least, one.unit))
     first = grid or Grid(one.shape, smallest, ones)
-    sizing = Sizing(one, resources, route, first, min(resources.threads, first.size), ones)
+    sizing = Sizing(one, resources, route, first, min(resources.threads, first.size * peers), ones)
     while sizing.threads > 1 and not sizing.fits:
         sizing = dataclasses.replace(sizing, threads=sizing.threads - 1)
     if not sizing.fits:
         return sizing
     if not block and not grid:
-        sizing = _grow_block(sizing)
-        sizing = dataclasses.replace(sizing, threads=min(sizing.threads, sizing.grid.size))
+        sizing = _grow_block(sizing, peers)
+        sizing = dataclasses.replace(sizing, threads=min(sizing.threads, sizing.grid.size * peers))
     return _grow_window(sizing, keep_bricks=grid is not None)

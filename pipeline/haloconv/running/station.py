@@ -105,6 +105,7 @@ class Station:
         if part.size:
             with self._slot():
                 source.read(self._reader(index), part, values[part.slices(piece)])
+            source.array.check_in_place()
         with self._lock:
             self._reading += time.perf_counter() - start
         return values
@@ -119,6 +120,8 @@ class Station:
             self._check_claim(one)
             if not (skipped := self._is_empty(one, block)):
                 tally = runtime.persist(lambda: self._make(index, block, given, slot, watch), f"the block {block}")
+        if not one.stage:
+            one.source.array.check_in_place()
         with self._lock:
             watch.seconds["read"] += self._reading
             self._reading = 0.0

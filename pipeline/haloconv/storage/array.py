@@ -71,6 +71,9 @@ class StoredArray(ABC):
         """Where it lies, for the check that an output doesn't overlap it."""
         return [self.name]
 
+    def check_in_place(self) -> None:  # noqa: B027
+        """Raise RunError if the array as a whole is gone, where that would otherwise read as missing chunks."""
+
     def is_absent(self, region: Region) -> bool:
         """Whether nothing is stored for the region."""
         return False

@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import math
+import socket
 import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -139,6 +140,14 @@ class ZarrArray(StoredArray):
         from haloconv.storage.zarr_reader import zarr_reader
 
         return zarr_reader(self, means)
+
+    def check_in_place(self) -> None:
+        with Chunks(self).blaming((0,) * len(self.shape)):
+            if self.store.size(join(self.key, "zarr.json" if self.zarr_format == 3 else ".zarray")) is None:
+                raise RunError(
+                    f"A worker on {socket.gethostname()} doesn't find {self.name}. Keep the input in place, on a file "
+                    "system that all workers share."
+                )
 
     def is_absent(self, region: Region) -> bool:
         return not any(map(Chunks(self).exists, self.chunks_in(region)))

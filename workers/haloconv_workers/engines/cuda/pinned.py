@@ -42,7 +42,7 @@ class PinnedPool:
             raise
         array = np.frombuffer(memory, np.uint8)
         weakref.finalize(array, self._give_back, memory).atexit = False
-        return array
+        return array[:nbytes]
 
     def keep_at_most(self, nbytes: int) -> None:
         with self._lock:
