@@ -84,5 +84,5 @@ def plot(folder, name, title, unit, rows, log=True):
     if not log:
         axes.set_xlim(0)
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=4)
+    figure.legend(loc="outside lower center", ncols=3)
     figure.savefig(folder / f"{name}.png", dpi=90)
