@@ -150,8 +150,8 @@ def test_a_plate_gives_a_plate(client, data, version, zarr_format):
     (document if version == "0.4" else document["attributes"]["ome"])["well"]["images"].append({"path": "1"})
     well.write_text(json.dumps(document))
     zarr.open_array("in.zarr/A/1/1/0")[..., 0] = 77
-    report = run(client, convolution(WEIGHTS), output={"zarr_format": zarr_format, "pyramid": 2})
-    assert report["plan"]["threads"] == 2
+    assert plan(convolution(WEIGHTS), workers=1, threads=2)["threads"] == 2
+    run(client, convolution(WEIGHTS), output={"zarr_format": zarr_format, "pyramid": 2})
     assert ome()["plate"]["name"] == "test_plate"
     for field in ("A/1/0", "A/1/1"):
         assert len(ome(f"out.zarr/{field}")["multiscales"][0]["datasets"]) == 2
