@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import shlex
 import sys
@@ -16,7 +15,7 @@ from haloconv.job.fields import is_url
 from haloconv.job.model import Cluster, Job
 from haloconv.planning import resources
 from haloconv.planning.resources import Resources
-from haloconv.running.local_cluster import local_cluster
+from haloconv.running.local_cluster import dask_log_level, local_cluster, quiet_dask
 from haloconv_workers.errors import JobError, RunError
 
 _CONNECT_SECONDS = 20
@@ -98,7 +97,7 @@ def batch_cluster(spec: Cluster, refusals: list[Exception], verbose: bool = Fals
         python=shlex.quote(sys.executable),
         worker_extra_args=["--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
         scheduler_options={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        silence_logs=logging.INFO if verbose else logging.CRITICAL + 1,
+        silence_logs=dask_log_level(verbose),
     )
 
 
@@ -139,7 +138,7 @@ def connect(job: Job, client: Any, local: Resources | None, verbose: bool) -> It
     elif (existing := existing_client(job, client)) is not None:
         yield Connection(existing, lambda _: None)
     elif job.run.cluster:
-        with _batch_connection(job, job.run.cluster, verbose) as connection:
+        with quiet_dask(verbose), _batch_connection(job, job.run.cluster, verbose) as connection:
             yield connection
     else:
         with _connect(job) as own:

@@ -91,12 +91,24 @@ class Crew:
             process.communicate()
 
 
+def dask_log_level(verbose: bool) -> int:
+    return logging.INFO if verbose else logging.CRITICAL + 1
+
+
+def quiet_dask(verbose: bool) -> contextlib.AbstractContextManager[None]:
+    """A cluster ends its own silence before its event loop stops, so closing connections could still log tracebacks."""
+    from distributed.utils import silence_logging_cmgr
+
+    return silence_logging_cmgr(dask_log_level(verbose))
+
+
 @contextlib.contextmanager
 def local_cluster(resources: Resources, verbose: bool) -> Iterator[tuple[Any, Crew]]:
     import dask
     from distributed import Client, LocalCluster
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(quiet_dask(verbose))
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="haloconv-", ignore_cleanup_errors=True))
         log = None if verbose else stack.enter_context(tempfile.TemporaryFile())
         settings = {
@@ -113,7 +125,7 @@ def local_cluster(resources: Resources, verbose: bool) -> Iterator[tuple[Any, Cr
                     scheduler_port=0,
                     dashboard_address="127.0.0.1:0",
                     scheduler_kwargs={"dashboard": False, "http_prefix": "/"},
-                    silence_logs=logging.INFO if verbose else logging.CRITICAL + 1,
+                    silence_logs=dask_log_level(verbose),
                 )
             )
         crew = Crew(cluster.scheduler_address, resources, folder, log)
