@@ -84,6 +84,9 @@ class Emulator(CudaRuntime):
     def address(self, array):
         return array.ctypes.data
 
+    def transfer(self, source, target, nbytes):
+        ctypes.memmove(target, source, nbytes)
+
     def decompress(self, sources, sizes, targets, lengths):
         def one(source, size, target, length):
             try:

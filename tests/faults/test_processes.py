@@ -22,16 +22,23 @@ from tests.reference import assert_close
 BLOCKS = 400
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "gpu-codecs"))])
+GPU_CASES = ("cuda", "whole-chunks", "gpu-codecs")
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in GPU_CASES)])
 def case(request, folder, rng):
     """A job, and what it must give."""
-    x, weights = rng.integers(0, 999, (320, 320), np.uint16), rng.random((5, 4))
-    make_zarr("in.zarr", x, (32, 32))
-    run = {"device": "cuda", "codecs": "gpu"} if request.param == "gpu-codecs" else {"device": request.param}
+    side = 256 if request.param == "whole-chunks" else 16
+    x, weights = rng.integers(0, 999, (20 * side, 20 * side), np.uint16), rng.random((5, 4))
+    make_zarr("in.zarr", x, (2 * side, 2 * side))
+    run = {
+        "device": "cuda" if request.param in GPU_CASES else "cpu",
+        "codecs": "gpu" if request.param == "gpu-codecs" else "cpu",
+    }
     description = job(
         convolution(weights),
-        output={"chunks": 16, "compressor": "blosc"},
-        block=16,
+        output={"chunks": side, "compressor": "blosc"},
+        block=side,
         workers=1,
         threads=2,
         fsync=True,
@@ -134,13 +141,16 @@ def test_workers_may_join_and_leave(case):
 
 def test_a_full_disk_stops_the_run_and_loses_nothing(client, case, folder):
     (folder / "out.zarr").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400k", "tmpfs", "out.zarr"], capture_output=True).returncode:
+    size = 100 * max(4096, 4 * case[1].size // BLOCKS)
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", "out.zarr"], capture_output=True
+    ).returncode:
         pytest.skip("can't mount a small file system")
     try:
         with pytest.raises(hc.RunError, match=r"No space left on device. Free some space.\nFinished blocks are kept"):
             hc.run(case[0], client)
         subprocess.run(["mount", "-o", "remount,ro", "out.zarr"], capture_output=True)
-        subprocess.run(["mount", "-o", "remount,rw,size=10m", "out.zarr"], check=True)
+        subprocess.run(["mount", "-o", f"remount,rw,size={25 * size}", "out.zarr"], check=True)
         assert hc.run(case[0], client).to_dict()["blocks_earlier"] > 0
         assert_clean_result(case[1])
     finally:

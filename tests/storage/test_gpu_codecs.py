@@ -16,14 +16,17 @@ from haloconv.stopwatch import Stopwatch
 from haloconv.storage.array import Means
 from haloconv.storage.codecs import Compression
 from haloconv.storage.folder import Folder
-from haloconv.storage.gpu_reader import DecodedChunks, GpuReader
+from haloconv.storage.gpu_reader import GpuReader
 from haloconv.storage.gpu_writer import GpuWriter
+from haloconv.storage.link import Buffer, Link
 from haloconv.storage.nodes import Node, encode, read_node
+from haloconv.storage.nvcomp_reader import NvcompReader
+from haloconv.storage.nvcomp_writer import NvcompWriter
 from haloconv_workers.region import Region
 from haloconv_workers.runtimes import get_runtime
 from tests import reference
 from tests.emulator import H100
-from tests.helpers import IDENTITY, convolution, make_zarr, plan, read, run, snapshot
+from tests.helpers import IDENTITY, convolution, job, make_zarr, plan, read, run, snapshot
 from tests.reference import assert_close
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -39,16 +42,18 @@ def runtime(request):
 def sample(rng, dtype):
     """Noise, smooth values, and chunks of nothing but the fill value 3."""
     x = np.cumsum(rng.integers(0, 2, (70, 90, 50)), axis=1).astype(dtype)
-    x[:, :, 40:] = rng.integers(0, 256, (70, 90, 10 * x.itemsize), np.uint8).view(dtype) if x.dtype.kind != "f" else 1.5
+    x[:, :, 40:] = (
+        rng.integers(0, 256, (70, 90, 10 * x.itemsize), np.uint8).view(dtype) if x.dtype.kind in "iu" else 1.5
+    )
     x[:33, :47] = 3
     return x
 
 
-def gpu_read(runtime, region, cache=None):
-    store = Folder(str(Path("in.zarr").resolve()))
+def gpu_read(reader, link, region):
+    store, runtime = Folder(str(Path("in.zarr").resolve())), link.runtime
     array = read_node(store).array(store)
     out = runtime.empty(region.shape, array.dtype)
-    GpuReader(array, Means(2), runtime, cache or DecodedChunks(0)).read(region, out, runtime.host_buffer, Stopwatch())
+    reader(array, link).read(region, out, Buffer(runtime), Stopwatch())
     return runtime.download(out)
 
 
@@ -63,25 +68,27 @@ def gpu_read(runtime, region, cache=None):
         {"zarr_format": 2, "compressors": {"id": "blosc", "cname": "zstd", "shuffle": 0}},
     ],
 )
-def test_reading(runtime, rng, dtype, form):
+@pytest.mark.parametrize("reader", [GpuReader, NvcompReader])
+def test_reading(runtime, rng, reader, dtype, form):
     make_zarr("in.zarr", x := sample(rng, dtype), (33, 47, 25), fill_value=3, **form)
-    cache = DecodedChunks(1 << 30)
+    link = Link(runtime, Means(2, 1 << 30))
     for region in (Region((5, 40, 3), (40, 50, 49)), Region((30, 0, 0), (70, 90, 50))):
-        np.testing.assert_array_equal(gpu_read(runtime, region, cache), x[region.slices()])
-    assert cache.on_cpu == 0
+        np.testing.assert_array_equal(gpu_read(reader, link, region), x[region.slices()])
+    assert link.too_unusual == 0
 
 
-def test_an_unusual_chunk_is_read_and_a_damaged_one_named(runtime, rng):
+@pytest.mark.parametrize("reader", [GpuReader, NvcompReader])
+def test_an_unusual_chunk_is_read_and_a_damaged_one_named(runtime, rng, reader):
     import numcodecs
 
     make_zarr("in.zarr", x := rng.integers(0, 99, (64, 64), np.uint16), (32, 64), compressors=BLOSC)
-    chunk, cache = Path("in.zarr/c/1/0"), DecodedChunks(0)
+    chunk, link = Path("in.zarr/c/1/0"), Link(runtime, Means(2))
     chunk.write_bytes(numcodecs.Blosc("lz4").encode(x[32:]))
-    np.testing.assert_array_equal(gpu_read(runtime, Region.whole(x.shape), cache), x)
-    assert cache.on_cpu == 1
+    np.testing.assert_array_equal(gpu_read(reader, link, Region.whole(x.shape)), x)
+    assert link.too_unusual == (reader is NvcompReader)
     chunk.write_bytes(BLOSC._blosc_codec.encode(x[32:])[:-9])
     with pytest.raises(hc.RunError, match="c/1/0 is damaged"):
-        gpu_read(runtime, Region.whole(x.shape))
+        gpu_read(reader, link, Region.whole(x.shape))
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "i8"])
@@ -95,13 +102,25 @@ def test_an_unusual_chunk_is_read_and_a_damaged_one_named(runtime, rng):
         (Compression("zstd", 1, "none"), 2, None),
     ],
 )
-def test_writing(runtime, rng, folder, dtype, compression, zarr_format, shards):
+@pytest.mark.parametrize("writer", [GpuWriter, NvcompWriter])
+def test_writing(runtime, rng, folder, writer, dtype, compression, zarr_format, shards):
+    check_writing(runtime, rng, folder, writer, dtype, compression, zarr_format, shards)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "compression"), [("c8", Compression("blosc-lz4", 5, "bit")), ("f2", Compression("none", 0, "none", True))]
+)
+def test_writing_what_nvcomp_cannot(runtime, rng, folder, dtype, compression):
+    check_writing(runtime, rng, folder, GpuWriter, dtype, compression, 3, (66, 47, 50))
+
+
+def check_writing(runtime, rng, folder, writer, dtype, compression, zarr_format, shards):
     x, store = sample(rng, dtype), Folder(str(folder / "out.zarr"))
     array = Layout(x.shape, x.dtype, (33, 47, 25), shards, compression, zarr_format, 3, ".").array(
         store, "", [None] * 3
     )
     values = runtime.upload(np.ascontiguousarray(x.T)).T
-    GpuWriter(array, Means(2), runtime).write(Region.whole(x.shape), values, runtime.host_buffer, Stopwatch())
+    writer(array, Link(runtime, Means(2))).write(Region.whole(x.shape), values, Buffer(runtime), Stopwatch())
     assert shards or len(snapshot("out.zarr")) == 10
     for key, document in Node("", array.metadata, {}).documents().items():
         store.write(key, encode(document), False)
@@ -154,3 +173,38 @@ def test_a_job_gives_the_same_values_on_both_routes(client, rng):
     chunk.write_bytes(chunk.read_bytes()[:99] + b"?" + chunk.read_bytes()[100:])
     with pytest.raises(hc.RunError, match="c/1/2/2 is damaged: its checksum is wrong"):
         run(client, IDENTITY, device="cuda", codecs="gpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "crossing"),
+    [
+        ({}, [True, True]),
+        ({"halos": "overlap"}, [False, True]),
+        ({"output": {"chunks": 16}}, [True, False]),
+        ({"output": {"compressor": "gzip"}}, [True, False]),
+        ({"block": 1024, "device_memory": "14GB"}, [False, False]),
+    ],
+)
+def test_whole_chunks_cross_the_link_where_that_suits(monkeypatch, options, crossing):
+    monkeypatch.setattr(resources, "visible_devices", lambda _: (H100,))
+    zarr.create_array("in.zarr", shape=(1024,) * 3, chunks=(128,) * 3, dtype="f4", compressors=BLOSC)
+    one = hc.plan(job(IDENTITY, device="cuda", codecs="cpu", memory="64GB", **options)).sizings[0].one
+    assert [one.decoding.by_chunk, one.encoding.by_chunk] == crossing
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("halos", ["read", "overlap"])
+def test_a_job_whose_chunks_cross_whole_and_are_coded_on_the_cpu(client, rng, halos):
+    x, weights = rng.poisson(300, (3, 700, 1100)).astype("u2"), rng.random((5, 6)) / 15
+    x[:2, :256, :512] = 0
+    make_zarr("in.zarr", x, (2, 256, 256), compressors=CHECKED, dimension_names=list("cyx"))
+    source, output = {"path": "in.zarr", "select": {"c": [2, 0], "y": "7:"}}, {"pyramid": 2, "shards": 512}
+    options = {"device": "cuda", "codecs": "cpu", "halos": halos, "block": 512}
+    description = job(convolution(weights, mode="wrap"), source, output, **options)
+    one = hc.run(description, client).plan.sizings[0].one
+    assert [one.decoding.by_chunk, one.encoding.by_chunk] == [halos == "read", True]
+    assert_close(read("out.zarr/0"), reference.convolve(x, weights, "wrap")[[2, 0], 7:])
+    chunk = Path("in.zarr/c/1/2/2")
+    chunk.write_bytes(chunk.read_bytes()[:-9])
+    with pytest.raises(hc.RunError, match="c/1/2/2 is damaged"):
+        run(client, IDENTITY, output={"path": "damaged.zarr"}, **options)

@@ -60,7 +60,7 @@ class Layout(NamedTuple):
             return None
         fill = self.fill or 0
         value = fill if math.isfinite(fill) else {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}[repr(fill)]
-        return [value, value] if self.dtype.kind == "c" else value
+        return [value, 0] if self.dtype.kind == "c" else value
 
     def metadata(self, names: Sequence[str | None]) -> dict[str, Any]:
         common = {"zarr_format": self.zarr_format, "shape": list(self.shape), "fill_value": self._json_fill()}

@@ -15,26 +15,33 @@ from haloconv_workers.errors import JobError
 
 _WORTHWHILE_BYTES = 256 << 20
 _LEAST_CHUNK, _MOST_FRAME = 32 << 10, 16 << 20
+_POOLED_CHUNKS = range(256 << 10, (32 << 20) + 1)
+"""In bytes. Smaller chunks would each cost too much Python, and larger ones too much memory for every core."""
 
 
-def _chunk_bytes(array: StoredArray) -> int:
-    return math.prod(array.chunks) * array.dtype.itemsize
+def _suits_kernels(array: StoredArray) -> bool:
+    return len(array.shape) <= MOST_AXES and array.dtype.itemsize <= 8
+
+
+def _crosses_by_chunk(array: StoredArray) -> bool:
+    """With its codec on the CPU."""
+    common = array.common if isinstance(array, ZarrArray) else None
+    quick = common is not None and (common.is_blosc or common.name in ("zstd", "none"))
+    return quick and _suits_kernels(array) and array.chunk_bytes in _POOLED_CHUNKS
 
 
 def _obstacle(array: StoredArray) -> str | None:
     common = array.common if isinstance(array, ZarrArray) else None
     if not common or common.name not in ("zstd", "blosc-zstd") or common.shuffle == "bit":
         return f"the GPU handles zstd and Blosc zstd without bit shuffle, not {array.encoding()}"
-    if len(array.shape) > MOST_AXES or array.dtype.itemsize > 8:
+    if not _suits_kernels(array):
         return f"the GPU handles up to {MOST_AXES} dimensions and 8 bytes a value"
-    if not common.is_blosc and _chunk_bytes(array) > _MOST_FRAME:
+    if not common.is_blosc and array.chunk_bytes > _MOST_FRAME:
         return "its zstd chunks are over 16 MiB"
     return None
 
 
 def _decoding_obstacle(job: Job, array: StoredArray) -> str | None:
-    if job.run.halos == "overlap":
-        return "map_overlap exchanges decoded values"
     if obstacle := _obstacle(array):
         return obstacle
     assert isinstance(array, ZarrArray) and array.common
@@ -60,13 +67,15 @@ def routed(job: Job, one: Pass, resources: Resources) -> Pass:
     general = "as asked" if asked == "cpu" else absent
 
     def route(array: StoredArray, obstacle: str | None) -> CodecRoute:
-        small = math.prod(one.shape) * array.dtype.itemsize < _WORTHWHILE_BYTES or _chunk_bytes(array) < _LEAST_CHUNK
+        small = math.prod(one.shape) * array.dtype.itemsize < _WORTHWHILE_BYTES or array.chunk_bytes < _LEAST_CHUNK
         why = (
             general
             or obstacle
             or ("the volume or its chunks are too small to gain" if small and asked == "auto" else None)
         )
-        return CodecRoute(False, why) if why else CodecRoute(True, "as asked" if asked == "gpu" else "it is faster")
+        if why:
+            return CodecRoute(False, why, resources.device.kind == "cuda" and _crosses_by_chunk(array))
+        return CodecRoute(True, "as asked" if asked == "gpu" else "it is faster", True)
 
     source = one.source.array
     return dataclasses.replace(

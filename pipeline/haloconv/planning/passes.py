@@ -109,6 +109,12 @@ class Halving(Work):
 class CodecRoute(NamedTuple):
     on_gpu: bool = False
     reason: str = ""
+    by_chunk: bool = False
+    """Whether whole chunks cross the link, and the GPU assembles or cuts up the block. Always so if `on_gpu`."""
+
+    def on_host(self, why: str) -> CodecRoute:
+        """The route that asks nothing of a GPU. `why` explains it if the codec has to move."""
+        return CodecRoute(False, why if self.on_gpu else self.reason)
 
 
 @dataclass(frozen=True)

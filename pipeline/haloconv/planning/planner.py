@@ -12,7 +12,7 @@ from haloconv.outputs import destination, ledger
 from haloconv.planning.codec_routes import routed
 from haloconv.planning.design import Design, design_job
 from haloconv.planning.grid import Grid
-from haloconv.planning.passes import CodecRoute, Pass
+from haloconv.planning.passes import Pass
 from haloconv.planning.plan import Plan
 from haloconv.planning.resources import Resources
 from haloconv.planning.sizing import Route, Sizing, size_pass
@@ -65,7 +65,7 @@ def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
     needed, allowed = (
         (sizing.host_bytes, resources.memory) if on_host else (sizing.device_bytes, resources.device_memory)
     )
-    chunk = math.prod(one.source.array.chunks) * one.source.array.dtype.itemsize
+    chunk = one.source.array.chunk_bytes
     remedy = (
         "the unfinished output fixes the blocks, so otherwise remove it and start again" if resumed
         else "or give richardson_lucy halo: auto" if design.uses_halo("exact")
@@ -79,36 +79,44 @@ def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
     )
 
 
-def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) -> tuple[Sizing, str]:
-    job, block = design.job, _asked_block(design, one)
+def _size_route(design: Design, one: Pass, resources: Resources, route: Route, grid: Grid | None) -> Sizing:
+    """With the pass's codec routes, unless only the host has room for its chunks."""
+    job = design.job
+    if route == "overlap":
+        one = dataclasses.replace(one, decoding=one.decoding.on_host("map_overlap exchanges decoded values"))
+    threads = resources.threads
     all_local = one.target.store.local_path() and not is_url(one.source.array.name)
     if one.decoding.on_gpu and one.encoding.on_gpu and all_local and not job.run.threads:
-        resources = resources._replace(threads=min(resources.threads, _GPU_CODEC_THREADS))
-    peers = len(design.product.images)
-    # All the passes of a stage take one route, and a plate's fields may differ.
-    only_read = one.stage or one.decoding.on_gpu or (peers > 1 and job.run.halos == "auto")
-    asked: tuple[Route, ...] = ("read", "overlap") if job.run.halos == "auto" else (job.run.halos,)
-    routes: tuple[Route, ...] = ("read",) if only_read else asked
+        threads = min(threads, _GPU_CODEC_THREADS)
+    block, peers = _asked_block(design, one), len(design.product.images)
     try:
-        options = [size_pass(one, resources, route, block, grid, peers) for route in routes]
+        sizing = size_pass(one, resources._replace(threads=threads), route, block, grid, peers)
     except JobError as error:
         raise JobError(f"{job.place('steps')}: {error}") from None
+    insisted = job.run.codecs == "gpu" and (one.decoding.on_gpu or one.encoding.on_gpu)
+    crowded = not sizing.fits and not insisted
+    if (one.decoding.by_chunk or one.encoding.by_chunk) and (crowded or sizing.too_long_for_chunk_kernels):
+        why = "the GPU's codecs would not fit in memory" if crowded else "a block has over 2^31 values"
+        one = dataclasses.replace(one, decoding=one.decoding.on_host(why), encoding=one.encoding.on_host(why))
+        return _size_route(design, one, resources, route, grid)
+    return sizing
+
+
+def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) -> tuple[Sizing, str]:
+    job = design.job
+    peers = len(design.product.images)
+    # All the passes of a stage take one route, and a plate's fields may differ.
+    only_read = one.stage or (job.run.halos == "auto" and (one.decoding.on_gpu or peers > 1))
+    asked: tuple[Route, ...] = ("read", "overlap") if job.run.halos == "auto" else (job.run.halos,)
+    routes: tuple[Route, ...] = ("read",) if only_read else asked
+    options = [_size_route(design, one, resources, route, grid) for route in routes]
     if options[0].route == "overlap" and _too_thin(options[0]):
         raise JobError(
             f"{job.place('run.halos')}: the unfinished output's blocks are thinner than the halo. Use halos: read."
         )
     usable = sorted((s for s in options if s.fits and (s.route == "read" or not _too_thin(s))), key=_route_seconds)
-
-    def on_cpu(why: str) -> tuple[Sizing, str]:
-        route = CodecRoute(False, why)
-        return _size(design, dataclasses.replace(one, decoding=route, encoding=route), resources, grid)
-
-    if not usable and job.run.codecs == "auto" and (one.decoding.on_gpu or one.encoding.on_gpu):
-        return on_cpu("the GPU's codecs would not fit in memory")
     if not usable:
         raise _refusal(design, options[0], grid is not None)
-    if (one.decoding.on_gpu or one.encoding.on_gpu) and usable[0].too_long_for_gpu_codecs:
-        return on_cpu("a block has over 2^31 values")
     if len(asked) == 1:
         return usable[0], "as asked"
     if only_read:

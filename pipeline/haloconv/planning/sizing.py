@@ -6,12 +6,13 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from haloconv.planning.grid import Grid
-from haloconv.planning.passes import Pass
+from haloconv.planning.passes import CodecRoute, Pass
 from haloconv.planning.resources import Resources
 from haloconv.planning.traffic import Traffic
+from haloconv.storage.array import REQUESTS
 from haloconv_workers.codecs.chunks import MOST_VALUES
 from haloconv_workers.device import Gpu
 from haloconv_workers.executor import BlockCost
@@ -34,6 +35,27 @@ _MOST_CACHE = 4 << 30
 _MOST_WINDOW = 256
 """Blocks in one map_overlap graph."""
 _GOOD_DECODES = 1.15
+
+
+class _Side(NamedTuple):
+    """The reading or the writing of one block, in bytes."""
+
+    route: CodecRoute
+    values: int
+    chunks: int
+    """The same in whole chunks."""
+    chunk: int
+    least: int
+    """What must be coded at once."""
+
+    @property
+    def buffer(self) -> int:
+        """On the host. Encoded chunks may not have compressed at all."""
+        return self.chunks if self.route.on_gpu else 0 if self.route.by_chunk else self.values
+
+    def under_way(self, batch: int) -> int:
+        """Encoded and decoded copies on the host, beside the buffer."""
+        return 0 if self.route.on_gpu else 2 * max(self.least, min(batch, self.chunks))
 
 
 @dataclass(frozen=True)
@@ -105,43 +127,53 @@ class Sizing:
         )
 
     @property
+    def _sides(self) -> list[_Side]:
+        """Reading and writing."""
+        one, (held, out), touched = self.one, self.buffer_bytes, Traffic(self.one, self.grid.block).touched_bytes
+        unit = math.prod(one.target.objects) * one.target.dtype.itemsize
+        return [
+            _Side(one.decoding, held, touched, one.source.array.chunk_bytes, one.source.array.chunk_bytes),
+            _Side(one.encoding, out, out, one.target.chunk_bytes, unit),
+        ]
+
+    @property
+    def _pooled_bytes(self) -> int:
+        """A chunk for each thread that decodes or encodes."""
+        chunks = [side.chunk for side in self._sides if side.route.by_chunk and not side.route.on_gpu]
+        return max(self.resources.cores, REQUESTS) * max(chunks, default=0)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self.threads * sum(side.buffer for side in self._sides) + self._pooled_bytes
+
+    @property
     def host_bytes(self) -> int:
         one, kind, (held, out) = self.one, self.resources.device.kind, self.buffer_bytes
-        chunk = math.prod(one.source.array.chunks) * one.source.array.dtype.itemsize
-        unit = math.prod(one.target.objects) * one.target.dtype.itemsize
-        reading = max(chunk, min(self.batch_bytes, Traffic(one, self.grid.block).touched_bytes))
-        writing = max(unit, min(self.batch_bytes, out))
-        # Encoded and decoded copies of the chunks under way.
-        each = max(held + out, self.cost.peak if kind == "cpu" else 0) + 2 * max(reading, writing)
-        if one.decoding.on_gpu:
-            # Encoded chunks take the place of decoded values, and may not have compressed at all.
-            each += (
-                Traffic(one, self.grid.block).touched_bytes
-                - held
-                - 2 * (max(reading, writing) - writing * (not one.encoding.on_gpu))
-            )
+        each = max(sum(side.buffer for side in self._sides), self.cost.peak if kind == "cpu" else 0)
+        each += max(side.under_way(self.batch_bytes) for side in self._sides)
         each += out * (one.arrangement.merged_into is not None)
-        shared = self.cache_bytes * (not one.decoding.on_gpu)
+        # A pooled chunk is also there encoded, and in the codec's own memory.
+        shared = self.cache_bytes * (not one.decoding.by_chunk) + 3 * self._pooled_bytes
         if self.route == "overlap":
             window = Traffic(one, self._extent(self.window)).held * one.source.array.dtype.itemsize
-            each, shared = each + held, window // min(self.resources.workers, math.prod(self.window))
+            each, shared = each + held, shared + window // min(self.resources.workers, math.prod(self.window))
         return _IDLE_WORKER[kind] + shared + self.threads * each
 
     @property
     def device_bytes(self) -> int:
         if not isinstance(self.resources.device, Gpu):
             return 0
-        decoding, encoding = self.one.decoding.on_gpu, self.one.encoding.on_gpu
-        coded = decoding * Traffic(self.one, self.grid.block).touched_bytes + encoding * self.buffer_bytes[1]
+        coded = sum(side.chunks * (_CODEC_COPIES if side.route.on_gpu else side.route.by_chunk) for side in self._sides)
         # Cached chunks share allocations with evicted ones.
-        return _CUDA_CONTEXT + self.threads * (self.cost.peak + _CODEC_COPIES * coded) + 2 * decoding * self.cache_bytes
+        cache = 2 * self.cache_bytes * self.one.decoding.by_chunk
+        return _CUDA_CONTEXT + self.threads * (self.cost.peak + coded) + cache
 
     @property
     def fits(self) -> bool:
         return self.host_bytes <= self.resources.memory and self.device_bytes <= (self.resources.device_memory or 0)
 
     @property
-    def too_long_for_gpu_codecs(self) -> bool:
+    def too_long_for_chunk_kernels(self) -> bool:
         touched = Traffic(self.one, self.grid.block).touched_bytes // self.one.source.array.dtype.itemsize
         return max(touched, math.prod(self.grid.block)) > MOST_VALUES
 

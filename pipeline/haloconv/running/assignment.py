@@ -44,6 +44,7 @@ class Assignment:
     token_key: str
     device: DeviceRequest
     scratch: int | None
+    pinned_bytes: int
     device_bytes: int
     cores: int
     threads: int

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import queue
 import socket
@@ -19,8 +18,11 @@ from haloconv.planning.passes import Pass
 from haloconv.running.assignment import Assignment, Outcome
 from haloconv.stopwatch import Stopwatch
 from haloconv.storage.array import Means
-from haloconv.storage.gpu_reader import DecodedChunks, GpuReader
+from haloconv.storage.gpu_reader import GpuReader
 from haloconv.storage.gpu_writer import GpuWriter
+from haloconv.storage.link import Buffer, Link
+from haloconv.storage.nvcomp_reader import NvcompReader
+from haloconv.storage.nvcomp_writer import NvcompWriter
 from haloconv.storage.store import write_failure
 from haloconv.storage.zarr_array import ZarrArray
 from haloconv.storage.zarr_writer import Writer
@@ -28,29 +30,9 @@ from haloconv_workers.cache import Cache
 from haloconv_workers.engines.cuda.runtime import CudaRuntime
 from haloconv_workers.errors import RunError
 from haloconv_workers.executor import Tally
-from haloconv_workers.layout import Array, DType
-from haloconv_workers.region import Region, Shape
-from haloconv_workers.runtime import Runtime
+from haloconv_workers.layout import Array
+from haloconv_workers.region import Region
 from haloconv_workers.runtimes import get_runtime
-
-
-class _Buffer:
-    """Host memory that one block after another uses."""
-
-    def __init__(self, runtime: Runtime, nbytes: int) -> None:
-        self._runtime, self._nbytes, self._memory = runtime, nbytes, np.empty(0, np.uint8)
-
-    def staging(self, nbytes: int) -> Array:
-        """For encoded chunks, whose size varies a little from block to block."""
-        if nbytes > self._memory.size:
-            self._memory = self._runtime.host_buffer(nbytes + nbytes // 4)
-        return self._memory[:nbytes]
-
-    def array(self, shape: Shape, dtype: DType) -> Array:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes > self._memory.size:
-            self._memory = self._runtime.host_buffer(max(nbytes, self._nbytes))
-        return self._memory[:nbytes].view(dtype).reshape(shape)
 
 
 class Station:
@@ -58,39 +40,42 @@ class Station:
         self._assignment, self._runtime = assignment, get_runtime(assignment.device)
         runtime = self._runtime
         if assignment.scratch:
-            runtime.keep_within(
-                assignment.scratch, assignment.threads * sum(assignment.buffer_bytes), assignment.device_bytes
-            )
+            runtime.keep_within(assignment.scratch, assignment.pinned_bytes, assignment.device_bytes)
         self._means = Means(assignment.cores, assignment.cache_bytes, assignment.batch_bytes, assignment.durable)
         self._opened: Cache[Any] = Cache(4 * assignment.threads)
-        self._decoded = DecodedChunks(assignment.cache_bytes)
-        self._slots: queue.LifoQueue[tuple[_Buffer, _Buffer]] = queue.LifoQueue()
+        self._link = Link(runtime, self._means) if isinstance(runtime, CudaRuntime) else None
+        self._slots: queue.LifoQueue[tuple[Buffer, Buffer]] = queue.LifoQueue()
         for _ in range(assignment.threads):
-            self._slots.put(
-                (_Buffer(runtime, assignment.buffer_bytes[0]), _Buffer(runtime, assignment.buffer_bytes[1]))
-            )
+            self._slots.put((Buffer(runtime, assignment.buffer_bytes[0]), Buffer(runtime, assignment.buffer_bytes[1])))
         self._baseline, self._peak, self._process = runtime.counters(), 0, psutil.Process()
         self._reading, self._lock = 0.0, threading.Lock()
 
     def _reader(self, index: int) -> Any:
         """A `Reader`, or a `GpuReader`."""
-        one, runtime = self._assignment.passes[index], self._runtime
-        array = one.source.array
-        if not one.decoding.on_gpu:
-            return self._opened.get((index, "reader"), lambda: array.reader(self._means))
-        assert isinstance(array, ZarrArray) and isinstance(runtime, CudaRuntime)
-        return self._opened.get((index, "reader"), lambda: GpuReader(array, self._means, runtime, self._decoded))
+        route, array = self._assignment.passes[index].decoding, self._assignment.passes[index].source.array
+
+        def make() -> Any:
+            if not route.by_chunk:
+                return array.reader(self._means)
+            assert isinstance(array, ZarrArray) and self._link
+            return (NvcompReader if route.on_gpu else GpuReader)(array, self._link)
+
+        return self._opened.get((index, "reader"), make)
 
     def _writer(self, index: int) -> Any:
         """A `Writer`, or a `GpuWriter`."""
-        one, runtime = self._assignment.passes[index], self._runtime
-        if not one.encoding.on_gpu:
-            return self._opened.get((index, "writer"), lambda: Writer(one.target, self._means))
-        assert isinstance(runtime, CudaRuntime)
-        return self._opened.get((index, "writer"), lambda: GpuWriter(one.target, self._means, runtime))
+        one = self._assignment.passes[index]
+
+        def make() -> Any:
+            if not one.encoding.by_chunk:
+                return Writer(one.target, self._means)
+            assert self._link
+            return (NvcompWriter if one.encoding.on_gpu else GpuWriter)(one.target, self._link)
+
+        return self._opened.get((index, "writer"), make)
 
     @contextlib.contextmanager
-    def _slot(self) -> Iterator[tuple[_Buffer, _Buffer]]:
+    def _slot(self) -> Iterator[tuple[Buffer, Buffer]]:
         """Waiting for one keeps a worker with many threads within the plan's memory."""
         slot = self._slots.get()
         try:
@@ -127,7 +112,7 @@ class Station:
             self._reading = 0.0
         counters = {name: count - self._baseline[name] for name, count in runtime.counters().items()}
         counters |= {
-            "chunks_decoded_on_cpu_instead": self._decoded.on_cpu,
+            "chunks_decoded_on_cpu_instead": self._link.too_unusual if self._link else 0,
             "peak_host_bytes": self._peak,
             "peak_device_bytes": runtime.reserved_bytes(),
         }
@@ -158,13 +143,13 @@ class Station:
         index: int,
         block: Region,
         given: tuple[Array, Region] | None,
-        slot: tuple[_Buffer, _Buffer],
+        slot: tuple[Buffer, Buffer],
         watch: Stopwatch,
     ) -> Tally:
         one, runtime = self._assignment.passes[index], self._runtime
         x, held = self._bring(index, block, given, slot[0], watch)
         shape, stored = one.arrangement.result_shape(block.shape), one.arrangement.stored(block)
-        out = None if one.encoding.on_gpu else slot[1].array(shape, one.target.dtype)
+        out = None if one.encoding.by_chunk else slot[1].array(shape, one.target.dtype)
         result = runtime.empty(shape, one.target.dtype) if out is None else runtime.stand_in(out)
         tally = one.work.compute(runtime, x, held, block, result)
         runtime.wait()
@@ -172,7 +157,7 @@ class Station:
         watch.lap("compute")
         self._check_claim(one)
         if out is None:
-            self._writer(index).write(stored, one.arrangement.values(result), slot[1].staging, watch)
+            self._writer(index).write(stored, one.arrangement.values(result), slot[1], watch)
         else:
             runtime.download(result, out)
             watch.lap("download")
@@ -182,14 +167,14 @@ class Station:
         return tally
 
     def _bring(
-        self, index: int, block: Region, given: tuple[Array, Region] | None, buffer: _Buffer, watch: Stopwatch
+        self, index: int, block: Region, given: tuple[Array, Region] | None, buffer: Buffer, watch: Stopwatch
     ) -> tuple[Array, Region]:
         """A block's input on the device, and the region that it holds."""
         one, runtime = self._assignment.passes[index], self._runtime
         data, held = given or (None, one.work.needs(block))
-        if one.decoding.on_gpu:
+        if one.decoding.by_chunk:
             x = runtime.empty(held.shape, one.source.array.dtype)
-            one.source.read(lambda part, out: self._reader(index).read(part, out, buffer.staging, watch), held, x)
+            one.source.read(lambda part, out: self._reader(index).read(part, out, buffer, watch), held, x)
             return x, held
         if data is None:
             one.source.read(self._reader(index), held, data := buffer.array(held.shape, one.source.array.dtype))

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-import threading
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
+from haloconv.storage.store import Store
 from haloconv_workers.cache import Cache
 from haloconv_workers.layout import Array, DType
 from haloconv_workers.region import Region, Shape
 
-_REQUESTS = 16
+REQUESTS = 16
 """Requests that a worker has open to an object store."""
 
 Reader = Callable[[Region, Array], None]
@@ -27,14 +28,14 @@ class Means:
     def __init__(self, cores: int, cache_bytes: int = 0, batch_bytes: int = 64 << 20, durable: bool = True) -> None:
         """`batch_bytes` bounds the decoded chunks that one read or write has under way."""
         self.cores, self.cache_bytes, self.batch_bytes, self.durable = cores, cache_bytes, batch_bytes, durable
-        self._turns: dict[str, threading.Lock] = {}
         self.pool = ThreadPoolExecutor(cores, "haloconv-codec")
-        self.remote_pool = ThreadPoolExecutor(max(cores, _REQUESTS), "haloconv-remote")
+        self.waiting_pool = ThreadPoolExecutor(max(cores, REQUESTS), "haloconv-io")
+        """For work that mostly waits for a disk or a server."""
         self.chunks: Cache[Array | None] = Cache(cache_bytes, lambda chunk: 200 + getattr(chunk, "nbytes", 0))
 
-    def turn(self, stage: str) -> threading.Lock:
-        """For a stage that one block fills alone. If all did it at once, all would reach the next stage together."""
-        return self._turns.setdefault(stage, threading.Lock())
+    def pool_for(self, store: Store) -> Executor:
+        """Where to fetch and decode a store's chunks."""
+        return self.pool if store.local_path() else self.waiting_pool
 
     @functools.cached_property
     def tensorstore(self) -> tuple[Any, Any]:
@@ -55,6 +56,10 @@ class StoredArray(ABC):
     chunks: Shape
     """The least that can be decoded."""
     fill: float
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize
 
     @abstractmethod
     def reader(self, means: Means) -> Reader: ...

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import importlib
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import google_crc32c
@@ -101,9 +104,19 @@ def common_v2(metadata: Mapping[str, Any]) -> Compression | None:
     return Compression.of(compressor["id"], compressor) if compressor else UNCOMPRESSED
 
 
+@functools.cache
+def _crc32c() -> Callable[[Any], int]:
+    """google_crc32c holds Python's lock for any buffer but `bytes`, so its C library is called where it can be."""
+    try:
+        function = ctypes.CDLL(importlib.import_module("google_crc32c._crc32c").__file__).crc32c_value
+    except (ImportError, OSError, AttributeError):
+        return lambda view: int(google_crc32c.value(view))
+    function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_uint32
+    return lambda view: int(function(view.ctypes.data, view.size))
+
+
 def checksum(content: Content) -> bytes:
-    view = np.frombuffer(content, np.uint8)
-    return struct.pack("<I", google_crc32c.value(view))
+    return struct.pack("<I", _crc32c()(np.frombuffer(content, np.uint8)))
 
 
 def without_checksum(content: Content) -> memoryview:
@@ -123,6 +136,15 @@ def whole_blosc(content: C, size: int | None = None) -> C:
     if size not in (None, decoded):
         raise ValueError(f"it holds {decoded} bytes, not {size}")
     return content[:stored]
+
+
+def encode(values: Any, compression: Compression) -> bytes:
+    """One chunk, from a contiguous array."""
+    import numcodecs
+
+    settings = compression.v2()
+    content: bytes = numcodecs.get_codec(settings).encode(values) if settings else values.tobytes()
+    return b"".join([content, checksum(content)]) if compression.checksum else content
 
 
 def decode(content: Content, compression: Compression, out: Any) -> None:

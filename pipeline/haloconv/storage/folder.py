@@ -71,10 +71,14 @@ class Folder(WritableStore):
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
         def attempt() -> bytes | None:
-            with contextlib.suppress(*_ABSENT), open(self.local_path(key), "rb") as file:
+            with contextlib.suppress(*_ABSENT), open(self.local_path(key), "rb", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
-                first = file.seek(max(0, size + start) if start < 0 else min(start, size))
-                return file.read(max(0, min(size, size if stop is None else stop) - first))
+                at, end, _ = slice(start, stop).indices(size)
+                parts = []
+                while at < end and (part := os.pread(file.fileno(), end - at, at)):
+                    parts.append(part)
+                    at += len(part)
+                return b"".join(parts)
             return None
 
         return with_retries(attempt)

@@ -39,7 +39,7 @@ def careful_reader(array: ZarrArray, means: Means) -> Reader:
             codecs.decode(content, common, values := np.empty(array.chunks, array.dtype))
             return values
 
-    return chunk_reader(array, means, means.pool if array.store.local_path() else means.remote_pool, load)
+    return chunk_reader(array, means, means.pool_for(array.store), load)
 
 
 def zarr_reader(array: ZarrArray, means: Means) -> Reader:

@@ -50,6 +50,6 @@ class Writer:
             return
         memory = ts.KvStore.open({"driver": "memory"}).result()
         tensor.open_array(self._array, self._means, memory)[part.slices()].write(values).result()
-        store, pool = self._array.store, self._means.remote_pool
+        store, pool = self._array.store, self._means.waiting_pool
         assert isinstance(store, WritableStore)
         finish_all([pool.submit(store.write, key.decode(), memory[key], True) for key in memory.list().result()])

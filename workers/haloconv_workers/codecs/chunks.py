@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from haloconv_workers.codecs.containers import Flags, Numbers
+from haloconv_workers.codecs.nvcomp import coarse
 from haloconv_workers.engines.cuda.frame import DIVISOR, MAX_UNITS, Struct, divisor, record, struct
 from haloconv_workers.engines.cuda.kernel import Kernel, Unit
 from haloconv_workers.engines.cuda.runtime import CudaRuntime
 from haloconv_workers.layout import Array, DType
-from haloconv_workers.region import Shape, ceil_div
+from haloconv_workers.region import Shape, ceil_div, round_up
 
 MOST_AXES = 8
 MOST_VALUES = MAX_UNITS
@@ -61,14 +62,18 @@ def assemble(
     launch(table, out, np.uint32(math.prod(chunk)), _box(out, first, chunk, fill, out.size))
 
 
-def disassemble(runtime: CudaRuntime, array: Array, chunk: Shape, fill: float, shuffled: int, out: Array) -> Flags:
-    """Cut an array into the rows of `out`, padded with the fill value. Returns which chunks hold any other value."""
-    values, count = math.prod(chunk), len(out)
-    rows = runtime.address(out) + out.strides[0] * np.arange(count)
-    table, used = (
-        _table(runtime, [(row, shuffled) for row in rows.tolist()], array.itemsize),
-        runtime.upload(np.zeros(count, np.int32)),
-    )
+def chunk_rows(runtime: CudaRuntime, count: int, nbytes: int) -> tuple[Array, Numbers]:
+    """Device memory for so many chunks, and the address of each."""
+    pitch = round_up(nbytes, 16)
+    memory = runtime.empty((coarse(pitch * count),), np.dtype(np.uint8))
+    return memory, runtime.address(memory) + pitch * np.arange(count)
+
+
+def disassemble(runtime: CudaRuntime, array: Array, chunk: Shape, fill: float, shuffled: int, rows: Numbers) -> Flags:
+    """Cut an array into chunks at these addresses, padded with the fill value. Returns which hold any other value."""
+    values, count = math.prod(chunk), len(rows)
+    table = _table(runtime, [(row, shuffled) for row in rows.tolist()], array.itemsize)
+    used = runtime.upload(np.zeros(count, np.int32))
     launch = runtime.launcher(_kernel("disassemble", array.dtype), count * ceil_div(values, _SPAN))
     launch(
         array,

@@ -159,8 +159,13 @@ class CardRuntime(CudaRuntime):
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
 
+    def transfer(self, source: int, target: int, nbytes: int) -> None:
+        with cupy.cuda.Device(self.index):
+            cupy.cuda.runtime.memcpy(target, source, nbytes, cupy.cuda.runtime.memcpyDefault)
+
     def host_buffer(self, nbytes: int) -> Array:
-        return self._pinned.take(nbytes)
+        with cupy.cuda.Device(self.index):
+            return self._pinned.take(nbytes)
 
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()

@@ -53,6 +53,10 @@ class CudaRuntime(Runtime):
     @abstractmethod
     def address(self, array: Array) -> int: ...
 
+    @abstractmethod
+    def transfer(self, source: int, target: int, nbytes: int) -> None:
+        """Copy between addresses on the device and in pinned memory, and wait. It doesn't wait for queued work."""
+
     decompress = staticmethod(nvcomp.decompress)
     compress = staticmethod(nvcomp.compress)
 
