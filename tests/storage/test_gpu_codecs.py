@@ -35,7 +35,8 @@ CHECKED = [BLOSC, zarr.codecs.Crc32cCodec()]
 
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def runtime(request):
+def runtime(request, monkeypatch):
+    monkeypatch.setattr("haloconv.storage.link.STAGING_BYTES", 60_000)
     return get_runtime("cuda") if request.param == "cuda" else request.getfixturevalue("emulator")()
 
 

@@ -6,7 +6,6 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
 
-from haloconv.job.fields import is_url
 from haloconv.job.model import Job, JobLike
 from haloconv.outputs import destination, ledger
 from haloconv.planning.codec_routes import routed
@@ -28,8 +27,6 @@ if TYPE_CHECKING:
 _DECODE_SECONDS_A_BYTE = 1.2e-9
 _COPY_SECONDS_A_BYTE = 0.4e-9
 _TASK_SECONDS = 2e-3
-_GPU_CODEC_THREADS = 4
-"""One each for reading, decoding, encoding and writing. More only get in one another's way."""
 
 
 def _asked_block(design: Design, one: Pass) -> Shape | None:
@@ -49,7 +46,7 @@ def _route_seconds(sizing: Sizing) -> float:
     volume = math.prod(grid.shape) * math.prod(r.scale for r in one.work.reaches()) * one.source.array.dtype.itemsize
     seconds = volume * sizing.decodes * _DECODE_SECONDS_A_BYTE + sizing.tasks * _TASK_SECONDS
     if sizing.route == "overlap":
-        seconds += grid.size * sizing.buffer_bytes[0] * _COPY_SECONDS_A_BYTE * min(3, 1 + sizing.resources.workers)
+        seconds += grid.size * sizing.block_bytes[0] * _COPY_SECONDS_A_BYTE * min(3, 1 + sizing.resources.workers)
     return seconds
 
 
@@ -84,13 +81,9 @@ def _size_route(design: Design, one: Pass, resources: Resources, route: Route, g
     job = design.job
     if route == "overlap":
         one = dataclasses.replace(one, decoding=one.decoding.on_host("map_overlap exchanges decoded values"))
-    threads = resources.threads
-    all_local = one.target.store.local_path() and not is_url(one.source.array.name)
-    if one.decoding.on_gpu and one.encoding.on_gpu and all_local and not job.run.threads:
-        threads = min(threads, _GPU_CODEC_THREADS)
     block, peers = _asked_block(design, one), len(design.product.images)
     try:
-        sizing = size_pass(one, resources._replace(threads=threads), route, block, grid, peers)
+        sizing = size_pass(one, resources, route, block, grid, peers)
     except JobError as error:
         raise JobError(f"{job.place('steps')}: {error}") from None
     insisted = job.run.codecs == "gpu" and (one.decoding.on_gpu or one.encoding.on_gpu)

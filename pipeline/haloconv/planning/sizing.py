@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from haloconv.planning.passes import CodecRoute, Pass
 from haloconv.planning.resources import Resources
 from haloconv.planning.traffic import Traffic
 from haloconv.storage.array import REQUESTS
+from haloconv.storage.link import STAGING_BYTES
 from haloconv_workers.codecs.chunks import MOST_VALUES
 from haloconv_workers.device import Gpu
 from haloconv_workers.executor import BlockCost
@@ -30,6 +32,7 @@ _GOOD_BLOCK = {"cpu": 8 << 20, "cuda": 32 << 20}
 """Values. Larger blocks are no faster, and make the start and the end of a run less parallel."""
 _GOOD_CODEC_BLOCK = 128 << 20
 """nvCOMP needs thousands of frames in a call to fill the GPU."""
+_SLACK = 4096
 _SMALL_BLOCK = 1 << 20
 _MOST_CACHE = 4 << 30
 _MOST_WINDOW = 256
@@ -51,7 +54,9 @@ class _Side(NamedTuple):
     @property
     def buffer(self) -> int:
         """On the host. Encoded chunks may not have compressed at all."""
-        return self.chunks if self.route.on_gpu else 0 if self.route.by_chunk else self.values
+        if self.route.on_gpu:
+            return max(self.least, min(self.chunks, STAGING_BYTES)) + _SLACK
+        return 0 if self.route.by_chunk else self.values
 
     def under_way(self, batch: int) -> int:
         """Encoded and decoded copies on the host, beside the buffer."""
@@ -70,7 +75,7 @@ class Sizing:
     window: Shape
     """Blocks that share decoded chunks: through the cache, or in one map_overlap graph."""
 
-    @property
+    @functools.cached_property
     def cost(self) -> BlockCost:
         """For a block in the middle of the grid."""
         grid = self.grid
@@ -81,7 +86,7 @@ class Sizing:
     def _extent(self, blocks: Shape) -> Shape:
         return tuple(n * k for n, k in zip(self.grid.block, blocks))
 
-    @property
+    @functools.cached_property
     def decodes(self) -> float:
         shared = Traffic(self.one, self._extent(self.window)).decodes
         if self.route == "read":
@@ -98,7 +103,7 @@ class Sizing:
         neighbours = math.prod(3 for reach, n in zip(self.one.work.reaches(), self.grid.counts) if reach.halo and n > 1)
         return self.grid.size * (1 if self.route == "read" else neighbours + 2)
 
-    @property
+    @functools.cached_property
     def cache_bytes(self) -> int:
         """A layer of blocks across the window, with the blocks that are under way in the next."""
         if self.route == "overlap" or Traffic(self.one, self.grid.block).decodes < 1.02 * self.decodes:
@@ -112,8 +117,8 @@ class Sizing:
         whole = Traffic(self.one, self._extent(self.window))
         return int(1.05 * min(whole.touched_bytes, touched.touched_bytes * (1 + min(1, self.threads / layer) / 2)))
 
-    @property
-    def buffer_bytes(self) -> tuple[int, int]:
+    @functools.cached_property
+    def block_bytes(self) -> tuple[int, int]:
         """A block's input and output."""
         held = Traffic(self.one, self.grid.block).held * self.one.source.array.dtype.itemsize
         return held, self.one.output_bytes(tuple(map(min, self.grid.block, self.grid.shape)))
@@ -126,10 +131,10 @@ class Sizing:
             max(_MB, self.resources.memory // (32 * self.threads)),
         )
 
-    @property
+    @functools.cached_property
     def _sides(self) -> list[_Side]:
         """Reading and writing."""
-        one, (held, out), touched = self.one, self.buffer_bytes, Traffic(self.one, self.grid.block).touched_bytes
+        one, (held, out), touched = self.one, self.block_bytes, Traffic(self.one, self.grid.block).touched_bytes
         unit = math.prod(one.target.objects) * one.target.dtype.itemsize
         return [
             _Side(one.decoding, held, touched, one.source.array.chunk_bytes, one.source.array.chunk_bytes),
@@ -143,13 +148,18 @@ class Sizing:
         return max(self.resources.cores, REQUESTS) * max(chunks, default=0)
 
     @property
-    def pinned_bytes(self) -> int:
-        return self.threads * sum(side.buffer for side in self._sides) + self._pooled_bytes
+    def buffer_bytes(self) -> list[int]:
+        """A thread's host buffers, for reading and for writing."""
+        return [side.buffer for side in self._sides]
 
     @property
+    def pinned_bytes(self) -> int:
+        return self.threads * sum(self.buffer_bytes) + self._pooled_bytes
+
+    @functools.cached_property
     def host_bytes(self) -> int:
-        one, kind, (held, out) = self.one, self.resources.device.kind, self.buffer_bytes
-        each = max(sum(side.buffer for side in self._sides), self.cost.peak if kind == "cpu" else 0)
+        one, kind, (held, out) = self.one, self.resources.device.kind, self.block_bytes
+        each = max(sum(self.buffer_bytes), self.cost.peak if kind == "cpu" else 0)
         each += max(side.under_way(self.batch_bytes) for side in self._sides)
         each += out * (one.arrangement.merged_into is not None)
         # A pooled chunk is also there encoded, and in the codec's own memory.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from haloconv.stopwatch import Stopwatch
 from haloconv.storage import codecs
 from haloconv.storage.array import finish_all
@@ -39,19 +37,15 @@ class GpuReader:
         memory, starts = chunk_rows(self._runtime, len(indices), self._array.chunk_bytes)
         # Work that this thread has queued may still use that memory.
         self._runtime.wait()
+        found = finish_all([self._pool.submit(self._load_one, *pair) for pair in zip(indices, starts.tolist())])
+        return [Decoded(start, 0, memory) if stored else None for start, stored in zip(starts.tolist(), found)]
 
-        def load(index: Shape, start: int) -> Decoded | None:
-            with self._chunks.blaming(index):
-                content = self._chunks.fetch(index)
-            if content is None:
-                return None
-            self._decode_on_cpu(index, content, self._compression, start)
-            return Decoded(start, 0, memory)
-
-        return finish_all([self._pool.submit(load, *pair) for pair in zip(indices, starts.tolist())])
-
-    def _decode_on_cpu(self, index: Shape, content: codecs.Content, compression: codecs.Compression, to: int) -> None:
-        values = self._link.own_buffer().array((self._array.chunk_bytes,), np.dtype(np.uint8))
+    def _load_one(self, index: Shape, address: int) -> bool:
+        """False if the chunk isn't stored."""
+        values = self._link.own_buffer().bytes(self._array.chunk_bytes)
         with self._chunks.blaming(index):
-            codecs.decode(content, compression, values)
-        self._runtime.transfer(values.ctypes.data, to, values.nbytes)
+            if (content := self._chunks.fetch(index)) is None:
+                return False
+            codecs.decode(content, self._compression, values)
+        self._runtime.transfer(values.ctypes.data, address, values.nbytes)
+        return True

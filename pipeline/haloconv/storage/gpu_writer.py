@@ -42,12 +42,10 @@ class GpuWriter:
         watch.lap("download")
         kept = used | (array.metadata["fill_value"] is None)
         if kept.any():
-            puts = self._encode(dict(itertools.compress(zip(indices, starts.tolist()), kept)), buffer, watch)
             try:
-                finish_all(puts)
+                self._store_chunks(dict(itertools.compress(zip(indices, starts.tolist()), kept)), buffer, watch)
             except OSError as error:
                 raise write_failure(self._store, error) from error
-            watch.lap("write")
 
     def _by_object(self, chunks: Mapping[Shape, T]) -> dict[str, dict[Shape, T]]:
         """By the key of their stored object, and their index within it."""
@@ -57,13 +55,14 @@ class GpuWriter:
             objects.setdefault(key, {})[inner] = chunk
         return objects
 
-    def _encode(self, chunks: dict[Shape, int], buffer: Buffer, watch: Stopwatch) -> list[Future[None]]:
-        """Start to store the chunks at these device addresses."""
+    def _store_chunks(self, chunks: dict[Shape, int], buffer: Buffer, watch: Stopwatch) -> None:
+        """`chunks` gives each one's device address."""
         means, puts = self._means, []
         for key, members in self._by_object(chunks).items():
             encoded = [means.pool.submit(self._encode_on_cpu, start) for start in members.values()]
             puts.append(means.waiting_pool.submit(self._join, key, list(members), encoded))
-        return puts
+        finish_all(puts)
+        watch.lap("write")
 
     def _encode_on_cpu(self, start: int) -> bytes:
         values = self._link.own_buffer().array(self._array.chunks, self._array.dtype)

@@ -3,19 +3,43 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from typing import TypeVar
 
 import numpy as np
 
-from haloconv.storage.array import Means
+from haloconv.storage.array import Means, finish_all
 from haloconv_workers.codecs.chunks import Decoded
+from haloconv_workers.codecs.nvcomp import coarse
 from haloconv_workers.engines.cuda.runtime import CudaRuntime
 from haloconv_workers.layout import Array, DType
-from haloconv_workers.region import Shape
+from haloconv_workers.region import Shape, ceil_div
 from haloconv_workers.runtime import Runtime
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+STAGING_BYTES = 64 << 20
+"""Encoded chunks cross the link in batches of up to this size, since pinning a gigabyte takes about a second."""
+_READING_BLOCKS, _ENCODING_BLOCKS = 2, 3
+"""nvCOMP takes as long for a few frames as for thousands, so one block's frames don't fill the GPU."""
+_QUICK_FILES = 4
+"""Files of one block under way in the page cache. More threads would only queue for Python's lock."""
+
+
+def batches(sizes: Sequence[int]) -> Iterator[slice]:
+    """Consecutive objects that fit the staging buffer together, or one that is larger."""
+    first = total = 0
+    for i, size in enumerate(sizes):
+        if total and total + size > STAGING_BYTES:
+            yield slice(first, i)
+            first, total = i, 0
+        total += size
+    yield slice(first, len(sizes))
 
 
 class Buffer:
@@ -24,17 +48,14 @@ class Buffer:
     def __init__(self, runtime: Runtime, usual: int = 0) -> None:
         self._runtime, self._usual, self._memory = runtime, usual, np.empty(0, np.uint8)
 
-    def _take(self, nbytes: int, room: int) -> Array:
-        if nbytes > self._memory.size:
-            self._memory = self._runtime.host_buffer(max(nbytes, room))
-        return self._memory[:nbytes]
-
-    def staging(self, nbytes: int) -> Array:
-        """For encoded chunks, whose size varies a little from block to block."""
-        return self._take(nbytes, nbytes + nbytes // 4)
-
     def array(self, shape: Shape, dtype: DType) -> Array:
-        return self._take(math.prod(shape) * dtype.itemsize, self._usual).view(dtype).reshape(shape)
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes > self._memory.size:
+            self._memory = self._runtime.host_buffer(coarse(nbytes) if nbytes > self._usual else self._usual)
+        return self._memory[:nbytes].view(dtype).reshape(shape)
+
+    def bytes(self, count: int) -> Array:
+        return self.array((count,), np.dtype(np.uint8))
 
 
 class DecodedChunks:
@@ -71,9 +92,19 @@ class Link:
         self.runtime, self.means, self.decoded = runtime, means, DecodedChunks(means.cache_bytes)
         self.too_unusual = 0
         """Chunks that were meant for nvCOMP, and decoded on the CPU instead."""
-        self.reading, self.encoding = threading.Lock(), threading.Lock()
-        """For stages that one block fills alone. If all did one at once, all would reach the next together."""
+        self.reading, self.encoding = threading.Semaphore(_READING_BLOCKS), threading.Semaphore(_ENCODING_BLOCKS)
+        """If all blocks were in one stage at once, all would reach the next together, and leave the first idle."""
         self._threads = threading.local()
+
+    def each(self, transfer: Callable[[T], R], objects: Sequence[T], slow: bool) -> list[R]:
+        """Read or write many stored objects. `slow` says that each waits for a server or a disk."""
+        step = 1 if slow else ceil_div(len(objects), _QUICK_FILES)
+
+        def run(first: int) -> list[R]:
+            return [transfer(one) for one in objects[first : first + step]]
+
+        futures = [self.means.waiting_pool.submit(run, first) for first in range(0, len(objects), step)]
+        return list(itertools.chain(*finish_all(futures)))
 
     def own_buffer(self) -> Buffer:
         """The calling thread's. It holds one chunk at a time, and so stays in the CPU's cache."""

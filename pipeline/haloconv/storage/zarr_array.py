@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from haloconv.storage import codecs
-from haloconv.storage.array import Means, Reader, StoredArray
+from haloconv.storage.array import REQUESTS, Means, Reader, StoredArray
 from haloconv.storage.shards import ABSENT, Sharding
 from haloconv.storage.store import Store, join
 from haloconv_workers.cache import Cache
@@ -161,7 +161,7 @@ class ZarrArray(StoredArray):
         # Multiples of the golden ratio spread over every axis, where even steps might follow one face.
         spread = {0, total - 1, *(i * 2654435769 % 2**32 * total >> 32 for i in range(_SAMPLED_OBJECTS - 2))}
         picks = range(total) if total <= _SAMPLED_OBJECTS else sorted(spread)
-        with ThreadPoolExecutor(1 if self.store.local_path() else 16) as pool:
+        with ThreadPoolExecutor(min(len(picks), REQUESTS)) as pool:
             sample = list(pool.map(lambda i: self._sample(tuple(map(int, np.unravel_index(i, counts)))), picks))
         # Sparse arrays may all look alike, so the name must tell them apart.
         name = self.name.rpartition("/")[2] if 2 * sample.count(None) > len(sample) and total > len(sample) else None

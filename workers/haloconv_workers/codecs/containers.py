@@ -8,6 +8,7 @@ as not usable: the CPU then decodes it, or says what is wrong.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,12 +40,26 @@ class Streams(NamedTuple):
     def where(self, mask: Flags) -> Streams:
         return Streams._make(column[mask] for column in self)
 
+    @classmethod
+    def joined(cls, parts: Iterable[Streams]) -> Streams:
+        return cls._make(map(np.concatenate, zip(*parts)))
+
 
 class Parsed(NamedTuple):
     streams: Streams
     usable: Flags
     shuffled: Numbers
     """For each chunk, the size of the blocks within which its bytes are shuffled, or 0."""
+
+    def moved(self, chunks: int, offset: int) -> Parsed:
+        """As part of a larger buffer, in which it follows so many chunks and begins at `offset`."""
+        streams = self.streams
+        return self._replace(streams=streams._replace(chunk=streams.chunk + chunks, offset=streams.offset + offset))
+
+    @classmethod
+    def joined(cls, parts: list[Parsed]) -> Parsed:
+        streams, usable, shuffled = zip(*parts)
+        return cls(Streams.joined(streams), np.concatenate(usable), np.concatenate(shuffled))
 
 
 def _words(buffer: Bytes) -> NDArray[np.uint32]:
@@ -128,7 +143,7 @@ def parse_blosc(buffer: Bytes, offsets: Numbers, sizes: Numbers, length: int, it
         usable[chunk[(split < splits) & ((at > end) | (size == 0))]] = False
         found.append(streams)
     shuffled = block * ((flags & _SHUFFLE > 0) & ~copied & (itemsize > 1))
-    return _checked(buffer, Streams._make(map(np.concatenate, zip(*found))), usable, shuffled)
+    return _checked(buffer, Streams.joined(found), usable, shuffled)
 
 
 def is_split(extent: Numbers, block: Numbers | int, itemsize: int) -> Flags:
