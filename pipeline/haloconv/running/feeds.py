@@ -65,14 +65,15 @@ class ReadFeed(Feed):
         for gone in self._own.keys() - set(workers):
             self._pending.extendleft(filter(None, [self._own.pop(gone)]))
         load, futures = collections.Counter(self._given_to.values()), []
-        # One block more than the threads, so that a worker never waits for the client.
-        for depth, worker in itertools.product(range(self._threads + 1), workers):
+        # Twice the threads, so that a worker doesn't wait for the client when its blocks end together.
+        for depth, worker in itertools.product(range(2 * self._threads), workers):
             if load[worker] <= depth and (number := self._next_for(worker)) is not None:
                 self._given_to[number] = worker
                 options = {
                     "key": (f"haloconv-block-{self._name}", number),
                     "workers": [worker],
                     "allow_other_workers": True,
+                    "priority": -number,
                 }
                 futures.append(self._client.submit(filter_block, self._assignment, number, **options))
         return futures
