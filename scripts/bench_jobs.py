@@ -2,7 +2,7 @@
 
 uint16 in and out, Blosc zstd level 1 with byte shuffle, page cache warm, no fsync, workers already started, each
 output new. A figure is the best of the repeats, in billions of voxels a second. Our outputs are verified.
-Without a GPU the recipe uses SciPy. The peers let Blosc choose its block size, and haloconv sets 256 KiB; the copy is
+Without a GPU the recipe uses SciPy. The peers let Blosc choose its block size, and haloconv sets 512 KiB; the copy is
 also timed with that.
 """
 
@@ -120,8 +120,8 @@ def row(folder, client, arguments, on_gpu, layout, options, size, main):
 
     rates["tensorstore copy"] = voxels / best(arguments.repeats, output, empty, lambda target: copy(source, target))[0]
     if main:
-        seconds = best(arguments.repeats, output, lambda: empty(256 << 10), lambda target: copy(source, target))[0]
-        rates["tensorstore copy, 256 KiB blocks"] = voxels / seconds
+        seconds = best(arguments.repeats, output, lambda: empty(512 << 10), lambda target: copy(source, target))[0]
+        rates["tensorstore copy, 512 KiB blocks"] = voxels / seconds
     if main and not arguments.no_recipe:
         rates["recipe"] = (
             voxels / best(arguments.repeats, output, empty, lambda _: recipe(source, output, weights, on_gpu))[0]

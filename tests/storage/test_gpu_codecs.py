@@ -17,7 +17,6 @@ from haloconv.storage.array import Means
 from haloconv.storage.codecs import Compression
 from haloconv.storage.folder import Folder
 from haloconv.storage.gpu_reader import GpuReader
-from haloconv.storage.gpu_writer import GpuWriter
 from haloconv.storage.link import Buffer, Link
 from haloconv.storage.nodes import Node, encode, read_node
 from haloconv.storage.nvcomp_reader import NvcompReader
@@ -103,25 +102,13 @@ def test_an_unusual_chunk_is_read_and_a_damaged_one_named(runtime, rng, reader):
         (Compression("zstd", 1, "none"), 2, None),
     ],
 )
-@pytest.mark.parametrize("writer", [GpuWriter, NvcompWriter])
-def test_writing(runtime, rng, folder, writer, dtype, compression, zarr_format, shards):
-    check_writing(runtime, rng, folder, writer, dtype, compression, zarr_format, shards)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "compression"), [("c8", Compression("blosc-lz4", 5, "bit")), ("f2", Compression("none", 0, "none", True))]
-)
-def test_writing_what_nvcomp_cannot(runtime, rng, folder, dtype, compression):
-    check_writing(runtime, rng, folder, GpuWriter, dtype, compression, 3, (66, 47, 50))
-
-
-def check_writing(runtime, rng, folder, writer, dtype, compression, zarr_format, shards):
+def test_writing(runtime, rng, folder, dtype, compression, zarr_format, shards):
     x, store = sample(rng, dtype), Folder(str(folder / "out.zarr"))
     array = Layout(x.shape, x.dtype, (33, 47, 25), shards, compression, zarr_format, 3, ".").array(
         store, "", [None] * 3
     )
     values = runtime.upload(np.ascontiguousarray(x.T)).T
-    writer(array, Link(runtime, Means(2))).write(Region.whole(x.shape), values, Buffer(runtime), Stopwatch())
+    NvcompWriter(array, Link(runtime, Means(2))).write(Region.whole(x.shape), values, Buffer(runtime), Stopwatch())
     assert shards or len(snapshot("out.zarr")) == 10
     for key, document in Node("", array.metadata, {}).documents().items():
         store.write(key, encode(document), False)
@@ -177,25 +164,26 @@ def test_a_job_gives_the_same_values_on_both_routes(client, rng):
 
 
 @pytest.mark.parametrize(
-    ("options", "crossing"),
+    ("chunk", "compressors", "options", "by_chunk"),
     [
-        ({}, [True, True]),
-        ({"halos": "overlap"}, [False, True]),
-        ({"output": {"chunks": 16}}, [True, False]),
-        ({"output": {"compressor": "gzip"}}, [True, False]),
-        ({"block": 1024, "device_memory": "14GB"}, [False, False]),
+        (128, BLOSC, {}, True),
+        (128, None, {}, True),
+        (16, BLOSC, {}, False),
+        (128, zarr.codecs.GzipCodec(), {}, False),
+        (128, BLOSC, {"halos": "overlap"}, False),
+        (128, BLOSC, {"block": 1024, "device_memory": "12GB"}, False),
     ],
 )
-def test_whole_chunks_cross_the_link_where_that_suits(monkeypatch, options, crossing):
+def test_whole_chunks_cross_the_link_where_that_suits(monkeypatch, chunk, compressors, options, by_chunk):
     monkeypatch.setattr(resources, "visible_devices", lambda _: (H100,))
-    zarr.create_array("in.zarr", shape=(1024,) * 3, chunks=(128,) * 3, dtype="f4", compressors=BLOSC)
+    zarr.create_array("in.zarr", shape=(1024,) * 3, chunks=(chunk,) * 3, dtype="f4", compressors=compressors)
     one = hc.plan(job(IDENTITY, device="cuda", codecs="cpu", memory="64GB", **options)).sizings[0].one
-    assert [one.decoding.by_chunk, one.encoding.by_chunk] == crossing
+    assert one.decoding.by_chunk == by_chunk
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("halos", ["read", "overlap"])
-def test_a_job_whose_chunks_cross_whole_and_are_coded_on_the_cpu(client, rng, halos):
+def test_a_job_whose_chunks_cross_whole_and_are_decoded_on_the_cpu(client, rng, halos):
     x, weights = rng.poisson(300, (3, 700, 1100)).astype("u2"), rng.random((5, 6)) / 15
     x[:2, :256, :512] = 0
     make_zarr("in.zarr", x, (2, 256, 256), compressors=CHECKED, dimension_names=list("cyx"))
@@ -203,7 +191,7 @@ def test_a_job_whose_chunks_cross_whole_and_are_coded_on_the_cpu(client, rng, ha
     options = {"device": "cuda", "codecs": "cpu", "halos": halos, "block": 512}
     description = job(convolution(weights, mode="wrap"), source, output, **options)
     one = hc.run(description, client).plan.sizings[0].one
-    assert [one.decoding.by_chunk, one.encoding.by_chunk] == [halos == "read", True]
+    assert one.decoding.by_chunk == (halos == "read")
     assert_close(read("out.zarr/0"), reference.convolve(x, weights, "wrap")[[2, 0], 7:])
     chunk = Path("in.zarr/c/1/2/2")
     chunk.write_bytes(chunk.read_bytes()[:-9])

@@ -23,8 +23,8 @@ def _suits_kernels(array: StoredArray) -> bool:
     return len(array.shape) <= MOST_AXES and array.dtype.itemsize <= 8
 
 
-def _crosses_by_chunk(array: StoredArray) -> bool:
-    """With its codec on the CPU."""
+def _decodes_by_chunk(array: StoredArray) -> bool:
+    """Whether to decode straight into pinned memory on the CPU, and leave the rest to the GPU."""
     common = array.common if isinstance(array, ZarrArray) else None
     quick = common is not None and (common.is_blosc or common.name in ("zstd", "none"))
     return quick and _suits_kernels(array) and array.chunk_bytes in _POOLED_CHUNKS
@@ -66,7 +66,7 @@ def routed(job: Job, one: Pass, resources: Resources) -> Pass:
         raise JobError(f"{job.place('run.codecs')}: gpu was asked for, but {absent}. Otherwise use auto.")
     general = "as asked" if asked == "cpu" else absent
 
-    def route(array: StoredArray, obstacle: str | None) -> CodecRoute:
+    def route(array: StoredArray, obstacle: str | None, by_chunk: bool = False) -> CodecRoute:
         small = math.prod(one.shape) * array.dtype.itemsize < _WORTHWHILE_BYTES or array.chunk_bytes < _LEAST_CHUNK
         why = (
             general
@@ -74,12 +74,14 @@ def routed(job: Job, one: Pass, resources: Resources) -> Pass:
             or ("the volume or its chunks are too small to gain" if small and asked == "auto" else None)
         )
         if why:
-            return CodecRoute(False, why, resources.device.kind == "cuda" and _crosses_by_chunk(array))
+            return CodecRoute(False, why, by_chunk)
         return CodecRoute(True, "as asked" if asked == "gpu" else "it is faster", True)
 
     source = one.source.array
     return dataclasses.replace(
         one,
-        decoding=route(source, _decoding_obstacle(job, source)),
+        decoding=route(
+            source, _decoding_obstacle(job, source), resources.device.kind == "cuda" and _decodes_by_chunk(source)
+        ),
         encoding=route(one.target, _encoding_obstacle(one.target)),
     )

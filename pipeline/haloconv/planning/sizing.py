@@ -23,16 +23,19 @@ from haloconv_workers.region import Region, Shape, ceil_div, even_share, round_u
 Route = Literal["read", "overlap"]
 
 _MB = 1 << 20
-_IDLE_WORKER = {"cpu": 290 * _MB, "cuda": 900 * _MB}
+_IDLE_WORKER = {"cpu": 290 * _MB, "cuda": 750 * _MB}
 """A worker process with its libraries loaded."""
 _CUDA_CONTEXT = 600 * _MB
-_CODEC_COPIES = 7
+_DECODING_COPIES, _ENCODING_COPIES = 6, 8
 """On the GPU: a block's chunks, encoded and plain, and nvCOMP's scratch memory."""
 _GOOD_BLOCK = {"cpu": 8 << 20, "cuda": 32 << 20}
 """Values. Larger blocks are no faster, and make the start and the end of a run less parallel."""
+_GOOD_CHUNKWISE_BLOCK = 64 << 20
+"""A block's input then takes no host memory, and its chunks give every core a queue."""
 _GOOD_CODEC_BLOCK = 128 << 20
 """nvCOMP needs thousands of frames in a call to fill the GPU."""
 _SLACK = 4096
+_CORE_BATCH = 16 * _MB
 _SMALL_BLOCK = 1 << 20
 _MOST_CACHE = 4 << 30
 _MOST_WINDOW = 256
@@ -47,7 +50,6 @@ class _Side(NamedTuple):
     values: int
     chunks: int
     """The same in whole chunks."""
-    chunk: int
     least: int
     """What must be coded at once."""
 
@@ -60,7 +62,8 @@ class _Side(NamedTuple):
 
     def under_way(self, batch: int) -> int:
         """Encoded and decoded copies on the host, beside the buffer."""
-        return 0 if self.route.on_gpu else 2 * max(self.least, min(batch, self.chunks))
+        decoded = max(self.least, min(batch, self.chunks))
+        return 0 if self.route.by_chunk else decoded + min(decoded, max(self.least, _CORE_BATCH))
 
 
 @dataclass(frozen=True)
@@ -125,11 +128,10 @@ class Sizing:
 
     @property
     def batch_bytes(self) -> int:
-        """Enough chunks under way to keep a thread's share of the cores busy."""
-        return min(
-            4 * _MB * ceil_div(4 * self.resources.cores, self.threads),
-            max(_MB, self.resources.memory // (32 * self.threads)),
-        )
+        """Enough chunks under way to keep the cores busy. Beside a GPU, any two threads must be able to fill them."""
+        sharers = min(2, self.threads) if self.resources.device.kind == "cuda" else self.threads
+        wanted = ceil_div(_CORE_BATCH * self.resources.cores, sharers)
+        return min(wanted, max(_MB, self.resources.memory // (32 * self.threads)))
 
     @functools.cached_property
     def _sides(self) -> list[_Side]:
@@ -137,15 +139,15 @@ class Sizing:
         one, (held, out), touched = self.one, self.block_bytes, Traffic(self.one, self.grid.block).touched_bytes
         unit = math.prod(one.target.objects) * one.target.dtype.itemsize
         return [
-            _Side(one.decoding, held, touched, one.source.array.chunk_bytes, one.source.array.chunk_bytes),
-            _Side(one.encoding, out, out, one.target.chunk_bytes, unit),
+            _Side(one.decoding, held, touched, one.source.array.chunk_bytes),
+            _Side(one.encoding, out, out, unit),
         ]
 
     @property
     def _pooled_bytes(self) -> int:
-        """A chunk for each thread that decodes or encodes."""
-        chunks = [side.chunk for side in self._sides if side.route.by_chunk and not side.route.on_gpu]
-        return max(self.resources.cores, REQUESTS) * max(chunks, default=0)
+        """A chunk for each thread that decodes."""
+        pooled = self.one.decoding.by_chunk and not self.one.decoding.on_gpu
+        return pooled * max(self.resources.cores, REQUESTS) * self.one.source.array.chunk_bytes
 
     @property
     def buffer_bytes(self) -> list[int]:
@@ -173,10 +175,12 @@ class Sizing:
     def device_bytes(self) -> int:
         if not isinstance(self.resources.device, Gpu):
             return 0
-        coded = sum(side.chunks * (_CODEC_COPIES if side.route.on_gpu else side.route.by_chunk) for side in self._sides)
+        (reading, writing), decoding = self._sides, self.one.decoding
+        each = self.cost.peak + reading.chunks * decoding.by_chunk
+        each += _ENCODING_COPIES * writing.chunks * writing.route.on_gpu
+        each = max(each, reading.values + _DECODING_COPIES * reading.chunks * decoding.on_gpu)
         # Cached chunks share allocations with evicted ones.
-        cache = 2 * self.cache_bytes * self.one.decoding.by_chunk
-        return _CUDA_CONTEXT + self.threads * (self.cost.peak + coded) + cache
+        return _CUDA_CONTEXT + self.threads * each + 2 * self.cache_bytes * decoding.by_chunk
 
     @property
     def fits(self) -> bool:
@@ -218,9 +222,8 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
     slots = resources.workers * start.threads / peers
     scale = math.prod(reach.scale for reach in one.work.reaches())
     gpu_codecs = one.decoding.on_gpu or one.encoding.on_gpu
-    good = (_GOOD_CODEC_BLOCK if gpu_codecs else _GOOD_BLOCK[resources.device.kind]) / math.sqrt(
-        one.arrangement.bank or 1
-    )
+    usual = _GOOD_CHUNKWISE_BLOCK if one.decoding.by_chunk else _GOOD_BLOCK[resources.device.kind]
+    good = (_GOOD_CODEC_BLOCK if gpu_codecs else usual) / math.sqrt(one.arrangement.bank or 1)
 
     def values(sizing: Sizing) -> int:
         return math.prod(map(min, sizing.grid.block, one.shape)) * scale

@@ -23,7 +23,6 @@ _ENVIRONMENT = {
     # Let freed chunks be reused: the kernel would otherwise zero fresh pages for every one.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
-    "MALLOC_ARENA_MAX": "2",
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
     "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
 }
@@ -57,6 +56,9 @@ class Crew:
                 else range(count)
             )
             environment["CUDA_VISIBLE_DEVICES"] = str(names[index % count])
+        else:
+            # Each arena would keep a block's freed arrays. A GPU worker has none, and its codecs gain by arenas.
+            environment.setdefault("MALLOC_ARENA_MAX", "2")
         output = self._log or 2
         return subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment)
 

@@ -19,7 +19,6 @@ from haloconv.running.assignment import Assignment, Outcome
 from haloconv.stopwatch import Stopwatch
 from haloconv.storage.array import Means
 from haloconv.storage.gpu_reader import GpuReader
-from haloconv.storage.gpu_writer import GpuWriter
 from haloconv.storage.link import Buffer, Link
 from haloconv.storage.nvcomp_reader import NvcompReader
 from haloconv.storage.nvcomp_writer import NvcompWriter
@@ -63,14 +62,14 @@ class Station:
         return self._opened.get((index, "reader"), make)
 
     def _writer(self, index: int) -> Any:
-        """A `Writer`, or a `GpuWriter`."""
+        """A `Writer`, or an `NvcompWriter`."""
         one = self._assignment.passes[index]
 
         def make() -> Any:
-            if not one.encoding.by_chunk:
+            if not one.encoding.on_gpu:
                 return Writer(one.target, self._means)
             assert self._link
-            return (NvcompWriter if one.encoding.on_gpu else GpuWriter)(one.target, self._link)
+            return NvcompWriter(one.target, self._link)
 
         return self._opened.get((index, "writer"), make)
 
@@ -149,7 +148,7 @@ class Station:
         one, runtime = self._assignment.passes[index], self._runtime
         x, held = self._bring(index, block, given, slot[0], watch)
         shape, stored = one.arrangement.result_shape(block.shape), one.arrangement.stored(block)
-        out = None if one.encoding.by_chunk else slot[1].array(shape, one.target.dtype)
+        out = None if one.encoding.on_gpu else slot[1].array(shape, one.target.dtype)
         result = runtime.empty(shape, one.target.dtype) if out is None else runtime.stand_in(out)
         tally = one.work.compute(runtime, x, held, block, result)
         runtime.wait()

@@ -17,7 +17,7 @@ C = TypeVar("C", bytes, memoryview)
 
 _SHUFFLES = {"none": "noshuffle", "byte": "shuffle", "bit": "bitshuffle"}
 _BLOSC = ("zstd", "lz4", "lz4hc", "zlib", "blosclz")
-_BLOSC_BLOCK = 256 << 10
+_BLOSC_BLOCK = 512 << 10
 """Left to itself, Blosc cuts level 1 into blocks of 32 KiB, which encode more slowly and compress worse."""
 _LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
 INDEX_CODECS = [_LITTLE, {"name": "crc32c"}]
@@ -136,15 +136,6 @@ def whole_blosc(content: C, size: int | None = None) -> C:
     if size not in (None, decoded):
         raise ValueError(f"it holds {decoded} bytes, not {size}")
     return content[:stored]
-
-
-def encode(values: Any, compression: Compression) -> bytes:
-    """One chunk, from a contiguous array."""
-    import numcodecs
-
-    settings = compression.v2()
-    content: bytes = numcodecs.get_codec(settings).encode(values) if settings else values.tobytes()
-    return b"".join([content, checksum(content)]) if compression.checksum else content
 
 
 def decode(content: Content, compression: Compression, out: Any) -> None:

@@ -7,7 +7,7 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
 from haloconv.storage.store import LEDGER, METADATA, WritableStore, with_retries
@@ -17,10 +17,12 @@ T = TypeVar("T")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
-def _sync(folder: str) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[int]:
+    """Half the system calls of `open`, after each of which a thread queues for Python's lock."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)
 
@@ -70,26 +72,23 @@ class Folder(WritableStore):
         return os.path.join(self.name, key)
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
-        def attempt() -> bytes | None:
-            with contextlib.suppress(*_ABSENT), open(self.local_path(key), "rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                at, end, _ = slice(start, stop).indices(size)
+        def attempt() -> bytes:
+            with _reading(self.local_path(key)) as descriptor:
+                at, end, _ = slice(start, stop).indices(os.fstat(descriptor).st_size)
                 parts = []
-                while at < end and (part := os.pread(file.fileno(), end - at, at)):
+                while at < end and (part := os.pread(descriptor, end - at, at)):
                     parts.append(part)
                     at += len(part)
                 return b"".join(parts)
-            return None
 
-        return with_retries(attempt)
+        with contextlib.suppress(*_ABSENT):
+            return with_retries(attempt)
+        return None
 
     def read_into(self, key: str, start: int, out: memoryview) -> int:
         def attempt() -> int:
-            descriptor = os.open(self.local_path(key), os.O_RDONLY)
-            try:
+            with _reading(self.local_path(key)) as descriptor:
                 return os.preadv(descriptor, [out], start)
-            finally:
-                os.close(descriptor)
 
         return with_retries(attempt)
 
@@ -121,7 +120,8 @@ class Folder(WritableStore):
             _remove(draft)
             raise
         if durable:
-            _sync(os.path.dirname(path))
+            with _reading(os.path.dirname(path)) as folder:
+                os.fsync(folder)
 
     def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
         with_retries(lambda: self._publish(key, content, durable, os.replace))

@@ -1,24 +1,26 @@
-"""Writes a Zarr array from the GPU with nvCOMP: whole stored objects cross the link encoded."""
+"""Writes a Zarr array from the GPU: it is cut up and encoded there, and whole stored objects cross the link."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 from typing import NamedTuple
 
 import numpy as np
 
 from haloconv.stopwatch import Stopwatch
 from haloconv.storage import codecs
-from haloconv.storage.gpu_writer import GpuWriter
 from haloconv.storage.link import Buffer, Link, batches
+from haloconv.storage.store import WritableStore, write_failure
 from haloconv.storage.zarr_array import ZarrArray
-from haloconv_workers.codecs.chunks import copy_runs
+from haloconv_workers.codecs.chunks import chunk_rows, copy_runs, disassemble
 from haloconv_workers.codecs.containers import BloscForm, Numbers
 from haloconv_workers.codecs.nvcomp import coarse
 from haloconv_workers.layout import Array
-from haloconv_workers.region import Shape
+from haloconv_workers.region import Region, Shape
 
 _FRAME_BYTES = 128 << 10
-"""zstd's largest block. Smaller frames compress worse, and are no faster."""
+"""zstd's largest block. Frames of half the size are a quarter faster, and up to an eighth larger."""
 
 
 class _Object(NamedTuple):
@@ -33,21 +35,82 @@ class _Object(NamedTuple):
     """Offset in the object and length, by index within a shard."""
 
 
-class NvcompWriter(GpuWriter):
+class _Packed(NamedTuple):
+    """A block's stored objects end to end on the device, still without headers, checksums and indices."""
+
+    memory: Array
+    objects: list[_Object]
+    starts: Numbers
+    """Where each chunk begins."""
+    sizes: Numbers
+    """Of the streams, as [chunk][stream]."""
+
+
+class NvcompWriter:
+    """As `zarr_writer.Writer`, for an array on the device."""
+
     def __init__(self, array: ZarrArray, link: Link) -> None:
-        super().__init__(array, link)
-        itemsize, shuffle = array.dtype.itemsize, self._compression.shuffle == "byte" and array.dtype.itemsize > 1
+        assert array.common is not None
+        assert isinstance(array.store, WritableStore)
+        self._array, self._store, self._link, self._checksum = array, array.store, link, array.common.checksum
+        itemsize, shuffle = array.dtype.itemsize, array.common.shuffle == "byte" and array.dtype.itemsize > 1
         block = min(array.chunk_bytes, _FRAME_BYTES * (itemsize if shuffle else 1))
         # nvCOMP needs each stream to start at a multiple of 4 bytes.
         block -= block % (4 * itemsize) if block > 4 * itemsize else 0
-        self._blosc = BloscForm(array.chunk_bytes, block, itemsize, shuffle) if self._compression.is_blosc else None
-        self._shuffled = block if self._blosc and shuffle else 0
-        self._is_slow = link.means.durable or not array.store.local_path()
+        self._blosc = BloscForm(array.chunk_bytes, block, itemsize, shuffle) if array.common.is_blosc else None
+
+    def write(self, region: Region, values: Array, buffer: Buffer, watch: Stopwatch) -> None:
+        """`buffer` is the caller's own."""
+        if (packed := self._pack(list(self._array.chunks_in(region)), values)) is None:
+            return
+        watch.lap("encode")
+        runtime, slow = self._link.runtime, self._link.means.durable or not self._store.local_path()
+        for batch in batches([one.stop - one.start for one in packed.objects]):
+            objects = packed.objects[batch]
+            first, rows = objects[0].start, [row for one in objects for row in one.rows]
+            host = buffer.bytes(objects[-1].stop - first)
+            runtime.transfer(runtime.address(packed.memory) + first, host.ctypes.data, host.nbytes)
+            watch.lap("download")
+            if self._blosc:
+                self._blosc.write_headers(host, packed.starts[rows] - first, packed.sizes[rows])
+            contents = [(one, host[one.start - first : one.stop - first]) for one in objects]
+            try:
+                self._link.each(lambda pair: self._put(*pair), contents, slow)
+            except OSError as error:
+                raise write_failure(self._store, error) from error
+            watch.lap("write")
+
+    def _pack(self, indices: list[Shape], values: Array) -> _Packed | None:
+        """None if every chunk holds only the fill value."""
+        array, runtime, blosc = self._array, self._link.runtime, self._blosc
+        _plain, rows = chunk_rows(runtime, len(indices), array.chunk_bytes)
+        used = disassemble(runtime, values, array.chunks, array.fill, blosc.block * blosc.shuffle if blosc else 0, rows)
+        kept = np.flatnonzero(used | (array.metadata["fill_value"] is None))
+        if not kept.size:
+            return None
+        positions, lengths = blosc.cuts()[:2] if blosc else np.array([[0], [array.chunk_bytes]])
+        sources = rows[kept, None] + positions
+        with self._link.encoding:
+            _encoded, *frames = runtime.compress(sources.ravel(), np.tile(lengths, kept.size))
+        addresses, sizes = (column.reshape(sources.shape) for column in frames)
+        if blosc:
+            addresses, sizes = np.where(sizes < lengths, addresses, sources), np.minimum(sizes, lengths)
+        offsets, totals = blosc.arrange(sizes) if blosc else (0 * sizes, sizes[:, 0])
+        objects, starts = self._arrange([indices[i] for i in kept], totals + 4 * self._checksum)
+        memory = runtime.empty((coarse(objects[-1].stop),), np.dtype(np.uint8))
+        targets = runtime.address(memory) + starts[:, None] + offsets
+        copy_runs(runtime, addresses.ravel(), targets.ravel(), sizes.ravel())
+        runtime.wait()
+        return _Packed(memory, objects, starts, sizes)
 
     def _arrange(self, indices: list[Shape], sizes: Numbers) -> tuple[list[_Object], Numbers]:
         """Where each object lies in the packed bytes, and where each chunk begins."""
+        members: dict[str, dict[Shape, int]] = {}
+        for i, index in enumerate(indices):
+            key, inner = self._array.place(index)
+            members.setdefault(key, {})[inner] = i
         objects, starts, at, sharding = [], np.empty_like(sizes), 0, self._array.sharding
-        for key, chunks in self._by_object({index: i for i, index in enumerate(indices)}).items():
+        for key, chunks in members.items():
             start, places = at, {}
             for inner, i in chunks.items():
                 starts[i], places[inner] = at, (at - start, int(sizes[i]))
@@ -56,38 +119,14 @@ class NvcompWriter(GpuWriter):
             objects.append(_Object(key, start, at, list(chunks.values()), places))
         return objects, starts
 
-    def _store_chunks(self, chunks: dict[Shape, int], buffer: Buffer, watch: Stopwatch) -> None:
-        runtime, blosc = self._runtime, self._blosc
-        positions, lengths = blosc.cuts()[:2] if blosc else np.array([[0], [self._array.chunk_bytes]])
-        sources = np.array(list(chunks.values()))[:, None] + positions
-        with self._link.encoding:
-            _memory, *frames = runtime.compress(sources.ravel(), np.tile(lengths, len(chunks)))
-        addresses, sizes = (column.reshape(sources.shape) for column in frames)
-        if blosc:
-            addresses, sizes = np.where(sizes < lengths, addresses, sources), np.minimum(sizes, lengths)
-        offsets, totals = blosc.arrange(sizes) if blosc else (0 * sizes, sizes[:, 0])
-        objects, starts = self._arrange(list(chunks), totals + 4 * self._compression.checksum)
-        packed = runtime.empty((coarse(objects[-1].stop),), np.dtype(np.uint8))
-        targets = runtime.address(packed) + starts[:, None] + offsets
-        copy_runs(runtime, addresses.ravel(), targets.ravel(), sizes.ravel())
-        runtime.wait()
-        watch.lap("encode")
-        del _memory
-        for batch in batches([one.stop - one.start for one in objects]):
-            first, rows = objects[batch.start].start, [row for one in objects[batch] for row in one.rows]
-            host = buffer.bytes(objects[batch][-1].stop - first)
-            runtime.transfer(runtime.address(packed) + first, host.ctypes.data, host.nbytes)
-            watch.lap("download")
-            if blosc:
-                blosc.write_headers(host, starts[rows] - first, sizes[rows])
-            contents = [(one, host[one.start - first : one.stop - first]) for one in objects[batch]]
-            self._link.each(lambda pair: self._complete(*pair), contents, self._is_slow)
-            watch.lap("write")
-
-    def _complete(self, one: _Object, content: Array) -> None:
-        for offset, length in one.chunks.values() if self._compression.checksum else ():
+    def _put(self, one: _Object, content: Array) -> None:
+        for offset, length in one.chunks.values() if self._checksum else ():
             end = offset + length
             content.data[end - 4 : end] = codecs.checksum(content.data[offset : end - 4])
         if sharding := self._array.sharding:
             content.data[-sharding.index_bytes :] = sharding.encode_index(one.chunks)
-        self._put(one.key, content.data)
+        self._store.write(one.key, content.data, self._link.means.durable)
+        # A run that was killed while tensorstore wrote this object has left its draft.
+        if path := self._store.local_path(one.key):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{path}.__lock")
