@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from haloconv_workers.device import Device
 from haloconv_workers.engines.cpu import direct as cpu_direct
-from haloconv_workers.engines.cpu import patch_fft as cpu_patch_fft
+from haloconv_workers.engines.cpu import plane_fft
 from haloconv_workers.engines.cuda import block_fft, direct, patch_fft, separable
 from haloconv_workers.engines.problem import Method, Problem, Scheme
 from haloconv_workers.errors import JobError
@@ -20,7 +20,7 @@ ENGINES: dict[str, dict[Method, Engine]] = {
     "cpu": {
         "direct": cpu_direct.schemes,
         "separable": cpu_direct.separable_schemes,
-        "patch_fft": cpu_patch_fft.schemes,
+        "patch_fft": plane_fft.schemes,
     },
     "cuda": {
         "direct": direct.schemes,

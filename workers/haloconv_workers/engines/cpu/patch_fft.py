@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from haloconv_workers.boundary import extend
-from haloconv_workers.device import Cpu
 from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
 from haloconv_workers.engines.problem import Problem, Scheme
 from haloconv_workers.layout import Array, Operation
@@ -21,12 +19,12 @@ if TYPE_CHECKING:
 
 _BATCH_SAMPLES = 1 << 17
 """Small patches are transformed together along batch axes, up to this many samples."""
-_PATCH_BYTES = 96 << 20
+PATCH_BYTES = 96 << 20
 """Larger patches are used only when the weights need them."""
 _SECONDS_PER_CALL = 150e-6
 
 
-def _forward(patch: Array, axes: Shape) -> Array:
+def forward(patch: Array, axes: Shape) -> Array:
     import scipy.fft
 
     values = scipy.fft.rfft(patch, axis=axes[-1])
@@ -35,7 +33,7 @@ def _forward(patch: Array, axes: Shape) -> Array:
     return values
 
 
-def _inverse(values: Array, axes: Shape, length: int, valid: Shape) -> Array:
+def inverse(values: Array, axes: Shape, length: int, valid: Shape) -> Array:
     """The first `valid` values. Each pass drops what the next doesn't need. `length` is the patch's last."""
     import scipy.fft
 
@@ -77,38 +75,43 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
             if not clean:
                 samples[~finite] = 0
             with np.errstate(over="ignore", invalid="ignore"):
-                values, holes = _forward(samples, stencil.axes), None if clean else _forward(1.0 - finite, stencil.axes)
+                values, holes = forward(samples, stencil.axes), None if clean else forward(1.0 - finite, stencil.axes)
                 for one, out in zip(problem.stencils, problem.each(target)):
                     product = np.multiply(values, spectrum(one, support=False), out=None if problem.others else values)
-                    result = _inverse(product, stencil.axes, patch[-1], part.shape)
+                    result = inverse(product, stencil.axes, patch[-1], part.shape)
                     if holes is not None:
-                        counts = _inverse(holes * spectrum(one, support=True), stencil.axes, patch[-1], part.shape)
+                        counts = inverse(holes * spectrum(one, support=True), stencil.axes, patch[-1], part.shape)
                         result[counts > 0.5] = np.nan
                     out[part.slices()] = result
 
     return run
 
 
-def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
+def axis_cost(n: int) -> float:
+    # Lengths with a large power of two in them crowd the same cache sets.
+    return 0.6 + 0.25 * math.log2(n) + 0.3 * (n % 512 == 0)
+
+
+def transform_seconds(nbytes: Costs, axes: Costs) -> Costs:
+    """There and back, for a patch whose `axis_cost`s sum to `axes`."""
+    spill = 1 + 0.1 * np.log2(np.maximum(nbytes / (1 << 20), 1)) + np.maximum(nbytes / PATCH_BYTES - 1, 0)
+    seconds: Costs = nbytes / 4 * (axes + 1.5) * spill * 1e-9
+    return seconds
+
+
+def scheme(problem: Problem) -> Scheme:
     itemsize = problem.dtype.itemsize
     extents = tuple(problem.target.shape[axis] for axis in problem.stencil.axes)
     planes = problem.target.size // math.prod(extents)
 
-    def axis_cost(n: int) -> float:
-        # Lengths with a large power of two in them crowd the same cache sets.
-        return 0.6 + 0.25 * math.log2(n) + 0.3 * (n % 512 == 0)
-
     def patch_cost(samples: Costs, axes: Costs) -> Costs:
-        size = samples * itemsize
-        spill = 1 + 0.1 * np.log2(np.maximum(size / (1 << 20), 1)) + np.maximum(size / _PATCH_BYTES - 1, 0)
         calls = _SECONDS_PER_CALL / np.clip(_BATCH_SAMPLES // samples, 1, planes)
-        cost: Costs = size / 4 * (axes + 1.5) * spill * 1e-9 + calls
-        return cost
+        return transform_seconds(samples * itemsize, axes) + calls
 
     patch, seconds = cheapest_patch(extents, problem.stencil.shape, axis_cost, patch_cost)
     scratch = 5 * max(math.prod(patch), _BATCH_SAMPLES) * itemsize
     detail = f"patches of {'x'.join(map(str, patch))}"
-    yield Scheme(
+    return Scheme(
         "patch_fft",
         detail,
         seconds * planes * (1 + 0.5 * len(problem.others)),

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numba
-from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from haloconv_workers.engines.cpu.vectors import Vectors
 
 STRIP_BYTES = 256
 """Outputs held in registers at once: eight AVX2 vectors, enough to hide the latency of a multiply-add."""
@@ -25,28 +26,14 @@ def _strip(
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
         x, steps, w, y = (context.make_array(signature.args[i])(context, builder, values[i]) for i in (0, 2, 3, 4))
-        bits = source.dtype.bitwidth
-        lanes = STRIP_BYTES * 8 // bits
-        vector = ir.VectorType(context.get_value_type(source.dtype), lanes)
-        multiply_add = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{lanes}f{bits}"
-        )
-
-        def pointer(array: Any, index: Any) -> Any:
-            return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer())
-
-        total = cgutils.alloca_once_value(builder, ir.Constant(vector, None))
+        vectors = Vectors(context, builder, source.dtype, STRIP_BYTES * 8 // source.dtype.bitwidth)
+        total = vectors.total()
         with cgutils.for_range(builder, w.nitems) as loop:
-            offset = builder.load(builder.gep(steps.data, [loop.index]))
-            weight = builder.load(builder.gep(w.data, [loop.index]))
-            first = builder.insert_element(ir.Constant(vector, None), weight, ir.IntType(32)(0))
-            spread = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), lanes), None))
-            row = builder.load(pointer(x, builder.add(values[1], offset)), align=bits // 8)
-            builder.store(builder.call(multiply_add, [spread, row, builder.load(total)]), total)
-        out = pointer(y, values[5])
+            offset, weight = (builder.load(builder.gep(array.data, [loop.index])) for array in (steps, w))
+            vectors.accumulate(total, vectors.spread(weight), vectors.load(x, builder.add(values[1], offset)))
         with builder.if_then(values[6]):
-            builder.store(builder.fadd(builder.load(total), builder.load(out, align=bits // 8)), total)
-        builder.store(builder.load(total), out, align=bits // 8)
+            builder.store(builder.fadd(builder.load(total), vectors.load(y, values[5])), total)
+        vectors.store(builder.load(total), y, values[5])
 
     return signature, generate
 

@@ -1,0 +1,103 @@
+"""3-D correlation on the CPU: a 2-D FFT of each plane, and a direct sum of the spectra along the first axis.
+
+A plane stays in the cache through its transform, where a 3-D FFT's pass across the planes would wait for memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from haloconv_workers.boundary import extend
+from haloconv_workers.device import Cpu
+from haloconv_workers.engines.cpu import patch_fft
+from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
+from haloconv_workers.engines.problem import Problem, Scheme
+from haloconv_workers.layout import Array, Operation
+from haloconv_workers.region import Region, Shape, ceil_div, even_share, round_up
+
+if TYPE_CHECKING:
+    from haloconv_workers.runtime import Runtime
+
+_BATCH_SAMPLES = 1 << 19
+_MOST_TAPS = 128
+"""Along the first axis. Longer sums would be slow, and round worse than an FFT."""
+_SECONDS_PER_TAP_BYTE = 0.016e-9
+_COPYING = 1.35
+"""How much longer a transform takes when its spectrum is stored and fetched again."""
+
+
+def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int, guarded: Operation) -> Operation:
+    """`guarded` takes over where a value isn't finite."""
+    from haloconv_workers.engines.cpu.plane_sums import STRIP, arrange, sum_planes
+
+    stencil, ndim, first = problem.stencil, len(problem.taps), problem.stencil.axes[0]
+    step = stencil.spread((depth, *(n - k + 1 for n, k in zip(patch, stencil.shape[1:]))), ndim, 1)
+    half, dtype = (patch[0], patch[1] // 2 + 1), np.result_type(problem.dtype, np.complex64)
+    points, width = math.prod(half), round_up(math.prod(half), STRIP // 2)
+    batch = ceil_div(_BATCH_SAMPLES, math.prod(patch))
+
+    def weights() -> Array:
+        spectra = np.zeros((stencil.shape[0], width), dtype)
+        spectra[:, :points] = [half_spectrum(plane, patch).ravel() for plane in stencil.dense]
+        return arrange(spectra)
+
+    def slabs(region: Region, spectra: Array) -> Iterator[tuple[Region, Array]]:
+        """A few planes at a time, with their spectra."""
+        spans, (start, stop) = region.spans, region.spans[first]
+        for z in range(start, stop, batch):
+            end = min(stop, z + batch)
+            rows = spectra[z - start : end - start, :points]
+            yield Region.of([*spans[:first], (z, end), *spans[first + 1 :]]), rows.reshape(-1, *half)
+
+    def run(source: Array, target: Array) -> None:
+        spectra = np.zeros((depth + stencil.shape[0] - 1, width), dtype)
+        for part in Region.whole(target.shape).split(step):
+            held, samples = problem.footprint(part), np.zeros(stencil.spread((batch, *patch), ndim, 1), problem.dtype)
+            for slab, rows in slabs(held, spectra):
+                extend(source, slab, problem.boundary, samples[slab.slices(slab)])
+                rows[...] = patch_fft.forward(samples.reshape(batch, *patch)[: len(rows)], (1, 2))
+                # These are the sums of the planes' values.
+                if not np.isfinite(rows[:, 0, 0]).all():
+                    return guarded(source, target)
+            filters = runtime.spectra.get((stencil.digest, patch, "planes", dtype), weights)
+            sum_planes(spectra[: held.shape[first]].view(problem.dtype), filters)
+            for slab, rows in slabs(part, spectra):
+                valid = tuple(slab.shape[axis] for axis in stencil.axes)
+                target[slab.slices()] = patch_fft.inverse(rows, (1, 2), patch[1], valid).reshape(slab.shape)
+        return None
+
+    return run
+
+
+def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
+    """The plain patches, and for 3-D weights also these."""
+    yield (plain := patch_fft.scheme(problem))
+    stencil, itemsize = problem.stencil, problem.dtype.itemsize
+    if len(stencil.axes) < 3 or problem.others or (taps := stencil.shape[0]) > _MOST_TAPS:
+        return
+    length, *extents = (problem.target.shape[axis] for axis in stencil.axes)
+
+    def depth_for(samples: Costs) -> Costs:
+        return np.clip(patch_fft.PATCH_BYTES // (samples * itemsize) - taps + 1, min(taps, length), length)
+
+    def plane_cost(samples: Costs, axes: Costs) -> Costs:
+        """For each plane of the target. Half of a transform's cost is also spent on the halo."""
+        transforms = _COPYING * patch_fft.transform_seconds(samples * itemsize, axes)
+        crowding = np.maximum(2 * taps * samples * itemsize / patch_fft.PATCH_BYTES - 1, 0)
+        sums = samples * itemsize * (taps + 16) * _SECONDS_PER_TAP_BYTE
+        cost: Costs = (transforms * (1 + (taps - 1) / depth_for(samples) / 2) + sums) * (1 + crowding)
+        return cost
+
+    patch, seconds = cheapest_patch(tuple(extents), stencil.shape[1:], patch_fft.axis_cost, plane_cost)
+    depth = even_share(length, int(depth_for(np.array(math.prod(patch)))))
+    yield Scheme(
+        "patch_fft",
+        f"planes of {patch[0]}x{patch[1]}",
+        seconds * problem.target.size / math.prod(extents),
+        plain.scratch + (depth + taps) * math.prod(patch) * itemsize,
+        lambda runtime: _bind(runtime, problem, patch, depth, plain.bind(runtime)),
+    )
