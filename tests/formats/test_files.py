@@ -136,6 +136,15 @@ def test_a_real_fits_image_keeps_its_coordinates(client, data):
     assert zarr.open_array("out.zarr").attrs["fits_header"]["CRPIX1"] == fits.getval(path, "CRPIX1") - 10
 
 
+def test_a_stepped_selection_keeps_a_fits_cube_s_frequencies(client, rng):
+    header = fits.Header({"CTYPE3": "FREQ", "CRPIX3": 4.0, "CRVAL3": 100.0, "CDELT3": 0.5})
+    fits.PrimaryHDU(rng.random((9, 20, 20)), header).writeto("in.fits")
+    run(client, convolution(WEIGHTS), {"path": "in.fits", "select": {"freq": "2::3"}})
+    found = zarr.open_array("out.zarr").attrs["fits_header"]
+    frequencies = found["CRVAL3"] + found["CDELT3"] * (np.arange(1, 4) - found["CRPIX3"])
+    np.testing.assert_allclose(frequencies, (100 + 0.5 * (np.arange(1, 10) - 4))[2::3])
+
+
 @pytest.mark.parametrize("shape", [(5, 50, 70), (40, 5000), (5000, 40)])
 @pytest.mark.parametrize("order", "CF")
 def test_npy(client, rng, shape, order):

@@ -80,9 +80,18 @@ def _attributes(dataset: Dataset, image: Image, layout: Layout, names: list[str 
 
 
 def _moved_header(header: Any, image: Image) -> Any:
-    """Keep a FITS header's world coordinates true for a selected region."""
-    keys = {f"CRPIX{len(image.axes) - axis}": image.indices(axis)[0] for axis in image.selected}
-    return {key: value - keys[key] if key in keys else value for key, value in header.items()} if keys else header
+    """Keep a FITS header's world coordinates true for a selection. An unevenly selected axis loses its reference."""
+    moved = dict(header) if image.selected else header
+    for axis, indices in image.selected.items():
+        number = len(image.axes) - axis
+        if (reference := moved.pop(f"CRPIX{number}", None)) is None or not isinstance(indices, range):
+            continue
+        moved[f"CRPIX{number}"] = (
+            reference - indices.start if indices.step == 1 else (reference - 1 - indices.start) / indices.step + 1
+        )
+        for key in moved.keys() & {f"CDELT{number}", *(f"CD{i + 1}_{number}" for i in range(len(image.axes)))}:
+            moved[key] *= indices.step
+    return moved
 
 
 def output_image(
