@@ -109,11 +109,22 @@ def verify(job):
         raise SystemExit(str(verdict))
 
 
+def details(report, folder):
+    """A report with the plan's figures beside it."""
+    plan = report.pop("plan")
+    planned = {key: plan[key] for key in ("block", "decodes", "host_bytes", "device_bytes", "codecs")}
+    return {**report, **planned, "output_bytes": size_on_disk(folder / "out.zarr")}
+
+
+def command(arguments):
+    return subprocess.run([sys.executable, "-m", "haloconv", *arguments], check=True, capture_output=True).stdout
+
+
 def row(folder, client, arguments, on_gpu, layout, options, size, main):
     (shape, chunks), source, output = layout, folder / "in.zarr", folder / "out.zarr"
     weights = size and np.random.default_rng(0).random((size,) * len(shape))
     weights = None if size is None else weights / weights.sum()
-    rates, details, voxels = {}, {}, math.prod(shape) / 1e9
+    rates, reports, voxels = {}, {}, math.prod(shape) / 1e9
 
     def empty(blocksize=0):
         return sample.create(output, shape, chunks, blocksize=blocksize, **options)
@@ -135,13 +146,8 @@ def row(folder, client, arguments, on_gpu, layout, options, size, main):
             arguments.repeats, output, lambda job=job: job, lambda job: hc.run(job, client).to_dict()
         )
         verify(job)
-        plan = report.pop("plan")
         rates[f"haloconv, {name}"] = voxels / seconds
-        details[name] = {
-            **report,
-            "output_bytes": size_on_disk(output),
-            **{key: plan[key] for key in ("block", "decodes", "host_bytes", "device_bytes", "codecs")},
-        }
+        reports[name] = details(report, folder)
     if main and size is None:
         job = description(folder, None, False)
         job["steps"] *= 3
@@ -149,31 +155,25 @@ def row(folder, client, arguments, on_gpu, layout, options, size, main):
             voxels / best(arguments.repeats, output, lambda: job, lambda job: hc.run(job, client))[0]
         )
         verify(job)
-    return rates, details
+    return rates, reports
 
 
-def whole_commands(folder, arguments, on_gpu):
-    """Start-up and fsync included. The first of two runs warms the caches of compiled code."""
-    found = {}
-    large = (
-        {f"16 GiB, codecs {codecs}": ((2048,) * 3, {"codecs": codecs}) for codecs in ("cpu", "gpu")} if on_gpu else {}
-    )
-    for name, (shape, run) in {"64 MB": ((128, 512, 512), {}), **large}.items():
+def whole_commands(folder, on_gpu):
+    """Start-up and fsync included. The small job warms the caches of compiled code."""
+    large = {f"16 GiB, codecs {codecs}": ((2048,) * 3, {"codecs": codecs}) for codecs in ("gpu", "cpu")}
+    for name, (shape, run) in {"64 MB": ((128, 512, 512), {}), **(large if on_gpu else {})}.items():
         if not (folder / "in.zarr").exists() or zarr.open_array(folder / "in.zarr").shape != shape:
             sample.make_volume(folder / "in.zarr", shape, (128,) * 3)
+        start = time.perf_counter()
         os.sync()
+        synced = time.perf_counter() - start
         (folder / "job.json").write_text(json.dumps(job := description(folder, None, False, **run, fsync=True)))
-        command = [sys.executable, "-m", "haloconv", "run", folder / "job.json"]
-        found[name] = best(
-            1 if run else 3,
-            folder / "out.zarr",
-            lambda c=command: c,
-            lambda c: subprocess.run(c, check=True, capture_output=True),
-        )[0]
+        seconds, printed = best(
+            1 if run else 3, folder / "out.zarr", lambda: ["run", "--json", folder / "job.json"], command
+        )
         verify(job)
-    help_command = [sys.executable, "-m", "haloconv", "--help"]
-    found["--help"] = measure.median_ms(lambda: subprocess.run(help_command, check=True, capture_output=True)) / 1e3
-    return found
+        yield name, {"command_seconds": seconds, "sync_seconds": synced, **details(json.loads(printed), folder)}
+    yield "--help", {"command_seconds": measure.median_ms(lambda: command(["--help"])) / 1e3}
 
 
 def main():
@@ -209,8 +209,12 @@ def main():
                 measure.save(arguments.out, "jobs", results)
         if not arguments.no_commands:
             shutil.rmtree(folder / "in.zarr", ignore_errors=True)
-            print(results.setdefault("command_seconds", whole_commands(folder, arguments, on_gpu)))
-    measure.save(arguments.out, "jobs", results)
+            for label, found in whole_commands(folder, on_gpu):
+                results["details"][label] = found
+                print(f"{label:26} {found['command_seconds']:.2f} s", flush=True)
+                measure.save(arguments.out, "jobs", results)
+    if not arguments.rows:
+        return
     measure.plot(
         arguments.out,
         "jobs",
