@@ -17,11 +17,8 @@ def _encoding(data: bytes) -> str:
         if data.startswith(mark):
             return encoding
     # Without a mark, the zero bytes of the leading ASCII characters give wide encodings away.
-    zeros = tuple(byte == 0 for byte in data[:4])
-    wide = {(0, 1, 1, 1): "utf-32-le", (1, 1, 1, 0): "utf-32-be", (0, 1, 0, 1): "utf-16-le", (1, 0, 1, 0): "utf-16-be"}
-    return (
-        wide.get((int(zeros[0]), int(zeros[1]), int(zeros[2]), int(zeros[3])), "utf-8") if len(zeros) == 4 else "utf-8"
-    )
+    wide = {"x000": "utf-32-le", "000x": "utf-32-be", "x0x0": "utf-16-le", "0x0x": "utf-16-be"}
+    return wide.get("".join("x" if byte else "0" for byte in data[:4]), "utf-8")
 
 
 def decode(data: bytes) -> str:

@@ -14,15 +14,15 @@ _PREFIXES = {"k": ("kilo", 1e3), "": ("", 1.0), "c": ("centi", 1e-2), "m": ("mil
 _UNITS: dict[str, tuple[str, float]] = {
     **{name: ("length", size) for p, (word, size) in _PREFIXES.items() for name in (f"{p}m", f"{word}meter")},
     **{name: ("time", size) for p, (word, size) in _PREFIXES.items() for name in (f"{p}s", f"{word}second")},
-    **dict.fromkeys(("micron",), ("length", 1e-6)),
+    "micron": ("length", 1e-6),
     **dict.fromkeys(("angstrom", "å"), ("length", 1e-10)),
-    **dict.fromkeys(("sec",), ("time", 1.0)),
+    "sec": ("time", 1.0),
     **dict.fromkeys(("min", "minute"), ("time", 60.0)),
     **dict.fromkeys(("h", "hour"), ("time", 3600.0)),
-    **dict.fromkeys(("day",), ("time", 86400.0)),
+    "day": ("time", 86400.0),
     **dict.fromkeys(("deg", "degree", "°", "degrees_north", "degrees_east"), ("angle", 1.0)),
-    **dict.fromkeys(("arcmin",), ("angle", 1 / 60)),
-    **dict.fromkeys(("arcsec",), ("angle", 1 / 3600)),
+    "arcmin": ("angle", 1 / 60),
+    "arcsec": ("angle", 1 / 3600),
     **dict.fromkeys(("px", "pixel", "voxel"), ("pixel", 1.0)),
 }
 

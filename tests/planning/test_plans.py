@@ -96,7 +96,9 @@ def test_blocks_tile_the_volume_brick_by_brick(axes):
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30))))
 def test_ranges_are_a_set(runs):
-    ranges, members = Ranges(runs), {i for start, stop in runs for i in range(start, stop)}
-    assert ({i for i in range(31) if i in ranges}, len(ranges)) == (members, len(members))
+    ranges, members = Ranges(), {i for start, stop in runs for i in range(start, stop)}
+    for run in runs:
+        ranges.add(*run)
+    assert ({i for run in ranges.runs() for i in range(*run)}, len(ranges)) == (members, len(members))
     assert [i for gap in ranges.gaps(range(5, 25)) for i in gap] == sorted(set(range(5, 25)) - members)
     assert len(ranges.runs()) == sum(i - 1 not in members for i in members)

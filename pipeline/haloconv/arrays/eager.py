@@ -52,15 +52,8 @@ def on_host(program: Program, device: DeviceRequest, x: Array, out: Array | None
         for part in whole.split(block):
             held = program.needs(part, x.shape)
             extend(x, held, Boundary("wrap"), data := np.empty(held.shape, x.dtype))
-            executor.run_block(
-                program,
-                runtime,
-                x.shape,
-                data,
-                held,
-                part,
-                values := np.empty(program.result_shape(part.shape), result.dtype),
-            )
+            values = np.empty(program.result_shape(part.shape), result.dtype)
+            executor.run_block(program, runtime, x.shape, data, held, part, values)
             result[..., *part.slices()] = values
     elif x.size:
         executor.run_block(program, runtime, x.shape, x, whole, whole, result)

@@ -22,8 +22,8 @@ def _bar() -> Iterator[Callable[[Report], None]]:
         task = bar.add_task("planning", total=None)
 
         def show(report: Report) -> None:
-            done = report.earlier + report.done
-            bar.update(task, description=report.progress, completed=done, total=done + report.pending or None)
+            done, total = report.counts
+            bar.update(task, description=report.progress, completed=done, total=total or None)
 
         yield show
 

@@ -37,23 +37,19 @@ PACKING = (
 _COORDINATE_VALUES = 1 << 26
 
 
+def _number(item: Any) -> float:
+    # xarray stores a float's _FillValue in format 3 as base64.
+    if isinstance(item, str) and len(item) == 12 and item.endswith("="):
+        return float(struct.unpack("<d", base64.b64decode(item))[0])
+    return item if isinstance(item, int) else float(item)
+
+
 def numbers(attributes: Mapping[str, Any], key: str) -> list[float]:
     value = attributes.get(key)
-    found = []
-    for item in [] if value is None else np.ravel(value).tolist():
-        try:
-            # xarray stores a float's _FillValue in format 3 as base64.
-            packed = isinstance(item, str) and len(item) == 12 and item.endswith("=")
-            found.append(
-                struct.unpack("<d", base64.b64decode(item))[0]
-                if packed
-                else item
-                if isinstance(item, int)
-                else float(item)
-            )
-        except (TypeError, ValueError, struct.error):
-            raise ValueError(f"its attribute {key} is {value!r}, not a number. Correct it.") from None
-    return found
+    try:
+        return [] if value is None else [_number(item) for item in np.ravel(value).tolist()]
+    except (TypeError, ValueError, struct.error):
+        raise ValueError(f"its attribute {key} is {value!r}, not a number. Correct it.") from None
 
 
 def packing(attributes: Mapping[str, Any], dtype: DType, *more_nodata: float) -> Unpack:

@@ -126,15 +126,8 @@ def preview(job: JobLike, select: Mapping[Any, Any] | None = None) -> Preview:
     unpacked = np.result_type(work.program.arithmetic, np.complex64 if array.dtype.kind == "c" else np.float32)
     results = []
     for program in (Program((image.unpack,), work.program.arithmetic, unpacked), work.program):
-        executor.run_block(
-            program,
-            runtime,
-            work.volume,
-            data,
-            held,
-            wanted,
-            out := np.empty(program.result_shape(plane.shape), program.output),
-        )
+        out = np.empty(program.result_shape(plane.shape), program.output)
+        executor.run_block(program, runtime, work.volume, data, held, wanted, out)
         results.append(out.reshape(program.result_shape((1, 1, *(plane.shape[axis] for axis in shown))[-2:])))
     where = {}
     for axis, (a, b) in enumerate(plane.spans):

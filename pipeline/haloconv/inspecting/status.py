@@ -42,11 +42,9 @@ class Status(Summary):
 def read_status(path: str, options: str | None = None) -> Status:
     spec = spec_of(path, options)
     store = open_store(spec.path, spec.storage_options)
-    try:
+    with destination.looking_at(store, "status"):
         state = destination.inspect(store)
         progress = state.claim and ledger.read_progress(store, state.claim)
-    except OSError as error:
-        raise JobError(f"Can't look at {store.name}: {error.strerror}. Check its access.") from error
     if state.provenance:
         return Status({"output": store.name, "state": "finished", "provenance": state.provenance})
     if state.published or state.stranger:

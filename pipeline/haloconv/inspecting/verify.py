@@ -23,7 +23,7 @@ from haloconv.storage.array import Means
 from haloconv.storage.nodes import read_node
 from haloconv.storage.zarr_reader import careful_reader
 from haloconv.summary import Summary
-from haloconv_workers.errors import JobError, RunError
+from haloconv_workers.errors import RunError
 from haloconv_workers.layout import Array
 from haloconv_workers.program import arithmetic_dtype
 from haloconv_workers.region import Region, Shape, ceil_div
@@ -171,21 +171,12 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
     design = design_job(job)
     store, rng = design.product.store, np.random.default_rng(seed)
     verdict = Verdict(store.name)
-    try:
+    with destination.looking_at(store, job.place("output")):
         state = destination.inspect(store)
         nodes = [read_node(store, one.target.key) for one in design.passes] if state.published else []
-    except OSError as error:
-        raise JobError(
-            f"{job.place('output')}: can't look at {store.name}: {error.strerror}. Check its access."
-        ) from error
     if not state.holds(design.fingerprint):
-        found = (
-            "the output of another job, or its input has changed"
-            if state.published
-            else "unfinished"
-            if state.claim
-            else "not there"
-        )
+        unpublished = "unfinished" if state.claim else "not there"
+        found = "the output of another job, or its input has changed" if state.published else unpublished
         verdict.problems.append(f"It is {found}. Run this job first.")
         return verdict
     for one, node in zip(design.passes, nodes):

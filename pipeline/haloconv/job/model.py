@@ -103,8 +103,6 @@ class Compressor(Model):
         Literal["none", "zstd", "gzip", "blosc-zstd", "blosc-lz4", "blosc-lz4hc", "blosc-zlib", "blosc-blosclz"],
         BeforeValidator(lambda name: "blosc-zstd" if name == "blosc" else name),
         AnyCase,
-        Options,
-        Spacings,
     ]
     level: Annotated[int, BeforeValidator(integer), Field(ge=0, le=22)] = 1
     shuffle: Annotated[Literal["byte", "bit", "none"], AnyCase] = "byte"

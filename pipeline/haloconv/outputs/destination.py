@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -104,6 +105,15 @@ def _look(store: Store) -> State:
     return State(
         root, claim, None if claim and not root else next((n for n in names if not _belongs(store, root, n)), None)
     )
+
+
+@contextlib.contextmanager
+def looking_at(store: Store, place: str) -> Iterator[None]:
+    """Blame `place` if the store can't be read."""
+    try:
+        yield
+    except OSError as error:
+        raise JobError(f"{place}: can't look at {store.name}: {error.strerror}. Check its access.") from error
 
 
 def inspect(store: Store) -> State:

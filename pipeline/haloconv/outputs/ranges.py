@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable
 
 
 class Ranges:
-    def __init__(self, runs: Iterable[Iterable[int]] = ()) -> None:
+    def __init__(self) -> None:
         self._edges: list[int] = []
-        for start, stop in runs:
-            self.add(start, stop)
 
     def add(self, start: int, stop: int) -> None:
         if start < stop:
             low, high = bisect.bisect_left(self._edges, start), bisect.bisect_right(self._edges, stop)
             self._edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
-
-    def __contains__(self, number: int) -> bool:
-        return bisect.bisect_right(self._edges, number) % 2 == 1
 
     def __len__(self) -> int:
         return sum(stop - start for start, stop in self.runs())

@@ -161,13 +161,9 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
 def look(design: Design, shared: bool = False) -> tuple[destination.Action, ledger.Claim | None]:
     """What a run would do with the output path, and the claim that it would continue."""
     job, store = design.job, design.product.store
-    try:
+    with destination.looking_at(store, job.place("output")):
         state = destination.inspect(store)
         action = destination.decide(job, store, state, design.fingerprint, shared)
-    except OSError as error:
-        raise JobError(
-            f"{job.place('output')}: can't look at {store.name}: {error.strerror}. Check its access."
-        ) from error
     return action, state.claim if action == "resume" else None
 
 

@@ -27,8 +27,8 @@ def _in_notebook() -> bool:
 
 
 def _bar(report: Report) -> str:
-    done = report.earlier + report.done
-    return f'<progress value="{done}" max="{max(1, done + report.pending)}"></progress> {html.escape(report.progress)}'
+    done, total = report.counts
+    return f'<progress value="{done}" max="{max(1, total)}"></progress> {html.escape(report.progress)}'
 
 
 class _LiveOutput:

@@ -58,6 +58,11 @@ class Report(Summary):
         return self.computed + self.skipped
 
     @property
+    def counts(self) -> tuple[int, int]:
+        """Blocks that any run has finished, and all blocks."""
+        return self.earlier + self.done, self.earlier + self.done + self.pending
+
+    @property
     def rate(self) -> float:
         """Output voxels a second, since the workers began."""
         now = self._ended or time.perf_counter()
@@ -71,9 +76,9 @@ class Report(Summary):
     def progress(self) -> str:
         if not self.workers:
             return "waiting for workers"
-        done = self.earlier + self.done
+        done, total = self.counts
         pace = f", {format_rate(self.rate)}, {format_duration(self.seconds_left)} left" if self.done else ""
-        return f"{done:,}/{done + self.pending:,} blocks{pace}"
+        return f"{done:,}/{total:,} blocks{pace}"
 
     def to_dict(self) -> dict[str, Any]:
         counters: collections.Counter[str] = collections.Counter()

@@ -39,6 +39,12 @@ class Estimate(NamedTuple):
         return cls(choices, sum(part.seconds for part in parts), held + max(part.scratch for part in parts))
 
 
+def common_constant(steps: Sequence[Step], value: float) -> float | None:
+    """`of_constant`, if it is the same for all the steps."""
+    results = [step.of_constant(value) for step in steps]
+    return results[0] if len(set(map(repr, results))) == 1 else None
+
+
 class Step(ABC):
     """One link of a chain. Steps are immutable and picklable, and hold nothing of a device."""
 

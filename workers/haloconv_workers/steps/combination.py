@@ -15,7 +15,7 @@ from haloconv_workers.device import Device
 from haloconv_workers.layout import Array, DType, Layout, Operation
 from haloconv_workers.region import Region, Shape
 from haloconv_workers.runtime import Runtime
-from haloconv_workers.steps.base import Estimate, Slab, Step
+from haloconv_workers.steps.base import Estimate, Slab, Step, common_constant
 from haloconv_workers.steps.sharing import Job, Schedule, schedule
 
 
@@ -140,5 +140,4 @@ class Bank(_Fan):
         return np.result_type(*(one.result_dtype(source, real) for one in self.filters))
 
     def of_constant(self, value: float) -> float | None:
-        results = [one.of_constant(value) for one in self.filters]
-        return results[0] if len(set(map(repr, results))) == 1 else None
+        return common_constant(self.filters, value)

@@ -11,7 +11,7 @@ from haloconv_workers.device import Device
 from haloconv_workers.layout import Array, DType, Operation
 from haloconv_workers.region import Region, Shape
 from haloconv_workers.runtime import Runtime
-from haloconv_workers.steps.base import Estimate, Slab, Step
+from haloconv_workers.steps.base import Estimate, Slab, Step, common_constant
 
 
 @dataclass(frozen=True)
@@ -58,5 +58,4 @@ class PerIndex(Step):
         )
 
     def of_constant(self, value: float) -> float | None:
-        results = [step.of_constant(value) for step in self.steps]
-        return results[0] if len(set(map(repr, results))) == 1 else None
+        return common_constant(self.steps, value)

@@ -6,6 +6,7 @@ forward FFTs, each where the estimate says that it is quicker.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 from haloconv_workers.device import Device
 from haloconv_workers.engines.choice import choose, offers
 from haloconv_workers.layout import Array, Layout
-from haloconv_workers.region import Shape
+from haloconv_workers.region import Region, Shape
 from haloconv_workers.runtime import Runtime
 from haloconv_workers.stencil import Stencil
 from haloconv_workers.steps.base import Estimate, Slab, Step
@@ -60,9 +61,7 @@ def _alone(device: Device, volume: Shape, source: Slab, job: Job) -> Schedule:
 def _first_pass_shared(device: Device, volume: Shape, source: Slab, jobs: Sequence[Job]) -> Schedule:
     halves = [job.step.split(job.target.layout.dtype) for job in jobs if isinstance(job.step, Linear)]
     head, rests = halves[0][0], [Job(rest, job.target) for (_, rest), job in zip(halves, jobs)]
-    region = rests[0].step.needs(rests[0].target.region, volume)
-    for rest in rests:
-        region = region.hull(rest.step.needs(rest.target.region, volume))
+    region = functools.reduce(Region.hull, (rest.step.needs(rest.target.region, volume) for rest in rests))
     middle = Slab(region, Layout.contiguous(region.shape, jobs[0].target.layout.dtype))
     first, then = _alone(device, volume, source, Job(head, middle)), schedule(device, volume, middle, rests)
 
