@@ -44,6 +44,7 @@ class Assignment:
     token_key: str
     device: DeviceRequest
     scratch: int | None
+    host_bytes: int
     pinned_bytes: int
     device_bytes: int
     cores: int

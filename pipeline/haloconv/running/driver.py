@@ -34,6 +34,7 @@ def _assignment(plan: Plan, token_key: str, stage: int) -> Assignment:
         # A plan for GPUs must not meet a worker that quietly has none.
         device="cuda" if plan.resources.device.kind == "cuda" else job.run.device,
         scratch=getattr(plan.resources.device, "scratch", None),
+        host_bytes=max(sizing.host_bytes for sizing in sizings),
         pinned_bytes=max(sizing.pinned_bytes for sizing in sizings),
         device_bytes=max(sizing.device_bytes for sizing in sizings),
         cores=plan.resources.cores,

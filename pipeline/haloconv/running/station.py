@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import psutil
 
 from haloconv.planning.passes import Pass
 from haloconv.running.assignment import Assignment, Outcome
+from haloconv.running.resident import Resident
 from haloconv.stopwatch import Stopwatch
 from haloconv.storage.array import Means
 from haloconv.storage.gpu_reader import GpuReader
@@ -46,7 +46,7 @@ class Station:
         self._slots: queue.LifoQueue[tuple[Buffer, Buffer]] = queue.LifoQueue()
         for _ in range(assignment.threads):
             self._slots.put((Buffer(runtime, assignment.buffer_bytes[0]), Buffer(runtime, assignment.buffer_bytes[1])))
-        self._baseline, self._peak, self._process = runtime.counters(), 0, psutil.Process()
+        self._baseline, self._resident = runtime.counters(), Resident(assignment.host_bytes)
         self._reading, self._lock = 0.0, threading.Lock()
 
     def _reader(self, index: int) -> Any:
@@ -112,7 +112,7 @@ class Station:
         counters = {name: count - self._baseline[name] for name, count in runtime.counters().items()}
         counters |= {
             "chunks_decoded_on_cpu_instead": self._link.too_unusual if self._link else 0,
-            "peak_host_bytes": self._peak,
+            "peak_host_bytes": self._resident.peak,
             "peak_device_bytes": runtime.reserved_bytes(),
         }
         worker = f"{socket.gethostname()}:{os.getpid()}"
@@ -162,7 +162,7 @@ class Station:
             watch.lap("download")
             self._writer(index).write(stored, one.arrangement.values(out))
             watch.lap("write")
-        self._peak = max(self._peak, self._process.memory_info().rss)
+        self._resident.note()
         return tally
 
     def _bring(
