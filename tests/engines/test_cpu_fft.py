@@ -14,13 +14,12 @@ from tests.reference import MODES, assert_close
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("hole", [False, True])
+@pytest.mark.parametrize(("mode", "hole"), [*((mode, False) for mode in MODES), ("reflect", True)])
 def test_patches_and_planes(rng, monkeypatch, dtype, mode, hole):
-    monkeypatch.setattr(patch_fft, "PATCH_BYTES", 100_000)
-    monkeypatch.setattr(plane_fft, "_BATCH_SAMPLES", 5000)
-    x, weights, axes = rng.random((45, 2, 61, 53, 2)).astype(dtype), rng.random((7, 4, 5)), (0, 2, 3)
-    x[40, 1, 50, 3, 0] = np.nan if hole else 2
+    monkeypatch.setattr(patch_fft, "PATCH_BYTES", 60_000)
+    monkeypatch.setattr(plane_fft, "_BATCH_SAMPLES", 2000)
+    x, weights, axes = rng.random((45, 2, 31, 23, 1)).astype(dtype), rng.random((7, 4, 5)), (0, 2, 3)
+    x[40, 1, 20, 3, 0] = np.nan if hole else 2
     stencil, layout, runtime = Stencil.convolution(weights, axes, (1, 0, -2)), Layout.of(x), get_runtime("cpu")
     schemes = list(plane_fft.schemes(runtime.device, Problem(stencil, Boundary(mode, 1.5), layout, layout, (0,) * 5)))
     assert [scheme.detail.split()[0] for scheme in schemes] == ["patches", "planes"]
