@@ -69,7 +69,7 @@ def test_a_damaged_chunk_is_named_and_the_job_goes_on_once_it_is_mended(client, 
 
 @pytest.mark.parametrize("halos", ["read", "overlap"])
 def test_an_input_that_vanishes_is_not_read_as_fill(client, rng, halos):
-    make_zarr("in.zarr", x := rng.random((160, 160)), (8, 8))
+    make_zarr("in.zarr", x := rng.random((96, 96)), (8, 8))
 
     def unmount(report):
         if report.done and Path("in.zarr").exists():

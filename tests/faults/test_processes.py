@@ -19,9 +19,6 @@ from tests import reference
 from tests.helpers import COMMAND, cli, convolution, job, make_zarr, read, save, snapshot, wait_for
 from tests.reference import assert_close
 
-BLOCKS = 400
-
-
 GPU_CASES = ("cuda", "whole-chunks", "gpu-codecs")
 
 
@@ -29,7 +26,8 @@ GPU_CASES = ("cuda", "whole-chunks", "gpu-codecs")
 def case(request, folder, rng):
     """A job, and what it must give."""
     side = 256 if request.param == "whole-chunks" else 16
-    x, weights = rng.integers(0, 999, (20 * side, 20 * side), np.uint16), rng.random((5, 4))
+    length = side * (20 if request.param in GPU_CASES else 13)
+    x, weights = rng.integers(0, 999, (length, length), np.uint16), rng.random((5, 4))
     make_zarr("in.zarr", x, (2 * side, 2 * side))
     run = {
         "device": "cuda" if request.param in GPU_CASES else "cpu",
@@ -45,6 +43,10 @@ def case(request, folder, rng):
         **run,
     )
     return description, reference.convolve(x, weights)
+
+
+def blocks_of(description, expected):
+    return expected.size // description["run"]["block"] ** 2
 
 
 def done():
@@ -72,9 +74,9 @@ def is_alive(process):
     return False
 
 
-def assert_clean_result(expected):
+def assert_clean_result(description, expected):
     assert_close(read("out.zarr"), expected)
-    assert len(snapshot("out.zarr")) == BLOCKS + 1
+    assert len(snapshot("out.zarr")) == blocks_of(description, expected) + 1
 
 
 def assert_resumes(client, description, expected):
@@ -83,8 +85,8 @@ def assert_resumes(client, description, expected):
     assert 0 < recorded <= written
     if description["run"].get("halos") != "overlap":
         assert written - recorded <= 6
-    assert hc.run(description, client).to_dict()["blocks_computed"] == BLOCKS - recorded
-    assert_clean_result(expected)
+    assert hc.run(description, client).to_dict()["blocks_computed"] == blocks_of(description, expected) - recorded
+    assert_clean_result(description, expected)
 
 
 @pytest.mark.parametrize("halos", ["read", "overlap"])
@@ -97,7 +99,7 @@ def test_a_killed_worker_is_replaced(case, halos):
     assert process.returncode == 0, errors
     assert json.loads(output)["workers_used"] == 2
     assert "Traceback" not in errors
-    assert_clean_result(expected)
+    assert_clean_result(description, expected)
 
 
 @pytest.mark.parametrize(
@@ -136,12 +138,12 @@ def test_workers_may_join_and_leave(case):
                 wait_for(lambda: len(own.nthreads()) == count)
 
         assert execute(hc.Job.load(case[0]), own, None, watcher).to_dict()["workers_used"] == 2
-    assert_clean_result(case[1])
+    assert_clean_result(*case)
 
 
 def test_a_full_disk_stops_the_run_and_loses_nothing(client, case, folder):
     (folder / "out.zarr").mkdir()
-    size = 100 * max(4096, 4 * case[1].size // BLOCKS)
+    size = 100 * max(4096, 4 * case[0]["run"]["block"] ** 2)
     if subprocess.run(
         ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", "out.zarr"], capture_output=True
     ).returncode:
@@ -152,7 +154,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(client, case, folder):
         subprocess.run(["mount", "-o", "remount,ro", "out.zarr"], capture_output=True)
         subprocess.run(["mount", "-o", f"remount,rw,size={25 * size}", "out.zarr"], check=True)
         assert hc.run(case[0], client).to_dict()["blocks_earlier"] > 0
-        assert_clean_result(case[1])
+        assert_clean_result(*case)
     finally:
         subprocess.run(["umount", "-l", "out.zarr"], check=True)
 

@@ -149,7 +149,7 @@ def test_a_stepped_selection_keeps_a_fits_cube_s_frequencies(client, rng):
 @pytest.mark.parametrize("order", "CF")
 def test_npy(client, rng, shape, order):
     np.save("in.npy", x := np.asarray(rng.random(shape), ">f8", order))
-    run(client, IDENTITY, "in.npy", {"chunks": 500}, block=1000)
+    run(client, IDENTITY, "in.npy", {"chunks": 100}, block=1000)
     np.testing.assert_array_equal(read("out.zarr"), x)
 
 

@@ -35,7 +35,7 @@ def test_the_command_draws_a_bank_on_a_huge_volume():
 
 
 def test_a_job_is_started_watched_cancelled_and_continued(client, rng):
-    x, weights = rng.random((160, 160)), rng.random((3, 4))
+    x, weights = rng.random((112, 112)), rng.random((3, 4))
     make_zarr("in.zarr", x, (8, 8))
     with client.as_current():
         running = hc.start(description := job(convolution(weights), block=8))
