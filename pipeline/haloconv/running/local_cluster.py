@@ -28,11 +28,6 @@ _ENVIRONMENT = {
 }
 
 
-def malloc_arenas(resources: Resources) -> int:
-    """Each may keep 64 MiB of freed memory. A GPU worker's codecs are a tenth faster with one for each thread."""
-    return max(2, resources.memory >> 30) if resources.device.kind == "cuda" else 2
-
-
 class Crew:
     """The worker processes."""
 
@@ -50,8 +45,7 @@ class Crew:
         self._processes = [self._start(index) for index in range(resources.workers)]
 
     def _start(self, index: int) -> subprocess.Popen[bytes]:
-        arenas = {"MALLOC_ARENA_MAX": str(malloc_arenas(self._resources))}
-        environment = {**_ENVIRONMENT, **arenas, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = {**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         if self._resources.device.kind == "cuda":
             from haloconv_workers.runtimes import visible_devices
 
@@ -62,6 +56,9 @@ class Crew:
                 else range(count)
             )
             environment["CUDA_VISIBLE_DEVICES"] = str(names[index % count])
+        else:
+            # Each arena would keep a block's freed arrays. A GPU worker has none, and its codecs gain by arenas.
+            environment.setdefault("MALLOC_ARENA_MAX", "2")
         output = self._log or 2
         return subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment)
 
