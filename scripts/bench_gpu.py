@@ -180,7 +180,6 @@ def richardson_lucy():
 
 
 FIRST_USE = """
-import functools
 import json, sys, time, cupy, numpy, haloconv
 x, weights = cupy.zeros((2048, 2048), "f4"), numpy.ones((int(sys.argv[2]),) * 2)
 op = haloconv.prepare({"convolve": {"weights": weights, "method": sys.argv[1]}})

@@ -159,20 +159,18 @@ def row(folder, client, arguments, on_gpu, layout, options, size, main):
 
 
 def whole_commands(folder, on_gpu):
-    """Start-up and fsync included. The small job warms the caches of compiled code."""
+    """Start-up and fsync included. Earlier runs have warmed the caches of compiled code."""
     large = {f"16 GiB, codecs {codecs}": ((2048,) * 3, {"codecs": codecs}) for codecs in ("gpu", "cpu")}
     for name, (shape, run) in {"64 MB": ((128, 512, 512), {}), **(large if on_gpu else {})}.items():
         if not (folder / "in.zarr").exists() or zarr.open_array(folder / "in.zarr").shape != shape:
             sample.make_volume(folder / "in.zarr", shape, (128,) * 3)
-        start = time.perf_counter()
         os.sync()
-        synced = time.perf_counter() - start
         (folder / "job.json").write_text(json.dumps(job := description(folder, None, False, **run, fsync=True)))
         seconds, printed = best(
             1 if run else 3, folder / "out.zarr", lambda: ["run", "--json", folder / "job.json"], command
         )
         verify(job)
-        yield name, {"command_seconds": seconds, "sync_seconds": synced, **details(json.loads(printed), folder)}
+        yield name, {"command_seconds": seconds, **details(json.loads(printed), folder)}
     yield "--help", {"command_seconds": measure.median_ms(lambda: command(["--help"])) / 1e3}
 
 
