@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from haloconv.storage.shards import ABSENT, Sharding
-from haloconv_workers.codecs.containers import BloscForm, parse_blosc, parse_zstd
+from haloconv_workers.codecs.containers import BloscForm, leave_shuffled, parse_blosc, parse_zstd
 
 
 @st.composite
@@ -69,9 +69,21 @@ def decoded(name, content, like):
             return None
         if len(parts[-1]) != length:
             return None
-    plain, block = np.frombuffer(b"".join(parts), np.uint8), shuffled[0]
-    blocks = np.split(plain, range(block, like.nbytes, block)) if block else []
-    return b"".join(part.reshape(like.itemsize, -1).T.tobytes() for part in blocks) or plain.tobytes()
+    return unshuffled(b"".join(parts), shuffled[0], like.itemsize)
+
+
+def unshuffled(content, block, itemsize):
+    blocks = np.split(np.frombuffer(content, np.uint8), range(block, len(content), block)) if block else []
+    return b"".join(part.reshape(itemsize, -1).T.tobytes() for part in blocks) or content
+
+
+@settings(max_examples=60)
+@given(chunks(), st.sampled_from(["zstd", "lz4"]), st.integers(0, 2), st.sampled_from([0, 5001]), st.booleans())
+def test_blosc_can_leave_the_shuffle_to_the_gpu(values, name, shuffle, size, as_bytes):
+    codec = numcodecs.Blosc(name, 1, shuffle, size)
+    content = memoryview(bytearray(codec.encode(values.view("u1") if as_bytes else values)))
+    block = leave_shuffled(content, values.itemsize)
+    assert unshuffled(codec.decode(content), block, values.itemsize) == values.tobytes()
 
 
 @pytest.mark.parametrize("name", ENCODERS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from haloconv.storage.link import Buffer, Link
 from haloconv.storage.nodes import Node, encode, read_node
 from haloconv.storage.nvcomp_reader import NvcompReader
 from haloconv.storage.nvcomp_writer import NvcompWriter
+from haloconv.storage.store import open_store
 from haloconv_workers.region import Region
 from haloconv_workers.runtimes import get_runtime
 from tests import reference
@@ -49,11 +51,11 @@ def sample(rng, dtype):
     return x
 
 
-def gpu_read(reader, link, region):
-    store, runtime = Folder(str(Path("in.zarr").resolve())), link.runtime
+def gpu_read(reader, link, region, path="in.zarr"):
+    store, runtime = open_store(str(Path(path).resolve())), link.runtime
     array = read_node(store).array(store)
     out = runtime.empty(region.shape, array.dtype)
-    reader(array, link).read(region, out, Buffer(runtime), Stopwatch())
+    reader(array, link).read(region, out, Stopwatch())
     return runtime.download(out)
 
 
@@ -75,6 +77,22 @@ def test_reading(runtime, rng, reader, dtype, form):
     for region in (Region((5, 40, 3), (40, 50, 49)), Region((30, 0, 0), (70, 90, 50))):
         np.testing.assert_array_equal(gpu_read(reader, link, region), x[region.slices()])
     assert link.too_unusual == 0
+
+
+@pytest.mark.parametrize("path", ["in.zarr", "in.zip"])
+@pytest.mark.parametrize("reader", [GpuReader, NvcompReader])
+def test_checksums_are_checked_in_a_folder_and_elsewhere(runtime, rng, reader, path):
+    make_zarr("in.zarr", x := sample(rng, "u2"), (33, 47, 25), fill_value=3, compressors=CHECKED)
+    shutil.make_archive("in", "zip", "in.zarr")
+    np.testing.assert_array_equal(gpu_read(reader, Link(runtime, Means(2)), Region.whole(x.shape), path), x)
+    chunk = Path("in.zarr/c/1/1/1")
+    for damaged in (chunk.read_bytes()[:999] + b"??" + chunk.read_bytes()[1001:], b"?"):
+        chunk.write_bytes(damaged)
+        shutil.make_archive(f"in{len(damaged)}", "zip", "in.zarr")
+        with pytest.raises(hc.RunError, match="c/1/1/1 is damaged: its checksum is wrong"):
+            gpu_read(
+                reader, Link(runtime, Means(2)), Region.whole(x.shape), path.replace(".zip", f"{len(damaged)}.zip")
+            )
 
 
 @pytest.mark.parametrize("reader", [GpuReader, NvcompReader])

@@ -72,10 +72,14 @@ class Runtime(ABC):
             if not self.shrink():
                 raise RunError(
                     f"{self.device.name} ran out of memory on {what} ({cause}). "
-                    "Free the device, or use smaller blocks or fewer threads."
+                    "Give it more memory, or use smaller blocks."
                 )
 
     def own_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def limited(self, nbytes: int) -> contextlib.AbstractContextManager[Any]:
+        """Within this, a GPU raises MemoryError rather than hold more for the arrays of runs."""
         return contextlib.nullcontext()
 
     def stand_in(self, host: Array) -> Array:
@@ -93,7 +97,7 @@ class Runtime(ABC):
         """Take on a run's budgets, and give up what earlier runs have left beyond them."""
 
     def reserved_bytes(self) -> int:
-        """Device memory that this process holds for arrays."""
+        """Device memory that this process holds for the arrays of runs."""
         return 0
 
     @abstractmethod

@@ -65,6 +65,7 @@ def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
     chunk = one.source.array.chunk_bytes
     remedy = (
         "the unfinished output fixes the blocks, so otherwise remove it and start again" if resumed
+        else "or set run.codecs to auto" if one.decoding.on_gpu or one.encoding.on_gpu
         else "or give richardson_lucy halo: auto" if design.uses_halo("exact")
         else "or use a smaller run.block" if job.run.block is not None and sizing.grid.block != one.unit
         else f"or rewrite the input, whose chunks decode to {format_bytes(chunk)} each" if 4 * chunk > needed

@@ -14,7 +14,7 @@ from haloconv.planning.passes import CodecRoute, Pass
 from haloconv.planning.resources import Resources
 from haloconv.planning.traffic import Traffic
 from haloconv.storage.array import REQUESTS
-from haloconv.storage.link import STAGING_BYTES
+from haloconv.storage.link import ENCODING_BLOCKS, READING_BLOCKS, STAGING_BYTES, run_bytes
 from haloconv_workers.codecs.chunks import MOST_VALUES
 from haloconv_workers.device import Gpu
 from haloconv_workers.executor import BlockCost
@@ -25,9 +25,12 @@ Route = Literal["read", "overlap"]
 _MB = 1 << 20
 _IDLE_WORKER = {"cpu": 290 * _MB, "cuda": 750 * _MB}
 """A worker process with its libraries loaded."""
-_CUDA_CONTEXT = 600 * _MB
-_DECODING_COPIES, _ENCODING_COPIES = 6, 8
-"""On the GPU: a block's chunks, encoded and plain, and nvCOMP's scratch memory."""
+CUDA_CONTEXT = 700 * _MB
+"""What a worker takes of a GPU beside its arrays."""
+_DECODING_COPIES, _ENCODING_COPIES = 6, 4
+"""On the GPU: a block's chunks, encoded and plain, and nvCOMP's scratch memory for decoding."""
+_ENCODER_SCRATCH = 9 * _MB
+"""For each multiprocessor. nvCOMP asks for this however little it encodes, and for twice that little besides."""
 _GOOD_BLOCK = {"cpu": 8 << 20, "cuda": 32 << 20}
 """Values. Larger blocks are no faster, and make the start and the end of a run less parallel."""
 _GOOD_CHUNKWISE_BLOCK = 64 << 20
@@ -58,7 +61,7 @@ class _Side(NamedTuple):
         """On the host. Encoded chunks may not have compressed at all."""
         if self.route.on_gpu:
             return max(self.least, min(self.chunks, STAGING_BYTES)) + _SLACK
-        return 0 if self.route.by_chunk else self.values
+        return self.values
 
     def under_way(self, batch: int) -> int:
         """Encoded and decoded copies on the host, beside the buffer."""
@@ -144,19 +147,22 @@ class Sizing:
         ]
 
     @property
-    def _pooled_bytes(self) -> int:
-        """A chunk for each thread that decodes."""
-        pooled = self.one.decoding.by_chunk and not self.one.decoding.on_gpu
-        return pooled * max(self.resources.cores, REQUESTS) * self.one.source.array.chunk_bytes
+    def _staged_bytes(self) -> int:
+        """The buffers through which whole chunks reach the GPU."""
+        if self.one.decoding.on_gpu:
+            return min(self.threads, READING_BLOCKS) * self._sides[0].buffer
+        pooled = max(self.resources.cores, REQUESTS) * self.one.decoding.by_chunk
+        return pooled * run_bytes(self.one.source.array.chunk_bytes)
 
     @property
     def buffer_bytes(self) -> list[int]:
         """A thread's host buffers, for reading and for writing."""
-        return [side.buffer for side in self._sides]
+        reading, writing = self._sides
+        return [0 if reading.route.by_chunk else reading.buffer, writing.buffer]
 
     @property
     def pinned_bytes(self) -> int:
-        return self.threads * sum(self.buffer_bytes) + self._pooled_bytes
+        return self.threads * sum(self.buffer_bytes) + self._staged_bytes
 
     @functools.cached_property
     def host_bytes(self) -> int:
@@ -164,8 +170,9 @@ class Sizing:
         each = max(sum(self.buffer_bytes), self.cost.peak if kind == "cpu" else 0)
         each += max(side.under_way(self.batch_bytes) for side in self._sides)
         each += out * (one.arrangement.merged_into is not None)
-        # A pooled chunk is also there encoded, and in the codec's own memory.
-        shared = self.cache_bytes * (not one.decoding.by_chunk) + 3 * self._pooled_bytes
+        # A chunk that a core decodes may also be in the codec's own memory.
+        shared = self.cache_bytes * (not one.decoding.by_chunk)
+        shared += self._staged_bytes if one.decoding.on_gpu else 3 * self._staged_bytes // 2
         if self.route == "overlap":
             window = Traffic(one, self._extent(self.window)).held * one.source.array.dtype.itemsize
             each, shared = each + held, shared + window // min(self.resources.workers, math.prod(self.window))
@@ -179,8 +186,10 @@ class Sizing:
         each = self.cost.peak + reading.chunks * decoding.by_chunk
         each += _ENCODING_COPIES * writing.chunks * writing.route.on_gpu
         each = max(each, reading.values + _DECODING_COPIES * reading.chunks * decoding.on_gpu)
+        encoder = (_ENCODER_SCRATCH * self.resources.device.multiprocessors + 2 * writing.chunks) * writing.route.on_gpu
         # Cached chunks share allocations with evicted ones.
-        return _CUDA_CONTEXT + self.threads * each + 2 * self.cache_bytes * decoding.by_chunk
+        shared = 2 * self.cache_bytes * decoding.by_chunk + min(self.threads, ENCODING_BLOCKS) * encoder
+        return CUDA_CONTEXT + self.threads * each + shared
 
     @property
     def fits(self) -> bool:
@@ -235,18 +244,20 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
         if values(sizing) >= good * (0.7 if overhead(sizing) < 1.5 else 16):
             return []
         grown = map(sizing.with_block, _doublings(sizing.grid.block, one.shape, one.unit))
-        # Half of the memory is left for sharing chunks between blocks, unless blocks are mostly halo.
-        room = (
-            resources.memory if overhead(sizing) > 2 else (resources.memory + _IDLE_WORKER[resources.device.kind]) / 2
-        )
+        # Half of the memory is left for sharing chunks, unless blocks are mostly halo or the GPU keeps the chunks.
+        whole = overhead(sizing) > 2 or one.decoding.by_chunk
+        room = resources.memory if whole else (resources.memory + _IDLE_WORKER[resources.device.kind]) / 2
         enough = slots if overhead(sizing) > 2 else (2 if gpu_codecs else 4) * slots
         return [s for s in grown if (values(s) <= _SMALL_BLOCK or s.grid.size >= enough) and s.host_bytes <= room]
 
     grown = _climb(start, options, lambda sizing: overhead(sizing) + 0.2 * Traffic(one, sizing.grid.block).decodes)
     # More threads give a GPU no more arithmetic, so where blocks are mostly halo, fewer and larger ones are quicker.
-    if resources.device.kind == "cuda" and start.threads > 1 and overhead(grown) > 3:
+    # So they are where memory keeps blocks small, and each call of nvCOMP takes as long as a full one.
+    cramped = gpu_codecs and values(grown) < good / 4 and bool(options(grown))
+    if resources.device.kind == "cuda" and start.threads > 1 and (cramped or overhead(grown) > 3):
         larger = _grow_block(dataclasses.replace(grown, threads=start.threads // 2), peers)
-        return larger if overhead(larger) < 0.8 * overhead(grown) else grown
+        better = values(larger) > 2 * values(grown) if cramped else overhead(larger) < 0.8 * overhead(grown)
+        return larger if better else grown
     return grown
 
 

@@ -47,6 +47,8 @@ class Assignment:
     host_bytes: int
     pinned_bytes: int
     device_bytes: int
+    array_limit: int
+    """What a GPU's arrays may take of its budget."""
     cores: int
     threads: int
     cache_bytes: int

@@ -14,6 +14,7 @@ from haloconv.extras import require
 from haloconv.job.fields import is_url
 from haloconv.job.model import Cluster, Job
 from haloconv.planning import resources
+from haloconv.planning.plan import Plan
 from haloconv.planning.resources import Resources
 from haloconv.running.local_cluster import dask_log_level, local_cluster, quiet_dask
 from haloconv_workers.errors import JobError, RunError
@@ -31,8 +32,10 @@ def existing_client(job: Job, client: Any) -> Any:
     """The given Client, or the current one unless the job names its own cluster."""
     if client is not None or job.run.scheduler or job.run.cluster or "distributed" not in sys.modules:
         return client
+    from distributed import Client
+
     with contextlib.suppress(ValueError):
-        return sys.modules["distributed"].Client.current()
+        return Client.current()
     return None
 
 
@@ -130,10 +133,11 @@ def runs_locally(job: Job, client: Any) -> bool:
 
 
 @contextlib.contextmanager
-def connect(job: Job, client: Any, local: Resources | None, verbose: bool) -> Iterator[Connection]:
-    """What this starts, it ends. `local` describes the workers to start, if the job runs locally."""
+def connect(job: Job, client: Any, local: Plan | None, verbose: bool) -> Iterator[Connection]:
+    """What this starts, it ends. `local` is the plan to start workers for, if the job runs locally."""
     if local is not None:
-        with local_cluster(local, verbose) as (own, crew):
+        threads, planned = max(s.threads for s in local.sizings), max(s.host_bytes for s in local.distinct_sizings)
+        with local_cluster(local.resources._replace(threads=threads), verbose, planned) as (own, crew):
             yield Connection(own, crew.tend)
     elif (existing := existing_client(job, client)) is not None:
         yield Connection(existing, lambda _: None)

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import pickle
 import queue
+import sys
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from typing import Any
 from haloconv.outputs.ledger import HEARTBEAT_SECONDS
 from haloconv.outputs.tenure import Tenure
 from haloconv.planning.plan import Plan
+from haloconv.planning.sizing import CUDA_CONTEXT
 from haloconv.running.assignment import Assignment, Outcome, receive
 from haloconv.running.clusters import Connection
 from haloconv.running.feeds import Feed, OverlapFeed, ReadFeed
@@ -37,6 +39,7 @@ def _assignment(plan: Plan, token_key: str, stage: int) -> Assignment:
         host_bytes=max(sizing.host_bytes for sizing in sizings),
         pinned_bytes=max(sizing.pinned_bytes for sizing in sizings),
         device_bytes=max(sizing.device_bytes for sizing in sizings),
+        array_limit=(plan.resources.device_memory or sys.maxsize) - CUDA_CONTEXT,
         cores=plan.resources.cores,
         threads=min(sizing.threads for sizing in sizings),
         cache_bytes=max(sizing.cache_bytes for sizing in sizings),
@@ -125,18 +128,18 @@ class Driver:
                         results.append(ended.get_nowait())
                 for key, _ in results:
                     flying.pop(key).release()
-                left -= self._record([result for _, result in results], feed)
+                left -= self._record([result for _, result in results], feed, stage)
         finally:
             for future in (*flying.values(), assignment):
                 future.release()
 
-    def _record(self, results: Sequence[Outcome | BaseException], feed: Feed) -> int:
+    def _record(self, results: Sequence[Outcome | BaseException], feed: Feed, stage: int) -> int:
         """Record the blocks that succeeded, and then raise the first failure."""
         record, outcomes = self._tenure.record, [result for result in results if isinstance(result, Outcome)]
         for outcome in outcomes:
             feed.finished(outcome.number)
             record.add(outcome.number, outcome.tally)
-            self._report.add(outcome, self._plan.numbering.region(outcome.number).size)
+            self._report.add(outcome, stage, self._plan.numbering.region(outcome.number).size)
         if outcomes:
             record.save()
         for result in results:

@@ -16,22 +16,29 @@ from haloconv_workers.errors import RunError
 
 _MOST_RESTARTS = 5
 """For each worker, with no block finished in between."""
+_KEPT_BY_AN_ARENA = 64 << 20
 
 _ENVIRONMENT = {
     # Dask's threads and tensorstore's are the parallelism.
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
     # Let freed chunks be reused: the kernel would otherwise zero fresh pages for every one.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(_KEPT_BY_AN_ARENA),
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
     "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
 }
 
 
+def _arenas(resources: Resources, planned: int) -> int:
+    """A GPU worker's codecs are a tenth faster with an arena for each thread. Half the spare memory may go on that."""
+    spare = (resources.memory - planned) * (resources.device.kind == "cuda")
+    return 2 + spare // 2 // _KEPT_BY_AN_ARENA
+
+
 class Crew:
     """The worker processes."""
 
-    def __init__(self, address: str, resources: Resources, folder: str, log: IO[bytes] | None) -> None:
+    def __init__(self, address: str, resources: Resources, planned: int, folder: str, log: IO[bytes] | None) -> None:
         self._command = [
             sys.executable,
             "-P",
@@ -41,11 +48,12 @@ class Crew:
             str(resources.threads),
             folder,
         ]
+        self._environment = {**_ENVIRONMENT, "MALLOC_ARENA_MAX": str(_arenas(resources, planned))}
         self._resources, self._log, self._restarts = resources, log, 0
         self._processes = [self._start(index) for index in range(resources.workers)]
 
     def _start(self, index: int) -> subprocess.Popen[bytes]:
-        environment = {**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = {**self._environment, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         if self._resources.device.kind == "cuda":
             from haloconv_workers.runtimes import visible_devices
 
@@ -56,9 +64,6 @@ class Crew:
                 else range(count)
             )
             environment["CUDA_VISIBLE_DEVICES"] = str(names[index % count])
-        else:
-            # Each arena would keep a block's freed arrays. A GPU worker has none, and its codecs gain by arenas.
-            environment.setdefault("MALLOC_ARENA_MAX", "2")
         output = self._log or 2
         return subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment)
 
@@ -105,7 +110,8 @@ def quiet_dask(verbose: bool) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def local_cluster(resources: Resources, verbose: bool) -> Iterator[tuple[Any, Crew]]:
+def local_cluster(resources: Resources, verbose: bool, planned: int = 0) -> Iterator[tuple[Any, Crew]]:
+    """`planned` is how much of a worker's memory is spoken for."""
     import dask
     from distributed import Client, LocalCluster
 
@@ -130,6 +136,6 @@ def local_cluster(resources: Resources, verbose: bool) -> Iterator[tuple[Any, Cr
                     silence_logs=dask_log_level(verbose),
                 )
             )
-        crew = Crew(cluster.scheduler_address, resources, folder, log)
+        crew = Crew(cluster.scheduler_address, resources, planned, folder, log)
         stack.callback(crew.dismiss)
         yield stack.enter_context(Client(cluster, set_as_default=False)), crew

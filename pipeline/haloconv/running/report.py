@@ -37,16 +37,17 @@ class Report(Summary):
         self._working_since: float | None = None
         self._ended: float | None = None
         self._stages: collections.Counter[str] = collections.Counter()
-        self._by_worker: dict[str, Outcome] = {}
+        self._latest: dict[tuple[str, int], Outcome] = {}
+        """By worker and stage."""
 
     def begin(self) -> None:
         self.state, self._working_since = "running", self._working_since or time.perf_counter()
 
-    def add(self, outcome: Outcome, voxels: int) -> None:
+    def add(self, outcome: Outcome, stage: int, voxels: int) -> None:
         self.computed, self.skipped = self.computed + (not outcome.skipped), self.skipped + outcome.skipped
         self.pending, self.voxels = self.pending - 1, self.voxels + voxels
         self._stages.update(outcome.seconds)
-        self._by_worker[outcome.worker] = outcome
+        self._latest[outcome.worker, stage] = outcome
 
     def end(self, state: str) -> Report:
         self.state, self._ended = state, time.perf_counter()
@@ -82,7 +83,7 @@ class Report(Summary):
 
     def to_dict(self) -> dict[str, Any]:
         counters: collections.Counter[str] = collections.Counter()
-        latest = list(self._by_worker.values())
+        latest = list(self._latest.values())
         for outcome in latest:
             counters.update({name: n for name, n in outcome.counters.items() if not name.startswith("peak")})
         peaks = {
@@ -101,7 +102,7 @@ class Report(Summary):
             "clipped": self.tally.clipped,
             "nan_filled": self.tally.filled,
             "devices": sorted({outcome.device for outcome in latest}),
-            "workers_used": len(latest),
+            "workers_used": len({outcome.worker for outcome in latest}),
             "stage_seconds": {stage: round(self._stages[stage], 3) for stage in _STAGES},
             "bound_by": max(_STAGES, key=lambda stage: self._stages[stage]) if self.computed else None,
             "counters": dict(counters),

@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import re
+from pathlib import Path
 
 import psutil
+
+
+def _high_water() -> int:
+    """Of the process's whole life, or 0 where Linux doesn't say. getrusage would count the parent's memory too."""
+    with contextlib.suppress(OSError, IndexError):
+        return 1024 * int(re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())[0])
+    return 0
 
 
 class Resident:
@@ -13,7 +23,7 @@ class Resident:
     def __init__(self, planned: int) -> None:
         self._planned, self._process = planned, psutil.Process()
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
-        self.peak = 0
+        self.peak, self._earlier = 0, _high_water()
         self._look()
 
     def _look(self) -> int:
@@ -23,4 +33,6 @@ class Resident:
         return size
 
     def note(self) -> None:
-        self.peak = max(self.peak, self._look())
+        """A peak between two notes is known only if it is the highest that the process has had."""
+        highest = _high_water()
+        self.peak = max(self.peak, self._look(), highest * (highest > self._earlier))

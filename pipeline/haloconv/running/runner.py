@@ -86,9 +86,7 @@ def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher,
         return _finished_earlier(design, report)
     local = resources.of_this_machine(job) if clusters.runs_locally(job, client) else None
     plan = local and make_plan(design, local, action, claim)
-    if plan and local:
-        local = local._replace(threads=max(sizing.threads for sizing in plan.sizings))
-    with clusters.connect(job, client, local, verbose) as connection:
+    with clusters.connect(job, client, plan, verbose) as connection:
         while not plan:
             if found := clusters.probed_resources(job, connection.client):
                 plan = make_plan(design, found, action, claim)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
-import queue
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from haloconv.planning.passes import Pass
 from haloconv.running.assignment import Assignment, Outcome
+from haloconv.running.priority import Priority
 from haloconv.running.resident import Resident
+from haloconv.slots import Slots
 from haloconv.stopwatch import Stopwatch
 from haloconv.storage.array import Means
 from haloconv.storage.gpu_reader import GpuReader
@@ -33,6 +34,10 @@ from haloconv_workers.layout import Array
 from haloconv_workers.region import Region
 from haloconv_workers.runtimes import get_runtime
 
+T = TypeVar("T")
+_Slot = tuple[Buffer, Buffer]
+"""For reading and for writing."""
+
 
 class Station:
     def __init__(self, assignment: Assignment) -> None:
@@ -43,11 +48,12 @@ class Station:
         self._means = Means(assignment.cores, assignment.cache_bytes, assignment.batch_bytes, assignment.durable)
         self._opened: Cache[Any] = Cache(4 * assignment.threads)
         self._link = Link(runtime, self._means) if isinstance(runtime, CudaRuntime) else None
-        self._slots: queue.LifoQueue[tuple[Buffer, Buffer]] = queue.LifoQueue()
-        for _ in range(assignment.threads):
-            self._slots.put((Buffer(runtime, assignment.buffer_bytes[0]), Buffer(runtime, assignment.buffer_bytes[1])))
+        held, out = assignment.buffer_bytes
+        self._slots = Slots([(Buffer(runtime, held), Buffer(runtime, out)) for _ in range(assignment.threads)])
         self._baseline, self._resident = runtime.counters(), Resident(assignment.host_bytes)
         self._reading, self._lock = 0.0, threading.Lock()
+        self._crowded = self._device_peak = 0
+        self._priority = Priority()
 
     def _reader(self, index: int) -> Any:
         """A `Reader`, or a `GpuReader`."""
@@ -73,21 +79,24 @@ class Station:
 
         return self._opened.get((index, "writer"), make)
 
-    @contextlib.contextmanager
-    def _slot(self) -> Iterator[tuple[Buffer, Buffer]]:
-        """Waiting for one keeps a worker with many threads within the plan's memory."""
-        slot = self._slots.get()
-        try:
-            yield slot
-        finally:
-            self._slots.put(slot)
+    def _within_memory(self, work: Callable[[_Slot], T], what: str) -> T:
+        """Work that runs out of memory is done again with the worker to itself."""
+        runtime = self._runtime
+        with runtime.limited(self._assignment.array_limit):
+            with contextlib.suppress(MemoryError), self._slots.take() as slot, runtime.own_stream():
+                return work(slot)
+            with self._slots.take(alone=True) as slot:
+                self._crowded += 1
+                if self._link:
+                    self._link.decoded.clear()
+                return runtime.persist(lambda: work(slot), what)
 
     def read_piece(self, index: int, piece: Region, needed: Region) -> Array:
         """For map_overlap: `piece` of the input, with zeros where no block needs it."""
         source, part, start = self._assignment.passes[index].source, piece.intersection(needed), time.perf_counter()
         values = np.zeros(piece.shape, source.array.dtype)
         if part.size:
-            with self._slot():
+            with self._slots.take():
                 source.read(self._reader(index), part, values[part.slices(piece)])
             source.array.check_in_place()
         with self._lock:
@@ -98,12 +107,14 @@ class Station:
         """Make a block durable. `given` is its input and the region that this holds, if map_overlap brought it."""
         numbering, runtime = self._assignment.numbering, self._runtime
         index, block = numbering.pass_of(number), numbering.region(number)
-        one, tally = self._assignment.passes[index], Tally()
-        with self._slot() as slot:
+        one = self._assignment.passes[index]
+
+        def work(slot: _Slot) -> tuple[Tally | None, Stopwatch]:
             watch = Stopwatch()
             self._check_claim(one)
-            if not (skipped := self._is_empty(one, block)):
-                tally = runtime.persist(lambda: self._make(index, block, given, slot, watch), f"the block {block}")
+            return None if self._is_empty(one, block) else self._make(index, block, given, slot, watch), watch
+
+        tally, watch = self._within_memory(work, f"the block {block}")
         if not one.stage:
             one.source.array.check_in_place()
         with self._lock:
@@ -112,11 +123,14 @@ class Station:
         counters = {name: count - self._baseline[name] for name, count in runtime.counters().items()}
         counters |= {
             "chunks_decoded_on_cpu_instead": self._link.too_unusual if self._link else 0,
+            "blocks_done_alone": self._crowded,
             "peak_host_bytes": self._resident.peak,
-            "peak_device_bytes": runtime.reserved_bytes(),
+            "peak_device_bytes": self._device_peak,
         }
         worker = f"{socket.gethostname()}:{os.getpid()}"
-        return Outcome(number, tally, skipped, dict(watch.seconds), worker, runtime.device.name, counters)
+        return Outcome(
+            number, tally or Tally(), tally is None, dict(watch.seconds), worker, runtime.device.name, counters
+        )
 
     def _check_claim(self, one: Pass) -> None:
         store = one.target.store
@@ -142,7 +156,7 @@ class Station:
         index: int,
         block: Region,
         given: tuple[Array, Region] | None,
-        slot: tuple[Buffer, Buffer],
+        slot: _Slot,
         watch: Stopwatch,
     ) -> Tally:
         one, runtime = self._assignment.passes[index], self._runtime
@@ -160,9 +174,12 @@ class Station:
         else:
             runtime.download(result, out)
             watch.lap("download")
+            if self._link:
+                self._priority.lower_encoders()
             self._writer(index).write(stored, one.arrangement.values(out))
             watch.lap("write")
         self._resident.note()
+        self._device_peak = max(self._device_peak, runtime.reserved_bytes())
         return tally
 
     def _bring(
@@ -173,7 +190,7 @@ class Station:
         data, held = given or (None, one.work.needs(block))
         if one.decoding.by_chunk:
             x = runtime.empty(held.shape, one.source.array.dtype)
-            one.source.read(lambda part, out: self._reader(index).read(part, out, buffer, watch), held, x)
+            one.source.read(lambda part, out: self._reader(index).read(part, out, watch), held, x)
             return x, held
         if data is None:
             one.source.read(self._reader(index), held, data := buffer.array(held.shape, one.source.array.dtype))

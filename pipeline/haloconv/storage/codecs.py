@@ -6,11 +6,14 @@ import ctypes
 import functools
 import importlib
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import google_crc32c
 import numpy as np
+
+from haloconv.storage import bulk
+from haloconv_workers.codecs.containers import Bytes, Numbers
 
 Content = bytes | memoryview
 C = TypeVar("C", bytes, memoryview)
@@ -105,18 +108,28 @@ def common_v2(metadata: Mapping[str, Any]) -> Compression | None:
 
 
 @functools.cache
-def _crc32c() -> Callable[[Any], int]:
+def _crc32c() -> Any:
     """google_crc32c holds Python's lock for any buffer but `bytes`, so its C library is called where it can be."""
     try:
         function = ctypes.CDLL(importlib.import_module("google_crc32c._crc32c").__file__).crc32c_value
     except (ImportError, OSError, AttributeError):
-        return lambda view: int(google_crc32c.value(view))
+        return None
     function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_uint32
-    return lambda view: int(function(view.ctypes.data, view.size))
+    return function
 
 
 def checksum(content: Content) -> bytes:
-    return struct.pack("<I", _crc32c()(np.frombuffer(content, np.uint8)))
+    view, function = np.frombuffer(content, np.uint8), _crc32c()
+    return struct.pack("<I", function(view.ctypes.data, view.size) if function else google_crc32c.value(view))
+
+
+def checksums(buffer: Bytes, starts: Numbers, ends: Numbers) -> Bytes:
+    """Four bytes for each run of a contiguous buffer."""
+    if function := _crc32c():
+        values = bulk.calls(function, buffer.ctypes.data + starts, ends - starts)
+    else:
+        values = np.array([google_crc32c.value(buffer[a:b]) for a, b in zip(starts, ends)])
+    return values.astype("<u4").view(np.uint8).reshape(-1, 4)
 
 
 def without_checksum(content: Content) -> memoryview:

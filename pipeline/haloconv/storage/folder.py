@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
+import itertools
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeVar
 
+import numpy as np
+
+from haloconv.storage import bulk
 from haloconv.storage.store import LEDGER, METADATA, WritableStore, with_retries
+from haloconv_workers.layout import Array
 
 T = TypeVar("T")
 
@@ -25,6 +31,11 @@ def _reading(path: str) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _sync(folder: str) -> None:
+    with _reading(folder) as descriptor:
+        os.fsync(descriptor)
 
 
 def _remove(path: str, keep: Collection[str] = ()) -> None:
@@ -102,9 +113,12 @@ class Folder(WritableStore):
             return sorted(os.listdir(self.local_path(key)))
         return []
 
+    def _draft(self) -> str:
+        """It lies in the ledger, so that a kill leaves nothing elsewhere."""
+        return self.local_path(f"{LEDGER}/draft-{uuid.uuid4().hex}")
+
     def _publish(self, key: str, content: bytes | memoryview, durable: bool, move: Callable[[str, str], None]) -> None:
-        """The draft lies in the ledger, so that a kill leaves nothing elsewhere."""
-        draft, path = self.local_path(f"{LEDGER}/draft-{uuid.uuid4().hex}"), self.local_path(key)
+        draft, path = self._draft(), self.local_path(key)
         try:
             descriptor = _with_folders(draft, lambda: os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
             try:
@@ -120,11 +134,23 @@ class Folder(WritableStore):
             _remove(draft)
             raise
         if durable:
-            with _reading(os.path.dirname(path)) as folder:
-                os.fsync(folder)
+            _sync(os.path.dirname(path))
 
     def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
         with_retries(lambda: self._publish(key, content, durable, os.replace))
+
+    def write_many(self, contents: Mapping[str, Array], durable: bool) -> None:
+        stem, paths = self._draft(), [self.local_path(key) for key in contents]
+        drafts, folders = [f"{stem}-{i}" for i in range(len(paths))], list(set(map(os.path.dirname, paths)))
+        for folder in itertools.compress(folders, bulk.sizes(folders) < 0):
+            with_retries(functools.partial(os.makedirs, folder, exist_ok=True))
+        addresses, lengths = np.array([(content.ctypes.data, content.nbytes) for content in contents.values()]).T
+        for key, draft, moved in zip(contents, drafts, bulk.write(drafts, paths, addresses, lengths, durable)):
+            if not moved:
+                _remove(draft)
+                self.write(key, contents[key].data, durable)
+        for folder in folders if durable else ():
+            with_retries(functools.partial(_sync, folder))
 
     def create(self, key: str, content: bytes, durable: bool) -> bool:
         try:

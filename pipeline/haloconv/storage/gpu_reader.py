@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+
 from haloconv.stopwatch import Stopwatch
-from haloconv.storage import codecs
+from haloconv.storage import codecs, extents
 from haloconv.storage.array import finish_all
-from haloconv.storage.link import Buffer, Link
+from haloconv.storage.extents import Extent
+from haloconv.storage.link import Link, chunks_in_a_run, run_bytes
 from haloconv.storage.zarr_array import Chunks, ZarrArray
 from haloconv_workers.codecs.chunks import Decoded, assemble, chunk_rows
+from haloconv_workers.codecs.containers import leave_shuffled
 from haloconv_workers.layout import Array
 from haloconv_workers.region import Region, Shape
 
@@ -20,12 +24,9 @@ class GpuReader:
         self._array, self._link, self._runtime, self._chunks = array, link, link.runtime, Chunks(array)
         self._compression, self._pool = array.common, link.means.pool_for(array.store)
 
-    def read(self, region: Region, out: Array, buffer: Buffer, watch: Stopwatch) -> None:
-        """`buffer` is the caller's own."""
+    def read(self, region: Region, out: Array, watch: Stopwatch) -> None:
         array, indices = self._array, list(self._array.chunks_in(region))
-        chunks = self._link.decoded.get(
-            array.name, indices, array.chunk_bytes, lambda wanted: self._load(wanted, buffer, watch)
-        )
+        chunks = self._link.decoded.get(array.name, indices, array.chunk_bytes, lambda new: self._load(new, watch))
         watch.lap("read")
         first = tuple(a % n for a, n in zip(region.start, array.chunks))
         assemble(self._runtime, chunks, first, array.chunks, array.fill, out)
@@ -33,15 +34,36 @@ class GpuReader:
         self._runtime.wait()
         watch.lap("upload")
 
-    def _load(self, indices: list[Shape], buffer: Buffer, watch: Stopwatch) -> list[Decoded | None]:
-        memory, starts = chunk_rows(self._runtime, len(indices), self._array.chunk_bytes)
+    def _load(self, indices: list[Shape], watch: Stopwatch) -> dict[Shape, Decoded]:
+        """Those that are stored."""
+        memory, rows = chunk_rows(self._runtime, len(indices), self._array.chunk_bytes)
         # Work that this thread has queued may still use that memory.
         self._runtime.wait()
-        found = finish_all([self._pool.submit(self._load_one, *pair) for pair in zip(indices, starts.tolist())])
-        return [Decoded(start, 0, memory) if stored else None for start, stored in zip(starts.tolist(), found)]
+        starts = rows.tolist()
+        if not self._array.store.local_path():
+            stored = finish_all([self._pool.submit(self._load_one, *pair) for pair in zip(indices, starts)])
+            return {index: Decoded(at, 0, memory) for index, at in itertools.compress(zip(indices, starts), stored)}
+        found, step = extents.find(self._chunks, indices, self._pool), chunks_in_a_run(self._array.chunk_bytes)
+        runs = [(found[i : i + step], starts[i : min(i + step, len(found))]) for i in range(0, len(found), step)]
+        shuffled = itertools.chain(*finish_all([self._pool.submit(self._load_run, *run) for run in runs]))
+        return {one.chunk: Decoded(at, block, memory) for one, at, block in zip(found, starts, shuffled)}
+
+    def _load_run(self, run: list[Extent], addresses: list[int]) -> list[int]:
+        """Returns how each chunk is still shuffled: the GPU undoes that for nothing."""
+        nbytes, compression, shuffled = self._array.chunk_bytes, self._compression._replace(checksum=False), []
+        span = addresses[-1] + nbytes - addresses[0]
+        host = self._link.own_buffer(run_bytes(nbytes)).bytes(span + sum(extent.size for extent in run))
+        encoded = host[span:]
+        for extent, address, offset, size in zip(run, addresses, *extents.fetch(self._chunks, run, encoded)):
+            content = encoded.data[offset : offset + size]
+            shuffled.append(leave_shuffled(content, self._array.dtype.itemsize) if compression.is_blosc else 0)
+            with self._chunks.blaming(extent.chunk):
+                codecs.decode(content, compression, host[address - addresses[0] :][:nbytes])
+        self._runtime.transfer(host.ctypes.data, addresses[0], span)
+        return shuffled
 
     def _load_one(self, index: Shape, address: int) -> bool:
-        """False if the chunk isn't stored."""
+        """With one request. False if the chunk isn't stored."""
         values = self._link.own_buffer().bytes(self._array.chunk_bytes)
         with self._chunks.blaming(index):
             if (content := self._chunks.fetch(index)) is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from haloconv.storage.array import Means, finish_all
+from haloconv.slots import Slots
+from haloconv.storage import bulk
+from haloconv.storage.array import REQUESTS, Means, finish_all
+from haloconv.storage.store import Store
 from haloconv_workers.codecs.chunks import Decoded
 from haloconv_workers.codecs.nvcomp import coarse
 from haloconv_workers.engines.cuda.runtime import CudaRuntime
@@ -20,15 +22,25 @@ from haloconv_workers.layout import Array, DType
 from haloconv_workers.region import Shape, ceil_div
 from haloconv_workers.runtime import Runtime
 
-T = TypeVar("T")
 R = TypeVar("R")
 
 STAGING_BYTES = 64 << 20
 """Encoded chunks cross the link in batches of up to this size, since pinning a gigabyte takes about a second."""
-_READING_BLOCKS, _ENCODING_BLOCKS = 2, 3
+READING_BLOCKS, ENCODING_BLOCKS = 2, 3
 """nvCOMP takes as long for a few frames as for thousands, so one block's frames don't fill the GPU."""
-_QUICK_FILES = 4
-"""Files of one block under way in the page cache. More threads would only queue for Python's lock."""
+_QUICK_THREADS = 4
+"""For one block's files in the page cache. More are no faster."""
+_RUN_BYTES = 8 << 20
+
+
+def chunks_in_a_run(chunk_bytes: int) -> int:
+    """How many a core fetches, decodes and sends to the GPU at a time."""
+    return max(1, min(bulk.MOST_OPEN, _RUN_BYTES // chunk_bytes))
+
+
+def run_bytes(chunk_bytes: int) -> int:
+    """Room for a run, both encoded and decoded."""
+    return 2 * chunks_in_a_run(chunk_bytes) * (chunk_bytes + 1024)
 
 
 def batches(sizes: Sequence[int]) -> Iterator[slice]:
@@ -66,7 +78,7 @@ class DecodedChunks:
         self._entries: collections.OrderedDict[tuple[str, Shape], Future[Decoded | None]] = collections.OrderedDict()
 
     def get(
-        self, name: str, indices: Sequence[Shape], nbytes: int, decode: Callable[[list[Shape]], list[Decoded | None]]
+        self, name: str, indices: Sequence[Shape], nbytes: int, decode: Callable[[list[Shape]], dict[Shape, Decoded]]
     ) -> list[Decoded | None]:
         with self._lock:
             mine = {index: Future[Decoded | None]() for index in indices if (name, index) not in self._entries}
@@ -75,14 +87,18 @@ class DecodedChunks:
             while len(self._entries) * nbytes > self._limit:
                 self._entries.popitem(last=False)
         try:
-            for future, chunk in zip(mine.values(), decode(list(mine)) if mine else ()):
-                future.set_result(chunk)
+            decoded = decode(list(mine)) if mine else {}
+            for index, future in mine.items():
+                future.set_result(decoded.get(index))
         except BaseException as error:
-            with self._lock:
-                self._entries.clear()
+            self.clear()
             for future in mine.values():
                 future.set_exception(error)
         return [future.result() for future in futures]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
 
 
 class Link:
@@ -92,23 +108,20 @@ class Link:
         self.runtime, self.means, self.decoded = runtime, means, DecodedChunks(means.cache_bytes)
         self.too_unusual = 0
         """Chunks that were meant for nvCOMP, and decoded on the CPU instead."""
-        self.reading, self.encoding = threading.Semaphore(_READING_BLOCKS), threading.Semaphore(_ENCODING_BLOCKS)
+        self.reading = Slots([Buffer(runtime) for _ in range(READING_BLOCKS)])
+        self.encoding = threading.Semaphore(ENCODING_BLOCKS)
         """If all blocks were in one stage at once, all would reach the next together, and leave the first idle."""
         self._threads = threading.local()
 
-    def each(self, transfer: Callable[[T], R], objects: Sequence[T], slow: bool) -> list[R]:
-        """Read or write many stored objects. `slow` says that each waits for a server or a disk."""
-        step = 1 if slow else ceil_div(len(objects), _QUICK_FILES)
+    def in_parts(self, transfer: Callable[[slice], R], count: int, store: Store, durable: bool = False) -> list[R]:
+        """Read or write so many stored objects, with more threads where each waits for a server or a disk."""
+        threads = REQUESTS if durable else _QUICK_THREADS
+        step = min(bulk.MOST_OPEN, ceil_div(count, threads)) if store.local_path() else 1
+        return finish_all([self.means.waiting_pool.submit(transfer, slice(i, i + step)) for i in range(0, count, step)])
 
-        def run(first: int) -> list[R]:
-            return [transfer(one) for one in objects[first : first + step]]
-
-        futures = [self.means.waiting_pool.submit(run, first) for first in range(0, len(objects), step)]
-        return list(itertools.chain(*finish_all(futures)))
-
-    def own_buffer(self) -> Buffer:
-        """The calling thread's. It holds one chunk at a time, and so stays in the CPU's cache."""
+    def own_buffer(self, usual: int = 0) -> Buffer:
+        """The calling thread's."""
         if not hasattr(self._threads, "buffer"):
-            self._threads.buffer = Buffer(self.runtime)
+            self._threads.buffer = Buffer(self.runtime, usual)
         buffer: Buffer = self._threads.buffer
         return buffer

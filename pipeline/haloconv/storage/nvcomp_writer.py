@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from haloconv.stopwatch import Stopwatch
-from haloconv.storage import codecs
+from haloconv.storage import bulk, codecs
 from haloconv.storage.link import Buffer, Link, batches
 from haloconv.storage.store import WritableStore, write_failure
 from haloconv.storage.zarr_array import ZarrArray
@@ -64,7 +63,7 @@ class NvcompWriter:
         if (packed := self._pack(list(self._array.chunks_in(region)), values)) is None:
             return
         watch.lap("encode")
-        runtime, slow = self._link.runtime, self._link.means.durable or not self._store.local_path()
+        runtime, durable = self._link.runtime, self._link.means.durable
         for batch in batches([one.stop - one.start for one in packed.objects]):
             objects = packed.objects[batch]
             first, rows = objects[0].start, [row for one in objects for row in one.rows]
@@ -73,9 +72,10 @@ class NvcompWriter:
             watch.lap("download")
             if self._blosc:
                 self._blosc.write_headers(host, packed.starts[rows] - first, packed.sizes[rows])
-            contents = [(one, host[one.start - first : one.stop - first]) for one in objects]
             try:
-                self._link.each(lambda pair: self._put(*pair), contents, slow)
+                self._link.in_parts(
+                    functools.partial(self._put, objects, host, first), len(objects), self._store, durable
+                )
             except OSError as error:
                 raise write_failure(self._store, error) from error
             watch.lap("write")
@@ -119,14 +119,17 @@ class NvcompWriter:
             objects.append(_Object(key, start, at, list(chunks.values()), places))
         return objects, starts
 
-    def _put(self, one: _Object, content: Array) -> None:
-        for offset, length in one.chunks.values() if self._checksum else ():
-            end = offset + length
-            content.data[end - 4 : end] = codecs.checksum(content.data[offset : end - 4])
+    def _put(self, objects: list[_Object], host: Array, first: int, part: slice) -> None:
+        """`host` holds the packed bytes from `first` on."""
+        contents = {one.key: host[one.start - first : one.stop - first] for one in objects[part]}
+        if self._checksum:
+            places = [(one.start - first + at, n - 4) for one in objects[part] for at, n in one.chunks.values()]
+            starts, ends = np.cumsum(places, axis=1).T
+            host[ends[:, None] + np.arange(4)] = codecs.checksums(host, starts, ends)
         if sharding := self._array.sharding:
-            content.data[-sharding.index_bytes :] = sharding.encode_index(one.chunks)
-        self._store.write(one.key, content.data, self._link.means.durable)
-        # A run that was killed while tensorstore wrote this object has left its draft.
-        if path := self._store.local_path(one.key):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(f"{path}.__lock")
+            for one in objects[part]:
+                contents[one.key].data[-sharding.index_bytes :] = sharding.encode_index(one.chunks)
+        self._store.write_many(contents, self._link.means.durable)
+        # A run that was killed while tensorstore wrote an object has left its draft.
+        if folder := self._store.local_path():
+            bulk.remove([f"{folder}{key}.__lock" for key in contents])

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from haloconv.job.fields import is_url
 from haloconv.text import decode
 from haloconv_workers.errors import JobError, RunError
+from haloconv_workers.layout import Array
 
 T = TypeVar("T")
 
@@ -101,6 +102,11 @@ class WritableStore(Store):
     @abstractmethod
     def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
         """Readers see the old object or the whole new one."""
+
+    def write_many(self, contents: Mapping[str, Array], durable: bool) -> None:
+        """A few objects by key, each given as contiguous bytes."""
+        for key, content in contents.items():
+            self.write(key, content.data, durable)
 
     @abstractmethod
     def create(self, key: str, content: bytes, durable: bool) -> bool:

@@ -24,7 +24,7 @@ from haloconv_workers.cache import Cache
 from haloconv_workers.errors import HaloconvError, JobError, RunError
 from haloconv_workers.region import Region, Shape, ceil_div
 
-_SAMPLED_OBJECTS = 64
+_SAMPLED_OBJECTS, _SAMPLING_THREADS = 64, 4
 _SAMPLED_BYTES = 128 << 10
 """Read from each end of a sampled object."""
 
@@ -161,7 +161,7 @@ class ZarrArray(StoredArray):
         # Multiples of the golden ratio spread over every axis, where even steps might follow one face.
         spread = {0, total - 1, *(i * 2654435769 % 2**32 * total >> 32 for i in range(_SAMPLED_OBJECTS - 2))}
         picks = range(total) if total <= _SAMPLED_OBJECTS else sorted(spread)
-        with ThreadPoolExecutor(min(len(picks), REQUESTS)) as pool:
+        with ThreadPoolExecutor(_SAMPLING_THREADS if self.store.local_path() else REQUESTS) as pool:
             sample = list(pool.map(lambda i: self._sample(tuple(map(int, np.unravel_index(i, counts)))), picks))
         # Sparse arrays may all look alike, so the name must tell them apart.
         name = self.name.rpartition("/")[2] if 2 * sample.count(None) > len(sample) and total > len(sample) else None

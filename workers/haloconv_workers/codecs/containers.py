@@ -146,6 +146,17 @@ def parse_blosc(buffer: Bytes, offsets: Numbers, sizes: Numbers, length: int, it
     return _checked(buffer, Streams.joined(found), usable, shuffled)
 
 
+def leave_shuffled(container: memoryview, itemsize: int) -> int:
+    """Mark a container so that Blosc leaves its bytes shuffled. Returns the size of its blocks, or else 0."""
+    if len(container) < HEADER_BYTES or container[2] & (_SHUFFLE | _COPIED | _BIT_SHUFFLE) != _SHUFFLE:
+        return 0
+    block = int.from_bytes(container[8:12], "little")
+    if container[3] != itemsize or block % itemsize:
+        return 0
+    container[2] ^= _SHUFFLE
+    return block
+
+
 def is_split(extent: Numbers, block: Numbers | int, itemsize: int) -> Flags:
     """Blosc's rule for the blocks that hold one stream for each byte of the dtype, unless the header forbids it."""
     split: Flags = (extent == block) & (extent // itemsize >= _LEAST_SPLIT)

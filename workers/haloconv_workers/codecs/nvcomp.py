@@ -52,12 +52,23 @@ def _call(name: str, *arguments: Any) -> None:
         raise RuntimeError(f"nvCOMP's {name} failed with status {status}")
 
 
+@functools.cache
+def _scratch_stream(direction: str, device: int) -> Any:
+    """The memory pool keeps free memory by stream. Every call waits for its work, so all can share one stream's."""
+    import cupy
+
+    return cupy.cuda.Stream(non_blocking=True)
+
+
 def _scratch(direction: str, lengths: Numbers, stream: int) -> Array:
     import cupy
 
     size = ctypes.c_size_t()
     _call(f"{direction}GetTempSize", lengths.size, lengths.max(), _Options(), ctypes.byref(size), lengths.sum(), stream)
-    return cupy.empty(coarse(size.value), np.uint8)
+    with _scratch_stream(direction, cupy.cuda.runtime.getDevice()) as owner:
+        scratch = cupy.empty(coarse(size.value), np.uint8)
+    owner.synchronize()
+    return scratch
 
 
 def coarse(nbytes: int) -> int:

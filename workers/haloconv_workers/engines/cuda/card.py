@@ -120,6 +120,7 @@ class CardRuntime(CudaRuntime):
         self._side_lock = threading.Lock()
         self._constants = cupy.cuda.Stream(non_blocking=True)
         self._idle_streams: list[Any] = []
+        self._pool, self._limits = cupy.cuda.MemoryPool(), list[int]()
         self._pinned = PinnedPool(_pin, self._free_unused)
 
     def keep_within(self, scratch: int, host_bytes: int, device_bytes: int) -> None:
@@ -131,8 +132,19 @@ class CardRuntime(CudaRuntime):
 
     def _free_unused(self) -> None:
         with cupy.cuda.Device(self.index):
-            for stream in self._idle_streams.copy():
-                cupy.get_default_memory_pool().free_all_blocks(stream)
+            self._pool.free_all_blocks()
+
+    @contextlib.contextmanager
+    def limited(self, nbytes: int) -> Iterator[None]:
+        """Runs have a pool of their own, so that their limit binds nothing else. A user's own allocator stays."""
+        usual = cupy.cuda.get_allocator() == cupy.get_default_memory_pool().malloc
+        self._limits.append(nbytes)
+        try:
+            self._pool.set_limit(max(self._limits))
+            with cupy.cuda.using_allocator(self._pool.malloc) if usual else contextlib.nullcontext():
+                yield
+        finally:
+            self._limits.remove(nbytes)
 
     def counters(self) -> dict[str, int]:
         plans = {"plan_hits": self.plans.hits, "plan_misses": self.plans.misses}
@@ -171,7 +183,7 @@ class CardRuntime(CudaRuntime):
         cupy.cuda.get_current_stream().synchronize()
 
     def reserved_bytes(self) -> int:
-        return int(cupy.get_default_memory_pool().total_bytes())
+        return int(self._pool.total_bytes())
 
     def upload(self, host: Array) -> Array:
         host = np.require(host, host.dtype.newbyteorder("="), ("C", "A"))
@@ -232,6 +244,7 @@ class CardRuntime(CudaRuntime):
         self.plans.clear()
         self.spectra.clear()
         cupy.get_default_memory_pool().free_all_blocks()
+        self._pool.free_all_blocks()
         scratch = self.device.scratch
         self.device = dataclasses.replace(self.device, scratch=max(_LEAST_SCRATCH, scratch // 4))
         return scratch > _LEAST_SCRATCH

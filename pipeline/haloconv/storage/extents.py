@@ -1,0 +1,68 @@
+"""Finds and fetches a Zarr array's encoded chunks, many at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import numpy as np
+
+from haloconv.storage import bulk, codecs
+from haloconv.storage.zarr_array import Chunks
+from haloconv_workers.codecs.containers import Numbers
+from haloconv_workers.layout import Array
+from haloconv_workers.region import Shape
+
+_SLACK_BYTES = 1 << 16
+
+
+class Extent(NamedTuple):
+    """Where a chunk is stored."""
+
+    chunk: Shape
+    key: str
+    start: int
+    size: int
+
+
+def _locate(chunks: Chunks, index: Shape, object_size: int = -1) -> Extent | None:
+    with chunks.blaming(index):
+        key, start, stop = chunks.locate(index) or ("", 0, None)
+        if key and stop is None:
+            stop = object_size if object_size >= 0 else chunks.array.store.size(key)
+        if stop is not None and stop - start > 2 * chunks.array.chunk_bytes + _SLACK_BYTES:
+            raise ValueError(f"it has {stop - start} bytes, far more than it can decode to")
+        return None if stop is None else Extent(index, key, start, stop - start)
+
+
+def find(chunks: Chunks, indices: Sequence[Shape], pool: Executor) -> list[Extent]:
+    """Those that are stored. `pool` asks a server."""
+    array, folder = chunks.array, chunks.array.store.local_path()
+    if not folder:
+        return list(filter(None, pool.map(lambda index: _locate(chunks, index), indices)))
+    paths = [] if array.sharding else [folder + array.object_key(index) for index in indices]
+    sizes = bulk.sizes(paths).tolist() or [-1] * len(indices)
+    return list(filter(None, (_locate(chunks, index, size) for index, size in zip(indices, sizes))))
+
+
+def fetch(chunks: Chunks, extents: Sequence[Extent], out: Array) -> tuple[Numbers, Numbers]:
+    """Read up to `bulk.MOST_OPEN` chunks end to end, and check them. Returns offsets, and sizes without checksums."""
+    store, checked = chunks.array.store, bool(chunks.array.common and chunks.array.common.checksum)
+    sizes = np.array([extent.size for extent in extents])
+    offsets, done = np.cumsum(sizes) - sizes, np.zeros(len(extents), bool)
+    assert sizes.sum() <= out.nbytes
+    if folder := store.local_path():
+        paths, starts = [folder + extent.key for extent in extents], [extent.start for extent in extents]
+        done = bulk.read(paths, starts, out.ctypes.data + offsets, sizes) & (sizes >= 4)
+        if checked:
+            ends = (offsets + sizes)[done] - 4
+            done[done] = (codecs.checksums(out, offsets[done], ends) == out[ends[:, None] + np.arange(4)]).all(axis=1)
+    for i in np.flatnonzero(~done).tolist():
+        extent, content = extents[i], out.data[offsets[i] : offsets[i] + sizes[i]]
+        with chunks.blaming(extent.chunk):
+            if store.read_into(extent.key, extent.start, content) != len(content):
+                raise ValueError("the object ends before the chunk does")
+            if checked:
+                codecs.without_checksum(content)
+    return offsets, sizes - 4 * checked
