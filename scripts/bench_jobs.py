@@ -161,6 +161,7 @@ def row(folder, client, arguments, on_gpu, layout, options, size, main):
 def whole_commands(folder, on_gpu):
     """Start-up and fsync included. Earlier runs have warmed the caches of compiled code."""
     large = {f"16 GiB, codecs {codecs}": ((2048,) * 3, {"codecs": codecs}) for codecs in ("gpu", "cpu")}
+    large["16 GiB, tight memory"] = (2048,) * 3, {"memory": "2GB", "device_memory": "8GB"}
     for name, (shape, run) in {"64 MB": ((128, 512, 512), {}), **(large if on_gpu else {})}.items():
         if not (folder / "in.zarr").exists() or zarr.open_array(folder / "in.zarr").shape != shape:
             sample.make_volume(folder / "in.zarr", shape, (128,) * 3)

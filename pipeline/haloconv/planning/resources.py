@@ -15,7 +15,7 @@ from haloconv_workers.runtimes import visible_devices
 
 _CORES_A_CPU_WORKER = 8
 """More threads than this in one process would queue for Python's lock."""
-_GPU_THREADS = 6
+_GPU_THREADS = 8
 _MEMORY_SHARE = 0.75
 """Of a machine's or a worker's memory. Dask pauses a worker at 0.8."""
 _CLIENT_BYTES = 300 << 20

@@ -44,7 +44,9 @@ class Station:
         self._assignment, self._runtime = assignment, get_runtime(assignment.device)
         runtime = self._runtime
         if assignment.scratch:
-            runtime.keep_within(assignment.scratch, assignment.pinned_bytes, assignment.device_bytes)
+            # A pool often settles somewhat above the plan, and is then worth keeping for a run that is alike.
+            kept = min(3 * assignment.device_bytes // 2, assignment.array_limit)
+            runtime.keep_within(assignment.scratch, assignment.pinned_bytes, kept)
         self._means = Means(assignment.cores, assignment.cache_bytes, assignment.batch_bytes, assignment.durable)
         self._opened: Cache[Any] = Cache(4 * assignment.threads)
         self._link = Link(runtime, self._means) if isinstance(runtime, CudaRuntime) else None

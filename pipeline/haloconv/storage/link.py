@@ -40,7 +40,7 @@ def chunks_in_a_run(chunk_bytes: int) -> int:
 
 def run_bytes(chunk_bytes: int) -> int:
     """Room for a run, both encoded and decoded."""
-    return 2 * chunks_in_a_run(chunk_bytes) * (chunk_bytes + 1024)
+    return 2 * chunks_in_a_run(chunk_bytes) * chunk_bytes + 4096
 
 
 def batches(sizes: Sequence[int]) -> Iterator[slice]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,46 +15,53 @@ from haloconv_workers.layout import Array
 _IDLE_SECONDS = 30
 
 
+def _roomy(nbytes: int) -> int:
+    return nbytes + nbytes // 16
+
+
 class PinnedPool:
     """Unlike CuPy's, it doesn't round sizes up to a power of two, and it gives memory back."""
 
     def __init__(self, allocate: Callable[[int], Any], on_idle: Callable[[], None]) -> None:
         self._allocate, self._on_idle = allocate, on_idle
         self._free: list[Any] = []
-        self._lent = 0
+        self._lent = self._limit = 0
         self._timer: threading.Timer | None = None
         # The garbage collector may return a buffer while its own thread holds this.
         self._lock = threading.RLock()
 
     def take(self, nbytes: int) -> Array:
         with self._lock:
-            self._lent += 1
-            self._free.sort(key=len)
-            fit = next((i for i, memory in enumerate(self._free) if nbytes <= len(memory) <= 4 * nbytes), None)
+            fit = next((i for i, memory in enumerate(self._free) if nbytes <= len(memory) <= _roomy(nbytes)), None)
             memory = None if fit is None else self._free.pop(fit)
-            # New memory takes the place of as much old memory, so the total never exceeds one run's.
-            room = 0 if memory is None else nbytes
-            while self._free and room < nbytes:
-                room += len(self._free.pop(0))
+            size = nbytes if memory is None else len(memory)
+            self._lent += size
+            self._make_room()
         try:
             memory = memoryview(self._allocate(nbytes)) if memory is None else memory
         except BaseException:
-            self._give_back(None)
+            self._give_back(size, None)
             raise
         array = np.frombuffer(memory, np.uint8)
-        weakref.finalize(array, self._give_back, memory).atexit = False
+        weakref.finalize(array, self._give_back, size, memory).atexit = False
         return array[:nbytes]
 
     def keep_at_most(self, nbytes: int) -> None:
+        """What a run will take in all. Free buffers go only as far as they would add to that."""
         with self._lock:
-            self._free.sort(key=len)
-            while sum(map(len, self._free)) > nbytes:
-                self._free.pop()
+            self._limit = _roomy(nbytes)
+            self._make_room()
 
-    def _give_back(self, memory: Any) -> None:
+    def _make_room(self) -> None:
+        """The smallest go first, since they are the quickest to pin again."""
+        while self._free and self._lent + sum(map(len, self._free)) > self._limit:
+            self._free.pop(0)
+
+    def _give_back(self, size: int, memory: Any) -> None:
         with self._lock:
-            self._lent -= 1
-            self._free += [] if memory is None else [memory]
+            self._lent -= size
+            if memory is not None:
+                bisect.insort(self._free, memory, key=len)
             if self._timer:
                 self._timer.cancel()
             if not self._lent:
