@@ -75,6 +75,17 @@ def emulator():
 
 
 @pytest.fixture
+def as_if_on_an_h100(monkeypatch):
+    """For plans: a machine with that GPU, nvCOMP and 16 cores."""
+    from haloconv.planning import resources
+    from tests.emulator import H100
+
+    monkeypatch.setattr(resources, "visible_devices", lambda _: (H100,))
+    monkeypatch.setattr(resources, "machine_cores", lambda: 16)
+    monkeypatch.setattr(resources.nvcomp, "missing", lambda: None)
+
+
+@pytest.fixture
 def engine(request, monkeypatch):
     kind, method = request.param
     if kind == "emulated":

@@ -11,11 +11,9 @@ import pytest
 import zarr
 
 import haloconv as hc
-from haloconv.planning import resources
 from haloconv.planning.sizing import CUDA_CONTEXT
 from haloconv_workers import executor
 from tests import reference
-from tests.emulator import H100
 from tests.helpers import IDENTITY, cli_json, convolution, job, make_zarr, plan, read, run, save
 from tests.reference import assert_close
 
@@ -72,9 +70,7 @@ def test_a_block_that_runs_out_of_memory_is_done_again_alone(rng, monkeypatch):
     assert_close(read("out.zarr"), reference.convolve(x, weights))
 
 
-def test_the_plan_leaves_room_for_nvcomp(monkeypatch):
-    monkeypatch.setattr(resources, "visible_devices", lambda _: (H100,))
-    monkeypatch.setattr(resources.nvcomp, "missing", lambda: None)
+def test_the_plan_leaves_room_for_nvcomp(as_if_on_an_h100):
     zarr.create_array("in.zarr", shape=(2048,) * 3, chunks=(128,) * 3, dtype="u2", compressors=BLOSC)
     with pytest.raises(hc.JobError, match=r"run\.device_memory: .* or set run\.codecs to auto"):
         plan(IDENTITY, device="cuda", codecs="gpu", device_memory="1.5GB")
@@ -108,3 +104,10 @@ def test_a_gpu_job_stays_within_tight_budgets(rng, codecs, device_memory):
     assert 0 < report["peak_device_bytes"] <= report["plan"]["device_limit"] - CUDA_CONTEXT
     period = reference.convolve(x[:64, :96, :80], weights, "wrap")
     assert_close(read("out.zarr")[::3, ::5], np.tile(period.astype("f4"), (6, 8, 12))[::3, ::5])
+
+
+def test_a_large_gpu_s_memory_spares_a_large_volume_repeated_decoding(as_if_on_an_h100):
+    zarr.create_array("in.zarr", shape=(8192,) * 3, chunks=(128,) * 3, dtype="u2", compressors=BLOSC)
+    found = plan([{"gaussian": {"sigma": 2}}], output={"dtype": "uint16"}, device="cuda", memory="16GB")
+    assert found["decodes"] <= 1.3
+    assert found["device_bytes"] <= found["device_limit"]

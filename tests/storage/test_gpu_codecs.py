@@ -12,7 +12,6 @@ import zarr
 
 import haloconv as hc
 from haloconv.outputs.layout import Layout
-from haloconv.planning import resources
 from haloconv.stopwatch import Stopwatch
 from haloconv.storage.array import Means
 from haloconv.storage.codecs import Compression
@@ -26,7 +25,6 @@ from haloconv.storage.store import open_store
 from haloconv_workers.region import Region
 from haloconv_workers.runtimes import get_runtime
 from tests import reference
-from tests.emulator import H100
 from tests.helpers import IDENTITY, convolution, job, make_zarr, plan, read, run, snapshot
 from tests.reference import assert_close
 
@@ -148,9 +146,7 @@ def test_writing(runtime, rng, folder, dtype, compression, zarr_format, shards):
         (zarr.codecs.ZstdCodec(level=5, checksum=True), {}, "gpu", "cpu cpu", "not level 5"),
     ],
 )
-def test_the_plan_says_which_route_and_why(monkeypatch, compressors, output, codecs, routes, why):
-    monkeypatch.setattr(resources, "visible_devices", lambda _: (H100,))
-    monkeypatch.setattr(resources.nvcomp, "missing", lambda: None)
+def test_the_plan_says_which_route_and_why(as_if_on_an_h100, compressors, output, codecs, routes, why):
     zarr.create_array("in.zarr", shape=(1024,) * 3, chunks=(128,) * 3, dtype="u2", compressors=compressors)
     found = plan(IDENTITY, output=output, codecs=codecs, device="cuda")["codecs"]
     assert f"{found['input']['on']} {found['output']['on']}" == routes
@@ -192,8 +188,7 @@ def test_a_job_gives_the_same_values_on_both_routes(client, rng):
         (128, BLOSC, {"block": 1024, "device_memory": "12GB"}, False),
     ],
 )
-def test_whole_chunks_cross_the_link_where_that_suits(monkeypatch, chunk, compressors, options, by_chunk):
-    monkeypatch.setattr(resources, "visible_devices", lambda _: (H100,))
+def test_whole_chunks_cross_the_link_where_that_suits(as_if_on_an_h100, chunk, compressors, options, by_chunk):
     zarr.create_array("in.zarr", shape=(1024,) * 3, chunks=(chunk,) * 3, dtype="f4", compressors=compressors)
     one = hc.plan(job(IDENTITY, device="cuda", codecs="cpu", memory="64GB", **options)).sizings[0].one
     assert one.decoding.by_chunk == by_chunk

@@ -30,7 +30,7 @@ CUDA_CONTEXT = 700 * _MB
 _DECODING_COPIES, _ENCODING_COPIES = 6, 4
 """On the GPU: a block's chunks, encoded and plain, and nvCOMP's scratch memory for decoding."""
 _ENCODER_SCRATCH = 9 * _MB
-"""For each multiprocessor. nvCOMP asks for this however little it encodes, and for twice that little besides."""
+"""For each multiprocessor, however little nvCOMP encodes. It also asks for nearly twice the bytes that it is given."""
 _GOOD_BLOCK = {"cpu": 8 << 20, "cuda": 32 << 20}
 """Values. Larger blocks are no faster, and make the start and the end of a run less parallel."""
 _GOOD_CHUNKWISE_BLOCK = 64 << 20
@@ -40,7 +40,8 @@ _GOOD_CODEC_BLOCK = 128 << 20
 _SLACK = 4096
 _CORE_BATCH = 16 * _MB
 _SMALL_BLOCK = 1 << 20
-_MOST_CACHE = 4 << 30
+_MOST_CACHE, _MOST_GPU_CACHE = 4 << 30, 12 << 30
+"""A GPU's blocks are larger, and so is a layer of them."""
 _MOST_WINDOW = 256
 """Blocks in one map_overlap graph."""
 _GOOD_DECODES = 1.15
@@ -252,7 +253,7 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
 
     grown = _climb(start, options, lambda sizing: overhead(sizing) + 0.2 * Traffic(one, sizing.grid.block).decodes)
     # More threads give a GPU no more arithmetic, so where blocks are mostly halo, fewer and larger ones are quicker.
-    # So they are where memory keeps blocks small, and each call of nvCOMP takes as long as a full one.
+    # The same holds where memory keeps nvCOMP's blocks small, since a small call takes as long as a full one.
     cramped = gpu_codecs and values(grown) < good / 4 and bool(options(grown))
     if resources.device.kind == "cuda" and start.threads > 1 and (cramped or overhead(grown) > 3):
         larger = _grow_block(dataclasses.replace(grown, threads=start.threads // 2), peers)
@@ -276,7 +277,8 @@ def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
         if sizing.decodes <= _GOOD_DECODES:
             return []
         shares = [s for s in grown if math.prod(map(ceil_div, s.grid.counts, s.window)) >= resources.workers]
-        return [s for s in shares if s.decodes < 0.995 * sizing.decodes and s.cache_bytes <= _MOST_CACHE]
+        most = _MOST_GPU_CACHE if sizing.one.decoding.by_chunk else _MOST_CACHE
+        return [s for s in shares if s.decodes < 0.995 * sizing.decodes and s.cache_bytes <= most]
 
     if keep_bricks and start.route == "read":
         # The order of blocks is fixed, so the cache helps along the brick's faster axes first.
