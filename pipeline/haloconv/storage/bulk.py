@@ -75,7 +75,7 @@ class _Paths:
     """As C strings, which last as long as this does."""
 
     def __init__(self, paths: Sequence[str]) -> None:
-        self._strings = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
+        self._strings: Any = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
         self.addresses = np.frombuffer(self._strings, np.int64)
 
 
