@@ -10,7 +10,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -75,8 +75,8 @@ class _Paths:
     """As C strings, which last as long as this does."""
 
     def __init__(self, paths: Sequence[str]) -> None:
-        self._strings: Any = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
-        self.addresses = np.frombuffer(self._strings, np.int64)
+        self._strings = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
+        self.addresses = np.frombuffer(cast(Any, self._strings), np.int64)
 
 
 def sizes(paths: Sequence[str]) -> Numbers:
