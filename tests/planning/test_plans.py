@@ -10,9 +10,7 @@ from hypothesis import strategies as st
 
 import haloconv as hc
 from haloconv.outputs.ranges import Ranges
-from haloconv.planning import resources
 from haloconv.planning.grid import Grid
-from tests.emulator import H100
 from tests.helpers import plan
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -66,8 +64,7 @@ def test_less_memory_gives_smaller_blocks_and_too_little_a_refusal():
         planned((2048,) * 3, (1024,) * 3, memory="1GB")
 
 
-def test_a_gpu_trades_threads_for_larger_blocks_when_the_halo_is_large(monkeypatch):
-    monkeypatch.setattr(resources, "visible_devices", lambda _: (H100,))
+def test_a_gpu_trades_threads_for_larger_blocks_when_the_halo_is_large(as_if_on_an_h100):
     steps = [{"richardson_lucy": {"psf": np.ones((21,) * 3), "iterations": 10}}]
     found = planned((4096,) * 3, (128,) * 3, steps=steps, memory="100GB", threads=6, codecs="cpu")
     assert found["threads"] < 6
