@@ -23,26 +23,28 @@ BLOSC = zarr.codecs.BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
 SCRIPT = """
 import psutil
 from haloconv.running.resident import Resident
+from haloconv_workers.runtimes import get_runtime
 
+runtime = get_runtime("cpu")
 size = lambda: psutil.Process().memory_info().rss
 start = size()
 pieces = [bytes([1]) * 50_000 for _ in range(4000)]
 kept = pieces[::100]
 del pieces
-roomy = Resident(start + 400_000_000)
+roomy = Resident(runtime, start + 400_000_000)
 roomy.note()
-assert roomy.peak > start + 150_000_000
-tight = Resident(start + 100_000_000)
+assert roomy.host_peak > start + 150_000_000
+tight = Resident(runtime, start + 100_000_000)
 tight.note()
-assert tight.peak < start + 50_000_000
+assert tight.host_peak < start + 50_000_000
 bytes([1]) * 300_000_000 == b""
 tight.note()
-assert tight.peak > start + 250_000_000
+assert tight.host_peak > start + 250_000_000
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep memory in their own ways")
-def test_freed_memory_is_given_back_only_beyond_the_plan_and_a_brief_peak_is_seen():
+def test_freed_memory_is_given_back_only_beyond_what_is_allowed_and_a_brief_peak_is_seen():
     subprocess.run([sys.executable, "-c", SCRIPT], check=True)
 
 

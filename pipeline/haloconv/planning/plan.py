@@ -42,6 +42,10 @@ class Plan(Summary):
         return list({(s.one.stage, s.grid, s.one.source.array.chunks): s for s in self.sizings}.values())
 
     @property
+    def host_bytes(self) -> int:
+        return max(sizing.host_bytes for sizing in self.distinct_sizings)
+
+    @property
     def warnings(self) -> list[str]:
         warnings, store, first = list(self.design.warnings), self.design.product.store, self.sizings[0]
         left, free = self.output_bytes * (1 - self.done / self.numbering.size), store.free_bytes()
@@ -118,7 +122,7 @@ class Plan(Summary):
             "blocks": self.numbering.size,
             "blocks_done": self.numbering.size if self.action == "nothing" else self.done,
             "tasks": sum(sizing.tasks for sizing in self.sizings),
-            "host_bytes": max(sizing.host_bytes for sizing in self.distinct_sizings),
+            "host_bytes": self.host_bytes,
             "host_limit": resources.memory,
             "device_bytes": max(sizing.device_bytes for sizing in self.distinct_sizings),
             "device_limit": resources.device_memory,

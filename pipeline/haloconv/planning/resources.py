@@ -35,6 +35,10 @@ class Resources(NamedTuple):
     nvcomp_missing: str | None
     """Why nvCOMP can't be used."""
 
+    def reusable(self, planned: int) -> int:
+        """Freed memory that a worker may keep: half of what is spare, where that makes a GPU's codecs faster."""
+        return (self.memory - planned) // 2 if self.device.kind == "cuda" else 0
+
 
 def machine_cores() -> int:
     from dask.system import CPU_COUNT

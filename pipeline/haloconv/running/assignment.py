@@ -45,6 +45,7 @@ class Assignment:
     device: DeviceRequest
     scratch: int | None
     host_bytes: int
+    """Beyond this, a worker gives freed memory back."""
     pinned_bytes: int
     device_bytes: int
     array_limit: int

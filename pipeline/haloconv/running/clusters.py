@@ -136,8 +136,8 @@ def runs_locally(job: Job, client: Any) -> bool:
 def connect(job: Job, client: Any, local: Plan | None, verbose: bool) -> Iterator[Connection]:
     """What this starts, it ends. `local` is the plan to start workers for, if the job runs locally."""
     if local is not None:
-        threads, planned = max(s.threads for s in local.sizings), max(s.host_bytes for s in local.distinct_sizings)
-        with local_cluster(local.resources._replace(threads=threads), verbose, planned) as (own, crew):
+        threads = max(sizing.threads for sizing in local.sizings)
+        with local_cluster(local.resources._replace(threads=threads), verbose, local.host_bytes) as (own, crew):
             yield Connection(own, crew.tend)
     elif (existing := existing_client(job, client)) is not None:
         yield Connection(existing, lambda _: None)

@@ -29,6 +29,7 @@ _TICK_SECONDS = 0.25
 def _assignment(plan: Plan, token_key: str, stage: int) -> Assignment:
     job, sizings = plan.design.job, [s for s in plan.distinct_sizings if s.one.stage == stage]
     held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
+    planned = max(sizing.host_bytes for sizing in sizings)
     return Assignment(
         passes=tuple(sizing.one for sizing in plan.sizings),
         numbering=plan.numbering,
@@ -36,7 +37,7 @@ def _assignment(plan: Plan, token_key: str, stage: int) -> Assignment:
         # A plan for GPUs must not meet a worker that quietly has none.
         device="cuda" if plan.resources.device.kind == "cuda" else job.run.device,
         scratch=getattr(plan.resources.device, "scratch", None),
-        host_bytes=max(sizing.host_bytes for sizing in sizings),
+        host_bytes=planned + plan.resources.reusable(planned),
         pinned_bytes=max(sizing.pinned_bytes for sizing in sizings),
         device_bytes=max(sizing.device_bytes for sizing in sizings),
         array_limit=(plan.resources.device_memory or sys.maxsize) - CUDA_CONTEXT,

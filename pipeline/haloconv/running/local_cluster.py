@@ -29,12 +29,6 @@ _ENVIRONMENT = {
 }
 
 
-def _arenas(resources: Resources, planned: int) -> int:
-    """A GPU worker's codecs are a tenth faster with an arena for each thread. Half the spare memory may go on that."""
-    spare = (resources.memory - planned) * (resources.device.kind == "cuda")
-    return 2 + spare // 2 // _KEPT_BY_AN_ARENA
-
-
 class Crew:
     """The worker processes."""
 
@@ -48,7 +42,8 @@ class Crew:
             str(resources.threads),
             folder,
         ]
-        self._environment = {**_ENVIRONMENT, "MALLOC_ARENA_MAX": str(_arenas(resources, planned))}
+        arenas = 2 + resources.reusable(planned) // _KEPT_BY_AN_ARENA
+        self._environment = {**_ENVIRONMENT, "MALLOC_ARENA_MAX": str(arenas)}
         self._resources, self._log, self._restarts = resources, log, 0
         self._processes = [self._start(index) for index in range(resources.workers)]
 

@@ -1,4 +1,4 @@
-"""Watches a worker's resident memory during a run."""
+"""Watches what a worker holds during a run, on the host and on its GPU."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from haloconv_workers.runtime import Runtime
+
 
 def _high_water() -> int:
     """Of the process's whole life, or 0 where Linux doesn't say. getrusage would count the parent's memory too."""
@@ -18,21 +20,22 @@ def _high_water() -> int:
 
 
 class Resident:
-    """glibc keeps freed memory for reuse, also that of earlier runs. Beyond the plan's figure it must give it back."""
+    """glibc keeps freed memory for reuse, also that of earlier runs. Beyond `allowed` it must give it back."""
 
-    def __init__(self, planned: int) -> None:
-        self._planned, self._process = planned, psutil.Process()
+    def __init__(self, runtime: Runtime, allowed: int) -> None:
+        self._runtime, self._allowed, self._process = runtime, allowed, psutil.Process()
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
-        self.peak, self._earlier = 0, _high_water()
+        self.host_peak, self.device_peak, self._earlier = 0, 0, _high_water()
         self._look()
 
     def _look(self) -> int:
         size = int(self._process.memory_info().rss)
-        if size > self._planned:
+        if size > self._allowed:
             self._trim(ctypes.c_size_t(0))
         return size
 
     def note(self) -> None:
         """A peak between two notes is known only if it is the highest that the process has had."""
         highest = _high_water()
-        self.peak = max(self.peak, self._look(), highest * (highest > self._earlier))
+        self.host_peak = max(self.host_peak, self._look(), highest * (highest > self._earlier))
+        self.device_peak = max(self.device_peak, self._runtime.reserved_bytes())

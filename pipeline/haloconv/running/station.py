@@ -52,9 +52,9 @@ class Station:
         self._link = Link(runtime, self._means) if isinstance(runtime, CudaRuntime) else None
         held, out = assignment.buffer_bytes
         self._slots = Slots([(Buffer(runtime, held), Buffer(runtime, out)) for _ in range(assignment.threads)])
-        self._baseline, self._resident = runtime.counters(), Resident(assignment.host_bytes)
+        self._baseline, self._resident = runtime.counters(), Resident(runtime, assignment.host_bytes)
         self._reading, self._lock = 0.0, threading.Lock()
-        self._crowded = self._device_peak = 0
+        self._crowded = 0
         self._priority = Priority()
 
     def _reader(self, index: int) -> Any:
@@ -126,8 +126,8 @@ class Station:
         counters |= {
             "chunks_decoded_on_cpu_instead": self._link.too_unusual if self._link else 0,
             "blocks_done_alone": self._crowded,
-            "peak_host_bytes": self._resident.peak,
-            "peak_device_bytes": self._device_peak,
+            "peak_host_bytes": self._resident.host_peak,
+            "peak_device_bytes": self._resident.device_peak,
         }
         worker = f"{socket.gethostname()}:{os.getpid()}"
         return Outcome(
@@ -181,7 +181,6 @@ class Station:
             self._writer(index).write(stored, one.arrangement.values(out))
             watch.lap("write")
         self._resident.note()
-        self._device_peak = max(self._device_peak, runtime.reserved_bytes())
         return tally
 
     def _bring(

@@ -7,7 +7,6 @@ Nothing here raises for a file or says why it failed: the caller takes that file
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 from collections.abc import Sequence
 from typing import Any, cast
@@ -15,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
+from haloconv_workers.cache import Cache
 from haloconv_workers.codecs.containers import Flags, Numbers
 
 MOST_OPEN = 16
@@ -24,9 +24,9 @@ _LIBC = ctypes.CDLL(None)
 _AT_FDCWD, _STATX_SIZE = -100, 0x200
 _STATX = np.dtype({"names": ["mask", "size"], "formats": ["u4", "i8"], "offsets": [0, 40], "itemsize": 256})
 _COLUMNS = 5
+_compiled: Cache[Any] = Cache(1)
 
 
-@functools.cache
 def _loop() -> Any:
     """In C: `do { row[0] = function(row[0], ..., row[4]); row += 5; } while (--count);`
 
@@ -67,7 +67,7 @@ def calls(function: Any, *arguments: ArrayLike) -> Numbers:
     for column, values in enumerate(arguments):
         table[:, column] = values
     if len(table):
-        _loop()(function, table.ctypes.data, len(table))
+        _compiled.get(_loop, _loop)(function, table.ctypes.data, len(table))
     return table[:, 0]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple
@@ -26,12 +27,16 @@ class Extent(NamedTuple):
     size: int
 
 
-def _locate(chunks: Chunks, index: Shape, object_size: int = -1) -> Extent | None:
+def _most_bytes(chunks: Chunks) -> int:
+    return 2 * chunks.array.chunk_bytes + _SLACK_BYTES
+
+
+def _locate(chunks: Chunks, index: Shape) -> Extent | None:
     with chunks.blaming(index):
         key, start, stop = chunks.locate(index) or ("", 0, None)
         if key and stop is None:
-            stop = object_size if object_size >= 0 else chunks.array.store.size(key)
-        if stop is not None and stop - start > 2 * chunks.array.chunk_bytes + _SLACK_BYTES:
+            stop = chunks.array.store.size(key)
+        if stop is not None and stop - start > _most_bytes(chunks):
             raise ValueError(f"it has {stop - start} bytes, far more than it can decode to")
         return None if stop is None else Extent(index, key, start, stop - start)
 
@@ -41,17 +46,25 @@ def find(chunks: Chunks, indices: Sequence[Shape], pool: Executor) -> list[Exten
     array, folder = chunks.array, chunks.array.store.local_path()
     if not folder:
         return list(filter(None, pool.map(lambda index: _locate(chunks, index), indices)))
-    paths = [] if array.sharding else [folder + array.object_key(index) for index in indices]
-    sizes = bulk.sizes(paths).tolist() or [-1] * len(indices)
-    return list(filter(None, (_locate(chunks, index, size) for index, size in zip(indices, sizes))))
+    if array.sharding:
+        return list(filter(None, (_locate(chunks, index) for index in indices)))
+    keys, most = list(map(array.object_key, indices)), _most_bytes(chunks)
+    files = map(Extent, indices, keys, itertools.repeat(0), bulk.sizes([folder + key for key in keys]).tolist())
+    return list(filter(None, (one if 0 <= one.size <= most else _locate(chunks, one.chunk) for one in files)))
 
 
-def fetch(chunks: Chunks, extents: Sequence[Extent], out: Array) -> tuple[Numbers, Numbers]:
-    """Read up to `bulk.MOST_OPEN` chunks end to end, and check them. Returns offsets, and sizes without checksums."""
+def end_to_end(extents: Sequence[Extent]) -> tuple[Numbers, int]:
+    """Where each begins, and where the last ends."""
+    edges = np.cumsum([0, *(extent.size for extent in extents)])
+    return edges[:-1], int(edges[-1])
+
+
+def fetch(chunks: Chunks, extents: Sequence[Extent], out: Array, offsets: Numbers) -> Numbers:
+    """Read up to `bulk.MOST_OPEN` chunks to these offsets, and check them. Returns their sizes without checksums."""
     store, checked = chunks.array.store, bool(chunks.array.common and chunks.array.common.checksum)
-    sizes = np.array([extent.size for extent in extents])
-    offsets, done = np.cumsum(sizes) - sizes, np.zeros(len(extents), bool)
-    assert sizes.sum() <= out.nbytes
+    sizes: Numbers = np.array([extent.size for extent in extents])
+    done = np.zeros(len(extents), bool)
+    assert (offsets + sizes).max() <= out.nbytes
     if folder := store.local_path():
         paths, starts = [folder + extent.key for extent in extents], [extent.start for extent in extents]
         done = bulk.read(paths, starts, out.ctypes.data + offsets, sizes) & (sizes >= 4)
@@ -65,4 +78,4 @@ def fetch(chunks: Chunks, extents: Sequence[Extent], out: Array) -> tuple[Number
                 raise ValueError("the object ends before the chunk does")
             if checked:
                 codecs.without_checksum(content)
-    return offsets, sizes - 4 * checked
+    return sizes - 4 * checked

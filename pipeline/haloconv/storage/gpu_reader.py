@@ -51,10 +51,11 @@ class GpuReader:
     def _load_run(self, run: list[Extent], addresses: list[int]) -> list[int]:
         """Returns how each chunk is still shuffled: the GPU undoes that for nothing."""
         nbytes, compression, shuffled = self._array.chunk_bytes, self._compression._replace(checksum=False), []
-        span = addresses[-1] + nbytes - addresses[0]
-        host = self._link.own_buffer(run_bytes(nbytes)).bytes(span + sum(extent.size for extent in run))
+        span, (offsets, total) = addresses[-1] + nbytes - addresses[0], extents.end_to_end(run)
+        host = self._link.own_buffer(run_bytes(nbytes)).bytes(span + total)
         encoded = host[span:]
-        for extent, address, offset, size in zip(run, addresses, *extents.fetch(self._chunks, run, encoded)):
+        sizes = extents.fetch(self._chunks, run, encoded, offsets)
+        for extent, address, offset, size in zip(run, addresses, offsets, sizes):
             content = encoded.data[offset : offset + size]
             shuffled.append(leave_shuffled(content, self._array.dtype.itemsize) if compression.is_blosc else 0)
             with self._chunks.blaming(extent.chunk):

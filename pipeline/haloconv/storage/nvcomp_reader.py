@@ -19,11 +19,11 @@ from haloconv_workers.region import Shape
 class NvcompReader(GpuReader):
     def _send(self, batch: list[Extent], address: int, buffer: Buffer, watch: Stopwatch) -> containers.Parsed:
         """Read chunks end to end into pinned memory, check them, and copy them to the device."""
-        array, edges = self._array, np.cumsum([0, *(extent.size for extent in batch)])
-        host, offsets = buffer.bytes(int(edges[-1]) + containers.HEADER_BYTES), edges[:-1]
+        array, (offsets, total) = self._array, extents.end_to_end(batch)
+        host = buffer.bytes(total + containers.HEADER_BYTES)
 
         def fetch(part: slice) -> Numbers:
-            return extents.fetch(self._chunks, batch[part], host[offsets[part.start] :])[1]
+            return extents.fetch(self._chunks, batch[part], host, offsets[part])
 
         sizes = np.concatenate(self._link.in_parts(fetch, len(batch), array.store))
         if self._compression.is_blosc:
