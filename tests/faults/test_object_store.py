@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 
+import numpy as np
 import pytest
 import s3fs
 import zarr
@@ -14,6 +15,15 @@ import zarr
 import haloconv as hc
 from haloconv.inspecting.status import read_status
 from haloconv.inspecting.verify import verify_job
+from haloconv.stopwatch import Stopwatch
+from haloconv.storage.array import Means
+from haloconv.storage.gpu_reader import GpuReader
+from haloconv.storage.link import Buffer, Link
+from haloconv.storage.nodes import read_node
+from haloconv.storage.nvcomp_reader import NvcompReader
+from haloconv.storage.nvcomp_writer import NvcompWriter
+from haloconv.storage.remote import Remote
+from haloconv_workers.region import Region
 from tests import reference
 from tests.helpers import COMMAND, IDENTITY, convolution, job, make_zarr, save, wait_for
 from tests.reference import assert_close
@@ -117,6 +127,22 @@ def test_from_s3_to_s3(client, options, rng, shards):
         hc.run(description, client)
 
 
+@pytest.mark.parametrize("shards", [None, (32, 64)])
+def test_an_emulated_gpu_writes_and_reads_s3(emulator, options, rng, shards):
+    x, name, runtime = rng.integers(1, 99, (70, 90), np.uint16), f"gpu-{bool(shards)}", emulator()
+    x[:16, :32] = 0
+    compressors = [zarr.codecs.BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), zarr.codecs.Crc32cCodec()]
+    make_zarr(f"s3://bucket/{name}", 0 * x, (16, 32), shards=shards, compressors=compressors, storage_options=options)
+    store, whole = Remote(f"s3://bucket/{name}", options), Region.whole(x.shape)
+    array, link = read_node(store).array(store), Link(runtime, Means(2))
+    NvcompWriter(array, link).write(whole, runtime.upload(x), Buffer(runtime), Stopwatch())
+    np.testing.assert_array_equal(read_remote(name, options), x)
+    for reader in (GpuReader, NvcompReader):
+        reader(array, link).read(whole, out := runtime.upload(x + 1), Stopwatch())
+        np.testing.assert_array_equal(runtime.download(out), x)
+    assert link.too_unusual == 0
+
+
 def test_kill_and_resume(client, options, rng):
     x, weights, fs = rng.random((160, 160)), rng.random((3, 4)), s3fs.S3FileSystem(**options, use_listings_cache=False)
     make_zarr("in.zarr", x, (16, 16))
@@ -137,8 +163,6 @@ def test_kill_and_resume(client, options, rng):
 
 
 def test_of_two_claims_the_store_takes_one(options):
-    from haloconv.storage.remote import Remote
-
     store = Remote("s3://bucket/claims", options)
     store.size = lambda _: None
     assert [store.create("claim", content, True) for content in (b"first", b"second")] == [True, False]

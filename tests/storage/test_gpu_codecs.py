@@ -105,6 +105,9 @@ def test_an_unusual_chunk_is_read_and_a_damaged_one_named(runtime, rng, reader):
     chunk.write_bytes(BLOSC._blosc_codec.encode(x[32:])[:-9])
     with pytest.raises(hc.RunError, match="c/1/0 is damaged"):
         gpu_read(reader, link, Region.whole(x.shape))
+    chunk.write_bytes(bytes(100_000))
+    with pytest.raises(hc.RunError, match="c/1/0 is damaged: it has 100000 bytes, far more"):
+        gpu_read(reader, link, Region.whole(x.shape))
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "i8"])
