@@ -48,6 +48,17 @@ def test_freed_memory_is_given_back_only_beyond_what_is_allowed_and_a_brief_peak
     subprocess.run([sys.executable, "-c", SCRIPT], check=True)
 
 
+@pytest.mark.parametrize(("kind", "memory", "share"), [("cuda", "2GB", 0.5), ("cuda", "96GB", 0.5), ("cpu", "2GB", 0)])
+def test_only_a_gpu_worker_keeps_freed_memory_and_at_most_half_of_the_spare(request, kind, memory, share):
+    if kind == "cuda":
+        request.getfixturevalue("as_if_on_an_h100")
+    zarr.create_array("in.zarr", shape=(1024,) * 3, chunks=(128,) * 3, dtype="u2", compressors=BLOSC)
+    found = hc.plan(job(IDENTITY, device=kind, memory=memory))
+    spare = found.to_dict()["host_limit"] - found.host_bytes
+    assert spare > 0
+    assert found.resources.reusable(found.host_bytes) == int(share * spare)
+
+
 def test_a_block_that_runs_out_of_memory_is_done_again_alone(rng, monkeypatch):
     from distributed import Client
 
