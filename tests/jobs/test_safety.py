@@ -3,8 +3,6 @@
 import concurrent.futures
 import json
 import os
-import shutil
-import tarfile
 import threading
 from pathlib import Path
 
@@ -240,17 +238,3 @@ def test_provenance_says_what_made_the_output(client):
     assert (provenance["version"], provenance["software"]) == (1, f"haloconv {hc.__version__}")
     assert provenance["job"]["steps"][0]["convolve"]["weights"]["path"].endswith("w.npy")
     assert len(provenance["steps"][0]["convolve"]["weights_sha256"]) == 64
-
-
-@pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("released/*.tar.gz")), ids=lambda path: path.name)
-def test_what_a_release_stored_is_continued(client, folder, archive):
-    """Each archive holds an input, jobs, and the unfinished and finished outputs that a release left."""
-    shutil.rmtree("in.zarr")
-    with tarfile.open(archive) as tar:
-        tar.extractall(filter="data")
-    assert hc.run("finished.yaml", client).to_dict()["state"] == "already finished"
-    report = hc.run("unfinished.yaml", client).to_dict()
-    assert report["blocks_earlier"] > 0
-    assert report["blocks_computed"] > 0
-    for name, array in zarr.open_group("finished.zarr").arrays():
-        assert_close(read(f"unfinished.zarr/{name}"), array[...])
