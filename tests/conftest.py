@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 from haloconv_workers import runtimes
 
+pytest_plugins = ["tests.s3"]
+
 ROOT = Path(__file__).parent.parent
 HAS_GPU = runtimes.visible_devices("auto")[0].kind == "cuda"
 

@@ -7,9 +7,20 @@ JOB_VALUES = 250_000
 STEPS = 256
 WEIGHTS = 1 << 26
 """Values in dense weights: a cube of 406."""
+JOB_WEIGHTS = 3 << 25
+"""Values in all the weights of a job. Separable weights count as their factors."""
 WEIGHTS_LENGTH = 1 << 20
 """Weights along one axis."""
 WEIGHTS_TEXT_BYTES = 16_000_000
 ITERATIONS = 100_000
 FILTERED_AXES = 3
 DERIVATIVE_ORDER = 16
+AXES = 32
+AXIS_LENGTH = 1 << 40
+VOXELS = 1 << 60
+CHANNELS = 1 << 20
+"""Also the indices that a list or a step may select along one axis."""
+OME_CHANNELS = 1 << 16
+"""Channels that an OME-Zarr output describes."""
+OBJECTS = 1 << 33
+"""Chunks, or shards, that a job reads or writes. A run keeps one bit for each."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -37,7 +38,8 @@ class Quantity(NamedTuple):
         if not mine or not theirs or mine[0] != theirs[0]:
             return None
         # Twelve digits undo the rounding of the powers of ten, so that 400 nm and 0.4 um give the same filter.
-        return float(f"{self.value * mine[1] / (other.value * theirs[1]):.12g}")
+        size = other.value * theirs[1]
+        return float(f"{self.value * mine[1] / size:.12g}") if size else math.inf
 
     def __str__(self) -> str:
         return f"{self.value:.12g} {self.unit}"
@@ -53,7 +55,9 @@ def _split(text: str, example: str) -> tuple[float, str]:
     if not (match := _NUMBER.fullmatch(text)):
         hint = " Use a decimal point, and brackets round a list." if "," in text else ""
         raise ValueError(f'"{text}" is not a number like {example}.{hint}')
-    return float(match[1]), match[2]
+    if math.isinf(value := float(match[1])):
+        raise ValueError(f'"{text[:40]}" is too large a number. Check its exponent.')
+    return value, match[2]
 
 
 def parse_length(text: str) -> float | Quantity:
@@ -70,7 +74,7 @@ def parse_bytes(text: str) -> int:
     value, unit = _split(text, "8GB or 8 GiB")
     if not (match := re.fullmatch(r"(?:([kmgtp])(i?))?b?", unit.lower())):
         raise ValueError(f'"{text}" has an unknown unit. Use MB, GB, MiB or GiB.')
-    return int(value * (1024 if match[2] else 1000) ** " kmgtp".index(match[1] or " "))
+    return int(min(value, 1e30) * (1024 if match[2] else 1000) ** " kmgtp".index(match[1] or " "))
 
 
 def format_bytes(count: float) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import re
 import threading
 from pathlib import Path
 
@@ -63,7 +64,7 @@ def test_a_damaged_chunk_is_named_and_the_job_goes_on_once_it_is_mended(client, 
         run(client, IDENTITY, block=640)
     assert set(client.nthreads()) == workers
     chunk.write_bytes(content)
-    run(client, IDENTITY, output={"overwrite": True})
+    run(client, IDENTITY)
     np.testing.assert_array_equal(read("out.zarr"), x)
 
 
@@ -175,3 +176,28 @@ def test_a_worker_whose_gpu_fails_for_good_is_restarted(rng):
         run(own, convolution(weights), device="cuda", block=16)
         assert not before & set(own.nthreads())
     assert_close(read("out.zarr"), reference.convolve(x, weights))
+
+
+BOMBS = {
+    "zstd": ({}, numcodecs.Zstd()),
+    "gzip": ({"compressors": zarr.codecs.GzipCodec()}, numcodecs.GZip(1)),
+    "blosc": (FORMS["blosc"], numcodecs.Blosc()),
+    "filtered": ({"zarr_format": 2, "compressors": {"id": "zstd"}, "filters": numcodecs.Delta("u2")}, numcodecs.Zstd()),
+}
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak memory")
+@pytest.mark.parametrize("form", BOMBS)
+def test_a_chunk_that_expands_far_beyond_its_size_is_rejected_at_that_size(form):
+    def peak():
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    options, codec = BOMBS[form]
+    make_zarr("in.zarr", np.ones((64, 64), np.uint16), **options)
+    hc.preview(job(IDENTITY))
+    Path("in.zarr", "0.0" if form == "filtered" else "c/0/0").write_bytes(codec.encode(np.zeros(300 << 20, np.uint8)))
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    with pytest.raises(hc.RunError, match="is damaged"):
+        hc.preview(job(IDENTITY))
+    assert peak() - before < 100 << 20

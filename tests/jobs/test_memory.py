@@ -83,6 +83,14 @@ def test_a_block_that_runs_out_of_memory_is_done_again_alone(rng, monkeypatch):
     assert_close(read("out.zarr"), reference.convolve(x, weights))
 
 
+def test_tiny_chunks_in_large_shards_stay_within_run_memory_or_are_refused(rng):
+    make_zarr("in.zarr", rng.integers(1, 999, (128, 128, 256), np.uint16), (64,) * 3)
+    with pytest.raises(hc.JobError, match="run.memory: .* larger output chunks"):
+        plan(IDENTITY, output={"chunks": 4, "shards": 256}, memory="700MB")
+    report = cli_json("run", save(job(IDENTITY, output={"chunks": 4, "shards": 128}, memory="500MB")))
+    assert report["peak_host_bytes"] <= 500_000_000
+
+
 def test_the_plan_leaves_room_for_nvcomp(as_if_on_an_h100):
     zarr.create_array("in.zarr", shape=(2048,) * 3, chunks=(128,) * 3, dtype="u2", compressors=BLOSC)
     with pytest.raises(hc.JobError, match=r"run\.device_memory: .* or set run\.codecs to auto"):

@@ -18,7 +18,8 @@ def test_sizes_and_reads_say_which_files_failed(folder, rng):
     content, out = rng.bytes(1000), np.zeros((4, 300), np.uint8)
     (folder / "µ b").write_bytes(content)
     paths, before = ["µ b", "absent", "µ b", "µ b"], os.listdir("/dev/fd")
-    assert bulk.sizes(paths).tolist() == [1000, -1, 1000, 1000]
+    assert bulk.stat(paths)[0].tolist() == [1000, -1, 1000, 1000]
+    assert bulk.stat(["µ b", "."])[1].tolist() == [os.stat("µ b").st_mtime_ns, -1]
     done = bulk.read(paths, [5, 0, 701, 700], out.ctypes.data + 300 * np.arange(4), np.array([200, 9, 300, 300]))
     assert done.tolist() == [True, False, False, True]
     assert out[0].tobytes() == content[5:205] + bytes(100)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 DeviceKind = Literal["cpu", "cuda"]
@@ -34,6 +34,10 @@ class Gpu:
     """How many times slower float64 arithmetic is than float32."""
     scratch: int
     """Bytes that one FFT correlation may take for batches of patches."""
+    index: int = field(default=0, compare=False)
+    """Among the GPUs that its process sees."""
+    uuid: str = field(default="", compare=False)
+    """The same in every process, whatever number each sees the GPU under."""
 
     @property
     def lanes(self) -> int:
@@ -42,6 +46,8 @@ class Gpu:
 
 
 Device = Cpu | Gpu
+
+OLDEST_CAPABILITY = 75
 
 TYPICAL_GPU = Gpu("a typical 16 GB GPU", 75, 15 << 30, 40, 1.59e9, 320e9, 64 << 10, 64 << 10, 1024, 32, 480 << 20)
 """A T4, the smallest supported card. It stands in when a job is planned before its workers exist."""

@@ -15,3 +15,7 @@ class DeviceError(JobError):
 
 class RunError(HaloconvError, RuntimeError):
     """The work started and failed. Finished blocks are kept."""
+
+
+class InputError(RunError):
+    """Part of the input is damaged, missing or changing. Once it is restored, the same job continues."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
+from collections.abc import Sequence
 
-from haloconv_workers.device import Cpu, Device, DeviceRequest, Gpu
+from haloconv_workers.device import OLDEST_CAPABILITY, Cpu, Device, DeviceRequest, Gpu
 from haloconv_workers.engines.cpu.runtime import CpuRuntime
 from haloconv_workers.errors import DeviceError
 from haloconv_workers.runtime import Runtime
@@ -36,15 +38,40 @@ def _probe() -> tuple[tuple[Gpu, ...], str]:
         )
 
 
-def visible_devices(request: DeviceRequest) -> tuple[Device, ...]:
-    """The GPUs that `request` gets in this process, or else the CPU. Makes no CUDA context."""
-    if request != "cpu":
-        gpus, why_none = _probe()
-        if gpus:
-            return gpus
-        if request == "cuda":
-            raise DeviceError(f"device cuda was asked for, but {why_none}")
+def _too_old(gpu: Gpu) -> str | None:
+    if gpu.capability < OLDEST_CAPABILITY:
+        return f"{gpu.name} is sm_{gpu.capability}, and the kernels need sm_{OLDEST_CAPABILITY} or later"
+    return None
+
+
+def _usable(request: DeviceRequest, gpus: Sequence[Gpu], why_none: str) -> tuple[Device, ...]:
+    if usable := tuple(gpu for gpu in gpus if not _too_old(gpu)):
+        return usable
+    if request == "cuda":
+        cause = f"{_too_old(gpus[0])}. Use a newer GPU, or ask for device cpu." if gpus else why_none
+        raise DeviceError(f"device cuda was asked for, but {cause}")
     return (Cpu(),)
+
+
+def visible_devices(request: DeviceRequest) -> tuple[Device, ...]:
+    """The GPUs that `request` can use in this process, or else the CPU. Makes no CUDA context."""
+    return (Cpu(),) if request == "cpu" else _usable(request, *_probe())
+
+
+def passed_over(request: DeviceRequest) -> list[str]:
+    """A warning for each GPU that is too old to be used."""
+    reasons = [] if request == "cpu" else list(map(_too_old, _probe()[0]))
+    fate = "the CPU is used instead" if all(reasons) else "it is left out"
+    return [f"{reason}, so {fate}." for reason in dict.fromkeys(reasons) if reason]
+
+
+def current_device(request: DeviceRequest) -> Device:
+    """What `request` gets on the calling thread: its current GPU, or else the CPU."""
+    if visible_devices(request)[0].kind == "cpu":
+        return Cpu()
+    from haloconv_workers.engines.cuda import card
+
+    return _usable(request, [_probe()[0][card.current_index()]], "")[0]
 
 
 def gpu_is_broken(request: DeviceRequest) -> bool:
@@ -55,13 +82,20 @@ def gpu_is_broken(request: DeviceRequest) -> bool:
     return card.is_broken()
 
 
+@functools.cache
+def _warn_once(request: DeviceRequest) -> None:
+    for warning in passed_over(request):
+        logging.getLogger("haloconv").warning(warning)
+
+
 def get_runtime(request: DeviceRequest) -> Runtime:
     """The runtime of the CPU, or of the calling thread's current GPU."""
-    if visible_devices(request)[0].kind == "cpu":
+    device = current_device(request)
+    if not isinstance(device, Gpu):
+        _warn_once(request)
         with _lock:
             return _runtimes.get(None) or _runtimes.setdefault(None, CpuRuntime())
     from haloconv_workers.engines.cuda import card
 
-    index = card.current_index()
     with _lock:
-        return _runtimes.get(index) or _runtimes.setdefault(index, card.CardRuntime(index))
+        return _runtimes.get(device.index) or _runtimes.setdefault(device.index, card.CardRuntime(device.index))

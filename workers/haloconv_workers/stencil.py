@@ -94,7 +94,8 @@ class Stencil:
 
     @property
     def total(self) -> float:
-        return math.prod(float(part.sum()) for part in self.parts)
+        with np.errstate(over="ignore"):
+            return math.prod(float(part.sum()) for part in self.parts)
 
     def spread(self, values: Sequence[int], ndim: int, rest: int) -> Shape:
         """Turn one value for each filtered axis into one for each axis of the array."""

@@ -32,16 +32,14 @@ class _Content:
         return isinstance(other, _Content) and self.form == other.form and self.data == other.data
 
 
-def _key(name: str, value: Any) -> Any:
-    """A snapshot of arguments. Raises TypeError for those that can change unseen, such as a file of weights."""
+def _key(value: Any) -> Any:
+    """A snapshot of arguments. Raises TypeError for those that could change unseen."""
     if type(value) in _PLAIN or isinstance(value, np.generic | np.dtype):
-        if isinstance(value, str) and name in ("weights", "psf", "path"):
-            raise TypeError
         return repr(value)
     if isinstance(value, dict):
-        return dict, *((key, _key(key, item)) for key, item in value.items())
+        return dict, *((key, _key(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return tuple(_key(name, item) for item in value)
+        return tuple(_key(item) for item in value)
     if (type(value) is np.ndarray and not value.dtype.hasobject) or hasattr(value, "__cuda_array_interface__"):
         return _Content(value if isinstance(value, np.ndarray) else value.get())
     raise TypeError
@@ -52,10 +50,12 @@ _recent: Cache[Prepared] = Cache(256 << 20, lambda prepared: (4 << 20) + prepare
 
 def _reuse(steps: StepsLike, dtype: DTypeLike | None, device: str, function: str | None = None) -> Prepared:
     try:
-        key = _key("", (steps, dtype, device, function))
+        key = _key((steps, dtype, device, function))
     except TypeError:
         return Prepared(steps, dtype, device, function)
-    return _recent.get(key, lambda: Prepared(steps, dtype, device, function))
+    prepared = _recent.get(key, lambda: Prepared(steps, dtype, device, function))
+    # A file may have been written again, and a relative path may now lead elsewhere.
+    return Prepared(steps, dtype, device, function) if prepared.reads_files else prepared
 
 
 def prepare(steps: StepsLike, *, dtype: DTypeLike | None = None, device: str = "auto") -> Prepared:

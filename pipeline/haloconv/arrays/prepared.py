@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from haloconv.arrays import eager
 from haloconv.axes import Axes, named_axes
-from haloconv.job.fields import AnyCase, DTypeName, Model
+from haloconv.job.fields import AnyCase, DTypeName, Model, paths_in
 from haloconv.job.steps import Steps
 from haloconv.programs.build import build_steps, check_numeric, make_program
 from haloconv.programs.context import Context
@@ -53,6 +53,7 @@ class Prepared:
         """`function` is the public function that made the only step. Messages then name its arguments."""
         self._function = function
         self._request = _Request.parse({"steps": steps, "dtype": dtype, "device": device}, self._place)
+        self.reads_files = any(paths_in(self._request.steps))
         self._latest: tuple[Any, Any, Any] = None, None, None
         self._programs: Cache[Program] = Cache(16)
         self._bound: Cache[Callable[[Array, Array | None], Array]] = Cache(64)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Iterator
 
-from haloconv.axes import Axis, find_axis
+from haloconv import limits
+from haloconv.axes import Axes, Axis, find_axis
 from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.selection import selected_indices
 from haloconv.inputs.zarr_stores import open_zarr
 from haloconv.job.model import Input
 from haloconv.programs import placement
 from haloconv.storage.archive import Archive
+from haloconv.storage.array import StoredArray
 from haloconv.storage.store import open_store, redacted
+from haloconv.units import format_shape
 from haloconv_workers.errors import JobError
 from haloconv_workers.steps.unpack import storable
 
@@ -55,11 +59,30 @@ def _at(place: str, name: str = "") -> Iterator[None]:
         raise JobError(f"{place}: {error}") from error
 
 
+def _check_shape(array: StoredArray) -> None:
+    shape = array.shape
+    if len(shape) > limits.AXES or max(shape) > limits.AXIS_LENGTH or math.prod(shape) > limits.VOXELS:
+        raise ValueError(
+            f"{array.name} is {format_shape(shape)}, over the limit of {limits.AXES} axes, 2^40 voxels along one and "
+            "2^60 in all. Check its metadata."
+        )
+
+
+def _check_channels(array: StoredArray, axes: Axes) -> None:
+    for axis, length in zip(axes, array.shape):
+        if axis.kind == "channel" and length > limits.CHANNELS:
+            raise ValueError(
+                f"{array.name} has {length:,} channels, over the limit of {limits.CHANNELS:,}. If {axis.name} is not "
+                "a channel axis, give it another name in input.axes."
+            )
+
+
 def _customised(image: Image, spec: Input, place: Place) -> Image:
     axes, array, unpack = image.axes, image.array, image.unpack
     with _at(place("input")):
         if not array.shape or 0 in array.shape:
             raise ValueError(f"{array.name} has the shape {list(array.shape)}, so there is nothing to filter.")
+        _check_shape(array)
     with _at(place("input.axes")):
         if spec.axes is not None:
             if not len(spec.axes) == len(set(spec.axes)) == len(axes):
@@ -86,6 +109,8 @@ def _customised(image: Image, spec: Input, place: Place) -> Image:
             if axis in selected:
                 raise ValueError("this axis is selected twice. Keep one.")
             selected[axis] = selected_indices(axes[axis], array.shape[axis], selection)
+    with _at(place("input")):
+        _check_channels(array, axes)
     return dataclasses.replace(image, axes=axes, unpack=unpack, selected=selected)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from haloconv import limits
 from haloconv.axes import Axis
 from haloconv_workers.region import Shape
 
@@ -43,5 +44,7 @@ def selected_indices(axis: Axis, length: int, selection: int | str | tuple[int |
         )
     if not indices:
         raise ValueError("this selects nothing. A range's end is not included in it.")
+    if len(indices) > limits.CHANNELS and getattr(indices, "step", None) != 1:
+        raise ValueError(f"this picks {len(indices):,} indices, over the limit of {limits.CHANNELS:,}. Select fewer.")
     run = range(indices[0], indices[0] + len(indices))
     return run if indices in (run, tuple(run) if isinstance(indices, tuple) else run) else indices

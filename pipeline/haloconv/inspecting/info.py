@@ -21,7 +21,7 @@ class Info(Summary):
 
     def to_dict(self) -> dict[str, Any]:
         dataset, image = self._dataset, self._dataset.images[0]
-        array, objects = image.array, getattr(image.array, "objects", image.array.chunks)
+        array, objects = image.array, image.array.objects
         return {
             "path": self._path,
             "kind": dataset.kind,

@@ -189,11 +189,15 @@ def chained(steps: Sequence[Step], field: Field, volume: Shape) -> Field:
     return field
 
 
-def halved(x: Exact, factors: Shape) -> Exact:
+def halved(x: Exact, factors: Shape, hole: float | None) -> Exact:
     def mean(values: Array) -> Array:
         widths = [(0, -n % k) for n, k in zip(values.shape, factors)]
         values = np.pad(values, widths, "edge")
         pairs = [size for n, k in zip(values.shape, factors) for size in (n // k, k)]
         return values.reshape(pairs).mean(tuple(range(1, len(pairs), 2)))
 
-    return Exact(*map(mean, x))
+    if hole is None:
+        return Exact(*map(mean, x))
+    valid = ~np.isnan(x.values) & (x.values != hole)
+    share = mean(valid * 1.0)
+    return Exact(mean(np.where(valid, x.values, 0)) / share, np.nan_to_num(mean(x.size * valid) / share))

@@ -7,7 +7,7 @@ from typing import Any
 
 from haloconv.job import files
 from haloconv.job.model import Input
-from haloconv.outputs import destination, ledger
+from haloconv.outputs import destination, fence, ledger
 from haloconv.storage.store import open_store
 from haloconv.summary import Summary
 from haloconv_workers.errors import JobError
@@ -45,6 +45,7 @@ def read_status(path: str, options: str | None = None) -> Status:
     with destination.looking_at(store, "status"):
         state = destination.inspect(store)
         progress = state.claim and ledger.read_progress(store, state.claim)
+        writers = fence.live_writers(store) if state.claim else []
     if state.provenance:
         return Status({"output": store.name, "state": "finished", "provenance": state.provenance})
     if state.published or state.stranger:
@@ -55,5 +56,6 @@ def read_status(path: str, options: str | None = None) -> Status:
         timespec="seconds"
     )
     counts = {"blocks": state.claim.blocks, "blocks_done": len(progress.done)}
-    state_name = "running" if progress.live else "unfinished"
-    return Status({"output": store.name, "state": state_name, **counts, "runs": progress.live, "updated": updated})
+    runs = list(dict.fromkeys(map(str, [*progress.live, *(writer.process for writer in writers)])))
+    state_name = "running" if runs else "unfinished"
+    return Status({"output": store.name, "state": state_name, **counts, "runs": runs, "updated": updated})

@@ -104,7 +104,7 @@ class _Checker:
         work = self._one.work
         with np.errstate(all="ignore"):
             if isinstance(work, Halving):
-                return reference.halved(self._source(work.needs(region)), work.factors)
+                return reference.halved(self._source(work.needs(region)), work.factors, work.hole)
             assert isinstance(work, Filtering)
             return Exact(*map(self._one.arrangement.values, self._field(region.moved(work.corner))))
 
@@ -174,7 +174,7 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
     with destination.looking_at(store, job.place("output")):
         state = destination.inspect(store)
         nodes = [read_node(store, one.target.key) for one in design.passes] if state.published else []
-    if not state.holds(design.fingerprint):
+    if not destination.is_finished(state, design.identity):
         unpublished = "unfinished" if state.claim else "not there"
         found = "the output of another job, or its input has changed" if state.published else unpublished
         verdict.problems.append(f"It is {found}. Run this job first.")

@@ -7,6 +7,7 @@ import math
 import numbers
 import os
 import re
+import urllib.parse
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
@@ -52,6 +53,15 @@ class Model(BaseModel):
         lines = [f"{place(key)}: {message}" for key, message in faults[:_MOST_ERRORS]]
         more = [f"and {len(faults) - _MOST_ERRORS} more."] if len(faults) > _MOST_ERRORS else []
         raise JobError("\n".join(lines + more))
+
+
+def paths_in(value: Any) -> Iterator[str]:
+    """The paths at any depth in parsed settings."""
+    if isinstance(value, Model):
+        yield from filter(None, [getattr(value, "path", None)])
+        value = dict(value)
+    for item in value.values() if isinstance(value, dict) else value if type(value) is tuple else ():
+        yield from paths_in(item)
 
 
 def _nested(annotation: Any) -> type[Model] | None:
@@ -183,11 +193,22 @@ def is_url(path: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+]+://", path) is not None
 
 
+def _check_url(url: str) -> None:
+    """Messages leave the URL out, since it may hold a password."""
+    try:
+        host = urllib.parse.urlsplit(url).hostname
+    except ValueError:
+        host = None
+    if not host:
+        raise ValueError("the URL names no valid bucket or host. Write it as in s3://bucket/volume.zarr.")
+
+
 def location(value: Any, info: ValidationInfo) -> str:
     if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)).strip() or "\0" in path:
         raise ValueError(f"expected a path, got {shown(value)}. Put quotes round a name that looks like a number.")
     path = path.removeprefix("file://")
     if is_url(path):
+        _check_url(path)
         return path.rstrip("/")
     path = os.path.join((info.context or {}).get("base") or os.getcwd(), os.path.expanduser(path))
     # After a symbolic link, ".." is the parent of the link's target, which normpath alone would get wrong.

@@ -21,6 +21,7 @@ else:
     _Base = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 _TAG = "tag:yaml.org,2002:"
+_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map", "merge"))}
 
 
 class _Mapping(dict[Any, Any]):
@@ -40,7 +41,9 @@ class _Loader(_Base):
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
-    def construct_job_mapping(self, node: yaml.MappingNode) -> _Mapping:
+    def construct_job_mapping(self, node: yaml.Node) -> _Mapping:
+        if not isinstance(node, yaml.MappingNode):
+            raise yaml.MarkedYAMLError(problem="!!map needs keys and values", problem_mark=node.start_mark)
         own = sum(key.tag != f"{_TAG}merge" for key, _ in node.value)
         self.flatten_mapping(node)
         pairs = [(self.construct_object(k, deep=True), self.construct_object(v, deep=True)) for k, v in node.value]
@@ -69,6 +72,8 @@ def _check_size(text: str) -> None:
     """Count the values that a YAML text would expand to, without building any."""
     count, sizes, opened = 0, dict[str | None, int](), list[tuple[str | None, int]]()
     for event in yaml.parse(text, _Loader):
+        if getattr(event, "tag", None) not in _TAGS:
+            raise ValueError(f"a job has no use for the tag {getattr(event, 'tag', '')}. Remove it.")
         if isinstance(event, yaml.CollectionStartEvent):
             sizes.pop(event.anchor, None)
             opened.append((event.anchor, count))
@@ -96,6 +101,8 @@ def _yaml(text: str) -> Any:
         line = "".join(text.split("\n")[mark.line : mark.line + 1]) if mark else ""
         hint = "Indent with spaces, not tabs." if "\t" in line else "Check the indentation, quotes and brackets there."
         raise ValueError(f"{where}{error.problem}. {hint}") from None
+    except LookupError:
+        raise ValueError("a value doesn't suit the tag before it, such as !!bool or !!int. Remove the tag.") from None
     except yaml.YAMLError as error:
         raise ValueError(f"it is not YAML ({str(error).splitlines()[0]}). Save it as plain text.") from None
 

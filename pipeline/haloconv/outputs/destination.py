@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from haloconv.job.fields import is_url
 from haloconv.job.model import Job
-from haloconv.outputs import ledger
-from haloconv.outputs.ledger import Claim, Fingerprint
-from haloconv.outputs.product import PROVENANCE
+from haloconv.outputs import contents, ledger
+from haloconv.outputs.identity import Comparison, Identity
+from haloconv.outputs.ledger import Arrays, Claim
+from haloconv.outputs.overlap import Source, check_links
+from haloconv.outputs.product import PROVENANCE, PROVENANCE_VERSION
 from haloconv.storage.folder import Folder
 from haloconv.storage.nodes import Node, read_node
 from haloconv.storage.remote import Remote
@@ -22,8 +23,8 @@ from haloconv_workers.errors import JobError
 
 Action = Literal["start", "resume", "replace", "nothing"]
 
-_CLUTTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.nfs\w+")
-_CHUNK = re.compile(r"(c|(c\.)?\d+(\.\d+)*)(\.__lock|\.\w+\.partial)?")
+_QUICK_LOOK = 20_000
+"""Objects that a plan looks at, of an earlier output and of each source."""
 
 
 def open_output(job: Job) -> WritableStore:
@@ -47,64 +48,26 @@ def open_output(job: Job) -> WritableStore:
     return folder
 
 
-def _contains(outer: str, inner: str) -> bool:
-    if is_url(outer) or is_url(inner):
-        outer, inner = (re.sub("/+", "/", url).replace("gcs:", "gs:", 1).rstrip("/") for url in (outer, inner))
-        return f"{inner}/".startswith(f"{outer}/")
-    # Comparing the folders themselves also sees through bind mounts, and file systems that ignore case.
-    real = Path(os.path.realpath(inner))
-    above = [path for path in (real, *real.parents, *Path(inner).parents) if path.exists()]
-    return os.path.exists(outer) and any(os.path.samefile(outer, path) for path in above)
-
-
-def check_apart(job: Job, store: Store, sources: Iterable[tuple[str, str]]) -> None:
-    """Refuse an output that is, holds or lies in anything the job reads. Each source is its role and its path."""
-    for role, path in sources:
-        if _contains(store.name, path) or _contains(path, store.name):
-            raise JobError(f"{job.place('output')}: {store.name} overlaps {role}, {path}. Choose a path apart from it.")
-
-
 class State(NamedTuple):
     published: Node | None
     claim: Claim | None
     stranger: str | None
-    """A name there that is part of neither a Zarr store nor an unfinished output."""
+    """A name there, if there is neither Zarr metadata nor a claim."""
 
     @property
     def provenance(self) -> dict[str, Any]:
         found = self.published and self.published.attributes.get(PROVENANCE)
         return found if isinstance(found, dict) else {}
 
-    def holds(self, fingerprint: Fingerprint) -> bool:
-        """Whether it is this job's finished output."""
-        return self.provenance.get("fingerprint") == fingerprint
-
-
-def _belongs(store: Store, root: Node | None, name: str) -> bool:
-    if name == LEDGER or _CLUTTER.fullmatch(name):
-        return True
-    if root is None or name in METADATA:
-        return root is not None
-    if root.is_array:
-        return _CHUNK.fullmatch(name) is not None
-    # Some writers leave a plate's rows, and the OME folder, without metadata of their own.
-    return name == "OME" or any(
-        read_node(store, key) for key in (name, *(f"{name}/{n}" for n in store.names(name)[:3]))
-    )
-
 
 def _look(store: Store) -> State:
-    names = store.names()
+    names = [name for name in store.names() if name != LEDGER and not contents.CLUTTER.fullmatch(name)]
+    claim = ledger.read_claim(store)
     try:
         root = read_node(store)
-        claim = ledger.read_claim(store)
     except JobError:
-        if LEDGER in names:
-            raise
         return State(None, None, next(name for name in names if name in METADATA))
-    return State(
-        root, claim, None if claim and not root else next((n for n in names if not _belongs(store, root, n)), None)
-    )
+    return State(root, claim, None if claim or root or not names else contents.first_object(store))
 
 
 @contextlib.contextmanager
@@ -113,7 +76,9 @@ def looking_at(store: Store, place: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise JobError(f"{place}: can't look at {store.name}: {error.strerror}. Check its access.") from error
+        raise JobError(
+            f"{place}: can't look at {store.name}: {error.strerror}. Check the path and its access."
+        ) from error
 
 
 def inspect(store: Store) -> State:
@@ -121,35 +86,114 @@ def inspect(store: Store) -> State:
     # Another run may have published, and removed its ledger, between two of those reads.
     state = _look(store) if state.stranger else state
     if state.provenance:
-        ledger.check_version(state.provenance, f"The provenance of {store.name}")
+        ledger.check_version(state.provenance, f"The provenance of {store.name}", PROVENANCE_VERSION)
     return state
 
 
-def _difference(found: Any, fingerprint: Fingerprint) -> str:
-    parts = [part for part in fingerprint if isinstance(found, dict) and found and found.get(part) != fingerprint[part]]
-    words = {"steps": "its steps or weights", "input": "its input", "output": "its output settings"}
-    return f", which differs in {' and '.join(words[part] for part in parts)}" if parts else ""
+def is_finished(state: State, identity: Identity) -> bool:
+    """Whether it is this job's finished output."""
+    return bool(state.provenance) and not identity.compare_finished(state.provenance).differences
 
 
-def decide(job: Job, store: Store, state: State, fingerprint: Fingerprint, shared: bool) -> Action:
-    """`shared` is for the parts of a job array, which never wipe their own job's finished output."""
-    place, claim, overwrite = f"{job.place('output')}: {store.name}", state.claim, job.output.overwrite
-    if state.holds(fingerprint) and (shared or not overwrite):
-        return "nothing"
-    if state.stranger:
-        raise JobError(
-            f"{place} holds {state.stranger}, which is part of neither a Zarr store nor an unfinished haloconv "
-            "output. Even overwrite won't remove it: choose another path."
-        )
-    if claim and claim.fingerprint == fingerprint and not state.published:
-        return "resume"
-    if not claim and not state.published:
-        return "start"
-    if not overwrite:
-        found = state.provenance.get("fingerprint") if state.published else claim and claim.fingerprint
-        what = "an unfinished output" if not state.published else "a finished output" if state.provenance else None
-        what = f"{what} of another job{_difference(found, fingerprint)}" if what else "a Zarr store"
-        raise JobError(f"{place} already holds {what}. Choose another path, or set output.overwrite to replace it.")
-    if claim and claim.fingerprint != fingerprint and (live := ledger.read_progress(store, claim).live):
-        raise JobError(f"{place} is being written by another job ({live[0]}). Stop that first, or choose another path.")
-    return "replace"
+class Decision(NamedTuple):
+    """What a run would do with the output path."""
+
+    action: Action
+    state: State
+    changed: frozenset[int] = frozenset()
+    """For `resume`: the entries of the input's state that have changed."""
+    arrays: Arrays = frozenset()
+    """For `replace`: the arrays to remove."""
+    waits: bool = False
+    """Whether another run of this job is already clearing the output."""
+
+
+@dataclass(frozen=True)
+class Destination:
+    store: WritableStore
+    identity: Identity
+    sources: tuple[Source, ...]
+    arrays: Arrays
+    """Those that the job writes."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.identity.job.place('output')}: {self.store.name}"
+
+    def decide(self, keep_finished: bool, thorough: bool) -> Decision:
+        """Raises JobError or OSError.
+
+        With `keep_finished`, this job's finished output stays even with `overwrite`. Unless it is `thorough`, this
+        looks at a bounded number of objects, so its `replace` is no proof that they may all be removed.
+        """
+        while True:
+            state = inspect(self.store)
+            try:
+                return self._decide(state, keep_finished, None if thorough else _QUICK_LOOK)
+            except JobError:
+                # Another run may have claimed or published the output during the look.
+                if _version_of(inspect(self.store)) == _version_of(state):
+                    raise
+
+    def _decide(self, state: State, keep_finished: bool, most: int | None) -> Decision:
+        job, claim = self.identity.job, state.claim
+        self._refuse_stranger(state.stranger)
+        finished = self.identity.compare_finished(state.provenance) if state.provenance else None
+        if finished and not finished.differences and (keep_finished or not job.output.overwrite):
+            return Decision("nothing", state)
+        if not claim and not state.published:
+            return Decision("start", state)
+
+        progress = claim and ledger.read_progress(self.store, claim)
+        unfinished = progress and self.identity.compare_unfinished(progress.claim, progress.input_failed)
+        is_own = bool(unfinished and not unfinished.differences)
+        if claim and progress and unfinished and is_own:
+            if claim.ready and not state.published:
+                if unfinished.changed and progress.live:
+                    raise JobError(
+                        f"{self.place} is being written by {progress.live[0]}, and the input has changed since that "
+                        "began. Stop it first."
+                    )
+                return Decision("resume", state, unfinished.changed)
+            if not claim.ready and progress.live:
+                return Decision("replace" if state.published else "start", state, waits=True)
+
+        survey = contents.survey(self.store, claim, most)
+        self._refuse_stranger(survey.stranger)
+        # A run of this job may have been stopped while it cleared the output.
+        if not job.output.overwrite and (state.published or not is_own):
+            raise JobError(
+                f"{self.place} already holds {_in_words(state, finished or unfinished)}. Choose another path, or set "
+                "output.overwrite to replace it."
+            )
+        if progress and progress.live and not is_own:
+            raise JobError(
+                f"{self.place} is being written by another job ({progress.live[0]}). Stop that first, or choose "
+                "another path."
+            )
+        check_links(job, self.store, self.sources, most)
+        return Decision("replace", state, arrays=survey.arrays)
+
+    def _refuse_stranger(self, key: str | None) -> None:
+        if key is not None:
+            path = self.store.local_path(key)
+            what = (
+                "a link" if path and os.path.islink(path) else "part of neither a Zarr store nor an unfinished output"
+            )
+            raise JobError(
+                f"{self.place} holds {key}, which is {what}. Even overwrite won't remove it: move it away, or choose "
+                "another path."
+            )
+
+
+def _version_of(state: State) -> Any:
+    return repr(state.published), state.claim and (state.claim.token, state.claim.ready)
+
+
+def _in_words(state: State, comparison: Comparison | None) -> str:
+    if state.published and not state.provenance:
+        return "a Zarr store"
+    kind = "a finished" if state.published else "an unfinished"
+    is_known = state.published or (state.claim and state.claim.fingerprint)
+    differences = f", which differs in {' and '.join(comparison.differences)}" if comparison and is_known else ""
+    return f"{kind} output of another job{differences}"

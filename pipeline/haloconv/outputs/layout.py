@@ -26,6 +26,10 @@ _LARGE_CHUNK, _LARGE_SHARD = 128 << 20, 256 << 20
 _ENCODABLE = 2**31 - 32
 
 
+def _json_number(value: float) -> float | str:
+    return value if math.isfinite(value) else {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}[repr(value)]
+
+
 class Layout(NamedTuple):
     shape: Shape
     dtype: DType
@@ -59,8 +63,9 @@ class Layout(NamedTuple):
         if self.fill is None and self.zarr_format == 2:
             return None
         fill = self.fill or 0
-        value = fill if math.isfinite(fill) else {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}[repr(fill)]
-        return [value, 0] if self.dtype.kind == "c" else value
+        if self.dtype.kind == "c":
+            return [_json_number(fill.real), _json_number(fill.imag or 0)]
+        return _json_number(fill)
 
     def metadata(self, names: Sequence[str | None]) -> dict[str, Any]:
         common = {"zarr_format": self.zarr_format, "shape": list(self.shape), "fill_value": self._json_fill()}

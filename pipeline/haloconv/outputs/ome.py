@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from haloconv import limits
 from haloconv.axes import Axes, Axis, spatial
 from haloconv.inputs.image import Image
 from haloconv.units import Quantity, lookup_unit
@@ -88,6 +90,13 @@ def _channel(entry: dict[str, Any], index: int, image: Image) -> dict[str, Any]:
 
 
 def _omero(image: Image, bank: Sequence[str]) -> dict[str, Any] | None:
+    count = max(1, len(bank)) * math.prod(
+        len(image.indices(i)) for i, axis in enumerate(image.axes) if axis.kind == "channel"
+    )
+    if bank and count > limits.OME_CHANNELS:
+        raise ValueError(
+            f"the output would have {count:,} channels, over the limit of {limits.OME_CHANNELS:,}. Select fewer."
+        )
     omero = dict((image.placement and image.placement.omero) or {})
     channels = omero.get("channels") or []
     for i, axis in enumerate(image.axes):

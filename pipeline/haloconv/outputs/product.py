@@ -29,6 +29,7 @@ from haloconv_workers.steps.unpack import storable
 
 PROVENANCE = "haloconv"
 """The attribute of the output's root that holds its provenance."""
+PROVENANCE_VERSION = 2
 
 
 class Level(NamedTuple):
@@ -53,6 +54,8 @@ def fill_value(dataset: Dataset, image: Image, dtype: DType) -> float | None:
     unpack, array = image.unpack, image.array
     if dtype.kind in "fc" and (unpack.nodata or dataset.xarray or array.fill != array.fill):
         return math.nan
+    if dtype.kind == "c" and isinstance(array, ZarrArray) and array.metadata["fill_value"] is not None:
+        return storable(array.fill * unpack.scale + unpack.offset, dtype) or 0
     marks = [storable(value, dtype) for value in unpack.nodata]
     if (mark := next((mark for mark in marks if mark is not None), None)) is not None:
         return mark
@@ -134,13 +137,11 @@ def output_image(
             layout = layout.resized(tuple(map(ceil_div, layout.shape, halving)))
             factors.append(tuple(map(operator.mul, factors[-1], halving)))
         levels.append(level(join(image.key, str(number)), layout, halving))
-    return OutputImage(
-        image,
-        arrangement._replace(order=order),
-        bank,
-        tuple(levels),
-        ome.image_metadata(image, rulers, order, factors, bank),
-    )
+    try:
+        metadata = ome.image_metadata(image, rulers, order, factors, bank)
+    except ValueError as error:
+        raise JobError(f"{place('output')}: {error}") from None
+    return OutputImage(image, arrangement._replace(order=order), bank, tuple(levels), metadata)
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,16 @@ class Product:
         if self.images[0].ome:
             return f"OME-Zarr {ome.VERSIONS[self.zarr_format]} {'plate' if self.images[0].image.key else 'image'}"
         return "xarray store" if self.dataset.xarray else "Zarr array"
+
+    @property
+    def arrays(self) -> frozenset[tuple[str, int]]:
+        """Every array that it has, by key and number of dimensions."""
+        arrays = {(level.node.key, len(level.layout.shape)) for output in self.images for level in output.levels}
+        if source := self.dataset.xarray:
+            arrays |= {(node.key.rpartition("/")[2], len(node.metadata["shape"])) for node in source.coordinates}
+            if self.images[0].names:
+                arrays.add((bank_axis_name([axis.name for axis in self.images[0].image.axes]), 1))
+        return frozenset(arrays)
 
     def _groups(self) -> list[Node]:
         """Deepest first."""

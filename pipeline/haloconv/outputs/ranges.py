@@ -3,11 +3,35 @@
 from __future__ import annotations
 
 import bisect
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class Ranges:
-    def __init__(self) -> None:
+    def __init__(self, runs: Iterable[Sequence[int]] = ()) -> None:
         self._edges: list[int] = []
+        for start, stop in runs:
+            self.add(start, stop)
+
+    def __contains__(self, number: int) -> bool:
+        return bisect.bisect_right(self._edges, number) % 2 == 1
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.chain.from_iterable(itertools.starmap(range, self.runs()))
+
+    def __or__(self, other: Ranges) -> Ranges:
+        return Ranges(heapq.merge(self.runs(), other.runs()))
+
+    def __sub__(self, other: Ranges) -> Ranges:
+        return Ranges((gap.start, gap.stop) for run in self.runs() for gap in other.gaps(range(*run)))
+
+    @classmethod
+    def of(cls, numbers: Iterable[int]) -> Ranges:
+        return cls((number, number + 1) for number in numbers)
+
+    def within(self, numbers: range) -> Ranges:
+        return Ranges((max(start, numbers.start), min(stop, numbers.stop)) for start, stop in self.runs())
 
     def add(self, start: int, stop: int) -> None:
         if start < stop:
@@ -22,6 +46,8 @@ class Ranges:
 
     def gaps(self, within: range) -> list[range]:
         """The numbers of `within` that are not in the set."""
-        edges = [within.start, *self._edges, within.stop]
+        first = bisect.bisect_right(self._edges, within.start) // 2 * 2
+        last = (bisect.bisect_left(self._edges, within.stop) + 1) // 2 * 2
+        edges = [within.start, *self._edges[first:last], within.stop]
         gaps = (range(max(a, within.start), min(b, within.stop)) for a, b in zip(edges[::2], edges[1::2]))
         return [gap for gap in gaps if gap]

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-import hashlib
-import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import haloconv
+from haloconv import limits
 from haloconv.axes import label
 from haloconv.inputs.image import Image, View
+from haloconv.inputs.inventory import Needed, digest, fingerprint_of
 from haloconv.inputs.opening import open_input
-from haloconv.job.fields import Model
+from haloconv.job.fields import Model, paths_in
 from haloconv.job.model import Job
-from haloconv.outputs import destination, ledger
+from haloconv.outputs import destination
 from haloconv.outputs.arrangement import Arrangement
-from haloconv.outputs.product import OutputImage, Product, output_image
+from haloconv.outputs.destination import Destination
+from haloconv.outputs.identity import Identity, reading_input
+from haloconv.outputs.overlap import check_apart
+from haloconv.outputs.product import PROVENANCE_VERSION, OutputImage, Product, output_image
 from haloconv.planning.passes import Filtering, Halving, Pass
 from haloconv.programs.build import build_steps, check_numeric, make_program
 from haloconv.programs.context import Built, Context
+from haloconv.storage.array import StoredArray
+from haloconv.storage.listing import ObjectGrid
 from haloconv.storage.store import redacted
 from haloconv_workers.errors import JobError
 from haloconv_workers.executor import Tally
@@ -30,6 +36,7 @@ from haloconv_workers.steps.unpack import Unpack
 
 _INLINE_WEIGHTS = 1024
 """Provenance repeats inline weights up to this many values. It always has their digest."""
+_PROVENANCE_DIGESTS = 16
 
 
 @dataclass(frozen=True)
@@ -39,8 +46,26 @@ class Design:
     steps: list[Built]
     """For the first image."""
     passes: tuple[Pass, ...]
-    fingerprint: ledger.Fingerprint
+    destination: Destination
     warnings: tuple[str, ...]
+
+    @property
+    def identity(self) -> Identity:
+        return self.destination.identity
+
+    @property
+    def input_objects(self) -> int:
+        return _count_objects([image.array for image in self.identity.dataset.images], self.identity.needed)
+
+    @property
+    def missing_chunks(self) -> int | None:
+        """How many of the input's chunks or shards aren't stored, if it has been listed."""
+        return self.identity.inventory.absent if self.identity.inventory else None
+
+    def with_input_listed(self) -> Design:
+        return dataclasses.replace(
+            self, destination=dataclasses.replace(self.destination, identity=self.identity.listed())
+        )
 
     def uses_halo(self, kind: str) -> bool:
         """Whether any step deconvolves with this kind of halo."""
@@ -48,11 +73,14 @@ class Design:
         return any(step.richardson_lucy and step.richardson_lucy.halo == kind for step in steps)
 
     def provenance(self, blocks: list[int], tally: Tally) -> dict[str, Any]:
+        assert self.identity.inventory is not None
         return {
-            "version": ledger.VERSION,
+            "version": PROVENANCE_VERSION,
             "software": f"haloconv {haloconv.__version__}",
             "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "fingerprint": self.fingerprint,
+            "fingerprint": self.identity.fingerprint,
+            "weights": self.identity.weights,
+            "input": self.identity.inventory.state.folded(_PROVENANCE_DIGESTS)._asdict(),
             "job": {key: _recorded(getattr(self.job, key)) for key in ("input", "steps", "output")},
             "steps": [one.meaning for one in self.steps],
             "block": blocks,
@@ -79,30 +107,6 @@ def _recorded(value: Any) -> Any:
     return value if is_plain else str(value)
 
 
-def _digest(document: Any) -> str:
-    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
-
-
-def _identity(image: Image, sampled: bool) -> Any:
-    unpack = image.unpack
-    return {
-        "array": image.array.identity() if sampled else [image.array.shape, image.array.dtype.name],
-        "key": image.key,
-        "axes": [[axis.name, axis.kind, axis.spacing and str(axis.spacing)] for axis in image.axes],
-        "selected": [[axis, repr(indices)] for axis, indices in sorted(image.selected.items())],
-        "unpack": [[float(value) for value in unpack.nodata], float(unpack.scale), float(unpack.offset)],
-    }
-
-
-def _files(value: Any) -> Iterator[str]:
-    """The paths in a job's steps."""
-    if isinstance(value, Model):
-        yield from filter(None, [getattr(value, "path", None)])
-        value = dict(value)
-    for item in value.values() if isinstance(value, dict) else value if type(value) is tuple else ():
-        yield from _files(item)
-
-
 def _program(job: Job, image: Image, built: list[Built]) -> Program:
     steps = [*[image.unpack] * (image.unpack != Unpack()), *(one.step for one in built)]
     program = make_program(
@@ -118,13 +122,50 @@ def _program(job: Job, image: Image, built: list[Built]) -> Program:
     return program
 
 
+def _hole_value(job: Job, output: OutputImage) -> float | None:
+    """What marks a hole in the output, if the input or the steps declare holes."""
+    image, array = output.image, output.levels[0].array
+    if array.dtype.kind in "iu":
+        return array.fill if array.fill in image.unpack.nodata else None
+    filters = [getattr(member, member.name) for step in job.steps for member in (step.bank or {"": step}).values()]
+    declared = array.fill != array.fill or any(settings.nan != "propagate" for settings in filters)
+    return math.nan if declared else None
+
+
+def _needed(image: Image, program: Program) -> Needed:
+    """Along each axis, the stored indices that any block may read."""
+    needed: list[Sequence[int]] = []
+    spans = image.window.grown(program.halo(len(image.axes))).spans
+    for axis, ((start, stop), length) in enumerate(zip(spans, image.array.shape)):
+        if axis in image.view.picks:
+            needed.append(image.indices(axis))
+        elif program.wraps and (start < 0 or stop > length):
+            needed.append(range(length))
+        else:
+            needed.append(range(max(0, start), min(length, stop)))
+    return needed
+
+
+def _count_objects(arrays: Sequence[StoredArray], needed: Sequence[Needed]) -> int:
+    return sum(ObjectGrid.holding(indices, array.objects).size for array, indices in zip(arrays, needed))
+
+
+def _check_size(job: Job, key: str, arrays: Sequence[StoredArray], needed: Sequence[Needed]) -> None:
+    objects = _count_objects(arrays, needed)
+    if objects > limits.OBJECTS:
+        remedy = "Select part of it" if key == "input" else "Give it larger chunks or shards"
+        raise JobError(
+            f"{job.place(key)}: it has {objects:.3g} chunks or shards, over the limit of {limits.OBJECTS:,}. {remedy}."
+        )
+
+
 def _passes(job: Job, output: OutputImage, program: Program) -> Iterator[Pass]:
     image, first = output.image, output.levels[0].array
     fill = first.fill.real
     work = Filtering(dataclasses.replace(program, fill=fill), image.view.shape, image.window.start)
     yield Pass(0, image.view, work, first, output.arrangement, image.window.shape, job.input.missing_chunks == "error")
     for stage, (finer, level) in enumerate(zip(output.levels, output.levels[1:]), 1):
-        halving = Halving(level.halving, finer.array.shape, fill)
+        halving = Halving(level.halving, finer.array.shape, fill, _hole_value(job, output))
         yield Pass(
             stage,
             View(finer.array),
@@ -137,35 +178,50 @@ def _passes(job: Job, output: OutputImage, program: Program) -> Iterator[Pass]:
 
 def design_job(job: Job) -> Design:
     """Check all of a job that doesn't depend on its workers or on what the output path holds."""
-    dataset, store = open_input(job.input, job.place), destination.open_output(job)
-    sources = [("the input", dataset.root), *(("the input", p) for i in dataset.images for p in i.array.paths())]
-    sources += [
-        *(("the weights", path) for path in _files(job.steps)),
-        *[("the job file", job.file or "")] * bool(job.file),
-    ]
-    destination.check_apart(job, store, dict.fromkeys(sources))
+    dataset = open_input(job.input, job.place)
+    store = destination.open_output(job)
+    inputs = [dataset.root, *(path for image in dataset.images for path in image.array.paths())]
+    sources = [("the input", path) for path in dict.fromkeys(inputs)]
+    sources += [("the weights", path) for path in paths_in(job.steps)]
+    if job.file:
+        sources.append(("the job file", job.file))
+    check_apart(job, store, sources)
 
-    warnings, outputs, passes, steps = list(dataset.notes), [], list[Pass](), dict[Any, list[Built]]()
+    warnings = list(dataset.notes)
+    used_weights: list[str] = []
+    outputs: list[OutputImage] = []
+    passes: list[Pass] = []
+    needed: list[Needed] = []
+    steps: dict[Any, list[Built]] = {}
     for image in dataset.images:
         check_numeric(image.array.dtype, f"{job.place('input')}: {image.array.name}")
         axes = image.selected_axes
         if axes not in steps:
-            steps[axes] = build_steps(Context(axes, image.array.name, job.place, warnings), job.steps)
+            steps[axes] = build_steps(Context(axes, image.array.name, job.place, warnings, used_weights), job.steps)
         program = _program(job, image, steps[axes])
         outputs.append(output_image(job.output, store, dataset, image, program, job.place))
         passes += _passes(job, outputs[-1], program)
+        needed.append(_needed(image, program))
+    _check_size(job, "input", [image.array for image in dataset.images], needed)
+    targets = [one.target for one in passes]
+    _check_size(job, "output", targets, [[range(n) for n in target.shape] for target in targets])
 
-    stride = max(1, len(outputs) // 8)
-    try:
-        inputs = [_identity(image, sampled=i % stride == 0) for i, image in enumerate(dataset.images)]
-    except OSError as error:
-        raise JobError(
-            f"{job.place('input')}: can't read {dataset.root}: {error.strerror}. Check its access."
-        ) from error
-    fingerprint = {
-        "steps": _digest([[one.meaning for one in built] for built in steps.values()]),
-        "input": _digest(inputs),
-        "output": _digest([[level.node.key, level.node.metadata] for one in outputs for level in one.levels]),
-    }
-    product, ordered = Product(store, dataset, tuple(outputs)), tuple(sorted(passes, key=lambda one: one.stage))
-    return Design(job, product, next(iter(steps.values())), ordered, fingerprint, tuple(dict.fromkeys(warnings)))
+    with reading_input(job, dataset):
+        fingerprint = {
+            "steps": digest([[one.meaning for one in built] for built in steps.values()]),
+            "input": fingerprint_of(dataset),
+            "output": digest([[level.node.key, level.node.metadata] for output in outputs for level in output.levels]),
+        }
+    halves_holes = any(one.halves_holes for one in passes)
+    identity = Identity(
+        job, fingerprint, digest(sorted(used_weights)), _recorded(job.steps), dataset, needed, halves_holes
+    )
+    product = Product(store, dataset, tuple(outputs))
+    return Design(
+        job,
+        product,
+        next(iter(steps.values())),
+        tuple(sorted(passes, key=lambda one: one.stage)),
+        Destination(store, identity, tuple(sources), product.arrays),
+        tuple(dict.fromkeys(warnings)),
+    )

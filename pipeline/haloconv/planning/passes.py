@@ -14,12 +14,14 @@ from haloconv.outputs.arrangement import Arrangement
 from haloconv.storage.zarr_array import ZarrArray
 from haloconv_workers import executor, halving
 from haloconv_workers.device import Device
+from haloconv_workers.dynamic_range import Extreme, find_extreme
 from haloconv_workers.executor import BlockCost, Tally
 from haloconv_workers.layout import Array, DType, Layout
 from haloconv_workers.program import Program
 from haloconv_workers.region import Region, Shape
 from haloconv_workers.runtime import Runtime
 from haloconv_workers.steps.base import Slab
+from haloconv_workers.steps.unpack import Unpack
 
 
 class Reach(NamedTuple):
@@ -51,6 +53,10 @@ class Work(ABC):
     def of_constant(self, value: float) -> float | None:
         """The result, before conversion, where the input is `value` all round."""
 
+    def extreme_in(self, runtime: Runtime, x: Array) -> Extreme | None:
+        """Values that an FFT would not filter accurately."""
+        return None
+
 
 @dataclass(frozen=True)
 class Filtering(Work):
@@ -80,6 +86,10 @@ class Filtering(Work):
     def of_constant(self, value: float) -> float | None:
         return self.program.of_constant(value)
 
+    def extreme_in(self, runtime: Runtime, x: Array) -> Extreme | None:
+        first = self.program.steps[0]
+        return find_extreme(runtime, x, first.nodata if isinstance(first, Unpack) else (), self.program.arithmetic)
+
 
 @dataclass(frozen=True)
 class Halving(Work):
@@ -88,6 +98,8 @@ class Halving(Work):
     factors: Shape
     volume: Shape
     fill: float
+    hole: float | None
+    """The value that is left out of the mean."""
 
     def reaches(self) -> tuple[Reach, ...]:
         return tuple(Reach(factor, 0, 0) for factor in self.factors)
@@ -96,11 +108,11 @@ class Halving(Work):
         return Region.of([(a * k, min(n, b * k)) for (a, b), k, n in zip(block.spans, self.factors, self.volume)])
 
     def compute(self, runtime: Runtime, x: Array, held: Region, block: Region, out: Array) -> Tally:
-        halving.halve(runtime, x[self.needs(block).slices(held)], self.factors, self.fill, out)
+        halving.halve(runtime, x[self.needs(block).slices(held)], self.factors, self.fill, self.hole, out)
         return Tally()
 
     def estimate(self, device: Device, dtype: DType, block: Region) -> BlockCost:
-        return BlockCost((), halving.peak_bytes(self.needs(block).size, dtype))
+        return BlockCost((), halving.peak_bytes(self.needs(block).size, dtype, self.hole is not None))
 
     def of_constant(self, value: float) -> float | None:
         return value
@@ -136,6 +148,11 @@ class Pass:
     def unit(self) -> Shape:
         """The least that one task may write."""
         return self.arrangement.covering(self.target.objects)
+
+    @property
+    def halves_holes(self) -> bool:
+        """Whether it makes a level of a pyramid, and leaves holes out of the means."""
+        return isinstance(self.work, Halving) and self.work.hole is not None
 
     def output_bytes(self, block: Shape) -> int:
         return math.prod(self.arrangement.result_shape(block)) * self.target.dtype.itemsize

@@ -54,6 +54,13 @@ class Plan(Summary):
                 f"The disk of {store.name} has {format_bytes(free)} free, and up to {format_bytes(left)} is to be "
                 "written, before compression. If it fills, free some space and run the job again."
             )
+        cluster = self.design.job.run.cluster
+        if cluster and not cluster.walltime:
+            warnings.append(
+                "run.cluster has no walltime, so each batch job asks for dask-jobqueue's default of 30 minutes, and is "
+                "then replaced. Give a walltime."
+            )
+        warnings += self.resources.warnings
         if first.decodes > 3 and first.grid.size > 64:
             warnings.append(f"Each input chunk is decoded {first.decodes:.1f} times. More run.memory would lower that.")
         if (

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _DECODE_SECONDS_A_BYTE = 1.2e-9
 _COPY_SECONDS_A_BYTE = 0.4e-9
 _TASK_SECONDS = 2e-3
+_QUICKLY_LISTED = 20_000
+"""A plan lists an input of up to so many objects. A run lists any."""
 
 
 def _asked_block(design: Design, one: Pass) -> Shape | None:
@@ -55,6 +57,10 @@ def _too_thin(sizing: Sizing) -> bool:
     return any(count > 1 and n < r.halo for count, n, r in zip(grid.counts, grid.block, sizing.one.work.reaches()))
 
 
+def _chunks_in_a_shard(one: Pass) -> int:
+    return math.prod(one.target.sharding.counts) if one.target.sharding else 1
+
+
 def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
     job, resources, one = design.job, sizing.resources, sizing.one
     on_host = sizing.host_bytes > resources.memory
@@ -68,6 +74,7 @@ def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
         else "or set run.codecs to auto" if one.decoding.on_gpu or one.encoding.on_gpu
         else "or give richardson_lucy halo: auto" if design.uses_halo("exact")
         else "or use a smaller run.block" if job.run.block is not None and sizing.grid.block != one.unit
+        else "or use larger output chunks, or fewer in a shard" if _chunks_in_a_shard(one) > 10_000
         else f"or rewrite the input, whose chunks decode to {format_bytes(chunk)} each" if 4 * chunk > needed
         else "or use fewer workers, smaller output shards and chunks, or smaller weights"
     )  # fmt: skip
@@ -159,13 +166,11 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
     return Plan(design, resources, tuple(sizings), next(iter(known.values()))[1], action, done)
 
 
-def look(design: Design, shared: bool = False) -> tuple[destination.Action, ledger.Claim | None]:
+def look(design: Design, keep_finished: bool = False) -> tuple[destination.Action, ledger.Claim | None]:
     """What a run would do with the output path, and the claim that it would continue."""
-    job, store = design.job, design.product.store
-    with destination.looking_at(store, job.place("output")):
-        state = destination.inspect(store)
-        action = destination.decide(job, store, state, design.fingerprint, shared)
-    return action, state.claim if action == "resume" else None
+    with destination.looking_at(design.product.store, design.job.place("output")):
+        decision = design.destination.decide(keep_finished, thorough=False)
+    return decision.action, decision.state.claim if decision.action == "resume" else None
 
 
 def plan(job: JobLike, client: Client | None = None) -> Plan:
@@ -176,5 +181,7 @@ def plan(job: JobLike, client: Client | None = None) -> Plan:
     from haloconv.running.clusters import expected_resources
 
     design = design_job(Job.load(job))
+    if design.input_objects <= _QUICKLY_LISTED:
+        design = design.with_input_listed()
     action, claim = look(design)
     return make_plan(design, expected_resources(design.job, client), action, claim)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from haloconv_workers.codecs import nvcomp
 from haloconv_workers.device import TYPICAL_GPU, Cpu, Device, DeviceRequest, Gpu
 from haloconv_workers.errors import DeviceError
 from haloconv_workers.region import ceil_div
-from haloconv_workers.runtimes import visible_devices
+from haloconv_workers.runtimes import current_device, passed_over, visible_devices
 
 _CORES_A_CPU_WORKER = 8
 """More threads than this in one process would queue for Python's lock."""
@@ -34,6 +33,7 @@ class Resources(NamedTuple):
     origin: str
     nvcomp_missing: str | None
     """Why nvCOMP can't be used."""
+    warnings: tuple[str, ...] = ()
 
     def reusable(self, planned: int) -> int:
         """Freed memory that a worker may keep: half of what is spare, where that makes a GPU's codecs faster."""
@@ -71,7 +71,8 @@ def of_this_machine(job: Job) -> Resources:
     device = min(devices[:workers], key=lambda device: getattr(device, "memory", 0))
     memory = (_MEMORY_SHARE * MEMORY_LIMIT - _CLIENT_BYTES) / workers
     sharers = ceil_div(workers, len(devices))
-    return _resources(job, device, workers, max(1, cores // workers), 1 << 10, memory, sharers, "started by the run")
+    found = _resources(job, device, workers, max(1, cores // workers), 1 << 10, memory, sharers, "started by the run")
+    return found._replace(warnings=tuple(passed_over(job.run.device)))
 
 
 def of_batch_jobs(job: Job) -> Resources:
@@ -91,12 +92,12 @@ class Probe(NamedTuple):
     device: Device | None
     trouble: str
     host: str
-    gpu: str
     cores: int
     threads: int
     memory: int
     machine_memory: int
     nvcomp_missing: str | None
+    warnings: tuple[str, ...] = ()
 
 
 def probe(request: DeviceRequest, dask_worker: Any) -> Probe:
@@ -105,21 +106,20 @@ def probe(request: DeviceRequest, dask_worker: Any) -> Probe:
     from distributed.system import MEMORY_LIMIT
 
     try:
-        device, trouble = visible_devices(request)[0], ""
+        device, trouble = current_device(request), ""
     except DeviceError as error:
         device, trouble = None, str(error)
-    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     limit = dask_worker.memory_manager.memory_limit or 0
     return Probe(
         device,
         trouble,
         socket.gethostname(),
-        gpu,
         machine_cores(),
         dask_worker.state.nthreads,
         limit,
         MEMORY_LIMIT,
         nvcomp.missing(),
+        tuple(passed_over(request)) if device else (),
     )
 
 
@@ -130,7 +130,7 @@ def of_workers(job: Job, probes: dict[str, Probe]) -> Resources:
     found = list(probes.values())
     on_host = Counter(one.host for one in found)
     gpus = [one.device for one in found if isinstance(one.device, Gpu)]
-    sharers = max(Counter((one.host, one.gpu) for one in found if isinstance(one.device, Gpu)).values(), default=1)
+    sharers = max(Counter(gpu.uuid for gpu in gpus).values(), default=1)
     device: Device = min(gpus, key=lambda gpu: gpu.memory) if len(gpus) == len(found) else Cpu()
     # A GPU worker often has one thread, and still owns its share of the cores.
     cores = min(max(1, one.cores // on_host[one.host]) for one in found)
@@ -143,4 +143,5 @@ def of_workers(job: Job, probes: dict[str, Probe]) -> Resources:
     return resources._replace(
         memory=min([resources.memory, *limits]),
         nvcomp_missing=next(filter(None, (one.nvcomp_missing for one in found)), None),
+        warnings=tuple(dict.fromkeys(warning for one in found for warning in one.warnings)),
     )

@@ -13,8 +13,9 @@ from haloconv.planning.grid import Grid
 from haloconv.planning.passes import CodecRoute, Pass
 from haloconv.planning.resources import Resources
 from haloconv.planning.traffic import Traffic
-from haloconv.storage.array import REQUESTS
+from haloconv.storage.array import LEAST_UNIT_BYTES
 from haloconv.storage.link import ENCODING_BLOCKS, READING_BLOCKS, STAGING_BYTES, run_bytes
+from haloconv.storage.store import REQUESTS
 from haloconv_workers.codecs.chunks import MOST_VALUES
 from haloconv_workers.device import Gpu
 from haloconv_workers.executor import BlockCost
@@ -37,6 +38,11 @@ _GOOD_CHUNKWISE_BLOCK = 64 << 20
 """A block's input then takes no host memory, and its chunks give every core a queue."""
 _GOOD_CODEC_BLOCK = 128 << 20
 """nvCOMP needs thousands of frames in a call to fill the GPU."""
+_BYTES_A_CHUNK = 3200
+"""tensorstore's bookkeeping, however small the chunk."""
+_ZSTD_CONTEXTS = ((3, 0), (9, 16 * _MB), (19, 96 * _MB), (20, 200 * _MB), (21, 400 * _MB), (22, 800 * _MB))
+"""By level, the most that each encoding core holds beyond what an idle worker is allowed."""
+_ZSTD_CONTEXT_A_BYTE = 20
 _SLACK = 4096
 _CORE_BATCH = 16 * _MB
 _SMALL_BLOCK = 1 << 20
@@ -81,14 +87,22 @@ class Sizing:
     threads: int
     window: Shape
     """Blocks that share decoded chunks: through the cache, or in one map_overlap graph."""
+    costs: dict[Region, BlockCost] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    """Shared by the variants of one sizing, most of which keep its block."""
 
-    @functools.cached_property
+    @property
     def cost(self) -> BlockCost:
         """For a block in the middle of the grid."""
         grid = self.grid
         middle = tuple((count - 1) // 2 for count in grid.counts)
         block = grid.covering(Region(middle, tuple(i + 1 for i in middle)))
-        return self.one.work.estimate(self.resources.device, self.one.source.array.dtype, block)
+        if block not in self.costs:
+            self.costs[block] = self.one.work.estimate(self.resources.device, self.one.source.array.dtype, block)
+        return self.costs[block]
+
+    @property
+    def uses_fft(self) -> bool:
+        return any(choice.scheme.method.endswith("fft") for step in self.cost.steps for choice in step.choices)
 
     def _extent(self, blocks: Shape) -> Shape:
         return tuple(n * k for n, k in zip(self.grid.block, blocks))
@@ -148,6 +162,22 @@ class Sizing:
         ]
 
     @property
+    def _encoder_bytes(self) -> int:
+        """What tensorstore holds for a thread's write, beside the values."""
+        target = self.one.target
+        if self.one.encoding.on_gpu:
+            return 0
+        writing = self._sides[1]
+        chunks = ceil_div(max(writing.least, min(self.batch_bytes, writing.chunks)), target.chunk_bytes)
+        if not target.sharding:
+            chunks = min(chunks, ceil_div(self.batch_bytes, LEAST_UNIT_BYTES))
+        context = 0
+        if target.common and target.common.name == "zstd":
+            largest = next(size for level, size in _ZSTD_CONTEXTS if target.common.level <= level)
+            context = min(largest, _ZSTD_CONTEXT_A_BYTE * target.chunk_bytes)
+        return chunks * _BYTES_A_CHUNK + context * min(chunks, ceil_div(self.resources.cores, self.threads))
+
+    @property
     def _staged_bytes(self) -> int:
         """The buffers through which whole chunks reach the GPU."""
         if self.one.decoding.on_gpu:
@@ -170,6 +200,7 @@ class Sizing:
         one, kind, (held, out) = self.one, self.resources.device.kind, self.block_bytes
         each = max(sum(self.buffer_bytes), self.cost.peak if kind == "cpu" else 0)
         each += max(side.under_way(self.batch_bytes) for side in self._sides)
+        each += self._encoder_bytes
         each += out * (one.arrangement.merged_into is not None)
         # A chunk that a core decodes may also be in the codec's own memory.
         shared = self.cache_bytes * (not one.decoding.by_chunk)

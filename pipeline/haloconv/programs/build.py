@@ -37,6 +37,8 @@ def _build_all(places: Sequence[Context], steps: Sequence[specs.Step], bank_allo
             built.append(_build(context.within(step.name), step, bank_allowed and number == len(steps)))
         except JobError as error:
             faults.append(str(error))
+            if context.is_over_limit:
+                break
     if faults:
         raise JobError("\n".join(faults))
     return built

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from haloconv import limits
 from haloconv.axes import Axes
 from haloconv.job import steps as specs
 from haloconv.job.fields import Model
 from haloconv.programs import placement
 from haloconv_workers.errors import JobError
+from haloconv_workers.stencil import Stencil
 from haloconv_workers.steps.base import Step
 
 
@@ -28,6 +30,23 @@ class Context:
     volume: str
     place: Callable[[str], str]
     warnings: list[str] = field(default_factory=list)
+    used_weights: list[str] = field(default_factory=list)
+    """A digest of each set of weights that a step was given, after every treatment."""
+    weight_counts: list[int] = field(default_factory=list)
+    """The number of values in each stencil so far."""
+
+    @property
+    def is_over_limit(self) -> bool:
+        return sum(self.weight_counts) > limits.JOB_WEIGHTS
+
+    def hold(self, stencil: Stencil) -> None:
+        """Count a stencil toward the limit for the whole job."""
+        self.weight_counts.append(sum(part.size for part in stencil.parts))
+        if self.is_over_limit:
+            raise JobError(
+                f"{self.place('')}: with this step, the job has over {limits.JOB_WEIGHTS:,} weights in all. Use "
+                "smaller weights, or split the job."
+            )
 
     def within(self, prefix: str) -> Context:
         return dataclasses.replace(self, place=lambda key: self.place(f"{prefix}.{key}".rstrip(".")))

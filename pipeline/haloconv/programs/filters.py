@@ -27,6 +27,7 @@ from haloconv_workers.steps.richardson_lucy import RichardsonLucy
 
 
 def _plain(context: Context, spec: specs.Filter, stencil: Stencil) -> Linear:
+    context.hold(stencil)
     method = spec.method
     with context.at("method"):
         if stencil.size > limits.WEIGHTS and method not in ("auto", "separable"):

@@ -14,7 +14,7 @@ from haloconv.job.fields import plain
 from haloconv.programs import placement
 from haloconv.programs.context import Built, Context
 from haloconv.weights import psf
-from haloconv.weights.load import Loaded, load_weights
+from haloconv.weights.load import Loaded, load_weights, treated_digest
 from haloconv_workers.stencil import Weights
 from haloconv_workers.steps.per_index import PerIndex
 
@@ -22,6 +22,7 @@ Maker = Callable[[Weights, list[int]], Built]
 """Makes a step from weights and the volume's axis for each of theirs."""
 
 _TREATMENTS = ("background", "center", "resample", "voxel_size", "crop", "normalize")
+"""Those that the fingerprint names. The list is closed: `Context.used_weights` covers whatever a treatment does."""
 
 
 def _ratios(context: Context, spec: specs.Weights, loaded: Loaded, chosen: Sequence[int]) -> list[float]:
@@ -73,6 +74,7 @@ def _fitted(context: Context, spec: specs.Weights, loaded: Loaded, listed: list[
         values = psf.normalised(values) if spec.normalize else values
     remarks = [*psf.warnings(values, loaded.name), None if spec.resample else _mismatch(context, loaded, chosen)]
     context.warnings += [f"{context.place('')}: {remark}" for remark in remarks if remark]
+    context.used_weights.append(treated_digest(values))
     step, meaning = make(values, chosen)
     treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in (None, False)}
     described = {"axes": chosen, "weights_shape": list(values.shape), "weights_sha256": loaded.digest, **treatments}

@@ -12,6 +12,7 @@ from haloconv.planning.grid import Numbering
 from haloconv.planning.passes import Pass
 from haloconv.running.worker_main import SUPERVISED
 from haloconv_workers.device import DeviceRequest
+from haloconv_workers.dynamic_range import Extreme
 from haloconv_workers.errors import HaloconvError, RunError
 from haloconv_workers.executor import Tally
 from haloconv_workers.layout import Array
@@ -30,6 +31,9 @@ class Outcome(NamedTuple):
     number: int
     tally: Tally
     skipped: bool
+    left_out: int
+    """How many of its objects hold only the fill value, and aren't stored."""
+    extreme: Extreme | None
     seconds: dict[str, float]
     worker: str
     device: str
@@ -41,7 +45,11 @@ class Outcome(NamedTuple):
 class Assignment:
     passes: tuple[Pass, ...]
     numbering: Numbering
-    token_key: str
+    token: str
+    stale_objects: bool
+    """Whether the output may hold objects from before the input changed, where a block now leaves them out."""
+    watch_range: bool
+    """Whether to look for values that an FFT can't filter accurately."""
     device: DeviceRequest
     scratch: int | None
     host_bytes: int

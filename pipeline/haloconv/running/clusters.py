@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from haloconv.extras import require
 from haloconv.job.fields import is_url
-from haloconv.job.model import Cluster, Job
+from haloconv.job.model import Job
 from haloconv.planning import resources
 from haloconv.planning.plan import Plan
 from haloconv.planning.resources import Resources
-from haloconv.running.local_cluster import dask_log_level, local_cluster, quiet_dask
-from haloconv_workers.errors import JobError, RunError
+from haloconv.running.batch import BatchJobs
+from haloconv.running.local_cluster import local_cluster, quiet_dask
+from haloconv_workers.errors import JobError
 
 _CONNECT_SECONDS = 20
 
@@ -57,75 +56,14 @@ def _connect(job: Job) -> Any:
         ) from error
 
 
-def batch_cluster(spec: Cluster, refusals: list[Exception], verbose: bool = False) -> Any:
-    """A dask-jobqueue cluster with no batch job yet. Failed submissions are added to `refusals`."""
-    from distributed import Status
-
-    jobqueue = require("dask_jobqueue", "jobqueue", "run.cluster")
-    if spec.log_directory and shlex.quote(spec.log_directory) != spec.log_directory:
-        raise JobError(
-            f"run.cluster.log_directory: {spec.log_directory} would not stay plain text in a batch script. "
-            "Use a plainer path."
-        )
-    walltime = {"walltime": spec.walltime} if spec.walltime else {}
-    kind = getattr(jobqueue, f"{spec.kind.upper()}Cluster")
-
-    class Noted(kind.job_cls):  # type: ignore[misc, name-defined]
-        """Left alone, a failed submission is only logged, and the cluster can then no longer be closed."""
-
-        async def start(self) -> None:
-            try:
-                await super().start()
-            except (OSError, RuntimeError, ValueError) as error:
-                refusals.append(error)
-                self.status = Status.running
-
-        async def close(self) -> None:
-            await super().close()
-            self.status = Status.closed
-
-    return kind(
-        job_cls=Noted,
-        cores=spec.cores,
-        memory=f"{spec.memory}B",
-        processes=1,
-        queue=spec.queue,
-        **{"account" if spec.kind in ("slurm", "pbs") else "project": spec.account},
-        **walltime,
-        interface=spec.interface,
-        job_extra_directives=list(spec.directives),
-        job_script_prologue=list(spec.prologue),
-        log_directory=spec.log_directory,
-        job_name="haloconv",
-        python=shlex.quote(sys.executable),
-        worker_extra_args=["--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
-        scheduler_options={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        silence_logs=dask_log_level(verbose),
-    )
-
-
 @contextlib.contextmanager
-def _batch_connection(job: Job, spec: Cluster, verbose: bool) -> Iterator[Connection]:
+def _batch_connection(job: Job, verbose: bool) -> Iterator[Connection]:
     from distributed import Client
 
-    refusals: list[Exception] = []
-    try:
-        cluster = batch_cluster(spec, refusals, verbose)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise JobError(f"{job.place('run.cluster')}: {error}") from error
-    with cluster, Client(cluster, set_as_default=False) as client:
-
-        def tend(_: bool) -> None:
-            """Also replaces the batch jobs that Dask has given up on, after their walltime or a pre-emption."""
-            if len(cluster.worker_spec) < spec.jobs:
-                cluster.scale(jobs=spec.jobs)
-            if refusals and len(refusals) >= spec.jobs:
-                raise RunError(
-                    f"{job.place('run.cluster')}: {spec.kind} took no job. Check the section.\n{refusals[-1]}"
-                )
-
-        tend(False)
-        yield Connection(client, tend)
+    batch = BatchJobs(job, verbose)
+    with batch.cluster, Client(batch.cluster, set_as_default=False) as client:
+        batch.tend(False)
+        yield Connection(client, batch.tend)
 
 
 def runs_locally(job: Job, client: Any) -> bool:
@@ -142,7 +80,7 @@ def connect(job: Job, client: Any, local: Plan | None, verbose: bool) -> Iterato
     elif (existing := existing_client(job, client)) is not None:
         yield Connection(existing, lambda _: None)
     elif job.run.cluster:
-        with quiet_dask(verbose), _batch_connection(job, job.run.cluster, verbose) as connection:
+        with quiet_dask(verbose), _batch_connection(job, verbose) as connection:
             yield connection
     else:
         with _connect(job) as own:

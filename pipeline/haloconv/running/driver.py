@@ -4,36 +4,51 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import itertools
 import pickle
 import queue
 import sys
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from haloconv.outputs.ledger import HEARTBEAT_SECONDS
-from haloconv.outputs.tenure import Tenure
+from haloconv.outputs.lease import Lease
+from haloconv.outputs.ledger import Claim
+from haloconv.outputs.ranges import Ranges
+from haloconv.planning.passes import Pass
 from haloconv.planning.plan import Plan
 from haloconv.planning.sizing import CUDA_CONTEXT
 from haloconv.running.assignment import Assignment, Outcome, receive
 from haloconv.running.clusters import Connection
 from haloconv.running.feeds import Feed, OverlapFeed, ReadFeed
 from haloconv.running.report import Report
-from haloconv_workers.errors import HaloconvError, RunError
+from haloconv.storage.listing import Listing
+from haloconv_workers.errors import HaloconvError, InputError, RunError
+from haloconv_workers.executor import Tally
 
 _TICK_SECONDS = 0.25
 
 
-def _assignment(plan: Plan, token_key: str, stage: int) -> Assignment:
+def _with_listing(one: Pass, listing: Listing | None) -> Pass:
+    """Workers have no use for the digests."""
+    if listing is None:
+        return one
+    array = dataclasses.replace(one.source.array, listing=dataclasses.replace(listing, sizes=(), versions=()))
+    return dataclasses.replace(one, source=dataclasses.replace(one.source, array=array))
+
+
+def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Listing | None]) -> Assignment:
     job, sizings = plan.design.job, [s for s in plan.distinct_sizings if s.one.stage == stage]
     held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
     planned = max(sizing.host_bytes for sizing in sizings)
     return Assignment(
-        passes=tuple(sizing.one for sizing in plan.sizings),
+        passes=tuple(_with_listing(sizing.one, listings.get(index)) for index, sizing in enumerate(plan.sizings)),
         numbering=plan.numbering,
-        token_key=token_key,
+        token=claim.token,
+        stale_objects=bool(claim.earlier),
+        watch_range=any(sizing.uses_fft for sizing in sizings),
         # A plan for GPUs must not meet a worker that quietly has none.
         device="cuda" if plan.resources.device.kind == "cuda" else job.run.device,
         scratch=getattr(plan.resources.device, "scratch", None),
@@ -54,7 +69,7 @@ def _failure(error: BaseException) -> HaloconvError:
     from distributed import KilledWorker
 
     if isinstance(error, HaloconvError):
-        failure = RunError(str(error))
+        failure = (InputError if isinstance(error, InputError) else RunError)(str(error))
     elif isinstance(error, KilledWorker):
         failure = RunError(
             "Several workers died on the same block. If they ran out of memory, lower run.memory; if their GPU "
@@ -70,10 +85,10 @@ def _failure(error: BaseException) -> HaloconvError:
 
 class Driver:
     def __init__(
-        self, plan: Plan, connection: Connection, tenure: Tenure, report: Report, tick: Callable[[], None]
+        self, plan: Plan, connection: Connection, lease: Lease, report: Report, tick: Callable[[], None]
     ) -> None:
         """`tick` is called several times a second, and may raise to stop the run."""
-        self._plan, self._connection, self._tenure, self._report, self._tick = plan, connection, tenure, report, tick
+        self._plan, self._connection, self._lease, self._report, self._tick = plan, connection, lease, report, tick
         self._workers: list[str] = []
         self._looked = 0.0
 
@@ -91,17 +106,17 @@ class Driver:
             except (OSError, RuntimeError, AttributeError, concurrent.futures.CancelledError) as error:
                 raise _failure(ConnectionError(error)) from error
             self._report.workers = len(self._workers)
-        if time.time() - self._tenure.record.saved > HEARTBEAT_SECONDS:
-            self._tenure.record.save()
+        self._lease.recorder.save_if_due()
         self._tick()
 
-    def run_stage(self, stage: int, pending: Sequence[range]) -> None:
-        """Return when all these blocks are recorded."""
+    def run_stage(self, stage: int, pending: Sequence[range], listings: Mapping[int, Listing | None]) -> None:
+        """Return when all these blocks are recorded. `listings` has what each of the stage's passes reads."""
         plan, client = self._plan, self._connection.client
         left = sum(map(len, pending))
         if not left:
             return
-        pickled = pickle.dumps(_assignment(plan, self._tenure.claim.token_key, stage), pickle.HIGHEST_PROTOCOL)
+        pickled = pickle.dumps(_assignment(plan, self._lease.claim, stage, listings), pickle.HIGHEST_PROTOCOL)
+        tallied = self._lease.progress().tallied
         # A task, not scattered data: the scheduler can then make it again when every worker that held it is gone.
         assignment = client.submit(receive, pickled, key=f"haloconv-plan-{uuid.uuid4().hex}")
         route = plan.sizings[plan.numbering.pass_of(pending[0].start)].route
@@ -129,20 +144,22 @@ class Driver:
                         results.append(ended.get_nowait())
                 for key, _ in results:
                     flying.pop(key).release()
-                left -= self._record([result for _, result in results], feed, stage)
+                left -= self._record([result for _, result in results], feed, stage, tallied)
+            self._tick()
         finally:
             for future in (*flying.values(), assignment):
                 future.release()
 
-    def _record(self, results: Sequence[Outcome | BaseException], feed: Feed, stage: int) -> int:
+    def _record(self, results: Sequence[Outcome | BaseException], feed: Feed, stage: int, tallied: Ranges) -> int:
         """Record the blocks that succeeded, and then raise the first failure."""
-        record, outcomes = self._tenure.record, [result for result in results if isinstance(result, Outcome)]
+        recorder = self._lease.recorder
+        outcomes = [result for result in results if isinstance(result, Outcome)]
         for outcome in outcomes:
             feed.finished(outcome.number)
-            record.add(outcome.number, outcome.tally)
+            tally = Tally() if outcome.number in tallied else outcome.tally
+            recorder.add(outcome.number, stage, tally, outcome.left_out)
             self._report.add(outcome, stage, self._plan.numbering.region(outcome.number).size)
-        if outcomes:
-            record.save()
+        recorder.save_if_due()
         for result in results:
             if isinstance(result, BaseException):
                 raise _failure(result)

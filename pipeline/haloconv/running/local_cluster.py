@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from haloconv.planning.resources import Resources
+from haloconv_workers.device import Gpu
 from haloconv_workers.errors import RunError
 
 _MOST_RESTARTS = 5
@@ -52,13 +53,10 @@ class Crew:
         if self._resources.device.kind == "cuda":
             from haloconv_workers.runtimes import visible_devices
 
-            count = len(visible_devices("cuda"))
-            names = (
-                os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-                if "CUDA_VISIBLE_DEVICES" in os.environ
-                else range(count)
-            )
-            environment["CUDA_VISIBLE_DEVICES"] = str(names[index % count])
+            gpus = [gpu for gpu in visible_devices("cuda") if isinstance(gpu, Gpu)]
+            number = gpus[index % len(gpus)].index
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[number] if visible else str(number)
         output = self._log or 2
         return subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment)
 

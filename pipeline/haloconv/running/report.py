@@ -39,6 +39,8 @@ class Report(Summary):
         self._stages: collections.Counter[str] = collections.Counter()
         self._latest: dict[tuple[str, int], Outcome] = {}
         """By worker and stage."""
+        self._extreme: Outcome | None = None
+        """The block with the largest value that is too large for its FFTs."""
 
     def begin(self) -> None:
         self.state, self._working_since = "running", self._working_since or time.perf_counter()
@@ -48,6 +50,8 @@ class Report(Summary):
         self.pending, self.voxels = self.pending - 1, self.voxels + voxels
         self._stages.update(outcome.seconds)
         self._latest[outcome.worker, stage] = outcome
+        if outcome.extreme and (self._extreme is None or outcome.extreme > (self._extreme.extreme or ())):
+            self._extreme = outcome
 
     def end(self, state: str) -> Report:
         self.state, self._ended = state, time.perf_counter()
@@ -81,6 +85,32 @@ class Report(Summary):
         pace = f", {format_rate(self.rate)}, {format_duration(self.seconds_left)} left" if self.done else ""
         return f"{done:,}/{total:,} blocks{pace}"
 
+    @property
+    def warnings(self) -> list[str]:
+        return self._range_warnings() + self._memory_warnings()
+
+    def _memory_warnings(self) -> list[str]:
+        """The plan keeps a job within run.memory, but a worker that it didn't start may hold more from other work."""
+        peak = max((outcome.counters["peak_host_bytes"] for outcome in self._latest.values()), default=0)
+        if not self.plan or peak <= (self.plan.design.job.run.memory or math.inf):
+            return []
+        return [f"A worker held {format_bytes(peak)}, more than run.memory. Restart it, or use a smaller run.block."]
+
+    def _range_warnings(self) -> list[str]:
+        if not (self.plan and self._extreme and (extreme := self._extreme.extreme)):
+            return []
+        effect = (
+            "so large that an FFT can overflow, and give NaN or infinity"
+            if extreme.overflows
+            else f"where {extreme.typical:.3g} is typical. An FFT rounds relative to the largest value nearby, so the "
+            "results around it are inexact"
+        )
+        return [
+            f"The input has an extreme range: the block {self.plan.numbering.region(self._extreme.number)} reads a "
+            f"value of {extreme.largest:.3g}, {effect}. If that value marks missing data, give it as input.nodata. "
+            "Otherwise use method: direct, or output.dtype: float64."
+        ]
+
     def to_dict(self) -> dict[str, Any]:
         counters: collections.Counter[str] = collections.Counter()
         latest = list(self._latest.values())
@@ -101,6 +131,8 @@ class Report(Summary):
             "blocks_earlier": self.earlier,
             "clipped": self.tally.clipped,
             "nan_filled": self.tally.filled,
+            "chunks_missing": self.plan and self.plan.design.missing_chunks,
+            "warnings": self.warnings,
             "devices": sorted({outcome.device for outcome in latest}),
             "workers_used": len({outcome.worker for outcome in latest}),
             "stage_seconds": {stage: round(self._stages[stage], 3) for stage in _STAGES},
@@ -136,7 +168,9 @@ class Report(Summary):
             rows.append(("Clipped", f"{self.tally.clipped:,} values lay outside the output's dtype"))
         if self.tally.filled:
             rows.append(("NaN", f"{self.tally.filled:,} values became the fill value"))
-        return rows
+        if report["chunks_missing"]:
+            rows.append(("Missing", f"{report['chunks_missing']:,} input chunks or shards were read as the fill value"))
+        return rows + [("Warning", warning) for warning in report["warnings"]]
 
 
 def format_rate(voxels_a_second: float) -> str:

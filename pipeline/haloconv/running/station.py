@@ -8,10 +8,11 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from haloconv.outputs import fence
 from haloconv.planning.passes import Pass
 from haloconv.running.assignment import Assignment, Outcome
 from haloconv.running.priority import Priority
@@ -23,12 +24,13 @@ from haloconv.storage.gpu_reader import GpuReader
 from haloconv.storage.link import Buffer, Link
 from haloconv.storage.nvcomp_reader import NvcompReader
 from haloconv.storage.nvcomp_writer import NvcompWriter
-from haloconv.storage.store import write_failure
+from haloconv.storage.store import WritableStore
 from haloconv.storage.zarr_array import ZarrArray
 from haloconv.storage.zarr_writer import Writer
 from haloconv_workers.cache import Cache
+from haloconv_workers.dynamic_range import Extreme
 from haloconv_workers.engines.cuda.runtime import CudaRuntime
-from haloconv_workers.errors import RunError
+from haloconv_workers.errors import InputError
 from haloconv_workers.executor import Tally
 from haloconv_workers.layout import Array
 from haloconv_workers.region import Region
@@ -37,6 +39,14 @@ from haloconv_workers.runtimes import get_runtime
 T = TypeVar("T")
 _Slot = tuple[Buffer, Buffer]
 """For reading and for writing."""
+
+
+class _Made(NamedTuple):
+    left_out: list[str]
+    """The keys of the block's objects that hold only the fill value."""
+    skipped: bool = False
+    tally: Tally = Tally()
+    extreme: Extreme | None = None
 
 
 class Station:
@@ -100,7 +110,6 @@ class Station:
         if part.size:
             with self._slots.take():
                 source.read(self._reader(index), part, values[part.slices(piece)])
-            source.array.check_in_place()
         with self._lock:
             self._reading += time.perf_counter() - start
         return values
@@ -111,14 +120,22 @@ class Station:
         index, block = numbering.pass_of(number), numbering.region(number)
         one = self._assignment.passes[index]
 
-        def work(slot: _Slot) -> tuple[Tally | None, Stopwatch]:
-            watch = Stopwatch()
-            self._check_claim(one)
-            return None if self._is_empty(one, block) else self._make(index, block, given, slot, watch), watch
+        store, token = one.target.store, self._assignment.token
+        assert isinstance(store, WritableStore)
 
-        tally, watch = self._within_memory(work, f"the block {block}")
-        if not one.stage:
-            one.source.array.check_in_place()
+        def work(slot: _Slot) -> tuple[_Made, Stopwatch]:
+            watch = Stopwatch()
+            fence.check_token(store, token)
+            if self._is_empty(one, block):
+                made = _Made(one.target.keys_in(one.arrangement.stored(block)), skipped=True)
+            else:
+                made = self._make(index, block, given, slot, watch)
+            if self._assignment.stale_objects and made.left_out:
+                with fence.writing(store, token):
+                    store.remove(made.left_out)
+            return made, watch
+
+        made, watch = self._within_memory(work, f"the block {block}")
         with self._lock:
             watch.seconds["read"] += self._reading
             self._reading = 0.0
@@ -130,28 +147,19 @@ class Station:
             "peak_device_bytes": self._resident.device_peak,
         }
         worker = f"{socket.gethostname()}:{os.getpid()}"
-        return Outcome(
-            number, tally or Tally(), tally is None, dict(watch.seconds), worker, runtime.device.name, counters
-        )
-
-    def _check_claim(self, one: Pass) -> None:
-        store = one.target.store
-        try:
-            if store.size(self._assignment.token_key) is not None:
-                return
-        except OSError as error:
-            raise write_failure(store, error) from error
-        raise RunError(
-            f"A worker on {socket.gethostname()} doesn't find this run's ledger in {store.name}. Either another "
-            "job has taken the output over, or the workers don't share the client's file system."
-        )
+        result = made.tally, made.skipped, len(made.left_out), made.extreme
+        return Outcome(number, *result, dict(watch.seconds), worker, runtime.device.name, counters)
 
     def _is_empty(self, one: Pass, block: Region) -> bool:
         """Whether the block's input is absent and its result the fill value, so that nothing need be written."""
         array, parts = one.source.array, [stored for _, stored in one.source.parts(one.work.needs(block))]
         if one.strict and (missing := next(filter(None, map(array.first_missing, parts)), None)):
-            raise RunError(f"The {missing} is missing. Restore it, or set input.missing_chunks to fill.")
-        return one.leaves_fill and all(map(array.is_absent, parts))
+            raise InputError(f"The {missing} is missing. Restore it, or set input.missing_chunks to fill.")
+        if not one.leaves_fill or not all(map(array.is_absent, parts)):
+            return False
+        for part in parts:
+            array.check_unchanged(part)
+        return True
 
     def _make(
         self,
@@ -160,28 +168,31 @@ class Station:
         given: tuple[Array, Region] | None,
         slot: _Slot,
         watch: Stopwatch,
-    ) -> Tally:
+    ) -> _Made:
         one, runtime = self._assignment.passes[index], self._runtime
         x, held = self._bring(index, block, given, slot[0], watch)
         shape, stored = one.arrangement.result_shape(block.shape), one.arrangement.stored(block)
         out = None if one.encoding.on_gpu else slot[1].array(shape, one.target.dtype)
         result = runtime.empty(shape, one.target.dtype) if out is None else runtime.stand_in(out)
         tally = one.work.compute(runtime, x, held, block, result)
+        extreme = one.work.extreme_in(runtime, x) if self._assignment.watch_range else None
         runtime.wait()
         del x
         watch.lap("compute")
-        self._check_claim(one)
-        if out is None:
-            self._writer(index).write(stored, one.arrangement.values(result), slot[1], watch)
-        else:
+        if out is not None:
             runtime.download(result, out)
             watch.lap("download")
             if self._link:
                 self._priority.lower_encoders()
-            self._writer(index).write(stored, one.arrangement.values(out))
-            watch.lap("write")
+        assert isinstance(one.target.store, WritableStore)
+        with fence.writing(one.target.store, self._assignment.token):
+            if out is None:
+                left_out = self._writer(index).write(stored, one.arrangement.values(result), slot[1], watch)
+            else:
+                left_out = self._writer(index).write(stored, one.arrangement.values(out))
+        watch.lap("write")
         self._resident.note()
-        return tally
+        return _Made(left_out, False, tally, extreme)
 
     def _bring(
         self, index: int, block: Region, given: tuple[Array, Region] | None, buffer: Buffer, watch: Stopwatch

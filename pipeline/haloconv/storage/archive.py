@@ -7,9 +7,10 @@ import functools
 import os
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
-from haloconv.storage.store import METADATA, Store, join
+from haloconv.storage.store import METADATA, Entry, KeyFilter, Store, join
 from haloconv_workers.errors import JobError
 
 
@@ -51,8 +52,14 @@ class Archive(Store):
         return None if info is None else info.file_size
 
     def names(self, key: str = "") -> list[str]:
-        prefix = join(self._prefix, key) + "/" * bool(self._prefix or key)
-        return sorted({name[len(prefix) :].partition("/")[0] for name in self._members if name.startswith(prefix)})
+        return sorted({entry.key.partition("/")[0] for entry in self.walk(key)})
+
+    def walk(self, key: str = "", only: KeyFilter | None = None) -> Iterator[Entry]:
+        folder = join(self._prefix, key)
+        prefix = f"{folder}/" if folder else ""
+        for name, info in self._members.items():
+            if name.startswith(prefix) and (only is None or only.wants(name[len(prefix) :])):
+                yield Entry(name[len(prefix) :], info.file_size, info.CRC)
 
 
 def find(location: str) -> Archive | None:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from haloconv.storage.store import Store
+from haloconv.storage.listing import Listing
+from haloconv.storage.store import REQUESTS, Store
 from haloconv_workers.cache import Cache
+from haloconv_workers.errors import InputError
 from haloconv_workers.layout import Array, DType
 from haloconv_workers.region import Region, Shape
 
-REQUESTS = 16
-"""Requests that a worker has open to an object store."""
+LEAST_UNIT_BYTES = 16 << 10
+"""A smaller chunk counts as this much toward `batch_bytes`."""
 
 Reader = Callable[[Region, Array], None]
 """Fills an array with a region. Safe on several threads; raises RunError, naming the damaged object."""
@@ -56,6 +58,13 @@ class StoredArray(ABC):
     chunks: Shape
     """The least that can be decoded."""
     fill: float
+    listing: Listing | None = field(default=None, kw_only=True, compare=False)
+    """What was stored when the run began. With it, reading an object that has changed since is an error."""
+
+    @property
+    def objects(self) -> Shape:
+        """The shape of one stored object. A single file is one."""
+        return self.shape
 
     @property
     def chunk_bytes(self) -> int:
@@ -69,6 +78,14 @@ class StoredArray(ABC):
         """Metadata and a cheap sample of the content, as JSON. Fingerprints hash it, so its form must not change."""
 
     @abstractmethod
+    def is_sampled_whole(self) -> bool:
+        """Whether the array is so small that `identity` covers every byte."""
+
+    @abstractmethod
+    def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
+        """What is stored for these indices along each axis. No value is read. Raises OSError."""
+
+    @abstractmethod
     def encoding(self) -> str:
         """The format and compression, in words."""
 
@@ -76,8 +93,8 @@ class StoredArray(ABC):
         """Where it lies, for the check that an output doesn't overlap it."""
         return [self.name]
 
-    def check_in_place(self) -> None:  # noqa: B027
-        """Raise RunError if the array as a whole is gone, where that would otherwise read as missing chunks."""
+    def check_unchanged(self, region: Region) -> None:  # noqa: B027
+        """Raise InputError if a region is no longer what the listing saw. Readers do this after each read."""
 
     def is_absent(self, region: Region) -> bool:
         """Whether nothing is stored for the region."""
@@ -86,6 +103,10 @@ class StoredArray(ABC):
     def first_missing(self, region: Region) -> str | None:
         """The name of a chunk in the region that isn't stored."""
         return None
+
+
+def changed_during_run(name: str) -> InputError:
+    return InputError(f"{name} was written during the run. Let whatever writes the input finish first.")
 
 
 def finish_all(futures: list[Future[Any]]) -> list[Any]:

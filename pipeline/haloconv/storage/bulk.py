@@ -21,8 +21,17 @@ MOST_OPEN = 16
 """Give `read` and `write` no more files than this, since they open all at once."""
 
 _LIBC = ctypes.CDLL(None)
-_AT_FDCWD, _STATX_SIZE = -100, 0x200
-_STATX = np.dtype({"names": ["mask", "size"], "formats": ["u4", "i8"], "offsets": [0, 40], "itemsize": 256})
+_AT_FDCWD = -100
+_TYPE_TIME_AND_SIZE = 0x241
+_STATX = np.dtype(
+    {
+        "names": ["mask", "mode", "size", "seconds", "nanoseconds"],
+        "formats": ["u4", "u2", "i8", "i8", "u4"],
+        "offsets": [0, 28, 40, 112, 120],
+        "itemsize": 256,
+    }
+)
+_FILE_TYPE, _REGULAR_FILE = 0o170000, 0o100000
 _COLUMNS = 5
 _compiled: Cache[Any] = Cache(1)
 
@@ -79,13 +88,16 @@ class _Paths:
         self.addresses = np.frombuffer(cast(Any, self._strings), np.int64)
 
 
-def sizes(paths: Sequence[str]) -> Numbers:
-    """-1 for a failure."""
-    found, names = np.zeros(len(paths), _STATX), _Paths(paths)
+def stat(paths: Sequence[str]) -> tuple[Numbers, Numbers]:
+    """Sizes, and modification times in nanoseconds. Both are -1 for a failure, and for anything but a file."""
+    found = np.zeros(len(paths), _STATX)
     if hasattr(_LIBC, "statx"):
+        names = _Paths(paths)
         places = found.ctypes.data + found.itemsize * np.arange(found.size)
-        calls(_LIBC.statx, _AT_FDCWD, names.addresses, 0, _STATX_SIZE, places)
-    return np.where(found["mask"] & _STATX_SIZE, found["size"], -1)
+        calls(_LIBC.statx, _AT_FDCWD, names.addresses, 0, _TYPE_TIME_AND_SIZE, places)
+    known = (found["mask"] & _TYPE_TIME_AND_SIZE == _TYPE_TIME_AND_SIZE) & (found["mode"] & _FILE_TYPE == _REGULAR_FILE)
+    times = found["seconds"] * 1_000_000_000 + found["nanoseconds"]
+    return np.where(known, found["size"], -1), np.where(known, times, -1)
 
 
 def read(paths: Sequence[str], starts: ArrayLike, addresses: Numbers, lengths: Numbers) -> Flags:

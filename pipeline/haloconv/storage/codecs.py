@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib
 import struct
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -151,16 +152,70 @@ def whole_blosc(content: C, size: int | None = None) -> C:
     return content[:stored]
 
 
+def _inflated(content: Content, most: int) -> bytes:
+    """From zlib or gzip, whose members may follow each other. It stops just beyond `most` bytes."""
+    result = b""
+    while content and len(result) <= most:
+        member = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        result += member.decompress(content, most + 1 - len(result))
+        if not member.eof and len(result) <= most:
+            raise ValueError("it is cut short")
+        content = member.unused_data.lstrip(b"\0")
+    return result
+
+
+def _stated_zstd_size(content: Content) -> int | None:
+    """What the header of the first frame says it decodes to, if it says. See RFC 8878, section 3.1.1.1."""
+    if len(content) < 6 or content[:4] != b"\x28\xb5\x2f\xfd":
+        return None
+    flags = content[4]
+    single_segment = flags >> 5 & 1
+    width = (single_segment, 2, 4, 8)[flags >> 6]
+    start = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
+    size = int.from_bytes(content[start : start + width], "little")
+    return None if not width else size + 256 if width == 2 else size
+
+
+def check_expansion(name: str, content: Content, most: int) -> None:
+    """Raise ValueError if a compressor's content decodes to over `most` bytes, without allocating more than that."""
+    import numcodecs
+
+    if name in ("gzip", "zlib"):
+        too_large = len(_inflated(content, most)) > most
+    elif name in ("blosc", "lz4"):
+        too_large = int.from_bytes(content[4:8] if name == "blosc" else content[:4], "little") > most
+    elif name == "zstd":
+        try:
+            numcodecs.Zstd().decode(content, np.empty(most, np.uint8))
+        except (ValueError, RuntimeError) as error:
+            too_large = "too small" in str(error)
+        else:
+            too_large = False
+    else:
+        return
+    if too_large:
+        raise ValueError("it expands far beyond its size")
+
+
 def decode(content: Content, compression: Compression, out: Any) -> None:
-    """Fill a contiguous array. Raises ValueError, or the decompressor's own error, for damaged content."""
+    """Fill a contiguous array, and allocate no more than its size.
+
+    Raises ValueError, or the decompressor's own error, for damaged content.
+    """
     import numcodecs
 
     content = without_checksum(content) if compression.checksum else content
     if compression.is_blosc:
         numcodecs.Blosc().decode(whole_blosc(memoryview(content), out.nbytes), out)
         return
-    if compression.name != "none":
-        content = numcodecs.get_codec({"id": compression.name}).decode(content)
+    if compression.name == "zstd":
+        if _stated_zstd_size(content) == out.nbytes:
+            numcodecs.Zstd().decode(content, out)
+            return
+        check_expansion("zstd", content, out.nbytes)
+        content = numcodecs.Zstd().decode(content)
+    elif compression.name != "none":
+        content = _inflated(content, out.nbytes)
     if len(content) != out.nbytes:
-        raise ValueError(f"it holds {len(content)} bytes, not {out.nbytes}")
-    out.reshape(-1).view("u1")[:] = memoryview(content)
+        raise ValueError(f"it holds {'more' if len(content) > out.nbytes else 'fewer'} bytes than {out.nbytes}")
+    out.reshape(-1).view(np.uint8)[:] = memoryview(content)

@@ -36,6 +36,8 @@ def _locate(chunks: Chunks, index: Shape) -> Extent | None:
         key, start, stop = chunks.locate(index) or ("", 0, None)
         if key and stop is None:
             stop = chunks.array.store.size(key)
+            if stop is None:
+                chunks.array.check_absent(index)
         if stop is not None and stop - start > _most_bytes(chunks):
             raise ValueError(f"it has {stop - start} bytes, far more than it can decode to")
         return None if stop is None else Extent(index, key, start, stop - start)
@@ -49,7 +51,7 @@ def find(chunks: Chunks, indices: Sequence[Shape], pool: Executor) -> list[Exten
     if array.sharding:
         return list(filter(None, (_locate(chunks, index) for index in indices)))
     keys, most = list(map(array.object_key, indices)), _most_bytes(chunks)
-    files = map(Extent, indices, keys, itertools.repeat(0), bulk.sizes([folder + key for key in keys]).tolist())
+    files = map(Extent, indices, keys, itertools.repeat(0), bulk.stat([folder + key for key in keys])[0].tolist())
     return list(filter(None, (one if 0 <= one.size <= most else _locate(chunks, one.chunk) for one in files)))
 
 

@@ -9,15 +9,16 @@ import os
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from haloconv.storage.array import Means, Reader, StoredArray, chunk_reader
-from haloconv.storage.store import with_retries
-from haloconv_workers.errors import RunError
+from haloconv.storage.array import Means, Reader, StoredArray, changed_during_run, chunk_reader
+from haloconv.storage.listing import Listing, ObjectGrid
+from haloconv.storage.store import Entry, with_retries
+from haloconv_workers.errors import InputError
 from haloconv_workers.layout import Array, DType
 from haloconv_workers.region import Region, Shape, ceil_div
 
@@ -61,12 +62,32 @@ class FileArray(StoredArray):
             except MemoryError:
                 raise
             except Exception as error:
-                raise RunError(
+                raise InputError(
                     f"Can't read {region} of {self.name}: {error}. Restore the file from its source."
                 ) from error
 
         weakref.finalize(load, files.close)
-        return chunk_reader(self, means, means.pool, load)
+        read = chunk_reader(self, means, means.pool, load)
+
+        def read_and_check(region: Region, out: Array) -> None:
+            read(region, out)
+            self.check_unchanged(region)
+
+        return read_and_check
+
+    def check_unchanged(self, region: Region) -> None:
+        # A file that is gone can still be read through the open handle.
+        with contextlib.suppress(OSError):
+            if self.listing and os.stat(self.name).st_mtime_ns > (self.listing.newest or math.inf):
+                raise changed_during_run(self.name)
+
+    def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
+        status = os.stat(self.name)
+        entry = Entry(self.name, status.st_size, status.st_mtime_ns)
+        return Listing.of(ObjectGrid.holding(indices, self.shape), [((0,) * len(self.shape), entry)])
+
+    def is_sampled_whole(self) -> bool:
+        return os.path.getsize(self.name) <= _SAMPLES * _SAMPLE_BYTES
 
     def identity(self) -> Any:
         size, digest = os.path.getsize(self.name), hashlib.sha256()

@@ -8,19 +8,22 @@ import functools
 import itertools
 import os
 import shutil
+import stat
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
 from haloconv.storage import bulk
-from haloconv.storage.store import LEDGER, METADATA, WritableStore, with_retries
+from haloconv.storage.store import LEDGER, REQUESTS, Entry, KeyFilter, WritableStore, batched, join, with_retries
 from haloconv_workers.layout import Array
 
 T = TypeVar("T")
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_FILES_A_THREAD = 256
 
 
 @contextlib.contextmanager
@@ -38,29 +41,64 @@ def _sync(folder: str) -> None:
         os.fsync(descriptor)
 
 
-def _remove(path: str, keep: Collection[str] = ()) -> None:
-    """Links are removed, never followed. Another process may be removing the same files, or adding to a ledger."""
-    with contextlib.suppress(FileNotFoundError):
-        if os.path.islink(path) or not os.path.isdir(path):
-            return os.unlink(path)
-        for name in sorted(os.listdir(path), key=lambda name: name not in METADATA):
-            if name not in keep:
-                _remove(os.path.join(path, name))
-        if not keep:
-            try:
-                os.rmdir(path)
-            except OSError as error:
-                if error.errno != errno.ENOTEMPTY:
-                    raise
-    return None
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        os.unlink(path)
+
+
+def _in_the_way(path: str, what: str) -> OSError:
+    return OSError(errno.EINVAL, f"{path} is {what}")
+
+
+def _files(root: str, only: KeyFilter | None) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """All that lies under `root` and is not a folder, with its key. Another process may be removing some of it."""
+    pending = [""]
+    while pending:
+        folder = pending.pop()
+        with contextlib.suppress(*_ABSENT), os.scandir(os.path.join(root, folder)) as items:
+            for item in items:
+                key = join(folder, item.name)
+                if only is None:
+                    if item.is_dir(follow_symlinks=False):
+                        pending.append(key)
+                    else:
+                        yield key, item
+                elif only.wants(key):
+                    if item.is_dir():
+                        raise _in_the_way(item.path, "a folder, not a chunk")
+                    yield key, item
+                elif only.leads_to_wanted(key):
+                    if not item.is_dir():
+                        raise _in_the_way(item.path, "a file or a broken link, not a folder of chunks")
+                    pending.append(key)
+
+
+def _entries(files: list[tuple[str, os.DirEntry[str]]], follow_links: bool) -> list[Entry]:
+    entries = []
+    for key, item in files:
+        try:
+            status = with_retries(functools.partial(item.stat, follow_symlinks=follow_links))
+        except FileNotFoundError:
+            if os.path.islink(item.path):
+                raise _in_the_way(item.path, "a broken link") from None
+        else:
+            entries.append(Entry(key, status.st_size, status.st_mtime_ns, stat.S_ISLNK(status.st_mode)))
+    return entries
+
+
+def _nearest_existing(path: str) -> str:
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path
 
 
 def _with_folders(path: str, action: Callable[[], T]) -> T:
-    try:
-        return action()
-    except FileNotFoundError:
+    """Another process may remove a folder again while it is empty, so there are a few tries."""
+    for _ in range(3):
+        with contextlib.suppress(FileNotFoundError):
+            return action()
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        return action()
+    return action()
 
 
 def _move_unless_taken(draft: str, path: str) -> None:
@@ -104,9 +142,34 @@ class Folder(WritableStore):
         return with_retries(attempt)
 
     def size(self, key: str) -> int | None:
+        entry = self.entry(key)
+        return None if entry is None else entry.size
+
+    def entry(self, key: str) -> Entry | None:
+        """None if no file is there."""
         with contextlib.suppress(*_ABSENT):
-            return with_retries(lambda: os.path.getsize(self.local_path(key)))
+            status = with_retries(lambda: os.stat(self.local_path(key)))
+            if not stat.S_ISDIR(status.st_mode):
+                return Entry(key, status.st_size, status.st_mtime_ns)
         return None
+
+    def check_absent(self, key: str) -> None:
+        path = self.local_path(key)
+        nearest = _nearest_existing(path)
+        if not os.path.exists(nearest):
+            raise _in_the_way(nearest, "a broken link")
+        if nearest == path and os.path.isdir(path):
+            raise _in_the_way(path, "a folder, not a chunk")
+        if nearest != path and not os.path.isdir(nearest):
+            raise _in_the_way(nearest, "a file, not a folder of chunks")
+
+    def walk(self, key: str = "", only: KeyFilter | None = None) -> Iterator[Entry]:
+        # On a shared file system each file's size is a request to a server, so several threads ask.
+        describe = functools.partial(_entries, follow_links=only is not None)
+        batches = batched(_files(self.local_path(key), only), _FILES_A_THREAD)
+        with ThreadPoolExecutor(REQUESTS) as pool:
+            for group in batched(batches, REQUESTS):
+                yield from itertools.chain.from_iterable(pool.map(describe, group))
 
     def names(self, key: str = "") -> list[str]:
         with contextlib.suppress(*_ABSENT):
@@ -142,7 +205,7 @@ class Folder(WritableStore):
     def write_many(self, contents: Mapping[str, Array], durable: bool) -> None:
         stem, paths = self._draft(), [self.local_path(key) for key in contents]
         drafts, folders = [f"{stem}-{i}" for i in range(len(paths))], list(set(map(os.path.dirname, paths)))
-        for folder in itertools.compress(folders, bulk.sizes(folders) < 0):
+        for folder in itertools.filterfalse(os.path.isdir, folders):
             with_retries(functools.partial(os.makedirs, folder, exist_ok=True))
         addresses, lengths = np.array([(content.ctypes.data, content.nbytes) for content in contents.values()]).T
         for key, draft, moved in zip(contents, drafts, bulk.write(drafts, paths, addresses, lengths, durable)):
@@ -159,14 +222,21 @@ class Folder(WritableStore):
             return False
         return True
 
-    def remove(self, key: str, keep: Collection[str] = ()) -> None:
-        _remove(self.local_path(key), keep)
+    def remove(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            with_retries(functools.partial(_remove, self.local_path(key)))
+
+    def remove_folder_if_empty(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.local_path(key))
+
+    def remove_empty_folders(self) -> None:
+        for folder, subfolders, _ in os.walk(self.name, topdown=False):
+            for name in subfolders:
+                self.remove_folder_if_empty(os.path.relpath(os.path.join(folder, name), self.name))
 
     def nearest_existing(self) -> str:
-        path = self.name
-        while not os.path.lexists(path):
-            path = os.path.dirname(path)
-        return path
+        return _nearest_existing(self.name)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.nearest_existing()).free

@@ -27,6 +27,7 @@ class GpuReader:
     def read(self, region: Region, out: Array, watch: Stopwatch) -> None:
         array, indices = self._array, list(self._array.chunks_in(region))
         chunks = self._link.decoded.get(array.name, indices, array.chunk_bytes, lambda new: self._load(new, watch))
+        array.check_unchanged(region)
         watch.lap("read")
         first = tuple(a % n for a, n in zip(region.start, array.chunks))
         assemble(self._runtime, chunks, first, array.chunks, array.fill, out)

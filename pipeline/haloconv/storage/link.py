@@ -13,8 +13,8 @@ import numpy as np
 
 from haloconv.slots import Slots
 from haloconv.storage import bulk
-from haloconv.storage.array import REQUESTS, Means, finish_all
-from haloconv.storage.store import Store
+from haloconv.storage.array import Means, finish_all
+from haloconv.storage.store import REQUESTS, Store
 from haloconv_workers.codecs.chunks import Decoded
 from haloconv_workers.codecs.nvcomp import coarse
 from haloconv_workers.engines.cuda.runtime import CudaRuntime

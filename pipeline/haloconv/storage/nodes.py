@@ -66,7 +66,10 @@ def read_node(store: Store, key: str = "") -> Node | None:
 
 def children(store: Store, group: Node) -> Iterator[Node]:
     """A group's members. Where the store can't be listed, those that its consolidated metadata names."""
-    names = store.names(group.key)
+    try:
+        names = store.names(group.key)
+    except PermissionError:
+        names = []
     if not names:
         listed = group.metadata.get("consolidated_metadata") or store.read_json(join(group.key, ".zmetadata")) or {}
         names = sorted({store.inside(key, group.key).partition("/")[0] for key in listed.get("metadata", ())})

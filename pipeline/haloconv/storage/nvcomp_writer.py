@@ -58,10 +58,10 @@ class NvcompWriter:
         block -= block % (4 * itemsize) if block > 4 * itemsize else 0
         self._blosc = BloscForm(array.chunk_bytes, block, itemsize, shuffle) if array.common.is_blosc else None
 
-    def write(self, region: Region, values: Array, buffer: Buffer, watch: Stopwatch) -> None:
+    def write(self, region: Region, values: Array, buffer: Buffer, watch: Stopwatch) -> list[str]:
         """`buffer` is the caller's own."""
         if (packed := self._pack(list(self._array.chunks_in(region)), values)) is None:
-            return
+            return self._array.keys_in(region)
         watch.lap("encode")
         runtime, durable = self._link.runtime, self._link.means.durable
         for batch in batches([one.stop - one.start for one in packed.objects]):
@@ -79,6 +79,8 @@ class NvcompWriter:
             except OSError as error:
                 raise write_failure(self._store, error) from error
             watch.lap("write")
+        written = {stored.key for stored in packed.objects}
+        return [key for key in self._array.keys_in(region) if key not in written]
 
     def _pack(self, indices: list[Shape], values: Array) -> _Packed | None:
         """None if every chunk holds only the fill value."""

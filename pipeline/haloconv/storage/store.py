@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import json
 import random
+import re
 import time
-import urllib.parse
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from haloconv.job.fields import is_url
 from haloconv.text import decode
@@ -20,8 +21,12 @@ T = TypeVar("T")
 
 METADATA = ("zarr.json", ".zmetadata", ".zarray", ".zgroup", ".zattrs")
 LEDGER = ".haloconv"
+BUCKET_SCHEMES = ("s3", "gs", "gcs")
+REQUESTS = 16
+"""Requests that one process has open to an object store or a shared file system."""
 
-_TRANSIENT = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ETIMEDOUT, errno.EREMOTEIO, errno.ECONNRESET}
+_TRANSIENT_NAMES = ("EIO", "EAGAIN", "EBUSY", "ESTALE", "ETIMEDOUT", "EREMOTEIO", "ECONNRESET")
+_TRANSIENT = {getattr(errno, name) for name in _TRANSIENT_NAMES if hasattr(errno, name)}
 _DELAYS = (0.1, 0.3, 1.0, 3.0, 8.0)
 _DOCUMENT_BYTES = 256 << 20
 
@@ -39,19 +44,56 @@ def with_retries(action: Callable[[], T]) -> T:
 
 
 def redacted(location: str) -> str:
-    """A URL without the user, password and query, which may be credentials."""
+    """A URL without the user, password and query, which may be credentials. In a bucket, ? and # are part of a key."""
     if not is_url(location):
         return location
-    parts = urllib.parse.urlsplit(location)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}".rstrip("/")
+    scheme, _, rest = location.partition("://")
+    if scheme.lower() not in BUCKET_SCHEMES:
+        rest = re.split("[?#]", rest)[0]
+    host, slash, path = rest.partition("/")
+    return f"{scheme.lower()}://{host.rpartition('@')[2]}{slash}{path}".rstrip("/")
 
 
 def join(*keys: str) -> str:
     return "/".join(key for key in keys if key)
 
 
+def batched(items: Iterable[T], count: int) -> Iterator[list[T]]:
+    """`itertools.batched`, which Python 3.11 lacks."""
+    remaining = iter(items)
+    while batch := list(itertools.islice(remaining, count)):
+        yield batch
+
+
+class Entry(NamedTuple):
+    """An object, as a listing shows it."""
+
+    key: str
+    """Relative to the folder that was listed."""
+    size: int
+    version: int
+    """It changes whenever the object is written. In a folder it is the modification time, in nanoseconds."""
+    is_link: bool = False
+    """Only for a symbolic link that was not followed."""
+
+
+class KeyFilter(Protocol):
+    """Narrows a listing to the keys that are wanted."""
+
+    def prefixes(self) -> Iterable[str]:
+        """Every wanted key starts with one of these. An object store is asked for one at a time, to bound memory."""
+
+    def wants(self, key: str) -> bool: ...
+
+    def leads_to_wanted(self, folder: str) -> bool: ...
+
+
+class Unlistable(OSError):
+    """A web server, or a bucket that allows reading but not listing."""
+
+
 class Store(ABC):
-    """Picklable. Failures are OSErrors, raised after any retries."""
+    """Picklable. Keys are literal, never patterns. Failures are OSErrors, raised after any retries."""
 
     name: str
     """The location, without credentials."""
@@ -73,6 +115,16 @@ class Store(ABC):
     @abstractmethod
     def names(self, key: str = "") -> list[str]:
         """What lies directly under a key."""
+
+    @abstractmethod
+    def walk(self, key: str = "", only: KeyFilter | None = None) -> Iterator[Entry]:
+        """The objects at any depth under a key, in no particular order. Raises Unlistable.
+
+        Without a filter, a symbolic link is an entry of its own. With one, links are followed as a reader would.
+        """
+
+    def check_absent(self, key: str) -> None:  # noqa: B027
+        """For a key that has no object. Raise OSError if something else is in its place, such as a broken link."""
 
     def read_into(self, key: str, start: int, out: memoryview) -> int:
         """Fill `out` from `start` on, as far as the object goes. Returns the count."""
@@ -99,6 +151,9 @@ class Store(ABC):
 
 
 class WritableStore(Store):
+    rewrite_seconds = 0.0
+    """The least time between two writes to one key."""
+
     @abstractmethod
     def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
         """Readers see the old object or the whole new one."""
@@ -113,8 +168,14 @@ class WritableStore(Store):
         """Write an object unless it exists. Of several writers, one gets True."""
 
     @abstractmethod
-    def remove(self, key: str, keep: Collection[str] = ()) -> None:
-        """Remove all under a key, but for the names in `keep`. An array's metadata goes before its chunks."""
+    def remove(self, keys: Sequence[str]) -> None:
+        """Remove exactly these objects, if they exist. An object store may leave some without a word."""
+
+    def remove_folder_if_empty(self, key: str) -> None:
+        """Only a file system has folders of their own."""
+
+    def remove_empty_folders(self) -> None:
+        """At any depth below the root."""
 
     def free_bytes(self) -> int | None:
         return None

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorstore as ts
 
-from haloconv.storage.array import Means
+from haloconv.storage.array import LEAST_UNIT_BYTES, Means
 from haloconv.storage.zarr_array import ZarrArray
 from haloconv_workers.region import Region, Shape, ceil_div
 
@@ -37,7 +37,7 @@ def open_array(array: ZarrArray, means: Means, place: ts.KvStore, cached: bool =
 
 def batches(region: Region, unit: Shape, itemsize: int, limit: int) -> Iterator[Region]:
     """Cut a region along the grid of `unit`, so that each part touches at most `limit` bytes of units, or one."""
-    room, counts = max(1, limit // max(math.prod(unit) * itemsize, 16 << 10)), list[int]()
+    room, counts = max(1, limit // max(math.prod(unit) * itemsize, LEAST_UNIT_BYTES)), list[int]()
     for (a, b), n in zip(reversed(region.spans), reversed(unit)):
         touched = ceil_div(b, n) - a // n
         counts.insert(0, ceil_div(touched, ceil_div(touched, room)))

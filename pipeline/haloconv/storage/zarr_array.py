@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
 import math
+import operator
 import socket
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from haloconv.storage import codecs
-from haloconv.storage.array import REQUESTS, Means, Reader, StoredArray
+from haloconv.storage import bulk, codecs
+from haloconv.storage.array import Means, Reader, StoredArray, changed_during_run
+from haloconv.storage.chunk_keys import GridKeys, KeyEncoding
+from haloconv.storage.folder import Folder
+from haloconv.storage.listing import Listing, ObjectGrid
+from haloconv.storage.remote import Remote
 from haloconv.storage.shards import ABSENT, Sharding
-from haloconv.storage.store import Store, join
+from haloconv.storage.store import REQUESTS, Store, join
 from haloconv_workers.cache import Cache
-from haloconv_workers.errors import HaloconvError, JobError, RunError
+from haloconv_workers.errors import HaloconvError, InputError, JobError
+from haloconv_workers.layout import Array
 from haloconv_workers.region import Region, Shape, ceil_div
 
 _SAMPLED_OBJECTS, _SAMPLING_THREADS = 64, 4
@@ -115,12 +122,16 @@ class ZarrArray(StoredArray):
     def paths(self) -> list[str]:
         return [getattr(self.store, "file", self.name)]
 
+    @functools.cached_property
+    def key_encoding(self) -> KeyEncoding:
+        return KeyEncoding.of(self.metadata)
+
     def object_key(self, index: Shape) -> str:
-        if self.zarr_format == 2:
-            return join(self.key, (self.metadata.get("dimension_separator") or ".").join(map(str, index)))
-        name, settings = codecs.named(self.metadata["chunk_key_encoding"])
-        separator = settings.get("separator", "/" if name == "default" else ".")
-        return join(self.key, separator.join(["c"] * (name == "default") + [str(i) for i in index]))
+        return join(self.key, self.key_encoding.key(index))
+
+    def object_of(self, chunk: Shape) -> Shape:
+        """The index of the object that holds a chunk."""
+        return tuple(map(operator.floordiv, chunk, self.sharding.counts)) if self.sharding else chunk
 
     def place(self, chunk: Shape) -> tuple[str, Shape]:
         """A chunk's object, and its index within a shard."""
@@ -136,18 +147,68 @@ class ZarrArray(StoredArray):
     def chunks_in(self, region: Region) -> Iterator[Shape]:
         return itertools.product(*(range(a // n, ceil_div(b, n)) for (a, b), n in zip(region.spans, self.chunks)))
 
+    def keys_in(self, region: Region) -> list[str]:
+        """Those of the objects that a region touches."""
+        spans = zip(region.spans, self.objects)
+        return list(map(self.object_key, itertools.product(*(range(a // n, ceil_div(b, n)) for (a, b), n in spans))))
+
     def reader(self, means: Means) -> Reader:
         from haloconv.storage.zarr_reader import zarr_reader
 
-        return zarr_reader(self, means)
+        read = zarr_reader(self, means)
 
-    def check_in_place(self) -> None:
-        with Chunks(self).blaming((0,) * len(self.shape)):
-            if self.store.size(join(self.key, "zarr.json" if self.zarr_format == 3 else ".zarray")) is None:
-                raise RunError(
-                    f"A worker on {socket.gethostname()} doesn't find {self.name}. Keep the input in place, on a file "
-                    "system that all workers share."
-                )
+        def read_and_check(region: Region, out: Array) -> None:
+            read(region, out)
+            self.check_unchanged(region)
+
+        return read_and_check
+
+    def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
+        grid = ObjectGrid.holding(indices, self.objects)
+        entries = self.store.walk(self.key, GridKeys(self.key_encoding, grid))
+        return Listing.of(grid, ((self.key_encoding.parse(entry.key) or (), entry) for entry in entries))
+
+    def _check_metadata(self) -> None:
+        if self.store.size(join(self.key, "zarr.json" if self.zarr_format == 3 else ".zarray")) is None:
+            raise InputError(
+                f"A worker on {socket.gethostname()} doesn't find {self.name}. Keep the input in place, on a file "
+                "system that all workers share."
+            )
+
+    def check_absent(self, index: Shape) -> None:
+        """For an object that wasn't found. Raise unless it may be read as the fill value."""
+        key = self.object_key(index)
+        self.store.check_absent(key)
+        if self.listing is None or not self.listing.has(index):
+            return
+        if self.listing.newest is not None:
+            self._check_metadata()
+        raise InputError(
+            f"{self.store.label(key)} was there when the run began, and is gone. Restore it if it is input, and stop "
+            "whatever removes files there."
+        )
+
+    def check_unchanged(self, region: Region) -> None:
+        # An object store is not asked again. Its reader notices an object that is gone, and the listing before
+        # publishing notices one that was written again.
+        if not isinstance(self.store, Folder):
+            if self.listing is None and isinstance(self.store, Remote):
+                with Chunks(self).blaming(next(self.chunks_in(region))):
+                    self._check_metadata()
+            return
+        chunks = {self.object_of(chunk): chunk for chunk in self.chunks_in(region)}
+        keys = list(map(self.object_key, chunks))
+        newest = self.listing.newest if self.listing else None
+        _, versions = bulk.stat([self.store.local_path(key) for key in keys])
+        for (index, chunk), key, version in zip(chunks.items(), keys, versions.tolist()):
+            if version < 0:
+                with Chunks(self).blaming(chunk):
+                    if (entry := self.store.entry(key)) is None:
+                        self.check_absent(index)
+                        continue
+                    version = entry.version
+            if self.listing and newest is not None and (version > newest or not self.listing.has(index)):
+                raise changed_during_run(self.store.label(key))
 
     def is_absent(self, region: Region) -> bool:
         return not any(map(Chunks(self).exists, self.chunks_in(region)))
@@ -166,6 +227,12 @@ class ZarrArray(StoredArray):
         # Sparse arrays may all look alike, so the name must tell them apart.
         name = self.name.rpartition("/")[2] if 2 * sample.count(None) > len(sample) and total > len(sample) else None
         return {"metadata": self.metadata, "sample": sample, "name": name}
+
+    def is_sampled_whole(self) -> bool:
+        if math.prod(map(ceil_div, self.shape, self.objects)) > _SAMPLED_OBJECTS:
+            return False
+        indices = itertools.product(*map(range, map(ceil_div, self.shape, self.objects)))
+        return all((self.store.size(self.object_key(index)) or 0) <= 2 * _SAMPLED_BYTES for index in indices)
 
     def _sample(self, index: Shape) -> str | None:
         key = self.object_key(index)
@@ -193,8 +260,8 @@ class Chunks:
         except Exception as error:
             name = self.array.chunk_name(chunk)
             if isinstance(error, OSError) and error.errno:
-                raise RunError(f"Can't read {name}: {error.strerror}. Restore access to it.") from error
-            raise RunError(f"The {name} is damaged: {error}. Restore it from its source.") from error
+                raise InputError(f"Can't read {name}: {error.strerror}. Restore access to it.") from error
+            raise InputError(f"The {name} is damaged: {error}. Restore it from its source.") from error
 
     def locate(self, chunk: Shape) -> tuple[str, int, int | None] | None:
         """The key and byte range. None if a shard is known to lack the chunk."""
@@ -204,13 +271,21 @@ class Chunks:
 
         def table() -> Any:
             index = self.array.store.read(key, *sharding.index_range)
-            return None if index is None else sharding.parse(index)
+            if index is None:
+                self.array.check_absent(self.array.object_of(chunk))
+                return None
+            return sharding.parse(index)
 
         rows = self._indices.get(key, table)
         offset, length = (ABSENT, 0) if rows is None else rows[inner].tolist()
         return None if offset == ABSENT else (key, offset, offset + length)
 
     def exists(self, chunk: Shape) -> bool:
+        listing = self.array.listing
+        if listing and not listing.has(self.array.object_of(chunk)):
+            return False
+        if listing and not self.array.sharding:
+            return True
         with self.blaming(chunk):
             place = self.locate(chunk)
             return place is not None and (place[2] is not None or self.array.store.size(place[0]) is not None)
@@ -222,4 +297,6 @@ class Chunks:
         content, (_, start, stop) = self.array.store.read(*place), place
         if stop is not None and len(content or b"") != stop - start:
             raise ValueError("the shard ends before the chunk does")
+        if content is None:
+            self.array.check_absent(chunk)
         return content

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,18 @@ from haloconv.storage.zarr_array import Chunks, ZarrArray, in_memory
 from haloconv_workers.layout import Array
 from haloconv_workers.region import Region, Shape
 
+_SLACK_BYTES = 1 << 16
+
 
 def _decode_rare(array: ZarrArray, content: bytes) -> Array:
     """Let zarr-python decode one chunk, as the only chunk of an array in memory."""
     names = [name.removeprefix("numcodecs.") for name, _ in array.codec_list()]
     if names[-1:] == ["blosc"]:
         content = codecs.whole_blosc(content)
+    outermost = names[-2] if names[-1:] == ["crc32c"] and len(names) > 1 else names[-1] if names else ""
+    body = memoryview(content)[:-4] if names[-1:] == ["crc32c"] else content
+    # A filter may store a value in more bytes than it has, though never in over 16.
+    codecs.check_expansion(outermost, body, 16 * math.prod(array.chunks) + _SLACK_BYTES)
     metadata: dict[str, Any] = {**array.metadata, "shape": array.chunks}
     if array.zarr_format == 3:
         metadata["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": array.chunks}}
@@ -42,6 +49,13 @@ def careful_reader(array: ZarrArray, means: Means) -> Reader:
     return chunk_reader(array, means, means.pool_for(array.store), load)
 
 
+def _check_blosc_headers(array: ZarrArray, region: Region) -> None:
+    """tensorstore allocates whatever a Blosc header says. Raises ValueError."""
+    if array.common and array.common.is_blosc and not array.sharding:
+        for key in array.keys_in(region):
+            codecs.check_expansion("blosc", array.store.read(key, 0, 8) or b"", array.chunk_bytes)
+
+
 def zarr_reader(array: ZarrArray, means: Means) -> Reader:
     if array.store.local_path():
         import tensorstore as ts
@@ -56,8 +70,9 @@ def zarr_reader(array: ZarrArray, means: Means) -> Reader:
                 for part in tensor.batches(region, array.chunks, array.dtype.itemsize, means.batch_bytes):
                     view = out[part.slices(region)]
                     try:
+                        _check_blosc_headers(array, part)
                         ts.array(view, copy=False, write=True).write(fast[part.slices()].translate_to[0]).result()
-                    except ValueError:
+                    except (OSError, ValueError):
                         careful(part, view)
 
             return read

@@ -5,8 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorstore as ts
 
 from haloconv.storage import tensor
@@ -35,21 +37,35 @@ class Writer:
             tensor.open_array(array, means, tensor.key_values(array, means)) if array.store.local_path() else None
         )
 
-    def write(self, region: Region, values: Array) -> None:
-        """`region` is whole stored objects, cut only by the array's faces."""
+    def write(self, region: Region, values: Array) -> list[str]:
+        """`region` is whole stored objects, cut only by the array's faces. Returns the keys that were left out."""
+        left_out = []
         for part in tensor.batches(region, self._array.objects, values.itemsize, self._means.batch_bytes):
             try:
-                self._write(part, values[part.slices(region)])
+                left_out += self._write(part, values[part.slices(region)])
             except OSError as error:
                 raise write_failure(self._array.store, error) from error
+        return left_out
 
-    def _write(self, part: Region, values: Array) -> None:
+    def _only_fill(self, part: Region, values: Array) -> Iterator[str]:
+        """The keys of the objects that hold only the fill value. The first value settles it for most others."""
+        fill = self._array.fill
+        is_fill = np.isnan if fill != fill else lambda candidates: candidates == fill
+        shape = self._array.objects
+        for position in np.argwhere(is_fill(values[tuple(slice(None, None, n) for n in shape)])).tolist():
+            if is_fill(values[tuple(slice(i * n, (i + 1) * n) for i, n in zip(position, shape))]).all():
+                yield self._array.object_key(tuple(a // n + i for a, n, i in zip(part.start, shape, position)))
+
+    def _write(self, part: Region, values: Array) -> list[str]:
         if self._direct is not None:
             target = self._direct[part.slices()]
             with_retries(lambda: _await(target.write(values)))
-            return
+            # tensorstore has its own idea of equality, for NaN and for zero's sign.
+            return [key for key in self._only_fill(part, values) if self._array.store.size(key) is None]
         memory = ts.KvStore.open({"driver": "memory"}).result()
         tensor.open_array(self._array, self._means, memory)[part.slices()].write(values).result()
         store, pool = self._array.store, self._means.waiting_pool
         assert isinstance(store, WritableStore)
-        finish_all([pool.submit(store.write, key.decode(), memory[key], True) for key in memory.list().result()])
+        keys = {key.decode() for key in memory.list().result()}
+        finish_all([pool.submit(store.write, key, memory[key], True) for key in keys])
+        return [key for key in self._array.keys_in(part) if key not in keys]

@@ -21,6 +21,8 @@ from haloconv_workers.layout import Array
 from haloconv_workers.region import Region, Shape
 from haloconv_workers.stencil import Weights
 
+_DIGESTED_AT_ONCE = 1 << 20
+
 
 class Loaded(NamedTuple):
     values: Weights
@@ -29,8 +31,20 @@ class Loaded(NamedTuple):
 
     @property
     def digest(self) -> str:
-        little = self.values.astype(self.values.dtype.newbyteorder("<"))
-        return hashlib.sha256(repr(self.values.shape).encode() + little.tobytes()).hexdigest()
+        digest = hashlib.sha256(repr(self.values.shape).encode())
+        digest.update(np.ascontiguousarray(self.values, self.values.dtype.newbyteorder("<")).view(np.uint8).data)
+        return digest.hexdigest()
+
+
+def treated_digest(weights: Weights) -> str:
+    """Of about seven digits of each weight, so that machines which round a treatment differently still agree."""
+    digest = hashlib.sha256(repr(weights.shape).encode())
+    values = np.ravel(weights).view(np.float64)
+    for start in range(0, values.size, _DIGESTED_AT_ONCE):
+        # Adding zero makes a negative zero positive.
+        mantissas, exponents = np.frexp(values[start : start + _DIGESTED_AT_ONCE] + 0.0)
+        digest.update(np.ldexp(mantissas.astype(np.float32).astype("<f8"), exponents).data)
+    return digest.hexdigest()
 
 
 def check_size(shape: Shape) -> None:
@@ -47,7 +61,7 @@ def _checked(array: Array) -> Array:
     if array.dtype.kind not in "biufc":
         raise ValueError(f"the weights are {array.dtype}. Give numbers.")
     check_size(array.shape)
-    weights: Array = np.array(array, np.complex128 if array.dtype.kind == "c" else np.float64)
+    weights: Array = np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64)
     if not np.isfinite(weights).all():
         bad = np.argwhere(~np.isfinite(weights))
         raise ValueError(
@@ -66,14 +80,19 @@ def _from_image(spec: Spec) -> tuple[Array, Axes]:
     array, unpack = image.array, image.unpack
     check_size(array.shape)
     array.reader(Means(2))(Region.whole(array.shape), values := np.empty(array.shape, array.dtype))
-    return np.where(
-        np.isin(values, unpack.nodata), np.nan, values * np.float64(unpack.scale) + unpack.offset
-    ), image.axes
+    unpacked = values.astype(np.result_type(values, np.float64), copy=False)
+    holes = np.isin(values, unpack.nodata)
+    unpacked *= unpack.scale
+    unpacked += unpack.offset
+    unpacked[holes] = np.nan
+    return unpacked, image.axes
 
 
 def _from_file(spec: Spec, path: str) -> tuple[Array, Axes]:
     from haloconv.inputs.files import file_format
 
+    if os.path.exists(path) and not os.path.isdir(path) and not os.path.isfile(path):
+        raise ValueError("it is a pipe or a device, not a file. Save the weights to a file.")
     if is_url(path) or os.path.isdir(path) or ".zip" in path.lower() or file_format(path):
         return _from_image(spec)
     with open(path, "rb") as file:

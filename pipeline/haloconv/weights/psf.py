@@ -75,16 +75,11 @@ def normalised(weights: Weights) -> Weights:
 
 def warnings(weights: Weights, name: str) -> Iterator[str]:
     """Only for weights that look like a PSF: one peak, well above the rest."""
-    if weights.dtype.kind == "c":
+    if weights.dtype.kind == "c" or weights.size < 25:
         return
     level = float(np.median(weights))
     rise, noise = weights.max() - level, float(np.median(np.abs(weights - level)))
-    if (
-        weights.size < 25
-        or weights.min() < -0.1 * rise
-        or rise <= 8 * noise
-        or (weights > level + rise / 2).mean() > 0.1
-    ):
+    if weights.min() < -0.1 * rise or rise <= 8 * noise or (weights > level + rise / 2).mean() > 0.1:
         return
     if (share := level * weights.size / weights.sum()) > 0.5:
         yield (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,9 +11,12 @@ import numpy as np
 
 from haloconv_workers.device import Device
 from haloconv_workers.engines.choice import Choice
+from haloconv_workers.errors import JobError
 from haloconv_workers.layout import DType, Layout, Operation
 from haloconv_workers.region import Region, Shape, round_up
 from haloconv_workers.runtime import Runtime
+
+_MOST_PIECES = 4096
 
 
 class Slab(NamedTuple):
@@ -89,4 +93,12 @@ class Step(ABC):
 
     def pieces(self, wanted: Region, volume: Shape) -> list[Region]:
         """Cut `wanted` at the faces, which lie inside it when a later step wraps."""
-        return [wanted] if self.wraps else list(wanted.split(volume))
+        if self.wraps:
+            return [wanted]
+        pieces = list(itertools.islice(wanted.split(volume), _MOST_PIECES + 1))
+        if len(pieces) > _MOST_PIECES:
+            raise JobError(
+                f"a step in wrap mode reaches over more than {_MOST_PIECES:,} copies of the volume, and follows a step "
+                "in another mode. Use smaller weights, or run the two as separate jobs."
+            )
+        return pieces

@@ -28,7 +28,7 @@ class _Fan(Step):
     @abstractmethod
     def _outputs(self, out: Array) -> Sequence[Array]: ...
 
-    @property
+    @functools.cached_property
     def leaves(self) -> list[Step]:
         """The different steps that read the input."""
         return list(dict.fromkeys(leaf for one in self.members for leaf in getattr(one, "terms", [one])))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,11 +14,11 @@ import numpy as np
 from haloconv_workers.cache import Cache
 from haloconv_workers.device import Gpu
 from haloconv_workers.engines.cuda import compiler
+from haloconv_workers.engines.cuda.cufft import CufftWorkspace
 from haloconv_workers.engines.cuda.kernel import Kernel, Unit
 from haloconv_workers.engines.cuda.patch_fft import STREAMS
 from haloconv_workers.engines.cuda.pinned import PinnedPool
 from haloconv_workers.engines.cuda.runtime import CudaRuntime, Workspace
-from haloconv_workers.errors import DeviceError
 from haloconv_workers.layout import Array, DType
 from haloconv_workers.region import Shape
 
@@ -31,7 +30,6 @@ _SCRATCH_SHARE = 32
 """Batches of patches take at most this fraction of the card, and each cache as much again."""
 _LEAST_SCRATCH = 8 << 20
 _LEAST_SPECTRA = 128 << 20
-_OLDEST = 75
 
 
 def describe(index: int) -> Gpu:
@@ -50,6 +48,8 @@ def describe(index: int) -> Gpu:
         threads_per_multiprocessor=card["maxThreadsPerMultiProcessor"],
         double_ratio=api.deviceGetAttribute(api.cudaDevAttrSingleToDoublePrecisionPerfRatio, index),
         scratch=card["totalGlobalMem"] // _SCRATCH_SHARE,
+        index=index,
+        uuid=bytes(card["uuid"])[:16].hex(),
     )
 
 
@@ -74,46 +74,14 @@ def _pin(nbytes: int) -> Any:
     return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
 
 
-class _CufftWorkspace:
-    """Belongs to one stream: it is allocated there, so the memory pool reuses it in that stream's order."""
-
-    def __init__(self, patch: Shape, batch: int, dtype: DType) -> None:
-        from cupy.cuda import cufft
-
-        self._cufft = cufft
-        half = (*patch[:-1], patch[-1] // 2 + 1)
-        self.samples = cupy.zeros((batch, *patch), dtype)
-        self.spectra = cupy.empty((batch, *half), np.result_type(dtype, np.complex64))
-        there, back = (cufft.CUFFT_R2C, cufft.CUFFT_C2R) if dtype == np.float32 else (cufft.CUFFT_D2Z, cufft.CUFFT_Z2D)
-        try:
-            self._forward, self._inverse = (
-                cufft.PlanNd(patch, a, 1, math.prod(a), b, 1, math.prod(b), kind, batch, "C", len(patch), b[-1])
-                for a, b, kind in ((patch, half, there), (half, patch, back))
-            )
-        except cufft.CuFFTError as error:
-            if "ALLOC_FAILED" in str(error):
-                raise MemoryError(f"cuFFT: {error}") from None
-            raise
-        work_areas = self._forward.work_area.mem.size + self._inverse.work_area.mem.size
-        self.nbytes = self.samples.nbytes + self.spectra.nbytes + work_areas
-
-    def forward(self) -> None:
-        self._forward.fft(self.samples, self.spectra, self._cufft.CUFFT_FORWARD)
-
-    def inverse(self) -> None:
-        self._inverse.fft(self.spectra, self.samples, self._cufft.CUFFT_INVERSE)
-
-
 class CardRuntime(CudaRuntime):
     xp = cupy
 
     def __init__(self, index: int) -> None:
         self.index = index
         self.device = describe(index)
-        if self.device.capability < _OLDEST:
-            raise DeviceError(f"{self.device.name} is older than sm_{_OLDEST}. Use a newer GPU, or device cpu.")
         super().__init__(self.device.scratch // 2)
-        self.plans: Cache[_CufftWorkspace] = Cache(self.device.scratch, lambda space: space.nbytes)
+        self.plans: Cache[CufftWorkspace] = Cache(self.device.scratch, lambda space: space.nbytes)
         self.compiled = 0
         self._modules: Cache[Any] = Cache(1 << 30)
         self._side_streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
@@ -234,7 +202,7 @@ class CardRuntime(CudaRuntime):
                         if index < STREAMS:
                             stream.wait_event(ready)
                         key = patch, batch, dtype, "real to half spectrum", self.index, stream.ptr
-                        work(index, self.plans.get(key, lambda: _CufftWorkspace(patch, batch, dtype)))
+                        work(index, self.plans.get(key, lambda: CufftWorkspace(patch, batch, dtype)))
             finally:
                 for stream in streams:
                     caller.wait_event(stream.record())

@@ -1,0 +1,140 @@
+"""Tells one state of an input from another: by a sample of its content, and by a listing of its objects."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from haloconv.inputs.image import Dataset, Image
+from haloconv.storage.listing import DIGEST_MODULUS, Listing
+from haloconv.storage.store import Unlistable
+from haloconv_workers.region import Region
+
+_DIGESTS = 1024
+_SAMPLED_IMAGES = 8
+
+Needed = Sequence[Sequence[int]]
+"""Along each axis of a stored array, the indices that a job reads."""
+
+
+def digest(document: Any) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+def _described(image: Image, array: Any) -> dict[str, Any]:
+    unpack = image.unpack
+    return {
+        "array": array,
+        "key": image.key,
+        "axes": [[axis.name, axis.kind, axis.spacing and str(axis.spacing)] for axis in image.axes],
+        "selected": [[axis, repr(indices)] for axis, indices in sorted(image.selected.items())],
+        "unpack": [[_json_number(value) for value in unpack.nodata], float(unpack.scale), float(unpack.offset)],
+    }
+
+
+def _json_number(value: complex) -> float | str:
+    return repr(value) if value.imag else float(value.real)
+
+
+def _sampling_stride(dataset: Dataset) -> int:
+    return max(1, len(dataset.images) // _SAMPLED_IMAGES)
+
+
+def fingerprint_of(dataset: Dataset) -> str:
+    """The input's part of a job's fingerprint, so its form must not change. Raises OSError."""
+    stride = _sampling_stride(dataset)
+    return digest(
+        [
+            _described(image, [image.array.shape, image.array.dtype.name] if i % stride else image.array.identity())
+            for i, image in enumerate(dataset.images)
+        ]
+    )
+
+
+def is_sampled_whole(dataset: Dataset) -> bool:
+    """Whether the input is so small that its fingerprint covers every byte."""
+    return _sampling_stride(dataset) == 1 and all(image.array.is_sampled_whole() for image in dataset.images)
+
+
+def form_of(dataset: Dataset) -> str:
+    """A digest of all that the fingerprint covers but its sample."""
+    arrays = (image.array for image in dataset.images)
+    forms = (
+        [array.shape, array.dtype.name, getattr(array, "metadata", None), getattr(array, "member", None)]
+        for array in arrays
+    )
+    return digest(list(map(_described, dataset.images, forms)))
+
+
+def _folded(digests: Sequence[int], count: int) -> tuple[int, ...]:
+    return tuple(sum(digests[i::count]) % DIGEST_MODULUS for i in range(min(count, len(digests))))
+
+
+class InputState(NamedTuple):
+    """What a ledger or a provenance records of an input. docs/formats.md has the format."""
+
+    path: str
+    form: str
+    sizes: tuple[int, ...]
+    """Digests of the listing. Group `g`, counted through all images, is summed into entry `g % len(sizes)`."""
+    versions: tuple[int, ...]
+
+    @classmethod
+    def from_json(cls, document: Any) -> InputState:
+        return cls(document["path"], document["form"], tuple(document["sizes"]), tuple(document["versions"]))
+
+    def folded(self, count: int) -> InputState:
+        """With at most so many digests. `count` divides 1024."""
+        return self._replace(sizes=_folded(self.sizes, count), versions=_folded(self.versions, count))
+
+    def changes(self, now: InputState, moved: bool) -> set[int]:
+        """The entries that differ. A move may have given every object a new time, which then says nothing."""
+        now = now.folded(len(self.sizes))
+        resized = {i for i, (old, new) in enumerate(zip(self.sizes, now.sizes)) if old != new}
+        rewritten = {i for i, (old, new) in enumerate(zip(self.versions, now.versions)) if old != new}
+        if moved and all(i in rewritten for i, size in enumerate(self.sizes) if size):
+            return resized
+        return resized | rewritten
+
+    def distrusting(self, entries: Set[int]) -> InputState:
+        """A state in which these entries match no listing."""
+        return self._replace(sizes=tuple(-1 if i in entries else size for i, size in enumerate(self.sizes)))
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The listing of all that a job reads."""
+
+    state: InputState
+    listings: tuple[Listing | None, ...]
+    """For each image. None if its store can't be listed."""
+    first_groups: tuple[int, ...]
+
+    @classmethod
+    def take(cls, path: str, dataset: Dataset, needed: Sequence[Needed]) -> Inventory:
+        """Raises OSError."""
+        listings: list[Listing | None] = []
+        for image, indices in zip(dataset.images, needed):
+            try:
+                listings.append(image.array.list_objects(indices))
+            except Unlistable:
+                listings.append(None)
+        sizes = [listing.sizes if listing else (0,) for listing in listings]
+        versions = [listing.versions if listing else (0,) for listing in listings]
+        state = InputState(path, form_of(dataset), tuple(itertools.chain(*sizes)), tuple(itertools.chain(*versions)))
+        return cls(state.folded(_DIGESTS), tuple(listings), (0, *itertools.accumulate(map(len, sizes))))
+
+    @property
+    def absent(self) -> int | None:
+        """How many of the objects that the job reads are not stored, if that is known."""
+        return None if None in self.listings else sum(listing.absent for listing in self.listings if listing)
+
+    def entries_of(self, image: int, region: Region) -> set[int]:
+        """The entries of the state that cover a region of an image's stored array."""
+        listing = self.listings[image]
+        groups = [listing.grid.locate(index)[1] for index in listing.grid.objects_in(region)] if listing else [0]
+        return {(self.first_groups[image] + group) % _DIGESTS for group in groups}
