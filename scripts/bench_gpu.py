@@ -24,7 +24,8 @@ import numpy as np
 
 import haloconv as hc
 from haloconv_workers import runtimes
-from haloconv_workers.engines.cuda import compiler, guard
+from haloconv_workers.cuda import compiler
+from haloconv_workers.engines.cuda import guard
 
 STARRED = [(4096, 9), (8192, 11), (16384, 13), (1024, 31), (2048, 63), (4096, 127)]
 DENSE = [

@@ -24,9 +24,9 @@ import tensorstore as ts
 import zarr
 
 import haloconv as hc
+from haloconv.cluster.local import local_cluster
+from haloconv.cluster.resources import machine_cores, of_this_machine
 from haloconv.inspecting.verify import verify_job
-from haloconv.planning.resources import machine_cores, of_this_machine
-from haloconv.running.local_cluster import local_cluster
 
 
 def volumes(shrink):

@@ -79,7 +79,7 @@ def emulator():
 @pytest.fixture
 def as_if_on_an_h100(monkeypatch):
     """For plans: a machine with that GPU, nvCOMP and 16 cores."""
-    from haloconv.planning import resources
+    from haloconv.cluster import resources
     from tests.emulator import H100
 
     monkeypatch.setattr(resources, "visible_devices", lambda _: (H100,))
@@ -93,7 +93,7 @@ def engine(request, monkeypatch):
     if kind == "emulated":
         runtime = request.getfixturevalue("emulator")(multiprocessors=2, bandwidth=50e9)
         for module in ("eager", "lazy"):
-            monkeypatch.setattr(f"haloconv.arrays.{module}.get_runtime", lambda _: runtime)
+            monkeypatch.setattr(f"haloconv.api.{module}.get_runtime", lambda _: runtime)
     return {"device": "cpu" if kind == "cpu" else "cuda", "method": method}
 
 

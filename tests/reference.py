@@ -15,9 +15,10 @@ def source_index(i, n, mode):
     return i if i < n else period - i - (mode == "reflect")
 
 
-def padded(x, axes, before, after, mode, cval):
+def padded(x, axes, before, after, modes, cval):
+    """`modes` is one for all the axes, or a list."""
     x = np.asarray(x).astype(np.result_type(x, np.float64))
-    for axis, a, b in zip(axes, before, after):
+    for axis, a, b, mode in zip(axes, before, after, [modes] * len(axes) if isinstance(modes, str) else modes):
         if mode == "constant":
             widths = [(a, b) if i == axis % x.ndim else (0, 0) for i in range(x.ndim)]
             x = np.pad(x, widths, constant_values=cval)

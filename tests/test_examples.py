@@ -16,8 +16,12 @@ import yaml
 import zarr
 
 import haloconv as hc
-from haloconv.job.model import Cluster, Input, Output, Run
-from haloconv.job.steps import Filter, Step, Weights
+from haloconv.settings.input import Input
+from haloconv.settings.output import Output
+from haloconv.settings.run import Cluster, Run
+from haloconv.steps.settings import FilterSettings
+from haloconv.steps.table import StepSettings
+from haloconv.steps.weights.settings import WeightsSettings
 from tests import reference
 from tests.conftest import ROOT
 from tests.helpers import convolution, job, make_zarr, read, save
@@ -47,7 +51,7 @@ def test_a_pages_examples_and_links(page, client, rng):
 
 def test_every_job_key_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    models = (Input, Output, Run, Cluster, Step, Filter, Weights)
+    models = (Input, Output, Run, Cluster, StepSettings, FilterSettings, WeightsSettings)
     assert [key for model in models for key in model.model_fields if f"`{key}`" not in text] == []
 
 
@@ -103,7 +107,7 @@ def test_installed_outside_the_checkout(folder, rng, origin):
         "site",
         source,
     )
-    assert Path("site/haloconv_workers/engines/cuda/kernels/frame.cuh").exists()
+    assert Path("site/haloconv_workers/cuda/kernels/frame.cuh").exists()
     # With -S, the dependencies are found but the editable install is not.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder / "site"), *site.getsitepackages()])}
     assert str(folder) in call(sys.executable, "-S", "-c", "import haloconv; print(haloconv.__file__)", env=environment)

@@ -3,15 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from haloconv.arrays.functions import apply, convolve, correlate, gaussian_filter, prepare
-    from haloconv.inspecting.preview import preview
-    from haloconv.job.model import Job
-    from haloconv.planning.planner import plan
-    from haloconv.running.handle import run, start
-    from haloconv_workers.errors import DeviceError, HaloconvError, JobError, RunError
+from haloconv.base.version import VERSION
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from haloconv.api.functions import apply, convolve, correlate, gaussian_filter, prepare
+    from haloconv.api.jobs import plan, run, start
+    from haloconv.api.preview import preview
+    from haloconv.job.model import Job
+    from haloconv_workers.core.errors import DeviceError, HaloconvError, JobError, RunError
+
+__version__ = VERSION
 
 __all__ = [
     "DeviceError",
@@ -31,12 +32,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "haloconv.arrays.functions": ("apply", "convolve", "correlate", "gaussian_filter", "prepare"),
+    "haloconv.api.functions": ("apply", "convolve", "correlate", "gaussian_filter", "prepare"),
     "haloconv.job.model": ("Job",),
-    "haloconv.planning.planner": ("plan",),
-    "haloconv.inspecting.preview": ("preview",),
-    "haloconv.running.handle": ("run", "start"),
-    "haloconv_workers.errors": ("DeviceError", "HaloconvError", "JobError", "RunError"),
+    "haloconv.api.preview": ("preview",),
+    "haloconv.api.jobs": ("plan", "run", "start"),
+    "haloconv_workers.core.errors": ("DeviceError", "HaloconvError", "JobError", "RunError"),
 }
 
 

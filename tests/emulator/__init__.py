@@ -14,10 +14,10 @@ import numcodecs
 import numpy as np
 
 import haloconv_workers
-from haloconv_workers.device import Gpu
-from haloconv_workers.engines.cuda.runtime import CudaRuntime
+from haloconv_workers.core.device import Gpu
+from haloconv_workers.cuda.runtime import CudaRuntime
 
-KERNELS = Path(haloconv_workers.__file__).parent / "engines/cuda/kernels"
+KERNELS = Path(haloconv_workers.__file__).parent / "cuda/kernels"
 HEADER = Path(__file__).with_name("threads.h")
 
 H100 = Gpu("H100", 90, 80 << 30, 132, 1.98e9, 3.35e12, 227 << 10, 228 << 10, 2048, 2, 2560 << 20)

@@ -10,9 +10,9 @@ import zarr
 import haloconv as hc
 from haloconv.inspecting.verify import verify_job
 from tests import reference
-from tests.engines.test_conformance import random_weights
 from tests.helpers import convolution, job, make_zarr, plan, read, run
 from tests.reference import MODES, assert_close
+from tests.workers.engines.test_conformance import random_weights
 
 FILTERS = {
     "uniform": (

@@ -7,10 +7,10 @@ import zarr
 import haloconv as hc
 from haloconv.inspecting.verify import verify_job
 from tests import reference
-from tests.engines.test_conformance import random_weights
 from tests.helpers import job, make_zarr, plan, read
 from tests.reference import MODES, assert_close
 from tests.steps.test_filters import blocked
+from tests.workers.engines.test_conformance import random_weights
 
 
 def step(psf, iterations=4, **options):

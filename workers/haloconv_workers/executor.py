@@ -1,18 +1,23 @@
-"""Runs a program on one block. The array API and both halo routes come through here."""
+"""Runs a program on one block. The array API and both halo routes come through here.
+
+Each result is computed once, over the box around all that its readers need, and freed after the last of them.
+"""
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from haloconv_workers.device import Device
-from haloconv_workers.layout import Array, Layout, Operation
-from haloconv_workers.program import Program
-from haloconv_workers.region import Region, Shape
-from haloconv_workers.runtime import Runtime
-from haloconv_workers.steps.base import Estimate, Slab
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.layout import Array, Layout
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.runtime import Conversion, Runtime
+from haloconv_workers.program import INPUT, Program, Value, result_dtypes
+from haloconv_workers.steps.base import Call, Estimate, Slab
+from haloconv_workers.steps.linear import Linear
+from haloconv_workers.steps.sharing import Branch, Schedule, schedule, sharing_key
 
 
 class Tally(NamedTuple):
@@ -23,78 +28,191 @@ class Tally(NamedTuple):
 
 
 class BlockCost(NamedTuple):
-    steps: tuple[Estimate, ...]
+    nodes: dict[int, Estimate]
+    """The cost of each node. Nodes that run together are counted at the first."""
     peak: int
-    """Bytes on the device, the input and output included."""
-
-    @property
-    def seconds(self) -> float:
-        return sum(step.seconds for step in self.steps)
+    """Bytes on the device, the inputs and output included."""
 
 
-def _layouts(program: Program, regions: list[Region], source: Layout, target: Layout) -> list[Layout]:
-    """What each step writes. The last writes the target itself if no conversion follows."""
-    layouts, dtype = [], source.dtype
-    for step, region in zip(program.steps, regions):
-        dtype = step.result_dtype(dtype, program.arithmetic)
-        layouts.append(Layout.contiguous(region.shape, dtype))
-    return [*layouts[:-1], target if dtype == target.dtype else Layout.contiguous(target.shape, dtype)]
+class _Stage(NamedTuple):
+    """One node, or several that share part of their work on one source."""
+
+    nodes: tuple[int, ...]
+    sources: tuple[Value, ...]
+    results: tuple[Value, ...]
+    freed: tuple[Value, ...] = ()
+    """The values that no later stage reads."""
 
 
-def _slabs(source: Slab, regions: list[Region], layouts: list[Layout]) -> list[Slab]:
-    """A bank sees the layout of one of its results."""
-    ndim = len(source.region.shape)
-    return [
-        source,
-        *(Slab(r, Layout(one.shape[-ndim:], one.strides[-ndim:], one.dtype)) for r, one in zip(regions, layouts)),
-    ]
+class _Schedule:
+    """Where every value of a program lies for one block, and the order of the work."""
+
+    def __init__(self, program: Program, volume: Shape, inputs: Sequence[Slab], target: Slab) -> None:
+        self._program = program
+        self._volume = volume
+        ndim = len(volume)
+        layout = target.layout
+        self.output = Slab(target.region, Layout(layout.shape[-ndim:], layout.strides[-ndim:], layout.dtype))
+        """One output within the target."""
+        self.slabs = {Value(INPUT, position): slab for position, slab in enumerate(inputs)}
+        self.in_target: dict[Value, int] = {}
+        """The values that are written straight into the target, with their places among the outputs."""
+        regions = program.regions(target.region, volume)
+        places = {value: place for place, value in enumerate(program.outputs)}
+        for value, dtype in result_dtypes(
+            program.nodes, [slab.layout.dtype for slab in inputs], program.arithmetic
+        ).items():
+            if value.node == INPUT:
+                continue
+            if value in places and dtype == layout.dtype and regions[value.node] == target.region:
+                self.in_target[value] = places[value]
+                self.slabs[value] = self.output
+            else:
+                self.slabs[value] = Slab.contiguous(regions[value.node], dtype)
+        self.stages = self._with_lifetimes(self._stages())
+
+    def _stages(self) -> list[_Stage]:
+        groups: dict[Hashable, list[int]] = {}
+        for number, (step, sources) in enumerate(self._program.nodes):
+            key: Hashable = number
+            if isinstance(step, Linear):
+                key = sources, sharing_key(Branch(step, self.slabs[Value(number)]), self.slabs[sources[0]]) or number
+            groups.setdefault(key, []).append(number)
+        nodes = self._program.nodes
+        return [
+            _Stage(
+                tuple(group),
+                nodes[group[0]].sources,
+                tuple(Value(number, position) for number in group for position in range(nodes[number].step.results)),
+            )
+            for group in groups.values()
+        ]
+
+    @staticmethod
+    def _with_lifetimes(stages: list[_Stage]) -> list[_Stage]:
+        last_use = {value: index for index, stage in enumerate(stages) for value in (*stage.results, *stage.sources)}
+        return [
+            stage._replace(
+                freed=tuple(
+                    value
+                    for value in {*stage.sources, *stage.results}
+                    if last_use[value] == index and value.node != INPUT
+                )
+            )
+            for index, stage in enumerate(stages)
+        ]
+
+    def copies(self, values: Sequence[Value]) -> list[tuple[Value, int]]:
+        """The outputs among these values that must still be converted or copied to their places."""
+        outputs = enumerate(self._program.outputs)
+        return [(value, place) for place, value in outputs if value in values and self.in_target.get(value) != place]
+
+    def _shared(self, stage: _Stage, device: Device) -> Schedule:
+        steps = (self._program.nodes[number].step for number in stage.nodes)
+        branches = [
+            Branch(step, self.slabs[value]) for step, value in zip(steps, stage.results) if isinstance(step, Linear)
+        ]
+        return schedule(device, self._volume, self.slabs[stage.sources[0]], branches)
+
+    def _slabs_of(self, stage: _Stage) -> tuple[list[Slab], list[Slab]]:
+        return [self.slabs[value] for value in stage.sources], [self.slabs[value] for value in stage.results]
+
+    def bind(self, stage: _Stage, runtime: Runtime) -> Call:
+        if len(stage.nodes) == 1:
+            return self._program.nodes[stage.nodes[0]].step.bind(runtime, self._volume, *self._slabs_of(stage))
+        fill = self._shared(stage, runtime.device).bind(runtime)
+        return lambda x, *outs: fill(x, outs)
+
+    def estimate(self, stage: _Stage, device: Device) -> Estimate:
+        if len(stage.nodes) == 1:
+            return self._program.nodes[stage.nodes[0]].step.estimate(device, self._volume, *self._slabs_of(stage))
+        return self._shared(stage, device).estimate
 
 
 def bind(
-    program: Program, runtime: Runtime, volume: Shape, source: Slab, target: Slab, tally: Array | None = None
-) -> Operation:
-    """Prepare to fill `target` from `source`, which covers `program.needs(target.region)`."""
-    regions = program.regions(target.region, volume)[1:]
-    layouts = _layouts(program, regions, source.layout, target.layout)
-    slabs = _slabs(source, regions, layouts)
-    links = [
-        (step.bind(runtime, volume, a, b), one) for step, a, b, one in zip(program.steps, slabs, slabs[1:], layouts)
-    ]
-    if layouts[-1] is not target.layout:
-        convert = runtime.conversion(layouts[-1], target.layout, program.fill)
-        links.append((lambda x, out: convert(x, out, tally), target.layout))
-    return runtime.chain(links)
+    program: Program, runtime: Runtime, volume: Shape, inputs: Sequence[Slab], target: Slab, tally: Array | None = None
+) -> Call:
+    """Prepare to fill `target` from inputs that cover `program.needs(target.region)`.
+
+    The result takes an array for each input, and then the target's.
+    """
+    plan = _Schedule(program, volume, inputs, target)
+    calls = [plan.bind(stage, runtime) for stage in plan.stages]
+    input_values = tuple(Value(INPUT, position) for position in range(len(inputs)))
+    if (
+        len(calls) == 1
+        and not program.names
+        and plan.in_target
+        and plan.stages[0][1:3] == (input_values, program.outputs)
+    ):
+        return calls[0]
+
+    def conversions(values: Sequence[Value]) -> list[tuple[Value, int, tuple[slice, ...], Conversion]]:
+        found = []
+        for value, place in plan.copies(values):
+            slab = plan.slabs[value]
+            convert = runtime.conversion(slab.part(target.region).layout, plan.output.layout, program.fill)
+            found.append((value, place, target.region.slices(slab.region), convert))
+        return found
+
+    first_conversions = conversions(input_values)
+    work = [(stage, call, conversions(stage.results)) for stage, call in zip(plan.stages, calls)]
+
+    def run(*arrays: Array) -> None:
+        outputs = list(arrays[-1]) if program.names else [arrays[-1]]
+        held = dict(zip(input_values, arrays))
+        for value, place, window, convert in first_conversions:
+            convert(held[value][window], outputs[place], tally)
+        for stage, call, stage_conversions in work:
+            for value in stage.results:
+                layout = plan.slabs[value].layout
+                is_output = value in plan.in_target
+                held[value] = outputs[plan.in_target[value]] if is_output else runtime.empty(layout.shape, layout.dtype)
+            call(*(held[value] for value in stage.sources + stage.results))
+            for value, place, window, convert in stage_conversions:
+                convert(held[value][window], outputs[place], tally)
+            for value in stage.freed:
+                del held[value]
+
+    return run
 
 
-def estimate(program: Program, device: Device, volume: Shape, source: Slab, wanted: Region) -> BlockCost:
+def estimate(program: Program, device: Device, volume: Shape, inputs: Sequence[Slab], wanted: Region) -> BlockCost:
     """The methods that `bind` would choose, and their time and memory."""
-    target = Layout.contiguous(program.result_shape(wanted.shape), program.output)
-    regions = program.regions(wanted, volume)[1:]
-    layouts = _layouts(program, regions, source.layout, target)
-    slabs = _slabs(source, regions, layouts)
-    steps = tuple(step.estimate(device, volume, a, b) for step, a, b in zip(program.steps, slabs, slabs[1:]))
-    held = [0, *(0 if layout is target else layout.nbytes for layout in layouts)]
-    passing = max(a + b + step.scratch for (a, b), step in zip(itertools.pairwise(held), steps))
-    return BlockCost(steps, source.layout.nbytes + target.nbytes + passing)
+    target = Slab(wanted, Layout.contiguous(program.result_shape(wanted.shape), program.output))
+    plan = _Schedule(program, volume, inputs, target)
+
+    def nbytes(values: Sequence[Value]) -> int:
+        return sum(plan.slabs[value].layout.nbytes for value in values if value not in plan.in_target)
+
+    estimates = {}
+    held = peak = 0
+    for stage in plan.stages:
+        estimates[stage.nodes[0]] = cost = plan.estimate(stage, device)
+        held += nbytes(stage.results)
+        peak = max(peak, held + cost.scratch)
+        held -= nbytes(stage.freed)
+    return BlockCost(estimates, sum(slab.layout.nbytes for slab in inputs) + target.layout.nbytes + peak)
 
 
 def compute(
-    program: Program, runtime: Runtime, volume: Shape, x: Array, held: Region, wanted: Region, out: Array
+    program: Program, runtime: Runtime, volume: Shape, inputs: Sequence[Array], held: Region, wanted: Region, out: Array
 ) -> Tally:
-    """Fill `out` with `wanted` from `x`, which holds `held`. Both arrays are on the device. Waits for the result."""
+    """Fill `out` with `wanted` from inputs that hold `held`. All are on the device. Waits for the result."""
     tally = runtime.upload(np.zeros(2, np.uint64))
-    bind(program, runtime, volume, Slab(held, Layout.of(x)), Slab(wanted, Layout.of(out)), tally)(x, out)
+    slabs = [Slab(held, Layout.of(x)) for x in inputs]
+    bind(program, runtime, volume, slabs, Slab(wanted, Layout.of(out)), tally)(*inputs, out)
     return Tally(*map(int, runtime.download(tally)))
 
 
 def run_block(
-    program: Program, runtime: Runtime, volume: Shape, data: Array, held: Region, wanted: Region, out: Array
+    program: Program, runtime: Runtime, volume: Shape, inputs: Sequence[Array], held: Region, wanted: Region, out: Array
 ) -> None:
     """As `compute`, for host arrays. `out` is contiguous."""
 
     def attempt() -> None:
-        result = runtime.stand_in(out)
-        compute(program, runtime, volume, runtime.upload(data), held, wanted, result)
+        result = runtime.device_buffer_for(out)
+        compute(program, runtime, volume, list(map(runtime.upload, inputs)), held, wanted, result)
         runtime.download(result, out)
 
-    runtime.persist(attempt, f"the block {wanted}")
+    runtime.with_memory_retries(attempt, f"the block {wanted}")

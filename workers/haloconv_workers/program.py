@@ -1,60 +1,93 @@
-"""A chain of steps with its dtypes: all that a worker needs to know of a job's arithmetic."""
+"""A graph of steps with its dtypes: all that a worker needs to know of a job's arithmetic."""
 
 from __future__ import annotations
 
-import functools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
+from haloconv_workers.core.layout import DType
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.steps.base import Step, common_constant
 
-from haloconv_workers.layout import DType
-from haloconv_workers.region import Region, Shape
-from haloconv_workers.steps.base import Step
-from haloconv_workers.steps.combination import Bank
+INPUT = -1
+"""The node number of a program's inputs."""
 
 
-def arithmetic_dtype(source: DType, output: DType | None) -> DType:
-    """float32, unless that would lose digits of the input or float64 is asked for."""
-    wide = source.itemsize >= {"f": 8, "c": 16}.get(source.kind, 4)
-    return np.dtype(np.float64 if wide or output in (np.float64, np.complex128) else np.float32)
+class Value(NamedTuple):
+    """One array of a program: an input, or one result of a node."""
+
+    node: int
+    position: int = 0
+    """Which of the inputs, or of the node's results."""
+
+
+class Node(NamedTuple):
+    step: Step
+    sources: tuple[Value, ...]
 
 
 @dataclass(frozen=True)
 class Program:
-    steps: tuple[Step, ...]
+    """Each node reads inputs and earlier nodes, and each contributes to an output."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    names: tuple[str, ...]
+    """One for each output, which then lie along a new first axis. Empty for one output with no such axis."""
     arithmetic: DType
     """Always real."""
     output: DType
     fill: float = 0.0
     """What NaN becomes in an integer output."""
 
-    @property
-    def wraps(self) -> bool:
-        return any(step.wraps for step in self.steps)
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """Those of the bank that it ends with, if it does."""
-        return self.steps[-1].names if isinstance(self.steps[-1], Bank) else ()
-
     def result_shape(self, shape: Shape) -> Shape:
         return (len(self.names), *shape) if self.names else shape
 
     def halo(self, ndim: int) -> Shape:
-        """How far a block's input reaches beyond it on each axis, at most."""
-        return tuple(map(sum, zip((0,) * ndim, *(step.reach(ndim) for step in self.steps))))
+        """How far a block's inputs reach beyond it on each axis, at most: along the longest path."""
+        halos = {INPUT: (0,) * ndim}
+        for number, (step, sources) in enumerate(self.nodes):
+            longest = map(max, zip(*(halos[source.node] for source in sources)))
+            halos[number] = tuple(map(operator.add, longest, step.reach(ndim)))
+        return tuple(map(max, zip(*(halos[output.node] for output in self.outputs))))
 
-    def regions(self, wanted: Region, volume: Shape) -> list[Region]:
-        """The input region, then each step's output region, derived backwards from `wanted`."""
-        regions = [wanted]
-        for step in reversed(self.steps):
-            regions.insert(0, step.needs(regions[0], volume))
+    def wraps(self, ndim: int) -> tuple[bool, ...]:
+        """For each axis, whether any step looks round its faces."""
+        return tuple(map(any, zip((False,) * ndim, *(node.step.wraps(ndim) for node in self.nodes))))
+
+    def regions(self, wanted: Region, volume: Shape) -> dict[int, Region]:
+        """By node, and for the inputs: the box around all that its readers need, derived backwards from `wanted`."""
+        regions = {output.node: wanted for output in self.outputs}
+        for number, (step, sources) in reversed(list(enumerate(self.nodes))):
+            needed = step.needs(regions[number], volume)
+            for source in sources:
+                regions[source.node] = needed.hull(regions.get(source.node, needed))
         return regions
 
     def needs(self, wanted: Region, volume: Shape) -> Region:
-        return self.regions(wanted, volume)[0]
+        return self.regions(wanted, volume)[INPUT]
 
     def of_constant(self, value: float) -> float | None:
-        """The result, before conversion, for a volume that is `value` everywhere. None where it isn't known."""
-        start: float | None = value
-        return functools.reduce(lambda v, step: None if v is None else step.of_constant(v), self.steps, start)
+        """The result, before conversion, if the first input is `value` everywhere. None where it isn't known."""
+        results: list[float | None] = []
+
+        def constant(source: Value) -> float | None:
+            if source.node != INPUT:
+                return results[source.node]
+            return value if source.position == 0 else None
+
+        for step, sources in self.nodes:
+            known = [found for found in map(constant, sources) if found is not None]
+            results.append(step.of_constants(known) if len(known) == len(sources) else None)
+        return common_constant(map(constant, self.outputs))
+
+
+def result_dtypes(nodes: Sequence[Node], inputs: Sequence[DType], arithmetic: DType) -> dict[Value, DType]:
+    """The dtype of every value."""
+    dtypes = {Value(INPUT, position): dtype for position, dtype in enumerate(inputs)}
+    for number, (step, sources) in enumerate(nodes):
+        dtype = step.result_dtype([dtypes[source] for source in sources], arithmetic)
+        dtypes |= {Value(number, position): dtype for position in range(step.results)}
+    return dtypes

@@ -7,10 +7,10 @@ import logging
 import threading
 from collections.abc import Sequence
 
-from haloconv_workers.device import OLDEST_CAPABILITY, Cpu, Device, DeviceRequest, Gpu
-from haloconv_workers.engines.cpu.runtime import CpuRuntime
-from haloconv_workers.errors import DeviceError
-from haloconv_workers.runtime import Runtime
+from haloconv_workers.core.device import OLDEST_CAPABILITY, Cpu, Device, DeviceRequest, Gpu
+from haloconv_workers.core.errors import DeviceError
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.cpu.runtime import CpuRuntime
 
 _INSTALL = (
     "From haloconv's source folder, run pip install '.[cuda13]' (NVIDIA driver 580 or later) or '.[cuda12]', "
@@ -25,7 +25,7 @@ _lock = threading.Lock()
 def _probe() -> tuple[tuple[Gpu, ...], str]:
     """The visible GPUs, or why there are none."""
     try:
-        from haloconv_workers.engines.cuda import card
+        from haloconv_workers.cuda import card
     except ImportError as error:
         cause = "CuPy is not installed" if error.name == "cupy" else f"CuPy can't be imported ({error})"
         return (), f"{cause}. {_INSTALL}"
@@ -69,7 +69,7 @@ def current_device(request: DeviceRequest) -> Device:
     """What `request` gets on the calling thread: its current GPU, or else the CPU."""
     if visible_devices(request)[0].kind == "cpu":
         return Cpu()
-    from haloconv_workers.engines.cuda import card
+    from haloconv_workers.cuda import card
 
     return _usable(request, [_probe()[0][card.current_index()]], "")[0]
 
@@ -77,7 +77,7 @@ def current_device(request: DeviceRequest) -> Device:
 def gpu_is_broken(request: DeviceRequest) -> bool:
     if visible_devices(request)[0].kind == "cpu":
         return False
-    from haloconv_workers.engines.cuda import card
+    from haloconv_workers.cuda import card
 
     return card.is_broken()
 
@@ -95,7 +95,7 @@ def get_runtime(request: DeviceRequest) -> Runtime:
         _warn_once(request)
         with _lock:
             return _runtimes.get(None) or _runtimes.setdefault(None, CpuRuntime())
-    from haloconv_workers.engines.cuda import card
+    from haloconv_workers.cuda import card
 
     with _lock:
         return _runtimes.get(device.index) or _runtimes.setdefault(device.index, card.CardRuntime(device.index))

@@ -12,8 +12,8 @@ from typing import Annotated, NoReturn
 import typer
 
 import haloconv
-from haloconv.summary import Summary, printable
-from haloconv_workers.errors import HaloconvError, JobError
+from haloconv.base.summary import Summary, printable
+from haloconv_workers.core.errors import HaloconvError, JobError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -52,10 +52,8 @@ def _command(as_json: bool, verbose: bool) -> Iterator[None]:
         if verbose:
             traceback.print_exc()
         stopped = f"Stopped by {error}. Finished blocks are kept: run the job again to continue."
-        message, status = (
-            stopped if isinstance(error, KeyboardInterrupt) else str(error),
-            1 + isinstance(error, JobError),
-        )
+        message = stopped if isinstance(error, KeyboardInterrupt) else str(error)
+        status = 2 if isinstance(error, JobError) else 1
         print(printable(message), file=sys.stderr)
         if as_json:
             print(json.dumps({"error": message, "exit": status}))

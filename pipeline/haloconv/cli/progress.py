@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 
 from haloconv.running.report import Report
 
-_FIRST_LINE_SECONDS, _LONGEST_SILENCE = 2, 60
+_FIRST_LINE_SECONDS = 2
+_LONGEST_SILENCE = 60
 
 
 @contextlib.contextmanager
@@ -32,7 +33,8 @@ class _Lines:
     """Often at first, and then once a minute."""
 
     def __init__(self) -> None:
-        self._start, self._due = time.monotonic(), 0.0
+        self._start = time.monotonic()
+        self._due = 0.0
 
     def __call__(self, report: Report) -> None:
         elapsed = time.monotonic() - self._start

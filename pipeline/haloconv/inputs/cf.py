@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.axes import Axis
+from haloconv.array_io import codecs
+from haloconv.array_io.nodes import Node, read_node
+from haloconv.array_io.zarr_array import Chunks, ZarrArray, in_memory
+from haloconv.base.axes import Axis
 from haloconv.inputs.image import Dataset, Image, XarrayStore
-from haloconv.storage import codecs
-from haloconv.storage.nodes import Node, read_node
-from haloconv.storage.store import Store, join
-from haloconv.storage.zarr_array import Chunks, ZarrArray, in_memory
-from haloconv_workers.layout import Array, DType
-from haloconv_workers.region import ceil_div
+from haloconv.stores.store import Store, join
+from haloconv_workers.core.layout import Array, DType
+from haloconv_workers.core.region import ceil_div
 from haloconv_workers.steps.unpack import Unpack, storable
 
 PACKING = (
@@ -55,7 +55,8 @@ def numbers(attributes: Mapping[str, Any], key: str) -> list[float]:
 def packing(attributes: Mapping[str, Any], dtype: DType, *more_nodata: float) -> Unpack:
     values = [*numbers(attributes, "_FillValue"), *numbers(attributes, "missing_value"), *more_nodata]
     nodata = [value for value in (storable(value, dtype) for value in values) if value is not None and value == value]
-    scale, offset = (*numbers(attributes, "scale_factor"), 1.0)[0], (*numbers(attributes, "add_offset"), 0.0)[0]
+    scale = (*numbers(attributes, "scale_factor"), 1.0)[0]
+    offset = (*numbers(attributes, "add_offset"), 0.0)[0]
     return Unpack(tuple(dict.fromkeys(nodata)), scale, offset)
 
 
@@ -82,7 +83,8 @@ def referenced(node: Node) -> list[str]:
 
 def coordinates(store: Store, group: Node, variable: Node) -> dict[str, Node]:
     found: dict[str, Node] = {}
-    pending, seen = referenced(variable), {variable.key.rpartition("/")[2]}
+    pending = referenced(variable)
+    seen = {variable.key.rpartition("/")[2]}
     while pending:
         name = pending.pop(0)
         if name not in seen:
@@ -107,7 +109,7 @@ def variable(store: Store, group: Node, node: Node, image: Image) -> Dataset:
     axes = tuple(_axis(store, axis, small.get(axis.name or ""), n) for axis, n in zip(image.axes, image.array.shape))
     # In format 2, xarray keeps _FillValue as the array's fill value.
     masked = node.zarr_format == 2 and node.metadata.get("fill_value") is not None
-    unpack = packing(node.attributes, image.array.dtype, *[image.array.fill] * masked)
+    unpack = packing(node.attributes, image.array.dtype, *([image.array.fill] if masked else []))
     image = dataclasses.replace(image, axes=axes, key=node.key.rpartition("/")[2], unpack=unpack)
     notes = tuple(
         f"The coordinate {name} has over {_COORDINATE_VALUES:,} values, and is not copied."

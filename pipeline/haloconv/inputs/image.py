@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from haloconv.axes import Axes
-from haloconv.storage.array import Reader, StoredArray
-from haloconv.storage.nodes import Node
-from haloconv.storage.store import Store
-from haloconv_workers.layout import Array
-from haloconv_workers.region import Region, Shape
+from haloconv.array_io.array import Reader, StoredArray
+from haloconv.array_io.nodes import Node
+from haloconv.base.axes import Axes
+from haloconv.stores.store import Store
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.unpack import Unpack
 
 
@@ -115,13 +115,16 @@ class Dataset:
     """Attributes by output key: a plate's and its wells', or what an OME-Zarr image has beside its OME metadata."""
     xarray: XarrayStore | None = None
     notes: tuple[str, ...] = ()
+    chosen_by: tuple[str, ...] = ("variable",)
+    """The keys of a job's input that can choose among the images of its kind."""
 
 
 class Ambiguous(ValueError):
     """A path holds several images, and the job doesn't say which."""
 
     def __init__(self, name: str, key: str, candidates: dict[str, str], asked: object = None) -> None:
-        self.key, self.candidates = key, candidates
+        self.key = key
+        self.candidates = candidates
         listed = [f"  {key}: {choice}  ({what})" for choice, what in itertools.islice(candidates.items(), 40)]
         more = [f"  and {len(candidates) - 40} more"] if len(candidates) > 40 else []
         problem = "holds several images" if asked is None else f'has no {key} "{asked}"'

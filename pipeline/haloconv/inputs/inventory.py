@@ -9,10 +9,10 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from haloconv.array_io.listing import DIGEST_MODULUS, Listing
 from haloconv.inputs.image import Dataset, Image
-from haloconv.storage.listing import DIGEST_MODULUS, Listing
-from haloconv.storage.store import Unlistable
-from haloconv_workers.region import Region
+from haloconv.stores.store import Unlistable
+from haloconv_workers.core.region import Region
 
 _DIGESTS = 1024
 _SAMPLED_IMAGES = 8
@@ -88,7 +88,7 @@ class InputState(NamedTuple):
         return cls(document["path"], document["form"], tuple(document["sizes"]), tuple(document["versions"]))
 
     def folded(self, count: int) -> InputState:
-        """With at most so many digests. `count` divides 1024."""
+        """The same state with at most `count` digests. `count` divides 1024."""
         return self._replace(sizes=_folded(self.sizes, count), versions=_folded(self.versions, count))
 
     def changes(self, now: InputState, moved: bool) -> set[int]:
@@ -111,7 +111,7 @@ class Inventory:
 
     state: InputState
     listings: tuple[Listing | None, ...]
-    """For each image. None if its store can't be listed."""
+    """The listing of each image, or None if its store can't be listed."""
     first_groups: tuple[int, ...]
 
     @classmethod

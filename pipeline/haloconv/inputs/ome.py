@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from haloconv.axes import Axes, Axis
+from haloconv.array_io.nodes import Node, read_node
+from haloconv.base.axes import Axes, Axis
+from haloconv.base.units import Quantity, format_shape, lookup_unit
 from haloconv.inputs.image import Dataset, Image, Placement, choose
-from haloconv.job.model import Input
-from haloconv.storage.nodes import Node, read_node
-from haloconv.storage.store import Store, join
-from haloconv.units import Quantity, format_shape, lookup_unit
+from haloconv.settings.input import Input
+from haloconv.stores.store import Store, join
 
 KEYS = ("ome", "multiscales", "omero", "plate", "well", "bioformats2raw.layout", "image-label", "labels", "series")
 
@@ -30,7 +30,8 @@ def _member(store: Store, group: Node, path: object) -> Node:
 
 def _transform(transforms: Any, ndim: int) -> tuple[list[float], list[float]]:
     """The scale and translation that a list of transformations comes to."""
-    scale, shift = [1.0] * ndim, [0.0] * ndim
+    scale = [1.0] * ndim
+    shift = [0.0] * ndim
     for transform in transforms or ():
         kind = transform.get("type")
         if kind == "sequence":
@@ -38,7 +39,8 @@ def _transform(transforms: Any, ndim: int) -> tuple[list[float], list[float]]:
         else:
             if kind in ("scale", "translation") and "path" not in transform and len(transform[kind]) != ndim:
                 raise ValueError(f"a {kind} has {len(transform[kind])} values for {ndim} axes")
-            factors, moves = transform.get("scale") or [1.0] * ndim, transform.get("translation") or [0.0] * ndim
+            factors = transform.get("scale") or [1.0] * ndim
+            moves = transform.get("translation") or [0.0] * ndim
         scale = [s * float(f) for s, f in zip(scale, factors)]
         shift = [t * float(f) + float(m) for t, f, m in zip(shift, factors, moves)]
     return scale, shift
@@ -52,7 +54,8 @@ def _axes(multiscale: dict[str, Any], omero: Any, scale: list[float], array: Nod
     axes = []
     for entry, size, length in zip(declared, scale, shape):
         entry = entry if isinstance(entry, dict) else {"name": entry}
-        axis, unit = Axis.named(entry["name"], entry.get("type")), entry.get("unit")
+        axis = Axis.named(entry["name"], entry.get("type"))
+        unit = entry.get("unit")
         if isinstance(unit, str) and lookup_unit(unit) and size:
             axis = axis._replace(spacing=Quantity(abs(size), unit))
         channels = (omero or {}).get("channels") or ()
@@ -63,7 +66,8 @@ def _axes(multiscale: dict[str, Any], omero: Any, scale: list[float], array: Nod
 
 
 def image(store: Store, group: Node, level: int | None, key: str = "") -> Image:
-    name, ome = store.label(group.key), metadata(group)
+    name = store.label(group.key)
+    ome = metadata(group)
     try:
         multiscale = ome["multiscales"][0]
         paths = [dataset["path"] for dataset in multiscale["datasets"]]
@@ -99,7 +103,9 @@ def _label_notes(store: Store, groups: list[Node]) -> tuple[str, ...]:
 
 def _plate(store: Store, root: Node, spec: Input) -> Dataset:
     plate = metadata(root)["plate"]
-    groups, images, fields = {"": {**_own_attributes(root), "plate": plate}}, [], []
+    groups = {"": {**_own_attributes(root), "plate": plate}}
+    images = []
+    fields = []
     try:
         for well in (_member(store, root, entry["path"]) for entry in plate["wells"]):
             key = well.key[len(root.key) :].lstrip("/")
@@ -112,9 +118,10 @@ def _plate(store: Store, root: Node, spec: Input) -> Dataset:
         raise ValueError(
             f"{store.label(root.key)} has plate metadata that can't be read ({error!r}). Correct it."
         ) from None
-    if not images or len({one.key for one in images}) < len(images):
+    if not images or len({member.key for member in images}) < len(images):
         raise ValueError(f"{store.label(root.key)} lists no field, or one field twice. Correct its metadata.")
-    return Dataset("OME-Zarr plate", tuple(images), store.label(root.key), groups, notes=_label_notes(store, fields))
+    notes = _label_notes(store, fields)
+    return Dataset("OME-Zarr plate", tuple(images), store.label(root.key), groups, None, notes, ("variable", "level"))
 
 
 def _series(store: Store, root: Node) -> list[Node]:
@@ -128,8 +135,9 @@ def _series(store: Store, root: Node) -> list[Node]:
 
 
 def open_ome(store: Store, root: Node, spec: Input) -> Dataset | None:
-    """None if the group is not OME-Zarr."""
-    ome, group = metadata(root), root
+    """Open an image, a collection or a plate. Returns None if the group is not OME-Zarr."""
+    ome = metadata(root)
+    group = root
     if "plate" in ome:
         return _plate(store, root, spec)
     if "multiscales" in ome:
@@ -144,5 +152,8 @@ def open_ome(store: Store, root: Node, spec: Input) -> Dataset | None:
         raise ValueError(
             f"{store.label(group.key)} is a label image, which filtering would ruin. Choose the image itself."
         )
-    images, groups = (image(store, group, spec.level),), {"": _own_attributes(group)}
-    return Dataset("OME-Zarr image", images, store.label(root.key), groups, notes=_label_notes(store, [group]))
+    images = (image(store, group, spec.level),)
+    groups = {"": _own_attributes(group)}
+    notes = _label_notes(store, [group])
+    chosen_by = ("variable", "series", "level")
+    return Dataset("OME-Zarr image", images, store.label(root.key), groups, None, notes, chosen_by)

@@ -8,41 +8,35 @@ import math
 import os
 from collections.abc import Callable, Iterator
 
-from haloconv import limits
-from haloconv.axes import Axes, Axis, find_axis
+from haloconv.array_io.array import StoredArray
+from haloconv.base import limits, placement
+from haloconv.base.axes import Axes, Axis, find_axis
+from haloconv.base.units import format_shape
+from haloconv.base.urls import redacted
+from haloconv.inputs.formats.table import open_file
+from haloconv.inputs.formats.zarr_stores import open_zarr
 from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.selection import selected_indices
-from haloconv.inputs.zarr_stores import open_zarr
-from haloconv.job.model import Input
-from haloconv.programs import placement
-from haloconv.storage.archive import Archive
-from haloconv.storage.array import StoredArray
-from haloconv.storage.store import open_store, redacted
-from haloconv.units import format_shape
-from haloconv_workers.errors import JobError
+from haloconv.settings.input import Input
+from haloconv.stores.archive import Archive
+from haloconv.stores.opening import open_store
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.steps.unpack import storable
 
 Place = Callable[[str], str]
 
-_CHOICES = {
-    "series": ("OME-Zarr image", "TIFF"),
-    "level": ("OME-Zarr image", "OME-Zarr plate", "TIFF"),
-    "hdu": ("FITS",),
-    "variable": ("OME-Zarr image", "OME-Zarr plate", "xarray variable", "Zarr array", "HDF5"),
-}
+_CHOICES = ("series", "level", "hdu", "variable")
 
 
 def find_images(spec: Input) -> Dataset:
     """What the path holds, as stored. Raises ValueError or OSError."""
     store = open_store(spec.path, spec.storage_options)
     if os.path.isfile(spec.path) and not isinstance(store, Archive):
-        from haloconv.inputs.files import open_file
-
         dataset = open_file(spec)
     else:
         dataset = open_zarr(store, spec)
-    for key, kinds in _CHOICES.items():
-        if getattr(spec, key) not in (None, 0) and dataset.kind not in kinds:
+    for key in _CHOICES:
+        if getattr(spec, key) not in (None, 0) and key not in dataset.chosen_by:
             raise ValueError(f"{store.name} is of the kind {dataset.kind}, which has no {key}. Leave that key out.")
     return dataclasses.replace(dataset, root=store.file) if isinstance(store, Archive) else dataset
 
@@ -78,7 +72,9 @@ def _check_channels(array: StoredArray, axes: Axes) -> None:
 
 
 def _customised(image: Image, spec: Input, place: Place) -> Image:
-    axes, array, unpack = image.axes, image.array, image.unpack
+    axes = image.axes
+    array = image.array
+    unpack = image.unpack
     with _at(place("input")):
         if not array.shape or 0 in array.shape:
             raise ValueError(f"{array.name} has the shape {list(array.shape)}, so there is nothing to filter.")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from haloconv import limits
-from haloconv.axes import Axis
-from haloconv_workers.region import Shape
+from haloconv.base import limits
+from haloconv.base.axes import Axis
+from haloconv_workers.core.region import Shape
 
 _RANGE = re.compile(r"\s*(-?\d+)?\s*:\s*(-?\d+)?\s*(?::\s*(-?\d+)?\s*)?")
 

@@ -5,27 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from haloconv.base.summary import Summary
+from haloconv.base.units import format_bytes, format_shape
+from haloconv.base.urls import redacted
 from haloconv.inputs.image import Ambiguous, Dataset
 from haloconv.inputs.opening import open_input
 from haloconv.inspecting.status import spec_of
-from haloconv.storage.store import redacted
-from haloconv.summary import Summary
-from haloconv.units import format_bytes, format_shape
-from haloconv_workers.errors import JobError
-from haloconv_workers.region import Region
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.region import Region
 
 
 class Info(Summary):
     def __init__(self, path: str, dataset: Dataset) -> None:
-        self._path, self._dataset = path, dataset
+        self._path = path
+        self._dataset = dataset
 
     def to_dict(self) -> dict[str, Any]:
-        dataset, image = self._dataset, self._dataset.images[0]
-        array, objects = image.array, image.array.objects
+        dataset = self._dataset
+        image = self._dataset.images[0]
+        array = image.array
+        objects = image.array.objects
         return {
             "path": self._path,
             "kind": dataset.kind,
-            "images": [one.key for one in dataset.images if one.key],
+            "images": [member.key for member in dataset.images if member.key],
             "axes": [
                 {
                     "name": a.name,
@@ -48,7 +51,8 @@ class Info(Summary):
         }
 
     def _rows(self) -> list[tuple[str, str]]:
-        info, axes = self.to_dict(), self._dataset.images[0].axes
+        info = self.to_dict()
+        axes = self._dataset.images[0].axes
         lines = (
             f"{axis.name or i}: {n}, {axis.kind}" + (f", {axis.spacing} a voxel" if axis.spacing else "")
             for i, (axis, n) in enumerate(zip(axes, info["shape"]))
@@ -56,13 +60,13 @@ class Info(Summary):
         rows = {
             "Path": f"{info['path']}: {info['kind']}",
             "Images": ", ".join(info["images"][:12])
-            + f" and {len(info['images']) - 12} more" * (len(info["images"]) > 12),
+            + (f" and {len(info['images']) - 12} more" if len(info["images"]) > 12 else ""),
             "Shape": f"{format_shape(info['shape'])} {info['dtype']}, {format_bytes(info['bytes'])}",
             "Axes": "\n".join(lines),
             "Chunks": format_shape(info["chunks"])
             + (f" in shards of {format_shape(info['shards'])}" if info["shards"] else ""),
             "Encoding": info["encoding"],
-            "Levels": ", ".join(map(format_shape, info["levels"])) * (len(info["levels"]) > 1),
+            "Levels": (", ".join(map(format_shape, info["levels"])) if len(info["levels"]) > 1 else ""),
             "Channels": ", ".join(info["channels"]),
             "No data": ", ".join(info["nodata"]),
             "Note": "\n".join(info["notes"]),
@@ -72,7 +76,9 @@ class Info(Summary):
 
 class Candidates(Summary):
     def __init__(self, path: str, found: Ambiguous) -> None:
-        self._path, self._key, self._candidates = path, found.key, found.candidates
+        self._path = path
+        self._key = found.key
+        self._candidates = found.candidates
 
     def to_dict(self) -> dict[str, Any]:
         return {"path": self._path, "kind": "several images", "choose_with": self._key, "candidates": self._candidates}

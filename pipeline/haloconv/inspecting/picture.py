@@ -7,17 +7,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from haloconv.extras import require
-from haloconv_workers.layout import Array
-from haloconv_workers.region import ceil_div
+from haloconv.base.extras import require
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import ceil_div
 
-_COLUMNS, _INCHES = 5, 4.2
+_COLUMNS = 5
+_INCHES = 4.2
 
 
 def side_by_side(panels: Sequence[tuple[str, Array]]) -> bytes:
     """Each plane has its own grey scale, from its 0.5th to its 99.5th percentile. Holes are blue."""
     figures, matplotlib = (require(name, "plot", "A picture") for name in ("matplotlib.figure", "matplotlib"))
-    columns, rows = min(len(panels), _COLUMNS), ceil_div(len(panels), _COLUMNS)
+    columns = min(len(panels), _COLUMNS)
+    rows = ceil_div(len(panels), _COLUMNS)
     height, width = panels[0][1].shape
     size = columns * _INCHES, rows * (0.5 + 0.8 * _INCHES * min(1.5, max(0.3, height / width)))
     figure = figures.Figure(figsize=size, layout="constrained")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import datetime
 from typing import Any
 
-from haloconv.job import files
-from haloconv.job.model import Input
+from haloconv.base.summary import Summary
 from haloconv.outputs import destination, fence, ledger
-from haloconv.storage.store import open_store
-from haloconv.summary import Summary
-from haloconv_workers.errors import JobError
+from haloconv.settings import files
+from haloconv.settings.input import Input
+from haloconv.stores.opening import open_store
+from haloconv_workers.core.errors import JobError
 
 
 def spec_of(path: str, options: str | None, overrides: tuple[str, ...] = ()) -> Input:
@@ -21,7 +21,8 @@ def spec_of(path: str, options: str | None, overrides: tuple[str, ...] = ()) -> 
 
 class Status(Summary):
     def __init__(self, fields: dict[str, Any]) -> None:
-        self._fields, self.finished = fields, fields["state"] == "finished"
+        self._fields = fields
+        self.finished = fields["state"] == "finished"
 
     def to_dict(self) -> dict[str, Any]:
         return self._fields
@@ -32,7 +33,8 @@ class Status(Summary):
         if provenance := fields.get("provenance"):
             rows.append(("Made", f"{provenance['finished']}, by {provenance['software']}"))
         if fields.get("blocks"):
-            done, blocks = fields["blocks_done"], fields["blocks"]
+            done = fields["blocks_done"]
+            blocks = fields["blocks"]
             rows.append(("Blocks", f"{done:,} of {blocks:,} ({done / blocks:.1%})"))
             rows.append(("Runs", ", ".join(fields["runs"]) or "none is going on; run the job again to continue"))
             rows.append(("Updated", fields["updated"] or "never"))

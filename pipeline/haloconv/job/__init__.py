@@ -1,1 +1,1 @@
-"""What the user wants: job files, and the frozen models that they become."""
+"""A whole job, as a file or a dict gives it."""

@@ -6,7 +6,12 @@ from typing import Any
 
 from haloconv.job.model import Job
 
-_SHORTHANDS = {"Input": ["string"], "Output": ["string"], "Compressor": ["string"], "Weights": ["string", "array"]}
+_SHORTHANDS = {
+    "Input": ["string"],
+    "Output": ["string"],
+    "Compressor": ["string"],
+    "WeightsSettings": ["string", "array"],
+}
 
 
 def _without_titles(schema: Any) -> Any:
@@ -20,6 +25,6 @@ def job_schema() -> dict[str, Any]:
     models = schema["$defs"]
     for name, types in _SHORTHANDS.items():
         models[name]["type"] = [*types, "object"]
-    models["Step"] |= {"minProperties": 1, "maxProperties": 1}
+    models["StepSettings"] |= {"minProperties": 1, "maxProperties": 1}
     schema["properties"]["$schema"] = {"type": "string"}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "haloconv job", **schema}

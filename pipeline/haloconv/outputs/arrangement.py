@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from haloconv_workers.layout import Array
-from haloconv_workers.region import Region, Shape
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape
 
 
 class Arrangement(NamedTuple):
@@ -32,7 +32,7 @@ class Arrangement(NamedTuple):
         ]
 
     def output_shape(self, shape: Shape) -> Shape:
-        """Before the reordering."""
+        """The output's shape, before its axes are reordered."""
         return Region.of(self._spans(Region.whole(shape))).shape
 
     def stored(self, block: Region) -> Region:

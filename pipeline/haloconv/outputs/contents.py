@@ -7,15 +7,15 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from haloconv.array_io.nodes import read_node
 from haloconv.outputs.ledger import Arrays, Claim
-from haloconv.storage.nodes import read_node
-from haloconv.storage.store import LEDGER, METADATA, Entry, Store, WritableStore, batched, join
-from haloconv_workers.errors import JobError, RunError
+from haloconv.stores.store import LEDGER, METADATA, Entry, Store, WritableStore, batched, join
+from haloconv_workers.core.errors import JobError, RunError
 
 CLUTTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.nfs\w+")
 """What file managers and NFS leave in any folder. It is neither in the way nor removed."""
 _DRAFT_SUFFIX = re.compile(r"(\.__lock|\.\w+\.partial)$")
-"""Of the files that tensorstore and zarr-python leave when they are killed."""
+"""The suffixes of the files that tensorstore and zarr-python leave when they are killed."""
 _CHUNK_KEY = re.compile(r"(?:c[./])?([0-9]+(?:[./][0-9]+)*)")
 _OME_XML = re.compile(r"(.*/)?OME/METADATA\.ome\.xml")
 _KEYS_A_REQUEST = 1000
@@ -23,7 +23,7 @@ _KEYS_A_REQUEST = 1000
 
 class Survey(NamedTuple):
     arrays: Arrays
-    """Those that have metadata or chunks in the output."""
+    """The arrays that have metadata or chunks in the output."""
     stranger: str | None
     """The key of something that is neither Zarr data nor part of the ledger."""
 
@@ -32,7 +32,8 @@ def _holders(key: str) -> Iterator[tuple[str, int]]:
     """The arrays that could have a chunk with this key."""
     parts = key.split("/")
     for depth in range(len(parts)):
-        folder, name = "/".join(parts[:depth]), "/".join(parts[depth:])
+        folder = "/".join(parts[:depth])
+        name = "/".join(parts[depth:])
         if name in ("c", "0"):
             yield folder, 0
         if match := _CHUNK_KEY.fullmatch(name):
@@ -44,7 +45,7 @@ def _is_metadata(key: str) -> bool:
 
 
 def _is_zarr_data(entry: Entry, arrays: Arrays) -> bool:
-    """A link is not: what it leads to lies outside the output."""
+    """A symbolic link never is Zarr data: what it leads to lies outside the output."""
     key = _DRAFT_SUFFIX.sub("", entry.key)
     is_known = _is_metadata(key) or _OME_XML.fullmatch(key) or not arrays.isdisjoint(_holders(key))
     return bool(is_known) and not entry.is_link

@@ -8,18 +8,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from haloconv.job.fields import is_url
+from haloconv.array_io.nodes import Node, read_node
+from haloconv.base.urls import is_url
 from haloconv.job.model import Job
 from haloconv.outputs import contents, ledger
 from haloconv.outputs.identity import Comparison, Identity
 from haloconv.outputs.ledger import Arrays, Claim
 from haloconv.outputs.overlap import Source, check_links
-from haloconv.outputs.product import PROVENANCE, PROVENANCE_VERSION
-from haloconv.storage.folder import Folder
-from haloconv.storage.nodes import Node, read_node
-from haloconv.storage.remote import Remote
-from haloconv.storage.store import LEDGER, METADATA, Store, WritableStore
-from haloconv_workers.errors import JobError
+from haloconv.outputs.provenance import PROVENANCE, PROVENANCE_VERSION
+from haloconv.stores.folder import Folder
+from haloconv.stores.remote import Remote
+from haloconv.stores.store import LEDGER, METADATA, Store, WritableStore
+from haloconv_workers.core.errors import JobError
 
 Action = Literal["start", "resume", "replace", "nothing"]
 
@@ -28,7 +28,8 @@ _QUICK_LOOK = 20_000
 
 
 def open_output(job: Job) -> WritableStore:
-    path, place = job.output.path, job.place("output")
+    path = job.output.path
+    place = job.place("output")
     if is_url(path):
         store = Remote(path, job.output.storage_options)
         if store.is_web:
@@ -114,7 +115,7 @@ class Destination:
     identity: Identity
     sources: tuple[Source, ...]
     arrays: Arrays
-    """Those that the job writes."""
+    """The arrays that the job writes."""
 
     @property
     def place(self) -> str:
@@ -136,7 +137,8 @@ class Destination:
                     raise
 
     def _decide(self, state: State, keep_finished: bool, most: int | None) -> Decision:
-        job, claim = self.identity.job, state.claim
+        job = self.identity.job
+        claim = state.claim
         self._refuse_stranger(state.stranger)
         finished = self.identity.compare_finished(state.provenance) if state.provenance else None
         if finished and not finished.differences and (keep_finished or not job.output.overwrite):

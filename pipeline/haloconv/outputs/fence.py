@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from haloconv.outputs.liveness import Heartbeat, Process
-from haloconv.storage.store import LEDGER, Store, WritableStore, write_failure
-from haloconv_workers.errors import RunError
+from haloconv.stores.store import LEDGER, Store, WritableStore, write_failure
+from haloconv_workers.core.errors import RunError
 
 
 def token_key(token: str) -> str:
@@ -58,7 +58,7 @@ def writing(store: WritableStore, token: str) -> Iterator[None]:
         raise write_failure(store, error) from error
 
 
-class Writer(NamedTuple):
+class WriteMarker(NamedTuple):
     """A write that is under way."""
 
     key: str
@@ -66,18 +66,20 @@ class Writer(NamedTuple):
     process: Process
 
 
-def live_writers(store: Store) -> list[Writer]:
+def live_writers(store: Store) -> list[WriteMarker]:
     writers = []
     for key in (f"{LEDGER}/{name}" for name in store.names(LEDGER) if name.startswith("writer-")):
         with contextlib.suppress(KeyError, TypeError, ValueError):
             marker = json.loads(store.read(key) or b"")
             process = Process.from_json(marker)
             if process.is_alive(marker["updated"]):
-                writers.append(Writer(key, marker["token"], process))
+                writers.append(WriteMarker(key, marker["token"], process))
     return writers
 
 
-def wait_for_writers(store: Store, own_token: str | None, seconds: float, tick: Callable[[], None]) -> Writer | None:
+def wait_for_writers(
+    store: Store, own_token: str | None, seconds: float, tick: Callable[[], None]
+) -> WriteMarker | None:
     """Wait for the writes of other claims to end. Returns one that has not ended in time."""
     deadline = time.monotonic() + seconds
     while others := [writer for writer in live_writers(store) if writer.token != own_token]:

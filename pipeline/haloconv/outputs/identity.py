@@ -9,15 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from haloconv.base.urls import is_url, redacted
 from haloconv.inputs import inventory
 from haloconv.inputs.image import Dataset
 from haloconv.inputs.inventory import InputState, Inventory, Needed
 from haloconv.inputs.opening import open_input
-from haloconv.job.fields import is_url
 from haloconv.job.model import Job
 from haloconv.outputs.ledger import Claim, Fingerprint
-from haloconv.storage.store import redacted
-from haloconv_workers.errors import JobError, RunError
+from haloconv_workers.core.errors import JobError, RunError
 
 _PARTS = {"steps": "its steps or weights", "input": "its input", "output": "its output settings"}
 
@@ -46,10 +45,10 @@ class Identity:
     weights: str
     """A digest of the weights as the steps use them, after every treatment."""
     steps: Any
-    """As the provenance records them."""
+    """The job's steps, as the provenance records them."""
     dataset: Dataset
     needed: Sequence[Needed]
-    """For each image."""
+    """What the job reads of each image."""
     halves_holes: bool
     """Whether its pyramid leaves holes out of the means."""
     inventory: Inventory | None = None

@@ -6,23 +6,25 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from haloconv.axes import Axes, spatial
+from haloconv.array_io import codecs
+from haloconv.array_io.codecs import Compression
+from haloconv.array_io.shards import Sharding
+from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.base.axes import Axes, spatial
+from haloconv.base.placement import line_up
+from haloconv.base.units import format_bytes, format_shape
 from haloconv.inputs.image import Image
-from haloconv.job.model import Output
-from haloconv.programs.placement import line_up
-from haloconv.storage import codecs
-from haloconv.storage.codecs import Compression
-from haloconv.storage.shards import Sharding
-from haloconv.storage.store import Store
-from haloconv.storage.zarr_array import ZarrArray
-from haloconv.units import format_bytes, format_shape
-from haloconv_workers.errors import JobError
-from haloconv_workers.layout import DType
-from haloconv_workers.region import Shape, ceil_div, round_up
+from haloconv.settings.output import Output
+from haloconv.stores.store import Store
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import DType
+from haloconv_workers.core.region import Shape, ceil_div, round_up
 
 _GOOD_CHUNK = 4 << 20
-_TINY_CHUNK, _MANY_OBJECTS = 32 << 10, 100_000
-_LARGE_CHUNK, _LARGE_SHARD = 128 << 20, 256 << 20
+_TINY_CHUNK = 32 << 10
+_MANY_OBJECTS = 100_000
+_LARGE_CHUNK = 128 << 20
+_LARGE_SHARD = 256 << 20
 _ENCODABLE = 2**31 - 32
 
 
@@ -30,7 +32,7 @@ def _json_number(value: float) -> float | str:
     return value if math.isfinite(value) else {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}[repr(value)]
 
 
-class Layout(NamedTuple):
+class StorageLayout(NamedTuple):
     shape: Shape
     dtype: DType
     chunks: Shape
@@ -40,7 +42,7 @@ class Layout(NamedTuple):
     fill: float | None
     separator: str
 
-    def permuted(self, order: Sequence[int]) -> Layout:
+    def permuted(self, order: Sequence[int]) -> StorageLayout:
         def reorder(values: Shape) -> Shape:
             return tuple(values[axis] for axis in order)
 
@@ -48,8 +50,8 @@ class Layout(NamedTuple):
             shape=reorder(self.shape), chunks=reorder(self.chunks), shards=self.shards and reorder(self.shards)
         )
 
-    def resized(self, shape: Shape) -> Layout:
-        """The same for a smaller array, with no chunk larger than the array needs."""
+    def resized(self, shape: Shape) -> StorageLayout:
+        """This layout for a smaller array, with no chunk larger than the array needs."""
         chunks = tuple(map(min, self.chunks, shape))
         shards = self.shards and tuple(round_up(min(s, n), c) for s, n, c in zip(self.shards, shape, chunks))
         return self._replace(shape=shape, chunks=chunks, shards=shards)
@@ -115,11 +117,13 @@ def _shrunk(sizes: Shape, unit: Shape, itemsize: int, limit: int) -> Shape:
 
 
 def _inherited(image: Image, shape: Shape, axes: Axes, itemsize: int) -> tuple[Shape, Shape | None]:
-    array, ones = image.array, (1,) * len(shape)
+    array = image.array
+    ones = (1,) * len(shape)
     if not isinstance(array, ZarrArray):
         return _grown(ones, shape, axes, itemsize), None
     new_axes = ones[len(array.shape) :]
-    stored, objects = new_axes + array.chunks, new_axes + array.objects
+    stored = new_axes + array.chunks
+    objects = new_axes + array.objects
     chunks = tuple(c if n >= full else min(c, n) for c, n, full in zip(stored, shape, new_axes + array.shape))
     if math.prod(chunks) * itemsize > _LARGE_CHUNK:
         chunks = _shrunk(tuple(map(min, chunks, shape)), ones, itemsize, 4 * _GOOD_CHUNK)
@@ -146,7 +150,7 @@ def _compression(spec: Output, image: Image, zarr_format: int) -> Compression:
     return chosen._replace(checksum=spec.checksum and zarr_format == 3)
 
 
-def output_format(spec: Output, image: Image, place: Callable[[str], str]) -> int:
+def _zarr_format(spec: Output, image: Image, place: Callable[[str], str]) -> int:
     if spec.shards and spec.zarr_format == 2:
         raise JobError(
             f"{place('output.shards')}: Zarr format 2 has no shards. Use zarr_format 3, or leave shards out."
@@ -158,7 +162,7 @@ def output_format(spec: Output, image: Image, place: Callable[[str], str]) -> in
 
 def choose_layout(
     spec: Output, image: Image, shape: Shape, axes: Axes, dtype: DType, fill: float | None, place: Callable[[str], str]
-) -> Layout:
+) -> StorageLayout:
     def asked(key: str, default: Shape) -> Shape:
         try:
             given = getattr(spec, key)
@@ -171,7 +175,7 @@ def choose_layout(
         single = isinstance(getattr(spec, key), int) and bool(spatial(axes))
         return tuple(d if n is None or (single and a.kind != "space") else n for n, d, a in zip(sizes, default, axes))
 
-    zarr_format = output_format(spec, image, place)
+    zarr_format = _zarr_format(spec, image, place)
     chunks, shards = _inherited(image, shape, axes, dtype.itemsize)
     chunks = asked("chunks", chunks)
     if spec.shards:
@@ -191,4 +195,6 @@ def choose_layout(
     if (size := math.prod(chunks) * dtype.itemsize) > _ENCODABLE:
         raise JobError(f"{place('output.chunks')}: a chunk of {format_bytes(size)} can't be encoded. Stay under 2 GB.")
     separator = getattr(image.array, "metadata", {}).get("dimension_separator") or "."
-    return Layout(shape, dtype, chunks, shards, _compression(spec, image, zarr_format), zarr_format, fill, separator)
+    return StorageLayout(
+        shape, dtype, chunks, shards, _compression(spec, image, zarr_format), zarr_format, fill, separator
+    )

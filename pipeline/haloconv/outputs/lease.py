@@ -13,8 +13,8 @@ from haloconv.outputs.destination import Decision, Destination
 from haloconv.outputs.ledger import Claim, Progress, Recorder
 from haloconv.outputs.liveness import SILENCE_SECONDS
 from haloconv.outputs.ranges import Ranges
-from haloconv.storage.store import WritableStore
-from haloconv_workers.errors import InputError, JobError, RunError
+from haloconv.stores.store import WritableStore
+from haloconv_workers.core.errors import InputError, JobError, RunError
 
 _PATIENCE_SECONDS = 10.0
 """How long a run waits for the last writes of a stopped one before it refuses to start."""
@@ -31,7 +31,9 @@ class Blocks(Protocol):
 
 
 class Lease:
-    """Its methods raise OSError when the store fails. Call `end` whatever happens."""
+    """A run's right to write one output. Its methods raise OSError when the store fails.
+
+    Call `end` whatever happens."""
 
     def __init__(self, target: Destination, claim: Claim) -> None:
         self.claim = claim
@@ -77,7 +79,8 @@ class Lease:
         The record is saved before the claim is read or made. So of a run that joins a claim and one that supersedes
         it, at least one sees the other.
         """
-        store, found = self._store, decision.state.claim
+        store = self._store
+        found = decision.state.claim
         joins = found is not None and found.token == self.claim.token
         self.recorder.save()
         if joins:
@@ -102,7 +105,8 @@ class Lease:
         return True
 
     def _create_claim(self, decision: Decision) -> bool:
-        store, found = self._store, decision.state.claim
+        store = self._store
+        found = decision.state.claim
         if not store.create(self.claim.key, self.claim.encode(), True):
             return False
         self._next_claim_write = time.monotonic() + store.rewrite_seconds
@@ -121,13 +125,13 @@ class Lease:
         self.claim = claim
 
     def _abandon(self) -> None:
-        """Removing the record works even on a full disk."""
+        """Give up before any block is done. Removing the record works even on a full disk."""
         self.recorder.close()
         with contextlib.suppress(OSError):
             self._store.remove([self.recorder.key])
 
     def progress(self) -> Progress:
-        """With this run's latest blocks, saved or not."""
+        """What all runs have recorded, with this run's latest blocks whether they are saved or not."""
         saved = ledger.read_progress(self._store, self.claim).records
         others = [record for record in saved if record.key != self.recorder.key]
         return Progress(self.claim, [*others, self.recorder.record])
@@ -165,14 +169,15 @@ class Lease:
 
 
 def remove_spent_ledger(store: WritableStore) -> None:
-    """For a published output. A claim that isn't ready may belong to a run that is about to replace it."""
+    """Remove the ledger of a published output, unless a run has claimed that in order to replace it."""
     claim = ledger.read_claim(store)
     if claim is None or claim.ready or not ledger.read_progress(store, claim).live:
         ledger.remove_ledger(store)
 
 
 def _claim_for(target: Destination, decision: Decision, blocks: Blocks) -> Claim:
-    identity, found = target.identity, decision.state.claim
+    identity = target.identity
+    found = decision.state.claim
     assert identity.inventory is not None
     own: dict[str, Any] = {
         "fingerprint": identity.fingerprint,

@@ -20,8 +20,8 @@ from haloconv.inputs.inventory import InputState
 from haloconv.outputs import fence
 from haloconv.outputs.liveness import SILENCE_SECONDS, Heartbeat, Process
 from haloconv.outputs.ranges import Ranges
-from haloconv.storage.store import LEDGER, Store, WritableStore
-from haloconv_workers.errors import JobError
+from haloconv.stores.store import LEDGER, Store, WritableStore
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.executor import Tally
 
 VERSION = 2
@@ -53,7 +53,7 @@ class Claim(NamedTuple):
     weights: str | None = None
     input: InputState | None = None
     arrays: Arrays | None = None
-    """Those whose chunks may lie in the output with no metadata."""
+    """The arrays whose chunks may lie in the output with no metadata."""
     earlier: Mapping[str, Ranges] = MappingProxyType({})
     """The tokens of this job's claims from before its input changed, each with the blocks that no longer count."""
 
@@ -208,7 +208,7 @@ def own_keys(store: Store, prefix: str = "") -> list[str]:
 
 
 def remove_ledger(store: WritableStore) -> None:
-    """The markers of writes that are still under way stay, so that a later job waits for them."""
+    """Remove all but the markers of writes that are under way, so that a later job waits for them."""
     store.remove(own_keys(store, "token-"))
     kept = {writer.key for writer in fence.live_writers(store)}
     store.remove([key for key in own_keys(store) if key not in kept])

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from haloconv.job.fields import is_url
+from haloconv.base.urls import is_url
 from haloconv.job.model import Job
-from haloconv.storage.store import Store
-from haloconv_workers.errors import JobError
+from haloconv.stores.store import Store
+from haloconv_workers.core.errors import JobError
 
 Source = tuple[str, str]
 """Something that a job reads: its role in words, and its path."""

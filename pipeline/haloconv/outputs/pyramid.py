@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from haloconv.axes import Axes, spatial
-from haloconv_workers.region import Shape, ceil_div
+from haloconv.base.axes import Axes, spatial
+from haloconv_workers.core.region import Shape, ceil_div
 
 _SMALLEST = 256
 """An automatic pyramid ends with the first level that is no longer than this on every spatial axis."""
@@ -20,7 +20,7 @@ def halvings(shape: Shape, axes: Axes, sizes: list[float], levels: int | str) ->
         if not long:
             raise ValueError(f"level {len(steps)} is already one voxel. Ask for {len(steps) + 1} levels at most.")
         finest = min(sizes[a] for a in long)
-        steps.append(tuple(1 + (a in long and sizes[a] < finest * math.sqrt(2)) for a in range(len(shape))))
+        steps.append(tuple(2 if a in long and sizes[a] < finest * math.sqrt(2) else 1 for a in range(len(shape))))
         shape = tuple(map(ceil_div, shape, steps[-1]))
         sizes = [size * factor for size, factor in zip(sizes, steps[-1])]
     return steps

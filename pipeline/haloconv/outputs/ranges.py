@@ -35,8 +35,10 @@ class Ranges:
 
     def add(self, start: int, stop: int) -> None:
         if start < stop:
-            low, high = bisect.bisect_left(self._edges, start), bisect.bisect_right(self._edges, stop)
-            self._edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
+            low = bisect.bisect_left(self._edges, start)
+            high = bisect.bisect_right(self._edges, stop)
+            # An end at an odd position lies within a run, and so is no edge.
+            self._edges[low:high] = [edge for edge, position in ((start, low), (stop, high)) if position % 2 == 0]
 
     def __len__(self) -> int:
         return sum(stop - start for start, stop in self.runs())

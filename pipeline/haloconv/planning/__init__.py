@@ -1,1 +1,1 @@
-"""From a job to passes, blocks and budgets. Nothing here touches the output."""
+"""Fits a design to workers: blocks, routes and memory. Nothing here touches the output."""

@@ -5,18 +5,19 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from haloconv.array_io.array import StoredArray
+from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.cluster.resources import Resources
+from haloconv.design.passes import CodecRoute, Pass
 from haloconv.job.model import Job
-from haloconv.planning.passes import CodecRoute, Pass
-from haloconv.planning.resources import Resources
-from haloconv.storage.array import StoredArray
-from haloconv.storage.zarr_array import ZarrArray
 from haloconv_workers.codecs.chunks import MOST_AXES
-from haloconv_workers.errors import JobError
+from haloconv_workers.core.errors import JobError
 
 _WORTHWHILE_BYTES = 256 << 20
-_LEAST_CHUNK, _MOST_FRAME = 32 << 10, 16 << 20
+_LEAST_CHUNK = 32 << 10
+_MOST_FRAME = 16 << 20
 _POOLED_CHUNKS = range(256 << 10, (32 << 20) + 1)
-"""In bytes. Smaller chunks would each cost too much Python, and larger ones too much memory for every core."""
+"""Chunk sizes in bytes. Smaller ones would each cost too much Python, and larger ones too much memory."""
 
 
 def _suits_kernels(array: StoredArray) -> bool:
@@ -59,7 +60,7 @@ def _encoding_obstacle(array: ZarrArray) -> str | None:
     )
 
 
-def routed(job: Job, one: Pass, resources: Resources) -> Pass:
+def routed(job: Job, array_pass: Pass, resources: Resources) -> Pass:
     asked = job.run.codecs
     absent = "the workers have no GPU" if resources.device.kind == "cpu" else resources.nvcomp_missing
     if asked == "gpu" and absent:
@@ -67,7 +68,9 @@ def routed(job: Job, one: Pass, resources: Resources) -> Pass:
     general = "as asked" if asked == "cpu" else absent
 
     def route(array: StoredArray, obstacle: str | None, by_chunk: bool = False) -> CodecRoute:
-        small = math.prod(one.shape) * array.dtype.itemsize < _WORTHWHILE_BYTES or array.chunk_bytes < _LEAST_CHUNK
+        small = (
+            math.prod(array_pass.shape) * array.dtype.itemsize < _WORTHWHILE_BYTES or array.chunk_bytes < _LEAST_CHUNK
+        )
         why = (
             general
             or obstacle
@@ -77,11 +80,11 @@ def routed(job: Job, one: Pass, resources: Resources) -> Pass:
             return CodecRoute(False, why, by_chunk)
         return CodecRoute(True, "as asked" if asked == "gpu" else "it is faster", True)
 
-    source = one.source.array
+    source = array_pass.source.array
     return dataclasses.replace(
-        one,
+        array_pass,
         decoding=route(
             source, _decoding_obstacle(job, source), resources.device.kind == "cuda" and _decodes_by_chunk(source)
         ),
-        encoding=route(one.target, _encoding_obstacle(one.target)),
+        encoding=route(array_pass.target, _encoding_obstacle(array_pass.target)),
     )

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from haloconv_workers.region import Region, Shape, ceil_div
+from haloconv_workers.core.region import Region, Shape, ceil_div
 
 
 class Grid(NamedTuple):
@@ -37,11 +37,14 @@ class Grid(NamedTuple):
     @property
     def order(self) -> list[int]:
         """Axes within a brick, slowest first."""
-        return sorted(range(len(self.shape)), key=lambda a: -self.brick[a] * self.block[a] * (self.brick[a] > 1))
+        return sorted(range(len(self.shape)), key=lambda a: -self.brick[a] * self.block[a] if self.brick[a] > 1 else 0)
 
     def brick_of(self, number: int) -> tuple[int, Region]:
         """The first number of the brick that holds a block, and the brick's positions."""
-        counts, spans, rest, across = self.counts, [], number, 1
+        counts = self.counts
+        spans = []
+        rest = number
+        across = 1
         for axis, (count, size) in enumerate(zip(counts, self.brick)):
             index, rest = divmod(rest, across * size * math.prod(counts[axis + 1 :]))
             spans.append((index * size, min(count, (index + 1) * size)))
@@ -50,14 +53,18 @@ class Grid(NamedTuple):
 
     def position(self, number: int) -> Shape:
         first, brick = self.brick_of(number)
-        position, rest = list(brick.start), number - first
+        position = list(brick.start)
+        rest = number - first
         for axis in reversed(self.order):
             rest, step = divmod(rest, brick.shape[axis])
             position[axis] += step
         return tuple(position)
 
     def number(self, position: Sequence[int]) -> int:
-        counts, first, across, extents = self.counts, 0, 1, []
+        counts = self.counts
+        first = 0
+        across = 1
+        extents = []
         for axis, (i, count, size) in enumerate(zip(position, counts, self.brick)):
             first += i // size * size * across * math.prod(counts[axis + 1 :])
             extents.append(min(size, count - i // size * size))

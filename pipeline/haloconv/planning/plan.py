@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
 
+from haloconv.base.summary import Summary
+from haloconv.base.units import format_bytes
+from haloconv.cluster.connecting import LocalWorkers
+from haloconv.cluster.resources import Resources
+from haloconv.design.design import Design
 from haloconv.outputs.destination import Action
-from haloconv.planning.design import Design
 from haloconv.planning.grid import Numbering
-from haloconv.planning.resources import Resources
 from haloconv.planning.sizing import Sizing
 from haloconv.planning.traffic import Traffic
 from haloconv.planning.wording import plan_rows
-from haloconv.summary import Summary
-from haloconv.units import format_bytes
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,20 +37,29 @@ class Plan(Summary):
 
     @property
     def output_bytes(self) -> int:
-        return sum(one.output_bytes(one.shape) for one in self.design.passes)
+        return sum(array_pass.output_bytes(array_pass.shape) for array_pass in self.design.passes)
 
     @property
     def distinct_sizings(self) -> list[Sizing]:
-        return list({(s.one.stage, s.grid, s.one.source.array.chunks): s for s in self.sizings}.values())
+        return list({(s.array_pass.stage, s.grid, s.array_pass.source.array.chunks): s for s in self.sizings}.values())
 
     @property
     def host_bytes(self) -> int:
         return max(sizing.host_bytes for sizing in self.distinct_sizings)
 
     @property
+    def local_workers(self) -> LocalWorkers:
+        """The workers to start for it on this machine."""
+        threads = max(sizing.threads for sizing in self.sizings)
+        return LocalWorkers(self.resources._replace(threads=threads), self.host_bytes)
+
+    @property
     def warnings(self) -> list[str]:
-        warnings, store, first = list(self.design.warnings), self.design.product.store, self.sizings[0]
-        left, free = self.output_bytes * (1 - self.done / self.numbering.size), store.free_bytes()
+        warnings = list(dict.fromkeys(self.design.notes.warnings))
+        store = self.design.product.store
+        first = self.sizings[0]
+        left = self.output_bytes * (1 - self.done / self.numbering.size)
+        free = store.free_bytes()
         if free is not None and free < left and self.action != "nothing":
             warnings.append(
                 f"The disk of {store.name} has {format_bytes(free)} free, and up to {format_bytes(left)} is to be "
@@ -64,30 +75,37 @@ class Plan(Summary):
         if first.decodes > 3 and first.grid.size > 64:
             warnings.append(f"Each input chunk is decoded {first.decodes:.1f} times. More run.memory would lower that.")
         if (
-            self.design.uses_halo("exact")
-            and (work := Traffic(first.one, first.grid.block).held * first.grid.size / math.prod(first.grid.shape)) > 3
+            "exact" in self.design.notes.iterative_halos
+            and (
+                work := Traffic(first.array_pass, first.grid.block).held * first.grid.size / math.prod(first.grid.shape)
+            )
+            > 3
         ):
             warnings.append(f"With the exact halo, each voxel is deconvolved {work:.1f} times. Consider halo: auto.")
         return warnings
 
     def _steps(self) -> list[dict[str, Any]]:
-        estimates = self.sizings[0].cost.steps[-len(self.design.steps) :]
-        return [
-            {
-                "step": name,
-                "settings": settings,
-                "methods": [
-                    {"method": c.scheme.method, "detail": c.scheme.detail, "reason": c.reason} for c in estimate.choices
-                ],
-            }
-            for built, estimate in zip(self.design.steps, estimates)
-            for name, settings in built.meaning.items()
-        ]
+        fitted = self.design.steps
+        estimates = self.sizings[0].cost.nodes
+        steps = []
+        for meaning, (first, stop) in zip(
+            fitted.meanings, itertools.pairwise([*fitted.first_nodes, len(fitted.nodes)])
+        ):
+            choices = [choice for node in range(first, stop) if node in estimates for choice in estimates[node].choices]
+            methods = [
+                {"method": choice.scheme.method, "detail": choice.scheme.detail, "reason": choice.reason}
+                for choice in choices
+            ]
+            steps += [{"step": kind, "settings": settings, "methods": methods} for kind, settings in meaning.items()]
+        return steps
 
     def to_dict(self) -> dict[str, Any]:
-        product, first, resources = self.design.product, self.sizings[0], self.resources
+        product = self.design.product
+        first = self.sizings[0]
+        resources = self.resources
         output = product.images[0]
-        source, layout = output.image.array, output.levels[0].layout
+        source = output.image.array
+        layout = output.levels[0].layout
         return {
             "input": {
                 "path": product.dataset.root,
@@ -118,13 +136,13 @@ class Plan(Summary):
             "workers": resources.workers,
             "threads": first.threads,
             "block": list(map(min, first.grid.block, first.grid.shape)),
-            "halo": [reach.halo for reach in first.one.work.reaches()],
+            "halo": [reach.halo for reach in first.array_pass.work.reaches()],
             "halos": first.route,
             "halos_reason": self.route_reason,
             "decodes": round(first.decodes, 3),
             "codecs": {
                 side: {"on": "gpu" if route.on_gpu else "cpu", "reason": route.reason}
-                for side, route in (("input", first.one.decoding), ("output", first.one.encoding))
+                for side, route in (("input", first.array_pass.decoding), ("output", first.array_pass.encoding))
             },
             "blocks": self.numbering.size,
             "blocks_done": self.numbering.size if self.action == "nothing" else self.done,

@@ -4,36 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from haloconv.job.model import Job, JobLike
+from haloconv.base.placement import line_up
+from haloconv.base.units import format_bytes, format_shape
+from haloconv.cluster.resources import Resources
+from haloconv.design.design import Design
+from haloconv.design.passes import Pass
 from haloconv.outputs import destination, ledger
 from haloconv.planning.codec_routes import routed
-from haloconv.planning.design import Design, design_job
 from haloconv.planning.grid import Grid
-from haloconv.planning.passes import Pass
 from haloconv.planning.plan import Plan
-from haloconv.planning.resources import Resources
 from haloconv.planning.sizing import Route, Sizing, size_pass
-from haloconv.programs.placement import line_up
-from haloconv.units import format_bytes, format_shape
-from haloconv_workers.device import Gpu
-from haloconv_workers.errors import JobError
-from haloconv_workers.region import Shape
-
-if TYPE_CHECKING:
-    from distributed import Client
+from haloconv_workers.core.device import Gpu
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.region import Shape
 
 _DECODE_SECONDS_A_BYTE = 1.2e-9
 _COPY_SECONDS_A_BYTE = 0.4e-9
 _TASK_SECONDS = 2e-3
-_QUICKLY_LISTED = 20_000
-"""A plan lists an input of up to so many objects. A run lists any."""
 
 
-def _asked_block(design: Design, one: Pass) -> Shape | None:
-    job, axes = design.job, design.product.images[0].image.axes
-    if job.run.block is None or one.stage:
+def _asked_block(design: Design, array_pass: Pass) -> Shape | None:
+    job = design.job
+    axes = design.product.images[0].image.axes
+    if job.run.block is None or array_pass.stage:
         return None
     try:
         sizes = line_up(axes, range(len(axes)), job.run.block, 1)
@@ -44,8 +39,13 @@ def _asked_block(design: Design, one: Pass) -> Shape | None:
 
 def _route_seconds(sizing: Sizing) -> float:
     """Core-seconds to bring every block its input."""
-    one, grid = sizing.one, sizing.grid
-    volume = math.prod(grid.shape) * math.prod(r.scale for r in one.work.reaches()) * one.source.array.dtype.itemsize
+    array_pass = sizing.array_pass
+    grid = sizing.grid
+    volume = (
+        math.prod(grid.shape)
+        * math.prod(r.scale for r in array_pass.work.reaches())
+        * array_pass.source.array.dtype.itemsize
+    )
     seconds = volume * sizing.decodes * _DECODE_SECONDS_A_BYTE + sizing.tasks * _TASK_SECONDS
     if sizing.route == "overlap":
         seconds += grid.size * sizing.block_bytes[0] * _COPY_SECONDS_A_BYTE * min(3, 1 + sizing.resources.workers)
@@ -54,27 +54,31 @@ def _route_seconds(sizing: Sizing) -> float:
 
 def _too_thin(sizing: Sizing) -> bool:
     grid = sizing.grid
-    return any(count > 1 and n < r.halo for count, n, r in zip(grid.counts, grid.block, sizing.one.work.reaches()))
+    return any(
+        count > 1 and n < r.halo for count, n, r in zip(grid.counts, grid.block, sizing.array_pass.work.reaches())
+    )
 
 
-def _chunks_in_a_shard(one: Pass) -> int:
-    return math.prod(one.target.sharding.counts) if one.target.sharding else 1
+def _chunks_in_a_shard(array_pass: Pass) -> int:
+    return math.prod(array_pass.target.sharding.counts) if array_pass.target.sharding else 1
 
 
 def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
-    job, resources, one = design.job, sizing.resources, sizing.one
+    job = design.job
+    resources = sizing.resources
+    array_pass = sizing.array_pass
     on_host = sizing.host_bytes > resources.memory
     key, kind = ("run.memory", "memory") if on_host else ("run.device_memory", "GPU memory")
     needed, allowed = (
         (sizing.host_bytes, resources.memory) if on_host else (sizing.device_bytes, resources.device_memory)
     )
-    chunk = one.source.array.chunk_bytes
+    chunk = array_pass.source.array.chunk_bytes
     remedy = (
         "the unfinished output fixes the blocks, so otherwise remove it and start again" if resumed
-        else "or set run.codecs to auto" if one.decoding.on_gpu or one.encoding.on_gpu
-        else "or give richardson_lucy halo: auto" if design.uses_halo("exact")
-        else "or use a smaller run.block" if job.run.block is not None and sizing.grid.block != one.unit
-        else "or use larger output chunks, or fewer in a shard" if _chunks_in_a_shard(one) > 10_000
+        else "or set run.codecs to auto" if array_pass.decoding.on_gpu or array_pass.encoding.on_gpu
+        else "or give richardson_lucy halo: auto" if "exact" in design.notes.iterative_halos
+        else "or use a smaller run.block" if job.run.block is not None and sizing.grid.block != array_pass.unit
+        else "or use larger output chunks, or fewer in a shard" if _chunks_in_a_shard(array_pass) > 10_000
         else f"or rewrite the input, whose chunks decode to {format_bytes(chunk)} each" if 4 * chunk > needed
         else "or use fewer workers, smaller output shards and chunks, or smaller weights"
     )  # fmt: skip
@@ -84,33 +88,40 @@ def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
     )
 
 
-def _size_route(design: Design, one: Pass, resources: Resources, route: Route, grid: Grid | None) -> Sizing:
-    """With the pass's codec routes, unless only the host has room for its chunks."""
+def _size_route(design: Design, array_pass: Pass, resources: Resources, route: Route, grid: Grid | None) -> Sizing:
+    """Size a pass for one halo route. It keeps its codec routes, unless only the host has room for its chunks."""
     job = design.job
     if route == "overlap":
-        one = dataclasses.replace(one, decoding=one.decoding.on_host("map_overlap exchanges decoded values"))
-    block, peers = _asked_block(design, one), len(design.product.images)
+        array_pass = dataclasses.replace(
+            array_pass, decoding=array_pass.decoding.on_host("map_overlap exchanges decoded values")
+        )
+    block = _asked_block(design, array_pass)
+    peers = len(design.product.images)
     try:
-        sizing = size_pass(one, resources, route, block, grid, peers)
+        sizing = size_pass(array_pass, resources, route, block, grid, peers)
     except JobError as error:
         raise JobError(f"{job.place('steps')}: {error}") from None
-    insisted = job.run.codecs == "gpu" and (one.decoding.on_gpu or one.encoding.on_gpu)
+    insisted = job.run.codecs == "gpu" and (array_pass.decoding.on_gpu or array_pass.encoding.on_gpu)
     crowded = not sizing.fits and not insisted
-    if (one.decoding.by_chunk or one.encoding.by_chunk) and (crowded or sizing.too_long_for_chunk_kernels):
+    if (array_pass.decoding.by_chunk or array_pass.encoding.by_chunk) and (
+        crowded or sizing.too_long_for_chunk_kernels
+    ):
         why = "the GPU's codecs would not fit in memory" if crowded else "a block has over 2^31 values"
-        one = dataclasses.replace(one, decoding=one.decoding.on_host(why), encoding=one.encoding.on_host(why))
-        return _size_route(design, one, resources, route, grid)
+        array_pass = dataclasses.replace(
+            array_pass, decoding=array_pass.decoding.on_host(why), encoding=array_pass.encoding.on_host(why)
+        )
+        return _size_route(design, array_pass, resources, route, grid)
     return sizing
 
 
-def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) -> tuple[Sizing, str]:
+def _size(design: Design, array_pass: Pass, resources: Resources, grid: Grid | None) -> tuple[Sizing, str]:
     job = design.job
     peers = len(design.product.images)
     # All the passes of a stage take one route, and a plate's fields may differ.
-    only_read = one.stage or (job.run.halos == "auto" and (one.decoding.on_gpu or peers > 1))
+    only_read = array_pass.stage or (job.run.halos == "auto" and (array_pass.decoding.on_gpu or peers > 1))
     asked: tuple[Route, ...] = ("read", "overlap") if job.run.halos == "auto" else (job.run.halos,)
     routes: tuple[Route, ...] = ("read",) if only_read else asked
-    options = [_size_route(design, one, resources, route, grid) for route in routes]
+    options = [_size_route(design, array_pass, resources, route, grid) for route in routes]
     if options[0].route == "overlap" and _too_thin(options[0]):
         raise JobError(
             f"{job.place('run.halos')}: the unfinished output's blocks are thinner than the halo. Use halos: read."
@@ -121,7 +132,9 @@ def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) ->
     if len(asked) == 1:
         return usable[0], "as asked"
     if only_read:
-        return usable[0], "the GPU decodes each block's own chunks" if one.decoding.on_gpu else "there are many images"
+        return usable[
+            0
+        ], "the GPU decodes each block's own chunks" if array_pass.decoding.on_gpu else "there are many images"
     if len(usable) == 1:
         return usable[0], "the only route that fits"
     best, other = usable
@@ -132,7 +145,7 @@ def _size(design: Design, one: Pass, resources: Resources, grid: Grid | None) ->
 
 
 def make_plan(design: Design, resources: Resources, action: destination.Action, claim: ledger.Claim | None) -> Plan:
-    """With a claim, its grids are kept."""
+    """Fit a design to workers. If it continues a claim, the claim's grids are kept."""
     if isinstance(resources.device, Gpu) and resources.device_memory:
         scratch = min(resources.device.scratch, resources.device_memory // (8 * resources.threads))
         resources = resources._replace(device=dataclasses.replace(resources.device, scratch=scratch))
@@ -141,25 +154,28 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
     known: dict[Any, tuple[Sizing, str]] = {}
     sizings = []
     for bare, grid in zip(design.passes, grids):
-        one = routed(design.job, bare, resources)
+        array_pass = routed(design.job, bare, resources)
         key = (
-            one.stage,
-            one.source.shape,
-            one.source.array.chunks,
-            one.source.array.dtype,
-            one.unit,
-            one.work.reaches(),
-            one.shape,
+            array_pass.stage,
+            array_pass.source.shape,
+            array_pass.source.array.chunks,
+            array_pass.source.array.dtype,
+            array_pass.unit,
+            array_pass.work.reaches(),
+            array_pass.shape,
             grid,
-            one.decoding,
-            one.encoding,
+            array_pass.decoding,
+            array_pass.encoding,
         )
         if key not in known:
-            known[key] = _size(design, one, resources, grid)
+            known[key] = _size(design, array_pass, resources, grid)
         like = known[key][0]
         sizings.append(
             dataclasses.replace(
-                like, one=dataclasses.replace(one, decoding=like.one.decoding, encoding=like.one.encoding)
+                like,
+                array_pass=dataclasses.replace(
+                    array_pass, decoding=like.array_pass.decoding, encoding=like.array_pass.encoding
+                ),
             )
         )
     done = len(ledger.read_progress(design.product.store, claim).done) if claim else 0
@@ -171,17 +187,3 @@ def look(design: Design, keep_finished: bool = False) -> tuple[destination.Actio
     with destination.looking_at(design.product.store, design.job.place("output")):
         decision = design.destination.decide(keep_finished, thorough=False)
     return decision.action, decision.state.claim if decision.action == "resume" else None
-
-
-def plan(job: JobLike, client: Client | None = None) -> Plan:
-    """Check a job and say how it would run. Nothing is written, and no worker is started.
-
-    `job` is a path, a dict or a `Job`. The plan is for the workers that `run` would use.
-    """
-    from haloconv.running.clusters import expected_resources
-
-    design = design_job(Job.load(job))
-    if design.input_objects <= _QUICKLY_LISTED:
-        design = design.with_input_listed()
-    action, claim = look(design)
-    return make_plan(design, expected_resources(design.job, client), action, claim)

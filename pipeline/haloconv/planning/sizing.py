@@ -9,17 +9,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from haloconv.array_io.array import LEAST_UNIT_BYTES
+from haloconv.cluster.resources import Resources
+from haloconv.design.passes import CodecRoute, Pass
+from haloconv.gpu_io.staging import ENCODING_BLOCKS, READING_BLOCKS, STAGING_BYTES, run_bytes
 from haloconv.planning.grid import Grid
-from haloconv.planning.passes import CodecRoute, Pass
-from haloconv.planning.resources import Resources
 from haloconv.planning.traffic import Traffic
-from haloconv.storage.array import LEAST_UNIT_BYTES
-from haloconv.storage.link import ENCODING_BLOCKS, READING_BLOCKS, STAGING_BYTES, run_bytes
-from haloconv.storage.store import REQUESTS
+from haloconv.stores.store import REQUESTS
 from haloconv_workers.codecs.chunks import MOST_VALUES
-from haloconv_workers.device import Gpu
+from haloconv_workers.core.device import Gpu
+from haloconv_workers.core.region import Region, Shape, ceil_div, even_share, round_up
 from haloconv_workers.executor import BlockCost
-from haloconv_workers.region import Region, Shape, ceil_div, even_share, round_up
 
 Route = Literal["read", "overlap"]
 
@@ -28,12 +28,13 @@ _IDLE_WORKER = {"cpu": 290 * _MB, "cuda": 750 * _MB}
 """A worker process with its libraries loaded."""
 CUDA_CONTEXT = 700 * _MB
 """What a worker takes of a GPU beside its arrays."""
-_DECODING_COPIES, _ENCODING_COPIES = 6, 4
+_DECODING_COPIES = 6
+_ENCODING_COPIES = 4
 """On the GPU: a block's chunks, encoded and plain, and nvCOMP's scratch memory for decoding."""
 _ENCODER_SCRATCH = 9 * _MB
-"""For each multiprocessor, however little nvCOMP encodes. It also asks for nearly twice the bytes that it is given."""
+"""nvCOMP's scratch memory for each multiprocessor. It also asks for nearly twice the bytes that it is given."""
 _GOOD_BLOCK = {"cpu": 8 << 20, "cuda": 32 << 20}
-"""Values. Larger blocks are no faster, and make the start and the end of a run less parallel."""
+"""Values in a block. Larger blocks are no faster, and make the start and the end of a run less parallel."""
 _GOOD_CHUNKWISE_BLOCK = 64 << 20
 """A block's input then takes no host memory, and its chunks give every core a queue."""
 _GOOD_CODEC_BLOCK = 128 << 20
@@ -46,7 +47,8 @@ _ZSTD_CONTEXT_A_BYTE = 20
 _SLACK = 4096
 _CORE_BATCH = 16 * _MB
 _SMALL_BLOCK = 1 << 20
-_MOST_CACHE, _MOST_GPU_CACHE = 4 << 30, 12 << 30
+_MOST_CACHE = 4 << 30
+_MOST_GPU_CACHE = 12 << 30
 """A GPU's blocks are larger, and so is a layer of them."""
 _MOST_WINDOW = 256
 """Blocks in one map_overlap graph."""
@@ -59,7 +61,7 @@ class _Side(NamedTuple):
     route: CodecRoute
     values: int
     chunks: int
-    """The same in whole chunks."""
+    """The bytes of the whole chunks that hold those values."""
     least: int
     """What must be coded at once."""
 
@@ -80,7 +82,7 @@ class _Side(NamedTuple):
 class Sizing:
     """One way to run a pass. Bytes are for one worker."""
 
-    one: Pass
+    array_pass: Pass
     resources: Resources
     route: Route
     grid: Grid
@@ -92,57 +94,61 @@ class Sizing:
 
     @property
     def cost(self) -> BlockCost:
-        """For a block in the middle of the grid."""
+        """The time and memory of a block in the middle of the grid."""
         grid = self.grid
         middle = tuple((count - 1) // 2 for count in grid.counts)
         block = grid.covering(Region(middle, tuple(i + 1 for i in middle)))
         if block not in self.costs:
-            self.costs[block] = self.one.work.estimate(self.resources.device, self.one.source.array.dtype, block)
+            self.costs[block] = self.array_pass.work.estimate(
+                self.resources.device, self.array_pass.source.array.dtype, block
+            )
         return self.costs[block]
 
     @property
     def uses_fft(self) -> bool:
-        return any(choice.scheme.method.endswith("fft") for step in self.cost.steps for choice in step.choices)
+        return any(choice.scheme.method.endswith("fft") for step in self.cost.nodes.values() for choice in step.choices)
 
     def _extent(self, blocks: Shape) -> Shape:
         return tuple(n * k for n, k in zip(self.grid.block, blocks))
 
     @functools.cached_property
     def decodes(self) -> float:
-        shared = Traffic(self.one, self._extent(self.window)).decodes
+        shared = Traffic(self.array_pass, self._extent(self.window)).decodes
         if self.route == "read":
             return shared
         # Blocks that end within a chunk each decode it.
         blocks, windows = (
-            Traffic(self.one, piece, halo=False) for piece in (self.grid.block, self._extent(self.window))
+            Traffic(self.array_pass, piece, halo=False) for piece in (self.grid.block, self._extent(self.window))
         )
         return shared * blocks.decodes / windows.decodes
 
     @property
     def tasks(self) -> int:
         """map_overlap slices a piece from each neighbour, joins them, and has a few tasks more."""
-        neighbours = math.prod(3 for reach, n in zip(self.one.work.reaches(), self.grid.counts) if reach.halo and n > 1)
+        neighbours = math.prod(
+            3 for reach, n in zip(self.array_pass.work.reaches(), self.grid.counts) if reach.halo and n > 1
+        )
         return self.grid.size * (1 if self.route == "read" else neighbours + 2)
 
     @functools.cached_property
     def cache_bytes(self) -> int:
         """A layer of blocks across the window, with the blocks that are under way in the next."""
-        if self.route == "overlap" or Traffic(self.one, self.grid.block).decodes < 1.02 * self.decodes:
+        if self.route == "overlap" or Traffic(self.array_pass, self.grid.block).decodes < 1.02 * self.decodes:
             return 0
         slowest = next(axis for axis in self.grid.order if self.window[axis] > 1)
         layer = math.prod(self.window) // self.window[slowest]
         depth = min(self.window[slowest], 1 + self.threads // (2 * layer))
         touched = Traffic(
-            self.one, self._extent(tuple(depth if a == slowest else n for a, n in enumerate(self.window)))
+            self.array_pass, self._extent(tuple(depth if a == slowest else n for a, n in enumerate(self.window)))
         )
-        whole = Traffic(self.one, self._extent(self.window))
+        whole = Traffic(self.array_pass, self._extent(self.window))
         return int(1.05 * min(whole.touched_bytes, touched.touched_bytes * (1 + min(1, self.threads / layer) / 2)))
 
     @functools.cached_property
     def block_bytes(self) -> tuple[int, int]:
-        """A block's input and output."""
-        held = Traffic(self.one, self.grid.block).held * self.one.source.array.dtype.itemsize
-        return held, self.one.output_bytes(tuple(map(min, self.grid.block, self.grid.shape)))
+        """The bytes of a block's input and of its output."""
+        held = Traffic(self.array_pass, self.grid.block).held * self.array_pass.source.array.dtype.itemsize
+        return held, self.array_pass.output_bytes(tuple(map(min, self.grid.block, self.grid.shape)))
 
     @property
     def batch_bytes(self) -> int:
@@ -153,19 +159,21 @@ class Sizing:
 
     @functools.cached_property
     def _sides(self) -> list[_Side]:
-        """Reading and writing."""
-        one, (held, out), touched = self.one, self.block_bytes, Traffic(self.one, self.grid.block).touched_bytes
-        unit = math.prod(one.target.objects) * one.target.dtype.itemsize
+        """The reading and the writing of one block."""
+        array_pass = self.array_pass
+        (held, out) = self.block_bytes
+        touched = Traffic(self.array_pass, self.grid.block).touched_bytes
+        unit = math.prod(array_pass.target.objects) * array_pass.target.dtype.itemsize
         return [
-            _Side(one.decoding, held, touched, one.source.array.chunk_bytes),
-            _Side(one.encoding, out, out, unit),
+            _Side(array_pass.decoding, held, touched, array_pass.source.array.chunk_bytes),
+            _Side(array_pass.encoding, out, out, unit),
         ]
 
     @property
     def _encoder_bytes(self) -> int:
         """What tensorstore holds for a thread's write, beside the values."""
-        target = self.one.target
-        if self.one.encoding.on_gpu:
+        target = self.array_pass.target
+        if self.array_pass.encoding.on_gpu:
             return 0
         writing = self._sides[1]
         chunks = ceil_div(max(writing.least, min(self.batch_bytes, writing.chunks)), target.chunk_bytes)
@@ -180,10 +188,10 @@ class Sizing:
     @property
     def _staged_bytes(self) -> int:
         """The buffers through which whole chunks reach the GPU."""
-        if self.one.decoding.on_gpu:
+        if self.array_pass.decoding.on_gpu:
             return min(self.threads, READING_BLOCKS) * self._sides[0].buffer
-        pooled = max(self.resources.cores, REQUESTS) * self.one.decoding.by_chunk
-        return pooled * run_bytes(self.one.source.array.chunk_bytes)
+        pooled = max(self.resources.cores, REQUESTS) if self.array_pass.decoding.by_chunk else 0
+        return pooled * run_bytes(self.array_pass.source.array.chunk_bytes)
 
     @property
     def buffer_bytes(self) -> list[int]:
@@ -197,30 +205,40 @@ class Sizing:
 
     @functools.cached_property
     def host_bytes(self) -> int:
-        one, kind, (held, out) = self.one, self.resources.device.kind, self.block_bytes
+        array_pass = self.array_pass
+        kind = self.resources.device.kind
+        (held, out) = self.block_bytes
         each = max(sum(self.buffer_bytes), self.cost.peak if kind == "cpu" else 0)
         each += max(side.under_way(self.batch_bytes) for side in self._sides)
         each += self._encoder_bytes
-        each += out * (one.arrangement.merged_into is not None)
+        if array_pass.arrangement.merged_into is not None:
+            each += out
         # A chunk that a core decodes may also be in the codec's own memory.
-        shared = self.cache_bytes * (not one.decoding.by_chunk)
-        shared += self._staged_bytes if one.decoding.on_gpu else 3 * self._staged_bytes // 2
+        shared = 0 if array_pass.decoding.by_chunk else self.cache_bytes
+        shared += self._staged_bytes if array_pass.decoding.on_gpu else 3 * self._staged_bytes // 2
         if self.route == "overlap":
-            window = Traffic(one, self._extent(self.window)).held * one.source.array.dtype.itemsize
-            each, shared = each + held, shared + window // min(self.resources.workers, math.prod(self.window))
+            window = Traffic(array_pass, self._extent(self.window)).held * array_pass.source.array.dtype.itemsize
+            each = each + held
+            shared = shared + window // min(self.resources.workers, math.prod(self.window))
         return _IDLE_WORKER[kind] + shared + self.threads * each
 
     @property
     def device_bytes(self) -> int:
         if not isinstance(self.resources.device, Gpu):
             return 0
-        (reading, writing), decoding = self._sides, self.one.decoding
-        each = self.cost.peak + reading.chunks * decoding.by_chunk
-        each += _ENCODING_COPIES * writing.chunks * writing.route.on_gpu
-        each = max(each, reading.values + _DECODING_COPIES * reading.chunks * decoding.on_gpu)
-        encoder = (_ENCODER_SCRATCH * self.resources.device.multiprocessors + 2 * writing.chunks) * writing.route.on_gpu
-        # Cached chunks share allocations with evicted ones.
-        shared = 2 * self.cache_bytes * decoding.by_chunk + min(self.threads, ENCODING_BLOCKS) * encoder
+        reading, writing = self._sides
+        each = self.cost.peak
+        shared = 0
+        if reading.route.by_chunk:
+            each += reading.chunks
+            # Cached chunks share allocations with evicted ones.
+            shared += 2 * self.cache_bytes
+        if writing.route.on_gpu:
+            each += _ENCODING_COPIES * writing.chunks
+            encoder = _ENCODER_SCRATCH * self.resources.device.multiprocessors + 2 * writing.chunks
+            shared += min(self.threads, ENCODING_BLOCKS) * encoder
+        if reading.route.on_gpu:
+            each = max(each, reading.values + _DECODING_COPIES * reading.chunks)
         return CUDA_CONTEXT + self.threads * each + shared
 
     @property
@@ -229,7 +247,7 @@ class Sizing:
 
     @property
     def too_long_for_chunk_kernels(self) -> bool:
-        touched = Traffic(self.one, self.grid.block).touched_bytes // self.one.source.array.dtype.itemsize
+        touched = Traffic(self.array_pass, self.grid.block).touched_bytes // self.array_pass.source.array.dtype.itemsize
         return max(touched, math.prod(self.grid.block)) > MOST_VALUES
 
     def with_block(self, block: Shape) -> Sizing:
@@ -253,36 +271,39 @@ def _doublings(sizes: Shape, limits: Shape, unit: Shape) -> list[Shape]:
 
 def _climb(start: Sizing, options: Callable[[Sizing], list[Sizing]], waste: Callable[[Sizing], float]) -> Sizing:
     """Keep taking the least wasteful option that fits."""
-    while (better := next((one for one in sorted(options(start), key=waste) if one.fits), None)) is not None:
+    while (better := next((option for option in sorted(options(start), key=waste) if option.fits), None)) is not None:
         start = better
     return start
 
 
 def _grow_block(start: Sizing, peers: int) -> Sizing:
-    one, resources = start.one, start.resources
+    array_pass = start.array_pass
+    resources = start.resources
     slots = resources.workers * start.threads / peers
-    scale = math.prod(reach.scale for reach in one.work.reaches())
-    gpu_codecs = one.decoding.on_gpu or one.encoding.on_gpu
-    usual = _GOOD_CHUNKWISE_BLOCK if one.decoding.by_chunk else _GOOD_BLOCK[resources.device.kind]
-    good = (_GOOD_CODEC_BLOCK if gpu_codecs else usual) / math.sqrt(one.arrangement.bank or 1)
+    scale = math.prod(reach.scale for reach in array_pass.work.reaches())
+    gpu_codecs = array_pass.decoding.on_gpu or array_pass.encoding.on_gpu
+    usual = _GOOD_CHUNKWISE_BLOCK if array_pass.decoding.by_chunk else _GOOD_BLOCK[resources.device.kind]
+    good = (_GOOD_CODEC_BLOCK if gpu_codecs else usual) / math.sqrt(array_pass.arrangement.bank or 1)
 
     def values(sizing: Sizing) -> int:
-        return math.prod(map(min, sizing.grid.block, one.shape)) * scale
+        return math.prod(map(min, sizing.grid.block, array_pass.shape)) * scale
 
     def overhead(sizing: Sizing) -> float:
-        return Traffic(one, sizing.grid.block).held / values(sizing)
+        return Traffic(array_pass, sizing.grid.block).held / values(sizing)
 
     def options(sizing: Sizing) -> list[Sizing]:
         if values(sizing) >= good * (0.7 if overhead(sizing) < 1.5 else 16):
             return []
-        grown = map(sizing.with_block, _doublings(sizing.grid.block, one.shape, one.unit))
+        grown = map(sizing.with_block, _doublings(sizing.grid.block, array_pass.shape, array_pass.unit))
         # Half of the memory is left for sharing chunks, unless blocks are mostly halo or the GPU keeps the chunks.
-        whole = overhead(sizing) > 2 or one.decoding.by_chunk
+        whole = overhead(sizing) > 2 or array_pass.decoding.by_chunk
         room = resources.memory if whole else (resources.memory + _IDLE_WORKER[resources.device.kind]) / 2
         enough = slots if overhead(sizing) > 2 else (2 if gpu_codecs else 4) * slots
         return [s for s in grown if (values(s) <= _SMALL_BLOCK or s.grid.size >= enough) and s.host_bytes <= room]
 
-    grown = _climb(start, options, lambda sizing: overhead(sizing) + 0.2 * Traffic(one, sizing.grid.block).decodes)
+    grown = _climb(
+        start, options, lambda sizing: overhead(sizing) + 0.2 * Traffic(array_pass, sizing.grid.block).decodes
+    )
     # More threads give a GPU no more arithmetic, so where blocks are mostly halo, fewer and larger ones are quicker.
     # The same holds where memory keeps nvCOMP's blocks small, since a small call takes as long as a full one.
     cramped = gpu_codecs and values(grown) < good / 4 and bool(options(grown))
@@ -294,7 +315,8 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
 
 
 def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
-    resources, ones = start.resources, (1,) * len(start.window)
+    resources = start.resources
+    ones = (1,) * len(start.window)
     limits = tuple(map(min, start.grid.brick, start.grid.counts)) if keep_bricks else start.grid.counts
 
     def options(sizing: Sizing) -> list[Sizing]:
@@ -308,7 +330,7 @@ def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
         if sizing.decodes <= _GOOD_DECODES:
             return []
         shares = [s for s in grown if math.prod(map(ceil_div, s.grid.counts, s.window)) >= resources.workers]
-        most = _MOST_GPU_CACHE if sizing.one.decoding.by_chunk else _MOST_CACHE
+        most = _MOST_GPU_CACHE if sizing.array_pass.decoding.by_chunk else _MOST_CACHE
         return [s for s in shares if s.decodes < 0.995 * sizing.decodes and s.cache_bytes <= most]
 
     if keep_bricks and start.route == "read":
@@ -323,17 +345,19 @@ def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
 
 
 def size_pass(
-    one: Pass, resources: Resources, route: Route, block: Shape | None, grid: Grid | None, peers: int
+    array_pass: Pass, resources: Resources, route: Route, block: Shape | None, grid: Grid | None, peers: int
 ) -> Sizing:
     """The best sizing that fits, or else the smallest there is. A given `block` or `grid` is kept.
 
     `peers` passes, this one included, run at the same time.
     """
-    ones = (1,) * len(one.shape)
-    least = [max(1, reach.halo * (route == "overlap")) for reach in one.work.reaches()]
-    smallest = tuple(round_up(min(n, max(k, m)), u) for n, k, m, u in zip(one.shape, block or ones, least, one.unit))
-    first = grid or Grid(one.shape, smallest, ones)
-    sizing = Sizing(one, resources, route, first, min(resources.threads, first.size * peers), ones)
+    ones = (1,) * len(array_pass.shape)
+    least = [max(1, (reach.halo if route == "overlap" else 0)) for reach in array_pass.work.reaches()]
+    smallest = tuple(
+        round_up(min(n, max(k, m)), u) for n, k, m, u in zip(array_pass.shape, block or ones, least, array_pass.unit)
+    )
+    first = grid or Grid(array_pass.shape, smallest, ones)
+    sizing = Sizing(array_pass, resources, route, first, min(resources.threads, first.size * peers), ones)
     while sizing.threads > 1 and not sizing.fits:
         sizing = dataclasses.replace(sizing, threads=sizing.threads - 1)
     if not sizing.fits:

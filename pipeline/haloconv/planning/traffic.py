@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haloconv.planning.passes import Pass, Reach
-from haloconv_workers.region import Shape, ceil_div
+from haloconv.design.passes import Pass, Reach
+from haloconv_workers.core.region import Shape, ceil_div
 
 _SAMPLED_PIECES = 2048
 
@@ -18,33 +18,38 @@ class _AlongAxis(NamedTuple):
     held: int
     """The longest stretch of input that one piece needs."""
     touched: int
-    """The same, in whole chunks."""
+    """That stretch, widened to whole chunks."""
     total: float
     """Whole chunks' length, summed over all pieces."""
 
 
 @functools.lru_cache(maxsize=4096)
-def _along(size: int, length: int, volume: int, chunk: int, reach: Reach, wraps: bool) -> _AlongAxis:
+def _along(size: int, length: int, volume: int, chunk: int, reach: Reach) -> _AlongAxis:
     count = ceil_div(length, size)
     starts = np.arange(min(count, _SAMPLED_PIECES)) * size
     low = starts * reach.scale + reach.offset - reach.halo
     high = np.minimum(starts + size, length) * reach.scale + reach.offset + reach.halo
-    if not wraps or size >= volume:
-        low, high = np.maximum(low, 0), np.minimum(high, volume)
+    if not reach.wraps or size >= volume:
+        low = np.maximum(low, 0)
+        high = np.minimum(high, volume)
     touched = (-(-high // chunk) - low // chunk) * chunk
     return _AlongAxis(int((high - low).max()), int(touched.max()), float(touched.mean()) * count)
 
 
 class Traffic:
-    """For pieces of one shape that tile a pass's output, each read with its halo."""
+    """What is read by pieces of one shape that tile a pass's output, each read with its halo."""
 
-    def __init__(self, one: Pass, piece: Shape, halo: bool = True) -> None:
-        array, reaches = one.source.array, [reach._replace(halo=reach.halo * halo) for reach in one.work.reaches()]
-        chunks = [1 if axis in one.source.picks else n for axis, n in enumerate(array.chunks)]
-        rest = list(zip(one.shape, one.source.shape, chunks, reaches))
-        self._axes = [_along(min(size, args[0]), *args, one.work.wraps) for size, args in zip(piece, rest)]
-        self._once = math.prod(_along(args[0], *args, False).total for args in rest)
-        self._picked = math.prod(array.chunks[axis] for axis in one.source.picks)
+    def __init__(self, array_pass: Pass, piece: Shape, halo: bool = True) -> None:
+        array = array_pass.source.array
+        reaches = [reach._replace(halo=(reach.halo if halo else 0)) for reach in array_pass.work.reaches()]
+        chunks = [1 if axis in array_pass.source.picks else n for axis, n in enumerate(array.chunks)]
+        rest = list(zip(array_pass.shape, array_pass.source.shape, chunks, reaches))
+        self._axes = [_along(min(size, args[0]), *args) for size, args in zip(piece, rest)]
+        self._once = math.prod(
+            _along(length, length, volume, chunk, reach._replace(wraps=False)).total
+            for length, volume, chunk, reach in rest
+        )
+        self._picked = math.prod(array.chunks[axis] for axis in array_pass.source.picks)
         self._itemsize = array.dtype.itemsize
 
     @property

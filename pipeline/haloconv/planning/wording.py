@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from haloconv.units import format_bytes, format_shape
+from haloconv.base.units import format_bytes, format_shape
 
 _ACTIONS = {
     "start": "a new output",
@@ -18,9 +18,11 @@ _UNSAID = ("weights_sha256", "filters", "channels", "high_axes")
 
 
 def _input(source: dict[str, Any]) -> str:
-    names = f" ({', '.join(map(str, source['axes']))})" * any(source["axes"])
-    count = f" {source['images']} images of" * (source["images"] > 1)
-    selected = f"\nselected: {format_shape(source['selected_shape'])}" * (source["selected_shape"] != source["shape"])
+    names = f" ({', '.join(map(str, source['axes']))})" if any(source["axes"]) else ""
+    count = f" {source['images']} images of" if source["images"] > 1 else ""
+    selected = (
+        f"\nselected: {format_shape(source['selected_shape'])}" if source["selected_shape"] != source["shape"] else ""
+    )
     return (
         f"{source['path']}\n{source['kind']},{count} {format_shape(source['shape'])}{names} {source['dtype']}, "
         f"chunks {format_shape(source['chunks'])}, {source['encoding']}{selected}"
@@ -29,7 +31,7 @@ def _input(source: dict[str, Any]) -> str:
 
 def _output(output: dict[str, Any], action: str) -> str:
     shards = f" in shards of {format_shape(output['shards'])}" if output["shards"] else ""
-    levels = f"\nlevels: {', '.join(map(format_shape, output['levels']))}" * (len(output["levels"]) > 1)
+    levels = f"\nlevels: {', '.join(map(format_shape, output['levels']))}" if len(output["levels"]) > 1 else ""
     return (
         f"{output['path']}: {_ACTIONS[action]}\n{output['kind']}, {format_shape(output['shape'])} {output['dtype']}, "
         f"chunks {format_shape(output['chunks'])}{shards}, {output['encoding']}{levels}\n"
@@ -49,7 +51,9 @@ def _step(step: dict[str, Any]) -> str:
         for key, value in step["settings"].items()
         if key not in _UNSAID and value != _DEFAULTS.get(key) and (key not in ("origin", "order") or any(value))
     )
-    methods = {one["method"]: f"{one['method']} ({one['detail']}): {one['reason']}" for one in step["methods"]}
+    methods = {
+        entry["method"]: f"{entry['method']} ({entry['detail']}): {entry['reason']}" for entry in step["methods"]
+    }
     return "\n".join([f"{step['step']}: {', '.join(settings)}", *methods.values()])
 
 
@@ -60,7 +64,7 @@ def plan_rows(plan: dict[str, Any], workers_origin: str) -> Iterator[tuple[str, 
     yield "Output", _output(plan["output"], plan["action"])
     yield "Workers", f"{plan['workers']} on {plan['device_name']}, {workers_origin}; threads on each: {plan['threads']}"
     blocks = f"{plan['blocks']:,} of {format_shape(plan['block'])} with a halo of {format_shape(plan['halo'])}"
-    done = f"; {plan['blocks_done']:,} done" * bool(plan["blocks_done"])
+    done = f"; {plan['blocks_done']:,} done" if plan["blocks_done"] else ""
     yield "Blocks", f"{blocks}; tasks: {plan['tasks']:,}{done}"
     yield "Halos", f"{plan['halos']}: {plan['halos_reason']}"
     codecs = {side: f"on the {route['on'].upper()}: {route['reason']}" for side, route in plan["codecs"].items()}

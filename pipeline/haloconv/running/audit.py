@@ -7,11 +7,11 @@ import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from haloconv.array_io.listing import Listing
 from haloconv.outputs.ledger import Claim, Progress
 from haloconv.outputs.ranges import Ranges
 from haloconv.planning.grid import Grid, Numbering
 from haloconv.planning.plan import Plan
-from haloconv.storage.listing import Listing
 
 logger = logging.getLogger("haloconv")
 
@@ -34,11 +34,11 @@ class PlannedBlocks(NamedTuple):
         def is_stale(number: int) -> bool:
             # The first passes are those of the input's images, in order. A pyramid is made again as a whole.
             index = numbering.pass_of(number)
-            one = design.passes[index]
-            if one.stage > 0:
+            array_pass = design.passes[index]
+            if array_pass.stage > 0:
                 # The release that wrote ledger version 1 averaged holes too.
-                return bool(changed) or one.halves_holes
-            parts = one.source.parts(one.work.needs(numbering.region(number)))
+                return bool(changed) or array_pass.halves_holes
+            parts = array_pass.source.parts(array_pass.work.needs(numbering.region(number)))
             return bool(changed) and any(changed & inventory.entries_of(index, stored) for _, stored in parts)
 
         stale = Ranges.of(filter(is_stale, done))
@@ -54,11 +54,11 @@ class Audit(NamedTuple):
     intact: Ranges
     """The recorded blocks whose objects are all there."""
     listings: dict[str, Listing]
-    """Of the stage's arrays, by name."""
+    """The listings of the stage's arrays, by name."""
 
 
 def _list_targets(plan: Plan, stage: int) -> Iterator[tuple[str, Listing]]:
-    for target in (one.target for one in plan.design.passes if one.stage == stage):
+    for target in (array_pass.target for array_pass in plan.design.passes if array_pass.stage == stage):
         listing = target.list_objects([range(n) for n in target.shape])
         # Another run of the job may write the same objects again.
         yield target.name, dataclasses.replace(listing, newest=None)
@@ -74,8 +74,8 @@ def audit_stage(plan: Plan, progress: Progress, stage: int, numbers: range) -> A
     numbering = plan.numbering
 
     def absent_in(number: int) -> int:
-        one = plan.design.passes[numbering.pass_of(number)]
-        return listings[one.target.name].absent_in(one.arrangement.stored(numbering.region(number)))
+        array_pass = plan.design.passes[numbering.pass_of(number)]
+        return listings[array_pass.target.name].absent_in(array_pass.arrangement.stored(numbering.region(number)))
 
     if not any(listing.absent for listing in listings.values()):
         return Audit(progress.done.within(numbers), listings)

@@ -14,37 +14,41 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from haloconv.array_io.listing import Listing
+from haloconv.cluster.connecting import Connection
+from haloconv.design.passes import Pass
 from haloconv.outputs.lease import Lease
 from haloconv.outputs.ledger import Claim
 from haloconv.outputs.ranges import Ranges
-from haloconv.planning.passes import Pass
 from haloconv.planning.plan import Plan
 from haloconv.planning.sizing import CUDA_CONTEXT
-from haloconv.running.assignment import Assignment, Outcome, receive
-from haloconv.running.clusters import Connection
+from haloconv.running.assignment import Assignment, Outcome
 from haloconv.running.feeds import Feed, OverlapFeed, ReadFeed
 from haloconv.running.report import Report
-from haloconv.storage.listing import Listing
-from haloconv_workers.errors import HaloconvError, InputError, RunError
+from haloconv.running.tasks import receive
+from haloconv_workers.core.errors import HaloconvError, InputError, RunError
 from haloconv_workers.executor import Tally
 
 _TICK_SECONDS = 0.25
 
 
-def _with_listing(one: Pass, listing: Listing | None) -> Pass:
-    """Workers have no use for the digests."""
+def _with_listing(array_pass: Pass, listing: Listing | None) -> Pass:
+    """The pass, with the listing on its source array. Workers have no use for the digests."""
     if listing is None:
-        return one
-    array = dataclasses.replace(one.source.array, listing=dataclasses.replace(listing, sizes=(), versions=()))
-    return dataclasses.replace(one, source=dataclasses.replace(one.source, array=array))
+        return array_pass
+    array = dataclasses.replace(array_pass.source.array, listing=dataclasses.replace(listing, sizes=(), versions=()))
+    return dataclasses.replace(array_pass, source=dataclasses.replace(array_pass.source, array=array))
 
 
 def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Listing | None]) -> Assignment:
-    job, sizings = plan.design.job, [s for s in plan.distinct_sizings if s.one.stage == stage]
+    job = plan.design.job
+    sizings = [s for s in plan.distinct_sizings if s.array_pass.stage == stage]
     held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
     planned = max(sizing.host_bytes for sizing in sizings)
     return Assignment(
-        passes=tuple(_with_listing(sizing.one, listings.get(index)) for index, sizing in enumerate(plan.sizings)),
+        passes=tuple(
+            _with_listing(sizing.array_pass, listings.get(index)) for index, sizing in enumerate(plan.sizings)
+        ),
         numbering=plan.numbering,
         token=claim.token,
         stale_objects=bool(claim.earlier),
@@ -88,13 +92,18 @@ class Driver:
         self, plan: Plan, connection: Connection, lease: Lease, report: Report, tick: Callable[[], None]
     ) -> None:
         """`tick` is called several times a second, and may raise to stop the run."""
-        self._plan, self._connection, self._lease, self._report, self._tick = plan, connection, lease, report, tick
+        self._plan = plan
+        self._connection = connection
+        self._lease = lease
+        self._report = report
+        self._tick = tick
         self._workers: list[str] = []
         self._looked = 0.0
 
     def stages(self) -> list[range]:
         """The block numbers of each stage."""
-        numbering, passes = self._plan.numbering, self._plan.design.passes
+        numbering = self._plan.numbering
+        passes = self._plan.design.passes
         groups = [list(group) for _, group in itertools.groupby(range(len(passes)), lambda i: passes[i].stage)]
         return [range(numbering.of_pass(group[0]).start, numbering.of_pass(group[-1]).stop) for group in groups]
 
@@ -102,7 +111,8 @@ class Driver:
         self._connection.tend(progressed)
         if len(self._workers) < self._plan.resources.workers or time.monotonic() - self._looked > 1:
             try:
-                self._workers, self._looked = sorted(self._connection.client.nthreads()), time.monotonic()
+                self._workers = sorted(self._connection.client.nthreads())
+                self._looked = time.monotonic()
             except (OSError, RuntimeError, AttributeError, concurrent.futures.CancelledError) as error:
                 raise _failure(ConnectionError(error)) from error
             self._report.workers = len(self._workers)
@@ -111,7 +121,8 @@ class Driver:
 
     def run_stage(self, stage: int, pending: Sequence[range], listings: Mapping[int, Listing | None]) -> None:
         """Return when all these blocks are recorded. `listings` has what each of the stage's passes reads."""
-        plan, client = self._plan, self._connection.client
+        plan = self._plan
+        client = self._connection.client
         left = sum(map(len, pending))
         if not left:
             return
@@ -122,7 +133,8 @@ class Driver:
         route = plan.sizings[plan.numbering.pass_of(pending[0].start)].route
         feed = (OverlapFeed if route == "overlap" else ReadFeed)(client, plan, assignment, pending)
         ended: queue.SimpleQueue[tuple[Any, Outcome | BaseException]] = queue.SimpleQueue()
-        flying, results = {}, list[tuple[Any, Outcome | BaseException]]()
+        flying = {}
+        results: list[tuple[Any, Outcome | BaseException]] = []
 
         async def fetch(future: Any) -> None:
             try:

@@ -12,17 +12,20 @@ from typing import Any
 import numpy as np
 
 from haloconv.planning.plan import Plan
-from haloconv.running.assignment import Assignment, Outcome, filter_block
-from haloconv_workers.layout import Array
-from haloconv_workers.region import Region, Shape
+from haloconv.running.assignment import Outcome
+from haloconv.running.tasks import Received, filter_block
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape
 
 
 class Feed(ABC):
     def __init__(self, client: Any, plan: Plan, assignment: Any, pending: Sequence[range]) -> None:
         """`assignment` is the future that holds it."""
-        self._client, self._plan, self._assignment = client, plan, assignment
+        self._client = client
+        self._plan = plan
+        self._assignment = assignment
         self._pending = collections.deque(pending)
-        self._threads = min(sizing.threads for sizing in plan.sizings if sizing.one.stage == self._stage)
+        self._threads = min(sizing.threads for sizing in plan.sizings if sizing.array_pass.stage == self._stage)
         self._name = uuid.uuid4().hex
 
     @property
@@ -50,12 +53,14 @@ class ReadFeed(Feed):
             if self._pending:
                 run = self._pending.popleft()
                 cut = self._plan.numbering.brick(run.start)[0].stop - run.start
-                self._pending.extendleft([run[cut:]] * bool(run[cut:]))
+                if rest := run[cut:]:
+                    self._pending.appendleft(rest)
                 self._own[worker] = run[:cut]
             elif self._own:
                 busiest = max(self._own, key=lambda other: len(self._own[other]))
                 run = self._own[busiest]
-                self._own[busiest], self._own[worker] = run[: len(run) // 2], run[len(run) // 2 :]
+                self._own[busiest] = run[: len(run) // 2]
+                self._own[worker] = run[len(run) // 2 :]
         if not (run := self._own.get(worker, range(0))):
             return None
         self._own[worker] = run[1:]
@@ -63,8 +68,10 @@ class ReadFeed(Feed):
 
     def top_up(self, workers: Sequence[str]) -> list[Any]:
         for gone in self._own.keys() - set(workers):
-            self._pending.extendleft(filter(None, [self._own.pop(gone)]))
-        load, futures = collections.Counter(self._given_to.values()), []
+            if orphaned := self._own.pop(gone):
+                self._pending.appendleft(orphaned)
+        load = collections.Counter(self._given_to.values())
+        futures = []
         # Twice the threads, so that a worker doesn't wait for the client when its blocks end together.
         for depth, worker in itertools.product(range(2 * self._threads), workers):
             if load[worker] <= depth and (number := self._next_for(worker)) is not None:
@@ -89,27 +96,33 @@ class _Window:
     """
 
     def __init__(self, plan: Plan, index: int, positions: Region) -> None:
-        work, self._grid = plan.design.passes[index].work, plan.sizings[index].grid
-        self._index, self._first, self._positions = index, plan.numbering.of_pass(index).start, positions
+        work = plan.design.passes[index].work
+        self._grid = plan.sizings[index].grid
+        self._index = index
+        self._first = plan.numbering.of_pass(index).start
+        self._positions = positions
         covered = self._grid.covering(positions)
-        self._needed = work.needs(covered)
-        if work.wraps:
-            # Blocks at the faces wrap round, although the whole axis alone would not need to.
-            corner, halos = (
-                [reach.offset for reach in work.reaches()],
-                [reach.halo * (n > 1) for reach, n in zip(work.reaches(), self._grid.counts)],
-            )
-            self._needed = self._needed.hull(covered.moved(corner).grown(halos))
-        self.edges, self._margins = [], []
-        for (a, b), (low, high), size, (_, offset, halo) in zip(
+        reaches = work.reaches()
+        # Blocks at the faces wrap round, although the whole axis alone would not need to.
+        round_faces = [
+            reach.halo if reach.wraps and count > 1 else 0 for reach, count in zip(reaches, self._grid.counts)
+        ]
+        self._needed = work.needs(covered).hull(covered.moved([reach.offset for reach in reaches]).grown(round_faces))
+        self.edges = []
+        self._margins = []
+        for (a, b), (low, high), size, (_, offset, halo, _) in zip(
             covered.spans, self._needed.spans, self._grid.block, work.reaches()
         ):
             edges = [*range(a + offset, b + offset, size), b + offset]
             self._margins.append(int(low < edges[0]))
             if len(edges) > 2 or low < edges[0] or high > edges[-1]:
                 edges[-1] = max(edges[-1], edges[-2] + halo)
-            self.edges.append([edges[0] - halo] * (low < edges[0]) + edges + [edges[-1] + halo] * (high > edges[-1]))
-        self.depth = tuple(reach.halo * (len(edges) > 2) for reach, edges in zip(work.reaches(), self.edges))
+            if high > edges[-1]:
+                edges.append(edges[-1] + halo)
+            if low < edges[0]:
+                edges.insert(0, edges[0] - halo)
+            self.edges.append(edges)
+        self.depth = tuple((reach.halo if len(edges) > 2 else 0) for reach, edges in zip(work.reaches(), self.edges))
 
     def cells(self) -> Iterator[tuple[int, Shape]]:
         """Each block's number, and its index among the chunks."""
@@ -120,14 +133,14 @@ class _Window:
     def _piece(self, cell: Shape) -> Region:
         return Region.of([(edges[i], edges[i + 1]) for edges, i in zip(self.edges, cell)])
 
-    def read(self, assignment: Assignment, block_id: Shape) -> Array:
-        return assignment.station.read_piece(self._index, self._piece(block_id), self._needed)
+    def read(self, received: Received, block_id: Shape) -> Array:
+        return received.worker.read_piece(self._index, self._piece(block_id), self._needed)
 
-    def process(self, data: Array, assignment: Assignment, block_id: Shape) -> Outcome:
+    def process(self, data: Array, received: Received, block_id: Shape) -> Outcome:
         spans = zip(self._piece(block_id).spans, self.depth, self.edges)
         held = Region.of([(max(a - d, edges[0]), min(b + d, edges[-1])) for (a, b), d, edges in spans])
         position = [a + i - m for a, i, m in zip(self._positions.start, block_id, self._margins)]
-        return filter_block(assignment, self._first + self._grid.number(position), (data, held))
+        return filter_block(received, self._first + self._grid.number(position), (data, held))
 
 
 class OverlapFeed(Feed):
@@ -135,17 +148,20 @@ class OverlapFeed(Feed):
 
     def __init__(self, client: Any, plan: Plan, assignment: Any, pending: Sequence[range]) -> None:
         super().__init__(client, plan, assignment, pending)
-        self._graphs, self._window_of = enumerate(self._windows()), dict[int, int]()
+        self._graphs = enumerate(self._windows())
+        self._window_of: dict[int, int] = {}
 
     def _windows(self) -> Iterator[tuple[int, _Window, dict[int, Shape]]]:
         numbering = self._plan.numbering
         while self._pending:
-            (numbers, brick), index = numbering.brick(self._pending[0].start), numbering.pass_of(self._pending[0].start)
+            (numbers, brick) = numbering.brick(self._pending[0].start)
+            index = numbering.pass_of(self._pending[0].start)
             runs = []
             while self._pending and self._pending[0].start < numbers.stop:
                 run = self._pending.popleft()
                 runs.append(run[: numbers.stop - run.start])
-                self._pending.extendleft(filter(None, [run[numbers.stop - run.start :]]))
+                if rest := run[numbers.stop - run.start :]:
+                    self._pending.appendleft(rest)
             for box in Region.whole(brick.shape).split(self._plan.sizings[index].window):
                 window = _Window(self._plan, index, box.moved(brick.start))
                 if cells := {number: cell for number, cell in window.cells() if any(number in run for run in runs)}:
@@ -157,13 +173,14 @@ class OverlapFeed(Feed):
         futures = []
         while len(self._window_of) <= len(workers) * self._threads and (graph := next(self._graphs, None)):
             serial, (index, window, cells) = graph
-            token, ndim = f"{self._name}{serial:x}", len(window.depth)
+            token = f"{self._name}{serial:x}"
+            ndim = len(window.depth)
             source = da.map_blocks(
                 window.read,
                 chunks=tuple(tuple(np.diff(edges).tolist()) for edges in window.edges),
                 meta=np.empty((0,) * ndim, self._plan.design.passes[index].source.array.dtype),
                 name=f"haloconv-read-{token}",
-                assignment=self._assignment,
+                received=self._assignment,
             )
             outcomes = da.map_overlap(
                 window.process,
@@ -175,7 +192,7 @@ class OverlapFeed(Feed):
                 chunks=(1,) * ndim,
                 meta=np.empty((0,) * ndim, object),
                 name=f"haloconv-block-{token}",
-                assignment=self._assignment,
+                received=self._assignment,
             )
             keys = [(outcomes.name, *cell) for cell in cells.values()]
             futures += self._client.get(

@@ -1,6 +1,6 @@
 """Lets a GPU worker's Python threads go before tensorstore's.
 
-Those encode on every core. A Python thread that they put off the CPU may hold Python's lock, and then no thread reads
+tensorstore encodes on every core. A Python thread that they put off the CPU may hold the GIL, and then no thread reads
 or feeds the GPU until the encoders run dry.
 """
 
@@ -23,7 +23,8 @@ class Priority:
         with contextlib.suppress(OSError):
             if (count := _THREADS.stat().st_nlink) == self._count:
                 return
-            self._count, nice = count, os.getpriority(os.PRIO_PROCESS, os.getpid()) + _NICER
+            self._count = count
+            nice = os.getpriority(os.PRIO_PROCESS, os.getpid()) + _NICER
             for thread in os.listdir(_THREADS):
                 with contextlib.suppress(OSError):
                     if (_THREADS / thread / "comm").read_bytes().startswith(b"ts_pool_worker"):

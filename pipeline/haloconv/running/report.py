@@ -7,10 +7,10 @@ import math
 import time
 from typing import Any
 
+from haloconv.base.summary import Summary
+from haloconv.base.units import format_bytes, format_duration
 from haloconv.planning.plan import Plan
 from haloconv.running.assignment import Outcome
-from haloconv.summary import Summary
-from haloconv.units import format_bytes, format_duration
 from haloconv_workers.executor import Tally
 
 _STAGES = ("read", "decode", "upload", "compute", "download", "encode", "write")
@@ -29,7 +29,8 @@ class Report(Summary):
     """A run's progress, and in the end its result. `to_dict()` is its public content; docs/python.md lists the keys."""
 
     def __init__(self, output: str) -> None:
-        self.output, self.state = output, "starting"
+        self.output = output
+        self.state = "starting"
         self.plan: Plan | None = None
         self.tally = Tally()
         self.workers = self.computed = self.skipped = self.earlier = self.pending = self.voxels = 0
@@ -38,23 +39,29 @@ class Report(Summary):
         self._ended: float | None = None
         self._stages: collections.Counter[str] = collections.Counter()
         self._latest: dict[tuple[str, int], Outcome] = {}
-        """By worker and stage."""
+        """The latest outcome, by worker and stage."""
         self._extreme: Outcome | None = None
         """The block with the largest value that is too large for its FFTs."""
 
     def begin(self) -> None:
-        self.state, self._working_since = "running", self._working_since or time.perf_counter()
+        self.state = "running"
+        self._working_since = self._working_since or time.perf_counter()
 
     def add(self, outcome: Outcome, stage: int, voxels: int) -> None:
-        self.computed, self.skipped = self.computed + (not outcome.skipped), self.skipped + outcome.skipped
-        self.pending, self.voxels = self.pending - 1, self.voxels + voxels
+        if outcome.skipped:
+            self.skipped += 1
+        else:
+            self.computed += 1
+        self.pending -= 1
+        self.voxels += voxels
         self._stages.update(outcome.seconds)
         self._latest[outcome.worker, stage] = outcome
         if outcome.extreme and (self._extreme is None or outcome.extreme > (self._extreme.extreme or ())):
             self._extreme = outcome
 
     def end(self, state: str) -> Report:
-        self.state, self._ended = state, time.perf_counter()
+        self.state = state
+        self._ended = time.perf_counter()
         return self
 
     @property
@@ -152,14 +159,16 @@ class Report(Summary):
         rows = [("Output", f"{self.output}: {state}")]
         if self.done or self.earlier:
             others = [f", {n:,} {what}" for n, what in ((self.skipped, "empty"), (self.earlier, "done earlier")) if n]
-            where = f" on {', '.join(report['devices'])}, at {format_rate(self.rate)}" * bool(self.done)
+            where = f" on {', '.join(report['devices'])}, at {format_rate(self.rate)}" if self.done else ""
             rows.append(("Blocks", f"{self.computed:,} computed{''.join(others)}{where}"))
         if self.computed:
             total = sum(self._stages.values())
             shares = ", ".join(
                 f"{stage} {self._stages[stage] / total:.0%}" for stage in _STAGES if self._stages[stage] >= total / 200
             )
-            device = f", and {format_bytes(report['peak_device_bytes'])} on its GPU" * bool(report["peak_device_bytes"])
+            device = (
+                f", and {format_bytes(report['peak_device_bytes'])} on its GPU" if report["peak_device_bytes"] else ""
+            )
             rows.append(("Time", f"{shares}; bound by {_BOUNDS[report['bound_by']]}"))
             rows.append(("Memory", f"{format_bytes(report['peak_host_bytes'])} a worker{device}"))
         if report["counters"].get("plan_misses") or report["counters"].get("plan_hits"):

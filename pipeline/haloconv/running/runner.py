@@ -9,19 +9,19 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from haloconv.base.urls import redacted
+from haloconv.cluster import connecting, resources
+from haloconv.design.design import Design, design_job
 from haloconv.job.model import Job
 from haloconv.outputs import destination
 from haloconv.outputs.lease import Lease, remove_spent_ledger
-from haloconv.planning import resources
-from haloconv.planning.design import Design, design_job
 from haloconv.planning.planner import look, make_plan
-from haloconv.running import clusters
 from haloconv.running.audit import PlannedBlocks
 from haloconv.running.driver import Driver
 from haloconv.running.report import Report
 from haloconv.running.stages import Stages
-from haloconv.storage.store import LEDGER, redacted, write_failure
-from haloconv_workers.errors import InputError, JobError, RunError
+from haloconv.stores.store import LEDGER, write_failure
+from haloconv_workers.core.errors import InputError, JobError, RunError
 from haloconv_workers.executor import Tally
 
 if TYPE_CHECKING:
@@ -66,11 +66,11 @@ def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher,
     with destination.looking_at(store, job.place("output")):
         recompute = action == "replace" and destination.is_finished(destination.inspect(store), design.identity)
 
-    local = resources.of_this_machine(job) if clusters.runs_locally(job, client) else None
+    local = resources.of_this_machine(job) if connecting.runs_locally(job, client) else None
     plan = local and make_plan(design, local, action, claim)
-    with clusters.connect(job, client, plan, verbose) as connection:
+    with connecting.connect(job, client, plan.local_workers if plan else None, verbose) as connection:
         while not plan:
-            if found := clusters.probed_resources(job, connection.client):
+            if found := connecting.probed_resources(job, connection.client):
                 plan = make_plan(design, found, action, claim)
             else:
                 connection.tend(False)

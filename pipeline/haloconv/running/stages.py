@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from haloconv.array_io.listing import Listing
 from haloconv.outputs.lease import Lease
 from haloconv.planning.plan import Plan
 from haloconv.running.audit import audit_stage
 from haloconv.running.driver import Driver
 from haloconv.running.report import Report
-from haloconv.storage.listing import Listing
-from haloconv_workers.errors import RunError
+from haloconv_workers.core.errors import RunError
 
 _ATTEMPTS = 3
 
@@ -30,14 +30,14 @@ class Stages:
     def _compute(self, stage: int, pending: list[range]) -> None:
         """Readers are told what is stored, so that they don't take a chunk that vanishes for the fill value."""
         listings: dict[int, Listing | None] = {}
-        for index, one in enumerate(self._plan.design.passes):
-            if one.stage == stage:
-                source = one.source.array
+        for index, array_pass in enumerate(self._plan.design.passes):
+            if array_pass.stage == stage:
+                source = array_pass.source.array
                 listings[index] = self._output_listings[source.name] if stage else self._input_listings[index]
         self._driver.run_stage(stage, pending, listings)
 
     def _pending(self, stage: int, numbers: range) -> list[range]:
-        """Those of a stage's blocks that aren't recorded, or whose objects are gone."""
+        """The blocks among `numbers` that aren't recorded, or whose objects are gone."""
         progress = self._lease.progress()
         if numbers and not progress.done.within(numbers):
             return [numbers]
@@ -65,7 +65,9 @@ class Stages:
 
     def run(self, part: tuple[int, int] | None) -> str:
         """Returns the state in which the run ends."""
-        first, lease, report = self._numbers[0], self._lease, self._report
+        first = self._numbers[0]
+        lease = self._lease
+        report = self._report
         index, count = part or (0, 1)
         share = first[len(first) * index // count : len(first) * (index + 1) // count]
         pending = self._pending(0, share)

@@ -7,19 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haloconv_workers.codecs.containers import Flags, Numbers
-from haloconv_workers.codecs.nvcomp import coarse
-from haloconv_workers.engines.cuda.frame import DIVISOR, MAX_UNITS, Struct, divisor, record, struct
-from haloconv_workers.engines.cuda.kernel import Kernel, Unit
-from haloconv_workers.engines.cuda.runtime import CudaRuntime
-from haloconv_workers.layout import Array, DType
-from haloconv_workers.region import Shape, ceil_div, round_up
+from haloconv_workers.core.layout import Array, DType, Flags, Numbers
+from haloconv_workers.core.region import Shape, ceil_div, round_up
+from haloconv_workers.cuda.frame import DIVISOR, MAX_UNITS, Struct, divisor, record, struct
+from haloconv_workers.cuda.kernel import Kernel, Unit
+from haloconv_workers.cuda.nvcomp import coarse
+from haloconv_workers.cuda.runtime import CudaRuntime
 
 MOST_AXES = 8
 MOST_VALUES = MAX_UNITS
 """In a block with its chunks."""
 
-_THREADS, _SPAN, _PIECE = 256, 2048, 32 << 10
+_THREADS = 256
+_SPAN = 2048
+_PIECE = 32 << 10
 _AXIS = struct(("stride", "i8"), ("size", DIVISOR), ("chunk", DIVISOR), ("chunks", DIVISOR), ("first", "u4"))
 _BOX = struct(("axes", _AXIS, MOST_AXES), ("fill", "u8"), ("rank", "i4"), ("count", "u4"))
 _ENTRY = struct(("address", "u8"), ("block", DIVISOR), ("shuffled", "u4"))
@@ -57,7 +58,7 @@ def assemble(
     runtime: CudaRuntime, chunks: list[Decoded | None], first: Shape, chunk: Shape, fill: float, out: Array
 ) -> None:
     """Fill `out` from the chunks that it touches, given in C order. None stands for the fill value."""
-    table = _table(runtime, [one[:2] if one else (0, 0) for one in chunks], out.itemsize)
+    table = _table(runtime, [decoded[:2] if decoded else (0, 0) for decoded in chunks], out.itemsize)
     launch = runtime.launcher(_kernel("assemble", out.dtype), ceil_div(out.size, _SPAN))
     launch(table, out, np.uint32(math.prod(chunk)), _box(out, first, chunk, fill, out.size))
 
@@ -71,7 +72,8 @@ def chunk_rows(runtime: CudaRuntime, count: int, nbytes: int) -> tuple[Array, Nu
 
 def disassemble(runtime: CudaRuntime, array: Array, chunk: Shape, fill: float, shuffled: int, rows: Numbers) -> Flags:
     """Cut an array into chunks at these addresses, padded with the fill value. Returns which hold any other value."""
-    values, count = math.prod(chunk), len(rows)
+    values = math.prod(chunk)
+    count = len(rows)
     table = _table(runtime, [(row, shuffled) for row in rows.tolist()], array.itemsize)
     used = runtime.upload(np.zeros(count, np.int32))
     launch = runtime.launcher(_kernel("disassemble", array.dtype), count * ceil_div(values, _SPAN))

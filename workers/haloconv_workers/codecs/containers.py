@@ -14,12 +14,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from haloconv_workers.core.layout import Flags, Numbers
+
 Bytes = NDArray[np.uint8]
-Numbers = NDArray[np.int64]
-Flags = NDArray[np.bool_]
 
 HEADER_BYTES = 16
-_SHUFFLE, _COPIED, _BIT_SHUFFLE, _RESERVED, _UNSPLIT, _ZSTD = 1, 2, 4, 8, 16, 4 << 5
+_SHUFFLE = 1
+_COPIED = 2
+_BIT_SHUFFLE = 4
+_RESERVED = 8
+_UNSPLIT = 16
+_ZSTD = 4 << 5
 _LEAST_SPLIT = 128
 _MAGIC = 0xFD2FB528
 _MOST_BLOCK = 128 << 10
@@ -52,7 +57,7 @@ class Parsed(NamedTuple):
     """For each chunk, the size of the blocks within which its bytes are shuffled, or 0."""
 
     def moved(self, chunks: int, offset: int) -> Parsed:
-        """As part of a larger buffer, in which it follows so many chunks and begins at `offset`."""
+        """These chunks within a larger buffer, in which this one follows so many chunks and begins at `offset`."""
         streams = self.streams
         return self._replace(streams=streams._replace(chunk=streams.chunk + chunks, offset=streams.offset + offset))
 
@@ -74,23 +79,28 @@ def _read(buffer: Bytes, at: Numbers) -> Numbers:
 
 def _sound_frames(buffer: Bytes, streams: Streams) -> Flags:
     """Whether each stream is exactly one zstd frame of the right length, with no checksum or dictionary."""
-    start, end = streams.offset, streams.offset + streams.size
+    start = streams.offset
+    end = streams.offset + streams.size
     descriptor = _read(buffer, start + 4) & 255
-    single, kind = descriptor >> 5 & 1, descriptor >> 6
-    width, at = np.where(kind, 1 << kind, single), start + 6 - single
+    single = descriptor >> 5 & 1
+    kind = descriptor >> 6
+    width = np.where(kind, 1 << kind, single)
+    at = start + 6 - single
     stated = (_read(buffer, at) & (1 << 8 * np.minimum(width, 4)) - 1) + 256 * (kind == 1)
     sound: Flags = (
         (_read(buffer, start) == _MAGIC) & (descriptor & 15 == 0) & ((width == 0) | (stated == streams.length))
     )
     sound &= (width < 8) | (_read(buffer, at + 4) == 0)
-    at, going = at + width, np.flatnonzero(sound)
+    at = at + width
+    going = np.flatnonzero(sound)
     # The least and the most that the blocks so far can decode to.
     least, most = np.zeros((2, at.size), np.int64)
     for _ in range(2 + int(streams.length.max(initial=0)) // _LEAST_BLOCK):
         if not going.size:
             break
         header = _read(buffer, at[going]) & 0xFFFFFF
-        kind, size = header >> 1 & 3, header >> 3
+        kind = header >> 1 & 3
+        size = header >> 3
         at[going] += 3 + np.where(kind == 1, 1, size)
         least[going] += size * (kind != 2)
         most[going] += np.where(kind == 2, _MOST_BLOCK, size)
@@ -116,7 +126,8 @@ def parse_zstd(buffer: Bytes, offsets: Numbers, sizes: Numbers, length: int) -> 
 
 def parse_blosc(buffer: Bytes, offsets: Numbers, sizes: Numbers, length: int, itemsize: int) -> Parsed:
     first, decoded, block, stored = (_read(buffer, offsets + at) for at in range(0, HEADER_BYTES, 4))
-    flags, typesize = first >> 16 & 255, first >> 24
+    flags = first >> 16 & 255
+    typesize = first >> 24
     usable = (first & 0xFFFF == 0x0102) & (decoded == length) & (stored >= HEADER_BYTES) & (stored <= sizes)
     usable &= (flags & _RESERVED == 0) & (typesize > 0) & (block > 0) & (block <= length)
     copied = usable & (flags & _COPIED > 0)
@@ -131,13 +142,16 @@ def parse_blosc(buffer: Bytes, offsets: Numbers, sizes: Numbers, length: int, it
     counts = blocks * (usable & ~copied)
     chunk = np.repeat(np.arange(offsets.size), counts)
     index = np.arange(chunk.size) - (np.cumsum(counts) - counts)[chunk]
-    start, end = offsets[chunk], (offsets + stored)[chunk]
-    at, position = start + _read(buffer, start + HEADER_BYTES + 4 * index), index * block[chunk]
+    start = offsets[chunk]
+    end = (offsets + stored)[chunk]
+    at = start + _read(buffer, start + HEADER_BYTES + 4 * index)
+    position = index * block[chunk]
     usable[chunk[at < start + HEADER_BYTES + 4 * blocks[chunk]]] = False
     extent = np.minimum(block[chunk], length - position)
     splits = np.where((flags[chunk] & _UNSPLIT == 0) & is_split(extent, block[chunk], itemsize), itemsize, 1)
     for split in range(int(splits.max(initial=0))):
-        size, each = _read(buffer, at), extent // splits
+        size = _read(buffer, at)
+        each = extent // splits
         streams = Streams(chunk, at + 4, size, position + split * each, each, size == each).where(split < splits)
         at = at + 4 + size
         usable[chunk[(split < splits) & ((at > end) | (size == 0))]] = False
@@ -187,9 +201,13 @@ class BloscForm(NamedTuple):
 
     def write_headers(self, buffer: Bytes, starts: Numbers, sizes: Numbers) -> None:
         """Fill in all but the streams themselves, for containers at `starts` of the buffer."""
-        (offsets, totals), words, opens = self.arrange(sizes), _words(buffer), self.cuts()[2]
+        (offsets, totals) = self.arrange(sizes)
+        words = _words(buffer)
+        opens = self.cuts()[2]
         flags = _ZSTD | (_SHUFFLE if self.shuffle else _UNSPLIT)
-        words[starts], words[starts + 4] = 0x0102 | flags << 16 | self.itemsize << 24, self.length
-        words[starts + 8], words[starts + 12] = self.block, totals
+        words[starts] = 0x0102 | flags << 16 | self.itemsize << 24
+        words[starts + 4] = self.length
+        words[starts + 8] = self.block
+        words[starts + 12] = totals
         words[starts[:, None] + HEADER_BYTES + 4 * np.arange(opens.sum())] = offsets[:, opens] - 4
         words[starts[:, None] + offsets - 4] = sizes

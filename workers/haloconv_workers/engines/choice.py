@@ -4,32 +4,29 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from haloconv_workers.device import Device
+from haloconv_workers.core.device import Cpu, Device, Gpu
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import Operation
+from haloconv_workers.core.problem import Method, Problem, Scheme
+from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.cpu import direct as cpu_direct
 from haloconv_workers.engines.cpu import plane_fft
 from haloconv_workers.engines.cuda import block_fft, direct, patch_fft, separable
-from haloconv_workers.engines.problem import Method, Problem, Scheme
-from haloconv_workers.errors import JobError
 
-Engine = Callable[[Any, Problem], Iterable[Scheme]]
-"""Offers its ways to solve a problem on a device: none, if it can't."""
-
-ENGINES: dict[str, dict[Method, Engine]] = {
-    "cpu": {
-        "direct": cpu_direct.schemes,
-        "separable": cpu_direct.separable_schemes,
-        "patch_fft": plane_fft.schemes,
-    },
-    "cuda": {
-        "direct": direct.schemes,
-        "separable": separable.schemes,
-        "block_fft": block_fft.schemes,
-        "patch_fft": patch_fft.schemes,
-    },
+_CPU_ENGINES: dict[Method, Callable[[Cpu, Problem], Iterable[Scheme]]] = {
+    "direct": cpu_direct.schemes,
+    "separable": cpu_direct.separable_schemes,
+    "patch_fft": plane_fft.schemes,
 }
-
+_CUDA_ENGINES: dict[Method, Callable[[Gpu, Problem], Iterable[Scheme]]] = {
+    "direct": direct.schemes,
+    "separable": separable.schemes,
+    "block_fft": block_fft.schemes,
+    "patch_fft": patch_fft.schemes,
+}
+"""An engine yields each way in which it can solve a problem on a device."""
 _SHARES_FORWARD_FFT = {"cpu": "patch_fft", "cuda": "block_fft"}
 
 _NEEDS = {
@@ -45,11 +42,13 @@ class Choice(NamedTuple):
 
 def offers(device: Device, problem: Problem, method: Method) -> Iterator[Scheme]:
     """Every scheme that `method` allows."""
-    for name, engine in ENGINES[device.kind].items():
+    for name in _CUDA_ENGINES if isinstance(device, Gpu) else _CPU_ENGINES:
         if problem.others and name != _SHARES_FORWARD_FFT[device.kind]:
             continue
         if method in ("auto", name) or (method == "fft" and name.endswith("_fft")):
-            yield from engine(device, problem)
+            yield from (
+                _CUDA_ENGINES[name](device, problem) if isinstance(device, Gpu) else _CPU_ENGINES[name](device, problem)
+            )
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,3 +68,11 @@ def choose(device: Device, problem: Problem, method: Method) -> Choice:
         return Choice(first, "as asked")
     rivals = ", ".join(f"{scheme.method} {scheme.seconds / first.seconds:.1f}x" for scheme in others)
     return Choice(first, f"least estimated time ({rivals} as long)")
+
+
+def correlator(runtime: Runtime, problem: Problem, method: Method) -> Operation:
+    """The chosen scheme, bound to a runtime. It is bound once, and then kept there."""
+    device = runtime.device
+    return runtime.correlators.get(
+        (device, problem, method), lambda: choose(device, problem, method).scheme.bind(runtime)
+    )

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from haloconv_workers.region import Shape, ceil_div
-from haloconv_workers.stencil import Weights
+from haloconv_workers.core.region import Shape, ceil_div
+from haloconv_workers.core.stencil import Weights
 
 Costs = NDArray[np.float64]
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from haloconv_workers.device import Device
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import DType, Layout, Operation
+from haloconv_workers.core.region import Region, Shape, round_up
+from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.choice import Choice
-from haloconv_workers.errors import JobError
-from haloconv_workers.layout import DType, Layout, Operation
-from haloconv_workers.region import Region, Shape, round_up
-from haloconv_workers.runtime import Runtime
 
 _MOST_PIECES = 4096
 
@@ -24,6 +25,10 @@ class Slab(NamedTuple):
 
     region: Region
     layout: Layout
+
+    @classmethod
+    def contiguous(cls, region: Region, dtype: DType) -> Slab:
+        return cls(region, Layout.contiguous(region.shape, dtype))
 
     def part(self, region: Region) -> Slab:
         return Slab(region, self.layout.view(region.shape))
@@ -43,62 +48,95 @@ class Estimate(NamedTuple):
         return cls(choices, sum(part.seconds for part in parts), held + max(part.scratch for part in parts))
 
 
-def common_constant(steps: Sequence[Step], value: float) -> float | None:
-    """`of_constant`, if it is the same for all the steps."""
-    results = [step.of_constant(value) for step in steps]
-    return results[0] if len(set(map(repr, results))) == 1 else None
+Call = Callable[..., None]
+"""A bound step. It takes an array for each source, and then one to fill for each result."""
+
+
+def common_constant(values: Iterable[float | None]) -> float | None:
+    """The value that all of these have, if there is one. NaN counts as equal to NaN."""
+    first, *rest = values
+    return first if all(repr(value) == repr(first) for value in rest) else None
 
 
 class Step(ABC):
-    """One link of a chain. Steps are immutable and picklable, and hold nothing of a device."""
+    """One node of a program. Steps are immutable and picklable, and hold nothing of a device."""
+
+    @property
+    def results(self) -> int:
+        """How many arrays it makes. All have the volume's shape and one dtype."""
+        return 1
 
     @property
     def takes_complex(self) -> bool:
         return True
 
-    def result_dtype(self, source: DType, real: DType) -> DType:
+    def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
         """The dtype that it writes, when the arithmetic is `real`."""
-        return np.result_type(real, np.complex64) if source.kind == "c" else real
+        return np.result_type(real, np.complex64) if any(source.kind == "c" for source in sources) else real
 
-    @property
-    @abstractmethod
-    def wraps(self) -> bool:
-        """Whether the step treats the volume as periodic."""
-
-    @abstractmethod
     def reach(self, ndim: int) -> Shape:
         """How far an output looks along each axis, on either side."""
+        return (0,) * ndim
+
+    def wraps(self, ndim: int) -> tuple[bool, ...]:
+        """For each axis, whether the step looks round the faces to the other side."""
+        return (False,) * ndim
 
     @abstractmethod
-    def bind(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
-        """Prepare to fill `target` from `source`, which covers `needs(target.region)`."""
+    def bind(self, runtime: Runtime, volume: Shape, sources: Sequence[Slab], targets: Sequence[Slab]) -> Call:
+        """Prepare to fill the targets, which hold one region, from sources that each cover what that region needs."""
 
     @abstractmethod
-    def estimate(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+    def estimate(self, device: Device, volume: Shape, sources: Sequence[Slab], targets: Sequence[Slab]) -> Estimate:
         """What `bind` would choose, and its cost."""
 
     @abstractmethod
-    def of_constant(self, value: float) -> float | None:
-        """The result for a volume that is `value` everywhere, if that result is the same everywhere."""
+    def of_constants(self, values: Sequence[float]) -> float | None:
+        """For sources that each have one value everywhere: the value of all results, if that is known."""
 
     def needs(self, wanted: Region, volume: Shape) -> Region:
-        """The input for `wanted`. It stops at a face, unless the step must wrap round it."""
+        """What `wanted` needs of each source. It stops at a face, unless the step must wrap round it."""
+        ndim = len(volume)
         spans = []
-        for (a, b), n, reach in zip(wanted.spans, volume, self.reach(len(volume))):
-            if self.wraps and (a, b) != (0, n):
-                spans.append((a - reach, b + reach))
+        for (start, stop), length, reach, wraps in zip(wanted.spans, volume, self.reach(ndim), self.wraps(ndim)):
+            if wraps and (start, stop) != (0, length):
+                spans.append((start - reach, stop + reach))
             else:
-                spans.append((max(a - reach, a // n * n), min(b + reach, round_up(b, n))))
+                spans.append((max(start - reach, start // length * length), min(stop + reach, round_up(stop, length))))
         return Region.of(spans)
 
     def pieces(self, wanted: Region, volume: Shape) -> list[Region]:
-        """Cut `wanted` at the faces, which lie inside it when a later step wraps."""
-        if self.wraps:
-            return [wanted]
-        pieces = list(itertools.islice(wanted.split(volume), _MOST_PIECES + 1))
-        if len(pieces) > _MOST_PIECES:
+        """Cut `wanted` at the faces where the step has a boundary. They lie inside it when a later step wraps."""
+        ndim = len(volume)
+        cuts = []
+        for (start, stop), length, reach, wraps in zip(wanted.spans, volume, self.reach(ndim), self.wraps(ndim)):
+            faces = range((start // length + 1) * length, stop, length) if reach and not wraps else ()
+            cuts.append(list(itertools.pairwise([start, *faces, stop])))
+        if math.prod(map(len, cuts)) > _MOST_PIECES:
             raise JobError(
                 f"a step in wrap mode reaches over more than {_MOST_PIECES:,} copies of the volume, and follows a step "
                 "in another mode. Use smaller weights, or run the two as separate jobs."
             )
-        return pieces
+        return list(map(Region.of, itertools.product(*cuts)))
+
+
+class UnaryStep(Step):
+    """A step with one source and one result."""
+
+    @abstractmethod
+    def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation: ...
+
+    @abstractmethod
+    def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate: ...
+
+    @abstractmethod
+    def of_constant(self, value: float) -> float | None: ...
+
+    def bind(self, runtime: Runtime, volume: Shape, sources: Sequence[Slab], targets: Sequence[Slab]) -> Call:
+        return self.bind_unary(runtime, volume, sources[0], targets[0])
+
+    def estimate(self, device: Device, volume: Shape, sources: Sequence[Slab], targets: Sequence[Slab]) -> Estimate:
+        return self.estimate_unary(device, volume, sources[0], targets[0])
+
+    def of_constants(self, values: Sequence[float]) -> float | None:
+        return self.of_constant(values[0])

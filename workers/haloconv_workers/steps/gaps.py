@@ -8,17 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from haloconv_workers.boundary import Boundary
-from haloconv_workers.device import Device
-from haloconv_workers.layout import Array, Layout, Operation
-from haloconv_workers.region import Shape
-from haloconv_workers.runtime import Runtime
-from haloconv_workers.steps.base import Estimate, Slab, Step
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.layout import Array, Operation
+from haloconv_workers.core.region import Shape
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 from haloconv_workers.steps.linear import Linear
 
 
 @dataclass(frozen=True)
-class Gaps(Step):
+class Gaps(UnaryStep):
     """`sum(w) * conv(x where valid) / conv(valid)`, for weights that are not negative. NaN is the only hole."""
 
     linear: Linear
@@ -28,33 +27,37 @@ class Gaps(Step):
 
     takes_complex = False
 
-    @property
-    def wraps(self) -> bool:
-        return self.linear.wraps
+    def wraps(self, ndim: int) -> tuple[bool, ...]:
+        return self.linear.wraps(ndim)
 
     def reach(self, ndim: int) -> Shape:
         return self.linear.reach(ndim)
 
     def _slabs(self, volume: Shape, source: Slab, target: Slab) -> tuple[Slab, Slab]:
-        held, dtype = self.needs(target.region, volume), target.layout.dtype
-        return Slab(held, Layout.contiguous(held.shape, dtype)), Slab(
-            target.region, Layout.contiguous(target.region.shape, dtype)
-        )
+        """The values with their holes zeroed, and the valid share of the weights."""
+        dtype = target.layout.dtype
+        return Slab.contiguous(self.needs(target.region, volume), dtype), Slab.contiguous(target.region, dtype)
 
-    def bind(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
-        (held, share), (mode, cval), xp = self._slabs(volume, source, target), self.linear.boundary, runtime.xp
-        beyond = (0.0, 0.0) if math.isnan(cval) else (cval, 1.0 if mode == "constant" else 0.0)
+    def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        held, share = self._slabs(volume, source, target)
+        boundary = self.linear.boundary
+        xp = runtime.xp
+        # Beyond a face in the constant mode: the value, and whether it is valid.
+        beyond = (0.0, 0.0) if math.isnan(boundary.cval) else (boundary.cval, float(boundary.has_constant))
         sum_values, sum_weights = (
-            dataclasses.replace(self.linear, boundary=Boundary(mode, value)).bind(runtime, volume, held, slab)
+            dataclasses.replace(self.linear, boundary=boundary.with_cval(value)).bind_unary(runtime, volume, held, slab)
             for value, slab in zip(beyond, (target, share))
         )
-        total, dtype = self.linear.stencil.total, target.layout.dtype
+        total = self.linear.stencil.total
+        dtype = target.layout.dtype
         # A share of exactly min_weight must pass by every method, whichever way it was rounded.
         least = total * max(self.min_weight - 8 * float(np.finfo(dtype).eps), self.min_weight / 2)
-        window, inner = held.region.slices(source.region), target.region.slices(held.region)
+        window = held.region.slices(source.region)
+        inner = target.region.slices(held.region)
 
         def run(x: Array, out: Array) -> None:
-            values, weights = x[window].astype(dtype, order="C"), runtime.empty(out.shape, dtype)
+            values = x[window].astype(dtype, order="C")
+            weights = runtime.empty(out.shape, dtype)
             holes = xp.isnan(values)
             xp.copyto(values, 0, where=holes)
             sum_values(values, out)
@@ -66,13 +69,13 @@ class Gaps(Step):
 
         return run
 
-    def estimate(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+    def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
         held, share = self._slabs(volume, source, target)
-        each = self.linear.estimate(device, volume, held, share)
+        each = self.linear.estimate_unary(device, volume, held, share)
         return Estimate.in_turn([each, each], held.layout.nbytes + share.layout.nbytes + 3 * held.region.size)
 
     def of_constant(self, value: float) -> float | None:
-        mode, cval = self.linear.boundary
+        boundary = self.linear.boundary
         if math.isnan(value):
-            return value if self.preserve or mode != "constant" or math.isnan(cval) else None
+            return value if self.preserve or not boundary.has_constant or math.isnan(boundary.cval) else None
         return self.linear.of_constant(value)

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from haloconv_workers.boundary import Boundary
-from haloconv_workers.device import Device
-from haloconv_workers.engines.choice import choose
-from haloconv_workers.engines.problem import Method, Problem
-from haloconv_workers.layout import Array, DType, Operation
-from haloconv_workers.region import Region, Shape
-from haloconv_workers.runtime import Runtime
-from haloconv_workers.stencil import Stencil
-from haloconv_workers.steps.base import Estimate, Slab, Step
+from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.layout import Array, DType, Operation
+from haloconv_workers.core.problem import Method, Problem
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.engines.choice import choose, correlator
+from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 
 
 def _real(slab: Slab) -> Slab:
@@ -26,24 +26,26 @@ def _real(slab: Slab) -> Slab:
 
 
 @dataclass(frozen=True)
-class Linear(Step):
+class Linear(UnaryStep):
     stencil: Stencil
     boundary: Boundary
     method: Method = "auto"
 
-    @property
-    def wraps(self) -> bool:
-        return self.boundary.mode == "wrap"
+    def wraps(self, ndim: int) -> tuple[bool, ...]:
+        return tuple(mode == "wrap" and reach > 0 for mode, reach in zip(self.boundary.modes, self.reach(ndim)))
 
     def reach(self, ndim: int) -> Shape:
         return self.stencil.reach(ndim)
 
     def split(self, dtype: DType) -> tuple[Linear, Linear]:
         """Separable weights as a pass along their first axis, and then the rest."""
-        (axis, *axes), (anchor, *anchors), (mode, cval) = self.stencil.axes, self.stencil.anchor, self.boundary
+        axis, *axes = self.stencil.axes
+        anchor, *anchors = self.stencil.anchor
         first, *rest = self.stencil.factors(dtype) or ()
-        head, tail = Stencil((axis,), (anchor,), [first]), Stencil(tuple(axes), tuple(anchors), rest)
-        return Linear(head, self.boundary, self.method), Linear(tail, Boundary(mode, cval * head.total), self.method)
+        head = Stencil((axis,), (anchor,), [first])
+        tail = Stencil(tuple(axes), tuple(anchors), rest)
+        filtered_boundary = self.boundary.with_cval(self.boundary.cval * head.total)
+        return Linear(head, self.boundary, self.method), Linear(tail, filtered_boundary, self.method)
 
     def problems(self, volume: Shape, source: Slab, target: Slab) -> Iterator[tuple[Region, Region, Problem]]:
         """Each piece of the target, with a source whose edges are true faces or out of the weights' reach."""
@@ -53,14 +55,14 @@ class Linear(Step):
             layouts = source.part(held).layout, target.part(piece).layout
             yield held, piece, Problem(self.stencil, self.boundary, *layouts, offset)
 
-    def bind(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+    def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
         if target.layout.dtype.kind == "c":
             return self._bind_parts(runtime, volume, source, target)
         problems = list(self.problems(volume, source, target))
         if problems[0][:2] == (source.region, target.region):
-            return runtime.correlator(problems[0][2], self.method)
+            return correlator(runtime, problems[0][2], self.method)
         calls = [
-            (runtime.correlator(problem, self.method), held.slices(source.region), piece.slices(target.region))
+            (correlator(runtime, problem, self.method), held.slices(source.region), piece.slices(target.region))
             for held, piece, problem in problems
         ]
 
@@ -72,9 +74,10 @@ class Linear(Step):
 
     def _bind_parts(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
         """The real and imaginary parts are filtered apart, in place."""
-        slabs, is_complex = (_real(source), _real(target)), source.layout.dtype.kind == "c"
-        real = self.bind(runtime, volume, *slabs)
-        imaginary = dataclasses.replace(self, boundary=self.boundary._replace(cval=0.0)).bind(runtime, volume, *slabs)
+        slabs = (_real(source), _real(target))
+        is_complex = source.layout.dtype.kind == "c"
+        real = self.bind_unary(runtime, volume, *slabs)
+        imaginary = dataclasses.replace(self, boundary=self.boundary.with_cval(0.0)).bind_unary(runtime, volume, *slabs)
 
         def run(x: Array, out: Array) -> None:
             real(x.real, out.real)
@@ -85,9 +88,9 @@ class Linear(Step):
 
         return run
 
-    def estimate(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+    def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
         if target.layout.dtype.kind == "c":
-            return Estimate.in_turn([self.estimate(device, volume, _real(source), _real(target))] * 2)
+            return Estimate.in_turn([self.estimate_unary(device, volume, _real(source), _real(target))] * 2)
         choices = [choose(device, problem, self.method) for *_, problem in self.problems(volume, source, target)]
         main = max(choices, key=lambda choice: choice.scheme.seconds)
         return Estimate((main,), sum(c.scheme.seconds for c in choices), max(c.scheme.scratch for c in choices))
@@ -95,6 +98,6 @@ class Linear(Step):
     def of_constant(self, value: float) -> float | None:
         if math.isnan(value):
             dense = self.stencil.nonzero == self.stencil.size
-            return value if dense or (self.stencil.nonzero and self.boundary.mode != "constant") else None
-        uniform = math.isfinite(value) and (self.boundary.mode != "constant" or self.boundary.cval == value)
+            return value if dense or (self.stencil.nonzero and not self.boundary.has_constant) else None
+        uniform = math.isfinite(value) and (not self.boundary.has_constant or self.boundary.cval == value)
         return value * self.stencil.total if uniform else None

@@ -2,47 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from haloconv_workers.device import Device
-from haloconv_workers.layout import Array, DType, Operation
-from haloconv_workers.region import Region, Shape
-from haloconv_workers.runtime import Runtime
-from haloconv_workers.steps.base import Estimate, Slab, Step, common_constant
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.layout import Array, DType, Operation
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.steps.base import Estimate, Slab, UnaryStep, common_constant
 
 
 @dataclass(frozen=True)
-class PerIndex(Step):
-    """The steps share one boundary mode, and none reaches along `axis`."""
+class PerIndex(UnaryStep):
+    """The steps share one boundary, and none reaches along `axis`."""
 
     axis: int
-    steps: tuple[Step, ...]
+    steps: tuple[UnaryStep, ...]
 
-    @property
-    def wraps(self) -> bool:
-        return self.steps[0].wraps
+    def wraps(self, ndim: int) -> tuple[bool, ...]:
+        return tuple(map(any, zip(*(step.wraps(ndim) for step in self.steps))))
 
     @property
     def takes_complex(self) -> bool:
         return self.steps[0].takes_complex
 
-    def result_dtype(self, source: DType, real: DType) -> DType:
-        return np.result_type(*(step.result_dtype(source, real) for step in self.steps))
+    def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
+        return np.result_type(*(step.result_dtype(sources, real) for step in self.steps))
 
     def reach(self, ndim: int) -> Shape:
         return tuple(map(max, zip(*(step.reach(ndim) for step in self.steps))))
 
-    def parts(self, region: Region) -> Iterator[tuple[Step, Region]]:
+    def parts(self, region: Region) -> Iterator[tuple[UnaryStep, Region]]:
         for i in range(*region.spans[self.axis]):
             spans = [(i, i + 1) if axis == self.axis else span for axis, span in enumerate(region.spans)]
             yield self.steps[i % len(self.steps)], Region.of(spans)
 
-    def bind(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+    def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
         calls = [
-            (step.bind(runtime, volume, source, target.part(part)), part.slices(target.region))
+            (step.bind_unary(runtime, volume, source, target.part(part)), part.slices(target.region))
             for step, part in self.parts(target.region)
         ]
 
@@ -52,10 +51,10 @@ class PerIndex(Step):
 
         return run
 
-    def estimate(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+    def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
         return Estimate.in_turn(
-            [s.estimate(device, volume, source, target.part(part)) for s, part in self.parts(target.region)]
+            [s.estimate_unary(device, volume, source, target.part(part)) for s, part in self.parts(target.region)]
         )
 
     def of_constant(self, value: float) -> float | None:
-        return common_constant(self.steps, value)
+        return common_constant(step.of_constant(value) for step in self.steps)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from haloconv_workers.device import Device
-from haloconv_workers.layout import Array, Layout, Operation
-from haloconv_workers.region import Region, Shape
-from haloconv_workers.runtime import Runtime
-from haloconv_workers.steps.base import Estimate, Slab, Step
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.layout import Array, Layout, Operation
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 from haloconv_workers.steps.linear import Linear
 
 START = 0.5
@@ -19,7 +19,7 @@ START = 0.5
 
 
 @dataclass(frozen=True)
-class RichardsonLucy(Step):
+class RichardsonLucy(UnaryStep):
     """`estimate *= adjoint(x / blur(estimate))`, for `x` clipped at zero and a PSF that sums to 1.
 
     A block with its halo is iterated as if it were the whole volume. The error from its false faces moves in by twice
@@ -29,14 +29,13 @@ class RichardsonLucy(Step):
     blur: Linear
     iterations: int
     halo: Shape
-    """For each axis of the PSF."""
+    """The halo along each axis of the PSF."""
 
     takes_complex = False
 
     @property
     def adjoint(self) -> Linear:
-        mode, cval = self.blur.boundary
-        boundary = self.blur.boundary._replace(cval=1.0 if mode == "constant" and cval else 0.0)
+        boundary = self.blur.boundary.with_cval(1.0 if self.blur.boundary.cval else 0.0)
         return dataclasses.replace(self.blur, stencil=self.blur.stencil.flipped(), boundary=boundary)
 
     @property
@@ -49,9 +48,8 @@ class RichardsonLucy(Step):
         """Far above any true `x / blur(estimate)`. It stops an FFT's rounding from being divided by."""
         return 100 / float(np.square(self.blur.stencil.dense).sum())
 
-    @property
-    def wraps(self) -> bool:
-        return self.blur.wraps
+    def wraps(self, ndim: int) -> tuple[bool, ...]:
+        return self.blur.wraps(ndim)
 
     def reach(self, ndim: int) -> Shape:
         return self.blur.stencil.spread(self.halo, ndim, 0)
@@ -61,9 +59,14 @@ class RichardsonLucy(Step):
         return held.shape, slab, slab
 
     def _bind_piece(self, runtime: Runtime, held: Region, piece: Region, target: Slab) -> Operation:
-        xp, dtype = runtime.xp, target.layout.dtype
-        blur, adjoint = (step.bind(runtime, *self._own_volume(held, target)) for step in (self.blur, self.adjoint))
-        is_constant, cap, tiny = self.blur.boundary.mode == "constant", self.largest_ratio, float(np.finfo(dtype).tiny)
+        xp = runtime.xp
+        dtype = target.layout.dtype
+        blur, adjoint = (
+            step.bind_unary(runtime, *self._own_volume(held, target)) for step in (self.blur, self.adjoint)
+        )
+        is_constant = self.blur.boundary.has_constant
+        cap = self.largest_ratio
+        tiny = float(np.finfo(dtype).tiny)
 
         def run(x: Array, out: Array) -> None:
             observed = xp.maximum(x.astype(dtype, order="C"), 0)
@@ -85,7 +88,7 @@ class RichardsonLucy(Step):
 
         return run
 
-    def bind(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+    def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
         parts = [(self.needs(piece, volume), piece) for piece in self.pieces(target.region, volume)]
         calls = [(self._bind_piece(runtime, held, piece, target), held, piece) for held, piece in parts]
 
@@ -95,10 +98,10 @@ class RichardsonLucy(Step):
 
         return run
 
-    def estimate(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+    def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
         own = self._own_volume(self.needs(target.region, volume), target)
-        once = self.blur.estimate(device, *own)
+        once = self.blur.estimate_unary(device, *own)
         return Estimate(once.choices, 2 * self.iterations * once.seconds, once.scratch + 5 * own[1].layout.nbytes)
 
     def of_constant(self, value: float) -> float | None:
-        return value if value == 0 or (self.blur.boundary.mode != "constant" and not value < 0) else None
+        return value if value == 0 or (not self.blur.boundary.has_constant and not value < 0) else None

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from haloconv_workers.device import Device
-from haloconv_workers.layout import Array, DType, Operation
-from haloconv_workers.region import Shape
-from haloconv_workers.runtime import Runtime
-from haloconv_workers.steps.base import Estimate, Slab, Step
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.layout import Array, DType, Operation
+from haloconv_workers.core.region import Shape
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 
 
 def storable(value: float, dtype: DType) -> float | None:
@@ -25,22 +25,16 @@ def storable(value: float, dtype: DType) -> float | None:
 
 
 @dataclass(frozen=True)
-class Unpack(Step):
+class Unpack(UnaryStep):
     """`stored * scale + offset`, and NaN for the `nodata` values, which the stored dtype holds exactly."""
 
     nodata: tuple[float, ...] = ()
     scale: float = 1.0
     offset: float = 0.0
 
-    @property
-    def wraps(self) -> bool:
-        return False
-
-    def reach(self, ndim: int) -> Shape:
-        return (0,) * ndim
-
-    def bind(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
-        window, xp = target.region.slices(source.region), runtime.xp
+    def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        window = target.region.slices(source.region)
+        xp = runtime.xp
 
         def run(x: Array, out: Array) -> None:
             x = x[window]
@@ -53,7 +47,7 @@ class Unpack(Step):
 
         return run
 
-    def estimate(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+    def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
         return Estimate((), 0.0, target.region.size)
 
     def of_constant(self, value: float) -> float | None:

@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from haloconv_workers.boundary import extend
-from haloconv_workers.device import Cpu
+from haloconv_workers.core.boundary import extend
+from haloconv_workers.core.device import Cpu
+from haloconv_workers.core.layout import Array, DType, Operation
+from haloconv_workers.core.problem import Method, Problem, Scheme
+from haloconv_workers.core.region import Region, Shape, ceil_div, round_up
+from haloconv_workers.core.stencil import Weights, narrow
 from haloconv_workers.engines.passes import joined, split
-from haloconv_workers.engines.problem import Method, Problem, Scheme
-from haloconv_workers.layout import Array, DType, Operation
-from haloconv_workers.region import Region, Shape, ceil_div, round_up
-from haloconv_workers.stencil import Weights, narrow
 
 _TILE_BYTES = 4 << 20
 _STRIP = 64
@@ -43,7 +43,8 @@ def _padded(tile: Sequence[int], taps: Sequence[int]) -> Shape:
 
 def _tile(problem: Problem) -> Shape:
     """Halve the axis that adds the least halo, until a tile fits the cache or is mostly halo. Rows stay long."""
-    tile, taps = list(problem.target.shape), problem.taps
+    tile = list(problem.target.shape)
+    taps = problem.taps
     while math.prod(_padded(tile, taps)) * problem.dtype.itemsize > _TILE_BYTES:
         overheads = [k - 1 + _STRIP / math.prod(tile[axis + 1 :]) for axis, k in enumerate(taps)]
         axis = max(range(len(tile)), key=lambda axis: (tile[axis] - 1) / overheads[axis])
@@ -90,9 +91,12 @@ def _bind(problem: Problem, tile: Shape, stages: Sequence[Weights]) -> Operation
     return run
 
 
-def _scheme(method: Method, problem: Problem, stages: Sequence[tuple[Shape, int]], weights: Any) -> Scheme:
+def _scheme(
+    method: Method, problem: Problem, stages: Sequence[tuple[Shape, int]], weights: Callable[[], Sequence[Weights]]
+) -> Scheme:
     """`stages` gives each pass's shape and count of non-zero weights; `weights()` gives the weights themselves."""
-    tile, itemsize = _tile(problem), problem.dtype.itemsize
+    tile = _tile(problem)
+    itemsize = problem.dtype.itemsize
     shape = _padded(tile, problem.taps)
     scratch = 2 * math.prod(shape) * itemsize
     seconds = (math.prod(shape) + math.prod(tile)) * itemsize * _SECONDS_PER_COPIED_BYTE
@@ -125,4 +129,4 @@ def separable_schemes(cpu: Cpu, problem: Problem) -> Iterator[Scheme]:
         if len(factors) > 1:
             # Long weights would make a tile mostly halo. Whole passes pad one axis at a time.
             passes = list(split(problem, factors, [[i] for i in range(len(factors))]))
-            yield joined(passes, [next(schemes(cpu, one)) for one in passes])
+            yield joined(passes, [next(schemes(cpu, part)) for part in passes])

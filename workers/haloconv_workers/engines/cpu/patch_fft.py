@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from haloconv_workers.boundary import extend
+from haloconv_workers.core.boundary import extend
+from haloconv_workers.core.layout import Array, Operation
+from haloconv_workers.core.problem import Problem, Scheme
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
-from haloconv_workers.engines.problem import Problem, Scheme
-from haloconv_workers.layout import Array, Operation
-from haloconv_workers.region import Region, Shape
-from haloconv_workers.stencil import Stencil
-
-if TYPE_CHECKING:
-    from haloconv_workers.runtime import Runtime
 
 _BATCH_SAMPLES = 1 << 17
 """Small patches are transformed together along batch axes, up to this many samples."""
@@ -47,7 +44,8 @@ def inverse(values: Array, axes: Shape, length: int, valid: Shape) -> Array:
 
 
 def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
-    stencil, ndim = problem.stencil, len(problem.taps)
+    stencil = problem.stencil
+    ndim = len(problem.taps)
     lengths = stencil.spread(patch, ndim, 1)
     step = [n - k + 1 for n, k in zip(lengths, problem.taps)]
     room = _BATCH_SAMPLES // math.prod(patch)
@@ -75,12 +73,15 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
             if not clean:
                 samples[~finite] = 0
             with np.errstate(over="ignore", invalid="ignore"):
-                values, holes = forward(samples, stencil.axes), None if clean else forward(1.0 - finite, stencil.axes)
-                for one, out in zip(problem.stencils, problem.each(target)):
-                    product = np.multiply(values, spectrum(one, support=False), out=None if problem.others else values)
+                values = forward(samples, stencil.axes)
+                holes = None if clean else forward(1.0 - finite, stencil.axes)
+                for member, out in zip(problem.stencils, problem.each(target)):
+                    product = np.multiply(
+                        values, spectrum(member, support=False), out=None if problem.others else values
+                    )
                     result = inverse(product, stencil.axes, patch[-1], part.shape)
                     if holes is not None:
-                        counts = inverse(holes * spectrum(one, support=True), stencil.axes, patch[-1], part.shape)
+                        counts = inverse(holes * spectrum(member, support=True), stencil.axes, patch[-1], part.shape)
                         result[counts > 0.5] = np.nan
                     out[part.slices()] = result
 
@@ -89,7 +90,7 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
 
 def axis_cost(n: int) -> float:
     # Lengths with a large power of two in them crowd the same cache sets.
-    return 0.6 + 0.25 * math.log2(n) + 0.3 * (n % 512 == 0)
+    return 0.6 + 0.25 * math.log2(n) + (0.3 if n % 512 == 0 else 0)
 
 
 def transform_seconds(nbytes: Costs, axes: Costs) -> Costs:

@@ -7,20 +7,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from haloconv_workers.boundary import extend
-from haloconv_workers.device import Cpu
+from haloconv_workers.core.boundary import extend
+from haloconv_workers.core.device import Cpu
+from haloconv_workers.core.layout import Array, Operation
+from haloconv_workers.core.problem import Problem, Scheme
+from haloconv_workers.core.region import Region, Shape, ceil_div, even_share, round_up
+from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.cpu import patch_fft
 from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
-from haloconv_workers.engines.problem import Problem, Scheme
-from haloconv_workers.layout import Array, Operation
-from haloconv_workers.region import Region, Shape, ceil_div, even_share, round_up
-
-if TYPE_CHECKING:
-    from haloconv_workers.runtime import Runtime
 
 _BATCH_SAMPLES = 1 << 19
 _MOST_TAPS = 128
@@ -34,10 +31,14 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int, guarded:
     """`guarded` takes over where a value isn't finite."""
     from haloconv_workers.engines.cpu.plane_sums import STRIP, arrange, sum_planes
 
-    stencil, ndim, first = problem.stencil, len(problem.taps), problem.stencil.axes[0]
+    stencil = problem.stencil
+    ndim = len(problem.taps)
+    first = problem.stencil.axes[0]
     step = stencil.spread((depth, *(n - k + 1 for n, k in zip(patch, stencil.shape[1:]))), ndim, 1)
-    half, dtype = (patch[0], patch[1] // 2 + 1), np.result_type(problem.dtype, np.complex64)
-    points, width = math.prod(half), round_up(math.prod(half), STRIP // 2)
+    half = (patch[0], patch[1] // 2 + 1)
+    dtype = np.result_type(problem.dtype, np.complex64)
+    points = math.prod(half)
+    width = round_up(math.prod(half), STRIP // 2)
     batch = ceil_div(_BATCH_SAMPLES, math.prod(patch))
 
     def weights() -> Array:
@@ -47,7 +48,8 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int, guarded:
 
     def slabs(region: Region, spectra: Array) -> Iterator[tuple[Region, Array]]:
         """A few planes at a time, with their spectra."""
-        spans, (start, stop) = region.spans, region.spans[first]
+        spans = region.spans
+        (start, stop) = region.spans[first]
         for z in range(start, stop, batch):
             end = min(stop, z + batch)
             rows = spectra[z - start : end - start, :points]
@@ -56,7 +58,8 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int, guarded:
     def run(source: Array, target: Array) -> None:
         spectra = np.zeros((depth + stencil.shape[0] - 1, width), dtype)
         for part in Region.whole(target.shape).split(step):
-            held, samples = problem.footprint(part), np.zeros(stencil.spread((batch, *patch), ndim, 1), problem.dtype)
+            held = problem.footprint(part)
+            samples = np.zeros(stencil.spread((batch, *patch), ndim, 1), problem.dtype)
             for slab, rows in slabs(held, spectra):
                 extend(source, slab, problem.boundary, samples[slab.slices(slab)])
                 rows[...] = patch_fft.forward(samples.reshape(batch, *patch)[: len(rows)], (1, 2))
@@ -74,9 +77,10 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int, guarded:
 
 
 def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
-    """The plain patches, and for 3-D weights also these."""
+    """The scheme of `patch_fft`, and for 3-D weights also one that transforms planes."""
     yield (plain := patch_fft.scheme(problem))
-    stencil, itemsize = problem.stencil, problem.dtype.itemsize
+    stencil = problem.stencil
+    itemsize = problem.dtype.itemsize
     if len(stencil.axes) < 3 or problem.others or (taps := stencil.shape[0]) > _MOST_TAPS:
         return
     length, *extents = (problem.target.shape[axis] for axis in stencil.axes)
@@ -85,7 +89,7 @@ def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
         return np.clip(patch_fft.PATCH_BYTES // (samples * itemsize) - taps + 1, min(taps, length), length)
 
     def plane_cost(samples: Costs, axes: Costs) -> Costs:
-        """For each plane of the target. Half of a transform's cost is also spent on the halo."""
+        """The seconds for one plane of the target. Half of a transform's cost is also spent on the halo."""
         transforms = _COPYING * patch_fft.transform_seconds(samples * itemsize, axes)
         crowding = np.maximum(2 * taps * samples * itemsize / patch_fft.PATCH_BYTES - 1, 0)
         sums = samples * itemsize * (taps + 16) * _SECONDS_PER_TAP_BYTE

@@ -13,7 +13,8 @@ from haloconv_workers.engines.cpu.vectors import Vectors
 
 STRIP = 128
 """Floats taken from every plane at a time: a run long enough for memory to stream."""
-_LANES, _DEPTH = 8, 4
+_LANES = 8
+_DEPTH = 4
 """Floats and planes summed at once. In float32, more would spill from AVX2's registers."""
 
 
@@ -34,7 +35,8 @@ def _sums(typing: Any, column: Any, at: Any, weights: Any) -> tuple[Any, Any]:
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
         x, w = (context.make_array(signature.args[i])(context, builder, values[i]) for i in (0, 2))
-        vectors, number = Vectors(context, builder, column.dtype, _LANES), values[1].type
+        vectors = Vectors(context, builder, column.dtype, _LANES)
+        number = values[1].type
         starts = [builder.add(values[1], number(z * _LANES)) for z in range(_DEPTH)]
         totals = [(vectors.total(), vectors.total()) for _ in starts]
         with cgutils.for_range(builder, builder.extract_value(w.shape, 0)) as loop:
@@ -54,7 +56,8 @@ def _sums(typing: Any, column: Any, at: Any, weights: Any) -> tuple[Any, Any]:
 @numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
 def sum_planes(planes: Any, weights: Any) -> None:
     """`planes[z] = sum(weights[k] * planes[z + k])`, wherever all of those exist. A plane is complex pairs."""
-    count, vectors = len(planes) - weights.shape[1] + 1, STRIP // _LANES
+    count = len(planes) - weights.shape[1] + 1
+    vectors = STRIP // _LANES
     columns = np.zeros((vectors, len(planes) + _DEPTH, _LANES), planes.dtype)
     for strip in range(planes.shape[1] // STRIP):
         for z in range(len(planes)):
@@ -63,7 +66,8 @@ def sum_planes(planes: Any, weights: Any) -> None:
                 for lane in range(_LANES):
                     columns[i, z, lane] = stored[i * _LANES + lane]
         for i in range(vectors):
-            column, own = columns[i], weights[strip * vectors + i]
+            column = columns[i]
+            own = weights[strip * vectors + i]
             for z in range(0, count, _DEPTH):
                 _sums(column, z * _LANES, own)
         for z in range(count):

@@ -45,11 +45,13 @@ def sum_taps(source: Any, starts: Any, length: int, offsets: Any, weights: Any, 
     Rows are rounded up to whole strips, so both flat arrays need `STRIP_BYTES` of slack at the end.
     """
     lanes = STRIP_BYTES // source.itemsize
-    head_offsets, head_weights = offsets[:_GROUP], weights[:_GROUP]
+    head_offsets = offsets[:_GROUP]
+    head_weights = weights[:_GROUP]
     for row in range(starts.size):
         for i in range(0, length, lanes):
             _strip(source, starts[row] + i, head_offsets, head_weights, target, row * length + i, False)
         for k in range(_GROUP, weights.size, _GROUP):
-            more_offsets, more_weights = offsets[k : k + _GROUP], weights[k : k + _GROUP]
+            more_offsets = offsets[k : k + _GROUP]
+            more_weights = weights[k : k + _GROUP]
             for i in range(0, length, lanes):
                 _strip(source, starts[row] + i, more_offsets, more_weights, target, row * length + i, True)

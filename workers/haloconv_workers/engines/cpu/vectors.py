@@ -15,7 +15,8 @@ class Vectors:
     """Emits code for vectors of so many floats."""
 
     def __init__(self, context: Any, builder: Any, dtype: Any, lanes: int) -> None:
-        self._builder, self._alignment = builder, dtype.bitwidth // 8
+        self._builder = builder
+        self._alignment = dtype.bitwidth // 8
         self._type = ir.VectorType(context.get_value_type(dtype), lanes)
         self._multiply_add = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(self._type, [self._type] * 3), f"llvm.fmuladd.v{lanes}f{dtype.bitwidth}"

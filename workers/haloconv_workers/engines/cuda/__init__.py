@@ -1,1 +1,1 @@
-"""Engines for CuPy arrays. Only `card`, `compiler` and `cufft` import CuPy: the rest is arithmetic."""
+"""Engines for CuPy arrays. They are plain arithmetic, and import no CuPy."""

@@ -8,26 +8,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from haloconv_workers.device import Gpu
+from haloconv_workers.core.device import Gpu
+from haloconv_workers.core.layout import Array, Operation
+from haloconv_workers.core.problem import Problem, Scheme
+from haloconv_workers.core.region import ceil_div, even_share
+from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.cuda.frame import DIVISOR, MAX_UNITS, Dim, Frame, divisor, record, struct
+from haloconv_workers.cuda.kernel import LAUNCH_SECONDS, Kernel, Unit, launch_seconds
+from haloconv_workers.cuda.runtime import CudaRuntime, on_cuda
 from haloconv_workers.engines.cuda import guard
-from haloconv_workers.engines.cuda.frame import DIVISOR, MAX_UNITS, Dim, Frame, divisor, record, struct
-from haloconv_workers.engines.cuda.kernel import LAUNCH_SECONDS, Kernel, Unit, launch_seconds
 from haloconv_workers.engines.cuda.sections import PLANES, REGISTERS, ROW, Patches, Section
-from haloconv_workers.engines.problem import Problem, Scheme
-from haloconv_workers.layout import Array, Operation
-from haloconv_workers.region import ceil_div, even_share
-from haloconv_workers.stencil import Stencil
-
-if TYPE_CHECKING:
-    from haloconv_workers.engines.cuda.runtime import CudaRuntime
 
 _BATCH = struct(("pairs", DIVISOR), ("first", "u4"), ("planes", "u4"))
 _COLUMNS = struct(("segments", DIVISOR), ("pairs", DIVISOR), ("step", "i4"), ("planes_in", "i4"), ("planes_out", "i4"))
-_FLOAT, _COMPLEX = np.dtype(np.float32), np.dtype(np.complex64)
+_FLOAT = np.dtype(np.float32)
+_COMPLEX = np.dtype(np.complex64)
 
 _MAX_LENGTH = 2**28 - 1
 """The kernels hold lengths, and strides in bytes, in 32 bits."""
@@ -84,19 +83,21 @@ def _fused(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
         seconds = launch_seconds(gpu, traffic, geometry.pairs, instructions) + 5e-6
         seconds += geometry.pairs * 2 * section.size * frame.stride_seconds
         detail = f"one kernel, patches of {section.rows}x{section.columns}"
-        yield Scheme("block_fft", detail, seconds, 8 * section.size, functools.partial(_bind_fused, geometry))
+        yield Scheme("block_fft", detail, seconds, 8 * section.size, on_cuda(_bind_fused, geometry))
 
 
 def _bind_passes(geometry: _Geometry, columns: Kernel, length: int, batch: int, runtime: CudaRuntime) -> Operation:
     problem, frame, section = geometry
-    planes_out, planes_in = frame.z.size, frame.z.size + frame.z.taps - 1
+    planes_out = frame.z.size
+    planes_in = frame.z.size + frame.z.taps - 1
     step = even_share(planes_out, length - frame.z.taps + 1)
     segments = ceil_div(planes_out, step)
     placement = frame.pack(_FLOAT), geometry.patches.pack()
     spectra = [geometry.spectrum(runtime, stencil, length) for stencil in problem.stencils]
 
     def sections(name: str, first: int, pairs: int, planes: int) -> Callable[..., None]:
-        kernel, part = geometry.kernel("sections.cu", name), record(_BATCH, divisor(pairs), first, planes)
+        kernel = geometry.kernel("sections.cu", name)
+        part = record(_BATCH, divisor(pairs), first, planes)
         return runtime.launcher(kernel, _persistent(runtime.device, kernel, pairs * planes), *placement, part)
 
     batches = []
@@ -111,10 +112,10 @@ def _bind_passes(geometry: _Geometry, columns: Kernel, length: int, batch: int, 
         before = runtime.empty((batch, planes_in, section.size), _COMPLEX)
         for forward, along_z, inverse in batches:
             forward(source, before, dirty)
-            for spectrum, one in zip(spectra, problem.each(target)):
+            for spectrum, out in zip(spectra, problem.each(target)):
                 after = runtime.empty((batch, planes_out, section.size), _COMPLEX)
                 along_z(before, after, spectrum())
-                inverse(after, one)
+                inverse(after, out)
                 del after
 
     return guard.guarded(runtime, problem, correlate)
@@ -124,7 +125,9 @@ def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
     problem, frame, section = geometry
     if not geometry.kernel("sections.cu", "forward_sections").resident(gpu, REGISTERS):
         return
-    pairs, planes_out, planes_in = geometry.pairs, frame.z.size, frame.z.size + frame.z.taps - 1
+    pairs = geometry.pairs
+    planes_out = frame.z.size
+    planes_in = frame.z.size + frame.z.taps - 1
     section_bytes = 8 * section.size
     pair_bytes = (planes_in + planes_out) * section_bytes
     batch = even_share(pairs, max(1, gpu.scratch // pair_bytes))
@@ -151,12 +154,13 @@ def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
         seconds = (there + count * (middle + back) + 6 * batches * LAUNCH_SECONDS) * max(1, pair_bytes / gpu.scratch)
         scratch = batch * pair_bytes + count * spectrum_bytes + guard.mask_bytes(frame)
         shape = "x".join(str(n) for n in (length, *section) if n > 1)
-        bind = functools.partial(_bind_passes, geometry, columns, length, batch)
+        bind = on_cuda(_bind_passes, geometry, columns, length, batch)
         yield Scheme("block_fft", f"three passes, patches of {shape}", seconds, scratch, bind)
 
 
 def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
-    frame, rank = Frame.of(problem), len(problem.stencil.axes)
+    frame = Frame.of(problem)
+    rank = len(problem.stencil.axes)
     lengths = (*frame.y[:4], *frame.x[:4])
     if problem.dtype != np.float32 or max(map(abs, lengths)) > _MAX_LENGTH or frame.z.size > _MAX_LENGTH:
         return

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from haloconv_workers.device import Gpu
-from haloconv_workers.engines.cuda.frame import Frame
+from haloconv_workers.core.device import Gpu
+from haloconv_workers.core.layout import Array, Operation
+from haloconv_workers.core.problem import Problem, Scheme
+from haloconv_workers.core.region import Region, Shape, ceil_div, even_share
+from haloconv_workers.cuda.frame import Frame
+from haloconv_workers.cuda.runtime import CudaRuntime, on_cuda
 from haloconv_workers.engines.cuda.tiles import MAX_LENGTH, Tiles, pack_weights, tilings
-from haloconv_workers.engines.problem import Problem, Scheme
-from haloconv_workers.layout import Array, Operation
-from haloconv_workers.region import Region, Shape, ceil_div, even_share
-
-if TYPE_CHECKING:
-    from haloconv_workers.engines.cuda.runtime import CudaRuntime
 
 _PIECE_TAPS = 256
 _PARAMETER_BYTES = 3200
@@ -66,4 +62,4 @@ def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
         for tiles in tilings(gpu, problem, frame, "direct", piece, skip_zeros):
             detail = tiles.detail + (f", weights in {pieces} pieces" if pieces > 1 else "")
             seconds = tiles.seconds * (1 + 1.2 * (pieces - 1))
-            yield Scheme("direct", detail, seconds, 0, functools.partial(_bind, problem, frame, piece, tiles))
+            yield Scheme("direct", detail, seconds, 0, on_cuda(_bind, problem, frame, piece, tiles))

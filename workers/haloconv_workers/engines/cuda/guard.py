@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from haloconv_workers.engines.cuda.frame import Frame, record, struct
-from haloconv_workers.engines.cuda.kernel import Kernel, Unit
-from haloconv_workers.engines.problem import Problem
-from haloconv_workers.layout import Array, Operation
-from haloconv_workers.region import Shape, ceil_div
-from haloconv_workers.stencil import Stencil, Weights
-
-if TYPE_CHECKING:
-    from haloconv_workers.engines.cuda.runtime import CudaRuntime
+from haloconv_workers.core.layout import Array, Operation
+from haloconv_workers.core.problem import Problem
+from haloconv_workers.core.region import Shape, ceil_div
+from haloconv_workers.core.stencil import Stencil, Weights
+from haloconv_workers.cuda.frame import Frame, record, struct
+from haloconv_workers.cuda.kernel import Kernel, Unit
+from haloconv_workers.cuda.runtime import CudaRuntime
 
 _MASK = struct(("sheets", "i8"), ("planes", "i8"), ("rows", "i8"), ("words", "i8"))
 
@@ -26,7 +23,8 @@ def find_runs(weights: Weights) -> NDArray[np.int32]:
     """Rows of z, y, x and length: the non-zero weights, in runs along x that cross no multiple of 32."""
     padded = np.pad(weights != 0, ((0, 0), (0, 0), (0, -weights.shape[2] % 32)))
     edges = np.diff(padded.reshape(*padded.shape[:2], -1, 32).astype(np.int8), prepend=0, append=0)
-    (z, y, word, start), stop = np.nonzero(edges > 0), np.nonzero(edges < 0)[3]
+    (z, y, word, start) = np.nonzero(edges > 0)
+    stop = np.nonzero(edges < 0)[3]
     return np.stack([z, y, 32 * word + start, stop - start], axis=1).astype(np.int32)
 
 
@@ -48,7 +46,9 @@ def guarded(runtime: CudaRuntime, problem: Problem, correlate: Callable[[Array, 
     """Wrap a correlation that raises its third argument on meeting a non-finite value. The host never waits."""
     frame = Frame.of(problem)
     unit = Unit.of("guard.cu", problem.source.dtype, problem.dtype)
-    shape, blocks, word = _mask_shape(frame), 4 * runtime.device.multiprocessors, np.dtype(np.uint32)
+    shape = _mask_shape(frame)
+    blocks = 4 * runtime.device.multiprocessors
+    word = np.dtype(np.uint32)
     geometry = frame.pack(problem.dtype), record(_MASK, *shape)
     find = runtime.launcher(Kernel(unit, "find_holes", 256), blocks, *geometry)
     spreads = [
@@ -61,7 +61,7 @@ def guarded(runtime: CudaRuntime, problem: Problem, correlate: Callable[[Array, 
         correlate(source, target, dirty)
         mask = runtime.empty(shape, word)
         find(source, dirty, mask)
-        for spread, one in zip(spreads, problem.each(target)):
-            spread(one, dirty, mask)
+        for spread, out in zip(spreads, problem.each(target)):
+            spread(out, dirty, mask)
 
     return run

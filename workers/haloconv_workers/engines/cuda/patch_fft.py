@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from haloconv_workers.device import Gpu
+from haloconv_workers.core.device import Gpu
+from haloconv_workers.core.layout import Array, Operation
+from haloconv_workers.core.problem import Problem, Scheme
+from haloconv_workers.core.region import Shape, ceil_div, even_share
+from haloconv_workers.cuda.frame import DIVISOR, Frame, divisor, record, struct
+from haloconv_workers.cuda.kernel import Kernel, Unit
+from haloconv_workers.cuda.runtime import STREAMS, CudaRuntime, Workspace, on_cuda
 from haloconv_workers.engines.cuda import guard
-from haloconv_workers.engines.cuda.frame import DIVISOR, Frame, divisor, record, struct
-from haloconv_workers.engines.cuda.kernel import Kernel, Unit
 from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
-from haloconv_workers.engines.problem import Problem, Scheme
-from haloconv_workers.layout import Array, Operation
-from haloconv_workers.region import Shape, ceil_div, even_share
-
-if TYPE_CHECKING:
-    from haloconv_workers.engines.cuda.runtime import CudaRuntime, Workspace
-
-STREAMS = 2
 
 _GRID = struct(("across", DIVISOR), ("down", DIVISOR), ("per_sheet", DIVISOR), ("step", "i4", 3))
-_THREADS, _SPAN = 256, 2048
+_THREADS = 256
+_SPAN = 2048
 _COPIES = 4
 """A workspace holds the patches, their spectra, and at most as much again for each of its two plans."""
 _BATCH_BYTES = 64 << 20
@@ -34,7 +29,8 @@ _HOST_SECONDS = 60e-6
 
 
 def _bind(problem: Problem, patch: Shape, batch: int, runtime: CudaRuntime) -> Operation:
-    frame, stencil = Frame.of(problem), problem.stencil
+    frame = Frame.of(problem)
+    stencil = problem.stencil
     pz, py, px = lengths = (1, 1, *patch)[-3:]
     steps = [n - dim.taps + 1 for n, dim in zip(lengths, frame.dims)]
     counts = [ceil_div(dim.size, step) for dim, step in zip(frame.dims, steps)]
@@ -75,7 +71,8 @@ def _bind(problem: Problem, patch: Shape, batch: int, runtime: CudaRuntime) -> O
 
 
 def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
-    frame, itemsize = Frame.of(problem), problem.dtype.itemsize
+    frame = Frame.of(problem)
+    itemsize = problem.dtype.itemsize
     dims = [dim for dim in frame.dims if dim.axis is not None]
     room = gpu.scratch // (STREAMS * _COPIES)
     # One read and write of a sample, unless float64 arithmetic is slower than that.
@@ -104,5 +101,5 @@ def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
             f"cuFFT, patches of {'x'.join(map(str, patch))}, {batch} a batch",
             seconds * frame.sheets + batches * _BATCH_SECONDS + _HOST_SECONDS,
             (min(STREAMS, batches) * _COPIES * batch + 1) * patch_bytes + guard.mask_bytes(frame),
-            functools.partial(_bind, problem, patch, batch),
+            on_cuda(_bind, problem, patch, batch),
         )

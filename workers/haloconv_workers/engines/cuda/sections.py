@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from haloconv_workers.engines.cuda.frame import DIVISOR, Dim, Frame, Struct, divisor, record, struct
-from haloconv_workers.engines.cuda.kernel import Kernel, Unit
-from haloconv_workers.layout import DType
-from haloconv_workers.region import ceil_div, even_share, round_up
-from haloconv_workers.stencil import Weights
+from haloconv_workers.core.layout import DType
+from haloconv_workers.core.region import ceil_div, even_share, round_up
+from haloconv_workers.core.stencil import Weights
+from haloconv_workers.cuda.frame import DIVISOR, Dim, Frame, Struct, divisor, record, struct
+from haloconv_workers.cuda.kernel import Kernel, Unit
 
 REGISTERS = 128
 _PATCHES = struct(("across", DIVISOR), ("pairs", DIVISOR), ("count", "u4"), ("step_y", "i4"), ("step_x", "i4"))
@@ -39,7 +39,8 @@ class Section(NamedTuple):
         r1 = 32 // ry
         r2 = self.columns // r1
         register, thread = np.indices((32, self.size // 32))
-        line, position = thread // r2, thread % r2 * 32 + register
+        line = thread // r2
+        position = thread % r2 * 32 + register
         ky = line + 32 * (position // self.columns)
         kx = position // r2 % r1 + r1 * (position % r2)
         index: NDArray[np.intp] = (ky * self.columns + kx).ravel()
@@ -50,7 +51,8 @@ class Section(NamedTuple):
         sections = np.fft.fft2(weights, self).reshape(len(weights), -1)[:, self.order()]
         values = np.conj(np.fft.fft(sections, planes, axis=0)) / (planes * self.size)
         if planes > 1:
-            position, share = np.arange(planes), planes // 32
+            position = np.arange(planes)
+            share = planes // 32
             values = values[position // share + 32 * (position % share)]
         return values.astype(np.complex64)
 
@@ -71,7 +73,8 @@ class Patches(NamedTuple):
 
     @classmethod
     def of(cls, frame: Frame, section: Section) -> Patches:
-        step_y, step_x = _step(frame.y, section.rows, 1), _step(frame.x, section.columns, 8)
+        step_y = _step(frame.y, section.rows, 1)
+        step_x = _step(frame.x, section.columns, 8)
         return cls(step_y, step_x, ceil_div(frame.y.size, step_y), ceil_div(frame.x.size, step_x))
 
     @property

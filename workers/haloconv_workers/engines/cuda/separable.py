@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from haloconv_workers.device import Gpu
+from haloconv_workers.core.device import Gpu
+from haloconv_workers.core.layout import Operation
+from haloconv_workers.core.problem import Problem, Scheme
+from haloconv_workers.cuda.frame import Frame
+from haloconv_workers.cuda.runtime import CudaRuntime, on_cuda
 from haloconv_workers.engines.cuda import direct
-from haloconv_workers.engines.cuda.frame import Frame
 from haloconv_workers.engines.cuda.tiles import MAX_LENGTH, Tiles, pack_weights, tilings
 from haloconv_workers.engines.passes import joined, split
-from haloconv_workers.engines.problem import Problem, Scheme
-from haloconv_workers.layout import Operation
-
-if TYPE_CHECKING:
-    from haloconv_workers.engines.cuda.runtime import CudaRuntime
 
 
 def _bind_fused(problem: Problem, frame: Frame, tiles: Tiles, runtime: CudaRuntime) -> Operation:
@@ -36,9 +32,7 @@ def _one_pass(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
     elif max(stencil.shape) <= MAX_LENGTH:
         frame = Frame.of(problem).filled()
         for tiles in tilings(gpu, problem, frame, "separable", frame.taps, stencil.nonzero < stencil.size):
-            yield Scheme(
-                "separable", tiles.detail, tiles.seconds, 0, functools.partial(_bind_fused, problem, frame, tiles)
-            )
+            yield Scheme("separable", tiles.detail, tiles.seconds, 0, on_cuda(_bind_fused, problem, frame, tiles))
 
 
 def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
@@ -49,6 +43,6 @@ def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
         len(factors)
     ]:
         passes = list(split(problem, factors, groups))
-        options = [sorted(_one_pass(gpu, one), key=lambda scheme: scheme.seconds) for one in passes]
+        options = [sorted(_one_pass(gpu, part), key=lambda scheme: scheme.seconds) for part in passes]
         for chosen in itertools.islice(zip(*options), None if len(passes) == 1 else 1):
             yield joined(passes, chosen)

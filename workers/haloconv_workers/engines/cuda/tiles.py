@@ -8,15 +8,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from haloconv_workers.device import Gpu
-from haloconv_workers.engines.cuda.frame import DIVISOR, MAX_UNITS, Frame, Struct, divisor, record, struct
-from haloconv_workers.engines.cuda.kernel import Kernel, Unit, launch_seconds
-from haloconv_workers.engines.problem import Problem
-from haloconv_workers.layout import DType
-from haloconv_workers.region import Shape, ceil_div, even_share
-from haloconv_workers.stencil import Weights, narrow
+from haloconv_workers.core.device import Gpu
+from haloconv_workers.core.layout import DType
+from haloconv_workers.core.problem import Problem
+from haloconv_workers.core.region import Shape, ceil_div, even_share
+from haloconv_workers.core.stencil import Weights, narrow
+from haloconv_workers.cuda.frame import DIVISOR, MAX_UNITS, Frame, Struct, divisor, record, struct
+from haloconv_workers.cuda.kernel import Kernel, Unit, launch_seconds
 
-Kind = Literal["direct", "separable"]
+KernelKind = Literal["direct", "separable"]
 
 _TILING = struct(("across", DIVISOR), ("down", DIVISOR), ("per_sheet", DIVISOR), ("depth", "i4"), ("accumulate", "i4"))
 
@@ -52,20 +52,26 @@ def pack_weights(weights: Weights, dtype: DType) -> Struct:
     return record(struct(("values", dtype, (weights.size,))), narrow(np.ravel(weights), dtype))
 
 
-def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: Kind, taps: Shape, skip_zeros: bool) -> Iterator[Tiles]:
+def tilings(
+    gpu: Gpu, problem: Problem, frame: Frame, kind: KernelKind, taps: Shape, skip_zeros: bool
+) -> Iterator[Tiles]:
     """The thread block shapes that fit, for one launch with weights of shape `taps`."""
     kz, ky, kx = taps
     itemsize = problem.dtype.itemsize
-    words, quads = itemsize // 4, (kx + 6) // 4
+    words = itemsize // 4
+    quads = (kx + 6) // 4
     for tx, ty, ry, bands in _BLOCK_SHAPES:
         height = bands * ty * ry
-        rows, pitch = height + ky - 1, 4 * (tx + quads - 1)
+        rows = height + ky - 1
+        pitch = 4 * (tx + quads - 1)
         if kind == "direct":
-            products, reads = 4 * ry * kz * ky * kx, (ry + ky - 1) * quads
+            products = 4 * ry * kz * ky * kx
+            reads = (ry + ky - 1) * quads
         else:
             row_passes = ceil_div(rows, ty)
-            products, reads = 4 * (row_passes * kx + ry * (ky + kz)), row_passes * (quads + 1) + ry + ky - 1
-        sums = 4 * ry * words * (kz + (kind == "separable" and kz > 1))
+            products = 4 * (row_passes * kx + ry * (ky + kz))
+            reads = row_passes * (quads + 1) + ry + ky - 1
+        sums = 4 * ry * words * (kz + 1 if kind == "separable" and kz > 1 else kz)
         if products > MAX_UNROLLED or sums > _MAX_SUMS or (tx > 32 and (kind == "separable" or ky > 1)):
             continue
         if bands > 1 and (kind == "separable" or kz > 1):
@@ -81,7 +87,8 @@ def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: Kind, taps: Shape, s
             KZ=kz, KY=ky, KX=kx, TX=tx, TY=ty, RY=ry, BANDS=bands, SKIP_ZEROS=int(skip_zeros), RESIDENT=resident,
         )  # fmt: skip
 
-        down, across = ceil_div(frame.y.size, height), ceil_div(frame.x.size, 4 * tx)
+        down = ceil_div(frame.y.size, height)
+        across = ceil_div(frame.x.size, 4 * tx)
         columns = down * across * frame.sheets
         depth = _depth(frame.z.size, kz, columns, gpu.multiprocessors * resident)
         counts = ceil_div(frame.z.size, depth), down, across

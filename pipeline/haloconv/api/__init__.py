@@ -1,0 +1,1 @@
+"""The public functions: filters on arrays, and planning, previewing and running jobs."""

@@ -1,0 +1,109 @@
+"""Runs a program on a whole array in host or device memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from haloconv_workers import executor
+from haloconv_workers.core.boundary import Boundary, extend
+from haloconv_workers.core.device import DeviceRequest, Gpu
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import Array, Layout
+from haloconv_workers.core.region import Region, Shape, ceil_div
+from haloconv_workers.program import Program
+from haloconv_workers.runtimes import get_runtime
+from haloconv_workers.steps.base import Slab
+
+_CARD_SHARE = 8
+"""A host array goes through the GPU in blocks of at most this fraction of its memory."""
+
+
+def _check_out(program: Program, x: Array, out: Array, kind: Any) -> None:
+    if not isinstance(out, kind) or out.shape != program.result_shape(x.shape) or out.dtype != program.output:
+        got = f"{type(out).__module__} {getattr(out, 'dtype', '')} {getattr(out, 'shape', '')}"
+        raise JobError(
+            f"out: expected {kind.__module__} {program.output} {program.result_shape(x.shape)}, got {got}. "
+            "Give such an array, or prepare the steps with another dtype."
+        )
+
+
+def _block(program: Program, shape: Shape, gpu: Gpu) -> Shape:
+    block = list(shape)
+    halo = program.halo(len(shape))
+    while (
+        max(block, default=1) > 1
+        and Region.whole(block).size * program.arithmetic.itemsize * (1 + len(program.names)) * _CARD_SHARE > gpu.memory
+    ):
+        axis = max(range(len(block)), key=lambda axis: (block[axis] - 1) / (halo[axis] + 1))
+        block[axis] = ceil_div(block[axis], 2)
+    return tuple(block)
+
+
+def on_host(program: Program, device: DeviceRequest, x: Array, out: Array | None) -> Array:
+    runtime = get_runtime(device)
+    whole = Region.whole(x.shape)
+    if out is not None:
+        _check_out(program, x, out, np.ndarray)
+    direct = out is not None and out.flags.c_contiguous and not np.may_share_memory(x, out)
+    result: Array = out if direct else np.empty(program.result_shape(x.shape), program.output)
+    block = _block(program, x.shape, runtime.device) if isinstance(runtime.device, Gpu) else x.shape
+    if block != x.shape:
+        for part in whole.split(block):
+            held = program.needs(part, x.shape)
+            extend(x, held, Boundary.everywhere("wrap", x.ndim), data := np.empty(held.shape, x.dtype))
+            values = np.empty(program.result_shape(part.shape), result.dtype)
+            executor.run_block(program, runtime, x.shape, [data], held, part, values)
+            result[..., *part.slices()] = values
+    elif x.size:
+        executor.run_block(program, runtime, x.shape, [x], whole, whole, result)
+    if out is None or direct:
+        return result
+    out[...] = result
+    return out
+
+
+def _extent(layout: Layout) -> tuple[int, int]:
+    """The bytes that an array covers, relative to its first element."""
+    spans = [(n - 1) * stride for n, stride in zip(layout.shape, layout.strides)]
+    return sum(min(0, span) for span in spans), sum(max(0, span) for span in spans) + layout.dtype.itemsize
+
+
+def bind_on_gpu(program: Program, x: Array, out: Array | None) -> Callable[[Array, Array | None], Array]:
+    """A function for CuPy arrays laid out as `x` and `out` are. It works on the current stream, and doesn't wait."""
+    import cupy
+
+    shape = program.result_shape(x.shape)
+    dtype = program.output
+    whole = Region.whole(x.shape)
+    index = x.data.device_id
+    if out is not None:
+        _check_out(program, x, out, cupy.ndarray)
+    if not x.size:
+        return lambda _, out: cupy.empty(shape, dtype) if out is None else out
+    source = Layout.of(x)
+    target = Layout.contiguous(shape, dtype) if out is None else Layout.of(out)
+    with x.device:
+        operation = executor.bind(program, get_runtime("cuda"), x.shape, [Slab(whole, source)], Slab(whole, target))
+    (source_low, source_high) = _extent(source)
+    (target_low, target_high) = _extent(target)
+    current = cupy.cuda.runtime.getDevice
+    empty = cupy.ndarray
+
+    def run(x: Array, out: Array | None) -> Array:
+        if current() != index:
+            with x.device:
+                return run(x, out)
+        if out is None:
+            out = empty(shape, dtype)
+        elif out.data.device_id != index:
+            raise JobError(f"out: it is on GPU {out.data.device_id}, and x is on GPU {index}. Put both on one.")
+        elif source_low - target_high < out.data.ptr - x.data.ptr < source_high - target_low:
+            out[...] = bind_on_gpu(program, x, None)(x, None)
+            return out
+        operation(x, out)
+        return out
+
+    return run

@@ -1,0 +1,251 @@
+"""The public functions on arrays. docs/python.md says what their arguments mean."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from haloconv.api.prepared import Prepared
+from haloconv_workers.core.cache import Cache
+
+AxesLike = int | str | Sequence[int | str] | None
+StepsLike = Sequence[Mapping[str, Any]] | Mapping[str, Any]
+
+_PLAIN = frozenset({str, int, float, bool, type(None), type})
+
+
+class _Content:
+    """An array's values as a key. The hash samples them, and equality compares them all."""
+
+    __slots__ = ("data", "form")
+
+    def __init__(self, array: Any) -> None:
+        self.form = (array.shape, array.dtype)
+        self.data = array.tobytes()
+
+    def __hash__(self) -> int:
+        return hash((self.form, self.data[:: len(self.data) // 251 + 1]))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Content) and self.form == other.form and self.data == other.data
+
+
+def _key(value: Any) -> Any:
+    """A snapshot of arguments. Raises TypeError for those that could change unseen."""
+    if type(value) in _PLAIN or isinstance(value, np.generic | np.dtype):
+        return repr(value)
+    if isinstance(value, dict):
+        return dict, *((key, _key(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(_key(item) for item in value)
+    if (type(value) is np.ndarray and not value.dtype.hasobject) or hasattr(value, "__cuda_array_interface__"):
+        return _Content(value if isinstance(value, np.ndarray) else value.get())
+    raise TypeError
+
+
+_recent: Cache[Prepared] = Cache(256 << 20, lambda prepared: (4 << 20) + prepared.nbytes)
+
+
+def _reuse(steps: StepsLike, dtype: DTypeLike | None, device: str, function: str | None = None) -> Prepared:
+    try:
+        key = _key((steps, dtype, device, function))
+    except TypeError:
+        return Prepared(steps, dtype, device, function)
+    prepared = _recent.get(key, lambda: Prepared(steps, dtype, device, function))
+    # A file may have been written again, and a relative path may now lead elsewhere.
+    return Prepared(steps, dtype, device, function) if prepared.reads_files else prepared
+
+
+def prepare(steps: StepsLike, *, dtype: DTypeLike | None = None, device: str = "auto") -> Prepared:
+    """Check steps once, for use on many arrays.
+
+    Parameters
+    ----------
+    steps : sequence of mappings
+        As for `apply`. Weights that are given as arrays are copied.
+    dtype : dtype, optional
+        That of the result. By default float32, or float64 for float64 and for 32- and 64-bit integers.
+    device : str
+        `auto`, `cpu` or `cuda`. `cuda` never falls back to the CPU.
+
+    Returns
+    -------
+    callable
+        `op(x, out=None)` does what `apply` does, with no set-up for a known shape and dtype. `out` may be `x`.
+
+    Examples
+    --------
+    >>> double = hc.prepare({"convolve": {"weights": [2]}})
+    >>> x = np.arange(3.0)
+    >>> double(x, out=x)
+    array([0., 2., 4.])
+    """
+    return Prepared(steps, dtype, device)
+
+
+def apply(x: Any, steps: StepsLike, *, dtype: DTypeLike | None = None, device: str = "auto") -> Any:
+    """Apply steps that are written as in a job file.
+
+    Parameters
+    ----------
+    x : NumPy, CuPy, Dask, Zarr or xarray array
+        The values to filter.
+    steps : sequence of mappings
+        As in `[{"gaussian": {"sigma": 2}}, ...]`. A single step needs no list.
+    dtype : dtype, optional
+        That of the result. By default float32, or float64 for float64 and for 32- and 64-bit integers.
+    device : str
+        `auto`, `cpu` or `cuda`. `cuda` never falls back to the CPU.
+
+    Returns
+    -------
+    array
+        Of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
+        Several results, such as a bank's, lie along a new first axis.
+
+    Examples
+    --------
+    >>> bank = {"soft": {"gaussian": {"sigma": 2}}, "edges": {"gradient_magnitude": {"sigma": 1}}}
+    >>> hc.apply(np.ones((8, 8)), [{"uniform": {"size": 3}}, {"bank": bank}]).shape
+    (2, 8, 8)
+    """
+    return _reuse(steps, dtype, device)(x)
+
+
+def convolve(
+    x: Any,
+    weights: Any,
+    *,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: int | Sequence[int] = 0,
+    axes: AxesLike = None,
+    method: str = "auto",
+    nan: str = "propagate",
+    dtype: DTypeLike | None = None,
+    device: str = "auto",
+) -> Any:
+    """Convolve along up to three axes, as `scipy.ndimage.convolve` does.
+
+    Parameters
+    ----------
+    x : NumPy, CuPy, Dask, Zarr or xarray array
+        The values to filter.
+    weights : array, nested list or path
+        N-D weights filter the last N spatial axes. Their axis `i` goes with `axes[i]`.
+    origin : int or sequence
+        Moves the centre of the weights, as in SciPy.
+    mode : str, sequence or mapping
+        What lies beyond the faces: `reflect`, `mirror`, `nearest`, `wrap` or `constant`. Give one for all axes, one for
+        each filtered axis, or a mapping from axis names, in which an axis that is left out reflects.
+    cval : float
+        The value beyond the faces in the constant mode.
+    axes : int, str or sequence, optional
+        The axes to filter, by position or name. By default they are spatial ones, never time or channel.
+    method : str
+        `auto`, `direct`, `separable`, `fft`, `patch_fft` or `block_fft`. It changes the speed, not the answer.
+    nan : str
+        `propagate` spreads NaN, `interpolate` fills it in from its neighbours, and `preserve` leaves it where it is.
+    dtype : dtype, optional
+        That of the result. By default float32, or float64 for float64 and for 32- and 64-bit integers.
+    device : str
+        `auto`, `cpu` or `cuda`. `cuda` never falls back to the CPU.
+
+    Returns
+    -------
+    array
+        Of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
+
+    Examples
+    --------
+    >>> hc.convolve(np.array([0, 0, 1, 0, 0], "uint8"), [1, 2, 3])
+    array([0., 1., 2., 3., 0.], dtype=float32)
+    """
+    step = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes, method=method, nan=nan)
+    return _reuse({"convolve": step}, dtype, device, "convolve")(x)
+
+
+def correlate(
+    x: Any,
+    weights: Any,
+    *,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: int | Sequence[int] = 0,
+    axes: AxesLike = None,
+    method: str = "auto",
+    nan: str = "propagate",
+    dtype: DTypeLike | None = None,
+    device: str = "auto",
+) -> Any:
+    """Correlate along up to three axes, as `scipy.ndimage.correlate` does.
+
+    Parameters
+    ----------
+    x : NumPy, CuPy, Dask, Zarr or xarray array
+        The values to filter.
+    weights : array, nested list or path
+        As for `convolve`, but they are not flipped. Complex weights are conjugated.
+    mode, cval, origin, axes, method, nan, dtype, device
+        As for `convolve`.
+
+    Returns
+    -------
+    array
+        Of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
+
+    Examples
+    --------
+    >>> hc.correlate(np.array([0, 0, 1, 0, 0], "uint8"), [1, 2, 3])
+    array([0., 3., 2., 1., 0.], dtype=float32)
+    """
+    step = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes, method=method, nan=nan)
+    return _reuse({"correlate": step}, dtype, device, "correlate")(x)
+
+
+def gaussian_filter(
+    x: Any,
+    sigma: Any,
+    *,
+    order: Any = 0,
+    truncate: float = 4.0,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    axes: AxesLike = None,
+    method: str = "auto",
+    nan: str = "propagate",
+    dtype: DTypeLike | None = None,
+    device: str = "auto",
+) -> Any:
+    """Filter with a Gaussian or its derivatives, as `scipy.ndimage.gaussian_filter` does.
+
+    Parameters
+    ----------
+    x : NumPy, CuPy, Dask, Zarr or xarray array
+        The values to filter.
+    sigma : float, str, sequence or mapping
+        In pixels, or with a unit as in `"0.4um"`: one for all spatial axes, one for each, or a mapping from axis names.
+    order : int, sequence or mapping
+        The derivative to take along each axis, per pixel.
+    truncate : float
+        Where the weights end, in sigmas.
+    mode, cval, axes, method, nan, dtype, device
+        As for `convolve`.
+
+    Returns
+    -------
+    array
+        Of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
+
+    Examples
+    --------
+    >>> globe = np.zeros((4, 6))
+    >>> globe[0, 0] = 1
+    >>> hc.gaussian_filter(globe, 1, mode=["reflect", "wrap"])[0].round(2)
+    array([0.26, 0.16, 0.03, 0.01, 0.03, 0.16])
+    """
+    step = dict(sigma=sigma, order=order, truncate=truncate, mode=mode, cval=cval, axes=axes, method=method, nan=nan)
+    return _reuse({"gaussian": step}, dtype, device, "gaussian_filter")(x)

@@ -1,0 +1,105 @@
+"""Lazy filtering of Dask arrays, with halos from `map_overlap`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.delayed import delayed
+from dask.tokenize import tokenize
+
+from haloconv_workers import executor
+from haloconv_workers.core.device import DeviceRequest
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import Array, Layout
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.program import Program
+from haloconv_workers.runtimes import get_runtime
+from haloconv_workers.steps.base import Slab
+
+
+def as_dask(x: Any) -> tuple[Any, Sequence[object] | None]:
+    """A Dask array, and the dimension names of a Zarr array."""
+    if isinstance(x, da.Array):
+        return x, None
+    names = getattr(x.metadata, "dimension_names", None) or x.attrs.get("_ARRAY_DIMENSIONS")
+    return da.from_zarr(x, chunks=x.shards or x.chunks), names
+
+
+def _thickened(chunks: Sequence[int], least: int) -> Shape:
+    """Join neighbouring chunks until none is thinner than `least`, or one is left."""
+    joined = [0]
+    for size in chunks:
+        if joined[-1] >= least:
+            joined.append(0)
+        joined[-1] += size
+    return tuple(joined) if joined[-1] >= least or len(joined) == 1 else (*joined[:-2], joined[-2] + joined[-1])
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """What every task of one lazy filter shares. It is one object in the graph."""
+
+    program: Program
+    device: DeviceRequest
+    edges: tuple[Shape, ...]
+    depth: Shape
+
+    def compute(self, data: Array, index: Shape) -> Array:
+        volume = tuple(edges[-1] for edges in self.edges)
+        wanted = Region.of([(edges[i], edges[i + 1]) for edges, i in zip(self.edges, index)])
+        grown = zip(wanted.grown(self.depth).spans, volume, self.program.wraps(len(volume)))
+        held = Region.of(
+            [(start, stop) if wraps else (max(0, start), min(length, stop)) for (start, stop), length, wraps in grown]
+        )
+        if not hasattr(data, "__cuda_array_interface__"):
+            out = np.empty(self.program.result_shape(wanted.shape), self.program.output)
+            executor.run_block(self.program, get_runtime(self.device), volume, [np.asarray(data)], held, wanted, out)
+            return out
+        with data.device:
+            runtime = get_runtime("cuda")
+            out = runtime.empty(self.program.result_shape(wanted.shape), self.program.output)
+            slabs = [Slab(held, Layout.of(data))], Slab(wanted, Layout.of(out))
+            executor.bind(self.program, runtime, volume, *slabs)(data, out)
+        return out
+
+
+def _filter_block(data: Array, blocks: _Blocks, block_id: Shape) -> Array:
+    return blocks.compute(data, block_id[-data.ndim :])
+
+
+def filtered(x: Any, program: Program, device: DeviceRequest) -> Any:
+    """The program's result for `x`, in the same chunks. Nothing is computed."""
+    if any(map(math.isnan, x.shape)):
+        raise JobError("The Dask array's chunk sizes are unknown. Call compute_chunk_sizes() first.")
+    if isinstance(x._meta, np.ma.MaskedArray):
+        raise JobError("The array is masked, and its mask would be lost. Fill it with NaN first.")
+    if device == "cpu" and hasattr(x._meta, "__cuda_array_interface__"):
+        raise JobError("device: CuPy blocks never leave their GPU. Convert them to NumPy to filter on the CPU.")
+    if not x.size:
+        return da.empty(program.result_shape(x.shape), dtype=program.output)
+    halo = program.halo(x.ndim)
+    chunks = tuple(_thickened(sizes, max(1, reach)) for sizes, reach in zip(x.chunks, halo))
+    depth = tuple(reach if len(sizes) > 1 else 0 for sizes, reach in zip(chunks, halo))
+    blocks = _Blocks(program, device, tuple((0, *itertools.accumulate(sizes)) for sizes in chunks), depth)
+    token = tokenize(x, blocks)
+    bank = [(len(program.names),)] if program.names else []
+    result = da.map_overlap(
+        _filter_block,
+        x.rechunk(chunks),
+        depth=depth,
+        boundary=tuple("periodic" if wraps else "none" for wraps in program.wraps(x.ndim)),
+        trim=False,
+        allow_rechunk=False,
+        chunks=(*bank, *chunks),
+        new_axis=[0] if bank else None,
+        meta=x._meta.astype(program.output).reshape((0,) * (x.ndim + len(bank))),
+        name=f"haloconv-filter-{token}",
+        blocks=delayed(blocks, name=f"haloconv-program-{token}", traverse=False),
+    )
+    return result.rechunk((*bank, *x.chunks))

@@ -1,0 +1,164 @@
+"""Computes one plane of a job in this process, to look at before the job is queued."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from haloconv.array_io.array import IoResources
+from haloconv.array_io.readers import open_reader
+from haloconv.base.axes import find_axis, label, spatial
+from haloconv.base.summary import Summary
+from haloconv.base.units import format_bytes
+from haloconv.cluster.resources import machine_cores
+from haloconv.design.design import Design, design_job
+from haloconv.design.passes import Filtering
+from haloconv.inputs.image import Image
+from haloconv.inspecting.picture import side_by_side
+from haloconv.job.model import Job, JobLike
+from haloconv_workers import executor
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region
+from haloconv_workers.program import INPUT, Node, Program, Value
+from haloconv_workers.runtimes import get_runtime
+
+_SIDE = 512
+_MOST_PIXELS = 4096**2
+
+
+class Preview(Summary):
+    """`before` is a plane of the input. `after` is the same of the result, or for a bank one plane a filter."""
+
+    def __init__(self, before: Array, after: Array, names: tuple[str, ...], where: dict[str, Any]) -> None:
+        self.before = before
+        self.after = after
+        self._names = names
+        self._where = where
+        self._path: str | None = None
+
+    def _repr_png_(self) -> bytes:
+        where = ", ".join(f"{axis} {indices}" for axis, indices in self._where.items())
+        return side_by_side(
+            [
+                (f"input: {where}", self.before),
+                *(zip(self._names, self.after) if self._names else [("result", self.after)]),
+            ]
+        )
+
+    def _repr_html_(self) -> None:  # type: ignore[override]
+        """None, so that a notebook shows the picture."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the picture as a PNG. Only another PNG is replaced."""
+        try:
+            if os.path.exists(path):
+                with open(path, "rb") as old:
+                    if old.read(4) not in (b"", b"\x89PNG"):
+                        raise JobError(f"{path} exists and is not a PNG. Choose another name.")
+            Path(path).write_bytes(self._repr_png_())
+        except OSError as error:
+            raise JobError(f"Can't write {path}: {error.strerror}. Choose another place.") from error
+        self._path = os.fspath(path)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"picture": self._path, "select": self._where}
+
+    def _rows(self) -> list[tuple[str, str]]:
+        return [
+            ("Plane", ", ".join(f"{k} {v}" for k, v in self._where.items())),
+            ("Picture", self._path or "not saved"),
+        ]
+
+
+def _plane(image: Image, chosen: set[int]) -> tuple[Region, list[int]]:
+    """A plane of the selection, and its two axes. Unless the caller chose them, these are cut to their middles."""
+    shape = image.window.shape
+    space = spatial(image.axes)
+    long = [axis for axis, n in enumerate(shape) if n > 1]
+    shown = sorted(sorted(long, key=lambda axis: (axis in space, axis))[-2:])
+    spans = []
+    for axis, n in enumerate(shape):
+        size = 1 if axis not in shown else n if axis in chosen else min(n, _SIDE)
+        start = (n - size + 1) // 2 if axis in shown or axis in space else 0
+        spans.append((start, start + size))
+    return Region.of(spans), shown
+
+
+def _design(job: Job, select: Mapping[Any, Any]) -> tuple[Design, set[int]]:
+    design = design_job(job)
+    if not select:
+        return design, set()
+    axes = design.product.images[0].image.axes
+    try:
+        chosen = {find_axis(axes, key): value for key, value in select.items()}
+    except ValueError as error:
+        raise JobError(f"select: {error}") from None
+    merged = {find_axis(axes, key): value for key, value in job.input.select.items()} | chosen
+    keys = {**job.input.model_dump(), "select": {label(axes, axis): value for axis, value in merged.items()}}
+    output = job.output.model_copy(update={"pyramid": job.output.pyramid and 1})
+    return design_job(job.model_copy(update={"input": type(job.input).parse(keys, str), "output": output})), set(chosen)
+
+
+def preview(job: JobLike, select: Mapping[Any, Any] | None = None) -> Preview:
+    """Compute one plane of a job's result, with its true neighbours as the halo. Nothing is written.
+
+    Parameters
+    ----------
+    job : str, path, dict or Job
+        A job file in YAML, JSON or TOML, or the same keys as a dict.
+    select : mapping, optional
+        As the job's `input.select`. By default the plane is in the middle of the volume, at the first time and channel,
+        and at most 512 pixels a side.
+
+    Returns
+    -------
+    Preview
+        It has the arrays `before` and `after`, and `save(path)` for a PNG. A notebook shows it as a picture.
+
+    Examples
+    --------
+    >>> _ = zarr.create_array("stack.zarr", data=np.ones((9, 20, 30), "uint16"), dimension_names=["z", "y", "x"])
+    >>> job = {"input": "stack.zarr", "steps": [{"gaussian": {"sigma": 2}}], "output": "smooth.zarr"}
+    >>> hc.preview(job, {"z": 4}).after.shape
+    (20, 30)
+    """
+    design, chosen = _design(Job.load(job), select or {})
+    array_pass = design.passes[0]
+    image = design.product.images[0].image
+    runtime = get_runtime(design.job.run.device)
+    (plane, shown) = _plane(image, chosen)
+    work = array_pass.work
+    array = image.array
+    assert isinstance(work, Filtering)
+    if plane.size > _MOST_PIXELS:
+        raise JobError(f"select: a plane of {plane.size:,} pixels is too large to draw. Choose at most 4096x4096.")
+    needed = work.estimate(runtime.device, array.dtype, plane).peak
+    free = getattr(runtime.device, "memory", psutil.virtual_memory().available)
+    if needed > free:
+        raise JobError(
+            f"The plane with its halo needs {format_bytes(needed)}, and there is {format_bytes(free)}. "
+            "Select less, or use a smaller halo."
+        )
+    held = work.needs(plane)
+    wanted = plane.moved(work.corner)
+    array_pass.source.read(
+        open_reader(array, IoResources(machine_cores())), held, data := np.empty(held.shape, array.dtype)
+    )
+    unpacked = np.result_type(work.program.arithmetic, np.complex64 if array.dtype.kind == "c" else np.float32)
+    results = []
+    unpacking = Program((Node(image.unpack, (Value(INPUT),)),), (Value(0),), (), work.program.arithmetic, unpacked)
+    for program in (unpacking, work.program):
+        out = np.empty(program.result_shape(plane.shape), program.output)
+        executor.run_block(program, runtime, work.volume, [data], held, wanted, out)
+        results.append(out.reshape(program.result_shape((1, 1, *(plane.shape[axis] for axis in shown))[-2:])))
+    where = {}
+    for axis, (a, b) in enumerate(plane.spans):
+        indices = image.indices(axis)[a:b]
+        where[label(image.axes, axis)] = f"{indices[0]}:{indices[-1] + 1}" if axis in shown else indices[0]
+    return Preview(results[0], results[1], work.program.names, where)

@@ -1,0 +1,1 @@
+"""Reads and writes arrays in stores and files, on the host."""

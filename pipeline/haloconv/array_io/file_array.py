@@ -1,0 +1,146 @@
+"""An array in a single file."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import os
+import threading
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from haloconv.array_io.array import IoResources, Reader, StoredArray, changed_during_run, chunk_reader
+from haloconv.array_io.listing import Listing, ObjectGrid
+from haloconv.stores.store import Entry, with_retries
+from haloconv_workers.core.errors import InputError
+from haloconv_workers.core.layout import Array, DType
+from haloconv_workers.core.region import Region, Shape, ceil_div
+
+_SAMPLES = 64
+_SAMPLE_BYTES = 128 << 10
+_SLAB_BYTES = 1 << 20
+
+
+def slab_shape(shape: Shape, itemsize: int, limit: int = _SLAB_BYTES) -> Shape:
+    """A chunk for an unchunked array: a stretch of it in C order."""
+    room = max(1, limit // itemsize)
+    chunk: list[int] = []
+    for n in reversed(shape):
+        chunk.insert(0, max(1, min(n, room)))
+        room //= max(1, n)
+    return tuple(chunk)
+
+
+@dataclass(frozen=True)
+class FileArray(StoredArray):
+    """An array in one file. Its `name` is the file's path."""
+
+    member: Any
+    """Which of the file's arrays it is."""
+    description: str
+
+    @abstractmethod
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        """Open the file. The function returns the values of one chunk's region, and is safe on several threads."""
+
+    def encoding(self) -> str:
+        return self.description
+
+    def reader(self, io: IoResources) -> Reader:
+        lock = threading.Lock()
+        files = contextlib.ExitStack()
+        handles: list[Callable[[Region], Array]] = []
+
+        def load(index: Shape) -> Array:
+            region = Region.of([(i * k, min(n, (i + 1) * k)) for i, k, n in zip(index, self.chunks, self.shape)])
+            try:
+                with lock:
+                    handles[:] = handles or [self.opened(files)]
+                return with_retries(lambda: handles[0](region))
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise InputError(
+                    f"Can't read {region} of {self.name}: {error}. Restore the file from its source."
+                ) from error
+
+        weakref.finalize(load, files.close)
+        return chunk_reader(self, io, io.pool, load)
+
+    def check_unchanged(self, region: Region) -> None:
+        # A file that is gone can still be read through the open handle.
+        with contextlib.suppress(OSError):
+            if self.listing and os.stat(self.name).st_mtime_ns > (self.listing.newest or math.inf):
+                raise changed_during_run(self.name)
+
+    def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
+        status = os.stat(self.name)
+        entry = Entry(self.name, status.st_size, status.st_mtime_ns)
+        return Listing.of(ObjectGrid.holding(indices, self.shape), [((0,) * len(self.shape), entry)])
+
+    def is_sampled_whole(self) -> bool:
+        return os.path.getsize(self.name) <= _SAMPLES * _SAMPLE_BYTES
+
+    def identity(self) -> Any:
+        size = os.path.getsize(self.name)
+        digest = hashlib.sha256()
+        with open(self.name, "rb") as file:
+            for start in [*range(0, size, max(_SAMPLE_BYTES, ceil_div(size, _SAMPLES))), max(0, size - _SAMPLE_BYTES)]:
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+        return {"member": self.member, "shape": self.shape, "size": size, "sample": digest.hexdigest()}
+
+
+@dataclass(frozen=True)
+class RawArray(FileArray):
+    """Uncompressed values from `offset` on. They are read, not mapped, so a worker's memory stays bounded."""
+
+    offset: int
+    stored: DType
+    fortran: bool
+
+    @classmethod
+    def at(
+        cls, path: str, member: Any, kind: str, shape: Shape, dtype: DType, offset: int, fortran: bool = False
+    ) -> RawArray:
+        needed = offset + math.prod(shape) * dtype.itemsize
+        size = os.path.getsize(path)
+        if size < needed:
+            raise ValueError(f"{path} is cut short: it has {size:,} bytes, and needs {needed:,}. Copy it again.")
+        order = -1 if fortran else 1
+        # Pieces of rows would each need a read of their own, so wide rows are cut less than they are stacked.
+        chunks = _tile(shape[::order], dtype.itemsize)[::order]
+        return cls(
+            path, shape, dtype.newbyteorder("="), chunks, 0, member, f"{kind}, uncompressed", offset, dtype, fortran
+        )
+
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        file = files.enter_context(open(self.name, "rb", buffering=0))  # noqa: SIM115
+        order = -1 if self.fortran else 1
+        shape = self.shape[::order]
+
+        def read(region: Region) -> Array:
+            start = region.start[::order]
+            extent = region.shape[::order]
+            values = np.empty(extent, self.stored)
+            whole_rows = len(shape) < 2 or extent[-1] == shape[-1]
+            first = int(np.ravel_multi_index(start, shape))
+            for row, part in enumerate([values.reshape(-1)] if whole_rows else values.reshape(-1, extent[-1])):
+                position = self.offset + (first + row * shape[-1]) * values.itemsize
+                if os.preadv(file.fileno(), [part.view(np.uint8).data], position) != part.nbytes:
+                    raise ValueError("the file is cut short")
+            return values.T if self.fortran else values
+
+        return read
+
+
+def _tile(shape: Shape, itemsize: int) -> Shape:
+    row = 32 << 10
+    if len(shape) < 2 or shape[-1] * itemsize <= row:
+        return slab_shape(shape, itemsize)
+    return *(1,) * (len(shape) - 2), min(shape[-2], _SLAB_BYTES // row), row // itemsize

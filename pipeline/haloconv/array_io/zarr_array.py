@@ -1,0 +1,298 @@
+"""A Zarr array: its metadata, and the encoded bytes of its chunks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+import math
+import operator
+import socket
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from haloconv.array_io import codecs
+from haloconv.array_io.array import StoredArray, changed_during_run
+from haloconv.array_io.chunk_keys import GridKeys, KeyEncoding
+from haloconv.array_io.listing import Listing, ObjectGrid
+from haloconv.array_io.shards import ABSENT, Sharding
+from haloconv.stores import bulk
+from haloconv.stores.folder import Folder
+from haloconv.stores.remote import Remote
+from haloconv.stores.store import REQUESTS, Store, join
+from haloconv_workers.core.cache import Cache
+from haloconv_workers.core.errors import HaloconvError, InputError, JobError
+from haloconv_workers.core.region import Region, Shape, ceil_div
+
+_SAMPLED_OBJECTS = 64
+_SAMPLING_THREADS = 4
+_SAMPLED_BYTES = 128 << 10
+"""Read from each end of a sampled object."""
+
+
+def in_memory(metadata: Mapping[str, Any], objects: Mapping[str, bytes]) -> Any:
+    """zarr-python's view of an array with this metadata and these objects."""
+    import zarr
+    from zarr.core.buffer.cpu import Buffer
+
+    contents = {"zarr.json" if metadata["zarr_format"] == 3 else ".zarray": json.dumps(metadata).encode(), **objects}
+    store = zarr.storage.MemoryStore({key: Buffer.from_bytes(content) for key, content in contents.items()})
+    return zarr.open_array(store, mode="r", zarr_format=metadata["zarr_format"])
+
+
+def _tidied(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Without attributes, and with the slips of early writers put right."""
+    tidy = {key: value for key, value in metadata.items() if key != "attributes"}
+    fill = tidy.get("fill_value")
+    if isinstance(fill, str) and fill.removeprefix("-").replace(".", "", 1).isdecimal():
+        tidy["fill_value"] = json.loads(fill.lstrip("0") or "0") if fill.isdecimal() else float(fill)
+    return {"filters": None, "fill_value": None, **tidy} if tidy.get("zarr_format") == 2 else tidy
+
+
+@dataclass(frozen=True)
+class ZarrArray(StoredArray):
+    store: Store
+    key: str
+    metadata: dict[str, Any]
+    sharding: Sharding | None
+
+    @classmethod
+    def of(cls, store: Store, key: str, metadata: Mapping[str, Any], numeric: bool = True) -> ZarrArray:
+        name = store.label(key)
+        metadata = _tidied(metadata)
+        if "pickle" in json.dumps([metadata.get(key) for key in ("compressor", "filters", "codecs")]).lower():
+            raise JobError(f"{name} is encoded with pickle, which could run any code. Save it with another codec.")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                view = in_memory(metadata, {})
+            shape = tuple(view.shape)
+            dtype = view.dtype
+            chunks = tuple(view.shards or view.chunks)
+            sharding = None
+            if numeric and dtype.kind not in "biufc":
+                raise JobError(
+                    f"{name} holds {metadata.get('data_type') or dtype}, not numbers. Choose a numeric array."
+                )
+            first, settings = codecs.named(metadata["codecs"][0]) if "codecs" in metadata else ("", {})
+            if first == "sharding_indexed" and len(metadata["codecs"]) == 1:
+                sharding = Sharding.of(chunks, settings)
+                chunks = tuple(settings["chunk_shape"]) if sharding else chunks
+            if 0 in chunks:
+                raise ValueError("a chunk has length 0")
+        except HaloconvError:
+            raise
+        except Exception as error:
+            raise JobError(f"{name}: its Zarr metadata can't be used ({error}). Check what wrote it.") from None
+        fill = 0 if view.fill_value is None or not numeric else view.fill_value.item()
+        return cls(
+            name, shape, np.dtype(dtype.name) if numeric else dtype, chunks, fill, store, key, metadata, sharding
+        )
+
+    @property
+    def zarr_format(self) -> int:
+        return int(self.metadata["zarr_format"])
+
+    @property
+    def objects(self) -> Shape:
+        """The shape of a stored object: a shard, or a chunk."""
+        return tuple(n * k for n, k in zip(self.chunks, self.sharding.counts)) if self.sharding else self.chunks
+
+    @property
+    def chunk_codecs(self) -> list[Any]:
+        """Format 3's codecs for one chunk."""
+        chain: list[Any] = self.metadata["codecs"]
+        return list(codecs.named(chain[0])[1]["codecs"]) if self.sharding else chain
+
+    @property
+    def common(self) -> codecs.Compression | None:
+        """The whole encoding of a chunk, if it is a common one."""
+        return codecs.common_v2(self.metadata) if self.zarr_format == 2 else codecs.common_v3(self.chunk_codecs)
+
+    def codec_list(self) -> list[tuple[str, Mapping[str, Any]]]:
+        if self.zarr_format == 3:
+            return [codecs.named(codec) for codec in self.chunk_codecs]
+        return [(c["id"], c) for c in (*(self.metadata["filters"] or ()), self.metadata.get("compressor")) if c]
+
+    def encoding(self) -> str:
+        names = self.common or ", ".join(name for name, _ in self.codec_list()) or "uncompressed"
+        return f"Zarr {self.zarr_format}, {names}"
+
+    def paths(self) -> list[str]:
+        return [getattr(self.store, "file", self.name)]
+
+    @functools.cached_property
+    def key_encoding(self) -> KeyEncoding:
+        return KeyEncoding.of(self.metadata)
+
+    def object_key(self, index: Shape) -> str:
+        return join(self.key, self.key_encoding.key(index))
+
+    def object_of(self, chunk: Shape) -> Shape:
+        """The index of the object that holds a chunk."""
+        return tuple(map(operator.floordiv, chunk, self.sharding.counts)) if self.sharding else chunk
+
+    def place(self, chunk: Shape) -> tuple[str, Shape]:
+        """A chunk's object, and its index within a shard."""
+        if not self.sharding:
+            return self.object_key(chunk), ()
+        shard, inner = zip(*map(divmod, chunk, self.sharding.counts))
+        return self.object_key(shard), inner
+
+    def chunk_name(self, chunk: Shape) -> str:
+        key, inner = self.place(chunk)
+        return f"chunk {list(inner)} of shard {self.store.label(key)}" if inner else f"chunk {self.store.label(key)}"
+
+    def chunks_in(self, region: Region) -> Iterator[Shape]:
+        return itertools.product(*(range(a // n, ceil_div(b, n)) for (a, b), n in zip(region.spans, self.chunks)))
+
+    def keys_in(self, region: Region) -> list[str]:
+        """The keys of the objects that a region touches."""
+        spans = zip(region.spans, self.objects)
+        return list(map(self.object_key, itertools.product(*(range(a // n, ceil_div(b, n)) for (a, b), n in spans))))
+
+    def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
+        grid = ObjectGrid.holding(indices, self.objects)
+        entries = self.store.walk(self.key, GridKeys(self.key_encoding, grid))
+        return Listing.of(grid, ((self.key_encoding.parse(entry.key) or (), entry) for entry in entries))
+
+    def _check_metadata(self) -> None:
+        if self.store.size(join(self.key, "zarr.json" if self.zarr_format == 3 else ".zarray")) is None:
+            raise InputError(
+                f"A worker on {socket.gethostname()} doesn't find {self.name}. Keep the input in place, on a file "
+                "system that all workers share."
+            )
+
+    def check_absent(self, index: Shape) -> None:
+        """Raise unless an object that wasn't found may be read as the fill value."""
+        key = self.object_key(index)
+        self.store.check_absent(key)
+        if self.listing is None or not self.listing.has(index):
+            return
+        if self.listing.newest is not None:
+            self._check_metadata()
+        raise InputError(
+            f"{self.store.label(key)} was there when the run began, and is gone. Restore it if it is input, and stop "
+            "whatever removes files there."
+        )
+
+    def check_unchanged(self, region: Region) -> None:
+        # An object store is not asked again. Its reader notices an object that is gone, and the listing before
+        # publishing notices one that was written again.
+        if not isinstance(self.store, Folder):
+            if self.listing is None and isinstance(self.store, Remote):
+                with Chunks(self).blaming(next(self.chunks_in(region))):
+                    self._check_metadata()
+            return
+        chunks = {self.object_of(chunk): chunk for chunk in self.chunks_in(region)}
+        keys = list(map(self.object_key, chunks))
+        newest = self.listing.newest if self.listing else None
+        _, versions = bulk.stat([self.store.local_path(key) for key in keys])
+        for (index, chunk), key, version in zip(chunks.items(), keys, versions.tolist()):
+            if version < 0:
+                with Chunks(self).blaming(chunk):
+                    if (entry := self.store.entry(key)) is None:
+                        self.check_absent(index)
+                        continue
+                    version = entry.version
+            if self.listing and newest is not None and (version > newest or not self.listing.has(index)):
+                raise changed_during_run(self.store.label(key))
+
+    def is_absent(self, region: Region) -> bool:
+        return not any(map(Chunks(self).exists, self.chunks_in(region)))
+
+    def first_missing(self, region: Region) -> str | None:
+        return next(map(self.chunk_name, itertools.filterfalse(Chunks(self).exists, self.chunks_in(region))), None)
+
+    def identity(self) -> Any:
+        counts = [ceil_div(n, size) for n, size in zip(self.shape, self.objects)]
+        total = math.prod(counts)
+        # Multiples of the golden ratio spread over every axis, where even steps might follow one face.
+        spread = {0, total - 1, *(i * 2654435769 % 2**32 * total >> 32 for i in range(_SAMPLED_OBJECTS - 2))}
+        picks = range(total) if total <= _SAMPLED_OBJECTS else sorted(spread)
+        with ThreadPoolExecutor(_SAMPLING_THREADS if self.store.local_path() else REQUESTS) as pool:
+            sample = list(pool.map(lambda i: self._sample(tuple(map(int, np.unravel_index(i, counts)))), picks))
+        # Sparse arrays may all look alike, so the name must tell them apart.
+        name = self.name.rpartition("/")[2] if 2 * sample.count(None) > len(sample) and total > len(sample) else None
+        return {"metadata": self.metadata, "sample": sample, "name": name}
+
+    def is_sampled_whole(self) -> bool:
+        if math.prod(map(ceil_div, self.shape, self.objects)) > _SAMPLED_OBJECTS:
+            return False
+        indices = itertools.product(*map(range, map(ceil_div, self.shape, self.objects)))
+        return all((self.store.size(self.object_key(index)) or 0) <= 2 * _SAMPLED_BYTES for index in indices)
+
+    def _sample(self, index: Shape) -> str | None:
+        key = self.object_key(index)
+        if (size := self.store.size(key)) is None:
+            return None
+        head = self.store.read(key, 0, min(size, _SAMPLED_BYTES)) if size else b""
+        tail = self.store.read(key, max(_SAMPLED_BYTES, size - _SAMPLED_BYTES), size) if size > _SAMPLED_BYTES else b""
+        return f"{size}:{hashlib.sha256((head or b'') + (tail or b'')).hexdigest()}"
+
+
+class Chunks:
+    """Fetches an array's encoded chunks, remembering the indices of recent shards."""
+
+    def __init__(self, array: ZarrArray) -> None:
+        self.array = array
+        self._indices: Cache[Any] = Cache(16 << 20, lambda table: 200 + getattr(table, "nbytes", 0))
+
+    @contextlib.contextmanager
+    def blaming(self, chunk: Shape) -> Iterator[None]:
+        """Turn a failure to fetch or decode into an error that names the chunk."""
+        try:
+            yield
+        except (HaloconvError, MemoryError):
+            raise
+        except Exception as error:
+            name = self.array.chunk_name(chunk)
+            if isinstance(error, OSError) and error.errno:
+                raise InputError(f"Can't read {name}: {error.strerror}. Restore access to it.") from error
+            raise InputError(f"The {name} is damaged: {error}. Restore it from its source.") from error
+
+    def locate(self, chunk: Shape) -> tuple[str, int, int | None] | None:
+        """The key and byte range. None if a shard is known to lack the chunk."""
+        (key, inner) = self.array.place(chunk)
+        sharding = self.array.sharding
+        if not sharding:
+            return key, 0, None
+
+        def table() -> Any:
+            index = self.array.store.read(key, *sharding.index_range)
+            if index is None:
+                self.array.check_absent(self.array.object_of(chunk))
+                return None
+            return sharding.parse(index)
+
+        rows = self._indices.get(key, table)
+        offset, length = (ABSENT, 0) if rows is None else rows[inner].tolist()
+        return None if offset == ABSENT else (key, offset, offset + length)
+
+    def exists(self, chunk: Shape) -> bool:
+        listing = self.array.listing
+        if listing and not listing.has(self.array.object_of(chunk)):
+            return False
+        if listing and not self.array.sharding:
+            return True
+        with self.blaming(chunk):
+            place = self.locate(chunk)
+            return place is not None and (place[2] is not None or self.array.store.size(place[0]) is not None)
+
+    def fetch(self, chunk: Shape) -> bytes | None:
+        """Call it within `blaming`."""
+        if (place := self.locate(chunk)) is None:
+            return None
+        content = self.array.store.read(*place)
+        (_, start, stop) = place
+        if stop is not None and len(content or b"") != stop - start:
+            raise ValueError("the shard ends before the chunk does")
+        if content is None:
+            self.array.check_absent(chunk)
+        return content

@@ -1,1 +1,0 @@
-"""The array API: filters on arrays in memory, and lazily on Dask arrays."""

@@ -1,0 +1,1 @@
+"""Axes, units, URLs and limits: what every other layer may use."""

@@ -1,0 +1,26 @@
+"""Bounds on what a job may ask for, set well above real use. docs/jobs.md lists them."""
+
+JOB_FILE_BYTES = 1_000_000
+JOB_NESTING = 32
+JOB_VALUES = 250_000
+"""Values in a job file once its aliases are expanded."""
+STEPS = 256
+WEIGHTS = 1 << 26
+"""Values in dense weights: a cube of 406."""
+JOB_WEIGHTS = 3 << 25
+"""Values in all the weights of a job. Separable weights count as their factors."""
+WEIGHTS_LENGTH = 1 << 20
+"""Weights along one axis."""
+WEIGHTS_TEXT_BYTES = 16_000_000
+ITERATIONS = 100_000
+FILTERED_AXES = 3
+DERIVATIVE_ORDER = 16
+AXES = 32
+AXIS_LENGTH = 1 << 40
+VOXELS = 1 << 60
+CHANNELS = 1 << 20
+"""It is also the most indices that a list or a step may select along one axis."""
+OME_CHANNELS = 1 << 16
+"""Channels that an OME-Zarr output describes."""
+OBJECTS = 1 << 33
+"""Chunks, or shards, that a job reads or writes. A run keeps one bit for each."""

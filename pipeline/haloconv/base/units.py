@@ -1,0 +1,100 @@
+"""Byte counts, lengths and durations, as people write and read them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_NUMBER = re.compile(r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*([^\d\s.,+-]*)\s*")
+
+_PREFIXES = {"k": ("kilo", 1e3), "": ("", 1.0), "c": ("centi", 1e-2), "m": ("milli", 1e-3), "u": ("micro", 1e-6),
+             "n": ("nano", 1e-9), "p": ("pico", 1e-12)}  # fmt: skip
+
+_UNITS: dict[str, tuple[str, float]] = {
+    **{name: ("length", size) for p, (word, size) in _PREFIXES.items() for name in (f"{p}m", f"{word}meter")},
+    **{name: ("time", size) for p, (word, size) in _PREFIXES.items() for name in (f"{p}s", f"{word}second")},
+    "micron": ("length", 1e-6),
+    **dict.fromkeys(("angstrom", "å"), ("length", 1e-10)),
+    "sec": ("time", 1.0),
+    **dict.fromkeys(("min", "minute"), ("time", 60.0)),
+    **dict.fromkeys(("h", "hour"), ("time", 3600.0)),
+    "day": ("time", 86400.0),
+    **dict.fromkeys(("deg", "degree", "°", "degrees_north", "degrees_east"), ("angle", 1.0)),
+    "arcmin": ("angle", 1 / 60),
+    "arcsec": ("angle", 1 / 3600),
+    **dict.fromkeys(("px", "pixel", "voxel"), ("pixel", 1.0)),
+}
+
+
+class Quantity(NamedTuple):
+    value: float
+    unit: str
+
+    def in_units_of(self, other: Quantity) -> float | None:
+        """How many of `other` this is. None if they measure different things."""
+        mine = lookup_unit(self.unit)
+        theirs = lookup_unit(other.unit)
+        if not mine or not theirs or mine[0] != theirs[0]:
+            return None
+        # Twelve digits undo the rounding of the powers of ten, so that 400 nm and 0.4 um give the same filter.
+        size = other.value * theirs[1]
+        return float(f"{self.value * mine[1] / size:.12g}") if size else math.inf
+
+    def __str__(self) -> str:
+        return f"{self.value:.12g} {self.unit}"
+
+
+def lookup_unit(unit: str) -> tuple[str, float] | None:
+    """What a unit measures, and its size in metres, seconds or degrees."""
+    name = unit.strip().casefold().replace("μ", "u").replace("metre", "meter")
+    return _UNITS.get(name) or (_UNITS.get(name[:-1]) if len(name) > 3 and name.endswith("s") else None)
+
+
+def _split(text: str, example: str) -> tuple[float, str]:
+    if not (match := _NUMBER.fullmatch(text)):
+        hint = " Use a decimal point, and brackets round a list." if "," in text else ""
+        raise ValueError(f'"{text}" is not a number like {example}.{hint}')
+    if math.isinf(value := float(match[1])):
+        raise ValueError(f'"{text[:40]}" is too large a number. Check its exponent.')
+    return value, match[2]
+
+
+def parse_length(text: str) -> float | Quantity:
+    """A number of pixels, or a physical size."""
+    value, unit = _split(text, "2 or 0.4um")
+    if unit and not lookup_unit(unit):
+        raise ValueError(
+            f'"{text}" has an unknown unit. Use nm, um, mm, m, km, s, ms, deg or arcsec, or none for pixels.'
+        )
+    return Quantity(value, unit) if unit and lookup_unit(unit) != _UNITS["px"] else value
+
+
+def parse_bytes(text: str) -> int:
+    import dask.utils
+
+    value, unit = _split(text, "8GB or 8 GiB")
+    try:
+        return int(min(value, 1e30) * dask.utils.parse_bytes(f"1{unit}"))
+    except ValueError:
+        raise ValueError(f'"{text}" has an unknown unit. Use MB, GB, MiB or GiB.') from None
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} PB"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def format_shape(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape))

@@ -1,0 +1,1 @@
+"""Finds or starts Dask workers, and says what they have."""

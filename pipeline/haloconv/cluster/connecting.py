@@ -1,0 +1,116 @@
+"""Finds or starts the cluster that a job runs on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from haloconv.base.urls import is_url
+from haloconv.cluster import resources
+from haloconv.cluster.batch import BatchJobs
+from haloconv.cluster.local import local_cluster, quiet_dask
+from haloconv.cluster.resources import Resources
+from haloconv.job.model import Job
+from haloconv_workers.core.errors import JobError
+
+_CONNECT_SECONDS = 20
+
+
+class Connection(NamedTuple):
+    client: Any
+    tend: Callable[[bool], None]
+    """Keeps the workers alive. It is told whether any block has finished since the last call."""
+
+
+class LocalWorkers(NamedTuple):
+    resources: Resources
+    planned_bytes: int
+    """How much of each worker's memory the plan takes."""
+
+
+def existing_client(job: Job, client: Any) -> Any:
+    """The given Client, or the current one unless the job names its own cluster."""
+    if client is not None or job.run.scheduler or job.run.cluster or "distributed" not in sys.modules:
+        return client
+    from distributed import Client
+
+    with contextlib.suppress(ValueError):
+        return Client.current()
+    return None
+
+
+def _connect(job: Job) -> Any:
+    from distributed import Client
+
+    target = str(job.run.scheduler)
+    place = job.place("run.scheduler")
+    deadline = time.monotonic() + _CONNECT_SECONDS
+    while not is_url(target) and not (os.path.isfile(target) and os.path.getsize(target)):
+        if time.monotonic() > deadline:
+            raise JobError(f"{place}: there is no scheduler file {target}. Start the scheduler with --scheduler-file.")
+        time.sleep(0.1)
+    try:
+        where = {"address" if is_url(target) else "scheduler_file": target}
+        return Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, KeyError) as error:
+        raise JobError(
+            f"{place}: no Dask scheduler answers at {target} ({error}). Check that it is running."
+        ) from error
+
+
+@contextlib.contextmanager
+def _batch_connection(job: Job, verbose: bool) -> Iterator[Connection]:
+    from distributed import Client
+
+    batch = BatchJobs(job, verbose)
+    with batch.cluster, Client(batch.cluster, set_as_default=False) as client:
+        batch.tend(False)
+        yield Connection(client, batch.tend)
+
+
+def runs_locally(job: Job, client: Any) -> bool:
+    return existing_client(job, client) is None and not job.run.scheduler and not job.run.cluster
+
+
+@contextlib.contextmanager
+def connect(job: Job, client: Any, local: LocalWorkers | None, verbose: bool) -> Iterator[Connection]:
+    """What this starts, it ends. `local` says which workers to start, if the job runs locally."""
+    if local is not None:
+        with local_cluster(local.resources, verbose, local.planned_bytes) as (own, processes):
+            yield Connection(own, processes.tend)
+    elif (existing := existing_client(job, client)) is not None:
+        yield Connection(existing, lambda _: None)
+    elif job.run.cluster:
+        with quiet_dask(verbose), _batch_connection(job, verbose) as connection:
+            yield connection
+    else:
+        with _connect(job) as own:
+            yield Connection(own, lambda _: None)
+
+
+def probed_resources(job: Job, client: Any) -> Resources | None:
+    """Ask a cluster's workers what they have. Returns None while it has none."""
+    answers = client.run(resources.probe, job.run.device, on_error="return")
+    for address, answer in answers.items():
+        if isinstance(answer, ImportError | AttributeError):
+            raise JobError(
+                f"The worker {address} can't run haloconv ({answer}). Install this version of it on every worker."
+            )
+    probes = {address: answer for address, answer in answers.items() if isinstance(answer, resources.Probe)}
+    return resources.of_workers(job, probes) if probes else None
+
+
+def expected_resources(job: Job, client: Any) -> Resources:
+    """The workers that a run would have, without starting any."""
+    if runs_locally(job, client):
+        return resources.of_this_machine(job)
+    if job.run.cluster and client is None:
+        return resources.of_batch_jobs(job)
+    with connect(job, client, None, verbose=False) as connection:
+        if found := probed_resources(job, connection.client):
+            return found
+    raise JobError(f"{job.place('run.scheduler')}: the cluster has no worker to plan for. Start one, and plan again.")

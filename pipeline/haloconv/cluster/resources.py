@@ -1,0 +1,152 @@
+"""The workers that a job is planned for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from haloconv.job.model import Job
+from haloconv_workers.core.device import TYPICAL_GPU, Cpu, Device, DeviceRequest, Gpu
+from haloconv_workers.core.errors import DeviceError
+from haloconv_workers.core.region import ceil_div
+from haloconv_workers.cuda import nvcomp
+from haloconv_workers.runtimes import current_device, passed_over, visible_devices
+
+_CORES_A_CPU_WORKER = 8
+"""More threads than this in one process would queue for the GIL."""
+_GPU_THREADS = 8
+_MEMORY_SHARE = 0.75
+"""The share of a machine's or a worker's memory that a job may take. Dask pauses a worker at 0.8."""
+_CLIENT_BYTES = 300 << 20
+
+
+class Resources(NamedTuple):
+    """Every figure but `workers` is for one worker, the least of them."""
+
+    device: Device
+    workers: int
+    cores: int
+    threads: int
+    """The most blocks that it can work on at once."""
+    memory: int
+    device_memory: int | None
+    origin: str
+    nvcomp_missing: str | None
+    """Why nvCOMP can't be used."""
+    warnings: tuple[str, ...] = ()
+
+    def reusable(self, planned: int) -> int:
+        """Freed memory that a worker may keep: half of what is spare, where that makes a GPU's codecs faster."""
+        return (self.memory - planned) // 2 if self.device.kind == "cuda" else 0
+
+
+def machine_cores() -> int:
+    from dask.system import CPU_COUNT
+
+    return int(CPU_COUNT)
+
+
+def _resources(
+    job: Job, device: Device, workers: int, cores: int, threads: int, memory: float, sharers: int, origin: str
+) -> Resources:
+    """`sharers` workers use one GPU."""
+    on_gpu = isinstance(device, Gpu)
+    run = job.run
+    card = int(0.85 * device.memory / sharers) if isinstance(device, Gpu) else None
+    threads = min(threads, run.threads or (min(_GPU_THREADS, cores + 1) if on_gpu else cores))
+    device_memory = card and min(card, run.device_memory or card)
+    return Resources(
+        device, workers, cores, threads, run.memory or int(memory), device_memory, origin, nvcomp.missing()
+    )
+
+
+def of_this_machine(job: Job) -> Resources:
+    from distributed.system import MEMORY_LIMIT
+
+    try:
+        devices = visible_devices(job.run.device)
+    except DeviceError as error:
+        raise DeviceError(f"{job.place('run.device')}: {error}") from None
+    cores = machine_cores()
+    on_gpu = devices[0].kind == "cuda"
+    workers = job.run.workers or (len(devices) if on_gpu else ceil_div(cores, _CORES_A_CPU_WORKER))
+    device = min(devices[:workers], key=lambda device: getattr(device, "memory", 0))
+    memory = (_MEMORY_SHARE * MEMORY_LIMIT - _CLIENT_BYTES) / workers
+    sharers = ceil_div(workers, len(devices))
+    found = _resources(job, device, workers, max(1, cores // workers), 1 << 10, memory, sharers, "started by the run")
+    return found._replace(warnings=tuple(passed_over(job.run.device)))
+
+
+def of_batch_jobs(job: Job) -> Resources:
+    """The workers that a batch system is expected to start."""
+    cluster = job.run.cluster
+    assert cluster is not None
+    wants_gpu = job.run.device == "cuda" or (job.run.device == "auto" and "gpu" in " ".join(cluster.directives).lower())
+    device = TYPICAL_GPU if wants_gpu else Cpu()
+    memory = _MEMORY_SHARE * cluster.memory
+    return _resources(
+        job, device, cluster.jobs, cluster.cores, cluster.cores, memory, 1, f"to be started by {cluster.kind}"
+    )
+
+
+class Probe(NamedTuple):
+    """What a worker says of itself."""
+
+    device: Device | None
+    trouble: str
+    host: str
+    cores: int
+    threads: int
+    memory: int
+    machine_memory: int
+    nvcomp_missing: str | None
+    warnings: tuple[str, ...] = ()
+
+
+def probe(request: DeviceRequest, dask_worker: Any) -> Probe:
+    import socket
+
+    from distributed.system import MEMORY_LIMIT
+
+    try:
+        device = current_device(request)
+        trouble = ""
+    except DeviceError as error:
+        device = None
+        trouble = str(error)
+    limit = dask_worker.memory_manager.memory_limit or 0
+    return Probe(
+        device,
+        trouble,
+        socket.gethostname(),
+        machine_cores(),
+        dask_worker.state.nthreads,
+        limit,
+        MEMORY_LIMIT,
+        nvcomp.missing(),
+        tuple(passed_over(request)) if device else (),
+    )
+
+
+def of_workers(job: Job, probes: dict[str, Probe]) -> Resources:
+    for address, worker in probes.items():
+        if worker.device is None:
+            raise DeviceError(f"{job.place('run.device')}: on the worker {address}, {worker.trouble}")
+    found = list(probes.values())
+    on_host = Counter(worker.host for worker in found)
+    gpus = [worker.device for worker in found if isinstance(worker.device, Gpu)]
+    sharers = max(Counter(gpu.uuid for gpu in gpus).values(), default=1)
+    device: Device = min(gpus, key=lambda gpu: gpu.memory) if len(gpus) == len(found) else Cpu()
+    # A GPU worker often has one thread, and still owns its share of the cores.
+    cores = min(max(1, worker.cores // on_host[worker.host]) for worker in found)
+    threads = min(worker.threads for worker in found)
+    cores = job.run.cluster.cores if job.run.cluster else cores if device.kind == "cuda" else min(cores, threads)
+    memory = _MEMORY_SHARE * min(worker.memory or worker.machine_memory / on_host[worker.host] for worker in found)
+    workers = job.run.cluster.jobs if job.run.cluster else len(found)
+    resources = _resources(job, device, workers, cores, threads, memory, sharers, "on the cluster")
+    limits = [int(_MEMORY_SHARE * worker.memory) for worker in found if worker.memory]
+    return resources._replace(
+        memory=min([resources.memory, *limits]),
+        nvcomp_missing=next(filter(None, (worker.nvcomp_missing for worker in found)), None),
+        warnings=tuple(dict.fromkeys(warning for worker in found for warning in worker.warnings)),
+    )

@@ -1,0 +1,1 @@
+"""What a job computes and stores, whatever runs it."""

@@ -1,0 +1,155 @@
+"""Writes a Zarr array from the GPU: it is cut up and encoded there, and whole stored objects are copied back."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from haloconv.array_io import codecs
+from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.base.stopwatch import Stopwatch
+from haloconv.gpu_io.staging import Buffer, Staging, batches
+from haloconv.stores import bulk
+from haloconv.stores.store import WritableStore, write_failure
+from haloconv_workers.codecs.chunks import chunk_rows, copy_runs, disassemble
+from haloconv_workers.codecs.containers import BloscForm
+from haloconv_workers.core.layout import Array, Numbers
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.cuda.nvcomp import coarse
+
+_FRAME_BYTES = 128 << 10
+"""zstd's largest block. Frames of half the size are a quarter faster, and up to an eighth larger."""
+
+
+class _Object(NamedTuple):
+    """A chunk or a shard within the packed bytes."""
+
+    key: str
+    start: int
+    stop: int
+    rows: list[int]
+    """The positions of its chunks among all the chunks of the block."""
+    chunks: dict[Shape, tuple[int, int]]
+    """Offset in the object and length, by index within a shard."""
+
+
+class _Packed(NamedTuple):
+    """A block's stored objects end to end on the device, still without headers, checksums and indices."""
+
+    memory: Array
+    objects: list[_Object]
+    starts: Numbers
+    """Where each chunk begins."""
+    sizes: Numbers
+    """The sizes of the compressed streams, as [chunk][stream]."""
+
+
+class NvcompWriter:
+    """A `DeviceWriter` that encodes with nvCOMP."""
+
+    def __init__(self, array: ZarrArray, staging: Staging) -> None:
+        assert array.common is not None
+        assert isinstance(array.store, WritableStore)
+        self._array = array
+        self._store = array.store
+        self._staging = staging
+        self._checksum = array.common.checksum
+        itemsize = array.dtype.itemsize
+        shuffle = array.common.shuffle == "byte" and array.dtype.itemsize > 1
+        block = min(array.chunk_bytes, _FRAME_BYTES * (itemsize if shuffle else 1))
+        # nvCOMP needs each stream to start at a multiple of 4 bytes.
+        block -= block % (4 * itemsize) if block > 4 * itemsize else 0
+        self._blosc = BloscForm(array.chunk_bytes, block, itemsize, shuffle) if array.common.is_blosc else None
+
+    def write(self, region: Region, values: Array, buffer: Buffer, watch: Stopwatch) -> list[str]:
+        if (packed := self._pack(list(self._array.chunks_in(region)), values)) is None:
+            return self._array.keys_in(region)
+        watch.lap("encode")
+        runtime = self._staging.runtime
+        durable = self._staging.io.durable
+        for batch in batches([stored.stop - stored.start for stored in packed.objects]):
+            objects = packed.objects[batch]
+            first = objects[0].start
+            rows = [row for stored in objects for row in stored.rows]
+            host = buffer.bytes(objects[-1].stop - first)
+            runtime.transfer(runtime.address(packed.memory) + first, host.ctypes.data, host.nbytes)
+            watch.lap("download")
+            if self._blosc:
+                self._blosc.write_headers(host, packed.starts[rows] - first, packed.sizes[rows])
+            try:
+                self._staging.in_parts(
+                    functools.partial(self._put, objects, host, first), len(objects), self._store, durable
+                )
+            except OSError as error:
+                raise write_failure(self._store, error) from error
+            watch.lap("write")
+        written = {stored.key for stored in packed.objects}
+        return [key for key in self._array.keys_in(region) if key not in written]
+
+    def _pack(self, indices: list[Shape], values: Array) -> _Packed | None:
+        """Cut a block into chunks, and compress them. Returns None if all hold only the fill value."""
+        array = self._array
+        runtime = self._staging.runtime
+        blosc = self._blosc
+        _plain, rows = chunk_rows(runtime, len(indices), array.chunk_bytes)
+        used = disassemble(
+            runtime, values, array.chunks, array.fill, (blosc.block if blosc.shuffle else 0) if blosc else 0, rows
+        )
+        kept = np.flatnonzero(used | (array.metadata["fill_value"] is None))
+        if not kept.size:
+            return None
+        positions, lengths = blosc.cuts()[:2] if blosc else np.array([[0], [array.chunk_bytes]])
+        sources = rows[kept, None] + positions
+        with self._staging.encoding:
+            _encoded, *frames = runtime.compress(sources.ravel(), np.tile(lengths, kept.size))
+        addresses, sizes = (column.reshape(sources.shape) for column in frames)
+        if blosc:
+            addresses = np.where(sizes < lengths, addresses, sources)
+            sizes = np.minimum(sizes, lengths)
+        offsets, totals = blosc.arrange(sizes) if blosc else (0 * sizes, sizes[:, 0])
+        objects, starts = self._arrange([indices[i] for i in kept], totals + (4 if self._checksum else 0))
+        memory = runtime.empty((coarse(objects[-1].stop),), np.dtype(np.uint8))
+        targets = runtime.address(memory) + starts[:, None] + offsets
+        copy_runs(runtime, addresses.ravel(), targets.ravel(), sizes.ravel())
+        runtime.wait()
+        return _Packed(memory, objects, starts, sizes)
+
+    def _arrange(self, indices: list[Shape], sizes: Numbers) -> tuple[list[_Object], Numbers]:
+        """Where each object lies in the packed bytes, and where each chunk begins."""
+        members: dict[str, dict[Shape, int]] = {}
+        for i, index in enumerate(indices):
+            key, inner = self._array.place(index)
+            members.setdefault(key, {})[inner] = i
+        objects = []
+        starts = np.empty_like(sizes)
+        at = 0
+        sharding = self._array.sharding
+        for key, chunks in members.items():
+            start = at
+            places = {}
+            for inner, i in chunks.items():
+                starts[i] = at
+                places[inner] = (at - start, int(sizes[i]))
+                at += int(sizes[i])
+            at += sharding.index_bytes if sharding else 0
+            objects.append(_Object(key, start, at, list(chunks.values()), places))
+        return objects, starts
+
+    def _put(self, objects: list[_Object], host: Array, first: int, part: slice) -> None:
+        """`host` holds the packed bytes from `first` on."""
+        contents = {stored.key: host[stored.start - first : stored.stop - first] for stored in objects[part]}
+        if self._checksum:
+            places = [
+                (stored.start - first + at, n - 4) for stored in objects[part] for at, n in stored.chunks.values()
+            ]
+            starts, ends = np.cumsum(places, axis=1).T
+            host[codecs.checksum_places(ends)] = codecs.checksums(host, starts, ends)
+        if sharding := self._array.sharding:
+            for stored in objects[part]:
+                contents[stored.key].data[-sharding.index_bytes :] = sharding.encode_index(stored.chunks)
+        self._store.write_many(contents, self._staging.io.durable)
+        # A run that was killed while tensorstore wrote an object has left its draft.
+        if folder := self._store.local_path():
+            bulk.remove([f"{folder}{key}.__lock" for key in contents])

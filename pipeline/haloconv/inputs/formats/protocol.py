@@ -1,0 +1,20 @@
+"""What the table of input formats knows of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from haloconv.inputs.image import Dataset
+from haloconv.settings.input import Input
+
+
+class InputFormat(NamedTuple):
+    name: str
+    recognises: Callable[[str, bytes], bool]
+    """Given a file's path and its first 520 bytes, whether it has this format.
+
+    Content counts for more, since names mislead.
+    """
+    open: Callable[[Input], Dataset]
+    """Raises ValueError or OSError."""

@@ -1,0 +1,101 @@
+"""Finds the image in a Zarr store. Raises ValueError."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from haloconv.array_io.nodes import Node, children, read_node
+from haloconv.base.axes import named_axes
+from haloconv.base.units import format_shape
+from haloconv.inputs import cf, ome
+from haloconv.inputs.image import Dataset, Image, choose
+from haloconv.settings.input import Input
+from haloconv.stores.opening import open_store
+from haloconv.stores.store import LEDGER, Store
+from haloconv_workers.core.errors import JobError
+
+_SEARCH_DEPTH = 4
+_MOST_CANDIDATES = 2000
+
+
+def _array(store: Store, node: Node, parent: tuple[Store, Node, Node] | None, in_group: bool) -> Dataset:
+    """`parent` is the enclosing group's store and node, and this array's node there."""
+    array = node.array(store)
+    axes = named_axes(node.dimension_names, len(array.shape))
+    image = Image(array, axes, node.attributes, unpack=cf.packing(node.attributes, array.dtype))
+    if parent:
+        outer, group, member = parent
+        multiscales = ome.metadata(group).get("multiscales")
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            # One level of an OME-Zarr image is a plain array, but its channel axis is still not to be filtered.
+            paths = [str(dataset["path"]) for dataset in (multiscales or [])[0]["datasets"]]
+            level = ome.image(outer, group, paths.index(member.key.rpartition("/")[2]))
+            return Dataset("Zarr array", (dataclasses.replace(image, axes=level.axes),), array.paths()[0])
+        if all(axis.name for axis in axes) and axes and (in_group or cf.coordinates(outer, group, member)):
+            return cf.variable(outer, group, member, image)
+    return Dataset("Zarr array", (image,), array.paths()[0])
+
+
+def _enclosing(spec: Input, node: Node) -> tuple[Store, Node, Node] | None:
+    folder, _, name = spec.path.rpartition("/")
+    # The parent may be a bucket or a folder that is closed to us, and then the array stands alone.
+    with contextlib.suppress(JobError, OSError):
+        if folder.strip("/") and not folder.endswith(":/") and "?" not in name:
+            outer = open_store(folder, spec.storage_options)
+            if (group := read_node(outer)) and not group.is_array:
+                return outer, group, node._replace(key=name)
+    return None
+
+
+def _candidates(store: Store, group: Node, depth: int) -> Iterator[tuple[Node, str]]:
+    """Arrays that aren't coordinates of others, and OME-Zarr images."""
+    members = list(children(store, group))
+    described = {name for node in members if node.is_array for name in cf.referenced(node)}
+    for node in members:
+        if node.is_array:
+            if node.key.rpartition("/")[2] not in described and node.metadata["shape"]:
+                dtype = node.metadata.get("data_type") or node.metadata.get("dtype")
+                yield (
+                    node,
+                    f"{format_shape(node.metadata['shape'])} {dtype['name'] if isinstance(dtype, dict) else dtype}",
+                )
+        elif {"multiscales", "plate", "bioformats2raw.layout"} & ome.metadata(node).keys():
+            yield node, "OME-Zarr"
+        elif depth:
+            yield from _candidates(store, node, depth - 1)
+
+
+def _root(store: Store) -> Node:
+    root = read_node(store)
+    # The first bioformats2raw put its store in a subfolder.
+    root = root or (read_node(store, "data.zarr") if store.size("METADATA.ome.xml") is not None else None)
+    if root:
+        return root
+    names = store.names()
+    if LEDGER in names:
+        raise ValueError(f"{store.name} is an unfinished haloconv output. Run its job to the end first.")
+    inner = [name for name in names if name.endswith(".zarr")]
+    hint = f"Did you mean {store.label(inner[0])}?" if inner else "Check the path, which is relative to the job file."
+    raise ValueError(f"{store.name} {'holds no Zarr metadata' if names else 'does not exist, or is empty'}. {hint}")
+
+
+def open_zarr(store: Store, spec: Input) -> Dataset:
+    root = _root(store)
+    if root.is_array:
+        return _array(store, root, _enclosing(spec, root), in_group=False)
+    if spec.variable is None and (dataset := ome.open_ome(store, root, spec)):
+        return dataset
+    node = spec.variable and read_node(store, store.inside(f"{root.key}/{spec.variable}".strip("/"), "variable"))
+    if not node:
+        found = list(itertools.islice(_candidates(store, root, _SEARCH_DEPTH), _MOST_CANDIDATES))
+        key = choose(store.name, "variable", {n.key: what for n, what in found}, spec.variable)
+        node = next(n for n, _ in found if n.key == key)
+    if node.is_array:
+        group = read_node(store, node.key.rpartition("/")[0])
+        dataset = _array(store, node, (store, group, node) if group else None, in_group=True)
+    elif not (dataset := ome.open_ome(store, node, spec)):
+        raise ValueError(f"{store.label(node.key)} is a group. Choose an array in it.")
+    return dataclasses.replace(dataset, root=store.name)

@@ -1,0 +1,171 @@
+"""The metadata of an OME-Zarr output: version 0.4 in Zarr format 2, and 0.5 in format 3."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from haloconv.base import limits
+from haloconv.base.axes import Axes, Axis, spatial
+from haloconv.base.units import Quantity, lookup_unit
+from haloconv.inputs.image import Image
+from haloconv_workers.core.region import Shape
+
+VERSIONS = {2: "0.4", 3: "0.5"}
+
+_UNITS = ("angstrom", "picometer", "nanometer", "micrometer", "millimeter", "centimeter", "meter", "kilometer",
+          "picosecond", "nanosecond", "microsecond", "millisecond", "second", "minute", "hour", "day")  # fmt: skip
+_COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
+
+
+class Ruler(NamedTuple):
+    """One axis of an output's full level: voxel `i` lies at `translation + scale * i`."""
+
+    axis: Axis
+    unit: str | None = None
+    scale: float = 1.0
+    translation: float = 0.0
+
+
+def _ome_unit(spacing: Quantity) -> str | None:
+    return next((unit for unit in _UNITS if lookup_unit(unit) == lookup_unit(spacing.unit)), None)
+
+
+def rulers(image: Image) -> list[Ruler]:
+    """The input's placement, moved to the selection."""
+    found = []
+    placement = image.placement
+    declared = (placement and placement.multiscale.get("axes")) or [None] * len(image.axes)
+    for i, (axis, entry) in enumerate(zip(image.axes, declared)):
+        unit = entry.get("unit") if isinstance(entry, dict) else None
+        scale, shift = (placement.scale[i], placement.translation[i]) if placement else (1.0, 0.0)
+        if axis.spacing:
+            if axis.spacing != Quantity(abs(scale), str(unit)):
+                scale, shift = axis.spacing.value, shift * axis.spacing.value / (scale or 1)
+            unit = _ome_unit(axis.spacing)
+        indices = image.indices(i)
+        start, step = (0, 1) if axis.kind == "channel" else (indices[0], getattr(indices, "step", 1))
+        found.append(Ruler(axis, unit, scale * step, shift + scale * start))
+    return found
+
+
+def voxel_sizes(scales: Sequence[Ruler]) -> list[float]:
+    """In one unit, as far as the units are known."""
+    units = [lookup_unit(ruler.unit or "") for ruler in scales]
+    comparable = all(unit for unit, ruler in zip(units, scales) if ruler.axis.kind == "space")
+    return [(abs(ruler.scale) or 1) * (unit[1] if unit and comparable else 1) for unit, ruler in zip(units, scales)]
+
+
+def axis_order(axes: Axes) -> Shape:
+    """OME-Zarr wants time, then channel, then space. Raises ValueError for axes that it can't hold."""
+    kinds = [axis.kind for axis in axes]
+    if not 2 <= kinds.count("space") <= 3 or kinds.count("time") > 1 or kinds.count("channel") > 1:
+        raise ValueError(
+            f"OME-Zarr holds two or three spatial axes, with at most one of time and one of channels; here they are "
+            f"{', '.join(kinds)}. Name them in input.axes, as in [c, z, y, x]."
+        )
+    return tuple(sorted(range(len(axes)), key=lambda i: ("time", "channel", "space").index(kinds[i])))
+
+
+def axis_names(axes: Axes) -> list[str]:
+    unnamed = dict(zip(reversed(spatial(axes)), "xyz"))
+    return [axis.name or unnamed[i] for i, axis in enumerate(axes)]
+
+
+def _channel(entry: dict[str, Any], index: int, image: Image) -> dict[str, Any]:
+    """A channel's entry, with the colour and the window that viewers and validators need."""
+    dtype = image.array.dtype
+    limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
+    low, high = (value * image.unpack.scale + image.unpack.offset for value in limits)
+    colour = str(entry.get("color", "")).lstrip("#")
+    return {
+        **entry,
+        **({"label": str(entry["label"])} if "label" in entry else {}),
+        "color": colour if re.fullmatch("[0-9A-Fa-f]{6}", colour) else _COLOURS[index % len(_COLOURS)],
+        "window": {"min": low, "max": high, "start": low, "end": high, **(entry.get("window") or {})},
+    }
+
+
+def _omero(image: Image, bank: Sequence[str]) -> dict[str, Any] | None:
+    count = max(1, len(bank)) * math.prod(
+        len(image.indices(i)) for i, axis in enumerate(image.axes) if axis.kind == "channel"
+    )
+    if bank and count > limits.OME_CHANNELS:
+        raise ValueError(
+            f"the output would have {count:,} channels, over the limit of {limits.OME_CHANNELS:,}. Select fewer."
+        )
+    omero = dict((image.placement and image.placement.omero) or {})
+    channels = omero.get("channels") or []
+    for i, axis in enumerate(image.axes):
+        if axis.kind == "channel":
+            channels = channels or [{"label": label} for label in axis.labels]
+            channels = [channels[k] for k in image.indices(i) if k < len(channels)]
+        elif (key := f"default{str(axis.name).upper()}") in (omero.get("rdefs") or {}) and i in image.selected:
+            omero["rdefs"] = {**omero["rdefs"], key: (len(image.indices(i)) // 2 if axis.kind == "space" else 0)}
+    omero.pop("version", None)
+    if bank:
+        inputs = [image.indices(i) for i, axis in enumerate(image.axes) if axis.kind == "channel"]
+        sources = (
+            [str(channels[k].get("label", i)) if k < len(channels) else str(i) for k, i in enumerate(inputs[0])]
+            if inputs
+            else [""]
+        )
+        channels = [{"label": f"{source} {name}" if len(sources) > 1 else name} for source in sources for name in bank]
+    return {**omero, "channels": [_channel(entry, i, image) for i, entry in enumerate(channels)]} if channels else None
+
+
+def image_metadata(
+    image: Image, scales: Sequence[Ruler], order: Shape, factors: Sequence[Shape], bank: Sequence[str]
+) -> dict[str, Any]:
+    """`factors` says for each level how many full voxels one of its own spans. Its centre lies at their mean."""
+    names = axis_names(tuple(ruler.axis for ruler in scales))
+    axes = [
+        {"name": names[i], "type": scales[i].axis.kind, **({"unit": scales[i].unit} if scales[i].unit else {})}
+        for i in order
+    ]
+    datasets = []
+    for level, factor in enumerate(factors):
+        scale = [scales[i].scale * factor[i] for i in order]
+        shift = [scales[i].translation + scales[i].scale * (factor[i] - 1) / 2 for i in order]
+        transforms = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": shift}]
+        datasets.append(
+            {
+                "path": str(level),
+                "coordinateTransformations": transforms if any(shift) or len(factors) > 1 else transforms[:1],
+            }
+        )
+    name = image.placement and image.placement.multiscale.get("name")
+    multiscale = {
+        "name": str(name or "image"),
+        "axes": axes,
+        "datasets": datasets,
+        **({"type": "mean"} if len(factors) > 1 else {}),
+    }
+    omero = _omero(image, bank)
+    return {"multiscales": [multiscale], **({"omero": omero} if omero else {})}
+
+
+def versioned(attributes: dict[str, Any], zarr_format: int) -> dict[str, Any]:
+    """A group's attributes, with its OME keys where this format's version keeps them."""
+
+    def stamp(item: dict[str, Any]) -> dict[str, Any]:
+        bare = {key: value for key, value in item.items() if key != "version"}
+        return {**bare, "version": VERSIONS[2]} if zarr_format == 2 else bare
+
+    ome: dict[str, Any] = {
+        key: attributes[key] for key in ("multiscales", "omero", "plate", "well") if key in attributes
+    }
+    rest = {key: value for key, value in attributes.items() if key not in ome}
+    ome = {
+        key: [*map(stamp, value)] if key == "multiscales" else value if key == "omero" else stamp(value)
+        for key, value in ome.items()
+    }
+    if zarr_format == 2 or not ome:
+        return {**rest, **ome}
+    # Validators of 0.5 still want a plate to state its version.
+    plate = {"plate": {**ome["plate"], "version": VERSIONS[3]}} if "plate" in ome else {}
+    return {**rest, "ome": {"version": VERSIONS[3], **ome, **plate}}

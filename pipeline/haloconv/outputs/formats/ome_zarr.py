@@ -1,0 +1,86 @@
+"""An OME-Zarr image or plate, with a pyramid if one is asked for."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from haloconv.array_io.nodes import Node
+from haloconv.inputs.image import Dataset
+from haloconv.outputs.arrangement import Arrangement
+from haloconv.outputs.formats import ome_metadata
+from haloconv.outputs.formats.ome_metadata import Ruler
+from haloconv.outputs.formats.protocol import OutputFormat, documents_of
+from haloconv.outputs.image import ImageRequest, Level, OutputImage
+from haloconv.outputs.pyramid import halvings
+from haloconv.settings.output import Output
+from haloconv.stores.store import join
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.region import Shape, ceil_div
+
+
+def _levels(request: ImageRequest, arrangement: Arrangement, rulers: list[Ruler]) -> tuple[list[Level], list[Shape]]:
+    """With, for each level, how many full voxels one of its own spans along each axis."""
+    axes = request.axes(arrangement)
+    layout = request.layout(arrangement)._replace(separator="/")
+    names = ome_metadata.axis_names(axes)
+    unhalved = (1,) * len(axes)
+    steps = halvings(layout.shape, axes, ome_metadata.voxel_sizes(rulers), request.spec.pyramid or 1)
+    order = arrangement.order
+    levels = []
+    factors = [unhalved]
+    for number, halving in enumerate([unhalved, *steps]):
+        if number:
+            layout = layout.resized(tuple(map(ceil_div, layout.shape, halving)))
+            factors.append(tuple(map(operator.mul, factors[-1], halving)))
+        key = join(request.image.key, str(number))
+        levels.append(
+            request.level(key, layout.permuted(order), [names[i] for i in order], tuple(halving[i] for i in order))
+        )
+    return levels, factors
+
+
+def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[Node]:
+    """The output's groups, deepest first, so the root is last."""
+    attributes = dict(dataset.groups)
+    for output in images:
+        attributes[output.image.key] = attributes.get(output.image.key, {}) | output.metadata
+    for key in list(attributes):
+        while key:
+            key = key.rpartition("/")[0]
+            attributes.setdefault(key, {})
+    zarr_format = images[0].levels[0].layout.zarr_format
+    keys = sorted(attributes, key=len, reverse=True)
+    return [Node.group(key, zarr_format, ome_metadata.versioned(attributes[key], zarr_format)) for key in keys]
+
+
+class OmeZarr(OutputFormat):
+    def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
+        return bool(dataset.images[0].placement or spec.pyramid)
+
+    def name(self, images: Sequence[OutputImage]) -> str:
+        version = ome_metadata.VERSIONS[images[0].levels[0].layout.zarr_format]
+        return f"OME-Zarr {version} {'plate' if images[0].image.key else 'image'}"
+
+    def arrange(self, request: ImageRequest) -> OutputImage:
+        image = request.image
+        names = request.result_names
+        channel_axis = next((i for i, axis in enumerate(image.axes) if axis.kind == "channel"), None)
+        arrangement = Arrangement((), len(names), channel_axis if names else None)
+        axes = request.axes(arrangement)
+        rulers = [*map(Ruler, axes[: len(axes) - len(image.axes)]), *ome_metadata.rulers(image)]
+        try:
+            arrangement = arrangement._replace(order=ome_metadata.axis_order(axes))
+            levels, factors = _levels(request, arrangement, rulers)
+            metadata = ome_metadata.image_metadata(image, rulers, arrangement.order, factors, names)
+        except JobError:
+            raise
+        except ValueError as error:
+            raise JobError(f"{request.place('output.pyramid' if request.spec.pyramid else 'input')}: {error}") from None
+        return OutputImage(image, arrangement, names, tuple(levels), metadata)
+
+    def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
+        *groups, root = _groups(dataset, images)
+        arrays = [level.node for output in images for level in output.levels]
+        return documents_of([*arrays, *groups, root.with_attributes(attributes)])

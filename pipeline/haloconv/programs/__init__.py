@@ -1,1 +1,0 @@
-"""Fits steps to a volume: names become positions, sizes pixels, and settings stencils."""

@@ -1,0 +1,232 @@
+"""One worker's side of a run: read a block, compute it, write it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from haloconv.array_io.array import IoResources, Reader, Writer
+from haloconv.array_io.readers import open_reader
+from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.array_io.zarr_writer import ZarrWriter
+from haloconv.base.slots import Slots
+from haloconv.base.stopwatch import Stopwatch
+from haloconv.design.passes import Pass
+from haloconv.gpu_io.gpu_reader import GpuReader
+from haloconv.gpu_io.nvcomp_reader import NvcompReader
+from haloconv.gpu_io.nvcomp_writer import NvcompWriter
+from haloconv.gpu_io.protocols import DeviceReader, DeviceWriter
+from haloconv.gpu_io.staging import Buffer, Staging
+from haloconv.outputs import fence
+from haloconv.running.assignment import Assignment, Outcome
+from haloconv.running.memory_monitor import MemoryMonitor
+from haloconv.running.priority import Priority
+from haloconv.stores.store import WritableStore
+from haloconv_workers.core.cache import Cache
+from haloconv_workers.core.errors import InputError
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region
+from haloconv_workers.cuda.runtime import CudaRuntime
+from haloconv_workers.executor import Tally
+from haloconv_workers.runtimes import get_runtime
+from haloconv_workers.steps.dynamic_range import Extreme
+
+T = TypeVar("T")
+_Slot = tuple[Buffer, Buffer]
+"""One thread's host buffers, for reading and for writing."""
+
+
+class _Made(NamedTuple):
+    left_out: list[str]
+    """The keys of the block's objects that hold only the fill value."""
+    skipped: bool = False
+    tally: Tally = Tally()
+    extreme: Extreme | None = None
+
+
+class BlockWorker:
+    """One process's buffers and open arrays for one stage of a run. Its methods are safe on several threads."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._runtime = get_runtime(assignment.device)
+        runtime = self._runtime
+        if assignment.scratch:
+            # A pool often settles somewhat above the plan, and is then worth keeping for a run that is alike.
+            kept = min(3 * assignment.device_bytes // 2, assignment.array_limit)
+            runtime.keep_within(assignment.scratch, assignment.pinned_bytes, kept)
+        self._io = IoResources(assignment.cores, assignment.cache_bytes, assignment.batch_bytes, assignment.durable)
+        # By pass. A plate has thousands, of which a few are in use at a time.
+        self._readers: Cache[Reader] = Cache(2 * assignment.threads)
+        self._writers: Cache[Writer] = Cache(2 * assignment.threads)
+        self._device_readers: Cache[DeviceReader] = Cache(2 * assignment.threads)
+        self._device_writers: Cache[DeviceWriter] = Cache(2 * assignment.threads)
+        self._staging = Staging(runtime, self._io) if isinstance(runtime, CudaRuntime) else None
+        held, out = assignment.buffer_bytes
+        self._slots = Slots([(Buffer(runtime, held), Buffer(runtime, out)) for _ in range(assignment.threads)])
+        self._baseline = runtime.counters()
+        self._memory = MemoryMonitor(runtime, assignment.host_bytes)
+        self._reading = 0.0
+        self._lock = threading.Lock()
+        self._blocks_done_alone = 0
+        self._priority = Priority()
+
+    def _reader(self, index: int) -> Reader:
+        return self._readers.get(index, lambda: open_reader(self._assignment.passes[index].source.array, self._io))
+
+    def _device_reader(self, index: int) -> DeviceReader:
+        array_pass = self._assignment.passes[index]
+        array = array_pass.source.array
+        staging = self._staging
+        assert isinstance(array, ZarrArray) and staging is not None
+        kind = NvcompReader if array_pass.decoding.on_gpu else GpuReader
+        return self._device_readers.get(index, lambda: kind(array, staging))
+
+    def _writer(self, index: int) -> Writer:
+        return self._writers.get(index, lambda: ZarrWriter(self._assignment.passes[index].target, self._io))
+
+    def _device_writer(self, index: int) -> DeviceWriter:
+        staging = self._staging
+        assert staging is not None
+        return self._device_writers.get(index, lambda: NvcompWriter(self._assignment.passes[index].target, staging))
+
+    def _within_memory(self, work: Callable[[_Slot], T], what: str) -> T:
+        """Work that runs out of memory is done again with the worker to itself."""
+        runtime = self._runtime
+        with runtime.limited(self._assignment.array_limit):
+            with contextlib.suppress(MemoryError), self._slots.take() as slot, runtime.own_stream():
+                return work(slot)
+            with self._slots.take(alone=True) as slot:
+                self._blocks_done_alone += 1
+                if self._staging:
+                    self._staging.decoded.clear()
+                return runtime.with_memory_retries(lambda: work(slot), what)
+
+    def read_piece(self, index: int, piece: Region, needed: Region) -> Array:
+        """For map_overlap: `piece` of the input, with zeros where no block needs it."""
+        source = self._assignment.passes[index].source
+        part = piece.intersection(needed)
+        start = time.perf_counter()
+        values = np.zeros(piece.shape, source.array.dtype)
+        if part.size:
+            with self._slots.take():
+                source.read(self._reader(index), part, values[part.slices(piece)])
+        with self._lock:
+            self._reading += time.perf_counter() - start
+        return values
+
+    def process(self, number: int, given: tuple[Array, Region] | None = None) -> Outcome:
+        """Make a block durable. `given` is its input and the region that this holds, if map_overlap brought it."""
+        numbering = self._assignment.numbering
+        runtime = self._runtime
+        index = numbering.pass_of(number)
+        block = numbering.region(number)
+        array_pass = self._assignment.passes[index]
+
+        store = array_pass.target.store
+        token = self._assignment.token
+        assert isinstance(store, WritableStore)
+
+        def work(slot: _Slot) -> tuple[_Made, Stopwatch]:
+            watch = Stopwatch()
+            fence.check_token(store, token)
+            if self._is_empty(array_pass, block):
+                made = _Made(array_pass.target.keys_in(array_pass.arrangement.stored(block)), skipped=True)
+            else:
+                made = self._make(index, block, given, slot, watch)
+            if self._assignment.stale_objects and made.left_out:
+                with fence.writing(store, token):
+                    store.remove(made.left_out)
+            return made, watch
+
+        made, watch = self._within_memory(work, f"the block {block}")
+        with self._lock:
+            watch.seconds["read"] += self._reading
+            self._reading = 0.0
+        counters = {name: count - self._baseline[name] for name, count in runtime.counters().items()}
+        counters |= {
+            "chunks_decoded_on_cpu_instead": self._staging.too_unusual if self._staging else 0,
+            "blocks_done_alone": self._blocks_done_alone,
+            "peak_host_bytes": self._memory.host_peak,
+            "peak_device_bytes": self._memory.device_peak,
+        }
+        worker = f"{socket.gethostname()}:{os.getpid()}"
+        result = made.tally, made.skipped, len(made.left_out), made.extreme
+        return Outcome(number, *result, dict(watch.seconds), worker, runtime.device.name, counters)
+
+    def _is_empty(self, array_pass: Pass, block: Region) -> bool:
+        """Whether the block's input is absent and its result the fill value, so that nothing need be written."""
+        array = array_pass.source.array
+        parts = [stored for _, stored in array_pass.source.parts(array_pass.work.needs(block))]
+        if array_pass.strict and (missing := next(filter(None, map(array.first_missing, parts)), None)):
+            raise InputError(f"The {missing} is missing. Restore it, or set input.missing_chunks to fill.")
+        if not array_pass.leaves_fill or not all(map(array.is_absent, parts)):
+            return False
+        for part in parts:
+            array.check_unchanged(part)
+        return True
+
+    def _make(
+        self,
+        index: int,
+        block: Region,
+        given: tuple[Array, Region] | None,
+        slot: _Slot,
+        watch: Stopwatch,
+    ) -> _Made:
+        array_pass = self._assignment.passes[index]
+        runtime = self._runtime
+        x, held = self._load(index, block, given, slot[0], watch)
+        shape = array_pass.arrangement.result_shape(block.shape)
+        stored = array_pass.arrangement.stored(block)
+        out = None if array_pass.encoding.on_gpu else slot[1].array(shape, array_pass.target.dtype)
+        result = runtime.empty(shape, array_pass.target.dtype) if out is None else runtime.device_buffer_for(out)
+        tally = array_pass.work.compute(runtime, x, held, block, result)
+        extreme = array_pass.work.extreme_in(runtime, x) if self._assignment.watch_range else None
+        runtime.wait()
+        del x
+        watch.lap("compute")
+        if out is not None:
+            runtime.download(result, out)
+            watch.lap("download")
+            if self._staging:
+                self._priority.lower_encoders()
+        assert isinstance(array_pass.target.store, WritableStore)
+        with fence.writing(array_pass.target.store, self._assignment.token):
+            if out is None:
+                left_out = self._device_writer(index).write(
+                    stored, array_pass.arrangement.values(result), slot[1], watch
+                )
+            else:
+                left_out = self._writer(index).write(stored, array_pass.arrangement.values(out))
+        watch.lap("write")
+        self._memory.note()
+        return _Made(left_out, False, tally, extreme)
+
+    def _load(
+        self, index: int, block: Region, given: tuple[Array, Region] | None, buffer: Buffer, watch: Stopwatch
+    ) -> tuple[Array, Region]:
+        """A block's input on the device, and the region that it holds."""
+        array_pass = self._assignment.passes[index]
+        runtime = self._runtime
+        data, held = given or (None, array_pass.work.needs(block))
+        if array_pass.decoding.by_chunk:
+            x = runtime.empty(held.shape, array_pass.source.array.dtype)
+            array_pass.source.read(lambda part, out: self._device_reader(index).read(part, out, watch), held, x)
+            return x, held
+        if data is None:
+            array_pass.source.read(
+                self._reader(index), held, data := buffer.array(held.shape, array_pass.source.array.dtype)
+            )
+        watch.lap("read")
+        x = runtime.upload(data)
+        runtime.wait()
+        watch.lap("upload")
+        return x, held

@@ -1,0 +1,65 @@
+"""The functions that Dask runs on workers."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import threading
+from typing import TYPE_CHECKING
+
+from haloconv.cluster.worker_main import SUPERVISED
+from haloconv.running.assignment import Assignment, Outcome
+from haloconv_workers.core.errors import HaloconvError, RunError
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region
+from haloconv_workers.runtimes import gpu_is_broken
+
+if TYPE_CHECKING:
+    from haloconv.running.block_worker import BlockWorker
+
+_lock = threading.Lock()
+
+
+class Received:
+    """An assignment on a worker. The buffers and open arrays go when Dask forgets it."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self._worker: BlockWorker | None = None
+
+    def __reduce__(self) -> tuple[type[Received], tuple[Assignment]]:
+        return Received, (self.assignment,)
+
+    @property
+    def worker(self) -> BlockWorker:
+        # Imported here, since the client has no use for tensorstore.
+        from haloconv.running.block_worker import BlockWorker
+
+        with _lock:
+            self._worker = self._worker or BlockWorker(self.assignment)
+        return self._worker
+
+
+def receive(pickled: bytes) -> Received:
+    return Received(pickle.loads(pickled))
+
+
+def _will_be_restarted() -> bool:
+    from distributed import get_worker
+
+    return SUPERVISED in os.environ or bool(get_worker().nanny)
+
+
+def filter_block(received: Received, number: int, given: tuple[Array, Region] | None = None) -> Outcome:
+    """A GPU that has failed for good needs a new process, to which the scheduler then gives the block."""
+    try:
+        return received.worker.process(number, given)
+    except HaloconvError:
+        raise
+    except Exception as error:
+        if not gpu_is_broken(received.assignment.device):
+            raise
+        if _will_be_restarted():
+            print(f"The GPU failed: {error}", flush=True)
+            os._exit(70)
+        raise RunError(f"A worker's GPU failed ({error}). Restart that worker.") from error

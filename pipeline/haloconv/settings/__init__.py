@@ -1,0 +1,1 @@
+"""Reads job files, and the sections of a job that need no knowledge of steps."""

@@ -1,0 +1,257 @@
+"""The base of every job model, and the kinds of value that several share."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import os
+import re
+import urllib.parse
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
+
+from haloconv.base.placement import is_list
+from haloconv.base.units import Quantity, parse_bytes, parse_length
+from haloconv.base.urls import is_url
+from haloconv_workers.core.errors import JobError
+
+M = TypeVar("M", bound="Model")
+
+_MOST_ERRORS = 30
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True)
+
+    @classmethod
+    def parse(
+        cls: type[M],
+        data: Any,
+        place: Callable[[str], str],
+        base: str | None = None,
+        faults: Sequence[tuple[str, str]] = (),
+    ) -> M:
+        """Validate `data`, raising one JobError for all its faults and those given. Relative paths start at `base`."""
+        try:
+            parsed = cls.model_validate(data, context={"base": base})
+            if not faults:
+                return parsed
+        except ValidationError as error:
+            faults = [*faults, *_explained(cls, error)]
+        lines = [f"{place(key)}: {message}" for key, message in faults[:_MOST_ERRORS]]
+        more = [f"and {len(faults) - _MOST_ERRORS} more."] if len(faults) > _MOST_ERRORS else []
+        raise JobError("\n".join(lines + more))
+
+
+def paths_in(value: Any) -> Iterator[str]:
+    """The paths at any depth in parsed settings."""
+    if isinstance(value, Model):
+        yield from filter(None, [getattr(value, "path", None)])
+        value = dict(value)
+    for item in value.values() if isinstance(value, dict) else value if type(value) is tuple else ():
+        yield from paths_in(item)
+
+
+def _nested(annotation: Any) -> type[Model] | None:
+    """The model inside an annotation such as `tuple[Step, ...] | None`."""
+    if isinstance(annotation, type) and issubclass(annotation, Model):
+        return annotation
+    return next(filter(None, map(_nested, getattr(annotation, "__args__", ()))), None)
+
+
+def _unknown_key(model: type[Model], keys: tuple[int | str, ...]) -> str:
+    for key in keys[:-1]:
+        if isinstance(key, str) and key in model.model_fields:
+            model = _nested(model.model_fields[key].annotation) or model
+    known = list(model.model_fields)
+    close = difflib.get_close_matches(str(keys[-1]).lower(), known, 1, 0.5)
+    return "unknown key. " + (f'Did you mean "{close[0]}"?' if close else f"The keys here are {', '.join(known)}.")
+
+
+def _explained(model: type[Model], error: ValidationError) -> Iterator[tuple[str, str]]:
+    for fault in error.errors(include_url=False):
+        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"]).lstrip(".")
+        if fault["type"] in ("extra_forbidden", "invalid_key"):
+            message = _unknown_key(model, fault["loc"])
+        elif fault["type"] == "missing":
+            message = "this key is required. Add it."
+        elif fault["type"] == "value_error":
+            message = str(fault["ctx"]["error"])
+        else:
+            expected = {"model_type": "keys and values", "tuple_type": "a list"}.get(fault["type"])
+            message = f"expected {expected}" if expected else fault["msg"].replace("Input should be", "expected")
+            message += f", got {shown(fault['input'])}."
+        yield path, message
+
+
+def shown(value: object) -> str:
+    text = "nothing" if value is None else f'"{value}"' if isinstance(value, str) else repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def plain(value: Any) -> Any:
+    """A parsed value as JSON holds it."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, Quantity):
+        return str(value)
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return [plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+AnyCase = BeforeValidator(_lower)
+
+
+def number(value: Any) -> float:
+    if isinstance(value, str):
+        text = value.strip().lower().replace("−", "-")
+        if re.fullmatch(r"[+-]?\.?(nan|inf|infinity)", text):
+            return float(text.replace(".", ""))
+        value = parse_length(text)
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ValueError(f"expected a number, got {shown(str(value) if isinstance(value, Quantity) else value)}.")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError("the number is too large.") from None
+
+
+def integer(value: Any) -> int:
+    if not number(value).is_integer():
+        raise ValueError(f"expected a whole number, got {shown(value)}.")
+    return int(value) if isinstance(value, numbers.Integral) else int(number(value))
+
+
+def at_least(least: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if integer(value) < least:
+            raise ValueError(f"expected {least} or more, got {shown(value)}.")
+        return integer(value)
+
+    return parse
+
+
+def length(value: Any) -> float | Quantity:
+    parsed = value if isinstance(value, Quantity) else parse_length(value) if isinstance(value, str) else number(value)
+    if not 0 <= (parsed.value if isinstance(parsed, Quantity) else parsed) < math.inf:
+        raise ValueError(f"expected a finite size of 0 or more, got {shown(value)}.")
+    return parsed
+
+
+def spacing(value: Any) -> Quantity:
+    size = length(value)
+    if not isinstance(size, Quantity) or not size.value:
+        raise ValueError(f"expected a size with a unit, as in 0.4um, got {shown(value)}.")
+    return size
+
+
+def axis_key(value: Any) -> int | str:
+    return value if isinstance(value, str) else integer(value)
+
+
+def per_axis(
+    parse: Callable[[Any], Any], *types: str, optional: bool = False, choices: Sequence[str] = ()
+) -> tuple[Any, ...]:
+    """Annotations for one value for all axes, a list, or a mapping from axis names."""
+
+    def parse_all(value: Any) -> Any:
+        if value is None and optional:
+            return None
+        if isinstance(value, Mapping):
+            return {axis_key(key): parse(item) for key, item in value.items()}
+        return tuple(map(parse, value)) if is_list(value) else parse(value)
+
+    single = {"enum": list(choices)} if choices else {"type": list(types)}
+    schema = {"anyOf": [single, {"type": "array", "items": single}, {"type": "object", "additionalProperties": single}]}
+    return PlainValidator(parse_all), PlainSerializer(plain), WithJsonSchema(schema)
+
+
+def _check_url(url: str) -> None:
+    """Raise ValueError for a URL with no host. The message leaves the URL out, since it may hold a password."""
+    try:
+        host = urllib.parse.urlsplit(url).hostname
+    except ValueError:
+        host = None
+    if not host:
+        raise ValueError("the URL names no valid bucket or host. Write it as in s3://bucket/volume.zarr.")
+
+
+def location(value: Any, info: ValidationInfo) -> str:
+    if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)).strip() or "\0" in path:
+        raise ValueError(f"expected a path, got {shown(value)}. Put quotes round a name that looks like a number.")
+    path = path.removeprefix("file://")
+    if is_url(path):
+        _check_url(path)
+        return path.rstrip("/")
+    path = os.path.join((info.context or {}).get("base") or os.getcwd(), os.path.expanduser(path))
+    # After a symbolic link, ".." is the parent of the link's target, which normpath alone would get wrong.
+    before, up, after = path.rpartition(f"{os.sep}..{os.sep}")
+    return os.path.normpath(os.path.join(os.path.realpath(before + up), after) if up else path)
+
+
+def _byte_count(value: Any) -> int:
+    count = parse_bytes(value) if isinstance(value, str) else integer(value)
+    if count < 1_000_000:
+        raise ValueError(f"{shown(value)} is under 1 MB. Give a unit, as in 8GB.")
+    return count
+
+
+def _dtype(value: Any) -> str:
+    try:
+        dtype = np.dtype(value.strip().lower() if isinstance(value, str) else value)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(object)
+    if dtype.kind not in "iufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        raise ValueError(
+            f"{shown(value)} is not an output dtype. Use an integer, float or complex type, as in uint16 or float32."
+        )
+    return dtype.name
+
+
+Location = Annotated[str, PlainValidator(location), WithJsonSchema({"type": "string"})]
+Number = Annotated[float, BeforeValidator(number)]
+Count = Annotated[int, BeforeValidator(at_least(1)), Field(ge=1)]
+ByteCount = Annotated[int, PlainValidator(_byte_count), WithJsonSchema({"type": ["string", "integer"]})]
+DTypeName = Annotated[str, PlainValidator(_dtype), WithJsonSchema({"type": "string"})]
+NameOrIndex = Annotated[Any, PlainValidator(axis_key), WithJsonSchema({"type": ["integer", "string"]})] | None
+Options = Annotated[dict[str, Any], Field(default_factory=dict, repr=False)]
+Spacings = Annotated[Any, *per_axis(spacing, "string", optional=True)]
+Lengths = Annotated[Any, *per_axis(length, "number", "string")]
+Offsets = Annotated[Any, *per_axis(integer, "integer")]
+Orders = Annotated[Any, *per_axis(at_least(0), "integer")]
+Extents = Annotated[Any, *per_axis(at_least(1), "integer", "string", optional=True)]
+AsText = BeforeValidator(lambda value: str(value) if isinstance(value, int) else value)
+
+
+class AtPath(Model):
+    path: Location
+    """A file or folder, or a URL such as s3://bucket/volume.zarr."""
+    storage_options: Options
+    """Passed to fsspec for a URL. They are never stored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, data: Any) -> Any:
+        return data if isinstance(data, Mapping | cls) else {"path": data}

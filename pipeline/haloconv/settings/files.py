@@ -1,0 +1,184 @@
+"""Reads job files, in YAML, JSON or TOML, into plain data."""
+
+from __future__ import annotations
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from haloconv.base import limits
+from haloconv.base.text import decode
+from haloconv.base.units import format_bytes
+from haloconv_workers.core.errors import JobError
+
+if TYPE_CHECKING:
+    _Base = yaml.SafeLoader
+else:
+    _Base = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+_TAG = "tag:yaml.org,2002:"
+_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map", "merge"))}
+
+
+class _Mapping(dict[Any, Any]):
+    """Remembers the keys that were given twice."""
+
+    def __init__(self, pairs: Sequence[tuple[Any, Any]] = ()) -> None:
+        super().__init__()
+        self.repeated = []
+        for key, value in pairs:
+            if key in self:
+                self.repeated.append(key)
+            self[key] = value
+
+
+class _Loader(_Base):
+    """Scalars as in YAML 1.2. YAML 1.1 reads `10:20` as 620, `010` as 8, `no` as false and `1e-3` as text."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_job_mapping(self, node: yaml.Node) -> _Mapping:
+        if not isinstance(node, yaml.MappingNode):
+            raise yaml.MarkedYAMLError(problem="!!map needs keys and values", problem_mark=node.start_mark)
+        own = sum(key.tag != f"{_TAG}merge" for key, _ in node.value)
+        self.flatten_mapping(node)
+        pairs = [(self.construct_object(k, deep=True), self.construct_object(v, deep=True)) for k, v in node.value]
+        if any(isinstance(key, dict | list) for key, _ in pairs):
+            raise yaml.MarkedYAMLError(problem="a key must be a name", problem_mark=node.start_mark)
+        mapping = _Mapping(pairs[len(pairs) - own :])
+        mapping.update({key: value for key, value in pairs[: len(pairs) - own] if key not in mapping})
+        return mapping
+
+
+for _name, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]{0,99})",
+    "float": r"[-+]?((\.[0-9]+|[0-9]+\.[0-9]*)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(_TAG + _name, re.compile(rf"(?:{_pattern})\Z"), None)
+_Loader.add_constructor(f"{_TAG}map", _Loader.construct_job_mapping)
+
+_TOO_DEEP = f"it nests more than {limits.JOB_NESTING} levels deep. Flatten it."
+_TOO_MANY = f"it holds more than {limits.JOB_VALUES:,} values, with aliases expanded. Put large weights in a file."
+
+
+def _check_size(text: str) -> None:
+    """Count the values that a YAML text would expand to, without building any."""
+    count = 0
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        if getattr(event, "tag", None) not in _TAGS:
+            raise ValueError(f"a job has no use for the tag {getattr(event, 'tag', '')}. Remove it.")
+        if isinstance(event, yaml.CollectionStartEvent):
+            sizes.pop(event.anchor, None)
+            opened.append((event.anchor, count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = count - start
+        elif isinstance(event, yaml.AliasEvent):
+            if any(event.anchor == anchor for anchor, _ in opened):
+                raise ValueError(f"the alias *{event.anchor} lies inside itself. Remove it.")
+            count += sizes.get(event.anchor, 0)
+        if isinstance(event, yaml.NodeEvent):
+            count += 1
+        if count > limits.JOB_VALUES or len(opened) > limits.JOB_NESTING:
+            raise ValueError(_TOO_MANY if count > limits.JOB_VALUES else _TOO_DEEP)
+
+
+def _yaml(text: str) -> Any:
+    try:
+        _check_size(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        if "nesting depth" in str(error.problem):
+            raise ValueError(_TOO_DEEP) from None
+        where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        line = "".join(text.split("\n")[mark.line : mark.line + 1]) if mark else ""
+        hint = "Indent with spaces, not tabs." if "\t" in line else "Check the indentation, quotes and brackets there."
+        raise ValueError(f"{where}{error.problem}. {hint}") from None
+    except LookupError:
+        raise ValueError("a value doesn't suit the tag before it, such as !!bool or !!int. Remove the tag.") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"it is not YAML ({str(error).splitlines()[0]}). Save it as plain text.") from None
+
+
+def _faults(data: Any) -> Iterator[tuple[str, str]]:
+    """Repeated keys, by their place. Raises ValueError beyond the limits."""
+    pending = [(data, "", 1)]
+    count = 0
+    while pending:
+        value, path, depth = pending.pop()
+        count += len(value)
+        if count > limits.JOB_VALUES or depth > limits.JOB_NESTING:
+            raise ValueError(_TOO_MANY if count > limits.JOB_VALUES else _TOO_DEEP)
+        for key in getattr(value, "repeated", ()):
+            yield f"{path}.{key}".lstrip("."), "this key is given twice. Keep one."
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, dict | list):
+                pending.append((item, f"{path}.{key}" if isinstance(value, dict) else f"{path}[{key}]", depth + 1))
+
+
+def _parse(text: str, suffix: str) -> Any:
+    # Windows keyboards and word processors put in spaces that don't break.
+    text = text.replace("\xa0", " ")
+    try:
+        if suffix == "json":
+            return json.loads(text, object_pairs_hook=_Mapping)
+        return tomllib.loads(text) if suffix == "toml" else _yaml(text)
+    except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
+        raise ValueError(f"it is not valid {suffix.upper()}: {error}. Correct that line.") from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+
+
+def read(path: str) -> tuple[Any, list[tuple[str, str]]]:
+    """A file's data, and the faults in it that don't stop it from being validated."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(limits.JOB_FILE_BYTES + 1)
+        if len(content) > limits.JOB_FILE_BYTES:
+            raise ValueError(
+                f"it is over the limit of {format_bytes(limits.JOB_FILE_BYTES)}. Put large weights in a file."
+            )
+        data = _parse(decode(content), path.rpartition(".")[2].lower())
+        if not isinstance(data, dict):
+            raise ValueError("it is not a job. Give the keys input, steps and output.")
+        return data, list(_faults(data))
+    except OSError as error:
+        raise JobError(f"{path}: {error.strerror}. Give the path of a job file.") from None
+    except ValueError as error:
+        raise JobError(f"{path}: {error}") from None
+
+
+def _replaced(data: Any, keys: Sequence[str], value: Any, parent: str = "") -> Any:
+    if not keys:
+        return value
+    key, *rest = keys
+    if isinstance(data, list | tuple):
+        if not key.isdecimal() or int(key) >= len(data):
+            raise ValueError(f"there is no entry {key} in a list of {len(data)}. Count from 0.")
+        return [_replaced(item, rest, value) if i == int(key) else item for i, item in enumerate(data)]
+    if not isinstance(data, Mapping):
+        data = {} if data is None else {"name" if parent == "compressor" else "path": data}
+    return {**data, key: _replaced(data.get(key), rest, value, key)}
+
+
+def overridden(data: Any, overrides: Sequence[str]) -> Any:
+    """A copy of `data` with each `key.key[index]=value` applied. Values are YAML."""
+    for override in overrides:
+        path, equals, text = override.partition("=")
+        try:
+            if not equals or not path.strip():
+                raise ValueError("expected key=value, as in run.workers=4 or steps[0].gaussian.sigma=3.")
+            data = _replaced(data, re.findall(r"[^.\[\]\s]+", path), _yaml(text))
+        except ValueError as error:
+            raise JobError(f"--set {path}: {error}") from None
+    return data

@@ -1,0 +1,66 @@
+"""The `input` section of a job."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    WithJsonSchema,
+)
+
+from haloconv.base.placement import is_list
+from haloconv.settings.fields import (
+    AnyCase,
+    AsText,
+    AtPath,
+    NameOrIndex,
+    Number,
+    Spacings,
+    at_least,
+    axis_key,
+)
+
+
+def _axis_names(value: Any) -> Any:
+    return re.findall(r"\w+" if re.search(r"[\s,]", value) else r"\w", value) if isinstance(value, str) else value
+
+
+def _by_name(value: Any) -> Any:
+    return {str(key): item for key, item in value.items()} if isinstance(value, Mapping) else value
+
+
+def _selection(value: Any) -> Any:
+    if isinstance(value, slice):
+        return ":".join("" if part is None else str(part) for part in (value.start, value.stop, value.step))
+    return tuple(map(axis_key, value)) if is_list(value) else axis_key(value)
+
+
+Selection = Annotated[Any, PlainValidator(_selection), WithJsonSchema({"type": ["integer", "string", "array"]})]
+
+
+class Input(AtPath):
+    """A path, or these keys."""
+
+    variable: Annotated[str, AsText] | None = None
+    """The array to take from a Zarr group, an xarray store or an HDF5 file."""
+    series: Annotated[int, BeforeValidator(at_least(0))] | None = None
+    """The image to take from a bioformats2raw store or a TIFF, counted from 0."""
+    level: Annotated[int, BeforeValidator(at_least(0))] | None = None
+    """The level to take from a pyramid. 0 is the full resolution."""
+    hdu: NameOrIndex = None
+    """The HDU to take from a FITS file, by number or name."""
+    axes: Annotated[tuple[str, ...], BeforeValidator(_axis_names)] | None = None
+    """Names for all the axes, in place of the stored ones."""
+    voxel_size: Spacings = None
+    """Voxel sizes with units, in place of the stored ones."""
+    select: Annotated[dict[str, Selection], BeforeValidator(_by_name)] = Field(default_factory=dict)
+    """By axis: an index, a range such as "10:20", a channel's name, or a list of indices or names."""
+    nodata: Number | None = None
+    """A stored value that counts as NaN."""
+    missing_chunks: Annotated[Literal["fill", "error"], AnyCase] = "fill"
+    """Whether a chunk that isn't stored reads as the fill value, or stops the job."""

@@ -1,0 +1,81 @@
+"""The `output` section of a job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    WithJsonSchema,
+    WrapValidator,
+    model_validator,
+)
+
+from haloconv.settings.fields import (
+    AnyCase,
+    AtPath,
+    DTypeName,
+    Extents,
+    Model,
+    at_least,
+    integer,
+    shown,
+)
+
+
+class Compressor(Model):
+    """A name, or these keys."""
+
+    name: Annotated[
+        Literal["none", "zstd", "gzip", "blosc-zstd", "blosc-lz4", "blosc-lz4hc", "blosc-zlib", "blosc-blosclz"],
+        BeforeValidator(lambda name: "blosc-zstd" if name == "blosc" else name),
+        AnyCase,
+    ]
+    level: Annotated[int, BeforeValidator(integer), Field(ge=0, le=22)] = 1
+    shuffle: Annotated[Literal["byte", "bit", "none"], AnyCase] = "byte"
+    """How Blosc reorders values before it compresses them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, data: Any) -> Any:
+        return data if isinstance(data, Mapping | cls) else {"name": data}
+
+    @model_validator(mode="after")
+    def _level_exists(self) -> Self:
+        if self.level > 9 and self.name != "zstd":
+            raise ValueError(f"{self.name} has no level {self.level}. Use 0 to 9.")
+        return self
+
+
+def _or_none(value: Any, parse: Callable[[Any], Any]) -> Any:
+    return () if value is False or (isinstance(value, str) and value.lower() == "none") else parse(value)
+
+
+def _levels(value: Any) -> int | str | None:
+    if value is None or (isinstance(value, str) and value.strip().lower() == "auto"):
+        return value and "auto"
+    try:
+        return at_least(1)(value)
+    except ValueError:
+        raise ValueError(f"expected auto or a number of levels from 1, got {shown(value)}.") from None
+
+
+class Output(AtPath):
+    """A path, or these keys. Those left out follow the input."""
+
+    dtype: DTypeName | None = None
+    """By default float32, or float64 for float64 and wide integers."""
+    chunks: Extents = None
+    shards: Annotated[Extents, WrapValidator(_or_none)] = None
+    """A multiple of the chunks, or "none"."""
+    compressor: Compressor | None = None
+    zarr_format: Annotated[Literal[2, 3], BeforeValidator(integer)] | None = None
+    checksum: bool = True
+    """Whether chunks in format 3 carry a CRC32C."""
+    pyramid: Annotated[Any, PlainValidator(_levels), WithJsonSchema({"type": ["integer", "string"]})] = None
+    """The number of levels with the full one, or "auto". The output is then OME-Zarr."""
+    overwrite: bool = False
+    """Replace another job's output, or compute a finished one again."""

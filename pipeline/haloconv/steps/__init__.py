@@ -1,0 +1,1 @@
+"""Fits a job's steps to a volume: names become positions, sizes pixels, and settings a program."""

@@ -1,0 +1,121 @@
+"""The volume that a step will filter, and how to name the step in messages."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from haloconv.base import limits, placement
+from haloconv.base.axes import Axes
+from haloconv.base.placement import is_list
+from haloconv.settings.fields import Model
+from haloconv.steps.graph import Built, Graph
+from haloconv.steps.settings import FilterSettings
+from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.program import Value
+
+T = TypeVar("T")
+
+
+@dataclass
+class Notes:
+    """What the builders find out about a job, beside its graph."""
+
+    warnings: list[str] = field(default_factory=list)
+    used_weights: set[str] = field(default_factory=set)
+    """A digest of each set of weights that a step was given, after every treatment."""
+    iterative_halos: set[str] = field(default_factory=set)
+    """The `halo` settings of the steps that deconvolve."""
+    keeps_holes: bool = False
+    """Whether any step filters across holes."""
+
+
+@dataclass
+class Context:
+    axes: Axes
+    volume: str
+    """What messages call the volume."""
+    place: Callable[[str], str]
+    build_step: Callable[[Context, Any, Value], Built]
+    """Builds any kind of step on a source, for a step that holds others."""
+    notes: Notes
+    graph: Graph = field(default_factory=Graph)
+    weight_counts: list[int] = field(default_factory=list)
+    """The number of values in each stencil so far."""
+
+    def build_each(self, items: Iterable[T], build: Callable[[T], Built]) -> list[Built]:
+        """Raises one JobError for all the items that are wrong."""
+        built = []
+        faults = []
+        for item in items:
+            try:
+                built.append(build(item))
+            except JobError as error:
+                faults.append(str(error))
+                if self.is_over_limit:
+                    break
+        if faults:
+            raise JobError("\n".join(faults))
+        return built
+
+    @property
+    def is_over_limit(self) -> bool:
+        return sum(self.weight_counts) > limits.JOB_WEIGHTS
+
+    def hold(self, stencil: Stencil) -> None:
+        """Count a stencil toward the limit for the whole job."""
+        self.weight_counts.append(sum(part.size for part in stencil.parts))
+        if self.is_over_limit:
+            raise JobError(
+                f"{self.place('')}: with this step, the job has over {limits.JOB_WEIGHTS:,} weights in all. Use "
+                "smaller weights, or split the job."
+            )
+
+    def within(self, prefix: str) -> Context:
+        return dataclasses.replace(self, place=lambda key: self.place(f"{prefix}.{key}".rstrip(".")))
+
+    @contextlib.contextmanager
+    def at(self, key: str) -> Iterator[None]:
+        """Blame `key` for a ValueError."""
+        try:
+            yield
+        except JobError:
+            raise
+        except ValueError as error:
+            raise JobError(f"{self.place(key)}: {error}") from None
+
+    def listed(self, spec: FilterSettings) -> list[int] | None:
+        with self.at("axes"):
+            return None if spec.axes is None else placement.listed_axes(self.axes, spec.axes)
+
+    def line_up(self, spec: Model, key: str, chosen: Sequence[int], default: Any = 0) -> list[Any]:
+        with self.at(key):
+            return placement.line_up(self.axes, chosen, getattr(spec, key), default)
+
+    def pixels(self, spec: Model, key: str, chosen: Sequence[int], default: float = 0) -> list[float]:
+        sizes = self.line_up(spec, key, chosen, default)
+        with self.at(key):
+            return [float(placement.in_pixels(self.axes, a, size, self.volume)) for a, size in zip(chosen, sizes)]
+
+    def boundary(self, spec: FilterSettings, chosen: Sequence[int]) -> Boundary:
+        """The boundary of a step that filters the `chosen` axes. Axes that a mapping leaves out reflect."""
+        everything = range(len(self.axes))
+        is_for_all = not is_list(spec.mode) or len(spec.mode) == len(everything) != len(chosen)
+        listed = everything if is_for_all else chosen
+        given = dict(zip(listed, self.line_up(spec, "mode", listed, "reflect")))
+        # The axes that it doesn't filter follow the first that it does, so that equal steps are equal.
+        modes = tuple(given[axis if axis in chosen else min(chosen)] for axis in everything)
+        return Boundary(modes, spec.cval if "constant" in modes else 0.0)
+
+    def origin(self, spec: Model, chosen: Sequence[int], lengths: Sequence[int]) -> list[int]:
+        origin = self.line_up(spec, "origin", chosen)
+        with self.at("origin"):
+            for o, n in zip(origin, lengths):
+                if not -(n // 2) <= o <= (n - 1) // 2:
+                    raise ValueError(f"{o} lies outside weights of length {n}. Use {-(n // 2)} to {(n - 1) // 2}.")
+        return origin

@@ -1,0 +1,57 @@
+"""`convolve` and `correlate`: any weights, placed as in `scipy.ndimage`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from haloconv.settings.fields import Offsets
+from haloconv.steps.context import Context
+from haloconv.steps.graph import Built
+from haloconv.steps.kind import StepKind
+from haloconv.steps.linear import filter_meaning, linear_step, plain_linear
+from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
+from haloconv.steps.settings import FilterSettings
+from haloconv.steps.weights.fitting import Weighted, weighted_step
+from haloconv.steps.weights.settings import WeightsSettings
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.stencil import Stencil, Weights
+from haloconv_workers.program import Value
+from haloconv_workers.steps.combination import ComplexLinear
+
+
+class ConvolveSettings(FilterSettings):
+    weights: WeightsSettings
+    origin: Offsets = 0
+    """Moves the weights' centre, as in scipy.ndimage."""
+
+
+def _build(context: Context, spec: ConvolveSettings, source: Value, flip: bool) -> Built:
+    place = Stencil.convolution if flip else Stencil.correlation
+
+    def make(weights: Weights, chosen: list[int]) -> Weighted:
+        origin = context.origin(spec, chosen, weights.shape)
+        boundary = context.boundary(spec, chosen)
+        if weights.dtype.kind != "c":
+            return Weighted(linear_step(context, spec, place(weights, chosen, origin), boundary), {"origin": origin})
+        with context.at("nan"):
+            if spec.nan != "propagate":
+                raise ValueError(f"{spec.nan} needs real weights. Fill the holes in an earlier step.")
+        real = plain_linear(context, spec, place(weights.real, chosen, origin), boundary)
+        imaginary = plain_linear(context, spec, place(weights.imag, chosen, origin), boundary)
+        # SciPy conjugates the weights when it correlates.
+        return Weighted(ComplexLinear(real, imaginary, 1j if flip else -1j), {"origin": origin})
+
+    step, meaning = weighted_step(context.within("weights"), spec.weights, context.listed(spec), make)
+    return Built(context.graph.add(step, source), meaning | filter_meaning(context, spec, meaning["axes"]))
+
+
+@exact_results.register
+def _complex_linear(step: ComplexLinear, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    real = exact_result(step.real, sources[0], volume, region)
+    imaginary = exact_result(step.imaginary, sources[0], volume, region)
+    return [Exact(real.values + step.unit * imaginary.values, real.size + imaginary.size)]
+
+
+CONVOLVE = StepKind(ConvolveSettings, functools.partial(_build, flip=True))
+CORRELATE = StepKind(ConvolveSettings, functools.partial(_build, flip=False))

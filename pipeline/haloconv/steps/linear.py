@@ -1,0 +1,77 @@
+"""Makes the steps that correlate with one stencil, across holes if a job asks for that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from haloconv.base import limits, placement
+from haloconv.base.units import format_shape
+from haloconv.steps.context import Context
+from haloconv.steps.reference import Exact, Sampler, correlated, exact_results, weights_and_input
+from haloconv.steps.settings import FilterSettings
+from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.steps.base import UnaryStep
+from haloconv_workers.steps.gaps import Gaps
+from haloconv_workers.steps.linear import Linear
+
+
+def plain_linear(context: Context, spec: FilterSettings, stencil: Stencil, boundary: Boundary) -> Linear:
+    """Whatever `spec` says of holes."""
+    context.hold(stencil)
+    if stencil.size <= limits.WEIGHTS:
+        return Linear(stencil, boundary, spec.method)
+    with context.at("method"):
+        if spec.method not in ("auto", "separable"):
+            raise ValueError(
+                f"{spec.method} would need all {format_shape(stencil.shape)} weights at once, over the limit of "
+                f"{limits.WEIGHTS:,}. Use method auto."
+            )
+    return Linear(stencil, boundary, "separable")
+
+
+def linear_step(context: Context, spec: FilterSettings, stencil: Stencil, boundary: Boundary) -> UnaryStep:
+    step = plain_linear(context, spec, stencil, boundary)
+    if spec.nan == "propagate":
+        return step
+    with context.at("nan"):
+        if any((part < 0).any() for part in stencil.parts) or not stencil.total:
+            raise ValueError(f"{spec.nan} needs weights that are not negative. Fill the holes in an earlier step.")
+    context.notes.keeps_holes = True
+    return Gaps(step, spec.min_weight, spec.nan == "preserve")
+
+
+def filter_meaning(context: Context, spec: FilterSettings, chosen: Sequence[int]) -> dict[str, Any]:
+    """What the keys that every filter takes add to its meaning."""
+    modes = [context.boundary(spec, chosen).modes[axis] for axis in chosen]
+    meaning = {
+        "mode": modes[0] if len(set(modes)) == 1 else modes,
+        "cval": repr(spec.cval),
+        "method": spec.method,
+        "nan": spec.nan,
+    }
+    return meaning if spec.nan == "propagate" else meaning | {"min_weight": spec.min_weight}
+
+
+def sizes_in_pixels(context: Context, spec: FilterSettings, key: str, none: float = 0) -> tuple[list[int], list[float]]:
+    """The axes that a size applies to, and its pixels on each. `none` is the size that leaves an axis alone."""
+    listed = context.listed(spec)
+    with context.at(key):
+        chosen = placement.axes_of_sizes(context.axes, getattr(spec, key), listed, none)
+    return chosen, context.pixels(spec, key, chosen, none)
+
+
+@exact_results.register
+def _gaps(step: Gaps, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    passes, x = weights_and_input(step.linear, sources[0], volume, region)
+    valid = ~np.isnan(x.values)
+    share = correlated(Exact(valid * 1.0, valid * 1.0), passes).values / step.linear.stencil.total
+    values, size = correlated(Exact(np.where(valid, x.values, 0), np.where(valid, x.size, 0)), passes)
+    kept = np.isnan(sources[0](region).values) & step.preserve
+    # Where the share is min_weight to within rounding, either answer is right: an infinite size says so.
+    size = np.where(np.abs(share - step.min_weight) < 1e-5, np.inf, (size + np.abs(values) / share / 10) / share)
+    return [Exact(np.where((share < step.min_weight) | kept, np.nan, values / share), size)]

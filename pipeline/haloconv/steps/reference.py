@@ -1,0 +1,188 @@
+"""A program's result in float64, by plain means that share no code with the executor or the engines.
+
+Every value comes with a size: the result with absolute values throughout, against which rounding is judged.
+This has the steps that several kinds share.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.program import INPUT, Program, Value
+from haloconv_workers.steps.base import Step
+from haloconv_workers.steps.combination import Combination
+from haloconv_workers.steps.linear import Linear
+from haloconv_workers.steps.unpack import Unpack
+
+_DIRECT_TAPS = 64
+_REMEMBERED_REGIONS = 32
+
+
+class Exact(NamedTuple):
+    values: Array
+    size: Array
+
+
+Sampler = Callable[[Region], Exact]
+"""Gives any region that lies within the volume."""
+
+
+def _index(i: int, n: int, mode: str) -> int:
+    if mode == "wrap":
+        return i % n
+    if mode in ("nearest", "constant") or n == 1:
+        return min(max(i, 0), n - 1)
+    period = 2 * n - 2 if mode == "mirror" else 2 * n
+    i %= period
+    if i < n:
+        return i
+    return period - i if mode == "mirror" else period - 1 - i
+
+
+def padded(field: Sampler, region: Region, volume: Shape, boundary: Boundary) -> Exact:
+    """A region that may reach beyond the faces."""
+    modes, cval = boundary
+    axes = list(zip(region.spans, volume, modes))
+    indices = [np.array([_index(i, n, mode) for i in range(a, b)]) for (a, b), n, mode in axes]
+    runs = [np.split(used, np.flatnonzero(np.diff(used) > 1) + 1) for used in map(np.unique, indices)]
+    result = None
+    for box in itertools.product(*runs):
+        part = field(Region.of([(int(run[0]), int(run[-1]) + 1) for run in box]))
+        result = result or Exact(np.empty(region.shape, part.values.dtype), np.empty(region.shape))
+        places = [np.flatnonzero((index >= run[0]) & (index <= run[-1])) for index, run in zip(indices, box)]
+        sources = np.ix_(*(index[place] - run[0] for index, place, run in zip(indices, places, box)))
+        for whole, piece in zip(result, part):
+            whole[np.ix_(*places)] = piece[sources]
+    assert result is not None
+    for axis, ((a, b), n, mode) in enumerate(axes):
+        if mode != "constant":
+            continue
+        outside = (*(slice(None),) * axis, [i - a for i in range(a, b) if not 0 <= i < n])
+        result.values[outside] = cval
+        result.size[outside] = abs(cval) if np.isfinite(cval) else 0
+    return result
+
+
+def _valid(x: Array, weights: Array) -> Array:
+    """The correlation of finite values, wherever the weights lie wholly within them."""
+    shape = [n - k + 1 for n, k in zip(x.shape, weights.shape)]
+    if np.count_nonzero(weights) > _DIRECT_TAPS and max(weights.shape) < weights.size:
+        import scipy.signal
+
+        axes = [axis for axis, k in enumerate(weights.shape) if k > 1]
+        return scipy.signal.fftconvolve(x, np.flip(weights), "valid", axes)
+    total = np.zeros(shape, np.result_type(x, weights))
+    for index in np.argwhere(weights):
+        total += weights[tuple(index)] * x[tuple(slice(k, k + n) for k, n in zip(index, shape))]
+    return total
+
+
+def correlated(x: Exact, passes: Sequence[Array]) -> Exact:
+    holes = ~np.isfinite(x.values)
+    values = np.where(holes, 0, x.values)
+    size = np.where(holes | np.isinf(x.size), 0, x.size)
+    for weights in passes:
+        values = _valid(values, weights)
+        size = np.abs(_valid(size, np.abs(weights)))
+    if holes.any():
+        for weights in passes:
+            holes = _valid(holes * 1.0, (weights != 0) * 1.0) > 0.5
+        values[holes] = np.nan
+    if (unsure := np.isinf(x.size)).any():
+        for weights in passes:
+            unsure = _valid(unsure * 1.0, (weights != 0) * 1.0) > 0.5
+        size[unsure] = np.inf
+    return Exact(values, size)
+
+
+@functools.singledispatch
+def exact_results(step: Step, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    """A region of each of a step's results. The module of each kind registers this for the steps that it adds."""
+    raise NotImplementedError(type(step))
+
+
+def exact_result(step: Step, source: Sampler, volume: Shape, region: Region) -> Exact:
+    return exact_results(step, [source], volume, region)[0]
+
+
+def evaluate(program: Program, inputs: Sequence[Sampler], volume: Shape, region: Region) -> Exact:
+    """A region of a program's result."""
+
+    @functools.lru_cache(maxsize=_REMEMBERED_REGIONS)
+    def of_node(number: int, part: Region) -> Sequence[Exact]:
+        step, sources = program.nodes[number]
+        return exact_results(step, list(map(field_of, sources)), volume, part)
+
+    @functools.cache
+    def field_of(value: Value) -> Sampler:
+        if value.node == INPUT:
+            return inputs[value.position]
+        return lambda part: of_node(value.node, part)[value.position]
+
+    # Each step of a long chain takes several frames.
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 12 * len(program.nodes)))
+    outputs = [field_of(value)(region) for value in program.outputs]
+    of_node.cache_clear()
+    return Exact(*map(np.stack, zip(*outputs))) if program.names else outputs[0]
+
+
+def weights_and_input(step: Linear, field: Sampler, volume: Shape, region: Region) -> tuple[list[Array], Exact]:
+    stencil = step.stencil
+    ndim = len(volume)
+    taps = stencil.spread(stencil.shape, ndim, 1)
+    anchor = stencil.spread(stencil.anchor, ndim, 0)
+    under = Region.of([(a - c, b - c + k - 1) for (a, b), c, k in zip(region.spans, anchor, taps)])
+    passes = (
+        [stencil.parts[0].reshape(taps)]
+        if len(stencil.parts) == 1
+        else [
+            factor.reshape([-1 if a == axis else 1 for a in range(ndim)])
+            for axis, factor in zip(stencil.axes, stencil.parts)
+        ]
+    )
+    return passes, padded(field, under, volume, step.boundary)
+
+
+@exact_results.register
+def _linear(step: Linear, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    passes, x = weights_and_input(step, sources[0], volume, region)
+    return [correlated(x, passes)]
+
+
+@exact_results.register
+def _unpack(step: Unpack, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    values, size = sources[0](region)
+    values = np.where(np.isin(values, step.nodata), np.nan, values * step.scale + step.offset)
+    return [Exact(values, size * abs(step.scale) + abs(step.offset))]
+
+
+@exact_results.register
+def _combination(step: Combination, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    terms = [source(region) for source in sources]
+    size = sum(term.size for term in terms)
+    if step.magnitude:
+        return [Exact(np.sqrt(sum(term.values**2 for term in terms)), size)]
+    return [Exact(sum(factor * term.values for factor, term in zip(step.coefficients, terms)), size)]
+
+
+def halved(x: Exact, factors: Shape, hole: float | None) -> Exact:
+    def mean(values: Array) -> Array:
+        widths = [(0, -n % k) for n, k in zip(values.shape, factors)]
+        values = np.pad(values, widths, "edge")
+        pairs = [size for n, k in zip(values.shape, factors) for size in (n // k, k)]
+        return values.reshape(pairs).mean(tuple(range(1, len(pairs), 2)))
+
+    if hole is None:
+        return Exact(*map(mean, x))
+    valid = ~np.isnan(x.values) & (x.values != hole)
+    share = mean(valid * 1.0)
+    return Exact(mean(np.where(valid, x.values, 0)) / share, np.nan_to_num(mean(x.size * valid) / share))

@@ -1,0 +1,49 @@
+"""The keys that every filter takes."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainValidator, WithJsonSchema
+
+from haloconv.base.placement import is_list
+from haloconv.settings.fields import AnyCase, Model, Number, axis_key, per_axis, shown
+from haloconv_workers.core.problem import Method
+
+_MODE_ALIASES = {"grid-mirror": "reflect", "grid-wrap": "wrap", "grid-constant": "constant"}
+_MODES = ["reflect", "mirror", "nearest", "wrap", "constant", *_MODE_ALIASES]
+
+
+def _mode(value: Any) -> str:
+    name = value.strip().lower() if isinstance(value, str) else None
+    if name not in _MODES:
+        raise ValueError(f"expected 'reflect', 'mirror', 'nearest', 'wrap' or 'constant', got {shown(value)}.")
+    return _MODE_ALIASES.get(name, name)
+
+
+def _axis_list(value: Any) -> tuple[int | str, ...] | None:
+    if value is not None and is_list(value) and len(value) == 0:
+        raise ValueError("the list is empty. Name at least one axis, or leave the key out.")
+    return None if value is None else tuple(map(axis_key, value if is_list(value) else [value]))
+
+
+class FilterSettings(Model):
+    """The keys that every filter takes."""
+
+    mode: Annotated[Any, *per_axis(_mode, "string", choices=_MODES)] = "reflect"
+    """What lies beyond the volume's faces, as in scipy.ndimage: one mode, a list, or a mapping from axis names."""
+    cval: Number = 0.0
+    """The value beyond the faces in the constant mode."""
+    axes: Annotated[Any, PlainValidator(_axis_list), WithJsonSchema({"type": ["array", "string", "integer"]})] = None
+    """The axes to filter, by name or position."""
+    method: Annotated[Method, AnyCase] = "auto"
+    """Changes the speed, not the answer."""
+    nan: Annotated[Literal["propagate", "interpolate", "preserve"], AnyCase] = "propagate"
+    """Whether NaN spreads, is filled in from its neighbours, or is left out of them and kept."""
+    min_weight: Annotated[Number, Field(gt=0, le=1)] = 0.01
+    """With interpolate or preserve, an output is NaN where less of the weight than this is valid."""
+
+
+class SmoothSettings(FilterSettings):
+    truncate: Annotated[Number, Field(ge=0, allow_inf_nan=False)] = 4.0
+    """Where the weights end, in sigmas."""

@@ -1,0 +1,1 @@
+"""Loads weights from wherever a step names them, and treats them as it asks."""

@@ -1,0 +1,154 @@
+"""Fits a step's weights to a volume: loads them, places them on its axes, and treats them as the job asks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from haloconv.base import limits, placement
+from haloconv.base.axes import find_axis, label
+from haloconv.settings.fields import plain
+from haloconv.steps.context import Context
+from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
+from haloconv.steps.weights import psf
+from haloconv.steps.weights.load import Loaded, load_weights, treated_digest
+from haloconv.steps.weights.settings import WeightsSettings
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.stencil import Weights
+from haloconv_workers.steps.base import UnaryStep
+from haloconv_workers.steps.per_index import PerIndex
+
+
+class Weighted(NamedTuple):
+    step: UnaryStep
+    meaning: dict[str, Any]
+
+
+Maker = Callable[[Weights, list[int]], Weighted]
+"""Makes a step from weights and the volume's axis for each of theirs."""
+
+_TREATMENTS = ("background", "center", "resample", "voxel_size", "crop", "normalize")
+"""The treatments that fingerprints name. The list is closed: `Notes.used_weights` covers whatever a treatment does."""
+
+
+def _ratios(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: Sequence[int]) -> list[float]:
+    """How many of the weights' voxels make one of the volume's."""
+    given = context.line_up(spec, "voxel_size", chosen, None)
+    ratios = []
+    with context.at("resample"):
+        for axis, size, own, n in zip(chosen, given, loaded.axes, loaded.values.shape):
+            if n == 1:
+                ratios.append(1.0)
+            elif size := size or own.spacing:
+                ratios.append(1 / placement.in_pixels(context.axes, axis, size, context.volume))
+            else:
+                raise ValueError(
+                    f"{loaded.name} has no voxel size for axis {label(context.axes, axis)}. Give its voxel_size."
+                )
+    return ratios
+
+
+def _mismatch(context: Context, loaded: Loaded, chosen: Sequence[int]) -> str | None:
+    for axis, own in zip(chosen, loaded.axes):
+        theirs = context.axes[axis].spacing
+        ratio = own.spacing and theirs and own.spacing.in_units_of(theirs)
+        if ratio and abs(ratio - 1) > 0.02:
+            return f"{loaded.name} has voxels of {own.spacing}, and the image of {theirs}. Consider resample: true."
+    return None
+
+
+def _fitted(context: Context, spec: WeightsSettings, loaded: Loaded, listed: list[int] | None, make: Maker) -> Weighted:
+    with context.at(""):
+        chosen, kept = placement.axes_of_weights(context.axes, loaded.values.shape, listed)
+        values = loaded.values.reshape([loaded.values.shape[i] for i in kept])
+        loaded = Loaded(values, tuple(loaded.axes[i] for i in kept), loaded.name)
+        placement.check_rank(context.axes, chosen, values.shape)
+        if values.dtype.kind == "c" and (spec.background is not None or spec.center or spec.resample):
+            raise ValueError("background, center and resample need real weights. Leave them out.")
+    with context.at("background"):
+        values = values if spec.background is None else psf.without_background(values, spec.background)
+    with context.at("center"):
+        values = values if spec.center is None else psf.centred(values, spec.center)
+    if spec.resample:
+        ratios = _ratios(context, spec, loaded, chosen)
+        with context.at("resample"):
+            values = psf.resampled(values, ratios)
+    if spec.crop is not None:
+        sizes = context.pixels(spec, "crop", chosen, limits.WEIGHTS_LENGTH)
+        values = psf.cropped(values, tuple(max(1, round(size)) for size in sizes))
+    with context.at("normalize"):
+        values = psf.normalised(values) if spec.normalize else values
+    remarks = [*psf.warnings(values, loaded.name), None if spec.resample else _mismatch(context, loaded, chosen)]
+    context.notes.warnings += [f"{context.place('')}: {remark}" for remark in remarks if remark]
+    context.notes.used_weights.add(treated_digest(values))
+    step, meaning = make(values, chosen)
+    treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in (None, False)}
+    described = {"axes": chosen, "weights_shape": list(values.shape), "weights_sha256": loaded.digest, **treatments}
+    return Weighted(step, described | meaning)
+
+
+def _by_channel(context: Context, spec: WeightsSettings) -> tuple[int, dict[int, tuple[WeightsSettings, Loaded]]]:
+    """The volume's channel axis, and weights for each stored channel that has some."""
+    found = [i for i, axis in enumerate(context.axes) if axis.channels]
+    if len(found) != 1:
+        raise ValueError(
+            f"weights by channel need one channel axis, and {context.volume} has {len(found)}. Name one c."
+        )
+    channels = context.axes[found[0]].channels
+    assert channels is not None
+    each: dict[Any, tuple[WeightsSettings, Loaded]]
+    if spec.channels is None:
+        assert spec.channel_axis is not None
+        loaded = load_weights(spec)
+        axis = find_axis(loaded.axes, spec.channel_axis)
+        rest = loaded.axes[:axis] + loaded.axes[axis + 1 :]
+        each = {
+            i: (spec, Loaded(values, rest, loaded.name)) for i, values in enumerate(np.moveaxis(loaded.values, axis, 0))
+        }
+    else:
+        shared = {key: getattr(spec, key) for key in spec.model_fields_set - {"channels"}}
+        each = {}
+        for key, entry in spec.channels.items() if isinstance(spec.channels, Mapping) else enumerate(spec.channels):
+            merged = entry.model_copy(update={k: v for k, v in shared.items() if k not in entry.model_fields_set})
+            each[key] = merged, load_weights(merged)
+    if not isinstance(spec.channels, Mapping) and len(each) != len(channels.names):
+        raise ValueError(
+            f"there are {len(each)} sets of weights for {len(channels.names)} channels. Give one for each."
+        )
+    indexed = {channels.find(key): value for key, value in each.items()}
+    if missing := [channels.names[i] for i in channels.wanted if i not in indexed]:
+        raise ValueError(f"there are no weights for the channels {', '.join(missing)}. Add them, or select the others.")
+    return found[0], indexed
+
+
+def weighted_step(context: Context, spec: WeightsSettings, listed: list[int] | None, make: Maker) -> Weighted:
+    """`context` names the key that holds the weights."""
+    if spec.channels is None and spec.channel_axis is None:
+        with context.at(""):
+            loaded = load_weights(spec)
+        return _fitted(context, spec, loaded, listed, make)
+    with context.at(""):
+        axis, weights = _by_channel(context, spec)
+    built = {index: _fitted(context, entry, loaded, listed, make) for index, (entry, loaded) in weights.items()}
+    channels = context.axes[axis].channels
+    first = next(iter(built.values()))
+    assert channels is not None
+    step = PerIndex(axis, tuple(built.get(index, first).step for index in channels.stored))
+    with context.at(""):
+        if step.reach(len(context.axes))[axis]:
+            raise ValueError("weights by channel can't also reach across channels. Leave that axis out of axes.")
+    return Weighted(
+        step,
+        {
+            "axes": first.meaning["axes"],
+            "channels": {str(i): weighted.meaning for i, weighted in sorted(built.items())},
+        },
+    )
+
+
+@exact_results.register
+def _per_index(step: PerIndex, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    parts = [exact_result(member, sources[0], volume, part) for member, part in step.parts(region)]
+    return [Exact(*(np.concatenate(arrays, step.axis) for arrays in zip(*parts)))]

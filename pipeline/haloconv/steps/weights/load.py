@@ -1,0 +1,125 @@
+"""Loads and checks weights. Raises ValueError, naming the file."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from haloconv.array_io.array import IoResources
+from haloconv.array_io.readers import open_reader
+from haloconv.base import limits
+from haloconv.base.axes import Axes, named_axes
+from haloconv.base.text import decode
+from haloconv.base.units import format_bytes, format_shape
+from haloconv.base.urls import is_url, redacted
+from haloconv.inputs.formats import table
+from haloconv.inputs.formats.table import file_format
+from haloconv.inputs.opening import find_images
+from haloconv.settings.input import Input
+from haloconv.steps.weights.settings import WeightsSettings
+from haloconv.steps.weights.text import parse_matrix
+from haloconv_workers.core.errors import HaloconvError
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.stencil import Weights
+
+_DIGESTED_AT_ONCE = 1 << 20
+
+
+class Loaded(NamedTuple):
+    values: Weights
+    axes: Axes
+    name: str
+
+    @property
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr(self.values.shape).encode())
+        digest.update(np.ascontiguousarray(self.values, self.values.dtype.newbyteorder("<")).view(np.uint8).data)
+        return digest.hexdigest()
+
+
+def treated_digest(weights: Weights) -> str:
+    """A digest of about seven digits of each weight, so that machines that round differently agree."""
+    digest = hashlib.sha256(repr(weights.shape).encode())
+    values = np.ravel(weights).view(np.float64)
+    for start in range(0, values.size, _DIGESTED_AT_ONCE):
+        # Adding zero makes a negative zero positive.
+        mantissas, exponents = np.frexp(values[start : start + _DIGESTED_AT_ONCE] + 0.0)
+        digest.update(np.ldexp(mantissas.astype(np.float32).astype("<f8"), exponents).data)
+    return digest.hexdigest()
+
+
+def check_size(shape: Shape) -> None:
+    if not shape or not math.prod(shape):
+        raise ValueError(f"the weights are {'empty' if shape else 'one number'}. Give a list or an array of them.")
+    if math.prod(shape) > limits.WEIGHTS or max(shape) > limits.WEIGHTS_LENGTH:
+        raise ValueError(
+            f"the weights are {format_shape(shape)}, over the limit of {limits.WEIGHTS:,} values and "
+            f"{limits.WEIGHTS_LENGTH:,} along an axis. Use smaller ones."
+        )
+
+
+def _checked(array: Array) -> Array:
+    if array.dtype.kind not in "biufc":
+        raise ValueError(f"the weights are {array.dtype}. Give numbers.")
+    check_size(array.shape)
+    weights: Array = np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64)
+    if not np.isfinite(weights).all():
+        bad = np.argwhere(~np.isfinite(weights))
+        raise ValueError(
+            f"{len(bad)} of the weights are NaN or infinite, the first at {bad[0].tolist()}. Replace them."
+        )
+    return weights
+
+
+def _from_image(spec: WeightsSettings) -> tuple[Array, Axes]:
+    """Anything that could be a job's input."""
+
+    image = find_images(Input(**spec.model_dump(include={"path", "hdu", "variable", "storage_options"}))).images[0]
+    array = image.array
+    unpack = image.unpack
+    check_size(array.shape)
+    open_reader(array, IoResources(2))(Region.whole(array.shape), values := np.empty(array.shape, array.dtype))
+    unpacked = values.astype(np.result_type(values, np.float64), copy=False)
+    holes = np.isin(values, unpack.nodata)
+    unpacked *= unpack.scale
+    unpacked += unpack.offset
+    unpacked[holes] = np.nan
+    return unpacked, image.axes
+
+
+def _from_file(spec: WeightsSettings, path: str) -> tuple[Array, Axes]:
+
+    if os.path.exists(path) and not os.path.isdir(path) and not os.path.isfile(path):
+        raise ValueError("it is a pipe or a device, not a file. Save the weights to a file.")
+    if is_url(path) or os.path.isdir(path) or ".zip" in path.lower() or file_format(path):
+        return _from_image(spec)
+    with open(path, "rb") as file:
+        content = file.read(limits.WEIGHTS_TEXT_BYTES + 1)
+    if len(content) > limits.WEIGHTS_TEXT_BYTES:
+        raise ValueError(
+            f"it is over the limit of {format_bytes(limits.WEIGHTS_TEXT_BYTES)} for text. Save it as .npy."
+        )
+    try:
+        text = decode(content)
+    except ValueError:
+        raise ValueError(f"it is not Zarr, text, or one of {table.NAMES}. Save it as one of them.") from None
+    return parse_matrix(text), named_axes(None, 2)
+
+
+def load_weights(spec: WeightsSettings) -> Loaded:
+    if spec.path is None:
+        return Loaded(_checked(spec.values), named_axes(None, spec.values.ndim), "the weights")
+
+    name = redacted(spec.path)
+    try:
+        values, axes = _from_file(spec, spec.path)
+        return Loaded(_checked(values), axes, name)
+    except OSError as error:
+        raise ValueError(f"{name}: {error.strerror}. Check the path, which is relative to the job file.") from None
+    except (ValueError, HaloconvError) as error:
+        raise ValueError(str(error) if name in str(error) else f"{name}: {error}") from None

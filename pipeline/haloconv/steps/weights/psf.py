@@ -1,0 +1,95 @@
+"""What can be done to a measured PSF before it is used, and what it is warned of. Raises ValueError."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from haloconv.steps.weights.load import check_size
+from haloconv_workers.core.region import Shape
+from haloconv_workers.core.stencil import Weights
+
+
+def without_background(weights: Weights, level: float | str) -> Weights:
+    """What falls below zero becomes zero."""
+    if level == "border":
+        inner = np.zeros(weights.shape, bool)
+        inner[tuple(slice(1, -1) if n > 2 else slice(None) for n in weights.shape)] = True
+        level = float(np.median(weights[~inner] if not inner.all() else weights))
+    level = float(np.median(weights) if level == "median" else level)
+    if weights.max() <= level:
+        raise ValueError(f"nothing is left of the weights above a background of {level:g}. Give a lower one.")
+    return np.maximum(weights - level, 0)
+
+
+def _peak(weights: Weights) -> list[float]:
+    """The middle of the highest values, since a saturated peak is flat."""
+    return [float(indices.mean()) for indices in np.nonzero(weights == weights.max())]
+
+
+def _centroid(weights: Weights) -> list[float]:
+    if weights.min() < 0 or not weights.any():
+        raise ValueError("weights with negative values, or none but zero, have no centroid. Use the peak.")
+    others = [tuple(a for a in range(weights.ndim) if a != axis) for axis in range(weights.ndim)]
+    return [float(np.average(np.arange(n), weights=weights.sum(rest))) for n, rest in zip(weights.shape, others)]
+
+
+def centred(weights: Weights, on: str) -> Weights:
+    """Padded with zeros to odd lengths, with the voxel nearest the peak or centroid in the middle."""
+    centre = [math.floor(c + 0.5) for c in (_peak if on == "peak" else _centroid)(weights)]
+    widths = [(max(0, n - 1 - 2 * c), max(0, 2 * c - n + 1)) for c, n in zip(centre, weights.shape)]
+    check_size(tuple(n + sum(width) for n, width in zip(weights.shape, widths)))
+    return np.pad(weights, widths)
+
+
+def resampled(weights: Weights, ratios: Sequence[float]) -> Weights:
+    """Resample to voxels `ratios` times as long. Each gets the weight that falls in it, so the sum is kept."""
+    from scipy.interpolate import PchipInterpolator
+
+    halves = [math.ceil((n // 2 + 0.5) / ratio - 0.5 - 1e-9) for n, ratio in zip(weights.shape, ratios)]
+    check_size(tuple(max(n, 2 * half + 1) for n, half in zip(weights.shape, halves)))
+    for axis, (n, ratio, half) in enumerate(zip(weights.shape, ratios, halves)):
+        if ratio != 1 and n > 1:
+            edges = np.arange(n + 1) - n // 2 - 0.5
+            running = np.insert(np.cumsum(weights, axis), 0, 0, axis)
+            wanted = np.clip((np.arange(-half, half + 2) - 0.5) * ratio, edges[0], edges[-1])
+            shares = np.diff(PchipInterpolator(edges, running, axis)(wanted), axis=axis)
+            weights = np.maximum(shares, 0) if weights.min() >= 0 else shares
+    return weights
+
+
+def cropped(weights: Weights, shape: Shape) -> Weights:
+    """The middle, at most `shape`."""
+    sizes = map(min, shape, weights.shape)
+    return weights[tuple(slice(n // 2 - k // 2, n // 2 - k // 2 + k) for n, k in zip(weights.shape, sizes))]
+
+
+def normalised(weights: Weights) -> Weights:
+    if abs(weights.sum()) <= 1e-12 * np.abs(weights).sum():
+        raise ValueError("the weights sum to zero, so they can't be scaled to sum to 1.")
+    scaled: Weights = weights / weights.sum()
+    return scaled
+
+
+def warnings(weights: Weights, name: str) -> Iterator[str]:
+    """Only for weights that look like a PSF: one peak, well above the rest."""
+    if weights.dtype.kind == "c" or weights.size < 25:
+        return
+    level = float(np.median(weights))
+    rise = weights.max() - level
+    noise = float(np.median(np.abs(weights - level)))
+    if weights.min() < -0.1 * rise or rise <= 8 * noise or (weights > level + rise / 2).mean() > 0.1:
+        return
+    if (share := level * weights.size / weights.sum()) > 0.5:
+        yield (
+            f"{name} is mostly background: its median level of {level:g} is {share:.0%} of its sum. "
+            "Consider background: median."
+        )
+    offsets = [peak - n // 2 for peak, n in zip(_peak(weights), weights.shape)]
+    if max(map(abs, offsets)) > 1:
+        yield (
+            f"{name} is off centre: its peak lies [{', '.join(f'{o:g}' for o in offsets)}] voxels from the middle, "
+            "which shifts the result. Consider center: peak."
+        )

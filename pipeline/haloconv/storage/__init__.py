@@ -1,1 +1,0 @@
-"""Stores, and the Zarr arrays in them."""

@@ -1,0 +1,1 @@
+"""Places that hold objects under keys: folders, zip files, buckets and web servers."""

@@ -1,0 +1,245 @@
+"""A folder on a local or shared file system."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import itertools
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from haloconv.stores import bulk
+from haloconv.stores.store import LEDGER, REQUESTS, Entry, KeyFilter, WritableStore, batched, join, with_retries
+from haloconv_workers.core.layout import Array
+
+T = TypeVar("T")
+
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_FILES_A_THREAD = 256
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[int]:
+    """A file descriptor. It takes half the system calls of `open`, after each of which a thread waits for the GIL."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync(folder: str) -> None:
+    with _reading(folder) as descriptor:
+        os.fsync(descriptor)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        os.unlink(path)
+
+
+def _in_the_way(path: str, what: str) -> OSError:
+    return OSError(errno.EINVAL, f"{path} is {what}")
+
+
+def _files(root: str, only: KeyFilter | None) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """All that lies under `root` and is not a folder, with its key. Another process may be removing some of it."""
+    pending = [""]
+    while pending:
+        folder = pending.pop()
+        with contextlib.suppress(*_ABSENT), os.scandir(os.path.join(root, folder)) as items:
+            for item in items:
+                key = join(folder, item.name)
+                if only is None:
+                    if item.is_dir(follow_symlinks=False):
+                        pending.append(key)
+                    else:
+                        yield key, item
+                elif only.wants(key):
+                    if item.is_dir():
+                        raise _in_the_way(item.path, "a folder, not a chunk")
+                    yield key, item
+                elif only.leads_to_wanted(key):
+                    if not item.is_dir():
+                        raise _in_the_way(item.path, "a file or a broken link, not a folder of chunks")
+                    pending.append(key)
+
+
+def _entries(files: list[tuple[str, os.DirEntry[str]]], follow_links: bool) -> list[Entry]:
+    entries = []
+    for key, item in files:
+        try:
+            status = with_retries(functools.partial(item.stat, follow_symlinks=follow_links))
+        except FileNotFoundError:
+            if os.path.islink(item.path):
+                raise _in_the_way(item.path, "a broken link") from None
+        else:
+            entries.append(Entry(key, status.st_size, status.st_mtime_ns, stat.S_ISLNK(status.st_mode)))
+    return entries
+
+
+def _nearest_existing(path: str) -> str:
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def _with_folders(path: str, action: Callable[[], T]) -> T:
+    """Another process may remove a folder again while it is empty, so there are a few tries."""
+    for _ in range(3):
+        with contextlib.suppress(FileNotFoundError):
+            return action()
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    return action()
+
+
+def _move_unless_taken(draft: str, path: str) -> None:
+    try:
+        os.link(draft, path)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        # No hard links on this file system: reserve the name, then fill it.
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o666))
+        os.replace(draft, path)
+    _remove(draft)
+
+
+class Folder(WritableStore):
+    def __init__(self, path: str) -> None:
+        self.name = path
+
+    def local_path(self, key: str = "") -> str:
+        return os.path.join(self.name, key)
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        def attempt() -> bytes:
+            with _reading(self.local_path(key)) as descriptor:
+                at, end, _ = slice(start, stop).indices(os.fstat(descriptor).st_size)
+                parts = []
+                while at < end and (part := os.pread(descriptor, end - at, at)):
+                    parts.append(part)
+                    at += len(part)
+                return b"".join(parts)
+
+        with contextlib.suppress(*_ABSENT):
+            return with_retries(attempt)
+        return None
+
+    def read_into(self, key: str, start: int, out: memoryview) -> int:
+        def attempt() -> int:
+            with _reading(self.local_path(key)) as descriptor:
+                return os.preadv(descriptor, [out], start)
+
+        return with_retries(attempt)
+
+    def size(self, key: str) -> int | None:
+        entry = self.entry(key)
+        return None if entry is None else entry.size
+
+    def entry(self, key: str) -> Entry | None:
+        """The size and time of one file, or None if no file is there."""
+        with contextlib.suppress(*_ABSENT):
+            status = with_retries(lambda: os.stat(self.local_path(key)))
+            if not stat.S_ISDIR(status.st_mode):
+                return Entry(key, status.st_size, status.st_mtime_ns)
+        return None
+
+    def check_absent(self, key: str) -> None:
+        path = self.local_path(key)
+        nearest = _nearest_existing(path)
+        if not os.path.exists(nearest):
+            raise _in_the_way(nearest, "a broken link")
+        if nearest == path and os.path.isdir(path):
+            raise _in_the_way(path, "a folder, not a chunk")
+        if nearest != path and not os.path.isdir(nearest):
+            raise _in_the_way(nearest, "a file, not a folder of chunks")
+
+    def walk(self, key: str = "", only: KeyFilter | None = None) -> Iterator[Entry]:
+        # On a shared file system each file's size is a request to a server, so several threads ask.
+        describe = functools.partial(_entries, follow_links=only is not None)
+        batches = batched(_files(self.local_path(key), only), _FILES_A_THREAD)
+        with ThreadPoolExecutor(REQUESTS) as pool:
+            for group in batched(batches, REQUESTS):
+                yield from itertools.chain.from_iterable(pool.map(describe, group))
+
+    def names(self, key: str = "") -> list[str]:
+        with contextlib.suppress(*_ABSENT):
+            return sorted(os.listdir(self.local_path(key)))
+        return []
+
+    def _draft(self) -> str:
+        """A path for a temporary file. It lies in the ledger, so that a kill leaves nothing elsewhere."""
+        return self.local_path(f"{LEDGER}/draft-{uuid.uuid4().hex}")
+
+    def _publish(self, key: str, content: bytes | memoryview, durable: bool, move: Callable[[str, str], None]) -> None:
+        draft = self._draft()
+        path = self.local_path(key)
+        try:
+            descriptor = _with_folders(draft, lambda: os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+            try:
+                rest = memoryview(content)
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
+                if durable:
+                    os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+            _with_folders(path, lambda: move(draft, path))
+        except BaseException:
+            _remove(draft)
+            raise
+        if durable:
+            _sync(os.path.dirname(path))
+
+    def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
+        with_retries(lambda: self._publish(key, content, durable, os.replace))
+
+    def write_many(self, contents: Mapping[str, Array], durable: bool) -> None:
+        stem = self._draft()
+        paths = [self.local_path(key) for key in contents]
+        drafts = [f"{stem}-{i}" for i in range(len(paths))]
+        folders = list(set(map(os.path.dirname, paths)))
+        for folder in itertools.filterfalse(os.path.isdir, folders):
+            with_retries(functools.partial(os.makedirs, folder, exist_ok=True))
+        addresses, lengths = np.array([(content.ctypes.data, content.nbytes) for content in contents.values()]).T
+        for key, draft, moved in zip(contents, drafts, bulk.write(drafts, paths, addresses, lengths, durable)):
+            if not moved:
+                _remove(draft)
+                self.write(key, contents[key].data, durable)
+        for folder in folders if durable else ():
+            with_retries(functools.partial(_sync, folder))
+
+    def create(self, key: str, content: bytes, durable: bool) -> bool:
+        try:
+            self._publish(key, content, durable, _move_unless_taken)
+        except FileExistsError:
+            return False
+        return True
+
+    def remove(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            with_retries(functools.partial(_remove, self.local_path(key)))
+
+    def remove_folder_if_empty(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.local_path(key))
+
+    def remove_empty_folders(self) -> None:
+        for folder, subfolders, _ in os.walk(self.name, topdown=False):
+            for name in subfolders:
+                self.remove_folder_if_empty(os.path.relpath(os.path.join(folder, name), self.name))
+
+    def nearest_existing(self) -> str:
+        return _nearest_existing(self.name)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.nearest_existing()).free

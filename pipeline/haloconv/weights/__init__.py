@@ -1,1 +1,0 @@
-"""Weights from wherever a step names them."""

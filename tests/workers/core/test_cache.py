@@ -1,0 +1,28 @@
+import concurrent.futures
+import time
+
+import pytest
+
+from haloconv_workers.core.cache import Cache
+
+
+def test_the_least_recently_used_goes_first():
+    cache = Cache(10, len)
+    for key in "abac":
+        cache.get(key, lambda: "1234")
+    assert (cache.hits, cache.misses, cache.weight) == (1, 3, 8)
+    assert (cache.get("a", str), cache.get("b", str)) == ("1234", "")
+
+
+def test_racing_threads_build_once():
+    cache = Cache(10)
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        values = list(pool.map(lambda _: cache.get("key", lambda: time.sleep(0.05) or object()), range(8)))
+    assert (len(set(values)), cache.misses) == (1, 1)
+
+
+def test_a_failed_build_is_tried_again():
+    cache = Cache(10)
+    with pytest.raises(ZeroDivisionError):
+        cache.get("key", lambda: 1 / 0)
+    assert cache.get("key", lambda: 2) == 2

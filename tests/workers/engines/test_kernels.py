@@ -1,0 +1,147 @@
+"""The CUDA kernels without a GPU: they compile for every supported card, and compute rightly when emulated."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from haloconv_workers.codecs.chunks import copy_runs
+from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.device import TYPICAL_GPU
+from haloconv_workers.core.layout import Layout
+from haloconv_workers.core.problem import Problem
+from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.cuda.frame import divisor
+from haloconv_workers.engines.choice import choose, offers
+from tests import reference
+from tests.emulator import H100, KERNELS, Emulator
+from tests.reference import assert_close
+
+CARDS = {
+    75: TYPICAL_GPU,
+    80: dataclasses.replace(H100, capability=80, shared_per_block=163 << 10, shared_per_multiprocessor=164 << 10),
+    89: dataclasses.replace(
+        H100,
+        capability=89,
+        shared_per_block=99 << 10,
+        shared_per_multiprocessor=100 << 10,
+        threads_per_multiprocessor=1536,
+        double_ratio=64,
+    ),
+    90: H100,
+}
+
+
+def problem(shape, weights, source="f4", target="f4", mode="reflect"):
+    stencil = Stencil.correlation(weights, range(weights.ndim), [0] * weights.ndim)
+    layouts = (Layout.contiguous(shape, np.dtype(dtype)) for dtype in (source, target))
+    return Problem(stencil, Boundary.everywhere(mode, len(shape), 0.5), *layouts, (0,) * len(shape))
+
+
+class Recorder(Emulator):
+    def __init__(self, device):
+        super().__init__(device)
+        self.kernels = set()
+
+    def launcher(self, kernel, blocks, *_):
+        self.kernels.add(kernel)
+        return lambda *_: None
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_every_kernel_compiles(capability):
+    compiler = pytest.importorskip("haloconv_workers.cuda.compiler", reason="needs CuPy and NVRTC, but no GPU")
+    runtime = Recorder(CARDS[capability])
+    for size, source, target, method in [
+        ((3, 3, 3), "f4", "f4", "direct"), ((5, 5), "f8", "f8", "separable"), ((31, 31), "u2", "f4", "block_fft"),
+        ((31, 31, 31), "f2", "f4", "block_fft"), ((31, 31), "i8", "f8", "patch_fft"),
+    ]:  # fmt: skip
+        runtime.correlator(problem((300,) * len(size), np.ones(size), source, target), method)
+    runtime.conversion(*(Layout.contiguous((9,), np.dtype(dtype)) for dtype in ("f4", "u2")), 0)
+    copy_runs(runtime, *np.ones((3, 1), int))
+    units = {kernel.unit for kernel in runtime.kernels}
+    assert {unit.file for unit in units} == {path.name for path in KERNELS.glob("*.cu")}
+    assert all(compiler.compile_unit(unit, capability).startswith(b"\x7fELF") for unit in units)
+
+
+def test_compiled_code_is_cached_on_disk_and_checked(tmp_path, monkeypatch):
+    compiler = pytest.importorskip("haloconv_workers.cuda.compiler", reason="needs CuPy and NVRTC, but no GPU")
+    monkeypatch.setenv("HALOCONV_CACHE_DIR", str(tmp_path))
+    unit = compiler.Unit.of("guard.cu", np.dtype("f4"), np.dtype("f4"))
+    code, compiled = compiler.cubin(unit, 80)
+    assert (compiled, compiler.cubin(unit, 80)) == (True, (code, False))
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-9])
+    assert compiler.cubin(unit, 80) == (code, True)
+
+
+@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_every_card_gets_kernels_that_fit(capability, dtype):
+    gpu = CARDS[capability]
+    for size in [(3,), (999,), (3, 3), (1, 81), (81, 1), (65, 65), (127, 127), (7, 7, 7), (81, 2, 2), (61, 21, 21)]:
+        for method in ("auto", "direct", "separable", "fft"):
+            runtime = Recorder(gpu)
+            choose(gpu, problem((130,) * len(size), np.ones(size), dtype, dtype), method).scheme.bind(runtime)
+            assert all(kernel.shared <= gpu.shared_per_block and kernel.threads <= 1024 for kernel in runtime.kernels)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "method", "mode"),
+    [
+        ((70, 150), (4, 7), "direct", "constant"),
+        ((9, 21, 133), (3, 4, 5), "separable", "mirror"),
+        ((40, 50), (30, 33), "direct", "wrap"),
+        ((150, 140), (20, 41), "block_fft", "reflect"),
+        ((40, 50, 40), (5, 9, 12), "block_fft", "nearest"),
+        ((90, 1100), (140, 30), "block_fft", "constant"),
+        ((70, 90), (9, 12), "patch_fft", "wrap"),
+    ],
+)
+def test_emulated_kernels_match_the_reference(emulator, rng, shape, size, method, mode):
+    x, weights = rng.random(shape, np.float32), rng.random(size) + 0.1
+    if method == "separable":
+        weights = np.einsum("i,j,k->ijk", *(rng.random(n) for n in size))
+    weights[..., 1] = 0
+    x.flat[1] = np.nan
+    runtime, asked = emulator(multiprocessors=2, scratch=1 << 20), problem(shape, weights, mode=mode)
+    runtime.correlator(asked, method)(x, out := runtime.empty(shape, x.dtype))
+    assert_close(out, reference.correlate(x, weights, mode, 0.5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "size"), [((150, 1100), (4, 7)), ((150, 1100), (30, 31)), ((45, 70, 140), (3, 4, 5))]
+)
+def test_every_scheme_matches_the_reference(rng, shape, size):
+    """Also those that no conformance test's shape makes the cheapest."""
+    from haloconv_workers.runtimes import get_runtime
+
+    x, runtime = rng.random(shape, np.float32), get_runtime("cuda")
+    x[(20,) * len(shape)] = np.nan
+    weights = np.einsum(",".join("ijk"[: len(size)]), *(rng.random(n) + 0.1 for n in size))
+    expected = reference.correlate(x, weights, "constant", 0.5)
+    for scheme in offers(runtime.device, problem(shape, weights, mode="constant"), "auto"):
+        if (
+            len(size) == 3
+            and "passes, patches" in scheme.detail
+            and not ("x64x64" in scheme.detail or "of 64x" in scheme.detail)
+        ):
+            continue
+        scheme.bind(runtime)(runtime.upload(x), out := runtime.xp.zeros(shape, np.float32))
+        assert_close(out.get(), expected)
+
+
+def test_division_by_multiplying(rng):
+    for value in [1, 2, 3, 7, 641, 2**16, 2**31 - 1, *rng.integers(1, 2**31, 200).tolist()]:
+        _, magic, shift = divisor(value)
+        assert magic < 2**32
+        for n in [
+            0,
+            value - 1,
+            value,
+            2**31 - 1,
+            (2**31 - 1) // value * value - 1,
+            *rng.integers(0, 2**31, 20).tolist(),
+        ]:
+            assert n * magic >> shift == n // value

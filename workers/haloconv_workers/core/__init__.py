@@ -1,0 +1,1 @@
+"""Geometry, weights, and the interface of a device's runtime."""

@@ -1,0 +1,70 @@
+"""What an engine is asked, and what it offers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.layout import Array, DType, Layout, Operation
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.core.stencil import Stencil
+
+Method = Literal["auto", "direct", "separable", "fft", "patch_fft", "block_fft"]
+
+
+class Problem(NamedTuple):
+    """Correlate a source array into a target array.
+
+    The boundary applies at the source's own edges, and target index 0 lies over source index `offset`. Axes that the
+    stencil lacks are batch axes, of equal length in both. The target's dtype is the arithmetic's.
+    """
+
+    stencil: Stencil
+    boundary: Boundary
+    source: Layout
+    target: Layout
+    offset: Shape
+    others: tuple[Stencil, ...] = ()
+    """More weights of the same shape and anchor, to share the forward FFT. The target is then a list of arrays."""
+
+    @property
+    def stencils(self) -> tuple[Stencil, ...]:
+        return self.stencil, *self.others
+
+    def each(self, target: Any) -> Sequence[Array]:
+        """One target array for each stencil."""
+        return list(target) if self.others else [target]
+
+    @property
+    def dtype(self) -> DType:
+        return self.target.dtype
+
+    @property
+    def taps(self) -> Shape:
+        """The weights' length on every axis of the arrays."""
+        return self.stencil.spread(self.stencil.shape, len(self.offset), 1)
+
+    @property
+    def shift(self) -> Shape:
+        """The source index under the first weight, for target index 0."""
+        anchor = self.stencil.spread(self.stencil.anchor, len(self.offset), 0)
+        return tuple(o - a for o, a in zip(self.offset, anchor))
+
+    def footprint(self, part: Region) -> Region:
+        """The source positions under the weights for `part` of the target."""
+        return Region.of([(a + s, b + s + k - 1) for (a, b), s, k in zip(part.spans, self.shift, self.taps)])
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One way to solve a problem, costed without touching the device."""
+
+    method: Method
+    detail: str
+    seconds: float
+    scratch: int
+    """Bytes of temporary memory for a call."""
+    bind: Callable[[Runtime], Operation]

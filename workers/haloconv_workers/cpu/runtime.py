@@ -1,0 +1,63 @@
+"""The CPU's runtime."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from haloconv_workers.core.device import Cpu
+from haloconv_workers.core.layout import Array, Layout
+from haloconv_workers.core.runtime import Conversion, Runtime
+
+_SPECTRA_BYTES = 128 << 20
+_RUN = 1 << 16
+"""Values converted at a time, so that the temporaries stay in cache."""
+
+
+def _to_float(source: Array, target: Array, _: Array) -> None:
+    with np.errstate(over="ignore"):
+        target[...] = source
+
+
+class CpuRuntime(Runtime):
+    device = Cpu()
+    xp = np
+
+    def __init__(self) -> None:
+        super().__init__(_SPECTRA_BYTES)
+
+    def upload(self, host: Array) -> Array:
+        return host
+
+    def device_buffer_for(self, host: Array) -> Array:
+        return host
+
+    def download(self, array: Array, out: Array | None = None) -> Array:
+        return array
+
+    def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
+        if target.dtype.kind in "fc":
+            return _to_float
+        limits = np.iinfo(target.dtype)
+        # The largest integer may have no float, but the power of two after it always has.
+        low = float(limits.min)
+        beyond = float(limits.max + 1)
+
+        def to_integer(source: Array, target: Array, tally: Array) -> None:
+            runs = np.nditer(
+                [source, target], ["external_loop", "buffered"], [["readonly"], ["writeonly"]], buffersize=_RUN
+            )
+            with runs, np.errstate(invalid="ignore"):
+                for values, out in runs:
+                    rounded = np.rint(values)
+                    out[...] = rounded
+                    if not (low <= rounded.min() and rounded.max() < beyond):
+                        under = rounded < low
+                        over = rounded >= beyond
+                        missing = np.isnan(rounded)
+                        out[under] = limits.min
+                        out[over] = limits.max
+                        out[missing] = fill
+                        if tally is not None:
+                            tally += np.array([under.sum() + over.sum(), missing.sum()], np.uint64)
+
+        return to_integer

@@ -1,0 +1,91 @@
+"""What the CUDA engines need of a GPU. `card` provides it with CuPy."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from haloconv_workers.core.device import Gpu
+from haloconv_workers.core.layout import Array, DType, Layout, Operation
+from haloconv_workers.core.region import Shape, ceil_div
+from haloconv_workers.core.runtime import Conversion, Runtime
+from haloconv_workers.cuda import nvcomp
+from haloconv_workers.cuda.frame import DIVISOR, Frame, divisor, record, struct
+from haloconv_workers.cuda.kernel import Kernel, Unit, c_type
+
+STREAMS = 2
+"""Side streams that cuFFT batches take turns on."""
+_CONVERT_THREADS = 256
+_CONVERT_SPAN = 2048
+
+
+class Workspace(Protocol):
+    """A batch of patches and their half spectra, with the plans that turn one into the other."""
+
+    samples: Array
+    spectra: Array
+
+    def forward(self) -> None: ...
+
+    def inverse(self) -> None: ...
+
+
+class CudaRuntime(Runtime):
+    device: Gpu
+
+    @abstractmethod
+    def launcher(self, kernel: Kernel, blocks: int, *last: Any) -> Callable[..., None]:
+        """A function that launches the kernel on the current stream. Its arguments come before `last`.
+
+        Arrays pass as pointers, and records by value.
+        """
+
+    @abstractmethod
+    def constant(self, host: Array) -> Array:
+        """A read-only copy on the device, which any stream may use at once."""
+
+    @abstractmethod
+    def transform_batches(
+        self, patch: Shape, batch: int, dtype: DType, count: int, work: Callable[[int, Workspace], None]
+    ) -> None:
+        """Call `work` for `count` batches, spread over side streams that follow and then rejoin the current one."""
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    @abstractmethod
+    def transfer(self, source: int, target: int, nbytes: int) -> None:
+        """Copy between addresses on the device and in pinned memory, and wait. It doesn't wait for queued work."""
+
+    decompress = staticmethod(nvcomp.decompress)
+    compress = staticmethod(nvcomp.compress)
+
+    def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
+        if target.dtype.kind in "fc":
+            return lambda values, out, _: self.xp.copyto(out, values)
+        frame = Frame.elementwise(source, target)
+        dtype = target.dtype
+        info = np.iinfo(target.dtype)
+        spans = ceil_div(frame.x.size, _CONVERT_SPAN)
+        unit = Unit.of("convert.cu", source.dtype, source.dtype, TARGET=c_type(dtype))
+        launch = self.launcher(Kernel(unit, "convert", _CONVERT_THREADS), spans * frame.sheets)
+        limits = struct(("low", "f8"), ("beyond", "f8"), ("lowest", dtype), ("highest", dtype), ("fill", dtype))
+        arguments = (
+            frame.pack(source.dtype),
+            record(DIVISOR, *divisor(spans)),
+            record(limits, float(info.min), float(info.max + 1), info.min, info.max, int(fill)),
+        )
+        return lambda values, out, tally: launch(values, out, tally, *arguments)
+
+
+def on_cuda(bind: Callable[..., Operation], *arguments: object) -> Callable[[Runtime], Operation]:
+    """The `bind` of a GPU's scheme. It calls `bind` with these arguments, and then the runtime."""
+
+    def bind_on(runtime: Runtime) -> Operation:
+        assert isinstance(runtime, CudaRuntime)
+        return bind(*arguments, runtime)
+
+    return bind_on

@@ -1,0 +1,45 @@
+"""Halves an array along some axes by averaging, for pyramids."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from haloconv_workers.core.layout import Array, DType, Layout
+from haloconv_workers.core.precision import arithmetic_dtype
+from haloconv_workers.core.region import Shape
+from haloconv_workers.core.runtime import Runtime
+
+
+def _pair_means(x: Array, factors: Shape, dtype: DType) -> Array:
+    for axis in (axis for axis, factor in enumerate(factors) if factor == 2):
+        before = (slice(None),) * axis
+        even = x[(*before, slice(0, None, 2))]
+        odd = x[(*before, slice(1, None, 2))]
+        x = even.astype(dtype, order="C")
+        paired = x[(*before, slice(odd.shape[axis]))]
+        paired += odd
+        paired *= 0.5
+    return x
+
+
+def halve(runtime: Runtime, x: Array, factors: Shape, fill: float, hole: float | None, out: Array) -> None:
+    """Each factor is 1 or 2. On an axis of odd length, the last value stands alone.
+
+    Values equal to `hole`, which may be NaN, are left out of each mean. A mean of holes alone is a hole.
+    """
+    dtype = x.dtype if x.dtype.kind == "c" else arithmetic_dtype(x.dtype, None)
+    with np.errstate(invalid="ignore"):
+        if hole is None:
+            means = _pair_means(x, factors, dtype)
+        else:
+            valid = x == x if math.isnan(hole) else x != hole
+            means = _pair_means(runtime.xp.where(valid, x, x.dtype.type(0)), factors, dtype)
+            means /= _pair_means(valid, factors, np.dtype(np.float32))
+    runtime.conversion(Layout.of(means), Layout.of(out), fill)(means, out, None)
+
+
+def peak_bytes(size: int, dtype: DType, has_holes: bool) -> int:
+    plain = 3 * dtype.itemsize // 2 + 3 * arithmetic_dtype(dtype, None).itemsize // 4
+    return size * (plain + dtype.itemsize + 4 if has_holes else plain)
