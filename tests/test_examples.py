@@ -11,9 +11,12 @@ from pathlib import Path
 import numpy as np
 import ome_zarr_models
 import pytest
+import scipy.ndimage
+import tifffile
 import xarray as xr
 import yaml
 import zarr
+from astropy.io import fits
 
 import haloconv as hc
 from haloconv.settings.input import Input
@@ -77,10 +80,56 @@ def test_smoothing_the_chlorophyll_cube(client, data):
     assert np.nanstd(after) < np.nanstd(before)
 
 
-def test_the_bank(client, rng):
+def test_pixel_features(client, rng):
     make_zarr("volume.zarr", x := rng.random((20, 40, 40), np.float32), (20, 20, 20))
-    hc.run(example("bank"), client)
-    assert_close(read("features.zarr")[8], hc.apply(x, {"dog": {"low": 2, "high": 4}}), scale=x)
+    hc.run(example("pixel_features"), client)
+    features = read("features.zarr")
+    assert len(features) == 20
+    assert_close(features[11], scipy.ndimage.gaussian_laplace(x, 3.5), scale=x)
+    assert_close(features[17:].sum(0), features[11], scale=x)
+
+
+def test_flat_field(client, rng):
+    make_zarr("raw.zarr", x := rng.poisson(110, (3, 90, 100)).astype("u2"), (1, 32, 32), dimension_names=list("zyx"))
+    tifffile.imwrite("flat.tif", flat := rng.uniform(0.8, 1.2, (90, 100)).astype("f4"))
+    hc.run(example("flat_field"), client)
+    even = np.maximum(x - 100.0, 0) / flat
+    assert_close(read("corrected.zarr"), even - scipy.ndimage.gaussian_filter(even, [0, 20, 20]))
+
+
+def test_vessels(client):
+    z, y, x = np.ix_(np.arange(-16, 16), *[np.arange(-32, 32) / 2] * 2)
+    vessel, blob = np.exp(-(z**2 + (y + 8) ** 2) / 8), np.exp(-(z**2 + (y - 8) ** 2 + x**2) / 8)
+    make_zarr("raw.zarr", (1000 * (vessel + blob)).astype("u2"), (16, 32, 32), dimension_names=list("zyx"))
+    hc.run(example("vessels"), client)
+    found = read("vessels.ome.zarr/0")
+    assert found[16, 16].min() > 200
+    assert found[16, 48, 32] < 50
+
+
+def test_terrain(client, rng):
+    heights = np.add.outer(np.zeros(80), 2000 + 30 * np.tan(np.radians(20)) * np.arange(60))
+    heights[40:] += rng.normal(0, 2, (40, 60))
+    heights[5, 5] = -9999
+    make_zarr("heights.zarr", heights.astype("f4"), (32, 32), dimension_names=["y", "x"])
+    hc.run(example("terrain"), client)
+    slope, roughness = result = read("terrain.zarr")
+    assert np.argwhere(np.isnan(result)).tolist() == [[0, 5, 5], [1, 5, 5]]
+    np.testing.assert_allclose(slope[18:26, 15:45], 20, atol=0.02)
+    assert roughness[18:26, 15:45].max() < 0.01
+    assert roughness[50:, 15:45].mean() == pytest.approx(2, 0.1)
+
+
+def test_matched_filter(client, rng):
+    variance = rng.uniform(1, 9, (70, 80))
+    image = rng.normal(0, np.sqrt(variance))
+    fits.writeto("image.fits", image)
+    fits.writeto("variance.fits", variance)
+    hc.run(example("matched_filter"), client)
+    psf = scipy.ndimage.gaussian_filter(np.pad([[1.0]], 8), 2)
+    signal, weight = reference.correlate(image / variance, psf, "constant"), 1 / variance
+    expected = signal / np.sqrt(reference.correlate(weight, psf**2, "constant"))
+    assert_close(read("significance.zarr"), expected, 1e-4)
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

@@ -18,7 +18,19 @@
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
 
+using std::atan;
+using std::atan2;
+using std::cos;
+using std::exp;
+using std::expm1;
 using std::fabs;
+using std::fmod;
+using std::hypot;
+using std::log;
+using std::log10;
+using std::pow;
+using std::sin;
+using std::sqrt;
 using std::max;
 using std::min;
 using std::rint;

@@ -222,3 +222,14 @@ def test_metadata_cannot_lead_outside_the_store(path):
     zarr.create_group("in.zarr", attributes={"ome": {"multiscales": [{"datasets": [{"path": path}]}]}})
     with pytest.raises(hc.JobError, match="leads outside the store"):
         plan(IDENTITY)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_a_signed_result_gets_a_display_window_that_shows_it(client, rng, dtype):
+    x = np.stack([rng.normal(1000, spread, (40, 40)) for spread in (10, 100)]).astype("u2")
+    make_ome(x, "cyx", [1, 1, 1], labels=["DAPI", "GFP"])
+    run(client, [{"compute": "x - 1000"}], output={"dtype": dtype})
+    for channel, spread in zip(ome()["omero"]["channels"], (10, 100), strict=True):
+        window = channel["window"]
+        assert -5 * spread < window["min"] <= window["start"] < -2 * spread
+        assert 2 * spread < window["end"] <= window["max"] < 5 * spread

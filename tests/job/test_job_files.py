@@ -99,7 +99,7 @@ LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}
         ("job.json", "[" * 100_000, "levels deep"),
         ("job.toml", "a = " + "[" * 100_000, "levels deep"),
         ("job.yaml", "#" * 1_000_001, "over the limit"),
-        ("job.yaml", "input: a\noutput: b\nsteps: [" + "gaussian: {sigma: 1}," * 257 + "]", "between 1 and 256"),
+        ("job.yaml", "input: a\noutput: b\nsteps: [" + "gaussian: {sigma: 1}," * 257 + "]", "at most 256"),
         ("job.yaml", "input: !!python/object/apply:os.getcwd []", "line 1"),
         ("job.yaml", "run:\n\tworkers: 2", "not tabs"),
         ("job.yaml", "", "not a job"),

@@ -91,8 +91,6 @@ def test_gaps_keep_the_weights_sum_and_mind_min_weight(engine):
     for share, second in ((0.25, 8), (0.26, np.nan)):
         step = convolution([1, 2, 1], nan="interpolate", min_weight=share, method=engine["method"])
         assert_close(hc.apply(x, step, device=engine["device"])[:2], [8, second])
-    with pytest.raises(hc.JobError, match="not negative"):
-        hc.convolve(x, [1, -2, 3], nan="preserve", **engine)
 
 
 def test_nodata_is_interpolated_across(client, device, folder):
@@ -187,7 +185,7 @@ def test_a_banks_names_reach_the_metadata(client, device, rng, folder, halos, fo
 def test_a_bank_on_xarray_and_out_of_place(rng):
     x = xr.DataArray(rng.random((12, 26, 30)), dims=list("zyx"))
     assert_close(hc.apply(x, BANK).sel(channel="log").values, FILTERS["log"][1](x.values), scale=x.values)
-    with pytest.raises(hc.JobError, match=r"steps\[0\].bank: only the last step"):
+    with pytest.raises(hc.JobError, match=r"steps\[1\].gaussian: x has 5 results"):
         hc.apply(x, [BANK, {"gaussian": {"sigma": 1}}])
 
 

@@ -33,6 +33,10 @@ class BlockCost(NamedTuple):
     peak: int
     """Bytes on the device, the inputs and output included."""
 
+    @property
+    def host_scratch(self) -> int:
+        return max((estimate.host_scratch for estimate in self.nodes.values()), default=0)
+
 
 class _Stage(NamedTuple):
     """One node, or several that share part of their work on one source."""
@@ -195,13 +199,31 @@ def estimate(program: Program, device: Device, volume: Shape, inputs: Sequence[S
     return BlockCost(estimates, sum(slab.layout.nbytes for slab in inputs) + target.layout.nbytes + peak)
 
 
+def launch(
+    program: Program,
+    runtime: Runtime,
+    volume: Shape,
+    inputs: Sequence[Array],
+    held: Region,
+    wanted: Region,
+    out: Array,
+    tally: Array | None = None,
+) -> None:
+    """Start to fill `out` with `wanted` from inputs that hold `held`. All are on the device.
+
+    An input may have length 1 on any axis, and is then broadcast.
+    """
+    inputs = [x if x.shape == held.shape else runtime.xp.broadcast_to(x, held.shape) for x in inputs]
+    slabs = [Slab(held, Layout.of(x)) for x in inputs]
+    bind(program, runtime, volume, slabs, Slab(wanted, Layout.of(out)), tally)(*inputs, out)
+
+
 def compute(
     program: Program, runtime: Runtime, volume: Shape, inputs: Sequence[Array], held: Region, wanted: Region, out: Array
 ) -> Tally:
-    """Fill `out` with `wanted` from inputs that hold `held`. All are on the device. Waits for the result."""
+    """As `launch`, but it waits for the result."""
     tally = runtime.upload(np.zeros(2, np.uint64))
-    slabs = [Slab(held, Layout.of(x)) for x in inputs]
-    bind(program, runtime, volume, slabs, Slab(wanted, Layout.of(out)), tally)(*inputs, out)
+    launch(program, runtime, volume, inputs, held, wanted, out, tally)
     return Tally(*map(int, runtime.download(tally)))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from haloconv_workers.steps.base import Slab
 
 _CARD_SHARE = 8
 """A host array goes through the GPU in blocks of at most this fraction of its memory."""
+_SURELY_FITS = 1 << 20
 
 
 def _check_out(program: Program, x: Array, out: Array, kind: Any) -> None:
@@ -30,35 +31,50 @@ def _check_out(program: Program, x: Array, out: Array, kind: Any) -> None:
         )
 
 
-def _block(program: Program, shape: Shape, gpu: Gpu) -> Shape:
+def _block(program: Program, inputs: Sequence[Array], gpu: Gpu) -> Shape:
+    shape = inputs[0].shape
     block = list(shape)
     halo = program.halo(len(shape))
-    while (
-        max(block, default=1) > 1
-        and Region.whole(block).size * program.arithmetic.itemsize * (1 + len(program.names)) * _CARD_SHARE > gpu.memory
-    ):
+
+    def is_too_large(wanted: Region) -> bool:
+        if wanted.size * program.arithmetic.itemsize * (1 + len(program.names)) * _CARD_SHARE > gpu.memory:
+            return True
+        if len(program.nodes) < 2 or wanted.size < _SURELY_FITS:
+            return False
+        slabs = [Slab.contiguous(program.needs(wanted, shape), x.dtype.newbyteorder("=")) for x in inputs]
+        return 2 * executor.estimate(program, gpu, shape, slabs, wanted).peak > gpu.memory
+
+    while max(block, default=1) > 1 and is_too_large(Region.whole(block)):
         axis = max(range(len(block)), key=lambda axis: (block[axis] - 1) / (halo[axis] + 1))
         block[axis] = ceil_div(block[axis], 2)
     return tuple(block)
 
 
-def on_host(program: Program, device: DeviceRequest, x: Array, out: Array | None) -> Array:
+def _piece(x: Array, held: Region) -> Array:
+    """An axis of length 1 stays so, to be broadcast."""
+    region = Region.of([(0, 1) if length == 1 else span for length, span in zip(x.shape, held.spans)])
+    extend(x, region, Boundary.everywhere("wrap", x.ndim), piece := np.empty(region.shape, x.dtype))
+    return piece
+
+
+def on_host(program: Program, device: DeviceRequest, inputs: Sequence[Array], out: Array | None) -> Array:
+    """`inputs` has the input, and then any extra ones, which broadcast to it."""
+    x = inputs[0]
     runtime = get_runtime(device)
     whole = Region.whole(x.shape)
     if out is not None:
         _check_out(program, x, out, np.ndarray)
-    direct = out is not None and out.flags.c_contiguous and not np.may_share_memory(x, out)
+    direct = out is not None and out.flags.c_contiguous and not any(np.may_share_memory(array, out) for array in inputs)
     result: Array = out if direct else np.empty(program.result_shape(x.shape), program.output)
-    block = _block(program, x.shape, runtime.device) if isinstance(runtime.device, Gpu) else x.shape
+    block = _block(program, inputs, runtime.device) if isinstance(runtime.device, Gpu) else x.shape
     if block != x.shape:
         for part in whole.split(block):
             held = program.needs(part, x.shape)
-            extend(x, held, Boundary.everywhere("wrap", x.ndim), data := np.empty(held.shape, x.dtype))
             values = np.empty(program.result_shape(part.shape), result.dtype)
-            executor.run_block(program, runtime, x.shape, [data], held, part, values)
+            executor.run_block(program, runtime, x.shape, [_piece(array, held) for array in inputs], held, part, values)
             result[..., *part.slices()] = values
     elif x.size:
-        executor.run_block(program, runtime, x.shape, [x], whole, whole, result)
+        executor.run_block(program, runtime, x.shape, inputs, whole, whole, result)
     if out is None or direct:
         return result
     out[...] = result
@@ -107,3 +123,22 @@ def bind_on_gpu(program: Program, x: Array, out: Array | None) -> Callable[[Arra
         return out
 
     return run
+
+
+def on_gpu_with_extras(program: Program, inputs: Sequence[Array], out: Array | None) -> Array:
+    """As `on_host`, for CuPy arrays. It works on the current stream, and doesn't wait."""
+    import cupy
+
+    x = inputs[0]
+    if out is not None:
+        _check_out(program, x, out, cupy.ndarray)
+    with x.device:
+        is_direct = out is not None and not any(cupy.may_share_memory(array, out) for array in inputs)
+        result = out if is_direct else cupy.empty(program.result_shape(x.shape), program.output)
+        if x.size:
+            whole = Region.whole(x.shape)
+            executor.launch(program, get_runtime("cuda"), x.shape, inputs, whole, whole, result)
+        if out is None or is_direct:
+            return result
+        out[...] = result
+    return out

@@ -34,10 +34,10 @@ class _Content:
 
 
 def _key(value: Any) -> Any:
-    """A snapshot of arguments. Raises TypeError for those that could change unseen."""
+    """A snapshot of arguments. Raises TypeError for those that could change unseen, such as a function's code."""
     if type(value) in _PLAIN or isinstance(value, np.generic | np.dtype):
         return repr(value)
-    if isinstance(value, dict):
+    if isinstance(value, dict) and "function" not in value:
         return dict, *((key, _key(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
         return tuple(_key(item) for item in value)
@@ -59,13 +59,21 @@ def _reuse(steps: StepsLike, dtype: DTypeLike | None, device: str, function: str
     return Prepared(steps, dtype, device, function) if prepared.reads_files else prepared
 
 
-def prepare(steps: StepsLike, *, dtype: DTypeLike | None = None, device: str = "auto") -> Prepared:
+def prepare(
+    steps: StepsLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: str = "auto",
+    extra_inputs: Mapping[str, Any] | None = None,
+) -> Prepared:
     """Check steps once, for use on many arrays.
 
     Parameters
     ----------
     steps : sequence of mappings
         As for `apply`. Weights that are given as arrays are copied.
+    extra_inputs : mapping, optional
+        As for `apply`. They are not copied, and a call may give its own in their place.
     dtype : dtype, optional
         That of the result. By default float32, or float64 for float64 and for 32- and 64-bit integers.
     device : str
@@ -74,7 +82,8 @@ def prepare(steps: StepsLike, *, dtype: DTypeLike | None = None, device: str = "
     Returns
     -------
     callable
-        `op(x, out=None)` does what `apply` does, with no set-up for a known shape and dtype. `out` may be `x`.
+        `op(x, out=None, extra_inputs=None)` does what `apply` does, with no set-up for a known shape and dtype. `out`
+        may be `x`.
 
     Examples
     --------
@@ -83,10 +92,17 @@ def prepare(steps: StepsLike, *, dtype: DTypeLike | None = None, device: str = "
     >>> double(x, out=x)
     array([0., 2., 4.])
     """
-    return Prepared(steps, dtype, device)
+    return Prepared(steps, dtype, device, None, extra_inputs)
 
 
-def apply(x: Any, steps: StepsLike, *, dtype: DTypeLike | None = None, device: str = "auto") -> Any:
+def apply(
+    x: Any,
+    steps: StepsLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: str = "auto",
+    extra_inputs: Mapping[str, Any] | None = None,
+) -> Any:
     """Apply steps that are written as in a job file.
 
     Parameters
@@ -95,6 +111,8 @@ def apply(x: Any, steps: StepsLike, *, dtype: DTypeLike | None = None, device: s
         The values to filter.
     steps : sequence of mappings
         As in `[{"gaussian": {"sigma": 2}}, ...]`. A single step needs no list.
+    extra_inputs : mapping, optional
+        More arrays for the steps to read, by name. Their axes are matched by name, or else from the right.
     dtype : dtype, optional
         That of the result. By default float32, or float64 for float64 and for 32- and 64-bit integers.
     device : str
@@ -112,7 +130,7 @@ def apply(x: Any, steps: StepsLike, *, dtype: DTypeLike | None = None, device: s
     >>> hc.apply(np.ones((8, 8)), [{"uniform": {"size": 3}}, {"bank": bank}]).shape
     (2, 8, 8)
     """
-    return _reuse(steps, dtype, device)(x)
+    return _reuse(steps, dtype, device)(x, extra_inputs=extra_inputs)
 
 
 def convolve(
@@ -208,8 +226,11 @@ def correlate(
 
 def gaussian_filter(
     x: Any,
-    sigma: Any,
+    sigma: Any = None,
     *,
+    fwhm: Any = None,
+    radius: Any = None,
+    derivatives: str = "pixel",
     order: Any = 0,
     truncate: float = 4.0,
     mode: str = "reflect",
@@ -228,8 +249,14 @@ def gaussian_filter(
         The values to filter.
     sigma : float, str, sequence or mapping
         In pixels, or with a unit as in `"0.4um"`: one for all spatial axes, one for each, or a mapping from axis names.
+    fwhm : float, str, sequence or mapping, optional
+        The full width at half maximum, in place of `sigma`.
     order : int, sequence or mapping
-        The derivative to take along each axis, per pixel.
+        The derivative to take along each axis.
+    derivatives : str
+        Whether that is per `pixel`, per unit of length (`physical`), or per sigma (`normalized`).
+    radius : int, str, sequence or mapping, optional
+        Where the weights end, in place of `truncate`.
     truncate : float
         Where the weights end, in sigmas.
     mode, cval, axes, method, nan, dtype, device
@@ -248,4 +275,6 @@ def gaussian_filter(
     array([0.26, 0.16, 0.03, 0.01, 0.03, 0.16])
     """
     step = dict(sigma=sigma, order=order, truncate=truncate, mode=mode, cval=cval, axes=axes, method=method, nan=nan)
+    if fwhm is not None or radius is not None or derivatives != "pixel":
+        step |= dict(fwhm=fwhm, radius=radius, derivatives=derivatives)
     return _reuse({"gaussian": step}, dtype, device, "gaussian_filter")(x)

@@ -16,19 +16,10 @@ from dask.tokenize import tokenize
 from haloconv_workers import executor
 from haloconv_workers.core.device import DeviceRequest
 from haloconv_workers.core.errors import JobError
-from haloconv_workers.core.layout import Array, Layout
+from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.program import Program
 from haloconv_workers.runtimes import get_runtime
-from haloconv_workers.steps.base import Slab
-
-
-def as_dask(x: Any) -> tuple[Any, Sequence[object] | None]:
-    """A Dask array, and the dimension names of a Zarr array."""
-    if isinstance(x, da.Array):
-        return x, None
-    names = getattr(x.metadata, "dimension_names", None) or x.attrs.get("_ARRAY_DIMENSIONS")
-    return da.from_zarr(x, chunks=x.shards or x.chunks), names
 
 
 def _thickened(chunks: Sequence[int], least: int) -> Shape:
@@ -50,7 +41,8 @@ class _Blocks:
     edges: tuple[Shape, ...]
     depth: Shape
 
-    def compute(self, data: Array, index: Shape) -> Array:
+    def compute(self, inputs: Sequence[Array], index: Shape) -> Array:
+        data = inputs[0]
         volume = tuple(edges[-1] for edges in self.edges)
         wanted = Region.of([(edges[i], edges[i + 1]) for edges, i in zip(self.edges, index)])
         grown = zip(wanted.grown(self.depth).spans, volume, self.program.wraps(len(volume)))
@@ -59,22 +51,29 @@ class _Blocks:
         )
         if not hasattr(data, "__cuda_array_interface__"):
             out = np.empty(self.program.result_shape(wanted.shape), self.program.output)
-            executor.run_block(self.program, get_runtime(self.device), volume, [np.asarray(data)], held, wanted, out)
+            executor.run_block(
+                self.program, get_runtime(self.device), volume, list(map(np.asarray, inputs)), held, wanted, out
+            )
             return out
         with data.device:
             runtime = get_runtime("cuda")
             out = runtime.empty(self.program.result_shape(wanted.shape), self.program.output)
-            slabs = [Slab(held, Layout.of(data))], Slab(wanted, Layout.of(out))
-            executor.bind(self.program, runtime, volume, *slabs)(data, out)
+            executor.launch(self.program, runtime, volume, list(map(runtime.xp.asarray, inputs)), held, wanted, out)
         return out
 
 
-def _filter_block(data: Array, blocks: _Blocks, block_id: Shape) -> Array:
-    return blocks.compute(data, block_id[-data.ndim :])
+def _filter_block(*inputs: Array, blocks: _Blocks, block_id: Shape) -> Array:
+    return blocks.compute(inputs, block_id[-inputs[0].ndim :])
 
 
-def filtered(x: Any, program: Program, device: DeviceRequest) -> Any:
-    """The program's result for `x`, in the same chunks. Nothing is computed."""
+def _in_chunks(extra: Any, chunks: tuple[Shape, ...]) -> Any:
+    """Broadcast, in the input's chunks."""
+    own = tuple((1,) if length == 1 else sizes for length, sizes in zip(extra.shape, chunks))
+    return da.broadcast_to(da.asarray(extra).rechunk(own), tuple(map(sum, chunks)), chunks)
+
+
+def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequest) -> Any:
+    """The program's result for `x`, in the same chunks. Nothing is computed. The extra inputs broadcast to `x`."""
     if any(map(math.isnan, x.shape)):
         raise JobError("The Dask array's chunk sizes are unknown. Call compute_chunk_sizes() first.")
     if isinstance(x._meta, np.ma.MaskedArray):
@@ -87,15 +86,17 @@ def filtered(x: Any, program: Program, device: DeviceRequest) -> Any:
     chunks = tuple(_thickened(sizes, max(1, reach)) for sizes, reach in zip(x.chunks, halo))
     depth = tuple(reach if len(sizes) > 1 else 0 for sizes, reach in zip(chunks, halo))
     blocks = _Blocks(program, device, tuple((0, *itertools.accumulate(sizes)) for sizes in chunks), depth)
-    token = tokenize(x, blocks)
+    token = tokenize(x, extras, blocks)
     bank = [(len(program.names),)] if program.names else []
     result = da.map_overlap(
         _filter_block,
         x.rechunk(chunks),
+        *(_in_chunks(extra, chunks) for extra in extras),
         depth=depth,
         boundary=tuple("periodic" if wraps else "none" for wraps in program.wraps(x.ndim)),
         trim=False,
         allow_rechunk=False,
+        align_arrays=False,
         chunks=(*bank, *chunks),
         new_axis=[0] if bank else None,
         meta=x._meta.astype(program.output).reshape((0,) * (x.ndim + len(bank))),

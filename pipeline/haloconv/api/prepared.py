@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
-from haloconv.api import eager
+from haloconv.api import eager, labelled
+from haloconv.api.arguments import aligned_extras, beside, check_same_grid, is_instance, plain_array
 from haloconv.base.axes import Axes, named_axes
 from haloconv.settings.fields import AnyCase, DTypeName, Model, paths_in
 from haloconv.steps.build import check_numeric, fit_steps
@@ -29,11 +28,6 @@ class _Request(Model):
     device: Annotated[DeviceRequest, AnyCase]
 
 
-def _is(x: object, module: str, name: str) -> bool:
-    """`isinstance`, without importing a library that the caller doesn't use."""
-    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name, ()))
-
-
 def _inline_bytes(value: Any) -> int:
     if isinstance(value, Model):
         value = tuple(item for _, item in value)
@@ -48,11 +42,19 @@ def _form(x: Array, out: Array | None) -> Any:
 
 
 class Prepared:
-    """Call it as `op(x, out=None)`. Weights given as arrays are copied when it is made."""
+    """Call it as `op(x, out=None, extra_inputs=None)`. Weights given as arrays are copied when it is made."""
 
-    def __init__(self, steps: Any, dtype: DTypeLike | None, device: str, function: str | None = None) -> None:
+    def __init__(
+        self,
+        steps: Any,
+        dtype: DTypeLike | None,
+        device: str,
+        function: str | None = None,
+        extra_inputs: Mapping[str, Any] | None = None,
+    ) -> None:
         """`function` is the public function that made the only step. Messages then name its arguments."""
         self._function = function
+        self._extra_inputs = dict(extra_inputs or {})
         self._request = _Request.parse({"steps": steps, "dtype": dtype, "device": device}, self._place)
         self.reads_files = any(paths_in(self._request.steps))
         self._latest: tuple[Any, Any, Any] = None, None, None
@@ -60,7 +62,13 @@ class Prepared:
         self._bound: Cache[Callable[[Array, Array | None], Array]] = Cache(64)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Prepared, (self._request.steps, self._request.dtype, self._request.device, self._function)
+        return Prepared, (
+            self._request.steps,
+            self._request.dtype,
+            self._request.device,
+            self._function,
+            self._extra_inputs,
+        )
 
     @property
     def nbytes(self) -> int:
@@ -72,52 +80,65 @@ class Prepared:
             return path
         return f"{self._function}, {path.split('.', 2)[-1].removesuffix('.values')}"
 
-    def _program(self, axes: Axes, x: Array) -> Program:
+    def _program(self, axes: Axes, x: Array, extras: Mapping[str, Array]) -> Program:
         axes = tuple(axis.with_channels(n, range(n), range(n)) for axis, n in zip(axes, x.shape))
-        dtype = x.dtype
+        dtypes = (x.dtype, *(extra.dtype for extra in extras.values()))
 
         def build() -> Program:
-            check_numeric(dtype, "The array")
+            check_numeric(x.dtype, "The array")
             if not axes:
                 raise JobError("The array has no dimensions. Give one with at least one.")
-            fitted = fit_steps(self._request.steps, axes, "the array", self._place, Notes(), Unpack())
-            return fitted.program(dtype, self._request.dtype, lambda key: self._function or key)
+            fitted = fit_steps(
+                self._request.steps,
+                axes,
+                "the array",
+                self._place,
+                Notes(),
+                dict.fromkeys(("input", *extras), Unpack()),
+            )
+            return fitted.program(dtypes, self._request.dtype, lambda key: self._function or key)
 
-        return self._programs.get((axes, dtype), build)
+        return self._programs.get((axes, dtypes, tuple(extras)), build)
 
-    def __call__(self, x: Any, out: Any = None) -> Any:
+    def __call__(self, x: Any, out: Any = None, *, extra_inputs: Mapping[str, Any] | None = None) -> Any:
+        if extra_inputs or self._extra_inputs:
+            return self._apply(x, out, None, {**self._extra_inputs, **(extra_inputs or {})})
         # The commonest call, with a CuPy array like the last one, takes as few microseconds as it can.
         kind, form, run = self._latest
         if type(x) is kind and form == _form(x, out):
             return run(x, out)
-        return self._apply(x, out, None)
+        return self._apply(x, out, None, {})
 
-    def _apply(self, x: Any, out: Any, axes: Axes | None) -> Any:
-        if _is(x, "cupy", "ndarray"):
+    def _apply(self, x: Any, out: Any, axes: Axes | None, given: Mapping[str, Any]) -> Any:
+        is_on_gpu = is_instance(x, "cupy", "ndarray")
+        if is_on_gpu and self._request.device == "cpu":
+            raise JobError("device: a CuPy array never leaves its GPU. Pass x.get() to filter it on the CPU.")
+        if is_on_gpu and not given:
             run = self._bound.get((axes, _form(x, out)), lambda: self._bind(x, out, axes))
             self._latest = (type(x), _form(x, out), run) if axes is None else self._latest
             return run(x, out)
-        if _is(x, "xarray", "DataArray"):
-            from haloconv.api.labelled import axes_of, like
+        if is_instance(x, "xarray", "DataArray"):
+            axes = labelled.axes_of(x)
+            check_same_grid(x, given)
+            values = self._apply(x.data, out.data if hasattr(out, "dims") else out, axes, given)
+            return labelled.like(x, values, self._program(axes, x, aligned_extras(axes, x.shape, given)).names)
 
-            axes = axes_of(x)
-            values = self._apply(x.data, out.data if hasattr(out, "dims") else out, axes)
-            return like(x, values, self._program(axes, x).names)
-        if _is(x, "dask.array", "Array") or _is(x, "zarr", "Array"):
+        x, names = plain_array(x, "The array")
+        axes = axes or named_axes(names, x.ndim)
+        extras = aligned_extras(axes, x.shape, given)
+        program = self._program(axes, x, extras)
+        if is_instance(x, "dask.array", "Array"):
             from haloconv.api import lazy
 
             if out is not None:
                 raise JobError(
                     "out: a lazy result can't be written into an array. Leave out away, and store the result."
                 )
-            x, names = lazy.as_dask(x)
-            return lazy.filtered(x, self._program(axes or named_axes(names, x.ndim), x), self._request.device)
-        if isinstance(x, np.ma.MaskedArray):
-            raise JobError("The array is masked, and its mask would be lost. Pass x.astype(float).filled(nan).")
-        x = np.asarray(x)
-        return eager.on_host(self._program(axes or named_axes(None, x.ndim), x), self._request.device, x, out)
+            return lazy.filtered(x, list(extras.values()), program, self._request.device)
+        inputs = [x, *(beside(x, extra) for extra in extras.values())]
+        if is_on_gpu:
+            return eager.on_gpu_with_extras(program, inputs, out)
+        return eager.on_host(program, self._request.device, inputs, out)
 
     def _bind(self, x: Array, out: Array | None, axes: Axes | None) -> Callable[[Array, Array | None], Array]:
-        if self._request.device == "cpu":
-            raise JobError("device: a CuPy array never leaves its GPU. Pass x.get() to filter it on the CPU.")
-        return eager.bind_on_gpu(self._program(axes or named_axes(None, x.ndim), x), x, out)
+        return eager.bind_on_gpu(self._program(axes or named_axes(None, x.ndim), x, {}), x, out)

@@ -138,7 +138,7 @@ def preview(job: JobLike, select: Mapping[Any, Any] | None = None) -> Preview:
     assert isinstance(work, Filtering)
     if plane.size > _MOST_PIXELS:
         raise JobError(f"select: a plane of {plane.size:,} pixels is too large to draw. Choose at most 4096x4096.")
-    needed = work.estimate(runtime.device, array.dtype, plane).peak
+    needed = work.estimate(runtime.device, array_pass.input_dtypes, plane).peak
     free = getattr(runtime.device, "memory", psutil.virtual_memory().available)
     if needed > free:
         raise JobError(
@@ -150,12 +150,14 @@ def preview(job: JobLike, select: Mapping[Any, Any] | None = None) -> Preview:
     array_pass.source.read(
         open_reader(array, IoResources(machine_cores())), held, data := np.empty(held.shape, array.dtype)
     )
+    io = IoResources(machine_cores())
+    extras = [extra.read(open_reader(extra.view.array, io), held) for extra in array_pass.extras]
     unpacked = np.result_type(work.program.arithmetic, np.complex64 if array.dtype.kind == "c" else np.float32)
     results = []
     unpacking = Program((Node(image.unpack, (Value(INPUT),)),), (Value(0),), (), work.program.arithmetic, unpacked)
     for program in (unpacking, work.program):
         out = np.empty(program.result_shape(plane.shape), program.output)
-        executor.run_block(program, runtime, work.volume, [data], held, wanted, out)
+        executor.run_block(program, runtime, work.volume, [data, *extras], held, wanted, out)
         results.append(out.reshape(program.result_shape((1, 1, *(plane.shape[axis] for axis in shown))[-2:])))
     where = {}
     for axis, (a, b) in enumerate(plane.spans):

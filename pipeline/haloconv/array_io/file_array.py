@@ -20,21 +20,16 @@ from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.stores.store import Entry, with_retries
 from haloconv_workers.core.errors import InputError
 from haloconv_workers.core.layout import Array, DType
-from haloconv_workers.core.region import Region, Shape, ceil_div
+from haloconv_workers.core.region import Region, Shape, ceil_div, slab_shape
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 128 << 10
 _SLAB_BYTES = 1 << 20
 
 
-def slab_shape(shape: Shape, itemsize: int, limit: int = _SLAB_BYTES) -> Shape:
-    """A chunk for an unchunked array: a stretch of it in C order."""
-    room = max(1, limit // itemsize)
-    chunk: list[int] = []
-    for n in reversed(shape):
-        chunk.insert(0, max(1, min(n, room)))
-        room //= max(1, n)
-    return tuple(chunk)
+def unchunked_shape(shape: Shape, itemsize: int) -> Shape:
+    """A chunk for an array that has none: a stretch of it in C order."""
+    return slab_shape(shape, _SLAB_BYTES // itemsize)
 
 
 @dataclass(frozen=True)
@@ -142,5 +137,5 @@ class RawArray(FileArray):
 def _tile(shape: Shape, itemsize: int) -> Shape:
     row = 32 << 10
     if len(shape) < 2 or shape[-1] * itemsize <= row:
-        return slab_shape(shape, itemsize)
+        return unchunked_shape(shape, itemsize)
     return *(1,) * (len(shape) - 2), min(shape[-2], _SLAB_BYTES // row), row // itemsize

@@ -24,3 +24,13 @@ OME_CHANNELS = 1 << 16
 """Channels that an OME-Zarr output describes."""
 OBJECTS = 1 << 33
 """Chunks, or shards, that a job reads or writes. A run keeps one bit for each."""
+EXTRA_INPUTS = 32
+EXPRESSION_LENGTH = 4000
+"""Characters."""
+EXPRESSION_PARTS = 256
+"""Names, numbers and operations."""
+EXPRESSION_DEPTH = 64
+EXPRESSION_OPERANDS = 24
+"""Different arrays in one expression."""
+NODES = 4096
+"""Filters and formulas that all the steps of a job come to."""

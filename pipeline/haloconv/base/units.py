@@ -24,6 +24,7 @@ _UNITS: dict[str, tuple[str, float]] = {
     **dict.fromkeys(("deg", "degree", "°", "degrees_north", "degrees_east"), ("angle", 1.0)),
     "arcmin": ("angle", 1 / 60),
     "arcsec": ("angle", 1 / 3600),
+    "mas": ("angle", 1 / 3_600_000),
     **dict.fromkeys(("px", "pixel", "voxel"), ("pixel", 1.0)),
 }
 
@@ -66,7 +67,7 @@ def parse_length(text: str) -> float | Quantity:
     value, unit = _split(text, "2 or 0.4um")
     if unit and not lookup_unit(unit):
         raise ValueError(
-            f'"{text}" has an unknown unit. Use nm, um, mm, m, km, s, ms, deg or arcsec, or none for pixels.'
+            f'"{text}" has an unknown unit. Use nm, um, mm, m, km, s, ms, deg, arcsec or mas, or none for pixels.'
         )
     return Quantity(value, unit) if unit and lookup_unit(unit) != _UNITS["px"] else value
 

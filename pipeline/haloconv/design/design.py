@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import math
+import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,13 @@ from haloconv.array_io.array import StoredArray
 from haloconv.array_io.listing import ObjectGrid
 from haloconv.base import limits
 from haloconv.base.axes import Axes, label
-from haloconv.base.urls import redacted
 from haloconv.base.version import VERSION
 from haloconv.design.passes import Filtering, Halving, Pass
+from haloconv.design.recording import recorded
+from haloconv.inputs.extra import ExtraInput, match_extra
 from haloconv.inputs.image import Image, View
 from haloconv.inputs.inventory import Needed, digest, fingerprint_of
-from haloconv.inputs.opening import open_input
+from haloconv.inputs.opening import Sources, open_sources
 from haloconv.job.model import Job
 from haloconv.outputs import destination
 from haloconv.outputs.arrangement import Arrangement
@@ -29,7 +31,7 @@ from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.overlap import check_apart
 from haloconv.outputs.product import Product
 from haloconv.outputs.provenance import PROVENANCE_VERSION
-from haloconv.settings.fields import Model, paths_in
+from haloconv.settings.fields import paths_in
 from haloconv.steps.build import FittedSteps, check_numeric, fit_steps
 from haloconv.steps.context import Notes
 from haloconv_workers.core.errors import JobError
@@ -37,8 +39,6 @@ from haloconv_workers.executor import Tally
 from haloconv_workers.program import Program
 from haloconv_workers.steps.unpack import Unpack
 
-_INLINE_WEIGHTS = 1024
-"""Provenance repeats inline weights up to this many values. It always has their digest."""
 _PROVENANCE_DIGESTS = 16
 
 
@@ -58,7 +58,7 @@ class Design:
 
     @property
     def input_objects(self) -> int:
-        return _count_objects([image.array for image in self.identity.dataset.images], self.identity.needed)
+        return _count_objects([image.array for image in self.identity.sources.images], self.identity.needed)
 
     @property
     def missing_chunks(self) -> int | None:
@@ -72,6 +72,9 @@ class Design:
 
     def provenance(self, blocks: list[int], tally: Tally) -> dict[str, Any]:
         assert self.identity.inventory is not None
+        sections = (
+            ("input", "extra_inputs", "steps", "output") if self.job.extra_inputs else ("input", "steps", "output")
+        )
         return {
             "version": PROVENANCE_VERSION,
             "software": f"haloconv {VERSION}",
@@ -79,36 +82,16 @@ class Design:
             "fingerprint": self.identity.fingerprint,
             "weights": self.identity.weights,
             "input": self.identity.inventory.state.folded(_PROVENANCE_DIGESTS)._asdict(),
-            "job": {key: _recorded(getattr(self.job, key)) for key in ("input", "steps", "output")},
+            "job": {key: recorded(getattr(self.job, key)) for key in sections},
             "steps": self.steps.meanings,
             "block": blocks,
             **tally._asdict(),
         }
 
 
-def _recorded(value: Any) -> Any:
-    """Part of a job as strict JSON, without credentials."""
-    if isinstance(value, Model):
-        given = {key: getattr(value, key) for key in type(value).model_fields if key in value.model_fields_set}
-        return {
-            key: redacted(v) if key == "path" and v else _recorded(v)
-            for key, v in given.items()
-            if key != "storage_options"
-        }
-    if isinstance(value, dict):
-        return {str(key): _recorded(item) for key, item in value.items()}
-    if hasattr(value, "tolist"):
-        return _recorded(value.tolist()) if value.size <= _INLINE_WEIGHTS else f"{value.size} values"
-    if type(value) in (list, tuple):
-        return [_recorded(item) for item in value]
-    is_plain = value is None or isinstance(value, int | str) or (isinstance(value, float) and abs(value) < float("inf"))
-    return value if is_plain else str(value)
-
-
-def _program(job: Job, image: Image, steps: FittedSteps) -> Program:
-    program = steps.program(
-        image.array.dtype, job.output.dtype, lambda key: job.place(key.replace("dtype", "output.dtype"))
-    )
+def _program(job: Job, image: Image, extras: Sequence[ExtraInput], steps: FittedSteps) -> Program:
+    dtypes = [image.array.dtype, *(extra.view.array.dtype for extra in extras)]
+    program = steps.program(dtypes, job.output.dtype, lambda key: job.place(key.replace("dtype", "output.dtype")))
     halo = program.halo(len(image.axes))
     for axis in image.view.picks:
         if halo[axis]:
@@ -117,6 +100,15 @@ def _program(job: Job, image: Image, steps: FittedSteps) -> Program:
                 'can have no gaps. Give an index, or a range such as "10:20".'
             )
     return program
+
+
+def _keeps_scale(program: Program, image: Image) -> bool:
+    """Whether a flat image keeps its level, as under a blur. The result then suits the input's display window."""
+    levels = [(program.of_constant(stored), image.unpack.of_constant(stored)) for stored in (1.0, 100.0)]
+    return not program.names and all(
+        result is not None and level is not None and math.isclose(result, level, rel_tol=0.1)
+        for result, level in levels
+    )
 
 
 def _hole_value(notes: Notes, output: OutputImage) -> float | None:
@@ -155,12 +147,15 @@ def _check_size(job: Job, key: str, arrays: Sequence[StoredArray], needed: Seque
         )
 
 
-def _passes(job: Job, output: OutputImage, program: Program, notes: Notes) -> Iterator[Pass]:
+def _passes(
+    job: Job, output: OutputImage, extras: tuple[ExtraInput, ...], program: Program, notes: Notes
+) -> Iterator[Pass]:
     image = output.image
     first = output.levels[0].array
     fill = first.fill.real
     work = Filtering(dataclasses.replace(program, fill=fill), image.view.shape, image.window.start, image.unpack.nodata)
-    yield Pass(0, image.view, work, first, output.arrangement, image.window.shape, job.input.missing_chunks == "error")
+    strict = job.input.missing_chunks == "error"
+    yield Pass(0, image.view, work, first, output.arrangement, image.window.shape, strict, extras)
     for stage, (finer, level) in enumerate(zip(output.levels, output.levels[1:]), 1):
         halving = Halving(level.halving, finer.array.shape, fill, _hole_value(notes, output))
         yield Pass(
@@ -173,12 +168,36 @@ def _passes(job: Job, output: OutputImage, program: Program, notes: Notes) -> It
         )
 
 
+def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
+    extras = []
+    for name, extra in opened.extras.items():
+        place = job.place(f"extra_inputs.{name}")
+        check_numeric(extra.images[0].array.dtype, f"{place}: {extra.root}")
+        try:
+            extras.append(match_extra(opened.main, image, extra, job.extra_inputs[name]))
+        except ValueError as error:
+            raise JobError(f"{place}: {error}") from None
+    return tuple(extras)
+
+
+def _check_functions(notes: Notes) -> None:
+    for place, function in notes.functions:
+        try:
+            pickle.dumps(function)
+        except Exception as error:
+            raise JobError(
+                f"{place}: the function can't be sent to workers ({error}). Make what it can't take along inside it."
+            ) from error
+
+
 def design_job(job: Job) -> Design:
     """Check all of a job that doesn't depend on its workers or on what the output path holds."""
-    dataset = open_input(job.input, job.place)
+    opened = open_sources(job.input, job.extra_inputs, job.place)
+    dataset = opened.main
     store = destination.open_output(job)
     inputs = [dataset.root, *(path for image in dataset.images for path in image.array.paths())]
     sources = [("the input", path) for path in dict.fromkeys(inputs)]
+    sources += [(f"the extra input {name}", extra.root) for name, extra in opened.extras.items()]
     sources += [("the weights", path) for path in paths_in(job.steps)]
     if job.file:
         sources.append(("the job file", job.file))
@@ -193,26 +212,34 @@ def design_job(job: Job) -> Design:
     for image in dataset.images:
         check_numeric(image.array.dtype, f"{job.place('input')}: {image.array.name}")
         key = image.selected_axes, image.unpack
+        extras = _extras(job, opened, image)
         if key not in steps:
-            steps[key] = fit_steps(job.steps, image.selected_axes, image.array.name, job.place, notes, image.unpack)
-        program = _program(job, image, steps[key])
-        request = ImageRequest(job.output, store, dataset, image, program.output, program.names, job.place)
+            unpacks = {"input": image.unpack} | {name: extra.images[0].unpack for name, extra in opened.extras.items()}
+            steps[key] = fit_steps(job.steps, image.selected_axes, image.array.name, job.place, notes, unpacks)
+        program = _program(job, image, extras, steps[key])
+        request = ImageRequest(
+            job.output, store, dataset, image, program.output, program.names, _keeps_scale(program, image), job.place
+        )
         outputs.append(output_format.arrange(request))
-        passes += _passes(job, outputs[-1], program, notes)
+        passes += _passes(job, outputs[-1], extras, program, notes)
         needed.append(_needed(image, program))
-    _check_size(job, "input", [image.array for image in dataset.images], needed)
+    # The fields of a plate share each extra input, and may need different parts of it.
+    shared = needed[0] if len(needed) == 1 else [range(length) for length in dataset.images[0].array.shape]
+    needed += [extra.needed(shared) for extra in passes[0].extras]
+    _check_functions(notes)
+    _check_size(job, "input", [image.array for image in opened.images], needed)
     targets = [array_pass.target for array_pass in passes]
     _check_size(job, "output", targets, [[range(n) for n in target.shape] for target in targets])
 
-    with reading_input(job, dataset):
+    with reading_input(job, opened):
         fingerprint = {
             "steps": digest(list({axes: fitted.meanings for (axes, _), fitted in steps.items()}.values())),
-            "input": fingerprint_of(dataset),
+            "input": fingerprint_of(opened),
             "output": digest([[level.node.key, level.node.metadata] for output in outputs for level in output.levels]),
         }
     halves_holes = any(array_pass.halves_holes for array_pass in passes)
     identity = Identity(
-        job, fingerprint, digest(sorted(notes.used_weights)), _recorded(job.steps), dataset, needed, halves_holes
+        job, fingerprint, digest(sorted(notes.used_weights)), recorded(job.steps), opened, needed, halves_holes
     )
     product = Product(store, dataset, output_format, tuple(outputs))
     return Design(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.inputs.extra import ExtraInput
 from haloconv.inputs.image import View
 from haloconv.outputs.arrangement import Arrangement
 from haloconv_workers import executor
@@ -44,10 +46,10 @@ class Work(ABC):
     def needs(self, block: Region) -> Region: ...
 
     @abstractmethod
-    def compute(self, runtime: Runtime, x: Array, held: Region, block: Region, out: Array) -> Tally: ...
+    def compute(self, runtime: Runtime, inputs: Sequence[Array], held: Region, block: Region, out: Array) -> Tally: ...
 
     @abstractmethod
-    def estimate(self, device: Device, dtype: DType, block: Region) -> BlockCost: ...
+    def estimate(self, device: Device, dtypes: Sequence[DType], block: Region) -> BlockCost: ...
 
     @abstractmethod
     def of_constant(self, value: float) -> float | None:
@@ -73,12 +75,12 @@ class Filtering(Work):
     def needs(self, block: Region) -> Region:
         return self.program.needs(block.moved(self.corner), self.volume)
 
-    def compute(self, runtime: Runtime, x: Array, held: Region, block: Region, out: Array) -> Tally:
-        return executor.compute(self.program, runtime, self.volume, [x], held, block.moved(self.corner), out)
+    def compute(self, runtime: Runtime, inputs: Sequence[Array], held: Region, block: Region, out: Array) -> Tally:
+        return executor.compute(self.program, runtime, self.volume, inputs, held, block.moved(self.corner), out)
 
-    def estimate(self, device: Device, dtype: DType, block: Region) -> BlockCost:
-        source = Slab.contiguous(self.needs(block), dtype)
-        return executor.estimate(self.program, device, self.volume, [source], block.moved(self.corner))
+    def estimate(self, device: Device, dtypes: Sequence[DType], block: Region) -> BlockCost:
+        sources = [Slab.contiguous(self.needs(block), dtype) for dtype in dtypes]
+        return executor.estimate(self.program, device, self.volume, sources, block.moved(self.corner))
 
     def of_constant(self, value: float) -> float | None:
         return self.program.of_constant(value)
@@ -103,12 +105,12 @@ class Halving(Work):
     def needs(self, block: Region) -> Region:
         return Region.of([(a * k, min(n, b * k)) for (a, b), k, n in zip(block.spans, self.factors, self.volume)])
 
-    def compute(self, runtime: Runtime, x: Array, held: Region, block: Region, out: Array) -> Tally:
-        halving.halve(runtime, x[self.needs(block).slices(held)], self.factors, self.fill, self.hole, out)
+    def compute(self, runtime: Runtime, inputs: Sequence[Array], held: Region, block: Region, out: Array) -> Tally:
+        halving.halve(runtime, inputs[0][self.needs(block).slices(held)], self.factors, self.fill, self.hole, out)
         return Tally()
 
-    def estimate(self, device: Device, dtype: DType, block: Region) -> BlockCost:
-        return BlockCost({}, halving.peak_bytes(self.needs(block).size, dtype, self.hole is not None))
+    def estimate(self, device: Device, dtypes: Sequence[DType], block: Region) -> BlockCost:
+        return BlockCost({}, halving.peak_bytes(self.needs(block).size, dtypes[0], self.hole is not None))
 
     def of_constant(self, value: float) -> float | None:
         return value
@@ -140,8 +142,13 @@ class Pass:
     """What the blocks cover."""
     strict: bool = False
     """Whether a missing input chunk is an error."""
+    extras: tuple[ExtraInput, ...] = ()
     decoding: CodecRoute = CodecRoute()
     encoding: CodecRoute = CodecRoute()
+
+    @property
+    def input_dtypes(self) -> list[DType]:
+        return [self.source.array.dtype, *(extra.view.array.dtype for extra in self.extras)]
 
     @property
     def unit(self) -> Shape:

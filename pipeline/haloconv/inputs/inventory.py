@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from haloconv.array_io.listing import DIGEST_MODULUS, Listing
+from haloconv.base.axes import Axis
+from haloconv.base.units import lookup_unit
 from haloconv.inputs.image import Dataset, Image
+from haloconv.inputs.opening import Sources
 from haloconv.stores.store import Unlistable
 from haloconv_workers.core.region import Region
 
@@ -25,12 +28,17 @@ def digest(document: Any) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
+def _spacing(axis: Axis) -> str | None:
+    """Fingerprints have never had voxel sizes in milliarcseconds. The steps' sizes in pixels cover them."""
+    return None if axis.spacing is None or lookup_unit(axis.spacing.unit) == lookup_unit("mas") else str(axis.spacing)
+
+
 def _described(image: Image, array: Any) -> dict[str, Any]:
     unpack = image.unpack
     return {
         "array": array,
         "key": image.key,
-        "axes": [[axis.name, axis.kind, axis.spacing and str(axis.spacing)] for axis in image.axes],
+        "axes": [[axis.name, axis.kind, _spacing(axis)] for axis in image.axes],
         "selected": [[axis, repr(indices)] for axis, indices in sorted(image.selected.items())],
         "unpack": [[_json_number(value) for value in unpack.nodata], float(unpack.scale), float(unpack.offset)],
     }
@@ -44,8 +52,17 @@ def _sampling_stride(dataset: Dataset) -> int:
     return max(1, len(dataset.images) // _SAMPLED_IMAGES)
 
 
-def fingerprint_of(dataset: Dataset) -> str:
+def fingerprint_of(sources: Sources) -> str:
     """The input's part of a job's fingerprint, so its form must not change. Raises OSError."""
+    main = _sampled_digest(sources.main)
+    return (
+        digest([main, {name: _sampled_digest(extra) for name, extra in sources.extras.items()}])
+        if sources.extras
+        else main
+    )
+
+
+def _sampled_digest(dataset: Dataset) -> str:
     stride = _sampling_stride(dataset)
     return digest(
         [
@@ -55,19 +72,19 @@ def fingerprint_of(dataset: Dataset) -> str:
     )
 
 
-def is_sampled_whole(dataset: Dataset) -> bool:
+def is_sampled_whole(sources: Sources) -> bool:
     """Whether the input is so small that its fingerprint covers every byte."""
-    return _sampling_stride(dataset) == 1 and all(image.array.is_sampled_whole() for image in dataset.images)
+    return _sampling_stride(sources.main) == 1 and all(image.array.is_sampled_whole() for image in sources.images)
 
 
-def form_of(dataset: Dataset) -> str:
+def form_of(sources: Sources) -> str:
     """A digest of all that the fingerprint covers but its sample."""
-    arrays = (image.array for image in dataset.images)
+    arrays = (image.array for image in sources.images)
     forms = (
         [array.shape, array.dtype.name, getattr(array, "metadata", None), getattr(array, "member", None)]
         for array in arrays
     )
-    return digest(list(map(_described, dataset.images, forms)))
+    return digest(list(map(_described, sources.images, forms)))
 
 
 def _folded(digests: Sequence[int], count: int) -> tuple[int, ...]:
@@ -115,17 +132,17 @@ class Inventory:
     first_groups: tuple[int, ...]
 
     @classmethod
-    def take(cls, path: str, dataset: Dataset, needed: Sequence[Needed]) -> Inventory:
+    def take(cls, path: str, sources: Sources, needed: Sequence[Needed]) -> Inventory:
         """Raises OSError."""
         listings: list[Listing | None] = []
-        for image, indices in zip(dataset.images, needed):
+        for image, indices in zip(sources.images, needed):
             try:
                 listings.append(image.array.list_objects(indices))
             except Unlistable:
                 listings.append(None)
         sizes = [listing.sizes if listing else (0,) for listing in listings]
         versions = [listing.versions if listing else (0,) for listing in listings]
-        state = InputState(path, form_of(dataset), tuple(itertools.chain(*sizes)), tuple(itertools.chain(*versions)))
+        state = InputState(path, form_of(sources), tuple(itertools.chain(*sizes)), tuple(itertools.chain(*versions)))
         return cls(state.folded(_DIGESTS), tuple(listings), (0, *itertools.accumulate(map(len, sizes))))
 
     @property

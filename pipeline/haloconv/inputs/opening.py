@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from haloconv.array_io.array import StoredArray
 from haloconv.base import limits, placement
@@ -114,3 +115,26 @@ def open_input(spec: Input, place: Place) -> Dataset:
     with _at(place("input"), redacted(spec.path)):
         dataset = find_images(spec)
     return dataclasses.replace(dataset, images=tuple(_customised(image, spec, place) for image in dataset.images))
+
+
+class Sources(NamedTuple):
+    """All the images that a job reads."""
+
+    main: Dataset
+    extras: dict[str, Dataset]
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for dataset in (self.main, *self.extras.values()) for image in dataset.images]
+
+    @property
+    def roots(self) -> str:
+        return ", ".join(dataset.root for dataset in (self.main, *self.extras.values()))
+
+
+def open_sources(spec: Input, extra_specs: Mapping[str, Input], place: Place) -> Sources:
+    def extra_place(name: str) -> Place:
+        return lambda key: place(f"extra_inputs.{name}{key.removeprefix('input')}")
+
+    extras = {name: open_input(extra, extra_place(name)) for name, extra in extra_specs.items()}
+    return Sources(open_input(spec, place), extras)

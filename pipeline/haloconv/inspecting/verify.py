@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from haloconv.inputs.image import View
 from haloconv.job.model import Job
 from haloconv.outputs import destination
 from haloconv.steps import reference
-from haloconv.steps.reference import Exact
+from haloconv.steps.reference import Exact, Sampler, ValueSampler
 from haloconv_workers.core.errors import RunError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.precision import arithmetic_dtype
@@ -93,31 +94,47 @@ def _sampled(array_pass: Pass, block: Shape, count: int, rng: np.random.Generato
         yield Region.of(spans)
 
 
+def _as_exact(stored: Array) -> Exact:
+    values = stored.astype(np.result_type(stored, np.float64))
+    return Exact(values, np.nan_to_num(np.abs(values), posinf=0))
+
+
 class _Checker:
     def __init__(self, array_pass: Pass, io: IoResources, approximate: bool) -> None:
         self._approximate = approximate
-        self._one = array_pass
+        self._extra_readers = [open_reader(extra.view.array, io) for extra in array_pass.extras]
+        self._pass = array_pass
         self._input = open_reader(array_pass.source.array, io)
         self._output = careful_reader(array_pass.target, io)
 
     def _source(self, region: Region) -> Exact:
-        source: View = self._one.source
+        source: View = self._pass.source
         source.read(self._input, region, values := np.empty(region.shape, source.array.dtype))
-        values = values.astype(np.result_type(values, np.float64))
-        return Exact(values, np.nan_to_num(np.abs(values), posinf=0))
+        return _as_exact(values)
+
+    def _extra(self, position: int, region: Region) -> Exact:
+        values = self._pass.extras[position].read(self._extra_readers[position], region)
+        return _as_exact(np.broadcast_to(values, region.shape))
+
+    def _samplers(self) -> list[ValueSampler]:
+        samplers: list[Sampler] = [
+            self._source,
+            *(functools.partial(self._extra, position) for position in range(len(self._extra_readers))),
+        ]
+        return [ValueSampler(sampler, dtype, True) for sampler, dtype in zip(samplers, self._pass.input_dtypes)]
 
     def _expected(self, region: Region) -> Exact:
-        work = self._one.work
+        work = self._pass.work
         with np.errstate(all="ignore"):
             if isinstance(work, Halving):
                 return reference.halved(self._source(work.needs(region)), work.factors, work.hole)
             assert isinstance(work, Filtering)
-            result = reference.evaluate(work.program, [self._source], work.volume, region.moved(work.corner))
-            return Exact(*map(self._one.arrangement.values, result))
+            result = reference.evaluate(work.program, self._samplers(), work.volume, region.moved(work.corner))
+            return Exact(*map(self._pass.arrangement.values, result))
 
     def _largest_nearby(self, region: Region) -> float:
         """FFTs round relative to the largest value in a patch, which may lie outside the region."""
-        array_pass = self._one
+        array_pass = self._pass
         halos = [reach.halo for reach in array_pass.work.reaches()]
         reach = _PATCH_REACH.get(sum(map(bool, halos)), 0)
         around = region.grown([(reach if halo else 0) for halo in halos])
@@ -125,7 +142,7 @@ class _Checker:
         return max(_largest(self._expected(piece).size) for piece in pieces)
 
     def _wrong(self, stored: Array, expected: Exact, largest: float) -> Array:
-        array_pass = self._one
+        array_pass = self._pass
         dtype = array_pass.target.dtype
         arithmetic = (
             array_pass.work.program.arithmetic
@@ -149,7 +166,7 @@ class _Checker:
 
     def check(self, region: Region) -> tuple[float, float, str | None]:
         """The squared error, the squared size that it is relative to, and any problem."""
-        array_pass = self._one
+        array_pass = self._pass
         place = array_pass.arrangement.stored(region)
         stored = np.empty(place.shape, array_pass.target.dtype)
         try:
@@ -234,4 +251,9 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
                 note(waiting.popleft())
         for future in waiting:
             note(future)
+    if any("is wrong" in problem for problem in verdict.problems):
+        verdict.problems += [
+            f"{place}: this check gave the function a wider halo. If its own is too small, raise that first."
+            for place, _ in design.notes.functions
+        ]
     return verdict

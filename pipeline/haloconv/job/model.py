@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PrivateAttr,
 )
 
+from haloconv.base import limits
 from haloconv.settings import files
 from haloconv.settings.fields import (
     Model,
@@ -19,6 +21,7 @@ from haloconv.settings.fields import (
 from haloconv.settings.input import Input
 from haloconv.settings.output import Output
 from haloconv.settings.run import Run
+from haloconv.steps.syntax import checked_name
 from haloconv.steps.table import Steps
 
 
@@ -26,6 +29,10 @@ class Job(Model):
     """A haloconv job."""
 
     input: Input
+    extra_inputs: Annotated[
+        dict[Annotated[str, AfterValidator(checked_name)], Input], Field(max_length=limits.EXTRA_INPUTS)
+    ] = Field(default_factory=dict)
+    """More arrays for the steps to read, by name. Each has the keys of `input`."""
     steps: Steps
     output: Output
     run: Annotated[Run, BeforeValidator(lambda run: {} if run is None else run)] = Field(default_factory=Run)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from haloconv.job.model import Job
+from haloconv.steps.table import KINDS
 
 _SHORTHANDS = {
     "Input": ["string"],
@@ -25,6 +26,10 @@ def job_schema() -> dict[str, Any]:
     models = schema["$defs"]
     for name, types in _SHORTHANDS.items():
         models[name]["type"] = [*types, "object"]
-    models["StepSettings"] |= {"minProperties": 1, "maxProperties": 1}
+    models["StepSettings"]["oneOf"] = [{"required": [kind]} for kind in KINDS]
+    entries = models["StepSettings"]["properties"]["bank"]["anyOf"][0]
+    entries["additionalProperties"] = {
+        "anyOf": [entries["additionalProperties"]["items"], entries["additionalProperties"]]
+    }
     schema["properties"]["$schema"] = {"type": "string"}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "haloconv job", **schema}

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from haloconv.base.urls import is_url, redacted
 from haloconv.inputs import inventory
-from haloconv.inputs.image import Dataset
 from haloconv.inputs.inventory import InputState, Inventory, Needed
-from haloconv.inputs.opening import open_input
+from haloconv.inputs.opening import Sources, open_input, open_sources
 from haloconv.job.model import Job
 from haloconv.outputs.ledger import Claim, Fingerprint
 from haloconv_workers.core.errors import JobError, RunError
@@ -46,7 +45,7 @@ class Identity:
     """A digest of the weights as the steps use them, after every treatment."""
     steps: Any
     """The job's steps, as the provenance records them."""
-    dataset: Dataset
+    sources: Sources
     needed: Sequence[Needed]
     """What the job reads of each image."""
     halves_holes: bool
@@ -59,18 +58,18 @@ class Identity:
         return redacted(self.job.input.path)
 
     def listed(self) -> Identity:
-        with reading_input(self.job, self.dataset):
-            return dataclasses.replace(self, inventory=Inventory.take(self._path, self.dataset, self.needed))
+        with reading_input(self.job, self.sources):
+            return dataclasses.replace(self, inventory=Inventory.take(self._path, self.sources, self.needed))
 
     def input_changes(self) -> frozenset[int]:
         """Open, sample and list the input again. Returns the entries of its state that have changed."""
         assert self.inventory is not None
         before = self.inventory.state
         try:
-            dataset = open_input(self.job.input, self.job.place)
-            with reading_input(self.job, dataset):
-                same_sample = inventory.fingerprint_of(dataset) == self.fingerprint["input"]
-                now = Inventory.take(self._path, dataset, self.needed).state
+            sources = open_sources(self.job.input, self.job.extra_inputs, self.job.place)
+            with reading_input(self.job, sources):
+                same_sample = inventory.fingerprint_of(sources) == self.fingerprint["input"]
+                now = Inventory.take(self._path, sources, self.needed).state
         except JobError as error:
             raise RunError(f"The input can't be checked before publishing. {error}") from error
         changes = before.changes(now, moved=False) if now.form == before.form else set()
@@ -83,13 +82,15 @@ class Identity:
             return path == self._path
         return os.path.realpath(path) == os.path.realpath(self._path)
 
-    def _input_at(self, path: str) -> Dataset | None:
+    def _input_at(self, path: str) -> Sources | None:
         """An earlier input, if it still exists. Our credentials go to no other kind of store, and no other server."""
         origins = [url.split("/")[: 3 if url.startswith("http") else 1] for url in (path, self._path) if is_url(url)]
         if is_url(path) and origins != [origins[0]] * 2:
             return None
         with contextlib.suppress(JobError):
-            return open_input(self.job.input.model_copy(update={"path": path}), self.job.place)
+            return self.sources._replace(
+                main=open_input(self.job.input.model_copy(update={"path": path}), self.job.place)
+            )
         return None
 
     def _compare_input(self, stored: InputState, finished: bool) -> Comparison:
@@ -97,10 +98,10 @@ class Identity:
         here = self._is_here(stored.path)
         changed = frozenset(stored.changes(self.inventory.state, moved=False))
         if changed and not here:
-            if self._input_at(stored.path) and not inventory.is_sampled_whole(self.dataset):
+            if self._input_at(stored.path) and not inventory.is_sampled_whole(self.sources):
                 return Comparison((f"its input, which was {stored.path}",))
             changed = frozenset(stored.changes(self.inventory.state, moved=True))
-        if changed and finished and not inventory.is_sampled_whole(self.dataset):
+        if changed and finished and not inventory.is_sampled_whole(self.sources):
             return Comparison(("its input, part of which has been written since",))
         return Comparison((), frozenset() if finished else changed)
 
@@ -128,17 +129,17 @@ class Identity:
             return self._compare_input(InputState.from_json(provenance["input"]), finished=True)
         # Version 1 has no listing either, but an input that is still at its old path can be listed now.
         path = provenance["job"]["input"]["path"]
-        if self._is_here(path) or not (dataset := self._input_at(path)):
+        if self._is_here(path) or not (sources := self._input_at(path)):
             return Comparison(())
-        with reading_input(self.job, dataset):
-            return self._compare_input(Inventory.take(path, dataset, self.needed).state, finished=True)
+        with reading_input(self.job, sources):
+            return self._compare_input(Inventory.take(path, sources, self.needed).state, finished=True)
 
     def compare_unfinished(self, claim: Claim, input_failed: bool) -> Comparison:
         """`input_failed` says that a run stopped on damaged input. Restoring that may have changed the sample."""
         parts = self._differences(claim.fingerprint, claim.weights)
         stored = claim.input
         restored = bool(
-            parts == ["input"] and input_failed and stored and stored.form == inventory.form_of(self.dataset)
+            parts == ["input"] and input_failed and stored and stored.form == inventory.form_of(self.sources)
         )
         if parts and not restored:
             return Comparison(tuple(_PARTS[part] for part in parts))
@@ -150,10 +151,10 @@ class Identity:
 
 
 @contextlib.contextmanager
-def reading_input(job: Job, dataset: Dataset) -> Iterator[None]:
+def reading_input(job: Job, sources: Sources) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise JobError(
-            f"{job.place('input')}: can't read {dataset.root}: {error.strerror}. Restore it, or check its access."
+            f"{job.place('input')}: can't read {sources.roots}: {error.strerror}. Restore it, or check its access."
         ) from error

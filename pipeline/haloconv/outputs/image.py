@@ -38,6 +38,8 @@ class OutputImage(NamedTuple):
     levels: tuple[Level, ...]
     metadata: dict[str, Any]
     """What its format adds to the attributes of its group."""
+    needs_windows: bool = False
+    """Whether viewers' display windows must come from the result itself."""
 
 
 def fill_value(dataset: Dataset, image: Image, dtype: DType) -> float | None:
@@ -100,6 +102,8 @@ class ImageRequest:
     dtype: DType
     result_names: tuple[str, ...]
     """The names of the results, if there are several."""
+    keeps_scale: bool
+    """Whether the result has about the values of the input, as a blur of it does."""
     place: Callable[[str], str]
 
     def axes(self, arrangement: Arrangement) -> Axes:

@@ -147,7 +147,7 @@ class Lease:
             assert self.claim.input is not None
             self._rewrite_claim(self.claim._replace(input=self.claim.input.distrusting(changed)))
             raise InputError(
-                f"{self._identity.dataset.root} changed during the run, so {self._store.name} is not published. Let "
+                f"{self._identity.sources.roots} changed during the run, so {self._store.name} is not published. Let "
                 "whatever writes the input finish first."
             )
 

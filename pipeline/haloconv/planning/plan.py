@@ -118,6 +118,11 @@ class Plan(Summary):
                 "chunks": list(source.chunks),
                 "encoding": source.encoding(),
             },
+            "extra_inputs": {
+                name: {"path": extra.root, "shape": list(array.shape), "dtype": array.dtype.name}
+                for name, extra in self.design.identity.sources.extras.items()
+                for array in [extra.images[0].array]
+            },
             "steps": self._steps(),
             "output": {
                 "path": product.store.name,

@@ -50,6 +50,7 @@ _SMALL_BLOCK = 1 << 20
 _MOST_CACHE = 4 << 30
 _MOST_GPU_CACHE = 12 << 30
 """A GPU's blocks are larger, and so is a layer of them."""
+_MOST_EXTRA_CACHE = 256 * _MB
 _MOST_WINDOW = 256
 """Blocks in one map_overlap graph."""
 _GOOD_DECODES = 1.15
@@ -100,7 +101,7 @@ class Sizing:
         block = grid.covering(Region(middle, tuple(i + 1 for i in middle)))
         if block not in self.costs:
             self.costs[block] = self.array_pass.work.estimate(
-                self.resources.device, self.array_pass.source.array.dtype, block
+                self.resources.device, self.array_pass.input_dtypes, block
             )
         return self.costs[block]
 
@@ -170,6 +171,24 @@ class Sizing:
         ]
 
     @property
+    def extra_cache_bytes(self) -> int:
+        """Decoded chunks of the extra inputs that a worker keeps."""
+        return min(_MOST_EXTRA_CACHE, self.resources.memory // 32)
+
+    @property
+    def _extra_bytes(self) -> int:
+        """A block's extra inputs on the host, and the chunks that are under way while one is read."""
+        extras = self.array_pass.extras
+        if not extras:
+            return 0
+        held = Region.whole(Traffic(self.array_pass, self.grid.block).held_shape)
+        under_way = 2 * max(self.batch_bytes, *(extra.view.array.chunk_bytes for extra in extras))
+        # On the CPU, the cost of the block has counted the values themselves.
+        if self.resources.device.kind == "cpu":
+            return under_way
+        return under_way + 2 * sum(extra.region(held).size * extra.view.array.dtype.itemsize for extra in extras)
+
+    @property
     def _encoder_bytes(self) -> int:
         """What tensorstore holds for a thread's write, beside the values."""
         target = self.array_pass.target
@@ -210,12 +229,16 @@ class Sizing:
         (held, out) = self.block_bytes
         each = max(sum(self.buffer_bytes), self.cost.peak if kind == "cpu" else 0)
         each += max(side.under_way(self.batch_bytes) for side in self._sides)
-        each += self._encoder_bytes
+        each += self._encoder_bytes + self._extra_bytes
+        if kind == "cuda":
+            each += self.cost.host_scratch
         if array_pass.arrangement.merged_into is not None:
             each += out
         # A chunk that a core decodes may also be in the codec's own memory.
         shared = 0 if array_pass.decoding.by_chunk else self.cache_bytes
         shared += self._staged_bytes if array_pass.decoding.on_gpu else 3 * self._staged_bytes // 2
+        if array_pass.extras:
+            shared += self.extra_cache_bytes
         if self.route == "overlap":
             window = Traffic(array_pass, self._extent(self.window)).held * array_pass.source.array.dtype.itemsize
             each = each + held

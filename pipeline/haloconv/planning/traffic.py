@@ -53,9 +53,13 @@ class Traffic:
         self._itemsize = array.dtype.itemsize
 
     @property
+    def held_shape(self) -> Shape:
+        return tuple(axis.held for axis in self._axes)
+
+    @property
     def held(self) -> int:
         """Values that one piece needs."""
-        return math.prod(axis.held for axis in self._axes)
+        return math.prod(self.held_shape)
 
     @property
     def touched_bytes(self) -> int:

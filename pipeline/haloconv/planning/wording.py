@@ -14,7 +14,7 @@ _ACTIONS = {
     "resume": "continues an unfinished output",
 }
 _DEFAULTS = {"cval": "0.0", "method": "auto", "nan": "propagate", "truncate": 4.0}
-_UNSAID = ("weights_sha256", "filters", "channels", "high_axes")
+_UNSAID = ("weights_sha256", "filters", "channels", "high_axes", "outer_axes", "modes", "scales", "code_sha256")
 
 
 def _input(source: dict[str, Any]) -> str:
@@ -59,6 +59,8 @@ def _step(step: dict[str, Any]) -> str:
 
 def plan_rows(plan: dict[str, Any], workers_origin: str) -> Iterator[tuple[str, str]]:
     yield "Input", _input(plan["input"])
+    for name, extra in plan["extra_inputs"].items():
+        yield "Extra input", f"{name}: {extra['path']}, {format_shape(extra['shape'])} {extra['dtype']}"
     for number, step in enumerate(plan["steps"], 1):
         yield f"Step {number}", _step(step)
     yield "Output", _output(plan["output"], plan["action"])

@@ -48,6 +48,7 @@ class Assignment:
     cores: int
     threads: int
     cache_bytes: int
+    extra_cache_bytes: int
     batch_bytes: int
     buffer_bytes: tuple[int, int]
     durable: bool

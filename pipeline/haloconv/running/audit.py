@@ -38,13 +38,16 @@ class PlannedBlocks(NamedTuple):
             if array_pass.stage > 0:
                 # The release that wrote ledger version 1 averaged holes too.
                 return bool(changed) or array_pass.halves_holes
-            parts = array_pass.source.parts(array_pass.work.needs(numbering.region(number)))
-            return bool(changed) and any(changed & inventory.entries_of(index, stored) for _, stored in parts)
+            needed = array_pass.work.needs(numbering.region(number))
+            read = [(index, stored) for _, stored in array_pass.source.parts(needed)]
+            for image, extra in enumerate(array_pass.extras, len(design.product.images)):
+                read += [(image, stored) for stored in extra.stored_parts(needed)]
+            return bool(changed) and any(changed & inventory.entries_of(*part) for part in read)
 
         stale = Ranges.of(filter(is_stale, done))
         if stale and changed:
             logger.warning(
-                f"Part of {design.product.dataset.root} has been written since the last run, so {len(stale):,} "
+                f"Part of {design.identity.sources.roots} has been written since the last run, so {len(stale):,} "
                 "finished blocks are done again."
             )
         return stale

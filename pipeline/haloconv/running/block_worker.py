@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from haloconv.array_io.array import IoResources, Reader, Writer
+from haloconv.array_io.array import IoResources, Reader, StoredArray, Writer
 from haloconv.array_io.readers import open_reader
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.array_io.zarr_writer import ZarrWriter
+from haloconv.base import limits
 from haloconv.base.slots import Slots
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.design.passes import Pass
@@ -51,6 +53,11 @@ class _Made(NamedTuple):
     extreme: Extreme | None = None
 
 
+def _refuse_missing(array: StoredArray, parts: Sequence[Region]) -> None:
+    if missing := next(filter(None, map(array.first_missing, parts)), None):
+        raise InputError(f"The {missing} is missing. Restore it, or set its input's missing_chunks to fill.")
+
+
 class BlockWorker:
     """One process's buffers and open arrays for one stage of a run. Its methods are safe on several threads."""
 
@@ -63,6 +70,8 @@ class BlockWorker:
             kept = min(3 * assignment.device_bytes // 2, assignment.array_limit)
             runtime.keep_within(assignment.scratch, assignment.pinned_bytes, kept)
         self._io = IoResources(assignment.cores, assignment.cache_bytes, assignment.batch_bytes, assignment.durable)
+        self._extra_io = IoResources(assignment.cores, assignment.extra_cache_bytes, assignment.batch_bytes)
+        self._extra_readers: Cache[Reader] = Cache(limits.EXTRA_INPUTS)
         # By pass. A plate has thousands, of which a few are in use at a time.
         self._readers: Cache[Reader] = Cache(2 * assignment.threads)
         self._writers: Cache[Writer] = Cache(2 * assignment.threads)
@@ -165,8 +174,8 @@ class BlockWorker:
         """Whether the block's input is absent and its result the fill value, so that nothing need be written."""
         array = array_pass.source.array
         parts = [stored for _, stored in array_pass.source.parts(array_pass.work.needs(block))]
-        if array_pass.strict and (missing := next(filter(None, map(array.first_missing, parts)), None)):
-            raise InputError(f"The {missing} is missing. Restore it, or set input.missing_chunks to fill.")
+        if array_pass.strict:
+            _refuse_missing(array, parts)
         if not array_pass.leaves_fill or not all(map(array.is_absent, parts)):
             return False
         for part in parts:
@@ -188,10 +197,16 @@ class BlockWorker:
         stored = array_pass.arrangement.stored(block)
         out = None if array_pass.encoding.on_gpu else slot[1].array(shape, array_pass.target.dtype)
         result = runtime.empty(shape, array_pass.target.dtype) if out is None else runtime.device_buffer_for(out)
-        tally = array_pass.work.compute(runtime, x, held, block, result)
+        inputs = [x]
+        if array_pass.extras:
+            # map_overlap may bring more than the block needs.
+            needed = array_pass.work.needs(block)
+            inputs = [x[needed.slices(held)], *self._load_extras(array_pass, needed, watch)]
+            held = needed
+        tally = array_pass.work.compute(runtime, inputs, held, block, result)
         extreme = array_pass.work.extreme_in(runtime, x) if self._assignment.watch_range else None
         runtime.wait()
-        del x
+        del x, inputs
         watch.lap("compute")
         if out is not None:
             runtime.download(result, out)
@@ -209,6 +224,21 @@ class BlockWorker:
         watch.lap("write")
         self._memory.note()
         return _Made(left_out, False, tally, extreme)
+
+    def _load_extras(self, array_pass: Pass, needed: Region, watch: Stopwatch) -> list[Array]:
+        """Each block reads its own, on either halo route."""
+        arrays = []
+        for position, extra in enumerate(array_pass.extras):
+            array = extra.view.array
+            if extra.strict:
+                _refuse_missing(array, extra.stored_parts(needed))
+            reader = self._extra_readers.get(position, functools.partial(open_reader, array, self._extra_io))
+            values = extra.read(reader, needed)
+            watch.lap("read")
+            arrays.append(self._runtime.upload(values))
+            self._runtime.wait()
+            watch.lap("upload")
+        return arrays
 
     def _load(
         self, index: int, block: Region, given: tuple[Array, Region] | None, buffer: Buffer, watch: Stopwatch

@@ -17,6 +17,7 @@ from typing import Any
 from haloconv.array_io.listing import Listing
 from haloconv.cluster.connecting import Connection
 from haloconv.design.passes import Pass
+from haloconv.inputs.image import View
 from haloconv.outputs.lease import Lease
 from haloconv.outputs.ledger import Claim
 from haloconv.outputs.ranges import Ranges
@@ -32,22 +33,33 @@ from haloconv_workers.executor import Tally
 _TICK_SECONDS = 0.25
 
 
-def _with_listing(array_pass: Pass, listing: Listing | None) -> Pass:
-    """The pass, with the listing on its source array. Workers have no use for the digests."""
+def _listed(view: View, listing: Listing | None) -> View:
+    """Workers have no use for the digests."""
     if listing is None:
+        return view
+    array = dataclasses.replace(view.array, listing=dataclasses.replace(listing, sizes=(), versions=()))
+    return dataclasses.replace(view, array=array)
+
+
+def _with_listings(array_pass: Pass, listings: Sequence[Listing | None]) -> Pass:
+    """`listings` has that of the source and those of the extra inputs, or nothing."""
+    if not listings:
         return array_pass
-    array = dataclasses.replace(array_pass.source.array, listing=dataclasses.replace(listing, sizes=(), versions=()))
-    return dataclasses.replace(array_pass, source=dataclasses.replace(array_pass.source, array=array))
+    extras = (
+        dataclasses.replace(extra, view=_listed(extra.view, listing))
+        for extra, listing in zip(array_pass.extras, listings[1:])
+    )
+    return dataclasses.replace(array_pass, source=_listed(array_pass.source, listings[0]), extras=tuple(extras))
 
 
-def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Listing | None]) -> Assignment:
+def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Sequence[Listing | None]]) -> Assignment:
     job = plan.design.job
     sizings = [s for s in plan.distinct_sizings if s.array_pass.stage == stage]
     held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
     planned = max(sizing.host_bytes for sizing in sizings)
     return Assignment(
         passes=tuple(
-            _with_listing(sizing.array_pass, listings.get(index)) for index, sizing in enumerate(plan.sizings)
+            _with_listings(sizing.array_pass, listings.get(index, ())) for index, sizing in enumerate(plan.sizings)
         ),
         numbering=plan.numbering,
         token=claim.token,
@@ -63,6 +75,7 @@ def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Lis
         cores=plan.resources.cores,
         threads=min(sizing.threads for sizing in sizings),
         cache_bytes=max(sizing.cache_bytes for sizing in sizings),
+        extra_cache_bytes=sizings[0].extra_cache_bytes,
         batch_bytes=min(sizing.batch_bytes for sizing in sizings),
         buffer_bytes=(max(held), max(out)),
         durable=job.run.fsync,
@@ -119,7 +132,7 @@ class Driver:
         self._lease.recorder.save_if_due()
         self._tick()
 
-    def run_stage(self, stage: int, pending: Sequence[range], listings: Mapping[int, Listing | None]) -> None:
+    def run_stage(self, stage: int, pending: Sequence[range], listings: Mapping[int, Sequence[Listing | None]]) -> None:
         """Return when all these blocks are recorded. `listings` has what each of the stage's passes reads."""
         plan = self._plan
         client = self._connection.client

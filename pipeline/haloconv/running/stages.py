@@ -29,11 +29,12 @@ class Stages:
 
     def _compute(self, stage: int, pending: list[range]) -> None:
         """Readers are told what is stored, so that they don't take a chunk that vanishes for the fill value."""
-        listings: dict[int, Listing | None] = {}
+        listings: dict[int, list[Listing | None]] = {}
+        of_extras = self._input_listings[len(self._plan.design.product.images) :]
         for index, array_pass in enumerate(self._plan.design.passes):
             if array_pass.stage == stage:
-                source = array_pass.source.array
-                listings[index] = self._output_listings[source.name] if stage else self._input_listings[index]
+                name = array_pass.source.array.name
+                listings[index] = [self._output_listings[name]] if stage else [self._input_listings[index], *of_extras]
         self._driver.run_stage(stage, pending, listings)
 
     def _pending(self, stage: int, numbers: range) -> list[range]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import math
 import numbers
@@ -26,7 +27,7 @@ from pydantic import (
 )
 
 from haloconv.base.placement import is_list
-from haloconv.base.units import Quantity, parse_bytes, parse_length
+from haloconv.base.units import Quantity, lookup_unit, parse_bytes, parse_length
 from haloconv.base.urls import is_url
 from haloconv_workers.core.errors import JobError
 
@@ -115,6 +116,11 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, tuple) else value
 
 
+def dumped(value: Any) -> Any:
+    """A model, or a tuple of them, as the keys that were given."""
+    return list(map(dumped, value)) if isinstance(value, tuple) else value.model_dump(exclude_unset=True)
+
+
 def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -153,7 +159,30 @@ def at_least(least: int) -> Callable[[Any], int]:
     return parse
 
 
+def _is_foreign_quantity(value: Any) -> bool:
+    return hasattr(value, "to") and (hasattr(value, "unit") or hasattr(value, "magnitude"))
+
+
+def from_foreign(value: Any) -> Any:
+    """A quantity of astropy or pint, as a number of pixels or as one of ours. An array of them becomes a list."""
+    if not _is_foreign_quantity(value):
+        return value
+    is_pint = hasattr(value, "magnitude")
+    size, unit = (value.magnitude, str(value.units)) if is_pint else (value.value, str(value.unit))
+    if np.ndim(size):
+        return list(map(from_foreign, value))
+    if unit in ("", "dimensionless", "pix", "pixel"):
+        return float(size)
+    if unit.islower() and lookup_unit(unit):
+        return Quantity(float(size), unit)
+    for known in ("m", "deg", "s"):
+        with contextlib.suppress(TypeError, ValueError):
+            return from_foreign(value.to(known))
+    raise ValueError(f"{value} is not a length, an angle or a time. Give one of those, or pixels.")
+
+
 def length(value: Any) -> float | Quantity:
+    value = from_foreign(value)
     parsed = value if isinstance(value, Quantity) else parse_length(value) if isinstance(value, str) else number(value)
     if not 0 <= (parsed.value if isinstance(parsed, Quantity) else parsed) < math.inf:
         raise ValueError(f"expected a finite size of 0 or more, got {shown(value)}.")
@@ -179,6 +208,7 @@ def per_axis(
     def parse_all(value: Any) -> Any:
         if value is None and optional:
             return None
+        value = from_foreign(value)
         if isinstance(value, Mapping):
             return {axis_key(key): parse(item) for key, item in value.items()}
         return tuple(map(parse, value)) if is_list(value) else parse(value)
@@ -238,6 +268,9 @@ DTypeName = Annotated[str, PlainValidator(_dtype), WithJsonSchema({"type": "stri
 NameOrIndex = Annotated[Any, PlainValidator(axis_key), WithJsonSchema({"type": ["integer", "string"]})] | None
 Options = Annotated[dict[str, Any], Field(default_factory=dict, repr=False)]
 Spacings = Annotated[Any, *per_axis(spacing, "string", optional=True)]
+Length = Annotated[Any, PlainValidator(length), PlainSerializer(plain), WithJsonSchema({"type": ["number", "string"]})]
+OptionalLengths = Annotated[Any, *per_axis(length, "number", "string", optional=True)]
+Positive = Annotated[Number, Field(gt=0, allow_inf_nan=False)]
 Lengths = Annotated[Any, *per_axis(length, "number", "string")]
 Offsets = Annotated[Any, *per_axis(integer, "integer")]
 Orders = Annotated[Any, *per_axis(at_least(0), "integer")]

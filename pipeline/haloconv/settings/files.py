@@ -75,7 +75,8 @@ def _check_size(text: str) -> None:
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, _Loader):
         if getattr(event, "tag", None) not in _TAGS:
-            raise ValueError(f"a job has no use for the tag {getattr(event, 'tag', '')}. Remove it.")
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise ValueError(f"line {line}: a job has no use for the tag {getattr(event, 'tag', '')}. Remove it.")
         if isinstance(event, yaml.CollectionStartEvent):
             sizes.pop(event.anchor, None)
             opened.append((event.anchor, count))

@@ -2,82 +2,147 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import bisect
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from haloconv.base.axes import Axes
 from haloconv.steps.context import Context, Notes
-from haloconv.steps.graph import Built
+from haloconv.steps.graph import Built, Graph, Result, Several
+from haloconv.steps.scope import Binding, Scope
+from haloconv.steps.syntax import parse_reference
 from haloconv.steps.table import KINDS, StepSettings
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.program import INPUT, Node, Program, Value, result_dtypes
+from haloconv_workers.steps.expression import Expression, source_tree
 from haloconv_workers.steps.unpack import Unpack
+
+_IDENTITY = Expression((source_tree(0),))
 
 
 class FittedSteps(NamedTuple):
     """A job's steps, fitted to a volume. They suit any dtype."""
 
     nodes: tuple[Node, ...]
-    built: list[Built]
-    """What each step of the job has become."""
+    outputs: tuple[Value, ...]
+    names: tuple[str, ...]
+    """Those of the outputs, if the last step has several results."""
+    meanings: list[dict[str, Any]]
+    """One for each step of the job."""
     first_nodes: list[int]
     """For each step of the job, the first of the nodes that it added."""
 
-    @property
-    def meanings(self) -> list[dict[str, Any]]:
-        return [step.meaning for step in self.built]
-
-    def program(self, source: DType, output: str | None, place: Callable[[str], str]) -> Program:
-        """`place` names the keys steps and dtype."""
+    def program(self, inputs: Sequence[DType], output: str | None, place: Callable[[str], str]) -> Program:
+        """`inputs` has the dtypes of the input and of each extra one. `place` names the keys steps and dtype."""
         asked = None if output is None else np.dtype(output)
-        real = arithmetic_dtype(source, asked)
-        dtypes = result_dtypes(self.nodes, [source], real)
-        for step, sources in self.nodes:
+        real = arithmetic_dtype(inputs[0], asked)
+        nodes, outputs = self.nodes, self.outputs
+        if not nodes:
+            stored = np.dtype(np.uint8) if inputs[0].kind == "b" else inputs[0].newbyteorder("=")
+            if asked is None or np.can_cast(stored, asked):
+                return Program((), outputs, (), real, stored if asked is None else asked)
+            nodes, outputs = (Node(_IDENTITY, outputs),), (Value(0),)
+        dtypes = result_dtypes(nodes, inputs, real)
+        for step, sources in nodes:
             if not step.takes_complex and any(dtypes[value].kind == "c" for value in sources):
                 raise JobError(
-                    f"{place('steps')}: the values are complex, but gradient_magnitude, richardson_lucy and nan other "
-                    "than propagate need real ones. Filter the real and imaginary parts apart."
+                    f"{place('steps')}: the values are complex, but gradient_magnitude, richardson_lucy, the features "
+                    "and nan other than propagate need real ones. Take their abs, real or imag with compute first."
                 )
-        last = self.built[-1]
-        result = np.result_type(*(dtypes[value] for value in last.results))
+        result = np.result_type(*(dtypes[value] for value in outputs))
         if result.kind == "c" and asked is not None and asked.kind != "c":
             raise JobError(f"{place('dtype')}: the result is complex, and {asked} would lose half of it. Use {result}.")
-        return Program(self.nodes, last.results, last.names, real, result if asked is None else asked)
+        return Program(nodes, outputs, self.names, real, result if asked is None else asked)
 
 
-def _build_step(context: Context, step: StepSettings, source: Value) -> Built:
-    built = KINDS[step.kind].build(context.within(step.kind), getattr(step, step.kind), source)
-    return built._replace(meaning={step.kind: built.meaning})
+def _build_step(context: Context, step: StepSettings) -> Built:
+    with context.at("name"):
+        if step.name in context.scope.bindings:
+            raise ValueError(f'"{step.name}" already names an earlier result or an extra input. Choose another name.')
+    labels = {"name": step.name} if step.name else {}
+    if step.of is not None:
+        reference = parse_reference(step.of)
+        labels["of"] = str(reference)
+        with context.at("of"):
+            chosen = Binding(context.scope.result(reference))
+        context = dataclasses.replace(context, scope=context.scope.binding("x", chosen))
+    result, meaning = KINDS[step.kind].build(context.within(step.kind), getattr(step, step.kind))
+    return Built(result, {step.kind: meaning | labels})
+
+
+def _build_steps(places: Sequence[Context], steps: Sequence[StepSettings], first_nodes: list[int]) -> list[Built]:
+    """Each step reads the one before it, and may read any earlier one by name. Appends to `first_nodes`."""
+    scope = places[0].scope
+    bindings = []
+
+    def build(index: int) -> Built:
+        nonlocal scope
+        step = steps[index]
+        context = dataclasses.replace(places[index], scope=scope)
+        first_nodes.append(len(context.graph))
+        bindings.append(binding := Binding(None))
+        scope = scope.binding("x", binding)
+        if step.name:
+            scope = scope.binding(step.name, binding)
+        built = _build_step(context, step)
+        binding.result = built.result
+        return built
+
+    built = places[0].build_each(range(len(steps)), build)
+    if unread := [place.place("") for place, binding in zip(places, bindings[:-1]) if not binding.is_read]:
+        remedy = "no step reads its result. Remove it, or read it with of or in a compute."
+        raise JobError("\n".join(f"{place}: {remedy}" for place in unread))
+    return built
+
+
+def _build_chain(context: Context, steps: StepSettings | tuple[StepSettings, ...]) -> tuple[Result, Any]:
+    if not isinstance(steps, tuple):
+        return _build_step(context, steps)
+    if not steps:
+        return context.graph.add(_IDENTITY, context.source()), []
+    places = [dataclasses.replace(context, place=_entry_place(context, index)) for index in range(len(steps))]
+    built = _build_steps(places, steps, [])
+    return built[-1].result, [step.meaning for step in built]
+
+
+def _entry_place(context: Context, index: int) -> Callable[[str], str]:
+    return lambda key: f"{context.place('')}[{index}].{key}".rstrip(".")
 
 
 def fit_steps(
-    steps: Sequence[StepSettings], axes: Axes, volume: str, place: Callable[[str], str], notes: Notes, unpack: Unpack
+    steps: Sequence[StepSettings],
+    axes: Axes,
+    volume: str,
+    place: Callable[[str], str],
+    notes: Notes,
+    inputs: Mapping[str, Unpack],
 ) -> FittedSteps:
-    """`volume` is what messages call it, and `unpack` turns its stored values into those that the steps see."""
-    context = Context(axes, volume, place, _build_step, notes)
-    current = Value(INPUT)
-    if unpack != Unpack():
-        (current,) = context.graph.add(unpack, current)
-    first_nodes = []
+    """`volume` is what messages call it.
 
-    def build(index: int) -> Built:
-        nonlocal current
-        first_nodes.append(len(context.graph.nodes))
-        within = context.within(f"steps[{index}]")
-        built = _build_step(within, steps[index], current)
-        if built.names and index < len(steps) - 1:
-            raise JobError(
-                f"{within.place('bank')}: only the last step can be a bank. Move it there, or run a second job."
-            )
-        current = built.results[0]
-        return built
+    `inputs` has `input` and then each extra input, with what turns its stored values into those that the steps see.
+    """
+    graph = Graph()
+    bindings = {}
+    for position, (name, unpack) in enumerate(inputs.items()):
+        stored = Value(INPUT, position)
+        bindings[name] = Binding(stored if unpack == Unpack() else graph.add(unpack, stored))
+    context = Context(axes, volume, place, _build_chain, Scope({"x": bindings["input"], **bindings}), notes, graph)
+    first_nodes: list[int] = []
+    places = [context.within(f"steps[{index}]") for index in range(len(steps))]
+    built = _build_steps(places, steps, first_nodes) if steps else []
+    if unread := [name for name, binding in bindings.items() if name != "input" and not binding.is_read]:
+        raise JobError(f"{place(f'extra_inputs.{unread[0]}')}: no step reads it. Remove it, or use it in a compute.")
 
-    built = context.build_each(range(len(steps)), build)
-    return FittedSteps(context.graph.nodes, built, first_nodes)
+    result = built[-1].result if built else context.source()
+    names, values = zip(*result.flattened()) if isinstance(result, Several) else ((), (result,))
+    kept, nodes, outputs = graph.pruned(values)
+    first_nodes = [bisect.bisect_left(kept, number) for number in first_nodes]
+    return FittedSteps(nodes, outputs, names, [step.meaning for step in built], first_nodes)
 
 
 def check_numeric(dtype: DType, volume: str) -> None:

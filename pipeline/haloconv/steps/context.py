@@ -12,14 +12,17 @@ from haloconv.base import limits, placement
 from haloconv.base.axes import Axes
 from haloconv.base.placement import is_list
 from haloconv.settings.fields import Model
-from haloconv.steps.graph import Built, Graph
+from haloconv.steps.graph import Graph, Result
+from haloconv.steps.scope import Scope
 from haloconv.steps.settings import FilterSettings
+from haloconv.steps.syntax import Reference
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.program import Value
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass
@@ -33,6 +36,8 @@ class Notes:
     """The `halo` settings of the steps that deconvolve."""
     keeps_holes: bool = False
     """Whether any step filters across holes."""
+    functions: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
+    """The user's own functions that steps call, each after its place in the job."""
 
 
 @dataclass
@@ -41,14 +46,15 @@ class Context:
     volume: str
     """What messages call the volume."""
     place: Callable[[str], str]
-    build_step: Callable[[Context, Any, Value], Built]
-    """Builds any kind of step on a source, for a step that holds others."""
+    build_chain: Callable[[Context, Any], tuple[Result, Any]]
+    """Builds a step or a list of steps on `x`, for a step that holds others. Gives their result and meaning."""
+    scope: Scope
     notes: Notes
-    graph: Graph = field(default_factory=Graph)
+    graph: Graph
     weight_counts: list[int] = field(default_factory=list)
     """The number of values in each stencil so far."""
 
-    def build_each(self, items: Iterable[T], build: Callable[[T], Built]) -> list[Built]:
+    def build_each(self, items: Iterable[T], build: Callable[[T], R]) -> list[R]:
         """Raises one JobError for all the items that are wrong."""
         built = []
         faults = []
@@ -65,11 +71,13 @@ class Context:
 
     @property
     def is_over_limit(self) -> bool:
-        return sum(self.weight_counts) > limits.JOB_WEIGHTS
+        return sum(self.weight_counts) > limits.JOB_WEIGHTS or len(self.graph) > limits.NODES
 
     def hold(self, stencil: Stencil) -> None:
         """Count a stencil toward the limit for the whole job."""
         self.weight_counts.append(sum(part.size for part in stencil.parts))
+        if len(self.graph) > limits.NODES:
+            raise JobError(f"{self.place('')}: the steps come to over {limits.NODES:,} filters. Split the job.")
         if self.is_over_limit:
             raise JobError(
                 f"{self.place('')}: with this step, the job has over {limits.JOB_WEIGHTS:,} weights in all. Use "
@@ -88,6 +96,11 @@ class Context:
             raise
         except ValueError as error:
             raise JobError(f"{self.place(key)}: {error}") from None
+
+    def source(self) -> Value:
+        """The one array that a filter reads."""
+        with self.at(""):
+            return self.scope.value(Reference("x"))
 
     def listed(self, spec: FilterSettings) -> list[int] | None:
         with self.at("axes"):

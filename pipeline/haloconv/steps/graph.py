@@ -2,31 +2,72 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from haloconv_workers.program import Node, Value
+from haloconv_workers.program import INPUT, Node, Value
 from haloconv_workers.steps.base import Step
+
+
+@dataclass(frozen=True)
+class Several:
+    """The results of a step that has more than one, in order and by name."""
+
+    members: Mapping[str, Result]
+
+    @classmethod
+    def numbered(cls, values: Sequence[Value]) -> Several:
+        return cls({str(position): value for position, value in enumerate(values)})
+
+    def flattened(self) -> Iterator[tuple[str, Value]]:
+        """The members of a member are named as in `hessian_0`."""
+        for name, member in self.members.items():
+            if isinstance(member, Several):
+                yield from ((f"{name}_{inner}", value) for inner, value in member.flattened())
+            else:
+                yield name, member
+
+
+Result = Value | Several
 
 
 class Built(NamedTuple):
     """What one step of a job has become."""
 
-    results: tuple[Value, ...]
+    result: Result
     meaning: dict[str, Any]
     """What decides the result, in the user's terms. Fingerprints hash it, so its form must not change."""
-    names: tuple[str, ...] = ()
-    """One for each result, if they are to lie along a channel axis."""
 
 
 class Graph:
     def __init__(self) -> None:
         self._numbers: dict[Node, int] = {}
 
-    @property
-    def nodes(self) -> tuple[Node, ...]:
-        return tuple(self._numbers)
+    def __len__(self) -> int:
+        return len(self._numbers)
 
-    def add(self, step: Step, *sources: Value) -> tuple[Value, ...]:
+    def add_several(self, step: Step, *sources: Value) -> tuple[Value, ...]:
         """The step's results. An equal step on the same sources is computed once."""
         number = self._numbers.setdefault(Node(step, sources), len(self._numbers))
         return tuple(Value(number, position) for position in range(step.results))
+
+    def add(self, step: Step, *sources: Value) -> Value:
+        """The same for a step with one result."""
+        (result,) = self.add_several(step, *sources)
+        return result
+
+    def pruned(self, outputs: Sequence[Value]) -> tuple[list[int], tuple[Node, ...], tuple[Value, ...]]:
+        """The numbers of the nodes that the outputs need; and those nodes and the outputs, numbered afresh."""
+        nodes = list(self._numbers)
+        needed = {output.node for output in outputs}
+        for number in reversed(range(len(nodes))):
+            if number in needed:
+                needed.update(source.node for source in nodes[number].sources)
+        kept = sorted(needed - {INPUT})
+        numbers = {INPUT: INPUT} | {old: new for new, old in enumerate(kept)}
+
+        def renumbered(values: Sequence[Value]) -> tuple[Value, ...]:
+            return tuple(Value(numbers[value.node], value.position) for value in values)
+
+        return kept, tuple(Node(nodes[old].step, renumbered(nodes[old].sources)) for old in kept), renumbered(outputs)

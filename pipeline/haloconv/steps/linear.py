@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,8 @@ import numpy as np
 from haloconv.base import limits, placement
 from haloconv.base.units import format_shape
 from haloconv.steps.context import Context
-from haloconv.steps.reference import Exact, Sampler, correlated, exact_results, weights_and_input
 from haloconv.steps.settings import FilterSettings
 from haloconv_workers.core.boundary import Boundary
-from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.steps.base import UnaryStep
 from haloconv_workers.steps.gaps import Gaps
@@ -34,13 +33,16 @@ def plain_linear(context: Context, spec: FilterSettings, stencil: Stencil, bound
     return Linear(stencil, boundary, "separable")
 
 
+def averages(stencil: Stencil) -> bool:
+    """Whether the weights sum to at least half of their absolute sum, so that a result is a kind of mean."""
+    return stencil.total > 0 and 2 * stencil.total >= math.prod(float(np.abs(part).sum()) for part in stencil.parts)
+
+
 def linear_step(context: Context, spec: FilterSettings, stencil: Stencil, boundary: Boundary) -> UnaryStep:
+    """Weights that average go across holes by themselves. For any others, the caller fills the holes first."""
     step = plain_linear(context, spec, stencil, boundary)
-    if spec.nan == "propagate":
+    if spec.nan == "propagate" or not averages(stencil):
         return step
-    with context.at("nan"):
-        if any((part < 0).any() for part in stencil.parts) or not stencil.total:
-            raise ValueError(f"{spec.nan} needs weights that are not negative. Fill the holes in an earlier step.")
     context.notes.keeps_holes = True
     return Gaps(step, spec.min_weight, spec.nan == "preserve")
 
@@ -63,15 +65,3 @@ def sizes_in_pixels(context: Context, spec: FilterSettings, key: str, none: floa
     with context.at(key):
         chosen = placement.axes_of_sizes(context.axes, getattr(spec, key), listed, none)
     return chosen, context.pixels(spec, key, chosen, none)
-
-
-@exact_results.register
-def _gaps(step: Gaps, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
-    passes, x = weights_and_input(step.linear, sources[0], volume, region)
-    valid = ~np.isnan(x.values)
-    share = correlated(Exact(valid * 1.0, valid * 1.0), passes).values / step.linear.stencil.total
-    values, size = correlated(Exact(np.where(valid, x.values, 0), np.where(valid, x.size, 0)), passes)
-    kept = np.isnan(sources[0](region).values) & step.preserve
-    # Where the share is min_weight to within rounding, either answer is right: an infinite size says so.
-    size = np.where(np.abs(share - step.min_weight) < 1e-5, np.inf, (size + np.abs(values) / share / 10) / share)
-    return [Exact(np.where((share < step.min_weight) | kept, np.nan, values / share), size)]

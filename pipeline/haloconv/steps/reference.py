@@ -10,20 +10,23 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from haloconv_workers.core.boundary import Boundary
-from haloconv_workers.core.layout import Array
+from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape
-from haloconv_workers.program import INPUT, Program, Value
+from haloconv_workers.program import INPUT, Program, Value, result_dtypes
 from haloconv_workers.steps.base import Step
 from haloconv_workers.steps.combination import Combination
 from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.unpack import Unpack
 
 _DIRECT_TAPS = 64
+_NUDGE = 1e-5
+"""The rounding of a value, as a share of its size."""
 _REMEMBERED_REGIONS = 32
 
 
@@ -114,8 +117,56 @@ def exact_result(step: Step, source: Sampler, volume: Shape, region: Region) -> 
     return exact_results(step, [source], volume, region)[0]
 
 
-def evaluate(program: Program, inputs: Sequence[Sampler], volume: Shape, region: Region) -> Exact:
+@dataclass(frozen=True)
+class ValueSampler:
+    """The sampler of one value of a program."""
+
+    sample: Sampler
+    dtype: DType
+    """That in which the executor holds it."""
+    is_stored: bool
+    """Whether it is an input, and so has no rounding error."""
+
+    def __call__(self, region: Region) -> Exact:
+        return self.sample(region)
+
+
+def with_fft_rounding(source: Sampler, region: Region) -> Exact:
+    """A source for a step that isn't linear. Its size allows for an FFT, which rounds relative to the largest value."""
+    values, size = source(region)
+    if isinstance(source, ValueSampler) and source.is_stored:
+        return Exact(values, size)
+    return Exact(values, size + np.max(size, initial=0, where=np.isfinite(size)) / 30)
+
+
+def through(function: Callable[..., Array], operands: Sequence[Exact], may_jump: bool = False) -> Exact:
+    """Apply any function. The result's size is how far it moves when each operand moves by its own rounding.
+
+    Where it jumps or stops being finite within that rounding, either answer is right: an infinite size says so.
+    """
+    arguments = [operand.values for operand in operands]
+    values = function(*arguments)
+    size = np.where(np.isfinite(values), np.abs(values), 0)
+    for position, operand in enumerate(operands):
+        moves = []
+        for sign in (-1, 1):
+            nudged = operand.values + sign * _NUDGE * np.where(np.isinf(operand.size), 0, np.nan_to_num(operand.size))
+            moved = function(*arguments[:position], nudged, *arguments[position + 1 :])
+            stays_non_finite = ~np.isfinite(moved) & ~np.isfinite(values)
+            moves.append(
+                np.where(stays_non_finite, 0, np.nan_to_num(np.abs(moved - values), nan=np.inf, posinf=np.inf))
+            )
+        near, far = np.minimum(*moves), np.maximum(*moves)
+        jumps = far > 10 * near + _NUDGE * size if may_jump else False
+        size = np.where(jumps, np.inf, size + far / _NUDGE)
+        if (unsure := np.isinf(operand.size)).any():
+            size = np.where(unsure, np.inf, size)
+    return Exact(values, size)
+
+
+def evaluate(program: Program, inputs: Sequence[ValueSampler], volume: Shape, region: Region) -> Exact:
     """A region of a program's result."""
+    dtypes = result_dtypes(program.nodes, [source.dtype for source in inputs], program.arithmetic)
 
     @functools.lru_cache(maxsize=_REMEMBERED_REGIONS)
     def of_node(number: int, part: Region) -> Sequence[Exact]:
@@ -126,10 +177,10 @@ def evaluate(program: Program, inputs: Sequence[Sampler], volume: Shape, region:
     def field_of(value: Value) -> Sampler:
         if value.node == INPUT:
             return inputs[value.position]
-        return lambda part: of_node(value.node, part)[value.position]
+        return ValueSampler(lambda part: of_node(value.node, part)[value.position], dtypes[value], False)
 
     # Each step of a long chain takes several frames.
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 12 * len(program.nodes)))
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 16 * len(program.nodes)))
     outputs = [field_of(value)(region) for value in program.outputs]
     of_node.cache_clear()
     return Exact(*map(np.stack, zip(*outputs))) if program.names else outputs[0]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PlainValidator, WithJsonSchema
+from pydantic import Field, PlainValidator, ValidationError, WithJsonSchema, model_validator
 
 from haloconv.base.placement import is_list
-from haloconv.settings.fields import AnyCase, Model, Number, axis_key, per_axis, shown
+from haloconv.settings.fields import AnyCase, Model, Number, OptionalLengths, axis_key, per_axis, shown
 from haloconv_workers.core.problem import Method
 
 _MODE_ALIASES = {"grid-mirror": "reflect", "grid-wrap": "wrap", "grid-constant": "constant"}
@@ -47,3 +48,31 @@ class FilterSettings(Model):
 class SmoothSettings(FilterSettings):
     truncate: Annotated[Number, Field(ge=0, allow_inf_nan=False)] = 4.0
     """Where the weights end, in sigmas."""
+    radius: OptionalLengths = None
+    """Where the weights end, in pixels or with a unit. It takes the place of `truncate`."""
+
+
+class GaussianWidthSettings(SmoothSettings):
+    """The keys of the steps that take a Gaussian's derivatives."""
+
+    sigma: OptionalLengths = None
+    """In pixels or with a unit: one value, a list, or a mapping from axis names."""
+    fwhm: OptionalLengths = None
+    """The full width at half maximum, in place of `sigma`."""
+    derivatives: Annotated[Literal["pixel", "physical", "normalized"], AnyCase] = "pixel"
+    """Whether a derivative is per pixel, per unit of length, or per sigma."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _one_width(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        """A missing sigma is reported along with the other faults, as any required key is."""
+        if not isinstance(data, Mapping) or (data.get("sigma") is None) != (data.get("fwhm") is None):
+            return validate(data)
+        if data.get("sigma") is not None:
+            raise ValueError("sigma and fwhm both give the width. Keep one.")
+        faults: list[Any] = [{"type": "missing", "loc": ("sigma",), "input": data}]
+        try:
+            validate(data)
+        except ValidationError as error:
+            faults += error.errors()
+        raise ValidationError.from_exception_data(cls.__name__, faults)

@@ -5,13 +5,27 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BeforeValidator, Field, create_model, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, create_model, model_validator
 
 from haloconv.base import limits
 from haloconv.base.placement import is_list
 from haloconv.settings.fields import Model, shown
 from haloconv.steps.kind import StepKind
-from haloconv.steps.kinds import bank, convolve, derivatives, dog, gaussian, richardson_lucy, uniform
+from haloconv.steps.kinds import (
+    bank,
+    compute,
+    convolve,
+    derivatives,
+    dog,
+    eigenvalues,
+    frangi,
+    function,
+    gaussian,
+    match_template,
+    richardson_lucy,
+    uniform,
+)
+from haloconv.steps.syntax import checked_name, parse_reference
 
 KINDS: dict[str, StepKind] = {
     "convolve": convolve.CONVOLVE,
@@ -22,11 +36,27 @@ KINDS: dict[str, StepKind] = {
     "log": derivatives.LOG,
     "gradient_magnitude": derivatives.GRADIENT_MAGNITUDE,
     "richardson_lucy": richardson_lucy.RICHARDSON_LUCY,
+    "hessian": eigenvalues.HESSIAN,
+    "structure_tensor": eigenvalues.STRUCTURE_TENSOR,
+    "frangi": frangi.FRANGI,
+    "match_template": match_template.MATCH_TEMPLATE,
+    "compute": compute.COMPUTE,
+    "function": function.FUNCTION,
     "bank": bank.BANK,
 }
 
 
+def _checked_reference(text: str) -> str:
+    parse_reference(text)
+    return text
+
+
 class BaseStep(Model):
+    name: Annotated[str, AfterValidator(checked_name)] | None = None
+    """A name for the result, by which later steps can read it."""
+    of: Annotated[str, AfterValidator(_checked_reference)] | None = None
+    """What the step reads, in place of the result before it: input, an extra input, or an earlier step's name."""
+
     @model_validator(mode="before")
     @classmethod
     def _one_key(cls, data: Any) -> Any:
@@ -35,13 +65,17 @@ class BaseStep(Model):
         example = "as in gaussian: {sigma: 2}"
         if not isinstance(data, Mapping):
             raise ValueError(f"expected a step's name and its settings, {example}, got {shown(data)}.")
-        given = {key: value for key, value in data.items() if value is not None} or {key: {} for key in data}
-        if len(data) != 1 and not (len(given) == 1 and set(data) == set(cls.model_fields)):
+        labels = {key: data[key] for key in ("name", "of") if key in data}
+        kinds = {key: value for key, value in data.items() if key not in labels}
+        # A dump of the model has every kind, and all but one are None.
+        if kinds.keys() == KINDS.keys():
+            kinds = {key: value for key, value in kinds.items() if value is not None}
+        if len(kinds) != 1:
             raise ValueError(
-                f"a step has one name, but this has {', '.join(map(str, data)) or 'none'}. "
+                f"a step is of one kind, but this has {', '.join(map(str, kinds)) or 'none'}. "
                 f"Start each step with a dash, and put its settings inside it, {example}."
             )
-        return given
+        return labels | {key: {} if value is None else value for key, value in kinds.items()}
 
     @property
     def kind(self) -> str:
@@ -55,14 +89,18 @@ if TYPE_CHECKING:
     StepSettings = BaseStep
 else:
     StepSettings = create_model(
-        "StepSettings", __base__=BaseStep, __doc__="Exactly one of these keys.", __module__=__name__, **_FIELDS
+        "StepSettings",
+        __base__=BaseStep,
+        __doc__="One kind of step, with `name` and `of` if it needs them.",
+        __module__=__name__,
+        **_FIELDS,
     )
 
 
 def _step_list(value: Any) -> Any:
     steps = [value] if isinstance(value, Mapping) else value
-    if is_list(steps) and not 1 <= len(steps) <= limits.STEPS:
-        raise ValueError(f"there are {len(steps)} steps. Give between 1 and {limits.STEPS}.")
+    if is_list(steps) and len(steps) > limits.STEPS:
+        raise ValueError(f"there are {len(steps)} steps. Give at most {limits.STEPS}.")
     return steps
 
 

@@ -8,11 +8,15 @@ import pytest
 from haloconv_workers.codecs.chunks import copy_runs
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.device import TYPICAL_GPU
+from haloconv_workers.core.formula import OPERATIONS
 from haloconv_workers.core.layout import Layout
 from haloconv_workers.core.problem import Problem
+from haloconv_workers.core.region import Region
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.cuda.frame import divisor
-from haloconv_workers.engines.choice import choose, offers
+from haloconv_workers.engines.choice import choose, correlator, offers
+from haloconv_workers.steps.base import Slab
+from haloconv_workers.steps.expression import Expression, Tree, source_tree
 from tests import reference
 from tests.emulator import H100, KERNELS, Emulator
 from tests.reference import assert_close
@@ -56,8 +60,17 @@ def test_every_kernel_compiles(capability):
         ((3, 3, 3), "f4", "f4", "direct"), ((5, 5), "f8", "f8", "separable"), ((31, 31), "u2", "f4", "block_fft"),
         ((31, 31, 31), "f2", "f4", "block_fft"), ((31, 31), "i8", "f8", "patch_fft"),
     ]:  # fmt: skip
-        runtime.correlator(problem((300,) * len(size), np.ones(size), source, target), method)
+        correlator(runtime, problem((300,) * len(size), np.ones(size), source, target), method)
     runtime.conversion(*(Layout.contiguous((9,), np.dtype(dtype)) for dtype in ("f4", "u2")), 0)
+    slabs = [Slab.contiguous(Region.whole((9, 9)), np.dtype(dtype)) for dtype in ("u2", "f2", "f4", "f8")]
+    for target in slabs[2:]:
+        every_operation = Expression(
+            tuple(
+                Tree(name, (source_tree(0), source_tree(1), source_tree(0))[: getattr(function, "nin", 3)])
+                for name, function in OPERATIONS.items()
+            )
+        )
+        every_operation.bind(runtime, (9, 9), slabs[:2], [target] * len(OPERATIONS))
     copy_runs(runtime, *np.ones((3, 1), int))
     units = {kernel.unit for kernel in runtime.kernels}
     assert {unit.file for unit in units} == {path.name for path in KERNELS.glob("*.cu")}
@@ -105,7 +118,7 @@ def test_emulated_kernels_match_the_reference(emulator, rng, shape, size, method
     weights[..., 1] = 0
     x.flat[1] = np.nan
     runtime, asked = emulator(multiprocessors=2, scratch=1 << 20), problem(shape, weights, mode=mode)
-    runtime.correlator(asked, method)(x, out := runtime.empty(shape, x.dtype))
+    correlator(runtime, asked, method)(x, out := runtime.empty(shape, x.dtype))
     assert_close(out, reference.correlate(x, weights, mode, 0.5))
 
 

@@ -41,6 +41,11 @@ class Layout(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def real_part(self) -> Layout:
+        """The layout of the real parts of complex values, and also of the imaginary ones."""
+        return self._replace(dtype=np.zeros(0, self.dtype).real.dtype)
+
     def view(self, shape: Shape) -> Layout:
         """The layout of a box cut from this array."""
         return Layout(shape, self.strides, self.dtype)

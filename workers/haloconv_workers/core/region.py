@@ -23,6 +23,15 @@ def even_share(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, most))
 
 
+def slab_shape(shape: Shape, most: int) -> Shape:
+    """The largest box of at most so many values that is one stretch of an array in C order."""
+    slab: list[int] = []
+    for length in reversed(shape):
+        slab.insert(0, max(1, min(length, most)))
+        most //= max(1, length)
+    return tuple(slab)
+
+
 class Region(NamedTuple):
     """A half-open box.
 

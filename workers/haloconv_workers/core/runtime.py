@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
@@ -13,6 +13,7 @@ import numpy as np
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.device import Device
 from haloconv_workers.core.errors import RunError
+from haloconv_workers.core.formula import Formula
 from haloconv_workers.core.layout import Array, DType, Layout, Operation
 from haloconv_workers.core.region import Shape
 
@@ -94,7 +95,16 @@ class Runtime(Protocol):
 
     @abstractmethod
     def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
-        """Convert the dtype. Integers are rounded half to even and saturated, and NaN becomes `fill`."""
+        """Convert the dtype. Integers are rounded half to even and saturated, and NaN becomes `fill`.
+
+        An integer source is only copied, so the target must hold all its values.
+        """
+
+    @abstractmethod
+    def pointwise(
+        self, formula: Formula, sources: Sequence[Layout], targets: Sequence[Layout], dtype: DType
+    ) -> Callable[..., None]:
+        """A function of the sources and then the targets: real arrays of one shape. It computes in `dtype`."""
 
     def shrink(self) -> bool:
         """After running out of memory, free the caches and use smaller batches. False if nothing is left to give."""

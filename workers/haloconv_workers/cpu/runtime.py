@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from haloconv_workers.core.device import Cpu
-from haloconv_workers.core.layout import Array, Layout
+from haloconv_workers.core.formula import Formula
+from haloconv_workers.core.layout import Array, DType, Layout
 from haloconv_workers.core.runtime import Conversion, Runtime
+from haloconv_workers.cpu.pointwise import bind_formula
 
 _SPECTRA_BYTES = 128 << 20
 _RUN = 1 << 16
 """Values converted at a time, so that the temporaries stay in cache."""
 
 
-def _to_float(source: Array, target: Array, _: Array) -> None:
+def _copy(source: Array, target: Array, _: Array) -> None:
     with np.errstate(over="ignore"):
         target[...] = source
 
@@ -34,9 +38,14 @@ class CpuRuntime(Runtime):
     def download(self, array: Array, out: Array | None = None) -> Array:
         return array
 
+    def pointwise(
+        self, formula: Formula, sources: Sequence[Layout], targets: Sequence[Layout], dtype: DType
+    ) -> Callable[..., None]:
+        return bind_formula(formula, len(sources), targets[0].shape, dtype)
+
     def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
-        if target.dtype.kind in "fc":
-            return _to_float
+        if target.dtype.kind in "fc" or source.dtype.kind != "f":
+            return _copy
         limits = np.iinfo(target.dtype)
         # The largest integer may have no float, but the power of two after it always has.
         low = float(limits.min)

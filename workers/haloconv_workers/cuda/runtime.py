@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from haloconv_workers.core.device import Gpu
+from haloconv_workers.core.formula import Formula
 from haloconv_workers.core.layout import Array, DType, Layout, Operation
 from haloconv_workers.core.region import Shape, ceil_div
 from haloconv_workers.core.runtime import Conversion, Runtime
 from haloconv_workers.cuda import nvcomp
 from haloconv_workers.cuda.frame import DIVISOR, Frame, divisor, record, struct
 from haloconv_workers.cuda.kernel import Kernel, Unit, c_type
+from haloconv_workers.cuda.pointwise import bind_formula
 
 STREAMS = 2
 """Side streams that cuFFT batches take turns on."""
@@ -63,8 +65,13 @@ class CudaRuntime(Runtime):
     decompress = staticmethod(nvcomp.decompress)
     compress = staticmethod(nvcomp.compress)
 
+    def pointwise(
+        self, formula: Formula, sources: Sequence[Layout], targets: Sequence[Layout], dtype: DType
+    ) -> Callable[..., None]:
+        return bind_formula(self.launcher, formula, sources, targets, dtype)
+
     def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
-        if target.dtype.kind in "fc":
+        if target.dtype.kind in "fc" or source.dtype.kind != "f":
             return lambda values, out, _: self.xp.copyto(out, values)
         frame = Frame.elementwise(source, target)
         dtype = target.dtype

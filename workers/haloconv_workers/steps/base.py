@@ -40,6 +40,9 @@ class Estimate(NamedTuple):
     choices: tuple[Choice, ...]
     seconds: float
     scratch: int
+    """Bytes of temporary memory on the device."""
+    host_scratch: int = 0
+    """The same on the host, for a step that leaves the device."""
 
     @classmethod
     def in_turn(cls, parts: Sequence[Estimate], held: int = 0) -> Estimate:

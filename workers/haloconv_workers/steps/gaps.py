@@ -18,7 +18,7 @@ from haloconv_workers.steps.linear import Linear
 
 @dataclass(frozen=True)
 class Gaps(UnaryStep):
-    """`sum(w) * conv(x where valid) / conv(valid)`, for weights that are not negative. NaN is the only hole."""
+    """`sum(w) * conv(x where valid) / conv(valid)`, for weights that are mostly positive. NaN is the only hole."""
 
     linear: Linear
     min_weight: float

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +22,7 @@ from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 
 def _real(slab: Slab) -> Slab:
     """A view of its real or imaginary parts."""
-    return slab._replace(layout=slab.layout._replace(dtype=np.zeros(0, slab.layout.dtype).real.dtype))
+    return slab._replace(layout=slab.layout.real_part)
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class Linear(UnaryStep):
     stencil: Stencil
     boundary: Boundary
     method: Method = "auto"
+    wide: bool = False
+    """Whether it computes in float64 whatever the program's arithmetic is."""
+
+    def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
+        return super().result_dtype(sources, np.dtype(np.float64) if self.wide else real)
 
     def wraps(self, ndim: int) -> tuple[bool, ...]:
         return tuple(mode == "wrap" and reach > 0 for mode, reach in zip(self.boundary.modes, self.reach(ndim)))

@@ -109,7 +109,7 @@ def sharing_key(branch: Branch, source: Slab) -> tuple[str, Hashable] | None:
     if not isinstance(step, Linear) or np.dtype(dtype).kind == "c" or source.layout.dtype.kind == "c":
         return None
     if len(step.stencil.axes) > 1 and step.method in ("auto", "separable") and step.stencil.factors(dtype):
-        return "first pass", step.split(dtype)[0]
+        return "first pass", (step.split(dtype)[0], dtype)
     return "forward FFT", (step.stencil.axes, step.boundary, step.method, branch.target)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.file_array import FileArray, RawArray, slab_shape
+from haloconv.array_io.file_array import FileArray, RawArray, unchunked_shape
 from haloconv.base.axes import Axes, Axis
 from haloconv.base.extras import require
 from haloconv.base.units import Quantity, format_shape, lookup_unit
@@ -101,7 +101,9 @@ def _open_dataset(spec: Input) -> Dataset:
         array: FileArray
         if hasattr(hdu, "tile_shape") or spec.path.lower().endswith(".gz"):
             chunks = tuple(
-                map(max, slab_shape(shape, dtype.itemsize), map(int, getattr(hdu, "tile_shape", (1,) * len(shape))))
+                map(
+                    max, unchunked_shape(shape, dtype.itemsize), map(int, getattr(hdu, "tile_shape", (1,) * len(shape)))
+                )
             )
             array = CompressedFits(spec.path, shape, dtype.newbyteorder("="), chunks, 0, index, "FITS, compressed")
         else:

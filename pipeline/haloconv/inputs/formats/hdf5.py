@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.file_array import FileArray, RawArray, slab_shape
+from haloconv.array_io.file_array import FileArray, RawArray, unchunked_shape
 from haloconv.base.axes import Axes, named_axes
 from haloconv.base.extras import require
 from haloconv.base.units import Quantity, format_shape
@@ -83,7 +83,7 @@ def _open_dataset(spec: Input) -> Dataset:
         ):
             array = RawArray.at(spec.path, member, "HDF5", shape, dtype, offset)
         else:
-            chunks = dataset.chunks or slab_shape(shape, dtype.itemsize)
+            chunks = dataset.chunks or unchunked_shape(shape, dtype.itemsize)
             kind = f"HDF5, {dataset.compression or 'uncompressed'}"
             array = Hdf5Array(spec.path, shape, dtype.newbyteorder("="), chunks, 0, member, kind)
         attributes = _attributes(dataset)

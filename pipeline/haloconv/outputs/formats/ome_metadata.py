@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -147,6 +148,18 @@ def image_metadata(
     }
     omero = _omero(image, bank)
     return {"multiscales": [multiscale], **({"omero": omero} if omero else {})}
+
+
+def with_windows(metadata: dict[str, Any], windows: Sequence[dict[str, float]]) -> dict[str, Any]:
+    """An image's metadata with these display windows, one for each channel."""
+    if len(windows) > limits.OME_CHANNELS:
+        return metadata
+    omero = metadata.get("omero") or {}
+    entries = omero.get("channels") or []
+    colours = ["FFFFFF"] if len(windows) == 1 else itertools.cycle(_COLOURS)
+    padded: list[dict[str, Any]] = [*entries, *[{}] * len(windows)]
+    channels = [{"color": colour, **entry, "window": window} for entry, window, colour in zip(padded, windows, colours)]
+    return metadata | {"omero": omero | {"channels": channels}}
 
 
 def versioned(attributes: dict[str, Any], zarr_format: int) -> dict[str, Any]:

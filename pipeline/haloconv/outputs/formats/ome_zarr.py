@@ -12,6 +12,7 @@ from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.formats import ome_metadata
 from haloconv.outputs.formats.ome_metadata import Ruler
 from haloconv.outputs.formats.protocol import OutputFormat, documents_of
+from haloconv.outputs.formats.windows import sampled_windows
 from haloconv.outputs.image import ImageRequest, Level, OutputImage
 from haloconv.outputs.pyramid import halvings
 from haloconv.settings.output import Output
@@ -39,6 +40,29 @@ def _levels(request: ImageRequest, arrangement: Arrangement, rulers: list[Ruler]
             request.level(key, layout.permuted(order), [names[i] for i in order], tuple(halving[i] for i in order))
         )
     return levels, factors
+
+
+def _needs_windows(request: ImageRequest) -> bool:
+    """A result that keeps the input's scale keeps its windows. Without any, an unsigned one shows its whole range."""
+    placement = request.image.placement
+    channels = (placement and placement.omero and placement.omero.get("channels")) or [{}]
+    has_windows = all(entry.get("window") for entry in channels)
+    return not request.keeps_scale or (not has_windows and request.dtype.kind != "u")
+
+
+def _with_windows(images: Sequence[OutputImage]) -> Sequence[OutputImage]:
+    wanting = [output for output in images if output.needs_windows]
+    if not wanting:
+        return images
+    kinds = [axis["type"] for axis in wanting[0].metadata["multiscales"][0]["axes"]]
+    channel_axis = kinds.index("channel") if "channel" in kinds else None
+    windows = sampled_windows([output.levels[0].array for output in wanting], channel_axis)
+
+    def with_windows(output: OutputImage) -> OutputImage:
+        count = 1 if channel_axis is None else output.levels[0].array.shape[channel_axis]
+        return output._replace(metadata=ome_metadata.with_windows(output.metadata, windows[:count]))
+
+    return [with_windows(output) if output.needs_windows else output for output in images]
 
 
 def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[Node]:
@@ -78,9 +102,9 @@ class OmeZarr(OutputFormat):
             raise
         except ValueError as error:
             raise JobError(f"{request.place('output.pyramid' if request.spec.pyramid else 'input')}: {error}") from None
-        return OutputImage(image, arrangement, names, tuple(levels), metadata)
+        return OutputImage(image, arrangement, names, tuple(levels), metadata, _needs_windows(request))
 
     def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
-        *groups, root = _groups(dataset, images)
+        *groups, root = _groups(dataset, _with_windows(images))
         arrays = [level.node for output in images for level in output.levels]
         return documents_of([*arrays, *groups, root.with_attributes(attributes)])

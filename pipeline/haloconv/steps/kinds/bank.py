@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import collections
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, PlainSerializer, ValidationError, WrapValidator
 
 from haloconv.base import limits
+from haloconv.base.placement import is_list
+from haloconv.settings.fields import dumped
 from haloconv.steps.context import Context
-from haloconv.steps.graph import Built
+from haloconv.steps.graph import Built, Several
 from haloconv.steps.kind import StepKind
-from haloconv_workers.core.errors import JobError
-from haloconv_workers.program import Value
 
 
 def _filters(value: Any) -> Any:
@@ -21,18 +22,33 @@ def _filters(value: Any) -> Any:
     return {str(name): step for name, step in value.items()} if isinstance(value, Mapping) else value
 
 
-def _build(context: Context, entries: Mapping[str, Any], source: Value) -> Built:
-    def build_entry(name: str) -> Built:
-        built = context.build_step(context.within(name), entries[name], source)
-        if built.names:
-            raise JobError(f"{context.within(name).place('bank')}: only the last step can be a bank. Move it there.")
-        return built
+def _build(context: Context, entries: Mapping[str, Any]) -> Built:
+    members = context.build_each(entries, lambda name: context.build_chain(context.within(name), entries[name]))
+    result = Several({name: member for name, (member, _) in zip(entries, members)})
+    names = [name for name, _ in result.flattened()]
+    with context.at(""):
+        if len(names) > limits.NODES:
+            raise ValueError(f"it has over {limits.NODES:,} results. Split the job.")
+        if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+            raise ValueError(f'two of its results are named "{repeated[0]}". Rename an entry.')
+    return Built(result, {"names": list(entries), "filters": [meaning for _, meaning in members]})
 
-    members = context.build_each(entries, build_entry)
-    meaning = {"names": list(entries), "filters": [member.meaning for member in members]}
-    return Built(tuple(member.results[0] for member in members), meaning, tuple(entries))
+
+def _entry(value: Any, parse: Callable[[Any], Any]) -> Any:
+    """One step stays as it is, and is not made a list."""
+    if is_list(value):
+        return parse(value)
+    try:
+        return parse([value])[0]
+    except ValidationError as error:
+        faults: Any = [{**fault, "loc": fault["loc"][1:]} for fault in error.errors()]
+        raise ValidationError.from_exception_data(error.title, faults) from None
 
 
 # The table defines StepSettings, from this and every other kind.
-_Entries = Annotated[dict[str, "StepSettings"], BeforeValidator(_filters)]  # type: ignore[name-defined]  # noqa: F821
-BANK = StepKind(_Entries, _build, "Named filters, whose results lie along a channel axis.")
+_Chain = Annotated[tuple["StepSettings", ...], WrapValidator(_entry), PlainSerializer(dumped)]  # type: ignore[name-defined]  # noqa: F821
+BANK = StepKind(
+    Annotated[dict[str, _Chain], BeforeValidator(_filters)],
+    _build,
+    "Named steps, or lists of steps, whose results lie side by side.",
+)

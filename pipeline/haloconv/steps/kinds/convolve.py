@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from haloconv.settings.fields import Offsets
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
+from haloconv.steps.holes import filled, smoothing_within, with_holes_of
 from haloconv.steps.kind import StepKind
-from haloconv.steps.linear import filter_meaning, linear_step, plain_linear
+from haloconv.steps.linear import averages, filter_meaning, linear_step, plain_linear
 from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.weights.fitting import Weighted, weighted_step
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil, Weights
-from haloconv_workers.program import Value
 from haloconv_workers.steps.combination import ComplexLinear
 
 
@@ -26,14 +26,20 @@ class ConvolveSettings(FilterSettings):
     """Moves the weights' centre, as in scipy.ndimage."""
 
 
-def _build(context: Context, spec: ConvolveSettings, source: Value, flip: bool) -> Built:
+def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
+    source = context.source()
     place = Stencil.convolution if flip else Stencil.correlation
 
+    fills_first = False
+
     def make(weights: Weights, chosen: list[int]) -> Weighted:
+        nonlocal fills_first
         origin = context.origin(spec, chosen, weights.shape)
         boundary = context.boundary(spec, chosen)
         if weights.dtype.kind != "c":
-            return Weighted(linear_step(context, spec, place(weights, chosen, origin), boundary), {"origin": origin})
+            stencil = place(weights, chosen, origin)
+            fills_first = fills_first or (spec.nan != "propagate" and not averages(stencil))
+            return Weighted(linear_step(context, spec, stencil, boundary), {"origin": origin})
         with context.at("nan"):
             if spec.nan != "propagate":
                 raise ValueError(f"{spec.nan} needs real weights. Fill the holes in an earlier step.")
@@ -43,7 +49,13 @@ def _build(context: Context, spec: ConvolveSettings, source: Value, flip: bool) 
         return Weighted(ComplexLinear(real, imaginary, 1j if flip else -1j), {"origin": origin})
 
     step, meaning = weighted_step(context.within("weights"), spec.weights, context.listed(spec), make)
-    return Built(context.graph.add(step, source), meaning | filter_meaning(context, spec, meaning["axes"]))
+    if fills_first:
+        smoothing = smoothing_within(step.reach(len(context.axes)))
+        whole = filled(context, spec, source, smoothing, context.boundary(spec, meaning["axes"]))
+        (result,) = with_holes_of(context, spec, source, [context.graph.add(step, whole)])
+    else:
+        result = context.graph.add(step, source)
+    return Built(result, meaning | filter_meaning(context, spec, meaning["axes"]))
 
 
 @exact_results.register

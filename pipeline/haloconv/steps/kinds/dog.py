@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from haloconv.settings.fields import Lengths
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
@@ -9,7 +11,6 @@ from haloconv.steps.kind import StepKind
 from haloconv.steps.linear import filter_meaning
 from haloconv.steps.sampled_gaussian import FittedGaussian
 from haloconv.steps.settings import SmoothSettings
-from haloconv_workers.program import Value
 from haloconv_workers.steps.combination import Combination
 
 
@@ -20,20 +21,23 @@ class DogSettings(SmoothSettings):
     """The sigma of the Gaussian that is subtracted."""
 
 
-def _build(context: Context, spec: DogSettings, source: Value) -> Built:
+def _build(context: Context, spec: DogSettings) -> Built:
+    source = context.source()
     low = FittedGaussian.of(context, spec, "low")
     high = FittedGaussian.of(context, spec, "high")
     chosen = list(dict.fromkeys(low.axes + high.axes))
     boundary = context.boundary(spec, chosen)
-    results = context.graph.add(Combination((1, -1)), low.apply(source, boundary), high.apply(source, boundary))
-    meaning = {
+    result = context.graph.add(Combination((1, -1)), low.smooth(source, boundary), high.smooth(source, boundary))
+    meaning: dict[str, Any] = {
         "axes": low.axes,
         "low": low.sigma,
         "high_axes": high.axes,
         "high": high.sigma,
         "truncate": spec.truncate,
     }
-    return Built(results, meaning | filter_meaning(context, spec, chosen))
+    if spec.radius is not None:
+        meaning["radius"] = [low.radius, high.radius]
+    return Built(result, meaning | filter_meaning(context, spec, chosen))
 
 
 DOG = StepKind(DogSettings, _build)

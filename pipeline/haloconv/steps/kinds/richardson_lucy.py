@@ -25,7 +25,6 @@ from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil, Weights
-from haloconv_workers.program import Value
 from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.richardson_lucy import RichardsonLucy
 
@@ -49,7 +48,9 @@ def _auto_halo(stencil: Stencil, iterations: int) -> Shape:
     return tuple(halo)
 
 
-def _build(context: Context, spec: RichardsonLucySettings, source: Value) -> Built:
+def _build(context: Context, spec: RichardsonLucySettings) -> Built:
+    source = context.source()
+
     def make(weights: Weights, chosen: list[int]) -> Weighted:
         with context.at("psf"):
             if weights.dtype.kind == "c" or weights.min() < -1e-6 * weights.max() or weights.max() <= 0:

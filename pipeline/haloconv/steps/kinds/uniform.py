@@ -15,7 +15,6 @@ from haloconv.steps.linear import filter_meaning, linear_step, sizes_in_pixels
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.weights.load import check_size
 from haloconv_workers.core.stencil import Stencil
-from haloconv_workers.program import Value
 
 
 class UniformSettings(FilterSettings):
@@ -23,7 +22,8 @@ class UniformSettings(FilterSettings):
     origin: Offsets = 0
 
 
-def _build(context: Context, spec: UniformSettings, source: Value) -> Built:
+def _build(context: Context, spec: UniformSettings) -> Built:
+    source = context.source()
     chosen, pixels = sizes_in_pixels(context, spec, "size", none=1)
     with context.at("size"):
         size = [max(1, round(min(length, sys.maxsize))) for length in pixels]

@@ -14,6 +14,7 @@ from haloconv.steps.context import Context
 from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
 from haloconv.steps.weights import psf
 from haloconv.steps.weights.load import Loaded, load_weights, treated_digest
+from haloconv.steps.weights.named import draw_weights
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Weights
@@ -63,7 +64,7 @@ def _fitted(context: Context, spec: WeightsSettings, loaded: Loaded, listed: lis
     with context.at(""):
         chosen, kept = placement.axes_of_weights(context.axes, loaded.values.shape, listed)
         values = loaded.values.reshape([loaded.values.shape[i] for i in kept])
-        loaded = Loaded(values, tuple(loaded.axes[i] for i in kept), loaded.name)
+        loaded = loaded._replace(values=values, axes=tuple(loaded.axes[i] for i in kept))
         placement.check_rank(context.axes, chosen, values.shape)
         if values.dtype.kind == "c" and (spec.background is not None or spec.center or spec.resample):
             raise ValueError("background, center and resample need real weights. Leave them out.")
@@ -81,6 +82,8 @@ def _fitted(context: Context, spec: WeightsSettings, loaded: Loaded, listed: lis
     with context.at("normalize"):
         values = psf.normalised(values) if spec.normalize else values
     remarks = [*psf.warnings(values, loaded.name), None if spec.resample else _mismatch(context, loaded, chosen)]
+    if loaded.is_drawn:
+        remarks = []
     context.notes.warnings += [f"{context.place('')}: {remark}" for remark in remarks if remark]
     context.notes.used_weights.add(treated_digest(values))
     step, meaning = make(values, chosen)
@@ -89,7 +92,13 @@ def _fitted(context: Context, spec: WeightsSettings, loaded: Loaded, listed: lis
     return Weighted(step, described | meaning)
 
 
-def _by_channel(context: Context, spec: WeightsSettings) -> tuple[int, dict[int, tuple[WeightsSettings, Loaded]]]:
+def _load(context: Context, spec: WeightsSettings, listed: list[int] | None) -> Loaded:
+    return draw_weights(context, spec, listed) if spec.is_named else load_weights(spec)
+
+
+def _by_channel(
+    context: Context, spec: WeightsSettings, listed: list[int] | None
+) -> tuple[int, dict[int, tuple[WeightsSettings, Loaded]]]:
     """The volume's channel axis, and weights for each stored channel that has some."""
     found = [i for i, axis in enumerate(context.axes) if axis.channels]
     if len(found) != 1:
@@ -101,7 +110,7 @@ def _by_channel(context: Context, spec: WeightsSettings) -> tuple[int, dict[int,
     each: dict[Any, tuple[WeightsSettings, Loaded]]
     if spec.channels is None:
         assert spec.channel_axis is not None
-        loaded = load_weights(spec)
+        loaded = _load(context, spec, listed)
         axis = find_axis(loaded.axes, spec.channel_axis)
         rest = loaded.axes[:axis] + loaded.axes[axis + 1 :]
         each = {
@@ -112,7 +121,7 @@ def _by_channel(context: Context, spec: WeightsSettings) -> tuple[int, dict[int,
         each = {}
         for key, entry in spec.channels.items() if isinstance(spec.channels, Mapping) else enumerate(spec.channels):
             merged = entry.model_copy(update={k: v for k, v in shared.items() if k not in entry.model_fields_set})
-            each[key] = merged, load_weights(merged)
+            each[key] = merged, _load(context, merged, listed)
     if not isinstance(spec.channels, Mapping) and len(each) != len(channels.names):
         raise ValueError(
             f"there are {len(each)} sets of weights for {len(channels.names)} channels. Give one for each."
@@ -127,10 +136,10 @@ def weighted_step(context: Context, spec: WeightsSettings, listed: list[int] | N
     """`context` names the key that holds the weights."""
     if spec.channels is None and spec.channel_axis is None:
         with context.at(""):
-            loaded = load_weights(spec)
+            loaded = _load(context, spec, listed)
         return _fitted(context, spec, loaded, listed, make)
     with context.at(""):
-        axis, weights = _by_channel(context, spec)
+        axis, weights = _by_channel(context, spec, listed)
     built = {index: _fitted(context, entry, loaded, listed, make) for index, (entry, loaded) in weights.items()}
     channels = context.axes[axis].channels
     first = next(iter(built.values()))

@@ -34,9 +34,13 @@ class Loaded(NamedTuple):
     values: Weights
     axes: Axes
     name: str
+    is_drawn: bool = False
+    """Whether the values were computed here, so that another machine may round them differently."""
 
     @property
     def digest(self) -> str:
+        if self.is_drawn:
+            return treated_digest(self.values)
         digest = hashlib.sha256(repr(self.values.shape).encode())
         digest.update(np.ascontiguousarray(self.values, self.values.dtype.newbyteorder("<")).view(np.uint8).data)
         return digest.hexdigest()

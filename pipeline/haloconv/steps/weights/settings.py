@@ -12,13 +12,16 @@ import numpy as np
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter, ValidationInfo, WithJsonSchema, model_validator
 
 from haloconv.base.placement import is_list
+from haloconv.base.units import Quantity, parse_length
 from haloconv.settings.fields import (
     AnyCase,
+    Length,
     Location,
     Model,
     NameOrIndex,
     Options,
     Spacings,
+    from_foreign,
     length,
     number,
     per_axis,
@@ -59,6 +62,41 @@ def _channels(value: Any, info: ValidationInfo) -> Any:
     return TypeAdapter(kind).validate_python(value if isinstance(value, Mapping) else list(value), context=info.context)
 
 
+def _pair(value: Any) -> tuple[float | Quantity, ...]:
+    value = from_foreign(value)
+    if not is_list(value) or len(value) != 2:
+        raise ValueError(f"expected two sizes, as in [3, 5], got {shown(value)}.")
+    return tuple(map(length, value))
+
+
+def _widths(value: Any) -> tuple[float | Quantity, ...]:
+    value = from_foreign(value)
+    return _pair(value if is_list(value) else [value, value])
+
+
+def _degrees(value: Any) -> float:
+    value = from_foreign(value)
+    angle = parse_length(value) if isinstance(value, str) else value
+    degrees = angle.in_units_of(Quantity(1, "deg")) if isinstance(angle, Quantity) else 0.0 if angle == 0 else None
+    if degrees is None or not math.isfinite(degrees):
+        raise ValueError(f"expected an angle with its unit, as in 30deg, got {shown(value)}.")
+    return degrees
+
+
+class EllipticalGaussian(Model):
+    fwhm: Annotated[
+        Any, PlainValidator(_widths), PlainSerializer(plain), WithJsonSchema({"type": ["array", "number", "string"]})
+    ]
+    """The full widths at half maximum along the major and the minor axis, or one for both."""
+    angle: Annotated[
+        float,
+        PlainValidator(_degrees),
+        PlainSerializer(lambda angle: f"{angle!r}deg"),
+        WithJsonSchema({"type": "string"}),
+    ] = 0.0
+    """That of the major axis, from the last array axis (x) toward the one before it (y)."""
+
+
 class WeightsSettings(Model):
     """A nested list, a path, or these keys."""
 
@@ -66,6 +104,14 @@ class WeightsSettings(Model):
     """A file that holds the weights."""
     values: Annotated[Any, PlainValidator(_values), PlainSerializer(plain), WithJsonSchema({"type": "array"})] = None
     """The weights themselves, as a nested list."""
+    disk: Length | None = None
+    """Equal weights up to this distance from the middle."""
+    annulus: Annotated[Any, PlainValidator(_pair), PlainSerializer(plain), WithJsonSchema({"type": "array"})] | None = (
+        None
+    )
+    """Equal weights beyond the first of two distances, and up to the second."""
+    gaussian: EllipticalGaussian | None = None
+    """A rotated Gaussian in a plane."""
     hdu: NameOrIndex = None
     """The HDU to take from a FITS file, by number or name."""
     variable: str | None = None
@@ -97,6 +143,15 @@ class WeightsSettings(Model):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if sum(origin is not None for origin in (self.path, self.values, self.channels)) != 1:
-            raise ValueError("give exactly one of path, values and channels.")
+        if sum(origin is not None for origin in (self.path, self.values, self.channels, *self._shapes)) != 1:
+            raise ValueError("give exactly one of path, values, channels, disk, annulus and gaussian.")
         return self
+
+    @property
+    def _shapes(self) -> tuple[Any, ...]:
+        return self.disk, self.annulus, self.gaussian
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the weights are a shape that is drawn on the volume's voxels."""
+        return any(shape is not None for shape in self._shapes)

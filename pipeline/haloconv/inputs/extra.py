@@ -1,0 +1,77 @@
+"""A job's extra inputs, matched to its input and following its selection."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from haloconv.array_io.array import Reader
+from haloconv.base.axes import label
+from haloconv.base.matching import aligned, check_coordinates, match_axes
+from haloconv.inputs import cf
+from haloconv.inputs.image import Dataset, Image, View
+from haloconv.settings.input import Input
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region
+
+
+@dataclass(frozen=True)
+class ExtraInput:
+    view: View
+    matched: tuple[int | None, ...]
+    """For each of its axes, the input's axis, or None where it has length 1."""
+    strict: bool
+    """Whether a missing chunk is an error."""
+
+    def region(self, of_input: Region) -> Region:
+        """The part of its view that goes with a region of the input's view."""
+        return Region.of([(0, 1) if axis is None else of_input.spans[axis] for axis in self.matched])
+
+    def stored_parts(self, of_input: Region) -> list[Region]:
+        return [stored for _, stored in self.view.parts(self.region(of_input))]
+
+    def read(self, reader: Reader, of_input: Region) -> Array:
+        """With the input's axes, and length 1 on those that it lacks."""
+        region = self.region(of_input)
+        values = np.empty(region.shape, self.view.array.dtype)
+        self.view.read(reader, region, values)
+        return aligned(values, self.matched, len(of_input.shape))
+
+    def needed(self, of_input: Sequence[Sequence[int]]) -> list[Sequence[int]]:
+        """Along each axis, the stored indices that go with these stored indices of the input."""
+        picks = self.view.picks
+        return [
+            picks.get(own) or (range(1) if axis is None else of_input[axis]) for own, axis in enumerate(self.matched)
+        ]
+
+
+def _coordinate(dataset: Dataset, image: Image, axis: int) -> Array | None:
+    """An xarray store's coordinate along an axis."""
+    for node in dataset.xarray.coordinates if dataset.xarray else ():
+        name = image.axes[axis].name
+        if dataset.xarray and node.key.rpartition("/")[2] == name and node.dimension_names == [name]:
+            return cf.read_coordinate(dataset.xarray.store, node)
+    return None
+
+
+def match_extra(dataset: Dataset, image: Image, extra: Dataset, spec: Input) -> ExtraInput:
+    """The extra input's own selection comes first, and the image's is applied to that. Raises ValueError."""
+    if len(extra.images) > 1:
+        raise ValueError(f"{extra.root} has {len(extra.images)} images. Give the path of one.")
+    own = extra.images[0]
+    indices = list(map(own.indices, range(len(own.axes))))
+    matched = match_axes(image.axes, image.array.shape, own.axes, tuple(map(len, indices)))
+    picks = {}
+    for position, axis in enumerate(matched):
+        chosen = indices[position]
+        if axis is not None:
+            coordinates = _coordinate(dataset, image, axis), _coordinate(extra, own, position)
+            if coordinates[0] is not None and coordinates[1] is not None:
+                check_coordinates(label(image.axes, axis), coordinates[0], coordinates[1][np.array(chosen)])
+            if axis in image.view.picks:
+                chosen = tuple(chosen[index] for index in image.view.picks[axis])
+        if chosen != range(own.array.shape[position]):
+            picks[position] = tuple(chosen)
+    return ExtraInput(View(own.array, picks), matched, spec.missing_chunks == "error")

@@ -1,0 +1,64 @@
+"""Finds the range of values in which a viewer should show each channel of a result, from a sample of its chunks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from haloconv.array_io.array import IoResources, Reader
+from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.array_io.zarr_reader import careful_reader
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, ceil_div
+
+_SAMPLED_BYTES = 256 << 20
+_CHUNKS_A_CHANNEL = 8
+_VALUES_A_CHUNK = 1 << 14
+_PERCENTILES = 0.1, 99.9
+
+Window = dict[str, float]
+
+
+def _window(values: Array) -> Window:
+    if not values.size:
+        return {"min": 0.0, "max": 1.0, "start": 0.0, "end": 1.0}
+    low, high = float(values.min()), float(values.max())
+    start, end = map(float, np.percentile(values, _PERCENTILES))
+    if start == end:
+        # A result that is nearly all one value shows in its few others.
+        start, end = low, high
+    if start == end:
+        end = high = start + max(1.0, abs(start))
+    return {"min": low, "max": high, "start": start, "end": end}
+
+
+def _sample(array: ZarrArray, read: Reader, channel_axis: int | None, channel: int, rng: np.random.Generator) -> Array:
+    """The finite values of part of one chunk."""
+    spans = []
+    for axis, (length, size) in enumerate(zip(array.shape, array.chunks)):
+        start = size * int(rng.integers(ceil_div(length, size)))
+        spans.append((channel, channel + 1) if axis == channel_axis else (start, min(length, start + size)))
+    region = Region.of(spans)
+    read(region, values := np.empty(region.shape, array.dtype))
+    values = values.ravel()[:: values.size // _VALUES_A_CHUNK | 1]
+    values = (np.abs(values) if values.dtype.kind == "c" else values).astype(np.float64)
+    return values[np.isfinite(values)]
+
+
+def sampled_windows(arrays: Sequence[ZarrArray], channel_axis: int | None) -> list[Window]:
+    """One for each channel of arrays whose chunks are written. The fields of a plate share them."""
+    channels = max(1 if channel_axis is None else array.shape[channel_axis] for array in arrays)
+    affordable = max(1, _SAMPLED_BYTES // arrays[0].chunk_bytes)
+    # If there are too many channels, each shares the window of one before it.
+    stride = ceil_div(channels, affordable)
+    count = max(1, min(_CHUNKS_A_CHANNEL, affordable // channels))
+    io = IoResources(1)
+    rng = np.random.default_rng(0)
+    windows = []
+    for channel in range(0, channels, stride):
+        having = [array for array in arrays if channel_axis is None or channel < array.shape[channel_axis]]
+        chosen = [having[int(rng.integers(len(having)))] for _ in range(count)]
+        samples = [_sample(array, careful_reader(array, io), channel_axis, channel, rng) for array in chosen]
+        windows += [_window(np.concatenate(samples))] * stride
+    return windows[:channels]

@@ -1,0 +1,92 @@
+"""`frangi`: how much each voxel looks like part of a vessel (Frangi et al. 1998)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import PlainSerializer, PlainValidator, TypeAdapter, WithJsonSchema
+
+from haloconv.base import limits
+from haloconv.base.placement import is_list
+from haloconv.settings.fields import Lengths, Positive, from_foreign, plain
+from haloconv.steps.context import Context
+from haloconv.steps.graph import Built
+from haloconv.steps.holes import with_holes_of
+from haloconv.steps.kind import StepKind
+from haloconv.steps.kinds.eigenvalues import exact_eigenvalues, hessian_entries, matrix_axes
+from haloconv.steps.reference import Exact, Sampler, exact_results, through, with_fft_rounding
+from haloconv.steps.sampled_gaussian import FittedGaussian
+from haloconv.steps.settings import SmoothSettings
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.program import Value
+from haloconv_workers.steps.features import Vesselness, upper_triangle
+
+
+def _scales(value: Any) -> tuple[Any, ...]:
+    value = from_foreign(value)
+    scales = list(value) if is_list(value) else [value]
+    if not 1 <= len(scales) <= limits.STEPS:
+        raise ValueError(f"there are {len(scales)} sigmas. Give between 1 and {limits.STEPS}.")
+    return tuple(map(TypeAdapter(Lengths).validate_python, scales))
+
+
+class FrangiSettings(SmoothSettings):
+    sigmas: Annotated[
+        Any, PlainValidator(_scales), PlainSerializer(plain), WithJsonSchema({"type": ["array", "number", "string"]})
+    ]
+    """The scales to look at. Each is a size: one value, a list, or a mapping from axis names."""
+    gamma: Positive
+    """Curvatures well under this count as noise. About half of a vessel's height above the background suits."""
+    alpha: Positive = 0.5
+    """How sharply a line is told from a plate."""
+    beta: Positive = 0.5
+    """How sharply a line is told from a blob."""
+    bright: bool = True
+    """Whether vessels are brighter than their background."""
+
+
+def _build(context: Context, spec: FrangiSettings) -> Built:
+    source = context.source()
+    with context.at(""):
+        if not 1e-15 < min(spec.alpha, spec.beta) <= max(spec.alpha, spec.beta) < 1e15:
+            raise ValueError("alpha or beta is far from 1. Use values near 0.5.")
+    best: list[Value] = []
+    scales = []
+    for sigma in spec.sigmas:
+        gaussian = FittedGaussian.of(context, spec.model_copy(update={"sigmas": sigma}), "sigmas")
+        gaussian = gaussian._replace(derivatives="normalized")
+        size = len(matrix_axes(gaussian))
+        with context.at("sigmas"):
+            if size < 2:
+                raise ValueError("a vessel needs two or three axes. Give a sigma above 0 for each.")
+        step = Vesselness(size, spec.alpha, spec.beta, spec.gamma, spec.bright)
+        best = [context.graph.add(step, *hessian_entries(gaussian, source), *best)]
+        scales.append(gaussian.meaning())
+    meaning = {key: getattr(spec, key) for key in ("gamma", "alpha", "beta", "bright")}
+    meaning = {"sigmas": [scale["sigma"] for scale in scales], **meaning, "scales": scales}
+    return Built(with_holes_of(context, spec, source, best)[0], meaning)
+
+
+@exact_results.register
+def _vesselness(step: Vesselness, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    def measure(*eigenvalues: Array) -> Array:
+        values = np.stack(eigenvalues) * (-1 if step.bright else 1)
+        small, *across = np.take_along_axis(values, np.argsort(np.abs(values), axis=0), axis=0)
+        blobness = small**2 / (across[0] * across[-1])
+        result = np.exp(-blobness / (2 * step.beta**2)) * -np.expm1(-(values**2).sum(0) / (2 * step.gamma**2))
+        if step.size == 3:
+            result *= -np.expm1(-((across[0] / across[1]) ** 2) / (2 * step.alpha**2))
+        return np.where(np.minimum(across[0], across[-1]) <= 0, 0, result)
+
+    count = len(upper_triangle(step.size))
+    eigenvalues = exact_eigenvalues([with_fft_rounding(source, region) for source in sources[:count]], step.size)
+    result = through(measure, eigenvalues, may_jump=True)
+    for earlier in sources[count:]:
+        result = Exact(*map(np.maximum, result, earlier(region)))
+    return [result]
+
+
+FRANGI = StepKind(FrangiSettings, _build)

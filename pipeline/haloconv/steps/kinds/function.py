@@ -1,0 +1,111 @@
+"""`function`: the user's own code, on each block with a halo."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, field_serializer
+
+from haloconv.base import limits, placement
+from haloconv.base.placement import is_list
+from haloconv.settings.fields import AnyCase, Lengths, Model, shown
+from haloconv.steps.context import Context
+from haloconv.steps.graph import Built
+from haloconv.steps.kind import StepKind
+from haloconv.steps.reference import Exact, Sampler, ValueSampler, exact_results, through, with_fft_rounding
+from haloconv.steps.user_code import UserFunction, callable_name, import_function
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.runtimes import get_runtime
+from haloconv_workers.steps.function import Function
+
+_CHECKING_MARGIN = 8
+"""`verify` gives a function twice its halo and this much more, and so notices a halo that is too small."""
+
+
+class NamedFunction(NamedTuple):
+    text: str
+    folder: str
+    """Where its module is looked for first."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _call(value: Any, info: ValidationInfo) -> Any:
+    if callable(value) or isinstance(value, NamedFunction):
+        return value
+    if not isinstance(value, str) or not re.fullmatch(r"\w[\w.]*:\w[\w.]*", value.strip()):
+        raise ValueError(f'expected module:name, as in "scipy.ndimage:median_filter", got {shown(value)}.')
+    return NamedFunction(value.strip(), (info.context or {}).get("base") or os.getcwd())
+
+
+class FunctionSettings(Model):
+    call: Annotated[Any, PlainValidator(_call), WithJsonSchema({"type": "string"})]
+    """`module:name`, or from Python any callable. It takes an array, and returns one of the same shape."""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for it."""
+    halo: Lengths
+    """How far a result depends on its neighbours: one size for the spatial axes, a list, or a mapping from axis names.
+    """
+    on: Annotated[Literal["host", "device"], AnyCase] = "host"
+    """Whether it gets NumPy arrays, or whatever the worker uses."""
+
+    @field_serializer("call")
+    def _as_given(self, call: Any) -> Any:
+        return call
+
+
+def _halo(context: Context, spec: FunctionSettings) -> Shape:
+    everything = range(len(context.axes))
+    is_for_all = is_list(spec.halo) and len(spec.halo) == len(everything)
+    with context.at("halo"):
+        chosen = placement.axes_of_sizes(context.axes, spec.halo, everything if is_for_all else None)
+    sizes = dict(zip(chosen, context.pixels(spec, "halo", chosen)))
+    return tuple(math.ceil(min(sizes.get(axis, 0), limits.AXIS_LENGTH)) for axis in everything)
+
+
+def _build(context: Context, spec: FunctionSettings) -> Built:
+    source = context.source()
+    if isinstance(spec.call, NamedFunction):
+        name = spec.call.text
+        with context.at("call"):
+            function = import_function(*spec.call)
+    else:
+        name = callable_name(spec.call)
+        function = spec.call
+    halo = _halo(context, spec)
+    call = UserFunction(function, spec.arguments)
+    context.notes.functions.append((context.place("call"), call))
+    step = Function(call, name, halo, spec.on == "device")
+    meaning = {"call": name, "halo": list(halo), "on": spec.on, "code_sha256": call.digest}
+    return Built(context.graph.add(step, source), meaning)
+
+
+@exact_results.register
+def _function(step: Function, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    source = sources[0]
+    assert isinstance(source, ValueSampler)
+    held = region.grown([2 * halo + _CHECKING_MARGIN for halo in step.halo]).intersection(Region.whole(volume))
+    runtime = get_runtime("auto" if step.on_device else "cpu")
+
+    def call(values: Array) -> Array:
+        result = step.call(runtime.upload(values.astype(source.dtype)), region)
+        result = np.asarray(result.get() if hasattr(result, "__cuda_array_interface__") else result)
+        return result.astype(np.result_type(result, np.float64))[region.slices(held)]
+
+    values, size = with_fft_rounding(source, held)
+    if source.is_stored:
+        result = call(values)
+        return [Exact(result, np.nan_to_num(np.abs(result), posinf=0))]
+    unsure = np.isinf(size)
+    result, size = through(call, [Exact(values, np.where(unsure, 0, size))], may_jump=True)
+    return [Exact(result, np.full_like(size, np.inf) if unsure.any() else size)]
+
+
+FUNCTION = StepKind(FunctionSettings, _build)

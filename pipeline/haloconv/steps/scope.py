@@ -1,0 +1,72 @@
+"""What names stand for while steps are built, and which results have been read."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from haloconv.steps.graph import Result, Several
+from haloconv.steps.syntax import Reference
+from haloconv_workers.program import INPUT, Value
+
+
+@dataclass(eq=False)
+class Binding:
+    result: Result | None
+    """None if the step that makes it is wrong. Steps that read it are then checked as if it were the input."""
+    is_read: bool = False
+
+
+def _picked(result: Result, reference: Reference, count: int) -> Result:
+    """The member that the reference's pick number `count` chooses."""
+    whole = Reference(reference.name, reference.picks[:count])
+    pick = reference.picks[count]
+    if not isinstance(result, Several):
+        raise ValueError(f"{whole} is a single array, so there is nothing to pick from. Leave the brackets out.")
+    members = list(result.members.values())
+    if isinstance(pick, int) and -len(members) <= pick < len(members):
+        return members[pick]
+    if isinstance(pick, str) and pick in result.members:
+        return result.members[pick]
+    raise ValueError(f"{whole} has no result {pick!r}. Pick one of {_choices(whole, result)}.")
+
+
+def _choices(whole: Reference, result: Several) -> str:
+    picks = (position if name == str(position) else name for position, name in enumerate(result.members))
+    return ", ".join(str(Reference(whole.name, (*whole.picks, pick))) for pick in itertools.islice(picks, 12))
+
+
+class Scope(NamedTuple):
+    """Its methods raise ValueError."""
+
+    bindings: Mapping[str, Binding]
+
+    def binding(self, name: str, value: Binding) -> Scope:
+        """A scope with one more name, or with a new `x`."""
+        return Scope({**self.bindings, name: value})
+
+    def result(self, reference: Reference) -> Result:
+        if reference.name not in self.bindings:
+            raise ValueError(
+                f'"{reference.name}" is neither an earlier step\'s name nor an extra input. The names here are '
+                f"{', '.join(self.bindings)}."
+            )
+        found = self.bindings[reference.name]
+        found.is_read = True
+        if (result := found.result) is None:
+            return Value(INPUT)
+        for count in range(len(reference.picks)):
+            result = _picked(result, reference, count)
+        return result
+
+    def value(self, reference: Reference) -> Value:
+        """A single array."""
+        if isinstance(result := self.result(reference), Several):
+            raise ValueError(
+                f"{reference} has {len(result.members)} results, and one is needed here. Pick it, in compute or with "
+                "of: "
+                f"{_choices(reference, result)}."
+            )
+        return result

@@ -1,0 +1,82 @@
+"""Draws named weights on a volume's voxels: a disk, an annulus, a rotated Gaussian. Raises ValueError."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from haloconv.base import limits, placement
+from haloconv.base.axes import named_axes, spatial
+from haloconv.base.units import Quantity
+from haloconv.steps.context import Context
+from haloconv.steps.sampled_gaussian import FWHM_IN_SIGMAS
+from haloconv.steps.weights.load import Loaded, check_size
+from haloconv.steps.weights.settings import EllipticalGaussian, WeightsSettings
+from haloconv_workers.core.layout import Array
+
+_TRUNCATE = 4.0
+_ON_THE_EDGE = 1e-9
+"""A voxel whose distance is the radius, to within this share of it, lies inside."""
+
+Size = float | Quantity
+
+
+def _pixels(context: Context, chosen: Sequence[int], size: Size) -> list[float]:
+    return [placement.in_pixels(context.axes, axis, size, context.volume) for axis in chosen]
+
+
+def _offsets(reaches: Sequence[float]) -> list[Array]:
+    """Along each axis, the voxels' distances from the middle, ready to broadcast."""
+    halves = [math.floor(min(reach * (1 + _ON_THE_EDGE), limits.AXIS_LENGTH)) for reach in reaches]
+    check_size(tuple(2 * half + 1 for half in halves))
+    return list(np.ix_(*(np.arange(-half, half + 1.0) for half in halves)))
+
+
+def _within(offsets: Sequence[Array], radii: Sequence[float]) -> Array:
+    with np.errstate(over="ignore"):
+        return sum((offset / max(radius, 1e-300)) ** 2 for offset, radius in zip(offsets, radii)) <= 1 + _ON_THE_EDGE
+
+
+def _ring(context: Context, chosen: Sequence[int], inner: Size | None, outer: Size) -> Array:
+    radii = _pixels(context, chosen, outer)
+    offsets = _offsets(radii)
+    inside = _within(offsets, radii)
+    if inner is not None:
+        inside &= ~_within(offsets, _pixels(context, chosen, inner))
+    if not inside.any():
+        raise ValueError(f"no voxel lies beyond {inner} and within {outer}. Give the inner radius first, or widen it.")
+    return inside
+
+
+def _gaussian(context: Context, chosen: Sequence[int], spec: EllipticalGaussian) -> Array:
+    if len(chosen) != 2:
+        raise ValueError("a rotated Gaussian lies in a plane. Give two axes.")
+    major, minor = spec.fwhm
+    if isinstance(major, Quantity) != isinstance(minor, Quantity):
+        raise ValueError("one width has a unit and the other has none. Give both with units, or both in pixels.")
+    # Each sigma as a number of pixels along y and along x, which differ where pixels aren't square.
+    (major_y, major_x), (minor_y, minor_x) = (
+        [pixels / FWHM_IN_SIGMAS for pixels in _pixels(context, chosen, width)] for width in spec.fwhm
+    )
+    if min(major_y, major_x, minor_y, minor_x) < 1e-15:
+        raise ValueError("a width is 0. Give widths above 0.")
+    cos, sin = math.cos(math.radians(spec.angle)), math.sin(math.radians(spec.angle))
+    spreads = math.hypot(major_y * sin, minor_y * cos), math.hypot(major_x * cos, minor_x * sin)
+    y, x = _offsets([_TRUNCATE * spread + 0.5 for spread in spreads])
+    along = x * cos / major_x + y * sin / major_y
+    across = y * cos / minor_y - x * sin / minor_x
+    return np.exp(-0.5 * (along**2 + across**2))
+
+
+def draw_weights(context: Context, spec: WeightsSettings, listed: Sequence[int] | None) -> Loaded:
+    """On the `listed` axes, or else on the last two spatial ones. They sum to 1."""
+    chosen = spatial(context.axes)[-2:] if listed is None else listed
+    if not chosen:
+        raise ValueError("the array has no spatial axis. Say which to filter with axes.")
+    if spec.gaussian is not None:
+        values = _gaussian(context, chosen, spec.gaussian)
+    else:
+        values = _ring(context, chosen, *(spec.annulus or (None, spec.disk)))
+    return Loaded(values / values.sum(), named_axes(None, len(chosen)), "the weights", is_drawn=True)

@@ -1,0 +1,72 @@
+"""A step that calls the user's own function on each block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.errors import RunError
+from haloconv_workers.core.layout import Array, Operation
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
+
+_COPIES = 4
+"""Of its block, the memory that a function is taken to need: its argument, its result and two temporaries."""
+
+
+@dataclass(frozen=True)
+class Function(UnaryStep):
+    """The function gets a copy of a block with its halo, cut at the volume's faces, and returns that shape."""
+
+    function: Callable[[Array], Array]
+    name: str
+    halo: Shape
+    on_device: bool
+
+    def reach(self, ndim: int) -> Shape:
+        return self.halo
+
+    def call(self, values: Array, block: Region) -> Array:
+        """Raises RunError, naming the block."""
+        shape = values.shape
+        try:
+            result = self.function(values)
+        except MemoryError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise RunError(
+                f"{self.name} raised {type(error).__name__} on the block {block}: {error}. Correct it or its arguments."
+            ) from error
+        kinds = "biufc" if values.dtype.kind == "c" else "biuf"
+        if getattr(result, "shape", None) != shape or getattr(result.dtype, "kind", "?") not in kinds:
+            found = f"{getattr(result, 'dtype', '')} {getattr(result, 'shape', '')} {type(result).__name__}".strip()
+            raise RunError(
+                f"{self.name} returned {found} on the block {block}. It must return an array of the shape that it is "
+                f"given, here {shape}, and of real numbers for real ones."
+            )
+        return result
+
+    def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        # Also where the halo is 0, no block reaches round a face.
+        pieces = [(piece, self.needs(piece, volume)) for piece in target.region.split(volume)]
+
+        def run(x: Array, out: Array) -> None:
+            for piece, held in pieces:
+                values = x[held.slices(source.region)].astype(x.dtype.newbyteorder("="), order="C")
+                result = self.call(values if self.on_device else runtime.download(values), piece.folded(volume))
+                if not isinstance(result, runtime.xp.ndarray):
+                    result = runtime.upload(np.asarray(result))
+                out[piece.slices(target.region)] = result[piece.slices(held)]
+
+        return run
+
+    def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+        held = Slab.contiguous(self.needs(target.region, volume), target.layout.dtype)
+        return Estimate((), 0.0, _COPIES * held.layout.nbytes, 0 if self.on_device else _COPIES * held.layout.nbytes)
+
+    def of_constant(self, value: float) -> float | None:
+        return None
