@@ -22,8 +22,7 @@ import haloconv as hc
 from haloconv.settings.input import Input
 from haloconv.settings.output import Output
 from haloconv.settings.run import Cluster, Run
-from haloconv.steps.settings import FilterSettings
-from haloconv.steps.table import StepSettings
+from haloconv.steps.table import KINDS, StepSettings
 from haloconv.steps.weights.settings import WeightsSettings
 from tests import reference
 from tests.conftest import ROOT
@@ -54,7 +53,17 @@ def test_a_pages_examples_and_links(page, client, rng):
 
 def test_every_job_key_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    models = (Input, Output, Run, Cluster, StepSettings, FilterSettings, WeightsSettings)
+    kinds = [kind.settings for kind in KINDS.values()]
+    models = (
+        hc.Job,
+        Input,
+        Output,
+        Run,
+        Cluster,
+        StepSettings,
+        WeightsSettings,
+        *(kind for kind in kinds if hasattr(kind, "model_fields")),
+    )
     assert [key for model in models for key in model.model_fields if f"`{key}`" not in text] == []
 
 

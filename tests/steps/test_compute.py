@@ -198,3 +198,18 @@ def test_no_steps_converts(client, device, rng, dtype, asked):
     make_zarr("in.zarr", x, (8, 8))
     run(client, [], output={"dtype": asked, "chunks": 5}, device=device)
     np.testing.assert_array_equal(read("out.zarr"), x.astype(asked or dtype), strict=True)
+
+
+@pytest.mark.gpu
+def test_cupy_arrays_with_extra_inputs_of_any_kind(rng):
+    import cupy
+
+    x, flat = rng.random((2, 300, 301), np.float32)
+    op = hc.prepare([BLUR | {"of": "flat"}, {"compute": "input / x"}])
+    for extra in (flat, flat[0], flat.astype(">f8"), cupy.asarray(flat), cupy.asarray(flat)[::-1], da.from_array(flat)):
+        values = np.broadcast_to(cupy.asnumpy(extra), x.shape).astype("f8")
+        result = op(cupy.asarray(x), extra_inputs={"flat": extra})
+        assert_close(result.get(), x / scipy.ndimage.gaussian_filter(values, 1))
+    out = cupy.asarray(flat)
+    hc.prepare([{"compute": "x + flat"}])(cupy.asarray(x), out[::-1], extra_inputs={"flat": out})
+    assert_close(out.get()[::-1], x + flat)

@@ -72,13 +72,15 @@ def check_same_grid(x: Any, given: Mapping[str, Any]) -> None:
                     check_coordinates(dim, x[dim].values, extra[dim].values)
 
 
-def beside(x: Array, extra: Array) -> Array:
-    """An extra input in the memory that holds `x`, which is a NumPy or a CuPy array."""
+def on_host(extra: Array) -> Array:
     if is_instance(extra, "dask.array", "Array"):
         extra = extra.compute()
-    if isinstance(x, np.ndarray):
-        return extra.get() if is_instance(extra, "cupy", "ndarray") else np.asarray(extra)
+    return extra.get() if is_instance(extra, "cupy", "ndarray") else np.asarray(extra)
+
+
+def broadcast_beside(x: Array, extra: Array) -> Array:
+    """An extra input on the GPU that holds the CuPy array `x`, and with its shape."""
+    cupy = sys.modules["cupy"]
     with x.device:
-        return (
-            get_runtime("cuda").upload(extra) if isinstance(extra, np.ndarray) else sys.modules["cupy"].asarray(extra)
-        )
+        extra = cupy.asarray(extra) if isinstance(extra, cupy.ndarray) else get_runtime("cuda").upload(on_host(extra))
+    return extra if extra.shape == x.shape else cupy.broadcast_to(extra, x.shape)

@@ -21,6 +21,9 @@ _CARD_SHARE = 8
 """A host array goes through the GPU in blocks of at most this fraction of its memory."""
 _SURELY_FITS = 1 << 20
 
+BoundCall = Callable[..., Array]
+"""It takes the input, the output or None, and any extra inputs."""
+
 
 def _check_out(program: Program, x: Array, out: Array, kind: Any) -> None:
     if not isinstance(out, kind) or out.shape != program.result_shape(x.shape) or out.dtype != program.output:
@@ -87,8 +90,11 @@ def _extent(layout: Layout) -> tuple[int, int]:
     return sum(min(0, span) for span in spans), sum(max(0, span) for span in spans) + layout.dtype.itemsize
 
 
-def bind_on_gpu(program: Program, x: Array, out: Array | None) -> Callable[[Array, Array | None], Array]:
-    """A function for CuPy arrays laid out as `x` and `out` are. It works on the current stream, and doesn't wait."""
+def bind_on_gpu(program: Program, x: Array, out: Array | None, *extras: Array) -> BoundCall:
+    """A function for CuPy arrays laid out as these are. It works on the current stream, and doesn't wait.
+
+    The extra inputs have the shape of `x`.
+    """
     import cupy
 
     shape = program.result_shape(x.shape)
@@ -98,47 +104,30 @@ def bind_on_gpu(program: Program, x: Array, out: Array | None) -> Callable[[Arra
     if out is not None:
         _check_out(program, x, out, cupy.ndarray)
     if not x.size:
-        return lambda _, out: cupy.empty(shape, dtype) if out is None else out
-    source = Layout.of(x)
+        return lambda _, out, *extras: cupy.empty(shape, dtype) if out is None else out
+    sources = [Slab(whole, Layout.of(array)) for array in (x, *extras)]
     target = Layout.contiguous(shape, dtype) if out is None else Layout.of(out)
     with x.device:
-        operation = executor.bind(program, get_runtime("cuda"), x.shape, [Slab(whole, source)], Slab(whole, target))
-    (source_low, source_high) = _extent(source)
-    (target_low, target_high) = _extent(target)
+        operation = executor.bind(program, get_runtime("cuda"), x.shape, sources, Slab(whole, target))
+    source_low, source_high = _extent(sources[0].layout)
+    target_low, target_high = _extent(target)
     current = cupy.cuda.runtime.getDevice
     empty = cupy.ndarray
 
-    def run(x: Array, out: Array | None) -> Array:
+    def run(x: Array, out: Array | None, *extras: Array) -> Array:
         if current() != index:
             with x.device:
-                return run(x, out)
+                return run(x, out, *extras)
         if out is None:
             out = empty(shape, dtype)
         elif out.data.device_id != index:
             raise JobError(f"out: it is on GPU {out.data.device_id}, and x is on GPU {index}. Put both on one.")
-        elif source_low - target_high < out.data.ptr - x.data.ptr < source_high - target_low:
-            out[...] = bind_on_gpu(program, x, None)(x, None)
+        elif source_low - target_high < out.data.ptr - x.data.ptr < source_high - target_low or (
+            extras and any(cupy.may_share_memory(extra, out) for extra in extras)
+        ):
+            out[...] = bind_on_gpu(program, x, None, *extras)(x, None, *extras)
             return out
-        operation(x, out)
+        operation(x, *extras, out)
         return out
 
     return run
-
-
-def on_gpu_with_extras(program: Program, inputs: Sequence[Array], out: Array | None) -> Array:
-    """As `on_host`, for CuPy arrays. It works on the current stream, and doesn't wait."""
-    import cupy
-
-    x = inputs[0]
-    if out is not None:
-        _check_out(program, x, out, cupy.ndarray)
-    with x.device:
-        is_direct = out is not None and not any(cupy.may_share_memory(array, out) for array in inputs)
-        result = out if is_direct else cupy.empty(program.result_shape(x.shape), program.output)
-        if x.size:
-            whole = Region.whole(x.shape)
-            executor.launch(program, get_runtime("cuda"), x.shape, inputs, whole, whole, result)
-        if out is None or is_direct:
-            return result
-        out[...] = result
-    return out

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from numpy.typing import DTypeLike
 
 from haloconv.api import eager, labelled
-from haloconv.api.arguments import aligned_extras, beside, check_same_grid, is_instance, plain_array
+from haloconv.api.arguments import aligned_extras, broadcast_beside, check_same_grid, is_instance, on_host, plain_array
 from haloconv.base.axes import Axes, named_axes
 from haloconv.settings.fields import AnyCase, DTypeName, Model, paths_in
 from haloconv.steps.build import check_numeric, fit_steps
@@ -59,7 +59,7 @@ class Prepared:
         self.reads_files = any(paths_in(self._request.steps))
         self._latest: tuple[Any, Any, Any] = None, None, None
         self._programs: Cache[Program] = Cache(16)
-        self._bound: Cache[Callable[[Array, Array | None], Array]] = Cache(64)
+        self._bound: Cache[eager.BoundCall] = Cache(64)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prepared, (
@@ -113,10 +113,8 @@ class Prepared:
         is_on_gpu = is_instance(x, "cupy", "ndarray")
         if is_on_gpu and self._request.device == "cpu":
             raise JobError("device: a CuPy array never leaves its GPU. Pass x.get() to filter it on the CPU.")
-        if is_on_gpu and not given:
-            run = self._bound.get((axes, _form(x, out)), lambda: self._bind(x, out, axes))
-            self._latest = (type(x), _form(x, out), run) if axes is None else self._latest
-            return run(x, out)
+        if is_on_gpu:
+            return self._on_gpu(x, out, axes, given)
         if is_instance(x, "xarray", "DataArray"):
             axes = labelled.axes_of(x)
             check_same_grid(x, given)
@@ -135,10 +133,21 @@ class Prepared:
                     "out: a lazy result can't be written into an array. Leave out away, and store the result."
                 )
             return lazy.filtered(x, list(extras.values()), program, self._request.device)
-        inputs = [x, *(beside(x, extra) for extra in extras.values())]
-        if is_on_gpu:
-            return eager.on_gpu_with_extras(program, inputs, out)
+        inputs = [x, *map(on_host, extras.values())]
         return eager.on_host(program, self._request.device, inputs, out)
 
-    def _bind(self, x: Array, out: Array | None, axes: Axes | None) -> Callable[[Array, Array | None], Array]:
-        return eager.bind_on_gpu(self._program(axes or named_axes(None, x.ndim), x, {}), x, out)
+    def _on_gpu(self, x: Array, out: Array | None, axes: Axes | None, given: Mapping[str, Any]) -> Array:
+        extras = {}
+        if given:
+            aligned = aligned_extras(axes or named_axes(None, x.ndim), x.shape, given)
+            extras = {name: broadcast_beside(x, extra) for name, extra in aligned.items()}
+
+        def bind() -> eager.BoundCall:
+            program = self._program(axes or named_axes(None, x.ndim), x, extras)
+            return eager.bind_on_gpu(program, x, out, *extras.values())
+
+        form = _form(x, out)
+        run = self._bound.get((axes, form, *((name, _form(extra, None)) for name, extra in extras.items())), bind)
+        if axes is None and not extras:
+            self._latest = type(x), form, run
+        return run(x, out, *extras.values())
