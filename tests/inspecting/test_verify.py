@@ -72,3 +72,20 @@ def test_an_unfinished_or_different_output_fails(client, rng):
     assert "unfinished" in verify(description)["problems"][0]
     hc.run(description, client)
     assert "another job" in verify(job(convolution([2, 1])))["problems"][0]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"compute": "sqrt(x) / (x + 1)"},
+        {"structure_tensor": {"sigma": 1, "outer": 2}},
+        {"frangi": {"sigmas": [1, 2], "gamma": 0.1}},
+        {"match_template": {"template": [[1, 2, 7], [3, 0, 4]]}},
+    ],
+)
+def test_a_slightly_wrong_result_of_a_step_that_is_not_linear_fails(client, rng, step):
+    make_zarr("in.zarr", rng.random((90, 90), np.float32), (30, 30))
+    hc.run(description := job([step]), client)
+    assert verify(description)["ok"]
+    zarr.open_array("out.zarr")[...] *= 1.02
+    assert "is wrong" in verify(description)["problems"][0]

@@ -14,7 +14,7 @@ from haloconv_workers.core.region import Region, Shape, ceil_div
 
 
 def key_values(array: ZarrArray, io: IoResources) -> ts.KvStore:
-    """The folder that holds a local array. Its writes are atomic, and durable if `means` says so."""
+    """The folder that holds a local array. Its writes are atomic, and durable if `io` says so."""
     spec = {"driver": "file", "path": f"{array.store.local_path()}/".replace("//", "/")}
     return ts.KvStore.open(spec, context=io.tensorstore[0]).result()
 

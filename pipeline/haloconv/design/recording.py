@@ -24,7 +24,7 @@ def recorded(value: Any) -> Any:
             if key != "storage_options"
         }
     if isinstance(value, dict):
-        return {str(key): recorded(item) for key, item in value.items()}
+        return {str(key): recorded(item) for key, item in value.items() if key != "storage_options"}
     if callable(value):
         return callable_name(value)
     if isinstance(value, np.ndarray | np.generic):

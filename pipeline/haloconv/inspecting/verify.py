@@ -33,6 +33,8 @@ from haloconv_workers.core.region import Region, Shape, ceil_div
 _SAMPLE_VALUES = 1 << 15
 _PIECE_VALUES = 1 << 21
 _MOST_PROBLEMS = 20
+_SAFETY = 10
+"""The margin on an estimate of the largest result near a region."""
 _PATCH_REACH = {1: 1 << 20, 2: 1024, 3: 256}
 """How far an FFT patch may carry one value's rounding error, by the number of filtered axes."""
 
@@ -132,14 +134,36 @@ class _Checker:
             result = reference.evaluate(work.program, self._samplers(), work.volume, region.moved(work.corner))
             return Exact(*map(self._pass.arrangement.values, result))
 
-    def _largest_nearby(self, region: Region) -> float:
-        """FFTs round relative to the largest value in a patch, which may lie outside the region."""
+    def _pieces_near(self, region: Region) -> Iterator[Region]:
+        """All that an FFT patch could have held with the region."""
         array_pass = self._pass
         halos = [reach.halo for reach in array_pass.work.reaches()]
         reach = _PATCH_REACH.get(sum(map(bool, halos)), 0)
         around = region.grown([(reach if halo else 0) for halo in halos])
-        pieces = around.intersection(Region.whole(array_pass.shape)).split(_box(array_pass, _PIECE_VALUES))
-        return max(_largest(self._expected(piece).size) for piece in pieces)
+        return around.intersection(Region.whole(array_pass.shape)).split(_box(array_pass, _PIECE_VALUES))
+
+    def _contrast(self, region: Region) -> float:
+        """How many times the largest input near a region exceeds the mean size of that in it."""
+        work = self._pass.work
+        if not isinstance(work, Filtering):
+            return math.inf
+        ratios = []
+        for sample in self._samplers():
+            largest = max(_largest(sample(piece.moved(work.corner)).size) for piece in self._pieces_near(region))
+            usual = float(sample(region.moved(work.corner)).size.mean())
+            ratios.append(largest / usual if usual else math.inf)
+        return max(ratios)
+
+    def _wrong_beyond_fft_rounding(self, stored: Array, expected: Exact, region: Region) -> Array:
+        """FFTs round relative to the largest value in a patch, which may lie outside the region.
+
+        The reference of all that takes long. The input alone shows when an error is far too large for this cause.
+        """
+        bound = _SAFETY * self._contrast(region) * _largest(expected.size)
+        if 0 < bound < math.inf and (wrong := self._wrong(stored, expected, bound)).any():
+            return wrong
+        largest = max(_largest(self._expected(piece).size) for piece in self._pieces_near(region))
+        return self._wrong(stored, expected, largest)
 
     def _wrong(self, stored: Array, expected: Exact, largest: float) -> Array:
         array_pass = self._pass
@@ -176,7 +200,7 @@ class _Checker:
         expected = self._expected(region)
         wrong = self._wrong(stored, expected, _largest(expected.size))
         if wrong.any() and (stored[wrong] != array_pass.target.fill).any():
-            wrong = self._wrong(stored, expected, self._largest_nearby(region))
+            wrong = self._wrong_beyond_fft_rounding(stored, expected, region)
         finite = np.isfinite(expected.values) & np.isfinite(stored) & np.isfinite(expected.size)
         squares = (float(np.square(np.abs(array[finite])).sum()) for array in (stored - expected.values, expected.size))
         problem = None

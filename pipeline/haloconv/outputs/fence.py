@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import socket
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -36,26 +37,56 @@ def check_token(store: Store, token: str) -> None:
     )
 
 
-@contextlib.contextmanager
-def writing(store: WritableStore, token: str) -> Iterator[None]:
-    """Every change to an output's data is made within this. Raises RunError, also for an OSError within."""
-    key = f"{LEDGER}/writer-{uuid.uuid4().hex}.json"
+class Fence:
+    """One process's writes under one claim. Writes that overlap in time share a marker."""
 
-    def mark() -> None:
-        marker = {"token": token, **Process.current()._asdict(), "updated": time.time()}
-        store.write(key, json.dumps(marker).encode(), False)
+    def __init__(self, store: WritableStore, token: str) -> None:
+        self._store = store
+        self._token = token
+        self._lock = threading.Lock()
+        self._writes = 0
+        self._marker = contextlib.ExitStack()
 
-    try:
+    def _leave_marker(self) -> contextlib.ExitStack:
+        """Closing the result removes it."""
+        store = self._store
+        key = f"{LEDGER}/writer-{uuid.uuid4().hex}.json"
+
+        def mark() -> None:
+            marker = {"token": self._token, **Process.current()._asdict(), "updated": time.time()}
+            store.write(key, json.dumps(marker).encode(), False)
+
         with contextlib.ExitStack() as stack:
             # A write that outlasts the publishing is the last thing in the ledger's folder.
             stack.callback(store.remove_folder_if_empty, LEDGER)
             stack.callback(store.remove, [key])
             mark()
             stack.callback(Heartbeat(mark).stop)
-            check_token(store, token)
+            return stack.pop_all()
+
+    @contextlib.contextmanager
+    def _marked(self) -> Iterator[None]:
+        with self._lock:
+            if not self._writes:
+                self._marker = self._leave_marker()
+            self._writes += 1
+        try:
             yield
-    except OSError as error:
-        raise write_failure(store, error) from error
+        finally:
+            with self._lock:
+                self._writes -= 1
+                if not self._writes:
+                    self._marker.close()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Every change to an output's data is made within this. Raises RunError, also for an OSError within."""
+        try:
+            with self._marked():
+                check_token(self._store, self._token)
+                yield
+        except OSError as error:
+            raise write_failure(self._store, error) from error
 
 
 class WriteMarker(NamedTuple):

@@ -153,7 +153,7 @@ class Lease:
 
     def publish(self, objects: dict[str, bytes]) -> None:
         """Write the last objects, in order."""
-        with fence.writing(self._store, self.claim.token):
+        with fence.Fence(self._store, self.claim.token).writing():
             for key, content in objects.items():
                 self._store.write(key, content, self._durable)
 

@@ -86,6 +86,10 @@ class BlockWorker:
         self._lock = threading.Lock()
         self._blocks_done_alone = 0
         self._priority = Priority()
+        store = assignment.passes[0].target.store
+        assert isinstance(store, WritableStore)
+        self._store = store
+        self._fence = fence.Fence(store, assignment.token)
 
     def _reader(self, index: int) -> Reader:
         return self._readers.get(index, lambda: open_reader(self._assignment.passes[index].source.array, self._io))
@@ -139,20 +143,16 @@ class BlockWorker:
         block = numbering.region(number)
         array_pass = self._assignment.passes[index]
 
-        store = array_pass.target.store
-        token = self._assignment.token
-        assert isinstance(store, WritableStore)
-
         def work(slot: _Slot) -> tuple[_Made, Stopwatch]:
             watch = Stopwatch()
-            fence.check_token(store, token)
+            fence.check_token(self._store, self._assignment.token)
             if self._is_empty(array_pass, block):
                 made = _Made(array_pass.target.keys_in(array_pass.arrangement.stored(block)), skipped=True)
             else:
                 made = self._make(index, block, given, slot, watch)
             if self._assignment.stale_objects and made.left_out:
-                with fence.writing(store, token):
-                    store.remove(made.left_out)
+                with self._fence.writing():
+                    self._store.remove(made.left_out)
             return made, watch
 
         made, watch = self._within_memory(work, f"the block {block}")
@@ -213,8 +213,7 @@ class BlockWorker:
             watch.lap("download")
             if self._staging:
                 self._priority.lower_encoders()
-        assert isinstance(array_pass.target.store, WritableStore)
-        with fence.writing(array_pass.target.store, self._assignment.token):
+        with self._fence.writing():
             if out is None:
                 left_out = self._device_writer(index).write(
                     stored, array_pass.arrangement.values(result), slot[1], watch

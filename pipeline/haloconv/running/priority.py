@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from pathlib import Path
 
 _THREADS = Path("/proc/self/task")
@@ -21,7 +22,8 @@ class Priority:
     def lower_encoders(self) -> None:
         """Call it often, since tensorstore starts threads as it needs them. Only Linux gives threads a nice value."""
         with contextlib.suppress(OSError):
-            if (count := _THREADS.stat().st_nlink) == self._count:
+            # Python's own threads come and go, and are no reason to look again.
+            if (count := _THREADS.stat().st_nlink - threading.active_count()) == self._count:
                 return
             self._count = count
             nice = os.getpriority(os.PRIO_PROCESS, os.getpid()) + _NICER

@@ -1,0 +1,21 @@
+import contextlib
+
+import pytest
+
+import haloconv as hc
+from haloconv.outputs import fence
+from haloconv.stores.folder import Folder
+
+
+def test_writes_that_overlap_are_marked_until_the_last_ends_and_each_checks_the_token(tmp_path):
+    store = Folder(str(tmp_path))
+    store.write(fence.token_key("mine"), b"", False)
+    own = fence.Fence(store, "mine")
+    with contextlib.ExitStack() as last:
+        with own.writing():
+            last.enter_context(own.writing())
+        store.remove([fence.token_key("mine")])
+        with pytest.raises(hc.RunError, match="taken the output over"):
+            last.enter_context(own.writing())
+        assert [writer.token for writer in fence.live_writers(store)] == ["mine"]
+    assert fence.live_writers(store) == []
