@@ -32,8 +32,9 @@ def volume(folder):
         (job([{"gaussian": {"sigma": "1km"}}], {"path": "in.zarr", "voxel_size": "1e-320um"}), "over the limit"),
         (job([*BLUR, {"gaussian": {"sigma": 1e5, "mode": "wrap"}}]), "copies of the volume"),
         (job([{"convolve": {"weights": "/dev/zero"}}]), "a pipe or a device"),
+        (job([{"hessian": {"sigma": 1e308, "radius": 2}}]), "longer than any axis"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_odd_values(description, message):
     with pytest.raises(hc.JobError, match=message):

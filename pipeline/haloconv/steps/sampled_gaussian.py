@@ -33,6 +33,8 @@ def gaussian_factor(sigma: float, order: int, truncate: float, radius: float | N
             f"a sigma of {sigma:g} pixels makes {2 * reach:.3g} weights along an axis, over the limit of "
             f"{limits.WEIGHTS_LENGTH:,}. Check its unit, or filter a coarser level."
         )
+    if sigma > limits.AXIS_LENGTH:
+        raise ValueError(f"a sigma of {sigma:g} pixels is longer than any axis can be. Check its unit.")
     if order > limits.DERIVATIVE_ORDER:
         raise ValueError(f"the order is over the limit of {limits.DERIVATIVE_ORDER}. Use a lower one.")
     half = int(reach + 0.5)
