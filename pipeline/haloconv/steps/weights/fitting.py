@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -60,31 +61,53 @@ def _mismatch(context: Context, loaded: Loaded, chosen: Sequence[int]) -> str | 
     return None
 
 
+def _treated(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: list[int]) -> tuple[Weights, list[str]]:
+    """The weights after each treatment that is asked for, and what to warn of."""
+    values = loaded.values
+    mismatch = _mismatch(context, loaded, chosen)
+    resamples = spec.resample or (spec.beads and bool(mismatch or spec.voxel_size))
+    with context.at(""):
+        if values.dtype.kind == "c" and (spec.background is not None or spec.center or resamples or spec.beads):
+            raise ValueError("beads, background, center and resample need real weights. Leave them out.")
+    if spec.beads:
+        # It imports parts of SciPy that take long to load.
+        from haloconv.steps.weights.beads import psf_of_beads
+
+        with context.at("beads"):
+            values = psf_of_beads(values)
+    noise = 0.0
+    if spec.background is not None:
+        with context.at("background"):
+            values, noise = psf.without_background(values, spec.background)
+    with context.at("center"):
+        values = values if spec.center is None else psf.centred(values, spec.center)
+    measured_voxels = float(loaded.values.size)
+    if resamples:
+        ratios = _ratios(context, spec, loaded, chosen)
+        measured_voxels /= math.prod(ratios)
+        with context.at("resample"):
+            values = psf.resampled(values, ratios)
+    if spec.crop is not None:
+        sizes = context.pixels(spec, "crop", chosen, limits.WEIGHTS_LENGTH)
+        values = psf.cropped(values, tuple(max(1, round(size)) for size in sizes))
+    kept_noise = noise * min(1, values.size / measured_voxels)
+    remarks = [*psf.noise_warning(values, kept_noise, loaded.name)]
+    with context.at("normalize"):
+        values = psf.normalised(values) if spec.normalize or spec.beads else values
+    remarks += psf.warnings(values, loaded.name)
+    if mismatch and not resamples:
+        remarks.append(mismatch)
+    return values, [] if loaded.is_drawn else remarks
+
+
 def _fitted(context: Context, spec: WeightsSettings, loaded: Loaded, listed: list[int] | None, make: Maker) -> Weighted:
     with context.at(""):
         chosen, kept = placement.axes_of_weights(context.axes, loaded.values.shape, listed)
         values = loaded.values.reshape([loaded.values.shape[i] for i in kept])
         loaded = loaded._replace(values=values, axes=tuple(loaded.axes[i] for i in kept))
         placement.check_rank(context.axes, chosen, values.shape)
-        if values.dtype.kind == "c" and (spec.background is not None or spec.center or spec.resample):
-            raise ValueError("background, center and resample need real weights. Leave them out.")
-    with context.at("background"):
-        values = values if spec.background is None else psf.without_background(values, spec.background)
-    with context.at("center"):
-        values = values if spec.center is None else psf.centred(values, spec.center)
-    if spec.resample:
-        ratios = _ratios(context, spec, loaded, chosen)
-        with context.at("resample"):
-            values = psf.resampled(values, ratios)
-    if spec.crop is not None:
-        sizes = context.pixels(spec, "crop", chosen, limits.WEIGHTS_LENGTH)
-        values = psf.cropped(values, tuple(max(1, round(size)) for size in sizes))
-    with context.at("normalize"):
-        values = psf.normalised(values) if spec.normalize else values
-    remarks = [*psf.warnings(values, loaded.name), None if spec.resample else _mismatch(context, loaded, chosen)]
-    if loaded.is_drawn:
-        remarks = []
-    context.notes.warnings += [f"{context.place('')}: {remark}" for remark in remarks if remark]
+    values, remarks = _treated(context, spec, loaded, chosen)
+    context.notes.warnings += [f"{context.place('')}: {remark}" for remark in remarks]
     context.notes.used_weights.add(treated_digest(values))
     step, meaning = make(values, chosen)
     treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in (None, False)}

@@ -1,4 +1,4 @@
-"""Draws named weights on a volume's voxels: a disk, an annulus, a rotated Gaussian. Raises ValueError."""
+"""Draws named weights on a volume's voxels: a disk, an annulus, a Gaussian, a computed PSF. Raises ValueError."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from haloconv.base import limits, placement
-from haloconv.base.axes import named_axes, spatial
+from haloconv.base.axes import label, named_axes, spatial
 from haloconv.base.units import Quantity
 from haloconv.steps.context import Context
 from haloconv.steps.sampled_gaussian import FWHM_IN_SIGMAS
 from haloconv.steps.weights.load import Loaded, check_size
+from haloconv.steps.weights.optics import computed_psf
+from haloconv.steps.weights.optics_settings import MICROMETRE, Optics
 from haloconv.steps.weights.settings import EllipticalGaussian, WeightsSettings
 from haloconv_workers.core.layout import Array
 
@@ -70,12 +72,31 @@ def _gaussian(context: Context, chosen: Sequence[int], spec: EllipticalGaussian)
     return np.exp(-0.5 * (along**2 + across**2))
 
 
+def _microscope(context: Context, chosen: Sequence[int], optics: Optics) -> Array:
+    """The optical axis is the one named z, or else the first of three."""
+    if len(chosen) not in (2, 3):
+        raise ValueError("a computed PSF has two or three axes. Give that many with axes.")
+    order = sorted(chosen, key=lambda axis: (str(context.axes[axis].name).lower() != "z", axis))
+    voxel = []
+    for axis in order:
+        spacing = context.axes[axis].spacing
+        if not (size := spacing and spacing.in_units_of(MICROMETRE)):
+            raise ValueError(
+                f"optics needs a voxel size, and {context.volume} has no length for axis {label(context.axes, axis)}. "
+                "Give input.voxel_size."
+            )
+        voxel.append(size)
+    return computed_psf(optics, voxel).transpose([order.index(axis) for axis in chosen])
+
+
 def draw_weights(context: Context, spec: WeightsSettings, listed: Sequence[int] | None) -> Loaded:
-    """On the `listed` axes, or else on the last two spatial ones. They sum to 1."""
-    chosen = spatial(context.axes)[-2:] if listed is None else listed
+    """On the `listed` axes, or else on the last two spatial ones, or three for optics. They sum to 1."""
+    chosen = spatial(context.axes)[-3 if spec.optics else -2 :] if listed is None else listed
     if not chosen:
         raise ValueError("the array has no spatial axis. Say which to filter with axes.")
-    if spec.gaussian is not None:
+    if spec.optics is not None:
+        values = _microscope(context, chosen, spec.optics)
+    elif spec.gaussian is not None:
         values = _gaussian(context, chosen, spec.gaussian)
     else:
         values = _ring(context, chosen, *(spec.annulus or (None, spec.disk)))

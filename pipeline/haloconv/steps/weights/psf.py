@@ -11,9 +11,11 @@ from haloconv.steps.weights.load import check_size
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.stencil import Weights
 
+_MOST_NOISE = 0.25
 
-def without_background(weights: Weights, level: float | str) -> Weights:
-    """What falls below zero becomes zero."""
+
+def without_background(weights: Weights, level: float | str) -> tuple[Weights, float]:
+    """What falls below zero becomes zero. Also the sum of the noise that stays, which is as much as that."""
     if level == "border":
         inner = np.zeros(weights.shape, bool)
         inner[tuple(slice(1, -1) if n > 2 else slice(None) for n in weights.shape)] = True
@@ -21,7 +23,7 @@ def without_background(weights: Weights, level: float | str) -> Weights:
     level = float(np.median(weights) if level == "median" else level)
     if weights.max() <= level:
         raise ValueError(f"nothing is left of the weights above a background of {level:g}. Give a lower one.")
-    return np.maximum(weights - level, 0)
+    return np.maximum(weights - level, 0), float(np.maximum(min(level, np.median(weights)) - weights, 0).sum())
 
 
 def _peak(weights: Weights) -> list[float]:
@@ -73,6 +75,15 @@ def normalised(weights: Weights) -> Weights:
     return scaled
 
 
+def noise_warning(weights: Weights, noise: float, name: str) -> Iterator[str]:
+    """`noise` is the sum of what subtracting a background has left of it."""
+    if noise > _MOST_NOISE * np.abs(weights).sum():
+        yield (
+            f"{name} is about {min(1, noise / weights.sum()):.0%} noise once its background is subtracted. Consider "
+            "beads: true in place of background, or a smaller crop."
+        )
+
+
 def warnings(weights: Weights, name: str) -> Iterator[str]:
     """Only for weights that look like a PSF: one peak, well above the rest."""
     if weights.dtype.kind == "c" or weights.size < 25:
@@ -82,10 +93,13 @@ def warnings(weights: Weights, name: str) -> Iterator[str]:
     noise = float(np.median(np.abs(weights - level)))
     if weights.min() < -0.1 * rise or rise <= 8 * noise or (weights > level + rise / 2).mean() > 0.1:
         return
+    if weights.ndim == 3:
+        # A widefield PSF's haze leaves its focal plane dark. A camera's offset doesn't.
+        level = min(level, float(np.median(weights[round(_peak(weights)[0])])))
     if (share := level * weights.size / weights.sum()) > 0.5:
         yield (
             f"{name} is mostly background: its median level of {level:g} is {share:.0%} of its sum. "
-            "Consider background: median."
+            "Consider beads: true for an image of beads, or background: median."
         )
     offsets = [peak - n // 2 for peak, n in zip(_peak(weights), weights.shape)]
     if max(map(abs, offsets)) > 1:

@@ -28,6 +28,7 @@ from haloconv.settings.fields import (
     plain,
     shown,
 )
+from haloconv.steps.weights.optics_settings import Optics
 
 
 def _values(value: Any) -> Any:
@@ -112,6 +113,8 @@ class WeightsSettings(Model):
     """Equal weights beyond the first of two distances, and up to the second."""
     gaussian: EllipticalGaussian | None = None
     """A rotated Gaussian in a plane."""
+    optics: Optics | None = None
+    """A microscope's PSF, computed for the image's voxels."""
     hdu: NameOrIndex = None
     """The HDU to take from a FITS file, by number or name."""
     variable: str | None = None
@@ -121,6 +124,8 @@ class WeightsSettings(Model):
     """Weights for each channel: a list, or a mapping from channel names. The keys below apply to all of them."""
     channel_axis: NameOrIndex = None
     """The axis of the weights along which they hold one set for each channel."""
+    beads: bool = False
+    """The file is a raw image of beads. Their mean is taken, without offset or noise, centred and cropped."""
     background: Annotated[Any, PlainValidator(_background), WithJsonSchema({"type": ["number", "string"]})] = None
     """Subtract a level, the median, or the median of the border. Negative results become zero."""
     center: Annotated[Literal["peak", "centroid"], AnyCase] | None = None
@@ -144,12 +149,14 @@ class WeightsSettings(Model):
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if sum(origin is not None for origin in (self.path, self.values, self.channels, *self._shapes)) != 1:
-            raise ValueError("give exactly one of path, values, channels, disk, annulus and gaussian.")
+            raise ValueError("give exactly one of path, values, channels, disk, annulus, gaussian and optics.")
+        if self.beads and (self.is_named or self.background is not None):
+            raise ValueError("beads is for a measured image, and finds its background. Leave one of the keys out.")
         return self
 
     @property
     def _shapes(self) -> tuple[Any, ...]:
-        return self.disk, self.annulus, self.gaussian
+        return self.disk, self.annulus, self.gaussian, self.optics
 
     @property
     def is_named(self) -> bool:

@@ -1,0 +1,143 @@
+"""Computed PSFs, and those made from images of beads."""
+
+import numpy as np
+import pytest
+import scipy.ndimage
+import scipy.signal
+import scipy.special
+import tifffile
+import xarray as xr
+
+import haloconv as hc
+from haloconv.steps.weights.beads import psf_of_beads
+from haloconv.steps.weights.optics import computed_psf
+from haloconv.steps.weights.optics_settings import Optics
+from tests.helpers import convolution, make_zarr, plan, run
+from tests.reference import assert_close
+
+pytestmark = pytest.mark.usefixtures("folder")
+WATER = {"na": 1.0, "wavelength": "520nm", "index": 1.33}
+VOXEL = {"path": "in.zarr", "voxel_size": ["0.2um", "0.1um", "0.1um"]}
+
+
+def computed(voxel, **options):
+    return computed_psf(Optics.model_validate(WATER | options), voxel)
+
+
+def widths(psf, voxel):
+    """At half maximum, along each axis through the middle."""
+    middle = [n // 2 for n in psf.shape]
+    lines = [psf[(*middle[:axis], slice(None), *middle[axis + 1 :])] for axis in range(psf.ndim)]
+    return [size * scipy.signal.peak_widths(line, [line.argmax()])[0][0] for line, size in zip(lines, voxel)]
+
+
+def test_the_focal_plane_is_airys_pattern():
+    psf = computed([0.01, 0.013])
+    y, x = np.ix_(*(size * (np.arange(n) - n // 2) for n, size in zip(psf.shape, [0.01, 0.013])))
+    argument = 2 * np.pi / 0.52 * np.maximum(np.hypot(y, x), 1e-9)
+    assert_close(psf / psf.max(), (2 * scipy.special.j1(argument) / argument) ** 2, 1e-3)
+
+
+def test_widths_are_those_of_theory():
+    voxel = [0.04, 0.025, 0.025]
+    axial, lateral = 0.886 * 0.52 / (1.33 - np.sqrt(1.33**2 - 1)), 0.514 * 0.52
+    assert widths(computed(voxel), voxel) == pytest.approx([axial, lateral, lateral], 0.02)
+    # Two like Gaussians multiply to one that is the square root of 2 narrower.
+    closed = computed(voxel, kind="confocal", excitation="520nm", pinhole=0.05)
+    assert widths(closed, voxel) == pytest.approx(np.array([axial, lateral, lateral]) / np.sqrt(2), 0.04)
+    sheet = computed(voxel, kind="lightsheet", sheet="0.5um")
+    assert widths(sheet, voxel) == pytest.approx([(axial**-2 + 0.5**-2) ** -0.5, lateral, lateral], 0.03)
+
+
+def test_spherical_aberration_lengthens_and_skews_a_psf_that_stays_centred():
+    voxel, oil = [0.1, 0.1, 0.1], {"na": 1.2, "index": 1.518}
+    psf = computed(voxel, **oil, sample_index=1.33, depth="20um")
+    assert psf.argmax() == psf.size // 2
+    assert widths(psf, voxel)[0] > 1.2 * widths(computed(voxel, **oil), voxel)[0]
+    on_axis = psf[:, psf.shape[1] // 2, psf.shape[2] // 2]
+    assert on_axis[len(psf) // 2 + 1 :].sum() > 1.2 * on_axis[: len(psf) // 2].sum()
+
+
+def test_optics_follows_the_images_axes_and_voxel_size():
+    sizes = {"y": 0.1, "x": 0.13, "z": 0.3}
+    expected = computed([0.3, 0.1, 0.13]).transpose(1, 2, 0)
+    point = np.zeros(expected.shape)
+    point.flat[point.size // 2] = 1
+    coordinates = {dim: (dim, np.arange(n) * sizes[dim], {"units": "um"}) for dim, n in zip(sizes, point.shape)}
+    result = hc.convolve(xr.DataArray(point, coordinates, list(sizes)), {"optics": WATER}, mode="constant")
+    assert_close(result, expected / expected.sum(), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("change", "source", "message"),
+    [
+        ({}, "in.zarr", "Give input.voxel_size"),
+        ({"wavelength": 520}, VOXEL, "wavelength: .*with a unit"),
+        ({"wavelength": "520um"}, VOXEL, "Check its unit"),
+        ({"na": 1.4}, VOXEL, "under the index"),
+        ({"kind": "confocal"}, VOXEL, "needs excitation"),
+        ({"sheet": "2um"}, VOXEL, "is for kind: lightsheet"),
+        ({"depth": "2um"}, VOXEL, "go together"),
+        ({"depth": "2m", "sample_index": 1.5}, VOXEL, "too many wavelengths"),
+        ({}, {"path": "in.zarr", "voxel_size": "0.1nm"}, "limit"),
+    ],
+)
+def test_wrong_optics_are_named(change, source, message):
+    make_zarr("in.zarr", np.ones((9, 9, 9)))
+    with pytest.raises(hc.JobError, match=message):
+        plan(convolution({"optics": WATER | change}), source)
+
+
+def test_a_saved_widefield_psf_is_not_called_background():
+    make_zarr("in.zarr", np.ones((9, 9, 9)))
+    psf = computed([0.2, 0.1, 0.1])[:, 10:-10, 10:-10]
+    np.save("psf.npy", psf)
+    assert plan(convolution("psf.npy"))["warnings"] == []
+    np.save("psf.npy", psf + psf.max() / 50)
+    assert "mostly background" in plan(convolution("psf.npy"))["warnings"][0]
+
+
+def bead(shape, centre, sigmas=(2.5, 1.3, 1.6)):
+    offsets = np.ix_(*((np.arange(n) - c) / sigma for n, c, sigma in zip(shape, centre, sigmas)))
+    return np.exp(-0.5 * sum(offset**2 for offset in offsets))
+
+
+def test_several_noisy_beads_are_averaged_and_bad_ones_left_out(rng):
+    shape = 50, 130, 130
+    good = [(24 + rng.uniform(-3, 3), y + rng.random(), x + rng.random()) for y in (20, 65) for x in (20, 65, 105)]
+    bad = [(25, 108, 20), (25, 108, 28), (1, 108, 65), (25, 108, 104), (25, 108, 105)]
+    image = 100 + rng.poisson(5 + sum(300 * bead(shape, centre) for centre in good + bad))
+    image[10, 40, 40] = 60_000
+    psf = psf_of_beads(image.astype("u2"))
+    assert max(psf.shape) < 30
+    expected = bead(psf.shape, np.array(psf.shape) // 2)
+    assert_close(psf / psf.sum(), expected / expected.sum(), 0.06)
+
+
+def test_a_real_bead(data):
+    path = str(data / "microscopy/pycudadecon_psf.tif")
+    psf = psf_of_beads(tifffile.imread(path))
+    assert np.abs(np.subtract(scipy.ndimage.center_of_mass(psf), np.array(psf.shape) // 2)).max() < 1
+    raw = tifffile.imread(path).astype(float)
+    assert np.maximum(np.median(raw) - raw, 0).mean() * np.count_nonzero(psf) < 0.05 * psf.sum()
+    make_zarr("in.zarr", np.ones((9, 9, 9)))
+    assert plan(convolution({"path": path, "beads": True}))["warnings"] == []
+    assert "noise once" in plan(convolution({"path": path, "background": "median"}))["warnings"][0]
+
+
+def test_beads_are_resampled_and_make_another_job(client, rng):
+    make_zarr("in.zarr", np.ones((9, 9, 9)))
+    np.save("beads.npy", rng.poisson(100 + 5000 * bead((40, 40, 40), (18, 21, 17))))
+    run(client, convolution("beads.npy"), VOXEL)
+    with pytest.raises(hc.JobError, match="another job"):
+        plan(convolution({"path": "beads.npy", "beads": True}), VOXEL)
+    point = np.pad([[[1.0]]], 12)
+    image = xr.DataArray(point, {dim: (dim, np.arange(25.0), {"units": "um"}) for dim in "zyx"}, list("zyx"))
+    psf = hc.convolve(image, {"path": "beads.npy", "beads": True, "voxel_size": ["0.5um", "1um", "1um"]}).values
+    assert psf.sum() == pytest.approx(1)
+    assert widths(psf, [1, 1, 1]) == pytest.approx(2.355 * np.array([1.25, 1.3, 1.6]), 0.07)
+
+
+def test_an_image_without_beads_is_refused(rng):
+    with pytest.raises(hc.JobError, match="beads: no bead stands out"):
+        hc.convolve(np.ones((9, 9)), {"values": rng.poisson(100, (60, 60)), "beads": True})
