@@ -1,5 +1,7 @@
 """Computed PSFs, and those made from images of beads."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.ndimage
@@ -12,7 +14,7 @@ import haloconv as hc
 from haloconv.steps.weights.beads import psf_of_beads
 from haloconv.steps.weights.optics import computed_psf
 from haloconv.steps.weights.optics_settings import Optics
-from tests.helpers import convolution, make_zarr, plan, run
+from tests.helpers import cli, cli_json, convolution, job, make_zarr, plan, run, save
 from tests.reference import assert_close
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -141,3 +143,16 @@ def test_beads_are_resampled_and_make_another_job(client, rng):
 def test_an_image_without_beads_is_refused(rng):
     with pytest.raises(hc.JobError, match="beads: no bead stands out"):
         hc.convolve(np.ones((9, 9)), {"values": rng.poisson(100, (60, 60)), "beads": True})
+
+
+def test_the_command_saves_the_treated_weights_and_draws_them():
+    make_zarr("in.zarr", np.ones((9, 9, 9)), dimension_names=list("zyx"))
+    steps = convolution({"optics": WATER}) + convolution({"values": [1, 2, 5], "normalize": True})
+    psf, row = cli_json("weights", save(job(steps, VOXEL)), "--out", "saved")["weights"]
+    expected = computed([0.2, 0.1, 0.1])
+    assert_close(np.load(psf["path"]), expected / expected.sum())
+    assert (row["axes"], np.load(row["path"]).tolist()) == (["x"], [0.125, 0.25, 0.625])
+    assert Path(psf["picture"]).read_bytes().startswith(b"\x89PNG")
+    Path(row["path"]).write_text("mine")
+    assert "holds something else" in cli("weights", "job.yaml", "--out", "saved", status=2).stderr
+    assert Path(row["path"]).read_text() == "mine"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from haloconv.cluster.resources import machine_cores
 from haloconv.design.design import Design, design_job
 from haloconv.design.passes import Filtering
 from haloconv.inputs.image import Image
-from haloconv.inspecting.picture import side_by_side
+from haloconv.inspecting.picture import save_png, side_by_side
 from haloconv.job.model import Job, JobLike
 from haloconv_workers import executor
 from haloconv_workers.core.errors import JobError
@@ -56,14 +55,7 @@ class Preview(Summary):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the picture as a PNG. Only another PNG is replaced."""
-        try:
-            if os.path.exists(path):
-                with open(path, "rb") as old:
-                    if old.read(4) not in (b"", b"\x89PNG"):
-                        raise JobError(f"{path} exists and is not a PNG. Choose another name.")
-            Path(path).write_bytes(self._repr_png_())
-        except OSError as error:
-            raise JobError(f"Can't write {path}: {error.strerror}. Choose another place.") from error
+        save_png(self._repr_png_(), path)
         self._path = os.fspath(path)
 
     def to_dict(self) -> dict[str, Any]:

@@ -129,6 +129,21 @@ def preview(
 
 
 @app.command()
+def weights(
+    job: JobFile,
+    out: Annotated[str, typer.Option(help="The folder to write to.")] = ".",
+    sets: Sets = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Save the job's weights and PSFs after their treatments, and draw their sections."""
+    with _command(as_json, verbose):
+        from haloconv.inspecting.weights import save_weights
+
+        _show(save_weights(haloconv.Job.load(job, sets or ()), out), as_json)
+
+
+@app.command()
 def status(
     output: Annotated[str, typer.Argument(help="An output's path or URL.")],
     options: Options = None,

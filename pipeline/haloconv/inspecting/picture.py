@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from haloconv.base.extras import require
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import ceil_div
 
@@ -35,3 +38,15 @@ def side_by_side(panels: Sequence[tuple[str, Array]]) -> bytes:
         figure.colorbar(image, ax=axes, shrink=0.8)
     figure.savefig(png := io.BytesIO(), format="png", dpi=100)
     return png.getvalue()
+
+
+def save_png(picture: bytes, path: str | os.PathLike[str]) -> None:
+    """Only another PNG is replaced."""
+    try:
+        if os.path.exists(path):
+            with open(path, "rb") as old:
+                if old.read(4) not in (b"", b"\x89PNG"):
+                    raise JobError(f"{path} exists and is not a PNG. Choose another name.")
+        Path(path).write_bytes(picture)
+    except OSError as error:
+        raise JobError(f"Can't write {path}: {error.strerror}. Choose another place.") from error

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from haloconv.base import limits, placement
 from haloconv.base.axes import Axes
@@ -18,11 +18,20 @@ from haloconv.steps.settings import FilterSettings
 from haloconv.steps.syntax import Reference
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.errors import JobError
-from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.program import Value
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+class TreatedWeights(NamedTuple):
+    """Weights that a step was given, after every treatment."""
+
+    name: str
+    """Their place in the job, and their file."""
+    axes: tuple[str, ...]
+    values: Weights
 
 
 @dataclass
@@ -30,8 +39,8 @@ class Notes:
     """What the builders find out about a job, beside its graph."""
 
     warnings: list[str] = field(default_factory=list)
-    used_weights: set[str] = field(default_factory=set)
-    """A digest of each set of weights that a step was given, after every treatment."""
+    used_weights: dict[str, TreatedWeights] = field(default_factory=dict)
+    """By their digests."""
     iterative_halos: set[str] = field(default_factory=set)
     """The `halo` settings of the steps that deconvolve."""
     keeps_holes: bool = False

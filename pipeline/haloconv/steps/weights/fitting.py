@@ -11,7 +11,7 @@ import numpy as np
 from haloconv.base import limits, placement
 from haloconv.base.axes import find_axis, label
 from haloconv.settings.fields import plain
-from haloconv.steps.context import Context
+from haloconv.steps.context import Context, TreatedWeights
 from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
 from haloconv.steps.weights import psf
 from haloconv.steps.weights.load import Loaded, load_weights, treated_digest
@@ -108,7 +108,9 @@ def _fitted(context: Context, spec: WeightsSettings, loaded: Loaded, listed: lis
         placement.check_rank(context.axes, chosen, values.shape)
     values, remarks = _treated(context, spec, loaded, chosen)
     context.notes.warnings += [f"{context.place('')}: {remark}" for remark in remarks]
-    context.notes.used_weights.add(treated_digest(values))
+    axes = tuple(label(context.axes, axis) for axis in chosen)
+    treated = TreatedWeights(f"{context.place('')}: {loaded.name}", axes, values)
+    context.notes.used_weights.setdefault(treated_digest(values), treated)
     step, meaning = make(values, chosen)
     treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in (None, False)}
     described = {"axes": chosen, "weights_shape": list(values.shape), "weights_sha256": loaded.digest, **treatments}
