@@ -12,11 +12,13 @@ from typing import NamedTuple
 from haloconv.array_io.array import StoredArray
 from haloconv.base import limits, placement
 from haloconv.base.axes import Axes, Axis, find_axis
+from haloconv.base.patterns import is_pattern
 from haloconv.base.units import format_shape
 from haloconv.base.urls import redacted
+from haloconv.inputs.collection import collect, files_by_stem, variables_by_name
 from haloconv.inputs.formats.table import open_file
 from haloconv.inputs.formats.zarr_stores import open_zarr
-from haloconv.inputs.image import Dataset, Image
+from haloconv.inputs.image import Ambiguous, Dataset, Image
 from haloconv.inputs.selection import selected_indices
 from haloconv.settings.input import Input
 from haloconv.stores.archive import Archive
@@ -111,8 +113,34 @@ def _customised(image: Image, spec: Input, place: Place) -> Image:
     return dataclasses.replace(image, axes=axes, unpack=unpack, selected=selected)
 
 
-def open_input(spec: Input, place: Place) -> Dataset:
+def _all_series(spec: Input) -> list[int]:
+    try:
+        find_images(spec.model_copy(update={"series": None}))
+    except Ambiguous as found:
+        if found.key != "series":
+            raise
+        return list(map(int, found.candidates))
+    return [0]
+
+
+def _open_each(spec: Input, place: Place, key: str, choices: Mapping[str, object]) -> dict[str, Dataset]:
+    return {name: open_input(spec.model_copy(update={key: choice}), place) for name, choice in choices.items()}
+
+
+def open_input(spec: Input, place: Place, by_name: bool = False) -> Dataset:
+    """`by_name` says that the output's path has `{name}`. The result is then a Collection."""
     with _at(place("input"), redacted(spec.path)):
+        has_variables = isinstance(spec.variable, tuple)
+        has_series = isinstance(spec.series, tuple) or spec.series == "all"
+        if by_name and (is_pattern(spec.path) or not (has_variables or has_series)):
+            return collect(_open_each(spec, place, "path", files_by_stem(spec.path)), "file", redacted(spec.path))
+        if has_variables:
+            members = _open_each(spec, place, "variable", variables_by_name(spec.variable))
+            return collect(members, "variable", next(iter(members.values())).root)
+        if has_series:
+            numbers = _all_series(spec) if spec.series == "all" else spec.series
+            members = _open_each(spec, place, "series", {str(number): number for number in numbers})
+            return collect(members, "series", next(iter(members.values())).root)
         dataset = find_images(spec)
     return dataclasses.replace(dataset, images=tuple(_customised(image, spec, place) for image in dataset.images))
 
@@ -132,9 +160,9 @@ class Sources(NamedTuple):
         return ", ".join(dataset.root for dataset in (self.main, *self.extras.values()))
 
 
-def open_sources(spec: Input, extra_specs: Mapping[str, Input], place: Place) -> Sources:
+def open_sources(spec: Input, extra_specs: Mapping[str, Input], place: Place, by_name: bool = False) -> Sources:
     def extra_place(name: str) -> Place:
         return lambda key: place(f"extra_inputs.{name}{key.removeprefix('input')}")
 
     extras = {name: open_input(extra, extra_place(name)) for name, extra in extra_specs.items()}
-    return Sources(open_input(spec, place), extras)
+    return Sources(open_input(spec, place, by_name), extras)

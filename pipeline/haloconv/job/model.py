@@ -78,6 +78,11 @@ class Job(Model):
     def file(self) -> str | None:
         return self._file
 
+    @property
+    def by_name(self) -> bool:
+        """Whether each image has an output of its own, with its name in place of `{name}`."""
+        return "{name}" in self.output.path
+
     def place(self, key: str) -> str:
         """How messages name a key of this job."""
         return _place(self._file, key)

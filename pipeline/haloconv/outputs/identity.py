@@ -66,7 +66,7 @@ class Identity:
         assert self.inventory is not None
         before = self.inventory.state
         try:
-            sources = open_sources(self.job.input, self.job.extra_inputs, self.job.place)
+            sources = open_sources(self.job.input, self.job.extra_inputs, self.job.place, self.job.by_name)
             with reading_input(self.job, sources):
                 same_sample = inventory.fingerprint_of(sources) == self.fingerprint["input"]
                 now = Inventory.take(self._path, sources, self.needed).state
@@ -89,7 +89,7 @@ class Identity:
             return None
         with contextlib.suppress(JobError):
             return self.sources._replace(
-                main=open_input(self.job.input.model_copy(update={"path": path}), self.job.place)
+                main=open_input(self.job.input.model_copy(update={"path": path}), self.job.place, self.job.by_name)
             )
         return None
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
+from haloconv.base import patterns
 from haloconv.base.urls import is_url
 from haloconv.job.model import Job
 from haloconv.stores.store import Store
@@ -16,31 +18,63 @@ Source = tuple[str, str]
 """Something that a job reads: its role in words, and its path."""
 
 
-def _contains(outer: str, inner: str) -> bool:
-    if is_url(outer) or is_url(inner):
-        outer, inner = (re.sub("/+", "/", url).replace("gcs:", "gs:", 1).rstrip("/") for url in (outer, inner))
-        return f"{inner}/".startswith(f"{outer}/")
-    # Comparing the folders themselves also sees through bind mounts, and file systems that ignore case.
-    real = Path(os.path.realpath(inner))
-    above = filter(os.path.exists, (real, *real.parents, *Path(inner).parents))
-    return os.path.exists(outer) and any(os.path.samefile(outer, path) for path in above)
+def _identity(path: str) -> Hashable | None:
+    """Equal for all paths of one thing, also through links and bind mounts, and where a file system ignores case.
+
+    None if nothing is there.
+    """
+    if is_url(path):
+        return re.sub("/+", "/", path).replace("gcs:", "gs:", 1).rstrip("/")
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
-def _check(job: Job, store: Store, role: str, path: str) -> None:
-    if _contains(store.name, path) or _contains(path, store.name):
-        raise JobError(f"{job.place('output')}: {store.name} overlaps {role}, {path}. Choose a path apart from it.")
+def _enclosing(path: str) -> set[Hashable]:
+    """The identities of a path and of all that holds it."""
+    if is_url(path):
+        url = Path(str(_identity(path)))
+        return set(map(str, (url, *url.parents)))
+    real = Path(os.path.realpath(path))
+    return {_identity(str(place)) for place in (real, *real.parents, *Path(path).parents)} - {None}
+
+
+def check_paths_apart(job: Job, outputs: Iterable[str], sources: Iterable[Source]) -> None:
+    """Refuse an output that is, holds or lies in a source, or that a source's pattern would match.
+
+    The time grows with the number of outputs plus that of sources.
+    """
+    outputs = list(outputs)
+    output_at = {identity: output for output in outputs if (identity := _identity(output))}
+    output_within = {identity: output for output in outputs for identity in _enclosing(output)}
+    enclosing_folder = functools.cache(_enclosing)
+    for role, path in sources:
+        around = _enclosing(path) if is_url(path) or os.path.islink(path) else enclosing_folder(os.path.dirname(path))
+        overlapping = [output_within.get(_identity(path)), *map(output_at.get, around)]
+        if output := next(filter(None, overlapping), None):
+            raise JobError(f"{job.place('output')}: {output} overlaps {role}, {path}. Choose a path apart from it.")
+        if patterns.is_pattern(path):
+            _check_unmatched(job, outputs, role, path)
+
+
+def _check_unmatched(job: Job, outputs: Iterable[str], role: str, pattern: str) -> None:
+    for output in outputs:
+        if not is_url(output) and patterns.would_match(pattern, output):
+            raise JobError(
+                f"{job.place('output')}: {output} would become part of {role}, {pattern}. Write to another folder."
+            )
 
 
 def check_apart(job: Job, store: Store, sources: Iterable[Source]) -> None:
-    """Refuse an output that is, holds or lies in a source."""
-    for role, path in sources:
-        _check(job, store, role, path)
+    check_paths_apart(job, [store.name], sources)
 
 
 def _links(root: str, most: int | None) -> Iterator[str]:
     """The symbolic links at any depth in a folder, also those behind other links."""
     seen = {os.path.realpath(root)}
-    pending = [root] if os.path.isdir(root) else []
+    pending = [root]
     looked_at = 0
     while pending and (most is None or looked_at < most):
         with os.scandir(pending.pop()) as items:
@@ -59,8 +93,7 @@ def check_links(job: Job, store: Store, sources: Iterable[Source], most: int | N
     """Before anything is removed: refuse an output that a link inside a source leads into."""
     if store.local_path() is None:
         return
-    roles = {path: role for role, path in sources if not is_url(path)}
+    roles = {path: role for role, path in sources if not is_url(path) and os.path.isdir(path)}
     for path, role in roles.items():
         if roles.keys().isdisjoint(map(str, Path(path).parents)):
-            for link in _links(path, most):
-                _check(job, store, f"{role}, through a link", link)
+            check_apart(job, store, ((f"{role}, through a link", link) for link in _links(path, most)))

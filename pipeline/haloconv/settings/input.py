@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -16,13 +16,13 @@ from pydantic import (
 from haloconv.base.placement import is_list
 from haloconv.settings.fields import (
     AnyCase,
-    AsText,
     AtPath,
     NameOrIndex,
     Number,
     Spacings,
     at_least,
     axis_key,
+    shown,
 )
 
 
@@ -40,16 +40,40 @@ def _selection(value: Any) -> Any:
     return tuple(map(axis_key, value)) if is_list(value) else axis_key(value)
 
 
+def _variable(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError(f"expected a name, or a list of names, got {shown(value)}.")
+    return str(value)
+
+
+def _one_or_several(parse: Callable[[Any], Any], value: Any) -> Any:
+    if not is_list(value):
+        return None if value is None else parse(value)
+    items = tuple(map(parse, value))
+    if not items or len(set(items)) < len(items):
+        raise ValueError("the list is empty, or has an entry twice. List each once.")
+    return items
+
+
+def _series(value: Any) -> Any:
+    is_all = isinstance(value, str) and value.strip().lower() == "all"
+    return "all" if is_all else _one_or_several(at_least(0), value)
+
+
+Variables = Annotated[
+    Any, PlainValidator(lambda value: _one_or_several(_variable, value)), WithJsonSchema({"type": ["string", "array"]})
+]
+Series = Annotated[Any, PlainValidator(_series), WithJsonSchema({"type": ["integer", "string", "array"]})]
 Selection = Annotated[Any, PlainValidator(_selection), WithJsonSchema({"type": ["integer", "string", "array"]})]
 
 
 class Input(AtPath):
     """A path, or these keys."""
 
-    variable: Annotated[str, AsText] | None = None
-    """The array to take from a Zarr group, an xarray store or an HDF5 file."""
-    series: Annotated[int, BeforeValidator(at_least(0))] | None = None
-    """The image to take from a bioformats2raw store or a TIFF, counted from 0."""
+    variable: Variables = None
+    """The array to take from a Zarr group, an xarray store or an HDF5 file; or a list of them."""
+    series: Series = None
+    """The image to take from a collection or a TIFF, counted from 0; or a list of them, or "all"."""
     level: Annotated[int, BeforeValidator(at_least(0))] | None = None
     """The level to take from a pyramid. 0 is the full resolution."""
     hdu: NameOrIndex = None
