@@ -34,6 +34,11 @@ class Channels(NamedTuple):
         return int(key)
 
 
+class Recorded(NamedTuple):
+    kind: AxisKind
+    spacing: Quantity | None
+
+
 class Axis(NamedTuple):
     name: str | None = None
     kind: AxisKind = "space"
@@ -42,6 +47,22 @@ class Axis(NamedTuple):
     """The names of a channel axis's entries."""
     channels: Channels | None = None
     """Set on a channel axis once a step is fitted to the volume."""
+    recorded: Recorded | None = None
+    """What fingerprints and default chunks go by, where that is not `kind` and `spacing`.
+
+    They keep to a plain reading of names and sizes, so that a job stays the same job when more of a convention is
+    understood. Where that changes its result, its steps differ, since they are recorded by axis and in pixels.
+    """
+
+    @property
+    def as_recorded(self) -> Axis:
+        return self._replace(kind=self.recorded.kind, spacing=self.recorded.spacing) if self.recorded else self
+
+    def understood(self, kind: AxisKind, spacing: Quantity | None) -> Axis:
+        """The axis as its convention means it. Fingerprints don't change."""
+        if (kind, spacing) == (self.kind, self.spacing):
+            return self
+        return self._replace(kind=kind, spacing=spacing, recorded=self.recorded or Recorded(self.kind, self.spacing))
 
     def along(self, coordinates: Array, attributes: Mapping[str, Any]) -> Axis:
         """What an xarray coordinate adds: that the axis is time, its voxel size, or the names of its entries."""

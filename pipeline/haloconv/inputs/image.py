@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from haloconv.array_io.array import Reader, StoredArray
 from haloconv.array_io.nodes import Node
 from haloconv.base.axes import Axes
+from haloconv.inputs.description import Description
 from haloconv.stores.store import Store
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
@@ -70,6 +71,8 @@ class Image:
     """The shapes of the pyramid that it is one level of."""
     selected: dict[int, range | Shape] = field(default_factory=dict)
     """By axis. A range with step 1 is a window onto the whole axis; other indices are picked out before filtering."""
+    description: Description = field(default_factory=Description)
+    """Of the whole stored array, as `axes` and `attributes` are. `cropping.follow_selection` gives the output's."""
 
     def indices(self, axis: int) -> range | Shape:
         return self.selected.get(axis, range(self.array.shape[axis]))

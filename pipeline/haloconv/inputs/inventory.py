@@ -38,7 +38,7 @@ def _described(image: Image, array: Any) -> dict[str, Any]:
     return {
         "array": array,
         "key": image.key,
-        "axes": [[axis.name, axis.kind, _spacing(axis)] for axis in image.axes],
+        "axes": [[axis.name, axis.as_recorded.kind, _spacing(axis.as_recorded)] for axis in image.axes],
         "selected": [[axis, repr(indices)] for axis, indices in sorted(image.selected.items())],
         "unpack": [[_json_number(value) for value in unpack.nodata], float(unpack.scale), float(unpack.offset)],
     }

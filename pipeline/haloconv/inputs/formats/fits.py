@@ -16,6 +16,7 @@ from haloconv.array_io.file_array import FileArray, RawArray, unchunked_shape
 from haloconv.base.axes import Axes, Axis
 from haloconv.base.extras import require
 from haloconv.base.units import Quantity, format_shape, lookup_unit
+from haloconv.inputs.description import Card, Description, FitsHeader
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image, choose
 from haloconv.settings.input import Input
@@ -88,6 +89,16 @@ def _cards(header: Any) -> dict[str, Any]:
     return cards
 
 
+def _header(header: Any, path: str, index: int) -> FitsHeader:
+    cards = []
+    for card in header.cards:
+        with contextlib.suppress(Exception):  # astropy refuses cards that break the standard
+            if card.keyword in ("COMMENT", "HISTORY") or not card.keyword.startswith(_LAYOUT):
+                value = card.value if isinstance(card.value, str | int | float | complex) else None
+                cards.append(Card(card.keyword, value, card.comment))
+    return FitsHeader(tuple(cards), path, index)
+
+
 def _open_dataset(spec: Input) -> Dataset:
     with warnings.catch_warnings(action="ignore"), _open(spec.path) as hdus:
         images = {str(i): hdu for i, hdu in enumerate(hdus) if hdu.is_image and hdu.shape}
@@ -111,7 +122,13 @@ def _open_dataset(spec: Input) -> Dataset:
         blank = (header["BLANK"],) if dtype.kind != "f" and isinstance(header.get("BLANK"), int) else ()
         blank = tuple(value for value in blank if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
         unpack = Unpack(blank, float(header.get("BSCALE", 1)), float(header.get("BZERO", 0)))
-        image = Image(array, _axes(header, len(shape)), {"fits_header": _cards(header)}, unpack=unpack)
+        image = Image(
+            array,
+            _axes(header, len(shape)),
+            {"fits_header": _cards(header)},
+            unpack=unpack,
+            description=Description(fits=_header(header, spec.path, index)),
+        )
     return Dataset("FITS", (image,), spec.path, chosen_by=("hdu",))
 
 

@@ -1,0 +1,111 @@
+"""Moves the world coordinates of a FITS header to a selection.
+
+The header's own keywords are changed, so that it keeps its form: CD, PC or CROTA, with any alternate descriptions.
+Axes are numbered as FITS does it, from 1.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_OF_AXIS = re.compile(r"(CTYPE|CUNIT|CRVAL|CRPIX|CDELT|CROTA|CNAME|CRDER|CSYER)(\d+)([A-Z]?)")
+_OF_PAIR = re.compile(r"(CD|PC|PV|PS)0*(\d+)_0*(\d+)([A-Z]?)")
+_OLD_MATRIX = re.compile(r"(CD|PC)00(\d)00(\d)()")
+_SIP_TERM = re.compile(r"(A|B|AP|BP)_(\d+)_(\d+)")
+_SIP = re.compile(r"(A|B|AP|BP)_(\d+_\d+|ORDER|DMAX)")
+_CELESTIAL = re.compile(r"(RA--|DEC-|.LON|.LAT|..LN|..LT)(-.*)?")
+
+Header = dict[str, Any]
+
+
+def _number(header: Header, keyword: str, default: float) -> float:
+    value = header.get(keyword)
+    return value if isinstance(value, int | float) else default
+
+
+def _matrix(header: Header, version: str) -> dict[tuple[str, int, int], str]:
+    """The keyword of each element of CD or PC, by that name, its world axis and its pixel axis."""
+    matches = (_OF_PAIR.fullmatch(key) or _OLD_MATRIX.fullmatch(key) for key in header)
+    return {(m[1], int(m[2]), int(m[3])): m[0] for m in matches if m and m[1] in ("CD", "PC") and m[4] == version}
+
+
+def _stretch(header: Header, version: str, axis: int, step: int) -> None:
+    """Multiply one pixel axis's column of the matrix."""
+    matrix = _matrix(header, version)
+    column = {(name, i): key for (name, i, j), key in matrix.items() if j == axis}
+    is_mixed = any(
+        name == "PC" and i != j and axis in (i, j) and _number(header, key, 0) for (name, i, j), key in matrix.items()
+    )
+    scaled = [key for (name, _), key in column.items() if name == "CD" or is_mixed]
+    increment = f"CDELT{axis}{version}"
+    if is_mixed:
+        scaled += [] if ("PC", axis) in column else [f"PC{axis}_{axis}{version}"]
+    elif increment in header or ("CD", axis) not in column:
+        scaled.append(increment)
+    for key in scaled:
+        header[key] = _number(header, key, 1.0) * step
+
+
+def _moved_pixel(pixel: float, indices: range) -> float:
+    return pixel - indices.start if indices.step == 1 else (pixel - 1 - indices.start) / indices.step + 1
+
+
+def _move(header: Header, axis: int, indices: range) -> None:
+    matches = (_OF_AXIS.fullmatch(key) for key in list(header))
+    for version in sorted({match[3] for match in matches if match and int(match[2]) == axis}):
+        reference = f"CRPIX{axis}{version}"
+        header[reference] = _moved_pixel(_number(header, reference, 0.0), indices)
+        if indices.step != 1:
+            _stretch(header, version, axis, indices.step)
+    # IRAF's detector coordinates, and the corner of a Digitized Sky Survey plate.
+    if f"LTV{axis}" in header:
+        header[f"LTV{axis}"] = _moved_pixel(_number(header, f"LTV{axis}", 0.0), indices)
+        header[f"LTM{axis}_{axis}"] = _number(header, f"LTM{axis}_{axis}", 1.0) / indices.step
+    if f"CNPIX{axis}" in header:
+        header[f"CNPIX{axis}"] = _number(header, f"CNPIX{axis}", 0) + indices.start
+
+
+def _stretch_distortion(header: Header, along_x: int, along_y: int) -> None:
+    """SIP's polynomials take and give pixels."""
+    for key in header:
+        if term := _SIP_TERM.fullmatch(key):
+            own = along_x if term[1].startswith("A") else along_y
+            header[key] = _number(header, key, 0.0) * along_x ** int(term[2]) * along_y ** int(term[3]) / own
+
+
+def _with_partners(header: Header, axes: set[int], ndim: int) -> set[int]:
+    """These axes, and those whose world coordinates depend on them."""
+    celestial = {i for i in range(1, ndim + 1) if _CELESTIAL.fullmatch(str(header.get(f"CTYPE{i}", "")).strip())}
+    groups = [celestial, *({i, j} for (_, i, j), key in _matrix(header, "").items() if _number(header, key, 0))]
+    for group in groups * ndim:
+        if group & axes:
+            axes = axes | group
+    return axes
+
+
+def _describes(keyword: str, axes: set[int]) -> bool:
+    if match := _OF_AXIS.fullmatch(keyword) or _OF_PAIR.fullmatch(keyword) or _OLD_MATRIX.fullmatch(keyword):
+        return int(match[2]) in axes or (match[1] in ("CD", "PC") and int(match[3]) in axes)
+    return bool(axes & {1, 2} and _SIP.fullmatch(keyword))
+
+
+def moved_header(values: Mapping[str, Any], selected: Mapping[int, range | None], ndim: int) -> tuple[Header, set[int]]:
+    """The new header, and the axes that lost their coordinates. None stands for uneven indices."""
+    header = dict(values)
+    uneven = {axis for axis, indices in selected.items() if indices is None}
+    described = {axis for axis in uneven if any(_describes(keyword, {axis}) for keyword in header)}
+    lost = _with_partners(header, described, ndim)
+    has_cd = any(name == "CD" for name, _, _ in _matrix(header, ""))
+    header = {keyword: value for keyword, value in header.items() if not _describes(keyword, lost)}
+    if has_cd:
+        # An absent element of CD is 0, which would make the matrix singular.
+        header |= {f"CD{axis}_{axis}": 1.0 for axis in lost}
+    even = {axis: indices for axis, indices in selected.items() if indices is not None and axis not in lost}
+    for axis, indices in even.items():
+        _move(header, axis, indices)
+    along_x, along_y = (even[axis].step if axis in even else 1 for axis in (1, 2))
+    if (along_x, along_y) != (1, 1):
+        _stretch_distortion(header, along_x, along_y)
+    return header, lost
