@@ -83,6 +83,15 @@ class StoredArray(ABC):
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * self.dtype.itemsize
 
+    @property
+    def cache_name(self) -> str:
+        """What tells its decoded chunks from those of any other array."""
+        return self.name
+
+    def reader(self, io: IoResources) -> Reader:
+        """Every array but a Zarr array has one. Use `open_reader`, which takes them all."""
+        raise NotImplementedError
+
     @abstractmethod
     def identity(self) -> Any:
         """Metadata and a cheap sample of the content, as JSON. Fingerprints hash it, so its form must not change."""
@@ -127,10 +136,11 @@ def finish_all(futures: list[Future[Any]]) -> list[Any]:
 
 def chunk_reader(array: StoredArray, io: IoResources, pool: Executor, load: Callable[[Shape], Array | None]) -> Reader:
     """A reader for any format that can `load` one chunk by its index. None stands for the fill value."""
+    name = array.cache_name
 
     def copy(part: Region, out: Array) -> None:
         index = tuple(a // n for a, n in zip(part.start, array.chunks))
-        chunk = io.chunks.get((array.name, index), lambda: load(index))
+        chunk = io.chunks.get((name, index), lambda: load(index))
         out[...] = array.fill if chunk is None else chunk[part.folded(array.chunks).slices()]
 
     def read(region: Region, out: Array) -> None:

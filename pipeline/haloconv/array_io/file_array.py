@@ -44,6 +44,10 @@ class FileArray(StoredArray):
     def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
         """Open the file. The function returns the values of one chunk's region, and is safe on several threads."""
 
+    @property
+    def cache_name(self) -> str:
+        return f"{self.name} {self.member!r}"
+
     def encoding(self) -> str:
         return self.description
 

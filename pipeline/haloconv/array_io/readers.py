@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from haloconv.array_io.array import IoResources, Reader, StoredArray
-from haloconv.array_io.file_array import FileArray
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.array_io.zarr_reader import zarr_reader
 from haloconv_workers.core.layout import Array
@@ -12,11 +11,7 @@ from haloconv_workers.core.region import Region
 
 def open_reader(array: StoredArray, io: IoResources) -> Reader:
     """After each read, it checks that what it read has not changed since the array was listed."""
-    if isinstance(array, ZarrArray):
-        read = zarr_reader(array, io)
-    else:
-        assert isinstance(array, FileArray)
-        read = array.reader(io)
+    read = zarr_reader(array, io) if isinstance(array, ZarrArray) else array.reader(io)
 
     def read_and_check(region: Region, out: Array) -> None:
         read(region, out)
