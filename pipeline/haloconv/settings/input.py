@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import datetime
 import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import (
     BeforeValidator,
     Field,
@@ -34,10 +36,28 @@ def _by_name(value: Any) -> Any:
     return {str(key): item for key, item in value.items()} if isinstance(value, Mapping) else value
 
 
+def _entry(value: Any) -> int | str:
+    """A whole number is an index. A fraction or a date is a coordinate, and becomes text."""
+    if isinstance(value, datetime.date | np.datetime64):
+        return value.isoformat() if isinstance(value, datetime.date) else str(value)
+    if isinstance(value, float | np.floating) and not value.is_integer():
+        return str(value)
+    return axis_key(value)
+
+
+def _range(value: slice) -> str:
+    bounds = ["" if part is None else str(_entry(part)) for part in (value.start, value.stop, value.step)]
+    if all(re.fullmatch(r"-?\d*", bound) for bound in bounds):
+        return ":".join(bounds)
+    if value.step is not None:
+        raise ValueError("a range of coordinates has no step. Leave it out, or give indices.")
+    return "..".join(bounds[:2])
+
+
 def _selection(value: Any) -> Any:
     if isinstance(value, slice):
-        return ":".join("" if part is None else str(part) for part in (value.start, value.stop, value.step))
-    return tuple(map(axis_key, value)) if is_list(value) else axis_key(value)
+        return _range(value)
+    return tuple(map(_entry, value)) if is_list(value) else _entry(value)
 
 
 def _variable(value: Any) -> str:
@@ -64,7 +84,7 @@ Variables = Annotated[
     Any, PlainValidator(lambda value: _one_or_several(_variable, value)), WithJsonSchema({"type": ["string", "array"]})
 ]
 Series = Annotated[Any, PlainValidator(_series), WithJsonSchema({"type": ["integer", "string", "array"]})]
-Selection = Annotated[Any, PlainValidator(_selection), WithJsonSchema({"type": ["integer", "string", "array"]})]
+Selection = Annotated[Any, PlainValidator(_selection), WithJsonSchema({"type": ["number", "string", "array"]})]
 
 
 class Input(AtPath):
@@ -83,7 +103,8 @@ class Input(AtPath):
     voxel_size: Spacings = None
     """Voxel sizes with units, in place of the stored ones."""
     select: Annotated[dict[str, Selection], BeforeValidator(_by_name)] = Field(default_factory=dict)
-    """By axis: an index, a range such as "10:20", a channel's name, or a list of indices or names."""
+    """By axis: an index, a range of indices such as "10:20", a name, a coordinate such as "500hPa" or 2020-01-31, a
+    range of coordinates such as "10deg..20deg", or a list."""
     nodata: Number | None = None
     """A stored value that counts as NaN."""
     missing_chunks: Annotated[Literal["fill", "error"], AnyCase] = "fill"
