@@ -25,6 +25,8 @@ OME_CHANNELS = 1 << 16
 OBJECTS = 1 << 33
 """Chunks, or shards, that a job reads or writes. A run keeps one bit for each."""
 EXTRA_INPUTS = 32
+PLANES = 1_000_000
+"""TIFF files that are stacked into one volume."""
 IMAGES = 100_000
 """Files that a pattern may match, where each is an image of its own."""
 EXPRESSION_LENGTH = 4000

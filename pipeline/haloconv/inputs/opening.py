@@ -1,32 +1,21 @@
-"""Opens a job's input, and applies the job's choices to each image in it."""
+"""Opens a job's input: one image, or a collection of them."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from haloconv.array_io.array import StoredArray
-from haloconv.base import limits, placement
-from haloconv.base.axes import Axes, Axis, find_axis
 from haloconv.base.patterns import is_pattern
-from haloconv.base.units import format_shape
 from haloconv.base.urls import redacted
+from haloconv.inputs.choices import Place, blaming, with_choices
 from haloconv.inputs.collection import collect, files_by_stem, variables_by_name
-from haloconv.inputs.formats.table import open_file
-from haloconv.inputs.formats.zarr_stores import open_zarr
+from haloconv.inputs.formats.table import open_file, open_in_store
 from haloconv.inputs.image import Ambiguous, Dataset, Image
-from haloconv.inputs.selection import selected_indices
 from haloconv.settings.input import Input
 from haloconv.stores.archive import Archive
 from haloconv.stores.opening import open_store
-from haloconv_workers.core.errors import JobError
-from haloconv_workers.steps.unpack import storable
-
-Place = Callable[[str], str]
 
 _CHOICES = ("series", "level", "hdu", "variable")
 
@@ -37,80 +26,11 @@ def find_images(spec: Input) -> Dataset:
     if os.path.isfile(spec.path) and not isinstance(store, Archive):
         dataset = open_file(spec)
     else:
-        dataset = open_zarr(store, spec)
+        dataset = open_in_store(store, spec)
     for key in _CHOICES:
         if getattr(spec, key) not in (None, 0) and key not in dataset.chosen_by:
             raise ValueError(f"{store.name} is of the kind {dataset.kind}, which has no {key}. Leave that key out.")
     return dataclasses.replace(dataset, root=store.file) if isinstance(store, Archive) else dataset
-
-
-@contextlib.contextmanager
-def _at(place: str, name: str = "") -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise JobError(
-            f"{place}: can't read {name}: {error.strerror or error}. Check the path and its access."
-        ) from error
-    except ValueError as error:
-        raise JobError(f"{place}: {error}") from error
-
-
-def _check_shape(array: StoredArray) -> None:
-    shape = array.shape
-    if len(shape) > limits.AXES or max(shape) > limits.AXIS_LENGTH or math.prod(shape) > limits.VOXELS:
-        raise ValueError(
-            f"{array.name} is {format_shape(shape)}, over the limit of {limits.AXES} axes, 2^40 voxels along one and "
-            "2^60 in all. Check its metadata."
-        )
-
-
-def _check_channels(array: StoredArray, axes: Axes) -> None:
-    for axis, length in zip(axes, array.shape):
-        if axis.kind == "channel" and length > limits.CHANNELS:
-            raise ValueError(
-                f"{array.name} has {length:,} channels, over the limit of {limits.CHANNELS:,}. If {axis.name} is not "
-                "a channel axis, give it another name in input.axes."
-            )
-
-
-def _customised(image: Image, spec: Input, place: Place) -> Image:
-    axes = image.axes
-    array = image.array
-    unpack = image.unpack
-    with _at(place("input")):
-        if not array.shape or 0 in array.shape:
-            raise ValueError(f"{array.name} has the shape {list(array.shape)}, so there is nothing to filter.")
-        _check_shape(array)
-    with _at(place("input.axes")):
-        if spec.axes is not None:
-            if not len(spec.axes) == len(set(spec.axes)) == len(axes):
-                raise ValueError(f"{array.name} has {len(axes)} dimensions. Give that many different names.")
-            axes = tuple(
-                Axis.named(name)._replace(spacing=old.spacing, labels=old.labels) for name, old in zip(spec.axes, axes)
-            )
-    with _at(place("input.voxel_size")):
-        if spec.voxel_size is not None:
-            chosen = placement.axes_of_sizes(axes, spec.voxel_size, None)
-            sizes = dict(zip(chosen, placement.line_up(axes, chosen, spec.voxel_size, None)))
-            axes = tuple(axis._replace(spacing=sizes.get(i, axis.spacing)) for i, axis in enumerate(axes))
-    with _at(place("input.nodata")):
-        if spec.nodata is not None and spec.nodata == spec.nodata:
-            if (value := storable(spec.nodata, array.dtype)) is None:
-                raise ValueError(
-                    f"{array.name} holds {array.dtype}, which can't be {spec.nodata:g}. Give a stored value."
-                )
-            unpack = dataclasses.replace(unpack, nodata=tuple(dict.fromkeys((*unpack.nodata, value))))
-    selected = {}
-    for key, selection in spec.select.items():
-        with _at(place(f"input.select.{key}")):
-            axis = find_axis(axes, key)
-            if axis in selected:
-                raise ValueError("this axis is selected twice. Keep one.")
-            selected[axis] = selected_indices(axes[axis], array.shape[axis], selection)
-    with _at(place("input")):
-        _check_channels(array, axes)
-    return dataclasses.replace(image, axes=axes, unpack=unpack, selected=selected)
 
 
 def _all_series(spec: Input) -> list[int]:
@@ -129,7 +49,7 @@ def _open_each(spec: Input, place: Place, key: str, choices: Mapping[str, object
 
 def open_input(spec: Input, place: Place, by_name: bool = False) -> Dataset:
     """`by_name` says that the output's path has `{name}`. The result is then a Collection."""
-    with _at(place("input"), redacted(spec.path)):
+    with blaming(place("input"), redacted(spec.path)):
         has_variables = isinstance(spec.variable, tuple)
         has_series = isinstance(spec.series, tuple) or spec.series == "all"
         if by_name and (is_pattern(spec.path) or not (has_variables or has_series)):
@@ -142,7 +62,7 @@ def open_input(spec: Input, place: Place, by_name: bool = False) -> Dataset:
             members = _open_each(spec, place, "series", {str(number): number for number in numbers})
             return collect(members, "series", next(iter(members.values())).root)
         dataset = find_images(spec)
-    return dataclasses.replace(dataset, images=tuple(_customised(image, spec, place) for image in dataset.images))
+    return with_choices(dataset, spec, place)
 
 
 class Sources(NamedTuple):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from haloconv.inputs.image import Dataset
 from haloconv.settings.input import Input
+from haloconv.stores.store import Store
 
 
 class InputFormat(NamedTuple):
@@ -17,4 +18,13 @@ class InputFormat(NamedTuple):
     Content counts for more, since names mislead.
     """
     open: Callable[[Input], Dataset]
+    """Raises ValueError or OSError."""
+
+
+class StoreFormat(NamedTuple):
+    """A format of many files, in a folder, a zip file or an object store."""
+
+    name: str
+    recognises: Callable[[Store], bool]
+    open: Callable[[Store, Input], Dataset]
     """Raises ValueError or OSError."""

@@ -1,14 +1,39 @@
-"""Every format of a single file. All else is a Zarr store."""
+"""Every input format, in the order in which they are asked whether a path is theirs."""
 
 from __future__ import annotations
 
-from haloconv.inputs.formats import fits, hdf5, npy, tiff
+import contextlib
+from collections.abc import Iterator
+
+from haloconv.array_io.nodes import read_node
+from haloconv.inputs.formats import (
+    fits,
+    hdf5,
+    mrc,
+    nifti,
+    npy,
+    tiff,
+    tiff_planes,
+)
 from haloconv.inputs.formats.protocol import InputFormat
+from haloconv.inputs.formats.zarr_stores import open_zarr
 from haloconv.inputs.image import Dataset
 from haloconv.settings.input import Input
+from haloconv.stores.store import Store
 from haloconv_workers.core.errors import HaloconvError
 
-FORMATS = (tiff.TIFF, hdf5.HDF5, fits.FITS, npy.NPY)
+FORMATS = (
+    tiff.TIFF,
+    hdf5.HDF5,
+    fits.FITS,
+    npy.NPY,
+    nifti.NIFTI,
+    mrc.MRC,
+)
+STORE_FORMATS = (
+    tiff_planes.TIFF_PLANES,
+)
+"""Beside Zarr, which comes first."""
 NAMES = ", ".join(entry.name for entry in FORMATS)
 _HEAD_BYTES = 520
 
@@ -19,13 +44,29 @@ def file_format(path: str) -> InputFormat | None:
     return next((entry for entry in FORMATS if entry.recognises(path, head)), None)
 
 
+@contextlib.contextmanager
+def _reporting_damage(path: str) -> Iterator[None]:
+    """The libraries raise many kinds of error for a damaged file."""
+    try:
+        yield
+    except (HaloconvError, ValueError, PermissionError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{path} is damaged or cut short ({error!r}). Copy it again.") from error
+
+
 def open_file(spec: Input) -> Dataset:
     """Raises ValueError or OSError."""
     if (found := file_format(spec.path)) is None:
         raise ValueError(f"{spec.path} is not Zarr, a zipped Zarr, or one of {NAMES}. Convert it to one of them.")
-    try:
+    with _reporting_damage(spec.path):
         return found.open(spec)
-    except (HaloconvError, ValueError):
-        raise
-    except Exception as error:
-        raise ValueError(f"{spec.path} is damaged or cut short ({error!r}). Copy it again.") from error
+
+
+def open_in_store(store: Store, spec: Input) -> Dataset:
+    """Raises ValueError or OSError. The Zarr reader explains a path that holds nothing known."""
+    others = () if read_node(store) else STORE_FORMATS
+    if (found := next((entry for entry in others if entry.recognises(store)), None)) is None:
+        return open_zarr(store, spec)
+    with _reporting_damage(store.name):
+        return found.open(store, spec)

@@ -1,0 +1,107 @@
+"""An array that lies in many files or objects, and is not Zarr."""
+
+from __future__ import annotations
+
+import itertools
+import socket
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+from haloconv.array_io.array import IoResources, Reader, StoredArray, changed_during_run, chunk_reader
+from haloconv.array_io.listing import Listing, ObjectGrid
+from haloconv.stores.store import Entry
+from haloconv_workers.core.errors import HaloconvError, InputError
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape, ceil_div
+
+Loader = Callable[[Region], Array | None]
+"""Given one chunk's region, its values. None stands for the fill value. Safe on several threads."""
+
+
+def spread(total: int, count: int) -> list[int]:
+    """Up to `count` numbers below `total`, with the first and the last.
+
+    Multiples of the golden ratio reach every axis of a grid, where even steps might follow one face.
+    """
+    if total <= count:
+        return list(range(total))
+    return sorted({0, total - 1, *(i * 2654435769 % 2**32 * total >> 32 for i in range(count - 1))})
+
+
+def cells_in(region: Region, cell: Shape) -> Iterator[Shape]:
+    """The indices of the boxes of a grid that a region touches."""
+    return itertools.product(*(range(start // n, ceil_div(stop, n)) for (start, stop), n in zip(region.spans, cell)))
+
+
+@dataclass(frozen=True)
+class ScatteredArray(StoredArray):
+    """Each object is a box of the shape `objects`."""
+
+    @property
+    @abstractmethod
+    def member(self) -> Any:
+        """What tells it from other arrays of the same name."""
+
+    @property
+    def cache_name(self) -> str:
+        return f"{self.name} {self.member!r}"
+
+    @abstractmethod
+    def entries(self, grid: ObjectGrid) -> Iterator[tuple[Shape, Entry]]:
+        """The stored objects of the grid, with their indices. Raises OSError."""
+
+    @abstractmethod
+    def object_name(self, index: Shape) -> str: ...
+
+    @abstractmethod
+    def version(self, index: Shape) -> int | None:
+        """An object's version on a file system, or None if it is gone."""
+
+    @abstractmethod
+    def loader(self, io: IoResources) -> Loader: ...
+
+    @property
+    def is_local(self) -> bool:
+        return True
+
+    def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
+        grid = ObjectGrid.holding(indices, self.objects)
+        return Listing.of(grid, self.entries(grid))
+
+    def gone(self, index: Shape) -> InputError:
+        return InputError(
+            f"{self.object_name(index)} was there when the run began, and a worker on {socket.gethostname()} doesn't "
+            "find it. Keep the input in place, where all workers can read it."
+        )
+
+    def reader(self, io: IoResources) -> Reader:
+        read_chunk = self.loader(io)
+
+        def load(index: Shape) -> Array | None:
+            region = Region.of([(i * k, min(n, (i + 1) * k)) for i, k, n in zip(index, self.chunks, self.shape)])
+            try:
+                return read_chunk(region)
+            except (HaloconvError, MemoryError):
+                raise
+            except Exception as error:
+                name = self.object_name(next(cells_in(region, self.objects)))
+                cause = str(error).partition(" [source locations")[0].rstrip(".")
+                raise InputError(f"Can't read {name}: {cause}. Restore it from its source.") from error
+
+        pool: Executor = io.pool if self.is_local else io.waiting_pool
+        return chunk_reader(self, io, pool, load)
+
+    def check_unchanged(self, region: Region) -> None:
+        # An object store is not asked again. The listing before publishing notices an object that was written.
+        listing = self.listing
+        if listing is None or listing.newest is None or not self.is_local:
+            return
+        for index in cells_in(region, self.objects):
+            version = self.version(index)
+            if version is None and listing.has(index):
+                raise self.gone(index)
+            if version is not None and (version > listing.newest or not listing.has(index)):
+                raise changed_during_run(self.object_name(index))

@@ -1,0 +1,101 @@
+"""MRC and CCP4 maps, tomograms and image stacks, plain or gzipped."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from haloconv.base import patterns
+from haloconv.base.axes import Axes, Axis
+from haloconv.base.extras import require
+from haloconv.inputs.description import Description, OwnHeader
+from haloconv.inputs.formats.plain_or_gzipped import content_start, raw_values
+from haloconv.inputs.formats.protocol import InputFormat
+from haloconv.inputs.image import Dataset, Image
+from haloconv.inputs.scales import voxel_size
+from haloconv.settings.input import Input
+from haloconv_workers.core.layout import DType
+
+_STACK_SUFFIXES = (".mrcs", ".st", ".ali", ".preali")
+_SUFFIXES = (".mrc", ".map", ".rec", ".ccp4", *_STACK_SUFFIXES)
+_IMOD_STAMP = 1146047817
+_IMOD_WORDS = slice(38, 40)
+"""Where IMOD keeps its stamp and its flags, among the header's 32-bit words."""
+
+
+def _header(mrcfile: Any, path: str) -> Any:
+    # Many programs leave out the map ID or the machine stamp, which mrcfile can do without.
+    try:
+        with warnings.catch_warnings(action="ignore"), mrcfile.open(path, permissive=True, header_only=True) as file:
+            header = file.header
+        if min(header.nx, header.ny, header.nz) < 1 or header.nsymbt < 0:
+            raise ValueError("a size is not positive")
+    except ValueError as error:
+        raise ValueError(f"{path} has no valid MRC header ({error}). Check what wrote it.") from None
+    return header
+
+
+def _dtype(mrcfile: Any, header: Any, path: str) -> DType:
+    try:
+        dtype: DType = mrcfile.utils.data_dtype_from_header(header)
+    except ValueError:
+        raise ValueError(
+            f"{path} has the MRC mode {header.mode}, and only 0, 1, 2, 4, 6 and 12 are read. Convert it, for example "
+            "with IMOD's newstack -mode 2."
+        ) from None
+    if dtype != np.int8:
+        return dtype
+    # The standard has signed bytes. IMOD says in a flag which it wrote; other writers show it by their maximum.
+    stamp, flags = np.frombuffer(header.tobytes(), header.mode.dtype)[_IMOD_WORDS]
+    is_unsigned = not flags & 1 if stamp == _IMOD_STAMP else header.dmax > 127
+    return np.dtype(np.uint8) if is_unsigned else dtype
+
+
+def _axes(header: Any) -> Axes:
+    """Sections, rows and columns."""
+    order = [int(header.maps), int(header.mapr), int(header.mapc)]
+    names = ["xyz"[number - 1] for number in order] if sorted(order) == [1, 2, 3] else "zyx"
+    samples = {name: header[f"m{name}"] for name in names}
+    sizes = {name: header.cella[name] / np.float32(count) for name, count in samples.items() if count > 0}
+    return tuple(Axis(name, spacing=voxel_size(sizes.get(name), "angstrom")) for name in names)
+
+
+def _is_image_stack(header: Any, path: str) -> bool:
+    """Space group 0 is the standard's mark, but older programs give it to tomograms too."""
+    is_named_so = path.lower().removesuffix(".gz").endswith(_STACK_SUFFIXES)
+    return is_named_so or bool(header.ispg == 0 and header.mz == 1)
+
+
+def _open_dataset(spec: Input) -> Dataset:
+    mrcfile = require("mrcfile", "mrc", "An MRC file")
+    path = spec.path
+    header = _header(mrcfile, path)
+    dtype = _dtype(mrcfile, header, path)
+    shape = mrcfile.utils.data_shape_from_header(header)
+    array = raw_values(path, "MRC", shape, dtype, header.nbytes + int(header.nsymbt))
+
+    axes = (Axis("volume", "channel"), *_axes(header))[-len(shape) :]
+    notes = []
+    if len(shape) == 3 and _is_image_stack(header, path):
+        axes = (axes[0]._replace(name="image", kind="channel"), *axes[1:])
+        notes.append(f"{path} is taken as a stack of separate images. If it is a volume, set input.axes to zyx.")
+    elif len(shape) == 3 and header.ispg == 0:
+        notes.append(f"{path} is taken as a volume. If it is a stack of separate images, set input.axes to tyx.")
+    notes = notes if spec.axes is None else []
+    if dtype == np.uint8:
+        notes.append(f"The bytes of {path} are taken as unsigned, as its header's IMOD flags or its maximum show.")
+    if any(angle not in (0, 90) for angle in header.cellb.item()):
+        notes.append(f"The cell of {path} is oblique. Sizes with units are measured along its axes.")
+    description = Description(patterns.stem(path), own_header=OwnHeader("MRC", np.array(header)))
+    image = Image(array, axes, description=description)
+    return Dataset("MRC", (image,), path, notes=tuple(notes), chosen_by=())
+
+
+def _recognises(path: str, head: bytes) -> bool:
+    has_map_id = content_start(path, head)[208:212] in (b"MAP ", b"MAP\0")
+    return has_map_id or path.lower().removesuffix(".gz").endswith(_SUFFIXES)
+
+
+MRC = InputFormat("MRC", _recognises, _open_dataset)

@@ -1,0 +1,65 @@
+"""NIfTI-1 and NIfTI-2, plain or gzipped. The axes are in the order of storage, which is the reverse of nibabel's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from haloconv.base import patterns
+from haloconv.base.axes import Axis
+from haloconv.base.extras import require
+from haloconv.inputs.description import Description, OwnHeader
+from haloconv.inputs.formats.plain_or_gzipped import content_start, raw_values
+from haloconv.inputs.formats.protocol import InputFormat
+from haloconv.inputs.image import Dataset, Image
+from haloconv.inputs.scales import voxel_size
+from haloconv.settings.input import Input
+from haloconv_workers.steps.unpack import Unpack
+
+_NAMES = ("x", "y", "z", "t", "c", "axis5", "axis6")
+_TIME_UNITS = {"sec": "s", "msec": "ms", "usec": "us"}
+
+
+def _axes(header: Any) -> list[Axis]:
+    """With x first."""
+    length_unit, time_unit = header.get_xyzt_units()
+    units = ["mm" if length_unit == "unknown" else length_unit] * 3 + [_TIME_UNITS.get(time_unit), None, None, None]
+    return [
+        Axis.named(name, "channel" if i > 3 else None)._replace(spacing=voxel_size(size, unit))
+        for i, (name, size, unit) in enumerate(zip(_NAMES, header.get_zooms(), units))
+    ]
+
+
+def _open_dataset(spec: Input) -> Dataset:
+    nibabel = require("nibabel", "nifti", "A NIfTI file")
+    try:
+        file = nibabel.load(spec.path, mmap=False)
+    except nibabel.filebasedimages.ImageFileError as error:
+        raise ValueError(f"{spec.path} can't be read ({error}). End its name in .nii or .nii.gz.") from None
+    if not isinstance(file, nibabel.Nifti1Pair):
+        raise ValueError(f"{spec.path} is a {type(file).__name__}, whose values lie on no grid. Choose a volume.")
+    stored = file.dataobj
+    # A vector at each voxel has the shape x, y, z, 1, n.
+    kept = [(axis, n) for i, (axis, n) in enumerate(zip(_axes(file.header), stored.shape)) if i < 3 or n > 1]
+    axes, shape = zip(*reversed(kept))
+    dtype = stored.dtype
+    if dtype.names:
+        axes += (Axis("rgb" if any(axis.name == "c" for axis in axes) else "c", "channel", labels=dtype.names),)
+        shape += (len(dtype.names),)
+        dtype = np.dtype(np.uint8)
+    array = raw_values(stored.file_like, "NIfTI", tuple(map(int, shape)), dtype, stored.offset)
+    notes = []
+    if file.header.get_xyzt_units()[0] == "unknown" and spec.voxel_size is None:
+        notes.append(f"{spec.path} has no unit for its voxel size, so mm is assumed. input.voxel_size overrides that.")
+    description = Description(patterns.stem(spec.path), own_header=OwnHeader("NIfTI", file.header.binaryblock))
+    image = Image(array, axes, unpack=Unpack((), float(stored.slope), float(stored.inter)), description=description)
+    return Dataset("NIfTI", (image,), spec.path, notes=tuple(notes), chosen_by=())
+
+
+def _recognises(path: str, head: bytes) -> bool:
+    start = content_start(path, head)
+    return start[344:348] in (b"n+1\0", b"ni1\0") or start[4:8] in (b"n+2\0", b"ni2\0")
+
+
+NIFTI = InputFormat("NIfTI", _recognises, _open_dataset)

@@ -1,0 +1,198 @@
+"""A folder or a pattern of TIFF files, as one volume."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from haloconv.array_io.file_array import FileArray, unchunked_shape
+from haloconv.array_io.file_stack import FileStack
+from haloconv.array_io.scattered import spread
+from haloconv.base import limits, patterns
+from haloconv.base.axes import Axes, Axis
+from haloconv.base.units import format_shape
+from haloconv.inputs import file_names
+from haloconv.inputs.file_names import Token
+from haloconv.inputs.formats import tiff
+from haloconv.inputs.formats.protocol import StoreFormat
+from haloconv.inputs.image import Dataset, Image
+from haloconv.settings.input import Input
+from haloconv.stores.folder import Folder
+from haloconv.stores.store import Store
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, round_up
+from haloconv_workers.steps.unpack import Unpack
+
+_SUFFIXES = (".tif", ".tiff", ".btf", ".tf8")
+_CHECKED_FILES = 64
+"""How many files a plan opens. A run checks each one that it reads."""
+_EACH = "put {name} in the output's path to filter each file on its own"
+
+
+@dataclass(frozen=True)
+class Plane(FileArray):
+    """One of the files. It may be compressed and cut into strips unlike the others. Its member is series and level."""
+
+    unpack: Unpack
+
+    def stored(self) -> FileArray:
+        """Raises ValueError if the file is unlike the first."""
+        series, level = self.member
+        image = tiff.TIFF.open(Input.model_construct(path=self.name, series=series, level=level)).images[0]
+        array = image.array
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            raise ValueError(
+                f"it is {format_shape(array.shape)} {array.dtype}, and the first file is "
+                f"{format_shape(self.shape)} {self.dtype}"
+            )
+        if image.unpack != self.unpack or not isinstance(array, FileArray):
+            raise ValueError("its values are scaled or stored unlike the first file's")
+        return array
+
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        array = self.stored()
+        read_chunk = array.opened(files)
+        whole = Region.whole(array.shape)
+
+        def read(region: Region) -> Array:
+            values = np.empty(region.shape, self.dtype)
+            for part in region.split(array.chunks):
+                corner = [start // n * n for start, n in zip(part.start, array.chunks)]
+                chunk = Region.whole(array.chunks).moved(corner).intersection(whole)
+                values[part.slices(region)] = read_chunk(chunk)[part.slices(chunk)]
+            return values
+
+        return read
+
+
+def _plane(array: FileArray, image: Image, spec: Input) -> Plane:
+    """Thin strips are read many at a time."""
+    chunks = array.chunks
+    if all(n in (1, length) for n, length in list(zip(chunks, array.shape))[1:]):
+        wanted = unchunked_shape(array.shape, array.dtype.itemsize)
+        chunks = (min(array.shape[0], round_up(wanted[0], chunks[0])), *chunks[1:])
+    member = spec.series, spec.level
+    return Plane(array.name, array.shape, array.dtype, chunks, array.fill, member, array.description, image.unpack)
+
+
+def _is_tiff(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
+
+
+def _files(path: str) -> list[str]:
+    """In natural order. Files of other formats, such as a log beside the planes, are left out."""
+    if patterns.is_pattern(path):
+        matches = patterns.expand(path)
+    else:
+        matches = [os.path.join(path, name) for name in sorted(os.listdir(path), key=patterns.natural_key)]
+    files = [match for match in matches if _is_tiff(os.path.basename(match))]
+    if not files:
+        raise ValueError(f"{path} matches no TIFF file, and only those are stacked. Give one path, or {_EACH}.")
+    if len(files) > limits.PLANES:
+        raise ValueError(f"{path} has {len(files):,} files, over the limit of {limits.PLANES:,}. Match fewer.")
+    return files
+
+
+@contextlib.contextmanager
+def _opening(path: str, whole: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        cause = str(error).removeprefix(f"{path} ").partition(". ")[0].rstrip(".")
+        raise ValueError(
+            f"{path} can't be stacked with the other files of {whole}: {cause}. Restore it, leave it out with a "
+            f"pattern, or {_EACH}."
+        ) from error
+
+
+def _check_alike(array: FileStack, first: Plane) -> None:
+    """Opens some of the files. An odd one is most likely the smallest or the largest."""
+    sizes = [os.path.getsize(path) for path, _ in array.places]
+    for number in {*spread(len(sizes), _CHECKED_FILES), sizes.index(min(sizes)), sizes.index(max(sizes))}:
+        path = array.places[number][0]
+        with _opening(path, array.name):
+            dataclasses.replace(first, name=path).stored()
+
+
+def _names_of(tokens: Sequence[Token], own: Axes) -> list[str]:
+    """Files that the names don't explain are planes, unless each already has planes of its own."""
+    taken = {axis.name for axis in own}
+    other = "file" if "z" in taken else "z"
+    return [token.axis if token.axis and token.axis not in taken else other for token in tokens]
+
+
+def _arrange(names: Sequence[str], own: Axes, spec: Input) -> tuple[list[Token], list[int]]:
+    """As `file_names.arrange`. A job that names exactly one new axis gets all the files along it."""
+    wants_one_axis = spec.axes is not None and len(spec.axes) == len(own) + 1
+    try:
+        tokens, order = file_names.arrange(names)
+        if wants_one_axis and len(tokens) > 1:
+            raise ValueError
+        if spec.axes is None and len(set(_names_of(tokens, own))) < len(tokens):
+            raise ValueError(
+                f"{len(tokens)} parts vary in names like {names[0]}, and it is unclear what they count. Name all "
+                f"{len(tokens) + len(own)} axes in input.axes, in the order of those parts"
+            )
+    except ValueError as error:
+        if wants_one_axis:
+            return [Token(None, range(len(names)))], list(range(len(names)))
+        raise ValueError(
+            f"{spec.path}: {error}. Or give input.axes {len(own) + 1} names to stack all the files in natural order, "
+            f"or {_EACH}."
+        ) from None
+    return tokens, order
+
+
+def _axis(token: Token, name: str) -> Axis:
+    words = tuple(value for value in token.distinct if isinstance(value, str))
+    return Axis.named(name, None if name in ("t", "z") else "channel")._replace(labels=words)
+
+
+def _notes(token: Token, axis: Axis, example: str, spec: Input) -> Iterator[str]:
+    if spec.axes is None and (axis.labels or axis.name != token.axis):
+        yield (
+            f"The {len(token.distinct):,} {'words' if axis.labels else 'numbers'} that vary in names like {example} "
+            f"are taken as the {axis.kind} axis {axis.name}. input.axes overrides that."
+        )
+    if axis.kind != "channel" and (gap := file_names.first_gap(token)):
+        problem = f"The numbers in names like {example} jump from {gap[0]} to {gap[1]}"
+        if spec.missing_chunks == "error":
+            raise ValueError(f"{problem}. Restore the missing files, or set missing_chunks to fill.")
+        yield f"{problem}. The files are stacked without a gap; input.missing_chunks: error would refuse them."
+
+
+def open_planes(spec: Input) -> Dataset:
+    """Raises ValueError or OSError."""
+    files = _files(spec.path)
+    with _opening(files[0], spec.path):
+        dataset = tiff.TIFF.open(spec.model_copy(update={"path": files[0]}))
+    image = dataset.images[0]
+    # The files of one OME-TIFF say themselves how they belong together.
+    if set(files) <= set(image.array.paths()):
+        return dataclasses.replace(dataset, root=spec.path)
+    if not isinstance(image.array, FileArray) or len(image.array.paths()) > 1:
+        raise ValueError(f"{spec.path} holds more than the OME-TIFF {files[0]}. Give the path of one file of it.")
+
+    folder = os.path.commonpath(files)
+    names = [path[len(folder) :].lstrip(os.sep) for path in files]
+    tokens, order = _arrange(names, image.axes, spec)
+    axes = tuple(map(_axis, tokens, _names_of(tokens, image.axes)))
+    notes = [note for token, axis in zip(tokens, axes) for note in _notes(token, axis, names[0], spec)]
+    first = _plane(image.array, image, spec)
+    counts = tuple(len(token.distinct) for token in tokens)
+    array = FileStack.of(spec.path, counts, first, [(files[i], first.member) for i in order])
+    _check_alike(array, first)
+    stacked = Image(array, axes + image.axes, unpack=image.unpack, levels=tuple(counts + s for s in image.levels))
+    return Dataset("TIFF files", (stacked,), spec.path, notes=(*dataset.notes, *notes), chosen_by=dataset.chosen_by)
+
+
+def _recognises(store: Store) -> bool:
+    return isinstance(store, Folder) and (patterns.is_pattern(store.name) or any(map(_is_tiff, store.names())))
+
+
+TIFF_PLANES = StoreFormat("TIFF planes", _recognises, lambda _, spec: open_planes(spec))

@@ -1,0 +1,107 @@
+"""Folders and patterns of TIFF files, as one volume."""
+
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import tifffile
+
+import haloconv as hc
+from tests import reference
+from tests.helpers import IDENTITY, convolution, interrupt, job, plan, read
+from tests.inputs.reading import WEIGHTS, assert_filters, assert_holds, axes, notes
+
+pytestmark = pytest.mark.usefixtures("folder")
+
+
+def save(names, planes, **options):
+    for name, plane in zip(names, planes, strict=True):
+        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(Path("in", name), plane, **options)
+
+
+@pytest.fixture
+def planes(rng):
+    values = rng.integers(0, 60000, (12, 20, 30), "u2")
+    save([f"z{z}.tif" for z in range(12)], values, imagej=True, resolution=(4, 4), metadata={"unit": "um"})
+    return values
+
+
+def test_a_folder_is_one_volume_in_natural_order(client, planes):
+    Path("in/log.txt").write_text("exposure 20 ms")
+    Path("in/._z3.tif").write_text("a Mac's resource fork")
+    tifffile.imwrite("in/z5.tif", planes[5], compression="zlib", tile=(16, 16))
+    assert axes("in") == ["z space", "y space 0.25 um", "x space 0.25 um"]
+    sized = {"path": "in", "voxel_size": {"z": "1um"}}
+    assert plan([{"gaussian": {"sigma": "1um"}}], sized)["halo"] == [4, 16, 16]
+    assert_filters(client, "in", planes)
+    assert_holds("in/z?.tif", planes[:10])
+
+
+@pytest.mark.parametrize("form", ["cell_z{z}_ch{c}_t{t:02}.tif", "t{t}/C{c}/Z{z:04}.TIFF", "T{t}C{c}Z{z}_{n}ms.tif"])
+def test_names_give_the_axes(rng, form):
+    values = rng.integers(0, 255, (2, 3, 4, 5, 6), "u1")
+    indices = enumerate(itertools.product(range(2), range(3), range(4)))
+    save([form.format(t=t, c=c, z=z, n=n * 37) for n, (t, c, z) in indices], values.reshape(-1, 5, 6))
+    assert axes("in/**/*") == ["t time", "c channel", "z space", "y space", "x space"]
+    assert_holds("in/**/*", values)
+
+
+def test_words_are_channels_and_stacks_are_not_mixed(rng):
+    values = rng.integers(0, 255, (2, 2, 5, 6, 7), "u1")
+    save([f"{dye}_{n}.tif" for dye in ("DAPI", "GFP") for n in (1, 2)], values.reshape(-1, 5, 6, 7))
+    assert axes("in")[:3] == ["c channel DAPI GFP", "file channel", "z space"]
+    assert "input.axes overrides that" in notes("in")
+    assert_holds("in", values)
+
+
+def test_unclear_names_need_axes(rng):
+    values = rng.integers(0, 255, (2, 3, 5, 6), "u1")
+    save([f"a_{i}_{j}.tif" for i in range(2) for j in range(3)], values.reshape(-1, 5, 6))
+    with pytest.raises(hc.JobError, match=r"2 parts vary .* Name all 4 axes in input\.axes"):
+        plan(IDENTITY, "in")
+    assert_holds({"path": "in", "axes": "czyx"}, values)
+    assert_holds({"path": "in", "axes": "zyx"}, values.reshape(-1, 5, 6))
+    os.remove("in/a_1_1.tif")
+    with pytest.raises(hc.JobError, match="no file has number 1, number 1"):
+        plan(IDENTITY, {"path": "in", "axes": "czyx"})
+
+
+def test_a_gap_a_stray_and_an_odd_plane(planes):
+    os.rename("in/z7.tif", "z7.tif")
+    assert "jump from 6 to 8" in notes("in")
+    with pytest.raises(hc.JobError, match="jump from 6 to 8"):
+        plan(IDENTITY, {"path": "in", "missing_chunks": "error"})
+    tifffile.imwrite("in/z7.tif", planes[7, 1:])
+    with pytest.raises(hc.JobError, match=r"z7\.tif can't be stacked .* it is 19x30 uint16"):
+        plan(IDENTITY, "in")
+    os.replace("z7.tif", "in/z7.tif")
+    tifffile.imwrite("in/overview.tif", planes[0])
+    with pytest.raises(hc.JobError, match=r"overview\.tif is not named like z0\.tif.* z\[0-9\]\*\.tif"):
+        plan(IDENTITY, "in")
+    assert_holds("in/z[0-9]*.tif", planes)
+
+
+def test_the_output_stays_apart_from_the_planes(planes):
+    with pytest.raises(hc.JobError, match="overlaps the input"):
+        plan(IDENTITY, "in", {"path": "in/out.zarr"})
+    with pytest.raises(hc.JobError, match="overlaps the input"):
+        plan(IDENTITY, "in/*.tif", {"path": "in", "overwrite": True})
+
+
+def test_a_plane_that_is_written_again_is_filtered_again(client, rng):
+    values = rng.integers(0, 60000, (40, 8, 8), "u2")
+    save([f"{z}.tif" for z in range(40)], values)
+    description = job(convolution(WEIGHTS), "in", {"chunks": [1, 8, 8]}, block=[1, 8, 8])
+    interrupt(client, description, 8)
+    # The fingerprint's sample holds none of these, so only the listing can notice.
+    for z in (1, 2, 5):
+        values[z] //= 2
+        tifffile.imwrite(f"in/{z}.tif", values[z])
+    assert hc.plan(description).to_dict()["action"] == "resume"
+    hc.run(description, client)
+    reference.assert_close(read("out.zarr"), reference.convolve(values, WEIGHTS, axes=(1, 2)))
+    tifffile.imwrite("in/2.tif", values[3])
+    with pytest.raises(hc.JobError, match="its input"):
+        hc.plan(description)
