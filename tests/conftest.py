@@ -1,5 +1,8 @@
+import functools
+import http.server
 import os
 import shutil
+import threading
 import zlib
 from pathlib import Path
 
@@ -128,3 +131,25 @@ def client():
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def web(folder):
+    """A web server for the test's folder, on loopback. It answers 503 as often as `failures` says for a path."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            path = self.path.partition("?")[0]
+            server.requests.append(path)
+            if server.requests.count(path) <= server.failures.get(path, 0):
+                return self.send_error(503)
+            return super().send_head()
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+        server.requests, server.failures, server.url = [], {}, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()

@@ -1,9 +1,6 @@
 """Damaged input, stores that fail for a while, and devices that fail."""
 
-import functools
-import http.server
 import re
-import threading
 from pathlib import Path
 
 import numcodecs
@@ -82,28 +79,6 @@ def test_an_input_that_vanishes_is_not_read_as_fill(client, rng, halos):
     Path("away.zarr").rename("in.zarr")
     run(client, IDENTITY)
     np.testing.assert_array_equal(read("out.zarr"), x)
-
-
-@pytest.fixture
-def web(folder):
-    """A web server for the test's folder, on loopback. It answers 503 as often as `failures` says for a path."""
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def send_head(self):
-            path = self.path.partition("?")[0]
-            server.requests.append(path)
-            if server.requests.count(path) <= server.failures.get(path, 0):
-                return self.send_error(503)
-            return super().send_head()
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
-        server.requests, server.failures, server.url = [], {}, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("shards", [None, (16, 16)])

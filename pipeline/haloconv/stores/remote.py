@@ -107,7 +107,7 @@ class Remote(WritableStore):
         with contextlib.suppress(Unlistable):
             return all(entry.key != name for entry in self._list(folder, name))
         # Ask each time: if our access has ended, every key is denied, and none may pass as absent.
-        for metadata in ("zarr.json", ".zarray", ".zgroup"):
+        for metadata in ("zarr.json", ".zarray", ".zgroup", "attributes.json", "info"):
             with contextlib.suppress(PermissionError, FileNotFoundError):
                 self._call(operator.methodcaller("cat_file", self._path(metadata), start=0, end=1))
                 return True

@@ -10,8 +10,10 @@ from haloconv.inputs.formats import (
     fits,
     hdf5,
     mrc,
+    n5,
     nifti,
     npy,
+    precomputed,
     tiff,
     tiff_planes,
 )
@@ -31,6 +33,8 @@ FORMATS = (
     mrc.MRC,
 )
 STORE_FORMATS = (
+    n5.N5,
+    precomputed.PRECOMPUTED,
     tiff_planes.TIFF_PLANES,
 )
 """Beside Zarr, which comes first."""
