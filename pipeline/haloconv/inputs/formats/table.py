@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 from haloconv.array_io.nodes import read_node
 from haloconv.inputs.formats import (
+    bigdataviewer,
     fits,
     hdf5,
+    imaris,
     mrc,
     n5,
     nifti,
@@ -26,6 +28,8 @@ from haloconv_workers.core.errors import HaloconvError
 
 FORMATS = (
     tiff.TIFF,
+    imaris.IMARIS,
+    bigdataviewer.BIGDATAVIEWER,
     hdf5.HDF5,
     fits.FITS,
     npy.NPY,
@@ -33,6 +37,7 @@ FORMATS = (
     mrc.MRC,
 )
 STORE_FORMATS = (
+    bigdataviewer.BIGDATAVIEWER_N5,
     n5.N5,
     precomputed.PRECOMPUTED,
     tiff_planes.TIFF_PLANES,

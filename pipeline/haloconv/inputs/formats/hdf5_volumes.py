@@ -1,0 +1,110 @@
+"""What BigDataViewer and Imaris share: HDF5 files with a data set for each time, channel and level."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from haloconv.array_io.file_array import FileArray, unchunked_shape
+from haloconv.array_io.file_stack import FileStack
+from haloconv.base.extras import require
+from haloconv.base.units import format_shape
+from haloconv.inputs.image import Dataset
+from haloconv_workers.core.layout import Array, DType
+from haloconv_workers.core.region import Region, Shape
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+def open_hdf5(path: str) -> Any:
+    return require("h5py", "hdf5", "An HDF5 file").File(path, "r", locking=False, rdcc_nbytes=0)
+
+
+def holds(path: str, head: bytes, test: Callable[[Any], bool]) -> bool:
+    """Whether it is an HDF5 file that passes a test. The plain reader reports a damaged one."""
+    if head.startswith(_SIGNATURE):
+        with contextlib.suppress(OSError), open_hdf5(path) as file:
+            return test(file)
+    return False
+
+
+def load_filters(dataset: Any) -> None:
+    """Lets h5py decode a data set that uses LZ4 or another plugin. Raises ValueError if there is none for it."""
+    is_available = require("h5py", "hdf5", "An HDF5 file").h5z.filter_avail
+    settings = dataset.id.get_create_plist()
+    for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+        if not is_available(number):
+            require("hdf5plugin", "hdf5", f"The HDF5 filter {number} of {dataset.file.filename}")
+        if not is_available(number):
+            raise ValueError(
+                f"{dataset.file.filename} is compressed with the HDF5 filter {number}, which isn't installed. Set "
+                "HDF5_PLUGIN_PATH to its folder, or save the file with gzip."
+            )
+
+
+@dataclass(frozen=True)
+class Volume(FileArray):
+    """A data set, cropped to this shape and with its bits read as this dtype. Its member is its key and that dtype."""
+
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        dataset = files.enter_context(open_hdf5(self.name))[self.member[0]]
+        load_filters(dataset)
+        native = dataset.dtype.newbyteorder("=")
+        return lambda region: dataset[region.slices()].astype(native, copy=False).view(self.dtype)
+
+
+def check_inside(path: str, folder: str, named_by: str) -> str:
+    """Metadata may name other files, but only within its own folder."""
+    if os.path.relpath(path, folder).split(os.sep)[0] == os.pardir:
+        raise ValueError(
+            f"{named_by} names {path}, which lies outside its folder. Move it there, and correct the name."
+        )
+    return os.path.normpath(path)
+
+
+def dataset_at(file: Any, key: str) -> Any:
+    """It may lie in another file, behind a link. Raises ValueError."""
+    if (dataset := file.get(key)) is None:
+        raise ValueError(f"{file.filename} lacks {key}, or the file that holds it. Copy the whole data set.")
+    if dataset.external or dataset.is_virtual:
+        raise ValueError(f"{file.filename} keeps {key} in other files, which haloconv doesn't follow. Run h5repack.")
+    return dataset
+
+
+def volume(file: Any, key: str, shape: Shape | None = None, dtype: DType | None = None) -> Volume:
+    """Raises ValueError, also for a compression that h5py lacks."""
+    dataset = dataset_at(file, key)
+    path = check_inside(dataset.file.filename, os.path.dirname(file.filename), file.filename)
+    shape = shape or dataset.shape
+    if len(shape) != dataset.ndim or any(n > stored for n, stored in zip(shape, dataset.shape)):
+        raise ValueError(f"{path} says that {key} is {format_shape(shape)}, which it is not. Save the image again.")
+    dtype = np.dtype(dtype or dataset.dtype).newbyteorder("=")
+    chunks = dataset.chunks or unchunked_shape(shape, dtype.itemsize)
+    load_filters(dataset)
+    description = f"HDF5, {dataset.compression or 'uncompressed'}"
+    return Volume(path, shape, dtype, chunks, 0, [dataset.name, dtype.name], description)
+
+
+def stacked(name: str, counts: Shape, volumes: Sequence[Volume]) -> FileStack:
+    first = volumes[0]
+    for other in volumes:
+        if (other.shape, other.dtype) != (first.shape, first.dtype):
+            raise ValueError(
+                f"{other.member[0]} in {other.name} is {format_shape(other.shape)} {other.dtype}, unlike "
+                f"{first.member[0]}. Give the HDF5 file as the path, and one of them as variable."
+            )
+    return FileStack.of(name, counts, first, [(other.name, other.member) for other in volumes])
+
+
+def corrected(dataset: Dataset, array: Volume) -> Dataset:
+    """A data set that was opened as plain HDF5, cropped or read as unsigned if it needs to be."""
+    image = dataset.images[0]
+    if (array.shape, array.dtype) == (image.array.shape, image.array.dtype):
+        return dataset
+    return dataclasses.replace(dataset, images=(dataclasses.replace(image, array=array),))
