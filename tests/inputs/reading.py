@@ -6,6 +6,7 @@ import haloconv as hc
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.readers import open_reader
 from haloconv.inputs.opening import open_input
+from haloconv.inputs.packing import unpacked
 from haloconv_workers.core.region import Region
 from tests import reference
 from tests.helpers import IDENTITY, convolution, job, read, run
@@ -44,3 +45,8 @@ def assert_filters(client, source, values, block=16):
     """Workers filter it in several blocks."""
     run(client, convolution(WEIGHTS), source, {"chunks": 8, "overwrite": True}, block=block)
     reference.assert_close(read("out.zarr"), reference.convolve(values, WEIGHTS, axes=(-2, -1)))
+
+
+def meant(source):
+    """The first image's values as steps see them."""
+    return unpacked(stored(source), opened(source).images[0].unpack)

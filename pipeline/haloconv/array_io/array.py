@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from haloconv.array_io.listing import Listing
 from haloconv.stores.store import REQUESTS, Store
@@ -91,6 +91,10 @@ class StoredArray(ABC):
     def reader(self, io: IoResources) -> Reader:
         """Every array but a Zarr array has one. Use `open_reader`, which takes them all."""
         raise NotImplementedError
+
+    def viewed_as(self, dtype: DType) -> Self:
+        """The same integers with the other sign. It has another `identity`."""
+        raise ValueError(f"{self.name} holds {self.dtype} that is marked as {dtype}. Convert it to {dtype} first.")
 
     @abstractmethod
     def identity(self) -> Any:

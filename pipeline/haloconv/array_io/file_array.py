@@ -10,8 +10,8 @@ import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -39,6 +39,8 @@ class FileArray(StoredArray):
     member: Any
     """Which of the file's arrays it is."""
     description: str
+    reading: str | None = field(default=None, kw_only=True)
+    """How its values differ from the stored ones, if they do. Fingerprints have this word."""
 
     @abstractmethod
     def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
@@ -46,7 +48,11 @@ class FileArray(StoredArray):
 
     @property
     def cache_name(self) -> str:
-        return f"{self.name} {self.member!r}"
+        return f"{self.name} {self.member!r} {self.reading}"
+
+    def viewed_as(self, dtype: DType) -> Self:
+        # Copying a chunk into a block keeps the bits.
+        return replace(self, dtype=dtype, reading=dtype.name)
 
     def encoding(self) -> str:
         return self.description
@@ -92,7 +98,8 @@ class FileArray(StoredArray):
         with open(self.name, "rb") as file:
             for start in [*range(0, size, max(_SAMPLE_BYTES, ceil_div(size, _SAMPLES))), max(0, size - _SAMPLE_BYTES)]:
                 digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
-        return {"member": self.member, "shape": self.shape, "size": size, "sample": digest.hexdigest()}
+        reading = {"reading": self.reading} if self.reading else {}
+        return {"member": self.member, "shape": self.shape, "size": size, "sample": digest.hexdigest(), **reading}
 
 
 @dataclass(frozen=True)

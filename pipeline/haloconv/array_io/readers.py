@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from haloconv.array_io.array import IoResources, Reader, StoredArray
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.array_io.zarr_reader import zarr_reader
@@ -18,3 +20,10 @@ def open_reader(array: StoredArray, io: IoResources) -> Reader:
         array.check_unchanged(region)
 
     return read_and_check
+
+
+def read_region(array: StoredArray, region: Region) -> Array:
+    """For one small read. Raises InputError."""
+    values = np.empty(region.shape, array.dtype)
+    open_reader(array, IoResources(2))(region, values)
+    return values

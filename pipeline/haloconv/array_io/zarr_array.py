@@ -13,8 +13,8 @@ import socket
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from haloconv.stores.remote import Remote
 from haloconv.stores.store import REQUESTS, Store, join
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.errors import HaloconvError, InputError, JobError
+from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
 _SAMPLED_OBJECTS = 64
@@ -94,6 +95,15 @@ class ZarrArray(StoredArray):
         return cls(
             name, shape, np.dtype(dtype.name) if numeric else dtype, chunks, fill, store, key, metadata, sharding
         )
+
+    def viewed_as(self, dtype: DType) -> Self:
+        fill = np.array(self.fill, self.dtype).view(dtype).item()
+        metadata = {**self.metadata, "fill_value": None if self.metadata["fill_value"] is None else fill}
+        if self.zarr_format == 3:
+            metadata["data_type"] = dtype.name
+        else:
+            metadata["dtype"] = dtype.newbyteorder(np.dtype(metadata["dtype"]).byteorder).str
+        return replace(self, dtype=dtype, fill=fill, metadata=metadata)
 
     @property
     def zarr_format(self) -> int:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,8 +12,26 @@ from haloconv.base.units import Quantity, lookup_unit
 from haloconv_workers.core.layout import Array
 
 AxisKind = Literal["space", "time", "channel"]
+"""An axis of positions, members or wavelengths counts as one of channels: its planes are filtered apart."""
 
 _KINDS: dict[str, AxisKind] = {"t": "time", "time": "time", "c": "channel", "channel": "channel", "band": "channel"}
+"""The names and types of the plain reading. See `Axis.recorded`."""
+
+_TIME = re.compile(
+    r"times|time(_\w+|\d+|steps?|points?)|\w+_time|(lead|ref|date|x)time|dates?|forecast_period"
+    r"|(year|month|week|day|hour|season)s?|(day|week)ofyear"
+)
+_NOT_SPACE = re.compile(
+    r"bands|channels|ch|rgba?|colou?r|variable|component|quantile|series|expver|model|scenario"
+    r"|(ensemble_)?members?|member_id|ensemble|ens|realization"
+    r"|(\w+_)?(wavelength|wavenumber|frequency)s?|lambda|spectral|stokes|polari[sz]ation"
+    r"|freq|wave|awav|wavn|velo|vrad|vopt|zopt|felo|ener"
+)
+_DOUBTFUL: dict[str, AxisKind] = {
+    **dict.fromkeys(("step", "frame", "frames"), "time"),
+    **dict.fromkeys(("number", "position", "scene", "tile", "view", "station"), "channel"),
+}
+"""Names that usually, but not always, mean something other than space."""
 
 
 class Channels(NamedTuple):
@@ -53,6 +72,10 @@ class Axis(NamedTuple):
     They keep to a plain reading of names and sizes, so that a job stays the same job when more of a convention is
     understood. Where that changes its result, its steps differ, since they are recorded by axis and in pixels.
     """
+    declared: str | None = None
+    """An OME type other than space, time and channel."""
+    assumed: str | None = None
+    """Why it is taken not to be space, where that is unsure."""
 
     @property
     def as_recorded(self) -> Axis:
@@ -65,12 +88,19 @@ class Axis(NamedTuple):
         return self._replace(kind=kind, spacing=spacing, recorded=self.recorded or Recorded(self.kind, self.spacing))
 
     def along(self, coordinates: Array, attributes: Mapping[str, Any]) -> Axis:
-        """What an xarray coordinate adds: that the axis is time, its voxel size, or the names of its entries."""
+        """The plain reading of an xarray coordinate: whether it is time, and the step of its stored values."""
         units = attributes.get("units")
         is_time = attributes.get("axis") == "T" or attributes.get("standard_name") == "time" or " since " in str(units)
-        labels = tuple(map(str, coordinates.tolist())) if coordinates.dtype.kind in "UTO" else ()
-        kind = "time" if is_time or coordinates.dtype.kind == "M" else self.kind
-        return Axis(self.name, kind, _even_spacing(coordinates, units), labels)
+        step = _plain_step(coordinates) if isinstance(units, str) and lookup_unit(units) else None
+        spacing = Quantity(abs(step), str(units)) if step else None
+        if is_time or coordinates.dtype.kind == "M":
+            return Axis(self.name, "time", spacing)
+        plain = Axis(self.name, self.as_recorded.kind, spacing, assumed=self.assumed)
+        return plain.understood(self.kind, None)
+
+    def with_spacing(self, spacing: Quantity | None) -> Axis:
+        """A voxel size that is part of the plain reading."""
+        return self._replace(spacing=spacing, recorded=self.recorded and self.recorded._replace(spacing=spacing))
 
     def with_channels(self, length: int, stored: Sequence[int], wanted: Sequence[int]) -> Axis:
         if self.kind != "channel":
@@ -81,9 +111,23 @@ class Axis(NamedTuple):
 
     @classmethod
     def named(cls, name: object, declared: object = None) -> Axis:
-        """An axis is spatial unless its declared type or its name says time or channel."""
-        kind = _KINDS.get(str(declared).lower()) or _KINDS.get(str(name).lower(), "space")
-        return cls(None if name is None else str(name), kind)
+        """An axis is spatial unless its declared type or its name says otherwise."""
+        word = str(name).lower()
+        kind = _KINDS.get(str(declared).lower()) or _KINDS.get(word, "space")
+        axis = cls(None if name is None else str(name), kind)
+        if kind != "space" or str(declared).lower() == "space":
+            return axis
+        if declared not in (None, "", "array"):
+            return axis.understood("channel", None)._replace(declared=str(declared))
+        if word in _DOUBTFUL:
+            return axis.understood(_DOUBTFUL[word], None)._replace(assumed="of its name")
+        return axis.understood(kind_of_name(word) or "space", None)
+
+
+def kind_of_name(name: object) -> AxisKind | None:
+    """What the name of a dimension, or a CF standard name, surely means."""
+    word = str(name).lower()
+    return _KINDS.get(word) or ("time" if _TIME.fullmatch(word) else "channel" if _NOT_SPACE.fullmatch(word) else None)
 
 
 Axes = tuple[Axis, ...]
@@ -103,7 +147,36 @@ def label(axes: Axes, index: int) -> str:
 
 
 def spatial(axes: Axes) -> list[int]:
-    return [i for i, axis in enumerate(axes) if axis.kind == "space"]
+    """The axes that a step filters by default. A spectrum or a series with only one axis is filtered along that."""
+    return plainly_spatial(axes) if len(axes) == 1 else [i for i, axis in enumerate(axes) if axis.kind == "space"]
+
+
+def plainly_spatial(axes: Axes) -> list[int]:
+    """The axes that a step may filter without naming them, if it gives a size for each."""
+    return [i for i, axis in enumerate(axes) if "space" in (axis.kind, axis.as_recorded.kind)]
+
+
+def apart_from_map(axes: Axes, horizontal: Set[int], words: str) -> Axes:
+    """Levels and depths are no neighbours of the kind that the pixels of a map are."""
+    return tuple(
+        axis.understood("channel", axis.spacing)._replace(assumed=f"it stands beside {words}")
+        if axis.kind == "space" and i not in horizontal
+        else axis
+        for i, axis in enumerate(axes)
+    )
+
+
+def assumptions(axes: Axes, lengths: Sequence[int]) -> list[str]:
+    """A warning for each axis that is kept apart on a guess."""
+    notes = []
+    for i, axis in enumerate(axes):
+        if axis.assumed and lengths[i] > 1 and i not in spatial(axes):
+            together = ", ".join(label(axes, k) for k in sorted([i, *spatial(axes)]))
+            notes.append(
+                f"The axis {label(axes, i)} is taken not to be space, because {axis.assumed}, so its planes are "
+                f"filtered apart. To filter across them, give the step axes: [{together}]."
+            )
+    return notes
 
 
 def find_axis(axes: Axes, key: int | str) -> int:
@@ -125,15 +198,15 @@ def find_axis(axes: Axes, key: int | str) -> int:
     return int(key) % len(axes)
 
 
-def _even_spacing(coordinates: Array, unit: object) -> Quantity | None:
-    """The step of coordinates in a known unit, if it is even to within 0.1%."""
-    if (
-        not isinstance(unit, str)
-        or not lookup_unit(unit)
-        or coordinates.dtype.kind not in "iuf"
-        or coordinates.size < 2
-    ):
+def _plain_step(coordinates: Array, slack: float = 0.0) -> float | None:
+    if coordinates.dtype.kind not in "iuf" or coordinates.size < 2:
         return None
     steps = np.diff(coordinates.astype(np.float64))
     step = float(steps.mean())
-    return Quantity(abs(step), unit) if step and np.allclose(steps, step, rtol=1e-3, atol=0) else None
+    return step if step and np.allclose(steps, step, rtol=1e-3, atol=min(slack, abs(step) / 10)) else None
+
+
+def even_step(coordinates: Array) -> float | None:
+    """The step of coordinates, if it is even to within 0.1% and the rounding of single precision."""
+    is_float = coordinates.dtype.kind == "f" and coordinates.size > 0
+    return _plain_step(coordinates, float(np.abs(coordinates).max()) * 2.0**-23 if is_float else 0.0)

@@ -24,9 +24,27 @@ _UNITS: dict[str, tuple[str, float]] = {
     **dict.fromkeys(("deg", "degree", "°", "degrees_north", "degrees_east"), ("angle", 1.0)),
     "arcmin": ("angle", 1 / 60),
     "arcsec": ("angle", 1 / 3600),
-    "mas": ("angle", 1 / 3_600_000),
     **dict.fromkeys(("px", "pixel", "voxel"), ("pixel", 1.0)),
 }
+
+_RADIAN = 180 / math.pi
+_FURTHER_UNITS: dict[str, tuple[str, float]] = {
+    "mas": ("angle", 1 / 3_600_000),
+    **dict.fromkeys(("rad", "radian"), ("angle", _RADIAN)),
+    **dict.fromkeys(("urad", "microradian"), ("angle", _RADIAN / 1e6)),
+    **dict.fromkeys(("degree_north", "degree_n", "degrees_n", "degreen", "degreesn"), ("angle", 1.0)),
+    **dict.fromkeys(("degree_east", "degree_e", "degrees_e", "degreee", "degreese"), ("angle", 1.0)),
+    "arcminute": ("angle", 1 / 60),
+    "arcsecond": ("angle", 1 / 3600),
+    **dict.fromkeys(("ft", "foot", "feet"), ("length", 0.3048)),
+    "inch": ("length", 0.0254),
+    **{f"{prefix}hz": ("frequency", 1000.0**power) for power, prefix in enumerate(("", "k", "m", "g", "t"))},
+    "pa": ("pressure", 1.0),
+    **dict.fromkeys(("hpa", "mb", "mbar", "millibar"), ("pressure", 100.0)),
+    **dict.fromkeys(("m/s", "m s-1"), ("speed", 1.0)),
+    **dict.fromkeys(("km/s", "km s-1"), ("speed", 1e3)),
+}
+"""Fingerprints leave out a voxel size in one of these. The steps' sizes in pixels cover it."""
 
 
 class Quantity(NamedTuple):
@@ -47,13 +65,21 @@ class Quantity(NamedTuple):
         return f"{self.value:.12g} {self.unit}"
 
 
-def lookup_unit(unit: str) -> tuple[str, float] | None:
-    """What a unit measures, and its size in metres, seconds or degrees."""
+def _find(unit: str, table: dict[str, tuple[str, float]]) -> tuple[str, float] | None:
     name = unit.strip().casefold().replace("μ", "u").replace("metre", "meter")
-    return _UNITS.get(name) or (_UNITS.get(name[:-1]) if len(name) > 3 and name.endswith("s") else None)
+    return table.get(name) or (table.get(name[:-1]) if len(name) > 3 and name.endswith("s") else None)
 
 
-def _split(text: str, example: str) -> tuple[float, str]:
+def lookup_unit(unit: str) -> tuple[str, float] | None:
+    """What a unit measures, and its size in degrees or in SI units."""
+    return _find(unit, _UNITS) or _find(unit, _FURTHER_UNITS)
+
+
+def is_in_fingerprints(unit: str) -> bool:
+    return _find(unit, _UNITS) is not None
+
+
+def split_number(text: str, example: str) -> tuple[float, str]:
     if not (match := _NUMBER.fullmatch(text)):
         hint = " Use a decimal point, and brackets round a list." if "," in text else ""
         raise ValueError(f'"{text}" is not a number like {example}.{hint}')
@@ -64,7 +90,7 @@ def _split(text: str, example: str) -> tuple[float, str]:
 
 def parse_length(text: str) -> float | Quantity:
     """A number of pixels, or a physical size."""
-    value, unit = _split(text, "2 or 0.4um")
+    value, unit = split_number(text, "2 or 0.4um")
     if unit and not lookup_unit(unit):
         raise ValueError(
             f'"{text}" has an unknown unit. Use nm, um, mm, m, km, s, ms, deg, arcsec or mas, or none for pixels.'
@@ -75,7 +101,7 @@ def parse_length(text: str) -> float | Quantity:
 def parse_bytes(text: str) -> int:
     import dask.utils
 
-    value, unit = _split(text, "8GB or 8 GiB")
+    value, unit = split_number(text, "8GB or 8 GiB")
     try:
         return int(min(value, 1e30) * dask.utils.parse_bytes(f"1{unit}"))
     except ValueError:

@@ -174,7 +174,7 @@ def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
         place = job.place(f"extra_inputs.{name}")
         check_numeric(extra.images[0].array.dtype, f"{place}: {extra.root}")
         try:
-            extras.append(match_extra(opened.main, image, extra, job.extra_inputs[name]))
+            extras.append(match_extra(image, extra, job.extra_inputs[name]))
         except ValueError as error:
             raise JobError(f"{place}: {error}") from None
     return tuple(extras)

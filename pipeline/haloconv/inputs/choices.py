@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from haloconv.array_io.array import StoredArray
 from haloconv.base import limits, placement
-from haloconv.base.axes import Axes, Axis, find_axis
+from haloconv.base.axes import Axes, Axis, assumptions, find_axis
 from haloconv.base.units import format_shape
 from haloconv.inputs.cropping import follow_selection
 from haloconv.inputs.image import Dataset, Image
@@ -51,6 +51,12 @@ def _check_channels(array: StoredArray, axes: Axes) -> None:
             )
 
 
+def _renamed(axis: Axis, name: str) -> Axis:
+    """The new name alone says whether it is space."""
+    new = Axis.named(name).with_spacing(axis.as_recorded.spacing)
+    return new.understood(new.kind, axis.spacing)._replace(labels=axis.labels)
+
+
 def _customised(image: Image, spec: Input, place: Place) -> Image:
     axes = image.axes
     array = image.array
@@ -63,16 +69,16 @@ def _customised(image: Image, spec: Input, place: Place) -> Image:
         if spec.axes is not None:
             if not len(spec.axes) == len(set(spec.axes)) == len(axes):
                 raise ValueError(f"{array.name} has {len(axes)} dimensions. Give that many different names.")
-            axes = tuple(
-                Axis.named(name)._replace(spacing=old.spacing, labels=old.labels) for name, old in zip(spec.axes, axes)
-            )
+            axes = tuple(map(_renamed, axes, spec.axes))
     with blaming(place("input.voxel_size")):
         if spec.voxel_size is not None:
             chosen = placement.axes_of_sizes(axes, spec.voxel_size, None)
             sizes = dict(zip(chosen, placement.line_up(axes, chosen, spec.voxel_size, None)))
-            axes = tuple(axis._replace(spacing=sizes.get(i, axis.spacing)) for i, axis in enumerate(axes))
+            axes = tuple(axis.with_spacing(sizes[i]) if i in sizes else axis for i, axis in enumerate(axes))
     with blaming(place("input.nodata")):
-        if spec.nodata is not None and spec.nodata == spec.nodata:
+        if spec.nodata == "none":
+            unpack = dataclasses.replace(unpack, nodata=(), valid=None)
+        elif spec.nodata is not None and spec.nodata == spec.nodata:
             if (value := storable(spec.nodata, array.dtype)) is None:
                 raise ValueError(
                     f"{array.name} holds {array.dtype}, which can't be {spec.nodata:g}. Give a stored value."
@@ -90,8 +96,15 @@ def _customised(image: Image, spec: Input, place: Place) -> Image:
     return dataclasses.replace(image, axes=axes, unpack=unpack, selected=selected)
 
 
+def _notes(image: Image, spec: Input) -> Iterator[str]:
+    if spec.nodata != "none":
+        yield from image.hole_notes
+    yield from assumptions(image.axes, image.window.shape)
+    yield from follow_selection(image).warnings
+
+
 def with_choices(dataset: Dataset, spec: Input, place: Place) -> Dataset:
     """Its notes gain what was assumed, and what a selection loses."""
     images = tuple(_customised(image, spec, place) for image in dataset.images)
-    notes = [note for image in images for note in follow_selection(image).warnings]
+    notes = [note for image in images for note in _notes(image, spec)]
     return dataclasses.replace(dataset, images=images, notes=tuple(dict.fromkeys((*dataset.notes, *notes))))

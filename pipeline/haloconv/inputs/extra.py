@@ -10,8 +10,8 @@ import numpy as np
 from haloconv.array_io.array import Reader
 from haloconv.base.axes import label
 from haloconv.base.matching import aligned, check_coordinates, match_axes
-from haloconv.inputs import cf
 from haloconv.inputs.image import Dataset, Image, View
+from haloconv.inputs.packing import decoded
 from haloconv.settings.input import Input
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
@@ -47,16 +47,12 @@ class ExtraInput:
         ]
 
 
-def _coordinate(dataset: Dataset, image: Image, axis: int) -> Array | None:
-    """An xarray store's coordinate along an axis."""
-    for node in dataset.xarray.coordinates if dataset.xarray else ():
-        name = image.axes[axis].name
-        if dataset.xarray and node.key.rpartition("/")[2] == name and node.dimension_names == [name]:
-            return cf.read_coordinate(dataset.xarray.store, node)
-    return None
+def _coordinate(image: Image, axis: int) -> Array | None:
+    along = image.description.along(axis)
+    return None if along is None else decoded(along.read(), along.attributes)
 
 
-def match_extra(dataset: Dataset, image: Image, extra: Dataset, spec: Input) -> ExtraInput:
+def match_extra(image: Image, extra: Dataset, spec: Input) -> ExtraInput:
     """The extra input's own selection comes first, and the image's is applied to that. Raises ValueError."""
     if len(extra.images) > 1:
         raise ValueError(f"{extra.root} has {len(extra.images)} images. Give the path of one.")
@@ -67,7 +63,7 @@ def match_extra(dataset: Dataset, image: Image, extra: Dataset, spec: Input) -> 
     for position, axis in enumerate(matched):
         chosen = indices[position]
         if axis is not None:
-            coordinates = _coordinate(dataset, image, axis), _coordinate(extra, own, position)
+            coordinates = _coordinate(image, axis), _coordinate(own, position)
             if coordinates[0] is not None and coordinates[1] is not None:
                 check_coordinates(label(image.axes, axis), coordinates[0], coordinates[1][np.array(chosen)])
             if axis in image.view.picks:

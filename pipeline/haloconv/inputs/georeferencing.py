@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from haloconv.base.axes import Axes
+from haloconv.base.extras import require
+from haloconv.base.units import Quantity
 from haloconv.inputs.description import ControlPoint, Georeference
+from haloconv_workers.core.errors import JobError
 
 _EXTENTS = ("geospatial_lat_", "geospatial_lon_", "geospatial_bounds")
 """ACDD's summaries of a whole file."""
@@ -25,7 +31,7 @@ def _moved_rpcs(rpcs: dict[str, Any], rows: range, columns: range) -> dict[str, 
     return moved
 
 
-def _shifted(transform: tuple[float, ...], row: float, column: float) -> tuple[float, ...]:
+def shifted(transform: tuple[float, ...], row: float, column: float) -> tuple[float, ...]:
     a, b, c, d, e, f = transform
     return a, b, c + a * column + b * row, d, e, f + d * column + e * row
 
@@ -35,7 +41,7 @@ def moved(place: Georeference, rows: range, columns: range) -> Georeference:
     left = _corner(columns)
     transform = None
     if place.transform:
-        a, b, c, d, e, f = _shifted(place.transform, top, left)
+        a, b, c, d, e, f = shifted(place.transform, top, left)
         transform = a * columns.step, b * rows.step, c, d * columns.step, e * rows.step, f
     points = tuple(
         ControlPoint((point.row - top) / rows.step, (point.column - left) / columns.step, point.x, point.y, point.z)
@@ -43,6 +49,48 @@ def moved(place: Georeference, rows: range, columns: range) -> Georeference:
     )
     return place._replace(
         transform=transform, control_points=points, rpcs=place.rpcs and _moved_rpcs(place.rpcs, rows, columns)
+    )
+
+
+def coarsened(place: Georeference, down: float, across: float) -> Georeference:
+    """For an overview, each of whose pixels covers so many rows and columns."""
+    if (down, across) == (1, 1):
+        return place
+    transform = None
+    if place.transform:
+        a, b, c, d, e, f = place.transform
+        transform = a * across, b * down, c, d * across, e * down, f
+    points = tuple(point._replace(row=point.row / down, column=point.column / across) for point in place.control_points)
+    rpcs = place.rpcs and dict(place.rpcs)
+    for name, factor in (("line", down), ("samp", across)):
+        if rpcs:
+            # The polynomials count from the centre of the first pixel.
+            rpcs[f"{name}_off"] = (rpcs[f"{name}_off"] + 0.5) / factor - 0.5
+            rpcs[f"{name}_scale"] /= factor
+    return place._replace(transform=transform, control_points=points, rpcs=rpcs)
+
+
+def _crs_unit(crs: str) -> Quantity | None:
+    """The unit of a map's coordinates, in metres or degrees. None if rasterio isn't installed, or doesn't know."""
+    with contextlib.suppress(JobError, ValueError):
+        rasterio = require("rasterio", "geotiff", "A map's unit")
+        with rasterio.Env():
+            system = rasterio.crs.CRS.from_user_input(crs)
+            factor = system.units_factor[1]
+            return (
+                Quantity(round(math.degrees(factor), 12), "degree") if system.is_geographic else Quantity(factor, "m")
+            )
+    return None
+
+
+def with_pixel_sizes(axes: Axes, place: Georeference) -> Axes:
+    if not place.transform or not place.crs or not (unit := _crs_unit(place.crs)):
+        return axes
+    a, b, _, d, e, _ = place.transform
+    sizes = {place.column_axis: math.hypot(a, d), place.row_axis: math.hypot(b, e)}
+    return tuple(
+        axis.understood(axis.kind, Quantity(sizes[i] * unit.value, unit.unit)) if sizes.get(i) else axis
+        for i, axis in enumerate(axes)
     )
 
 
@@ -57,16 +105,19 @@ def restated(attributes: Mapping[str, Any], place: Georeference | None, shape: t
     stated: dict[str, Any] = {"spatial:shape": list(shape), "proj:shape": list(shape)}
     if place and place.transform:
         is_node = attributes.get("spatial:registration") == "node"
-        transform = _shifted(place.transform, 0.5, 0.5) if is_node else place.transform
+        transform = shifted(place.transform, 0.5, 0.5) if is_node else place.transform
         last_row, last_column = (length - 1 if is_node else length for length in shape)
-        corners = [_shifted(transform, row, column) for row in (0, last_row) for column in (0, last_column)]
+        corners = [shifted(transform, row, column) for row in (0, last_row) for column in (0, last_column)]
         xs = [corner[2] for corner in corners]
         ys = [corner[5] for corner in corners]
         stated["GeoTransform"] = gdal_text(place.transform)
+        stated["transform"] = list(place.transform)
         for prefix in ("spatial", "proj"):
             stated[f"{prefix}:transform"] = list(transform)
             stated[f"{prefix}:bbox"] = [min(xs), min(ys), max(xs), max(ys)]
     stale = ("GeoTransform", "spatial:transform", "spatial:bbox", "proj:transform", "proj:bbox", *_EXTENTS)
+    if not isinstance(attributes.get("transform"), list):
+        stated.pop("transform", None)
     return {
         key: stated.get(key, value) for key, value in attributes.items() if key in stated or not key.startswith(stale)
     }

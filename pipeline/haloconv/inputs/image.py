@@ -73,6 +73,8 @@ class Image:
     """By axis. A range with step 1 is a window onto the whole axis; other indices are picked out before filtering."""
     description: Description = field(default_factory=Description)
     """Of the whole stored array, as `axes` and `attributes` are. `cropping.follow_selection` gives the output's."""
+    hole_notes: tuple[str, ...] = ()
+    """What was assumed about its missing values."""
 
     def indices(self, axis: int) -> range | Shape:
         return self.selected.get(axis, range(self.array.shape[axis]))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from haloconv.array_io.listing import DIGEST_MODULUS, Listing
 from haloconv.base.axes import Axis
-from haloconv.base.units import lookup_unit
+from haloconv.base.units import is_in_fingerprints
 from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.opening import Sources
 from haloconv.stores.store import Unlistable
@@ -28,9 +28,9 @@ def digest(document: Any) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
-def _spacing(axis: Axis) -> str | None:
-    """Fingerprints have never had voxel sizes in milliarcseconds. The steps' sizes in pixels cover them."""
-    return None if axis.spacing is None or lookup_unit(axis.spacing.unit) == lookup_unit("mas") else str(axis.spacing)
+def _recorded(axis: Axis) -> list[str | None]:
+    spacing = axis.as_recorded.spacing
+    return [axis.name, axis.as_recorded.kind, str(spacing) if spacing and is_in_fingerprints(spacing.unit) else None]
 
 
 def _described(image: Image, array: Any) -> dict[str, Any]:
@@ -38,9 +38,10 @@ def _described(image: Image, array: Any) -> dict[str, Any]:
     return {
         "array": array,
         "key": image.key,
-        "axes": [[axis.name, axis.as_recorded.kind, _spacing(axis.as_recorded)] for axis in image.axes],
+        "axes": list(map(_recorded, image.axes)),
         "selected": [[axis, repr(indices)] for axis, indices in sorted(image.selected.items())],
         "unpack": [[_json_number(value) for value in unpack.nodata], float(unpack.scale), float(unpack.offset)],
+        **({"valid": list(map(float, unpack.valid))} if unpack.valid else {}),
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from haloconv.array_io.nodes import Node, read_node
 from haloconv.base.axes import Axes, Axis
 from haloconv.base.units import Quantity, format_shape, lookup_unit
+from haloconv.inputs.description import Description
 from haloconv.inputs.image import Dataset, Image, Placement, choose
 from haloconv.settings.input import Input
 from haloconv.stores.store import Store, join
@@ -46,6 +47,35 @@ def _transform(transforms: Any, ndim: int) -> tuple[list[float], list[float]]:
     return scale, shift
 
 
+def _system_name(end: Any) -> Any:
+    """Drafts of 0.6 give a transformation's input and output as names, and later ones as mappings."""
+    return end.get("name") if isinstance(end, dict) else end
+
+
+def _is_scaling(transform: dict[str, Any]) -> bool:
+    if transform.get("type") == "sequence":
+        return all(map(_is_scaling, transform["transformations"]))
+    return transform.get("type") in ("identity", "scale", "translation") and "path" not in transform
+
+
+def _in_one_system(multiscale: dict[str, Any], level: int) -> dict[str, Any]:
+    """Version 0.6 in the terms of earlier ones, with the axes of the coordinate system that the levels lead to.
+
+    Scales and translations are followed on from there, as far as the axes keep their names.
+    """
+    systems = {system["name"]: system["axes"] for system in multiscale["coordinateSystems"]}
+    own = multiscale["datasets"][level].get("coordinateTransformations") or [{}]
+    name = _system_name(own[-1].get("output")) or next(iter(systems))
+    followed = []
+    for transform in multiscale.get("coordinateTransformations") or ():
+        target = _system_name(transform.get("output"))
+        has_same_axes = [axis["name"] for axis in systems.get(target, ())] == [axis["name"] for axis in systems[name]]
+        if _system_name(transform.get("input")) == name and has_same_axes and _is_scaling(transform):
+            followed.append(transform)
+            name = target
+    return {**multiscale, "axes": systems[name], "coordinateTransformations": followed}
+
+
 def _axes(multiscale: dict[str, Any], omero: Any, scale: list[float], array: Node) -> Axes:
     shape = array.metadata["shape"]
     declared = multiscale.get("axes") or array.dimension_names or list("tczyx"[-len(shape) :])
@@ -57,9 +87,9 @@ def _axes(multiscale: dict[str, Any], omero: Any, scale: list[float], array: Nod
         axis = Axis.named(entry["name"], entry.get("type"))
         unit = entry.get("unit")
         if isinstance(unit, str) and lookup_unit(unit) and size:
-            axis = axis._replace(spacing=Quantity(abs(size), unit))
+            axis = axis.with_spacing(Quantity(abs(size), unit))
         channels = (omero or {}).get("channels") or ()
-        if axis.kind == "channel" and len(channels) >= length:
+        if axis.kind == "channel" and not axis.declared and len(channels) >= length:
             axis = axis._replace(labels=tuple(str(c.get("label", i)) for i, c in enumerate(channels[:length])))
         axes.append(axis)
     return tuple(axes)
@@ -81,6 +111,8 @@ def image(store: Store, group: Node, level: int | None, key: str = "") -> Image:
     )
     array = node.array(store)
     try:
+        if "coordinateSystems" in multiscale and "axes" not in multiscale:
+            multiscale = _in_one_system(multiscale, level or 0)
         transforms = multiscale["datasets"][level or 0].get("coordinateTransformations") or []
         scale, shift = _transform([*transforms, *(multiscale.get("coordinateTransformations") or [])], len(array.shape))
         axes = _axes(multiscale, ome.get("omero"), scale, node)
@@ -88,7 +120,8 @@ def image(store: Store, group: Node, level: int | None, key: str = "") -> Image:
         raise ValueError(f"{name} has OME metadata that can't be read ({error}). Correct it.") from None
     placement = Placement(tuple(scale), tuple(shift), multiscale, ome.get("omero"))
     levels = tuple(tuple(other.metadata["shape"]) for other in others if other and other.is_array)
-    return Image(array, axes, node.attributes, key, placement=placement, levels=levels)
+    description = Description(str(multiscale["name"]) if multiscale.get("name") else None)
+    return Image(array, axes, node.attributes, key, placement=placement, levels=levels, description=description)
 
 
 def _own_attributes(group: Node) -> dict[str, Any]:
@@ -99,6 +132,14 @@ def _label_notes(store: Store, groups: list[Node]) -> tuple[str, ...]:
     found = [read_node(store, join(group.key, "labels")) for group in groups]
     names = {str(name) for node in found if node for name in metadata(node).get("labels") or ["unnamed"]}
     return (f"Label images ({', '.join(sorted(names))}) are neither filtered nor copied.",) if names else ()
+
+
+def _transform_notes(group: Node, found: Image) -> tuple[str, ...]:
+    assert found.placement is not None
+    stated = metadata(group)["multiscales"][0].get("coordinateTransformations") or ()
+    left = [item for item in stated if item not in found.placement.multiscale["coordinateTransformations"]]
+    kinds = ", ".join(sorted({str(item.get("type")) for item in left}))
+    return (f"Transformations to other coordinate systems ({kinds}) are neither applied nor copied.",) if left else ()
 
 
 def _plate(store: Store, root: Node, spec: Input) -> Dataset:
@@ -154,6 +195,6 @@ def open_ome(store: Store, root: Node, spec: Input) -> Dataset | None:
         )
     images = (image(store, group, spec.level),)
     groups = {"": _own_attributes(group)}
-    notes = _label_notes(store, [group])
+    notes = _label_notes(store, [group]) + _transform_notes(group, images[0])
     chosen_by = ("variable", "series", "level")
     return Dataset("OME-Zarr image", images, store.label(root.key), groups, None, notes, chosen_by)

@@ -35,7 +35,9 @@ def find_images(spec: Input) -> Dataset:
 
 def _all_series(spec: Input) -> list[int]:
     try:
-        find_images(spec.model_copy(update={"series": None}))
+        if find_images(spec.model_copy(update={"series": None})).kind == "TIFF":
+            # A TIFF may have a default among several series. Asking for one that isn't there lists them.
+            find_images(spec.model_copy(update={"series": -1}))
     except Ambiguous as found:
         if found.key != "series":
             raise

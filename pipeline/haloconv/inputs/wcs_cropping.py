@@ -15,7 +15,7 @@ _OF_PAIR = re.compile(r"(CD|PC|PV|PS)0*(\d+)_0*(\d+)([A-Z]?)")
 _OLD_MATRIX = re.compile(r"(CD|PC)00(\d)00(\d)()")
 _SIP_TERM = re.compile(r"(A|B|AP|BP)_(\d+)_(\d+)")
 _SIP = re.compile(r"(A|B|AP|BP)_(\d+_\d+|ORDER|DMAX)")
-_CELESTIAL = re.compile(r"(RA--|DEC-|.LON|.LAT|..LN|..LT)(-.*)?")
+CELESTIAL = re.compile(r"(RA--|DEC-|.LON|.LAT|..LN|..LT)(-.*)?")
 
 Header = dict[str, Any]
 
@@ -77,7 +77,7 @@ def _stretch_distortion(header: Header, along_x: int, along_y: int) -> None:
 
 def _with_partners(header: Header, axes: set[int], ndim: int) -> set[int]:
     """These axes, and those whose world coordinates depend on them."""
-    celestial = {i for i in range(1, ndim + 1) if _CELESTIAL.fullmatch(str(header.get(f"CTYPE{i}", "")).strip())}
+    celestial = {i for i in range(1, ndim + 1) if CELESTIAL.fullmatch(str(header.get(f"CTYPE{i}", "")).strip())}
     groups = [celestial, *({i, j} for (_, i, j), key in _matrix(header, "").items() if _number(header, key, 0))]
     for group in groups * ndim:
         if group & axes:

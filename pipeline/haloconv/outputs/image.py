@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from haloconv.array_io.nodes import Node
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base.axes import Axes, Axis, bank_axis_name
-from haloconv.inputs import cf
 from haloconv.inputs.image import Dataset, Image
+from haloconv.inputs.packing import PACKING, is_packed
 from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.layout import StorageLayout, choose_layout
 from haloconv.outputs.provenance import PROVENANCE
@@ -59,8 +59,8 @@ def fill_value(dataset: Dataset, image: Image, dtype: DType) -> float | None:
 
 
 def _attributes(dataset: Dataset, image: Image, layout: StorageLayout, names: list[str | None]) -> dict[str, Any]:
-    packed = dataset.xarray or any(key in image.attributes for key in cf.PACKING[:4])
-    dropped = ("_ARRAY_DIMENSIONS", PROVENANCE, *(cf.PACKING if packed else ()))
+    packed = dataset.xarray or is_packed(image.attributes) or image.unpack.valid
+    dropped = ("_ARRAY_DIMENSIONS", PROVENANCE, *(PACKING if packed else ()))
     attributes = {key: value for key, value in image.attributes.items() if key not in dropped}
     if layout.zarr_format == 2 and all(names):
         attributes["_ARRAY_DIMENSIONS"] = names

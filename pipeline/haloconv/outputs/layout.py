@@ -163,6 +163,8 @@ def _zarr_format(spec: Output, image: Image, place: Callable[[str], str]) -> int
 def choose_layout(
     spec: Output, image: Image, shape: Shape, axes: Axes, dtype: DType, fill: float | None, place: Callable[[str], str]
 ) -> StorageLayout:
+    axes = tuple(axis.as_recorded for axis in axes)
+
     def asked(key: str, default: Shape) -> Shape:
         try:
             given = getattr(spec, key)

@@ -20,10 +20,10 @@ from haloconv.settings.fields import (
     AnyCase,
     AtPath,
     NameOrIndex,
-    Number,
     Spacings,
     at_least,
     axis_key,
+    number,
     shown,
 )
 
@@ -58,6 +58,12 @@ def _selection(value: Any) -> Any:
     if isinstance(value, slice):
         return _range(value)
     return tuple(map(_entry, value)) if is_list(value) else _entry(value)
+
+
+def _nodata(value: Any) -> float | str | None:
+    if isinstance(value, str) and value.strip().lower() == "none":
+        return "none"
+    return None if value is None else number(value)
 
 
 def _variable(value: Any) -> str:
@@ -105,7 +111,9 @@ class Input(AtPath):
     select: Annotated[dict[str, Selection], BeforeValidator(_by_name)] = Field(default_factory=dict)
     """By axis: an index, a range of indices such as "10:20", a name, a coordinate such as "500hPa" or 2020-01-31, a
     range of coordinates such as "10deg..20deg", or a list."""
-    nodata: Number | None = None
-    """A stored value that counts as NaN."""
+    nodata: Annotated[Any, PlainValidator(_nodata), WithJsonSchema({"type": ["number", "string", "null"]})] = None
+    """A stored value that counts as NaN, beside those that the file declares. With "none", no value does."""
+    palette: Annotated[Literal["colours", "indices"], AnyCase] | None = None
+    """Whether to filter the colours of a TIFF that has a palette, or the stored indices."""
     missing_chunks: Annotated[Literal["fill", "error"], AnyCase] = "fill"
     """Whether a chunk that isn't stored reads as the fill value, or stops the job."""

@@ -212,7 +212,7 @@ def _linear(step: Linear, sources: Sequence[Sampler], volume: Shape, region: Reg
 @exact_results.register
 def _unpack(step: Unpack, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
     values, size = sources[0](region)
-    values = np.where(np.isin(values, step.nodata), np.nan, values * step.scale + step.offset)
+    values = np.where(step.holes(values), np.nan, values * step.scale + step.offset)
     return [Exact(values, size * abs(step.scale) + abs(step.offset))]
 
 

@@ -31,6 +31,13 @@ class Unpack(UnaryStep):
     nodata: tuple[float, ...] = ()
     scale: float = 1.0
     offset: float = 0.0
+    valid: tuple[float, float] | None = None
+    """The least and the greatest stored value that is no hole. The stored dtype holds both exactly."""
+
+    def holes(self, stored: Array) -> Array:
+        """Where a host array has values that become NaN."""
+        found = np.isin(stored, np.array(self.nodata, stored.dtype))
+        return found | (stored < self.valid[0]) | (stored > self.valid[1]) if self.valid else found
 
     def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
         window = target.region.slices(source.region)
@@ -41,6 +48,9 @@ class Unpack(UnaryStep):
             out[...] = x
             for value in self.nodata:
                 xp.copyto(out, math.nan, where=x == x.dtype.type(value))
+            if self.valid:
+                xp.copyto(out, math.nan, where=x < x.dtype.type(self.valid[0]))
+                xp.copyto(out, math.nan, where=x > x.dtype.type(self.valid[1]))
             if (self.scale, self.offset) != (1, 0):
                 out *= self.scale
                 out += self.offset
@@ -51,4 +61,5 @@ class Unpack(UnaryStep):
         return Estimate((), 0.0, target.region.size)
 
     def of_constant(self, value: float) -> float | None:
-        return math.nan if value in self.nodata else value * self.scale + self.offset
+        is_invalid = self.valid is not None and not self.valid[0] <= value <= self.valid[1]
+        return math.nan if is_invalid or value in self.nodata else value * self.scale + self.offset

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from haloconv.array_io.array import StoredArray
+from haloconv.array_io.hdf5_file import open_hdf5
 from haloconv.base.axes import Axis
 from haloconv.inputs.formats import hdf5, hdf5_volumes, n5
 from haloconv.inputs.formats.hdf5_volumes import Volume
@@ -134,7 +135,7 @@ def _open(data_path: str, setups: Sequence[Setup] | None, spec: Input) -> Datase
         if os.path.isdir(data_path):
             container = _N5(Folder(data_path))
         else:
-            container = _Hdf5(files.enter_context(hdf5_volumes.open_hdf5(data_path)))
+            container = _Hdf5(files.enter_context(open_hdf5(data_path)))
         if setups is None:
             setups = [setup for setup in container.setups() if setup.times]
             notes.append(f"No XML file lies beside {data_path}, so it has no voxel size. input.voxel_size gives one.")
@@ -178,7 +179,7 @@ def _open_file(spec: Input) -> Dataset:
     dataset = hdf5.HDF5.open(spec)
     if not (match := _CELLS.fullmatch(spec.variable)):
         return dataset
-    with hdf5_volumes.open_hdf5(spec.path) as opened:
+    with open_hdf5(spec.path) as opened:
         return hdf5_volumes.corrected(dataset, _Hdf5(opened).volume(spec.variable, int(match[1])))
 
 

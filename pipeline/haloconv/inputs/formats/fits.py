@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.file_array import FileArray, RawArray, unchunked_shape
-from haloconv.base.axes import Axes, Axis
+from haloconv.array_io.file_array import FileArray, unchunked_shape
 from haloconv.base.extras import require
-from haloconv.base.units import Quantity, format_shape, lookup_unit
+from haloconv.base.units import format_shape
+from haloconv.inputs import fits_axes
 from haloconv.inputs.description import Card, Description, FitsHeader
+from haloconv.inputs.formats.plain_or_gzipped import raw_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image, choose
 from haloconv.settings.input import Input
-from haloconv_workers.core.layout import Array
+from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region
-from haloconv_workers.steps.unpack import Unpack
+from haloconv_workers.steps.unpack import Unpack, storable
 
 _DTYPES = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
-_SPECTRAL = ("FREQ", "WAVE", "AWAV", "VELO", "VRAD", "VOPT", "FELO", "ENER", "STOKES")
 _LAYOUT = (
     "SIMPLE",
     "XTENSION",
@@ -61,24 +61,6 @@ class CompressedFits(FileArray):
         return read
 
 
-def _axes(header: Any, ndim: int) -> Axes:
-    """In NumPy's order, the reverse of the header's. Spectral and Stokes axes are channels."""
-    axes = []
-    space = iter("xyz")
-    for i in range(1, ndim + 1):
-        kind = str(header.get(f"CTYPE{i}", "")).strip().upper()
-        name = "time" if kind.startswith(("TIME", "UTC", "MJD")) else kind.lower().partition("-")[0]
-        is_channel = kind.startswith(_SPECTRAL)
-        axis = Axis.named(
-            name if is_channel or name == "time" else next(space, f"axis{i}"), ("channel" if is_channel else "")
-        )
-        step = math.hypot(*(float(header.get(f"CD{j}_{i}", 0)) for j in range(1, ndim + 1))) or header.get(f"CDELT{i}")
-        unit = str(header.get(f"CUNIT{i}") or ("deg" if kind.startswith(("RA--", "DEC-", "GLON", "GLAT")) else ""))
-        known = isinstance(step, int | float) and step and lookup_unit(unit)
-        axes.append(axis._replace(spacing=Quantity(abs(step), unit)) if known else axis)
-    return tuple(reversed(axes))
-
-
 def _cards(header: Any) -> dict[str, Any]:
     cards = {}
     for key in header:
@@ -99,35 +81,48 @@ def _header(header: Any, path: str, index: int) -> FitsHeader:
     return FitsHeader(tuple(cards), path, index)
 
 
+def _choose(spec: Input, hdus: Any) -> int:
+    """By number, by name, or by name and version as in "SCI,2"."""
+    images = {str(i): hdu for i, hdu in enumerate(hdus) if hdu.is_image and hdu.shape}
+    asked = str(spec.hdu).upper().replace(" ", "")
+    named = [i for i, hdu in images.items() if asked in _names(hdu)]
+    candidates = {i: f"{hdu.name} {format_shape(hdu.shape)}".strip() for i, hdu in images.items()}
+    if len(named) > 1 and spec.hdu is not None and asked not in images:
+        choices = "".join(f"\n  hdu: {i}  ({candidates[i]}, version {images[i].ver})" for i in named)
+        raise ValueError(f'{spec.path} has {len(named)} HDUs named "{spec.hdu}". Choose one by its number:{choices}')
+    return int(choose(spec.path, "hdu", candidates, named[0] if len(named) == 1 else spec.hdu))
+
+
+def _names(hdu: Any) -> tuple[str, str]:
+    name = hdu.name.upper().replace(" ", "")
+    return name, f"{name},{hdu.ver}"
+
+
+def _array(path: str, index: int, hdu: Any) -> FileArray:
+    shape = tuple(hdu.shape)
+    dtype = np.dtype(_DTYPES[hdu.header["BITPIX"]])
+    if not hasattr(hdu, "tile_shape"):
+        return raw_values(path, "FITS", shape, dtype, hdu.fileinfo()["datLoc"], index)
+    chunks = tuple(map(max, unchunked_shape(shape, dtype.itemsize), map(int, hdu.tile_shape)))
+    return CompressedFits(path, shape, dtype.newbyteorder("="), chunks, 0, index, "FITS, compressed")
+
+
+def _unpack(header: Any, dtype: DType) -> Unpack:
+    blank = header.get("BLANK")
+    has_blank = dtype.kind != "f" and isinstance(blank, int) and storable(blank, dtype) is not None
+    return Unpack((blank,) if has_blank else (), float(header.get("BSCALE", 1)), float(header.get("BZERO", 0)))
+
+
 def _open_dataset(spec: Input) -> Dataset:
     with warnings.catch_warnings(action="ignore"), _open(spec.path) as hdus:
-        images = {str(i): hdu for i, hdu in enumerate(hdus) if hdu.is_image and hdu.shape}
-        named = [i for i, hdu in images.items() if hdu.name.upper() == str(spec.hdu).upper()]
-        candidates = {i: f"{hdu.name} {format_shape(hdu.shape)}".strip() for i, hdu in images.items()}
-        index = int(choose(spec.path, "hdu", candidates, named[0] if len(named) == 1 else spec.hdu))
-        hdu = hdus[index]
-        header = hdu.header
-        shape = tuple(hdu.shape)
-        dtype = np.dtype(_DTYPES[hdu.header["BITPIX"]])
-        array: FileArray
-        if hasattr(hdu, "tile_shape") or spec.path.lower().endswith(".gz"):
-            chunks = tuple(
-                map(
-                    max, unchunked_shape(shape, dtype.itemsize), map(int, getattr(hdu, "tile_shape", (1,) * len(shape)))
-                )
-            )
-            array = CompressedFits(spec.path, shape, dtype.newbyteorder("="), chunks, 0, index, "FITS, compressed")
-        else:
-            array = RawArray.at(spec.path, index, "FITS", shape, dtype, hdu.fileinfo()["datLoc"])
-        blank = (header["BLANK"],) if dtype.kind != "f" and isinstance(header.get("BLANK"), int) else ()
-        blank = tuple(value for value in blank if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
-        unpack = Unpack(blank, float(header.get("BSCALE", 1)), float(header.get("BZERO", 0)))
+        index = _choose(spec, hdus)
+        header = hdus[index].header
+        array = _array(spec.path, index, hdus[index])
+        values = _cards(header)
+        axes = fits_axes.understood_axes(fits_axes.plain_axes(values, len(array.shape)), values)
+        description = Description(fits=_header(header, spec.path, index))
         image = Image(
-            array,
-            _axes(header, len(shape)),
-            {"fits_header": _cards(header)},
-            unpack=unpack,
-            description=Description(fits=_header(header, spec.path, index)),
+            array, axes, {"fits_header": values}, unpack=_unpack(header, array.dtype), description=description
         )
     return Dataset("FITS", (image,), spec.path, chosen_by=("hdu",))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,25 +12,25 @@ from typing import Any
 import numpy as np
 
 from haloconv.array_io.file_array import FileArray, RawArray, unchunked_shape
+from haloconv.array_io.hdf5_file import load_filters, open_hdf5
 from haloconv.base.axes import Axes, named_axes
-from haloconv.base.extras import require
 from haloconv.base.units import Quantity, format_shape
 from haloconv.inputs import cf
+from haloconv.inputs.axis_tags import tagged_axes
+from haloconv.inputs.formats import netcdf4
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image, choose
+from haloconv.inputs.packing import with_packing
 from haloconv.settings.input import Input
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 
 
-def _open(path: str) -> Any:
-    return require("h5py", "hdf5", "An HDF5 file").File(path, "r", locking=False, rdcc_nbytes=0)
-
-
 @dataclass(frozen=True)
 class Hdf5Array(FileArray):
     def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
-        dataset = files.enter_context(_open(self.name))[self.member]
+        dataset = files.enter_context(open_hdf5(self.name))[self.member]
+        load_filters(dataset)
         return lambda region: dataset[region.slices()]
 
 
@@ -47,48 +48,68 @@ def _attributes(dataset: Any) -> dict[str, Any]:
 
 
 def _axes(dataset: Any, attributes: dict[str, Any]) -> Axes:
-    names = [dim.label or (dim[0].name.rpartition("/")[2] if len(dim) else None) for dim in dataset.dims]
-    axes = named_axes(names if all(names) else None, dataset.ndim)
+    names = netcdf4.dimensions_of(dataset)
+    axes = named_axes(names, dataset.ndim) if all(names) else tagged_axes(attributes, named_axes(None, dataset.ndim))
     sizes = np.ravel(attributes.get("element_size_um", ())).tolist()
-    if len(sizes) == len(axes) and all(isinstance(size, int | float) and 0 < size < math.inf for size in sizes):
-        return tuple(axis._replace(spacing=Quantity(size, "micrometer")) for axis, size in zip(axes, sizes))
-    return axes
+    if not all(isinstance(size, int | float) and 0 < size < math.inf for size in sizes):
+        return axes
+    if len(sizes) == len(axes):
+        return tuple(axis.with_spacing(Quantity(size, "micrometer")) for axis, size in zip(axes, sizes))
+    # Fiji gives z, y and x, whatever other axes there are.
+    by_name = {name: Quantity(size, "micrometer") for name, size in zip("zyx", sizes)} if len(sizes) == 3 else {}
+    return tuple(axis.understood(axis.kind, by_name.get(str(axis.name))) for axis in axes)
+
+
+def _array(path: str, member: str, dataset: Any) -> FileArray:
+    if dataset.external or dataset.is_virtual:
+        raise ValueError(f"{path} keeps {member} in other files, which haloconv doesn't follow. Run h5repack on it.")
+    shape = dataset.shape
+    dtype = dataset.dtype
+    offset = dataset.id.get_offset()
+    is_whole = dataset.chunks is None and dataset.id.get_storage_size() == dataset.nbytes
+    if offset is not None and is_whole and not dataset.file.userblock_size:
+        return RawArray.at(path, member, "HDF5", shape, dtype, offset)
+    load_filters(dataset)
+    chunks = dataset.chunks or unchunked_shape(shape, dtype.itemsize)
+    kind = f"HDF5, {dataset.compression or 'uncompressed'}"
+    return Hdf5Array(path, shape, dtype.newbyteorder("="), chunks, 0, member, kind)
+
+
+def _choose(spec: Input, datasets: dict[str, Any]) -> str:
+    candidates = {
+        name: f"{format_shape(item.shape)} {item.dtype}"
+        for name, item in datasets.items()
+        if item.shape and item.dtype.kind in "biufc" and not item.is_scale
+    }
+    describing = {
+        posixpath.join(posixpath.dirname(name), other)
+        for name, item in datasets.items()
+        for other in cf.referenced((), netcdf4.attributes_of(item))
+    }
+    asked = spec.variable and spec.variable.strip("/")
+    return choose(spec.path, "variable", cf.data_variables(candidates, describing, asked), asked)
 
 
 def _open_dataset(spec: Input) -> Dataset:
-    candidates = {}
+    datasets = {}
 
     def note(name: str, item: Any) -> None:
-        if getattr(item, "shape", None) and item.dtype.kind in "biufc" and not item.is_scale:
-            candidates[name] = f"{format_shape(item.shape)} {item.dtype}"
+        if hasattr(item, "dims"):
+            datasets[name] = item
 
-    with _open(spec.path) as file:
+    with open_hdf5(spec.path) as file:
         # This follows no link to another file.
         file.visititems(note)
-        member = choose(spec.path, "variable", candidates, spec.variable and spec.variable.strip("/"))
-        dataset = file[member]
-        if dataset.external or dataset.is_virtual:
-            raise ValueError(
-                f"{spec.path} keeps {member} in other files, which haloconv doesn't follow. Run h5repack on it."
-            )
-        shape = dataset.shape
-        dtype = dataset.dtype
-        offset = dataset.id.get_offset()
-        array: FileArray
-        if (
-            offset is not None
-            and dataset.chunks is None
-            and dataset.id.get_storage_size() == dataset.nbytes
-            and not file.userblock_size
-        ):
-            array = RawArray.at(spec.path, member, "HDF5", shape, dtype, offset)
-        else:
-            chunks = dataset.chunks or unchunked_shape(shape, dtype.itemsize)
-            kind = f"HDF5, {dataset.compression or 'uncompressed'}"
-            array = Hdf5Array(spec.path, shape, dtype.newbyteorder("="), chunks, 0, member, kind)
-        attributes = _attributes(dataset)
-        image = Image(array, _axes(dataset, attributes), attributes, unpack=cf.packing(attributes, array.dtype))
-    return Dataset("HDF5", (image,), spec.path, chosen_by=("variable",))
+        member = _choose(spec, datasets)
+        dataset = datasets[member]
+        is_netcdf = netcdf4.is_netcdf(file, dataset)
+        attributes = netcdf4.attributes_of(dataset) if is_netcdf else _attributes(dataset)
+        image = Image(_array(spec.path, member, dataset), _axes(dataset, attributes), attributes)
+        image = with_packing(image, has_default_fill=is_netcdf and "_FillValue" not in dataset.attrs)
+        notes: tuple[str, ...] = ()
+        if all(netcdf4.dimensions_of(dataset)):
+            image, notes = netcdf4.described(image, file, datasets, member)
+    return Dataset("netCDF" if is_netcdf else "HDF5", (image,), spec.path, notes=notes)
 
 
 def _recognises(path: str, head: bytes) -> bool:

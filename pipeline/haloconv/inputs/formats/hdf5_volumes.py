@@ -13,7 +13,7 @@ import numpy as np
 
 from haloconv.array_io.file_array import FileArray, unchunked_shape
 from haloconv.array_io.file_stack import FileStack
-from haloconv.base.extras import require
+from haloconv.array_io.hdf5_file import load_filters, open_hdf5
 from haloconv.base.units import format_shape
 from haloconv.inputs.image import Dataset
 from haloconv_workers.core.layout import Array, DType
@@ -22,30 +22,12 @@ from haloconv_workers.core.region import Region, Shape
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
-def open_hdf5(path: str) -> Any:
-    return require("h5py", "hdf5", "An HDF5 file").File(path, "r", locking=False, rdcc_nbytes=0)
-
-
 def holds(path: str, head: bytes, test: Callable[[Any], bool]) -> bool:
     """Whether it is an HDF5 file that passes a test. The plain reader reports a damaged one."""
     if head.startswith(_SIGNATURE):
         with contextlib.suppress(OSError), open_hdf5(path) as file:
             return test(file)
     return False
-
-
-def load_filters(dataset: Any) -> None:
-    """Lets h5py decode a data set that uses LZ4 or another plugin. Raises ValueError if there is none for it."""
-    is_available = require("h5py", "hdf5", "An HDF5 file").h5z.filter_avail
-    settings = dataset.id.get_create_plist()
-    for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
-        if not is_available(number):
-            require("hdf5plugin", "hdf5", f"The HDF5 filter {number} of {dataset.file.filename}")
-        if not is_available(number):
-            raise ValueError(
-                f"{dataset.file.filename} is compressed with the HDF5 filter {number}, which isn't installed. Set "
-                "HDF5_PLUGIN_PATH to its folder, or save the file with gzip."
-            )
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from haloconv.array_io.hdf5_file import open_hdf5
 from haloconv.base.axes import Axes, Axis
 from haloconv.base.units import Quantity
 from haloconv.inputs.formats import hdf5, hdf5_volumes
@@ -99,7 +100,7 @@ def _image(file: Any, spec: Input, number: str) -> Image:
 
 
 def _open_dataset(spec: Input) -> Dataset:
-    with hdf5_volumes.open_hdf5(spec.path) as file:
+    with open_hdf5(spec.path) as file:
         if spec.variable is not None:
             dataset = hdf5.HDF5.open(spec)
             match = _DATA.fullmatch(spec.variable)

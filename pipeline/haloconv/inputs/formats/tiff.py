@@ -1,181 +1,110 @@
-"""TIFF files: plain, ImageJ, OME and BigTIFF."""
+"""TIFF files: plain, ImageJ, OME, GeoTIFF and BigTIFF."""
 
 from __future__ import annotations
 
 import contextlib
-import math
-import os
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
-from xml.etree import ElementTree
 
-import numpy as np
-
-from haloconv.array_io.file_array import FileArray, RawArray
-from haloconv.base.axes import Axes, Axis
-from haloconv.base.extras import require
-from haloconv.base.units import Quantity, format_shape, lookup_unit
+from haloconv.base.units import format_shape
+from haloconv.inputs.description import Description
+from haloconv.inputs.formats import geotiff, tiff_sets, tiff_values
 from haloconv.inputs.formats.protocol import InputFormat
+from haloconv.inputs.formats.tiff_arrays import ALL_PAGES, open_tiff, series_array
+from haloconv.inputs.formats.tiff_axes import series_axes
+from haloconv.inputs.formats.tiff_sets import OmeFiles
 from haloconv.inputs.image import Dataset, Image, choose
 from haloconv.settings.input import Input
-from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Region, Shape, ceil_div
-from haloconv_workers.steps.unpack import Unpack, storable
+from haloconv_workers.steps.unpack import Unpack
+
+_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
-def _open(path: str) -> Any:
-    """Metadata may name other files as parts of an image. They are not followed."""
-    return require("tifffile", "tiff", "A TIFF file").TiffFile(path, _multifile=False)
+def _was_appended(file: Any) -> bool:
+    """Whether there are several pages, each of which describes itself as the whole of an unnamed image."""
+    if file.is_ome or not file.is_shaped:
+        return False
+    first = file.series[0]
+    are_planes = all(
+        series.size == first.keyframe.size and series.shape == first.shape and series.name == first.name
+        for series in file.series
+    )
+    return are_planes and len(file.series) > 1
 
 
-def _segment_shape(page: Any) -> Shape:
-    """A strip or tile within a page's five dimensions: separate samples, depth, length, width, samples."""
-    _, _, length, width, samples = page.shaped
-    if page.is_tiled:
-        return 1, page.tiledepth, page.tilelength, page.tilewidth, samples
-    return 1, 1, min(page.rowsperstrip or length, length), width, samples
+def _choose_series(spec: Input, file: Any, is_set: bool) -> int:
+    images = {i: series for i, series in enumerate(file.series) if not series.keyframe.is_mask or i == 0}
+    own = [i for i, series in images.items() if tiff_sets.lies_in(series, file)] if is_set else []
+    if spec.series is None and len(own) == 1:
+        return own[0]
+    candidates = {str(i): f"{format_shape(s.shape)} {s.axes} {s.name}".strip() for i, s in images.items()}
+    return int(choose(spec.path, "series", candidates, spec.series))
 
 
-def _page_axes(page: Any, shape: Shape) -> dict[int, int]:
-    """For each of a page's dimensions that is longer than 1, the series' axis."""
-    long = [axis for axis, n in enumerate(shape) if n > 1]
-    own = [i for i, n in enumerate(page.shaped) if n > 1]
-    pairs = dict(zip(reversed(own), reversed(long)))
-    if len(pairs) < len(own) or any(page.shaped[i] != shape[axis] for i, axis in pairs.items()):
-        raise ValueError(f"its pages of {format_shape(page.shape)} don't tile its shape {format_shape(shape)}")
-    return pairs
+def _check_length(path: str, file: Any, series: Any) -> None:
+    promised = (file.imagej_metadata or {}).get("images", 0) if file.is_imagej else 0
+    if promised * series.keyframe.size > series.size and series.kind not in ("imagej", "ome", "mmstack"):
+        raise ValueError(f"{path} is cut short: it should hold {promised} planes. Copy it again.")
 
 
-@dataclass(frozen=True)
-class TiffArray(FileArray):
-    """A TIFF series whose chunks are its strips or tiles."""
-
-    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
-        file = files.enter_context(_open(self.name))
-        lock = threading.Lock()
-        series = file.series[self.member[0]].levels[self.member[1]]
-        first = series.keyframe
-        pairs = _page_axes(first, self.shape)
-        segment = _segment_shape(first)
-        decode = first.decode
-        outer = [axis for axis in range(len(self.shape)) if axis not in pairs.values()]
-        counts = [ceil_div(n, k) for n, k in zip(first.shaped, segment)]
-
-        def read(region: Region) -> Array:
-            number = int(
-                np.ravel_multi_index([0, *(region.start[a] for a in outer)], [1, *(self.shape[a] for a in outer)])
-            )
-            index = int(
-                np.ravel_multi_index(
-                    [region.start[pairs[i]] // segment[i] if i in pairs else 0 for i in range(5)], counts
-                )
-            )
-            with lock:
-                if (page := series[number]) is None:
-                    raise ValueError(f"page {number} is missing")
-                offset = page.dataoffsets[index]
-                size = page.databytecounts[index]
-            if not size:
-                return np.full(region.shape, self.fill, self.dtype)
-            content = os.pread(file.filehandle.fileno(), size, offset)
-            if len(content) < size:
-                raise ValueError("the file is cut short")
-            values = decode(content, index, jpegtables=page.jpegtables)[0]
-            return values[tuple(slice(region.shape[pairs[i]] if i in pairs else 1) for i in range(1, 5))].reshape(
-                region.shape
-            )
-
-        return read
+def _set_notes(path: str, ome: OmeFiles) -> list[str]:
+    absent = ome.absent_companion or (ome.missing[0] if ome.is_alone else None)
+    note = f"{path} is part of a set, but {absent} isn't there, so only its own pages are read, as planes along z."
+    return [f"{note} Put the other files beside it, or name its axes in input.axes."] if absent else []
 
 
-def _array(path: str, file: Any, series: Any, member: list[int], fill: float) -> FileArray:
-    shape = tuple(series.shape)
-    page = series.keyframe
-    if series.dataoffset is not None:
-        return RawArray.at(path, member, "TIFF", shape, series.dtype.newbyteorder(file.byteorder), series.dataoffset)
-    try:
-        pairs = _page_axes(page, shape)
-        segment = _segment_shape(page)
-        by_axis = {axis: min(segment[i], shape[axis]) for i, axis in pairs.items()}
-        chunks = tuple(by_axis.get(axis, 1) for axis in range(len(shape)))
-        if any(series[i] is None for i in {0, len(series) - 1}) or len(series) * page.size != math.prod(shape):
-            raise ValueError("some of its pages are missing, or lie in other files")
-        array = TiffArray(
-            path, shape, series.dtype.newbyteorder("="), chunks, fill, member, f"TIFF, {page.compression.name.lower()}"
-        )
-        with contextlib.ExitStack() as files:
-            array.opened(files)(Region.whole(chunks))
-    except (ValueError, KeyError, ImportError, NotImplementedError) as error:
-        raise ValueError(f"{path} can't be read: {error}. Install the tiff extra, or save the image again.") from error
-    return array
-
-
-def _calibration(file: Any, number: int) -> tuple[dict[str, tuple[Any, Any]], tuple[str, ...]]:
-    """Voxel sizes with their units by axis letter, and channel names."""
-    if file.is_ome:
-        with contextlib.suppress(ElementTree.ParseError, IndexError):
-            pixels = ElementTree.fromstring(file.ome_metadata).findall(".//{*}Pixels")[number]
-            sizes = {a: (pixels.get(f"PhysicalSize{a}"), pixels.get(f"PhysicalSize{a}Unit", "um")) for a in "XYZ"}
-            sizes["T"] = pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s")
-            return sizes, tuple(channel.get("Name") or "" for channel in pixels.findall("{*}Channel"))
-    if file.is_imagej:
-        notes = file.imagej_metadata or {}
-        tags = file.pages.first.tags
-        unit = str(notes.get("unit")).replace("\\u00B5", "u")
-        sizes = {
-            "Z": (notes.get("spacing"), notes.get("zunit", unit)),
-            "T": (notes.get("finterval"), notes.get("tunit", "s")),
-        }
-        for letter in "XY":
-            if (ratio := tags.valueof(f"{letter}Resolution")) and ratio[0]:
-                sizes[letter] = ratio[1] / ratio[0], notes.get("yunit", unit) if letter == "Y" else unit
-        return sizes, ()
-    return {}, ()
-
-
-def _axes(file: Any, number: int, series: Any) -> Axes:
-    letters = series.axes
-    (sizes, labels) = _calibration(file, number)
-    full = file.series[number].shape
-    axes = []
-    for i, (letter, n) in enumerate(zip(letters, series.shape)):
-        # Pages that the file doesn't explain are planes.
-        is_stack = letter in "IQ" and "Z" not in letters and letters[i + 1 :].lstrip("S").startswith("YX")
-        name = "z" if is_stack else "c" if letter == "S" and "C" not in letters else letter.lower()
-        axis = Axis.named(
-            name if letters.count(letter) == 1 or is_stack else f"{name}{i}", ("channel" if letter in "SCE" else "")
-        )
-        size, unit = sizes.get("Z" if is_stack else letter, (None, None))
-        if size and lookup_unit(str(unit)) and math.isfinite(float(size)):
-            axis = axis._replace(spacing=Quantity(abs(float(size)) * max(1, round(full[i] / n)), unit))
-        axes.append(axis._replace(labels=labels) if letter == "C" and len(labels) == n and all(labels) else axis)
-    return tuple(axes)
+def _with_meaning(image: Image, file: Any, series: Any, spec: Input) -> tiff_values.Noted:
+    image, notes = tiff_values.with_calibration(image, file)
+    if "YX" in series.axes and geotiff.is_for_gdal(image.array.name, file):
+        image, more = geotiff.with_gdal_metadata(image, file, series, spec)
+        notes += more
+    image, more = tiff_values.with_palette(image, file, series.keyframe, spec)
+    return image, notes + more
 
 
 def _open_dataset(spec: Input) -> Dataset:
-    with _open(spec.path) as file:
-        candidates = {str(i): f"{format_shape(s.shape)} {s.axes} {s.name}".strip() for i, s in enumerate(file.series)}
-        number = int(choose(spec.path, "series", candidates, spec.series))
+    with open(spec.path, "rb") as stream:
+        companion = None if stream.read(4) in _MAGIC else spec.path
+    path = tiff_sets.first_file(companion) if companion else spec.path
+    with contextlib.ExitStack() as files:
+        file = described = files.enter_context(open_tiff(path))
+        ome = OmeFiles(path, file, companion)
+        notes = _set_notes(path, ome)
+        is_set = (bool(ome.others) or ome.has_companion) and not ome.is_alone
+        is_appended = False
+        if is_set:
+            file = files.enter_context(open_tiff(path, _multifile=True, omexml=ome.text, is_shaped=False))
+        elif spec.series is None and _was_appended(file):
+            pages = files.enter_context(open_tiff(path, as_pages=True))
+            if is_appended := len(pages.series) == 1:
+                file = pages
+                notes.append(
+                    f"{path} was appended to plane by plane, and its {len(file.pages):,} planes are taken as a stack "
+                    "along z. input.axes names that axis otherwise, and input.series picks one plane."
+                )
+
+        number = _choose_series(spec, file, is_set and not companion)
         levels = file.series[number].levels
-        level = int(
-            choose(spec.path, "level", {str(i): format_shape(s.shape) for i, s in enumerate(levels)}, spec.level or 0)
-        )
+        shapes = {str(i): format_shape(level.shape) for i, level in enumerate(levels)}
+        level = int(choose(spec.path, "level", shapes, spec.level or 0))
         series = levels[level]
-        text = file.pages.first.tags.valueof("GDAL_NODATA")
-        promised = (file.imagej_metadata or {}).get("images", 0) if file.is_imagej else 0
-        if promised * series.keyframe.size > file.series[number].size and series.kind != "imagej":
-            raise ValueError(f"{spec.path} is cut short: it should hold {promised} planes. Copy it again.")
-        nodata = None if text is None else storable(float(text), series.dtype)
-        array = _array(spec.path, file, series, [number, level], nodata or 0)
-        unpack = Unpack((nodata,) if nodata is not None and nodata == nodata else ())
-        image = Image(array, _axes(file, number, series), unpack=unpack, levels=tuple(s.shape for s in levels))
-    return Dataset("TIFF", (image,), spec.path, chosen_by=("series", "level"))
+        _check_length(path, described, levels[0])
+        nodata = tiff_values.gdal_nodata(file, series.dtype)
+        member = [ALL_PAGES if is_appended else number, level]
+        image = Image(
+            tiff_sets.stacked_pages(path, series, ome.missing)
+            if is_set or series.is_multifile
+            else series_array(path, file, series, member, nodata[0] if nodata else 0),
+            series_axes(described, series, levels[0].shape, ome.pixels(number)),
+            unpack=Unpack(tuple(value for value in nodata if value == value)),
+            levels=tuple(level.shape for level in levels),
+            description=Description(levels[0].name or None),
+        )
+        image, more = _with_meaning(image, described, series, spec)
+    return Dataset("TIFF", (image,), spec.path, notes=(*notes, *more), chosen_by=("series", "level"))
 
 
 def _recognises(path: str, head: bytes) -> bool:
-    return head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
+    return head.startswith(_MAGIC) or tiff_sets.is_companion(head)
 
 
 TIFF = InputFormat("TIFF", _recognises, _open_dataset)

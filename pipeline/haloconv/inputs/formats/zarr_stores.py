@@ -10,8 +10,12 @@ from collections.abc import Iterator
 from haloconv.array_io.nodes import Node, children, read_node
 from haloconv.base.axes import named_axes
 from haloconv.base.units import format_shape
-from haloconv.inputs import cf, ome
+from haloconv.inputs import cf, fits_axes, ome, xarray_stores
+from haloconv.inputs.axis_tags import tagged_axes
+from haloconv.inputs.cf_axes import with_coordinates
+from haloconv.inputs.description import Card, Description, FitsHeader
 from haloconv.inputs.image import Dataset, Image, choose
+from haloconv.inputs.packing import with_packing
 from haloconv.settings.input import Input
 from haloconv.stores.opening import open_store
 from haloconv.stores.store import LEDGER, Store
@@ -21,11 +25,26 @@ _SEARCH_DEPTH = 4
 _MOST_CANDIDATES = 2000
 
 
+def _plain(image: Image) -> Dataset:
+    """An array on its own. Its attributes may still hold a map's transform, a FITS header or ilastik's axes."""
+    image = with_packing(image)
+    attributes = image.attributes
+    if isinstance(values := attributes.get("fits_header"), dict):
+        header = FitsHeader(tuple(Card(*item) for item in values.items()))
+        axes = fits_axes.understood_axes(image.axes, values)
+        image = dataclasses.replace(image, axes=axes, description=Description(fits=header))
+    elif all(names := tuple(axis.name or "" for axis in image.axes)):
+        image = with_coordinates(dataclasses.replace(image, description=Description(dimensions=names)))
+    else:
+        image = dataclasses.replace(image, axes=tagged_axes(attributes, image.axes))
+    return Dataset("Zarr array", (image,), image.array.paths()[0])
+
+
 def _array(store: Store, node: Node, parent: tuple[Store, Node, Node] | None, in_group: bool) -> Dataset:
     """`parent` is the enclosing group's store and node, and this array's node there."""
     array = node.array(store)
     axes = named_axes(node.dimension_names, len(array.shape))
-    image = Image(array, axes, node.attributes, unpack=cf.packing(node.attributes, array.dtype))
+    image = Image(array, axes, node.attributes)
     if parent:
         outer, group, member = parent
         multiscales = ome.metadata(group).get("multiscales")
@@ -33,10 +52,12 @@ def _array(store: Store, node: Node, parent: tuple[Store, Node, Node] | None, in
             # One level of an OME-Zarr image is a plain array, but its channel axis is still not to be filtered.
             paths = [str(dataset["path"]) for dataset in (multiscales or [])[0]["datasets"]]
             level = ome.image(outer, group, paths.index(member.key.rpartition("/")[2]))
-            return Dataset("Zarr array", (dataclasses.replace(image, axes=level.axes),), array.paths()[0])
-        if all(axis.name for axis in axes) and axes and (in_group or cf.coordinates(outer, group, member)):
-            return cf.variable(outer, group, member, image)
-    return Dataset("Zarr array", (image,), array.paths()[0])
+            return Dataset("Zarr array", (with_packing(dataclasses.replace(image, axes=level.axes)),), array.paths()[0])
+        if axes and all(axis.name for axis in axes):
+            coordinates = xarray_stores.find_coordinates(outer, group, member)
+            if in_group or coordinates:
+                return xarray_stores.open_variable(outer, group, member, image, coordinates)
+    return _plain(image)
 
 
 def _enclosing(spec: Input, node: Node) -> tuple[Store, Node, Node] | None:
@@ -53,7 +74,9 @@ def _enclosing(spec: Input, node: Node) -> tuple[Store, Node, Node] | None:
 def _candidates(store: Store, group: Node, depth: int) -> Iterator[tuple[Node, str]]:
     """Arrays that aren't coordinates of others, and OME-Zarr images."""
     members = list(children(store, group))
-    described = {name for node in members if node.is_array for name in cf.referenced(node)}
+    described = {
+        name for node in members if node.is_array for name in cf.referenced(node.dimension_names or (), node.attributes)
+    }
     for node in members:
         if node.is_array:
             if node.key.rpartition("/")[2] not in described and node.metadata["shape"]:

@@ -15,8 +15,9 @@ import numpy as np
 from haloconv.array_io.nodes import Node, encode
 from haloconv.array_io.zarr_array import in_memory
 from haloconv.base.axes import bank_axis_name
-from haloconv.inputs import cf
 from haloconv.inputs.image import Dataset, Image, XarrayStore
+from haloconv.inputs.packing import numbers
+from haloconv.inputs.xarray_stores import read_coordinate
 from haloconv.outputs.formats.protocol import OutputFormat, documents_of
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.settings.output import Output
@@ -62,7 +63,7 @@ def _copied_coordinate(
     source: XarrayStore, node: Node, image: Image, zarr_format: int
 ) -> tuple[Node, dict[str, bytes]]:
     """One coordinate, cut to the selection."""
-    values = cf.read_coordinate(source.store, node)
+    values = read_coordinate(source.store, node)
     dims = node.dimension_names or []
     names = [axis.name for axis in image.axes]
     for axis, dim in enumerate(dims):
@@ -74,7 +75,7 @@ def _copied_coordinate(
     fill = None
     if values.dtype.kind in "iuf":
         masked = node.zarr_format == 2 and node.metadata.get("fill_value") is not None
-        declared = cf.numbers(node.attributes, "_FillValue")
+        declared = numbers(node.attributes, "_FillValue")
         fill = in_memory(node.metadata, {}).fill_value.item() if masked else declared[0] if declared else None
         if fill is not None and zarr_format == 3 and not math.isnan(fill):
             attributes["_FillValue"] = _fill_attribute(fill, values.dtype.kind)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haloconv.array_io.array import IoResources
-from haloconv.array_io.readers import open_reader
+from haloconv.array_io.readers import read_region
 from haloconv.base import limits
 from haloconv.base.axes import Axes, named_axes
 from haloconv.base.text import decode
@@ -19,6 +18,7 @@ from haloconv.base.urls import is_url, redacted
 from haloconv.inputs.formats import table
 from haloconv.inputs.formats.table import file_format
 from haloconv.inputs.opening import find_images
+from haloconv.inputs.packing import unpacked
 from haloconv.settings.input import Input
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv.steps.weights.text import parse_matrix
@@ -84,16 +84,8 @@ def _from_image(spec: WeightsSettings) -> tuple[Array, Axes]:
     """Anything that could be a job's input."""
 
     image = find_images(Input(**spec.model_dump(include={"path", "hdu", "variable", "storage_options"}))).images[0]
-    array = image.array
-    unpack = image.unpack
-    check_size(array.shape)
-    open_reader(array, IoResources(2))(Region.whole(array.shape), values := np.empty(array.shape, array.dtype))
-    unpacked = values.astype(np.result_type(values, np.float64), copy=False)
-    holes = np.isin(values, unpack.nodata)
-    unpacked *= unpack.scale
-    unpacked += unpack.offset
-    unpacked[holes] = np.nan
-    return unpacked, image.axes
+    check_size(image.array.shape)
+    return unpacked(read_region(image.array, Region.whole(image.array.shape)), image.unpack), image.axes
 
 
 def _from_file(spec: WeightsSettings, path: str) -> tuple[Array, Axes]:

@@ -1,0 +1,197 @@
+"""What CF coordinates say of an image's axes: which are space, their voxel sizes, and where they lie on a map."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from haloconv.base.axes import Axes, Axis, apart_from_map, even_step, kind_of_name
+from haloconv.base.units import Quantity, lookup_unit
+from haloconv.inputs import georeferencing
+from haloconv.inputs.description import Coordinate, Description, Georeference
+from haloconv.inputs.image import Image
+from haloconv.inputs.packing import decoded
+from haloconv_workers.core.layout import Array
+
+_GEOGRAPHIC = {
+    "X": (re.compile(r"degrees?_?e(ast)?", re.IGNORECASE), ("lon", "longitude", "grid_longitude", "rlon")),
+    "Y": (re.compile(r"degrees?_?n(orth)?", re.IGNORECASE), ("lat", "latitude", "grid_latitude", "rlat")),
+}
+"""The units and the names of longitude and latitude."""
+_NOT_SPACE = ("time", "frequency", "pressure")
+
+
+def _geographic(name: str, attributes: Mapping[str, Any]) -> str | None:
+    """X for a longitude, and Y for a latitude."""
+    for letter, (units, names) in _GEOGRAPHIC.items():
+        if units.fullmatch(str(attributes.get("units"))) or name.lower() in names:
+            return letter
+        if attributes.get("standard_name") in names:
+            return letter
+    return None
+
+
+def unit_of(coordinate: Coordinate) -> str | None:
+    unit = coordinate.attributes.get("units")
+    return unit if isinstance(unit, str) else "degree" if _geographic(coordinate.name, coordinate.attributes) else None
+
+
+def _holds_dates(values: Array) -> bool:
+    """NumPy's dates and durations, or cftime's, pandas's and Python's."""
+    is_object = values.dtype.kind == "O" and values.size > 0
+    return values.dtype.kind in "Mm" or (is_object and any(hasattr(values[0], name) for name in ("year", "days")))
+
+
+def _axis(axis: Axis, coordinate: Coordinate) -> Axis:
+    attributes = coordinate.attributes
+    values = decoded(coordinate.read(), attributes)
+    unit = unit_of(coordinate) or ""
+    is_duration = str(attributes.get("dtype")).startswith("timedelta")
+    if _holds_dates(values) or is_duration or " since " in unit or attributes.get("axis") == "T":
+        return axis.understood("time", axis.spacing)._replace(labels=(), assumed=None)
+    if values.dtype.kind in "SUTO":
+        labels = tuple(
+            item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in values.tolist()
+        )
+        return axis.understood("channel" if axis.kind == "space" else axis.kind, None)._replace(
+            labels=labels, assumed=None
+        )
+
+    measure = lookup_unit(unit)
+    step = even_step(values) if measure else None
+    spacing = Quantity(abs(step), unit) if step else axis.spacing
+    if kind := kind_of_name(attributes.get("standard_name")):
+        return axis.understood(kind if axis.as_recorded.kind == "space" else axis.kind, spacing)._replace(assumed=None)
+    if axis.kind == "space" and measure and measure[0] in _NOT_SPACE:
+        return axis.understood("time" if measure[0] == "time" else "channel", spacing)._replace(
+            assumed=f"it is in {unit}"
+        )
+    return axis.understood(axis.kind, spacing)
+
+
+def _map_axes(axes: Axes, description: Description) -> set[int]:
+    """The axes along which longitude and latitude vary, if there are both."""
+    found: dict[str | None, set[str]] = {}
+    for name in description.dimensions:
+        found.setdefault(_geographic(name, {}), set()).add(name)
+    for coordinate in description.coordinates:
+        found.setdefault(_geographic(coordinate.name, coordinate.attributes), set()).update(coordinate.dimensions)
+    names = found.get("X", set()) | found.get("Y", set()) if found.get("X") and found.get("Y") else set()
+    return {i for i, name in enumerate(description.dimensions) if name in names and axes[i].kind == "space"}
+
+
+def understood_axes(axes: Axes, description: Description) -> Axes:
+    """Raises ValueError."""
+    axes = tuple(_axis(axis, own) if (own := description.along(i)) else axis for i, axis in enumerate(axes))
+    if horizontal := _map_axes(axes, description):
+        return apart_from_map(axes, horizontal, "latitude and longitude")
+    return axes
+
+
+def _direction(description: Description, axis: int) -> str | None:
+    """X or Y."""
+    name = description.dimensions[axis]
+    attributes = own.attributes if (own := description.along(axis)) else {}
+    for letter in "XY":
+        is_projected = str(attributes.get("standard_name")).startswith(f"projection_{letter.lower()}")
+        if is_projected or letter in (attributes.get("axis"), name.upper(), _geographic(name, attributes)):
+            return letter
+    return None
+
+
+def _grid_mapping(image: Image) -> dict[str, Any]:
+    """The attributes of the variable that describes the map projection."""
+    named = [*str(image.attributes.get("grid_mapping", "")).replace(":", " ").split()[:1], "spatial_ref", "crs"]
+    scalars = {c.name: c.attributes for c in image.description.coordinates}
+    return next((scalars[name] for name in named if name in scalars), {})
+
+
+def _crs(stated: Mapping[str, Any]) -> str | None:
+    """In the words of CF, GDAL, GeoZarr or rioxarray."""
+    gdal = stated.get("_CRS")
+    code = stated.get("proj:epsg")
+    keys = ("crs_wkt", "spatial_ref", "proj:wkt2", "proj:code", "crs")
+    texts = [*map(stated.get, keys), gdal.get("wkt") if isinstance(gdal, dict) else None, code and f"EPSG:{code}"]
+    return next((text for text in texts if isinstance(text, str) and text), None)
+
+
+def _stated_transform(stated: Mapping[str, Any]) -> tuple[float, ...] | None:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        if "GeoTransform" in stated:
+            c, a, b, f, d, e = map(float, str(stated["GeoTransform"]).split())
+            return a, b, c, d, e, f
+        a, b, c, d, e, f = map(float, (stated.get("spatial:transform") or stated["proj:transform"])[:6])
+        back = -0.5 if stated.get("spatial:registration") == "node" else 0
+        return georeferencing.shifted((a, b, c, d, e, f), back, back)
+    return None
+
+
+def _edge_and_step(coordinate: Coordinate) -> tuple[float, float] | None:
+    values = decoded(coordinate.read(), coordinate.attributes)
+    if (step := even_step(values)) is None:
+        return None
+    # Projections are in metres, where their coordinates may be in kilometres.
+    factor = 1000 if lookup_unit(unit_of(coordinate) or "") == lookup_unit("km") else 1
+    return (float(values[0]) - step / 2) * factor, step * factor
+
+
+def _georeference(image: Image) -> Georeference | None:
+    description = image.description
+    mapping = _grid_mapping(image)
+    stated = {**description.file_attributes, **image.attributes, **mapping}
+    directions = [_direction(description, axis) for axis in range(len(description.dimensions))]
+    if isinstance(named := stated.get("spatial:dimensions"), list) and len(named) == 2:
+        directions = [dict(zip(map(str, named), "YX")).get(name) for name in description.dimensions]
+    if directions.count("X") != 1 or directions.count("Y") != 1:
+        return None
+    rows, columns = directions.index("Y"), directions.index("X")
+    y, x = description.along(rows), description.along(columns)
+    crs = _crs(stated)
+    transform = _stated_transform(stated)
+    is_geographic = x and y and _geographic(x.name, x.attributes) and _geographic(y.name, y.attributes)
+    projection = mapping.get("grid_mapping_name", "latitude_longitude" if is_geographic else None)
+    if not (crs or transform or projection):
+        return None
+    # xarray leaves a stated transform as it was when it cuts an array, so the coordinates count for more.
+    if x and y and min(x.shape + y.shape) > 1 and not (transform and (transform[1] or transform[3])):
+        across, down = _edge_and_step(x), _edge_and_step(y)
+        transform = (across[1], 0.0, across[0], 0.0, down[1], down[0]) if across and down else None
+    if (
+        crs is None
+        and projection == "latitude_longitude"
+        and x
+        and x.attributes.get("standard_name") != "grid_longitude"
+    ):
+        crs = "EPSG:4326"
+    return Georeference(rows, columns, crs, transform) if transform else None
+
+
+def with_coordinates(image: Image) -> Image:
+    """The image with the axes and the map that its coordinates and attributes mean. Raises ValueError."""
+    axes = understood_axes(image.axes, image.description)
+    if place := _georeference(image):
+        if not (axes[place.row_axis].spacing and axes[place.column_axis].spacing):
+            axes = georeferencing.with_pixel_sizes(axes, place)
+        axes = apart_from_map(axes, {place.row_axis, place.column_axis}, "a map's axes")
+    description = dataclasses.replace(image.description, georeference=place)
+    return dataclasses.replace(image, axes=axes, description=description)
+
+
+def plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that JSON can hold, with one value in place of a list of one, as netCDF4 gives them."""
+    found = {}
+    for key, given in attributes.items():
+        with contextlib.suppress(TypeError, ValueError):
+            value = np.asarray(given)
+            if value.dtype.kind == "O" and value.size and all(isinstance(item, str) for item in value.flat):
+                value = value.astype(str)
+            if value.dtype.kind == "S":
+                value = np.char.decode(value, "utf-8", "replace")
+            if value.dtype.kind in "biuU" or (value.dtype.kind == "f" and np.isfinite(value).all()):
+                found[str(key)] = value.item() if value.size == 1 else value.tolist()
+    return found

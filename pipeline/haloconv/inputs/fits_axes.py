@@ -1,0 +1,146 @@
+"""What a FITS header says of an image's axes. They are in NumPy's order, the reverse of the header's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from haloconv.base.axes import Axes, Axis, apart_from_map
+from haloconv.base.extras import require
+from haloconv.base.units import Quantity, lookup_unit
+from haloconv.inputs.wcs_cropping import CELESTIAL
+from haloconv_workers.core.errors import JobError
+
+_NAMED_CHANNELS = ("FREQ", "WAVE", "AWAV", "VELO", "VRAD", "VOPT", "FELO", "ENER", "STOKES")
+_CHANNELS = (
+    *_NAMED_CHANNELS,
+    "WAVN",
+    "ZOPT",
+    "BETA",
+    "LAMBDA",
+    "VLSR",
+    "VHEL",
+    "FDEP",
+    "FARADAY",
+    "COMPLEX",
+    "CUBEFACE",
+)
+_NAMED_TIMES = ("TIME", "UTC", "MJD")
+_TIME_SCALES = re.compile(r"(TAI|TT|TDT|ET|IAT|UT1?|GMT|GPS|TCG|TCB|TDB|LOCAL|JD|PHASE)([-(].*)?")
+_SCALE = re.compile(r"CDELT\d+|(CD|PC)(\d+_\d+|00\d00\d)")
+
+Header = Mapping[str, Any]
+
+
+def _type(header: Header, number: int) -> str:
+    return str(header.get(f"CTYPE{number}", "")).strip().upper()
+
+
+def _is_celestial(header: Header, number: int) -> bool:
+    return bool(CELESTIAL.fullmatch(_type(header, number))) or _type(header, number) in ("RA", "DEC")
+
+
+def plain_axes(header: Header, ndim: int) -> Axes:
+    """Their names, and the reading that `Axis.recorded` keeps."""
+    axes = []
+    space = iter("xyz")
+    for i in range(1, ndim + 1):
+        kind = _type(header, i)
+        if kind.startswith(_NAMED_CHANNELS):
+            axis = Axis(kind.lower().partition("-")[0], "channel")
+        else:
+            axis = Axis("time", "time") if kind.startswith(_NAMED_TIMES) else Axis(next(space, f"axis{i}"))
+        column = (header.get(f"CD{j}_{i}", 0) for j in range(1, ndim + 1))
+        step = math.hypot(*map(float, column)) or header.get(f"CDELT{i}")
+        unit = str(header.get(f"CUNIT{i}") or ("deg" if kind.startswith(("RA--", "DEC-", "GLON", "GLAT")) else ""))
+        if isinstance(step, int | float) and step and lookup_unit(unit):
+            axis = axis.with_spacing(Quantity(abs(step), unit))
+        axes.append(axis)
+    return tuple(reversed(axes))
+
+
+@functools.lru_cache(64)
+def _matrix(cards: tuple[tuple[str, Any], ...], ndim: int) -> list[list[float]]:
+    """How far each world coordinate moves for a pixel along each axis, in its CUNIT.
+
+    wcslib is given no projection, so that a header which it would refuse for another fault still has a scale.
+    CROTA only rotates, and changes no pixel's size.
+    """
+    wcs = require("astropy.wcs", "fits", "A FITS header")
+    with warnings.catch_warnings(action="ignore"):
+        system = wcs.WCS({"WCSAXES": ndim, **dict(cards)}, fix=False)
+        matrix: list[list[float]] = system.pixel_scale_matrix.tolist()
+    return matrix
+
+
+def _unit(header: Header, number: int) -> str:
+    standard = {"FREQ": "Hz", "VRAD": "m/s", "VOPT": "m/s", "VELO": "m/s", "WAVE": "m", "AWAV": "m"}
+    implied = "deg" if _is_celestial(header, number) else standard.get(_type(header, number)[:4], "")
+    return str(header.get(f"CUNIT{number}") or "").strip() or implied
+
+
+def _is_scaled(header: Header, number: int) -> bool:
+    """Whether the header gives a pixel axis any size. The standard's default of 1 says nothing."""
+    column = re.compile(rf"CDELT{number}|(CD|PC)(\d+_0*{number}|00\d00{number})")
+    return any(map(column.fullmatch, header))
+
+
+def _pixel_size(header: Header, matrix: list[list[float]], number: int) -> Quantity | None:
+    unit = _unit(header, number)
+    moves = [Quantity(row[number - 1], _unit(header, i)) for i, row in enumerate(matrix, 1) if row[number - 1]]
+    parts = [move.value if move.unit == unit else move.in_units_of(Quantity(1, unit)) for move in moves]
+    size = math.hypot(*(part for part in parts if part))
+    return Quantity(size, unit) if size and lookup_unit(unit) and _is_scaled(header, number) else None
+
+
+def _scale_cards(header: Header) -> tuple[dict[str, float], int]:
+    """The cards that give the scale, and how many axes they span."""
+    cards = {
+        key: value
+        for key, value in header.items()
+        if _SCALE.fullmatch(key) and isinstance(value, int | float)
+        if value or not key.startswith("CDELT")
+    }
+    return cards, max((int(digit) for key in cards for digit in re.findall(r"[1-9]", key)), default=0)
+
+
+def _pixel_sizes(header: Header, ndim: int) -> dict[int, Quantity | None]:
+    """By the header's number for each axis. There are none without astropy, which a Zarr input doesn't need."""
+    cards, count = _scale_cards(header)
+    if not cards:
+        return {}
+    count = max(count, ndim)
+    if any(re.match(r"CD\d", key) for key in cards):
+        # Cubes often have CD for the sky and CDELT for the rest, which would make the matrix singular.
+        for i in range(1, count + 1):
+            if not any(cards.get(f"CD{j}_{i}") or cards.get(f"CD00{j}00{i}") for j in range(1, count + 1)):
+                cards[f"CD{i}_{i}"] = cards.get(f"CDELT{i}", 1.0)
+    with contextlib.suppress(JobError, ValueError):
+        matrix = _matrix(tuple(cards.items()), count)
+        return {number: _pixel_size(header, matrix, number) for number in range(1, ndim + 1)}
+    return {}
+
+
+def understood_axes(axes: Axes, header: Header) -> Axes:
+    """Spectral, Stokes and time axes are not space, nor is anything else beside a pair of celestial ones."""
+    ndim = len(axes)
+    sizes = _pixel_sizes(header, ndim)
+    found = []
+    for number, axis in zip(range(ndim, 0, -1), axes):
+        kind = _type(header, number)
+        size = sizes.get(number)
+        # The plain reading stays where it is right, so that sizes in pixels keep their last digits.
+        is_same = size and axis.spacing and math.isclose(size.in_units_of(axis.spacing) or 0, 1, rel_tol=1e-9)
+        axis = axis.understood(axis.kind, axis.spacing if is_same or not size else size)
+        if axis.kind == "space" and kind.startswith(_CHANNELS):
+            axis = axis.understood("channel", axis.spacing)
+        elif axis.kind == "space" and (kind.startswith(_NAMED_TIMES) or _TIME_SCALES.fullmatch(kind)):
+            axis = axis.understood("time", axis.spacing)
+        found.append(axis)
+    sky = {ndim - number for number in range(1, ndim + 1) if _is_celestial(header, number)}
+    return apart_from_map(tuple(found), sky, "two celestial axes") if len(sky) == 2 else tuple(found)

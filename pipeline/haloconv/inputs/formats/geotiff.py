@@ -1,0 +1,165 @@
+"""What GDAL says of a TIFF file: where it lies on a map, its bands' scales and names, and its mask."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import os
+import pathlib
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from haloconv.array_io.file_array import FileArray
+from haloconv.base.axes import apart_from_map
+from haloconv.base.extras import require
+from haloconv.inputs import georeferencing
+from haloconv.inputs.description import ControlPoint, Georeference
+from haloconv.inputs.formats.tiff_values import Noted
+from haloconv.inputs.image import Image
+from haloconv.settings.input import Input
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape, round_up
+from haloconv_workers.steps.unpack import Unpack, storable
+
+_TAGS = ("GeoKeyDirectoryTag", "ModelTiepointTag", "ModelTransformationTag", "RPCCoefficientTag", "GDAL_METADATA")
+_CHUNK_PIXELS = 1 << 18
+
+
+def _has_sidecar(path: str) -> bool:
+    stem = os.path.splitext(path)[0]
+    worlds = [stem + spelling for suffix in (".tfw", ".tifw", ".wld") for spelling in (suffix, suffix.upper())]
+    return any(map(os.path.isfile, [*worlds, f"{path}.aux.xml", f"{path}.msk"]))
+
+
+def _has_mask(path: str, file: Any) -> bool:
+    return any(series.keyframe.is_mask for series in file.series) or os.path.isfile(f"{path}.msk")
+
+
+def is_for_gdal(path: str, file: Any) -> bool:
+    return any(tag in file.pages.first.tags for tag in _TAGS) or _has_mask(path, file) or _has_sidecar(path)
+
+
+@contextlib.contextmanager
+def _open(path: str, level: int = 0) -> Iterator[Any]:
+    rasterio = require("rasterio", "geotiff", "A GeoTIFF's map, scale and mask")
+    # GDAL takes any format as a mask, and some of those lead to other files and to servers.
+    with contextlib.suppress(FileNotFoundError), open(f"{path}.msk", "rb") as mask:
+        if mask.read(2) not in (b"II", b"MM"):
+            raise ValueError(f"{path}.msk is not a TIFF file. Remove it, or make the mask again.")
+    overview = {"overview_level": level - 1} if level else {}
+    with rasterio.Env(), rasterio.DatasetReader(pathlib.Path(path).absolute(), driver="GTiff", **overview) as source:
+        yield source
+
+
+@dataclass(frozen=True)
+class GdalArray(FileArray):
+    """Floats, with NaN where GDAL's mask has holes. Its member is its series and its level."""
+
+    band_axis: int | None
+    is_masked: bool
+    bands: tuple[Unpack, ...]
+    """What each band's values mean, if the bands differ in that."""
+
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        def read(region: Region) -> Array:
+            spans = list(region.spans)
+            bands = range(1) if self.band_axis is None else range(*spans.pop(self.band_axis))
+            numbers = [band + 1 for band in bands]
+            # GDAL's handles are not safe on several threads, and keep what they decode until they are closed.
+            with _open(self.name, self.member[1]) as source:
+                stored = source.read(numbers, window=tuple(spans))
+                values = stored.astype(self.dtype)
+                if self.is_masked:
+                    values[source.read_masks(numbers, window=tuple(spans)) == 0] = np.nan
+            for plane, stored_plane, unpack in zip(values, stored, self.bands[bands.start :]):
+                plane *= unpack.scale
+                plane += unpack.offset
+                plane[unpack.holes(stored_plane)] = np.nan
+            return values[0] if self.band_axis is None else np.moveaxis(values, 0, self.band_axis)
+
+        return read
+
+
+def _georeference(source: Any, rows: int, columns: int, shape: Shape) -> Georeference | None:
+    points, points_crs = source.gcps
+    transform = None if source.transform.is_identity else tuple(source.transform)[:6]
+    if not (transform or points or source.rpcs):
+        return None
+    crs = source.crs or points_crs
+    controls = tuple(ControlPoint(point.row, point.col, point.x, point.y, point.z or 0.0) for point in points)
+    place = Georeference(
+        rows, columns, crs.to_wkt() if crs else None, transform, controls, source.rpcs and source.rpcs.to_dict()
+    )
+    return georeferencing.coarsened(place, source.height / shape[rows], source.width / shape[columns])
+
+
+def _gdal_array(image: Image, letters: str, is_masked: bool, bands: tuple[Unpack, ...]) -> GdalArray:
+    array = image.array
+    if not isinstance(array, FileArray) or letters not in ("YX", "YXS", "SYX") or array.member[0] != 0:
+        raise ValueError(f"{array.name} has several pages with masks or scales. Save each as a file of its own.")
+    chunks = list(array.chunks)
+    rows, columns = letters.index("Y"), letters.index("X")
+    chunks[columns] = min(array.shape[columns], round_up(math.isqrt(_CHUNK_PIXELS), chunks[columns]))
+    chunks[rows] = min(array.shape[rows], round_up(max(1, _CHUNK_PIXELS // chunks[columns]), chunks[rows]))
+    return GdalArray(
+        array.name,
+        array.shape,
+        np.result_type(array.dtype, np.float32),
+        tuple(chunks),
+        math.nan,
+        array.member,
+        f"{array.description}, {'masked' if is_masked else 'scaled by band'}",
+        letters.index("S") if "S" in letters else None,
+        is_masked,
+        bands,
+        reading=f"masked {is_masked}, bands {[[band.nodata, band.scale, band.offset] for band in bands]}",
+    )
+
+
+def _with_values(image: Image, source: Any, letters: str, spec: Input) -> Image:
+    dtype = image.array.dtype
+    # A file beside it may give the value too.
+    beside = () if source.nodata is None or image.unpack.nodata else (storable(source.nodata, dtype),)
+    nodata = (*image.unpack.nodata, *(value for value in beside if value is not None and value == value))
+    bands = tuple(Unpack(nodata, scale, offset) for scale, offset in zip(source.scales, source.offsets))
+    flags = {flag.name for band in source.mask_flag_enums for flag in band}
+    is_masked = spec.nodata != "none" and bool(flags - {"nodata", "all_valid"})
+    if len(set(bands)) == 1:
+        array = _gdal_array(image, letters, True, ()) if is_masked else image.array
+        return dataclasses.replace(image, array=array, unpack=bands[0])
+    given = None if spec.nodata in (None, "none") else storable(spec.nodata, dtype)
+    holes = () if spec.nodata == "none" else nodata if given is None else (*nodata, given)
+    bands = tuple(dataclasses.replace(band, nodata=holes) for band in bands)
+    return dataclasses.replace(image, array=_gdal_array(image, letters, is_masked, bands), unpack=Unpack())
+
+
+def _described(image: Image, source: Any, letters: str) -> Image:
+    rows, columns = letters.index("Y"), letters.index("X")
+    axes = image.axes
+    if place := _georeference(source, rows, columns, image.array.shape):
+        axes = apart_from_map(georeferencing.with_pixel_sizes(axes, place), {rows, columns}, "a map's axes")
+    if all(source.descriptions):
+        axes = tuple(axis._replace(labels=source.descriptions) if a == "S" else axis for a, axis in zip(letters, axes))
+    name = source.descriptions[0] if source.count == 1 else None
+    description = dataclasses.replace(image.description, name=name, georeference=place, file_attributes=source.tags())
+    return dataclasses.replace(image, axes=axes, description=description)
+
+
+def with_gdal_metadata(image: Image, file: Any, series: Any, spec: Input) -> Noted:
+    """Without rasterio, a file is read only if that can't change its values. Raises ValueError."""
+    path = image.array.name
+    try:
+        require("rasterio", "geotiff", f"Reading the map, scale and mask of {path}")
+    except JobError as error:
+        stated = str(file.pages.first.tags.valueof("GDAL_METADATA"))
+        if _has_mask(path, file) or 'role="scale"' in stated or 'role="offset"' in stated:
+            raise
+        return image, (f"The map is not read. {error}",)
+    with warnings.catch_warnings(action="ignore"), _open(path) as source:
+        return _with_values(_described(image, source, series.axes), source, series.axes, spec), ()

@@ -1,0 +1,121 @@
+"""netCDF files of the classic formats. netCDF-4 files are read as HDF5."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from haloconv.array_io.file_array import FileArray, unchunked_shape
+from haloconv.base.axes import named_axes
+from haloconv.base.extras import require
+from haloconv.base.units import format_shape
+from haloconv.inputs import cf
+from haloconv.inputs.cf_axes import plain_attributes, with_coordinates
+from haloconv.inputs.description import Coordinate, Description
+from haloconv.inputs.formats.protocol import InputFormat
+from haloconv.inputs.image import Dataset, Image, choose
+from haloconv.inputs.packing import with_packing
+from haloconv.settings.input import Input
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region
+
+_LOCK = threading.RLock()
+"""The netCDF library is not safe on several threads, even with different files."""
+
+
+@contextlib.contextmanager
+def _open(path: str) -> Iterator[Any]:
+    with _LOCK:
+        file = require("netCDF4", "netcdf", "A netCDF-3 file").Dataset(os.path.abspath(path))
+        file.set_auto_maskandscale(False)
+        file.set_auto_chartostring(False)
+    try:
+        yield file
+    finally:
+        with _LOCK:
+            file.close()
+
+
+@dataclass(frozen=True)
+class NetcdfArray(FileArray):
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        variable = files.enter_context(_open(self.name)).variables[self.member]
+
+        def read(region: Region) -> Array:
+            with _LOCK:
+                return variable[region.slices()]
+
+        return read
+
+
+def _read_coordinate(path: str, name: str) -> Array:
+    with _LOCK, _open(path) as file:
+        values = np.asarray(file.variables[name][...])
+    return cf.joined_characters(values) if values.dtype.kind == "S" else values.astype(values.dtype.newbyteorder("="))
+
+
+def _coordinate(path: str, file: Any, name: str) -> Coordinate | None:
+    if (variable := file.variables.get(name)) is None:
+        return None
+    # The last dimension of text counts its characters.
+    kept = slice(-1 if variable.dtype.kind == "S" else None)
+    attributes = plain_attributes(variable.__dict__)
+    attributes.pop("_Encoding", None)
+    read = functools.partial(_read_coordinate, path, name)
+    return Coordinate(name, variable.dimensions[kept], variable.shape[kept], attributes, read)
+
+
+def _check_length(path: str, file: Any) -> None:
+    """The netCDF library gives zeros for what a file lacks. SciPy notices, but doesn't read the 64-bit format."""
+    from scipy.io import netcdf_file
+
+    needed = sum(math.prod(variable.shape) * variable.dtype.itemsize for variable in file.variables.values())
+    try:
+        if os.path.getsize(path) < needed:
+            raise ValueError
+        if file.data_model != "NETCDF3_64BIT_DATA":
+            with open(path, "rb") as stream, netcdf_file(stream, mmap=True):
+                pass
+    except ValueError:
+        raise ValueError(f"{path} is cut short. Copy it again.") from None
+
+
+def _open_dataset(spec: Input) -> Dataset:
+    with _LOCK, _open(spec.path) as file:
+        _check_length(spec.path, file)
+        numeric = {name: v for name, v in file.variables.items() if v.shape and v.dtype.kind in "iuf"}
+        describing = {name for v in file.variables.values() for name in cf.referenced(v.dimensions, v.__dict__)}
+        candidates = {name: f"{format_shape(v.shape)} {v.dtype}" for name, v in numeric.items()}
+        name = choose(spec.path, "variable", cf.data_variables(candidates, describing, spec.variable), spec.variable)
+        variable = numeric[name]
+        dtype = variable.dtype.newbyteorder("=")
+        chunks = unchunked_shape(variable.shape, dtype.itemsize)
+        array = NetcdfArray(spec.path, variable.shape, dtype, chunks, 0, name, "netCDF-3, uncompressed")
+        attributes = plain_attributes(variable.__dict__)
+        has_fill = "_FillValue" in variable.__dict__
+        found = cf.coordinates_of(
+            name, variable.dimensions, attributes, functools.partial(_coordinate, spec.path, file)
+        )
+        coordinates, notes = cf.usable(found, dict(zip(variable.dimensions, variable.shape)))
+        description = Description(
+            name, variable.dimensions, coordinates, file_attributes=plain_attributes(file.__dict__)
+        )
+        image = Image(array, named_axes(variable.dimensions, variable.ndim), attributes, description=description)
+    return Dataset(
+        "netCDF", (with_coordinates(with_packing(image, has_default_fill=not has_fill)),), spec.path, notes=notes
+    )
+
+
+def _recognises(path: str, head: bytes) -> bool:
+    return head.startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05"))
+
+
+NETCDF3 = InputFormat("netCDF", _recognises, _open_dataset)

@@ -1,0 +1,84 @@
+"""How netCDF-4 keeps a variable's dimensions and coordinates in an HDF5 file. The arguments are h5py's objects."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from haloconv.array_io.hdf5_file import load_filters, open_hdf5
+from haloconv.inputs import cf
+from haloconv.inputs.cf_axes import plain_attributes, with_coordinates
+from haloconv.inputs.description import Coordinate, Description
+from haloconv.inputs.image import Image
+from haloconv_workers.core.layout import Array
+
+_OWN_ATTRIBUTES = ("_Netcdf4", "_NCProperties", "_nc3_strict", "DIMENSION_", "REFERENCE_LIST")
+_BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
+
+
+def is_netcdf(file: Any, dataset: Any) -> bool:
+    items = (file, dataset, *(dim[0] for dim in dataset.dims if len(dim)))
+    return any(key.startswith(_OWN_ATTRIBUTES[:3]) for item in items for key in item.attrs)
+
+
+def attributes_of(item: Any) -> dict[str, Any]:
+    """Without those that netCDF and HDF5 keep for themselves."""
+    hidden = ("CLASS", "NAME") if getattr(item, "is_scale", False) else ()
+    found = {}
+    for key in item.attrs:
+        if not key.startswith(_OWN_ATTRIBUTES) and key not in hidden:
+            with contextlib.suppress(OSError, TypeError):
+                found[key] = item.attrs[key]
+    return plain_attributes(found)
+
+
+def dimensions_of(dataset: Any) -> list[str | None]:
+    names = [dim.label or (posixpath.basename(dim[0].name) if len(dim) else None) for dim in dataset.dims]
+    return [posixpath.basename(dataset.name), *names[1:]] if names and dataset.is_scale else names
+
+
+def _read_coordinate(path: str, member: str) -> Array:
+    with open_hdf5(path) as file:
+        dataset = file[member]
+        load_filters(dataset)
+        if dataset.dtype.kind == "O" or (dataset.dtype.kind == "S" and dataset.dtype.itemsize > 1):
+            return np.asarray(dataset.asstr(errors="replace")[()], str)
+        values = np.asarray(dataset[()])
+    return cf.joined_characters(values) if values.dtype.kind == "S" else values.astype(values.dtype.newbyteorder("="))
+
+
+def _coordinate(path: str, datasets: Mapping[str, Any], variable: str, name: str) -> Coordinate | None:
+    """As in CF, a name is looked for in the variable's group and then in those that enclose it."""
+    groups = variable.split("/")[:-1]
+    places = (posixpath.normpath(posixpath.join("/", *groups[:depth], name)) for depth in range(len(groups), -1, -1))
+    dataset = next((datasets[place[1:]] for place in places if place[1:] in datasets), None)
+    if dataset is None or dataset.shape is None or dataset.external or dataset.is_virtual:
+        return None
+    if dataset.dtype.kind not in "biufSO" or np.bytes_(dataset.attrs.get("NAME", b"")).startswith(_BARE_DIMENSION):
+        return None
+    # The last dimension of single characters counts them.
+    kept = slice(-1 if dataset.dtype == "S1" else None)
+    dimensions = dimensions_of(dataset)[kept]
+    if None in dimensions:
+        return None
+    attributes = {key: value for key, value in attributes_of(dataset).items() if key != "_Encoding"}
+    read = functools.partial(_read_coordinate, path, dataset.name)
+    return Coordinate(posixpath.basename(name), tuple(map(str, dimensions)), dataset.shape[kept], attributes, read)
+
+
+def described(image: Image, file: Any, datasets: Mapping[str, Any], member: str) -> tuple[Image, tuple[str, ...]]:
+    """The image with its coordinates, and notes. `datasets` has all that the file holds, by path."""
+    dimensions = tuple(str(axis.name) for axis in image.axes)
+    name = posixpath.basename(member)
+    find = functools.partial(_coordinate, image.array.name, datasets, member)
+    found = cf.coordinates_of(name, dimensions, image.attributes, find)
+    coordinates, notes = cf.usable(found, dict(zip(dimensions, image.array.shape)))
+    file_attributes = attributes_of(file) | attributes_of(datasets[member].parent)
+    description = Description(name, dimensions, coordinates, file_attributes=file_attributes)
+    return with_coordinates(dataclasses.replace(image, description=description)), notes

@@ -1,0 +1,135 @@
+"""An image that lies in several TIFF files: multi-file OME-TIFF, and Micro-Manager's stacks. Raises ValueError."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from typing import Any
+from xml.etree import ElementTree
+
+from haloconv.array_io.file_array import unchunked_shape
+from haloconv.array_io.file_stack import FileStack
+from haloconv.inputs.formats.tiff_arrays import TiffPageArray, check_readable, chunk_shape, encoding_of, open_tiff
+from haloconv_workers.core.region import round_up
+
+_OME_START = (b"<OME ", b":OME ")
+
+
+def is_companion(head: bytes) -> bool:
+    """Whether a file is OME-XML on its own, as `name.companion.ome` is."""
+    return head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"<") and any(start in head for start in _OME_START)
+
+
+def _beside(path: str, name: str) -> str:
+    """Metadata may name other files, but only within its own folder."""
+    if os.path.isabs(name) or os.pardir in os.path.normpath(name).split(os.sep):
+        raise ValueError(f"{path} names {name}, which lies outside its folder. Move it there, and correct the name.")
+    return os.path.normpath(os.path.join(os.path.dirname(path), name))
+
+
+def _parsed(text: str | None) -> Any:
+    with contextlib.suppress(ElementTree.ParseError):
+        return ElementTree.fromstring(text or "")
+    return ElementTree.Element("OME")
+
+
+def _xml_in(path: str) -> str | None:
+    with open(path, "rb") as file:
+        if is_companion(head := file.read(4096)):
+            return (head + file.read()).decode("utf-8-sig", "replace")
+    with open_tiff(path) as tiff:
+        text: str | None = tiff.ome_metadata
+    return text
+
+
+def first_file(companion: str) -> str:
+    """The first TIFF file that OME-XML names."""
+    names = [uuid.get("FileName") for uuid in _parsed(_xml_in(companion)).iterfind(".//{*}TiffData/{*}UUID")]
+    if not names or not names[0]:
+        raise ValueError(f"{companion} is OME-XML that names no TIFF file. Save the image as OME-TIFF.")
+    return _beside(companion, names[0])
+
+
+class OmeFiles:
+    """The OME-XML that describes a TIFF file, and the other files that it names."""
+
+    def __init__(self, path: str, file: Any, companion: str | None) -> None:
+        self._path = path
+        self.text = _xml_in(companion) if companion else file.ome_metadata
+        self._root = _parsed(self.text)
+        self._own_id = None if companion else self._root.get("UUID")
+        self.absent_companion = None
+        if (pointer := self._root.find("{*}BinaryOnly")) is not None:
+            companion = _beside(path, pointer.get("MetadataFile", ""))
+            if os.path.isfile(companion):
+                self.text = _xml_in(companion)
+                self._root = _parsed(self.text)
+            else:
+                self.absent_companion = companion
+        self.has_companion = companion is not None and self.absent_companion is None
+
+    def _files_of(self, element: Any) -> list[str]:
+        named = {uuid.get("FileName"): uuid.text for uuid in element.iterfind(".//{*}TiffData/{*}UUID")}
+        return [
+            self._path if not name or (uuid and uuid == self._own_id) else _beside(self._path, name)
+            for name, uuid in named.items()
+        ]
+
+    @functools.cached_property
+    def others(self) -> list[str]:
+        own = os.path.normpath(self._path).lower()
+        return [path for path in self._files_of(self._root) if os.path.normpath(path).lower() != own]
+
+    @functools.cached_property
+    def missing(self) -> list[str]:
+        return [path for path in self.others if not os.path.isfile(path)]
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether part of this file's own image lies in other files, and none of those is there."""
+        is_self_contained = any(self._files_of(image) == [self._path] for image in self._root.iterfind("{*}Image"))
+        return bool(self.others) and self.missing == self.others and not is_self_contained
+
+    def pixels(self, number: int) -> Any:
+        """A series' Pixels element, or None. tifffile counts only the images of which it finds a file."""
+        present = [
+            pixels
+            for pixels in self._root.iterfind(".//{*}Pixels")
+            if not self.missing or any(map(os.path.isfile, self._files_of(pixels) or [self._path]))
+        ]
+        return present[number] if number < len(present) else None
+
+
+def _as_named(page: Any, path: str) -> str:
+    """A page's file. tifffile resolves links, and this keeps the spelling of `path` where it can."""
+    real: str = page.parent.filehandle.path
+    named = os.path.join(os.path.dirname(path), os.path.relpath(real, os.path.dirname(os.path.realpath(path))))
+    return os.path.normpath(named) if os.path.isfile(named) and os.path.samefile(named, real) else real
+
+
+def lies_in(series: Any, file: Any) -> bool:
+    """Whether any page of a series is in this file."""
+    return any(page is not None and page.parent.filehandle.path == file.filehandle.path for page in series)
+
+
+def stacked_pages(path: str, series: Any, missing: list[str]) -> FileStack:
+    pages = list(series)
+    if absent := sum(page is None or not page.offset for page in pages):
+        cause = (
+            f"{missing[0]} is missing. Put it there" if missing else "a file is missing or cut short. Copy them again"
+        )
+        raise ValueError(f"{path} lacks {absent:,} of its {len(pages):,} planes: {cause}.")
+    keyframe = series.keyframe
+    shape = tuple(keyframe.shape)
+    dtype = series.dtype.newbyteorder("=")
+    chunks = chunk_shape(keyframe, shape)
+    if chunks[1:] == shape[1:]:
+        # Thin strips are read many at a time.
+        chunks = (min(shape[0], round_up(unchunked_shape(shape, dtype.itemsize)[0], chunks[0])), *chunks[1:])
+    samples = {page.parent: page for page in pages}
+    paths = {parent: _as_named(page, path) for parent, page in samples.items()}
+    places = [(paths[page.parent], page.offset) for page in pages]
+    first = TiffPageArray(places[0][0], shape, dtype, chunks, 0, places[0][1], encoding_of(keyframe))
+    check_readable(first)
+    return FileStack.of(path, tuple(series.shape[: -len(shape)]), first, places)

@@ -1,0 +1,101 @@
+"""What an xarray DataArray says of itself, read as a netCDF file's attributes and coordinates are."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from haloconv.array_io.array import StoredArray
+from haloconv.base.axes import Axes, Axis
+from haloconv.base.extras import require
+from haloconv.inputs import packing
+from haloconv.inputs.cf_axes import plain_attributes, understood_axes, with_coordinates
+from haloconv.inputs.description import Coordinate, Description
+from haloconv.inputs.image import Image
+from haloconv_workers.steps.unpack import Unpack
+
+_RANGE = ("valid_range", "valid_min", "valid_max")
+DOUBTFUL_RANGE = (
+    "The DataArray has a valid range, but is no longer as a file gave it, so the range is not applied. If it still "
+    "holds, mask the values outside it with where()."
+)
+
+
+def _coordinate(name: object, variable: Any, attributes: dict[str, Any]) -> Coordinate:
+    dimensions = tuple(map(str, variable.dims))
+    return Coordinate(str(name), dimensions, variable.shape, attributes, functools.partial(np.asarray, variable))
+
+
+def _encoded(name: object, variable: Any) -> Coordinate:
+    """With dates as numbers."""
+    if variable.dtype.kind in "MmO":
+        variable = require("xarray", "xarray", "A DataArray").conventions.encode_cf_variable(
+            variable.to_base_variable()
+        )
+    return _coordinate(name, variable, plain_attributes(variable.attrs))
+
+
+def _plain_axes(x: Any) -> Axes:
+    return tuple(
+        Axis.named(dim).along(x[dim].values, x[dim].attrs) if dim in x.coords else Axis.named(dim) for dim in x.dims
+    )
+
+
+def axes_of(x: Any) -> Axes:
+    """Raises ValueError."""
+    coordinates = tuple(_coordinate(name, variable, variable.attrs) for name, variable in x.coords.variables.items())
+    return understood_axes(_plain_axes(x), Description(None, tuple(map(str, x.dims)), coordinates))
+
+
+def has_doubtful_range(x: Any) -> bool:
+    """Whether it has a valid range, but is not as a file gave it. Arithmetic keeps attributes that it makes untrue."""
+    is_as_stored = "dtype" in x.encoding or packing.is_packed(x.attrs)
+    return not is_as_stored and any(key in x.attrs for key in _RANGE)
+
+
+def value_attributes(x: Any) -> dict[str, Any]:
+    """Its attributes, with a valid range in the terms of the values that it holds. xarray unpacks only the values."""
+    attributes = plain_attributes(x.attrs)
+    others = {key: value for key, value in attributes.items() if key not in _RANGE}
+    if has_doubtful_range(x):
+        return others
+    stored = attributes | plain_attributes(x.encoding)
+    if len(others) == len(attributes) or not {"scale_factor", "add_offset", "_Unsigned"} & x.encoding.keys():
+        return attributes
+    dtype = packing.meant_dtype(stored, np.dtype(x.encoding.get("dtype", x.dtype)))
+    unpack = packing.packing(stored, dtype)
+    if (ends := packing.valid_range(stored, dtype, unpack)) is None:
+        return others
+    # Half a step more on each side allows for the rounding of the unpacked values.
+    margin = 0.5 if dtype.kind in "iu" else 0
+    widened = sorted(end * unpack.scale + unpack.offset for end in (ends[0] - margin, ends[1] + margin))
+    return others | {key: end for key, end in zip(_RANGE[1:], widened) if np.isfinite(end)}
+
+
+def unpack_of(x: Any) -> tuple[np.dtype[Any], Unpack]:
+    """The dtype that its values are meant to have, and what turns them into those to filter. Raises ValueError."""
+    if not any(key in x.attrs for key in packing.PACKING):
+        return x.dtype, Unpack()
+    attributes = value_attributes(x)
+    dtype = packing.meant_dtype(attributes, x.dtype)
+    unpack = packing.packing(attributes, dtype)
+    return dtype, packing.with_valid_range(unpack, packing.valid_range(attributes, dtype, unpack), dtype)
+
+
+def image_of(x: Any, array: StoredArray) -> Image:
+    """`array` has the values of the DataArray `x`. Raises ValueError."""
+    coordinates = []
+    for name, variable in x.coords.variables.items():
+        # A MultiIndex can't be stored, though its levels can.
+        with contextlib.suppress(NotImplementedError):
+            coordinates.append(_encoded(name, variable))
+    description = Description(None if x.name is None else str(x.name), tuple(map(str, x.dims)), tuple(coordinates))
+    mapping = {"grid_mapping": x.encoding["grid_mapping"]} if "grid_mapping" in x.encoding else {}
+    image = packing.with_packing(Image(array, axes_of(x), mapping | value_attributes(x), description=description))
+    if has_doubtful_range(x):
+        image = dataclasses.replace(image, hole_notes=(DOUBTFUL_RANGE,))
+    return with_coordinates(image)
