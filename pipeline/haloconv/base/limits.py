@@ -27,6 +27,10 @@ OBJECTS = 1 << 33
 EXTRA_INPUTS = 32
 PLANES = 1_000_000
 """TIFF files that are stacked into one volume."""
+SENT_BYTES = 256 << 20
+"""What an array from Python holds in memory. Each worker gets a copy."""
+DASK_TASKS = 1_000_000
+"""In the graph of an array from Python. Each worker gets a copy."""
 IMAGES = 100_000
 """Files that a pattern may match, where each is an image of its own."""
 EXPRESSION_LENGTH = 4000

@@ -20,17 +20,26 @@ from haloconv.stores.opening import open_store
 _CHOICES = ("series", "level", "hdu", "variable")
 
 
+def _open_dataset(spec: Input) -> Dataset:
+    if spec.array is not None:
+        # Imported here, since a job with a path has no use for Dask's arrays.
+        from haloconv.inputs.formats.python import open_array
+
+        return open_array(spec)
+    store = open_store(spec.path, spec.storage_options)
+    if isinstance(store, Archive):
+        return dataclasses.replace(open_in_store(store, spec), root=store.file)
+    return open_file(spec) if os.path.isfile(spec.path) else open_in_store(store, spec)
+
+
 def find_images(spec: Input) -> Dataset:
     """What the path holds, as stored. Raises ValueError or OSError."""
-    store = open_store(spec.path, spec.storage_options)
-    if os.path.isfile(spec.path) and not isinstance(store, Archive):
-        dataset = open_file(spec)
-    else:
-        dataset = open_in_store(store, spec)
+    dataset = _open_dataset(spec)
     for key in _CHOICES:
         if getattr(spec, key) not in (None, 0) and key not in dataset.chosen_by:
-            raise ValueError(f"{store.name} is of the kind {dataset.kind}, which has no {key}. Leave that key out.")
-    return dataclasses.replace(dataset, root=store.file) if isinstance(store, Archive) else dataset
+            name = redacted(spec.path)
+            raise ValueError(f"{name} is of the kind {dataset.kind}, which has no {key}. Leave that key out.")
+    return dataset
 
 
 def _all_series(spec: Input) -> list[int]:
@@ -54,6 +63,8 @@ def open_input(spec: Input, place: Place, by_name: bool = False) -> Dataset:
     with blaming(place("input"), redacted(spec.path)):
         has_variables = isinstance(spec.variable, tuple)
         has_series = isinstance(spec.series, tuple) or spec.series == "all"
+        if by_name and spec.array is not None and not has_variables:
+            raise ValueError("an array has no name for {name} in the output's path. Give the output its whole name.")
         if by_name and (is_pattern(spec.path) or not (has_variables or has_series)):
             return collect(_open_each(spec, place, "path", files_by_stem(spec.path)), "file", redacted(spec.path))
         if has_variables:

@@ -13,9 +13,12 @@ from pydantic import (
     Field,
     PlainValidator,
     WithJsonSchema,
+    model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from haloconv.base.placement import is_list
+from haloconv.base.python_arrays import GivenArray, is_array, library_of, zarr_location
 from haloconv.settings.fields import (
     AnyCase,
     AtPath,
@@ -96,6 +99,8 @@ Selection = Annotated[Any, PlainValidator(_selection), WithJsonSchema({"type": [
 class Input(AtPath):
     """A path, or these keys."""
 
+    array: SkipJsonSchema[Any] = None
+    """From Python, a Zarr, Dask, xarray or NumPy array in place of `path`."""
     variable: Variables = None
     """The array to take from a Zarr group, an xarray store or an HDF5 file; or a list of them."""
     series: Series = None
@@ -117,3 +122,19 @@ class Input(AtPath):
     """Whether to filter the colours of a TIFF that has a palette, or the stored indices."""
     missing_chunks: Annotated[Literal["fill", "error"], AnyCase] = "fill"
     """Whether a chunk that isn't stored reads as the fill value, or stops the job."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_python(cls, data: Any, parse: Callable[[Any], Input]) -> Input:
+        """A Zarr array that has a path is read from there. Any other array's `path` is a name for messages."""
+        keys = {"array": data} if is_array(data) else data
+        if not isinstance(keys, Mapping) or (array := keys.get("array")) is None:
+            return parse(data)
+        others = {key: value for key, value in keys.items() if key != "array"}
+        if not isinstance(array, GivenArray):
+            if not is_array(array) or "path" in keys:
+                raise ValueError("array takes an array from Python, in place of path. Give one of the two.")
+            if library_of(array) == "zarr" and (location := zarr_location(array)):
+                return parse(location._asdict() | others)
+            array = GivenArray(array)
+        return parse(others | {"path": "array"}).model_copy(update={"path": str(array), "array": array})

@@ -1,0 +1,57 @@
+"""Arrays that a job is given from Python in place of a path."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+_URL_SCHEMES = {"s3", "gs", "gcs", "http", "https"}
+
+
+class Location(NamedTuple):
+    path: str
+    storage_options: dict[str, Any]
+
+
+def library_of(value: object) -> str:
+    """The package that a value's type, or the type that it derives from, belongs to. Nothing is imported."""
+    packages = [kind.__module__.partition(".")[0] for kind in type(value).__mro__]
+    return next((name for name in packages if name in ("zarr", "xarray", "dask")), packages[0])
+
+
+def is_array(value: object) -> bool:
+    """Also for an xarray Dataset and a Zarr group."""
+    is_sliced = all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__"))
+    return is_sliced or library_of(value) == "xarray" or (library_of(value) == "zarr" and hasattr(value, "store_path"))
+
+
+def zarr_location(node: Any) -> Location | None:
+    """Where a Zarr array or group lies, if it has a path or a URL."""
+    from zarr.storage import FsspecStore, LocalStore, ZipStore
+
+    store = node.store_path.store
+    key = node.store_path.path
+    if isinstance(store, LocalStore):
+        return Location(os.path.abspath(store.root / key), {})
+    if isinstance(store, ZipStore):
+        return Location(os.path.abspath(store.path / key), {})
+    if not isinstance(store, FsspecStore):
+        return None
+    path = f"{store.path}/{key}".rstrip("/")
+    schemes = {store.fs.protocol} if isinstance(store.fs.protocol, str) else set(store.fs.protocol)
+    if "file" in schemes:
+        return Location(os.path.abspath(path), {})
+    options = {name: value for name, value in store.fs.storage_options.items() if name != "asynchronous"}
+    return Location(store.fs.unstrip_protocol(path), options) if schemes & _URL_SCHEMES else None
+
+
+class GivenArray:
+    """Keeps an array from being copied, compared or printed with the rest of a job."""
+
+    def __init__(self, values: Any) -> None:
+        self.library = library_of(values)
+        # A shallow copy stays lazy when the caller later loads the original.
+        self.values = values.copy(deep=False) if self.library == "xarray" else values
+
+    def __repr__(self) -> str:
+        return f"<{self.library} {type(self.values).__name__}>"

@@ -1,0 +1,79 @@
+"""An array from Python: Dask, xarray, NumPy, Zarr in a store that has no path, or any other that can be sliced."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any
+
+from haloconv.array_io.python_array import PythonArray
+from haloconv.base.axes import named_axes
+from haloconv.base.python_arrays import library_of
+from haloconv.base.units import format_shape
+from haloconv.inputs import labelled
+from haloconv.inputs.cf_axes import plain_attributes
+from haloconv.inputs.image import Dataset, Image, choose
+from haloconv.inputs.packing import with_packing
+from haloconv.settings.input import Input
+
+_NOTED_REPETITION = 30
+"""Halos from `map_overlap` stay below this."""
+
+
+def _labelled(name: str, x: Any) -> Image:
+    if x.chunks is not None:
+        return labelled.image_of(x, PythonArray.of(name, x.data))
+    # A variable loads only what is sliced. Its digest is to cover nothing but its values.
+    variable = x.variable.copy(deep=False)
+    variable.attrs = {}
+    variable.encoding = {}
+    preferred = x.encoding.get("preferred_chunks", {})
+    lengths = [preferred.get(dim, 1) for dim in x.dims]
+    is_chunked = preferred and all(isinstance(length, int) for length in lengths)
+    chunks = tuple(map(min, lengths, x.shape)) if is_chunked else None
+    return labelled.image_of(x, PythonArray.of(name, variable, chunks))
+
+
+def _from_dataset(dataset: Any, spec: Input) -> Image:
+    variables = {str(name): x for name, x in dataset.data_vars.items() if x.ndim and x.dtype.kind in "biufc"}
+    candidates = {name: f"{format_shape(x.shape)} {x.dtype}" for name, x in variables.items()}
+    name = choose(spec.path, "variable", candidates, spec.variable)
+    image = _labelled(f"{name} of {spec.path}", variables[name])
+    description = dataclasses.replace(image.description, file_attributes=plain_attributes(dataset.attrs))
+    return dataclasses.replace(image, description=description)
+
+
+def _from_zarr(name: str, x: Any) -> Image:
+    attributes = dict(x.attrs)
+    names = getattr(x.metadata, "dimension_names", None) or attributes.pop("_ARRAY_DIMENSIONS", None)
+    return with_packing(Image(PythonArray.of(name, x, x.chunks), named_axes(names, x.ndim), attributes))
+
+
+def _image(x: Any, spec: Input) -> Image:
+    if library_of(x) == "xarray" and hasattr(x, "data_vars"):
+        return _from_dataset(x, spec)
+    if not hasattr(x, "dtype"):
+        raise ValueError(f"{spec.path} is a group in a store that has no path. Give one of its arrays.")
+    if library_of(x) == "xarray" and hasattr(x, "coords"):
+        return _labelled(spec.path, x)
+    if library_of(x) == "zarr":
+        return _from_zarr(spec.path, x)
+    return Image(PythonArray.of(spec.path, x), named_axes(getattr(x, "dims", None), len(x.shape)))
+
+
+def open_array(spec: Input) -> Dataset:
+    """Raises ValueError."""
+    x = spec.array.values
+    image = _image(x, spec)
+    assert isinstance(image.array, PythonArray)
+    notes = []
+    if image.array.repetition > _NOTED_REPETITION:
+        notes.append(
+            f"Each chunk of {image.array.name} depends on many others, so its tasks run about "
+            f"{image.array.repetition:,.0f} times each. Compute reductions first, as in x - x.mean().compute()."
+        )
+    # The output must not replace the file that it was loaded from.
+    origin = x.encoding.get("source") if library_of(x) == "xarray" else None
+    root = origin if isinstance(origin, str) and os.path.isfile(origin) else spec.path
+    chosen_by = ("variable",) if hasattr(x, "data_vars") else ()
+    return Dataset("array from Python", (image,), root, notes=tuple(notes), chosen_by=chosen_by)
