@@ -5,12 +5,13 @@ import os
 from pathlib import Path
 
 import pytest
+import rasterio
 import tifffile
 
 import haloconv as hc
 from tests import reference
 from tests.helpers import IDENTITY, convolution, interrupt, job, plan, read
-from tests.inputs.reading import WEIGHTS, assert_filters, assert_holds, axes, notes
+from tests.inputs.reading import WEIGHTS, assert_filters, assert_holds, axes, notes, opened, stored
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -105,3 +106,28 @@ def test_a_plane_that_is_written_again_is_filtered_again(client, rng):
     tifffile.imwrite("in/2.tif", values[3])
     with pytest.raises(hc.JobError, match="its input"):
         hc.plan(description)
+
+
+def test_geotiffs_are_stacked_only_if_they_cover_one_place(rng):
+    def save_map(name, values, east):
+        place = {"crs": "EPSG:32633", "transform": rasterio.Affine(30, 0, east, 0, -30, 9000)}
+        with rasterio.open(name, "w", "GTiff", 6, 5, 1, dtype="int16", nodata=-1, **place) as file:
+            file.write(values, 1)
+
+    values = rng.integers(0, 999, (2, 5, 6), "i2")
+    save_map("scene_B1.tif", values[0], 600)
+    save_map("scene_B2.tif", values[1], 600)
+    assert_holds("*.tif", values)
+    assert plan([{"gaussian": {"sigma": "30m"}}], "*.tif")["halo"] == [0, 4, 4]
+    image = opened("*.tif").images[0]
+    assert (image.unpack.nodata, image.description.georeference[:2]) == ((-1,), (1, 2))
+    save_map("scene_B2.tif", values[1], 780)
+    with pytest.raises(hc.JobError, match=r"lies elsewhere on the map.*\{name\}"):
+        plan(IDENTITY, "*.tif")
+
+
+def test_a_palette_is_read_as_the_job_says(rng):
+    indices = rng.integers(0, 256, (2, 5, 6), "u1")
+    save(["1.tif", "2.tif"], indices, photometric="palette", colormap=rng.integers(0, 65535, (3, 256), "u2"))
+    assert stored("in").shape == (2, 5, 6, 3)
+    assert_holds({"path": "in", "palette": "indices"}, indices)

@@ -7,6 +7,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +15,10 @@ from haloconv.array_io.file_array import FileArray, unchunked_shape
 from haloconv.array_io.file_stack import FileStack
 from haloconv.array_io.scattered import spread
 from haloconv.base import limits, patterns
-from haloconv.base.axes import Axes, Axis
+from haloconv.base.axes import Axis
 from haloconv.base.units import format_shape
 from haloconv.inputs import file_names
+from haloconv.inputs.description import Description, Georeference
 from haloconv.inputs.file_names import Token
 from haloconv.inputs.formats import tiff
 from haloconv.inputs.formats.protocol import StoreFormat
@@ -39,11 +41,13 @@ class Plane(FileArray):
     """One of the files. It may be compressed and cut into strips unlike the others. Its member is series and level."""
 
     unpack: Unpack
+    georeference: Georeference | None
+    choices: dict[str, Any]
+    """The keys of the job's input that say how a TIFF file is read."""
 
     def stored(self) -> FileArray:
         """Raises ValueError if the file is unlike the first."""
-        series, level = self.member
-        image = tiff.TIFF.open(Input.model_construct(path=self.name, series=series, level=level)).images[0]
+        image = tiff.TIFF.open(Input.model_construct(path=self.name, **self.choices)).images[0]
         array = image.array
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise ValueError(
@@ -52,6 +56,8 @@ class Plane(FileArray):
             )
         if image.unpack != self.unpack or not isinstance(array, FileArray):
             raise ValueError("its values are scaled or stored unlike the first file's")
+        if image.description.georeference != self.georeference:
+            raise ValueError("it lies elsewhere on the map than the first file")
         return array
 
     def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
@@ -76,8 +82,19 @@ def _plane(array: FileArray, image: Image, spec: Input) -> Plane:
     if all(n in (1, length) for n, length in list(zip(chunks, array.shape))[1:]):
         wanted = unchunked_shape(array.shape, array.dtype.itemsize)
         chunks = (min(array.shape[0], round_up(wanted[0], chunks[0])), *chunks[1:])
-    member = spec.series, spec.level
-    return Plane(array.name, array.shape, array.dtype, chunks, array.fill, member, array.description, image.unpack)
+    return Plane(
+        array.name,
+        array.shape,
+        array.dtype,
+        chunks,
+        array.fill,
+        (spec.series, spec.level),
+        array.description,
+        image.unpack,
+        image.description.georeference,
+        {key: getattr(spec, key) for key in ("series", "level", "nodata", "palette")},
+        reading=array.reading,
+    )
 
 
 def _is_tiff(name: str) -> bool:
@@ -119,21 +136,22 @@ def _check_alike(array: FileStack, first: Plane) -> None:
             dataclasses.replace(first, name=path).stored()
 
 
-def _names_of(tokens: Sequence[Token], own: Axes) -> list[str]:
-    """Files that the names don't explain are planes, unless each already has planes of its own."""
-    taken = {axis.name for axis in own}
-    other = "file" if "z" in taken else "z"
+def _names_of(tokens: Sequence[Token], image: Image) -> list[str]:
+    """Files that the names don't explain are planes, unless each is a map or already has planes of its own."""
+    taken = {axis.name for axis in image.axes}
+    other = "file" if "z" in taken or image.description.georeference else "z"
     return [token.axis if token.axis and token.axis not in taken else other for token in tokens]
 
 
-def _arrange(names: Sequence[str], own: Axes, spec: Input) -> tuple[list[Token], list[int]]:
+def _arrange(names: Sequence[str], image: Image, spec: Input) -> tuple[list[Token], list[int]]:
     """As `file_names.arrange`. A job that names exactly one new axis gets all the files along it."""
+    own = image.axes
     wants_one_axis = spec.axes is not None and len(spec.axes) == len(own) + 1
     try:
         tokens, order = file_names.arrange(names)
         if wants_one_axis and len(tokens) > 1:
             raise ValueError
-        if spec.axes is None and len(set(_names_of(tokens, own))) < len(tokens):
+        if spec.axes is None and len(set(_names_of(tokens, image))) < len(tokens):
             raise ValueError(
                 f"{len(tokens)} parts vary in names like {names[0]}, and it is unclear what they count. Name all "
                 f"{len(tokens) + len(own)} axes in input.axes, in the order of those parts"
@@ -166,6 +184,10 @@ def _notes(token: Token, axis: Axis, example: str, spec: Input) -> Iterator[str]
         yield f"{problem}. The files are stacked without a gap; input.missing_chunks: error would refuse them."
 
 
+def _moved(place: Georeference | None, new_axes: int) -> Georeference | None:
+    return place and place._replace(row_axis=place.row_axis + new_axes, column_axis=place.column_axis + new_axes)
+
+
 def open_planes(spec: Input) -> Dataset:
     """Raises ValueError or OSError."""
     files = _files(spec.path)
@@ -180,14 +202,16 @@ def open_planes(spec: Input) -> Dataset:
 
     folder = os.path.commonpath(files)
     names = [path[len(folder) :].lstrip(os.sep) for path in files]
-    tokens, order = _arrange(names, image.axes, spec)
-    axes = tuple(map(_axis, tokens, _names_of(tokens, image.axes)))
+    tokens, order = _arrange(names, image, spec)
+    axes = tuple(map(_axis, tokens, _names_of(tokens, image)))
     notes = [note for token, axis in zip(tokens, axes) for note in _notes(token, axis, names[0], spec)]
     first = _plane(image.array, image, spec)
     counts = tuple(len(token.distinct) for token in tokens)
     array = FileStack.of(spec.path, counts, first, [(files[i], first.member) for i in order])
     _check_alike(array, first)
-    stacked = Image(array, axes + image.axes, unpack=image.unpack, levels=tuple(counts + s for s in image.levels))
+    levels = tuple(counts + shape for shape in image.levels)
+    description = Description(georeference=_moved(first.georeference, len(counts)))
+    stacked = Image(array, axes + image.axes, unpack=image.unpack, levels=levels, description=description)
     return Dataset("TIFF files", (stacked,), spec.path, notes=(*dataset.notes, *notes), chosen_by=dataset.chosen_by)
 
 
