@@ -27,7 +27,7 @@ def plan(job: JobLike, client: Client | None = None) -> Plan:
     Parameters
     ----------
     job : str, path, dict or Job
-        A job file in YAML, JSON or TOML, or the same keys as a dict.
+        A job file in YAML, JSON or TOML, or the same keys as a dict. See `run` for arrays as inputs.
     client : distributed.Client, optional
         The workers to plan for. By default they are those that `run` would use.
 
@@ -61,7 +61,8 @@ def run(job: JobLike, client: Client | None = None, *, part: str | None = None) 
     Parameters
     ----------
     job : str, path, dict or Job
-        A job file in YAML, JSON or TOML, or the same keys as a dict.
+        A job file in YAML, JSON or TOML, or the same keys as a dict. In a dict, an input may be a Zarr, Dask, xarray or
+        NumPy array, or `{"array": x, ...}` with the other keys of an input.
     client : distributed.Client, optional
         The workers to use. Without it they are those of the job's `run.scheduler` or `run.cluster`, else of the current
         Client, else workers that the run starts and ends.
