@@ -175,6 +175,12 @@ def test_a_reduction_that_every_chunk_repeats_is_noted(values):
     assert not notes(x.map_overlap(np.negative, depth=1, boundary="reflect"))
 
 
+@pytest.mark.parametrize("pure", [False, True])
+def test_an_array_that_no_new_process_could_continue_is_noted(pure):
+    rows = [da.from_delayed(dask.delayed(np.full, pure=pure)(5, row), (5,), int) for row in range(4)]
+    assert ("pure=True" in notes(da.stack(rows))) != pure
+
+
 def test_a_chunk_that_fails_in_a_run_is_named(client, values):
     def fail_once(block, block_id=None):
         return block[99] if block_id == (0, 1) else block

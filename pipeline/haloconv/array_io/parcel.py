@@ -21,7 +21,7 @@ from haloconv.base.units import format_bytes
 
 _MARKS_OF_A_STORE = ("zarr.json", ".zarray", ".zgroup", "attributes.json")
 _LONGEST_PATH = 4096
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Parcel(NamedTuple):
@@ -102,7 +102,7 @@ def pack(values: Any, name: str) -> Parcel:
 class _Namer(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: object) -> str | None:
         """xarray gives each open file and each lock a random name, which says nothing about the values."""
-        return "random" if isinstance(value, str) and _UUID.fullmatch(value) else None
+        return "random" if isinstance(value, str) and UUID.fullmatch(value) else None
 
 
 def digest_of(values: Any) -> str:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Iterator
 from typing import Any
 
+from haloconv.array_io.parcel import UUID
 from haloconv.array_io.python_array import PythonArray
 from haloconv.base.axes import named_axes
 from haloconv.base.python_arrays import library_of
@@ -61,19 +63,27 @@ def _image(x: Any, spec: Input) -> Image:
     return Image(PythonArray.of(spec.path, x), named_axes(getattr(x, "dims", None), len(x.shape)))
 
 
+def _notes(array: PythonArray, x: Any) -> Iterator[str]:
+    if array.repetition > _NOTED_REPETITION:
+        yield (
+            f"Each chunk of {array.name} depends on many others, so its tasks run about {array.repetition:,.0f} times "
+            "each. Compute reductions first, as in x - x.mean().compute()."
+        )
+    graph = x.__dask_graph__() if hasattr(x, "__dask_graph__") else None
+    if array.token and any(UUID.search(str(layer)) for layer in getattr(graph, "layers", ())):
+        yield (
+            f"{array.name} gets a new name each time it is built, so a new process can't continue this run. Give "
+            "dask.delayed pure=True."
+        )
+
+
 def open_array(spec: Input) -> Dataset:
     """Raises ValueError."""
     x = spec.array.values
     image = _image(x, spec)
     assert isinstance(image.array, PythonArray)
-    notes = []
-    if image.array.repetition > _NOTED_REPETITION:
-        notes.append(
-            f"Each chunk of {image.array.name} depends on many others, so its tasks run about "
-            f"{image.array.repetition:,.0f} times each. Compute reductions first, as in x - x.mean().compute()."
-        )
     # The output must not replace the file that it was loaded from.
     origin = x.encoding.get("source") if library_of(x) == "xarray" else None
     root = origin if isinstance(origin, str) and os.path.isfile(origin) else spec.path
     chosen_by = ("variable",) if hasattr(x, "data_vars") else ()
-    return Dataset("array from Python", (image,), root, notes=tuple(notes), chosen_by=chosen_by)
+    return Dataset("array from Python", (image,), root, notes=tuple(_notes(image.array, x)), chosen_by=chosen_by)
