@@ -12,7 +12,10 @@ JOB_WEIGHTS = 3 << 25
 WEIGHTS_LENGTH = 1 << 20
 """Weights along one axis."""
 WEIGHTS_TEXT_BYTES = 16_000_000
+SETS = 1024
+"""Of weights that vary with position."""
 ITERATIONS = 100_000
+DECONVOLVE_ITERATIONS = 2000
 FILTERED_AXES = 3
 DERIVATIVE_ORDER = 16
 AXES = 32

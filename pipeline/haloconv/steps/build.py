@@ -51,8 +51,9 @@ class FittedSteps(NamedTuple):
         for step, sources in nodes:
             if not step.takes_complex and any(dtypes[value].kind == "c" for value in sources):
                 raise JobError(
-                    f"{place('steps')}: the values are complex, but gradient_magnitude, richardson_lucy, the features "
-                    "and nan other than propagate need real ones. Take their abs, real or imag with compute first."
+                    f"{place('steps')}: the values are complex, but gradient_magnitude, deconvolution, the features, "
+                    "weights that vary and nan other than propagate need real ones. Take their abs, real or imag with "
+                    "compute first."
                 )
         result = np.result_type(*(dtypes[value] for value in outputs))
         if result.kind == "c" and asked is not None and asked.kind != "c":

@@ -41,8 +41,14 @@ class Notes:
     warnings: list[str] = field(default_factory=list)
     used_weights: dict[str, TreatedWeights] = field(default_factory=dict)
     """By their digests."""
+    weights_by_name: dict[str, TreatedWeights] = field(default_factory=dict)
+    """The same, once for each step, channel and position that has them."""
     iterative_halos: set[str] = field(default_factory=set)
     """The `halo` settings of the steps that deconvolve."""
+    seam: float = 0.0
+    """The share of the peak by which the steps let blocks change the result."""
+    position_axes: set[int] = field(default_factory=set)
+    """Those along which any weights vary."""
     keeps_holes: bool = False
     """Whether any step filters across holes."""
     functions: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)

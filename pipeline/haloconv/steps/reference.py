@@ -75,7 +75,7 @@ def padded(field: Sampler, region: Region, volume: Shape, boundary: Boundary) ->
     return result
 
 
-def _valid(x: Array, weights: Array) -> Array:
+def correlated_within(x: Array, weights: Array) -> Array:
     """The correlation of finite values, wherever the weights lie wholly within them."""
     shape = [n - k + 1 for n, k in zip(x.shape, weights.shape)]
     if np.count_nonzero(weights) > _DIRECT_TAPS and max(weights.shape) < weights.size:
@@ -94,15 +94,15 @@ def correlated(x: Exact, passes: Sequence[Array]) -> Exact:
     values = np.where(holes, 0, x.values)
     size = np.where(holes | np.isinf(x.size), 0, x.size)
     for weights in passes:
-        values = _valid(values, weights)
-        size = np.abs(_valid(size, np.abs(weights)))
+        values = correlated_within(values, weights)
+        size = np.abs(correlated_within(size, np.abs(weights)))
     if holes.any():
         for weights in passes:
-            holes = _valid(holes * 1.0, (weights != 0) * 1.0) > 0.5
+            holes = correlated_within(holes * 1.0, (weights != 0) * 1.0) > 0.5
         values[holes] = np.nan
     if (unsure := np.isinf(x.size)).any():
         for weights in passes:
-            unsure = _valid(unsure * 1.0, (weights != 0) * 1.0) > 0.5
+            unsure = correlated_within(unsure * 1.0, (weights != 0) * 1.0) > 0.5
         size[unsure] = np.inf
     return Exact(values, size)
 

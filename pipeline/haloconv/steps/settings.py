@@ -28,6 +28,9 @@ def _axis_list(value: Any) -> tuple[int | str, ...] | None:
     return None if value is None else tuple(map(axis_key, value if is_list(value) else [value]))
 
 
+AxisList = Annotated[Any, PlainValidator(_axis_list), WithJsonSchema({"type": ["array", "string", "integer"]})]
+
+
 class FilterSettings(Model):
     """The keys that every filter takes."""
 
@@ -35,7 +38,7 @@ class FilterSettings(Model):
     """What lies beyond the volume's faces, as in scipy.ndimage: one mode, a list, or a mapping from axis names."""
     cval: Number = 0.0
     """The value beyond the faces in the constant mode."""
-    axes: Annotated[Any, PlainValidator(_axis_list), WithJsonSchema({"type": ["array", "string", "integer"]})] = None
+    axes: AxisList = None
     """The axes to filter, by name or position."""
     method: Annotated[Method, AnyCase] = "auto"
     """Changes the speed, not the answer."""

@@ -121,3 +121,9 @@ def call(operation: str, *operands: Operand) -> Term:
 
 def fold_terms(operation: str, terms: Iterable[Term]) -> Term:
     return functools.reduce(functools.partial(call, operation), terms)
+
+
+def record_formula(sources: int, compute: Callable[..., Sequence[Operand]]) -> Formula:
+    """`compute` takes a term for each source, and returns the results."""
+    recording = Recording()
+    return recording.finish(compute(*(recording.emit("source", position) for position in range(sources))))

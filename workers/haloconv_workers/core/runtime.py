@@ -104,7 +104,10 @@ class Runtime(Protocol):
     def pointwise(
         self, formula: Formula, sources: Sequence[Layout], targets: Sequence[Layout], dtype: DType
     ) -> Callable[..., None]:
-        """A function of the sources and then the targets: real arrays of one shape. It computes in `dtype`."""
+        """A function of the sources and then the targets: real arrays of one shape. It computes in `dtype`.
+
+        A target may be one of the sources, unless a result is a bare source.
+        """
 
     def shrink(self) -> bool:
         """After running out of memory, free the caches and use smaller batches. False if nothing is left to give."""

@@ -18,6 +18,7 @@ from haloconv.steps.weights.settings import WeightsSettings
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.steps.combination import ComplexLinear
+from haloconv_workers.steps.varying import SetGrid, Varying
 
 
 class ConvolveSettings(FilterSettings):
@@ -48,7 +49,22 @@ def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
         # SciPy conjugates the weights when it correlates.
         return Weighted(ComplexLinear(real, imaginary, 1j if flip else -1j), {"origin": origin})
 
-    step, meaning = weighted_step(context.within("weights"), spec.weights, context.listed(spec), make)
+    def make_varying(sets: list[Weights], chosen: list[int], grid: SetGrid) -> Weighted:
+        nonlocal fills_first
+        fills_first = spec.nan != "propagate"
+        boundary = context.boundary(spec, chosen)
+        with context.at("cval"):
+            if flip and boundary.cval:
+                raise ValueError("with weights that vary, only 0 can lie beyond the faces. Use 0, or another mode.")
+        with context.at("weights"):
+            if any(weights.dtype.kind == "c" for weights in sets):
+                raise ValueError("weights that vary must be real. Filter with their two parts in a bank.")
+        origins = [context.origin(spec, chosen, weights.shape) for weights in sets]
+        stencils = [place(weights, chosen, origin) for weights, origin in zip(sets, origins)]
+        linears = tuple(plain_linear(context, spec, stencil, boundary) for stencil in stencils)
+        return Weighted(Varying(linears, grid, spreads=flip), {"origin": origins[0]})
+
+    step, meaning = weighted_step(context.within("weights"), spec.weights, context.listed(spec), make, make_varying)
     if fills_first:
         smoothing = smoothing_within(step.reach(len(context.axes)))
         whole = filled(context, spec, source, smoothing, context.boundary(spec, meaning["axes"]))

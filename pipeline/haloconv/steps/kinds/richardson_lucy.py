@@ -53,14 +53,11 @@ def _build(context: Context, spec: RichardsonLucySettings) -> Built:
 
     def make(weights: Weights, chosen: list[int]) -> Weighted:
         with context.at("psf"):
-            if weights.dtype.kind == "c" or weights.min() < -1e-6 * weights.max() or weights.max() <= 0:
-                raise ValueError(
-                    "a PSF must be real, positive somewhere and nowhere negative. Clip it with background: 0."
-                )
+            weights = psf.as_psf(weights)
         with context.at("nan"):
             if spec.nan != "propagate":
                 raise ValueError("holes can't be deconvolved. Fill them in an earlier step.")
-        stencil = Stencil.convolution(psf.normalised(np.maximum(weights, 0)), chosen, [0] * len(chosen))
+        stencil = Stencil.convolution(weights, chosen, [0] * len(chosen))
         blur = plain_linear(context, spec, stencil, context.boundary(spec, chosen))
         halo = RichardsonLucy(blur, spec.iterations, ()).exact_halo
         if spec.halo == "auto":

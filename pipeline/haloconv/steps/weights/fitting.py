@@ -11,16 +11,16 @@ import numpy as np
 from haloconv.base import limits, placement
 from haloconv.base.axes import find_axis, label
 from haloconv.settings.fields import plain
+from haloconv.steps.channels import by_stored_channel, per_channel
 from haloconv.steps.context import Context, TreatedWeights
-from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
 from haloconv.steps.weights import psf
 from haloconv.steps.weights.load import Loaded, load_weights, treated_digest
 from haloconv.steps.weights.named import draw_weights
 from haloconv.steps.weights.settings import WeightsSettings
-from haloconv_workers.core.region import Region, Shape
+from haloconv.steps.weights.varying import set_grid
 from haloconv_workers.core.stencil import Weights
 from haloconv_workers.steps.base import UnaryStep
-from haloconv_workers.steps.per_index import PerIndex
+from haloconv_workers.steps.varying import SetGrid
 
 
 class Weighted(NamedTuple):
@@ -30,6 +30,8 @@ class Weighted(NamedTuple):
 
 Maker = Callable[[Weights, list[int]], Weighted]
 """Makes a step from weights and the volume's axis for each of theirs."""
+VaryingMaker = Callable[[list[Weights], list[int], SetGrid], Weighted]
+"""The same from sets of weights, and their positions."""
 
 _TREATMENTS = ("background", "center", "resample", "voxel_size", "crop", "normalize")
 """The treatments that fingerprints name. The list is closed: `Notes.used_weights` covers whatever a treatment does."""
@@ -100,7 +102,14 @@ def _treated(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: li
     return values, [] if loaded.is_drawn else remarks
 
 
-def _fitted(context: Context, spec: WeightsSettings, loaded: Loaded, listed: list[int] | None, make: Maker) -> Weighted:
+class _Placed(NamedTuple):
+    values: Weights
+    chosen: list[int]
+    meaning: dict[str, Any]
+
+
+def _placed(context: Context, spec: WeightsSettings, loaded: Loaded, listed: list[int] | None, role: str) -> _Placed:
+    """`role` says which channel or position the weights are for."""
     with context.at(""):
         chosen, kept = placement.axes_of_weights(context.axes, loaded.values.shape, listed)
         values = loaded.values.reshape([loaded.values.shape[i] for i in kept])
@@ -109,12 +118,49 @@ def _fitted(context: Context, spec: WeightsSettings, loaded: Loaded, listed: lis
     values, remarks = _treated(context, spec, loaded, chosen)
     context.notes.warnings += [f"{context.place('')}: {remark}" for remark in remarks]
     axes = tuple(label(context.axes, axis) for axis in chosen)
-    treated = TreatedWeights(f"{context.place('')}: {loaded.name}", axes, values)
+    treated = TreatedWeights(f"{context.place('')}{role}: {loaded.name}", axes, values)
     context.notes.used_weights.setdefault(treated_digest(values), treated)
-    step, meaning = make(values, chosen)
+    context.notes.weights_by_name[treated.name] = treated
     treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in (None, False)}
     described = {"axes": chosen, "weights_shape": list(values.shape), "weights_sha256": loaded.digest, **treatments}
-    return Weighted(step, described | meaning)
+    return _Placed(values, chosen, described)
+
+
+class _Fitter(NamedTuple):
+    context: Context
+    listed: list[int] | None
+    make: Maker
+    make_varying: VaryingMaker | None
+
+    def fit(self, spec: WeightsSettings, loaded: Loaded | None = None, role: str = "") -> Weighted:
+        if spec.sets is not None:
+            return self._fit_sets(spec, role)
+        with self.context.at(""):
+            loaded = loaded or _load(self.context, spec, self.listed)
+        values, chosen, described = _placed(self.context, spec, loaded, self.listed, role)
+        step, meaning = self.make(values, chosen)
+        return Weighted(step, described | meaning)
+
+    def _fit_sets(self, spec: WeightsSettings, role: str) -> Weighted:
+        context = self.context
+        with context.at("positions"):
+            if self.make_varying is None:
+                raise ValueError("only convolve, correlate and deconvolve take weights that vary. Use one of them.")
+        grid = set_grid(context, spec)
+        sets: list[_Placed] = []
+        for number, entry in enumerate(spec.sets):
+            own = context.within(f"sets[{number}]")
+            entry = entry.inheriting(spec)
+            with own.at(""):
+                sets.append(_placed(own, entry, _load(own, entry, self.listed), self.listed, role))
+                if sets[-1].chosen != sets[0].chosen:
+                    raise ValueError("these weights filter other axes than the first set. Give all the same axes.")
+                if sum(placed.values.size for placed in sets) > limits.JOB_WEIGHTS:
+                    raise ValueError(f"the sets come to over {limits.JOB_WEIGHTS:,} weights. Crop them, or give fewer.")
+        step, meaning = self.make_varying([placed.values for placed in sets], sets[0].chosen, grid)
+        positions = {label(context.axes, axis): list(pixels) for axis, pixels in zip(*grid)}
+        described = {"axes": sets[0].chosen, "positions": positions, "sets": [placed.meaning for placed in sets]}
+        return Weighted(step, described | meaning)
 
 
 def _load(context: Context, spec: WeightsSettings, listed: list[int] | None) -> Loaded:
@@ -123,16 +169,9 @@ def _load(context: Context, spec: WeightsSettings, listed: list[int] | None) -> 
 
 def _by_channel(
     context: Context, spec: WeightsSettings, listed: list[int] | None
-) -> tuple[int, dict[int, tuple[WeightsSettings, Loaded]]]:
-    """The volume's channel axis, and weights for each stored channel that has some."""
-    found = [i for i, axis in enumerate(context.axes) if axis.channels]
-    if len(found) != 1:
-        raise ValueError(
-            f"weights by channel need one channel axis, and {context.volume} has {len(found)}. Name one c."
-        )
-    channels = context.axes[found[0]].channels
-    assert channels is not None
-    each: dict[Any, tuple[WeightsSettings, Loaded]]
+) -> tuple[int, dict[int, tuple[WeightsSettings, Loaded | None]]]:
+    """The volume's channel axis, and weights for each stored channel that has some. Some are already loaded."""
+    each: dict[Any, tuple[WeightsSettings, Loaded | None]]
     if spec.channels is None:
         assert spec.channel_axis is not None
         loaded = _load(context, spec, listed)
@@ -142,47 +181,30 @@ def _by_channel(
             i: (spec, Loaded(values, rest, loaded.name)) for i, values in enumerate(np.moveaxis(loaded.values, axis, 0))
         }
     else:
-        shared = {key: getattr(spec, key) for key in spec.model_fields_set - {"channels"}}
-        each = {}
-        for key, entry in spec.channels.items() if isinstance(spec.channels, Mapping) else enumerate(spec.channels):
-            merged = entry.model_copy(update={k: v for k, v in shared.items() if k not in entry.model_fields_set})
-            each[key] = merged, _load(context, merged, listed)
-    if not isinstance(spec.channels, Mapping) and len(each) != len(channels.names):
-        raise ValueError(
-            f"there are {len(each)} sets of weights for {len(channels.names)} channels. Give one for each."
-        )
-    indexed = {channels.find(key): value for key, value in each.items()}
-    if missing := [channels.names[i] for i in channels.wanted if i not in indexed]:
-        raise ValueError(f"there are no weights for the channels {', '.join(missing)}. Add them, or select the others.")
-    return found[0], indexed
+        entries = spec.channels.items() if isinstance(spec.channels, Mapping) else enumerate(spec.channels)
+        each = {key: (entry.inheriting(spec), None) for key, entry in entries}
+    return by_stored_channel(context, each if isinstance(spec.channels, Mapping) else list(each.values()), "weights")
 
 
-def weighted_step(context: Context, spec: WeightsSettings, listed: list[int] | None, make: Maker) -> Weighted:
+def weighted_step(
+    context: Context,
+    spec: WeightsSettings,
+    listed: list[int] | None,
+    make: Maker,
+    make_varying: VaryingMaker | None = None,
+) -> Weighted:
     """`context` names the key that holds the weights."""
+    fitter = _Fitter(context, listed, make, make_varying)
     if spec.channels is None and spec.channel_axis is None:
-        with context.at(""):
-            loaded = _load(context, spec, listed)
-        return _fitted(context, spec, loaded, listed, make)
+        return fitter.fit(spec)
     with context.at(""):
         axis, weights = _by_channel(context, spec, listed)
-    built = {index: _fitted(context, entry, loaded, listed, make) for index, (entry, loaded) in weights.items()}
     channels = context.axes[axis].channels
-    first = next(iter(built.values()))
     assert channels is not None
-    step = PerIndex(axis, tuple(built.get(index, first).step for index in channels.stored))
+    built = {index: fitter.fit(*entry, f", channel {channels.names[index]}") for index, entry in weights.items()}
+    step = per_channel(context, axis, {index: weighted.step for index, weighted in built.items()})
     with context.at(""):
         if step.reach(len(context.axes))[axis]:
             raise ValueError("weights by channel can't also reach across channels. Leave that axis out of axes.")
-    return Weighted(
-        step,
-        {
-            "axes": first.meaning["axes"],
-            "channels": {str(i): weighted.meaning for i, weighted in sorted(built.items())},
-        },
-    )
-
-
-@exact_results.register
-def _per_index(step: PerIndex, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
-    parts = [exact_result(member, sources[0], volume, part) for member, part in step.parts(region)]
-    return [Exact(*(np.concatenate(arrays, step.axis) for arrays in zip(*parts)))]
+    meanings = {str(index): weighted.meaning for index, weighted in sorted(built.items())}
+    return Weighted(step, {"axes": next(iter(built.values())).meaning["axes"], "channels": meanings})

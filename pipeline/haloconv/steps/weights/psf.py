@@ -75,6 +75,13 @@ def normalised(weights: Weights) -> Weights:
     return scaled
 
 
+def as_psf(weights: Weights) -> Weights:
+    """Scaled to sum to 1. Negative values are refused, unless they are only rounding."""
+    if weights.dtype.kind == "c" or weights.min() < -1e-6 * weights.max() or weights.max() <= 0:
+        raise ValueError("a PSF must be real, positive somewhere and nowhere negative. Clip it with background: 0.")
+    return normalised(np.maximum(weights, 0))
+
+
 def noise_warning(weights: Weights, noise: float, name: str) -> Iterator[str]:
     """`noise` is the sum of what subtracting a background has left of it."""
     if noise > _MOST_NOISE * np.abs(weights).sum():

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter, ValidationInfo, WithJsonSchema, model_validator
 
+from haloconv.base import limits
 from haloconv.base.placement import is_list
 from haloconv.base.units import Quantity, parse_length
 from haloconv.settings.fields import (
@@ -21,6 +22,7 @@ from haloconv.settings.fields import (
     NameOrIndex,
     Options,
     Spacings,
+    axis_key,
     from_foreign,
     length,
     number,
@@ -61,6 +63,25 @@ def _channels(value: Any, info: ValidationInfo) -> Any:
         raise ValueError(f"expected a list of weights, or a mapping from channel names, got {shown(value)}.")
     kind = dict[int | str, WeightsSettings] if isinstance(value, Mapping) else tuple[WeightsSettings, ...]
     return TypeAdapter(kind).validate_python(value if isinstance(value, Mapping) else list(value), context=info.context)
+
+
+def _sets(value: Any, info: ValidationInfo) -> Any:
+    if value is None:
+        return None
+    if not is_list(value):
+        raise ValueError(f"expected a list of weights, got {shown(value)}.")
+    if len(value) > limits.SETS:
+        raise ValueError(f"there are {len(value):,} sets, over the limit of {limits.SETS:,}. Give fewer.")
+    return TypeAdapter(tuple[WeightsSettings, ...]).validate_python(list(value), context=info.context)
+
+
+def _positions(value: Any) -> dict[int | str, tuple[float | Quantity, ...]] | None:
+    if value is None:
+        return None
+    lists = {key: from_foreign(item) for key, item in value.items()} if isinstance(value, Mapping) else {}
+    if not lists or not all(is_list(item) and len(item) for item in lists.values()):
+        raise ValueError(f"expected a list for each axis, as in {{z: [0um, 200um]}}, got {shown(value)}.")
+    return {axis_key(key): tuple(map(length, item)) for key, item in lists.items()}
 
 
 def _pair(value: Any) -> tuple[float | Quantity, ...]:
@@ -124,6 +145,12 @@ class WeightsSettings(Model):
     """Weights for each channel: a list, or a mapping from channel names. The keys below apply to all of them."""
     channel_axis: NameOrIndex = None
     """The axis of the weights along which they hold one set for each channel."""
+    positions: Annotated[
+        Any, PlainValidator(_positions), PlainSerializer(plain), WithJsonSchema({"type": "object"})
+    ] = None
+    """For weights that vary: by axis, where the sets lie, in pixels or with a unit, from the first voxel."""
+    sets: Annotated[Any, PlainValidator(_sets), WithJsonSchema({"type": "array"})] = None
+    """Weights for each position, in row-major order. The keys below apply to all of them."""
     beads: bool = False
     """The file is a raw image of beads. Their mean is taken, without offset or noise, centred and cropped."""
     background: Annotated[Any, PlainValidator(_background), WithJsonSchema({"type": ["number", "string"]})] = None
@@ -148,11 +175,27 @@ class WeightsSettings(Model):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if sum(origin is not None for origin in (self.path, self.values, self.channels, *self._shapes)) != 1:
-            raise ValueError("give exactly one of path, values, channels, disk, annulus, gaussian and optics.")
+        if sum(origin is not None for origin in (self.path, self.values, self.channels, self.sets, *self._shapes)) != 1:
+            raise ValueError("give exactly one of path, values, channels, sets, disk, annulus, gaussian and optics.")
+        if (self.positions is None) != (self.sets is None):
+            raise ValueError("positions and sets go together. Give both or neither.")
+        if self.sets is not None:
+            self._check_sets()
         if self.beads and (self.is_named or self.background is not None):
             raise ValueError("beads is for a measured image, and finds its background. Leave one of the keys out.")
         return self
+
+    def _check_sets(self) -> None:
+        if len(self.sets) != (count := math.prod(map(len, self.positions.values()))):
+            raise ValueError(f"there are {len(self.sets)} sets for {count} positions. Give one for each.")
+        is_nested = any(entry.sets or entry.channels or entry.channel_axis is not None for entry in self.sets)
+        if is_nested or self.channel_axis is not None:
+            raise ValueError("each set is one array. Give channels on the outside, and positions for each channel.")
+
+    def inheriting(self, outer: WeightsSettings) -> WeightsSettings:
+        """With the keys that `outer` gives for all its channels or sets, unless these have their own."""
+        inherited = outer.model_fields_set - self.model_fields_set - {"channels", "positions", "sets"}
+        return self.model_copy(update={key: getattr(outer, key) for key in inherited})
 
     @property
     def _shapes(self) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 // A formula on any number of arrays, one position at a time. A thread block owns SPAN consecutive positions, and uses no
-// shared memory. Each thread loads all its values before it computes any. Device memory bounds the speed.
+// shared memory. Each thread loads all its values before it computes any, so a target may be a source. Device
+// memory bounds the speed.
 //
 // pointwise.py gives SOURCES and TARGETS as lists of ARRAY(number, type), and BODY as statements such as
 // `const Real t2 = op_add(t0, t1);` that read `in` and `constants` and fill `out`. Constants are never baked in.
@@ -66,10 +67,10 @@ INLINE Real op_floor_divide(Real a, Real b) {
 INLINE void evaluate(const Real* in, const Real* constants, Real* out) { BODY }
 
 extern "C" __global__ void __launch_bounds__(THREADS) pointwise(
-#define ARRAY(number, Type) const Type *__restrict__ source##number,
+#define ARRAY(number, Type) const Type *source##number,
     SOURCES
 #undef ARRAY
-#define ARRAY(number, Type) Type *__restrict__ target##number,
+#define ARRAY(number, Type) Type *target##number,
     TARGETS
 #undef ARRAY
     PARAMETER Geometry geometry, PARAMETER Constants constants) {

@@ -1,0 +1,1 @@
+"""What `deconvolve` derives from a PSF, and its float64 reference."""

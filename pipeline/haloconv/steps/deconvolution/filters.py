@@ -1,0 +1,85 @@
+"""The filters that undo a PSF: the Wiener-Butterworth back projector (Guo et al. 2020), and the Wiener filter."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from haloconv.base import limits
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Shape
+from haloconv_workers.core.stencil import Stencil
+
+_BUTTERWORTH_ORDER = 10
+_WIENER_REACHES = 4
+"""The Wiener filter is computed out to so many times the PSF's reach, and at least to `_LEAST_WIENER_REACH`."""
+_LEAST_WIENER_REACH = 32
+
+
+def _half_width(line: Array) -> float:
+    """How far from its first value a line falls to half of that."""
+    line = np.append(line, 0.0)
+    below = int(np.argmax(line <= line[0] / 2))
+    return float(below - (line[0] / 2 - line[below]) / (line[below - 1] - line[below]))
+
+
+def full_widths(psf: Array) -> list[float]:
+    """At half maximum, along each axis through the peak."""
+    peak = np.unravel_index(np.argmax(psf), psf.shape)
+    lines = [psf[(*peak[:axis], slice(None), *peak[axis + 1 :])] for axis in range(psf.ndim)]
+    return [_half_width(line[middle:]) + _half_width(line[middle::-1]) for line, middle in zip(lines, peak)]
+
+
+def _wiener_spectrum(adjoint: Stencil, grid: Shape, alpha: float) -> Array:
+    import scipy.fft
+
+    spectrum = scipy.fft.rfftn(adjoint.dense, grid)
+    return spectrum / (np.abs(spectrum) ** 2 + alpha)
+
+
+def _grid(least: Sequence[int]) -> Shape:
+    import scipy.fft
+
+    grid = tuple(scipy.fft.next_fast_len(length, real=True) for length in least)
+    if math.prod(grid) > 2 * limits.WEIGHTS:
+        raise ValueError("the PSF is too large to invert. Crop it, or use the algorithm accelerated.")
+    return grid
+
+
+def wiener_butterworth(adjoint: Stencil, alpha: float) -> Stencil:
+    """It has the shape of the PSF's adjoint, and sums to 1. Its cutoff is at 1 over the PSF's full width."""
+    import scipy.fft
+
+    grid = _grid([length + max(length // 2, 32) for length in adjoint.shape])
+    frequencies = np.ix_(*map(np.fft.fftfreq, grid[:-1]), np.fft.rfftfreq(grid[-1]))
+    q = functools.reduce(np.add, ((f * width) ** 2 for f, width in zip(frequencies, full_widths(adjoint.dense))))
+    spectrum = _wiener_spectrum(adjoint, grid, alpha) / np.sqrt(1 + q**_BUTTERWORTH_ORDER)
+    weights = scipy.fft.irfftn(spectrum, grid)[tuple(map(slice, adjoint.shape))]
+    return Stencil(adjoint.axes, adjoint.anchor, [weights / weights.sum()])
+
+
+def wiener(adjoint: Stencil, alpha: float, tolerance: float) -> Stencil:
+    """It sums to 1, and ends along each axis where a step in the image changes its result by under `tolerance`."""
+    import scipy.fft
+
+    reaches = [max(_WIENER_REACHES * (length // 2), _LEAST_WIENER_REACH) for length in adjoint.shape]
+    grid = _grid([2 * reach + 1 for reach in reaches])
+    weights = scipy.fft.irfftn(_wiener_spectrum(adjoint, grid, alpha), grid)
+    weights = np.roll(weights, [n // 2 - anchor for n, anchor in zip(grid, adjoint.anchor)], range(len(grid)))
+    anchors = []
+    for axis, length in enumerate(grid):
+        planes = np.abs(weights.sum(tuple(other for other in range(len(grid)) if other != axis)))
+        reach = min(max(reach_beyond(planes, length // 2, tolerance), adjoint.shape[axis] // 2), reaches[axis])
+        anchors.append(reach)
+    weights = weights[tuple(slice(n // 2 - reach, n // 2 + reach + 1) for n, reach in zip(grid, anchors))]
+    return Stencil(adjoint.axes, tuple(anchors), [weights / weights.sum()])
+
+
+def reach_beyond(sizes: Array, middle: int, share: float) -> int:
+    """The least distance from the middle, beyond which the sizes sum to at most `share`."""
+    by_distance = np.bincount(np.abs(np.arange(len(sizes)) - middle), sizes)
+    beyond = np.cumsum(by_distance[::-1])[::-1]
+    return max(0, int(np.count_nonzero(beyond > share)) - 1)

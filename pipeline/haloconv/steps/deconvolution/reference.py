@@ -1,0 +1,128 @@
+"""A deconvolution in float64, from the formulas."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from haloconv.steps.reference import Exact, Sampler, correlated_within, exact_results
+from haloconv.steps.weights.varying import shares_of
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.steps.deconvolution.algorithm import (
+    LEAST_EXTRAPOLATION,
+    LEAST_START,
+    Algorithm,
+    Projector,
+    Rule,
+    sets_of,
+)
+from haloconv_workers.steps.deconvolution.counts import Counts
+from haloconv_workers.steps.deconvolution.step import Deconvolution
+from haloconv_workers.steps.deconvolution.total_variation import SMOOTHING
+from haloconv_workers.steps.linear import Linear
+
+_WIDER = 1.5
+"""The reference's halo over the step's."""
+_ALLOWANCE = 3e-5
+"""What `verify` allows, as a share of a value's size."""
+
+
+def _filtered(linear: Linear, values: Array, edges: str) -> Array:
+    taps = linear.stencil.spread(linear.stencil.shape, values.ndim, 1)
+    anchor = linear.stencil.spread(linear.stencil.anchor, values.ndim, 0)
+    extended = np.pad(values, [(a, n - 1 - a) for a, n in zip(anchor, taps)], edges)  # type: ignore[call-overload]
+    return correlated_within(extended, linear.stencil.dense.reshape(taps))
+
+
+def _projected(projector: Projector, values: Array, region: Region, edges: str) -> Array:
+    """`values` holds `region`, and `edges` is how `numpy.pad` continues them."""
+    if isinstance(projector, Linear):
+        return _filtered(projector, values, edges)
+    total = np.zeros(values.shape)
+    for linear, share in zip(projector.sets, shares_of(projector.grid, [np.arange(*span) for span in region.spans])):
+        if share.any() and projector.spreads:
+            total += _filtered(linear, share * values, edges)
+        elif share.any():
+            total += share * _filtered(linear, values, edges)
+    return total
+
+
+def _step_lengths(algorithm: Algorithm, rule: Rule, is_observed: Array) -> Array:
+    """From the least share of a position's light that is observed, with the faces of each axis taken alone."""
+    lengths = np.ones([1] * is_observed.ndim)
+    for axis, reach in enumerate(algorithm.blur.reach(is_observed.ndim)):
+        others = tuple(other for other in range(is_observed.ndim) if other != axis)
+        line = is_observed.any(others, keepdims=True) * 1.0
+        if reach:
+            shares = [_seen(linear, line, others) for linear in sets_of(algorithm.plain.back)]
+            lengths = np.maximum(lengths, 1 / np.maximum(np.max(shares, axis=0), 1 / rule.longest_step))
+    return lengths
+
+
+def _seen(adjoint: Linear, line: Array, others: Shape) -> Array:
+    stencil = adjoint.stencil
+    planes = stencil.dense.reshape(stencil.spread(stencil.shape, line.ndim, 1)).sum(others, keepdims=True)
+    anchor = stencil.spread(stencil.anchor, line.ndim, 0)
+    widths = [(0, 0) if axis in others else (a, n - 1 - a) for axis, (a, n) in enumerate(zip(anchor, planes.shape))]
+    return correlated_within(np.pad(line, widths), planes)
+
+
+def _tv_divisor(x: Array, axes: Sequence[int], weight: float) -> Array:
+    steps = [np.roll(x, -1, axis) - x for axis in axes]
+    length = np.sqrt(sum(step**2 for step in steps) + (SMOOTHING * weight * x) ** 2 + 1e-300)
+    divergence = np.zeros(x.shape)
+    for step, axis in zip(steps, axes):
+        divergence += step / length - np.roll(step / length, 1, axis)
+    divisor = np.ones(x.shape)
+    inner = tuple(slice(1, -1) if axis in axes else slice(None) for axis in range(x.ndim))
+    divisor[inner] = 1 - weight * divergence[inner]
+    return divisor
+
+
+@functools.lru_cache(maxsize=2)
+def _deconvolved(step: Deconvolution, source: Sampler, volume: Shape, held: Region) -> Array:
+    algorithm = step.algorithm
+    widths = [(m * (start == 0), m * (stop == n)) for m, (start, stop), n in zip(step.margin, held.spans, volume)]
+    region = Region.of([(start - a, stop + b) for (start, stop), (a, b) in zip(held.spans, widths)])
+    observed = np.pad(source(held).values, widths, "edge")
+    is_observed = np.pad(np.ones(held.shape, bool), widths)
+    axes = [axis for axis, width in enumerate(step.margin) if width]
+
+    estimate = np.maximum(_projected(algorithm.plain.back, observed, region, "edge"), 0)
+    if algorithm.rule(1) is not algorithm.plain:
+        estimate = np.maximum(LEAST_START * estimate, _projected(algorithm.rule(1).back, observed, region, "edge"))
+    previous = estimate
+    for iteration in range(2, algorithm.iterations + 1):
+        rule = algorithm.rule(iteration)
+        blurred = np.maximum(_projected(algorithm.blur, estimate, region, "edge"), observed / rule.largest_ratio)
+        residuals = np.where(is_observed, observed / np.maximum(blurred, 1e-300) - 1, 0)
+        change = _step_lengths(algorithm, rule, is_observed) * _projected(rule.back, residuals, region, "constant")
+        result = estimate * np.maximum(1 + change, rule.least_factor)
+        if algorithm.tv:
+            result /= _tv_divisor(estimate, axes, algorithm.tv)
+        extrapolated = result + algorithm.momentum(iteration) * (result - previous)
+        estimate = np.maximum(extrapolated, LEAST_EXTRAPOLATION * result)
+        previous = result
+    return previous[held.slices(region)]
+
+
+@exact_results.register
+def _deconvolution(step: Deconvolution, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    """Deconvolve the region with a wider halo than its block had."""
+    exact = step.algorithm.exact_halo(len(volume))
+    halo = [min(round(_WIDER * own), most) for own, most in zip(step.halo, exact)]
+    held = region.grown(halo).intersection(Region.whole(volume))
+    estimate = _deconvolved(step, sources[0], volume, held)
+    values = estimate[region.slices(held)]
+    peak = estimate.max()
+    rounding = step.algorithm.iterations * (values + peak / 30)
+    return [Exact(values, rounding + step.seam * peak / _ALLOWANCE)]
+
+
+@exact_results.register
+def _counts(step: Counts, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    values, size = sources[0](region)
+    return [Exact(np.maximum(values - step.offset, 0), size + abs(step.offset))]

@@ -1,0 +1,84 @@
+"""Where the estimate of one block lies.
+
+A block with its halo is iterated as if it were the whole volume. At a true face the estimate goes on into a margin,
+where nothing is observed (Bertero and Boccacci 2005)::
+
+    estimate   |margin|       block       |  halo  |
+    observed          |                            |
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from haloconv_workers.core.boundary import Boundary, Mode
+from haloconv_workers.core.layout import Array, DType
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.steps.base import Slab
+from haloconv_workers.steps.deconvolution.algorithm import Projector, sets_of
+from haloconv_workers.steps.linear import Linear
+from haloconv_workers.steps.profile import Profile
+from haloconv_workers.steps.varying import Varying
+
+
+@functools.lru_cache(maxsize=16)
+def plane_sums(stencil: Stencil, axis: int) -> tuple[Array, int]:
+    """The sum of each plane of the weights along an axis of the volume, and which plane has the anchor."""
+    if axis not in stencil.axes:
+        return np.array([stencil.total]), 0
+    own = stencil.axes.index(axis)
+    return stencil.dense.sum(tuple(other for other in range(len(stencil.axes)) if other != own)), stencil.anchor[own]
+
+
+class BlockFrame(NamedTuple):
+    corner: Shape
+    """That of the estimate in the volume. It is negative where there is a margin."""
+    estimate: Slab
+    """The whole of an array, which is a volume of its own."""
+    observed: Region
+    """Within the estimate."""
+
+    @classmethod
+    def around(cls, held: Region, volume: Shape, margin: Shape, dtype: DType) -> BlockFrame:
+        """`held` is what is observed, and lies within the volume."""
+        before = [width if start == 0 else 0 for width, start in zip(margin, held.start)]
+        after = [width if stop == length else 0 for width, stop, length in zip(margin, held.stop, volume)]
+        shape = [a + length + b for a, length, b in zip(before, held.shape, after)]
+        corner = tuple(start - a for start, a in zip(held.start, before))
+        return cls(corner, Slab.contiguous(Region.whole(shape), dtype), Region.whole(held.shape).moved(before))
+
+    @property
+    def shape(self) -> Shape:
+        return self.estimate.region.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.estimate.layout.dtype
+
+    def placed(self, projector: Projector, mode: Mode) -> Projector:
+        """A projector for the estimate's array, with this mode at its edges."""
+        boundary = Boundary.everywhere(mode, len(self.corner))
+        if isinstance(projector, Linear):
+            return dataclasses.replace(projector, boundary=boundary)
+        sets = tuple(dataclasses.replace(linear, boundary=boundary) for linear in projector.sets)
+        return Varying(sets, projector.grid.moved(tuple(-start for start in self.corner)), projector.spreads)
+
+    def steps(self, blur: Projector, axis: int, longest: float) -> Profile:
+        """Along an axis, 1 over the share of each position's light that is observed.
+
+        Near an edge or a corner, the largest of the axes' steps is too short, and so it is safe.
+        """
+        start, stop = self.observed.spans[axis]
+        positions = np.arange(self.shape[axis])
+        seen = np.full(len(positions), 1 / longest)
+        for linear in sets_of(blur):
+            planes, anchor = plane_sums(linear.stencil, axis)
+            running = np.concatenate([[0.0], np.cumsum(planes)])
+            last, first = (np.clip(positions + anchor + 1 - end, 0, len(planes)) for end in (start, stop))
+            seen = np.maximum(seen, running[last] - running[first])
+        return Profile(axis, (1 / seen).astype(self.dtype))

@@ -1,0 +1,139 @@
+"""The iterations on one block, all on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from haloconv_workers.core.formula import Formula, Term, call, fold_terms, record_formula
+from haloconv_workers.core.layout import Array, Layout
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.steps.base import Call
+from haloconv_workers.steps.deconvolution.algorithm import LEAST_EXTRAPOLATION, LEAST_START, Algorithm, Rule
+from haloconv_workers.steps.deconvolution.frame import BlockFrame
+from haloconv_workers.steps.deconvolution.total_variation import bind_total_variation
+from haloconv_workers.steps.finishing import bind_finished
+
+
+def _residual_formula(rule: Rule, tiny: float) -> Formula:
+    def residual(blurred: Term, observed: Term) -> list[Term]:
+        return [observed / call("max", blurred, observed * (1 / rule.largest_ratio) + tiny) - 1.0]
+
+    return record_formula(2, residual)
+
+
+def _update_formula(algorithm: Algorithm, rule: Rule, axes: int) -> Formula:
+    """Its sources are the back projection, the estimate, a step for each axis, and then those of the options.
+
+    Total variation adds its divisor. Momentum adds the previous result and its share, and keeps the new result too.
+    """
+
+    def update(projected: Term, estimate: Term, *others: Term) -> list[Term]:
+        step = fold_terms("max", others[:axes]) if axes else 1.0
+        result = estimate * call("max", projected * step + 1.0, rule.least_factor)
+        if algorithm.tv:
+            result = result / others[axes]
+        if not algorithm.has_momentum:
+            return [result]
+        previous, share = others[-2:]
+        return [call("max", result + (result - previous) * share, result * LEAST_EXTRAPOLATION), result]
+
+    return record_formula(2 + axes + bool(algorithm.tv) + (2 if algorithm.has_momentum else 0), update)
+
+
+def _bind_start(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame) -> Callable[[Array], Array]:
+    """The result makes the first estimate from what is observed."""
+    whole = frame.estimate
+    projections = [
+        frame.placed(rule.back, "nearest").bind_unary(runtime, frame.shape, whole, whole)
+        for rule in dict.fromkeys([algorithm.plain, algorithm.rule(1)])
+    ]
+    formula = record_formula(2, lambda plain, own: [call("max", call("max", plain * LEAST_START, own), 0.0)])
+    combine = runtime.pointwise(formula, [whole.layout] * 2, [whole.layout], frame.dtype)
+
+    def run(observed: Array) -> Array:
+        padded = runtime.empty(frame.shape, frame.dtype)
+        padded[frame.observed.slices()] = observed
+        for axis, (start, stop) in enumerate(frame.observed.spans):
+            planes = padded.swapaxes(0, axis)
+            planes[:start] = planes[start : start + 1]
+            planes[stop:] = planes[stop - 1 : stop]
+        projected = [runtime.empty(frame.shape, frame.dtype) for _ in projections]
+        for project, out in zip(projections, projected):
+            project(padded, out)
+        combine(projected[0], projected[-1], projected[0])
+        return projected[0]
+
+    return run
+
+
+class _BoundRule(NamedTuple):
+    find_residuals: Call
+    update: Call
+
+
+def _bind_rule(
+    runtime: Runtime, algorithm: Algorithm, rule: Rule, frame: BlockFrame, observed: Layout, steps: Sequence[Layout]
+) -> _BoundRule:
+    whole = frame.estimate
+    scalar = whole.layout._replace(strides=(0,) * len(frame.shape))
+    operands = [whole.layout, *steps]
+    results = [whole.layout]
+    if algorithm.tv:
+        operands.append(whole.layout)
+    if algorithm.has_momentum:
+        operands += [whole.layout, scalar]
+        results.append(whole.layout)
+    blur = frame.placed(algorithm.blur, "nearest")
+    back = frame.placed(rule.back, "constant")
+    residual = _residual_formula(rule, float(np.finfo(frame.dtype).tiny))
+    update = _update_formula(algorithm, rule, len(steps))
+    return _BoundRule(
+        bind_finished(runtime, blur, whole, frame.observed, residual, [observed], [whole.part(frame.observed).layout]),
+        bind_finished(runtime, back, whole, whole.region, update, operands, results),
+    )
+
+
+def bind_iterations(
+    runtime: Runtime, algorithm: Algorithm, frame: BlockFrame, observed: Layout
+) -> Callable[[Array], Array]:
+    """The result takes what is observed, and returns the last estimate with its margin."""
+    xp = runtime.xp
+    axes = [axis for axis, reach in enumerate(algorithm.blur.reach(len(frame.shape))) if reach]
+    later = range(2, algorithm.iterations + 1)
+    profiles = {
+        rule: [frame.steps(algorithm.blur, axis, rule.longest_step) for axis in axes]
+        for rule in set(map(algorithm.rule, later))
+    }
+    bound = {
+        rule: _bind_rule(runtime, algorithm, rule, frame, observed, [step.layout(frame.shape) for step in steps])
+        for rule, steps in profiles.items()
+    }
+    start = _bind_start(runtime, algorithm, frame)
+    find_divisor = bind_total_variation(runtime, frame.estimate.layout, axes, algorithm.tv) if algorithm.tv else None
+    momenta = np.array([algorithm.momentum(number) for number in later], frame.dtype)
+
+    def run(values: Array) -> Array:
+        estimate = start(values)
+        # They stay zero in the margin.
+        residuals = xp.zeros(frame.shape, frame.dtype)
+        divisor = xp.ones(frame.shape, frame.dtype) if find_divisor else None
+        previous = estimate.copy() if algorithm.has_momentum else None
+        steps = {rule: [step.broadcast(runtime, frame.shape) for step in own] for rule, own in profiles.items()}
+        shares = runtime.upload(momenta) if momenta.size else momenta
+        for index, rule in enumerate(map(algorithm.rule, later)):
+            operands = [estimate, *steps[rule]]
+            results = [estimate]
+            if find_divisor:
+                find_divisor(estimate, divisor)
+                operands.append(divisor)
+            if previous is not None:
+                operands += [previous, xp.broadcast_to(shares[index : index + 1], frame.shape)]
+                results.append(previous)
+            bound[rule].find_residuals(estimate, values, residuals[frame.observed.slices()])
+            bound[rule].update(residuals, *operands, *results)
+        return estimate
+
+    return run

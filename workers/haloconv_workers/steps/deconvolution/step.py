@@ -1,0 +1,67 @@
+"""The step that iterates each block with its halo."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.layout import Array, Operation
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
+from haloconv_workers.steps.deconvolution.algorithm import Algorithm
+from haloconv_workers.steps.deconvolution.frame import BlockFrame
+from haloconv_workers.steps.deconvolution.iterations import bind_iterations
+from haloconv_workers.steps.linear import Linear
+
+
+@dataclass(frozen=True)
+class Deconvolution(UnaryStep):
+    """Its source is finite, and nowhere negative."""
+
+    algorithm: Algorithm
+    margin: Shape
+    halo: Shape
+    """Like the margin, for each axis of the volume."""
+    seam: float
+    """The share of the peak by which this halo lets blocks change the result. It is 0 for the exact halo."""
+
+    takes_complex = False
+
+    def reach(self, ndim: int) -> Shape:
+        return self.halo
+
+    def _bind_piece(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab, piece: Region) -> Operation:
+        held = self.needs(piece, volume)
+        frame = BlockFrame.around(held.folded(volume), volume, self.margin, target.layout.dtype)
+        iterate = bind_iterations(runtime, self.algorithm, frame, source.part(held).layout)
+
+        def run(x: Array, out: Array) -> None:
+            estimate = iterate(x[held.slices(source.region)])
+            out[piece.slices(target.region)] = estimate[frame.observed.slices()][piece.slices(held)]
+
+        return run
+
+    def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        pieces = [part for piece in self.pieces(target.region, volume) for part in piece.split(volume)]
+        operations = [self._bind_piece(runtime, volume, source, target, piece) for piece in pieces]
+
+        def run(x: Array, out: Array) -> None:
+            for operation in operations:
+                operation(x, out)
+
+        return run
+
+    def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+        algorithm = self.algorithm
+        held = self.needs(target.region, volume)
+        frame = BlockFrame.around(held, volume, self.margin, target.layout.dtype)
+        blur = frame.placed(algorithm.blur, "nearest")
+        once = blur.estimate_unary(device, frame.shape, frame.estimate, frame.estimate)
+        # The estimate, the residuals and a projection, and those of the options. The start takes no more.
+        arrays = 3 + algorithm.has_momentum + bool(algorithm.tv)
+        seconds = (2 * algorithm.iterations - 1) * once.seconds
+        return Estimate(once.choices, seconds, once.scratch + arrays * frame.estimate.layout.nbytes)
+
+    def of_constant(self, value: float) -> float | None:
+        return value if value == 0 or isinstance(self.algorithm.blur, Linear) else None

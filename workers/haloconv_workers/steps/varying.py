@@ -1,0 +1,185 @@
+"""Correlation with weights that vary with position: a blend of sets of weights that lie on a grid."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.formula import Formula, Term, call, fold_terms, record_formula
+from haloconv_workers.core.layout import Array, DType, Operation
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
+from haloconv_workers.steps.linear import Linear
+from haloconv_workers.steps.profile import Profile
+
+
+class SetGrid(NamedTuple):
+    """Where the sets lie, in row-major order. A set's share is linear between positions, and constant beyond them."""
+
+    axes: Shape
+    positions: tuple[tuple[float, ...], ...]
+    """For each of the axes, in pixels and ascending."""
+
+    def moved(self, by: Shape) -> SetGrid:
+        moved = (tuple(p + by[axis] for p in positions) for axis, positions in zip(self.axes, self.positions))
+        return SetGrid(self.axes, tuple(moved))
+
+    def places(self, region: Region, volume: Shape) -> list[Array]:
+        """Along each of the axes, where each index of the region lies in the grid: 1.5 is between positions 1 and 2."""
+        return [
+            np.interp(np.arange(*region.spans[axis]) % volume[axis], positions, range(len(positions)))
+            for axis, positions in zip(self.axes, self.positions)
+        ]
+
+    def sets_in(self, region: Region, volume: Shape) -> Iterator[tuple[Shape, Region]]:
+        """Each set that has a share in the region, by its place in the grid, with the box around that share."""
+        choices = []
+        for axis, places in zip(self.axes, self.places(region, volume)):
+            start = region.start[axis]
+            candidates = range(math.floor(places.min()), math.ceil(places.max()) + 1)
+            covered = {place: np.flatnonzero(np.abs(places - place) < 1) for place in candidates}
+            choices.append([(p, (start + int(at[0]), start + int(at[-1]) + 1)) for p, at in covered.items() if at.size])
+        for choice in itertools.product(*choices):
+            spans = dict(enumerate(region.spans)) | {axis: span for axis, (_, span) in zip(self.axes, choice)}
+            yield tuple(place for place, _ in choice), Region.of(list(spans.values()))
+
+    def shares(self, place: Shape, region: Region, volume: Shape, dtype: DType) -> list[Profile]:
+        """Their product is one set's share in the region."""
+        return [
+            Profile(axis, np.maximum(1 - np.abs(places - own), 0).astype(dtype))
+            for axis, own, places in zip(self.axes, place, self.places(region, volume))
+        ]
+
+    def number(self, place: Shape) -> int:
+        return int(np.ravel_multi_index(place, [len(positions) for positions in self.positions]))
+
+
+class _Part(NamedTuple):
+    """The work for one set."""
+
+    linear: Linear
+    place: Shape
+    reached: Region
+    """The part of the target that the set adds to."""
+
+
+def _weighed(values: Term, shares: Sequence[Term]) -> Term:
+    """A hole counts for nothing where the set has no share."""
+    share = fold_terms("multiply", shares)
+    return call("where", share, share * values, 0.0)
+
+
+def _weighing(shares: int) -> Formula:
+    return record_formula(1 + shares, lambda values, *terms: [_weighed(values, terms)])
+
+
+def _adding(shares: int) -> Formula:
+    return record_formula(
+        2 + shares, lambda total, values, *terms: [total + (_weighed(values, terms) if terms else values)]
+    )
+
+
+@dataclass(frozen=True)
+class Varying(UnaryStep):
+    """With shares `s`, either `sum(w_i(s_i x))`, which spreads each value by the weights at its own position, or
+    `sum(s_i w_i(x))`, which gathers each result by those at its own. Each set works only where it has a share.
+    """
+
+    sets: tuple[Linear, ...]
+    """They have one boundary."""
+    grid: SetGrid
+    spreads: bool
+
+    takes_complex = False
+
+    def reach(self, ndim: int) -> Shape:
+        return tuple(map(max, zip(*(linear.reach(ndim) for linear in self.sets))))
+
+    def wraps(self, ndim: int) -> tuple[bool, ...]:
+        return tuple(map(any, zip(*(linear.wraps(ndim) for linear in self.sets))))
+
+    def moved(self, by: Shape) -> Varying:
+        return dataclasses.replace(self, grid=self.grid.moved(by))
+
+    def _parts(self, volume: Shape, wanted: Region) -> Iterator[_Part]:
+        ndim = len(volume)
+        wraps = self.wraps(ndim)
+        for place, box in self.grid.sets_in(self.needs(wanted, volume) if self.spreads else wanted, volume):
+            linear = self.sets[self.grid.number(place)]
+            if self.spreads:
+                near = box.grown(linear.reach(ndim)).intersection(wanted)
+                box = Region.of([wanted.spans[axis] if wraps[axis] else near.spans[axis] for axis in range(ndim)])
+            if box.size:
+                yield _Part(linear, place, box)
+
+    def _slabs(self, part: _Part, volume: Shape, source: Slab, dtype: DType) -> tuple[Slab, Slab]:
+        """What the set's weights read and write."""
+        held = part.linear.needs(part.reached, volume)
+        read = Slab.contiguous(held, dtype) if self.spreads else source.part(held)
+        return read, Slab.contiguous(part.reached, dtype)
+
+    def _bind_part(self, part: _Part, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        dtype = target.layout.dtype
+        read, filtered = self._slabs(part, volume, source, dtype)
+        weighed = read.region if self.spreads else part.reached
+        shares = self.grid.shares(part.place, weighed, volume, dtype)
+        share_layouts = [share.layout(weighed.shape) for share in shares]
+        correlate = part.linear.bind_unary(runtime, volume, read, filtered)
+        total_layout = target.part(part.reached).layout
+        late_layouts = [] if self.spreads else share_layouts
+        add = runtime.pointwise(
+            _adding(len(late_layouts)), [total_layout, filtered.layout, *late_layouts], [total_layout], dtype
+        )
+        if self.spreads:
+            unweighed = source.part(read.region).layout
+            weigh = runtime.pointwise(_weighing(len(shares)), [unweighed, *share_layouts], [read.layout], dtype)
+
+        def run(x: Array, out: Array) -> None:
+            values = x[read.region.slices(source.region)]
+            total = out[part.reached.slices(target.region)]
+            operands = [share.broadcast(runtime, weighed.shape) for share in shares]
+            if self.spreads:
+                weighed_values = runtime.empty(read.region.shape, dtype)
+                weigh(values, *operands, weighed_values)
+                values = weighed_values
+                operands = []
+            result = runtime.empty(part.reached.shape, dtype)
+            correlate(values, result)
+            add(total, result, *operands, total)
+
+        return run
+
+    def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        parts = [self._bind_part(part, runtime, volume, source, target) for part in self._parts(volume, target.region)]
+
+        def run(x: Array, out: Array) -> None:
+            out[...] = 0
+            for add_part in parts:
+                add_part(x, out)
+
+        return run
+
+    def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+        # A large block may have hundreds of sets, and most cost the same.
+        known: dict[tuple[Shape, Shape], Estimate] = {}
+        estimates = []
+        for part in self._parts(volume, target.region):
+            key = part.linear.stencil.shape, part.reached.shape
+            if key not in known:
+                read, filtered = self._slabs(part, volume, source, target.layout.dtype)
+                known[key] = part.linear.estimate_unary(device, volume, read, filtered)
+            estimates.append(known[key])
+        # The temporaries are as large as the block where one set has a share in all of it.
+        weighed = self.needs(target.region, volume).size if self.spreads else 0
+        return Estimate.in_turn(estimates, (weighed + target.region.size) * target.layout.dtype.itemsize)
+
+    def of_constant(self, value: float) -> float | None:
+        return 0.0 if value == 0 and not self.sets[0].boundary.cval else None
