@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from dask.delayed import delayed
 from dask.tokenize import tokenize
 
+from haloconv.base.units import format_shape
 from haloconv_workers import executor
 from haloconv_workers.core.device import DeviceRequest
 from haloconv_workers.core.errors import JobError
@@ -20,6 +22,11 @@ from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.program import Program
 from haloconv_workers.runtimes import get_runtime
+from haloconv_workers.steps.richardson_lucy import RichardsonLucy
+
+_MOST_WORK = 3
+_LARGE_TASK = 1 << 24
+"""A task with more values than this, and more than `_MOST_WORK` times its chunk's, is warned of."""
 
 
 def _thickened(chunks: Sequence[int], least: int) -> Shape:
@@ -72,6 +79,18 @@ def _in_chunks(extra: Any, chunks: tuple[Shape, ...]) -> Any:
     return da.broadcast_to(da.asarray(extra).rechunk(own), tuple(map(sum, chunks)), chunks)
 
 
+def _warn_of_wide_halo(program: Program, chunks: tuple[Shape, ...], depth: Shape) -> None:
+    task = tuple(min(sum(sizes), max(sizes) + 2 * reach) for sizes, reach in zip(chunks, depth))
+    is_mostly_halo = math.prod(task) > _MOST_WORK * math.prod(map(max, chunks))
+    steps = [member for step, _ in program.nodes for member in getattr(step, "steps", [step])]
+    if math.prod(task) > _LARGE_TASK and is_mostly_halo and any(isinstance(step, RichardsonLucy) for step in steps):
+        warnings.warn(
+            f"richardson_lucy's halo of {format_shape(depth)} makes tasks of {format_shape(task)} values. Use "
+            "deconvolve, whose halo is far smaller.",
+            stacklevel=5,
+        )
+
+
 def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequest) -> Any:
     """The program's result for `x`, in the same chunks. Nothing is computed. The extra inputs broadcast to `x`."""
     if any(map(math.isnan, x.shape)):
@@ -85,6 +104,7 @@ def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequ
     halo = program.halo(x.ndim)
     chunks = tuple(_thickened(sizes, max(1, reach)) for sizes, reach in zip(x.chunks, halo))
     depth = tuple(reach if len(sizes) > 1 else 0 for sizes, reach in zip(chunks, halo))
+    _warn_of_wide_halo(program, chunks, depth)
     blocks = _Blocks(program, device, tuple((0, *itertools.accumulate(sizes)) for sizes in chunks), depth)
     token = tokenize(x, extras, blocks)
     bank = [(len(program.names),)] if program.names else []

@@ -41,7 +41,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "isnan": np.isnan,
     "where": np.where,
 }
-"""What each operation means. pointwise.cu has a function for each."""
+"""What each operation means. formula.cuh has a function for each."""
 
 
 class Instruction(NamedTuple):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.formula import Formula
 from haloconv_workers.core.layout import Array, DType, Layout, Operation
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
@@ -58,6 +59,15 @@ class Problem(NamedTuple):
         return Region.of([(a + s, b + s + k - 1) for (a, b), s, k in zip(part.spans, self.shift, self.taps)])
 
 
+class Finish(NamedTuple):
+    """A formula whose first source is a correlation's result. All its arrays have the target's shape and dtype."""
+
+    formula: Formula
+    operands: tuple[Layout, ...]
+    """Its other sources."""
+    results: tuple[Layout, ...]
+
+
 @dataclass(frozen=True)
 class Scheme:
     """One way to solve a problem, costed without touching the device."""
@@ -68,3 +78,5 @@ class Scheme:
     scratch: int
     """Bytes of temporary memory for a call."""
     bind: Callable[[Runtime], Operation]
+    bind_finished: Callable[[Runtime, Finish], Callable[..., None]] | None = None
+    """If its kernels can apply a formula as they store. The call takes a finite source, the operands and the results."""

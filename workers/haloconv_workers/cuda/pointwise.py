@@ -25,7 +25,8 @@ Launcher = Callable[..., Callable[..., None]]
 """A runtime's `launcher`."""
 
 
-def _body(formula: Formula) -> str:
+def formula_body(formula: Formula) -> str:
+    """The macro BODY of formula.cuh."""
     statements = []
     for position, (operation, arguments) in enumerate(formula.instructions):
         if operation in ("source", "constant"):
@@ -67,7 +68,7 @@ def _launch(
     constants = formula.constants or (0.0,)
     unit = Unit.of(
         "pointwise.cu", dtype, dtype,
-        SOURCES=_array_list(sources), TARGETS=_array_list(targets), BODY=_body(formula), RANK=len(axes), EACH=each,
+        SOURCES=_array_list(sources), TARGETS=_array_list(targets), BODY=formula_body(formula), RANK=len(axes), EACH=each,
         SOURCE_COUNT=len(sources), TARGET_COUNT=len(targets), CONSTANT_COUNT=len(constants),
     )  # fmt: skip
     count = math.prod(shape)

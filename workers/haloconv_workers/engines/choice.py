@@ -9,7 +9,7 @@ from typing import NamedTuple
 from haloconv_workers.core.device import Cpu, Device, Gpu
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Operation
-from haloconv_workers.core.problem import Method, Problem, Scheme
+from haloconv_workers.core.problem import Finish, Method, Problem, Scheme
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.cpu import direct as cpu_direct
 from haloconv_workers.engines.cpu import plane_fft
@@ -76,3 +76,14 @@ def correlator(runtime: Runtime, problem: Problem, method: Method) -> Operation:
     return runtime.correlators.get(
         (device, problem, method), lambda: choose(device, problem, method).scheme.bind(runtime)
     )
+
+
+def finished_correlator(
+    runtime: Runtime, problem: Problem, method: Method, finish: Finish
+) -> Callable[..., None] | None:
+    """The same with a formula in its kernels, if the chosen scheme can take one. See `Scheme.bind_finished`."""
+    device = runtime.device
+    bind = choose(device, problem, method).scheme.bind_finished
+    if bind is None:
+        return None
+    return runtime.correlators.get((device, problem, method, finish), lambda: bind(runtime, finish))

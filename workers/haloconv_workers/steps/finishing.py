@@ -2,36 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from haloconv_workers.core.formula import Formula
-from haloconv_workers.core.layout import Array, Layout
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.problem import Finish
 from haloconv_workers.core.region import Region
 from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.engines.choice import finished_correlator
 from haloconv_workers.steps.base import Call, Slab, UnaryStep
+from haloconv_workers.steps.linear import Linear
 
 
-def bind_finished(
-    runtime: Runtime,
-    step: UnaryStep,
-    source: Slab,
-    region: Region,
-    formula: Formula,
-    operands: Sequence[Layout],
-    results: Sequence[Layout],
-) -> Call:
-    """Filter `region` of a source that is a whole volume. The formula's sources are that, and then the operands.
+def bind_finished(runtime: Runtime, step: UnaryStep, source: Slab, region: Region, finish: Finish) -> Call:
+    """Filter `region` of a finite source that is a whole volume. Where the engine can, it applies the formula too.
 
     The call takes the source, the operands and the results. A result may be one of the operands, but not the source.
     """
-    filtered = Slab.contiguous(region, source.layout.dtype)
-    dtype = filtered.layout.dtype
-    apply = step.bind_unary(runtime, source.region.shape, source, filtered)
-    finish = runtime.pointwise(formula, [filtered.layout, *operands], results, dtype)
+    volume = source.region.shape
+    dtype = source.layout.dtype
+    filtered = Slab.contiguous(region, dtype)
+    if isinstance(step, Linear):
+        ((held, _, problem),) = step.problems(volume, source, filtered)
+        if fused := finished_correlator(runtime, problem, step.method, finish):
+            return lambda x, *arrays: fused(x[held.slices()], *arrays)
+    apply = step.bind_unary(runtime, volume, source, filtered)
+    compute = runtime.pointwise(finish.formula, [filtered.layout, *finish.operands], finish.results, dtype)
 
     def run(x: Array, *arrays: Array) -> None:
         values = runtime.empty(region.shape, dtype)
         apply(x, values)
-        finish(values, *arrays)
+        compute(values, *arrays)
 
     return run

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -106,19 +105,20 @@ class Varying(UnaryStep):
     def wraps(self, ndim: int) -> tuple[bool, ...]:
         return tuple(map(any, zip(*(linear.wraps(ndim) for linear in self.sets))))
 
-    def moved(self, by: Shape) -> Varying:
-        return dataclasses.replace(self, grid=self.grid.moved(by))
-
     def _parts(self, volume: Shape, wanted: Region) -> Iterator[_Part]:
         ndim = len(volume)
         wraps = self.wraps(ndim)
         for place, box in self.grid.sets_in(self.needs(wanted, volume) if self.spreads else wanted, volume):
             linear = self.sets[self.grid.number(place)]
-            if self.spreads:
-                near = box.grown(linear.reach(ndim)).intersection(wanted)
-                box = Region.of([wanted.spans[axis] if wraps[axis] else near.spans[axis] for axis in range(ndim)])
-            if box.size:
-                yield _Part(linear, place, box)
+            reach = linear.reach(ndim)
+            reached = box.grown(reach) if self.spreads else box
+            spans = reached.intersection(wanted).spans
+            for axis, (start, stop) in enumerate(reached.grown(reach).spans):
+                # The source then ends at the faces, so only the whole axis can be wrapped round them.
+                if wraps[axis] and wanted.spans[axis] == (0, volume[axis]) and (start < 0 or stop > volume[axis]):
+                    spans[axis] = wanted.spans[axis]
+            if Region.of(spans).size:
+                yield _Part(linear, place, Region.of(spans))
 
     def _slabs(self, part: _Part, volume: Shape, source: Slab, dtype: DType) -> tuple[Slab, Slab]:
         """What the set's weights read and write."""

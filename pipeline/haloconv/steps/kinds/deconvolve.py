@@ -63,6 +63,15 @@ class DeconvolveSettings(Model):
     method: Annotated[Method, AnyCase] = "auto"
     """Changes the speed, not the answer."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _no_boundary_or_holes(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and "nan" in data:
+            raise ValueError("holes can't be deconvolved. Fill them in an earlier step, and leave nan out.")
+        if isinstance(data, Mapping) and {"mode", "cval"} & data.keys():
+            raise ValueError("what lies beyond the faces is treated as unknown. Leave mode and cval out.")
+        return data
+
     @model_validator(mode="after")
     def _keys_suit_the_algorithm(self) -> Self:
         if self.alpha is not None and self.algorithm not in _ALPHAS:

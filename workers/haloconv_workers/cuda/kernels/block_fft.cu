@@ -1,8 +1,8 @@
 // Overlap-save correlation in one kernel: load, forward FFT, multiply, inverse and store, so that a patch crosses
 // device memory once. A thread block stays on its multiprocessor and takes one pair of patches after another;
 // section.cuh has the layout. Instruction issue bounds the speed, at about 100 instructions for a complex sample.
-#include "section.cuh"
 #include "spoil.cuh"
+#include "store.cuh"
 
 // Makes NaN the outputs that depend on non-finite values. The mask borrows the lines' shared memory.
 INLINE void spoil_pair(const Source* source, float* target, const Frame& frame, const Patches& patches,
@@ -33,7 +33,7 @@ INLINE void spoil_pair(const Source* source, float* target, const Frame& frame, 
 INLINE unsigned next(unsigned turn) { return turn << 1 | turn >> 31; }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
-    block_fft(const Source* __restrict__ source, float* __restrict__ target, const float2* spectrum, const Run* runs,
+    block_fft(const Source* __restrict__ source, TARGET_PARAMETER, const float2* spectrum, const Run* runs,
               int count, unsigned units, PARAMETER Frame frame, PARAMETER Patches patches) {
   prepare_twiddles();
   unsigned dirty_turns = 0;  // one bit for each turn, modulo 32
@@ -46,7 +46,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     inverse(v);
     store(v, target, frame, patches, Pair(frame, patches, unit), 0);
   }
+#ifndef FINISH
   // A loop of its own, so that the guard takes no registers from the FFTs.
   for (unsigned unit = blockIdx.x, turn = 1; dirty_turns && unit < units; unit += gridDim.x, turn = next(turn))
     if (dirty_turns & turn) spoil_pair(source, target, frame, patches, unit, runs, count);
+#endif
 }

@@ -165,16 +165,3 @@ INLINE void inverse(Values& v) {
   }
   fft<1, 32>(v);
 }
-
-INLINE void store(Values& v, float* __restrict__ target, const Frame& frame, const Patches& patches, const Pair& pair,
-                  i64 z) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const int rows = (int)min((i64)patches.step_y, frame.y.target_size - pair.y[half]) - own_row();
-    const int columns = (int)min((i64)patches.step_x, frame.x.target_size - pair.x[half]) - own_column();
-    const int length = (half && !pair.twins) || (FLAT ? rows : columns) <= 0 ? 0 : FLAT ? columns : rows;
-    const i64 hop = HOP * (FLAT ? frame.x : frame.y).target_stride;
-    float* out = target + pair.sheet.target + z * frame.z.target_stride +
-                 (pair.y[half] + own_row()) * frame.y.target_stride + (pair.x[half] + own_column()) * frame.x.target_stride;
-    UNROLL for (int j = 0; j < 32; ++j, out += hop) if (j * HOP < length) *out = part(v[j], half);
-  }
-}

@@ -1,7 +1,7 @@
 // The first and last of the three block FFT passes, for weights that one section can't hold: each z plane of a pair
 // of patches is transformed on its own, with the load or the store fused in. columns.cu runs between them.
 // Spectra lie as [pair][z][value][thread]; section.cuh has the rest. Device memory bounds the speed.
-#include "section.cuh"
+#include "store.cuh"
 
 // The pairs from `first` on, for `planes` planes. Neighbouring units share a plane, and so share halos in the L2 cache.
 struct Batch {
@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
-    inverse_sections(const float2* __restrict__ spectra, float* __restrict__ target, PARAMETER Frame frame,
+    inverse_sections(const float2* __restrict__ spectra, TARGET_PARAMETER, PARAMETER Frame frame,
                      PARAMETER Patches patches, PARAMETER Batch batch) {
   prepare_twiddles();
   for (unsigned unit = blockIdx.x; unit < batch.pairs.value * batch.planes; unit += gridDim.x) {

@@ -14,13 +14,15 @@ import numpy as np
 
 from haloconv_workers.core.device import Gpu
 from haloconv_workers.core.layout import Array, Operation
-from haloconv_workers.core.problem import Problem, Scheme
+from haloconv_workers.core.problem import Finish, Problem, Scheme
 from haloconv_workers.core.region import ceil_div, even_share
+from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.cuda.frame import DIVISOR, MAX_UNITS, Dim, Frame, divisor, record, struct
 from haloconv_workers.cuda.kernel import LAUNCH_SECONDS, Kernel, Unit, launch_seconds
 from haloconv_workers.cuda.runtime import CudaRuntime, on_cuda
 from haloconv_workers.engines.cuda import guard
+from haloconv_workers.engines.cuda.finish import FinishedStore
 from haloconv_workers.engines.cuda.sections import PLANES, REGISTERS, ROW, Patches, Section
 
 _BATCH = struct(("pairs", DIVISOR), ("first", "u4"), ("planes", "u4"))
@@ -33,6 +35,7 @@ _MAX_LENGTH = 2**28 - 1
 _COLUMN_SHAPES = ((32, 128), (64, 64), (128, 32), (256, 32), (256, 16), (512, 16), (1024, 16))
 """Planes and neighbouring frequencies that one thread block of the middle pass takes."""
 _MAX_SPECTRUM_BYTES = 128 << 20
+_Binder = Callable[[CudaRuntime, FinishedStore], Operation]
 
 
 class _Geometry(NamedTuple):
@@ -65,8 +68,24 @@ def _persistent(gpu: Gpu, kernel: Kernel, units: int) -> int:
     return min(units, gpu.multiprocessors * kernel.resident(gpu, REGISTERS))
 
 
-def _bind_fused(geometry: _Geometry, runtime: CudaRuntime) -> Operation:
+def _finishing(geometry: _Geometry, bind: _Binder) -> Callable[[Runtime, Finish], Callable[..., None]] | None:
+    """A scheme's `bind_finished`. The kernels know only one sheet of the formula's arrays."""
+    problem, frame, section = geometry
+    if frame.sheets > 1 or problem.others:
+        return None
+
+    def bind_finished(runtime: Runtime, finish: Finish) -> Callable[..., None]:
+        assert isinstance(runtime, CudaRuntime)
+        store = FinishedStore(finish, problem, frame, section == ROW)
+        correlate = bind(runtime, store)
+        return lambda source, *arrays: correlate(source, store.argument(runtime, arrays))
+
+    return bind_finished
+
+
+def _bind_fused(geometry: _Geometry, runtime: CudaRuntime, store: FinishedStore | None = None) -> Operation:
     kernel = geometry.kernel("block_fft.cu", "block_fft")
+    kernel = store.kernel(kernel) if store else kernel
     spectrum = geometry.spectrum(runtime, geometry.problem.stencil, 1)
     runs = guard.device_runs(runtime, geometry.problem.stencil, geometry.frame)
     arguments = *runs, np.uint32(geometry.pairs), geometry.frame.pack(_FLOAT), geometry.patches.pack()
@@ -83,10 +102,18 @@ def _fused(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
         seconds = launch_seconds(gpu, traffic, geometry.pairs, instructions) + 5e-6
         seconds += geometry.pairs * 2 * section.size * frame.stride_seconds
         detail = f"one kernel, patches of {section.rows}x{section.columns}"
-        yield Scheme("block_fft", detail, seconds, 8 * section.size, on_cuda(_bind_fused, geometry))
+        bind = functools.partial(_bind_fused, geometry)
+        yield Scheme("block_fft", detail, seconds, 8 * section.size, on_cuda(bind), _finishing(geometry, bind))
 
 
-def _bind_passes(geometry: _Geometry, columns: Kernel, length: int, batch: int, runtime: CudaRuntime) -> Operation:
+def _bind_passes(
+    geometry: _Geometry,
+    columns: Kernel,
+    length: int,
+    batch: int,
+    runtime: CudaRuntime,
+    store: FinishedStore | None = None,
+) -> Operation:
     problem, frame, section = geometry
     planes_out = frame.z.size
     planes_in = frame.z.size + frame.z.taps - 1
@@ -95,8 +122,11 @@ def _bind_passes(geometry: _Geometry, columns: Kernel, length: int, batch: int, 
     placement = frame.pack(_FLOAT), geometry.patches.pack()
     spectra = [geometry.spectrum(runtime, stencil, length) for stencil in problem.stencils]
 
-    def sections(name: str, first: int, pairs: int, planes: int) -> Callable[..., None]:
-        kernel = geometry.kernel("sections.cu", name)
+    there = geometry.kernel("sections.cu", "forward_sections")
+    back = geometry.kernel("sections.cu", "inverse_sections")
+    back = store.kernel(back) if store else back
+
+    def sections(kernel: Kernel, first: int, pairs: int, planes: int) -> Callable[..., None]:
         part = record(_BATCH, divisor(pairs), first, planes)
         return runtime.launcher(kernel, _persistent(runtime.device, kernel, pairs * planes), *placement, part)
 
@@ -105,8 +135,8 @@ def _bind_passes(geometry: _Geometry, columns: Kernel, length: int, batch: int, 
         pairs = min(batch, geometry.pairs - first)
         shape = record(_COLUMNS, divisor(segments), divisor(pairs), step, planes_in, planes_out)
         along_z = runtime.launcher(columns, segments * pairs * section.size * length // (32 * columns.threads), shape)
-        forward = sections("forward_sections", first, pairs, planes_in)
-        batches.append((forward, along_z, sections("inverse_sections", first, pairs, planes_out)))
+        forward = sections(there, first, pairs, planes_in)
+        batches.append((forward, along_z, sections(back, first, pairs, planes_out)))
 
     def correlate(source: Array, target: Array, dirty: Array) -> None:
         before = runtime.empty((batch, planes_in, section.size), _COMPLEX)
@@ -118,6 +148,9 @@ def _bind_passes(geometry: _Geometry, columns: Kernel, length: int, batch: int, 
                 inverse(after, out)
                 del after
 
+    if store:
+        unread_flag = runtime.constant(np.zeros(1, np.uint32))
+        return lambda source, target: correlate(source, target, unread_flag)
     return guard.guarded(runtime, problem, correlate)
 
 
@@ -154,8 +187,9 @@ def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
         seconds = (there + count * (middle + back) + 6 * batches * LAUNCH_SECONDS) * max(1, pair_bytes / gpu.scratch)
         scratch = batch * pair_bytes + count * spectrum_bytes + guard.mask_bytes(frame)
         shape = "x".join(str(n) for n in (length, *section) if n > 1)
-        bind = on_cuda(_bind_passes, geometry, columns, length, batch)
-        yield Scheme("block_fft", f"three passes, patches of {shape}", seconds, scratch, bind)
+        bind = functools.partial(_bind_passes, geometry, columns, length, batch)
+        detail = f"three passes, patches of {shape}"
+        yield Scheme("block_fft", detail, seconds, scratch, on_cuda(bind), _finishing(geometry, bind))
 
 
 def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from haloconv_workers.core.formula import Formula, Term, call, fold_terms, record_formula
 from haloconv_workers.core.layout import Array, Layout
+from haloconv_workers.core.problem import Finish
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.steps.base import Call
 from haloconv_workers.steps.deconvolution.algorithm import LEAST_EXTRAPOLATION, LEAST_START, Algorithm, Rule
@@ -88,11 +89,12 @@ def _bind_rule(
         results.append(whole.layout)
     blur = frame.placed(algorithm.blur, "nearest")
     back = frame.placed(rule.back, "constant")
-    residual = _residual_formula(rule, float(np.finfo(frame.dtype).tiny))
-    update = _update_formula(algorithm, rule, len(steps))
+    tiny = float(np.finfo(frame.dtype).tiny)
+    residual = Finish(_residual_formula(rule, tiny), (observed,), (whole.part(frame.observed).layout,))
+    update = Finish(_update_formula(algorithm, rule, len(steps)), tuple(operands), tuple(results))
     return _BoundRule(
-        bind_finished(runtime, blur, whole, frame.observed, residual, [observed], [whole.part(frame.observed).layout]),
-        bind_finished(runtime, back, whole, whole.region, update, operands, results),
+        bind_finished(runtime, blur, whole, frame.observed, residual),
+        bind_finished(runtime, back, whole, whole.region, update),
     )
 
 

@@ -1,0 +1,61 @@
+"""Simulated microscope stacks with a known answer, for the tests and the benchmark of deconvolution."""
+
+import functools
+
+import numpy as np
+import scipy.ndimage
+import scipy.signal
+
+from haloconv.steps.weights.optics import computed_psf
+from haloconv.steps.weights.optics_settings import Optics
+
+WATER = {"na": 1.0, "wavelength": "520nm", "index": 1.33}
+MICROSCOPES = {
+    "lightsheet": ({**WATER, "kind": "lightsheet", "sheet": "2um"}, (0.2, 0.08, 0.08)),
+    "confocal": ({**WATER, "kind": "confocal", "excitation": "488nm"}, (0.15, 0.06, 0.06)),
+    "widefield": (WATER, (0.3, 0.1, 0.1)),
+}
+"""The optics, and the voxel size in micrometres."""
+LONGEST_PSF = 31
+READ_NOISE = 1.5
+
+
+@functools.cache
+def psf_of(microscope):
+    optics, voxel = MICROSCOPES[microscope]
+    psf = computed_psf(Optics(**optics), voxel)
+    psf = psf[tuple(slice(max(0, (n - LONGEST_PSF) // 2), (n + LONGEST_PSF) // 2) for n in psf.shape)]
+    return psf / psf.sum()
+
+
+def specimen(shape, rng):
+    """Beads, filaments and hollow cells on a dim background."""
+    scene = np.zeros(shape)
+    for _ in range(scene.size // 6000):
+        scene[tuple(rng.integers(0, shape))] += rng.uniform(10, 40)
+    for _ in range(scene.size // 25000):
+        turns = np.cumsum(rng.normal(0, 0.15, (120, 3)), 0) + rng.normal(size=3)
+        path = rng.uniform(0, shape) + np.cumsum(0.5 * turns / np.linalg.norm(turns, axis=1, keepdims=True), 0)
+        np.add.at(scene, tuple((path % shape).astype(int).T), 2)
+    offsets = np.ix_(*[np.arange(-13, 14)] * 3)
+    distance = np.sqrt(sum(offset**2 for offset in offsets))
+    for _ in range(scene.size // 60000):
+        radius = rng.uniform(4, 10)
+        place = np.ix_(*((middle + np.arange(-13, 14)) % n for middle, n in zip(rng.integers(0, shape), shape)))
+        scene[place] += 0.8 * np.exp(-((distance - radius) ** 2)) + 0.2 * (distance < radius)
+    scene = scipy.ndimage.gaussian_filter(scene, 0.7)
+    return scene + 0.005 * scene.max()
+
+
+def stack(psf, counts, shape, seed=0):
+    """The truth, and its image with `counts` photons at the brightest. The specimen goes on beyond the faces."""
+    rng = np.random.default_rng(seed)
+    scene = specimen([n + k - 1 for n, k in zip(shape, psf.shape)], rng)
+    blurred = scipy.signal.fftconvolve(scene, psf, "valid")
+    scale = counts / blurred.max()
+    truth = scale * scene[tuple(slice(k // 2, k // 2 + n) for n, k in zip(shape, psf.shape))]
+    return truth, (rng.poisson(scale * blurred) + rng.normal(0, READ_NOISE, shape)).astype(np.float32)
+
+
+def error(result, truth):
+    return float(np.linalg.norm(result - truth) / np.linalg.norm(truth))

@@ -1,0 +1,71 @@
+// What a thread does with its 32 values of each patch after the inverse FFT: it stores them, or with FINISH it puts
+// each through a formula together with other arrays' values at that position, and stores the formula's results.
+#pragma once
+#include "section.cuh"
+
+// How far a thread's values of one patch reach before they leave the patch's outputs. They lie HOP apart.
+INLINE int stored_length(const Frame& frame, const Patches& patches, const Pair& pair, int half) {
+  const int rows = (int)min((i64)patches.step_y, frame.y.target_size - pair.y[half]) - own_row();
+  const int columns = (int)min((i64)patches.step_x, frame.x.target_size - pair.x[half]) - own_column();
+  return (half && !pair.twins) || (FLAT ? rows : columns) <= 0 ? 0 : FLAT ? columns : rows;
+}
+
+#ifndef FINISH
+#define TARGET_PARAMETER float* __restrict__ target
+
+INLINE void store(Values& v, float* __restrict__ target, const Frame& frame, const Patches& patches, const Pair& pair,
+                  i64 z) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int length = stored_length(frame, patches, pair, half);
+    const i64 hop = HOP * (FLAT ? frame.x : frame.y).target_stride;
+    float* out = target + pair.sheet.target + z * frame.z.target_stride +
+                 (pair.y[half] + own_row()) * frame.y.target_stride + (pair.x[half] + own_column()) * frame.x.target_stride;
+    UNROLL for (int j = 0; j < 32; ++j, out += hop) if (j * HOP < length) *out = part(v[j], half);
+  }
+}
+
+#else
+#include "formula.cuh"
+#define TARGET_PARAMETER PARAMETER Finish target
+
+constexpr int ARRAYS = OPERAND_COUNT + RESULT_COUNT;
+constexpr int GROUP = 8;  // values whose operands are all loaded before a result is stored, since they may share an array
+
+// The operands and then the results, with their strides in elements along z, y and x. There is one sheet.
+struct Finish {
+  float* arrays[ARRAYS];
+  i64 strides[ARRAYS][3];
+  float constants[CONSTANT_COUNT];
+};
+
+// STEADY has a bit for each operand that is the same for all of a thread's values.
+INLINE constexpr bool is_steady(int operand) { return STEADY >> operand & 1; }
+
+INLINE void store(Values& v, const Finish& finish, const Frame& frame, const Patches& patches, const Pair& pair, i64 z) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int length = stored_length(frame, patches, pair, half);
+    if (length <= 0) continue;
+    const i64 y = pair.y[half] + own_row(), x = pair.x[half] + own_column();
+    float* first[ARRAYS];
+    UNROLL for (int a = 0; a < ARRAYS; ++a)
+      first[a] = finish.arrays[a] + z * finish.strides[a][0] + y * finish.strides[a][1] + x * finish.strides[a][2];
+    const auto at = [&](int a, int j) { return first[a] + j * HOP * finish.strides[a][FLAT ? 2 : 1]; };
+    float steady[OPERAND_COUNT];
+    UNROLL for (int a = 0; a < OPERAND_COUNT; ++a) steady[a] = is_steady(a) ? *first[a] : 0;
+    UNROLL for (int start = 0; start < 32; start += GROUP) {
+      if (start * HOP >= length) break;
+      float in[GROUP][1 + OPERAND_COUNT];
+      UNROLL for (int j = start; j < start + GROUP; ++j) {
+        in[j - start][0] = part(v[j], half);
+        UNROLL for (int a = 0; a < OPERAND_COUNT; ++a)
+          in[j - start][1 + a] = is_steady(a) ? steady[a] : j * HOP < length ? *at(a, j) : 1;
+      }
+      UNROLL for (int j = start; j < start + GROUP; ++j) {
+        float out[RESULT_COUNT];
+        evaluate(in[j - start], finish.constants, out);
+        if (j * HOP < length) UNROLL for (int r = 0; r < RESULT_COUNT; ++r) *at(OPERAND_COUNT + r, j) = out[r];
+      }
+    }
+  }
+}
+#endif
