@@ -234,3 +234,8 @@ def test_real_netcdf_files(data, name, variable):
     np.testing.assert_array_equal(meant(source), expected)
     a, _, c, _, e, f = opened(source).images[0].description.georeference.transform
     np.testing.assert_allclose([c + a / 2, f + e / 2], [expected.x[0], expected.y[0]])
+
+
+def test_spectra_are_filtered_along_their_only_other_axis():
+    make_zarr("in.zarr", np.ones((5, 30)), dimension_names=["time", "wavelength"])
+    assert plan(BLUR)["halo"] == [0, 4]

@@ -1,15 +1,18 @@
 """What a FITS header means."""
 
+import re
+
 import numpy as np
 import pytest
 from astropy.io import fits
+from astropy.nddata import CCDData
 from astropy.wcs import WCS
 from astropy.wcs.utils import proj_plane_pixel_scales
 
 import haloconv as hc
 from haloconv.array_io import gzipped
-from tests.helpers import IDENTITY, plan, read, run
-from tests.inputs.reading import assert_holds, axes, opened
+from tests.helpers import IDENTITY, job, plan, read, run
+from tests.inputs.reading import assert_holds, axes, notes, opened
 
 pytestmark = pytest.mark.usefixtures("folder")
 SKY = {"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN"}
@@ -100,3 +103,12 @@ def test_a_gzipped_file_is_inflated_about_once(monkeypatch, rng):
 def test_a_real_cube(data):
     found = opened(str(data / "astro/example_cube.fits")).images[0].axes
     assert [axis.kind for axis in found] == ["channel", "channel", "space", "space"]
+
+
+def test_the_advice_for_a_mask_extension_works(client, rng):
+    values, mask = rng.random((8, 9)), rng.random((8, 9)) < 0.1
+    CCDData(values, mask=mask, unit="adu").write("in.fits")
+    source = {"path": "in.fits", "hdu": 0}
+    step = re.search(r'compute: "(.*)"', notes(source))[1]
+    hc.run(job([{"compute": step}], source) | {"extra_inputs": {"mask": {"path": "in.fits", "hdu": "mask"}}}, client)
+    np.testing.assert_array_equal(read("out.zarr"), np.where(mask, np.nan, values))

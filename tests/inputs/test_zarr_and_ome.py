@@ -233,3 +233,58 @@ def test_a_signed_result_gets_a_display_window_that_shows_it(client, rng, dtype)
         window = channel["window"]
         assert -5 * spread < window["min"] <= window["start"] < -2 * spread
         assert 2 * spread < window["end"] <= window["max"] < 5 * spread
+
+
+def change_multiscale(change):
+    group = zarr.open_group("in.zarr")
+    metadata = group.attrs["ome"]
+    change(metadata["multiscales"][0])
+    group.attrs["ome"] = metadata
+
+
+@pytest.mark.parametrize("end", [lambda name: name, lambda name: {"name": name}])
+def test_version_0_6(client, rng, end):
+    x = rng.random((2, 20, 30))
+    make_ome(x, "cyx", [1, 0.5, 0.25], [0, 3, 4])
+
+    def in_coordinate_systems(multiscale):
+        axes = multiscale.pop("axes")
+        multiscale["coordinateSystems"] = [{"name": name, "axes": axes} for name in ("world", "physical")]
+        level = multiscale["datasets"][0]
+        steps = {"type": "sequence", "transformations": level["coordinateTransformations"]}
+        level["coordinateTransformations"] = [{**steps, "input": "0", "output": end("physical")}]
+        turn = {"type": "rotation", "rotation": [[1, 0, 0], [0, 0, 1], [0, -1, 0]]}
+        multiscale["coordinateTransformations"] = [{**turn, "input": end("physical"), "output": end("world")}]
+
+    change_multiscale(in_coordinate_systems)
+    assert "(rotation) are neither applied nor copied" in " ".join(plan(IDENTITY)["warnings"])
+    run(client, [{"gaussian": {"sigma": "1um"}}])
+    assert_close(read("out.zarr/0"), scipy.ndimage.gaussian_filter(x, [0, 2, 4]))
+    assert transforms() == [[1, 0.5, 0.25], [0, 3, 4]]
+    assert [axis.get("unit") for axis in ome()["multiscales"][0]["axes"]] == [None, "micrometer", "micrometer"]
+
+
+@pytest.mark.parametrize("names", ["ayx", "cayx"])
+def test_an_axis_of_a_custom_type_is_kept_apart_and_keeps_its_type(client, rng, names):
+    x = rng.random((2, 3, 20, 30)[-len(names) :])
+    make_ome(x, names, [1] * len(names))
+    change_multiscale(lambda multiscale: multiscale["axes"].__setitem__(-3, {"name": "a", "type": "angle"}))
+    run(client, [{"gaussian": {"sigma": 1}}])
+    assert_close(read("out.zarr/0"), scipy.ndimage.gaussian_filter(x, 1, axes=(-2, -1)))
+    assert zarr.open_group("out.zarr").attrs["ome"]["multiscales"][0]["axes"][-3] == {"name": "a", "type": "angle"}
+
+
+def test_an_empty_list_of_labels_is_not_reported():
+    make_ome(np.ones((4, 4)), "yx", [1, 1])
+    zarr.create_group("in.zarr/labels", attributes={"ome": {"version": "0.5", "labels": []}})
+    assert read_info("in.zarr").to_dict()["notes"] == []
+
+
+@pytest.mark.parametrize("shards", [None, (4, 4)])
+@pytest.mark.parametrize("codec", ["numcodecs.pcodec", "vendor.wavelets"])
+def test_a_codec_that_is_not_installed_is_named(codec, shards):
+    make_zarr("in.zarr", np.ones((4, 4)), (2, 2), shards=shards)
+    path = Path("in.zarr/zarr.json")
+    path.write_text(path.read_text().replace('"zstd"', f'"{codec}"'))
+    with pytest.raises(hc.JobError, match=f"codec {codec}, which isn't installed"):
+        plan(IDENTITY)

@@ -29,6 +29,10 @@ def from_text(text, encoding="utf-8", shape=(2, 3)):
     return loaded("w.txt", shape).tolist()
 
 
+def test_two_quoted_numbers_are_no_decimal_comma():
+    assert from_text('"0.5","-1.25"\n"3","0.004"', shape=(2, 2)) == [[0.5, -1.25], [3, 0.004]]
+
+
 def test_every_shared_file_is_the_same_matrix(data):
     paths = sorted((data / "weights").iterdir())
     assert paths

@@ -12,12 +12,15 @@ import numpy as np
 
 from haloconv.base.axes import Axes, named_axes
 from haloconv.base.matching import aligned, check_coordinates, match_axes
+from haloconv.inputs import labelled
+from haloconv.inputs.packing import declared_packing
 from haloconv.steps.build import check_numeric
 from haloconv.steps.syntax import checked_name
 from haloconv_workers.core.errors import JobError
-from haloconv_workers.core.layout import Array
+from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape
 from haloconv_workers.runtimes import get_runtime
+from haloconv_workers.steps.unpack import Unpack
 
 
 def is_instance(x: object, module: str, name: str) -> bool:
@@ -25,19 +28,61 @@ def is_instance(x: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(x, getattr(sys.modules[module], name, ()))
 
 
+def _check_is_array(x: Any, what: str) -> None:
+    if isinstance(x, str | os.PathLike):
+        raise JobError(f"{what} is a path, and this function takes arrays. Open it first, or give it to haloconv.run.")
+    if isinstance(x, Mapping) or is_instance(x, "zarr", "Group") or is_instance(x, "astropy.io.fits", "HDUList"):
+        names = [hdu.name for hdu in x] if isinstance(x, list) else list(x.keys())
+        example = f", such as x[{names[0]!r}]" if names else ""
+        raise JobError(f"{what} is a {type(x).__name__}, which holds several things. Give one array{example}.")
+    if isinstance(x, np.ma.MaskedArray):
+        raise JobError(f"{what} is masked, and its mask would be lost. Pass x.astype(float).filled(nan).")
+
+
+def _with_holes(x: Any) -> Array:
+    """As a NumPy array. Where astropy's or netCDF4's objects have a mask, it has NaN."""
+    is_nddata = is_instance(x, "astropy.nddata", "NDData")
+    holder = x if is_nddata else np.asanyarray(x)
+    values = np.asarray(x.data if is_nddata else holder)
+    mask = getattr(holder, "mask", None)
+    if mask is None or values.dtype.kind not in "biufc" or not np.any(mask):
+        return values
+    return np.where(mask, np.nan, values.astype(np.result_type(values, np.float32), copy=False))
+
+
+def packing_of(x: Any, what: str) -> tuple[DType | None, Unpack]:
+    """What the attributes of a DataArray or a Zarr array say: its values' true dtype, and what they stand for."""
+    try:
+        if is_instance(x, "xarray", "DataArray"):
+            return labelled.unpack_of(x)
+        if is_instance(x, "zarr", "Array"):
+            return declared_packing(x.attrs.asdict(), x.dtype)
+    except ValueError as error:
+        raise JobError(f"{what}: {error}") from None
+    return None, Unpack()
+
+
+def unpacks_of(x: Any, given: Mapping[str, Any]) -> dict[str, Unpack]:
+    """For the input, and then for each extra one."""
+    extras = {name: packing_of(extra, f"extra_inputs.{name}")[1] for name, extra in given.items()}
+    return {"input": packing_of(x, "The array")[1], **extras}
+
+
 def plain_array(x: Any, what: str) -> tuple[Array, Sequence[object] | None]:
     """A NumPy, CuPy or Dask array, and the names of its dimensions if it had any. `what` names it in messages."""
     if is_instance(x, "xarray", "DataArray"):
-        return x.data, x.dims
-    if is_instance(x, "zarr", "Array"):
+        array, names = x.data, x.dims
+    elif is_instance(x, "zarr", "Array"):
         import dask.array as da
 
+        array = da.from_zarr(x, chunks=x.shards or x.chunks)
         names = getattr(x.metadata, "dimension_names", None) or x.attrs.get("_ARRAY_DIMENSIONS")
-        return da.from_zarr(x, chunks=x.shards or x.chunks), names
-    if isinstance(x, np.ma.MaskedArray):
-        raise JobError(f"{what} is masked, and its mask would be lost. Pass x.astype(float).filled(nan).")
-    is_kept = is_instance(x, "cupy", "ndarray") or is_instance(x, "dask.array", "Array")
-    return x if is_kept else np.asarray(x), None
+    else:
+        _check_is_array(x, what)
+        is_kept = type(x) is np.ndarray or is_instance(x, "cupy", "ndarray") or is_instance(x, "dask.array", "Array")
+        return x if is_kept else _with_holes(x), None
+    dtype, _ = packing_of(x, what)
+    return array if dtype == array.dtype else array.astype(dtype), names
 
 
 @contextlib.contextmanager

@@ -107,8 +107,8 @@ def apply(
 
     Parameters
     ----------
-    x : NumPy, CuPy, Dask, Zarr or xarray array
-        The values to filter.
+    x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
+        The values to filter. Of a Dataset, each variable that has the filtered dimensions is filtered.
     steps : sequence of mappings
         As in `[{"gaussian": {"sigma": 2}}, ...]`. A single step needs no list.
     extra_inputs : mapping, optional
@@ -150,8 +150,8 @@ def convolve(
 
     Parameters
     ----------
-    x : NumPy, CuPy, Dask, Zarr or xarray array
-        The values to filter.
+    x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
+        The values to filter. Of a Dataset, each variable that has the filtered dimensions is filtered.
     weights : array, nested list or path
         N-D weights filter the last N spatial axes. Their axis `i` goes with `axes[i]`.
     origin : int or sequence
@@ -203,8 +203,8 @@ def correlate(
 
     Parameters
     ----------
-    x : NumPy, CuPy, Dask, Zarr or xarray array
-        The values to filter.
+    x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
+        The values to filter. Of a Dataset, each variable that has the filtered dimensions is filtered.
     weights : array, nested list or path
         As for `convolve`, but they are not flipped. Complex weights are conjugated.
     mode, cval, origin, axes, method, nan, dtype, device
@@ -245,8 +245,8 @@ def gaussian_filter(
 
     Parameters
     ----------
-    x : NumPy, CuPy, Dask, Zarr or xarray array
-        The values to filter.
+    x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
+        The values to filter. Of a Dataset, each variable that has the filtered dimensions is filtered.
     sigma : float, str, sequence or mapping
         In pixels, or with a unit as in `"0.4um"`: one for all spatial axes, one for each, or a mapping from axis names.
     fwhm : float, str, sequence or mapping, optional

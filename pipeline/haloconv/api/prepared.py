@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from numpy.typing import DTypeLike
 
 from haloconv.api import eager, labelled
-from haloconv.api.arguments import aligned_extras, broadcast_beside, check_same_grid, is_instance, on_host, plain_array
-from haloconv.base.axes import Axes, named_axes
+from haloconv.api.arguments import (
+    aligned_extras,
+    broadcast_beside,
+    check_same_grid,
+    is_instance,
+    on_host,
+    plain_array,
+    unpacks_of,
+)
+from haloconv.base.axes import Axes, named_axes, sure_where_single
+from haloconv.inputs.labelled import DOUBTFUL_RANGE, axes_of, has_doubtful_range
 from haloconv.settings.fields import AnyCase, DTypeName, Model, paths_in
 from haloconv.steps.build import check_numeric, fit_steps
 from haloconv.steps.context import Notes
@@ -58,8 +68,8 @@ class Prepared:
         self._request = _Request.parse({"steps": steps, "dtype": dtype, "device": device}, self._place)
         self.reads_files = any(paths_in(self._request.steps))
         self._latest: tuple[Any, Any, Any] = None, None, None
-        self._programs: Cache[Program] = Cache(16)
-        self._bound: Cache[eager.BoundCall] = Cache(64)
+        self._programs: Cache[tuple[Program, list[str]]] = Cache(16)
+        self._bound: Cache[tuple[eager.BoundCall, tuple[str, ...]]] = Cache(64)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prepared, (
@@ -80,51 +90,68 @@ class Prepared:
             return path
         return f"{self._function}, {path.split('.', 2)[-1].removesuffix('.values')}"
 
-    def _program(self, axes: Axes, x: Array, extras: Mapping[str, Array]) -> Program:
+    def _program(self, axes: Axes, x: Array, extras: Mapping[str, Array], unpacks: Mapping[str, Unpack]) -> Program:
         axes = tuple(axis.with_channels(n, range(n), range(n)) for axis, n in zip(axes, x.shape))
         dtypes = (x.dtype, *(extra.dtype for extra in extras.values()))
 
-        def build() -> Program:
+        def build() -> tuple[Program, list[str]]:
             check_numeric(x.dtype, "The array")
             if not axes:
                 raise JobError("The array has no dimensions. Give one with at least one.")
-            fitted = fit_steps(
-                self._request.steps,
-                axes,
-                "the array",
-                self._place,
-                Notes(),
-                dict.fromkeys(("input", *extras), Unpack()),
-            )
-            return fitted.program(dtypes, self._request.dtype, lambda key: self._function or key)
+            notes = Notes()
+            fitted = fit_steps(self._request.steps, axes, "the array", self._place, notes, unpacks)
+            return fitted.program(dtypes, self._request.dtype, lambda key: self._function or key), notes.assumptions
 
-        return self._programs.get((axes, dtypes, tuple(extras)), build)
+        program, assumptions = self._programs.get((axes, dtypes, tuple(unpacks.items())), build)
+        for assumption in assumptions:
+            labelled.warn(assumption)
+        return program
 
     def __call__(self, x: Any, out: Any = None, *, extra_inputs: Mapping[str, Any] | None = None) -> Any:
         if extra_inputs or self._extra_inputs:
-            return self._apply(x, out, None, {**self._extra_inputs, **(extra_inputs or {})})
+            return self._apply(x, out, {**self._extra_inputs, **(extra_inputs or {})})
         # The commonest call, with a CuPy array like the last one, takes as few microseconds as it can.
         kind, form, run = self._latest
         if type(x) is kind and form == _form(x, out):
             return run(x, out)
-        return self._apply(x, out, None, {})
+        return self._apply(x, out, {})
 
-    def _apply(self, x: Any, out: Any, axes: Axes | None, given: Mapping[str, Any]) -> Any:
-        is_on_gpu = is_instance(x, "cupy", "ndarray")
-        if is_on_gpu and self._request.device == "cpu":
-            raise JobError("device: a CuPy array never leaves its GPU. Pass x.get() to filter it on the CPU.")
-        if is_on_gpu:
-            return self._on_gpu(x, out, axes, given)
-        if is_instance(x, "xarray", "DataArray"):
-            axes = labelled.axes_of(x)
-            check_same_grid(x, given)
-            values = self._apply(x.data, out.data if hasattr(out, "dims") else out, axes, given)
-            return labelled.like(x, values, self._program(axes, x, aligned_extras(axes, x.shape, given)).names)
+    def _apply(self, x: Any, out: Any, given: Mapping[str, Any]) -> Any:
+        if is_instance(x, "xarray", "Dataset"):
+            if out is not None:
+                raise JobError("out: a Dataset gives a new Dataset. Leave out away, or give one variable.")
+            return labelled.each_variable(
+                x, lambda one: self._reached(one, given), lambda one: self._apply(one, None, given)
+            )
+        array, names = plain_array(x, "The array")
+        unpacks = unpacks_of(x, given)
+        if not is_instance(x, "xarray", "DataArray"):
+            axes = None if names is None else sure_where_single(named_axes(names, array.ndim), array.shape)
+            return self._filter(array, out, axes, given, unpacks)[0]
+        check_same_grid(x, given)
+        if has_doubtful_range(x):
+            labelled.warn(DOUBTFUL_RANGE)
+        values, results = self._filter(array, out.data if hasattr(out, "dims") else out, axes_of(x), given, unpacks)
+        return labelled.like(x, values, results)
 
-        x, names = plain_array(x, "The array")
-        axes = axes or named_axes(names, x.ndim)
+    def _reached(self, x: Any, given: Mapping[str, Any]) -> set[Any]:
+        """The dimensions of a DataArray along which the steps filter."""
+        axes = axes_of(x)
+        with warnings.catch_warnings(action="ignore"):
+            program = self._program(axes, x, aligned_extras(axes, x.shape, given), unpacks_of(x, given))
+        return {dim for dim, reach in zip(x.dims, program.halo(x.ndim)) if reach}
+
+    def _filter(
+        self, x: Array, out: Any, axes: Axes | None, given: Mapping[str, Any], unpacks: Mapping[str, Unpack]
+    ) -> tuple[Array, tuple[str, ...]]:
+        """The result, and the names of its parts if it has several."""
+        if is_instance(x, "cupy", "ndarray"):
+            if self._request.device == "cpu":
+                raise JobError("device: a CuPy array never leaves its GPU. Pass x.get() to filter it on the CPU.")
+            return self._on_gpu(x, out, axes, given, unpacks)
+        axes = axes or named_axes(None, x.ndim)
         extras = aligned_extras(axes, x.shape, given)
-        program = self._program(axes, x, extras)
+        program = self._program(axes, x, extras, unpacks)
         if is_instance(x, "dask.array", "Array"):
             from haloconv.api import lazy
 
@@ -132,22 +159,25 @@ class Prepared:
                 raise JobError(
                     "out: a lazy result can't be written into an array. Leave out away, and store the result."
                 )
-            return lazy.filtered(x, list(extras.values()), program, self._request.device)
+            return lazy.filtered(x, list(extras.values()), program, self._request.device), program.names
         inputs = [x, *map(on_host, extras.values())]
-        return eager.on_host(program, self._request.device, inputs, out)
+        return eager.on_host(program, self._request.device, inputs, out), program.names
 
-    def _on_gpu(self, x: Array, out: Array | None, axes: Axes | None, given: Mapping[str, Any]) -> Array:
+    def _on_gpu(
+        self, x: Array, out: Array | None, axes: Axes | None, given: Mapping[str, Any], unpacks: Mapping[str, Unpack]
+    ) -> tuple[Array, tuple[str, ...]]:
         extras = {}
         if given:
             aligned = aligned_extras(axes or named_axes(None, x.ndim), x.shape, given)
             extras = {name: broadcast_beside(x, extra) for name, extra in aligned.items()}
 
-        def bind() -> eager.BoundCall:
-            program = self._program(axes or named_axes(None, x.ndim), x, extras)
-            return eager.bind_on_gpu(program, x, out, *extras.values())
+        def bind() -> tuple[eager.BoundCall, tuple[str, ...]]:
+            program = self._program(axes or named_axes(None, x.ndim), x, extras, unpacks)
+            return eager.bind_on_gpu(program, x, out, *extras.values()), program.names
 
         form = _form(x, out)
-        run = self._bound.get((axes, form, *((name, _form(extra, None)) for name, extra in extras.items())), bind)
+        key = axes, form, tuple(unpacks.items()), *(_form(extra, None) for extra in extras.values())
+        run, names = self._bound.get(key, bind)
         if axes is None and not extras:
             self._latest = type(x), form, run
-        return run(x, out, *extras.values())
+        return run(x, out, *extras.values()), names

@@ -228,3 +228,26 @@ def decode(content: Content, compression: Compression, out: Any) -> None:
     if len(content) != out.nbytes:
         raise ValueError(f"it holds {'more' if len(content) > out.nbytes else 'fewer'} bytes than {out.nbytes}")
     out.reshape(-1).view(np.uint8)[:] = memoryview(content)
+
+
+def first_unknown(metadata: Mapping[str, Any]) -> str | None:
+    """The name of a codec in an array's metadata that isn't installed."""
+    import numcodecs.registry
+    import zarr.registry
+
+    def is_in_numcodecs(name: str) -> bool:
+        return name in numcodecs.registry.codec_registry or name in numcodecs.registry.entries
+
+    if metadata.get("zarr_format") == 2:
+        names = [codec["id"] for codec in (*(metadata.get("filters") or ()), metadata.get("compressor")) if codec]
+        return next((name for name in names if not is_in_numcodecs(name)), None)
+    for name, settings in map(named, metadata.get("codecs") or ()):
+        try:
+            zarr.registry.get_codec_class(name)
+        except (KeyError, ValueError):
+            return name
+        if name.startswith("numcodecs.") and not is_in_numcodecs(name.removeprefix("numcodecs.")):
+            return name
+        if name == "sharding_indexed" and (inner := first_unknown(settings)):
+            return inner
+    return None

@@ -71,6 +71,11 @@ class ZarrArray(StoredArray):
         if "pickle" in json.dumps([metadata.get(key) for key in ("compressor", "filters", "codecs")]).lower():
             raise JobError(f"{name} is encoded with pickle, which could run any code. Save it with another codec.")
         try:
+            if unknown := codecs.first_unknown(metadata):
+                raise JobError(
+                    f"{name} is encoded with the codec {unknown}, which isn't installed. Install the package that "
+                    "provides it, here and on the workers, or save the array with another codec."
+                )
             with warnings.catch_warnings(action="ignore"):
                 view = in_memory(metadata, {})
             shape = tuple(view.shape)

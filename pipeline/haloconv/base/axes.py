@@ -78,6 +78,11 @@ class Axis(NamedTuple):
     """Why it is taken not to be space, where that is unsure."""
 
     @property
+    def holds_channels(self) -> bool:
+        """Whether OME-Zarr would call it the channel axis."""
+        return self.kind == "channel" and not self.declared
+
+    @property
     def as_recorded(self) -> Axis:
         return self._replace(kind=self.recorded.kind, spacing=self.recorded.spacing) if self.recorded else self
 
@@ -147,8 +152,9 @@ def label(axes: Axes, index: int) -> str:
 
 
 def spatial(axes: Axes) -> list[int]:
-    """The axes that a step filters by default. A spectrum or a series with only one axis is filtered along that."""
-    return plainly_spatial(axes) if len(axes) == 1 else [i for i, axis in enumerate(axes) if axis.kind == "space"]
+    """The axes that a step filters by default. Spectra, which have no spatial axis, are filtered along their own."""
+    plain = plainly_spatial(axes)
+    return plain if len(plain) == 1 else [i for i, axis in enumerate(axes) if axis.kind == "space"]
 
 
 def plainly_spatial(axes: Axes) -> list[int]:
@@ -166,12 +172,17 @@ def apart_from_map(axes: Axes, horizontal: Set[int], words: str) -> Axes:
     )
 
 
-def assumptions(axes: Axes, lengths: Sequence[int]) -> list[str]:
-    """A warning for each axis that is kept apart on a guess."""
+def sure_where_single(axes: Axes, lengths: Sequence[int]) -> Axes:
+    """Along an axis of length 1, no guess matters."""
+    return tuple(axis._replace(assumed=None) if length == 1 else axis for axis, length in zip(axes, lengths))
+
+
+def assumptions(axes: Axes, filtered: Sequence[int]) -> list[str]:
+    """A warning for each axis that is left out of the filtered ones on a guess."""
     notes = []
     for i, axis in enumerate(axes):
-        if axis.assumed and lengths[i] > 1 and i not in spatial(axes):
-            together = ", ".join(label(axes, k) for k in sorted([i, *spatial(axes)]))
+        if axis.assumed and i not in filtered:
+            together = ", ".join(label(axes, k) for k in sorted([i, *filtered]))
             notes.append(
                 f"The axis {label(axes, i)} is taken not to be space, because {axis.assumed}, so its planes are "
                 f"filtered apart. To filter across them, give the step axes: [{together}]."

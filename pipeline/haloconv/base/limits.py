@@ -23,6 +23,8 @@ AXIS_LENGTH = 1 << 40
 VOXELS = 1 << 60
 CHANNELS = 1 << 20
 """It is also the most indices that a list or a step may select along one axis."""
+COORDINATES = 1 << 26
+"""Values in a coordinate that is copied, or selected by."""
 OME_CHANNELS = 1 << 16
 """Channels that an OME-Zarr output describes."""
 OBJECTS = 1 << 33

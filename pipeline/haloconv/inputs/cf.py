@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from haloconv.base import limits
 from haloconv.inputs.description import Coordinate
 from haloconv_workers.core.layout import Array
-
-_COORDINATE_VALUES = 1 << 26
 
 
 def referenced(dimensions: Iterable[object], attributes: Mapping[str, Any]) -> list[str]:
@@ -51,8 +50,8 @@ def joined_characters(characters: Array) -> Array:
 
 def why_unusable(coordinate: Coordinate, lengths: Mapping[str, int]) -> str | None:
     """A note, if a coordinate can't go with a variable whose dimensions have these lengths."""
-    if math.prod(coordinate.shape) > _COORDINATE_VALUES:
-        return f"The coordinate {coordinate.name} has over {_COORDINATE_VALUES:,} values, and is not copied."
+    if math.prod(coordinate.shape) > limits.COORDINATES:
+        return f"The coordinate {coordinate.name} has over {limits.COORDINATES:,} values, and is not copied."
     if any(lengths.get(dimension, n) != n for dimension, n in zip(coordinate.dimensions, coordinate.shape)):
         return f"The coordinate {coordinate.name} is not as long as its axis, and is not copied."
     return None

@@ -36,6 +36,10 @@ def _geographic(name: str, attributes: Mapping[str, Any]) -> str | None:
     return None
 
 
+def is_longitude(coordinate: Coordinate) -> bool:
+    return _geographic(coordinate.name, coordinate.attributes) == "X"
+
+
 def unit_of(coordinate: Coordinate) -> str | None:
     unit = coordinate.attributes.get("units")
     return unit if isinstance(unit, str) else "degree" if _geographic(coordinate.name, coordinate.attributes) else None

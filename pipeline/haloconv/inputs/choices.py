@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from haloconv.array_io.array import StoredArray
 from haloconv.base import limits, placement
-from haloconv.base.axes import Axes, Axis, assumptions, find_axis
+from haloconv.base.axes import Axes, Axis, find_axis, sure_where_single
 from haloconv.base.units import format_shape
 from haloconv.inputs.cropping import follow_selection
 from haloconv.inputs.image import Dataset, Image
@@ -84,22 +84,23 @@ def _customised(image: Image, spec: Input, place: Place) -> Image:
                     f"{array.name} holds {array.dtype}, which can't be {spec.nodata:g}. Give a stored value."
                 )
             unpack = dataclasses.replace(unpack, nodata=tuple(dict.fromkeys((*unpack.nodata, value))))
+    image = dataclasses.replace(image, axes=axes, unpack=unpack)
     selected = {}
     for key, selection in spec.select.items():
         with blaming(place(f"input.select.{key}")):
             axis = find_axis(axes, key)
             if axis in selected:
                 raise ValueError("this axis is selected twice. Keep one.")
-            selected[axis] = selected_indices(axes[axis], array.shape[axis], selection)
+            selected[axis] = selected_indices(image, axis, selection)
     with blaming(place("input")):
         _check_channels(array, axes)
-    return dataclasses.replace(image, axes=axes, unpack=unpack, selected=selected)
+    image = dataclasses.replace(image, selected=selected)
+    return dataclasses.replace(image, axes=sure_where_single(axes, image.window.shape))
 
 
 def _notes(image: Image, spec: Input) -> Iterator[str]:
     if spec.nodata != "none":
         yield from image.hole_notes
-    yield from assumptions(image.axes, image.window.shape)
     yield from follow_selection(image).warnings
 
 

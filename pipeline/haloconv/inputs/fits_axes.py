@@ -15,6 +15,7 @@ from haloconv.base.extras import require
 from haloconv.base.units import Quantity, lookup_unit
 from haloconv.inputs.wcs_cropping import CELESTIAL
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import Array
 
 _NAMED_CHANNELS = ("FREQ", "WAVE", "AWAV", "VELO", "VRAD", "VOPT", "FELO", "ENER", "STOKES")
 _CHANNELS = (
@@ -144,3 +145,22 @@ def understood_axes(axes: Axes, header: Header) -> Axes:
         found.append(axis)
     sky = {ndim - number for number in range(1, ndim + 1) if _is_celestial(header, number)}
     return apart_from_map(tuple(found), sky, "two celestial axes") if len(sky) == 2 else tuple(found)
+
+
+def world_values(header: Header, number: int, indices: Array) -> tuple[Array, str | None] | None:
+    """The world coordinates of these indices along one axis, with their unit. Raises ValueError."""
+    cards, count = _scale_cards(header)
+    others = (other for other in range(1, count + 1) if other != number)
+    is_mixed = any(cards.get(f"{name}{number}_{other}") for other in others for name in ("CD", "PC"))
+    if is_mixed or _is_celestial(header, number):
+        raise ValueError("the world coordinates of this axis also vary along another. Select by index.")
+    if not _is_scaled(header, number):
+        return None
+    own = {f"{name}1": f"{name}{number}" for name in ("CTYPE", "CUNIT", "CRVAL", "CRPIX", "CDELT")}
+    own |= {f"{name}1_1": f"{name}{number}_{number}" for name in ("CD", "PC")}
+    own |= {name: name for name in ("RESTFRQ", "RESTFREQ", "RESTWAV")}
+    wcs = require("astropy.wcs", "fits", "Selecting by a FITS header's coordinates")
+    with warnings.catch_warnings(action="ignore"):
+        system = wcs.WCS({new: header[old] for new, old in own.items() if old in header})
+        values = system.wcs_pix2world(indices[:, None], 0)[:, 0]
+    return values, str(system.wcs.cunit[0]).replace(" ", "") or None

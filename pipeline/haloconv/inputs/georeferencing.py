@@ -70,7 +70,7 @@ def coarsened(place: Georeference, down: float, across: float) -> Georeference:
     return place._replace(transform=transform, control_points=points, rpcs=rpcs)
 
 
-def _crs_unit(crs: str) -> Quantity | None:
+def crs_unit(crs: str) -> Quantity | None:
     """The unit of a map's coordinates, in metres or degrees. None if rasterio isn't installed, or doesn't know."""
     with contextlib.suppress(JobError, ValueError):
         rasterio = require("rasterio", "geotiff", "A map's unit")
@@ -84,7 +84,7 @@ def _crs_unit(crs: str) -> Quantity | None:
 
 
 def with_pixel_sizes(axes: Axes, place: Georeference) -> Axes:
-    if not place.transform or not place.crs or not (unit := _crs_unit(place.crs)):
+    if not place.transform or not place.crs or not (unit := crs_unit(place.crs)):
         return axes
     a, b, _, d, e, _ = place.transform
     sizes = {place.column_axis: math.hypot(a, d), place.row_axis: math.hypot(b, e)}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from haloconv.array_io.array import StoredArray
-from haloconv.base.axes import Axes, Axis
+from haloconv.base.axes import Axes, Axis, sure_where_single
 from haloconv.base.extras import require
 from haloconv.inputs import packing
 from haloconv.inputs.cf_axes import plain_attributes, understood_axes, with_coordinates
@@ -48,7 +48,8 @@ def _plain_axes(x: Any) -> Axes:
 def axes_of(x: Any) -> Axes:
     """Raises ValueError."""
     coordinates = tuple(_coordinate(name, variable, variable.attrs) for name, variable in x.coords.variables.items())
-    return understood_axes(_plain_axes(x), Description(None, tuple(map(str, x.dims)), coordinates))
+    axes = understood_axes(_plain_axes(x), Description(None, tuple(map(str, x.dims)), coordinates))
+    return sure_where_single(axes, x.shape)
 
 
 def has_doubtful_range(x: Any) -> bool:
@@ -76,14 +77,19 @@ def value_attributes(x: Any) -> dict[str, Any]:
     return others | {key: end for key, end in zip(_RANGE[1:], widened) if np.isfinite(end)}
 
 
+def _has_default_fill(x: Any) -> bool:
+    """Whether it has the stored values of a netCDF variable without `_FillValue`. xarray leaves the default as data."""
+    is_from_netcdf = "source" in x.encoding and x.dtype == x.encoding.get("dtype")
+    is_declared = any(key in x.encoding for key in ("_FillValue", "scale_factor", "add_offset", "_Unsigned"))
+    return is_from_netcdf and not is_declared and "_FillValue" not in x.attrs and "_Unsigned" not in x.attrs
+
+
 def unpack_of(x: Any) -> tuple[np.dtype[Any], Unpack]:
     """The dtype that its values are meant to have, and what turns them into those to filter. Raises ValueError."""
-    if not any(key in x.attrs for key in packing.PACKING):
-        return x.dtype, Unpack()
-    attributes = value_attributes(x)
-    dtype = packing.meant_dtype(attributes, x.dtype)
-    unpack = packing.packing(attributes, dtype)
-    return dtype, packing.with_valid_range(unpack, packing.valid_range(attributes, dtype, unpack), dtype)
+    attributes = value_attributes(x) if any(key in x.attrs for key in packing.PACKING) else {}
+    if _has_default_fill(x) and x.dtype.name in packing.DEFAULT_FILLS:
+        attributes["_FillValue"] = packing.DEFAULT_FILLS[x.dtype.name]
+    return packing.declared_packing(attributes, x.dtype)
 
 
 def image_of(x: Any, array: StoredArray) -> Image:
@@ -95,7 +101,8 @@ def image_of(x: Any, array: StoredArray) -> Image:
             coordinates.append(_encoded(name, variable))
     description = Description(None if x.name is None else str(x.name), tuple(map(str, x.dims)), tuple(coordinates))
     mapping = {"grid_mapping": x.encoding["grid_mapping"]} if "grid_mapping" in x.encoding else {}
-    image = packing.with_packing(Image(array, axes_of(x), mapping | value_attributes(x), description=description))
+    image = Image(array, axes_of(x), mapping | value_attributes(x), description=description)
+    image = packing.with_packing(image, has_default_fill=_has_default_fill(x))
     if has_doubtful_range(x):
         image = dataclasses.replace(image, hole_notes=(DOUBTFUL_RANGE,))
     return with_coordinates(image)

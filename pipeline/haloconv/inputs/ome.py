@@ -89,7 +89,7 @@ def _axes(multiscale: dict[str, Any], omero: Any, scale: list[float], array: Nod
         if isinstance(unit, str) and lookup_unit(unit) and size:
             axis = axis.with_spacing(Quantity(abs(size), unit))
         channels = (omero or {}).get("channels") or ()
-        if axis.kind == "channel" and not axis.declared and len(channels) >= length:
+        if axis.holds_channels and len(channels) >= length:
             axis = axis._replace(labels=tuple(str(c.get("label", i)) for i, c in enumerate(channels[:length])))
         axes.append(axis)
     return tuple(axes)
@@ -130,7 +130,7 @@ def _own_attributes(group: Node) -> dict[str, Any]:
 
 def _label_notes(store: Store, groups: list[Node]) -> tuple[str, ...]:
     found = [read_node(store, join(group.key, "labels")) for group in groups]
-    names = {str(name) for node in found if node for name in metadata(node).get("labels") or ["unnamed"]}
+    names = {str(name) for node in found if node for name in metadata(node).get("labels", ["unnamed"]) or ()}
     return (f"Label images ({', '.join(sorted(names))}) are neither filtered nor copied.",) if names else ()
 
 

@@ -34,7 +34,7 @@ PACKING = (
 )
 """Attributes that describe the stored values, and so don't hold for a result."""
 
-_DEFAULT_FILLS = {
+DEFAULT_FILLS = {
     "int16": -32767,
     "uint16": 65535,
     "int32": -2147483647,
@@ -129,6 +129,15 @@ def with_valid_range(unpack: Unpack, ends: tuple[float, float] | None, dtype: DT
     return dataclasses.replace(unpack, nodata=unpack.nodata or (least if least < low else most,), valid=(low, high))
 
 
+def declared_packing(attributes: Mapping[str, Any], stored: DType) -> tuple[DType, Unpack]:
+    """The dtype that is meant, and all that the attributes say of its values."""
+    dtype = meant_dtype(attributes, stored)
+    if dtype.kind not in "iufc":
+        return dtype, Unpack()
+    unpack = packing(attributes, dtype)
+    return dtype, with_valid_range(unpack, valid_range(attributes, dtype, unpack), dtype)
+
+
 def unpacked(stored: Array, unpack: Unpack) -> Array:
     """In double precision, on the host."""
     values = stored.astype(np.result_type(stored, np.float64))
@@ -167,7 +176,7 @@ def with_packing(image: Image, *more_nodata: float, has_default_fill: bool = Fal
     unpack = packing(attributes, dtype, *more_nodata)
     image = dataclasses.replace(image, array=array, unpack=unpack)
     ranged = with_valid_range(unpack, valid_range(attributes, dtype, unpack), dtype)
-    has_default = has_default_fill and dtype.name in _DEFAULT_FILLS and "_Unsigned" not in attributes
+    has_default = has_default_fill and dtype.name in DEFAULT_FILLS and "_Unsigned" not in attributes
     if (ranged == unpack and not has_default) or not array.shape or 0 in array.shape:
         return image
 
@@ -175,8 +184,8 @@ def with_packing(image: Image, *more_nodata: float, has_default_fill: bool = Fal
     may_have_more = seen.shape != array.shape
     seen = seen[~unpack.holes(seen) & (seen == seen)]
     notes = []
-    if has_default and (may_have_more or (seen == _DEFAULT_FILLS[dtype.name]).any()):
-        fill = _DEFAULT_FILLS[dtype.name]
+    if has_default and (may_have_more or (seen == DEFAULT_FILLS[dtype.name]).any()):
+        fill = DEFAULT_FILLS[dtype.name]
         seen = seen[seen != fill]
         unpack = packing(attributes, dtype, *more_nodata, fill)
         ranged = with_valid_range(unpack, ranged.valid, dtype)

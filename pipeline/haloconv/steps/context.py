@@ -39,6 +39,8 @@ class Notes:
     """What the builders find out about a job, beside its graph."""
 
     warnings: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    """Those of the warnings that say which axes were taken not to be space."""
     used_weights: dict[str, TreatedWeights] = field(default_factory=dict)
     """By their digests."""
     weights_by_name: dict[str, TreatedWeights] = field(default_factory=dict)

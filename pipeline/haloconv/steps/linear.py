@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from haloconv.base import limits, placement
+from haloconv.base.axes import assumptions
 from haloconv.base.units import format_shape
 from haloconv.steps.context import Context
 from haloconv.steps.settings import FilterSettings
@@ -64,4 +65,8 @@ def sizes_in_pixels(context: Context, spec: FilterSettings, key: str, none: floa
     listed = context.listed(spec)
     with context.at(key):
         chosen = placement.axes_of_sizes(context.axes, getattr(spec, key), listed, none)
+    if listed is None and not isinstance(getattr(spec, key), Mapping):
+        guesses = assumptions(context.axes, chosen)
+        context.notes.assumptions += guesses
+        context.notes.warnings += guesses
     return chosen, context.pixels(spec, key, chosen, none)

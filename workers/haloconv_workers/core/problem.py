@@ -79,4 +79,4 @@ class Scheme:
     """Bytes of temporary memory for a call."""
     bind: Callable[[Runtime], Operation]
     bind_finished: Callable[[Runtime, Finish], Callable[..., None]] | None = None
-    """If its kernels can apply a formula as they store. The call takes a finite source, the operands and the results."""
+    """If its kernels can apply a formula as they store. The call takes a finite source, operands and results."""

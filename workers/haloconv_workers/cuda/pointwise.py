@@ -68,7 +68,8 @@ def _launch(
     constants = formula.constants or (0.0,)
     unit = Unit.of(
         "pointwise.cu", dtype, dtype,
-        SOURCES=_array_list(sources), TARGETS=_array_list(targets), BODY=formula_body(formula), RANK=len(axes), EACH=each,
+        SOURCES=_array_list(sources), TARGETS=_array_list(targets), BODY=formula_body(formula),
+        RANK=len(axes), EACH=each,
         SOURCE_COUNT=len(sources), TARGET_COUNT=len(targets), CONSTANT_COUNT=len(constants),
     )  # fmt: skip
     count = math.prod(shape)

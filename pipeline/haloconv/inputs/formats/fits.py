@@ -113,6 +113,19 @@ def _unpack(header: Any, dtype: DType) -> Unpack:
     return Unpack((blank,) if has_blank else (), float(header.get("BSCALE", 1)), float(header.get("BZERO", 0)))
 
 
+def _mask_notes(path: str, hdus: Any, index: int) -> tuple[str, ...]:
+    """astropy's CCDData saves its mask as an extension."""
+    image = hdus[index]
+    masks = (
+        hdu for hdu in hdus if hdu.name == "MASK" and hdu is not image and getattr(hdu, "shape", ()) == image.shape
+    )
+    note = (
+        f"{path} has an extension MASK, which is not applied. To make holes of it, give it in extra_inputs as mask, "
+        'and begin with the step compute: "where(mask != 0, nan, x)".'
+    )
+    return (note,) if next(masks, None) is not None else ()
+
+
 def _open_dataset(spec: Input) -> Dataset:
     with warnings.catch_warnings(action="ignore"), _open(spec.path) as hdus:
         index = _choose(spec, hdus)
@@ -124,7 +137,8 @@ def _open_dataset(spec: Input) -> Dataset:
         image = Image(
             array, axes, {"fits_header": values}, unpack=_unpack(header, array.dtype), description=description
         )
-    return Dataset("FITS", (image,), spec.path, chosen_by=("hdu",))
+        notes = _mask_notes(spec.path, hdus, index)
+    return Dataset("FITS", (image,), spec.path, notes=notes, chosen_by=("hdu",))
 
 
 def _recognises(path: str, head: bytes) -> bool:

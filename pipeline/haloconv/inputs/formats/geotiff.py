@@ -29,6 +29,7 @@ from haloconv_workers.steps.unpack import Unpack, storable
 
 _TAGS = ("GeoKeyDirectoryTag", "ModelTiepointTag", "ModelTransformationTag", "RPCCoefficientTag", "GDAL_METADATA")
 _CHUNK_PIXELS = 1 << 18
+_LOOKED_AT_VALUES = 8 << 20
 
 
 def _has_sidecar(path: str) -> bool:
@@ -122,14 +123,21 @@ def _gdal_array(image: Image, letters: str, is_masked: bool, bands: tuple[Unpack
     )
 
 
+def _may_mask(source: Any) -> bool:
+    """Whether it has a mask or an alpha band that may hide a pixel. A small one is read to see that."""
+    if not {flag.name for band in source.mask_flag_enums for flag in band} - {"nodata", "all_valid"}:
+        return False
+    is_small = source.count * source.height * source.width <= _LOOKED_AT_VALUES
+    return not is_small or not source.read_masks().all()
+
+
 def _with_values(image: Image, source: Any, letters: str, spec: Input) -> Image:
     dtype = image.array.dtype
     # A file beside it may give the value too.
     beside = () if source.nodata is None or image.unpack.nodata else (storable(source.nodata, dtype),)
     nodata = (*image.unpack.nodata, *(value for value in beside if value is not None and value == value))
     bands = tuple(Unpack(nodata, scale, offset) for scale, offset in zip(source.scales, source.offsets))
-    flags = {flag.name for band in source.mask_flag_enums for flag in band}
-    is_masked = spec.nodata != "none" and bool(flags - {"nodata", "all_valid"})
+    is_masked = spec.nodata != "none" and _may_mask(source)
     if len(set(bands)) == 1:
         array = _gdal_array(image, letters, True, ()) if is_masked else image.array
         return dataclasses.replace(image, array=array, unpack=bands[0])

@@ -122,7 +122,7 @@ class TiffPageArray(FileArray):
 
 
 def encoding_of(page: Any) -> str:
-    return f"TIFF, {page.compression.name.lower()}"
+    return f"TIFF, {getattr(page.compression, 'name', 'none').lower()}"
 
 
 def check_readable(array: FileArray) -> None:

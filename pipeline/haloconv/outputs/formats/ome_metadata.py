@@ -49,7 +49,7 @@ def rulers(image: Image) -> list[Ruler]:
                 scale, shift = axis.spacing.value, shift * axis.spacing.value / (scale or 1)
             unit = _ome_unit(axis.spacing)
         indices = image.indices(i)
-        start, step = (0, 1) if axis.kind == "channel" else (indices[0], getattr(indices, "step", 1))
+        start, step = (0, 1) if axis.holds_channels else (indices[0], getattr(indices, "step", 1))
         found.append(Ruler(axis, unit, scale * step, shift + scale * start))
     return found
 
@@ -64,7 +64,7 @@ def voxel_sizes(scales: Sequence[Ruler]) -> list[float]:
 def axis_order(axes: Axes) -> Shape:
     """OME-Zarr wants time, then channel, then space. Raises ValueError for axes that it can't hold."""
     kinds = [axis.kind for axis in axes]
-    if not 2 <= kinds.count("space") <= 3 or kinds.count("time") > 1 or kinds.count("channel") > 1:
+    if not 2 <= kinds.count("space") <= 3 or kinds.count("time") > 1 or sum(axis.holds_channels for axis in axes) > 1:
         raise ValueError(
             f"OME-Zarr holds two or three spatial axes, with at most one of time and one of channels; here they are "
             f"{', '.join(kinds)}. Name them in input.axes, as in [c, z, y, x]."
@@ -93,7 +93,7 @@ def _channel(entry: dict[str, Any], index: int, image: Image) -> dict[str, Any]:
 
 def _omero(image: Image, bank: Sequence[str]) -> dict[str, Any] | None:
     count = max(1, len(bank)) * math.prod(
-        len(image.indices(i)) for i, axis in enumerate(image.axes) if axis.kind == "channel"
+        len(image.indices(i)) for i, axis in enumerate(image.axes) if axis.holds_channels
     )
     if bank and count > limits.OME_CHANNELS:
         raise ValueError(
@@ -102,14 +102,14 @@ def _omero(image: Image, bank: Sequence[str]) -> dict[str, Any] | None:
     omero = dict((image.placement and image.placement.omero) or {})
     channels = omero.get("channels") or []
     for i, axis in enumerate(image.axes):
-        if axis.kind == "channel":
+        if axis.holds_channels:
             channels = channels or [{"label": label} for label in axis.labels]
             channels = [channels[k] for k in image.indices(i) if k < len(channels)]
         elif (key := f"default{str(axis.name).upper()}") in (omero.get("rdefs") or {}) and i in image.selected:
             omero["rdefs"] = {**omero["rdefs"], key: (len(image.indices(i)) // 2 if axis.kind == "space" else 0)}
     omero.pop("version", None)
     if bank:
-        inputs = [image.indices(i) for i, axis in enumerate(image.axes) if axis.kind == "channel"]
+        inputs = [image.indices(i) for i, axis in enumerate(image.axes) if axis.holds_channels]
         sources = (
             [str(channels[k].get("label", i)) if k < len(channels) else str(i) for k, i in enumerate(inputs[0])]
             if inputs
@@ -125,7 +125,11 @@ def image_metadata(
     """`factors` says for each level how many full voxels one of its own spans. Its centre lies at their mean."""
     names = axis_names(tuple(ruler.axis for ruler in scales))
     axes = [
-        {"name": names[i], "type": scales[i].axis.kind, **({"unit": scales[i].unit} if scales[i].unit else {})}
+        {
+            "name": names[i],
+            "type": scales[i].axis.declared or scales[i].axis.kind,
+            **({"unit": scales[i].unit} if scales[i].unit else {}),
+        }
         for i in order
     ]
     datasets = []

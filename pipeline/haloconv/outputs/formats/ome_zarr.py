@@ -90,7 +90,7 @@ class OmeZarr(OutputFormat):
     def arrange(self, request: ImageRequest) -> OutputImage:
         image = request.image
         names = request.result_names
-        channel_axis = next((i for i, axis in enumerate(image.axes) if axis.kind == "channel"), None)
+        channel_axis = next((i for i, axis in enumerate(image.axes) if axis.holds_channels), None)
         arrangement = Arrangement((), len(names), channel_axis if names else None)
         axes = request.axes(arrangement)
         rulers = [*map(Ruler, axes[: len(axes) - len(image.axes)]), *ome_metadata.rulers(image)]

@@ -15,6 +15,7 @@ from haloconv.steps.channels import by_stored_channel, per_channel
 from haloconv.steps.context import Context, TreatedWeights
 from haloconv.steps.weights import psf
 from haloconv.steps.weights.load import Loaded, load_weights, treated_digest
+from haloconv.steps.weights.matching import matched_by_name, order_warning
 from haloconv.steps.weights.named import draw_weights
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv.steps.weights.varying import set_grid
@@ -97,6 +98,7 @@ def _treated(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: li
     with context.at("normalize"):
         values = psf.normalised(values) if spec.normalize or spec.beads else values
     remarks += psf.warnings(values, loaded.name)
+    remarks += order_warning(loaded, context.axes, chosen)
     if mismatch and not resamples:
         remarks.append(mismatch)
     return values, [] if loaded.is_drawn else remarks
@@ -111,6 +113,7 @@ class _Placed(NamedTuple):
 def _placed(context: Context, spec: WeightsSettings, loaded: Loaded, listed: list[int] | None, role: str) -> _Placed:
     """`role` says which channel or position the weights are for."""
     with context.at(""):
+        loaded, listed = matched_by_name(loaded, context.axes, listed)
         chosen, kept = placement.axes_of_weights(context.axes, loaded.values.shape, listed)
         values = loaded.values.reshape([loaded.values.shape[i] for i in kept])
         loaded = loaded._replace(values=values, axes=tuple(loaded.axes[i] for i in kept))
@@ -178,7 +181,8 @@ def _by_channel(
         axis = find_axis(loaded.axes, spec.channel_axis)
         rest = loaded.axes[:axis] + loaded.axes[axis + 1 :]
         each = {
-            i: (spec, Loaded(values, rest, loaded.name)) for i, values in enumerate(np.moveaxis(loaded.values, axis, 0))
+            i: (spec, loaded._replace(values=values, axes=rest))
+            for i, values in enumerate(np.moveaxis(loaded.values, axis, 0))
         }
     else:
         entries = spec.channels.items() if isinstance(spec.channels, Mapping) else enumerate(spec.channels)

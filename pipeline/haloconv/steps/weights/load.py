@@ -36,6 +36,8 @@ class Loaded(NamedTuple):
     name: str
     is_drawn: bool = False
     """Whether the values were computed here, so that another machine may round them differently."""
+    has_own_names: bool = False
+    """Whether someone named their axes, as in xarray, so that they are matched to the volume's by name."""
 
     @property
     def digest(self) -> str:
@@ -80,20 +82,21 @@ def _checked(array: Array) -> Array:
     return weights
 
 
-def _from_image(spec: WeightsSettings) -> tuple[Array, Axes]:
+def _from_image(spec: WeightsSettings, name: str) -> Loaded:
     """Anything that could be a job's input."""
 
     image = find_images(Input(**spec.model_dump(include={"path", "hdu", "variable", "storage_options"}))).images[0]
     check_size(image.array.shape)
-    return unpacked(read_region(image.array, Region.whole(image.array.shape)), image.unpack), image.axes
+    values = unpacked(read_region(image.array, Region.whole(image.array.shape)), image.unpack)
+    return Loaded(_checked(values), image.axes, name, has_own_names=bool(image.description.dimensions))
 
 
-def _from_file(spec: WeightsSettings, path: str) -> tuple[Array, Axes]:
-
+def _from_file(spec: WeightsSettings, path: str) -> Loaded:
+    name = redacted(path)
     if os.path.exists(path) and not os.path.isdir(path) and not os.path.isfile(path):
         raise ValueError("it is a pipe or a device, not a file. Save the weights to a file.")
     if is_url(path) or os.path.isdir(path) or ".zip" in path.lower() or file_format(path):
-        return _from_image(spec)
+        return _from_image(spec, name)
     with open(path, "rb") as file:
         content = file.read(limits.WEIGHTS_TEXT_BYTES + 1)
     if len(content) > limits.WEIGHTS_TEXT_BYTES:
@@ -104,17 +107,26 @@ def _from_file(spec: WeightsSettings, path: str) -> tuple[Array, Axes]:
         text = decode(content)
     except ValueError:
         raise ValueError(f"it is not Zarr, text, or one of {table.NAMES}. Save it as one of them.") from None
-    return parse_matrix(text), named_axes(None, 2)
+    return Loaded(_checked(parse_matrix(text)), named_axes(None, 2), name)
+
+
+def _named(loaded: Loaded, dims: tuple[str, ...] | None) -> Loaded:
+    if dims is None:
+        return loaded
+    if not len(dims) == len({dim.lower() for dim in dims}) == loaded.values.ndim:
+        raise ValueError(f"the weights have {loaded.values.ndim} dimensions. Give that many different names in dims.")
+    return loaded._replace(
+        axes=tuple(axis._replace(name=dim) for axis, dim in zip(loaded.axes, dims)), has_own_names=True
+    )
 
 
 def load_weights(spec: WeightsSettings) -> Loaded:
     if spec.path is None:
-        return Loaded(_checked(spec.values), named_axes(None, spec.values.ndim), "the weights")
+        return _named(Loaded(_checked(spec.values), named_axes(None, spec.values.ndim), "the weights"), spec.dims)
 
     name = redacted(spec.path)
     try:
-        values, axes = _from_file(spec, spec.path)
-        return Loaded(_checked(values), axes, name)
+        return _named(_from_file(spec, spec.path), spec.dims)
     except OSError as error:
         raise ValueError(f"{name}: {error.strerror}. Check the path, which is relative to the job file.") from None
     except (ValueError, HaloconvError) as error:

@@ -126,6 +126,8 @@ class WeightsSettings(Model):
     """A file that holds the weights."""
     values: Annotated[Any, PlainValidator(_values), PlainSerializer(plain), WithJsonSchema({"type": "array"})] = None
     """The weights themselves, as a nested list."""
+    dims: tuple[str, ...] | None = None
+    """Names for the axes of the weights, which are then matched to the image's by name. A DataArray has its own."""
     disk: Length | None = None
     """Equal weights up to this distance from the middle."""
     annulus: Annotated[Any, PlainValidator(_pair), PlainSerializer(plain), WithJsonSchema({"type": "array"})] | None = (
@@ -169,9 +171,13 @@ class WeightsSettings(Model):
     @model_validator(mode="before")
     @classmethod
     def _shorthand(cls, data: Any) -> Any:
-        if isinstance(data, Mapping | cls):
+        if isinstance(data, cls):
             return data
-        return {"path" if isinstance(data, str | os.PathLike) else "values": data}
+        keys = (
+            data if isinstance(data, Mapping) else {"path" if isinstance(data, str | os.PathLike) else "values": data}
+        )
+        dims = getattr(keys.get("values"), "dims", None)
+        return {"dims": tuple(map(str, dims)), **keys} if isinstance(dims, tuple) else keys
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

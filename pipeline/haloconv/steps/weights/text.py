@@ -68,6 +68,9 @@ def _separator(rows: Sequence[_Line]) -> str:
     for mark in ";|":
         if any(mark in text.rstrip(mark) for text in bare):
             return re.escape(mark)
+    # A comma beside a quotation mark is no decimal comma.
+    if any(re.search(r'"\s*,|,\s*"', re.sub(r'"[^"]*"', '""', row.text)) for row in rows):
+        return ","
     if all(re.fullmatch(r"[+-]?\d+,\d+([eE][+-]?\d+)?", text) for text in bare):
         text = bare[0]
         raise ValueError(

@@ -1,0 +1,50 @@
+"""Turns weights whose axes have names, so that each goes with the volume's axis of that name. Raises ValueError."""
+
+from __future__ import annotations
+
+from haloconv.base.axes import Axes
+from haloconv.steps.weights.load import Loaded
+
+
+def _names(axes: Axes) -> list[str]:
+    return [(axis.name or "").lower() for axis in axes]
+
+
+def matched_by_name(loaded: Loaded, axes: Axes, listed: list[int] | None) -> tuple[Loaded, list[int] | None]:
+    """The weights in the order of the axes that they filter, and those axes. `listed` is the step's `axes`.
+
+    Weights go by position unless the volume has a name for each of their axes that is longer than 1.
+    """
+    names = _names(axes)
+    own = _names(loaded.axes)
+    shape = loaded.values.shape
+    targets = {i: names.index(name) for i, name in enumerate(own) if name and name in names}
+    if not loaded.has_own_names or not targets:
+        return loaded, listed
+    if any(n > 1 and i not in targets for i, n in enumerate(shape)):
+        by_position = dict(zip(reversed(range(len(own))), reversed(range(len(axes)) if listed is None else listed)))
+        if listed is None and any(by_position.get(i) != axis for i, axis in targets.items()):
+            raise ValueError(
+                f"the axes of {loaded.name} are {', '.join(own)}, and only some of those are among "
+                f"{', '.join(names)}. Rename them, or give axes to pair them by position."
+            )
+        return loaded, listed
+    if listed is not None and set(listed) != set(targets.values()):
+        return loaded, listed
+    chosen = sorted(targets.values()) if listed is None else listed
+    order = sorted(targets, key=lambda i: chosen.index(targets[i]))
+    single = [i for i in range(len(own)) if i not in targets]
+    values = loaded.values.transpose([*order, *single]).reshape([shape[i] for i in order])
+    return loaded._replace(values=values, axes=tuple(loaded.axes[i] for i in order)), chosen
+
+
+def order_warning(loaded: Loaded, axes: Axes, chosen: list[int]) -> list[str]:
+    """Most image formats name their axes by custom, which says too little to turn the weights."""
+    own = _names(loaded.axes)
+    theirs = [_names(axes)[axis] for axis in chosen]
+    if own == theirs or sorted(own) != sorted(theirs) or not all(own):
+        return []
+    return [
+        f"{loaded.name} has the axes {', '.join(own)}, and they are applied to {', '.join(theirs)} in that order. "
+        f"To match them by name, give the weights dims: [{', '.join(own)}]."
+    ]
