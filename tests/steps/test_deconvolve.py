@@ -195,7 +195,9 @@ def test_verify_agrees_at_the_faces_and_measures_the_seam(folder, client, rng, d
 
 def test_each_channel_has_its_own_offset_and_plan_shows_its_psf(folder, client, rng):
     x = rng.poisson(150, (2, 20, 30)).astype(np.uint16)
-    xr.Dataset({"v": (list("cyx"), x)}, {"c": ["red", "green"]}).to_zarr("in.zarr", consolidated=False)
+    xr.Dataset({"v": (list("cyx"), x)}, {"c": np.array(["red", "green"], object)}).to_zarr(
+        "in.zarr", consolidated=False
+    )
     psfs = {"green": rng.random((3, 3)), "red": rng.random((5, 4))}
     for name, psf in psfs.items():
         np.save(f"{name}.npy", psf)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from haloconv_workers.runtimes import get_runtime
 
 _SIDE = 512
 _MOST_PIXELS = 4096**2
+_MOST_COUNTS = 20
 
 
 class Preview(Summary):
@@ -37,16 +38,20 @@ class Preview(Summary):
     def __init__(self, before: Array, after: Array, names: tuple[str, ...], where: dict[str, Any]) -> None:
         self.before = before
         self.after = after
-        self._names = names
-        self._where = where
+        self.names = names
+        self.where = where
         self._path: str | None = None
 
     def _repr_png_(self) -> bytes:
-        where = ", ".join(f"{axis} {indices}" for axis, indices in self._where.items())
+        where = ", ".join(f"{axis} {indices}" for axis, indices in self.where.items())
         return side_by_side(
             [
                 (f"input: {where}", self.before),
-                *(zip(self._names, self.after) if self._names else [("result", self.after)]),
+                *(
+                    zip(self.names, self.after.reshape(-1, *self.before.shape))
+                    if self.names
+                    else [("result", self.after)]
+                ),
             ]
         )
 
@@ -59,11 +64,11 @@ class Preview(Summary):
         self._path = os.fspath(path)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"picture": self._path, "select": self._where}
+        return {"picture": self._path, "select": self.where}
 
     def _rows(self) -> list[tuple[str, str]]:
         return [
-            ("Plane", ", ".join(f"{k} {v}" for k, v in self._where.items())),
+            ("Plane", ", ".join(f"{k} {v}" for k, v in self.where.items())),
             ("Picture", self._path or "not saved"),
         ]
 
@@ -97,30 +102,8 @@ def _design(job: Job, select: Mapping[Any, Any]) -> tuple[Design, set[int]]:
     return design_job(job.model_copy(update={"input": type(job.input).parse(keys, str), "output": output})), set(chosen)
 
 
-def preview(job: JobLike, select: Mapping[Any, Any] | None = None) -> Preview:
-    """Compute one plane of a job's result, with its true neighbours as the halo. Nothing is written.
-
-    Parameters
-    ----------
-    job : str, path, dict or Job
-        A job file in YAML, JSON or TOML, or the same keys as a dict.
-    select : mapping, optional
-        As the job's `input.select`. By default the plane is in the middle of the volume, at the first time and channel,
-        and at most 512 pixels a side.
-
-    Returns
-    -------
-    Preview
-        It has the arrays `before` and `after`, and `save(path)` for a PNG. A notebook shows it as a picture.
-
-    Examples
-    --------
-    >>> _ = zarr.create_array("stack.zarr", data=np.ones((9, 20, 30), "uint16"), dimension_names=["z", "y", "x"])
-    >>> job = {"input": "stack.zarr", "steps": [{"gaussian": {"sigma": 2}}], "output": "smooth.zarr"}
-    >>> hc.preview(job, {"z": 4}).after.shape
-    (20, 30)
-    """
-    design, chosen = _design(Job.load(job), select or {})
+def _preview(job: Job, select: Mapping[Any, Any]) -> Preview:
+    design, chosen = _design(job, select)
     array_pass = design.passes[0]
     image = design.product.images[0].image
     runtime = get_runtime(design.job.run.device)
@@ -156,3 +139,62 @@ def preview(job: JobLike, select: Mapping[Any, Any] | None = None) -> Preview:
         indices = image.indices(axis)[a:b]
         where[label(image.axes, axis)] = f"{indices[0]}:{indices[-1] + 1}" if axis in shown else indices[0]
     return Preview(results[0], results[1], work.program.names, where)
+
+
+def _iterating(steps: Any) -> Iterator[dict[str, Any]]:
+    """The settings of each step that iterates, among a job's dumped steps or a bank's entry."""
+    for step in [steps] if isinstance(steps, dict) else steps:
+        for entry in (step.get("bank") or {}).values():
+            yield from _iterating(entry)
+        settings = step.get("deconvolve") or step.get("richardson_lucy")
+        if settings and settings.get("algorithm") != "wiener":
+            yield settings
+
+
+def _with_iterations(job: Job, count: int) -> Job:
+    keys = job.model_dump(exclude_unset=True)
+    iterating = list(_iterating(keys["steps"]))
+    if not iterating:
+        raise JobError(f"{job.place('steps')}: no step iterates. Leave iterations out.")
+    for settings in iterating:
+        settings["iterations"] = count
+    return job.model_copy(update={"steps": Job.load(keys).steps})
+
+
+def preview(
+    job: JobLike, select: Mapping[Any, Any] | None = None, *, iterations: Sequence[int] | None = None
+) -> Preview:
+    """Compute one plane of a job's result, with its true neighbours as the halo. Nothing is written.
+
+    Parameters
+    ----------
+    job : str, path, dict or Job
+        A job file in YAML, JSON or TOML, or the same keys as a dict.
+    select : mapping, optional
+        As the job's `input.select`. By default the plane is in the middle of the volume, at the first time and channel,
+        and at most 512 pixels a side.
+    iterations : sequence of int, optional
+        Deconvolve with each of these counts in place of the job's. `after` then has a first axis for them.
+
+    Returns
+    -------
+    Preview
+        It has the arrays `before` and `after`, and `save(path)` for a PNG. A notebook shows it as a picture.
+
+    Examples
+    --------
+    >>> _ = zarr.create_array("stack.zarr", data=np.ones((9, 20, 30), "uint16"), dimension_names=["z", "y", "x"])
+    >>> job = {"input": "stack.zarr", "steps": [{"gaussian": {"sigma": 2}}], "output": "smooth.zarr"}
+    >>> hc.preview(job, {"z": 4}).after.shape
+    (20, 30)
+    """
+    loaded = Job.load(job)
+    if iterations is None:
+        return _preview(loaded, select or {})
+    if not 1 <= len(iterations) <= _MOST_COUNTS:
+        raise JobError(f"iterations: there are {len(iterations)} counts. Give between 1 and {_MOST_COUNTS}.")
+    jobs = [_with_iterations(loaded, count) for count in iterations]
+    previews = [_preview(variant, select or {}) for variant in jobs]
+    first = previews[0]
+    names = tuple(f"{name} {count} iterations".strip() for count in iterations for name in first.names or [""])
+    return Preview(first.before, np.stack([found.after for found in previews]), names, first.where)

@@ -36,7 +36,9 @@ def expand(pattern: str) -> list[str]:
     folder, rest = _split(pattern)
     found = sorted(set(glob.glob(rest, root_dir=folder, recursive=True)), key=natural_key)
     if not found:
-        raise ValueError(f"{pattern} matches no file. Check the path, which is relative to the job file.")
+        raise ValueError(
+            f"{pattern} does not exist, and matches no file. Check the path, which is relative to the job file."
+        )
     return [os.path.join(folder, name).rstrip(os.sep) for name in found]
 
 

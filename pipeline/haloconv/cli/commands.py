@@ -66,6 +66,13 @@ def _show(summary: Summary, as_json: bool, ok: bool = True) -> None:
         raise typer.Exit(1)
 
 
+def _counts(text: str) -> list[int]:
+    try:
+        return [int(count) for count in text.replace(",", " ").split()]
+    except ValueError:
+        raise JobError(f'--iterations: "{text}" is not a list of counts. Give one such as 5,10,20.') from None
+
+
 def _version(asked: bool) -> None:
     if asked:
         print(f"haloconv {haloconv.__version__}")
@@ -116,6 +123,9 @@ def preview(
         list[str] | None, typer.Option(metavar="AXIS=WHICH", help="A plane or a range, as in z=40 or x=0:1000.")
     ] = None,
     out: Annotated[str, typer.Option(help="The picture to write.")] = "preview.png",
+    iterations: Annotated[
+        str | None, typer.Option(metavar="N,N", help="Deconvolve with each of these counts, as in 5,10,20.")
+    ] = None,
     sets: Sets = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -123,7 +133,8 @@ def preview(
     """Compute one plane, and draw it before and after."""
     with _command(as_json, verbose):
         chosen = {axis: which for axis, _, which in (text.partition("=") for text in select or ())}
-        picture = haloconv.preview(haloconv.Job.load(job, sets or ()), chosen)
+        counts = None if iterations is None else _counts(iterations)
+        picture = haloconv.preview(haloconv.Job.load(job, sets or ()), chosen, iterations=counts)
         picture.save(out)
         _show(picture, as_json)
 

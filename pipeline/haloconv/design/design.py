@@ -4,40 +4,36 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-import math
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from haloconv.array_io.array import StoredArray
 from haloconv.array_io.listing import ObjectGrid
 from haloconv.base import limits
-from haloconv.base.axes import Axes, label
 from haloconv.base.version import VERSION
-from haloconv.design.passes import Filtering, Halving, Pass
+from haloconv.design.images import ImageDesign, ImageDesigner
+from haloconv.design.members import Member, members_of
+from haloconv.design.passes import Pass
 from haloconv.design.recording import recorded
-from haloconv.inputs.extra import ExtraInput, match_extra
-from haloconv.inputs.image import Image, View
 from haloconv.inputs.inventory import Needed, digest, fingerprint_of
 from haloconv.inputs.opening import Sources, open_sources
 from haloconv.job.model import Job
 from haloconv.outputs import destination
-from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.destination import Destination
-from haloconv.outputs.formats.table import choose_format
+from haloconv.outputs.exports import Exports
+from haloconv.outputs.formats.table import choose_format, file_formats
 from haloconv.outputs.identity import Identity, reading_input
-from haloconv.outputs.image import ImageRequest, OutputImage
-from haloconv.outputs.overlap import check_apart
-from haloconv.outputs.product import Product
+from haloconv.outputs.overlap import Source, check_paths_apart
+from haloconv.outputs.product import Product, Publication
 from haloconv.outputs.provenance import PROVENANCE_VERSION
 from haloconv.settings.fields import paths_in
-from haloconv.steps.build import FittedSteps, check_numeric, fit_steps
+from haloconv.steps.build import FittedSteps
 from haloconv.steps.context import Notes
+from haloconv.stores.folder import Folder
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.executor import Tally
-from haloconv_workers.program import Program
-from haloconv_workers.steps.unpack import Unpack
 
 _PROVENANCE_DIGESTS = 16
 
@@ -46,11 +42,19 @@ _PROVENANCE_DIGESTS = 16
 class Design:
     job: Job
     product: Product
-    steps: FittedSteps
-    """The steps as they are fitted to the first image."""
+    fitted: tuple[FittedSteps, ...]
+    """The steps as they are fitted to the first image of each publication."""
     passes: tuple[Pass, ...]
     destination: Destination
     notes: Notes
+
+    @property
+    def steps(self) -> FittedSteps:
+        return self.fitted[0]
+
+    @property
+    def output_name(self) -> str:
+        return self.job.output.path if self.product.is_exported else self.product.store.name
 
     @property
     def identity(self) -> Identity:
@@ -70,8 +74,10 @@ class Design:
             self, destination=dataclasses.replace(self.destination, identity=self.identity.listed())
         )
 
-    def provenance(self, blocks: list[int], tally: Tally) -> dict[str, Any]:
-        assert self.identity.inventory is not None
+    def provenance(self, index: int, blocks: list[int], tally: Tally) -> dict[str, Any]:
+        """That of one publication."""
+        identity = self.destination.identity_of(index)
+        assert identity.inventory is not None
         sections = (
             ("input", "extra_inputs", "steps", "output") if self.job.extra_inputs else ("input", "steps", "output")
         )
@@ -79,59 +85,14 @@ class Design:
             "version": PROVENANCE_VERSION,
             "software": f"haloconv {VERSION}",
             "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "fingerprint": self.identity.fingerprint,
-            "weights": self.identity.weights,
-            "input": self.identity.inventory.state.folded(_PROVENANCE_DIGESTS)._asdict(),
-            "job": {key: recorded(getattr(self.job, key)) for key in sections},
-            "steps": self.steps.meanings,
+            "fingerprint": identity.fingerprint,
+            "weights": identity.weights,
+            "input": identity.inventory.state.folded(_PROVENANCE_DIGESTS)._asdict(),
+            "job": {key: recorded(getattr(identity.job, key)) for key in sections},
+            "steps": self.fitted[index].meanings,
             "block": blocks,
             **tally._asdict(),
         }
-
-
-def _program(job: Job, image: Image, extras: Sequence[ExtraInput], steps: FittedSteps) -> Program:
-    dtypes = [image.array.dtype, *(extra.view.array.dtype for extra in extras)]
-    program = steps.program(dtypes, job.output.dtype, lambda key: job.place(key.replace("dtype", "output.dtype")))
-    halo = program.halo(len(image.axes))
-    for axis in image.view.picks:
-        if halo[axis]:
-            raise JobError(
-                f"{job.place(f'input.select.{label(image.axes, axis)}')}: this axis is filtered, so its selection "
-                'can have no gaps. Give an index, or a range such as "10:20".'
-            )
-    return program
-
-
-def _keeps_scale(program: Program, image: Image) -> bool:
-    """Whether a flat image keeps its level, as under a blur. The result then suits the input's display window."""
-    levels = [(program.of_constant(stored), image.unpack.of_constant(stored)) for stored in (1.0, 100.0)]
-    return not program.names and all(
-        result is not None and level is not None and math.isclose(result, level, rel_tol=0.1)
-        for result, level in levels
-    )
-
-
-def _hole_value(notes: Notes, output: OutputImage) -> float | None:
-    """What marks a hole in the output, if the input or the steps declare holes."""
-    image = output.image
-    array = output.levels[0].array
-    if array.dtype.kind in "iu":
-        return array.fill if array.fill in image.unpack.nodata else None
-    return math.nan if array.fill != array.fill or notes.keeps_holes else None
-
-
-def _needed(image: Image, program: Program) -> Needed:
-    """Along each axis, the stored indices that any block may read."""
-    needed: list[Sequence[int]] = []
-    spans = image.window.grown(program.halo(len(image.axes))).spans
-    for axis, ((start, stop), length) in enumerate(zip(spans, image.array.shape)):
-        if axis in image.view.picks:
-            needed.append(image.indices(axis))
-        elif program.wraps(len(spans))[axis] and (start < 0 or stop > length):
-            needed.append(range(length))
-        else:
-            needed.append(range(max(0, start), min(length, stop)))
-    return needed
 
 
 def _count_objects(arrays: Sequence[StoredArray], needed: Sequence[Needed]) -> int:
@@ -147,39 +108,6 @@ def _check_size(job: Job, key: str, arrays: Sequence[StoredArray], needed: Seque
         )
 
 
-def _passes(
-    job: Job, output: OutputImage, extras: tuple[ExtraInput, ...], program: Program, notes: Notes
-) -> Iterator[Pass]:
-    image = output.image
-    first = output.levels[0].array
-    fill = first.fill.real
-    work = Filtering(dataclasses.replace(program, fill=fill), image.view.shape, image.window.start, image.unpack.nodata)
-    strict = job.input.missing_chunks == "error"
-    yield Pass(0, image.view, work, first, output.arrangement, image.window.shape, strict, extras)
-    for stage, (finer, level) in enumerate(zip(output.levels, output.levels[1:]), 1):
-        halving = Halving(level.halving, finer.array.shape, fill, _hole_value(notes, output))
-        yield Pass(
-            stage,
-            View(finer.array),
-            halving,
-            level.array,
-            Arrangement(tuple(range(len(level.halving)))),
-            level.array.shape,
-        )
-
-
-def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
-    extras = []
-    for name, extra in opened.extras.items():
-        place = job.place(f"extra_inputs.{name}")
-        check_numeric(extra.images[0].array.dtype, f"{place}: {extra.root}")
-        try:
-            extras.append(match_extra(image, extra, job.extra_inputs[name]))
-        except ValueError as error:
-            raise JobError(f"{place}: {error}") from None
-    return tuple(extras)
-
-
 def _check_functions(notes: Notes) -> None:
     for place, function in notes.functions:
         try:
@@ -190,63 +118,80 @@ def _check_functions(notes: Notes) -> None:
             ) from error
 
 
-def design_job(job: Job) -> Design:
-    """Check all of a job that doesn't depend on its workers or on what the output path holds."""
-    opened = open_sources(job.input, job.extra_inputs, job.place)
+def _read_paths(job: Job, opened: Sources) -> list[Source]:
     dataset = opened.main
-    store = destination.open_output(job)
     inputs = [dataset.root, *(path for image in dataset.images for path in image.array.paths())]
     sources = [("the input", path) for path in dict.fromkeys(inputs)]
     sources += [(f"the extra input {name}", extra.root) for name, extra in opened.extras.items()]
     sources += [("the weights", path) for path in paths_in(job.steps)]
-    if job.file:
-        sources.append(("the job file", job.file))
-    check_apart(job, store, sources)
+    return [*sources, ("the job file", job.file)] if job.file else sources
 
-    output_format = choose_format(job.output, dataset)
-    notes = Notes(list(dataset.notes))
-    outputs: list[OutputImage] = []
-    passes: list[Pass] = []
-    needed: list[Needed] = []
-    steps: dict[tuple[Axes, Unpack], FittedSteps] = {}
-    for image in dataset.images:
-        check_numeric(image.array.dtype, f"{job.place('input')}: {image.array.name}")
-        key = image.selected_axes, image.unpack
-        extras = _extras(job, opened, image)
-        if key not in steps:
-            unpacks = {"input": image.unpack} | {name: extra.images[0].unpack for name, extra in opened.extras.items()}
-            steps[key] = fit_steps(job.steps, image.selected_axes, image.array.name, job.place, notes, unpacks)
-        program = _program(job, image, extras, steps[key])
-        request = ImageRequest(
-            job.output, store, dataset, image, program.output, program.names, _keeps_scale(program, image), job.place
-        )
-        outputs.append(output_format.arrange(request))
-        passes += _passes(job, outputs[-1], extras, program, notes)
-        needed.append(_needed(image, program))
+
+def _all_needed(images: Sequence[ImageDesign]) -> list[Needed]:
+    """What is read of each image, and then of each extra input."""
+    needed = [image.needed for image in images]
     # The fields of a plate share each extra input, and may need different parts of it.
-    shared = needed[0] if len(needed) == 1 else [range(length) for length in dataset.images[0].array.shape]
-    needed += [extra.needed(shared) for extra in passes[0].extras]
+    shared = needed[0] if len(needed) == 1 else [range(length) for length in images[0].output.image.array.shape]
+    return needed + [extra.needed(shared) for extra in images[0].passes[0].extras]
+
+
+def _identity(job: Job, opened: Sources, images: Sequence[ImageDesign]) -> Identity:
+    """Ledgers and provenances hold these digests, so what goes into them must not change."""
+    meanings = {image.output.image.selected_axes: image.steps.meanings for image in images}
+    layouts: list[Any] = [[level.node.key, level.node.metadata] for image in images for level in image.output.levels]
+    if formats := file_formats(job.output.path):
+        layouts.append([formats[0].suffixes[0], formats[0].compression(job.output), job.output.pyramid or 1])
+    with reading_input(job, opened):
+        fingerprint = {
+            "steps": digest(list(meanings.values())),
+            "input": fingerprint_of(opened),
+            "output": digest(layouts),
+        }
+    weights = digest(sorted({used for image in images for used in image.weights}))
+    halves_holes = any(array_pass.halves_holes for image in images for array_pass in image.passes)
+    return Identity(job, fingerprint, weights, recorded(job.steps), opened, _all_needed(images), halves_holes)
+
+
+def _publication(member: Member, designer: ImageDesigner, folder: str) -> tuple[Publication, list[ImageDesign]]:
+    job, dataset = member
+    output_format = choose_format(job.output, dataset)
+    images = [designer.design(dataset, image, output_format, folder) for image in dataset.images]
+    outputs = tuple(image.output for image in images)
+    try:
+        output_format.check_together(outputs)
+    except ValueError as error:
+        raise JobError(f"{job.place('output')}: {error}") from None
+    return Publication(job.output.path, folder, dataset, output_format, outputs), images
+
+
+def design_job(job: Job) -> Design:
+    """Check all of a job that doesn't depend on its workers or on what the output path holds."""
+    opened = open_sources(job.input, job.extra_inputs, job.place, job.by_name)
+    is_exported = job.by_name or bool(file_formats(job.output.path))
+    store = destination.open_output(job, is_exported)
+    members = members_of(job, opened.main)
+    sources = _read_paths(job, opened)
+    exported_paths = [member.job.output.path for member in members] if is_exported else []
+    check_paths_apart(job, [*exported_paths, store.name], sources)
+
+    notes = Notes(list(opened.main.notes))
+    designer = ImageDesigner(job, opened, store, notes)
+    folders = map(str, range(len(members))) if is_exported else [""]
+    publications, grouped = zip(*(_publication(member, designer, folder) for member, folder in zip(members, folders)))
+    images = [image for group in grouped for image in group]
+    passes = sorted((array_pass for image in images for array_pass in image.passes), key=lambda found: found.stage)
     _check_functions(notes)
-    _check_size(job, "input", [image.array for image in opened.images], needed)
+    _check_size(job, "input", [image.array for image in opened.images], _all_needed(images))
     targets = [array_pass.target for array_pass in passes]
     _check_size(job, "output", targets, [[range(n) for n in target.shape] for target in targets])
 
-    with reading_input(job, opened):
-        fingerprint = {
-            "steps": digest(list({axes: fitted.meanings for (axes, _), fitted in steps.items()}.values())),
-            "input": fingerprint_of(opened),
-            "output": digest([[level.node.key, level.node.metadata] for output in outputs for level in output.levels]),
-        }
-    halves_holes = any(array_pass.halves_holes for array_pass in passes)
-    identity = Identity(
-        job, fingerprint, digest(sorted(notes.used_weights)), recorded(job.steps), opened, needed, halves_holes
-    )
-    product = Product(store, dataset, output_format, tuple(outputs))
-    return Design(
-        job,
-        product,
-        next(iter(steps.values())),
-        tuple(sorted(passes, key=lambda array_pass: array_pass.stage)),
-        Destination(store, identity, tuple(sources), product.arrays),
-        notes,
-    )
+    def identify(index: int) -> Identity:
+        return _identity(members[index].job, opened._replace(main=members[index].dataset), grouped[index])
+
+    product = Product(store, opened.main, publications)
+    target = Destination(store, _identity(job, opened, images), tuple(sources), product.arrays)
+    if is_exported:
+        assert isinstance(store, Folder)
+        alone = identify if job.by_name else None
+        target = Exports(store, target.identity, target.sources, target.arrays, publications, alone)
+    return Design(job, product, tuple(group[0].steps for group in grouped), tuple(passes), target, notes)

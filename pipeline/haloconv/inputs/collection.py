@@ -9,7 +9,7 @@ from typing import Literal
 
 from haloconv.base import limits, patterns
 from haloconv.base.urls import redacted
-from haloconv.inputs.image import Dataset, XarrayStore
+from haloconv.inputs.image import Dataset
 from haloconv.stores.store import join
 
 NamedBy = Literal["file", "variable", "series"]
@@ -27,15 +27,6 @@ class Collection(Dataset):
     named_by: NamedBy = "file"
 
 
-def _shared_store(members: Sequence[Dataset]) -> XarrayStore | None:
-    """The xarray store that holds all the members, with the coordinates of them all."""
-    stores = [member.xarray for member in members if member.xarray]
-    if len(stores) < len(members) or len({source.store.label(source.group.key) for source in stores}) > 1:
-        return None
-    coordinates = {node.key: node for source in stores for node in source.coordinates}
-    return stores[0]._replace(coordinates=tuple(coordinates.values()))
-
-
 def collect(members: Mapping[str, Dataset], named_by: NamedBy, root: str) -> Collection:
     datasets = list(members.values())
     images = tuple(
@@ -47,7 +38,7 @@ def collect(members: Mapping[str, Dataset], named_by: NamedBy, root: str) -> Col
         ", ".join(dict.fromkeys(member.kind for member in datasets)),
         images,
         root,
-        xarray=_shared_store(datasets) if named_by == "variable" else None,
+        is_xarray_store=named_by == "variable" and all(member.is_xarray_store for member in datasets),
         notes=tuple(dict.fromkeys(note for member in datasets for note in member.notes)),
         chosen_by=datasets[0].chosen_by,
         members=members,

@@ -8,10 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from haloconv.array_io.array import Reader, StoredArray
-from haloconv.array_io.nodes import Node
 from haloconv.base.axes import Axes
 from haloconv.inputs.description import Description
-from haloconv.stores.store import Store
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.unpack import Unpack
@@ -103,12 +101,6 @@ def _is_window(indices: range | Shape) -> bool:
     return isinstance(indices, range) and indices.step == 1
 
 
-class XarrayStore(NamedTuple):
-    store: Store
-    group: Node
-    coordinates: tuple[Node, ...]
-
-
 @dataclass(frozen=True)
 class Dataset:
     kind: str
@@ -118,7 +110,7 @@ class Dataset:
     """The store or file. An output may not overlap it."""
     groups: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Attributes by output key: a plate's and its wells', or what an OME-Zarr image has beside its OME metadata."""
-    xarray: XarrayStore | None = None
+    is_xarray_store: bool = False
     notes: tuple[str, ...] = ()
     chosen_by: tuple[str, ...] = ("variable",)
     """The keys of a job's input that can choose among the images of its kind."""

@@ -162,7 +162,9 @@ def _plate(store: Store, root: Node, spec: Input) -> Dataset:
     if not images or len({member.key for member in images}) < len(images):
         raise ValueError(f"{store.label(root.key)} lists no field, or one field twice. Correct its metadata.")
     notes = _label_notes(store, fields)
-    return Dataset("OME-Zarr plate", tuple(images), store.label(root.key), groups, None, notes, ("variable", "level"))
+    return Dataset(
+        "OME-Zarr plate", tuple(images), store.label(root.key), groups, notes=notes, chosen_by=("variable", "level")
+    )
 
 
 def _series(store: Store, root: Node) -> list[Node]:
@@ -197,4 +199,4 @@ def open_ome(store: Store, root: Node, spec: Input) -> Dataset | None:
     groups = {"": _own_attributes(group)}
     notes = _label_notes(store, [group]) + _transform_notes(group, images[0])
     chosen_by = ("variable", "series", "level")
-    return Dataset("OME-Zarr image", images, store.label(root.key), groups, None, notes, chosen_by)
+    return Dataset("OME-Zarr image", images, store.label(root.key), groups, notes=notes, chosen_by=chosen_by)

@@ -14,14 +14,14 @@ from haloconv.array_io.zarr_array import Chunks, ZarrArray, in_memory
 from haloconv.inputs import cf
 from haloconv.inputs.cf_axes import with_coordinates
 from haloconv.inputs.description import Coordinate, Description
-from haloconv.inputs.image import Dataset, Image, XarrayStore
+from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.packing import KEEP_ALL, numbers, with_packing
 from haloconv.stores.store import Store, join
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import ceil_div
 
 
-def read_coordinate(store: Store, node: Node) -> Array:
+def _read_coordinate(store: Store, node: Node) -> Array:
     """All of a small array of any dtype, strings included."""
     array = ZarrArray.of(store, node.key, node.metadata, numeric=False)
     objects = {}
@@ -50,23 +50,19 @@ def _coordinate(store: Store, node: Node) -> Coordinate:
         fills = [in_memory(array.metadata, {}).fill_value.item()] if _is_masked(node) else declared
         attributes |= {"_FillValue": fills[0]} if fills else {}
     dimensions = tuple(map(str, node.dimension_names or ()))
-    read = functools.partial(read_coordinate, store, node)
+    read = functools.partial(_read_coordinate, store, node)
     return Coordinate(node.key.rpartition("/")[2], dimensions, array.shape, attributes, read)
 
 
-def find_coordinates(store: Store, group: Node, variable: Node) -> list[tuple[Node, Coordinate]]:
-    nodes = []
-
+def find_coordinates(store: Store, group: Node, variable: Node) -> tuple[Coordinate, ...]:
     def find(name: str) -> Coordinate | None:
         node = read_node(store, join(group.key, store.inside(name, variable.key)))
         if not node or not node.is_array or (node.dimension_names is None and node.metadata["shape"]):
             return None
-        nodes.append(node)
         return _coordinate(store, node)
 
     name = variable.key.rpartition("/")[2]
-    found = cf.coordinates_of(name, variable.dimension_names or (), variable.attributes, find)
-    return list(zip(nodes, found))
+    return cf.coordinates_of(name, variable.dimension_names or (), variable.attributes, find)
 
 
 def _cached(coordinate: Coordinate) -> Coordinate:
@@ -76,11 +72,11 @@ def _cached(coordinate: Coordinate) -> Coordinate:
     return Coordinate.of(coordinate.name, coordinate.dimensions, coordinate.read(), coordinate.attributes)
 
 
-def open_variable(store: Store, group: Node, node: Node, image: Image, found: list[tuple[Node, Coordinate]]) -> Dataset:
+def open_variable(store: Store, group: Node, node: Node, image: Image, found: tuple[Coordinate, ...]) -> Dataset:
     """`image` as a variable of the xarray store `group`, with the coordinates that were found for it."""
     name = node.key.rpartition("/")[2]
     dimensions = tuple(map(str, node.dimension_names or ()))
-    coordinates, notes = cf.usable((coordinate for _, coordinate in found), dict(zip(dimensions, image.array.shape)))
+    coordinates, notes = cf.usable(found, dict(zip(dimensions, image.array.shape)))
     description = Description(name, dimensions, tuple(map(_cached, coordinates)), file_attributes=group.attributes)
     axes = tuple(
         axis.along(along.read(), along.attributes) if (along := description.along(i)) else axis
@@ -94,5 +90,6 @@ def open_variable(store: Store, group: Node, node: Node, image: Image, found: li
             f"hole. If they are data, {KEEP_ALL}"
         )
         image = dataclasses.replace(image, hole_notes=(*image.hole_notes, note))
-    source = XarrayStore(store, group, tuple(own for own, coordinate in found if coordinate in coordinates))
-    return Dataset("xarray variable", (with_coordinates(image),), store.label(group.key), xarray=source, notes=notes)
+    return Dataset(
+        "xarray variable", (with_coordinates(image),), store.label(group.key), is_xarray_store=True, notes=notes
+    )

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import datetime
+import glob
+import os
 from typing import Any
 
 from haloconv.base.summary import Summary
+from haloconv.base.urls import is_url
+from haloconv.job.model import NAME
 from haloconv.outputs import destination, fence, ledger
+from haloconv.outputs.exports import file_provenance, is_of_format
+from haloconv.outputs.formats.table import file_formats
+from haloconv.outputs.hidden_store import hidden_store
+from haloconv.outputs.ledger import Claim
 from haloconv.settings import files
 from haloconv.settings.input import Input
+from haloconv.stores.folder import Folder
 from haloconv.stores.opening import open_store
+from haloconv.stores.store import Store
 from haloconv_workers.core.errors import JobError
 
 
@@ -30,6 +40,8 @@ class Status(Summary):
     def _rows(self) -> list[tuple[str, str]]:
         fields = self._fields
         rows = [("Output", f"{fields['output']}: {fields['state']}")]
+        if "count" in fields:
+            rows.append(("Outputs", f"{fields['count']:,}"))
         if provenance := fields.get("provenance"):
             rows.append(("Made", f"{provenance['finished']}, by {provenance['software']}"))
         if fields.get("blocks"):
@@ -41,23 +53,61 @@ class Status(Summary):
         return rows
 
 
+def _ledger_status(store: Store, name: str, claim: Claim) -> Status:
+    progress = ledger.read_progress(store, claim)
+    writers = fence.live_writers(store)
+    updated = progress.updated and datetime.datetime.fromtimestamp(progress.updated, datetime.UTC).isoformat(
+        timespec="seconds"
+    )
+    counts = {"blocks": claim.blocks, "blocks_done": len(progress.done)}
+    runs = list(dict.fromkeys(map(str, [*progress.live, *(writer.process for writer in writers)])))
+    state = "running" if runs else "unfinished"
+    return Status({"output": name, "state": state, **counts, "runs": runs, "updated": updated})
+
+
+def _not_an_output(name: str) -> JobError:
+    return JobError(f"{name} is not an output of haloconv. See what it holds with haloconv info.")
+
+
+def _store_status(store: Store) -> Status:
+    state = destination.inspect(store)
+    if state.provenance:
+        return Status({"output": store.name, "state": "finished", "provenance": state.provenance})
+    if state.published or state.stranger:
+        raise _not_an_output(store.name)
+    if state.claim:
+        return _ledger_status(store, store.name, state.claim)
+    return Status({"output": store.name, "state": "not started"})
+
+
+def _provenance_at(path: str) -> dict[str, Any]:
+    if os.path.isdir(path):
+        return destination.inspect(Folder(path)).provenance
+    found = (file_provenance(path, entry) for entry in file_formats(path) if is_of_format(path, entry))
+    return next(filter(None, found), {})
+
+
+def _export_status(path: str) -> Status:
+    """An old file stays in place while a job replaces it, so the hidden store is asked first."""
+    hidden = hidden_store(path)
+    paths = glob.glob(glob.escape(path).replace(NAME, "*"))
+    provenances = list(filter(None, map(_provenance_at, paths)))
+    claim = ledger.read_claim(hidden)
+    if claim and (NAME in path or not any(found.get("claim") == claim.token for found in provenances)):
+        return _ledger_status(hidden, path, claim)
+    if provenances:
+        latest = max(provenances, key=lambda found: found["finished"])
+        count = {"count": len(provenances)} if NAME in path else {}
+        return Status({"output": path, "state": "finished", **count, "provenance": latest})
+    if paths and NAME not in path:
+        raise _not_an_output(path)
+    return Status({"output": path, "state": "not started"})
+
+
 def read_status(path: str, options: str | None = None) -> Status:
     spec = spec_of(path, options)
     store = open_store(spec.path, spec.storage_options)
     with destination.looking_at(store, "status"):
-        state = destination.inspect(store)
-        progress = state.claim and ledger.read_progress(store, state.claim)
-        writers = fence.live_writers(store) if state.claim else []
-    if state.provenance:
-        return Status({"output": store.name, "state": "finished", "provenance": state.provenance})
-    if state.published or state.stranger:
-        raise JobError(f"{store.name} is not an output of haloconv. See what it holds with haloconv info.")
-    if not state.claim or not progress:
-        return Status({"output": store.name, "state": "not started"})
-    updated = progress.updated and datetime.datetime.fromtimestamp(progress.updated, datetime.UTC).isoformat(
-        timespec="seconds"
-    )
-    counts = {"blocks": state.claim.blocks, "blocks_done": len(progress.done)}
-    runs = list(dict.fromkeys(map(str, [*progress.live, *(writer.process for writer in writers)])))
-    state_name = "running" if runs else "unfinished"
-    return Status({"output": store.name, "state": state_name, **counts, "runs": runs, "updated": updated})
+        if not is_url(spec.path) and (NAME in spec.path or file_formats(spec.path)):
+            return _export_status(spec.path)
+        return _store_status(store)

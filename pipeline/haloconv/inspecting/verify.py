@@ -6,24 +6,27 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from haloconv.array_io.array import IoResources
-from haloconv.array_io.nodes import read_node
 from haloconv.array_io.readers import open_reader
-from haloconv.array_io.zarr_reader import careful_reader
+from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base.summary import Summary
 from haloconv.cluster.resources import machine_cores
-from haloconv.design.design import design_job
+from haloconv.design.design import Design, design_job
 from haloconv.design.passes import Filtering, Halving, Pass
 from haloconv.inputs.image import View
+from haloconv.inspecting.published import Published, published_arrays
 from haloconv.job.model import Job
 from haloconv.outputs import destination
 from haloconv.steps import reference
+from haloconv.steps.context import Notes
 from haloconv.steps.reference import Exact, Sampler, ValueSampler
 from haloconv_workers.core.errors import RunError
 from haloconv_workers.core.layout import Array
@@ -39,33 +42,63 @@ _PATCH_REACH = {1: 1 << 20, 2: 1024, 3: 256}
 """How far an FFT patch may carry one value's rounding error, by the number of filtered axes."""
 
 
+class _Finding(NamedTuple):
+    """What one region showed."""
+
+    error_squared: float = 0.0
+    size_squared: float = 0.0
+    """What the error is relative to."""
+    problem: str | None = None
+    difference: float = 0.0
+    """The largest, beyond that of rounding to the output's integers."""
+    peak: float = 0.0
+    """The largest value in the output near the region, if seams are measured."""
+
+
 class Verdict(Summary):
-    def __init__(self, output: str) -> None:
+    def __init__(self, output: str, seam_bound: float) -> None:
+        """`seam_bound` is the share of the peak by which the job lets blocks change its result."""
         self._output = output
+        self._seam_bound = seam_bound
         self.regions = 0
         self.values = 0
         self.problems: list[str] = []
-        self.error_squared = self.size_squared = 0.0
+        self._error_squared = 0.0
+        self._size_squared = 0.0
+        self._difference = 0.0
+        self._peak = 0.0
+
+    def add(self, finding: _Finding) -> None:
+        self._error_squared += finding.error_squared
+        self._size_squared += finding.size_squared
+        self._difference = max(self._difference, finding.difference)
+        self._peak = max(self._peak, finding.peak)
+        if finding.problem and finding.problem not in self.problems:
+            self.problems.append(finding.problem)
 
     @property
     def ok(self) -> bool:
         return not self.problems
 
     def to_dict(self) -> dict[str, Any]:
-        error = math.sqrt(self.error_squared / self.size_squared) if self.size_squared else 0.0
+        error = math.sqrt(self._error_squared / self._size_squared) if self._size_squared else 0.0
         counts = {
             "regions": self.regions,
             "values": self.values,
             "relative_error": error if math.isfinite(error) else None,
         }
-        return {"output": self._output, "ok": self.ok, **counts, "problems": self.problems}
+        seam = {"seam": self._difference / self._peak} if self._peak else {}
+        return {"output": self._output, "ok": self.ok, **counts, **seam, "problems": self.problems}
 
     def _rows(self) -> list[tuple[str, str]]:
-        error = self.to_dict()["relative_error"] or 0
+        fields = self.to_dict()
+        error = fields["relative_error"] or 0
         checked = f"{self.values:,} values in {self.regions:,} regions; relative error {error:.1e}"
+        seams = f"up to {fields.get('seam', 0):.2g} of the peak in these regions; the job allows {self._seam_bound:g}"
         return [
             ("Output", f"{self._output}: {'matches the reference' if self.ok else 'failed the check'}"),
             *([("Checked", checked)] if self.regions else []),
+            *([("Seams", seams)] if "seam" in fields else []),
             *(("Problem", problem) for problem in self.problems),
         ]
 
@@ -102,12 +135,18 @@ def _as_exact(stored: Array) -> Exact:
 
 
 class _Checker:
-    def __init__(self, array_pass: Pass, io: IoResources, approximate: bool) -> None:
-        self._approximate = approximate
+    def __init__(self, array_pass: Pass, published: Mapping[str, Published], io: IoResources, notes: Notes) -> None:
+        """`published` has the output's arrays by key."""
+        self._has_seams = bool(notes.seam) and not array_pass.stage
+        self._approximate = self._has_seams or "auto" in notes.iterative_halos
         self._extra_readers = [open_reader(extra.view.array, io) for extra in array_pass.extras]
         self._pass = array_pass
-        self._input = open_reader(array_pass.source.array, io)
-        self._output = careful_reader(array_pass.target, io)
+        source = array_pass.source.array
+        # A level of a pyramid is checked against the published level before it.
+        finer = published.get(source.key) if array_pass.stage and isinstance(source, ZarrArray) else None
+        self._input = finer.reader(io) if finer else open_reader(source, io)
+        self._published = published[array_pass.target.key]
+        self._output = self._published.reader(io)
 
     def _source(self, region: Region) -> Exact:
         source: View = self._pass.source
@@ -188,18 +227,34 @@ class _Checker:
             close = np.abs(stored - values) <= allowed + floats.eps * np.abs(values) + floats.tiny
             return ~np.where(np.abs(values) <= floats.max, close, ~np.isfinite(stored)) & np.isfinite(allowed)
 
-    def check(self, region: Region) -> tuple[float, float, str | None]:
-        """The squared error, the squared size that it is relative to, and any problem."""
+    def _stored(self, region: Region) -> Array:
+        place = self._pass.arrangement.stored(region)
+        self._output(place, stored := np.empty(place.shape, self._pass.target.dtype))
+        return stored
+
+    def _peak_near(self, region: Region) -> float:
+        around = region.grown([reach.halo for reach in self._pass.work.reaches()])
+        return _largest(np.abs(self._stored(around.intersection(Region.whole(self._pass.shape))).astype(np.float64)))
+
+    def _difference(self, stored: Array, values: Array) -> float:
+        if stored.dtype.kind not in "iu":
+            return _largest(np.abs(stored - values))
+        limits = np.iinfo(stored.dtype)
+        return _largest(np.abs(stored - np.clip(values, limits.min, limits.max)) - 0.5)
+
+    def check(self, region: Region) -> _Finding:
         array_pass = self._pass
         place = array_pass.arrangement.stored(region)
-        stored = np.empty(place.shape, array_pass.target.dtype)
         try:
-            self._output(place, stored)
+            stored = self._stored(region)
+            peak = self._peak_near(region) if self._has_seams else 0.0
         except RunError as error:
-            return 0, 0, str(error).replace("Restore it from its source", "Run the job again with overwrite")
+            remedy = "Run the job again with overwrite"
+            return _Finding(problem=re.sub("Restore (it|the file) from its source", remedy, str(error)))
         expected = self._expected(region)
         wrong = self._wrong(stored, expected, _largest(expected.size))
-        if wrong.any() and (stored[wrong] != array_pass.target.fill).any():
+        # What is allowed for seams is far more than an FFT's rounding.
+        if not self._has_seams and (stored[wrong] != array_pass.target.fill).any():
             wrong = self._wrong_beyond_fft_rounding(stored, expected, region)
         finite = np.isfinite(expected.values) & np.isfinite(stored) & np.isfinite(expected.size)
         squares = (float(np.square(np.abs(array[finite])).sum()) for array in (stored - expected.values, expected.size))
@@ -207,74 +262,74 @@ class _Checker:
         if wrong.any():
             index = np.unravel_index(np.argmax(wrong), wrong.shape)
             position = [int(a + i) for a, i in zip(place.start, index)]
-            chunk = tuple(i // n for i, n in zip(position, array_pass.target.chunks))
-            missing = array_pass.target.first_missing(Region(tuple(position), tuple(i + 1 for i in position)))
             problem = (
-                f"The {array_pass.target.chunk_name(chunk)} is {'missing' if missing else 'wrong'}: {position} is "
+                f"{self._published.blame(tuple(position))}: {position} is "
                 f"{stored[index]:.7g}, and should be {expected.values[index]:.7g}. Run the job again with overwrite."
             )
-        return next(squares), next(squares), problem
+        difference = self._difference(stored, expected.values) if self._has_seams else 0.0
+        return _Finding(next(squares), next(squares), problem, difference, peak)
 
 
 def _largest(sizes: Array) -> float:
     return float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
 
 
+def _unfinished(design: Design) -> list[str]:
+    """A problem for each path that doesn't have this job's finished output."""
+    problems = []
+    store = design.product.store
+    state = destination.inspect(store)
+    for index, publication in enumerate(design.product.publications):
+        if not design.destination.is_finished(index):
+            is_taken = os.path.lexists(publication.path) if design.product.is_exported else state.published
+            unpublished = "unfinished" if state.claim else "not there"
+            found = "the output of another job, or its input has changed" if is_taken else unpublished
+            problems.append(f"{publication.path if design.job.by_name else 'It'} is {found}. Run this job first.")
+    return problems[:_MOST_PROBLEMS]
+
+
 def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
     """`samples` regions are checked, or with None all of the output."""
     design = design_job(job)
-    store = design.product.store
     rng = np.random.default_rng(seed)
-    verdict = Verdict(store.name)
-    with destination.looking_at(store, job.place("output")):
-        state = destination.inspect(store)
-        nodes = [read_node(store, array_pass.target.key) for array_pass in design.passes] if state.published else []
-    if not destination.is_finished(state, design.identity):
-        unpublished = "unfinished" if state.claim else "not there"
-        found = "the output of another job, or its input has changed" if state.published else unpublished
-        verdict.problems.append(f"It is {found}. Run this job first.")
-        return verdict
-    for array_pass, node in zip(design.passes, nodes):
-        if not node or any(node.metadata.get(key) != value for key, value in array_pass.target.metadata.items()):
-            verdict.problems.append(
-                f"The metadata of {array_pass.target.name} is missing or changed. Run the job again with overwrite."
-            )
+    verdict = Verdict(design.output_name, design.notes.seam)
+    with destination.looking_at(design.product.store, job.place("output")):
+        verdict.problems = _unfinished(design)
+        if verdict.problems:
+            return verdict
+        block = tuple(design.destination.provenance()["block"])
+        published, verdict.problems = published_arrays(design.product)
+    peers = collections.Counter(array_pass.stage for array_pass in design.passes)
 
     def regions(array_pass: Pass) -> Iterator[Region]:
         if samples is None:
             return Region.whole(array_pass.shape).split(_box(array_pass, _PIECE_VALUES))
-        peers = sum(other.stage == array_pass.stage for other in design.passes)
         return _sampled(
             array_pass,
-            array_pass.unit if array_pass.stage else tuple(state.provenance["block"]),
-            ceil_div(samples, peers * (1 + 3 * array_pass.stage)),
+            block if not array_pass.stage and len(block) == len(array_pass.shape) else array_pass.unit,
+            ceil_div(samples, peers[array_pass.stage] * (1 + 3 * array_pass.stage)),
             rng,
         )
 
-    def note(future: Future[tuple[float, float, str | None]]) -> None:
-        error, size, problem = future.result()
-        verdict.error_squared = verdict.error_squared + error
-        verdict.size_squared = verdict.size_squared + size
-        verdict.problems += [problem] if problem and problem not in verdict.problems else []
-
     cores = machine_cores()
     io = IoResources(cores, 256 << 20)
-    waiting = collections.deque[Future[tuple[float, float, str | None]]]()
+    waiting = collections.deque[Future[_Finding]]()
     work = (
         (checker, region)
         for array_pass in design.passes
-        for checker in [_Checker(array_pass, io, "auto" in design.notes.iterative_halos)]
+        if array_pass.target.key in published
+        for checker in [_Checker(array_pass, published, io, design.notes)]
         for region in regions(array_pass)
     )
     with ThreadPoolExecutor(min(cores, 16)) as pool:
         for checker, region in itertools.takewhile(lambda _: len(verdict.problems) < _MOST_PROBLEMS, work):
             waiting.append(pool.submit(checker.check, region))
-            verdict.regions = verdict.regions + 1
-            verdict.values = verdict.values + region.size
+            verdict.regions += 1
+            verdict.values += region.size
             if len(waiting) > min(cores, 16):
-                note(waiting.popleft())
+                verdict.add(waiting.popleft().result())
         for future in waiting:
-            note(future)
+            verdict.add(future.result())
     if any("is wrong" in problem for problem in verdict.problems):
         verdict.problems += [
             f"{place}: this check gave the function a wider halo. If its own is too small, raise that first."

@@ -24,6 +24,9 @@ from haloconv.settings.run import Run
 from haloconv.steps.syntax import checked_name
 from haloconv.steps.table import Steps
 
+NAME = "{name}"
+"""In an output's path, it stands for the name of each file, variable or series of the input."""
+
 
 class Job(Model):
     """A haloconv job."""
@@ -81,7 +84,7 @@ class Job(Model):
     @property
     def by_name(self) -> bool:
         """Whether each image has an output of its own, with its name in place of `{name}`."""
-        return "{name}" in self.output.path
+        return NAME in self.output.path
 
     def place(self, key: str) -> str:
         """How messages name a key of this job."""

@@ -12,6 +12,8 @@ from haloconv.array_io.nodes import Node, read_node
 from haloconv.base.urls import is_url
 from haloconv.job.model import Job
 from haloconv.outputs import contents, ledger
+from haloconv.outputs.formats.table import SUFFIXES
+from haloconv.outputs.hidden_store import hidden_store
 from haloconv.outputs.identity import Comparison, Identity
 from haloconv.outputs.ledger import Arrays, Claim
 from haloconv.outputs.overlap import Source, check_links
@@ -25,9 +27,11 @@ Action = Literal["start", "resume", "replace", "nothing"]
 
 _QUICK_LOOK = 20_000
 """Objects that a plan looks at, of an earlier output and of each source."""
+_NOT_WRITTEN = (".zip", ".h5", ".hdf5", ".npy", ".fits.gz", ".fits.fz", ".nii", ".nii.gz")
 
 
-def open_output(job: Job) -> WritableStore:
+def open_output(job: Job, is_exported: bool) -> WritableStore:
+    """The store that blocks are written to."""
     path = job.output.path
     place = job.place("output")
     if is_url(path):
@@ -36,15 +40,19 @@ def open_output(job: Job) -> WritableStore:
             raise JobError(
                 f"{place}: {store.name} is on a web server, which can only be read. Use a path, s3:// or gs://."
             )
+        if is_exported:
+            raise JobError(
+                f"{place}: a bucket takes only one Zarr store a job. Write {store.name.rpartition('/')[2]} to a local "
+                "or shared disk, and upload it."
+            )
         return store
-    folder = Folder(path)
+    folder = hidden_store(path) if is_exported else Folder(path)
     if not os.path.isdir(nearest := folder.nearest_existing()):
+        raise JobError(f"{place}: {nearest} is a file or a broken link, and must be a folder. Choose another path.")
+    if path.lower().endswith(_NOT_WRITTEN):
         raise JobError(
-            f"{place}: {nearest} is a file or a broken link, and the output must be a folder. Choose another path."
-        )
-    if path.lower().endswith((".zip", ".tif", ".tiff", ".h5", ".hdf5", ".fits", ".npy", ".nc")):
-        raise JobError(
-            f"{place}: the output is a Zarr folder, which {os.path.basename(path)} would belie. End it in .zarr."
+            f"{place}: haloconv doesn't write the format that {os.path.basename(path)} is named for. End the path in "
+            f".zarr, or in one of {', '.join(SUFFIXES)}."
         )
     return folder
 
@@ -91,11 +99,6 @@ def inspect(store: Store) -> State:
     return state
 
 
-def is_finished(state: State, identity: Identity) -> bool:
-    """Whether it is this job's finished output."""
-    return bool(state.provenance) and not identity.compare_finished(state.provenance).differences
-
-
 class Decision(NamedTuple):
     """What a run would do with the output path."""
 
@@ -120,6 +123,39 @@ class Destination:
     @property
     def place(self) -> str:
         return f"{self.identity.job.place('output')}: {self.store.name}"
+
+    def identity_of(self, index: int) -> Identity:
+        """That of one of the job's publications. A Zarr store that is written in place is the only one."""
+        return self.identity
+
+    def provenance(self, index: int = 0) -> dict[str, Any]:
+        """That of whatever is published at one of the job's paths, or nothing."""
+        return inspect(self.store).provenance
+
+    def is_finished(self, index: int = 0, token: str | None = None) -> bool:
+        """Whether one of the job's paths has its finished output.
+
+        An exported output stays in place while it is computed again. With `token`, only that claim's counts.
+        """
+        provenance = self.provenance()
+        return bool(provenance) and not self.identity.compare_finished(provenance).differences
+
+    def is_published(self, token: str | None = None) -> bool:
+        """Whether all of them have."""
+        return self.is_finished()
+
+    def recomputes(self, action: Action) -> bool:
+        """Whether a run that found this to do is to replace the job's own finished output."""
+        return action == "replace" and self.is_published()
+
+    def clean_up(self, token: str | None = None) -> None:
+        """Remove the ledger of a published output, unless a run has claimed that in order to replace it.
+
+        `token` is that of the caller's own claim.
+        """
+        claim = ledger.read_claim(self.store)
+        if claim is None or claim.ready or not ledger.read_progress(self.store, claim).live:
+            ledger.remove_ledger(self.store)
 
     def decide(self, keep_finished: bool, thorough: bool) -> Decision:
         """Raises JobError or OSError.

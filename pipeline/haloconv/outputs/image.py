@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from haloconv.array_io.nodes import Node
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base.axes import Axes, Axis, bank_axis_name
+from haloconv.inputs.cropping import Selected, follow_selection
 from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.packing import PACKING, is_packed
 from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.layout import StorageLayout, choose_layout
 from haloconv.outputs.provenance import PROVENANCE
+from haloconv.outputs.tiling import hidden_layout
 from haloconv.settings.output import Output
-from haloconv.stores.store import WritableStore
+from haloconv.steps.context import Notes
+from haloconv.stores.store import WritableStore, join
 from haloconv_workers.core.layout import DType
-from haloconv_workers.core.region import Shape
+from haloconv_workers.core.region import Shape, ceil_div
 from haloconv_workers.steps.unpack import storable
 
 
 class Level(NamedTuple):
     node: Node
+    """Its key counts from the published store, and the array's from the store that blocks are written to."""
     array: ZarrArray
     layout: StorageLayout
     halving: Shape
@@ -32,63 +37,43 @@ class Level(NamedTuple):
 
 class OutputImage(NamedTuple):
     image: Image
+    selected: Selected
+    """The image's description, as it holds for the output."""
     arrangement: Arrangement
     names: tuple[str, ...]
     """The names of a bank's filters."""
     levels: tuple[Level, ...]
     metadata: dict[str, Any]
-    """What its format adds to the attributes of its group."""
+    """What its format has prepared: the attributes of its group, or a file's header."""
     needs_windows: bool = False
     """Whether viewers' display windows must come from the result itself."""
 
+    @property
+    def layout(self) -> StorageLayout:
+        """That of the full level."""
+        return self.levels[0].layout
 
-def fill_value(dataset: Dataset, image: Image, dtype: DType) -> float | None:
+    @property
+    def hole(self) -> float | None:
+        """The value that marks missing data in an integer output, if the input has one."""
+        layout = self.layout
+        return layout.fill if layout.dtype.kind in "iu" and layout.fill in self.image.unpack.nodata else None
+
+
+def _fill_value(image: Image, dtype: DType, for_xarray: bool) -> float | None:
     """The output's fill value: the input's, unless holes need marking. None is format 2's "no fill value"."""
     unpack = image.unpack
     array = image.array
-    if dtype.kind in "fc" and (unpack.nodata or dataset.xarray or array.fill != array.fill):
+    if dtype.kind in "fc" and (unpack.nodata or for_xarray or array.fill != array.fill):
         return math.nan
     if dtype.kind == "c" and isinstance(array, ZarrArray) and array.metadata["fill_value"] is not None:
         return storable(array.fill * unpack.scale + unpack.offset, dtype) or 0
     marks = [storable(value, dtype) for value in unpack.nodata]
     if (mark := next((mark for mark in marks if mark is not None), None)) is not None:
         return mark
-    if dataset.xarray or (isinstance(array, ZarrArray) and array.metadata["fill_value"] is None):
+    if for_xarray or (isinstance(array, ZarrArray) and array.metadata["fill_value"] is None):
         return None
     return storable(array.fill.real * unpack.scale + unpack.offset if isinstance(array, ZarrArray) else 0, dtype) or 0
-
-
-def _attributes(dataset: Dataset, image: Image, layout: StorageLayout, names: list[str | None]) -> dict[str, Any]:
-    packed = dataset.xarray or is_packed(image.attributes) or image.unpack.valid
-    dropped = ("_ARRAY_DIMENSIONS", PROVENANCE, *(PACKING if packed else ()))
-    attributes = {key: value for key, value in image.attributes.items() if key not in dropped}
-    if layout.zarr_format == 2 and all(names):
-        attributes["_ARRAY_DIMENSIONS"] = names
-    if (
-        packed
-        and layout.dtype.kind in "iu"
-        and layout.fill in image.unpack.nodata
-        and not (dataset.xarray and layout.zarr_format == 2)
-    ):
-        attributes["_FillValue"] = layout.fill
-    if "fits_header" in attributes:
-        attributes["fits_header"] = _moved_header(attributes["fits_header"], image)
-    return attributes
-
-
-def _moved_header(header: Any, image: Image) -> Any:
-    """Keep a FITS header's world coordinates true for a selection. An unevenly selected axis loses its reference."""
-    moved = dict(header) if image.selected else header
-    for axis, indices in image.selected.items():
-        number = len(image.axes) - axis
-        if (reference := moved.pop(f"CRPIX{number}", None)) is None or not isinstance(indices, range):
-            continue
-        moved[f"CRPIX{number}"] = (
-            reference - indices.start if indices.step == 1 else (reference - 1 - indices.start) / indices.step + 1
-        )
-        for key in moved.keys() & {f"CDELT{number}", *(f"CD{i + 1}_{number}" for i in range(len(image.axes)))}:
-            moved[key] *= indices.step
-    return moved
 
 
 @dataclass(frozen=True)
@@ -97,6 +82,8 @@ class ImageRequest:
 
     spec: Output
     store: WritableStore
+    folder: str
+    """Where in the store its arrays lie, before their own keys."""
     dataset: Dataset
     image: Image
     dtype: DType
@@ -104,32 +91,77 @@ class ImageRequest:
     """The names of the results, if there are several."""
     keeps_scale: bool
     """Whether the result has about the values of the input, as a blur of it does."""
+    notes: Notes
+    """What the steps found out as they were fitted to this image. A format adds its warnings here."""
     place: Callable[[str], str]
+
+    @functools.cached_property
+    def selected(self) -> Selected:
+        return follow_selection(self.image)
+
+    @property
+    def _for_xarray(self) -> bool:
+        return self.dataset.is_xarray_store or self.spec.format == "xarray"
 
     def axes(self, arrangement: Arrangement) -> Axes:
         """The output's, before any reordering."""
         if not self.result_names or arrangement.merged_into is not None:
             return self.image.axes
-        return Axis(bank_axis_name([axis.name for axis in self.image.axes]), "channel"), *self.image.axes
+        return self.result_axes[0], *self.image.axes
+
+    @property
+    def result_axes(self) -> Axes:
+        """The selected axes, after one for the results if there are several."""
+        axes = self.selected.axes
+        name = bank_axis_name([axis.name for axis in axes])
+        return (Axis(name, "channel", labels=self.result_names), *axes) if self.result_names else axes
+
+    @property
+    def result_shape(self) -> Shape:
+        """The lengths of `result_axes`."""
+        shape = self.image.window.shape
+        return (len(self.result_names), *shape) if self.result_names else shape
 
     def layout(self, arrangement: Arrangement) -> StorageLayout:
         """That of the full level, before any reordering."""
         shape = arrangement.output_shape(self.image.window.shape)
-        fill = fill_value(self.dataset, self.image, self.dtype)
+        fill = _fill_value(self.image, self.dtype, self._for_xarray)
         return choose_layout(self.spec, self.image, shape, self.axes(arrangement), self.dtype, fill, self.place)
 
-    def level(self, key: str, layout: StorageLayout, names: list[str | None], halving: Shape) -> Level:
-        """All arguments are in the stored order of axes."""
-        array = layout.array(self.store, key, names)
-        attributes = _attributes(self.dataset, self.image, layout, names)
+    def _attributes(self, layout: StorageLayout, names: Sequence[str | None]) -> dict[str, Any]:
+        image = self.image
+        packed = self._for_xarray or is_packed(image.attributes) or image.unpack.valid
+        dropped = ("_ARRAY_DIMENSIONS", PROVENANCE, *(PACKING if packed else ()))
+        attributes = {key: value for key, value in self.selected.attributes.items() if key not in dropped}
+        if layout.zarr_format == 2 and all(names):
+            attributes["_ARRAY_DIMENSIONS"] = list(names)
+        has_holes = layout.dtype.kind in "iu" and layout.fill in image.unpack.nodata
+        if packed and has_holes and not (self._for_xarray and layout.zarr_format == 2):
+            attributes["_FillValue"] = layout.fill
         if self.result_names:
             attributes["filters"] = list(self.result_names)
-        return Level(Node(key, array.metadata, attributes), array, layout, halving)
+        return attributes
 
-    def as_one_array(self) -> OutputImage:
-        """Arrange the image with the input's order of axes, and several results along a new first one."""
-        ndim = len(self.image.axes) + (1 if self.result_names else 0)
-        arrangement = Arrangement(tuple(range(ndim)), len(self.result_names))
-        names = [axis.name for axis in self.axes(arrangement)]
-        level = self.level(self.image.key, self.layout(arrangement), names, (1,) * ndim)
-        return OutputImage(self.image, arrangement, self.result_names, (level,), {})
+    def level(self, key: str, layout: StorageLayout, names: Sequence[str | None], halving: Shape) -> Level:
+        """All arguments are in the stored order of axes."""
+        array = layout.array(self.store, join(self.folder, key), names)
+        return Level(Node(key, array.metadata, self._attributes(layout, names)), array, layout, halving)
+
+    def as_one_array(self, key: str, names: Sequence[str | None]) -> OutputImage:
+        """Arrange the image as a Zarr array with the `result_axes`, which get these names."""
+        arrangement = Arrangement(tuple(range(len(names))), len(self.result_names))
+        level = self.level(key, self.layout(arrangement), names, (1,) * len(names))
+        return OutputImage(self.image, self.selected, arrangement, self.result_names, (level,), {})
+
+    def for_export(self, order: Sequence[int], metadata: dict[str, Any], halvings: Sequence[Shape] = ()) -> OutputImage:
+        """Arrange the image for a file, with the `result_axes` in this order. `halvings` are in that order too."""
+        axes = tuple(self.result_axes[axis] for axis in order)
+        shape = tuple(self.result_shape[axis] for axis in order)
+        fill = _fill_value(self.image, self.dtype, self._for_xarray)
+        levels = []
+        for number, halving in enumerate([(1,) * len(shape), *halvings]):
+            shape = tuple(map(ceil_div, shape, halving))
+            layout = hidden_layout(shape, axes, self.dtype, fill)
+            levels.append(self.level(join(self.image.key, str(number)), layout, [None] * len(shape), halving))
+        arrangement = Arrangement(tuple(order), len(self.result_names))
+        return OutputImage(self.image, self.selected, arrangement, self.result_names, tuple(levels), metadata)

@@ -96,7 +96,7 @@ class StorageLayout(NamedTuple):
         }
 
 
-def _grown(chunks: Shape, shape: Shape, axes: Axes, itemsize: int) -> Shape:
+def grown_chunks(chunks: Shape, shape: Shape, axes: Axes, itemsize: int) -> Shape:
     """Double the shortest of the last three spatial axes, and then the others, until a chunk is of a good size."""
     grown = list(chunks)
     space = spatial(axes)[-3:]
@@ -120,7 +120,7 @@ def _inherited(image: Image, shape: Shape, axes: Axes, itemsize: int) -> tuple[S
     array = image.array
     ones = (1,) * len(shape)
     if not isinstance(array, ZarrArray):
-        return _grown(ones, shape, axes, itemsize), None
+        return grown_chunks(ones, shape, axes, itemsize), None
     new_axes = ones[len(array.shape) :]
     stored = new_axes + array.chunks
     objects = new_axes + array.objects
@@ -130,7 +130,7 @@ def _inherited(image: Image, shape: Shape, axes: Axes, itemsize: int) -> tuple[S
     if array.sharding:
         return chunks, objects
     if math.prod(chunks) * itemsize < _TINY_CHUNK and math.prod(map(ceil_div, shape, chunks)) > _MANY_OBJECTS:
-        chunks = _grown(chunks, shape, axes, itemsize)
+        chunks = grown_chunks(chunks, shape, axes, itemsize)
     return chunks, None
 
 

@@ -13,7 +13,6 @@ from haloconv.outputs.destination import Decision, Destination
 from haloconv.outputs.ledger import Claim, Progress, Recorder
 from haloconv.outputs.liveness import SILENCE_SECONDS
 from haloconv.outputs.ranges import Ranges
-from haloconv.stores.store import WritableStore
 from haloconv_workers.core.errors import InputError, JobError, RunError
 
 _PATIENCE_SECONDS = 10.0
@@ -35,8 +34,10 @@ class Lease:
 
     Call `end` whatever happens."""
 
-    def __init__(self, target: Destination, claim: Claim) -> None:
+    def __init__(self, target: Destination, claim: Claim, recompute: bool) -> None:
         self.claim = claim
+        self._target = target
+        self._required_token = claim.token if recompute else None
         self._store = target.store
         self._identity = target.identity
         self._durable = target.identity.job.run.fsync
@@ -64,7 +65,7 @@ class Lease:
                     f"{target.place} is still being written by a worker of an earlier run ({writer.process}). Wait "
                     "for that write to end, or stop the worker."
                 )
-            lease = cls(target, claim)
+            lease = cls(target, claim, recompute)
             try:
                 if lease._acquire(decision, target.arrays, tick):
                     return lease
@@ -138,7 +139,11 @@ class Lease:
 
     def is_published(self) -> bool:
         """Whether this or another run of the job has finished it."""
-        return destination.is_finished(destination.inspect(self._store), self._identity)
+        return self._target.is_published(self._required_token)
+
+    def is_finished(self, index: int) -> bool:
+        """Whether that holds for one of the job's publications."""
+        return self._target.is_finished(index, self._required_token)
 
     def check_input(self) -> None:
         """Raise InputError unless the input is what it was when this run began."""
@@ -165,14 +170,7 @@ class Lease:
                 self.recorder.save()
             # Checked again, since the record may have outlived another run's removal of the ledger.
             if self.is_published():
-                remove_spent_ledger(self._store)
-
-
-def remove_spent_ledger(store: WritableStore) -> None:
-    """Remove the ledger of a published output, unless a run has claimed that in order to replace it."""
-    claim = ledger.read_claim(store)
-    if claim is None or claim.ready or not ledger.read_progress(store, claim).live:
-        ledger.remove_ledger(store)
+                self._target.clean_up(self.claim.token)
 
 
 def _claim_for(target: Destination, decision: Decision, blocks: Blocks) -> Claim:

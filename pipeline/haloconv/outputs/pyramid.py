@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from haloconv.base.axes import Axes, spatial
+from haloconv.base.axes import Axes, Axis, spatial
 from haloconv_workers.core.region import Shape, ceil_div
 
 _SMALLEST = 256
@@ -24,3 +24,9 @@ def halvings(shape: Shape, axes: Axes, sizes: list[float], levels: int | str) ->
         shape = tuple(map(ceil_div, shape, steps[-1]))
         sizes = [size * factor for size, factor in zip(sizes, steps[-1])]
     return steps
+
+
+def plane_halvings(shape: Shape, levels: int | str) -> list[Shape]:
+    """For a TIFF, whose levels halve the last two axes and no other."""
+    steps = halvings(shape[-2:], (Axis(), Axis()), [1.0, 1.0], levels)
+    return [(1,) * (len(shape) - 2) + step for step in steps]

@@ -14,6 +14,7 @@ from haloconv.cluster.connecting import LocalWorkers
 from haloconv.cluster.resources import Resources
 from haloconv.design.design import Design
 from haloconv.outputs.destination import Action
+from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.planning.grid import Numbering
 from haloconv.planning.sizing import Sizing
 from haloconv.planning.traffic import Traffic
@@ -59,11 +60,14 @@ class Plan(Summary):
         store = self.design.product.store
         first = self.sizings[0]
         left = self.output_bytes * (1 - self.done / self.numbering.size)
+        if isinstance(self.design.product.publications[0].format, FileFormat):
+            # The hidden store stays until the files are whole.
+            left += self.output_bytes
         free = store.free_bytes()
         if free is not None and free < left and self.action != "nothing":
             warnings.append(
-                f"The disk of {store.name} has {format_bytes(free)} free, and up to {format_bytes(left)} is to be "
-                "written, before compression. If it fills, free some space and run the job again."
+                f"The disk of {self.design.output_name} has {format_bytes(free)} free, and up to {format_bytes(left)} "
+                "is to be written, before compression. If it fills, free some space and run the job again."
             )
         cluster = self.design.job.run.cluster
         if cluster and not cluster.walltime:
@@ -74,15 +78,21 @@ class Plan(Summary):
         warnings += self.resources.warnings
         if first.decodes > 3 and first.grid.size > 64:
             warnings.append(f"Each input chunk is decoded {first.decodes:.1f} times. More run.memory would lower that.")
-        if (
-            "exact" in self.design.notes.iterative_halos
-            and (
-                work := Traffic(first.array_pass, first.grid.block).held * first.grid.size / math.prod(first.grid.shape)
+        halos = self.design.notes.iterative_halos
+        if halos and self.work > 3:
+            remedy = (
+                "Consider deconvolve with halo: auto"
+                if "exact" in halos
+                else "A larger seam, or more memory for each worker, would lower that"
             )
-            > 3
-        ):
-            warnings.append(f"With the exact halo, each voxel is deconvolved {work:.1f} times. Consider halo: auto.")
+            warnings.append(f"Counting the halos, each voxel is deconvolved {self.work:.1f} times. {remedy}.")
         return warnings
+
+    @property
+    def work(self) -> float:
+        """The voxels in all blocks with their halos, over those of the output."""
+        first = self.sizings[0]
+        return Traffic(first.array_pass, first.grid.block).held_in_all / math.prod(first.grid.shape)
 
     def _steps(self) -> list[dict[str, Any]]:
         fitted = self.design.steps
@@ -98,6 +108,20 @@ class Plan(Summary):
             ]
             steps += [{"step": kind, "settings": settings, "methods": methods} for kind, settings in meaning.items()]
         return steps
+
+    def _storage(self) -> dict[str, Any]:
+        """A file has no chunks that a job could choose."""
+        publication = self.design.product.publications[0]
+        level = publication.images[0].levels[0]
+        if isinstance(publication.format, FileFormat):
+            compression = publication.format.compression(self.design.job.output)
+            return {"chunks": None, "shards": None, "encoding": compression or "uncompressed"}
+        shards = level.layout.shards
+        return {
+            "chunks": list(level.layout.chunks),
+            "shards": shards and list(shards),
+            "encoding": level.array.encoding(),
+        }
 
     def to_dict(self) -> dict[str, Any]:
         product = self.design.product
@@ -124,14 +148,18 @@ class Plan(Summary):
                 for array in [extra.images[0].array]
             },
             "steps": self._steps(),
+            "weights": [
+                {"name": weights.name, "shape": list(weights.values.shape), "axes": list(weights.axes)}
+                for weights in self.design.notes.weights_by_name.values()
+            ],
             "output": {
-                "path": product.store.name,
+                "path": self.design.output_name,
                 "kind": product.kind,
+                "count": len(product.publications),
+                "hidden_store": product.store.name if product.is_exported else None,
                 "shape": list(layout.shape),
                 "dtype": layout.dtype.name,
-                "chunks": list(layout.chunks),
-                "shards": layout.shards and list(layout.shards),
-                "encoding": output.levels[0].array.encoding(),
+                **self._storage(),
                 "levels": [list(level.layout.shape) for level in output.levels],
                 "bytes": self.output_bytes,
             },
@@ -142,6 +170,7 @@ class Plan(Summary):
             "threads": first.threads,
             "block": list(map(min, first.grid.block, first.grid.shape)),
             "halo": [reach.halo for reach in first.array_pass.work.reaches()],
+            "work": round(self.work, 3),
             "halos": first.route,
             "halos_reason": self.route_reason,
             "decodes": round(first.decodes, 3),

@@ -76,7 +76,8 @@ def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
     remedy = (
         "the unfinished output fixes the blocks, so otherwise remove it and start again" if resumed
         else "or set run.codecs to auto" if array_pass.decoding.on_gpu or array_pass.encoding.on_gpu
-        else "or give richardson_lucy halo: auto" if "exact" in design.notes.iterative_halos
+        else "or use deconvolve with halo: auto" if "exact" in design.notes.iterative_halos
+        else "or give deconvolve a larger seam, or crop its PSF" if design.notes.seam
         else "or use a smaller run.block" if job.run.block is not None and sizing.grid.block != array_pass.unit
         else "or use larger output chunks, or fewer in a shard" if _chunks_in_a_shard(array_pass) > 10_000
         else f"or rewrite the input, whose chunks decode to {format_bytes(chunk)} each" if 4 * chunk > needed

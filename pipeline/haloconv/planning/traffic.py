@@ -21,6 +21,8 @@ class _AlongAxis(NamedTuple):
     """That stretch, widened to whole chunks."""
     total: float
     """Whole chunks' length, summed over all pieces."""
+    held_total: float
+    """The stretches that the pieces need, summed."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -33,7 +35,8 @@ def _along(size: int, length: int, volume: int, chunk: int, reach: Reach) -> _Al
         low = np.maximum(low, 0)
         high = np.minimum(high, volume)
     touched = (-(-high // chunk) - low // chunk) * chunk
-    return _AlongAxis(int((high - low).max()), int(touched.max()), float(touched.mean()) * count)
+    held = high - low
+    return _AlongAxis(int(held.max()), int(touched.max()), float(touched.mean()) * count, float(held.mean()) * count)
 
 
 class Traffic:
@@ -60,6 +63,11 @@ class Traffic:
     def held(self) -> int:
         """Values that one piece needs."""
         return math.prod(self.held_shape)
+
+    @property
+    def held_in_all(self) -> float:
+        """Values that the pieces need, summed over them."""
+        return math.prod(axis.held_total for axis in self._axes)
 
     @property
     def touched_bytes(self) -> int:

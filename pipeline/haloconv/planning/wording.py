@@ -14,7 +14,8 @@ _ACTIONS = {
     "resume": "continues an unfinished output",
 }
 _DEFAULTS = {"cval": "0.0", "method": "auto", "nan": "propagate", "truncate": 4.0}
-_UNSAID = ("weights_sha256", "filters", "channels", "high_axes", "outer_axes", "modes", "scales", "code_sha256")
+_UNSAID = ("weights_sha256", "filters", "channels", "sets", "high_axes", "outer_axes", "modes", "scales", "code_sha256")
+_LISTED_WEIGHTS = 12
 
 
 def _input(source: dict[str, Any]) -> str:
@@ -32,10 +33,13 @@ def _input(source: dict[str, Any]) -> str:
 def _output(output: dict[str, Any], action: str) -> str:
     shards = f" in shards of {format_shape(output['shards'])}" if output["shards"] else ""
     levels = f"\nlevels: {', '.join(map(format_shape, output['levels']))}" if len(output["levels"]) > 1 else ""
+    chunks = f"chunks {format_shape(output['chunks'])}{shards}, " if output["chunks"] else ""
+    count = f"{output['count']:,} outputs; the first: " if output["count"] > 1 else ""
+    hidden = f"; blocks are kept in {output['hidden_store']} until the end" if output["hidden_store"] else ""
     return (
-        f"{output['path']}: {_ACTIONS[action]}\n{output['kind']}, {format_shape(output['shape'])} {output['dtype']}, "
-        f"chunks {format_shape(output['chunks'])}{shards}, {output['encoding']}{levels}\n"
-        f"{format_bytes(output['bytes'])} before compression"
+        f"{output['path']}: {_ACTIONS[action]}\n{count}{output['kind']}, {format_shape(output['shape'])} "
+        f"{output['dtype']}, {chunks}{output['encoding']}{levels}\n"
+        f"{format_bytes(output['bytes'])} before compression{hidden}"
     )
 
 
@@ -57,17 +61,25 @@ def _step(step: dict[str, Any]) -> str:
     return "\n".join([f"{step['step']}: {', '.join(settings)}", *methods.values()])
 
 
+def _weights(entries: list[dict[str, Any]]) -> str:
+    lines = [f"{entry['name']}, {format_shape(entry['shape'])} ({', '.join(entry['axes'])})" for entry in entries]
+    more = [f"and {len(lines) - _LISTED_WEIGHTS:,} more"] if len(lines) > _LISTED_WEIGHTS else []
+    return "\n".join([*lines[:_LISTED_WEIGHTS], *more])
+
+
 def plan_rows(plan: dict[str, Any], workers_origin: str) -> Iterator[tuple[str, str]]:
     yield "Input", _input(plan["input"])
     for name, extra in plan["extra_inputs"].items():
         yield "Extra input", f"{name}: {extra['path']}, {format_shape(extra['shape'])} {extra['dtype']}"
     for number, step in enumerate(plan["steps"], 1):
         yield f"Step {number}", _step(step)
+    if plan["weights"]:
+        yield "Weights", _weights(plan["weights"])
     yield "Output", _output(plan["output"], plan["action"])
     yield "Workers", f"{plan['workers']} on {plan['device_name']}, {workers_origin}; threads on each: {plan['threads']}"
     blocks = f"{plan['blocks']:,} of {format_shape(plan['block'])} with a halo of {format_shape(plan['halo'])}"
     done = f"; {plan['blocks_done']:,} done" if plan["blocks_done"] else ""
-    yield "Blocks", f"{blocks}; tasks: {plan['tasks']:,}{done}"
+    yield "Blocks", f"{blocks}, or {plan['work']:.2f} times the volume; tasks: {plan['tasks']:,}{done}"
     yield "Halos", f"{plan['halos']}: {plan['halos_reason']}"
     codecs = {side: f"on the {route['on'].upper()}: {route['reason']}" for side, route in plan["codecs"].items()}
     yield "Decoding", f"each input chunk {plan['decodes']:.2f} times, {codecs['input']}"

@@ -27,7 +27,7 @@ from haloconv.running.assignment import Assignment, Outcome
 from haloconv.running.feeds import Feed, OverlapFeed, ReadFeed
 from haloconv.running.report import Report
 from haloconv.running.tasks import receive
-from haloconv_workers.core.errors import HaloconvError, InputError, RunError
+from haloconv_workers.core.errors import DataError, HaloconvError, InputError, RunError
 from haloconv_workers.executor import Tally
 
 _TICK_SECONDS = 0.25
@@ -85,7 +85,10 @@ def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Seq
 def _failure(error: BaseException) -> HaloconvError:
     from distributed import KilledWorker
 
-    if isinstance(error, HaloconvError):
+    failure: HaloconvError
+    if isinstance(error, DataError):
+        failure = DataError(f"{error}\nSet output.overwrite for the corrected job, to replace what this one wrote.")
+    elif isinstance(error, HaloconvError):
         failure = (InputError if isinstance(error, InputError) else RunError)(str(error))
     elif isinstance(error, KilledWorker):
         failure = RunError(

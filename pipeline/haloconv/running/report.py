@@ -34,6 +34,9 @@ class Report(Summary):
         self.plan: Plan | None = None
         self.tally = Tally()
         self.workers = self.computed = self.skipped = self.earlier = self.pending = self.voxels = 0
+        self.exported = self._to_export = 0
+        """Voxels of the output's files."""
+        self._exporting_since: float | None = None
         self._started = time.perf_counter()
         self._working_since: float | None = None
         self._ended: float | None = None
@@ -46,6 +49,11 @@ class Report(Summary):
     def begin(self) -> None:
         self.state = "running"
         self._working_since = self._working_since or time.perf_counter()
+
+    def begin_export(self, voxels: int) -> None:
+        self.state = "exporting"
+        self._to_export = voxels
+        self._exporting_since = time.perf_counter()
 
     def add(self, outcome: Outcome, stage: int, voxels: int) -> None:
         if outcome.skipped:
@@ -76,8 +84,8 @@ class Report(Summary):
 
     @property
     def rate(self) -> float:
-        """Output voxels a second, since the workers began."""
-        now = self._ended or time.perf_counter()
+        """Output voxels a second, while the workers ran."""
+        now = self._exporting_since or self._ended or time.perf_counter()
         return self.voxels / (now - self._working_since) if self._working_since and self.voxels else 0.0
 
     @property
@@ -86,6 +94,8 @@ class Report(Summary):
 
     @property
     def progress(self) -> str:
+        if self.state == "exporting":
+            return f"exporting, {self.exported / max(1, self._to_export):.0%}"
         if not self.workers:
             return "waiting for workers"
         done, total = self.counts
@@ -127,10 +137,12 @@ class Report(Summary):
             name: max((o.counters[name] for o in latest), default=0)
             for name in ("peak_host_bytes", "peak_device_bytes")
         }
+        now = self._ended or time.perf_counter()
         return {
             "state": self.state,
             "output": self.output,
-            "seconds": round((self._ended or time.perf_counter()) - self._started, 3),
+            "seconds": round(now - self._started, 3),
+            "export_seconds": round(now - (self._exporting_since or now), 3),
             "voxels": self.voxels,
             "voxels_per_second": round(self.rate),
             "blocks_computed": self.computed,
@@ -171,6 +183,8 @@ class Report(Summary):
             )
             rows.append(("Time", f"{shares}; bound by {_BOUNDS[report['bound_by']]}"))
             rows.append(("Memory", f"{format_bytes(report['peak_host_bytes'])} a worker{device}"))
+        if self.exported:
+            rows.append(("Export", format_duration(report["export_seconds"])))
         if report["counters"].get("plan_misses") or report["counters"].get("plan_hits"):
             rows.append(("cuFFT plans", "{plan_misses:,} built, {plan_hits:,} reused".format(**report["counters"])))
         if self.tally.clipped:

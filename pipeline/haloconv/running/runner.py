@@ -14,7 +14,7 @@ from haloconv.cluster import connecting, resources
 from haloconv.design.design import Design, design_job
 from haloconv.job.model import Job
 from haloconv.outputs import destination
-from haloconv.outputs.lease import Lease, remove_spent_ledger
+from haloconv.outputs.lease import Lease
 from haloconv.planning.planner import look, make_plan
 from haloconv.running.audit import PlannedBlocks
 from haloconv.running.driver import Driver
@@ -44,13 +44,12 @@ def parse_part(part: str | None) -> tuple[int, int] | None:
 
 
 def _finished_earlier(design: Design, report: Report) -> Report:
-    store = design.product.store
-    provenance = destination.inspect(store).provenance
+    provenance = design.destination.provenance()
     report.tally = Tally(provenance.get("clipped", 0), provenance.get("filled", 0))
     # A kill just after publishing leaves the ledger behind.
     with contextlib.suppress(OSError):
-        if store.names(LEDGER):
-            remove_spent_ledger(store)
+        if design.product.store.names(LEDGER):
+            design.destination.clean_up()
     return report.end("already finished")
 
 
@@ -64,11 +63,14 @@ def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher,
     if action == "nothing":
         return _finished_earlier(design, report)
     with destination.looking_at(store, job.place("output")):
-        recompute = action == "replace" and destination.is_finished(destination.inspect(store), design.identity)
+        recompute = design.destination.recomputes(action)
 
     local = resources.of_this_machine(job) if connecting.runs_locally(job, client) else None
     plan = local and make_plan(design, local, action, claim)
-    with connecting.connect(job, client, plan.local_workers if plan else None, verbose) as connection:
+    with contextlib.ExitStack() as workers:
+        connection = workers.enter_context(
+            connecting.connect(job, client, plan.local_workers if plan else None, verbose)
+        )
         while not plan:
             if found := connecting.probed_resources(job, connection.client):
                 plan = make_plan(design, found, action, claim)
@@ -90,7 +92,10 @@ def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher,
             for warning in plan.warnings:
                 logger.warning(warning)
             driver = Driver(plan, connection, lease, report, lambda: watcher(report))
-            state = Stages(plan, driver, lease, report).run(share)
+            stages = Stages(plan, driver, lease, report)
+            if not stages.compute(share):
+                return report.end("finished" if lease.is_published() else "part finished")
+            stages.publish(workers.close, lambda: watcher(report))
         except (RunError, OSError) as error:
             lease.recorder.input_failed = isinstance(error, InputError)
             # Another run of the same job may have got there first, and removed the ledger.
@@ -101,4 +106,4 @@ def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher,
             raise RunError(f"{failure}\nFinished blocks are kept: run the job again to continue.") from error
         finally:
             lease.end()
-        return report.end(state)
+        return report.end("finished")

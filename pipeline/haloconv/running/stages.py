@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from haloconv.array_io.listing import Listing
+from haloconv.outputs.exports import Exports
 from haloconv.outputs.lease import Lease
+from haloconv.outputs.ranges import Ranges
 from haloconv.planning.plan import Plan
 from haloconv.running.audit import audit_stage
 from haloconv.running.driver import Driver
+from haloconv.running.exporting import Exporter
 from haloconv.running.report import Report
 from haloconv_workers.core.errors import RunError
 
@@ -26,9 +32,32 @@ class Stages:
         assert inventory is not None
         self._input_listings = inventory.listings
         self._output_listings: dict[str, Listing] = {}
+        self._unpublished: list[int] = []
+        self._published_blocks = Ranges()
+        self._find_published()
+
+    def _find_published(self) -> None:
+        """The blocks of a file that is already in place are needed no more."""
+        design = self._plan.design
+        folders = set()
+        for index, publication in enumerate(design.product.publications):
+            if design.product.is_exported and self._lease.is_finished(index):
+                folders.add(publication.folder)
+            else:
+                self._unpublished.append(index)
+        for index, array_pass in enumerate(design.passes):
+            if array_pass.target.key.partition("/")[0] in folders:
+                numbers = self._plan.numbering.of_pass(index)
+                self._published_blocks.add(numbers.start, numbers.stop)
+
+    @property
+    def _done(self) -> Ranges:
+        return self._lease.progress().done | self._published_blocks
 
     def _compute(self, stage: int, pending: list[range]) -> None:
         """Readers are told what is stored, so that they don't take a chunk that vanishes for the fill value."""
+        if not pending:
+            return
         listings: dict[int, list[Listing | None]] = {}
         of_extras = self._input_listings[len(self._plan.design.product.images) :]
         for index, array_pass in enumerate(self._plan.design.passes):
@@ -41,10 +70,10 @@ class Stages:
         """The blocks among `numbers` that aren't recorded, or whose objects are gone."""
         progress = self._lease.progress()
         if numbers and not progress.done.within(numbers):
-            return [numbers]
+            return self._published_blocks.gaps(numbers)
         audit = audit_stage(self._plan, progress, stage, self._numbers[stage])
         self._output_listings |= audit.listings
-        return audit.intact.gaps(numbers)
+        return (audit.intact | self._published_blocks).gaps(numbers)
 
     def _complete(self, stage: int) -> None:
         """Return when a listing shows every block of the stage to be whole."""
@@ -60,12 +89,12 @@ class Stages:
 
     def _expect(self, stage: int, pending: list[range]) -> None:
         """Tell the report what is left: these blocks, and those of later stages."""
-        done = self._lease.progress().done
+        done = self._done
         later = [gap for numbers in self._numbers[stage + 1 :] for gap in done.gaps(numbers)]
         self._report.pending = sum(map(len, pending + later))
 
-    def run(self, part: tuple[int, int] | None) -> str:
-        """Returns the state in which the run ends."""
+    def compute(self, part: tuple[int, int] | None) -> bool:
+        """Returns whether every block is done. If not, the rest is left to the other parts."""
         first = self._numbers[0]
         lease = self._lease
         report = self._report
@@ -83,20 +112,35 @@ class Stages:
         if part is not None:
             # Saved before the others' are read, so that of two parts that end together, one sees both.
             lease.recorder.save()
-            if lease.progress().done.gaps(first):
+            if self._done.gaps(first):
                 report.tally = lease.recorder.tally
-                return "finished" if lease.is_published() else "part finished"
+                return False
         stages = range(len(self._numbers))
         # Each level of a pyramid is made from a whole one before it, which may have lost chunks again by the end.
         if len(stages) > 1:
             for stage in stages:
                 self._complete(stage)
+        # What the provenances say of the input is taken before the input is checked.
+        for unpublished in self._unpublished:
+            self._plan.design.destination.identity_of(unpublished)
         lease.check_input()
         for stage in stages:
             self._complete(stage)
-
         report.tally = lease.progress().tally
+        return True
+
+    def publish(self, release_workers: Callable[[], None], tick: Callable[[], None]) -> None:
         design = self._plan.design
-        provenance = design.provenance(list(self._plan.sizings[0].grid.block), report.tally)
-        lease.publish(design.product.objects(provenance))
-        return "finished"
+        report = self._report
+        provenances = {index: self._provenance(index) for index in self._unpublished}
+        if isinstance(design.destination, Exports):
+            release_workers()
+            Exporter(design.destination, self._lease, self._output_listings, report, tick).run(provenances)
+        else:
+            self._lease.publish(design.product.publications[0].objects(provenances[0]))
+
+    def _provenance(self, index: int) -> dict[str, Any]:
+        design = self._plan.design
+        block = self._plan.sizings[design.product.first_images[index]].grid.block
+        provenance = design.provenance(index, list(block), self._report.tally)
+        return provenance | {"claim": self._lease.claim.token} if design.product.is_exported else provenance

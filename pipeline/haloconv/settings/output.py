@@ -66,6 +66,8 @@ def _levels(value: Any) -> int | str | None:
 class Output(AtPath):
     """A path, or these keys. Those left out follow the input."""
 
+    format: Annotated[Literal["ome-zarr", "xarray"], AnyCase] | None = None
+    """The form of a Zarr output. By default it is the input's. A file's format is given by the path's suffix."""
     dtype: DTypeName | None = None
     """By default float32, or float64 for float64 and wide integers."""
     chunks: Extents = None
@@ -76,6 +78,6 @@ class Output(AtPath):
     checksum: bool = True
     """Whether chunks in format 3 carry a CRC32C."""
     pyramid: Annotated[Any, PlainValidator(_levels), WithJsonSchema({"type": ["integer", "string"]})] = None
-    """The number of levels with the full one, or "auto". The output is then OME-Zarr."""
+    """The number of levels with the full one, or "auto". A Zarr output is then OME-Zarr."""
     overwrite: bool = False
     """Replace another job's output, or compute a finished one again."""

@@ -36,8 +36,9 @@ def _reading(path: str) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _sync(folder: str) -> None:
-    with _reading(folder) as descriptor:
+def sync(path: str) -> None:
+    """Make a file, or the names in a folder, durable."""
+    with _reading(path) as descriptor:
         os.fsync(descriptor)
 
 
@@ -198,7 +199,7 @@ class Folder(WritableStore):
             _remove(draft)
             raise
         if durable:
-            _sync(os.path.dirname(path))
+            sync(os.path.dirname(path))
 
     def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
         with_retries(lambda: self._publish(key, content, durable, os.replace))
@@ -216,7 +217,7 @@ class Folder(WritableStore):
                 _remove(draft)
                 self.write(key, contents[key].data, durable)
         for folder in folders if durable else ():
-            with_retries(functools.partial(_sync, folder))
+            with_retries(functools.partial(sync, folder))
 
     def create(self, key: str, content: bytes, durable: bool) -> bool:
         try:

@@ -13,6 +13,10 @@ class DeviceError(JobError):
     """The device that was asked for is absent."""
 
 
+class DataError(JobError):
+    """The values don't suit the steps. A run finds that out only when it reaches them."""
+
+
 class RunError(HaloconvError, RuntimeError):
     """The work started and failed. Finished blocks are kept."""
 

@@ -27,20 +27,20 @@ from haloconv.settings.input import Input
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 
-_LOCK = threading.RLock()
+NETCDF_LOCK = threading.RLock()
 """The netCDF library is not safe on several threads, even with different files."""
 
 
 @contextlib.contextmanager
 def _open(path: str) -> Iterator[Any]:
-    with _LOCK:
+    with NETCDF_LOCK:
         file = require("netCDF4", "netcdf", "A netCDF-3 file").Dataset(os.path.abspath(path))
         file.set_auto_maskandscale(False)
         file.set_auto_chartostring(False)
     try:
         yield file
     finally:
-        with _LOCK:
+        with NETCDF_LOCK:
             file.close()
 
 
@@ -50,14 +50,14 @@ class NetcdfArray(FileArray):
         variable = files.enter_context(_open(self.name)).variables[self.member]
 
         def read(region: Region) -> Array:
-            with _LOCK:
+            with NETCDF_LOCK:
                 return variable[region.slices()]
 
         return read
 
 
 def _read_coordinate(path: str, name: str) -> Array:
-    with _LOCK, _open(path) as file:
+    with NETCDF_LOCK, _open(path) as file:
         values = np.asarray(file.variables[name][...])
     return cf.joined_characters(values) if values.dtype.kind == "S" else values.astype(values.dtype.newbyteorder("="))
 
@@ -89,7 +89,7 @@ def _check_length(path: str, file: Any) -> None:
 
 
 def _open_dataset(spec: Input) -> Dataset:
-    with _LOCK, _open(spec.path) as file:
+    with NETCDF_LOCK, _open(spec.path) as file:
         _check_length(spec.path, file)
         numeric = {name: v for name, v in file.variables.items() if v.shape and v.dtype.kind in "iuf"}
         describing = {name for v in file.variables.values() for name in cf.referenced(v.dimensions, v.__dict__)}

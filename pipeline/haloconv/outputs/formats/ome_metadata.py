@@ -20,6 +20,7 @@ VERSIONS = {2: "0.4", 3: "0.5"}
 
 _UNITS = ("angstrom", "picometer", "nanometer", "micrometer", "millimeter", "centimeter", "meter", "kilometer",
           "picosecond", "nanosecond", "microsecond", "millisecond", "second", "minute", "hour", "day")  # fmt: skip
+_OME_KEYS = ("multiscales", "omero", "plate", "well", "bioformats2raw.layout", "series")
 _COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
 
 
@@ -173,12 +174,10 @@ def versioned(attributes: dict[str, Any], zarr_format: int) -> dict[str, Any]:
         bare = {key: value for key, value in item.items() if key != "version"}
         return {**bare, "version": VERSIONS[2]} if zarr_format == 2 else bare
 
-    ome: dict[str, Any] = {
-        key: attributes[key] for key in ("multiscales", "omero", "plate", "well") if key in attributes
-    }
+    ome: dict[str, Any] = {key: attributes[key] for key in _OME_KEYS if key in attributes}
     rest = {key: value for key, value in attributes.items() if key not in ome}
     ome = {
-        key: [*map(stamp, value)] if key == "multiscales" else value if key == "omero" else stamp(value)
+        key: [*map(stamp, value)] if key == "multiscales" else stamp(value) if key in ("plate", "well") else value
         for key, value in ome.items()
     }
     if zarr_format == 2 or not ome:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 from haloconv.array_io.nodes import Node
+from haloconv.inputs.collection import Collection
 from haloconv.inputs.image import Dataset
 from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.formats import ome_metadata
 from haloconv.outputs.formats.ome_metadata import Ruler
-from haloconv.outputs.formats.protocol import OutputFormat, documents_of
+from haloconv.outputs.formats.protocol import ZarrFormat, documents_of
 from haloconv.outputs.formats.windows import sampled_windows
 from haloconv.outputs.image import ImageRequest, Level, OutputImage
 from haloconv.outputs.pyramid import halvings
@@ -68,6 +70,8 @@ def _with_windows(images: Sequence[OutputImage]) -> Sequence[OutputImage]:
 def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[Node]:
     """The output's groups, deepest first, so the root is last."""
     attributes = dict(dataset.groups)
+    if isinstance(dataset, Collection):
+        attributes = {"": {"bioformats2raw.layout": 3}, "OME": {"series": [output.image.key for output in images]}}
     for output in images:
         attributes[output.image.key] = attributes.get(output.image.key, {}) | output.metadata
     for key in list(attributes):
@@ -79,15 +83,21 @@ def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[Node]:
     return [Node.group(key, zarr_format, ome_metadata.versioned(attributes[key], zarr_format)) for key in keys]
 
 
-class OmeZarr(OutputFormat):
+class OmeZarr(ZarrFormat):
+    keeps = frozenset({"FITS header", "voxel sizes", "channel names"})
+
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
-        return bool(dataset.images[0].placement or spec.pyramid)
+        return spec.format == "ome-zarr" or bool(dataset.images[0].placement or spec.pyramid)
 
     def name(self, images: Sequence[OutputImage]) -> str:
         version = ome_metadata.VERSIONS[images[0].levels[0].layout.zarr_format]
-        return f"OME-Zarr {version} {'plate' if images[0].image.key else 'image'}"
+        key = images[0].image.key
+        return f"OME-Zarr {version} {'plate' if '/' in key else 'collection' if key else 'image'}"
 
     def arrange(self, request: ImageRequest) -> OutputImage:
+        if not isinstance(request.dataset, Collection) and not request.image.placement:
+            # An xarray variable has its name as its key, but one image is the root of its store.
+            request = dataclasses.replace(request, image=dataclasses.replace(request.image, key=""))
         image = request.image
         names = request.result_names
         channel_axis = next((i for i, axis in enumerate(image.axes) if axis.holds_channels), None)
@@ -102,7 +112,9 @@ class OmeZarr(OutputFormat):
             raise
         except ValueError as error:
             raise JobError(f"{request.place('output.pyramid' if request.spec.pyramid else 'input')}: {error}") from None
-        return OutputImage(image, arrangement, names, tuple(levels), metadata, _needs_windows(request))
+        return OutputImage(
+            image, request.selected, arrangement, names, tuple(levels), metadata, _needs_windows(request)
+        )
 
     def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
         *groups, root = _groups(dataset, _with_windows(images))

@@ -2,31 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence, Set
+from typing import Any
 
 from haloconv.array_io.nodes import Node, encode
 from haloconv.inputs.image import Dataset
 from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.losses import Feature
 from haloconv.settings.output import Output
 
 
-class OutputFormat(Protocol):
-    """Blocks are always written as Zarr chunks. A format says into which arrays, and what else makes them open."""
+class OutputFormat(ABC):
+    """Blocks are always written as Zarr chunks. A format says into which arrays, and what becomes of those."""
 
+    keeps: Set[Feature] = frozenset()
+    """What it carries over from the input. A plan warns of the rest."""
+
+    @abstractmethod
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
         """Whether a job gets this format, unless one before it in the table is chosen."""
 
+    @abstractmethod
     def name(self, images: Sequence[OutputImage]) -> str:
         """What plans call the output."""
 
+    @abstractmethod
     def arrange(self, request: ImageRequest) -> OutputImage:
         """Raises JobError for what the format can't hold."""
+
+    def check_together(self, images: Sequence[OutputImage]) -> None:  # noqa: B027
+        """Raise ValueError if one output can't hold all these images."""
+
+
+class ZarrFormat(OutputFormat):
+    """The chunks are the output, and metadata makes them open."""
 
     def other_arrays(self, dataset: Dataset, images: Sequence[OutputImage]) -> set[tuple[str, int]]:
         """The key and number of dimensions of each array that `finish` adds."""
         return set()
 
+    @abstractmethod
     def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
         """All that is left to write once the chunks are there, in order. The last object makes the output open.
 

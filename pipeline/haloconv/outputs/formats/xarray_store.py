@@ -1,4 +1,4 @@
-"""An xarray store: the variable, its coordinates and consolidated metadata."""
+"""An xarray store: the variables, their coordinates and consolidated metadata."""
 
 from __future__ import annotations
 
@@ -10,16 +10,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from haloconv.array_io.nodes import Node, encode
-from haloconv.array_io.zarr_array import in_memory
-from haloconv.base.axes import bank_axis_name
-from haloconv.inputs.image import Dataset, Image, XarrayStore
-from haloconv.inputs.packing import numbers
-from haloconv.inputs.xarray_stores import read_coordinate
-from haloconv.outputs.formats.protocol import OutputFormat, documents_of
+from haloconv.inputs.description import Coordinate
+from haloconv.inputs.image import Dataset
+from haloconv.outputs.formats.cf_variables import cf_variable, check_one_grid, shared_coordinates, variable_of
+from haloconv.outputs.formats.protocol import ZarrFormat, documents_of
 from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.losses import gdal_warnings
 from haloconv.settings.output import Output
 from haloconv.stores.store import METADATA, join
 from haloconv_workers.core.errors import JobError
@@ -59,27 +56,15 @@ def _small_array(
     }
 
 
-def _copied_coordinate(
-    source: XarrayStore, node: Node, image: Image, zarr_format: int
-) -> tuple[Node, dict[str, bytes]]:
-    """One coordinate, cut to the selection."""
-    values = read_coordinate(source.store, node)
-    dims = node.dimension_names or []
-    names = [axis.name for axis in image.axes]
-    for axis, dim in enumerate(dims):
-        if dim in names and names.index(dim) in image.selected:
-            values = np.take(values, image.indices(names.index(dim)), axis)
-    attributes = {
-        key: value for key, value in node.attributes.items() if key not in ("_ARRAY_DIMENSIONS", "_FillValue")
-    }
-    fill = None
-    if values.dtype.kind in "iuf":
-        masked = node.zarr_format == 2 and node.metadata.get("fill_value") is not None
-        declared = numbers(node.attributes, "_FillValue")
-        fill = in_memory(node.metadata, {}).fill_value.item() if masked else declared[0] if declared else None
-        if fill is not None and zarr_format == 3 and not math.isnan(fill):
-            attributes["_FillValue"] = _fill_attribute(fill, values.dtype.kind)
-    return _small_array(node.key.rpartition("/")[2], values, dims, attributes, zarr_format, fill)
+def _stored_coordinate(coordinate: Coordinate, zarr_format: int) -> tuple[Node, dict[str, bytes]]:
+    values = coordinate.read()
+    attributes = dict(coordinate.attributes)
+    fill = attributes.pop("_FillValue", None)
+    if values.dtype.kind not in "iuf":
+        fill = None
+    if fill is not None and zarr_format == 3 and not math.isnan(fill):
+        attributes["_FillValue"] = _fill_attribute(fill, values.dtype.kind)
+    return _small_array(coordinate.name, values, coordinate.dimensions, attributes, zarr_format, fill)
 
 
 def _consolidated(root: Node, members: Sequence[Node]) -> dict[str, Any]:
@@ -92,13 +77,11 @@ def _consolidated(root: Node, members: Sequence[Node]) -> dict[str, Any]:
     return root._replace(metadata={**root.metadata, "consolidated_metadata": summary}).documents()
 
 
-def _results_dimension(output: OutputImage) -> str:
-    return bank_axis_name([axis.name for axis in output.image.axes])
+class XarrayZarr(ZarrFormat):
+    keeps = frozenset({"map projection", "coordinates", "FITS header", "voxel sizes", "channel names"})
 
-
-class XarrayZarr(OutputFormat):
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
-        return dataset.xarray is not None
+        return spec.format == "xarray" or (dataset.is_xarray_store and not spec.format)
 
     def name(self, images: Sequence[OutputImage]) -> str:
         return "xarray store"
@@ -106,24 +89,26 @@ class XarrayZarr(OutputFormat):
     def arrange(self, request: ImageRequest) -> OutputImage:
         if request.spec.pyramid:
             raise JobError(f"{request.place('output.pyramid')}: an xarray store has no pyramid. Leave the key out.")
-        return request.as_one_array()
+        try:
+            variable = cf_variable(request)
+        except ValueError as error:
+            raise JobError(f"{request.place('output')}: {error}") from None
+        output = request.as_one_array(variable.name, variable.dimensions)
+        request.notes.warnings += gdal_warnings(output)
+        return output._replace(metadata={"variable": variable})
+
+    def check_together(self, images: Sequence[OutputImage]) -> None:
+        check_one_grid(images)
 
     def other_arrays(self, dataset: Dataset, images: Sequence[OutputImage]) -> set[tuple[str, int]]:
-        assert dataset.xarray is not None
-        arrays = {(node.key.rpartition("/")[2], len(node.metadata["shape"])) for node in dataset.xarray.coordinates}
-        return arrays | {(_results_dimension(images[0]), 1)} if images[0].names else arrays
+        return {(coordinate.name, len(coordinate.shape)) for coordinate in shared_coordinates(images)}
 
     def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
-        source = dataset.xarray
-        assert source is not None
-        output = images[0]
-        zarr_format = output.levels[0].layout.zarr_format
-        coordinates = [_copied_coordinate(source, node, output.image, zarr_format) for node in source.coordinates]
-        if output.names:
-            dimension = _results_dimension(output)
-            coordinates.append(_small_array(dimension, np.array(output.names, object), [dimension], {}, zarr_format))
-        members = [output.levels[0].node, *(node for node, _ in coordinates)]
-        root = Node.group("", zarr_format, source.group.attributes | attributes)
+        zarr_format = images[0].layout.zarr_format
+        coordinates = [_stored_coordinate(coordinate, zarr_format) for coordinate in shared_coordinates(images)]
+        variables = [output.levels[0].node.with_attributes(variable_of(output).attributes) for output in images]
+        members = [*variables, *(node for node, _ in coordinates)]
+        root = Node.group("", zarr_format, images[0].selected.description.file_attributes | attributes)
         chunks = {key: content for _, objects in coordinates for key, content in objects.items()}
         return (
             chunks

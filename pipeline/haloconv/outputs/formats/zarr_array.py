@@ -1,25 +1,34 @@
-"""A plain Zarr array."""
+"""A plain Zarr array, or a group of them for several images."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
+from haloconv.array_io.nodes import Node
 from haloconv.inputs.image import Dataset
-from haloconv.outputs.formats.protocol import OutputFormat, documents_of
+from haloconv.outputs.formats.protocol import ZarrFormat, documents_of
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.settings.output import Output
 
 
-class PlainZarr(OutputFormat):
+class PlainZarr(ZarrFormat):
+    keeps = frozenset({"FITS header"})
+
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
         return True
 
     def name(self, images: Sequence[OutputImage]) -> str:
-        return "Zarr array"
+        return "Zarr group" if images[0].image.key else "Zarr array"
 
     def arrange(self, request: ImageRequest) -> OutputImage:
-        return request.as_one_array()
+        return request.as_one_array(request.image.key, [axis.name for axis in request.result_axes])
 
     def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
-        return documents_of([images[0].levels[0].node.with_attributes(attributes)])
+        arrays = [output.levels[0].node for output in images]
+        if not arrays[0].key:
+            return documents_of([arrays[0].with_attributes(attributes)])
+        zarr_format = arrays[0].zarr_format
+        parents = {node.key.rpartition("/")[0] for node in arrays} - {""}
+        groups = [Node.group(key, zarr_format, {}) for key in sorted(parents)]
+        return documents_of([*arrays, *groups, Node.group("", zarr_format, attributes)])

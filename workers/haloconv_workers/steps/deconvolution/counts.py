@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from haloconv_workers.core.device import Device
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import DataError
 from haloconv_workers.core.formula import call, record_formula
 from haloconv_workers.core.layout import Array, Operation
 from haloconv_workers.core.region import Shape
@@ -18,7 +18,7 @@ from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 
 @dataclass(frozen=True)
 class Counts(UnaryStep):
-    """`max(x - offset, 0)`. It raises JobError at a value that is NaN or infinitely large."""
+    """`max(x - offset, 0)`. It raises DataError at a value that is NaN or infinitely large."""
 
     offset: float
     place: str
@@ -36,7 +36,7 @@ class Counts(UnaryStep):
             if x.dtype.kind == "f" and not math.isfinite(out.max()):
                 within = np.unravel_index(int(runtime.xp.isfinite(out).argmin()), out.shape)
                 position = [int(start + i) % n for start, i, n in zip(target.region.start, within, volume)]
-                raise JobError(
+                raise DataError(
                     f"{self.place}: the value at {position} is missing or not finite, and holes can't be deconvolved. "
                     'Fill them in an earlier step, as with compute: "where(isnan(x), 0, x)".'
                 )

@@ -1,0 +1,175 @@
+"""Fits a job's steps to each image of its input, and arranges the result in the output's format."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from haloconv.base.axes import label
+from haloconv.design.passes import Filtering, Halving, Pass
+from haloconv.inputs.extra import ExtraInput, match_extra
+from haloconv.inputs.image import Dataset, Image, View
+from haloconv.inputs.inventory import Needed
+from haloconv.inputs.opening import Sources
+from haloconv.job.model import Job
+from haloconv.outputs.arrangement import Arrangement
+from haloconv.outputs.formats.protocol import OutputFormat
+from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.losses import loss_warnings
+from haloconv.steps.build import FittedSteps, check_numeric, fit_steps
+from haloconv.steps.context import Notes
+from haloconv.stores.store import WritableStore
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.program import Program
+
+
+class ImageDesign(NamedTuple):
+    output: OutputImage
+    steps: FittedSteps
+    weights: frozenset[str]
+    """The digests of the weights that its steps use."""
+    passes: tuple[Pass, ...]
+    needed: Needed
+
+
+def _program(job: Job, image: Image, extras: Sequence[ExtraInput], steps: FittedSteps, notes: Notes) -> Program:
+    dtypes = [image.array.dtype, *(extra.view.array.dtype for extra in extras)]
+    program = steps.program(dtypes, job.output.dtype, lambda key: job.place(key.replace("dtype", "output.dtype")))
+    halo = program.halo(len(image.axes))
+    for axis in image.view.picks:
+        if halo[axis] or axis in notes.position_axes:
+            cause = "this axis is filtered" if halo[axis] else "the weights vary along this axis"
+            raise JobError(
+                f"{job.place(f'input.select.{label(image.axes, axis)}')}: {cause}, so its selection "
+                'can have no gaps. Give an index, or a range such as "10:20".'
+            )
+    return program
+
+
+def _keeps_scale(program: Program, image: Image) -> bool:
+    """Whether a flat image keeps its level, as under a blur. The result then suits the input's display window."""
+    levels = [(program.of_constant(stored), image.unpack.of_constant(stored)) for stored in (1.0, 100.0)]
+    return not program.names and all(
+        result is not None and level is not None and math.isclose(result, level, rel_tol=0.1)
+        for result, level in levels
+    )
+
+
+def _hole_value(notes: Notes, output: OutputImage) -> float | None:
+    """What marks a hole in the output, if the input or the steps declare holes."""
+    array = output.levels[0].array
+    if array.dtype.kind in "iu":
+        return array.fill if array.fill in output.image.unpack.nodata else None
+    return math.nan if array.fill != array.fill or notes.keeps_holes else None
+
+
+def _needed(image: Image, program: Program) -> Needed:
+    """Along each axis, the stored indices that any block may read."""
+    needed: list[Sequence[int]] = []
+    spans = image.window.grown(program.halo(len(image.axes))).spans
+    for axis, ((start, stop), length) in enumerate(zip(spans, image.array.shape)):
+        if axis in image.view.picks:
+            needed.append(image.indices(axis))
+        elif program.wraps(len(spans))[axis] and (start < 0 or stop > length):
+            needed.append(range(length))
+        else:
+            needed.append(range(max(0, start), min(length, stop)))
+    return needed
+
+
+def _passes(
+    job: Job, output: OutputImage, extras: tuple[ExtraInput, ...], program: Program, notes: Notes
+) -> Iterator[Pass]:
+    image = output.image
+    first = output.levels[0].array
+    fill = first.fill.real
+    work = Filtering(dataclasses.replace(program, fill=fill), image.view.shape, image.window.start, image.unpack.nodata)
+    strict = job.input.missing_chunks == "error"
+    yield Pass(0, image.view, work, first, output.arrangement, image.window.shape, strict, extras)
+    for stage, (finer, level) in enumerate(zip(output.levels, output.levels[1:]), 1):
+        halving = Halving(level.halving, finer.array.shape, fill, _hole_value(notes, output))
+        yield Pass(
+            stage,
+            View(finer.array),
+            halving,
+            level.array,
+            Arrangement(tuple(range(len(level.halving)))),
+            level.array.shape,
+        )
+
+
+def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
+    extras = []
+    for name, extra in opened.extras.items():
+        place = job.place(f"extra_inputs.{name}")
+        check_numeric(extra.images[0].array.dtype, f"{place}: {extra.root}")
+        try:
+            extras.append(match_extra(image, extra, job.extra_inputs[name]))
+        except ValueError as error:
+            raise JobError(f"{place}: {error}") from None
+    return tuple(extras)
+
+
+def _packing_warnings(job: Job, image: Image, program: Program) -> list[str]:
+    unpack = image.unpack
+    if program.output.kind not in "iu" or (float(unpack.scale).is_integer() and float(unpack.offset).is_integer()):
+        return []
+    return [
+        f"{job.place('output.dtype')}: the input is packed in steps of {unpack.scale:g}. The result is not packed "
+        f"again, so {program.output} rounds it to whole numbers. Use float32 to keep the fractions."
+    ]
+
+
+class ImageDesigner:
+    """Images with the same axes and packing share their fitted steps."""
+
+    def __init__(self, job: Job, opened: Sources, store: WritableStore, notes: Notes) -> None:
+        self._job = job
+        self._opened = opened
+        self._store = store
+        self._notes = notes
+        self._fitted: dict[Hashable, tuple[FittedSteps, Notes]] = {}
+
+    def _fit(self, image: Image) -> tuple[FittedSteps, Notes]:
+        """The notes have this image's own weights, and share their lists with the job's."""
+        job = self._job
+        key = image.selected_axes, image.unpack
+        if key not in self._fitted:
+            unpacks = {name: extra.images[0].unpack for name, extra in self._opened.extras.items()}
+            notes = dataclasses.replace(self._notes, used_weights={}, seam=0.0)
+            steps = fit_steps(
+                job.steps, image.selected_axes, image.array.name, job.place, notes, {"input": image.unpack} | unpacks
+            )
+            self._notes.used_weights |= notes.used_weights
+            self._notes.keeps_holes |= notes.keeps_holes
+            self._notes.seam = max(self._notes.seam, notes.seam)
+            self._fitted[key] = steps, notes
+        return self._fitted[key]
+
+    def design(self, dataset: Dataset, image: Image, output_format: OutputFormat, folder: str) -> ImageDesign:
+        """`folder` is where in the store its arrays lie."""
+        job = self._job
+        check_numeric(image.array.dtype, f"{job.place('input')}: {image.array.name}")
+        extras = _extras(job, self._opened._replace(main=dataset), image)
+        steps, notes = self._fit(image)
+        program = _program(job, image, extras, steps, notes)
+        request = ImageRequest(
+            job.output,
+            self._store,
+            folder,
+            dataset,
+            image,
+            program.output,
+            program.names,
+            _keeps_scale(program, image),
+            notes,
+            job.place,
+        )
+        output = output_format.arrange(request)
+        notes.warnings += output.selected.warnings
+        notes.warnings += loss_warnings(image, output_format.name([output]), output_format.keeps)
+        notes.warnings += _packing_warnings(job, image, program)
+        passes = tuple(_passes(job, output, extras, program, notes))
+        return ImageDesign(output, steps, frozenset(notes.used_weights), passes, _needed(image, program))

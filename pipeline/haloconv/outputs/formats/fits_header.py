@@ -1,0 +1,105 @@
+"""The header of a FITS output: the input's, or one made from its axes, and then what the steps change in it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from haloconv.base.axes import Axis
+from haloconv.base.units import Quantity, lookup_unit
+from haloconv.inputs.description import Card, FitsHeader
+from haloconv.outputs.image import ImageRequest
+
+PROVENANCE_PREFIX = "haloconv|"
+"""It begins each of the HISTORY cards that hold the provenance."""
+
+_OF_OLD_VALUES = re.compile(r"DATA(MIN|MAX|MEAN|MEDN|RMS|SKEW|KURT|P\d\d)|NEXTEND|INHERIT")
+_OF_AXIS = re.compile(r"(?:CTYPE|CRVAL|CRPIX|CDELT)(\d)")
+_UNITS = {"length": ("um", "nm", "Angstrom", "mm", "cm", "km", "m"), "time": ("s",), "angle": ("deg",)}
+_NAMED_INDICES = 9999
+
+
+def printable(text: object) -> str:
+    """FITS allows only printable ASCII."""
+    return re.sub(r"[^ -~]", lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def with_card(cards: Sequence[Card], card: Card) -> list[Card]:
+    """In the place of the card with its keyword, or else at the end."""
+    if all(old.keyword != card.keyword for old in cards):
+        return [*cards, card]
+    return [card if old.keyword == card.keyword else old for old in cards]
+
+
+def _in_fits_unit(spacing: Quantity) -> Quantity | None:
+    measure = lookup_unit(spacing.unit)
+    if not measure or measure[0] not in _UNITS:
+        return None
+    names = _UNITS[measure[0]]
+    unit = next((name for name in names if lookup_unit(name) == measure), names[-1])
+    return Quantity(spacing.in_units_of(Quantity(1, unit)) or 0, unit)
+
+
+def _axis_cards(number: int, axis: Axis, first: float) -> list[Card]:
+    """A linear axis, whose first pixel lies `first` pixels from the origin."""
+    cards = [Card(f"CNAME{number}", printable(axis.name))] if axis.name else []
+    if axis.spacing and (size := _in_fits_unit(axis.spacing)):
+        values = {"CUNIT": size.unit, "CRPIX": 1.0 - first, "CRVAL": 0.0, "CDELT": size.value}
+        cards += [Card(f"{keyword}{number}", value) for keyword, value in values.items()]
+    if axis.kind != "space":
+        cards.append(Card(f"CTYPE{number}", "TIME" if axis.kind == "time" else "CHANNEL"))
+    labels = axis.labels if len(axis.labels) <= _NAMED_INDICES else ()
+    return cards + [Card(f"CH{number}_{i}", printable(label)) for i, label in enumerate(labels, 1)]
+
+
+def _made_cards(request: ImageRequest, order: Sequence[int]) -> list[Card]:
+    image = request.image
+    firsts = [0.0] * (len(order) - len(image.axes))
+    firsts += [indices[0] / getattr(indices, "step", 1) for indices in map(image.indices, range(len(image.axes)))]
+    cards = []
+    for number, axis in enumerate(reversed(order), 1):
+        cards += _axis_cards(number, request.result_axes[axis], firsts[axis])
+    unit = request.selected.attributes.get("units")
+    return [*cards, Card("BUNIT", printable(unit))] if isinstance(unit, str) else cards
+
+
+def world_axes(header: FitsHeader, ndim: int) -> int:
+    """A header may describe more axes than its image has, such as a radio image's frequency."""
+    values = header.by_keyword()
+    described = [int(match[1]) for keyword in values if (match := _OF_AXIS.fullmatch(keyword))]
+    declared = values.get("WCSAXES")
+    return max(ndim, declared if isinstance(declared, int) else 0, *described)
+
+
+def _with_results_axis(cards: list[Card], number: int, axis: Axis) -> list[Card]:
+    keywords = {card.keyword for card in cards}
+    has_cd = any(re.fullmatch(r"CD\d+_\d+", keyword) for keyword in keywords)
+    linear: dict[str, Any] = {f"CRPIX{number}": 1.0, f"CRVAL{number}": 1.0}
+    linear[f"CD{number}_{number}" if has_cd else f"CDELT{number}"] = 1.0
+    if "WCSAXES" in keywords:
+        linear["WCSAXES"] = number
+    for keyword, value in linear.items():
+        cards = with_card(cards, Card(keyword, value))
+    return cards + _axis_cards(number, axis, 0)
+
+
+def _is_outdated(card: Card) -> bool:
+    is_provenance = card.keyword == "HISTORY" and str(card.value).startswith(PROVENANCE_PREFIX)
+    return is_provenance or bool(_OF_OLD_VALUES.fullmatch(card.keyword))
+
+
+def _after_steps(cards: list[Card], request: ImageRequest) -> list[Card]:
+    """All that the steps change in a header is changed here. What they found out is in `request.notes`."""
+    return [card for card in cards if not _is_outdated(card)]
+
+
+def header_cards(request: ImageRequest, order: Sequence[int]) -> list[Card]:
+    """All but the cards that say how the values are stored, and the provenance."""
+    header = request.selected.description.fits
+    if header is None:
+        return _after_steps(_made_cards(request, order), request)
+    cards = list(header.cards)
+    if request.result_names:
+        cards = _with_results_axis(cards, world_axes(header, len(request.image.axes)) + 1, request.result_axes[0])
+    return _after_steps(cards, request)

@@ -1,0 +1,172 @@
+"""A tiled GeoTIFF. Every axis but the map's two goes into its bands."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from haloconv.inputs.description import Georeference
+from haloconv.inputs.image import Dataset
+from haloconv.inputs.packing import PACKING
+from haloconv.outputs.formats.file_format import Content, FileFormat
+from haloconv.outputs.formats.planes import TIFF_MAGIC, merged_labels
+from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
+from haloconv.outputs.pyramid import plane_halvings
+from haloconv.outputs.tiling import TILE
+from haloconv.settings.output import Output
+from haloconv_workers.core.errors import JobError
+
+_BANDS = 65535
+_SIDE = 2**31 - 1
+_GDAL = {"GDAL_CACHEMAX": 64 << 20, "GDAL_PAM_ENABLED": "NO", "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
+"""A bounded cache, and no file beside this one."""
+_NOT_TAGS = (
+    *PACKING,
+    PROVENANCE,
+    "_ARRAY_DIMENSIONS",
+    "coordinates",
+    "grid_mapping",
+    "STATISTICS_",
+    "spatial:",
+    "proj:",
+)
+
+
+def _labels(request: ImageRequest, axis: int) -> Sequence[str]:
+    """Along one of the result's axes: its names, its coordinates, or its indices."""
+    own = request.result_axes[axis]
+    length = request.result_shape[axis]
+    position = axis - (len(request.result_axes) - len(request.image.axes))
+    if own.labels:
+        return own.labels
+    if coordinate := request.selected.description.along(position):
+        units = coordinate.attributes.get("units", "")
+        return [f"{own.name}={value} {units}".strip() for value in coordinate.read().tolist()]
+    return [f"{own.name or axis}={index}" for index in request.image.indices(position)] if length > 1 else [""]
+
+
+def _tags(attributes: Mapping[str, Any]) -> dict[str, str]:
+    kept = {key: value for key, value in attributes.items() if not key.startswith(_NOT_TAGS)}
+    return {key: value if isinstance(value, str) else json.dumps(value, default=str) for key, value in kept.items()}
+
+
+def _placement(rasterio: Any, place: Georeference) -> dict[str, Any]:
+    """As `rasterio.open` takes it."""
+    options: dict[str, Any] = {"crs": place.crs and rasterio.crs.CRS.from_user_input(place.crs)}
+    if place.transform:
+        options["transform"] = rasterio.Affine(*place.transform)
+    elif place.control_points:
+        options["gcps"] = [rasterio.control.GroundControlPoint(*point) for point in place.control_points]
+    if place.rpcs:
+        options["rpcs"] = rasterio.rpc.RPC(**place.rpcs)
+    return options
+
+
+class GeoTiff(FileFormat):
+    title = "GeoTIFF"
+    suffixes = (".tif", ".tiff")
+    library = ("rasterio", "geotiff")
+    dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64",
+              "complex64", "complex128")  # fmt: skip
+    compressors = MappingProxyType({"gzip": "deflate", "zstd": "zstd"})
+    keeps = frozenset({"map projection", "coordinates", "voxel sizes", "channel names"})
+    has_pyramid = True
+
+    def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
+        return super().is_chosen(spec, dataset) and dataset.images[0].description.georeference is not None
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith(TIFF_MAGIC)
+
+    def place(self, request: ImageRequest) -> OutputImage:
+        place = request.selected.description.georeference
+        if place is None:
+            raise ValueError("a GeoTIFF needs evenly spaced rows and columns. Select ranges, or end the path in .nc.")
+        if place.crs is None and "grid_mapping" in request.image.attributes:
+            request.notes.warnings.append(
+                "The input's grid mapping has no crs_wkt, so the GeoTIFF has no CRS. End the path in .nc to keep it."
+            )
+        shape = request.result_shape
+        added = len(shape) - len(request.image.axes)
+        plane = [place.row_axis + added, place.column_axis + added]
+        bands = [axis for axis in (*range(added, len(shape)), *range(added)) if axis not in plane]
+        if math.prod(shape[axis] for axis in bands) > _BANDS or max(shape) > _SIDE:
+            raise ValueError(
+                f"a GeoTIFF holds up to {_BANDS:,} bands of under 2^31 rows and columns. Select fewer, or end the "
+                "path in .nc."
+            )
+        try:
+            overviews = len(plane_halvings(tuple(shape[axis] for axis in plane), request.spec.pyramid or 1))
+        except ValueError as error:
+            raise JobError(f"{request.place('output.pyramid')}: {error}") from None
+        is_named = any(request.result_axes[axis].labels or request.selected.description.coordinates for axis in bands)
+        metadata = {
+            "placement": _placement(self.module(), place),
+            "descriptions": merged_labels([_labels(request, axis) for axis in bands]) if is_named else [],
+            "overviews": [2**level for level in range(1, overviews + 1)],
+        }
+        return request.for_export([*bands, *plane], metadata)
+
+    def _options(self, content: Content) -> dict[str, Any]:
+        output = content.images[0]
+        *bands, rows, columns = output.layout.shape
+        dtype = output.layout.dtype
+        options = {"count": math.prod(bands), "height": rows, "width": columns, "dtype": dtype.name}
+        options |= {"nodata": math.nan if dtype.kind in "fc" else output.hole, "photometric": "minisblack"}
+        options |= {"tiled": True, "blockxsize": TILE, "blockysize": TILE, "interleave": "band", "bigtiff": "if_safer"}
+        compressor = content.spec.compressor
+        if compressor and (compression := self.compression(content.spec)):
+            level = "zlevel" if compression == "deflate" else "zstd_level"
+            options |= {"compress": compression, level: max(1, compressor.level), "num_threads": "all_cpus"}
+        return options | dict(output.metadata["placement"])
+
+    def _describe(self, file: Any, content: Content) -> None:
+        output = content.images[0]
+        tags = _tags(output.selected.description.file_attributes | output.selected.attributes)
+        tags["history"] = extended_history(tags.get("history"), content.provenance)
+        # These two would be taken for arguments.
+        file.update_tags(**{key: value for key, value in tags.items() if key not in ("bidx", "ns")})
+        file.update_tags(**{PROVENANCE: provenance_text(content.provenance)})
+        if descriptions := output.metadata["descriptions"]:
+            file.descriptions = descriptions
+        if "units" in tags:
+            file.units = [tags["units"]] * file.count
+
+    def write(self, path: str, content: Content) -> None:
+        rasterio = self.module()
+        output = content.images[0]
+        outer = output.layout.shape[:-2]
+        with rasterio.Env(**_GDAL), warnings.catch_warnings(action="ignore"):
+            with rasterio.open(path, "w", driver="GTiff", **self._options(content)) as file:
+                self._describe(file, content)
+                for region, values in content.pieces(output.levels[0]):
+                    planes = values.reshape(-1, *values.shape[-2:])
+                    first = 1 + sum(
+                        index * math.prod(outer[axis + 1 :]) for axis, index in enumerate(region.start[:-2])
+                    )
+                    file.write(planes, list(range(first, first + len(planes))), window=tuple(region.spans[-2:]))
+                if overviews := output.metadata["overviews"]:
+                    file.build_overviews(overviews, rasterio.enums.Resampling.average)
+            self._check_whole(rasterio, path)
+
+    def _check_whole(self, rasterio: Any, path: str) -> None:
+        """GDAL writes its last tiles as it closes the file, and rasterio only logs an error then."""
+        with rasterio.open(path) as file:
+            for band in file.indexes:
+                for (row, column), _ in file.block_windows(band):
+                    offset = file.get_tag_item(f"BLOCK_OFFSET_{column}_{row}", "TIFF", bidx=band)
+                    size = file.get_tag_item(f"BLOCK_SIZE_{column}_{row}", "TIFF", bidx=band)
+                    if not offset or not size or int(offset) + int(size) > os.path.getsize(path):
+                        raise OSError("some of its tiles were not stored")
+
+    def read_provenance(self, path: str) -> str | None:
+        rasterio = self.module()
+        with rasterio.Env(**_GDAL), warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
+            text: str | None = file.tags().get(PROVENANCE)
+        return text

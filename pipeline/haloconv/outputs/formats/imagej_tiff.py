@@ -1,0 +1,90 @@
+"""An ImageJ hyperstack: uncompressed planes in one stretch, which ImageJ opens at any size."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from haloconv.outputs.formats.file_format import Content, FileFormat, write_values
+from haloconv.outputs.formats.planes import TIFF_MAGIC, Planes
+from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
+
+_AXES = "TZCYX"
+_PLANE_VALUES = 2**31 - 1
+_PLANES = 2**31 - 1
+_CLASSIC_BYTES = 2**32 - 2**25
+"""Beyond this, TIFF can't address the later planes. ImageJ lists only the first, and knows that the rest follow."""
+_DIRECTORY_BYTES = 256
+_LABELLED_PLANES = 100_000
+_UNITS = {"um": "micron", "nm": "nm", "m": "m", "deg": "deg"}
+
+
+def _calibration(planes: Planes) -> tuple[dict[str, Any], tuple[float, float] | None]:
+    """ImageJ's notes, and the pixels a unit along x and y. TIFF holds those as ratios of 32-bit integers."""
+    notes: dict[str, Any] = {}
+    if seconds := planes.size_in("T", "s"):
+        notes["finterval"] = seconds
+    unit = next((unit for unit in _UNITS if 1e-4 <= (planes.size_in("X", unit) or 0) <= 1e4), None)
+    if unit is None:
+        return notes, None
+    width = planes.size_in("X", unit) or 1
+    notes["unit"] = _UNITS[unit]
+    if depth := planes.size_in("Z", unit):
+        notes["spacing"] = depth
+    return notes, (1 / width, 1 / (planes.size_in("Y", unit) or width))
+
+
+def _earlier_info(output: OutputImage) -> list[str]:
+    """What ImageJ's Show Info said of the input."""
+    header = output.selected.description.own_header
+    info = header.content.get("Info") if header and header.format == "ImageJ" else None
+    return [line for line in str(info or "").splitlines() if not line.startswith(f"{PROVENANCE} = ")]
+
+
+class ImageJTiff(FileFormat):
+    title = "ImageJ TIFF"
+    suffixes = (".tif", ".tiff")
+    library = ("tifffile", "tiff")
+    dtypes = ("float32", "uint8", "uint16", "int16")
+    keeps = frozenset({"voxel sizes", "channel names"})
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith(TIFF_MAGIC)
+
+    def place(self, request: ImageRequest) -> OutputImage:
+        planes = Planes.of(request, "ImageJ")
+        if math.prod(planes.shape("YX")) > _PLANE_VALUES or math.prod(planes.shape("TZC")) > _PLANES:
+            raise ValueError("ImageJ holds under 2^31 planes, and pixels in a plane. End the path in .ome.tif.")
+        return request.for_export(planes.order(_AXES), {"planes": planes})
+
+    def write(self, path: str, content: Content) -> None:
+        output = content.images[0]
+        planes: Planes = output.metadata["planes"]
+        layout = output.layout
+        count = math.prod(planes.shape("TZC"))
+        notes, resolution = _calibration(planes)
+        info = [
+            f"history = {history_line(content.provenance)}",
+            f"{PROVENANCE} = {provenance_text(content.provenance)}",
+        ]
+        notes |= {"axes": _AXES, "Info": "\n".join([*_earlier_info(output), *info])}
+        if (names := planes.channel_names()) and count <= _LABELLED_PLANES:
+            notes["Labels"] = names * (count // len(names))
+        is_large = math.prod(layout.shape) * layout.dtype.itemsize + count * _DIRECTORY_BYTES > _CLASSIC_BYTES
+        with self.module().TiffWriter(path, imagej=True, byteorder="<") as file:
+            offset, _ = file.write(
+                shape=planes.shape(_AXES),
+                dtype=layout.dtype,
+                photometric="minisblack",
+                resolution=resolution,
+                metadata=notes,
+                truncate=is_large,
+                returnoffset=True,
+            )
+        write_values(path, offset, layout.shape, content.pieces(output.levels[0]))
+
+    def read_provenance(self, path: str) -> str | None:
+        with self.module().TiffFile(path) as file:
+            lines = str((file.imagej_metadata or {}).get("Info", "")).splitlines()
+        return next((line.partition(" = ")[2] for line in lines if line.startswith(f"{PROVENANCE} = ")), None)

@@ -1,0 +1,177 @@
+"""An MRC2014 file: an image, a volume, or a stack of either."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from haloconv.base.axes import spatial
+from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, write_values
+from haloconv.outputs.formats.planes import Planes
+from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
+from haloconv_workers.core.region import round_up
+
+_SIDE = 2**31 - 1
+_LABELS = 10
+_LINE = 80
+_STACK_OF_IMAGES, _VOLUME, _STACK_OF_VOLUMES = 0, 1, 401
+"""Space groups."""
+_STARTS = ("nxstart", "nystart", "nzstart")
+_KEPT = ("cellb", "mapc", "mapr", "maps", "origin", "nlabl", "label", *_STARTS)
+
+
+class _Statistics:
+    """The header states these, and viewers set their contrast and contour level by them."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._mean = 0.0
+        self._squares = 0.0
+        self._low = math.inf
+        self._high = -math.inf
+
+    def watch(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        for region, values in pieces:
+            finite = values if np.isfinite(values).all() else values[np.isfinite(values)]
+            if values.dtype.kind != "c" and finite.size:
+                total = self._count + finite.size
+                shift = float(finite.mean(dtype=np.float64)) - self._mean
+                self._squares += finite.size * (float(finite.var(dtype=np.float64)) + shift**2 * self._count / total)
+                self._mean += shift * finite.size / total
+                self._count = total
+                self._low = min(self._low, float(finite.min()))
+                self._high = max(self._high, float(finite.max()))
+            yield region, values
+
+    def fields(self) -> dict[str, float]:
+        """Values that contradict each other mean that they aren't known."""
+        if not self._count:
+            return {"dmin": 0, "dmax": -1, "dmean": -2, "rms": -1}
+        deviation = math.sqrt(self._squares / self._count)
+        return {"dmin": self._low, "dmax": self._high, "dmean": self._mean, "rms": deviation}
+
+
+def _planes(request: ImageRequest) -> Planes:
+    """The axes of an MRC input stay in its order, which its header explains."""
+    planes = Planes.of(request, "MRC")
+    if _own_header(request) is None:
+        return planes
+    *depth, rows, columns = spatial(planes.axes)
+    return planes._replace(groups=planes.groups | {"Z": depth, "Y": [rows], "X": [columns]})
+
+
+def _own_header(request: ImageRequest) -> Any:
+    header = request.image.description.own_header
+    return header.content if header and header.format == "MRC" else None
+
+
+def _fields(request: ImageRequest, planes: Planes) -> dict[str, Any]:
+    """The header's geometry. Counts and starts go by columns, rows and sections, and the cell by x, y and z."""
+    columns, rows, depth = planes.shape("XYZ")
+    images = planes.length("T") * planes.length("C")
+    old = _own_header(request)
+    fields = {} if old is None else {key: old[key] for key in _KEPT}
+    group = _STACK_OF_IMAGES if not planes.groups["Z"] else _VOLUME if images == 1 else _STACK_OF_VOLUMES
+    fields |= {"nx": columns, "ny": rows, "nz": depth * images, "ispg": group}
+    world = [int(fields.get(key, default)) - 1 for default, key in enumerate(("mapc", "mapr", "maps"), 1)]
+    world = world if sorted(world) == [0, 1, 2] else [0, 1, 2]
+    sizes = [planes.size_in(letter, "angstrom") or 0.0 for letter in "XYZ"]
+    counts = [columns, rows, depth]
+    if old is not None and group == _VOLUME and 0 < old["ispg"] < _STACK_OF_VOLUMES and _keeps_sampling(request):
+        # A crystallographic map is a box in a unit cell that is sampled on its own grid.
+        fields |= {key: old[key] for key in ("ispg", "mx", "my", "mz", "cella")}
+    else:
+        fields |= {key: counts[world.index(i)] for i, key in enumerate(("mx", "my", "mz"))}
+        fields["cella"] = tuple(counts[world.index(i)] * sizes[world.index(i)] for i in range(3))
+    return fields | _moved(request, planes, fields, world)
+
+
+def _keeps_sampling(request: ImageRequest) -> bool:
+    spacings = [axis.spacing for axis in request.selected.axes]
+    return spacings == [axis.spacing for axis in request.image.axes] and not _sizes_are_given(request)
+
+
+def _sizes_are_given(request: ImageRequest) -> bool:
+    """Whether the job has put other voxel sizes in the place of the header's."""
+    old = _own_header(request)
+    stored = sorted(float(old["cella"][axis]) / max(1, int(old[f"m{axis}"])) for axis in "xyz")
+    planes = Planes.of(request, "MRC")
+    return not np.allclose(stored, sorted(planes.size_in(letter, "angstrom") or 0.0 for letter in "XYZ"), rtol=1e-5)
+
+
+def _moved(request: ImageRequest, planes: Planes, fields: dict[str, Any], world: list[int]) -> dict[str, Any]:
+    """A selection moves the origin if the header has one, and otherwise the starts, as viewers read them."""
+    added = len(planes.axes) - len(request.image.axes)
+    origin = [float(fields["origin"][axis]) for axis in "xyz"] if "origin" in fields else [0.0] * 3
+    has_origin = any(origin)
+    moved: dict[str, Any] = {}
+    for letter, key, world_axis in zip("XYZ", _STARTS, world):
+        for axis in planes.groups[letter][-1:]:
+            indices = request.image.indices(axis - added)
+            steps = indices[0] / getattr(indices, "step", 1)
+            if has_origin:
+                origin[world_axis] += steps * (planes.size_in(letter, "angstrom") or 0)
+            else:
+                moved[key] = round(int(fields.get(key, 0)) / getattr(indices, "step", 1) + steps)
+    return moved | {"origin": tuple(origin)}
+
+
+def _add_label(header: Any, text: str) -> None:
+    """With no room left, the second label gives way, since the first says where the map came from."""
+    labels = [label for label in header["label"].tolist() if label.strip()]
+    if len(labels) == _LABELS:
+        del labels[1]
+    labels.append(text.encode("ascii", "replace")[:_LINE])
+    header["label"] = [*labels, *[b""] * (_LABELS - len(labels))]
+    header["nlabl"] = len(labels)
+
+
+class Mrc(FileFormat):
+    title = "MRC"
+    suffixes = (".mrc", ".mrcs", ".map")
+    library = ("mrcfile", "mrc")
+    dtypes = ("float32", "float16", "int8", "uint16", "int16", "complex64")
+    keeps = frozenset({"voxel sizes"})
+
+    def recognises(self, head: bytes) -> bool:
+        return head[208:211] == b"MAP"
+
+    def place(self, request: ImageRequest) -> OutputImage:
+        planes = _planes(request)
+        if max(*planes.shape("YX"), math.prod(planes.shape("TCZ"))) > _SIDE:
+            raise ValueError("MRC holds under 2^31 columns, rows and sections. End the path in .zarr.")
+        return request.for_export(planes.order("TCZYX"), _fields(request, planes))
+
+    def write(self, path: str, content: Content) -> None:
+        mrcfile = self.module()
+        output = content.images[0]
+        layout = output.layout
+        text = f"{PROVENANCE} {provenance_text(content.provenance)}".encode()
+        extended = text.ljust(round_up(len(text), _LINE))
+        with mrcfile.new(path) as file:
+            header = file.header.copy()
+        header["label"] = b""
+        header["exttyp"] = b"MRCO"
+        header["nsymbt"] = len(extended)
+        header["mode"] = mrcfile.utils.mode_from_dtype(layout.dtype)
+        statistics = _Statistics()
+        pieces = statistics.watch(content.pieces(output.levels[0]))
+        write_values(path, header.nbytes + len(extended), layout.shape, pieces)
+        for key, value in (output.metadata | statistics.fields()).items():
+            header[key] = value
+        _add_label(header, history_line(content.provenance))
+        with open(path, "r+b") as file:
+            file.write(header.tobytes() + extended)
+
+    def read_provenance(self, path: str) -> str | None:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            self.module().open(path, header_only=True, permissive=True) as file,
+        ):
+            name, _, text = file.extended_header.tobytes().decode("ascii", "replace").partition(" ")
+        return str(text) if name == PROVENANCE else None

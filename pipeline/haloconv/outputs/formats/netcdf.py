@@ -1,0 +1,117 @@
+"""A netCDF-4 file. Each image is a variable."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from haloconv.base.extras import require
+from haloconv.inputs.formats.netcdf import NETCDF_LOCK
+from haloconv.outputs.formats.cf_variables import cf_variable, check_one_grid, shared_coordinates, variable_of
+from haloconv.outputs.formats.file_format import Content, FileFormat
+from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
+
+_RESERVED = re.compile(r"_(?!FillValue$|Unsigned$).*|CLASS|NAME|DIMENSION_LIST|REFERENCE_LIST|")
+"""Names of attributes that netCDF and HDF5 keep for themselves."""
+_NOT_IN_NAMES = re.compile(r"^\W|[/\x00-\x1f\x7f]|\s$")
+
+
+def _attribute(value: Any) -> Any:
+    """netCDF holds numbers, text, and lists of either. Anything else becomes JSON."""
+    items = value if isinstance(value, list | tuple) else [value]
+    is_numbers = all(isinstance(item, float | np.number) or (type(item) is int and abs(item) < 2**63) for item in items)
+    if items and (is_numbers or all(isinstance(item, str) for item in items)):
+        return value
+    return json.dumps(value, default=str)
+
+
+def _attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in attributes.items() if not _RESERVED.fullmatch(key)}
+    return {_NOT_IN_NAMES.sub("-", key).lstrip("-"): _attribute(value) for key, value in kept.items()}
+
+
+def _write_coordinates(path: str, content: Content) -> None:
+    """xarray knows how netCDF keeps dates, text and truth values."""
+    xarray = require("xarray", "netcdf", "Writing netCDF")
+    variables = {}
+    for coordinate in shared_coordinates(content.images):
+        attributes = _attributes(coordinate.attributes)
+        encoding = {"_FillValue": attributes.pop("_FillValue", None)}
+        values = coordinate.read()
+        values = values.astype(object) if values.dtype.kind == "T" else values
+        variables[coordinate.name] = xarray.Variable(coordinate.dimensions, values, attributes, encoding)
+    attributes = dict(content.images[0].selected.description.file_attributes)
+    attributes["history"] = extended_history(attributes.get("history"), content.provenance)
+    attributes[PROVENANCE] = provenance_text(content.provenance)
+    with NETCDF_LOCK, warnings.catch_warnings(action="ignore"):
+        xarray.Dataset(variables, attrs=_attributes(attributes)).to_netcdf(path, engine="netcdf4")
+
+
+class Netcdf(FileFormat):
+    title = "netCDF"
+    suffixes = (".nc", ".nc4")
+    library = ("netCDF4", "netcdf")
+    dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
+    compressors = MappingProxyType({"gzip": "zlib"})
+    keeps = frozenset({"map projection", "coordinates", "FITS header", "voxel sizes", "channel names"})
+    holds_several = True
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith((b"CDF", b"\x89HDF"))
+
+    def place(self, request: ImageRequest) -> OutputImage:
+        variable = cf_variable(request)
+        for name in (variable.name, *variable.dimensions):
+            if _NOT_IN_NAMES.search(name):
+                raise ValueError(f'netCDF has no names such as "{name}". Rename it, or end the path in .zarr.')
+        return request.for_export(range(len(variable.dimensions)), {"variable": variable})
+
+    def check_together(self, images: Sequence[OutputImage]) -> None:
+        check_one_grid(images)
+
+    def _create(self, file: Any, output: OutputImage, content: Content) -> Any:
+        variable = variable_of(output)
+        layout = output.layout
+        for name, length in zip(variable.dimensions, layout.shape):
+            if name not in file.dimensions:
+                file.createDimension(name, length)
+        options: dict[str, Any] = {"chunksizes": layout.chunks}
+        if content.spec.compressor and (compression := self.compression(content.spec)):
+            options |= {"compression": compression, "complevel": content.spec.compressor.level}
+        fill = math.nan if layout.dtype.kind == "f" else False if output.hole is None else output.hole
+        created = file.createVariable(variable.name, layout.dtype, variable.dimensions, fill_value=fill, **options)
+        created.set_auto_maskandscale(False)
+        attributes = _attributes(output.levels[0].node.attributes | variable.attributes)
+        created.setncatts({key: value for key, value in attributes.items() if key != "_FillValue"})
+        return created
+
+    def write(self, path: str, content: Content) -> None:
+        _write_coordinates(path, content)
+        with NETCDF_LOCK:
+            file = self.module().Dataset(path, "a")
+        try:
+            for output in content.images:
+                with NETCDF_LOCK:
+                    variable = self._create(file, output, content)
+                for region, values in content.pieces(output.levels[0]):
+                    with NETCDF_LOCK:
+                        variable[region.slices()] = values
+        finally:
+            with NETCDF_LOCK:
+                file.close()
+
+    def read_provenance(self, path: str) -> str | None:
+        with NETCDF_LOCK, self.module().Dataset(path) as file:
+            text: str | None = file.__dict__.get(PROVENANCE)
+        return text
+
+    def input_keys(self, images: Sequence[OutputImage], image: int, level: int) -> dict[str, Any]:
+        return {"variable": variable_of(images[image]).name}

@@ -1,0 +1,128 @@
+"""OME-TIFF: tiled planes, with any pyramid in sub-directories as Bio-Formats has it. Each image is a series."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from types import MappingProxyType
+from typing import Any
+from xml.etree import ElementTree
+
+from haloconv.base import limits
+from haloconv.outputs.formats.file_format import Content, FileFormat, Piece
+from haloconv.outputs.formats.planes import TIFF_MAGIC, Planes
+from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
+from haloconv.outputs.pyramid import plane_halvings
+from haloconv.outputs.tiling import TILE
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import round_up
+
+_AXES = "TCZYX"
+_TILE_STEP = 16
+_SIDE = 2**31 - 1
+_BUFFER_BYTES = 16 << 20
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def _text(value: object) -> str:
+    """tifffile escapes markup, but XML has no way to write a control character."""
+    return _NOT_IN_XML.sub(" ", str(value))
+
+
+def _colours(request: ImageRequest, count: int) -> list[int] | None:
+    """Those of an OME-Zarr input's selected channels, as OME's signed RGBA numbers."""
+    image = request.image
+    channels = (image.placement and image.placement.omero and image.placement.omero.get("channels")) or []
+    kinds = [axis.kind for axis in image.axes]
+    indices = image.indices(kinds.index("channel")) if "channel" in kinds else [0]
+    colours = [str(channels[i].get("color", "")).lstrip("#") for i in indices if i < len(channels)]
+    if len(colours) != count or not all(re.fullmatch("[0-9A-Fa-f]{6}", colour) for colour in colours):
+        return None
+    return [int.from_bytes(bytes.fromhex(f"{colour}FF"), signed=True) for colour in colours]
+
+
+def _metadata(request: ImageRequest, planes: Planes) -> dict[str, Any]:
+    """In tifffile's words. OME's default units are micrometres and seconds."""
+    image = request.image
+    name = image.key or image.description.name or (image.placement and image.placement.multiscale.get("name"))
+    sizes = {f"PhysicalSize{letter}": planes.size_in(letter, "um") for letter in "XYZ"}
+    channels = {"Name": list(map(_text, planes.channel_names())), "Color": _colours(request, planes.length("C"))}
+    metadata = {
+        "axes": _AXES,
+        "Name": name and _text(name),
+        **sizes,
+        "TimeIncrement": planes.size_in("T", "s"),
+        "Channel": {key: values for key, values in channels.items() if values},
+    }
+    return {key: value for key, value in metadata.items() if value}
+
+
+def _tiles(pieces: Iterable[Piece]) -> Iterator[Array]:
+    """tifffile pads those at the edges."""
+    for _, values in pieces:
+        for plane in values.reshape(-1, *values.shape[-2:]):
+            for top in range(0, plane.shape[0], TILE):
+                for left in range(0, plane.shape[1], TILE):
+                    yield plane[top : top + TILE, left : left + TILE]
+
+
+class OmeTiff(FileFormat):
+    title = "OME-TIFF"
+    suffixes = (".ome.tif", ".ome.tiff", ".ome.btf")
+    library = ("tifffile", "tiff")
+    dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "complex64", "complex128")
+    compressors = MappingProxyType({"gzip": "deflate", "zstd": "zstd"})
+    keeps = frozenset({"voxel sizes", "channel names"})
+    has_pyramid = True
+    holds_several = True
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith(TIFF_MAGIC)
+
+    def place(self, request: ImageRequest) -> OutputImage:
+        planes = Planes.of(request, self.title)
+        if planes.length("C") > limits.OME_CHANNELS or max(planes.shape(_AXES)) > _SIDE:
+            raise ValueError(
+                f"OME-TIFF is written with up to {limits.OME_CHANNELS:,} channels, and under 2^31 values along an "
+                "axis. Select fewer, or end the path in .zarr."
+            )
+        order = planes.order(_AXES)
+        try:
+            halvings = plane_halvings(tuple(planes.lengths[axis] for axis in order), request.spec.pyramid or 1)
+        except ValueError as error:
+            raise JobError(f"{request.place('output.pyramid')}: {error}") from None
+        return request.for_export(order, {"planes": planes, "ome": _metadata(request, planes)}, halvings)
+
+    def write(self, path: str, content: Content) -> None:
+        compressor = content.spec.compressor
+        compression = self.compression(content.spec)
+        options: dict[str, Any] = {"compression": compression, "photometric": "minisblack", "buffersize": _BUFFER_BYTES}
+        if compressor and compression:
+            options["compressionargs"] = {"level": compressor.level}
+        history = {"Description": _text(history_line(content.provenance))}
+        provenance = {"MapAnnotation": {"Namespace": PROVENANCE, PROVENANCE: provenance_text(content.provenance)}}
+        with self.module().TiffWriter(path, bigtiff=True, ome=True) as file:
+            for index, output in enumerate(content.images):
+                metadata = output.metadata["ome"] | history | (provenance if index == 0 else {})
+                first = {"metadata": metadata, "subifds": len(output.levels) - 1 or None}
+                for number, level in enumerate(output.levels):
+                    plane = level.layout.shape[-2:]
+                    file.write(
+                        _tiles(content.pieces(level)),
+                        shape=(*output.metadata["planes"].shape("TCZ"), *plane),
+                        dtype=level.layout.dtype,
+                        tile=tuple(min(TILE, round_up(length, _TILE_STEP)) for length in plane),
+                        **options,
+                        **({"subfiletype": 1, "metadata": None} if number else first),
+                    )
+
+    def read_provenance(self, path: str) -> str | None:
+        with self.module().TiffFile(path) as file, contextlib.suppress(ElementTree.ParseError):
+            return ElementTree.fromstring(file.ome_metadata or "").findtext(f".//{{*}}M[@K='{PROVENANCE}']")
+        return None
+
+    def input_keys(self, images: Sequence[OutputImage], image: int, level: int) -> dict[str, Any]:
+        return {"series": image, "level": level}

@@ -1,0 +1,43 @@
+"""How the arrays of a hidden store are cut up, so that a file can be written from them front to back.
+
+A chunk is a few tiles of one plane, or a few whole planes. A shard reaches along all spatial axes, so blocks do too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from haloconv.array_io import codecs
+from haloconv.base.axes import Axes
+from haloconv.outputs.layout import StorageLayout, grown_chunks
+from haloconv_workers.core.layout import DType
+from haloconv_workers.core.region import Region, Shape, ceil_div, round_up, slab_shape
+
+TILE = 256
+"""The side of a TIFF's tiles."""
+_PIECE_BYTES = 16 << 20
+
+
+def _chunks(shape: Shape) -> Shape:
+    if len(shape) < 2 or shape[-2] * shape[-1] <= TILE * TILE:
+        return slab_shape(shape, TILE * TILE)
+    *outer, rows, columns = shape
+    height = TILE * max(1, TILE // columns)
+    width = TILE * max(1, TILE // rows)
+    return *(1,) * len(outer), min(rows, height), min(columns, width)
+
+
+def hidden_layout(shape: Shape, axes: Axes, dtype: DType, fill: float | None) -> StorageLayout:
+    chunks = _chunks(shape)
+    shards = tuple(map(round_up, grown_chunks(chunks, shape, axes, dtype.itemsize), chunks))
+    compression = codecs.UNCOMPRESSED._replace(checksum=True)
+    return StorageLayout(shape, dtype, chunks, None if shards == chunks else shards, compression, 3, fill, "/")
+
+
+def pieces_of(layout: StorageLayout) -> Iterator[Region]:
+    """Boxes of whole chunks, in the order of a TIFF's tiles. One with whole rows is one stretch of the array."""
+    counts = tuple(map(ceil_div, layout.shape, layout.chunks))
+    slab = slab_shape(counts, _PIECE_BYTES // (math.prod(layout.chunks) * layout.dtype.itemsize))
+    size = [count * length for count, length in zip(slab, layout.chunks)]
+    return Region.whole(layout.shape).split(size)

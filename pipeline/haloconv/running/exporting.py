@@ -1,0 +1,143 @@
+"""Puts an output in place once all its blocks are in the hidden store. The client does this, without workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from haloconv.array_io.array import IoResources
+from haloconv.array_io.listing import Listing
+from haloconv.array_io.zarr_reader import careful_reader
+from haloconv.cluster.resources import machine_cores
+from haloconv.outputs import fence, tiling
+from haloconv.outputs.exports import Exports
+from haloconv.outputs.formats.file_format import Content, FileFormat, Piece
+from haloconv.outputs.hidden_store import new_draft, remove_draft, remove_drafts
+from haloconv.outputs.image import Level
+from haloconv.outputs.lease import Lease
+from haloconv.outputs.product import Publication
+from haloconv.running.report import Report
+from haloconv.stores.folder import sync
+from haloconv_workers.core.errors import HaloconvError, InputError, JobError, RunError
+from haloconv_workers.core.region import Region
+
+_MOST_THREADS = 8
+
+
+class _Stopped(BaseException):
+    """Carries what the watcher raised through the library that writes the file."""
+
+
+def _move_store(new: str, path: str, aside: str | None) -> None:
+    """A folder can't be replaced in one step, so an old one is first moved `aside`."""
+    if aside:
+        os.rename(path, aside)
+    try:
+        os.rename(new, path)
+    except OSError:
+        if aside:
+            os.rename(aside, path)
+        raise
+
+
+class Exporter:
+    def __init__(
+        self, exports: Exports, lease: Lease, listings: Mapping[str, Listing], report: Report, tick: Callable[[], None]
+    ) -> None:
+        """`listings` has those of the hidden arrays by name, so that a chunk that vanishes is an error."""
+        self._exports = exports
+        self._lease = lease
+        self._listings = listings
+        self._report = report
+        self._tick = tick
+        self._durable = exports.identity.job.run.fsync
+        self._io = IoResources(min(_MOST_THREADS, machine_cores()))
+        self._reading_ahead = ThreadPoolExecutor(1, "haloconv-export")
+
+    def run(self, provenances: Mapping[int, dict[str, Any]]) -> None:
+        """Export the publications with these numbers. Raises RunError or OSError."""
+        exports = self._exports
+        images = (output for index in provenances for output in exports.publications[index].images)
+        self._report.begin_export(sum(Region.whole(level.layout.shape).size for i in images for level in i.levels))
+        if len(self._lease.progress().live) == 1:
+            remove_drafts(exports.store)
+        with self._reading_ahead, self._io.pool:
+            for index, provenance in provenances.items():
+                self._tick()
+                draft = new_draft(exports.store)
+                try:
+                    self._export(index, draft, provenance)
+                finally:
+                    remove_draft(draft)
+        if self._durable:
+            for folder in {os.path.dirname(exports.publications[index].path) for index in provenances}:
+                sync(folder)
+
+    def _export(self, index: int, draft: str, provenance: dict[str, Any]) -> None:
+        exports = self._exports
+        publication = exports.publications[index]
+        is_file = isinstance(publication.format, FileFormat)
+        if is_file:
+            self._write_file(publication, draft, provenance)
+        else:
+            self._lease.publish(publication.objects(provenance))
+        if self._lease.is_finished(index):
+            # Another run of the job was quicker.
+            return
+        try:
+            # A long run gives others time to put something at the path.
+            action = exports.action_for(index, keep_finished=False, thorough=True)
+        except JobError as error:
+            raise RunError(str(error)) from None
+        fence.check_token(exports.store, self._lease.claim.token)
+        os.makedirs(os.path.dirname(publication.path), exist_ok=True)
+        if is_file:
+            os.replace(draft, publication.path)
+            exports.note_written(index, provenance)
+        elif action != "nothing":
+            aside = draft if os.path.lexists(publication.path) else None
+            _move_store(exports.store.local_path(publication.folder), publication.path, aside)
+
+    def _write_file(self, publication: Publication, draft: str, provenance: dict[str, Any]) -> None:
+        assert isinstance(publication.format, FileFormat)
+        content = Content(self._exports.identity.job.output, publication.images, provenance, self._pieces)
+        try:
+            publication.format.write(draft, content)
+        except _Stopped as stopped:
+            raise stopped.args[0] from None
+        except InputError as error:
+            raise RunError(str(error).replace("Restore it from its source", "Delete that file")) from error
+        except HaloconvError:
+            raise
+        except Exception as error:
+            # GDAL and netCDF report a full disk with errors of their own.
+            cause = getattr(error, "strerror", None) or error.__cause__ or error
+            raise RunError(f"Can't write {publication.path}: {cause}. Check the free space on its disk.") from error
+        if self._durable:
+            sync(draft)
+
+    def _pieces(self, level: Level) -> Iterator[Piece]:
+        """The next piece is read while the caller writes one."""
+        array = dataclasses.replace(level.array, listing=self._listings[level.array.name])
+        read = careful_reader(array, self._io)
+
+        def load(region: Region) -> Piece:
+            read(region, values := np.empty(region.shape, array.dtype))
+            return region, values
+
+        loads = (self._reading_ahead.submit(load, region) for region in tiling.pieces_of(level.layout))
+        coming = next(loads, None)
+        while coming:
+            region, values = coming.result()
+            coming = next(loads, None)
+            self._report.exported += region.size
+            try:
+                self._tick()
+            except Exception as error:
+                raise _Stopped(error) from None
+            yield region, values
