@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from haloconv.base.axes import label
 from haloconv.design.passes import Filtering, Halving, Pass
+from haloconv.inputs.beams import header_beam, is_per_beam
 from haloconv.inputs.extra import ExtraInput, match_extra
 from haloconv.inputs.image import Dataset, Image, View
 from haloconv.inputs.inventory import Needed
@@ -122,6 +123,17 @@ def _packing_warnings(job: Job, image: Image, program: Program) -> list[str]:
     ]
 
 
+def _beam_warnings(image: Image, steps: FittedSteps) -> list[str]:
+    header = image.description.fits
+    if steps.resolution != "unknown" or not header or not (is_per_beam(header) or header_beam(header)):
+        return []
+    units = ", and values per beam are not rescaled" if is_per_beam(header) else ""
+    return [
+        f"The steps change the resolution, but the header keeps the input's beam{units}. To smooth a radio image to "
+        "a known beam, use the step beam."
+    ]
+
+
 class ImageDesigner:
     """Images with the same axes and packing share their fitted steps."""
 
@@ -136,17 +148,19 @@ class ImageDesigner:
         """The notes have this image's own weights, and share their lists with the job's."""
         job = self._job
         key = image.selected_axes, image.unpack
-        if key not in self._fitted:
-            unpacks = {name: extra.images[0].unpack for name, extra in self._opened.extras.items()}
-            notes = dataclasses.replace(self._notes, used_weights={}, seam=0.0)
-            steps = fit_steps(
-                job.steps, image.selected_axes, image.array.name, job.place, notes, {"input": image.unpack} | unpacks
-            )
-            self._notes.used_weights |= notes.used_weights
-            self._notes.keeps_holes |= notes.keeps_holes
-            self._notes.seam = max(self._notes.seam, notes.seam)
+        if key in self._fitted:
+            return self._fitted[key]
+        extras = {name: extra.images[0].unpack for name, extra in self._opened.extras.items()}
+        unpacks = {"input": image.unpack} | extras
+        notes = dataclasses.replace(self._notes, used_weights={}, seam=0.0)
+        header = image.description.fits
+        steps = fit_steps(job.steps, image.selected_axes, image.array.name, job.place, notes, unpacks, header)
+        self._notes.used_weights |= notes.used_weights
+        self._notes.keeps_holes |= notes.keeps_holes
+        self._notes.seam = max(self._notes.seam, notes.seam)
+        if not notes.reads_header:
             self._fitted[key] = steps, notes
-        return self._fitted[key]
+        return steps, notes
 
     def design(self, dataset: Dataset, image: Image, output_format: OutputFormat, folder: str) -> ImageDesign:
         """`folder` is where in the store its arrays lie."""
@@ -164,6 +178,7 @@ class ImageDesigner:
             program.output,
             program.names,
             _keeps_scale(program, image),
+            steps.resolution,
             notes,
             job.place,
         )
@@ -171,5 +186,6 @@ class ImageDesigner:
         notes.warnings += output.selected.warnings
         notes.warnings += loss_warnings(image, output_format.name([output]), output_format.keeps)
         notes.warnings += _packing_warnings(job, image, program)
+        notes.warnings += _beam_warnings(image, steps)
         passes = tuple(_passes(job, output, extras, program, notes))
         return ImageDesign(output, steps, frozenset(notes.used_weights), passes, _needed(image, program))

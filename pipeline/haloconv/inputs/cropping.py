@@ -69,7 +69,8 @@ def _with_coordinates(image: Image) -> Description:
     return dataclasses.replace(description, dimensions=tuple(names.values()), coordinates=coordinates)
 
 
-def _with_values(header: FitsHeader, values: dict[str, Any]) -> FitsHeader:
+def with_values(header: FitsHeader, values: dict[str, Any]) -> FitsHeader:
+    """The header with just these keywords. It keeps its order, its comments and its history."""
     before = header.by_keyword()
     kept = [
         card._replace(value=values[card.keyword]) if card.keyword in before else card
@@ -93,7 +94,7 @@ def follow_selection(image: Image) -> Selected:
     if description.fits and ranges:
         by_number = {ndim - axis: indices for axis, indices in ranges.items()}
         values, lost = wcs_cropping.moved_header(description.fits.by_keyword(), by_number, ndim)
-        description = dataclasses.replace(description, fits=_with_values(description.fits, values))
+        description = dataclasses.replace(description, fits=with_values(description.fits, values))
         if isinstance(attributes.get("fits_header"), dict):
             attributes["fits_header"] = wcs_cropping.moved_header(attributes["fits_header"], by_number, ndim)[0]
         if lost:

@@ -68,6 +68,7 @@ class FitsHeader(NamedTuple):
     path: str | None = None
     """The file, for its other HDUs. None if the header came from a Zarr array's attributes."""
     hdu: int = 0
+    has_beam_table: bool = False
 
     def by_keyword(self) -> dict[str, Any]:
         return {card.keyword: card.value for card in self.cards if card.keyword not in ("", "COMMENT", "HISTORY")}

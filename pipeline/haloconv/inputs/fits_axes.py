@@ -164,3 +164,27 @@ def world_values(header: Header, number: int, indices: Array) -> tuple[Array, st
         system = wcs.WCS({new: header[old] for new, old in own.items() if old in header})
         values = system.wcs_pix2world(indices[:, None], 0)[:, 0]
     return values, str(system.wcs.cunit[0]).replace(" ", "") or None
+
+
+def sky_matrix(header: Header, ndim: int) -> tuple[list[int], Array]:
+    """The image's two axes on the sky, and how many degrees east and north a pixel along each leads.
+
+    The matrix has a row for east and one for north, and a column for each axis. Raises ValueError.
+    """
+    numbers = [number for number in range(1, ndim + 1) if _is_celestial(header, number)]
+    if len(numbers) != 2 or not all(_is_scaled(header, number) for number in numbers):
+        raise ValueError("its header doesn't give two celestial axes with their pixel sizes. Add CTYPE and CDELT.")
+    wcs = require("astropy.wcs", "fits", "A FITS header")
+    with warnings.catch_warnings(action="ignore"):
+        system = wcs.WCS({key: value for key, value in header.items() if value is not None}, naxis=numbers)
+        matrix = system.pixel_scale_matrix
+    is_latitude_first = bool(re.match("DEC|.LAT|..LT", _type(header, numbers[0])))
+    return [ndim - number for number in numbers], matrix[::-1] if is_latitude_first else matrix
+
+
+def spectral_and_stokes(header: Header, ndim: int) -> tuple[int | None, int | None]:
+    """Those two of the image's axes."""
+    kinds = {ndim - number: _type(header, number) for number in range(1, ndim + 1)}
+    stokes = [axis for axis, kind in kinds.items() if kind.startswith("STOKES")]
+    spectral = [axis for axis, kind in kinds.items() if kind.startswith(_CHANNELS) and axis not in stokes]
+    return next(iter(spectral), None), next(iter(stokes), None)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from haloconv.array_io.nodes import Node
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base.axes import Axes, Axis, bank_axis_name
+from haloconv.inputs.beams import Beam, with_beam
 from haloconv.inputs.cropping import Selected, follow_selection
 from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.packing import PACKING, is_packed
@@ -20,6 +21,7 @@ from haloconv.outputs.provenance import PROVENANCE
 from haloconv.outputs.tiling import hidden_layout
 from haloconv.settings.output import Output
 from haloconv.steps.context import Notes
+from haloconv.steps.resolution import Resolution
 from haloconv.stores.store import WritableStore, join
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape, ceil_div
@@ -91,13 +93,15 @@ class ImageRequest:
     """The names of the results, if there are several."""
     keeps_scale: bool
     """Whether the result has about the values of the input, as a blur of it does."""
+    resolution: Resolution
     notes: Notes
     """What the steps found out as they were fitted to this image. A format adds its warnings here."""
     place: Callable[[str], str]
 
     @functools.cached_property
     def selected(self) -> Selected:
-        return follow_selection(self.image)
+        selected = follow_selection(self.image)
+        return with_beam(selected, self.resolution) if isinstance(self.resolution, Beam) else selected
 
     @property
     def _for_xarray(self) -> bool:

@@ -14,7 +14,7 @@ _ACTIONS = {
     "resume": "continues an unfinished output",
 }
 _DEFAULTS = {"cval": "0.0", "method": "auto", "nan": "propagate", "truncate": 4.0}
-_UNSAID = ("weights_sha256", "filters", "channels", "sets", "high_axes", "outer_axes", "modes", "scales", "code_sha256")
+_UNSAID = ("filters", "channels", "sets", "high_axes", "outer_axes", "modes", "scales", "degrees", "_sha256")
 _LISTED_WEIGHTS = 12
 
 
@@ -53,7 +53,7 @@ def _step(step: dict[str, Any]) -> str:
     settings = (
         f"{key.removesuffix('_shape')} {_value(value)}"
         for key, value in step["settings"].items()
-        if key not in _UNSAID and value != _DEFAULTS.get(key) and (key not in ("origin", "order") or any(value))
+        if not key.endswith(_UNSAID) and value != _DEFAULTS.get(key) and (key not in ("origin", "order") or any(value))
     )
     methods = {
         entry["method"]: f"{entry['method']} ({entry['detail']}): {entry['reason']}" for entry in step["methods"]

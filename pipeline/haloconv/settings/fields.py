@@ -196,6 +196,15 @@ def spacing(value: Any) -> Quantity:
     return size
 
 
+def _degrees(value: Any) -> float:
+    value = from_foreign(value)
+    angle = parse_length(value) if isinstance(value, str) else value
+    degrees = angle.in_units_of(Quantity(1, "deg")) if isinstance(angle, Quantity) else 0.0 if angle == 0 else None
+    if degrees is None or not math.isfinite(degrees):
+        raise ValueError(f"expected an angle with its unit, as in 30deg, got {shown(value)}.")
+    return degrees
+
+
 def axis_key(value: Any) -> int | str:
     return value if isinstance(value, str) else integer(value)
 
@@ -270,6 +279,10 @@ Options = Annotated[dict[str, Any], Field(default_factory=dict, repr=False)]
 Spacings = Annotated[Any, *per_axis(spacing, "string", optional=True)]
 Length = Annotated[Any, PlainValidator(length), PlainSerializer(plain), WithJsonSchema({"type": ["number", "string"]})]
 OptionalLengths = Annotated[Any, *per_axis(length, "number", "string", optional=True)]
+Angle = Annotated[
+    float, PlainValidator(_degrees), PlainSerializer(lambda angle: f"{angle!r}deg"), WithJsonSchema({"type": "string"})
+]
+"""In degrees."""
 Positive = Annotated[Number, Field(gt=0, allow_inf_nan=False)]
 Lengths = Annotated[Any, *per_axis(length, "number", "string")]
 Offsets = Annotated[Any, *per_axis(integer, "integer")]

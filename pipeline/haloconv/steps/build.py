@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from haloconv.base.axes import Axes
+from haloconv.inputs.description import FitsHeader
 from haloconv.steps.context import Context, Notes
 from haloconv.steps.graph import Built, Graph, Result, Several
+from haloconv.steps.resolution import Resolution
 from haloconv.steps.scope import Binding, Scope
 from haloconv.steps.syntax import parse_reference
 from haloconv.steps.table import KINDS, StepSettings
@@ -36,6 +38,7 @@ class FittedSteps(NamedTuple):
     """One for each step of the job."""
     first_nodes: list[int]
     """For each step of the job, the first of the nodes that it added."""
+    resolution: Resolution
 
     def program(self, inputs: Sequence[DType], output: str | None, place: Callable[[str], str]) -> Program:
         """`inputs` has the dtypes of the input and of each extra one. `place` names the keys steps and dtype."""
@@ -122,6 +125,7 @@ def fit_steps(
     place: Callable[[str], str],
     notes: Notes,
     inputs: Mapping[str, Unpack],
+    header: FitsHeader | None = None,
 ) -> FittedSteps:
     """`volume` is what messages call it.
 
@@ -132,7 +136,8 @@ def fit_steps(
     for position, (name, unpack) in enumerate(inputs.items()):
         stored = Value(INPUT, position)
         bindings[name] = Binding(stored if unpack == Unpack() else graph.add(unpack, stored))
-    context = Context(axes, volume, place, _build_chain, Scope({"x": bindings["input"], **bindings}), notes, graph)
+    scope = Scope({"x": bindings["input"], **bindings})
+    context = Context(axes, volume, place, _build_chain, scope, notes, graph, header=header)
     first_nodes: list[int] = []
     places = [context.within(f"steps[{index}]") for index in range(len(steps))]
     built = _build_steps(places, steps, first_nodes) if steps else []
@@ -143,7 +148,7 @@ def fit_steps(
     names, values = zip(*result.flattened()) if isinstance(result, Several) else ((), (result,))
     kept, nodes, outputs = graph.pruned(values)
     first_nodes = [bisect.bisect_left(kept, number) for number in first_nodes]
-    return FittedSteps(nodes, outputs, names, [step.meaning for step in built], first_nodes)
+    return FittedSteps(nodes, outputs, names, [step.meaning for step in built], first_nodes, context.resolution(values))
 
 
 def check_numeric(dtype: DType, volume: str) -> None:

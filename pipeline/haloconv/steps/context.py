@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from haloconv.base import limits, placement
-from haloconv.base.axes import Axes
+from haloconv.base.axes import Axes, spatial
 from haloconv.base.placement import is_list
+from haloconv.inputs.beams import Beam
+from haloconv.inputs.description import FitsHeader
 from haloconv.settings.fields import Model
 from haloconv.steps.graph import Graph, Result
+from haloconv.steps.resolution import Resolution, resolution_of
 from haloconv.steps.scope import Scope
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.syntax import Reference
@@ -51,6 +54,8 @@ class Notes:
     """The share of the peak by which the steps let blocks change the result."""
     position_axes: set[int] = field(default_factory=set)
     """Those along which any weights vary."""
+    reads_header: bool = False
+    """Whether the steps depend on the image's FITS header, and so suit no other image."""
     keeps_holes: bool = False
     """Whether any step filters across holes."""
     functions: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
@@ -70,6 +75,16 @@ class Context:
     graph: Graph
     weight_counts: list[int] = field(default_factory=list)
     """The number of values in each stencil so far."""
+    header: FitsHeader | None = None
+    beams: dict[Value, Beam] = field(default_factory=dict)
+    """The results that have been brought to a resolution."""
+
+    def fits_header(self) -> FitsHeader | None:
+        self.notes.reads_header = True
+        return self.header
+
+    def resolution(self, values: Iterable[Value]) -> Resolution:
+        return resolution_of(values, self.graph.nodes, self.beams, spatial(self.axes), len(self.axes))
 
     def build_each(self, items: Iterable[T], build: Callable[[T], R]) -> list[R]:
         """Raises one JobError for all the items that are wrong."""

@@ -47,6 +47,10 @@ class Graph:
     def __len__(self) -> int:
         return len(self._numbers)
 
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self._numbers)
+
     def add_several(self, step: Step, *sources: Value) -> tuple[Value, ...]:
         """The step's results. An equal step on the same sources is computed once."""
         number = self._numbers.setdefault(Node(step, sources), len(self._numbers))
@@ -59,7 +63,7 @@ class Graph:
 
     def pruned(self, outputs: Sequence[Value]) -> tuple[list[int], tuple[Node, ...], tuple[Value, ...]]:
         """The numbers of the nodes that the outputs need; and those nodes and the outputs, numbered afresh."""
-        nodes = list(self._numbers)
+        nodes = self.nodes
         needed = {output.node for output in outputs}
         for number in reversed(range(len(nodes))):
             if number in needed:

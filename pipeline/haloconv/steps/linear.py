@@ -42,7 +42,12 @@ def averages(stencil: Stencil) -> bool:
 def linear_step(context: Context, spec: FilterSettings, stencil: Stencil, boundary: Boundary) -> UnaryStep:
     """Weights that average go across holes by themselves. For any others, the caller fills the holes first."""
     step = plain_linear(context, spec, stencil, boundary)
-    if spec.nan == "propagate" or not averages(stencil):
+    return across_holes(context, spec, step) if averages(stencil) else step
+
+
+def across_holes(context: Context, spec: FilterSettings, step: Linear) -> UnaryStep:
+    """The step as astropy applies it to data with holes, unless those are to propagate."""
+    if spec.nan == "propagate":
         return step
     context.notes.keeps_holes = True
     return Gaps(step, spec.min_weight, spec.nan == "preserve")

@@ -13,6 +13,7 @@ from haloconv.settings.fields import Model, shown
 from haloconv.steps.kind import StepKind
 from haloconv.steps.kinds import (
     bank,
+    beam,
     compute,
     convolve,
     deconvolve,
@@ -38,6 +39,7 @@ KINDS: dict[str, StepKind] = {
     "gradient_magnitude": derivatives.GRADIENT_MAGNITUDE,
     "deconvolve": deconvolve.DECONVOLVE,
     "richardson_lucy": richardson_lucy.RICHARDSON_LUCY,
+    "beam": beam.BEAM,
     "hessian": eigenvalues.HESSIAN,
     "structure_tensor": eigenvalues.STRUCTURE_TENSOR,
     "frangi": frangi.FRANGI,

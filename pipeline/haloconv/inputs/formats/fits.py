@@ -15,7 +15,7 @@ import numpy as np
 from haloconv.array_io.file_array import FileArray, unchunked_shape
 from haloconv.base.extras import require
 from haloconv.base.units import format_shape
-from haloconv.inputs import fits_axes
+from haloconv.inputs import beams, fits_axes
 from haloconv.inputs.description import Card, Description, FitsHeader
 from haloconv.inputs.formats.plain_or_gzipped import raw_values
 from haloconv.inputs.formats.protocol import InputFormat
@@ -71,14 +71,14 @@ def _cards(header: Any) -> dict[str, Any]:
     return cards
 
 
-def _header(header: Any, path: str, index: int) -> FitsHeader:
+def _header(hdus: Any, path: str, index: int) -> FitsHeader:
     cards = []
-    for card in header.cards:
+    for card in hdus[index].header.cards:
         with contextlib.suppress(Exception):  # astropy refuses cards that break the standard
             if card.keyword in ("COMMENT", "HISTORY") or not card.keyword.startswith(_LAYOUT):
                 value = card.value if isinstance(card.value, str | int | float | complex) else None
                 cards.append(Card(card.keyword, value, card.comment))
-    return FitsHeader(tuple(cards), path, index)
+    return FitsHeader(tuple(cards), path, index, beams.TABLE in hdus)
 
 
 def _choose(spec: Input, hdus: Any) -> int:
@@ -133,7 +133,7 @@ def _open_dataset(spec: Input) -> Dataset:
         array = _array(spec.path, index, hdus[index])
         values = _cards(header)
         axes = fits_axes.understood_axes(fits_axes.plain_axes(values, len(array.shape)), values)
-        description = Description(fits=_header(header, spec.path, index))
+        description = Description(fits=_header(hdus, spec.path, index))
         image = Image(
             array, axes, {"fits_header": values}, unpack=_unpack(header, array.dtype), description=description
         )

@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from haloconv.inputs import beams
 from haloconv.inputs.description import Card
+from haloconv.inputs.fits_axes import spectral_and_stokes
 from haloconv.outputs.image import ImageRequest
 
 _NAMES_A_TABLE = re.compile(r"PS\d+_0[A-Z]?")
@@ -49,13 +51,37 @@ def _inherited(primary: Any, cards: Sequence[Card]) -> list[Card]:
     return inherited
 
 
+def _beam_table(fits: Any, table: Any, request: ImageRequest) -> Any:
+    """The rows of the selected channels and polarisations, numbered afresh."""
+    image = request.image
+    assert image.description.fits is not None
+    axes = spectral_and_stokes(image.description.fits.by_keyword(), len(image.axes))
+    if not image.selected.keys() & set(axes):
+        return table
+    stored = {key: row for row, key in enumerate(beams.row_indices(table))}
+    channels, polarisations = (
+        image.indices(axis) if axis is not None and any(key[i] for key in stored) else [0]
+        for i, axis in enumerate(axes)
+    )
+    keys = {(i, k): (c, p) for k, p in enumerate(polarisations) for i, c in enumerate(channels) if (c, p) in stored}
+    cut = fits.BinTableHDU(table.data[[stored[key] for key in keys.values()]], table.header)
+    for i, (column, count, indices) in enumerate((("CHAN", "NCHAN", channels), ("POL", "NPOL", polarisations))):
+        cut.header[count] = len(indices)
+        if column in map(str.upper, cut.columns.names):
+            cut.data[column] = [key[i] for key in keys]
+    return cut
+
+
 def from_other_hdus(fits: Any, request: ImageRequest, cards: Sequence[Card]) -> tuple[list[Card], list[Any]]:
     """More cards for the header, and the HDUs that follow the image. `fits` is astropy's module."""
     source = request.selected.description.fits
     names = _needed_extensions(cards)
-    if source is None or source.path is None or not (source.hdu or names):
+    keeps_beams = source is not None and source.has_beam_table and not isinstance(request.resolution, beams.Beam)
+    if source is None or source.path is None or not (source.hdu or names or keeps_beams):
         return [], []
     with warnings.catch_warnings(action="ignore"), fits.open(source.path, memmap=False) as hdus:
         inherits = source.hdu and source.by_keyword().get("INHERIT") is not False
         tables = [_moved(hdu.copy(), request) for hdu in hdus if hdu.name in names] if names else []
+        if keeps_beams:
+            tables.append(_beam_table(fits, hdus[beams.TABLE].copy(), request))
         return _inherited(hdus[0], cards) if inherits else [], tables

@@ -1,4 +1,4 @@
-"""The header of a FITS output: the input's, or one made from its axes, and then what the steps change in it."""
+"""The header of a FITS output: the input's, or one made from its axes."""
 
 from __future__ import annotations
 
@@ -89,17 +89,12 @@ def _is_outdated(card: Card) -> bool:
     return is_provenance or bool(_OF_OLD_VALUES.fullmatch(card.keyword))
 
 
-def _after_steps(cards: list[Card], request: ImageRequest) -> list[Card]:
-    """All that the steps change in a header is changed here. What they found out is in `request.notes`."""
-    return [card for card in cards if not _is_outdated(card)]
-
-
 def header_cards(request: ImageRequest, order: Sequence[int]) -> list[Card]:
     """All but the cards that say how the values are stored, and the provenance."""
     header = request.selected.description.fits
     if header is None:
-        return _after_steps(_made_cards(request, order), request)
+        return _made_cards(request, order)
     cards = list(header.cards)
     if request.result_names:
         cards = _with_results_axis(cards, world_axes(header, len(request.image.axes)) + 1, request.result_axes[0])
-    return _after_steps(cards, request)
+    return [card for card in cards if not _is_outdated(card)]

@@ -13,8 +13,9 @@ from pydantic import PlainSerializer, PlainValidator, TypeAdapter, ValidationInf
 
 from haloconv.base import limits
 from haloconv.base.placement import is_list
-from haloconv.base.units import Quantity, parse_length
+from haloconv.base.units import Quantity
 from haloconv.settings.fields import (
+    Angle,
     AnyCase,
     Length,
     Location,
@@ -96,26 +97,12 @@ def _widths(value: Any) -> tuple[float | Quantity, ...]:
     return _pair(value if is_list(value) else [value, value])
 
 
-def _degrees(value: Any) -> float:
-    value = from_foreign(value)
-    angle = parse_length(value) if isinstance(value, str) else value
-    degrees = angle.in_units_of(Quantity(1, "deg")) if isinstance(angle, Quantity) else 0.0 if angle == 0 else None
-    if degrees is None or not math.isfinite(degrees):
-        raise ValueError(f"expected an angle with its unit, as in 30deg, got {shown(value)}.")
-    return degrees
-
-
 class EllipticalGaussian(Model):
     fwhm: Annotated[
         Any, PlainValidator(_widths), PlainSerializer(plain), WithJsonSchema({"type": ["array", "number", "string"]})
     ]
     """The full widths at half maximum along the major and the minor axis, or one for both."""
-    angle: Annotated[
-        float,
-        PlainValidator(_degrees),
-        PlainSerializer(lambda angle: f"{angle!r}deg"),
-        WithJsonSchema({"type": "string"}),
-    ] = 0.0
+    angle: Angle = 0.0
     """That of the major axis, from the last array axis (x) toward the one before it (y)."""
 
 

@@ -1,0 +1,170 @@
+"""`beam`, against radio-beam's algebra and against point sources that are drawn at both resolutions."""
+
+import astropy.units as u
+import numpy as np
+import pytest
+import radio_beam
+import zarr
+from astropy.io import fits
+
+import haloconv as hc
+from tests.helpers import plan, run
+from tests.outputs.test_file_formats import write
+from tests.reference import assert_close
+
+pytestmark = [
+    pytest.mark.usefixtures("folder"),
+    pytest.mark.filterwarnings("ignore::astropy.utils.exceptions.AstropyWarning"),
+]
+PIXEL = 1 / 3600
+
+
+def header(beam=None, unit="Jy/beam", **more):
+    cards = {"CTYPE1": "RA---SIN", "CTYPE2": "DEC--SIN", "CDELT1": -PIXEL, "CDELT2": PIXEL, "CRVAL2": 30.0}
+    cards |= {"CTYPE3": "FREQ", "CDELT3": 1e6, "CRVAL3": 1e9, "CTYPE4": "STOKES", "BUNIT": unit}
+    stated = dict(zip(("BMAJ", "BMIN", "BPA"), (beam[0] * PIXEL, beam[1] * PIXEL, beam[2]))) if beam else {}
+    return fits.Header({key: value for key, value in (cards | stated | more).items() if value is not None})
+
+
+def as_radio_beam(beam):
+    return radio_beam.Beam(beam[0] * u.arcsec, beam[1] * u.arcsec, beam[2] * u.deg)
+
+
+def point(beam):
+    """A source of 1 Jy, in Jy/beam. East is to the left."""
+    values = as_radio_beam(beam).as_kernel(PIXEL * u.deg, x_size=71, y_size=61).array
+    return (values / values.max()).astype(np.float32)
+
+
+def step(major, minor=None, angle=0, **options):
+    return {"beam": {"major": f"{major}arcsec", "minor": minor and f"{minor}arcsec", "angle": f"{angle}deg", **options}}
+
+
+def table(beams, polarisations=1):
+    columns = [
+        fits.Column(name, "E", unit, array=own)
+        for name, unit, own in zip(("BMAJ", "BMIN", "BPA"), ("arcsec", "arcsec", "deg"), zip(*beams))
+    ]
+    rows = np.arange(len(beams))
+    channels = len(beams) // polarisations
+    columns += [fits.Column("CHAN", "J", array=rows % channels), fits.Column("POL", "J", array=rows // channels)]
+    return fits.BinTableHDU.from_columns(columns, name="BEAMS")
+
+
+@pytest.mark.parametrize("target", [(12, 9, -20), (6.05, 4.1, 30), (9, 4, 30), (6, 4, 30), (6.02, 6.02, 0)])
+def test_a_point_keeps_its_flux_and_gets_the_new_beam(client, device, target):
+    blanks = np.where(np.arange(71) < 2, np.nan, 0).astype(np.float32)
+    fits.writeto("in.fits", point((6, 4, 30)) + blanks, header((6, 4, 30)))
+    report = run(client, [step(*target)], "in.fits", {"path": "out.fits"}, device=device)
+    assert not report["plan"]["warnings"]
+    np.testing.assert_allclose(fits.getdata("out.fits"), point(target) + blanks, atol=3e-6)
+    assert radio_beam.Beam.from_fits_header("out.fits") == as_radio_beam(target)
+
+
+def test_it_is_the_convolution_with_radio_beams_kernel(client, data):
+    source = data / "astro/example_cube.fits"
+    write(client, [step(3, 2, 60, mode="constant", nan="propagate")], str(source), "out.fits")
+    own, target = radio_beam.Beam.from_fits_header(fits.getheader(source)), as_radio_beam((3, 2, 60))
+    kernel = target.deconvolve(own).as_kernel(fits.getval(source, "CDELT2") * u.deg, x_size=201, y_size=201).array
+    planes = fits.getdata(source)[0].astype(float)
+    expected = np.zeros(planes.shape)
+    for (y, x), _ in np.ndenumerate(planes[0]):
+        expected += planes[:, y, x, None, None] * kernel[100 - y : 104 - y, 100 - x : 103 - x] / kernel.sum()
+    assert_close(fits.getdata("out.fits")[0].astype(np.float32), expected * (target.sr / own.sr).value, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cards", "turned"),
+    [
+        ({"CDELT1": PIXEL}, lambda x: x[:, ::-1]),
+        ({"CROTA2": 90.0}, lambda x: x.T[:, ::-1]),
+        ({"CTYPE1": "DEC--SIN", "CTYPE2": "RA---SIN", "CDELT1": PIXEL, "CDELT2": -PIXEL}, lambda x: x.T),
+        (
+            {"CDELT1": None, "CDELT2": None, "CD1_1": -1.0, "CD2_2": 1.0, "CUNIT1": "arcsec", "CUNIT2": "arcsec"},
+            np.array,
+        ),
+    ],
+)
+def test_the_angle_is_on_the_sky(client, cards, turned):
+    fits.writeto("in.fits", turned(point((6, 4, 30))), header((6, 4, 30), **cards))
+    write(client, [step(9, 7, 70)], "in.fits", "out.fits")
+    np.testing.assert_allclose(fits.getdata("out.fits"), turned(point((9, 7, 70))), atol=3e-6)
+
+
+def test_each_channel_and_polarisation_has_its_own_beam(client):
+    beams = [(7, 5, 10), (6, 5, 40), (0, 0, 0), (20, 20, 0), (6.5, 4, 100), (5, 4, 0), (0, 0, 0), (20, 20, 0)]
+    cube = np.stack([point(beam) if beam[0] else np.full((61, 71), np.nan, np.float32) for beam in beams])
+    cube[:, :3] = np.nan
+    fits.HDUList([fits.PrimaryHDU(cube.reshape(2, 4, 61, 71), header(CASAMBM=True)), table(beams, 2)]).writeto(
+        "in.fits"
+    )
+    with pytest.raises(hc.JobError, match="beam of channel 3, 20x20 arcsec.*major: 20(.01)?arcsec would do"):
+        plan([step(8)], "in.fits")
+    source = {"path": "in.fits", "select": {"freq": "0:3"}}
+    assert "1 channels have no beam, the first being 2" in plan([step(8)], source)["warnings"][0]
+    with fits.open(write(client, [step(8)], source, "out.fits")) as hdus:
+        expected = np.where(np.isnan(cube), np.nan, point((8, 8, 0))).reshape(2, 4, 61, 71)[:, :3]
+        np.testing.assert_allclose(hdus[0].data, expected, atol=3e-6)
+        assert (len(hdus), hdus[0].header.get("CASAMBM"), hdus[0].header["BMAJ"]) == (1, None, pytest.approx(8 * PIXEL))
+
+    # Without the step, the table follows the selection.
+    source = {"path": "in.fits", "select": {"freq": [1, 3], "stokes": 1}}
+    kept = radio_beam.Beams.from_fits_bintable(fits.open(write(client, [], source, "cut.fits"), memmap=False)["BEAMS"])
+    assert kept.major.to_value(u.arcsec).tolist() == [5, 20]
+    assert fits.getdata("cut.fits", "BEAMS")["CHAN"].tolist() == [0, 1]
+
+
+def test_kelvin_is_not_rescaled_and_aips_states_its_beam_in_the_history(client):
+    cards = header(unit="K")
+    cards.add_history(f"AIPS   CLEAN BMAJ=  {6 * PIXEL:.8E} BMIN=  {4 * PIXEL:.8E} BPA=  30.00")
+    fits.writeto("in.fits", point((6, 4, 30)), cards)
+    write(client, [step(7), {"compute": "2 * x"}, step(12)], "in.fits", "out.zarr")
+    result = zarr.open_array("out.zarr")
+    np.testing.assert_allclose(result[...], 2 * point((12, 12, 0)) * 24 / 144, atol=3e-6)
+    assert result.attrs["fits_header"]["BMIN"] == pytest.approx(12 * PIXEL)
+
+
+def test_files_with_different_beams_reach_one(client):
+    for name, beam in {"a": (6, 4, 30), "b": (5, 5, 0)}.items():
+        fits.writeto(f"{name}.fits", point(beam), header(beam))
+    write(client, [step(8)], "?.fits", "out/{name}.fits")
+    for name in "ab":
+        np.testing.assert_allclose(fits.getdata(f"out/{name}.fits"), point((8, 8, 0)), atol=3e-6)
+
+
+@pytest.mark.parametrize(
+    ("steps", "warns"),
+    [
+        ([{"gaussian": {"sigma": 2}}], True),
+        ([{"bank": {"fine": step(8), "coarse": step(12)}}], True),
+        ([{"gaussian": {"sigma": {"freq": 2}}}, step(8), {"compute": "x + 1"}], False),
+    ],
+)
+def test_a_header_that_keeps_an_old_beam_is_warned_of(steps, warns):
+    fits.writeto("in.fits", np.ones((5, 9, 9)), header((6, 4, 30)))
+    assert any("keeps the input's beam" in warning for warning in plan(steps, "in.fits")["warnings"]) == warns
+
+
+@pytest.mark.parametrize(
+    ("cards", "steps", "message"),
+    [
+        ({}, [step(5)], "its beam, 6x4 arcsec at 30 deg, doesn't fit within 5x5"),
+        ({"BMAJ": None}, [step(8)], "states no beam. Add BMAJ"),
+        ({"BMAJ": 0.0}, [step(8)], "its beam has no size"),
+        ({"CASAMBM": True}, [step(8)], "not their table"),
+        ({"CTYPE1": "X"}, [step(8)], "two celestial axes"),
+        ({}, [{"gaussian": {"sigma": 1}}, step(8)], "an earlier step has changed the resolution"),
+        ({}, [step(8, 9)], "minor is larger than major"),
+        ({}, [{"beam": {"major": 8}}], "beam.major: expected an angle with its unit"),
+        ({}, [{"beam": {"major": "8deg"}}], "over the limit. Check the unit"),
+    ],
+)
+def test_refusals(cards, steps, message):
+    fits.writeto("in.fits", np.ones((9, 9)), header((6, 4, 30), **cards))
+    with pytest.raises(hc.JobError, match=message):
+        plan(steps, "in.fits")
+
+
+def test_an_array_has_no_beam():
+    with pytest.raises(hc.JobError, match="no FITS header"):
+        hc.apply(np.ones((9, 9)), step(8))
