@@ -1,9 +1,7 @@
 # yaml-language-server: $schema=job.schema.json
-# Deconvolve a TIFF stack with a measured PSF, into an OME-Zarr pyramid.
+# Deconvolve a TIFF stack with a PSF from a raw image of beads, into an OME-TIFF with a pyramid.
 input: stack.tif
 steps:
-  - richardson_lucy:
-      psf: {path: psf.tif, background: median, center: peak, crop: 21}
-      iterations: 15
-      halo: auto
-output: {path: deconvolved.ome.zarr, pyramid: auto}
+  - deconvolve:
+      psf: {path: beads.tif, beads: true}
+output: {path: deconvolved.ome.tif, pyramid: auto}

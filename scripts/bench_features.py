@@ -29,18 +29,14 @@ middle = 3 * mean - large - small;
 """
 
 
-def on_host(array):
-    return array if isinstance(array, np.ndarray) else array.get()
-
-
 def check_hessian(x, result, name, tolerance):
     """Against SciPy and LAPACK in float64."""
-    held = on_host(x[(slice(CORNER + 4 * SIGMA),) * 3]).astype(np.float64)
+    held = measure.on_host(x[(slice(CORNER + 4 * SIGMA),) * 3]).astype(np.float64)
     corner = (slice(CORNER),) * 3
     entries = [scipy.ndimage.gaussian_filter(held, SIGMA, order)[corner] for order in ORDERS]
     matrices = np.stack(entries, -1)[..., [[0, 1, 2], [1, 3, 4], [2, 4, 5]]]
     expected = np.linalg.eigvalsh(matrices)[..., ::-1]
-    found = np.stack([on_host(values[corner]) for values in result], -1)
+    found = np.stack([measure.on_host(values[corner]) for values in result], -1)
     # scikit-image differentiates twice with narrower Gaussians, and so treats the faces in its own way.
     inner = (slice(4 * SIGMA, None),) * 3
     error = np.linalg.norm((found - expected)[inner]) / np.linalg.norm(expected[inner])

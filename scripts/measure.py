@@ -28,6 +28,10 @@ def median_ms(call, wait=lambda: None, seconds=0.15, least=3):
     return 1e3 * statistics.median(times)
 
 
+def on_host(array):
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
 def gaussian_weights(sigma, ndim):
     radius = int(4 * sigma + 0.5)
     bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
@@ -52,8 +56,7 @@ class Oracle:
             self._expected.append((window * flipped[under]).sum())
 
     def error(self, result):
-        values = result[self._points]
-        values = values if isinstance(values, np.ndarray) else values.get()
+        values = on_host(result[self._points])
         return float(np.linalg.norm(values - self._expected) / np.linalg.norm(self._expected))
 
     def check(self, result, name, tolerance=1e-5):

@@ -9,13 +9,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import ome_zarr_models
 import pytest
 import scipy.ndimage
 import tifffile
 import xarray as xr
 import yaml
-import zarr
 from astropy.io import fits
 
 import haloconv as hc
@@ -73,11 +71,11 @@ def example(name):
 
 def test_deconvolving_a_real_stack(client, data):
     os.symlink(data / "microscopy/DeconvolutionSampleVerticalGrid1AU-crop.tif", "stack.tif")
-    os.symlink(data / "microscopy/pycudadecon_psf.tif", "psf.tif")
+    os.symlink(data / "microscopy/Bead_Image1_crop.tif", "beads.tif")
     hc.run(example("deconvolve"), client)
-    group = zarr.open_group("deconvolved.ome.zarr", mode="r")
-    ome_zarr_models.open_ome_zarr(group)
-    assert group["0"][...].max() > hc.preview("deconvolve.yaml").before.max()
+    before, after = (tifffile.imread(name).astype(float) for name in ("stack.tif", "deconvolved.ome.tif"))
+    assert after.sum() == pytest.approx(before.sum(), 0.03)
+    assert after.std() > 1.2 * before.std()
 
 
 def test_smoothing_the_chlorophyll_cube(client, data):

@@ -119,6 +119,15 @@ def test_an_input_or_a_folder_is_never_replaced(rng):
         assert snapshot(".") == before
 
 
+def test_an_unfinished_zarr_store_with_a_files_name_is_continued(client, rng):
+    make_zarr("in.zarr", x := rng.random((40, 50), np.float32), (8, 8))
+    interrupt(client, job(STEPS, block=8))
+    os.rename("out.zarr", "out.mrc")
+    assert hc.run(job(STEPS, output={"path": "out.mrc"}), client).to_dict()["blocks_earlier"] >= 3
+    assert state("out.mrc") == "finished"
+    assert_close(read("out.mrc"), reference.convolve(x, WEIGHTS))
+
+
 @pytest.fixture
 def frames(rng):
     os.mkdir("raw")

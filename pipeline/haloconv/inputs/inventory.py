@@ -93,7 +93,7 @@ def _folded(digests: Sequence[int], count: int) -> tuple[int, ...]:
 
 
 class InputState(NamedTuple):
-    """What a ledger or a provenance records of an input. docs/formats.md has the format."""
+    """What a ledger or a provenance records of an input. docs/safety.md has the format."""
 
     path: str
     form: str

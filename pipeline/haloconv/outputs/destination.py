@@ -12,7 +12,7 @@ from haloconv.array_io.nodes import Node, read_node
 from haloconv.base.urls import is_url
 from haloconv.job.model import Job
 from haloconv.outputs import contents, ledger
-from haloconv.outputs.formats.table import SUFFIXES
+from haloconv.outputs.formats.table import SUFFIXES, holds_zarr
 from haloconv.outputs.hidden_store import hidden_store
 from haloconv.outputs.identity import Comparison, Identity
 from haloconv.outputs.ledger import Arrays, Claim
@@ -49,7 +49,7 @@ def open_output(job: Job, is_exported: bool) -> WritableStore:
     folder = hidden_store(path) if is_exported else Folder(path)
     if not os.path.isdir(nearest := folder.nearest_existing()):
         raise JobError(f"{place}: {nearest} is a file or a broken link, and must be a folder. Choose another path.")
-    if path.lower().endswith(_NOT_WRITTEN):
+    if path.lower().endswith(_NOT_WRITTEN) and not holds_zarr(path):
         raise JobError(
             f"{place}: haloconv doesn't write the format that {os.path.basename(path)} is named for. End the path in "
             f".zarr, or in one of {', '.join(SUFFIXES)}."

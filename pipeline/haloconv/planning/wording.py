@@ -13,7 +13,7 @@ _ACTIONS = {
     "nothing": "already finished, so a run does nothing",
     "resume": "continues an unfinished output",
 }
-_DEFAULTS = {"cval": "0.0", "method": "auto", "nan": "propagate", "truncate": 4.0}
+_DEFAULTS = {"cval": "0.0", "method": "auto", "nan": "propagate", "truncate": 4.0, "tv": 0, "offset": 0}
 _UNSAID = ("filters", "channels", "sets", "high_axes", "outer_axes", "modes", "scales", "degrees", "_sha256")
 _LISTED_WEIGHTS = 12
 

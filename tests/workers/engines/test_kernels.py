@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+import haloconv as hc
 from haloconv_workers.codecs.chunks import copy_runs
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.device import TYPICAL_GPU
@@ -52,6 +53,14 @@ class Recorder(Emulator):
         return lambda *_: None
 
 
+def deconvolved(runtime, x, psf):
+    """By the block FFT, with the ratio, the update and the momentum in its stores."""
+    step = {"deconvolve": {"psf": psf, "iterations": 3, "method": "block_fft"}}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("haloconv.api.eager.get_runtime", lambda _: runtime)
+        return hc.apply(x, step, device="cuda")
+
+
 @pytest.mark.parametrize("capability", CARDS)
 def test_every_kernel_compiles(capability):
     compiler = pytest.importorskip("haloconv_workers.cuda.compiler", reason="needs CuPy and NVRTC, but no GPU")
@@ -73,6 +82,10 @@ def test_every_kernel_compiles(capability):
         every_operation.bind(runtime, (9, 9), slabs[:2], [target] * len(OPERATIONS))
     copy_runs(runtime, *np.ones((3, 1), int))
     units = {kernel.unit for kernel in runtime.kernels}
+    deconvolved(runtime, np.ones((30, 40, 40), np.uint16), np.ones((9, 9, 9)))
+    finishing = {kernel.unit for kernel in runtime.kernels if ("FINISH", 1) in kernel.unit.macros}
+    assert len(finishing) == 2
+    units |= finishing
     assert {unit.file for unit in units} == {path.name for path in KERNELS.glob("*.cu")}
     assert all(compiler.compile_unit(unit, capability).startswith(b"\x7fELF") for unit in units)
 
@@ -120,6 +133,13 @@ def test_emulated_kernels_match_the_reference(emulator, rng, shape, size, method
     runtime, asked = emulator(multiprocessors=2, scratch=1 << 20), problem(shape, weights, mode=mode)
     correlator(runtime, asked, method)(x, out := runtime.empty(shape, x.dtype))
     assert_close(out, reference.correlate(x, weights, mode, 0.5))
+
+
+@pytest.mark.parametrize(("shape", "size"), [((70, 90), (6, 9)), ((20, 30, 40), (5, 4, 7))])
+def test_emulated_iterations_are_those_of_the_cpu(emulator, rng, shape, size):
+    x, psf = rng.random(shape, np.float32), rng.random(size)
+    expected = hc.apply(x, {"deconvolve": {"psf": psf, "iterations": 3}}, device="cpu")
+    assert_close(deconvolved(emulator(multiprocessors=2), x, psf), expected)
 
 
 @pytest.mark.gpu

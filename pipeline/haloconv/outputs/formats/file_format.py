@@ -68,7 +68,7 @@ class FileFormat(OutputFormat):
         return require(*self.library, f"Writing {self.title}")
 
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
-        return spec.path.lower().endswith(self.suffixes)
+        return True
 
     def name(self, images: Sequence[OutputImage]) -> str:
         return f"{self.title} file"

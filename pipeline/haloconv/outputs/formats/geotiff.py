@@ -79,7 +79,7 @@ class GeoTiff(FileFormat):
     has_pyramid = True
 
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
-        return super().is_chosen(spec, dataset) and dataset.images[0].description.georeference is not None
+        return dataset.images[0].description.georeference is not None
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith(TIFF_MAGIC)

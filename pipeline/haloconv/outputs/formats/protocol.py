@@ -21,7 +21,7 @@ class OutputFormat(ABC):
 
     @abstractmethod
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
-        """Whether a job gets this format, unless one before it in the table is chosen."""
+        """Whether a job gets this format, if its path suits it and none before it in the table is chosen."""
 
     @abstractmethod
     def name(self, images: Sequence[OutputImage]) -> str:

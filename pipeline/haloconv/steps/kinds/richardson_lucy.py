@@ -68,8 +68,8 @@ def _build(context: Context, spec: RichardsonLucySettings) -> Built:
     context.notes.iterative_halos.add(spec.halo)
     if spec.halo == "auto":
         context.notes.warnings.append(
-            f"{context.place('halo')}: auto is the one setting by which blocks can change a result. Seams are usually "
-            "under 0.1% of the peak, but larger with a widefield PSF."
+            f"{context.place('halo')}: auto lets blocks change the result. Seams are usually under 0.1% of the peak, "
+            "but larger with a widefield PSF. The step deconvolve bounds them."
         )
     step, meaning = weighted_step(context.within("psf"), spec.psf, context.listed(spec), make)
     return Built(context.graph.add(step, source), meaning | filter_meaning(context, spec, meaning["axes"]))
