@@ -87,8 +87,10 @@ def wait_until_idle(client):
     """The blocks that a stopped run had under way go on for a moment."""
 
     def busy(dask_worker):
-        return dask_worker.state.executing_count + len(dask_worker.state.ready)
+        return any("haloconv-" in str(key) for key in dask_worker.state.tasks)
 
+    # Tasks that are still on their way to a worker reach it before this one does.
+    client.gather([client.submit(int, workers=[worker], pure=False) for worker in client.nthreads()])
     wait_for(lambda: not any(client.run(busy).values()))
 
 

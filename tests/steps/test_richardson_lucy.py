@@ -79,12 +79,13 @@ def test_plans_and_provenance_say_what_the_halo_does(client, rng, folder):
     zarr.create_array("big.zarr", shape=(4096,) * 3, chunks=(128,) * 3, dtype="u2")
     with pytest.raises(hc.JobError, match="halo: auto"):
         plan([step(np.ones((31,) * 3), 50)], "big.zarr", memory="8GB")
-    assert "Consider halo: auto" in " ".join(plan([step(np.ones((11,) * 3), 10)], "big.zarr", memory="8GB")["warnings"])
+    warnings = plan([step(np.ones((11,) * 3), 10)], "big.zarr", memory="8GB")["warnings"]
+    assert "Consider deconvolve with halo: auto" in " ".join(warnings)
     make_zarr("in.zarr", rng.random((128, 128), np.float32), (32, 32))
     for halo, voxels in (("exact", 40), ("auto", 11)):
         description = job([step(np.ones((5, 5)), 10, halo=halo)], output={"overwrite": True}, block=64)
         found = hc.run(description, client).to_dict()["plan"]
-        assert (found["halo"], "blocks can change" in " ".join(found["warnings"])) == ([voxels] * 2, halo == "auto")
+        assert (found["halo"], "lets blocks change" in " ".join(found["warnings"])) == ([voxels] * 2, halo == "auto")
         assert zarr.open_array("out.zarr").attrs["haloconv"]["steps"][0]["richardson_lucy"]["halo"] == halo
         assert verify_job(hc.Job.load(description), None).problems == []
     assert read("out.zarr").min() >= 0
