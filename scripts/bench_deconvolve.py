@@ -26,6 +26,7 @@ import zarr
 
 import haloconv as hc
 from haloconv.cluster.local import local_cluster
+from haloconv.cluster.processes import WorkerProcesses
 from haloconv.inspecting.verify import verify_job
 
 RECIPE_ITERATIONS = 50
@@ -147,7 +148,8 @@ def jobs(device, folder):
         if problems := verify_job(hc.Job.load(job), 2).problems:
             raise SystemExit(f"{algorithm} is wrong: {problems[0]}")
         shutil.rmtree(output)
-        with local_cluster(hc.plan(job).local_workers.resources, verbose=False) as (client, _):
+        resources = hc.plan(job).local_workers.resources
+        with WorkerProcesses(verbose=False) as processes, local_cluster(resources, processes) as client:
             started = min(timed(functools.partial(hc.run, job, client), output) for _ in range(2))
         results[algorithm] = {"command": whole, "started workers": started}
     print(json.dumps(results), flush=True)

@@ -25,6 +25,7 @@ import zarr
 
 import haloconv as hc
 from haloconv.cluster.local import local_cluster
+from haloconv.cluster.processes import WorkerProcesses
 from haloconv.cluster.resources import machine_cores, of_this_machine
 from haloconv.inspecting.verify import verify_job
 
@@ -192,7 +193,7 @@ def main():
             resources.device.kind == "cuda",
             f"{resources.device.name} with {machine_cores()} cores",
         )
-        with local_cluster(resources, verbose=False) as (client, _):
+        with WorkerProcesses(verbose=False) as processes, local_cluster(resources, processes) as client:
             client.wait_for_workers(resources.workers)
             for number, (label, (layout, options, size)) in enumerate(
                 list(volumes(arguments.shrink).items())[: arguments.rows]

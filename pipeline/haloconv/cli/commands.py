@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
+import atexit
 import contextlib
+import gc
 import json
 import logging
 import signal
@@ -99,13 +101,17 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Run a job, or continue its unfinished output."""
-    with _command(as_json, verbose):
+    from haloconv.cluster.processes import WorkerProcesses
+
+    with _command(as_json, verbose), WorkerProcesses(verbose) as processes:
+        # Most runs need a worker here, and it takes as long to load as the client does.
+        processes.start(1)
         from haloconv.cli.progress import watching
-        from haloconv.running.runner import execute
+        from haloconv.running.runner import execute_with
 
         loaded = haloconv.Job.load(job, sets or ())
         with watching() as watcher:
-            report = execute(loaded, None, part, watcher, verbose)
+            report = execute_with(processes, loaded, None, part, watcher)
         _show(report, as_json)
 
 
@@ -213,4 +219,7 @@ def schema() -> None:
 
 
 def main() -> None:
+    # Imports make many objects and little garbage. Looking through those, also at exit, takes a tenth of a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(prog_name="haloconv")

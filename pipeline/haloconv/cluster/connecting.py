@@ -13,6 +13,7 @@ from haloconv.base.urls import is_url
 from haloconv.cluster import resources
 from haloconv.cluster.batch import BatchJobs
 from haloconv.cluster.local import local_cluster, quiet_dask
+from haloconv.cluster.processes import WorkerProcesses
 from haloconv.cluster.resources import Resources
 from haloconv.job.model import Job
 from haloconv_workers.core.errors import JobError
@@ -77,12 +78,15 @@ def runs_locally(job: Job, client: Any) -> bool:
 
 
 @contextlib.contextmanager
-def connect(job: Job, client: Any, local: LocalWorkers | None, verbose: bool) -> Iterator[Connection]:
-    """What this starts, it ends. `local` says which workers to start, if the job runs locally."""
-    if local is not None:
-        with local_cluster(local.resources, verbose, local.planned_bytes) as (own, processes):
-            yield Connection(own, processes.tend)
-    elif (existing := existing_client(job, client)) is not None:
+def connect_locally(local: LocalWorkers, processes: WorkerProcesses) -> Iterator[Connection]:
+    with local_cluster(local.resources, processes, local.planned_bytes) as client:
+        yield Connection(client, processes.tend)
+
+
+@contextlib.contextmanager
+def connect(job: Job, client: Any, verbose: bool) -> Iterator[Connection]:
+    """For a job that doesn't run locally. What this starts, it ends."""
+    if (existing := existing_client(job, client)) is not None:
         yield Connection(existing, lambda _: None)
     elif job.run.cluster:
         with quiet_dask(verbose), _batch_connection(job, verbose) as connection:
@@ -110,7 +114,7 @@ def expected_resources(job: Job, client: Any) -> Resources:
         return resources.of_this_machine(job)
     if job.run.cluster and client is None:
         return resources.of_batch_jobs(job)
-    with connect(job, client, None, verbose=False) as connection:
+    with connect(job, client, verbose=False) as connection:
         if found := probed_resources(job, connection.client):
             return found
     raise JobError(f"{job.place('run.scheduler')}: the cluster has no worker to plan for. Start one, and plan again.")

@@ -1,20 +1,58 @@
-"""A worker process for a run's own cluster: `python -m haloconv.cluster.worker_main ADDRESS THREADS FOLDER`.
+"""A worker process for a run's own cluster: `python -m haloconv.cluster.worker_main`.
 
-It is started as a module, so it never imports the caller's script. It ends when its standard input closes, which
-happens however its parent ends.
+It loads its libraries while the client plans, and then reads its `Orders` as one line of JSON on its standard input. It
+ends when that closes, which happens however its parent ends. As a module, it never imports the caller's script.
 """
 
 from __future__ import annotations
 
-import asyncio
+import contextlib
+import gc
+import importlib
+import json
 import os
 import shutil
 import signal
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 SUPERVISED = "HALOCONV_SUPERVISED"
+
+_LIBRARIES = ("distributed", "tensorstore", "haloconv.running.tasks", "haloconv.running.block_worker")
+_M_ARENA_MAX = -8
+"""An option of glibc's mallopt."""
+
+
+class Orders(NamedTuple):
+    scheduler: str
+    threads: int
+    folder: str
+    """For Dask's own files. The worker removes it if the client can't."""
+    gpu: str | None
+    """Its entry of CUDA_VISIBLE_DEVICES."""
+    arenas: int
+    """How many of them malloc may keep freed memory in."""
+
+
+def _load_libraries() -> None:
+    """A wrong guess at the device only costs time. Nothing here initialises CUDA."""
+    for name in _LIBRARIES:
+        importlib.import_module(name)
+    if os.path.exists("/dev/nvidiactl"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("haloconv_workers.cuda.card")
+    else:
+        from haloconv_workers.engines.choice import load_cpu_engines
+
+        load_cpu_engines()
+
+
+def _limit_arenas(count: int) -> None:
+    import ctypes
+
+    if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, count)
 
 
 def _end_with_parent(folder: str) -> None:
@@ -24,7 +62,7 @@ def _end_with_parent(folder: str) -> None:
     os._exit(0)
 
 
-async def _serve(address: str, threads: int, folder: str) -> None:
+async def _serve(orders: Orders) -> None:
     from distributed import Worker
 
     # The plan bounds the memory, so Dask need not pause or spill.
@@ -34,16 +72,28 @@ async def _serve(address: str, threads: int, folder: str) -> None:
         "dashboard_address": "127.0.0.1:0",
         "memory_limit": 0,
     }
-    async with Worker(address, nthreads=threads, local_directory=folder, **options) as worker:
+    async with Worker(orders.scheduler, nthreads=orders.threads, local_directory=orders.folder, **options) as worker:
         await worker.finished()
 
 
 def main() -> None:
-    address, threads, folder = sys.argv[1:]
+    import asyncio
+
     os.environ[SUPERVISED] = "1"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
-    asyncio.run(_serve(address, int(threads), folder))
+    # Imports make many objects and no garbage.
+    gc.disable()
+    _load_libraries()
+    gc.freeze()
+    gc.enable()
+    if not (line := sys.stdin.readline()):
+        os._exit(0)
+    orders = Orders(*json.loads(line))
+    if orders.gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = orders.gpu
+    _limit_arenas(orders.arenas)
+    threading.Thread(target=_end_with_parent, args=(orders.folder,), daemon=True).start()
+    asyncio.run(_serve(orders))
     os._exit(1)
 
 

@@ -217,6 +217,11 @@ def remove_ledger(store: WritableStore) -> None:
     store.remove_folder_if_empty(LEDGER)
 
 
+_PAUSE_A_WRITE = 20
+"""A record is saved again after so many times as long as saving it took, or after `_LONGEST_PAUSE` seconds."""
+_LONGEST_PAUSE = 2.0
+
+
 class Recorder:
     """Keeps this run's record in the ledger, and its heartbeat going. Its methods raise OSError."""
 
@@ -231,6 +236,7 @@ class Recorder:
         self._left_out: collections.Counter[int] = collections.Counter()
         self._unsaved = True
         self._next_write = 0.0
+        self._next_due = 0.0
         self._lock = threading.RLock()
         _open_records.add(self.key)
         self._heartbeat = Heartbeat(self.save)
@@ -254,13 +260,16 @@ class Recorder:
     def save(self) -> None:
         with self._lock:
             time.sleep(max(0, self._next_write - time.monotonic()))
+            start = time.monotonic()
             self._store.write(self.key, self.record.encode(), self._durable)
             self._unsaved = False
-            self._next_write = time.monotonic() + self._store.rewrite_seconds
+            now = time.monotonic()
+            self._next_write = now + self._store.rewrite_seconds
+            self._next_due = max(self._next_write, now + min(_LONGEST_PAUSE, _PAUSE_A_WRITE * (now - start)))
 
     def save_if_due(self) -> None:
-        """If there is anything new, and the store takes another write without a wait."""
-        if self._unsaved and time.monotonic() >= self._next_write:
+        """If there is anything new. Saving takes a small share of the caller's time, even on a busy disk."""
+        if self._unsaved and time.monotonic() >= self._next_due:
             self.save()
 
     def close(self) -> None:

@@ -36,6 +36,7 @@ from haloconv_workers.core.errors import InputError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 from haloconv_workers.cuda.runtime import CudaRuntime
+from haloconv_workers.engines.choice import load_cpu_engines
 from haloconv_workers.executor import Tally
 from haloconv_workers.runtimes import get_runtime
 from haloconv_workers.steps.dynamic_range import Extreme
@@ -65,6 +66,8 @@ class BlockWorker:
         self._assignment = assignment
         self._runtime = get_runtime(assignment.device)
         runtime = self._runtime
+        if runtime.device.kind == "cpu":
+            load_cpu_engines()
         if assignment.scratch:
             # A pool often settles somewhat above the plan, and is then worth keeping for a run that is alike.
             kept = min(3 * assignment.device_bytes // 2, assignment.array_limit)

@@ -31,6 +31,8 @@ from haloconv_workers.core.errors import DataError, HaloconvError, InputError, R
 from haloconv_workers.executor import Tally
 
 _TICK_SECONDS = 0.25
+_Result = list[Outcome] | BaseException
+"""What a task ended with."""
 
 
 def _listed(view: View, listing: Listing | None) -> View:
@@ -148,9 +150,9 @@ class Driver:
         assignment = client.submit(receive, pickled, key=f"haloconv-plan-{uuid.uuid4().hex}")
         route = plan.sizings[plan.numbering.pass_of(pending[0].start)].route
         feed = (OverlapFeed if route == "overlap" else ReadFeed)(client, plan, assignment, pending)
-        ended: queue.SimpleQueue[tuple[Any, Outcome | BaseException]] = queue.SimpleQueue()
+        ended: queue.SimpleQueue[tuple[Any, _Result]] = queue.SimpleQueue()
         flying = {}
-        results: list[tuple[Any, Outcome | BaseException]] = []
+        results: list[tuple[Any, _Result]] = []
 
         async def fetch(future: Any) -> None:
             try:
@@ -178,10 +180,10 @@ class Driver:
             for future in (*flying.values(), assignment):
                 future.release()
 
-    def _record(self, results: Sequence[Outcome | BaseException], feed: Feed, stage: int, tallied: Ranges) -> int:
+    def _record(self, results: Sequence[_Result], feed: Feed, stage: int, tallied: Ranges) -> int:
         """Record the blocks that succeeded, and then raise the first failure."""
         recorder = self._lease.recorder
-        outcomes = [result for result in results if isinstance(result, Outcome)]
+        outcomes = [outcome for result in results if isinstance(result, list) for outcome in result]
         for outcome in outcomes:
             feed.finished(outcome.number)
             tally = Tally() if outcome.number in tallied else outcome.tally

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import itertools
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -13,9 +13,12 @@ import numpy as np
 
 from haloconv.planning.plan import Plan
 from haloconv.running.assignment import Outcome
-from haloconv.running.tasks import Received, filter_block
+from haloconv.running.tasks import Received, filter_block, filter_blocks
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.region import Region, Shape, ceil_div
+
+_TASKS_A_SECOND = 60
+"""A task takes about 5 ms of the client's time, with a scheduler in its process."""
 
 
 class Feed(ABC):
@@ -34,25 +37,41 @@ class Feed(ABC):
 
     @abstractmethod
     def top_up(self, workers: Sequence[str]) -> list[Any]:
-        """Submit what there is room for. Each future gives one block's `Outcome`."""
+        """Submit what there is room for. Each future gives a list of `Outcome`s."""
 
     @abstractmethod
     def finished(self, number: int) -> None: ...
 
 
 class ReadFeed(Feed):
-    """One task a block. A worker gets consecutive blocks, so that it finds their shared chunks in its cache."""
+    """Each block reads its own halo. A worker gets consecutive blocks, and so finds their shared chunks in its cache.
+
+    A task is one block, until blocks end faster than the client and the scheduler can handle tasks. Then it is several.
+    """
 
     def __init__(self, client: Any, plan: Plan, assignment: Any, pending: Sequence[range]) -> None:
         super().__init__(client, plan, assignment, pending)
         self._own: dict[str, range] = {}
         self._given_to: dict[int, str] = {}
+        self._load = collections.Counter[str]()
+        self._not_given = sum(map(len, pending))
+        self._recent = collections.deque[float]()
+        """When each block of the last second ended."""
 
-    def _next_for(self, worker: str) -> int | None:
+    def _task_size(self, workers: int) -> int:
+        """It is at most what a worker does in a second, and shrinks toward the end so that all finish together."""
+        while self._recent and self._recent[0] < time.monotonic() - 1:
+            self._recent.popleft()
+        rate = len(self._recent)
+        return max(1, min(ceil_div(rate, _TASKS_A_SECOND), rate // workers, self._not_given // (4 * workers)))
+
+    def _next_for(self, worker: str, count: int) -> range:
         if not self._own.get(worker):
             if self._pending:
                 run = self._pending.popleft()
                 cut = self._plan.numbering.brick(run.start)[0].stop - run.start
+                # Blocks that share no chunks are bricks of their own.
+                cut = max(cut, count)
                 if rest := run[cut:]:
                     self._pending.appendleft(rest)
                 self._own[worker] = run[:cut]
@@ -61,32 +80,39 @@ class ReadFeed(Feed):
                 run = self._own[busiest]
                 self._own[busiest] = run[: len(run) // 2]
                 self._own[worker] = run[len(run) // 2 :]
-        if not (run := self._own.get(worker, range(0))):
-            return None
-        self._own[worker] = run[1:]
-        return run.start
+        run = self._own.get(worker, range(0))
+        self._own[worker] = run[count:]
+        return run[:count]
+
+    def _submit(self, worker: str, numbers: range) -> Any:
+        self._given_to |= dict.fromkeys(numbers, worker)
+        self._load[worker] += len(numbers)
+        self._not_given -= len(numbers)
+        options = {
+            "key": (f"haloconv-block-{self._name}", numbers.start),
+            "workers": [worker],
+            "allow_other_workers": True,
+            "priority": -numbers.start,
+        }
+        return self._client.submit(filter_blocks, self._assignment, numbers, **options)
 
     def top_up(self, workers: Sequence[str]) -> list[Any]:
         for gone in self._own.keys() - set(workers):
             if orphaned := self._own.pop(gone):
                 self._pending.appendleft(orphaned)
-        load = collections.Counter(self._given_to.values())
+        size = self._task_size(max(1, len(workers)))
+        # Enough that a worker doesn't wait for the client when its blocks end together.
+        wanted = 2 * (self._threads + size - 1)
         futures = []
-        # Twice the threads, so that a worker doesn't wait for the client when its blocks end together.
-        for depth, worker in itertools.product(range(2 * self._threads), workers):
-            if load[worker] <= depth and (number := self._next_for(worker)) is not None:
-                self._given_to[number] = worker
-                options = {
-                    "key": (f"haloconv-block-{self._name}", number),
-                    "workers": [worker],
-                    "allow_other_workers": True,
-                    "priority": -number,
-                }
-                futures.append(self._client.submit(filter_block, self._assignment, number, **options))
+        while self._not_given and (hungry := [worker for worker in workers if self._load[worker] < wanted]):
+            for worker in hungry:
+                if numbers := self._next_for(worker, size):
+                    futures.append(self._submit(worker, numbers))
         return futures
 
     def finished(self, number: int) -> None:
-        del self._given_to[number]
+        self._load[self._given_to.pop(number)] -= 1
+        self._recent.append(time.monotonic())
 
 
 class _Window:
@@ -136,7 +162,7 @@ class _Window:
     def read(self, received: Received, block_id: Shape) -> Array:
         return received.worker.read_piece(self._index, self._piece(block_id), self._needed)
 
-    def process(self, data: Array, received: Received, block_id: Shape) -> Outcome:
+    def process(self, data: Array, received: Received, block_id: Shape) -> list[Outcome]:
         spans = zip(self._piece(block_id).spans, self.depth, self.edges)
         held = Region.of([(max(a - d, edges[0]), min(b + d, edges[-1])) for (a, b), d, edges in spans])
         position = [a + i - m for a, i, m in zip(self._positions.start, block_id, self._margins)]

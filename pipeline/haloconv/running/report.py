@@ -15,6 +15,7 @@ from haloconv_workers.executor import Tally
 
 _STAGES = ("read", "decode", "upload", "compute", "download", "encode", "write")
 _BOUNDS = {
+    "startup": "start-up",
     "read": "reading and decoding the input",
     "decode": "decoding on the GPU",
     "upload": "copying to the GPU",
@@ -39,6 +40,7 @@ class Report(Summary):
         self._exporting_since: float | None = None
         self._started = time.perf_counter()
         self._working_since: float | None = None
+        """When the first block began."""
         self._ended: float | None = None
         self._stages: collections.Counter[str] = collections.Counter()
         self._latest: dict[tuple[str, int], Outcome] = {}
@@ -48,7 +50,6 @@ class Report(Summary):
 
     def begin(self) -> None:
         self.state = "running"
-        self._working_since = self._working_since or time.perf_counter()
 
     def begin_export(self, voxels: int) -> None:
         self.state = "exporting"
@@ -56,6 +57,9 @@ class Report(Summary):
         self._exporting_since = time.perf_counter()
 
     def add(self, outcome: Outcome, stage: int, voxels: int) -> None:
+        # A block's own time leaves out its worker's start-up.
+        began = max(self._started, time.perf_counter() - sum(outcome.seconds.values()))
+        self._working_since = min(began, self._working_since or began)
         if outcome.skipped:
             self.skipped += 1
         else:
@@ -84,7 +88,7 @@ class Report(Summary):
 
     @property
     def rate(self) -> float:
-        """Output voxels a second, while the workers ran."""
+        """Output voxels a second, from the first block's start."""
         now = self._exporting_since or self._ended or time.perf_counter()
         return self.voxels / (now - self._working_since) if self._working_since and self.voxels else 0.0
 
@@ -128,6 +132,18 @@ class Report(Summary):
             "Otherwise use method: direct, or output.dtype: float64."
         ]
 
+    @property
+    def _startup_seconds(self) -> float:
+        return (self._working_since or self._ended or time.perf_counter()) - self._started
+
+    @property
+    def _bound_by(self) -> str | None:
+        if not self.computed:
+            return None
+        if self._startup_seconds > self.voxels / self.rate:
+            return "startup"
+        return max(_STAGES, key=lambda stage: self._stages[stage])
+
     def to_dict(self) -> dict[str, Any]:
         counters: collections.Counter[str] = collections.Counter()
         latest = list(self._latest.values())
@@ -142,6 +158,7 @@ class Report(Summary):
             "state": self.state,
             "output": self.output,
             "seconds": round(now - self._started, 3),
+            "startup_seconds": round(self._startup_seconds, 3),
             "export_seconds": round(now - (self._exporting_since or now), 3),
             "voxels": self.voxels,
             "voxels_per_second": round(self.rate),
@@ -155,7 +172,7 @@ class Report(Summary):
             "devices": sorted({outcome.device for outcome in latest}),
             "workers_used": len({outcome.worker for outcome in latest}),
             "stage_seconds": {stage: round(self._stages[stage], 3) for stage in _STAGES},
-            "bound_by": max(_STAGES, key=lambda stage: self._stages[stage]) if self.computed else None,
+            "bound_by": self._bound_by,
             "counters": dict(counters),
             **peaks,
             "plan": self.plan and self.plan.to_dict(),
@@ -181,7 +198,8 @@ class Report(Summary):
             device = (
                 f", and {format_bytes(report['peak_device_bytes'])} on its GPU" if report["peak_device_bytes"] else ""
             )
-            rows.append(("Time", f"{shares}; bound by {_BOUNDS[report['bound_by']]}"))
+            startup = format_duration(self._startup_seconds)
+            rows.append(("Time", f"start-up {startup}, then {shares}; bound by {_BOUNDS[report['bound_by']]}"))
             rows.append(("Memory", f"{format_bytes(report['peak_host_bytes'])} a worker{device}"))
         if self.exported:
             rows.append(("Export", format_duration(report["export_seconds"])))

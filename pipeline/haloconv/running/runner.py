@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from haloconv.base.urls import redacted
 from haloconv.cluster import connecting, resources
+from haloconv.cluster.processes import WorkerProcesses
 from haloconv.design.design import Design, design_job
 from haloconv.job.model import Job
 from haloconv.outputs import destination
@@ -53,9 +54,22 @@ def _finished_earlier(design: Design, report: Report) -> Report:
     return report.end("already finished")
 
 
-def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher, verbose: bool = False) -> Report:
+def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher) -> Report:
+    with WorkerProcesses(verbose=False) as processes:
+        return execute_with(processes, job, client, part, watcher)
+
+
+def execute_with(
+    processes: WorkerProcesses, job: Job, client: Client | None, part: str | None, watcher: Watcher
+) -> Report:
+    """`processes` become the workers, if the job runs locally. One may have been started already."""
     share = parse_part(part)
     report = Report(redacted(job.output.path))
+    is_local = connecting.runs_locally(job, client)
+    if is_local:
+        processes.start(1)
+    else:
+        processes.stop()
     design = design_job(job).with_input_listed()
     store = design.product.store
     # The parts of a job array never wipe their own job's finished output.
@@ -65,11 +79,12 @@ def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher,
     with destination.looking_at(store, job.place("output")):
         recompute = design.destination.recomputes(action)
 
-    local = resources.of_this_machine(job) if connecting.runs_locally(job, client) else None
-    plan = local and make_plan(design, local, action, claim)
+    plan = make_plan(design, resources.of_this_machine(job), action, claim) if is_local else None
     with contextlib.ExitStack() as workers:
         connection = workers.enter_context(
-            connecting.connect(job, client, plan.local_workers if plan else None, verbose)
+            connecting.connect_locally(plan.local_workers, processes)
+            if plan
+            else connecting.connect(job, client, processes.verbose)
         )
         while not plan:
             if found := connecting.probed_resources(job, connection.client):

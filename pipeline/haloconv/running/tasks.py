@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import pickle
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING
 
 from haloconv.cluster.worker_main import SUPERVISED
@@ -26,6 +28,8 @@ class Received:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
         self._worker: BlockWorker | None = None
+        self.pool = ThreadPoolExecutor(assignment.threads, "haloconv-block")
+        """It takes the blocks of all tasks in order, so that those under way are neighbours and share chunks."""
 
     def __reduce__(self) -> tuple[type[Received], tuple[Assignment]]:
         return Received, (self.assignment,)
@@ -50,10 +54,10 @@ def _will_be_restarted() -> bool:
     return SUPERVISED in os.environ or bool(get_worker().nanny)
 
 
-def filter_block(received: Received, number: int, given: tuple[Array, Region] | None = None) -> Outcome:
+def _result(received: Received, process: Callable[[], Outcome]) -> Outcome:
     """A GPU that has failed for good needs a new process, to which the scheduler then gives the block."""
     try:
-        return received.worker.process(number, given)
+        return process()
     except HaloconvError:
         raise
     except Exception as error:
@@ -63,3 +67,20 @@ def filter_block(received: Received, number: int, given: tuple[Array, Region] | 
             print(f"The GPU failed: {error}", flush=True)
             os._exit(70)
         raise RunError(f"A worker's GPU failed ({error}). Restart that worker.") from error
+
+
+def filter_block(received: Received, number: int, given: tuple[Array, Region] | None = None) -> list[Outcome]:
+    return [_result(received, lambda: received.worker.process(number, given))]
+
+
+def filter_blocks(received: Received, numbers: range) -> list[Outcome]:
+    """If one fails, none is reported, and those that haven't begun are dropped."""
+    if len(numbers) == 1:
+        return filter_block(received, numbers[0])
+    futures = [received.pool.submit(lambda number: received.worker.process(number), number) for number in numbers]
+    try:
+        return [_result(received, future.result) for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
+        wait([future for future in futures if not future.cancelled()])

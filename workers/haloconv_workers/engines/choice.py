@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from haloconv_workers.core.device import Cpu, Device, Gpu
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Operation
@@ -87,3 +89,13 @@ def finished_correlator(
     if bind is None:
         return None
     return runtime.correlators.get((device, problem, method, finish), lambda: bind(runtime, finish))
+
+
+@functools.cache
+def load_cpu_engines() -> None:
+    """numba takes half a second to load, which would otherwise count toward a first block."""
+    from haloconv_workers.engines.cpu.taps import STRIP_BYTES, sum_taps
+
+    source, target = np.zeros((2, STRIP_BYTES), np.float32)
+    origin = np.zeros(1, np.int64)
+    sum_taps(source, origin, 1, origin, source[:1], target)
