@@ -17,6 +17,7 @@ import threading
 import time
 from pathlib import Path
 
+import dask
 import measure
 import psutil
 import sample
@@ -24,6 +25,7 @@ from distributed import Client, LocalCluster, Worker
 
 import haloconv as hc
 from haloconv.cluster import connecting
+from haloconv.cluster.local import quiet_dask
 from haloconv.cluster.resources import Resources
 from haloconv.running import block_worker
 from haloconv.running.assignment import Outcome
@@ -60,13 +62,15 @@ def serve(address, count, rate):
         await asyncio.gather(*(worker.finished() for worker in started))
 
     block_worker.BlockWorker = Sleeper
-    asyncio.run(workers())
+    # One process stands in for all the workers, and each one's profiler would sample the threads of all.
+    with dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"}):
+        asyncio.run(workers())
 
 
 @contextlib.contextmanager
 def simulated_cluster(workers, rate):
     options = {"scheduler_port": 0, "scheduler_kwargs": {"dashboard": False}, "silence_logs": 60, **LOOPBACK}
-    with LocalCluster(n_workers=0, **options) as cluster, Client(cluster) as client:
+    with quiet_dask(verbose=False), LocalCluster(n_workers=0, **options) as cluster, Client(cluster) as client:
         command = [sys.executable, __file__, "--serve", cluster.scheduler_address, str(workers), str(rate)]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
             try:
@@ -107,7 +111,7 @@ def simulate(workers, rate, seconds):
 
 def main():
     parser = measure.parser(__doc__)
-    parser.add_argument("--seconds", type=float, default=30, help="of each run, after its warm-up")
+    parser.add_argument("--seconds", type=float, default=120, help="of each run, after its warm-up")
     parser.add_argument("--serve", nargs=3, help="used by the script itself")
     arguments = parser.parse_args()
     if arguments.serve:

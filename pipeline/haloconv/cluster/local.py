@@ -30,11 +30,17 @@ def dask_log_level(verbose: bool) -> int:
     return logging.INFO if verbose else logging.CRITICAL + 1
 
 
-def quiet_dask(verbose: bool) -> contextlib.AbstractContextManager[None]:
-    """A cluster ends its own silence before its event loop stops, so closing connections could still log tracebacks."""
+@contextlib.contextmanager
+def quiet_dask(verbose: bool) -> Iterator[None]:
+    """For a scheduler in this process."""
+    import dask
     from distributed.utils import silence_logging_cmgr
 
-    return silence_logging_cmgr(dask_log_level(verbose))
+    # It would keep the last thousand messages to each worker, which take 5 MB.
+    short_logs = {"distributed.admin.low-level-log-length": 10}
+    # A cluster ends its own silence before its event loop stops, so closing connections could still log tracebacks.
+    with silence_logging_cmgr(dask_log_level(verbose)), dask.config.set(short_logs):
+        yield
 
 
 @contextlib.contextmanager
