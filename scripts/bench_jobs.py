@@ -1,228 +1,199 @@
-"""Times whole jobs: haloconv, the map_overlap recipe and a plain tensorstore copy. Writes jobs.json and jobs.png.
+"""Times `haloconv run` as a user types it, on the layouts that users have. Writes jobs.json and jobs.png.
 
-uint16 in and out, Blosc zstd level 1 with byte shuffle, page cache warm, no fsync, workers already started, each
-output new. A figure is the best of the repeats, in billions of voxels a second. Our outputs are verified.
-Without a GPU the recipe uses SciPy. The peers let Blosc choose its block size, and haloconv sets 512 KiB; the copy is
-also timed with that.
+Each figure is seconds from a cold process to its exit, with fsync and no `run` keys. The input is uint16 and in the
+page cache, and the step a Gaussian of sigma 2. Outputs are verified. Beside each row, in the same run:
+
+floor   Writing and fsyncing the output's bytes, in files of its objects' sizes, from 16 threads.
+copy    tensorstore, durably and with no filter, into the layout of the output's full level.
+recipe  map_overlap with cupyx, or with SciPy if there is no GPU. It doesn't fsync.
+
+The floor of a tiny job is a process that only imports its libraries.
 """
 
 import json
-import math
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import dask.array as da
 import measure
-import numpy as np
+import numcodecs
+import peers
 import sample
 import tensorstore as ts
+import tifffile
 import zarr
 
 import haloconv as hc
-from haloconv.cluster.local import local_cluster
-from haloconv.cluster.processes import WorkerProcesses
-from haloconv.cluster.resources import machine_cores, of_this_machine
+from haloconv.cluster.resources import machine_cores
 from haloconv.inspecting.verify import verify_job
+from haloconv_workers.runtimes import visible_devices
+
+SHAPE = (512, 2048, 2048)
+TINY_SHAPES = ((32, 512, 512), (64, 64, 64))
+FLOOR_THREADS = 16
+UINT16 = {"dtype": "uint16"}
+LZ4 = {"zarr_format": 2, "compressors": numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)}
 
 
-def volumes(shrink):
-    cube, sheet = (
-        ((512 // min(shrink, 2), 2048 // shrink, 2048 // shrink), (128,) * 3),
-        ((32768 // shrink, 65536 // shrink // min(shrink, 2)), (1024,) * 2),
-    )
-    return {
-        "3D Gaussian 2": (cube, {}, None),
-        "3D 31³": (cube, {}, 31),
-        "2D 63²": (sheet, {}, 63),
-        "3D Gaussian 2, crc32c": (cube, {"checksum": True}, None),
-        "3D Gaussian 2, sharded": (cube, {"shards": (256,) * 3}, None),
-        "3D Gaussian 2, plain zstd": (cube, {"compressor": "zstd"}, None),
-    }
+def blosc_zstd(path, values):
+    sample.create(path, values.shape, (128,) * 3).write(values).result()
+    return zarr.open_array(path)
 
 
-def recipe(source, target, weights, on_gpu):
-    """What people write today."""
-    if on_gpu:
-        import cupy as xp
-        from cupyx.scipy import ndimage, signal
-    else:
-        from scipy import ndimage, signal
-
-        xp = np
-
-    def block(values):
-        x = xp.asarray(values).astype(np.float32)
-        y = (
-            ndimage.gaussian_filter(x, 2)
-            if weights is None
-            else signal.fftconvolve(x, xp.asarray(weights, np.float32), "same")
-        )
-        y = xp.clip(xp.rint(y), 0, 65535).astype(np.uint16)
-        return y.get() if on_gpu else y
-
-    stored = zarr.open_array(source, mode="r")
-    x = da.from_zarr(stored, chunks=(256,) * 3 if stored.ndim == 3 else (4096,) * 2)
-    result = x.map_overlap(block, depth=8 if weights is None else len(weights) // 2, boundary="reflect", meta=x._meta)
-    da.store(result, zarr.open_array(target, mode="r+"), lock=False, scheduler="threads")
+def zarr_default(path, values):
+    return zarr.create_array(path, data=values, chunks=(128,) * 3)
 
 
-def copy(source, target):
-    stored = ts.open({"driver": "zarr3", "kvstore": {"driver": "file", "path": str(source)}}).result()
-    slab = target.chunk_layout.write_chunk.shape[0]
-    writes = [target[a : a + slab].write(stored[a : a + slab]) for a in range(0, stored.shape[0], slab)]
-    for write in writes:
-        write.result()
+def lz4_cubes(path, values):
+    return zarr.create_array(path, data=values, chunks=(64,) * 3, **LZ4)
 
 
-def size_on_disk(path):
-    return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+def ome_planes(path, values):
+    """As bioformats2raw lays an image out, but for its axes of length 1."""
+    scale = [{"type": "scale", "scale": [1.0, 0.3, 0.3]}]
+    axes = [{"name": name, "type": "space", "unit": "micrometer"} for name in "zyx"]
+    multiscale = {"version": "0.4", "axes": axes, "datasets": [{"path": "0", "coordinateTransformations": scale}]}
+    group = zarr.create_group(path, zarr_format=2, attributes={"multiscales": [multiscale]})
+    keys = {"name": "v2", "separator": "/"}
+    options = {"chunks": (1, 1024, 1024), "compressors": LZ4["compressors"], "chunk_key_encoding": keys}
+    return group.create_array("0", data=values, **options)
 
 
-def best(repeats, output, prepare, call):
-    """The least time, and the result that came with it."""
-    runs = []
+def bigtiff(path, values):
+    tifffile.imwrite(path, values, bigtiff=True, photometric="minisblack")
+
+
+ROWS = {
+    "Blosc zstd": (blosc_zstd, UINT16),
+    "Blosc zstd, float32 out": (blosc_zstd, {}),
+    "zarr-python's default": (zarr_default, UINT16),
+    "Zarr 2, lz4, 64³": (lz4_cubes, UINT16),
+    "OME-Zarr planes": (ome_planes, UINT16),
+    "OME-Zarr planes, pyramid": (ome_planes, {**UINT16, "pyramid": "auto"}),
+    "BigTIFF": (bigtiff, UINT16),
+}
+"""What makes the input, and the job's `output` keys."""
+
+
+def seconds_of(call):
+    os.sync()
+    start = time.perf_counter()
+    call()
+    return round(time.perf_counter() - start, 2)
+
+
+def remove(path):
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def run_command(folder, output_keys, repeats):
+    """The least time, and its report. The output stays."""
+    output = {"path": "out.zarr", **output_keys}
+    job = folder / "job.json"
+    job.write_text(json.dumps({"input": "input", "steps": [{"gaussian": {"sigma": 2}}], "output": output}))
+    reports = []
+
+    def run():
+        command = [sys.executable, "-m", "haloconv", "run", "--json", job]
+        reports.append(json.loads(subprocess.run(command, check=True, capture_output=True).stdout))
+
+    times = []
     for _ in range(repeats):
-        shutil.rmtree(output, ignore_errors=True)
-        prepared, start = prepare(), time.perf_counter()
-        result = call(prepared)
-        runs.append((time.perf_counter() - start, result))
-    return min(runs, key=lambda run: run[0])
+        remove(folder / "out.zarr")
+        times.append(seconds_of(run))
+    if problems := verify_job(hc.Job.load(job), 4).problems:
+        raise SystemExit(problems[0])
+    return min(times), reports[times.index(min(times))]
 
 
-def description(folder, weights, checksum, **run):
-    steps = [{"gaussian": {"sigma": 2}} if weights is None else {"convolve": {"weights": weights}}]
-    return {
-        "input": str(folder / "in.zarr"),
-        "steps": steps,
-        "output": {"path": str(folder / "out.zarr"), "dtype": "uint16", "checksum": checksum},
-        "run": {"fsync": False, **run},
-    }
+def disk_floor(folder, sizes):
+    content = memoryview(os.urandom(max(sizes)))
+
+    def write(number):
+        with open(folder / str(number), "wb", buffering=0) as file:
+            file.write(content[: sizes[number]])
+            os.fsync(file.fileno())
+
+    folder.mkdir()
+    with ThreadPoolExecutor(FLOOR_THREADS) as pool:
+        seconds = seconds_of(lambda: list(pool.map(write, range(len(sizes)))))
+    remove(folder)
+    return seconds
 
 
-def verify(job):
-    verdict = verify_job(hc.Job.load(job), 4)
-    if not verdict.ok:
-        raise SystemExit(str(verdict))
+def tensorstore_spec(path):
+    driver = "zarr3" if (path / "zarr.json").exists() else "zarr"
+    return {"driver": driver, "kvstore": {"driver": "file", "path": str(path)}}
 
 
-def details(report, folder):
-    """A report with the plan's figures beside it."""
-    plan = report.pop("plan")
-    planned = {key: plan[key] for key in ("block", "decodes", "host_bytes", "device_bytes", "codecs")}
-    return {**report, **planned, "output_bytes": size_on_disk(folder / "out.zarr")}
+def peers_seconds(stored, output, on_gpu):
+    """Each writes the output's full level afresh."""
+    level = output / "0" if (output / "0/.zarray").exists() else output
+    spec = ts.open(tensorstore_spec(level)).result().spec()
+    source = ts.open(tensorstore_spec(Path(stored.store.root, stored.path))).result()
+    target = ts.open(spec, create=True, delete_existing=True).result()
+    seconds = {"copy": seconds_of(lambda: peers.copy(source.astype(target.dtype), target))}
+    ts.open(spec, create=True, delete_existing=True).result()
+    return seconds | {"recipe": seconds_of(lambda: peers.recipe(stored, level, None, on_gpu))}
 
 
-def command(arguments):
-    return subprocess.run([sys.executable, "-m", "haloconv", *arguments], check=True, capture_output=True).stdout
+def import_floor(on_gpu):
+    device = "import cupy; cupy.zeros(1)" if on_gpu else "import numba"
+    command = [sys.executable, "-c", f"import distributed, zarr, tensorstore; {device}"]
+    return round(measure.median_ms(lambda: subprocess.run(command, check=True), least=5) / 1000, 2)
 
 
-def row(folder, client, arguments, on_gpu, layout, options, size, main):
-    (shape, chunks), source, output = layout, folder / "in.zarr", folder / "out.zarr"
-    weights = size and np.random.default_rng(0).random((size,) * len(shape))
-    weights = None if size is None else weights / weights.sum()
-    rates, reports, voxels = {}, {}, math.prod(shape) / 1e9
-
-    def empty(blocksize=0):
-        return sample.create(output, shape, chunks, blocksize=blocksize, **options)
-
-    rates["tensorstore copy"] = voxels / best(arguments.repeats, output, empty, lambda target: copy(source, target))[0]
-    if main:
-        seconds = best(arguments.repeats, output, lambda: empty(512 << 10), lambda target: copy(source, target))[0]
-        rates["tensorstore copy, 512 KiB blocks"] = voxels / seconds
-    if main and not arguments.no_recipe:
-        rates["recipe"] = (
-            voxels / best(arguments.repeats, output, empty, lambda _: recipe(source, output, weights, on_gpu))[0]
-        )
-    routes = {"codecs cpu": {"codecs": "cpu"}}
-    routes |= {"codecs gpu": {"codecs": "gpu"}, "codecs auto": {}} if on_gpu else {}
-    routes |= {"halos overlap": {"codecs": "cpu", "halos": "overlap"}} if main else {}
-    for name, run in routes.items():
-        job = description(folder, weights, options.get("checksum", False), **run)
-        seconds, report = best(
-            arguments.repeats, output, lambda job=job: job, lambda job: hc.run(job, client).to_dict()
-        )
-        verify(job)
-        rates[f"haloconv, {name}"] = voxels / seconds
-        reports[name] = details(report, folder)
-    if main and size is None:
-        job = description(folder, None, False)
-        job["steps"] *= 3
-        rates["haloconv, chain of three, codecs auto"] = (
-            voxels / best(arguments.repeats, output, lambda: job, lambda job: hc.run(job, client))[0]
-        )
-        verify(job)
-    return rates, reports
+def large_rows(folder, arguments, on_gpu):
+    shape = (SHAPE[0], *(n // arguments.shrink for n in SHAPE[1:]))
+    sample.make_volume(folder / "input", shape, (128,) * 3)
+    values = ts.open(tensorstore_spec(folder / "input")).result().read().result()
+    for name, (make, output_keys) in ROWS.items():
+        if arguments.only and arguments.only not in name:
+            continue
+        remove(folder / "input")
+        stored = make(folder / "input", values)
+        seconds, report = run_command(folder, output_keys, arguments.repeats)
+        sizes = [path.stat().st_size for path in (folder / "out.zarr").rglob("*") if path.is_file()]
+        figures = {"haloconv": seconds, "floor": disk_floor(folder / "floor", sizes)}
+        if stored is not None and not arguments.no_peers and "pyramid" not in output_keys:
+            figures |= peers_seconds(stored, folder / "out.zarr", on_gpu)
+        yield name, figures, report | {"written_bytes": sum(sizes)}
 
 
-def whole_commands(folder, on_gpu):
-    """Start-up and fsync included. Earlier runs have warmed the caches of compiled code."""
-    large = {f"16 GiB, codecs {codecs}": ((2048,) * 3, {"codecs": codecs}) for codecs in ("gpu", "cpu")}
-    large["16 GiB, tight memory"] = (2048,) * 3, {"memory": "2GB", "device_memory": "8GB"}
-    for name, (shape, run) in {"64 MB": ((128, 512, 512), {}), **(large if on_gpu else {})}.items():
-        if not (folder / "in.zarr").exists() or zarr.open_array(folder / "in.zarr").shape != shape:
-            sample.make_volume(folder / "in.zarr", shape, (128,) * 3)
-        os.sync()
-        (folder / "job.json").write_text(json.dumps(job := description(folder, None, False, **run, fsync=True)))
-        seconds, printed = best(
-            1 if run else 3, folder / "out.zarr", lambda: ["run", "--json", folder / "job.json"], command
-        )
-        verify(job)
-        yield name, {"command_seconds": seconds, **details(json.loads(printed), folder)}
-    yield "--help", {"command_seconds": measure.median_ms(lambda: command(["--help"])) / 1e3}
+def tiny_rows(folder, on_gpu):
+    for shape in TINY_SHAPES:
+        remove(folder / "input")
+        sample.make_volume(folder / "input", shape, (32, 128, 128))
+        seconds, report = run_command(folder, UINT16, 5)
+        yield "x".join(map(str, shape)), {"haloconv": seconds, "floor": import_floor(on_gpu)}, report
 
 
 def main():
     parser = measure.parser(__doc__)
     parser.add_argument("--folder", help="where the volumes go; by default the temporary folder")
-    parser.add_argument("--shrink", type=int, default=1, choices=[1, 2, 4], help="for a small machine")
+    parser.add_argument("--shrink", type=int, default=1, choices=[1, 2, 4], help="y and x, for a small machine")
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--rows", type=int, default=6, help="only the first so many")
-    parser.add_argument("--no-recipe", action="store_true")
-    parser.add_argument("--no-commands", action="store_true")
+    parser.add_argument("--only", help="the large rows whose names have this text")
+    parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
-    results, made = {"gigavoxels_a_second": {}, "details": {}}, None
+    device = visible_devices("auto")[0]
+    on_gpu = device.kind == "cuda"
+    results = {"machine": f"{device.name} with {machine_cores()} cores", "seconds": {}, "reports": {}}
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-        folder = Path(name)
-        resources = of_this_machine(hc.Job.load(description(folder, None, False)))
-        on_gpu, results["machine"] = (
-            resources.device.kind == "cuda",
-            f"{resources.device.name} with {machine_cores()} cores",
-        )
-        with WorkerProcesses(verbose=False) as processes, local_cluster(resources, processes) as client:
-            client.wait_for_workers(resources.workers)
-            for number, (label, (layout, options, size)) in enumerate(
-                list(volumes(arguments.shrink).items())[: arguments.rows]
-            ):
-                if made != (layout, options):
-                    sample.make_volume(folder / "in.zarr", *layout, **options)
-                    made = layout, options
-                rates, results["details"][label] = row(
-                    folder, client, arguments, on_gpu, layout, options, size, number < 3
-                )
-                results["gigavoxels_a_second"][label] = rates
-                print(f"{label:26}", "  ".join(f"{key} {rate:.3g}" for key, rate in rates.items()), flush=True)
+        for rows in (tiny_rows(Path(name), on_gpu), large_rows(Path(name), arguments, on_gpu)):
+            for label, figures, report in rows:
+                results["seconds"][label] = figures
+                results["reports"][label] = report
+                print(f"{label:26}", json.dumps(figures), "bound by", report["bound_by"], flush=True)
                 measure.save(arguments.out, "jobs", results)
-        if not arguments.no_commands:
-            shutil.rmtree(folder / "in.zarr", ignore_errors=True)
-            for label, found in whole_commands(folder, on_gpu):
-                results["details"][label] = found
-                print(f"{label:26} {found['command_seconds']:.2f} s", flush=True)
-                measure.save(arguments.out, "jobs", results)
-    if not arguments.rows:
-        return
-    measure.plot(
-        arguments.out,
-        "jobs",
-        f"Zarr to Zarr on {results['machine']}",
-        "billions of voxels a second",
-        results["gigavoxels_a_second"],
-        log=False,
-    )
+    measure.plot(arguments.out, "jobs", f"Whole commands on {results['machine']}", "seconds", results["seconds"], False)
 
 
 if __name__ == "__main__":

@@ -27,14 +27,11 @@ def free_ports(count):
     return ports
 
 
-@pytest.fixture(scope="session")
-def s3(tmp_path_factory):
+@contextlib.contextmanager
+def seaweed(home):
     """Storage options for a SeaweedFS server with one bucket."""
-    if not shutil.which("weed"):
-        pytest.skip("SeaweedFS is not installed")
     import s3fs
 
-    home = tmp_path_factory.mktemp("seaweed")
     identity = {
         "name": "test",
         "credentials": [{"accessKey": "dummy", "secretKey": SECRET}],
@@ -85,6 +82,14 @@ def s3(tmp_path_factory):
             yield found
         finally:
             server.kill()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS is not installed")
+    with seaweed(tmp_path_factory.mktemp("seaweed")) as options:
+        yield options
 
 
 @pytest.fixture

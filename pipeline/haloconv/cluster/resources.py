@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NamedTuple
 
+from haloconv.base.urls import is_url
 from haloconv.job.model import Job
 from haloconv_workers.core.device import TYPICAL_GPU, Cpu, Device, DeviceRequest, Gpu
 from haloconv_workers.core.errors import DeviceError
@@ -53,7 +54,9 @@ def _resources(
     on_gpu = isinstance(device, Gpu)
     run = job.run
     card = int(0.85 * device.memory / sharers) if isinstance(device, Gpu) else None
-    threads = min(threads, run.threads or (min(_GPU_THREADS, cores + 1) if on_gpu else cores))
+    # A block waits for a server several times, and other blocks use the cores meanwhile.
+    busy = 2 * cores + 2 if is_url(job.input.path) or is_url(job.output.path) else cores + on_gpu
+    threads = min(threads, run.threads or (min(_GPU_THREADS, busy) if on_gpu else busy))
     device_memory = card and min(card, run.device_memory or card)
     return Resources(
         device, workers, cores, threads, run.memory or int(memory), device_memory, origin, nvcomp.missing()

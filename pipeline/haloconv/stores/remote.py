@@ -67,6 +67,10 @@ class Remote(WritableStore):
         self.is_web = self._scheme not in BUCKET_SCHEMES
         self._parts = urllib.parse.urlsplit(url)
         self._options = dict(options)
+        if self._scheme == "s3":
+            # botocore's default is 10. The ledger's requests come on top of those for chunks.
+            pool = {"max_pool_connections": 2 * REQUESTS}
+            self._options["config_kwargs"] = pool | dict(options.get("config_kwargs") or {})
         if not self.is_web and "?versionId=" in url:
             raise JobError(f"{self.name} names a version, which only a single object has. Leave ?versionId= out.")
 
