@@ -72,6 +72,14 @@ def test_a_gpu_trades_threads_for_larger_blocks_when_the_halo_is_large(as_if_on_
     assert math.prod(b + 2 * h for b, h in zip(found["block"], found["halo"])) < 5 * math.prod(found["block"])
 
 
+@pytest.mark.parametrize("device_memory", ["8GB", "16GB"])
+def test_a_small_gpu_keeps_room_for_decoded_chunks(as_if_on_an_h100, device_memory):
+    found = planned((2048,) * 3, (128,) * 3, threads=8, device_memory=device_memory)
+    assert found["decodes"] <= 1.5
+    assert found["threads"] > 1
+    assert found["device_bytes"] <= found["device_limit"]
+
+
 def test_a_plan_shows_as_html_with_its_text_escaped():
     zarr.create_array("<b>.zarr", shape=(9, 9), dtype="uint8")
     html = hc.plan({"input": "<b>.zarr", "steps": GAUSSIAN, "output": "out.zarr"})._repr_html_()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -54,6 +54,9 @@ _MOST_EXTRA_CACHE = 256 * _MB
 _MOST_WINDOW = 256
 """Blocks in one map_overlap graph."""
 _GOOD_DECODES = 1.15
+_BEARABLE_DECODES = 1.5
+_SMALL_HALO = 1.4
+"""A block with its halo, over the block, up to which arithmetic costs less than decoding does."""
 
 
 class _Side(NamedTuple):
@@ -367,6 +370,35 @@ def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
     return _climb(start, options, lambda sizing: sizing.decodes)
 
 
+def _smaller_blocks(sizing: Sizing) -> Iterator[Sizing]:
+    """The block itself, and then its longest axis halved again and again, while the halo stays small."""
+    array_pass = sizing.array_pass
+    block = tuple(map(min, sizing.grid.block, map(round_up, array_pass.shape, array_pass.unit)))
+    while Traffic(array_pass, block).held <= _SMALL_HALO * math.prod(block):
+        yield sizing.with_block(block)
+        if not (long := [axis for axis, unit in enumerate(array_pass.unit) if block[axis] > unit]):
+            return
+        axis = max(long, key=block.__getitem__)
+        block = (*block[:axis], round_up(ceil_div(block[axis], 2), array_pass.unit[axis]), *block[axis + 1 :])
+
+
+def _with_room_for_chunks(start: Sizing) -> Sizing:
+    """On a small GPU, blocks can leave no room to keep decoded chunks. Fewer or smaller ones then save decoding."""
+    first = _grow_window(start, keep_bricks=False)
+    if first.decodes <= _BEARABLE_DECODES or not start.array_pass.decoding.by_chunk:
+        return first
+    # With one thread, the GPU would wait for every read and write.
+    counts = {count for count in (2, 3, 4, 6, start.resources.threads) if count <= start.resources.threads} or {1}
+    variants = [dataclasses.replace(smaller, threads=count) for smaller in _smaller_blocks(start) for count in counts]
+    best = first
+    for variant in sorted(variants, key=lambda s: (s.threads * math.prod(s.grid.block), s.threads), reverse=True):
+        if variant.fits and (grown := _grow_window(variant, keep_bricks=False)).decodes < 0.9 * best.decodes:
+            best = grown
+        if best.decodes <= _BEARABLE_DECODES:
+            break
+    return best
+
+
 def size_pass(
     array_pass: Pass, resources: Resources, route: Route, block: Shape | None, grid: Grid | None, peers: int
 ) -> Sizing:
@@ -387,5 +419,5 @@ def size_pass(
         return sizing
     if not block and not grid:
         sizing = _grow_block(sizing, peers)
-        sizing = dataclasses.replace(sizing, threads=min(sizing.threads, sizing.grid.size * peers))
+        return _with_room_for_chunks(dataclasses.replace(sizing, threads=min(sizing.threads, sizing.grid.size * peers)))
     return _grow_window(sizing, keep_bricks=grid is not None)
