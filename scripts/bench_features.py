@@ -6,6 +6,7 @@ core it is 128³, and the peer is scikit-image. Every result is checked before i
 
 import itertools
 import json
+import os
 
 import measure
 import numpy as np
@@ -82,6 +83,7 @@ def on_gpu():
 def on_cpu():
     import skimage.feature
 
+    os.environ["HALOCONV_THREADS"] = "1"
     x = np.random.default_rng(0).random((128,) * 3, np.float32)
 
     def peer():

@@ -41,14 +41,16 @@ def gaussian_weights(sigma, ndim):
 class Oracle:
     """The float64 convolution with odd weights and a zero boundary, at two corners and at random points."""
 
-    def __init__(self, x, weights, count=400):
+    def __init__(self, x, weights, count=400, border=0):
+        """With a `border`, `x` is the input padded by so much in another mode."""
         xp = np if isinstance(x, np.ndarray) else __import__("cupy")
         count = max(16, min(count, 10**7 // weights.size))
-        points = np.random.default_rng(0).integers(0, x.shape, (count, x.ndim))
-        points[:2] = np.zeros(x.ndim), np.subtract(x.shape, 1)
+        shape = np.subtract(x.shape, 2 * border)
+        points = np.random.default_rng(0).integers(0, shape, (count, x.ndim))
+        points[:2] = np.zeros(x.ndim), shape - 1
         self._points, self._expected = tuple(xp.asarray(axis) for axis in points.T), []
         flipped = np.flip(weights).astype(np.float64)
-        for point in points:
+        for point in points + border:
             low = point - np.array(weights.shape) // 2
             inside = tuple(slice(max(0, a), min(n, a + k)) for a, k, n in zip(low, weights.shape, x.shape))
             window = x[inside] if xp is np else x[inside].get()

@@ -117,3 +117,48 @@ def test_cuda_is_never_replaced_by_the_cpu():
     for call in (lambda: hc.convolve([1.0], [1], device="cuda"), lazy.compute):
         with pytest.raises(hc.DeviceError, match=r"Install|pip install"):
             call()
+
+
+@pytest.mark.parametrize("threads", ["3", "8"])
+@pytest.mark.parametrize("mode", ["reflect", "wrap", "constant"])
+def test_several_cores_give_what_one_does(monkeypatch, rng, threads, mode):
+    monkeypatch.setattr("haloconv.api.eager._LEAST_BLOCK", 500)
+    x, flat = rng.integers(0, 99, (30, 41, 52), np.uint16), 1 + rng.random((41, 52), np.float32)
+    filters = {
+        "fft": {"convolve": {"weights": rng.random((3, 6, 5)), "mode": mode, "method": "fft"}},
+        "direct": [{"compute": "x / flat"}, {"gaussian": {"sigma": 1, "mode": mode}}],
+    }
+    results = []
+    for count in ("1", threads):
+        monkeypatch.setenv("HALOCONV_THREADS", count)
+        results.append(hc.apply(x, {"bank": filters}, device="cpu", extra_inputs={"flat": flat}))
+        rounded = hc.apply(x, filters["fft"], device="cpu", dtype="uint16")
+        assert np.abs(rounded - results[0][0]).max() < 0.51
+    assert_close(*results)
+
+
+def test_the_users_function_still_gets_the_whole_array(monkeypatch):
+    monkeypatch.setenv("HALOCONV_THREADS", "4")
+    x = np.arange(2.0**21).reshape(1024, -1)
+    step = {"function": {"call": lambda block: block - block.mean(), "halo": 0}}
+    np.testing.assert_array_equal(hc.apply(x, step, device="cpu"), x - x.mean())
+
+
+def test_cores_are_shared_and_can_be_limited(monkeypatch, client):
+    def count():
+        from haloconv.api.cores import free_cores
+
+        with free_cores() as first, free_cores() as second:
+            return first, second
+
+    monkeypatch.setattr("dask.system.CPU_COUNT", 16)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert count() == (16, 1)
+    assert client.submit(count).result() == (1, 1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    assert count() == (4, 1)
+    monkeypatch.setenv("HALOCONV_THREADS", "6")
+    assert count() == (6, 1)
+    monkeypatch.setenv("HALOCONV_THREADS", "all")
+    with pytest.raises(hc.JobError, match="HALOCONV_THREADS"):
+        count()

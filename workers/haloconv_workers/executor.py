@@ -230,7 +230,7 @@ def compute(
 def run_block(
     program: Program, runtime: Runtime, volume: Shape, inputs: Sequence[Array], held: Region, wanted: Region, out: Array
 ) -> None:
-    """As `compute`, for host arrays. `out` is contiguous."""
+    """As `compute`, for host arrays. For a GPU, `out` is contiguous."""
 
     def attempt() -> None:
         result = runtime.device_buffer_for(out)

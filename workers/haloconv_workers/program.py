@@ -66,6 +66,10 @@ class Program:
                 regions[source.node] = needed.hull(regions.get(source.node, needed))
         return regions
 
+    @property
+    def hides_blocks(self) -> bool:
+        return all(step.hides_blocks for step, _ in self.nodes)
+
     def needs(self, wanted: Region, volume: Shape) -> Region:
         return self.regions(wanted, volume)[INPUT]
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from haloconv.api.cores import free_cores
 from haloconv_workers import executor
 from haloconv_workers.core.boundary import Boundary, extend
 from haloconv_workers.core.device import DeviceRequest, Gpu
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array, Layout
 from haloconv_workers.core.region import Region, Shape, ceil_div
+from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.program import Program
 from haloconv_workers.runtimes import get_runtime
 from haloconv_workers.steps.base import Slab
@@ -20,6 +24,10 @@ from haloconv_workers.steps.base import Slab
 _CARD_SHARE = 8
 """A host array goes through the GPU in blocks of at most this fraction of its memory."""
 _SURELY_FITS = 1 << 20
+_LEAST_BLOCK = 1 << 19
+"""Values that are worth a thread."""
+_MOST_WORK = 2
+"""A block with its halo, over the block, beyond which more cores aren't worth their memory."""
 
 BoundCall = Callable[..., Array]
 """It takes the input, the output or None, and any extra inputs."""
@@ -32,6 +40,12 @@ def _check_out(program: Program, x: Array, out: Array, kind: Any) -> None:
             f"out: expected {kind.__module__} {program.output} {program.result_shape(x.shape)}, got {got}. "
             "Give such an array, or prepare the steps with another dtype."
         )
+
+
+def _halve(block: list[int], halo: Shape) -> None:
+    """Along the axis where that adds the least halo."""
+    axis = max(range(len(block)), key=lambda axis: (block[axis] - 1) / (halo[axis] + 1))
+    block[axis] = ceil_div(block[axis], 2)
 
 
 def _block(program: Program, inputs: Sequence[Array], gpu: Gpu) -> Shape:
@@ -48,8 +62,21 @@ def _block(program: Program, inputs: Sequence[Array], gpu: Gpu) -> Shape:
         return 2 * executor.estimate(program, gpu, shape, slabs, wanted).peak > gpu.memory
 
     while max(block, default=1) > 1 and is_too_large(Region.whole(block)):
-        axis = max(range(len(block)), key=lambda axis: (block[axis] - 1) / (halo[axis] + 1))
-        block[axis] = ceil_div(block[axis], 2)
+        _halve(block, halo)
+    return tuple(block)
+
+
+def _block_for_cores(program: Program, shape: Shape, cores: int) -> Shape:
+    """A few for each core, so that they end together, unless they would be small or mostly halo."""
+    block = list(shape)
+    halo = program.halo(len(shape))
+    while cores > 1 and math.prod(block) >= 2 * _LEAST_BLOCK:
+        count = math.prod(map(ceil_div, shape, block))
+        held = math.prod(min(n, size + 2 * reach) for n, size, reach in zip(shape, block, halo))
+        is_even = count % cores == 0 or count >= 4 * cores
+        if is_even or held > (_MOST_WORK if count < cores else 1.1) * math.prod(block):
+            break
+        _halve(block, halo)
     return tuple(block)
 
 
@@ -58,6 +85,22 @@ def _piece(x: Array, held: Region) -> Array:
     region = Region.of([(0, 1) if length == 1 else span for length, span in zip(x.shape, held.spans)])
     extend(x, region, Boundary.everywhere("wrap", x.ndim), piece := np.empty(region.shape, x.dtype))
     return piece
+
+
+def _on_cores(program: Program, runtime: Runtime, inputs: Sequence[Array], result: Array) -> None:
+    shape = inputs[0].shape
+    whole = Region.whole(shape)
+
+    def compute(part: Region) -> None:
+        held = program.needs(part, shape)
+        if held.intersection(whole) == held:
+            pieces, held = inputs, whole
+        else:
+            pieces = [_piece(array, held) for array in inputs]
+        executor.run_block(program, runtime, shape, pieces, held, part, result[..., *part.slices()])
+
+    with free_cores() as cores, ThreadPoolExecutor(cores, "haloconv") as pool:
+        list(pool.map(compute, whole.split(_block_for_cores(program, shape, cores))))
 
 
 def on_host(program: Program, device: DeviceRequest, inputs: Sequence[Array], out: Array | None) -> Array:
@@ -76,6 +119,8 @@ def on_host(program: Program, device: DeviceRequest, inputs: Sequence[Array], ou
             values = np.empty(program.result_shape(part.shape), result.dtype)
             executor.run_block(program, runtime, x.shape, [_piece(array, held) for array in inputs], held, part, values)
             result[..., *part.slices()] = values
+    elif runtime.device.kind == "cpu" and x.size >= 2 * _LEAST_BLOCK and program.hides_blocks:
+        _on_cores(program, runtime, inputs, result)
     elif x.size:
         executor.run_block(program, runtime, x.shape, inputs, whole, whole, result)
     if out is None or direct:

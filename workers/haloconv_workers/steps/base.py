@@ -73,6 +73,11 @@ class Step(ABC):
     def takes_complex(self) -> bool:
         return True
 
+    @property
+    def hides_blocks(self) -> bool:
+        """Whether it surely gives the same result in blocks as on a whole volume."""
+        return True
+
     def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
         """The dtype that it writes, when the arithmetic is `real`."""
         return np.result_type(real, np.complex64) if any(source.kind == "c" for source in sources) else real

@@ -27,6 +27,8 @@ class Function(UnaryStep):
     halo: Shape
     on_device: bool
 
+    hides_blocks = False
+
     def reach(self, ndim: int) -> Shape:
         return self.halo
 

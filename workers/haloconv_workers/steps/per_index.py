@@ -28,6 +28,10 @@ class PerIndex(UnaryStep):
     def takes_complex(self) -> bool:
         return self.steps[0].takes_complex
 
+    @property
+    def hides_blocks(self) -> bool:
+        return all(step.hides_blocks for step in self.steps)
+
     def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
         return np.result_type(*(step.result_dtype(sources, real) for step in self.steps))
 

@@ -32,6 +32,7 @@ class RichardsonLucy(UnaryStep):
     """The halo along each axis of the PSF."""
 
     takes_complex = False
+    hides_blocks = False
 
     @property
     def adjoint(self) -> Linear:

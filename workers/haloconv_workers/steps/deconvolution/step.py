@@ -27,6 +27,7 @@ class Deconvolution(UnaryStep):
     """The share of the peak by which this halo lets blocks change the result. It is 0 for the exact halo."""
 
     takes_complex = False
+    hides_blocks = False
 
     def reach(self, ndim: int) -> Shape:
         return self.halo
