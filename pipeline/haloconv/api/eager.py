@@ -100,7 +100,8 @@ def _on_cores(program: Program, runtime: Runtime, inputs: Sequence[Array], resul
         executor.run_block(program, runtime, shape, pieces, held, part, result[..., *part.slices()])
 
     with free_cores() as cores, ThreadPoolExecutor(cores, "haloconv") as pool:
-        list(pool.map(compute, whole.split(_block_for_cores(program, shape, cores))))
+        parts = list(whole.split(_block_for_cores(program, shape, cores)))
+        list(pool.map(compute, parts) if len(parts) > 1 else map(compute, parts))
 
 
 def on_host(program: Program, device: DeviceRequest, inputs: Sequence[Array], out: Array | None) -> Array:
