@@ -47,9 +47,12 @@ class WorkerProcesses:
         if self._log:
             self._log.close()
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self, index: int) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-m", "haloconv.cluster.worker_main"]
         environment = {**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        # Where it is known, the GPU is set before any library could look at it.
+        if self._orders and (gpu := self._orders[index].gpu) is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = gpu
         output = self._log or 2
         return subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment)
 
@@ -62,7 +65,7 @@ class WorkerProcesses:
 
     def start(self, count: int) -> None:
         """Have at least so many load their libraries."""
-        self._processes += [self._start() for _ in range(count - len(self._processes))]
+        self._processes += [self._start(index) for index in range(len(self._processes), count)]
 
     def connect(self, orders: Sequence[Orders]) -> None:
         """Make a worker of one process for each of these."""
@@ -85,7 +88,7 @@ class WorkerProcesses:
                     "See why with --verbose."
                 )
             process.communicate()
-            self._processes[index] = self._start()
+            self._processes[index] = self._start(index)
             self._instruct(index)
 
     def _last_log_line(self) -> str:
