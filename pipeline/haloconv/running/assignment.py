@@ -1,4 +1,4 @@
-"""What workers are told of a run. It is sent once, and tasks carry only a block's number."""
+"""What workers are told of a run. It is sent once, and tasks carry only their blocks' numbers."""
 
 from __future__ import annotations
 
