@@ -79,6 +79,13 @@ def test_imagej_tiff_has_a_banks_results_as_channels(client, stack):
     assert notes["Labels"][:3] == ["DAPI same", "DAPI twice", "a <b> & µ same"]
 
 
+def test_a_large_imagej_tiff_lists_only_its_first_plane(client, monkeypatch, stack):
+    monkeypatch.setattr("haloconv.outputs.formats.imagej_tiff._CLASSIC_BYTES", 1000)
+    with tifffile.TiffFile(write(client, [], "in.ome.tif", "out.tif")) as file:
+        assert len(file.pages) == 1
+        np.testing.assert_array_equal(file.asarray(), stack.swapaxes(0, 1))
+
+
 def test_ome_zarr_from_any_input(client, stack):
     write(client, STEPS, "in.ome.tif", "out.zarr", format="ome-zarr")
     group = zarr.open_group("out.zarr", mode="r")
@@ -139,6 +146,16 @@ def test_gdal_reads_a_georeferenced_zarr_as_plan_says(client, rng):
         with rasterio.open(path) as file:
             assert (file.crs.to_epsg(), file.transform) == (32633, TRANSFORM)
             np.testing.assert_array_equal(file.read(), x)
+
+
+def test_a_geozarr_array_keeps_its_map(client):
+    stated = {"spatial:dimensions": ["y", "x"], "spatial:transform": list(TRANSFORM[:6]), "proj:code": "EPSG:32633"}
+    make_zarr("in.zarr", np.ones((4, 5), np.float32), dimension_names=["y", "x"], attributes=stated)
+    (warning,) = plan([])["warnings"]
+    assert "output.checksum: false" in warning
+    assert "drops the input's map" in plan([], output={"path": "out.fits"})["warnings"][0]
+    with rasterio.open(write(client, [], "in.zarr", "out.tif")) as file:
+        assert (file.crs.to_epsg(), file.transform) == (32633, TRANSFORM)
 
 
 def test_netcdf_as_geotiff(client, data):

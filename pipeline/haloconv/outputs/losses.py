@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Set
 from typing import Literal
 
+from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.inputs.image import Image
 from haloconv.outputs.image import OutputImage
 
-Feature = Literal["map projection", "coordinates", "FITS header", "voxel sizes", "channel names"]
+Feature = Literal["map projection", "map attributes", "coordinates", "FITS header", "voxel sizes", "channel names"]
 
 _REMEDIES: dict[Feature, str] = {
     "map projection": "Set output.format to xarray, or end the path in .tif or .nc",
+    "map attributes": "Set output.format to xarray, or end the path in .tif or .nc",
     "coordinates": "Set output.format to xarray, or end the path in .nc",
     "FITS header": "End the path in .fits",
     "voxel sizes": "Set output.format to ome-zarr, or end the path in .ome.tif",
@@ -19,11 +21,17 @@ _REMEDIES: dict[Feature, str] = {
 }
 
 
+def has_map_in_attributes(image: Image) -> bool:
+    """As a GeoZarr array on its own has."""
+    description = image.description
+    return isinstance(image.array, ZarrArray) and bool(description.georeference) and not description.coordinates
+
+
 def _features(image: Image) -> Iterator[Feature]:
     """Voxel sizes and names that follow from coordinates or from a header don't count again."""
     description = image.description
     if description.georeference:
-        yield "map projection"
+        yield "map attributes" if has_map_in_attributes(image) else "map projection"
     if description.coordinates:
         yield "coordinates"
     if description.fits:

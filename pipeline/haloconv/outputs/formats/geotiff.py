@@ -75,7 +75,7 @@ class GeoTiff(FileFormat):
     dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64",
               "complex64", "complex128")  # fmt: skip
     compressors = MappingProxyType({"gzip": "deflate", "zstd": "zstd"})
-    keeps = frozenset({"map projection", "coordinates", "voxel sizes", "channel names"})
+    keeps = frozenset({"map projection", "map attributes", "coordinates", "voxel sizes", "channel names"})
     has_pyramid = True
 
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:

@@ -61,7 +61,9 @@ class Netcdf(FileFormat):
     library = ("netCDF4", "netcdf")
     dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
     compressors = MappingProxyType({"gzip": "zlib"})
-    keeps = frozenset({"map projection", "coordinates", "FITS header", "voxel sizes", "channel names"})
+    keeps = frozenset(
+        {"map projection", "map attributes", "coordinates", "FITS header", "voxel sizes", "channel names"}
+    )
     holds_several = True
 
     def recognises(self, head: bytes) -> bool:

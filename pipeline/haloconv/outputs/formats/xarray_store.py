@@ -78,7 +78,9 @@ def _consolidated(root: Node, members: Sequence[Node]) -> dict[str, Any]:
 
 
 class XarrayZarr(ZarrFormat):
-    keeps = frozenset({"map projection", "coordinates", "FITS header", "voxel sizes", "channel names"})
+    keeps = frozenset(
+        {"map projection", "map attributes", "coordinates", "FITS header", "voxel sizes", "channel names"}
+    )
 
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
         return spec.format == "xarray" or (dataset.is_xarray_store and not spec.format)

@@ -9,11 +9,12 @@ from haloconv.array_io.nodes import Node
 from haloconv.inputs.image import Dataset
 from haloconv.outputs.formats.protocol import ZarrFormat, documents_of
 from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.losses import gdal_warnings, has_map_in_attributes
 from haloconv.settings.output import Output
 
 
 class PlainZarr(ZarrFormat):
-    keeps = frozenset({"FITS header"})
+    keeps = frozenset({"FITS header", "map attributes"})
 
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
         return True
@@ -22,7 +23,10 @@ class PlainZarr(ZarrFormat):
         return "Zarr group" if images[0].image.key else "Zarr array"
 
     def arrange(self, request: ImageRequest) -> OutputImage:
-        return request.as_one_array(request.image.key, [axis.name for axis in request.result_axes])
+        output = request.as_one_array(request.image.key, [axis.name for axis in request.result_axes])
+        if has_map_in_attributes(request.image):
+            request.notes.warnings += gdal_warnings(output)
+        return output
 
     def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
         arrays = [output.levels[0].node for output in images]
