@@ -28,6 +28,8 @@ _LEAST_BLOCK = 1 << 19
 """Values that are worth a thread."""
 _MOST_WORK = 2
 """A block with its halo, over the block, beyond which more cores aren't worth their memory."""
+_MOST_WORK_TO_BALANCE = 1.1
+"""The same once every core has a block, when more blocks only even out the load."""
 
 BoundCall = Callable[..., Array]
 """It takes the input, the output or None, and any extra inputs."""
@@ -67,14 +69,15 @@ def _block(program: Program, inputs: Sequence[Array], gpu: Gpu) -> Shape:
 
 
 def _block_for_cores(program: Program, shape: Shape, cores: int) -> Shape:
-    """A few for each core, so that they end together, unless they would be small or mostly halo."""
+    """Blocks that the cores can share evenly, unless they would be small or mostly halo."""
     block = list(shape)
     halo = program.halo(len(shape))
     while cores > 1 and math.prod(block) >= 2 * _LEAST_BLOCK:
         count = math.prod(map(ceil_div, shape, block))
         held = math.prod(min(n, size + 2 * reach) for n, size, reach in zip(shape, block, halo))
         is_even = count % cores == 0 or count >= 4 * cores
-        if is_even or held > (_MOST_WORK if count < cores else 1.1) * math.prod(block):
+        most_work = _MOST_WORK if count < cores else _MOST_WORK_TO_BALANCE
+        if is_even or held > most_work * math.prod(block):
             break
         _halve(block, halo)
     return tuple(block)
@@ -101,7 +104,10 @@ def _on_cores(program: Program, runtime: Runtime, inputs: Sequence[Array], resul
 
     with free_cores() as cores, ThreadPoolExecutor(cores, "haloconv") as pool:
         parts = list(whole.split(_block_for_cores(program, shape, cores)))
-        list(pool.map(compute, parts) if len(parts) > 1 else map(compute, parts))
+        if len(parts) == 1:
+            compute(whole)
+        else:
+            list(pool.map(compute, parts))
 
 
 def on_host(program: Program, device: DeviceRequest, inputs: Sequence[Array], out: Array | None) -> Array:

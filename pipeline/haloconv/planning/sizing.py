@@ -55,6 +55,7 @@ _MOST_WINDOW = 256
 """Blocks in one map_overlap graph."""
 _GOOD_DECODES = 1.15
 _BEARABLE_DECODES = 1.5
+"""Beyond this, a GPU's blocks give up room for decoded chunks."""
 _SMALL_HALO = 1.4
 """A block with its halo, over the block, up to which arithmetic costs less than decoding does."""
 

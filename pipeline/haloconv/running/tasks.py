@@ -54,7 +54,7 @@ def _will_be_restarted() -> bool:
     return SUPERVISED in os.environ or bool(get_worker().nanny)
 
 
-def _result(received: Received, process: Callable[[], Outcome]) -> Outcome:
+def _restarting_if_gpu_fails(received: Received, process: Callable[[], Outcome]) -> Outcome:
     """A GPU that has failed for good needs a new process, to which the scheduler then gives the block."""
     try:
         return process()
@@ -70,7 +70,7 @@ def _result(received: Received, process: Callable[[], Outcome]) -> Outcome:
 
 
 def filter_block(received: Received, number: int, given: tuple[Array, Region] | None = None) -> list[Outcome]:
-    return [_result(received, lambda: received.worker.process(number, given))]
+    return [_restarting_if_gpu_fails(received, lambda: received.worker.process(number, given))]
 
 
 def filter_blocks(received: Received, numbers: range) -> list[Outcome]:
@@ -79,7 +79,7 @@ def filter_blocks(received: Received, numbers: range) -> list[Outcome]:
         return filter_block(received, numbers[0])
     futures = [received.pool.submit(lambda number: received.worker.process(number), number) for number in numbers]
     try:
-        return [_result(received, future.result) for future in futures]
+        return [_restarting_if_gpu_fails(received, future.result) for future in futures]
     finally:
         for future in futures:
             future.cancel()

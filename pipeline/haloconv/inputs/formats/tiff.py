@@ -16,7 +16,7 @@ from haloconv.inputs.image import Dataset, Image, choose
 from haloconv.settings.input import Input
 from haloconv_workers.steps.unpack import Unpack
 
-_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def _was_appended(file: Any) -> bool:
@@ -63,7 +63,7 @@ def _with_meaning(image: Image, file: Any, series: Any, spec: Input) -> tiff_val
 
 def _open_dataset(spec: Input) -> Dataset:
     with open(spec.path, "rb") as stream:
-        companion = None if stream.read(4) in _MAGIC else spec.path
+        companion = None if stream.read(4) in TIFF_MAGIC else spec.path
     path = tiff_sets.first_file(companion) if companion else spec.path
     with contextlib.ExitStack() as files:
         file = described = files.enter_context(open_tiff(path))
@@ -104,7 +104,7 @@ def _open_dataset(spec: Input) -> Dataset:
 
 
 def _recognises(path: str, head: bytes) -> bool:
-    return head.startswith(_MAGIC) or tiff_sets.is_companion(head)
+    return head.startswith(TIFF_MAGIC) or tiff_sets.is_companion(head)
 
 
 TIFF = InputFormat("TIFF", _recognises, _open_dataset)

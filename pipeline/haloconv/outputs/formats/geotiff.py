@@ -11,10 +11,11 @@ from types import MappingProxyType
 from typing import Any
 
 from haloconv.inputs.description import Georeference
+from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.image import Dataset
 from haloconv.inputs.packing import PACKING
 from haloconv.outputs.formats.file_format import Content, FileFormat
-from haloconv.outputs.formats.planes import TIFF_MAGIC, merged_labels
+from haloconv.outputs.formats.planes import merged_labels
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
 from haloconv.outputs.pyramid import plane_halvings

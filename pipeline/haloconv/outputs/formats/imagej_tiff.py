@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.outputs.formats.file_format import Content, FileFormat, write_values
-from haloconv.outputs.formats.planes import TIFF_MAGIC, Planes
+from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
 

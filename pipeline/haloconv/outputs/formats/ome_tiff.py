@@ -10,8 +10,9 @@ from typing import Any
 from xml.etree import ElementTree
 
 from haloconv.base import limits
+from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.outputs.formats.file_format import Content, FileFormat, Piece
-from haloconv.outputs.formats.planes import TIFF_MAGIC, Planes
+from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
 from haloconv.outputs.pyramid import plane_halvings

@@ -12,8 +12,6 @@ from haloconv.base.units import Quantity
 from haloconv.outputs.image import ImageRequest
 from haloconv_workers.core.region import Shape
 
-TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-
 
 def merged_labels(labels: Sequence[Sequence[str]]) -> list[str]:
     """The names along several axes that become one."""
