@@ -187,3 +187,17 @@ def test_several_variables_of_an_xarray_store(client, rng):
         hc.run(job([{"compute": "2 * x"}], source, {"path": path}), client)
     xr.testing.assert_allclose(xr.open_zarr("out.zarr", consolidated=True), 2 * before[["u", "w"]])
     xr.testing.assert_allclose(xr.load_dataset("w.nc"), 2 * before[["w"]])
+
+
+def test_every_block_is_in_the_ledger_when_the_export_begins(client, rng, monkeypatch):
+    monkeypatch.setattr("haloconv.outputs.ledger._PAUSE_A_WRITE", 1e9)
+    monkeypatch.setattr("haloconv.outputs.ledger._LONGEST_PAUSE", 1e9)
+    make_zarr("in.zarr", rng.random((40, 50), np.float32))
+    recorded = []
+
+    def watcher(report):
+        if report.exported:
+            recorded.append(read_status("out.fits").to_dict()["blocks_done"])
+
+    execute(hc.Job.load(job(STEPS, output={"path": "out.fits"})), client, None, watcher)
+    assert recorded == [1]

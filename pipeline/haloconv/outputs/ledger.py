@@ -265,12 +265,17 @@ class Recorder:
             self._unsaved = False
             now = time.monotonic()
             self._next_write = now + self._store.rewrite_seconds
-            self._next_due = max(self._next_write, now + min(_LONGEST_PAUSE, _PAUSE_A_WRITE * (now - start)))
+            self._next_due = now + min(_LONGEST_PAUSE, _PAUSE_A_WRITE * (now - start))
+
+    def save_if_new(self) -> None:
+        """If there is anything new, and the store takes another write without a wait."""
+        if self._unsaved and time.monotonic() >= self._next_write:
+            self.save()
 
     def save_if_due(self) -> None:
-        """If there is anything new. Saving takes a small share of the caller's time, even on a busy disk."""
-        if self._unsaved and time.monotonic() >= self._next_due:
-            self.save()
+        """The same with pauses, so that saving takes a small share of the caller's time even on a busy disk."""
+        if time.monotonic() >= self._next_due:
+            self.save_if_new()
 
     def close(self) -> None:
         """The run no longer counts as live. A last `save` tells other processes."""

@@ -175,6 +175,8 @@ class Driver:
                 for key, _ in results:
                     flying.pop(key).release()
                 left -= self._record([result for _, result in results], feed, stage, tallied)
+            # An audit or an export follows, and may take long.
+            self._lease.recorder.save_if_new()
             self._tick()
         finally:
             for future in (*flying.values(), assignment):
