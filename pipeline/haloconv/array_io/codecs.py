@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import importlib
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
@@ -12,10 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import google_crc32c
 import numpy as np
-
-from haloconv.stores import bulk
-from haloconv_workers.codecs.containers import Bytes
-from haloconv_workers.core.layout import Numbers
 
 Content = bytes | memoryview
 C = TypeVar("C", bytes, memoryview)
@@ -110,36 +103,9 @@ def common_v2(metadata: Mapping[str, Any]) -> Compression | None:
     return Compression.of(compressor["id"], compressor) if compressor else UNCOMPRESSED
 
 
-@functools.cache
-def _crc32c() -> Any:
-    """google_crc32c holds the GIL for any buffer but `bytes`, so its C library is called where it can be."""
-    try:
-        function = ctypes.CDLL(importlib.import_module("google_crc32c._crc32c").__file__).crc32c_value
-    except (ImportError, OSError, AttributeError):
-        return None
-    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-    function.restype = ctypes.c_uint32
-    return function
-
-
 def checksum(content: Content) -> bytes:
-    view = np.frombuffer(content, np.uint8)
-    function = _crc32c()
-    return struct.pack("<I", function(view.ctypes.data, view.size) if function else google_crc32c.value(view))
-
-
-def checksum_places(ends: Numbers) -> Numbers:
-    """The indices of the four bytes that follow each run."""
-    return ends[:, None] + np.arange(4)
-
-
-def checksums(buffer: Bytes, starts: Numbers, ends: Numbers) -> Bytes:
-    """Four bytes for each run of a contiguous buffer."""
-    if function := _crc32c():
-        values = bulk.calls(function, buffer.ctypes.data + starts, ends - starts)
-    else:
-        values = np.array([google_crc32c.value(buffer[a:b]) for a, b in zip(starts, ends)])
-    return values.astype("<u4").view(np.uint8).reshape(-1, 4)
+    # google_crc32c takes an array, but no memoryview.
+    return struct.pack("<I", google_crc32c.value(np.frombuffer(content, np.uint8)))
 
 
 def without_checksum(content: Content) -> memoryview:

@@ -23,7 +23,6 @@ from haloconv.array_io.array import StoredArray, changed_during_run
 from haloconv.array_io.chunk_keys import GridKeys, KeyEncoding
 from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.array_io.shards import ABSENT, Sharding
-from haloconv.stores import bulk
 from haloconv.stores.folder import Folder
 from haloconv.stores.remote import Remote
 from haloconv.stores.store import REQUESTS, Store, join
@@ -205,19 +204,19 @@ class ZarrArray(StoredArray):
                 with Chunks(self).blaming(next(self.chunks_in(region))):
                     self._check_metadata()
             return
-        chunks = {self.object_of(chunk): chunk for chunk in self.chunks_in(region)}
-        keys = list(map(self.object_key, chunks))
-        newest = self.listing.newest if self.listing else None
-        _, versions = bulk.stat([self.store.local_path(key) for key in keys])
-        for (index, chunk), key, version in zip(chunks.items(), keys, versions.tolist()):
-            if version < 0:
-                with Chunks(self).blaming(chunk):
-                    if (entry := self.store.entry(key)) is None:
-                        self.check_absent(index)
-                        continue
-                    version = entry.version
-            if self.listing and newest is not None and (version > newest or not self.listing.has(index)):
-                raise changed_during_run(self.store.label(key))
+        listing = self.listing
+        chunks = Chunks(self)
+        for index, chunk in {self.object_of(chunk): chunk for chunk in self.chunks_in(region)}.items():
+            key = self.object_key(index)
+            with chunks.blaming(chunk):
+                if (entry := self.store.entry(key)) is None:
+                    self.check_absent(index)
+                elif (
+                    listing
+                    and listing.newest is not None
+                    and (entry.version > listing.newest or not listing.has(index))
+                ):
+                    raise changed_during_run(self.store.label(key))
 
     def is_absent(self, region: Region) -> bool:
         return not any(map(Chunks(self).exists, self.chunks_in(region)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple
@@ -11,7 +10,6 @@ import numpy as np
 
 from haloconv.array_io import codecs
 from haloconv.array_io.zarr_array import Chunks
-from haloconv.stores import bulk
 from haloconv_workers.core.layout import Array, Numbers
 from haloconv_workers.core.region import Shape
 
@@ -46,19 +44,10 @@ def _locate(chunks: Chunks, index: Shape) -> Extent | None:
 def find(chunks: Chunks, indices: Sequence[Shape], pool: Executor) -> list[Extent]:
     """The extents of those chunks that are stored. `pool` is for requests to a server."""
     array = chunks.array
-    folder = chunks.array.store.local_path()
     if listing := array.listing:
         indices = [index for index in indices if listing.has(array.object_of(index))]
-    if not folder:
-        return list(filter(None, pool.map(lambda index: _locate(chunks, index), indices)))
-    if array.sharding:
-        return list(filter(None, (_locate(chunks, index) for index in indices)))
-    keys = list(map(array.object_key, indices))
-    most = _most_bytes(chunks)
-    files = map(Extent, indices, keys, itertools.repeat(0), bulk.stat([folder + key for key in keys])[0].tolist())
-    return list(
-        filter(None, (extent if 0 <= extent.size <= most else _locate(chunks, extent.chunk) for extent in files))
-    )
+    each = map if array.store.local_path() else pool.map
+    return list(filter(None, each(lambda index: _locate(chunks, index), indices)))
 
 
 def end_to_end(extents: Sequence[Extent]) -> tuple[Numbers, int]:
@@ -68,25 +57,14 @@ def end_to_end(extents: Sequence[Extent]) -> tuple[Numbers, int]:
 
 
 def fetch(chunks: Chunks, extents: Sequence[Extent], out: Array, offsets: Numbers) -> Numbers:
-    """Read up to `bulk.MOST_OPEN` chunks to these offsets, and check them. Returns their sizes without checksums."""
-    store = chunks.array.store
-    checked = bool(chunks.array.common and chunks.array.common.checksum)
-    sizes: Numbers = np.array([extent.size for extent in extents])
-    done = np.zeros(len(extents), bool)
-    assert (offsets + sizes).max() <= out.nbytes
-    if folder := store.local_path():
-        paths = [folder + extent.key for extent in extents]
-        starts = [extent.start for extent in extents]
-        done = bulk.read(paths, starts, out.ctypes.data + offsets, sizes) & (sizes >= 4)
-        if checked:
-            ends = (offsets + sizes)[done] - 4
-            done[done] = (codecs.checksums(out, offsets[done], ends) == out[codecs.checksum_places(ends)]).all(axis=1)
-    for i in np.flatnonzero(~done).tolist():
-        extent = extents[i]
-        content = out.data[offsets[i] : offsets[i] + sizes[i]]
+    """Read chunks to these offsets, and check them. Returns their sizes without checksums."""
+    array = chunks.array
+    checked = bool(array.common and array.common.checksum)
+    sizes = []
+    for extent, offset in zip(extents, offsets.tolist()):
+        content = out.data[offset : offset + extent.size]
         with chunks.blaming(extent.chunk):
-            if store.read_into(extent.key, extent.start, content) != len(content):
+            if array.store.read_into(extent.key, extent.start, content) != extent.size:
                 raise ValueError("the object ends before the chunk does")
-            if checked:
-                codecs.without_checksum(content)
-    return sizes - 4 if checked else sizes
+            sizes.append(len(codecs.without_checksum(content) if checked else content))
+    return np.array(sizes)

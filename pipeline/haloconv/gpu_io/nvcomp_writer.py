@@ -11,7 +11,6 @@ from haloconv.array_io import codecs
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io.staging import Buffer, Staging, batches
-from haloconv.stores import bulk
 from haloconv.stores.store import WritableStore, write_failure
 from haloconv_workers.codecs.chunks import chunk_rows, copy_runs, disassemble
 from haloconv_workers.codecs.containers import BloscForm
@@ -139,17 +138,18 @@ class NvcompWriter:
 
     def _put(self, objects: list[_Object], host: Array, first: int, part: slice) -> None:
         """`host` holds the packed bytes from `first` on."""
-        contents = {stored.key: host[stored.start - first : stored.stop - first] for stored in objects[part]}
-        if self._checksum:
-            places = [
-                (stored.start - first + at, n - 4) for stored in objects[part] for at, n in stored.chunks.values()
-            ]
-            starts, ends = np.cumsum(places, axis=1).T
-            host[codecs.checksum_places(ends)] = codecs.checksums(host, starts, ends)
-        if sharding := self._array.sharding:
-            for stored in objects[part]:
-                contents[stored.key].data[-sharding.index_bytes :] = sharding.encode_index(stored.chunks)
+        sharding = self._array.sharding
+        contents = {}
+        for stored in objects[part]:
+            content = host.data[stored.start - first : stored.stop - first]
+            if self._checksum:
+                for start, size in stored.chunks.values():
+                    end = start + size - 4
+                    content[end : end + 4] = codecs.checksum(content[start:end])
+            if sharding:
+                content[-sharding.index_bytes :] = sharding.encode_index(stored.chunks)
+            contents[stored.key] = content
         self._store.write_many(contents, self._staging.io.durable)
         # A run that was killed while tensorstore wrote an object has left its draft.
-        if folder := self._store.local_path():
-            bulk.remove([f"{folder}{key}.__lock" for key in contents])
+        if self._store.local_path():
+            self._store.remove([f"{key}.__lock" for key in contents])

@@ -13,7 +13,6 @@ import numpy as np
 
 from haloconv.array_io.array import IoResources, finish_all
 from haloconv.base.slots import Slots
-from haloconv.stores import bulk
 from haloconv.stores.store import REQUESTS, Store
 from haloconv_workers.codecs.chunks import Decoded
 from haloconv_workers.core.layout import Array, DType
@@ -34,11 +33,13 @@ ENCODING_BLOCKS = 3
 _QUICK_THREADS = 4
 """Threads that read one block's files from the page cache. More are no faster."""
 _RUN_BYTES = 8 << 20
+_MOST_FILES = 16
+"""The files that a thread takes at a time."""
 
 
 def chunks_in_a_run(chunk_bytes: int) -> int:
     """How many a core fetches, decodes and sends to the GPU at a time."""
-    return max(1, min(bulk.MOST_OPEN, _RUN_BYTES // chunk_bytes))
+    return max(1, min(_MOST_FILES, _RUN_BYTES // chunk_bytes))
 
 
 def run_bytes(chunk_bytes: int) -> int:
@@ -125,7 +126,7 @@ class Staging:
     def in_parts(self, transfer: Callable[[slice], R], count: int, store: Store, durable: bool = False) -> list[R]:
         """Read or write so many stored objects, with more threads where each waits for a server or a disk."""
         threads = REQUESTS if durable else _QUICK_THREADS
-        step = min(bulk.MOST_OPEN, ceil_div(count, threads)) if store.local_path() else 1
+        step = min(_MOST_FILES, ceil_div(count, threads)) if store.local_path() else 1
         return finish_all([self.io.waiting_pool.submit(transfer, slice(i, i + step)) for i in range(0, count, step)])
 
     def own_buffer(self, usual: int = 0) -> Buffer:

@@ -29,7 +29,6 @@ from haloconv.gpu_io.staging import Buffer, Staging
 from haloconv.outputs import fence
 from haloconv.running.assignment import Assignment, Outcome
 from haloconv.running.memory_monitor import MemoryMonitor
-from haloconv.running.priority import Priority
 from haloconv.stores.store import WritableStore
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.errors import InputError
@@ -88,7 +87,6 @@ class BlockWorker:
         self._reading = 0.0
         self._lock = threading.Lock()
         self._blocks_done_alone = 0
-        self._priority = Priority()
         store = assignment.passes[0].target.store
         assert isinstance(store, WritableStore)
         self._store = store
@@ -214,8 +212,6 @@ class BlockWorker:
         if out is not None:
             runtime.download(result, out)
             watch.lap("download")
-            if self._staging:
-                self._priority.lower_encoders()
         with self._fence.writing():
             if out is None:
                 left_out = self._device_writer(index).write(

@@ -10,15 +10,11 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import numpy as np
-
-from haloconv.stores import bulk
 from haloconv.stores.store import LEDGER, REQUESTS, Entry, KeyFilter, WritableStore, batched, join, with_retries
-from haloconv_workers.core.layout import Array
 
 T = TypeVar("T")
 
@@ -182,6 +178,7 @@ class Folder(WritableStore):
         return self.local_path(f"{LEDGER}/draft-{uuid.uuid4().hex}")
 
     def _publish(self, key: str, content: bytes | memoryview, durable: bool, move: Callable[[str, str], None]) -> None:
+        """Write a draft, and move it to its key. Its new name is durable only once its folder is synced."""
         draft = self._draft()
         path = self.local_path(key)
         try:
@@ -198,32 +195,27 @@ class Folder(WritableStore):
         except BaseException:
             _remove(draft)
             raise
-        if durable:
-            sync(os.path.dirname(path))
+
+    def _sync_folders(self, keys: Iterable[str]) -> None:
+        for folder in {os.path.dirname(self.local_path(key)) for key in keys}:
+            with_retries(functools.partial(sync, folder))
 
     def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
-        with_retries(lambda: self._publish(key, content, durable, os.replace))
+        self.write_many({key: content}, durable)
 
-    def write_many(self, contents: Mapping[str, Array], durable: bool) -> None:
-        stem = self._draft()
-        paths = [self.local_path(key) for key in contents]
-        drafts = [f"{stem}-{i}" for i in range(len(paths))]
-        folders = list(set(map(os.path.dirname, paths)))
-        for folder in itertools.filterfalse(os.path.isdir, folders):
-            with_retries(functools.partial(os.makedirs, folder, exist_ok=True))
-        addresses, lengths = np.array([(content.ctypes.data, content.nbytes) for content in contents.values()]).T
-        for key, draft, moved in zip(contents, drafts, bulk.write(drafts, paths, addresses, lengths, durable)):
-            if not moved:
-                _remove(draft)
-                self.write(key, contents[key].data, durable)
-        for folder in folders if durable else ():
-            with_retries(functools.partial(sync, folder))
+    def write_many(self, contents: Mapping[str, bytes | memoryview], durable: bool) -> None:
+        for key, content in contents.items():
+            with_retries(functools.partial(self._publish, key, content, durable, os.replace))
+        if durable:
+            self._sync_folders(contents)
 
     def create(self, key: str, content: bytes, durable: bool) -> bool:
         try:
             self._publish(key, content, durable, _move_unless_taken)
         except FileExistsError:
             return False
+        if durable:
+            self._sync_folders([key])
         return True
 
     def remove(self, keys: Sequence[str]) -> None:

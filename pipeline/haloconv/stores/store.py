@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from haloconv_workers.core.errors import JobError, RunError
-from haloconv_workers.core.layout import Array
 
 T = TypeVar("T")
 
@@ -143,10 +142,10 @@ class WritableStore(Store):
     def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
         """Readers see the old object or the whole new one."""
 
-    def write_many(self, contents: Mapping[str, Array], durable: bool) -> None:
-        """A few objects by key, each given as contiguous bytes."""
+    def write_many(self, contents: Mapping[str, bytes | memoryview], durable: bool) -> None:
+        """A few objects by key."""
         for key, content in contents.items():
-            self.write(key, content.data, durable)
+            self.write(key, content, durable)
 
     @abstractmethod
     def create(self, key: str, content: bytes, durable: bool) -> bool:
