@@ -10,12 +10,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import numcodecs
 import numpy as np
 
 import haloconv_workers
 from haloconv_workers.core.device import Gpu
 from haloconv_workers.cuda.runtime import CudaRuntime
+from tests.emulator.streams import decode_stream, encode_stream
 
 KERNELS = Path(haloconv_workers.__file__).parent / "cuda/kernels"
 HEADER = Path(__file__).with_name("threads.h")
@@ -87,21 +87,18 @@ class Emulator(CudaRuntime):
     def transfer(self, source, target, nbytes):
         ctypes.memmove(target, source, nbytes)
 
-    def decompress(self, sources, sizes, targets, lengths):
+    def decompress(self, codec, sources, sizes, targets, lengths):
         def one(source, size, target, length):
-            try:
-                values = numcodecs.Zstd().decode(ctypes.string_at(source, size))
-            except RuntimeError:
-                return False
-            ctypes.memmove(target, values, min(length, len(values)))
-            return len(values) == length
+            if (values := decode_stream(codec, ctypes.string_at(source, size), length)) is not None:
+                ctypes.memmove(target, values, length)
+            return values is not None
 
         return np.array([one(*row) for row in np.stack([sources, sizes, targets, lengths], 1).tolist()])
 
-    def compress(self, sources, lengths):
+    def compress(self, codec, sources, lengths):
         assert not (sources % 4).any()
         runs = zip(sources.tolist(), lengths.tolist())
-        frames = [np.frombuffer(numcodecs.Zstd(1).encode(ctypes.string_at(*run)), np.uint8) for run in runs]
+        frames = [np.frombuffer(encode_stream(codec, ctypes.string_at(*run)), np.uint8) for run in runs]
         return frames, np.array([frame.ctypes.data for frame in frames]), np.array([frame.size for frame in frames])
 
     def launcher(self, kernel, blocks, *last):

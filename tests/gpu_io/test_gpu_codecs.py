@@ -66,6 +66,7 @@ def gpu_read(reader, staging, region, path="in.zarr"):
         {},
         {"zarr_format": 2, "compressors": {"id": "zstd", "level": 3}},
         {"zarr_format": 2, "compressors": {"id": "blosc", "cname": "zstd", "shuffle": 0}},
+        {"zarr_format": 2, "compressors": {"id": "blosc", "cname": "lz4", "clevel": 5}},
     ],
 )
 @pytest.mark.parametrize("reader", [GpuReader, NvcompReader])
@@ -122,6 +123,8 @@ def test_an_unusual_chunk_is_read_and_a_damaged_one_named(runtime, rng, reader):
         (Compression("zstd", 1, "none", True), 3, (66, 94, 25)),
         (Compression("blosc-zstd", 1, "none"), 2, None),
         (Compression("zstd", 1, "none"), 2, None),
+        (Compression("blosc-lz4", 5), 2, None),
+        (Compression("blosc-lz4", 5, "none", True), 3, (66, 47, 50)),
     ],
 )
 def test_writing(runtime, rng, folder, dtype, compression, zarr_format, shards):
@@ -151,7 +154,10 @@ def test_writing(runtime, rng, folder, dtype, compression, zarr_format, shards):
         (BLOSC, {}, "gpu", "gpu gpu", "as asked"),
         (CHECKED, {}, "cpu", "cpu cpu", "as asked"),
         (zarr.codecs.GzipCodec(), {"compressor": "zstd"}, "gpu", "cpu gpu", "not Zarr 3, gzip"),
-        (zarr.codecs.ZstdCodec(level=5, checksum=True), {}, "gpu", "cpu cpu", "not level 5"),
+        (zarr.codecs.ZstdCodec(level=5, checksum=True), {}, "gpu", "cpu gpu", "zstd's own checksum"),
+        (zarr.codecs.ZstdCodec(level=0), {}, "auto", "cpu gpu", "no crc32c"),
+        (zarr.codecs.BloscCodec(cname="lz4", clevel=5, shuffle="shuffle"), {}, "auto", "cpu gpu", "no crc32c"),
+        (CHECKED, {"compressor": {"name": "blosc-lz4", "level": 5}}, "auto", "gpu cpu", "asks for level 5"),
     ],
 )
 def test_the_plan_says_which_route_and_why(as_if_on_an_h100, compressors, output, codecs, routes, why):

@@ -8,15 +8,19 @@ from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io import extents
 from haloconv.gpu_io.extents import Extent
 from haloconv.gpu_io.gpu_reader import GpuReader
-from haloconv.gpu_io.staging import Buffer, batches
+from haloconv.gpu_io.staging import NVCOMP_CODECS, Buffer, batches
 from haloconv_workers.codecs import containers
 from haloconv_workers.codecs.chunks import Decoded, chunk_rows, copy_runs
 from haloconv_workers.core.layout import Numbers
 from haloconv_workers.core.region import Shape
-from haloconv_workers.cuda.nvcomp import coarse
+from haloconv_workers.cuda.nvcomp import Codec, coarse
 
 
 class NvcompReader(GpuReader):
+    @property
+    def _codec(self) -> Codec:
+        return NVCOMP_CODECS[self._compression.name]
+
     def _send(self, batch: list[Extent], address: int, buffer: Buffer, watch: Stopwatch) -> containers.Parsed:
         """Read chunks end to end into pinned memory, check them, and copy them to the device."""
         array = self._array
@@ -28,7 +32,7 @@ class NvcompReader(GpuReader):
 
         sizes = np.concatenate(self._staging.in_parts(fetch, len(batch), array.store))
         if self._compression.is_blosc:
-            parsed = containers.parse_blosc(host, offsets, sizes, array.chunk_bytes, array.dtype.itemsize)
+            parsed = containers.parse_blosc(host, offsets, sizes, array.chunk_bytes, array.dtype.itemsize, self._codec)
         else:
             parsed = containers.parse_zstd(host, offsets, sizes, array.chunk_bytes)
         watch.lap("read")
@@ -62,7 +66,7 @@ class NvcompReader(GpuReader):
         copy_runs(runtime, raw.offset, starts[raw.chunk] + raw.position, raw.size)
         if frames.size.size:
             succeeded = runtime.decompress(
-                frames.offset, frames.size, starts[frames.chunk] + frames.position, frames.length
+                self._codec, frames.offset, frames.size, starts[frames.chunk] + frames.position, frames.length
             )
             usable[frames.chunk[~succeeded]] = False
         runtime.wait()

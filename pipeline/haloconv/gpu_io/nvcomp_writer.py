@@ -10,7 +10,7 @@ import numpy as np
 from haloconv.array_io import codecs
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base.stopwatch import Stopwatch
-from haloconv.gpu_io.staging import Buffer, Staging, batches
+from haloconv.gpu_io.staging import NVCOMP_CODECS, Buffer, Staging, batches
 from haloconv.stores.store import WritableStore, write_failure
 from haloconv_workers.codecs.chunks import chunk_rows, copy_runs, disassemble
 from haloconv_workers.codecs.containers import BloscForm
@@ -18,8 +18,8 @@ from haloconv_workers.core.layout import Array, Numbers
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.cuda.nvcomp import coarse
 
-_FRAME_BYTES = 128 << 10
-"""zstd's largest block. Frames of half the size are a quarter faster, and up to an eighth larger."""
+_FRAME_BYTES = {"Zstd": 128 << 10, "LZ4": 64 << 10}
+"""zstd's largest block: frames of half the size are a quarter faster, and up to an eighth larger. LZ4's window."""
 
 
 class _Object(NamedTuple):
@@ -55,12 +55,15 @@ class NvcompWriter:
         self._store = array.store
         self._staging = staging
         self._checksum = array.common.checksum
+        self._codec = NVCOMP_CODECS[array.common.name]
         itemsize = array.dtype.itemsize
         shuffle = array.common.shuffle == "byte" and array.dtype.itemsize > 1
-        block = min(array.chunk_bytes, _FRAME_BYTES * (itemsize if shuffle else 1))
+        block = min(array.chunk_bytes, _FRAME_BYTES[self._codec] * (itemsize if shuffle else 1))
         # nvCOMP needs each stream to start at a multiple of 4 bytes.
         block -= block % (4 * itemsize) if block > 4 * itemsize else 0
-        self._blosc = BloscForm(array.chunk_bytes, block, itemsize, shuffle) if array.common.is_blosc else None
+        self._blosc = (
+            BloscForm(array.chunk_bytes, block, itemsize, shuffle, self._codec) if array.common.is_blosc else None
+        )
 
     def write(self, region: Region, values: Array, buffer: Buffer, watch: Stopwatch) -> list[str]:
         if (packed := self._pack(list(self._array.chunks_in(region)), values)) is None:
@@ -102,7 +105,7 @@ class NvcompWriter:
         positions, lengths = blosc.cuts()[:2] if blosc else np.array([[0], [array.chunk_bytes]])
         sources = rows[kept, None] + positions
         with self._staging.encoding:
-            _encoded, *frames = runtime.compress(sources.ravel(), np.tile(lengths, kept.size))
+            _encoded, *frames = runtime.compress(self._codec, sources.ravel(), np.tile(lengths, kept.size))
         addresses, sizes = (column.reshape(sources.shape) for column in frames)
         if blosc:
             addresses = np.where(sizes < lengths, addresses, sources)

@@ -18,11 +18,13 @@ from haloconv_workers.codecs.chunks import Decoded
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape, ceil_div
 from haloconv_workers.core.runtime import Runtime
-from haloconv_workers.cuda.nvcomp import coarse
+from haloconv_workers.cuda.nvcomp import Codec, coarse
 from haloconv_workers.cuda.runtime import CudaRuntime
 
 R = TypeVar("R")
 
+NVCOMP_CODECS: dict[str, Codec] = {"zstd": "Zstd", "blosc-zstd": "Zstd", "blosc-lz4": "LZ4"}
+"""The compressors that the GPU handles."""
 STAGING_BYTES = 64 << 20
 """Encoded chunks are copied to and from the GPU in batches of up to this size, since pinning a gigabyte takes about a
 second.

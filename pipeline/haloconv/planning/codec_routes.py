@@ -9,6 +9,7 @@ from haloconv.array_io.array import StoredArray
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.cluster.resources import Resources
 from haloconv.design.passes import CodecRoute, Pass
+from haloconv.gpu_io.staging import NVCOMP_CODECS
 from haloconv.job.model import Job
 from haloconv_workers.codecs.chunks import MOST_AXES
 from haloconv_workers.core.errors import JobError
@@ -33,8 +34,8 @@ def _decodes_by_chunk(array: StoredArray) -> bool:
 
 def _obstacle(array: StoredArray) -> str | None:
     common = array.common if isinstance(array, ZarrArray) else None
-    if not common or common.name not in ("zstd", "blosc-zstd") or common.shuffle == "bit":
-        return f"the GPU handles zstd and Blosc zstd without bit shuffle, not {array.encoding()}"
+    if not common or common.name not in NVCOMP_CODECS or common.shuffle == "bit":
+        return f"the GPU handles zstd, Blosc zstd and Blosc lz4 without bit shuffle, not {array.encoding()}"
     if not _suits_kernels(array):
         return f"the GPU handles up to {MOST_AXES} dimensions and 8 bytes a value"
     if not common.is_blosc and array.chunk_bytes > _MOST_FRAME:
@@ -53,11 +54,12 @@ def _decoding_obstacle(job: Job, array: StoredArray) -> str | None:
     return None
 
 
-def _encoding_obstacle(array: ZarrArray) -> str | None:
-    assert array.common
-    return _obstacle(array) or (
-        f"the GPU compresses as level 1 does, not level {array.common.level}" if array.common.level != 1 else None
-    )
+def _encoding_obstacle(job: Job, array: ZarrArray) -> str | None:
+    """nvCOMP has no levels. One that is only inherited from the input doesn't hold the output to the CPU."""
+    asked = job.output.compressor
+    if asked and asked.level != 1 and not _obstacle(array):
+        return f"the GPU compresses as level 1 does, and output.compressor asks for level {asked.level}"
+    return _obstacle(array)
 
 
 def routed(job: Job, array_pass: Pass, resources: Resources) -> Pass:
@@ -86,5 +88,5 @@ def routed(job: Job, array_pass: Pass, resources: Resources) -> Pass:
         decoding=route(
             source, _decoding_obstacle(job, source), resources.device.kind == "cuda" and _decodes_by_chunk(source)
         ),
-        encoding=route(array_pass.target, _encoding_obstacle(array_pass.target)),
+        encoding=route(array_pass.target, _encoding_obstacle(job, array_pass.target)),
     )

@@ -32,7 +32,7 @@ _DECODING_COPIES = 6
 _ENCODING_COPIES = 4
 """On the GPU: a block's chunks, encoded and plain, and nvCOMP's scratch memory for decoding."""
 _ENCODER_SCRATCH = 9 * _MB
-"""nvCOMP's scratch memory for each multiprocessor. It also asks for nearly twice the bytes that it is given."""
+"""nvCOMP's scratch memory for zstd, by multiprocessor. It also asks for up to twice the bytes that it is given."""
 _GOOD_BLOCK = {"cpu": 8 << 20, "cuda": 32 << 20}
 """Values in a block. Larger blocks are no faster, and make the start and the end of a run less parallel."""
 _GOOD_CHUNKWISE_BLOCK = 64 << 20
@@ -262,7 +262,9 @@ class Sizing:
             shared += 2 * self.cache_bytes
         if writing.route.on_gpu:
             each += _ENCODING_COPIES * writing.chunks
-            encoder = _ENCODER_SCRATCH * self.resources.device.multiprocessors + 2 * writing.chunks
+            encoder = 2 * writing.chunks
+            if (compression := self.array_pass.target.common) and compression.name.endswith("zstd"):
+                encoder += _ENCODER_SCRATCH * self.resources.device.multiprocessors
             shared += min(self.threads, ENCODING_BLOCKS) * encoder
         if reading.route.on_gpu:
             each = max(each, reading.values + _DECODING_COPIES * reading.chunks)

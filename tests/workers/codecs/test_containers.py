@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from haloconv.array_io.shards import ABSENT, Sharding
 from haloconv_workers.codecs.containers import BloscForm, leave_shuffled, parse_blosc, parse_zstd
+from tests.emulator.streams import decode_stream, encode_stream
 
 
 @st.composite
@@ -19,14 +20,12 @@ def chunks(draw):
     return rng.integers(0, draw(st.sampled_from([1, 30, np.iinfo(dtype).max])), size, dtype)
 
 
-def ours(values, shuffle):
+def ours(values, shuffle, codec="Zstd"):
     """A container as the GPU writes it."""
-    form = BloscForm(values.nbytes, min(values.nbytes, 4096), values.itemsize, shuffle)
+    form = BloscForm(values.nbytes, min(values.nbytes, 4096), values.itemsize, shuffle, codec)
     blocks = np.split(values.view("u1"), range(form.block, values.nbytes, form.block))
     plain = b"".join((block.reshape(-1, values.itemsize).T if shuffle else block).tobytes() for block in blocks)
-    streams = [
-        min(plain[a : a + n], numcodecs.Zstd(1).encode(plain[a : a + n]), key=len) for a, n, _ in zip(*form.cuts())
-    ]
+    streams = [min(plain[a : a + n], encode_stream(codec, plain[a : a + n]), key=len) for a, n, _ in zip(*form.cuts())]
     sizes = np.array([[len(stream) for stream in streams]])
     offsets, totals = form.arrange(sizes)
     buffer = np.zeros(totals[0], np.uint8)
@@ -41,6 +40,8 @@ ENCODERS = {
     "zstd-9": numcodecs.Zstd(9).encode,
     "blosc": numcodecs.Blosc("zstd", 1, 1).encode,
     "blosc-5": numcodecs.Blosc("zstd", 5, 0, 5000).encode,
+    "blosc-lz4": numcodecs.Blosc("lz4", 5, 1).encode,
+    "ours-lz4": lambda values: ours(values, True, "LZ4"),
     "ours": lambda values: ours(values, True),
     "ours-unshuffled": lambda values: ours(values, False),
 }
@@ -50,7 +51,10 @@ def decoded(name, content, like):
     """As the GPU would decode it, with a neighbour on each side; None if it is left to the CPU."""
     buffer = np.frombuffer(b"abc" + content + b"\xff" * 16, np.uint8)
     place = buffer, np.array([3]), np.array([len(content)]), like.nbytes
-    streams, usable, shuffled = parse_zstd(*place) if name.startswith("zstd") else parse_blosc(*place, like.itemsize)
+    codec = "LZ4" if name.endswith("lz4") else "Zstd"
+    streams, usable, shuffled = (
+        parse_zstd(*place) if name.startswith("zstd") else parse_blosc(*place, like.itemsize, codec)
+    )
     if not usable[0]:
         assert not streams.size.size
         return None
@@ -59,15 +63,9 @@ def decoded(name, content, like):
     order, parts = np.argsort(streams.position), []
     np.testing.assert_array_equal(np.cumsum([0, *streams.length[order]]), [*streams.position[order], like.nbytes])
     for _, offset, size, _, length, raw in zip(*streams.where(order)):
-        try:
-            parts.append(
-                buffer[offset : offset + size].tobytes()
-                if raw
-                else numcodecs.Zstd().decode(buffer[offset : offset + size])
-            )
-        except RuntimeError:
-            return None
-        if len(parts[-1]) != length:
+        stream = buffer[offset : offset + size].tobytes()
+        parts.append(stream if raw else decode_stream(codec, stream, int(length)))
+        if parts[-1] is None:
             return None
     return unshuffled(b"".join(parts), shuffled[0], like.itemsize)
 
@@ -114,6 +112,7 @@ def test_damage_passes_no_more_silently_than_on_the_cpu(name, values, cut, at, b
         ("zstd", numcodecs.Zstd(1, checksum=True).encode),
         ("zstd", lambda v: ENCODERS["zstd"](v[:500]) + ENCODERS["zstd"](v[500:])),
         ("blosc", numcodecs.Blosc("lz4").encode),
+        ("blosc-lz4", numcodecs.Blosc("zstd").encode),
         ("blosc", numcodecs.Blosc("zstd", 1, 2).encode),
     ],
 )

@@ -1,1 +1,1 @@
-"""Chunks encoded with zstd or Blosc, decoded and encoded on the GPU. Only `nvcomp` needs one."""
+"""Chunks encoded with zstd, Blosc zstd or Blosc LZ4, decoded and encoded on the GPU. Only `nvcomp` needs one."""

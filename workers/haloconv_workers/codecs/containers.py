@@ -1,7 +1,9 @@
-"""Finds and checks the zstd frames in many encoded chunks at once, and lays out Blosc containers.
+"""Finds and checks the compressed streams in many encoded chunks at once, and lays out Blosc containers.
 
 A Blosc container is a 16-byte header, the offset of each block, and the blocks. A block is one stream, or one for
-each byte of the dtype; a stream is its length and then a zstd frame, or the bytes themselves if they didn't shrink.
+each byte of the dtype; a stream is its length and then a zstd frame or an LZ4 block, or the bytes themselves
+if they didn't shrink.
+
 The parsers read no byte outside the buffer, whatever it holds. A chunk that is damaged, or merely unusual, comes back
 as not usable: the CPU then decodes it, or says what is wrong.
 """
@@ -15,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloconv_workers.core.layout import Flags, Numbers
+from haloconv_workers.cuda.nvcomp import Codec
 
 Bytes = NDArray[np.uint8]
 
@@ -24,7 +27,7 @@ _COPIED = 2
 _BIT_SHUFFLE = 4
 _RESERVED = 8
 _UNSPLIT = 16
-_ZSTD = 4 << 5
+_CODEC_FLAGS = {"LZ4": 1 << 5, "Zstd": 4 << 5}
 _LEAST_SPLIT = 128
 _MAGIC = 0xFD2FB528
 _MOST_BLOCK = 128 << 10
@@ -111,9 +114,11 @@ def _sound_frames(buffer: Bytes, streams: Streams) -> Flags:
     return sound
 
 
-def _checked(buffer: Bytes, streams: Streams, usable: Flags, shuffled: Numbers) -> Parsed:
-    frames = streams.where(~streams.raw & usable[streams.chunk])
-    usable[frames.chunk[~_sound_frames(buffer, frames)]] = False
+def _checked(codec: Codec, buffer: Bytes, streams: Streams, usable: Flags, shuffled: Numbers) -> Parsed:
+    # An LZ4 block has no header to check.
+    if codec == "Zstd":
+        frames = streams.where(~streams.raw & usable[streams.chunk])
+        usable[frames.chunk[~_sound_frames(buffer, frames)]] = False
     return Parsed(streams.where(usable[streams.chunk]), usable, shuffled * usable)
 
 
@@ -121,10 +126,11 @@ def parse_zstd(buffer: Bytes, offsets: Numbers, sizes: Numbers, length: int) -> 
     """Chunks that are one frame each, and decode to `length` bytes."""
     zeros = np.zeros_like(offsets)
     streams = Streams(np.arange(offsets.size), offsets, sizes, zeros, zeros + length, zeros > 0)
-    return _checked(buffer, streams, sizes > 0, zeros)
+    return _checked("Zstd", buffer, streams, sizes > 0, zeros)
 
 
-def parse_blosc(buffer: Bytes, offsets: Numbers, sizes: Numbers, length: int, itemsize: int) -> Parsed:
+def parse_blosc(buffer: Bytes, offsets: Numbers, sizes: Numbers, length: int, itemsize: int, codec: Codec) -> Parsed:
+    """Containers that decode to `length` bytes. Those of another codec are unusual."""
     first, decoded, block, stored = (_read(buffer, offsets + at) for at in range(0, HEADER_BYTES, 4))
     flags = first >> 16 & 255
     typesize = first >> 24
@@ -133,7 +139,7 @@ def parse_blosc(buffer: Bytes, offsets: Numbers, sizes: Numbers, length: int, it
     copied = usable & (flags & _COPIED > 0)
     usable[copied] = stored[copied] == HEADER_BYTES + length
     blocks = -(-length // np.maximum(block, 1))
-    regular = (flags & (0xE0 | _BIT_SHUFFLE) == _ZSTD) & (typesize == itemsize) & (block % itemsize == 0)
+    regular = (flags & (0xE0 | _BIT_SHUFFLE) == _CODEC_FLAGS[codec]) & (typesize == itemsize) & (block % itemsize == 0)
     usable &= copied | (regular & (block >= min(length, _LEAST_BLOCK)) & (HEADER_BYTES + 4 * blocks <= stored))
 
     whole = np.flatnonzero(usable & copied)
@@ -154,10 +160,10 @@ def parse_blosc(buffer: Bytes, offsets: Numbers, sizes: Numbers, length: int, it
         each = extent // splits
         streams = Streams(chunk, at + 4, size, position + split * each, each, size == each).where(split < splits)
         at = at + 4 + size
-        usable[chunk[(split < splits) & ((at > end) | (size == 0))]] = False
+        usable[chunk[(split < splits) & ((at > end) | (size == 0) | (size > each))]] = False
         found.append(streams)
     shuffled = block * ((flags & _SHUFFLE > 0) & ~copied & (itemsize > 1))
-    return _checked(buffer, Streams.joined(found), usable, shuffled)
+    return _checked(codec, buffer, Streams.joined(found), usable, shuffled)
 
 
 def leave_shuffled(container: memoryview, itemsize: int) -> int:
@@ -184,6 +190,7 @@ class BloscForm(NamedTuple):
     block: int
     itemsize: int
     shuffle: bool
+    codec: Codec
 
     def cuts(self) -> tuple[Numbers, Numbers, Flags]:
         """Each stream's position and length, and whether it starts a block."""
@@ -204,7 +211,7 @@ class BloscForm(NamedTuple):
         (offsets, totals) = self.arrange(sizes)
         words = _words(buffer)
         opens = self.cuts()[2]
-        flags = _ZSTD | (_SHUFFLE if self.shuffle else _UNSPLIT)
+        flags = _CODEC_FLAGS[self.codec] | (_SHUFFLE if self.shuffle else _UNSPLIT)
         words[starts] = 0x0102 | flags << 16 | self.itemsize << 24
         words[starts + 4] = self.length
         words[starts + 8] = self.block

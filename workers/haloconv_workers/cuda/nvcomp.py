@@ -1,11 +1,11 @@
-"""nvCOMP's batched zstd, through its C interface."""
+"""nvCOMP's batched zstd and LZ4, through its C interface."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import importlib
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,11 +13,14 @@ from haloconv_workers.core.errors import RunError
 from haloconv_workers.core.layout import Array, Flags, Numbers
 from haloconv_workers.core.region import round_up
 
+Codec = Literal["Zstd", "LZ4"]
+"""As the names of nvCOMP's functions spell them."""
+
 _MAJOR = "6"
 
 
 class _Options(ctypes.Structure):
-    """All zeros are the defaults, for both directions."""
+    """All zeros are the defaults, for both codecs and directions."""
 
     _fields_ = (("reserved", ctypes.c_int * 16),)
 
@@ -47,24 +50,24 @@ def _call(name: str, *arguments: Any) -> None:
 
     plain = (argument.data.ptr if isinstance(argument, cupy.ndarray) else argument for argument in arguments)
     values = [ctypes.c_size_t(int(value)) if isinstance(value, int | np.integer) else value for value in plain]
-    if status := getattr(_library(), f"nvcompBatchedZstd{name}")(*values):
+    if status := getattr(_library(), f"nvcompBatched{name}")(*values):
         raise RuntimeError(f"nvCOMP's {name} failed with status {status}")
 
 
 @functools.cache
-def _scratch_stream(direction: str, device: int) -> Any:
+def _scratch_stream(operation: str, device: int) -> Any:
     """The memory pool keeps free memory by stream. Every call waits for its work, so all can share one stream's."""
     import cupy
 
     return cupy.cuda.Stream(non_blocking=True)
 
 
-def _scratch(direction: str, lengths: Numbers, stream: int) -> Array:
+def _scratch(operation: str, lengths: Numbers, stream: int) -> Array:
     import cupy
 
     size = ctypes.c_size_t()
-    _call(f"{direction}GetTempSize", lengths.size, lengths.max(), _Options(), ctypes.byref(size), lengths.sum(), stream)
-    with _scratch_stream(direction, cupy.cuda.runtime.getDevice()) as owner:
+    _call(f"{operation}GetTempSize", lengths.size, lengths.max(), _Options(), ctypes.byref(size), lengths.sum(), stream)
+    with _scratch_stream(operation, cupy.cuda.runtime.getDevice()) as owner:
         scratch = cupy.empty(coarse(size.value), np.uint8)
     owner.synchronize()
     return scratch
@@ -75,7 +78,7 @@ def coarse(nbytes: int) -> int:
     return round_up(max(nbytes, 1), 1 << max(0, nbytes.bit_length() - 4))
 
 
-def decompress(sources: Numbers, sizes: Numbers, targets: Numbers, lengths: Numbers) -> Flags:
+def decompress(codec: Codec, sources: Numbers, sizes: Numbers, targets: Numbers, lengths: Numbers) -> Flags:
     """Decode frames between device addresses, and wait. Returns which of them gave exactly their lengths."""
     import cupy
 
@@ -83,9 +86,9 @@ def decompress(sources: Numbers, sizes: Numbers, targets: Numbers, lengths: Numb
     count = sizes.size
     table = cupy.asarray(np.stack([sources, sizes, lengths, targets, 0 * sizes]))
     statuses = cupy.empty(count, np.int32)
-    scratch = _scratch("Decompress", lengths, stream)
+    scratch = _scratch(f"{codec}Decompress", lengths, stream)
     _call(
-        "DecompressAsync",
+        f"{codec}DecompressAsync",
         table[0],
         table[1],
         table[2],
@@ -103,22 +106,22 @@ def decompress(sources: Numbers, sizes: Numbers, targets: Numbers, lengths: Numb
     return succeeded
 
 
-def compress(sources: Numbers, lengths: Numbers) -> tuple[Array, Numbers, Numbers]:
+def compress(codec: Codec, sources: Numbers, lengths: Numbers) -> tuple[Array, Numbers, Numbers]:
     """Encode each run of bytes as one frame, and wait. Returns the frames' memory, their addresses and sizes."""
     import cupy
 
     stream = cupy.cuda.get_current_stream().ptr
     count = lengths.size
     bound = ctypes.c_size_t()
-    _call("CompressGetMaxOutputChunkSize", lengths.max(), _Options(), ctypes.byref(bound))
+    _call(f"{codec}CompressGetMaxOutputChunkSize", lengths.max(), _Options(), ctypes.byref(bound))
     pitch = round_up(bound.value, 16)
     memory = cupy.empty(coarse(count * pitch), np.uint8)
     targets = memory.data.ptr + pitch * np.arange(count)
     table = cupy.asarray(np.stack([sources, lengths, targets, 0 * lengths]))
     statuses = cupy.empty(count, np.int32)
-    scratch = _scratch("Compress", lengths, stream)
+    scratch = _scratch(f"{codec}Compress", lengths, stream)
     _call(
-        "CompressAsync",
+        f"{codec}CompressAsync",
         table[0],
         table[1],
         lengths.max(),
