@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 import dask
@@ -50,12 +51,16 @@ def serve(address, count, rate):
             self._slots = threading.Semaphore(assignment.threads)
             self._seconds_a_voxel = rate and assignment.threads / rate
 
-        def process(self, number, given=None):
+        def start(self, number, given=None):
             seconds = self._seconds_a_voxel and self._seconds_a_voxel * self._numbering.region(number).size
             with self._slots:
                 time.sleep(seconds)
             counters = {"peak_host_bytes": 0, "peak_device_bytes": 0}
-            return Outcome(number, Tally(), False, 0, None, {"compute": seconds}, str(id(self)), "simulated", counters)
+            durable = Future()
+            durable.set_result(
+                Outcome(number, Tally(), False, 0, None, {"compute": seconds}, str(id(self)), "simulated", counters)
+            )
+            return durable
 
     async def workers():
         started = [await Worker(address, nthreads=THREADS, memory_limit=0, **LOOPBACK) for _ in range(count)]

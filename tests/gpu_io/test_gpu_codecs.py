@@ -18,7 +18,7 @@ from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io.gpu_reader import GpuReader
 from haloconv.gpu_io.nvcomp_reader import NvcompReader
 from haloconv.gpu_io.nvcomp_writer import NvcompWriter
-from haloconv.gpu_io.staging import Buffer, Staging
+from haloconv.gpu_io.staging import Staging
 from haloconv.outputs.layout import StorageLayout
 from haloconv.stores.folder import Folder
 from haloconv.stores.opening import open_store
@@ -133,9 +133,7 @@ def test_writing(runtime, rng, folder, dtype, compression, zarr_format, shards):
         store, "", [None] * 3
     )
     values = runtime.upload(np.ascontiguousarray(x.T)).T
-    NvcompWriter(array, Staging(runtime, IoResources(2))).write(
-        Region.whole(x.shape), values, Buffer(runtime), Stopwatch()
-    )
+    NvcompWriter(array, Staging(runtime, IoResources(2))).encode(Region.whole(x.shape), values, Stopwatch())()
     assert shards or len(snapshot("out.zarr")) == 10
     for key, document in Node("", array.metadata, {}).documents().items():
         store.write(key, encode(document), False)

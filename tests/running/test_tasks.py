@@ -59,7 +59,7 @@ def test_start_up_is_a_stage_of_its_own_and_no_part_of_the_rate(monkeypatch):
     now = 100.0
     monkeypatch.setattr(time, "perf_counter", lambda: now)
     report = Report("out.zarr")
-    report.pending = 20
+    report.expect([range(20)])
     counters = {"peak_host_bytes": 0, "peak_device_bytes": 0}
     outcome = Outcome(0, Tally(), False, 0, None, {"read": 0.5, "compute": 1.5}, "worker", "CPU", counters)
     now += 5

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import functools
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,6 +52,12 @@ class Design:
     @property
     def steps(self) -> FittedSteps:
         return self.fitted[0]
+
+    @functools.cached_property
+    def pyramids(self) -> list[list[int]]:
+        """For each image, the indices of its passes, from the full level on."""
+        by_name = {array_pass.target.name: index for index, array_pass in enumerate(self.passes)}
+        return [[by_name[level.array.name] for level in image.levels] for image in self.product.images]
 
     @property
     def output_name(self) -> str:

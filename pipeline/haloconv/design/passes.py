@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from haloconv.outputs.arrangement import Arrangement
 from haloconv_workers import executor
 from haloconv_workers.core.device import Device
 from haloconv_workers.core.layout import Array, DType
-from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.region import Region, Shape, ceil_div, round_up
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.executor import BlockCost, Tally
 from haloconv_workers.program import Program
@@ -145,6 +145,8 @@ class Pass:
     extras: tuple[ExtraInput, ...] = ()
     decoding: CodecRoute = CodecRoute()
     encoding: CodecRoute = CodecRoute()
+    levels: tuple[Pass, ...] = ()
+    """The next passes of its pyramid, if each of its blocks makes one of theirs from its own result."""
 
     @property
     def input_dtypes(self) -> list[DType]:
@@ -152,8 +154,22 @@ class Pass:
 
     @property
     def unit(self) -> Shape:
-        """The least that one task may write."""
-        return self.arrangement.covering(self.target.objects)
+        """The least that one task may write: whole objects of its own array, and of its levels."""
+        stored = self.target.objects
+        whole = tuple(map(round_up, self.target.shape, stored))
+        scale = (1,) * len(stored)
+        for level in self.levels:
+            scale = tuple(k * reach.scale for k, reach in zip(scale, level.work.reaches()))
+            stored = tuple(min(n, math.lcm(a, b * k)) for n, a, b, k in zip(whole, stored, level.unit, scale))
+        return self.arrangement.covering(stored)
+
+    def level_blocks(self, block: Region) -> Iterator[tuple[Pass, Region]]:
+        """Each of `levels`, with what a block covers of it."""
+        region = self.arrangement.stored(block)
+        for level in self.levels:
+            spans = zip(region.spans, level.work.reaches())
+            region = Region.of([(a // reach.scale, ceil_div(b, reach.scale)) for (a, b), reach in spans])
+            yield level, region
 
     @property
     def halves_holes(self) -> bool:

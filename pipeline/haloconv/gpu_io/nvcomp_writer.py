@@ -10,6 +10,7 @@ import numpy as np
 from haloconv.array_io import codecs
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base.stopwatch import Stopwatch
+from haloconv.gpu_io.protocols import PendingWrite
 from haloconv.gpu_io.staging import NVCOMP_CODECS, Buffer, Staging, batches
 from haloconv.stores.store import WritableStore, write_failure
 from haloconv_workers.codecs.chunks import chunk_rows, copy_runs, disassemble
@@ -65,10 +66,21 @@ class NvcompWriter:
             BloscForm(array.chunk_bytes, block, itemsize, shuffle, self._codec) if array.common.is_blosc else None
         )
 
-    def write(self, region: Region, values: Array, buffer: Buffer, watch: Stopwatch) -> list[str]:
-        if (packed := self._pack(list(self._array.chunks_in(region)), values)) is None:
-            return self._array.keys_in(region)
+    def encode(self, region: Region, values: Array, watch: Stopwatch) -> PendingWrite:
+        packed = self._pack(list(self._array.chunks_in(region)), values)
         watch.lap("encode")
+        stored_keys = {stored.key for stored in packed.objects} if packed else set()
+
+        def write() -> list[str]:
+            if packed:
+                with self._staging.writing.take() as buffer:
+                    watch.lap("write")
+                    self._store_packed(packed, buffer, watch)
+            return [key for key in self._array.keys_in(region) if key not in stored_keys]
+
+        return write
+
+    def _store_packed(self, packed: _Packed, buffer: Buffer, watch: Stopwatch) -> None:
         runtime = self._staging.runtime
         durable = self._staging.io.durable
         for batch in batches([stored.stop - stored.start for stored in packed.objects]):
@@ -87,8 +99,6 @@ class NvcompWriter:
             except OSError as error:
                 raise write_failure(self._store, error) from error
             watch.lap("write")
-        written = {stored.key for stored in packed.objects}
-        return [key for key in self._array.keys_in(region) if key not in written]
 
     def _pack(self, indices: list[Shape], values: Array) -> _Packed | None:
         """Cut a block into chunks, and compress them. Returns None if all hold only the fill value."""

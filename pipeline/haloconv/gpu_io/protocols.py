@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
 from haloconv.base.stopwatch import Stopwatch
-from haloconv.gpu_io.staging import Buffer
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
+
+PendingWrite = Callable[[], list[str]]
+"""A `Writer`'s `write` with its arguments."""
 
 
 class DeviceReader(Protocol):
@@ -16,5 +19,5 @@ class DeviceReader(Protocol):
 
 
 class DeviceWriter(Protocol):
-    def write(self, region: Region, values: Array, buffer: Buffer, watch: Stopwatch) -> list[str]:
-        """As a `Writer`, from an array on the device. No other thread uses `buffer`."""
+    def encode(self, region: Region, values: Array, watch: Stopwatch) -> PendingWrite:
+        """Encode an array on the device, and wait. The write no longer needs `values`, and may run on any thread."""

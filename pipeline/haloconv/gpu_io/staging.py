@@ -30,6 +30,7 @@ STAGING_BYTES = 64 << 20
 second.
 """
 READING_BLOCKS = 2
+WRITING_BLOCKS = 4
 ENCODING_BLOCKS = 3
 """nvCOMP takes as long for a few frames as for thousands, so one block's frames don't fill the GPU."""
 _QUICK_THREADS = 4
@@ -121,6 +122,7 @@ class Staging:
         self.too_unusual = 0
         """Chunks that were meant for nvCOMP, and decoded on the CPU instead."""
         self.reading = Slots([Buffer(runtime) for _ in range(READING_BLOCKS)])
+        self.writing = Slots([Buffer(runtime) for _ in range(WRITING_BLOCKS)])
         self.encoding = threading.Semaphore(ENCODING_BLOCKS)
         """Limits the blocks that encode at once. Otherwise all would move on together, and leave the encoder idle."""
         self._threads = threading.local()

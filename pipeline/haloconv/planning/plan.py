@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,16 @@ class Plan(Summary):
     @functools.cached_property
     def numbering(self) -> Numbering:
         return Numbering([sizing.grid for sizing in self.sizings])
+
+    def level_blocks(self, number: int) -> Iterator[tuple[int, int]]:
+        """The stage and the number of each block of the pyramid that is made from a block of the full level."""
+        index = self.numbering.pass_of(number)
+        levels = self.sizings[index].array_pass.level_blocks(self.numbering.region(number))
+        # The first passes are those of the images' full levels, in order.
+        for (level, region), level_index in zip(levels, self.design.pyramids[index][1:]):
+            grid = self.numbering.grids[level_index]
+            position = [start // size for start, size in zip(region.start, grid.block)]
+            yield level.stage, self.numbering.of_pass(level_index).start + grid.number(position)
 
     @property
     def output_bytes(self) -> int:
@@ -161,6 +172,7 @@ class Plan(Summary):
                 "dtype": layout.dtype.name,
                 **self._storage(),
                 "levels": [list(level.layout.shape) for level in output.levels],
+                "levels_read_back": len(output.levels) - 1 - len(first.array_pass.levels),
                 "bytes": self.output_bytes,
             },
             "action": self.action,

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from haloconv.base.placement import line_up
@@ -13,9 +15,11 @@ from haloconv.design.design import Design
 from haloconv.design.passes import Pass
 from haloconv.outputs import destination, ledger
 from haloconv.planning.codec_routes import routed
+from haloconv.planning.fitting import size_pass, with_writing_behind
 from haloconv.planning.grid import Grid
+from haloconv.planning.levels import blocks_of_levels, reshaped_for_levels, with_levels
 from haloconv.planning.plan import Plan
-from haloconv.planning.sizing import Route, Sizing, size_pass
+from haloconv.planning.sizing import Route, Sizing
 from haloconv_workers.core.device import Gpu
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape
@@ -145,6 +149,44 @@ def _size(design: Design, array_pass: Pass, resources: Resources, grid: Grid | N
     )
 
 
+def _size_image(
+    design: Design, passes: Sequence[Pass], resources: Resources, grids: Sequence[Grid | None]
+) -> tuple[list[Sizing], str]:
+    """Size an image's full level and the rest of its pyramid. Also returns the reason for the first's halo route."""
+    peers = len(design.product.images)
+    first, reason = _size(design, passes[0], resources, grids[0])
+    if grids[0] is None and design.job.run.block is None:
+        route = first.route
+        first = reshaped_for_levels(
+            first, passes[1:], lambda more: size_pass(more, resources, route, None, None, peers)
+        )
+    levels = []
+    for level, grid, block in itertools.zip_longest(passes[1:], grids[1:], blocks_of_levels(first, passes[1:])):
+        lined_up = size_pass(level, resources, "read", block, None, peers) if block and not grid else None
+        levels.append(lined_up if lined_up and lined_up.fits else _size(design, level, resources, grid)[0])
+    return [with_writing_behind(sizing) for sizing in (with_levels(first, levels), *levels)], reason
+
+
+def _likeness(array_pass: Pass) -> tuple[Any, ...]:
+    """All that a sizing depends on."""
+    source = array_pass.source
+    return (
+        source.shape,
+        source.array.chunks,
+        source.array.dtype,
+        array_pass.unit,
+        array_pass.work.reaches(),
+        array_pass.shape,
+        array_pass.decoding,
+        array_pass.encoding,
+    )
+
+
+def _routed_like(array_pass: Pass, like: Pass, levels: Sequence[Pass]) -> Pass:
+    carried = tuple(_routed_like(level, its_like, ()) for level, its_like in zip(levels, like.levels))
+    return dataclasses.replace(array_pass, decoding=like.decoding, encoding=like.encoding, levels=carried)
+
+
 def make_plan(design: Design, resources: Resources, action: destination.Action, claim: ledger.Claim | None) -> Plan:
     """Fit a design to workers. If it continues a claim, the claim's grids are kept."""
     if isinstance(resources.device, Gpu) and resources.device_memory:
@@ -152,33 +194,19 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
         resources = resources._replace(device=dataclasses.replace(resources.device, scratch=scratch))
     grids = [Grid.from_json(grid) for grid in claim.grids] if claim else [None] * len(design.passes)
     # The fields of a plate are mostly alike.
-    known: dict[Any, tuple[Sizing, str]] = {}
-    sizings = []
-    for bare, grid in zip(design.passes, grids):
-        array_pass = routed(design.job, bare, resources)
-        key = (
-            array_pass.stage,
-            array_pass.source.shape,
-            array_pass.source.array.chunks,
-            array_pass.source.array.dtype,
-            array_pass.unit,
-            array_pass.work.reaches(),
-            array_pass.shape,
-            grid,
-            array_pass.decoding,
-            array_pass.encoding,
-        )
+    known: dict[Any, tuple[list[Sizing], str]] = {}
+    by_index = {}
+    for indices in design.pyramids:
+        passes = [routed(design.job, design.passes[index], resources) for index in indices]
+        own_grids = [grids[index] for index in indices]
+        key = *map(_likeness, passes), *own_grids
         if key not in known:
-            known[key] = _size(design, array_pass, resources, grid)
-        like = known[key][0]
-        sizings.append(
-            dataclasses.replace(
-                like,
-                array_pass=dataclasses.replace(
-                    array_pass, decoding=like.array_pass.decoding, encoding=like.array_pass.encoding
-                ),
+            known[key] = _size_image(design, passes, resources, own_grids)
+        for index, array_pass, like in zip(indices, passes, known[key][0]):
+            by_index[index] = dataclasses.replace(
+                like, array_pass=_routed_like(array_pass, like.array_pass, passes[1:])
             )
-        )
+    sizings = [by_index[index] for index in range(len(design.passes))]
     done = len(ledger.read_progress(design.product.store, claim).done) if claim else 0
     return Plan(design, resources, tuple(sizings), next(iter(known.values()))[1], action, done)
 

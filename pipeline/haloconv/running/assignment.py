@@ -26,6 +26,8 @@ class Outcome(NamedTuple):
     device: str
     counters: dict[str, int]
     """The worker's running totals for this run."""
+    levels: tuple[int, ...] = ()
+    """For each level of the pyramid that was made from the block and is durable too, the objects left out."""
 
 
 @dataclass(repr=False)
@@ -47,6 +49,8 @@ class Assignment:
     """What a GPU's arrays may take of its budget."""
     cores: int
     threads: int
+    behind: int
+    """Blocks that may still be being written while every thread computes another."""
     cache_bytes: int
     extra_cache_bytes: int
     batch_bytes: int

@@ -1,35 +1,34 @@
-"""One worker's side of a run: read a block, compute it, write it."""
+"""One worker's side of a run: read a block, compute it, and hand it to the writer."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from haloconv.array_io.array import IoResources, Reader, StoredArray, Writer
+from haloconv.array_io.array import IoResources, Reader, StoredArray
 from haloconv.array_io.readers import open_reader
 from haloconv.array_io.zarr_array import ZarrArray
-from haloconv.array_io.zarr_writer import ZarrWriter
 from haloconv.base import limits
 from haloconv.base.slots import Slots
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.design.passes import Pass
 from haloconv.gpu_io.gpu_reader import GpuReader
 from haloconv.gpu_io.nvcomp_reader import NvcompReader
-from haloconv.gpu_io.nvcomp_writer import NvcompWriter
-from haloconv.gpu_io.protocols import DeviceReader, DeviceWriter
+from haloconv.gpu_io.protocols import DeviceReader, PendingWrite
 from haloconv.gpu_io.staging import Buffer, Staging
-from haloconv.outputs import fence
 from haloconv.running.assignment import Assignment, Outcome
+from haloconv.running.block_writer import BlockWriter
 from haloconv.running.memory_monitor import MemoryMonitor
-from haloconv.stores.store import WritableStore
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.errors import InputError
 from haloconv_workers.core.layout import Array
@@ -41,13 +40,13 @@ from haloconv_workers.runtimes import get_runtime
 from haloconv_workers.steps.dynamic_range import Extreme
 
 T = TypeVar("T")
-_Slot = tuple[Buffer, Buffer]
-"""One thread's host buffers, for reading and for writing."""
 
 
-class _Made(NamedTuple):
-    left_out: list[str]
-    """The keys of the block's objects that hold only the fill value."""
+class _Computed(NamedTuple):
+    """A block that is yet to be written."""
+
+    finish: Callable[[], list[int]]
+    """It makes the block and its levels durable, and returns how many objects each has left out."""
     skipped: bool = False
     tally: Tally = Tally()
     extreme: Extreme | None = None
@@ -76,21 +75,15 @@ class BlockWorker:
         self._extra_readers: Cache[Reader] = Cache(limits.EXTRA_INPUTS)
         # By pass. A plate has thousands, of which a few are in use at a time.
         self._readers: Cache[Reader] = Cache(2 * assignment.threads)
-        self._writers: Cache[Writer] = Cache(2 * assignment.threads)
         self._device_readers: Cache[DeviceReader] = Cache(2 * assignment.threads)
-        self._device_writers: Cache[DeviceWriter] = Cache(2 * assignment.threads)
         self._staging = Staging(runtime, self._io) if isinstance(runtime, CudaRuntime) else None
-        held, out = assignment.buffer_bytes
-        self._slots = Slots([(Buffer(runtime, held), Buffer(runtime, out)) for _ in range(assignment.threads)])
+        self._slots = Slots([Buffer(runtime, assignment.buffer_bytes[0]) for _ in range(assignment.threads)])
+        self._writer = BlockWriter(assignment, runtime, self._io, self._staging)
         self._baseline = runtime.counters()
         self._memory = MemoryMonitor(runtime, assignment.host_bytes)
         self._reading = 0.0
         self._lock = threading.Lock()
         self._blocks_done_alone = 0
-        store = assignment.passes[0].target.store
-        assert isinstance(store, WritableStore)
-        self._store = store
-        self._fence = fence.Fence(store, assignment.token)
 
     def _reader(self, index: int) -> Reader:
         return self._readers.get(index, lambda: open_reader(self._assignment.passes[index].source.array, self._io))
@@ -103,25 +96,17 @@ class BlockWorker:
         kind = NvcompReader if array_pass.decoding.on_gpu else GpuReader
         return self._device_readers.get(index, lambda: kind(array, staging))
 
-    def _writer(self, index: int) -> Writer:
-        return self._writers.get(index, lambda: ZarrWriter(self._assignment.passes[index].target, self._io))
-
-    def _device_writer(self, index: int) -> DeviceWriter:
-        staging = self._staging
-        assert staging is not None
-        return self._device_writers.get(index, lambda: NvcompWriter(self._assignment.passes[index].target, staging))
-
-    def _within_memory(self, work: Callable[[_Slot], T], what: str) -> T:
-        """Work that runs out of memory is done again with the worker to itself."""
+    def _within_memory(self, work: Callable[[Buffer, bool], T], what: str) -> T:
+        """Work that runs out of memory is done again with the worker to itself. Its second argument says so."""
         runtime = self._runtime
         with runtime.limited(self._assignment.array_limit):
-            with contextlib.suppress(MemoryError), self._slots.take() as slot, runtime.own_stream():
-                return work(slot)
-            with self._slots.take(alone=True) as slot:
+            with contextlib.suppress(MemoryError), self._slots.take() as buffer, runtime.own_stream():
+                return work(buffer, False)
+            with self._slots.take(alone=True) as buffer:
                 self._blocks_done_alone += 1
                 if self._staging:
                     self._staging.decoded.clear()
-                return runtime.with_memory_retries(lambda: work(slot), what)
+                return runtime.with_memory_retries(lambda: work(buffer, True), what)
 
     def read_piece(self, index: int, piece: Region, needed: Region) -> Array:
         """For map_overlap: `piece` of the input, with zeros where no block needs it."""
@@ -130,33 +115,40 @@ class BlockWorker:
         start = time.perf_counter()
         values = np.zeros(piece.shape, source.array.dtype)
         if part.size:
-            with self._slots.take():
+            with self._slots.take(), self._writer.rooms.take():
                 source.read(self._reader(index), part, values[part.slices(piece)])
         with self._lock:
             self._reading += time.perf_counter() - start
         return values
 
-    def process(self, number: int, given: tuple[Array, Region] | None = None) -> Outcome:
-        """Make a block durable. `given` is its input and the region that this holds, if map_overlap brought it."""
-        numbering = self._assignment.numbering
-        runtime = self._runtime
-        index = numbering.pass_of(number)
-        block = numbering.region(number)
+    def start(self, number: int, given: tuple[Array, Region] | None = None) -> Future[Outcome]:
+        """Compute a block. The future ends when it is durable.
+
+        `given` is its input and the region that this holds, if map_overlap brought it.
+        """
+        index = self._assignment.numbering.pass_of(number)
+        block = self._assignment.numbering.region(number)
         array_pass = self._assignment.passes[index]
 
-        def work(slot: _Slot) -> tuple[_Made, Stopwatch]:
-            watch = Stopwatch()
-            fence.check_token(self._store, self._assignment.token)
-            if self._is_empty(array_pass, block):
-                made = _Made(array_pass.target.keys_in(array_pass.arrangement.stored(block)), skipped=True)
-            else:
-                made = self._make(index, block, given, slot, watch)
-            if self._assignment.stale_objects and made.left_out:
-                with self._fence.writing():
-                    self._store.remove(made.left_out)
-            return made, watch
+        def work(buffer: Buffer, alone: bool) -> Future[Outcome]:
+            with contextlib.ExitStack() as room:
+                outputs = room.enter_context(self._writer.rooms.take(alone))
+                watch = Stopwatch()
+                self._writer.check_claim()
+                if self._is_empty(array_pass, block):
+                    computed = self._skip(array_pass, block)
+                else:
+                    computed = self._compute(index, block, given, buffer, outputs, watch)
+                return self._writer.behind(lambda: self._finish(number, computed, watch), room.pop_all())
 
-        made, watch = self._within_memory(work, f"the block {block}")
+        return self._within_memory(work, f"the block {block}")
+
+    def _finish(self, number: int, computed: _Computed, watch: Stopwatch) -> Outcome:
+        runtime = self._runtime
+        left_out, *left_out_of_levels = computed.finish()
+        if not computed.skipped:
+            watch.lap("write")
+            self._memory.note()
         with self._lock:
             watch.seconds["read"] += self._reading
             self._reading = 0.0
@@ -168,8 +160,9 @@ class BlockWorker:
             "peak_device_bytes": self._memory.device_peak,
         }
         worker = f"{socket.gethostname()}:{os.getpid()}"
-        result = made.tally, made.skipped, len(made.left_out), made.extreme
-        return Outcome(number, *result, dict(watch.seconds), worker, runtime.device.name, counters)
+        result = computed.tally, computed.skipped, left_out, computed.extreme
+        details = dict(watch.seconds), worker, runtime.device.name, counters
+        return Outcome(number, *result, *details, tuple(left_out_of_levels))
 
     def _is_empty(self, array_pass: Pass, block: Region) -> bool:
         """Whether the block's input is absent and its result the fill value, so that nothing need be written."""
@@ -183,21 +176,25 @@ class BlockWorker:
             array.check_unchanged(part)
         return True
 
-    def _make(
+    def _skip(self, array_pass: Pass, block: Region) -> _Computed:
+        empty = itertools.takewhile(lambda level: level[0].leaves_fill, array_pass.level_blocks(block))
+        keys = [array_pass.target.keys_in(array_pass.arrangement.stored(block))]
+        keys += [level.target.keys_in(region) for level, region in empty]
+        return _Computed(functools.partial(self._writer.leave_out, keys), skipped=True)
+
+    def _compute(
         self,
         index: int,
         block: Region,
         given: tuple[Array, Region] | None,
-        slot: _Slot,
+        buffer: Buffer,
+        outputs: Sequence[Buffer],
         watch: Stopwatch,
-    ) -> _Made:
+    ) -> _Computed:
         array_pass = self._assignment.passes[index]
         runtime = self._runtime
-        x, held = self._load(index, block, given, slot[0], watch)
-        shape = array_pass.arrangement.result_shape(block.shape)
-        stored = array_pass.arrangement.stored(block)
-        out = None if array_pass.encoding.on_gpu else slot[1].array(shape, array_pass.target.dtype)
-        result = runtime.empty(shape, array_pass.target.dtype) if out is None else runtime.device_buffer_for(out)
+        x, held = self._load(index, block, given, buffer, watch)
+        result = self._writer.result_for(array_pass, block, outputs[0])
         inputs = [x]
         if array_pass.extras:
             # map_overlap may bring more than the block needs.
@@ -209,19 +206,23 @@ class BlockWorker:
         runtime.wait()
         del x, inputs
         watch.lap("compute")
-        if out is not None:
-            runtime.download(result, out)
-            watch.lap("download")
-        with self._fence.writing():
-            if out is None:
-                left_out = self._device_writer(index).write(
-                    stored, array_pass.arrangement.values(result), slot[1], watch
-                )
-            else:
-                left_out = self._writer(index).write(stored, array_pass.arrangement.values(out))
-        watch.lap("write")
-        self._memory.note()
-        return _Made(left_out, False, tally, extreme)
+        writes = [self._writer.take_over(array_pass, block, result, outputs[0], watch)]
+        if array_pass.levels:
+            writes += self._make_levels(array_pass, block, result, outputs[1:], watch)
+        return _Computed(functools.partial(self._writer.write, writes), False, tally, extreme)
+
+    def _make_levels(
+        self, array_pass: Pass, block: Region, result: Array, outputs: Sequence[Buffer], watch: Stopwatch
+    ) -> Iterator[PendingWrite]:
+        """Each level of the pyramid from the one before, while that is on the device."""
+        finer = array_pass.arrangement.values(result)
+        for (level, region), output in zip(array_pass.level_blocks(block), outputs):
+            halved = self._writer.result_for(level, region, output)
+            level.work.compute(self._runtime, [finer], level.work.needs(region), region, halved)
+            self._runtime.wait()
+            watch.lap("compute")
+            yield self._writer.take_over(level, region, halved, output, watch)
+            finer = halved
 
     def _load_extras(self, array_pass: Pass, needed: Region, watch: Stopwatch) -> list[Array]:
         """Each block reads its own, on either halo route."""

@@ -76,6 +76,7 @@ def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Seq
         array_limit=(plan.resources.device_memory or sys.maxsize) - CUDA_CONTEXT,
         cores=plan.resources.cores,
         threads=min(sizing.threads for sizing in sizings),
+        behind=min(sizing.behind for sizing in sizings),
         cache_bytes=max(sizing.cache_bytes for sizing in sizings),
         extra_cache_bytes=sizings[0].extra_cache_bytes,
         batch_bytes=min(sizing.batch_bytes for sizing in sizings),
@@ -191,6 +192,10 @@ class Driver:
             tally = Tally() if outcome.number in tallied else outcome.tally
             recorder.add(outcome.number, stage, tally, outcome.left_out)
             self._report.add(outcome, stage, self._plan.numbering.region(outcome.number).size)
+            level_blocks = self._plan.level_blocks(outcome.number) if outcome.levels else ()
+            for left_out, (level, number) in zip(outcome.levels, level_blocks):
+                recorder.add(number, level, Tally(), left_out)
+                self._report.count(number, outcome.skipped, self._plan.numbering.region(number).size)
         recorder.save_if_due()
         for result in results:
             if isinstance(result, BaseException):

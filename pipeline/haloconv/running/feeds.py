@@ -28,7 +28,9 @@ class Feed(ABC):
         self._plan = plan
         self._assignment = assignment
         self._pending = collections.deque(pending)
-        self._threads = min(sizing.threads for sizing in plan.sizings if sizing.array_pass.stage == self._stage)
+        sizings = [sizing for sizing in plan.sizings if sizing.array_pass.stage == self._stage]
+        self._threads = min(sizing.threads for sizing in sizings)
+        self._behind = min(sizing.behind for sizing in sizings)
         self._name = uuid.uuid4().hex
 
     @property
@@ -102,7 +104,7 @@ class ReadFeed(Feed):
                 self._pending.appendleft(orphaned)
         size = self._task_size(max(1, len(workers)))
         # Enough that a worker doesn't wait for the client when its blocks end together.
-        wanted = 2 * (self._threads + size - 1)
+        wanted = 2 * (self._threads + size - 1) + self._behind
         futures = []
         while self._not_given and (hungry := [worker for worker in workers if self._load[worker] < wanted]):
             for worker in hungry:
@@ -197,7 +199,9 @@ class OverlapFeed(Feed):
         import dask.array as da
 
         futures = []
-        while len(self._window_of) <= len(workers) * self._threads and (graph := next(self._graphs, None)):
+        while len(self._window_of) <= len(workers) * (self._threads + self._behind) and (
+            graph := next(self._graphs, None)
+        ):
             serial, (index, window, cells) = graph
             token = f"{self._name}{serial:x}"
             ndim = len(window.depth)

@@ -9,6 +9,7 @@ from typing import Any
 
 from haloconv.base.summary import Summary
 from haloconv.base.units import format_bytes, format_duration
+from haloconv.outputs.ranges import Ranges
 from haloconv.planning.plan import Plan
 from haloconv.running.assignment import Outcome
 from haloconv_workers.executor import Tally
@@ -37,6 +38,7 @@ class Report(Summary):
         self.workers = self.computed = self.skipped = self.earlier = self.pending = self.voxels = 0
         self.exported = self._to_export = 0
         """Voxels of the output's files."""
+        self._expected = Ranges()
         self._exporting_since: float | None = None
         self._started = time.perf_counter()
         self._working_since: float | None = None
@@ -56,16 +58,26 @@ class Report(Summary):
         self._to_export = voxels
         self._exporting_since = time.perf_counter()
 
+    def expect(self, blocks: list[range]) -> None:
+        """These are left to do."""
+        self._expected = Ranges((run.start, run.stop) for run in blocks)
+        self.pending = len(self._expected)
+
+    def count(self, number: int, skipped: bool, voxels: int) -> None:
+        """A block of a pyramid may come unexpected, with the block that it is made from."""
+        if skipped:
+            self.skipped += 1
+        else:
+            self.computed += 1
+        if number in self._expected:
+            self.pending -= 1
+        self.voxels += voxels
+
     def add(self, outcome: Outcome, stage: int, voxels: int) -> None:
         # A block's own time leaves out its worker's start-up.
         began = max(self._started, time.perf_counter() - sum(outcome.seconds.values()))
         self._working_since = min(began, self._working_since or began)
-        if outcome.skipped:
-            self.skipped += 1
-        else:
-            self.computed += 1
-        self.pending -= 1
-        self.voxels += voxels
+        self.count(outcome.number, outcome.skipped, voxels)
         self._stages.update(outcome.seconds)
         self._latest[outcome.worker, stage] = outcome
         if outcome.extreme and (self._extreme is None or outcome.extreme > (self._extreme.extreme or ())):

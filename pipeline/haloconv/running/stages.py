@@ -91,7 +91,7 @@ class Stages:
         """Tell the report what is left: these blocks, and those of later stages."""
         done = self._done
         later = [gap for numbers in self._numbers[stage + 1 :] for gap in done.gaps(numbers)]
-        self._report.pending = sum(map(len, pending + later))
+        self._report.expect(pending + later)
 
     def compute(self, part: tuple[int, int] | None) -> bool:
         """Returns whether every block is done. If not, the rest is left to the other parts."""
@@ -105,7 +105,7 @@ class Stages:
             self._expect(0, pending)
             report.earlier = self._plan.numbering.size - report.pending
         else:
-            report.pending = sum(map(len, pending))
+            report.expect(pending)
             report.earlier = len(share) - report.pending
         self._compute(0, pending)
 

@@ -6,8 +6,8 @@ import os
 import pickle
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, TypeVar
 
 from haloconv.cluster.worker_main import SUPERVISED
 from haloconv.running.assignment import Assignment, Outcome
@@ -18,6 +18,8 @@ from haloconv_workers.runtimes import gpu_is_broken
 
 if TYPE_CHECKING:
     from haloconv.running.block_worker import BlockWorker
+
+T = TypeVar("T")
 
 _lock = threading.Lock()
 
@@ -54,7 +56,7 @@ def _will_be_restarted() -> bool:
     return SUPERVISED in os.environ or bool(get_worker().nanny)
 
 
-def _restarting_if_gpu_fails(received: Received, process: Callable[[], Outcome]) -> Outcome:
+def _restarting_if_gpu_fails(received: Received, process: Callable[[], T]) -> T:
     """A GPU that has failed for good needs a new process, to which the scheduler then gives the block."""
     try:
         return process()
@@ -69,18 +71,26 @@ def _restarting_if_gpu_fails(received: Received, process: Callable[[], Outcome])
         raise RunError(f"A worker's GPU failed ({error}). Restart that worker.") from error
 
 
+def _when_durable(received: Received, writes: list[Future[Outcome]]) -> list[Outcome]:
+    """The task leaves the worker's thread pool, so that Dask starts the next one while this waits for the disk."""
+    from distributed import secede
+
+    secede()
+    return [_restarting_if_gpu_fails(received, write.result) for write in writes]
+
+
 def filter_block(received: Received, number: int, given: tuple[Array, Region] | None = None) -> list[Outcome]:
-    return [_restarting_if_gpu_fails(received, lambda: received.worker.process(number, given))]
+    write = _restarting_if_gpu_fails(received, lambda: received.worker.start(number, given))
+    return _when_durable(received, [write])
 
 
 def filter_blocks(received: Received, numbers: range) -> list[Outcome]:
-    """If one fails, none is reported, and those that haven't begun are dropped."""
+    """If one fails, none is reported, and those that haven't begun are dropped. No write outlasts the task."""
     if len(numbers) == 1:
         return filter_block(received, numbers[0])
-    futures = [received.pool.submit(lambda number: received.worker.process(number), number) for number in numbers]
+    starts = [received.pool.submit(lambda number: received.worker.start(number), number) for number in numbers]
     try:
-        return [_restarting_if_gpu_fails(received, future.result) for future in futures]
+        return _when_durable(received, [_restarting_if_gpu_fails(received, start.result) for start in starts])
     finally:
-        for future in futures:
-            future.cancel()
-        wait([future for future in futures if not future.cancelled()])
+        begun = [start for start in starts if not start.cancel()]
+        wait([start.result() for start in begun if not start.exception()])

@@ -1,0 +1,103 @@
+"""Writes a worker's finished blocks on threads of its own, so that the next blocks are computed meanwhile."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from haloconv.array_io.array import IoResources, Writer
+from haloconv.array_io.zarr_writer import ZarrWriter
+from haloconv.base.slots import Slots
+from haloconv.base.stopwatch import Stopwatch
+from haloconv.design.passes import Pass
+from haloconv.gpu_io.nvcomp_writer import NvcompWriter
+from haloconv.gpu_io.protocols import DeviceWriter, PendingWrite
+from haloconv.gpu_io.staging import Buffer, Staging
+from haloconv.outputs import fence
+from haloconv.running.assignment import Assignment
+from haloconv.stores.store import WritableStore
+from haloconv_workers.core.cache import Cache
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region
+from haloconv_workers.core.runtime import Runtime
+
+T = TypeVar("T")
+
+
+class BlockWriter:
+    """A block holds one of `rooms` from its start until it is durable. That bounds what waits to be written."""
+
+    def __init__(self, assignment: Assignment, runtime: Runtime, io: IoResources, staging: Staging | None) -> None:
+        self._assignment = assignment
+        self._runtime = runtime
+        self._io = io
+        self._staging = staging
+        count = assignment.threads + assignment.behind
+        levels = max(len(array_pass.levels) for array_pass in assignment.passes)
+        sizes = [assignment.buffer_bytes[1], *[0] * levels]
+        self.rooms = Slots([[Buffer(runtime, size) for size in sizes] for _ in range(count)])
+        """Each has a host buffer for a block's result, and one for each level that is made from it."""
+        self._pool = ThreadPoolExecutor(count, "haloconv-write")
+        # By array. A plate has thousands, of which a few are in use at a time.
+        self._writers: Cache[Writer] = Cache(2 * count * len(sizes))
+        self._device_writers: Cache[DeviceWriter] = Cache(2 * count * len(sizes))
+        store = assignment.passes[0].target.store
+        assert isinstance(store, WritableStore)
+        self._store = store
+        self._fence = fence.Fence(store, assignment.token)
+
+    def check_claim(self) -> None:
+        fence.check_token(self._store, self._assignment.token)
+
+    def result_for(self, array_pass: Pass, block: Region, buffer: Buffer) -> Array:
+        """An array on the device to compute a block into. On the CPU it is the buffer itself."""
+        shape = array_pass.arrangement.result_shape(block.shape)
+        if array_pass.encoding.on_gpu:
+            return self._runtime.empty(shape, array_pass.target.dtype)
+        return self._runtime.device_buffer_for(buffer.array(shape, array_pass.target.dtype))
+
+    def take_over(
+        self, array_pass: Pass, block: Region, result: Array, buffer: Buffer, watch: Stopwatch
+    ) -> PendingWrite:
+        """Encode a result on the GPU, or bring it into the buffer."""
+        target = array_pass.target
+        arrangement = array_pass.arrangement
+        if array_pass.encoding.on_gpu:
+            staging = self._staging
+            assert staging is not None
+            device_writer = self._device_writers.get(target.name, functools.partial(NvcompWriter, target, staging))
+            return device_writer.encode(arrangement.stored(block), arrangement.values(result), watch)
+        host = buffer.array(result.shape, target.dtype)
+        self._runtime.download(result, host)
+        watch.lap("download")
+
+        def write() -> list[str]:
+            writer = self._writers.get(target.name, functools.partial(ZarrWriter, target, self._io))
+            return writer.write(arrangement.stored(block), arrangement.values(host))
+
+        return write
+
+    def write(self, writes: Sequence[PendingWrite]) -> list[int]:
+        """Returns when all are durable, with the number of objects that each has left out."""
+        with self._fence.writing():
+            left_out = [write() for write in writes]
+        return self.leave_out(left_out)
+
+    def leave_out(self, keys: Sequence[list[str]]) -> list[int]:
+        """Remove what an earlier input has left at these keys. Returns the length of each list."""
+        if self._assignment.stale_objects and any(keys):
+            with self._fence.writing():
+                self._store.remove([key for some in keys for key in some])
+        return list(map(len, keys))
+
+    def behind(self, finish: Callable[[], T], room: contextlib.ExitStack) -> Future[T]:
+        """Call `finish` on a writing thread, and then give up the block's room."""
+
+        def finish_and_leave() -> T:
+            with room:
+                return finish()
+
+        return self._pool.submit(finish_and_leave)
