@@ -19,6 +19,8 @@ from haloconv.outputs.liveness import Heartbeat, Process
 from haloconv.stores.store import LEDGER, Store, WritableStore, write_failure
 from haloconv_workers.core.errors import RunError
 
+_RETRY_SECONDS = 0.5
+
 
 def token_key(token: str) -> str:
     return f"{LEDGER}/token-{token}"
@@ -35,6 +37,18 @@ def check_token(store: Store, token: str) -> None:
         f"A process on {socket.gethostname()} doesn't find this run's ledger in {store.name}. Either another job has "
         "taken the output over, or the ledger was removed, or the workers don't share the client's file system."
     )
+
+
+def _remove_marker(store: WritableStore, key: str) -> None:
+    """Keeps trying while the store refuses: a marker holds up other jobs for as long as its process lives."""
+    try:
+        store.remove([key])
+        # A write that outlasts the publishing is the last thing in the ledger's folder.
+        store.remove_folder_if_empty(LEDGER)
+    except OSError:
+        retry = threading.Timer(_RETRY_SECONDS, _remove_marker, (store, key))
+        retry.daemon = True
+        retry.start()
 
 
 class Fence:
@@ -57,9 +71,7 @@ class Fence:
             store.write(key, json.dumps(marker).encode(), False)
 
         with contextlib.ExitStack() as stack:
-            # A write that outlasts the publishing is the last thing in the ledger's folder.
-            stack.callback(store.remove_folder_if_empty, LEDGER)
-            stack.callback(store.remove, [key])
+            stack.callback(_remove_marker, store, key)
             mark()
             stack.callback(Heartbeat(mark).stop)
             return stack.pop_all()

@@ -11,6 +11,9 @@ from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.runtime import Runtime
 
+_CPU_SLAB = 1 << 18
+"""Results that the CPU makes at once, so that the sums stay in its cache."""
+
 
 def _pair_means(x: Array, factors: Shape, dtype: DType) -> Array:
     for axis in (axis for axis, factor in enumerate(factors) if factor == 2):
@@ -29,6 +32,12 @@ def halve(runtime: Runtime, x: Array, factors: Shape, fill: float, hole: float |
 
     Values equal to `hole`, which may be NaN, are left out of each mean. A mean of holes alone is a hole.
     """
+    if runtime.device.kind == "cpu" and out.size > _CPU_SLAB:
+        axis = next(axis for axis, length in enumerate(out.shape) if length > 1)
+        middle = out.shape[axis] // 2
+        for part, part_out in zip(np.split(x, [middle * factors[axis]], axis), np.split(out, [middle], axis)):
+            halve(runtime, part, factors, fill, hole, part_out)
+        return
     dtype = x.dtype if x.dtype.kind == "c" else arithmetic_dtype(x.dtype, None)
     with np.errstate(invalid="ignore"):
         if hole is None:
