@@ -34,7 +34,9 @@ CARDS = {
         double_ratio=64,
     ),
     90: H100,
+    100: dataclasses.replace(H100, capability=100),
 }
+CARDS[120] = dataclasses.replace(CARDS[89], capability=120)
 
 
 def problem(shape, weights, source="f4", target="f4", mode="reflect"):
