@@ -65,6 +65,13 @@ def test_every_job_key_is_documented():
     assert [key for model in models for key in model.model_fields if f"`{key}`" not in text] == []
 
 
+def test_the_recipes_are_the_example_jobs():
+    recipes = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    names = ["deconvolve", "vessels", "matched_filter", "terrain"]
+    examples = [(ROOT / f"configs/{name}.yaml").read_text() for name in names]
+    assert list(map(yaml.safe_load, recipes)) == list(map(yaml.safe_load, examples))
+
+
 def example(name):
     return shutil.copy(ROOT / f"configs/{name}.yaml", ".")
 
