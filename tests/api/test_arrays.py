@@ -12,6 +12,7 @@ import zarr
 import haloconv as hc
 from tests import reference
 from tests.conftest import HAS_GPU
+from tests.helpers import wait_until_idle
 from tests.reference import assert_close
 
 
@@ -54,6 +55,29 @@ def test_a_zarr_array_is_lazy_and_its_names_count(rng):
     result = hc.convolve(zarr.create_array({}, data=x, chunks=(8, 8, 1), dimension_names=list("yxc")), weights)
     assert result.chunksize == (8, 8, 1)
     assert_close(result.compute(), reference.convolve(x, weights, axes=(0, 1)))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "wrap", "constant"])
+@pytest.mark.parametrize(
+    "layout", [{"chunks": (5, 8, 7)}, {"chunks": (1, 9, 40)}, {"chunks": (2, 4, 4), "shards": (4, 8, 8)}]
+)
+def test_a_zarr_array_s_blocks_read_their_own_halos(rng, layout, mode):
+    x, weights = rng.integers(0, 999, (13, 20, 23), np.uint16), rng.random((5, 4, 3))
+    result = hc.convolve(zarr.create_array({}, data=x, **layout), weights, mode=mode)
+    assert len(dict(result.dask)) <= 3 * result.npartitions
+    assert_close(result.compute(), reference.convolve(x, weights, mode))
+
+
+@pytest.mark.parametrize("scheduler", ["threads", "distributed"])
+def test_a_zarr_array_is_read_anew_for_each_computation(case, client, tmp_path, scheduler):
+    x, weights, expected = case
+    stored = zarr.create_array(tmp_path / "x.zarr", data=x, chunks=(8, 8))
+    result = hc.apply(stored, [{"bank": {"blurred": {"convolve": {"weights": weights}}, "same": {"compute": "x"}}}])
+    for factor in (1, 2):
+        stored[...] = factor * x
+        found = result.compute(scheduler=client if scheduler == "distributed" else scheduler)
+        assert_close(found, factor * np.stack([expected, x]))
+        wait_until_idle(client)
 
 
 @pytest.mark.parametrize("lazy", [False, True])

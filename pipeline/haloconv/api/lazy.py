@@ -1,4 +1,4 @@
-"""Lazy filtering of Dask arrays, with halos from `map_overlap`."""
+"""Lazy filtering. A Dask array's halos come from `map_overlap`, and a Zarr array's blocks read their own."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import numpy as np
 from dask.delayed import delayed
 from dask.tokenize import tokenize
 
+from haloconv.api.zarr_chunks import ZarrChunks
 from haloconv.base.units import format_shape
 from haloconv_workers import executor
 from haloconv_workers.core.device import DeviceRequest
@@ -48,14 +49,24 @@ class _Blocks:
     edges: tuple[Shape, ...]
     depth: Shape
 
-    def compute(self, inputs: Sequence[Array], index: Shape) -> Array:
-        data = inputs[0]
-        volume = tuple(edges[-1] for edges in self.edges)
+    @property
+    def volume(self) -> Shape:
+        return tuple(edges[-1] for edges in self.edges)
+
+    def regions(self, block_id: Shape) -> tuple[Region, Region]:
+        """A block, and the same with its halo."""
+        volume = self.volume
+        index = block_id[-len(volume) :]
         wanted = Region.of([(edges[i], edges[i + 1]) for edges, i in zip(self.edges, index)])
         grown = zip(wanted.grown(self.depth).spans, volume, self.program.wraps(len(volume)))
         held = Region.of(
             [(start, stop) if wraps else (max(0, start), min(length, stop)) for (start, stop), length, wraps in grown]
         )
+        return wanted, held
+
+    def compute(self, inputs: Sequence[Array], wanted: Region, held: Region) -> Array:
+        data = inputs[0]
+        volume = self.volume
         if not hasattr(data, "__cuda_array_interface__"):
             out = np.empty(self.program.result_shape(wanted.shape), self.program.output)
             executor.run_block(
@@ -70,7 +81,12 @@ class _Blocks:
 
 
 def _filter_block(*inputs: Array, blocks: _Blocks, block_id: Shape) -> Array:
-    return blocks.compute(inputs, block_id[-inputs[0].ndim :])
+    return blocks.compute(inputs, *blocks.regions(block_id))
+
+
+def _read_and_filter_block(*, source: ZarrChunks, blocks: _Blocks, block_id: Shape) -> Array:
+    wanted, held = blocks.regions(block_id)
+    return blocks.compute([source.read(held)], wanted, held)
 
 
 def _in_chunks(extra: Any, chunks: tuple[Shape, ...]) -> Any:
@@ -91,8 +107,11 @@ def _warn_of_wide_halo(program: Program, chunks: tuple[Shape, ...], depth: Shape
         )
 
 
-def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequest) -> Any:
-    """The program's result for `x`, in the same chunks. Nothing is computed. The extra inputs broadcast to `x`."""
+def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequest, stored: Any = None) -> Any:
+    """The program's result for `x`, in the same chunks. Nothing is computed. The extra inputs broadcast to `x`.
+
+    `stored` is the Zarr array that `x` reads, if there is one.
+    """
     if any(map(math.isnan, x.shape)):
         raise JobError("The Dask array's chunk sizes are unknown. Call compute_chunk_sizes() first.")
     if isinstance(x._meta, np.ma.MaskedArray):
@@ -106,8 +125,17 @@ def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequ
     depth = tuple(reach if len(sizes) > 1 else 0 for sizes, reach in zip(chunks, halo))
     _warn_of_wide_halo(program, chunks, depth)
     blocks = _Blocks(program, device, tuple((0, *itertools.accumulate(sizes)) for sizes in chunks), depth)
-    token = tokenize(x, extras, blocks)
+    token = tokenize(x, extras, blocks, stored is None)
     bank = [(len(program.names),)] if program.names else []
+    options: dict[str, Any] = {
+        "chunks": (*bank, *chunks),
+        "meta": x._meta.astype(program.output).reshape((0,) * (x.ndim + len(bank))),
+        "name": f"haloconv-filter-{token}",
+        "blocks": delayed(blocks, name=f"haloconv-program-{token}", traverse=False),
+    }
+    if stored is not None and not extras and isinstance(x._meta, np.ndarray) and any(depth):
+        source = delayed(ZarrChunks)(stored, x.dtype, dask_key_name=f"haloconv-chunks-{token}")
+        return da.map_blocks(_read_and_filter_block, source=source, **options).rechunk((*bank, *x.chunks))
     result = da.map_overlap(
         _filter_block,
         x.rechunk(chunks),
@@ -117,10 +145,7 @@ def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequ
         trim=False,
         allow_rechunk=False,
         align_arrays=False,
-        chunks=(*bank, *chunks),
         new_axis=[0] if bank else None,
-        meta=x._meta.astype(program.output).reshape((0,) * (x.ndim + len(bank))),
-        name=f"haloconv-filter-{token}",
-        blocks=delayed(blocks, name=f"haloconv-program-{token}", traverse=False),
+        **options,
     )
     return result.rechunk((*bank, *x.chunks))

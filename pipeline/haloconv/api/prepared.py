@@ -127,7 +127,8 @@ class Prepared:
         unpacks = unpacks_of(x, given)
         if not is_instance(x, "xarray", "DataArray"):
             axes = None if names is None else sure_where_single(named_axes(names, array.ndim), array.shape)
-            return self._filter(array, out, axes, given, unpacks)[0]
+            stored = x if is_instance(x, "zarr", "Array") else None
+            return self._filter(array, out, axes, given, unpacks, stored)[0]
         check_same_grid(x, given)
         if has_doubtful_range(x):
             labelled.warn(DOUBTFUL_RANGE)
@@ -142,9 +143,15 @@ class Prepared:
         return {dim for dim, reach in zip(x.dims, program.halo(x.ndim)) if reach}
 
     def _filter(
-        self, x: Array, out: Any, axes: Axes | None, given: Mapping[str, Any], unpacks: Mapping[str, Unpack]
+        self,
+        x: Array,
+        out: Any,
+        axes: Axes | None,
+        given: Mapping[str, Any],
+        unpacks: Mapping[str, Unpack],
+        stored: Any = None,
     ) -> tuple[Array, tuple[str, ...]]:
-        """The result, and the names of its parts if it has several."""
+        """The result, and the names of its parts if it has several. `stored` is the Zarr array that `x` reads."""
         if is_instance(x, "cupy", "ndarray"):
             if self._request.device == "cpu":
                 raise JobError("device: a CuPy array never leaves its GPU. Pass x.get() to filter it on the CPU.")
@@ -159,7 +166,7 @@ class Prepared:
                 raise JobError(
                     "out: a lazy result can't be written into an array. Leave out away, and store the result."
                 )
-            return lazy.filtered(x, list(extras.values()), program, self._request.device), program.names
+            return lazy.filtered(x, list(extras.values()), program, self._request.device, stored), program.names
         inputs = [x, *map(on_host, extras.values())]
         return eager.on_host(program, self._request.device, inputs, out), program.names
 
