@@ -17,7 +17,7 @@ from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io.gpu_reader import GpuReader
 from haloconv.gpu_io.nvcomp_reader import NvcompReader
 from haloconv.gpu_io.nvcomp_writer import NvcompWriter
-from haloconv.gpu_io.staging import Buffer, Staging
+from haloconv.gpu_io.staging import Staging
 from haloconv.inspecting.status import read_status
 from haloconv.inspecting.verify import verify_job
 from haloconv.stores.remote import Remote
@@ -68,7 +68,7 @@ def test_an_emulated_gpu_writes_and_reads_s3(emulator, s3, rng, shards):
     make_zarr(f"s3://bucket/{name}", 0 * x, (16, 32), shards=shards, compressors=compressors, storage_options=s3)
     store, whole = Remote(f"s3://bucket/{name}", s3), Region.whole(x.shape)
     array, staging = read_node(store).array(store), Staging(runtime, IoResources(2))
-    NvcompWriter(array, staging).write(whole, runtime.upload(x), Buffer(runtime), Stopwatch())
+    NvcompWriter(array, staging).encode(whole, runtime.upload(x), Stopwatch())()
     np.testing.assert_array_equal(read_remote(name, s3), x)
     for reader in (GpuReader, NvcompReader):
         reader(array, staging).read(whole, out := runtime.upload(x + 1), Stopwatch())
