@@ -26,6 +26,8 @@ DUMMY_AWS = {
 }
 os.environ.update(DUMMY_AWS)
 """Without keys, S3 clients would look for a cloud's metadata service."""
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
+"""Before Python 3.11.12, Dask's profiler can hang a worker. See docs/clusters.md."""
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -41,6 +41,7 @@ def test_batch_scripts(kind, line):
     assert {line, "module load cuda"} <= set(script.splitlines())
     assert "lab-7" in script
     assert "--nthreads 1" in script
+    assert "env DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False " in script
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def jobqueue_options(spec: Cluster) -> dict[str, Any]:
         "job_script_prologue": list(spec.prologue),
         "log_directory": spec.log_directory,
         "job_name": "haloconv",
-        "python": shlex.quote(sys.executable),
+        # Before Python 3.11.12, Dask's profiler can hang a worker (CPython issue 106883).
+        "python": f"env DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False {shlex.quote(sys.executable)}",
         "worker_extra_args": ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
     }
