@@ -10,6 +10,7 @@ import xarray as xr
 import zarr
 
 import haloconv as hc
+from haloconv_workers.runtimes import get_runtime
 from tests import reference
 from tests.conftest import HAS_GPU
 from tests.helpers import wait_until_idle
@@ -186,3 +187,16 @@ def test_cores_are_shared_and_can_be_limited(monkeypatch, client):
     monkeypatch.setenv("HALOCONV_THREADS", "all")
     with pytest.raises(hc.JobError, match="HALOCONV_THREADS"):
         count()
+
+
+@pytest.mark.parametrize("kind", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_a_host_array_streams_through_the_gpu_in_pieces(request, monkeypatch, rng, kind, in_blocks):
+    runtime = get_runtime("cuda") if kind == "cuda" else request.getfixturevalue("emulator")(multiprocessors=2)
+    monkeypatch.setattr("haloconv.api.eager.get_runtime", lambda _: runtime)
+    monkeypatch.setattr("haloconv_workers.cuda.streaming.PIECE_BYTES", 1000)
+    monkeypatch.setenv("HALOCONV_THREADS", "3")
+    if in_blocks:
+        monkeypatch.setattr("haloconv.api.eager._CARD_SHARE", runtime.device.memory // 60_000)
+    x, weights = rng.integers(0, 999, (70, 9, 90)).astype(">u2").transpose(1, 2, 0)[:, ::-1], rng.random((1, 4, 5))
+    assert_close(hc.convolve(x, weights, mode="wrap", device="cuda"), reference.convolve(x, weights, "wrap"))

@@ -228,13 +228,20 @@ def compute(
 
 
 def run_block(
-    program: Program, runtime: Runtime, volume: Shape, inputs: Sequence[Array], held: Region, wanted: Region, out: Array
+    program: Program,
+    runtime: Runtime,
+    volume: Shape,
+    inputs: Sequence[Array],
+    held: Region,
+    wanted: Region,
+    out: Array,
+    threads: int = 1,
 ) -> None:
-    """As `compute`, for host arrays. For a GPU, `out` is contiguous."""
+    """As `compute`, for host arrays. So many `threads` copy them to and from a GPU."""
 
     def attempt() -> None:
         result = runtime.device_buffer_for(out)
-        compute(program, runtime, volume, list(map(runtime.upload, inputs)), held, wanted, result)
-        runtime.download(result, out)
+        compute(program, runtime, volume, [runtime.stream_in(x, threads) for x in inputs], held, wanted, result)
+        runtime.stream_out(result, out, threads)
 
     runtime.with_memory_retries(attempt, f"the block {wanted}")

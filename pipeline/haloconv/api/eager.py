@@ -86,6 +86,8 @@ def _block_for_cores(program: Program, shape: Shape, cores: int) -> Shape:
 def _piece(x: Array, held: Region) -> Array:
     """An axis of length 1 stays so, to be broadcast."""
     region = Region.of([(0, 1) if length == 1 else span for length, span in zip(x.shape, held.spans)])
+    if region.intersection(Region.whole(x.shape)) == region:
+        return x[region.slices()]
     extend(x, region, Boundary.everywhere("wrap", x.ndim), piece := np.empty(region.shape, x.dtype))
     return piece
 
@@ -110,6 +112,18 @@ def _on_cores(program: Program, runtime: Runtime, inputs: Sequence[Array], resul
             list(pool.map(compute, parts))
 
 
+def _through_gpu(program: Program, runtime: Runtime, inputs: Sequence[Array], result: Array) -> None:
+    assert isinstance(runtime.device, Gpu)
+    shape = inputs[0].shape
+    whole = Region.whole(shape)
+    block = _block(program, inputs, runtime.device)
+    with free_cores() as cores:
+        for part in whole.split(block):
+            held = whole if part == whole else program.needs(part, shape)
+            pieces = [_piece(array, held) for array in inputs]
+            executor.run_block(program, runtime, shape, pieces, held, part, result[..., *part.slices()], cores)
+
+
 def on_host(program: Program, device: DeviceRequest, inputs: Sequence[Array], out: Array | None) -> Array:
     """`inputs` has the input, and then any extra ones, which broadcast to it."""
     x = inputs[0]
@@ -119,14 +133,9 @@ def on_host(program: Program, device: DeviceRequest, inputs: Sequence[Array], ou
         _check_out(program, x, out, np.ndarray)
     direct = out is not None and out.flags.c_contiguous and not any(np.may_share_memory(array, out) for array in inputs)
     result: Array = out if direct else np.empty(program.result_shape(x.shape), program.output)
-    block = _block(program, inputs, runtime.device) if isinstance(runtime.device, Gpu) else x.shape
-    if block != x.shape:
-        for part in whole.split(block):
-            held = program.needs(part, x.shape)
-            values = np.empty(program.result_shape(part.shape), result.dtype)
-            executor.run_block(program, runtime, x.shape, [_piece(array, held) for array in inputs], held, part, values)
-            result[..., *part.slices()] = values
-    elif runtime.device.kind == "cpu" and x.size >= 2 * _LEAST_BLOCK and program.hides_blocks:
+    if runtime.device.kind == "cuda" and x.size:
+        _through_gpu(program, runtime, inputs, result)
+    elif x.size >= 2 * _LEAST_BLOCK and program.hides_blocks:
         _on_cores(program, runtime, inputs, result)
     elif x.size:
         executor.run_block(program, runtime, x.shape, inputs, whole, whole, result)

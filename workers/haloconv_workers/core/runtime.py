@@ -85,6 +85,14 @@ class Runtime(Protocol):
         """Device memory that this process holds for the arrays of runs."""
         return 0
 
+    def stream_in(self, host: Array, threads: int) -> Array:
+        """As `upload`, for a caller's own array, which may be large and isn't pinned."""
+        return self.upload(host)
+
+    def stream_out(self, array: Array, out: Array, threads: int) -> None:
+        """As `download`, into a caller's own array of any layout."""
+        self.download(array, out)
+
     @abstractmethod
     def upload(self, host: Array) -> Array:
         """Bring a NumPy array of any layout and byte order to the device."""

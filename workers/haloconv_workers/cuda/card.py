@@ -148,6 +148,10 @@ class CardRuntime(CudaRuntime):
         with cupy.cuda.Device(self.index):
             return self._pinned.take(nbytes)
 
+    def piece_buffer(self, nbytes: int) -> Array:
+        with cupy.cuda.Device(self.index):
+            return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
 

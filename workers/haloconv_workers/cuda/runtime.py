@@ -13,7 +13,7 @@ from haloconv_workers.core.formula import Formula
 from haloconv_workers.core.layout import Array, DType, Layout, Operation
 from haloconv_workers.core.region import Shape, ceil_div
 from haloconv_workers.core.runtime import Conversion, Runtime
-from haloconv_workers.cuda import nvcomp
+from haloconv_workers.cuda import nvcomp, streaming
 from haloconv_workers.cuda.frame import DIVISOR, Frame, divisor, record, struct
 from haloconv_workers.cuda.kernel import Kernel, Unit, c_type
 from haloconv_workers.cuda.pointwise import bind_formula
@@ -61,6 +61,36 @@ class CudaRuntime(Runtime):
     @abstractmethod
     def transfer(self, source: int, target: int, nbytes: int) -> None:
         """Copy between addresses on the device and in pinned memory, and wait. It doesn't wait for queued work."""
+
+    def piece_buffer(self, nbytes: int) -> Array:
+        """As `host_buffer`, for small buffers that are taken often and outside any run's budget."""
+        return self.host_buffer(nbytes)
+
+    def stream_in(self, host: Array, threads: int) -> Array:
+        if host.nbytes <= streaming.PIECE_BYTES:
+            return self.upload(host)
+        array = self.empty(host.shape, host.dtype.newbyteorder("="))
+        # Work that this thread has queued may still use that memory.
+        self.wait()
+
+        def send(values: Array, pinned: Array, offset: int) -> None:
+            pinned[...] = values
+            self.transfer(pinned.ctypes.data, self.address(array) + offset, pinned.nbytes)
+
+        streaming.for_each_piece(host, threads, self.piece_buffer, send)
+        return array
+
+    def stream_out(self, array: Array, out: Array, threads: int) -> None:
+        if out.nbytes <= streaming.PIECE_BYTES:
+            out[...] = self.download(array)
+            return
+        self.wait()
+
+        def fetch(values: Array, pinned: Array, offset: int) -> None:
+            self.transfer(self.address(array) + offset, pinned.ctypes.data, pinned.nbytes)
+            values[...] = pinned
+
+        streaming.for_each_piece(out, threads, self.piece_buffer, fetch)
 
     decompress = staticmethod(nvcomp.decompress)
     compress = staticmethod(nvcomp.compress)

@@ -1,32 +1,35 @@
 // Overlap-save correlation in one kernel: load, forward FFT, multiply, inverse and store, so that a patch crosses
-// device memory once. A thread block stays on its multiprocessor and takes one pair of patches after another;
+// device memory once. A thread block stays on its multiprocessor and takes one patch after another;
 // section.cuh has the layout. Instruction issue bounds the speed, at about 100 instructions for a complex sample.
 #include "spoil.cuh"
 #include "store.cuh"
 
 // Makes NaN the outputs that depend on non-finite values. The mask borrows the lines' shared memory.
-INLINE void spoil_pair(const Source* source, float* target, const Frame& frame, const Patches& patches,
-                       unsigned unit, const Run* runs, int count) {
-  constexpr int WORDS = NX / 32, PITCH = WORDS + 2;
-  const Pair pair(frame, patches, unit);
+INLINE void spoil_patch(const Source* source, float* target, const Frame& frame, const Patch& patch, const Run* runs,
+                        int count) {
+  constexpr int COLUMNS = FLAT ? 2 * NX : NX, WORDS = COLUMNS / 32, PITCH = WORDS + 2;
   unsigned* mask = (unsigned*)shared_memory;
+  __syncthreads();
 #pragma unroll 1
-  for (int half = 0; half <= pair.twins; ++half) {
-    const i64 y = half ? pair.y[1] : pair.y[0], x = half ? pair.x[1] : pair.x[0];
-    __syncthreads();
+  for (int i = threadIdx.x; i < 2 * NY * NX; i += THREADS) {
+    const int row = i / COLUMNS, column = i % COLUMNS;
+    const auto [y, x] = patch.at(row, column);
+    const Real value = frame.sample(source + patch.sheet.source, 0, y + frame.y.shift, x + frame.x.shift);
+    const unsigned holes = __ballot_sync(~0u, !is_finite(value));
+    if (column % 32 == 0) mask[row * PITCH + column / 32] = holes;
+    if (column < 2) mask[row * PITCH + WORDS + column] = 0;
+  }
+  __syncthreads();
 #pragma unroll 1
-    for (int i = threadIdx.x; i < NY * NX; i += THREADS) {
-      const Real value = frame.sample(source + pair.sheet.source, 0, y + i / NX + frame.y.shift, x + i % NX + frame.x.shift);
-      const unsigned holes = __ballot_sync(~0u, !is_finite(value));
-      if (i % 32 == 0) mask[i / NX * PITCH + i % NX / 32] = holes;
+  for (int i = threadIdx.x; i < patch.patches.step_y * WORDS; i += THREADS) {
+    const int row = i / WORDS, word = i % WORDS;
+#pragma unroll 1
+    for (unsigned hits = spoiled(mask + row * PITCH + word, 0, PITCH, runs, count); hits; hits &= hits - 1) {
+      const int column = 32 * word + __ffs(hits) - 1;
+      const auto [y, x] = patch.at(row, column);
+      if (column < patch.patches.step_x && y < frame.y.target_size && x < frame.x.target_size)
+        target[patch.sheet.target + y * frame.y.target_stride + x * frame.x.target_stride] = not_a_number();
     }
-    const int row = threadIdx.x / WORDS, word = threadIdx.x % WORDS;
-    if (word == 0) mask[row * PITCH + WORDS] = mask[row * PITCH + WORDS + 1] = 0;
-    __syncthreads();
-    const i64 columns = min((i64)patches.step_x, frame.x.target_size - x) - 32 * word;
-    if (row < min((i64)patches.step_y, frame.y.target_size - y) && columns > 0)
-      spoil(target + pair.sheet.target + (y + row) * frame.y.target_stride + (x + 32 * word) * frame.x.target_stride,
-            frame.x.target_stride, columns, spoiled(mask + row * PITCH + word, 0, PITCH, runs, count));
   }
 }
 
@@ -39,16 +42,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
   unsigned dirty_turns = 0;  // one bit for each turn, modulo 32
   for (unsigned unit = blockIdx.x, turn = 1; unit < units; unit += gridDim.x, turn = next(turn)) {
     Values v;
-    const bool dirty = begin_forward(v, source, frame, Pair(frame, patches, unit), 0);
-    if (unit + gridDim.x < units) prefetch(source, frame, Pair(frame, patches, unit + gridDim.x), 0);
+    const bool dirty = begin_forward(v, source, frame, Patch(frame, patches, unit), 0);
+    if (unit + gridDim.x < units) prefetch(source, frame, Patch(frame, patches, unit + gridDim.x), 0);
     if (finish_forward(v, dirty)) dirty_turns |= turn;
     UNROLL for (int j = 0; j < 32; ++j) v[j] = times<-1>(v[j], spectrum[j * THREADS + threadIdx.x]);
     inverse(v);
-    store(v, target, frame, patches, Pair(frame, patches, unit), 0);
+    store(v, target, frame, Patch(frame, patches, unit), 0);
   }
 #ifndef FINISH
   // A loop of its own, so that the guard takes no registers from the FFTs.
   for (unsigned unit = blockIdx.x, turn = 1; dirty_turns && unit < units; unit += gridDim.x, turn = next(turn))
-    if (dirty_turns & turn) spoil_pair(source, target, frame, patches, unit, runs, count);
+    if (dirty_turns & turn) spoil_patch(source, target, frame, Patch(frame, patches, unit), runs, count);
 #endif
 }

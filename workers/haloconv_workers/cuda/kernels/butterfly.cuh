@@ -5,18 +5,15 @@
 
 typedef float2 Values[32];
 
-// cos(2 pi k / 32) for k up to 16.
-INLINE constexpr float cosine(int k) {
-  constexpr float quarter[] = {1.f,
-                               0.98078528040323044f,
-                               0.92387953251128674f,
-                               0.83146961230254524f,
-                               0.70710678118654752f,
-                               0.55557023301960218f,
-                               0.38268343236508977f,
-                               0.19509032201612827f,
-                               0.f};
-  return k <= 8 ? quarter[k] : -quarter[16 - k];
+// exp(2 pi i k / 128) for k up to 64.
+INLINE constexpr float2 root(int k) {
+  constexpr float cosines[] = {
+      1.f, 0.9987954562f, 0.9951847267f, 0.9891765100f, 0.9807852804f, 0.9700312532f, 0.9569403357f,
+      0.9415440652f, 0.9238795325f, 0.9039892931f, 0.8819212643f, 0.8577286100f, 0.8314696123f, 0.8032075315f,
+      0.7730104534f, 0.7409511254f, 0.7071067812f, 0.6715589548f, 0.6343932842f, 0.5956993045f, 0.5555702330f,
+      0.5141027442f, 0.4713967368f, 0.4275550934f, 0.3826834324f, 0.3368898534f, 0.2902846773f, 0.2429801799f,
+      0.1950903220f, 0.1467304745f, 0.0980171403f, 0.0490676743f, 0.f};
+  return k <= 32 ? float2{cosines[k], cosines[32 - k]} : float2{-cosines[64 - k], cosines[k - 32]};
 }
 
 // a * w forwards, and a * conj(w) backwards.
@@ -37,7 +34,7 @@ INLINE void butterfly(float2& a, float2& b, int k) {
     a = {p.x - SIGN * q.y, p.y + SIGN * q.x};
     b = {p.x + SIGN * q.y, p.y - SIGN * q.x};
   } else {
-    const float c = cosine(k), s = SIGN * cosine(k < 8 ? 8 - k : k - 8);
+    const float c = root(4 * k).x, s = SIGN * root(4 * k).y;
     a = {fmaf(c, q.x, fmaf(-s, q.y, p.x)), fmaf(c, q.y, fmaf(s, q.x, p.y))};
     b = {fmaf(2.f, p.x, -a.x), fmaf(2.f, p.y, -a.y)};
   }
@@ -64,18 +61,24 @@ INLINE void fft(Values& v) {
   }
 }
 
-// table[k M + m] = exp(-2 pi i k m / (N M)), filled by the whole thread block.
-template <int N, int M>
-INLINE void fill_twiddles(float2* table, int threads) {
-#pragma unroll 1
-  for (int i = threadIdx.x; i < N * M; i += threads)
-    sincospif(i / M * (i % M) * (-2.f / (N * M)), &table[i].y, &table[i].x);
+// Before a forward FFT of 32 points, this lowers its frequencies by a quarter. After an inverse one, it undoes that.
+template <int SIGN>
+INLINE void twist(Values& v) {
+  UNROLL for (int j = 1; j < 32; ++j) v[j] = times<SIGN>(v[j], root(j));
 }
 
-// Multiplies index k of the same middle axis by table[k M + m].
-template <int SIGN, int N, int M, int STRIDE = 1>
+// table[k M + m] = exp(-2 pi i (k + dk) (m + dm) / (N M)), filled by the whole thread block.
+template <int N, int M>
+INLINE void fill_twiddles(float2* table, int threads, float dk = 0, float dm = 0) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < N * M; i += threads)
+    sincospif((i / M + dk) * (i % M + dm) * (-2.f / (N * M)), &table[i].y, &table[i].x);
+}
+
+// Multiplies index k of the same middle axis by table[k M + m]. Index 0 is left out unless FIRST is 0.
+template <int SIGN, int N, int M, int STRIDE = 1, int FIRST = 1>
 INLINE void twiddle(Values& v, const float2* table, int m) {
-  UNROLL for (int k = 1; k < N; ++k) {
+  UNROLL for (int k = FIRST; k < N; ++k) {
     const float2 w = table[k * M + m];
     UNROLL for (int group = 0; group < 32 / N; ++group) {
       float2& value = v[(group / STRIDE * N + k) * STRIDE + group % STRIDE];

@@ -5,9 +5,9 @@
 
 constexpr int R = NZ / 32, THREADS = R * WIDTH;
 
-// Segments and pairs vary fastest, so that thread blocks which run together read the same part of the weights.
+// Segments and patches vary fastest, so that thread blocks which run together read the same part of the weights.
 struct Columns {
-  Divisor segments, pairs;
+  Divisor segments, patches;
   int step, planes_in, planes_out;
 };
 
@@ -15,12 +15,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     columns(const float2* __restrict__ in, float2* __restrict__ out, const float2* __restrict__ spectrum,
             PARAMETER Columns shape) {
   unsigned unit = blockIdx.x;
-  const int z = shape.segments.peel(unit) * shape.step, pair = shape.pairs.peel(unit);
+  const int z = shape.segments.peel(unit) * shape.step, patch = shape.patches.peel(unit);
   const int rank = threadIdx.x / WIDTH, column = unit * WIDTH + threadIdx.x % WIDTH;
   float2 *own = (float2*)shared_memory + threadIdx.x % WIDTH, *twiddles = (float2*)shared_memory + NZ * WIDTH;
 
   Values v;
-  in += ((i64)pair * shape.planes_in + z + rank) * FREQUENCIES + column;
+  in += ((i64)patch * shape.planes_in + z + rank) * FREQUENCIES + column;
   UNROLL for (int j = 0; j < 32; ++j) v[j] = z + rank + j * R < shape.planes_in ? in[j * R * FREQUENCIES] : float2{0, 0};
   if (R > 1) {
     fill_twiddles<32, R>(twiddles, THREADS);
@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     twiddle<1, 32, R>(v, twiddles, rank);
   }
   fft<1, 32>(v);
-  out += ((i64)pair * shape.planes_out + z + rank) * FREQUENCIES + column;
+  out += ((i64)patch * shape.planes_out + z + rank) * FREQUENCIES + column;
   const int length = min(shape.step, shape.planes_out - z) - rank;
   UNROLL for (int j = 0; j < 32; ++j) if (j * R < length) out[j * R * FREQUENCIES] = v[j];
 }

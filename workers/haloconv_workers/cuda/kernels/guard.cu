@@ -23,6 +23,12 @@ extern "C" __global__ void find_holes(const Source* __restrict__ source, const i
   }
 }
 
+INLINE void spoil(Real* first, i64 stride, i64 count, unsigned hits) {
+#pragma unroll 1
+  for (int i = 0; hits && i < count; ++i, hits >>= 1)
+    if (hits & 1) first[i * stride] = not_a_number();
+}
+
 // A thread takes 32 outputs at a time.
 extern "C" __global__ void spread_holes(Real* target, const int* dirty, const unsigned* mask, const Run* runs, int count,
                                         PARAMETER Frame frame, PARAMETER Mask size) {

@@ -6,25 +6,17 @@
 // tile takes the next plane meanwhile. A thread keeps RY x 4 partial sums for each of the KZ output planes that the
 // current source plane touches. After the tiles comes one row of 128 values for each warp, to realign stores.
 #pragma once
-#include "frame.cuh"
+#include "window.cuh"
 
-constexpr int QUADS = (KX + 6) / 4;  // 16-byte reads that cover the weights for four outputs
 constexpr int BAND = TY * RY, ROWS = BANDS * BAND + KY - 1;
 constexpr int COLUMNS = 4 * TX + KX - 1;
 constexpr int PITCH = 4 * (TX + QUADS - 1);
 constexpr int TILES = KZ > 1 ? 2 : 1;
 
-struct __align__(16) Quad {
-  Real v[4];
-};
-
 struct Tiling {
   Divisor across, down, per_sheet;
   int depth, accumulate;
 };
-
-// A zero weight must not turn a non-finite value into NaN.
-INLINE bool counts(Real weight) { return !SKIP_ZEROS || weight != 0; }
 
 template <class T>
 INLINE void fetch(Real* slot, const T* from) {
@@ -190,15 +182,3 @@ INLINE void march(const Source* __restrict__ source, Real* __restrict__ target, 
     }
   }
 }
-
-// The values that four neighbouring outputs need from one row of a tile.
-struct Window {
-  Quad quads[QUADS];
-
-  INLINE Window(const Real* first) { UNROLL for (int q = 0; q < QUADS; ++q) quads[q] = ((const Quad*)first)[q]; }
-
-  INLINE void add(const Real (&weights)[KX], Quad& sum) const {
-    UNROLL for (int k = 0; k < KX; ++k) if (counts(weights[k]))
-      UNROLL for (int i = 0; i < 4; ++i) sum.v[i] += weights[k] * quads[(k + i) / 4].v[(k + i) % 4];
-  }
-};

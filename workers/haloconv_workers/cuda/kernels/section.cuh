@@ -1,5 +1,10 @@
-// The FFT of one NY x NX section, held by a whole thread block with 32 complex values a thread. Two real patches
-// travel as its real and imaginary parts. With NY = 1 the section is one row of 1024, and the block is one warp.
+// The FFT of one NY x NX section, held by a whole thread block with 32 complex values a thread. With NY = 1 the
+// section is one row of 1024, and the block is one warp.
+//
+// A section holds a real patch of 2 NY x NX (1 x 2 NX for a row): the first half as its real part, and the second as
+// its imaginary part. Along that axis the frequencies are k - 1/4. There a shift by half the patch is a factor of i, so
+// the result is the transform of the whole patch, and the two halves need no halo between them. This is known as
+// right-angle convolution. What wraps round changes sign, and overlap-save discards it.
 //
 //   1. Thread t loads column t % NX, every RY-th row, and does a 32-point FFT along y.
 //   2. Through shared memory, R2 neighbouring threads take over one of those 32 frequencies (a "line"). They finish
@@ -20,32 +25,39 @@ constexpr int THREADS = NY * NX / 32;
 constexpr int RY = FLAT ? 1 : NY / 32, R1 = 32 / RY, R2 = NX / R1;
 constexpr int HOP = FLAT ? 32 : RY;  // between a thread's samples, along y (along x when flat)
 
-// How patches tile a sheet. Pair p holds patches 2 p and 2 p + 1; the last may be alone.
+// How patches tile a sheet. Its rows are cut into bands of `step_y`. A strip is one band, or all of them end to end and
+// `pitch` apart, so that no band ends in a half-empty patch. `across` patches, `step_x` apart, cover a strip.
 struct Patches {
-  Divisor across, pairs;
-  unsigned count;
+  Divisor count, across, pitch;
   int step_y, step_x;
 };
 
-// One pair of patches, with the target position of each one's first output.
-struct Pair {
-  Offsets sheet;
-  i64 y[2], x[2];
-  bool twins;
+struct Position {
+  i64 y, x;
+};
 
-  INLINE Pair(const Frame& frame, const Patches& patches, unsigned unit) {
-    sheet = frame.locate(unit, patches.pairs);
-    twins = 2 * unit + 1 < patches.count;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      unsigned patch = 2 * unit + (half && twins);
-      x[half] = (i64)patches.across.peel(patch) * patches.step_x;
-      y[half] = (i64)patch * patches.step_y;
-    }
+struct Patch {
+  const Patches& patches;
+  Offsets sheet;
+  unsigned strip, start;
+
+  INLINE Patch(const Frame& frame, const Patches& patches, unsigned unit) : patches(patches) {
+    sheet = frame.locate(unit, patches.count);
+    start = patches.across.peel(unit) * patches.step_x;
+    strip = unit;
+  }
+
+  // The target position that a row and column of the patch stand for.
+  INLINE Position at(int row, int column) const {
+    unsigned band = start + column;
+    const unsigned x = patches.pitch.peel(band);
+    return {(i64)(strip + band) * patches.step_y + row, x};
   }
 };
 
-INLINE int own_row() { return FLAT ? 0 : threadIdx.x / NX; }
-INLINE int own_column() { return threadIdx.x % NX; }
+// Where a thread's first value of each half lies in the patch.
+INLINE int own_row(int half) { return FLAT ? 0 : threadIdx.x / NX + half * NY; }
+INLINE int own_column(int half) { return threadIdx.x % NX + (FLAT ? half * NX : 0); }
 INLINE float& part(float2& value, int half) { return half ? value.y : value.x; }
 
 INLINE float2* lines() { return (float2*)shared_memory; }
@@ -53,21 +65,22 @@ INLINE float2* x_twiddles() { return lines() + 33 * THREADS; }
 INLINE float2* y_twiddles() { return x_twiddles() + NX; }
 
 INLINE void prepare_twiddles() {
-  fill_twiddles<R1, R2>(x_twiddles(), THREADS);
-  if (!FLAT) fill_twiddles<RY, 32>(y_twiddles(), THREADS);
+  fill_twiddles<R1, R2>(x_twiddles(), THREADS, FLAT ? -0.25f : 0);
+  if (!FLAT) fill_twiddles<RY, 32>(y_twiddles(), THREADS, 0, -0.25f);
   __syncthreads();
 }
 
-INLINE void load(Values& v, const Source* __restrict__ source, const Frame& frame, const Pair& pair, i64 z) {
+INLINE void load(Values& v, const Source* __restrict__ source, const Frame& frame, const Patch& patch, i64 z) {
   const Axis &along = FLAT ? frame.x : frame.y, &cross = FLAT ? frame.y : frame.x;
   z += frame.z.shift;
-  source += pair.sheet.source + frame.z.fold(z) * frame.z.source_stride;
+  source += patch.sheet.source + frame.z.fold(z) * frame.z.source_stride;
   const float cval = frame.cval;
   Source raw[2][32];
   unsigned outside[2];
   // All loads are issued before the first is used.
   UNROLL for (int half = 0; half < 2; ++half) {
-    const i64 y = pair.y[half] + own_row() + frame.y.shift, x = pair.x[half] + own_column() + frame.x.shift;
+    const Position own = patch.at(own_row(half), own_column(half));
+    const i64 y = own.y + frame.y.shift, x = own.x + frame.x.shift;
     const i64 first = FLAT ? x : y, fixed = FLAT ? y : x;
     const Source* line = source + cross.fold(fixed) * cross.source_stride;
     outside[half] = frame.z.is_constant(z) || cross.is_constant(fixed) ? ~0u : 0;
@@ -99,15 +112,15 @@ INLINE void load(Values& v, const Source* __restrict__ source, const Frame& fram
       part(v[j], half) = cval;
 }
 
-// Asks the L2 cache for a pair that this block will load later. Each thread covers 32 values of each patch.
-INLINE void prefetch(const Source* source, const Frame& frame, const Pair& pair, i64 z) {
+// Asks the L2 cache for a patch that this block will load later. Each thread covers 32 values of each half.
+INLINE void prefetch(const Source* source, const Frame& frame, const Patch& patch, i64 z) {
 #ifdef __CUDA_ARCH__
   if (THREADS < 512) return;  // smaller blocks share a multiprocessor, and load while the others compute
   z += frame.z.shift;
   UNROLL for (int half = 0; half < 2; ++half) {
-    const i64 y = pair.y[half] + threadIdx.x / (NX / 32) + frame.y.shift;
-    const i64 x = pair.x[half] + threadIdx.x % (NX / 32) * 32 + frame.x.shift;
-    const Source* row = source + pair.sheet.source + z * frame.z.source_stride + y * frame.y.source_stride;
+    const Position own = patch.at(threadIdx.x / (NX / 32) + half * NY, threadIdx.x % (NX / 32) * 32);
+    const i64 y = own.y + frame.y.shift, x = own.x + frame.x.shift;
+    const Source* row = source + patch.sheet.source + z * frame.z.source_stride + y * frame.y.source_stride;
     if (frame.z.holds(z) && frame.y.holds(y) && frame.x.holds(x))
       asm volatile("prefetch.global.L2 [%0];" ::"l"(row + x * frame.x.source_stride));
   }
@@ -115,13 +128,14 @@ INLINE void prefetch(const Source* source, const Frame& frame, const Pair& pair,
 }
 
 // Loads and does stage 1, with zeros for non-finite values. Returns whether there may have been any.
-INLINE bool begin_forward(Values& v, const Source* __restrict__ source, const Frame& frame, const Pair& pair, i64 z) {
-  load(v, source, frame, pair, z);
+INLINE bool begin_forward(Values& v, const Source* __restrict__ source, const Frame& frame, const Patch& patch, i64 z) {
+  load(v, source, frame, patch, z);
   // One multiply-add tests two values. A product that overflows only takes the careful way needlessly.
   float probes[4] = {};
   UNROLL for (int j = 0; j < 32; ++j) probes[j % 4] += v[j].x * v[j].y;
   const bool dirty = GUARD && !is_finite(probes[0] + probes[1] + probes[2] + probes[3]);
   if (dirty) UNROLL for (int j = 0; j < 32; ++j) v[j] = {is_finite(v[j].x) ? v[j].x : 0, is_finite(v[j].y) ? v[j].y : 0};
+  twist<-1>(v);
   fft<-1, 32>(v);
   return dirty;
 }
@@ -141,7 +155,7 @@ INLINE bool finish_forward(Values& v, bool dirty) {
     fft<-1, RY, R1>(v);
     fft<-1, R1>(v);
   }
-  twiddle<-1, R1, R2>(v, x_twiddles(), threadIdx.x % R2);
+  twiddle<-1, R1, R2, 1, !FLAT>(v, x_twiddles(), threadIdx.x % R2);
   UNROLL for (int j = 0; j < 32; ++j) stage2(j) = v[j];
   __syncwarp();
   UNROLL for (int j = 0; j < 32; ++j) v[j] = stage3(j);
@@ -154,7 +168,7 @@ INLINE void inverse(Values& v) {
   UNROLL for (int j = 0; j < 32; ++j) stage3(j) = v[j];
   __syncwarp();
   UNROLL for (int j = 0; j < 32; ++j) v[j] = stage2(j);
-  twiddle<1, R1, R2>(v, x_twiddles(), threadIdx.x % R2);
+  twiddle<1, R1, R2, 1, !FLAT>(v, x_twiddles(), threadIdx.x % R2);
   if (!FLAT) {
     fft<1, R1>(v);
     fft<1, RY, R1>(v);
@@ -164,4 +178,5 @@ INLINE void inverse(Values& v) {
     UNROLL for (int j = 0; j < 32; ++j) v[j] = stage1(j);
   }
   fft<1, 32>(v);
+  twist<1>(v);
 }

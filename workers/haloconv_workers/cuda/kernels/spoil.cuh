@@ -22,9 +22,3 @@ INLINE unsigned spoiled(const unsigned* mask, i64 plane_words, i64 row_words, co
   }
   return hits;
 }
-
-INLINE void spoil(Real* first, i64 stride, i64 count, unsigned hits) {
-#pragma unroll 1
-  for (int i = 0; hits && i < count; ++i, hits >>= 1)
-    if (hits & 1) first[i * stride] = not_a_number();
-}

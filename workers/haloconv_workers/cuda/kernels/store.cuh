@@ -1,25 +1,25 @@
-// What a thread does with its 32 values of each patch after the inverse FFT: it stores them, or with FINISH it puts
+// What a thread does with its 32 values of each half of a patch after the inverse FFT: it stores them, or with FINISH it puts
 // each through a formula together with other arrays' values at that position, and stores the formula's results.
 #pragma once
 #include "section.cuh"
 
-// How far a thread's values of one patch reach before they leave the patch's outputs. They lie HOP apart.
-INLINE int stored_length(const Frame& frame, const Patches& patches, const Pair& pair, int half) {
-  const int rows = (int)min((i64)patches.step_y, frame.y.target_size - pair.y[half]) - own_row();
-  const int columns = (int)min((i64)patches.step_x, frame.x.target_size - pair.x[half]) - own_column();
-  return (half && !pair.twins) || (FLAT ? rows : columns) <= 0 ? 0 : FLAT ? columns : rows;
+// How far a thread's values of one half reach before they leave the patch's outputs. They lie HOP apart.
+INLINE int stored_length(const Frame& frame, const Patch& patch, int half) {
+  const Position own = patch.at(own_row(half), own_column(half));
+  const int rows = min(patch.patches.step_y - own_row(half), (int)(frame.y.target_size - own.y));
+  const int columns = min(patch.patches.step_x - own_column(half), (int)(frame.x.target_size - own.x));
+  return (FLAT ? rows : columns) <= 0 ? 0 : FLAT ? columns : rows;
 }
 
 #ifndef FINISH
 #define TARGET_PARAMETER float* __restrict__ target
 
-INLINE void store(Values& v, float* __restrict__ target, const Frame& frame, const Patches& patches, const Pair& pair,
-                  i64 z) {
+INLINE void store(Values& v, float* __restrict__ target, const Frame& frame, const Patch& patch, i64 z) {
   UNROLL for (int half = 0; half < 2; ++half) {
-    const int length = stored_length(frame, patches, pair, half);
+    const int length = stored_length(frame, patch, half);
     const i64 hop = HOP * (FLAT ? frame.x : frame.y).target_stride;
-    float* out = target + pair.sheet.target + z * frame.z.target_stride +
-                 (pair.y[half] + own_row()) * frame.y.target_stride + (pair.x[half] + own_column()) * frame.x.target_stride;
+    const auto [y, x] = patch.at(own_row(half), own_column(half));
+    float* out = target + patch.sheet.target + z * frame.z.target_stride + y * frame.y.target_stride + x * frame.x.target_stride;
     UNROLL for (int j = 0; j < 32; ++j, out += hop) if (j * HOP < length) *out = part(v[j], half);
   }
 }
@@ -41,11 +41,11 @@ struct Finish {
 // STEADY has a bit for each operand that is the same for all of a thread's values.
 INLINE constexpr bool is_steady(int operand) { return STEADY >> operand & 1; }
 
-INLINE void store(Values& v, const Finish& finish, const Frame& frame, const Patches& patches, const Pair& pair, i64 z) {
+INLINE void store(Values& v, const Finish& finish, const Frame& frame, const Patch& patch, i64 z) {
   UNROLL for (int half = 0; half < 2; ++half) {
-    const int length = stored_length(frame, patches, pair, half);
+    const int length = stored_length(frame, patch, half);
     if (length <= 0) continue;
-    const i64 y = pair.y[half] + own_row(), x = pair.x[half] + own_column();
+    const auto [y, x] = patch.at(own_row(half), own_column(half));
     float* first[ARRAYS];
     UNROLL for (int a = 0; a < ARRAYS; ++a)
       first[a] = finish.arrays[a] + z * finish.strides[a][0] + y * finish.strides[a][1] + x * finish.strides[a][2];

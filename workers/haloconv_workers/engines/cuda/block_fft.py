@@ -25,8 +25,10 @@ from haloconv_workers.engines.cuda import guard
 from haloconv_workers.engines.cuda.finish import FinishedStore
 from haloconv_workers.engines.cuda.sections import PLANES, REGISTERS, ROW, Patches, Section
 
-_BATCH = struct(("pairs", DIVISOR), ("first", "u4"), ("planes", "u4"))
-_COLUMNS = struct(("segments", DIVISOR), ("pairs", DIVISOR), ("step", "i4"), ("planes_in", "i4"), ("planes_out", "i4"))
+_BATCH = struct(("patches", DIVISOR), ("first", "u4"), ("planes", "u4"))
+_COLUMNS = struct(
+    ("segments", DIVISOR), ("patches", DIVISOR), ("step", "i4"), ("planes_in", "i4"), ("planes_out", "i4")
+)
 _FLOAT = np.dtype(np.float32)
 _COMPLEX = np.dtype(np.complex64)
 
@@ -48,8 +50,9 @@ class _Geometry(NamedTuple):
         return Patches.of(self.frame, self.section)
 
     @property
-    def pairs(self) -> int:
-        return self.patches.pairs * self.frame.sheets
+    def total(self) -> int:
+        """Patches in all sheets."""
+        return self.patches.total * self.frame.sheets
 
     def kernel(self, file: str, name: str) -> Kernel:
         return self.section.kernel(file, name, self.problem.source.dtype)
@@ -88,20 +91,20 @@ def _bind_fused(geometry: _Geometry, runtime: CudaRuntime, store: FinishedStore 
     kernel = store.kernel(kernel) if store else kernel
     spectrum = geometry.spectrum(runtime, geometry.problem.stencil, 1)
     runs = guard.device_runs(runtime, geometry.problem.stencil, geometry.frame)
-    arguments = *runs, np.uint32(geometry.pairs), geometry.frame.pack(_FLOAT), geometry.patches.pack()
-    launch = runtime.launcher(kernel, _persistent(runtime.device, kernel, geometry.pairs), *arguments)
+    arguments = *runs, np.uint32(geometry.total), geometry.frame.pack(_FLOAT), geometry.patches.pack()
+    launch = runtime.launcher(kernel, _persistent(runtime.device, kernel, geometry.total), *arguments)
     return lambda source, target: launch(source, target, spectrum())
 
 
 def _fused(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
     problem, frame, section = geometry
     resident = geometry.kernel("block_fft.cu", "block_fft").resident(gpu, REGISTERS)
-    if resident and not problem.others and geometry.pairs <= MAX_UNITS // 2:
+    if resident and not problem.others and geometry.total <= MAX_UNITS // 2:
         traffic = problem.target.size * (problem.source.dtype.itemsize + 4)
         instructions = section.size * (260 if section == ROW else 155 + 40 / resident + section.rows / 8)
-        seconds = launch_seconds(gpu, traffic, geometry.pairs, instructions) + 5e-6
-        seconds += geometry.pairs * 2 * section.size * frame.stride_seconds
-        detail = f"one kernel, patches of {section.rows}x{section.columns}"
+        seconds = launch_seconds(gpu, traffic, geometry.total, instructions) + 5e-6
+        seconds += geometry.total * 2 * section.size * frame.stride_seconds
+        detail = f"one kernel, patches of {section.patch[0]}x{section.patch[1]}"
         bind = functools.partial(_bind_fused, geometry)
         yield Scheme("block_fft", detail, seconds, 8 * section.size, on_cuda(bind), _finishing(geometry, bind))
 
@@ -126,17 +129,17 @@ def _bind_passes(
     back = geometry.kernel("sections.cu", "inverse_sections")
     back = store.kernel(back) if store else back
 
-    def sections(kernel: Kernel, first: int, pairs: int, planes: int) -> Callable[..., None]:
-        part = record(_BATCH, divisor(pairs), first, planes)
-        return runtime.launcher(kernel, _persistent(runtime.device, kernel, pairs * planes), *placement, part)
+    def sections(kernel: Kernel, first: int, patches: int, planes: int) -> Callable[..., None]:
+        part = record(_BATCH, divisor(patches), first, planes)
+        return runtime.launcher(kernel, _persistent(runtime.device, kernel, patches * planes), *placement, part)
 
     batches = []
-    for first in range(0, geometry.pairs, batch):
-        pairs = min(batch, geometry.pairs - first)
-        shape = record(_COLUMNS, divisor(segments), divisor(pairs), step, planes_in, planes_out)
-        along_z = runtime.launcher(columns, segments * pairs * section.size * length // (32 * columns.threads), shape)
-        forward = sections(there, first, pairs, planes_in)
-        batches.append((forward, along_z, sections(back, first, pairs, planes_out)))
+    for first in range(0, geometry.total, batch):
+        patches = min(batch, geometry.total - first)
+        shape = record(_COLUMNS, divisor(segments), divisor(patches), step, planes_in, planes_out)
+        along_z = runtime.launcher(columns, segments * patches * section.size * length // (32 * columns.threads), shape)
+        forward = sections(there, first, patches, planes_in)
+        batches.append((forward, along_z, sections(back, first, patches, planes_out)))
 
     def correlate(source: Array, target: Array, dirty: Array) -> None:
         before = runtime.empty((batch, planes_in, section.size), _COMPLEX)
@@ -158,18 +161,20 @@ def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
     problem, frame, section = geometry
     if not geometry.kernel("sections.cu", "forward_sections").resident(gpu, REGISTERS):
         return
-    pairs = geometry.pairs
+    patches = geometry.total
     planes_out = frame.z.size
     planes_in = frame.z.size + frame.z.taps - 1
     section_bytes = 8 * section.size
-    pair_bytes = (planes_in + planes_out) * section_bytes
-    batch = even_share(pairs, max(1, gpu.scratch // pair_bytes))
-    if pairs > MAX_UNITS // 2:
+    patch_bytes = (planes_in + planes_out) * section_bytes
+    batch = even_share(patches, max(1, gpu.scratch // patch_bytes))
+    if patches > MAX_UNITS // 2:
         return
     half_fft = section.size * (30 + 3.5 * np.log2(section.size))
     there, back = (
-        launch_seconds(gpu, problem.target.size * itemsize + pairs * planes * section_bytes, pairs * planes, half_fft)
-        + pairs * planes * section.size * frame.stride_seconds
+        launch_seconds(
+            gpu, problem.target.size * itemsize + patches * planes * section_bytes, patches * planes, half_fft
+        )
+        + patches * planes * section.size * frame.stride_seconds
         for itemsize, planes in ((problem.source.dtype.itemsize, planes_in), (4, planes_out))
     )
     count = len(problem.stencils)
@@ -179,14 +184,14 @@ def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
         spectrum_bytes = length * section_bytes
         if length < frame.z.taps or spectrum_bytes > _MAX_SPECTRUM_BYTES or not columns.resident(gpu, REGISTERS):
             continue
-        blocks = ceil_div(planes_out, length - frame.z.taps + 1) * pairs * section.size // width
+        blocks = ceil_div(planes_out, length - frame.z.taps + 1) * patches * section.size // width
         instructions = length * width * (50 + 7 * np.log2(length))
-        batches = ceil_div(pairs, batch)
-        middle = launch_seconds(gpu, pairs * pair_bytes + batches * spectrum_bytes, blocks, instructions)
+        batches = ceil_div(patches, batch)
+        middle = launch_seconds(gpu, patches * patch_bytes + batches * spectrum_bytes, blocks, instructions)
         middle *= 1.05 + length / 2500
-        seconds = (there + count * (middle + back) + 6 * batches * LAUNCH_SECONDS) * max(1, pair_bytes / gpu.scratch)
-        scratch = batch * pair_bytes + count * spectrum_bytes + guard.mask_bytes(frame)
-        shape = "x".join(str(n) for n in (length, *section) if n > 1)
+        seconds = (there + count * (middle + back) + 6 * batches * LAUNCH_SECONDS) * max(1, patch_bytes / gpu.scratch)
+        scratch = batch * patch_bytes + count * spectrum_bytes + guard.mask_bytes(frame)
+        shape = "x".join(str(n) for n in (length, *section.patch) if n > 1)
         bind = functools.partial(_bind_passes, geometry, columns, length, batch)
         detail = f"three passes, patches of {shape}"
         yield Scheme("block_fft", detail, seconds, scratch, on_cuda(bind), _finishing(geometry, bind))

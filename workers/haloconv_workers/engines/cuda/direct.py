@@ -13,6 +13,7 @@ from haloconv_workers.core.problem import Problem, Scheme
 from haloconv_workers.core.region import Region, Shape, ceil_div, even_share
 from haloconv_workers.cuda.frame import Frame
 from haloconv_workers.cuda.runtime import CudaRuntime, on_cuda
+from haloconv_workers.engines.cuda import volume
 from haloconv_workers.engines.cuda.tiles import MAX_LENGTH, Tiles, pack_weights, tilings
 
 _PIECE_TAPS = 256
@@ -54,8 +55,17 @@ def _bind(problem: Problem, frame: Frame, piece: Shape, tiles: Tiles, runtime: C
     return run
 
 
+def _bind_volume(problem: Problem, frame: Frame, tiles: Tiles, runtime: CudaRuntime) -> Operation:
+    weights = pack_weights(frame.arrange(problem.stencil.dense).T, problem.dtype)
+    return runtime.launcher(tiles.kernel, tiles.blocks, frame.pack(problem.dtype), tiles.pack(), weights)
+
+
 def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
     frame = Frame.of(problem).filled()
+    stencil = problem.stencil
+    if stencil.size * problem.dtype.itemsize <= _PARAMETER_BYTES:
+        for tiles in volume.tilings(gpu, problem, frame, "direct", stencil.nonzero < stencil.size):
+            yield Scheme("direct", tiles.detail, tiles.seconds, 0, on_cuda(_bind_volume, problem, frame, tiles))
     for piece in dict.fromkeys(_piece_shapes(frame.taps, problem.dtype.itemsize)):
         pieces = math.prod(map(ceil_div, frame.taps, piece))
         skip_zeros = problem.stencil.nonzero < pieces * math.prod(piece)

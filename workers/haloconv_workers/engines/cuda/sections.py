@@ -10,11 +10,15 @@ from numpy.typing import NDArray
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import ceil_div, even_share, round_up
 from haloconv_workers.core.stencil import Weights
-from haloconv_workers.cuda.frame import DIVISOR, Dim, Frame, Struct, divisor, record, struct
+from haloconv_workers.cuda.frame import DIVISOR, Frame, Struct, divisor, record, struct
 from haloconv_workers.cuda.kernel import Kernel, Unit
 
 REGISTERS = 128
-_PATCHES = struct(("across", DIVISOR), ("pairs", DIVISOR), ("count", "u4"), ("step_y", "i4"), ("step_x", "i4"))
+_PATCHES = struct(("count", DIVISOR), ("across", DIVISOR), ("pitch", DIVISOR), ("step_y", "i4"), ("step_x", "i4"))
+_ALIGNMENT = 8
+"""Values in a sector of the GPU's memory."""
+_LONGEST_STRIP = 1 << 30
+_LEAST_SAVING = 0.98
 _FLOAT = np.dtype(np.float32)
 
 
@@ -26,8 +30,14 @@ class Section(NamedTuple):
     def size(self) -> int:
         return self.rows * self.columns
 
+    @property
+    def patch(self) -> tuple[int, int]:
+        """The real values that it holds."""
+        return (1, 2 * self.columns) if self.rows == 1 else (2 * self.rows, self.columns)
+
     def holds(self, frame: Frame) -> bool:
-        return frame.y.taps <= self.rows and frame.x.taps <= self.columns
+        rows, columns = self.patch
+        return frame.y.taps <= rows and frame.x.taps <= columns
 
     def kernel(self, file: str, name: str, source: DType) -> Kernel:
         unit = Unit.of(file, source, _FLOAT, NY=self.rows, NX=self.columns)
@@ -48,7 +58,11 @@ class Section(NamedTuple):
 
     def spectrum(self, weights: Weights, planes: int = 1) -> NDArray[np.complex64]:
         """The multiplier for z, y, x weights, scaled, as [plane][register][thread] in the kernels' order."""
-        sections = np.fft.fft2(weights, self).reshape(len(weights), -1)[:, self.order()]
+        long, short = (2, 1) if self.rows == 1 else (1, 2)
+        length = self[long - 1]
+        # Frequency k - 1/4 of the section is frequency 4 k - 1 of a transform four times as long.
+        twisted = np.fft.fft(weights, 4 * length, long).take(4 * np.arange(length) - 1, long)
+        sections = np.fft.fft(twisted, self[short - 1], short).reshape(len(weights), -1)[:, self.order()]
         values = np.conj(np.fft.fft(sections, planes, axis=0)) / (planes * self.size)
         if planes > 1:
             position = np.arange(planes)
@@ -59,35 +73,44 @@ class Section(NamedTuple):
 
 ROW = Section(1, 1024)
 PLANES = tuple(
-    Section(*shape) for shape in ((128, 128), (64, 128), (128, 64), (64, 64), (64, 256), (256, 64), (32, 128))
+    Section(*shape)
+    for shape in ((128, 128), (64, 128), (128, 64), (64, 64), (64, 256), (256, 64), (32, 64), (32, 128), (32, 256))
 )
 
 
 class Patches(NamedTuple):
-    """How sections tile the y and x of one sheet."""
+    """How patches tile the y and x of one sheet. See the struct of this name in section.cuh."""
 
+    strips: int
+    across: int
+    pitch: int
     step_y: int
     step_x: int
-    down: int
-    across: int
 
     @classmethod
     def of(cls, frame: Frame, section: Section) -> Patches:
-        step_y = _step(frame.y, section.rows, 1)
-        step_x = _step(frame.x, section.columns, 8)
-        return cls(step_y, step_x, ceil_div(frame.y.size, step_y), ceil_div(frame.x.size, step_x))
+        rows, columns = section.patch
+        step_y = _step(frame.y.size, rows - frame.y.taps + 1, 1)
+        bands = ceil_div(frame.y.size, step_y)
+
+        def covering(strips: int, length: int, pitch: int) -> Patches:
+            step_x = _step(length, columns - frame.x.taps + 1, _ALIGNMENT)
+            return cls(strips, ceil_div(length, step_x), pitch, step_y, step_x)
+
+        apart = covering(bands, frame.x.size, _LONGEST_STRIP)
+        pitch = round_up(frame.x.size + frame.x.taps - 1, _ALIGNMENT)
+        end_to_end = covering(1, (bands - 1) * pitch + frame.x.size, pitch)
+        is_worthwhile = end_to_end.total < _LEAST_SAVING * apart.total and bands * pitch < _LONGEST_STRIP
+        return end_to_end if is_worthwhile else apart
 
     @property
-    def pairs(self) -> int:
-        return ceil_div(self.down * self.across, 2)
+    def total(self) -> int:
+        return self.strips * self.across
 
     def pack(self) -> Struct:
-        return record(
-            _PATCHES, divisor(self.across), divisor(self.pairs), self.down * self.across, self.step_y, self.step_x
-        )
+        return record(_PATCHES, *map(divisor, (self.total, self.across, self.pitch)), self.step_y, self.step_x)
 
 
-def _step(dim: Dim, length: int, multiple: int) -> int:
+def _step(length: int, most: int, multiple: int) -> int:
     """Outputs taken from each patch: a multiple that keeps stores aligned, where that adds no patch."""
-    valid = length - dim.taps + 1
-    return min(valid, round_up(even_share(dim.size, valid), multiple))
+    return min(most, round_up(even_share(length, most), multiple))

@@ -12,7 +12,7 @@ from haloconv_workers.core.layout import Operation
 from haloconv_workers.core.problem import Problem, Scheme
 from haloconv_workers.cuda.frame import Frame
 from haloconv_workers.cuda.runtime import CudaRuntime, on_cuda
-from haloconv_workers.engines.cuda import direct
+from haloconv_workers.engines.cuda import direct, sweep, volume
 from haloconv_workers.engines.cuda.tiles import MAX_LENGTH, Tiles, pack_weights, tilings
 from haloconv_workers.engines.passes import joined, split
 
@@ -20,19 +20,26 @@ from haloconv_workers.engines.passes import joined, split
 def _bind_fused(problem: Problem, frame: Frame, tiles: Tiles, runtime: CudaRuntime) -> Operation:
     factors = problem.stencil.factors(problem.dtype)
     assert factors is not None
-    weights = np.concatenate([np.ones(1) if dim.axis is None else factors[dim.axis] for dim in frame.dims])
+    dims = frame.dims[1:] if tiles.kernel.name == "sweep" else frame.dims
+    weights = np.concatenate([np.ones(1) if dim.axis is None else factors[dim.axis] for dim in dims])
     arguments = frame.pack(problem.dtype), tiles.pack(), pack_weights(weights, problem.dtype)
     return runtime.launcher(tiles.kernel, tiles.blocks, *arguments)
 
 
 def _one_pass(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
     stencil = problem.stencil
+    frame = Frame.of(problem).filled()
+    skip_zeros = stencil.nonzero < stencil.size
+    options = [
+        *sweep.tilings(gpu, problem, frame, skip_zeros),
+        *volume.tilings(gpu, problem, frame, "separable", skip_zeros),
+    ]
     if len(stencil.axes) == 1:
         yield from direct.schemes(gpu, problem)
     elif max(stencil.shape) <= MAX_LENGTH:
-        frame = Frame.of(problem).filled()
-        for tiles in tilings(gpu, problem, frame, "separable", frame.taps, stencil.nonzero < stencil.size):
-            yield Scheme("separable", tiles.detail, tiles.seconds, 0, on_cuda(_bind_fused, problem, frame, tiles))
+        options += tilings(gpu, problem, frame, "separable", frame.taps, skip_zeros)
+    for tiles in options:
+        yield Scheme("separable", tiles.detail, tiles.seconds, 0, on_cuda(_bind_fused, problem, frame, tiles))
 
 
 def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:

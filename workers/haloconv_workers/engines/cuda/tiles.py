@@ -90,7 +90,7 @@ def tilings(
         down = ceil_div(frame.y.size, height)
         across = ceil_div(frame.x.size, 4 * tx)
         columns = down * across * frame.sheets
-        depth = _depth(frame.z.size, kz, columns, gpu.multiprocessors * resident)
+        depth = march_depth(frame.z.size, kz, columns, gpu.multiprocessors * resident)
         counts = ceil_div(frame.z.size, depth), down, across
         blocks = columns * counts[0]
         if blocks > MAX_UNITS:
@@ -112,9 +112,9 @@ def tilings(
         yield Tiles(Kernel(unit, kind, threads, shared), counts, depth, blocks, seconds, detail)
 
 
-def _depth(planes: int, taps: int, columns: int, slots: int) -> int:
+def march_depth(planes: int, taps: int, columns: int, slots: int) -> int:
     """Planes that one thread block marches through: each march repeats `taps - 1`, but short ones share out evenly."""
     if taps == 1:
         return 1
-    depths = {even_share(planes, most) for most in (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512)}
+    depths = {even_share(planes, most) for most in (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)}
     return min(depths, key=lambda d: (d + taps) * (ceil_div(columns * ceil_div(planes, d), slots) + 0.25))

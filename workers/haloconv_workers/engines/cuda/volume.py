@@ -1,0 +1,77 @@
+"""Launch geometry of the kernels for 3-D weights. See volume.cuh."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from haloconv_workers.core.device import Gpu
+from haloconv_workers.core.problem import Problem
+from haloconv_workers.core.region import ceil_div
+from haloconv_workers.cuda.frame import MAX_UNITS, Frame
+from haloconv_workers.cuda.kernel import Kernel, Unit, launch_seconds
+from haloconv_workers.engines.cuda.tiles import MAX_UNROLLED, KernelKind, Tiles, march_depth
+
+_BLOCK_SHAPES = (
+    (64, 4, 8),
+    (64, 8, 4),
+    (64, 4, 4),
+    (32, 8, 4),
+    (32, 4, 8),
+    (128, 4, 4),
+    (64, 8, 2),
+    (64, 2, 16),
+    (64, 2, 8),
+    (128, 2, 8),
+    (64, 4, 16),
+)
+"""Threads along x, threads along y, and rows a thread."""
+_AHEAD = (0,)
+_MAX_LOADS = 32
+_MAX_REGISTERS = 255
+
+
+def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: KernelKind, skip_zeros: bool) -> Iterator[Tiles]:
+    kz, ky, kx = frame.taps
+    if kz == 1 or sum(abs(dim.source_size * dim.source_stride) for dim in (frame.y, frame.x)) >= 2**31:
+        return
+    itemsize = problem.dtype.itemsize
+    words = itemsize // 4
+    quads = (kx + 6) // 4
+    for tx, ty, ry, ahead in ((*shape, a) for shape in _BLOCK_SHAPES for a in _AHEAD):
+        threads = tx * ty
+        height = ty * ry
+        rows = height + ky - 1
+        pitch = tx + 4 * (quads - 1)
+        loads = ceil_div(rows * pitch, threads)
+        registers = max(64, ry * kz * words + loads * (1 + ceil_div(problem.source.dtype.itemsize, 4)) + 36 * words)
+        if kind == "separable":
+            windows = rows * tx / 4 / threads
+            products = 4 * windows * kx + ry * (ky + kz)
+            accesses = windows * (quads + 1) + ry + ky - 1 + (kx + ky + kz) / 2
+            shared = 2 * rows * (pitch + tx) * itemsize
+        else:
+            products = ry * kz * ky * kx
+            accesses = kx * (ry + ky - 1) + kz * ky * kx / 2
+            shared = 2 * rows * pitch * itemsize
+        resident = Kernel(Unit("", ()), "volume", threads, shared).resident(gpu, registers)
+        if not resident or loads > _MAX_LOADS or registers > _MAX_REGISTERS or products > MAX_UNROLLED:
+            continue
+        down = ceil_div(frame.y.size, height)
+        across = ceil_div(frame.x.size, tx)
+        columns = down * across * frame.sheets
+        depth = march_depth(frame.z.size, kz + 2, columns, gpu.multiprocessors * resident)
+        counts = ceil_div(frame.z.size, depth), down, across
+        blocks = columns * counts[0]
+        if blocks > MAX_UNITS:
+            continue
+        unit = Unit.of(
+            f"volume_{kind}.cu", problem.source.dtype, problem.dtype,
+            KZ=kz, KY=ky, KX=kx, TX=tx, TY=ty, RY=ry, SKIP_ZEROS=int(skip_zeros), RESIDENT=resident, AHEAD=ahead,
+        )  # fmt: skip
+        multiply = products * (gpu.double_ratio if words == 2 else 1.25 if skip_zeros else 1)
+        issued = multiply + accesses + 4 * ry + 4 * loads + 60
+        instructions = issued * threads * (depth + kz + 1) * (1.05 + 2.5 / (resident * threads / 32))
+        traffic = problem.target.size * (problem.source.dtype.itemsize * (1 + (kz + 1) / depth) + itemsize)
+        seconds = launch_seconds(gpu, traffic, blocks, instructions) + problem.target.size * frame.stride_seconds
+        detail = f"columns of {height}x{tx}, {ry} rows a thread, {depth} deep" + (f" ahead {ahead}" if ahead else "")
+        yield Tiles(Kernel(unit, f"volume_{kind}", threads, shared), counts, depth, blocks, seconds, detail)
