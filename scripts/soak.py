@@ -30,8 +30,8 @@ CHANGING = "c/0/0/1"
 
 
 class Soak:
-    def __init__(self, folder, device, seed):
-        self.folder, self.device, self.rng = folder, device, random.Random(seed)
+    def __init__(self, folder, run_keys, seed):
+        self.folder, self.run_keys, self.rng = folder, run_keys, random.Random(seed)
         self.input, self.output = folder / "scan1 #2.zarr", folder / OUTPUT
         self.faults = collections.Counter()
         self.compared = 0
@@ -57,7 +57,7 @@ class Soak:
             "input": self.input.name,
             "steps": [{"gaussian": {"sigma": self.sigma}}],
             "output": {"path": OUTPUT, "pyramid": 2, "overwrite": True},
-            "run": {"block": 32, "device": self.device, "workers": 1, **run},
+            "run": {"block": 32, "workers": 1, **self.run_keys, **run},
         }
         (self.folder / "job.json").write_text(json.dumps(job))
         command = [sys.executable, "-m", "haloconv", "run", self.folder / "job.json", *arguments]
@@ -161,9 +161,10 @@ def main():
     parser.add_argument("--faults", "--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--codecs", default="auto", help="gpu tries the GPU's codecs, which auto keeps for larger jobs")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        soak = Soak(Path(name), arguments.device, arguments.seed)
+        soak = Soak(Path(name), {"device": arguments.device, "codecs": arguments.codecs}, arguments.seed)
         while soak.faults.total() < arguments.faults:
             soak.between_runs()
             soak.run(with_faults=True)

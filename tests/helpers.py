@@ -12,6 +12,7 @@ import yaml
 import zarr
 
 import haloconv as hc
+from haloconv.inspecting.verify import verify_job
 
 COMMAND = [sys.executable, "-m", "haloconv"]
 
@@ -43,6 +44,15 @@ def convolution(weights, **options):
 
 
 IDENTITY = convolution([1])
+
+
+def write(client, steps, source, path, **output):
+    """Run a job, and have `verify` read all of it back."""
+    description = job(steps, source, {"path": path, **output})
+    hc.run(description, client)
+    verdict = verify_job(hc.Job.load(description), None)
+    assert verdict.ok, verdict.problems
+    return path
 
 
 def run(client, *arguments, **keywords):

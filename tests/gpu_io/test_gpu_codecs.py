@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorstore as ts
+import tifffile
 import zarr
 
 import haloconv as hc
@@ -15,6 +16,7 @@ from haloconv.array_io.array import IoResources
 from haloconv.array_io.codecs import Compression
 from haloconv.array_io.nodes import Node, encode, read_node
 from haloconv.base.stopwatch import Stopwatch
+from haloconv.gpu_io.file_reader import FileReader
 from haloconv.gpu_io.gpu_reader import GpuReader
 from haloconv.gpu_io.nvcomp_reader import NvcompReader
 from haloconv.gpu_io.nvcomp_writer import NvcompWriter
@@ -26,6 +28,7 @@ from haloconv_workers.core.region import Region
 from haloconv_workers.runtimes import get_runtime
 from tests import reference
 from tests.helpers import IDENTITY, convolution, job, make_zarr, plan, read, run, snapshot
+from tests.inputs.reading import opened
 from tests.reference import assert_close
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -76,6 +79,32 @@ def test_reading(runtime, rng, reader, dtype, form):
     for region in (Region((5, 40, 3), (40, 50, 49)), Region((30, 0, 0), (70, 90, 50))):
         np.testing.assert_array_equal(gpu_read(reader, staging, region), x[region.slices()])
     assert staging.too_unusual == 0
+
+
+@pytest.mark.parametrize("form", ["plain", "big-endian", "Fortran", "wide rows", "tiles"])
+def test_reading_a_file(runtime, rng, monkeypatch, form):
+    monkeypatch.setattr("haloconv.array_io.file_array._SLAB_BYTES", 64 << 10)
+    x = rng.integers(0, 60000, (2, 3, 20000) if form == "wide rows" else (5, 200, 300), np.uint16)
+    if form == "tiles":
+        tifffile.imwrite(path := "in.tif", x, tile=(64, 128), compression="zlib", photometric="minisblack")
+    else:
+        np.save(path := "in.npy", {"big-endian": x.astype(">u2"), "Fortran": np.asfortranarray(x)}.get(form, x))
+    reader = FileReader(opened(path).images[0].view.array, Staging(runtime, IoResources(2, 1 << 30)))
+    for region in (Region((1, 2, 7), (2, 3, 290)), Region.whole(x.shape)):
+        reader.read(region, out := runtime.empty(region.shape, x.dtype), Stopwatch())
+        np.testing.assert_array_equal(runtime.download(out), x[region.slices()])
+
+
+@pytest.mark.gpu
+def test_a_job_whose_file_crosses_by_chunk(client, rng):
+    x, weights = rng.poisson(300, (3, 700, 1100)).astype("u2"), rng.random((2, 5, 6)) / 30
+    tifffile.imwrite("in.tif", x, photometric="minisblack")
+    source = {"path": "in.tif", "axes": "zyx", "select": {"y": "7:"}}
+    description = job(
+        convolution(weights, mode="wrap"), source, {"chunks": 256}, device="cuda", halos="read", block=512
+    )
+    assert hc.run(description, client).plan.sizings[0].array_pass.decoding.by_chunk
+    assert_close(read("out.zarr"), reference.convolve(x, weights, "wrap")[:, 7:])
 
 
 @pytest.mark.parametrize("path", ["in.zarr", "in.zip"])

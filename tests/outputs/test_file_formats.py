@@ -15,9 +15,8 @@ from astropy.wcs import WCS
 from ome_zarr_models import open_ome_zarr
 
 import haloconv as hc
-from haloconv.inspecting.verify import verify_job
 from tests import reference
-from tests.helpers import convolution, job, make_zarr, plan, run
+from tests.helpers import convolution, make_zarr, plan, run, write
 from tests.inputs.reading import WEIGHTS
 from tests.inputs.test_tiff import TRANSFORM, geotiff
 from tests.reference import assert_close
@@ -32,15 +31,6 @@ BANK = [{"bank": {"same": {"compute": "x"}, "twice": {"compute": "2 * x"}}}]
 
 def filtered(x):
     return reference.convolve(x, WEIGHTS, axes=(-2, -1))
-
-
-def write(client, steps, source, path, **output):
-    """Run a job, and have `verify` read all of it back."""
-    description = job(steps, source, {"path": path, **output})
-    hc.run(description, client)
-    verdict = verify_job(hc.Job.load(description), None)
-    assert verdict.ok, verdict.problems
-    return path
 
 
 @pytest.fixture

@@ -8,8 +8,7 @@ import zarr
 from astropy.io import fits
 
 import haloconv as hc
-from tests.helpers import plan, run
-from tests.outputs.test_file_formats import write
+from tests.helpers import plan, run, write
 from tests.reference import assert_close
 
 pytestmark = [

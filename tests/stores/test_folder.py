@@ -31,4 +31,4 @@ except OSError as error:
     print(error.errno)
 """
     assert int(subprocess.check_output([sys.executable, "-B", "-c", script])) == errno.EFBIG
-    assert snapshot("out") == {"large": b"old", "small": b"new"}
+    assert snapshot("out") == {"large": b"old"}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
@@ -15,7 +16,7 @@ from haloconv.stores.store import REQUESTS, Store
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.errors import InputError
 from haloconv_workers.core.layout import Array, DType
-from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.region import Region, Shape, ceil_div
 
 LEAST_UNIT_BYTES = 16 << 10
 """A smaller chunk counts as this much toward `batch_bytes`."""
@@ -87,6 +88,9 @@ class StoredArray(ABC):
     def cache_name(self) -> str:
         """What tells its decoded chunks from those of any other array."""
         return self.name
+
+    def chunks_in(self, region: Region) -> Iterator[Shape]:
+        return itertools.product(*(range(a // n, ceil_div(b, n)) for (a, b), n in zip(region.spans, self.chunks)))
 
     def reader(self, io: IoResources) -> Reader:
         """Every array but a Zarr array has one. Use `open_reader`, which takes them all."""

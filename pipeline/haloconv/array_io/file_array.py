@@ -11,7 +11,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from haloconv.stores.store import Entry, with_retries
 from haloconv_workers.core.errors import InputError
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape, ceil_div, slab_shape
+
+T = TypeVar("T")
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 128 << 10
@@ -57,17 +59,37 @@ class FileArray(StoredArray):
     def encoding(self) -> str:
         return self.description
 
+    def opened_to_fill(self, files: contextlib.ExitStack) -> Callable[[Region, Array], None]:
+        """As `opened`, but the values go into the caller's array."""
+        read = self.opened(files)
+
+        def fill(region: Region, out: Array) -> None:
+            out[...] = read(region)
+
+        return fill
+
+    def chunk_region(self, index: Shape) -> Region:
+        return Region.of([(i * k, min(n, (i + 1) * k)) for i, k, n in zip(index, self.chunks, self.shape)])
+
     def reader(self, io: IoResources) -> Reader:
+        load = self._on_demand(self.opened)
+        return chunk_reader(self, io, io.pool, lambda index: load(self.chunk_region(index)))
+
+    def filler(self) -> Callable[[Region, Array], None]:
+        """A function that fills an array with one chunk's region. It keeps no chunks, and checks for no change."""
+        return self._on_demand(self.opened_to_fill)
+
+    def _on_demand(self, opened: Callable[[contextlib.ExitStack], Callable[..., T]]) -> Callable[..., T]:
+        """The file opens at the first call, and closes with the function. Failures become InputError."""
         lock = threading.Lock()
         files = contextlib.ExitStack()
-        handles: list[Callable[[Region], Array]] = []
+        handles: list[Callable[..., T]] = []
 
-        def load(index: Shape) -> Array:
-            region = Region.of([(i * k, min(n, (i + 1) * k)) for i, k, n in zip(index, self.chunks, self.shape)])
+        def load(region: Region, *more: Array) -> T:
             try:
                 with lock:
-                    handles[:] = handles or [self.opened(files)]
-                return with_retries(lambda: handles[0](region))
+                    handles[:] = handles or [opened(files)]
+                return with_retries(lambda: handles[0](region, *more))
             except MemoryError:
                 raise
             except Exception as error:
@@ -76,7 +98,7 @@ class FileArray(StoredArray):
                 ) from error
 
         weakref.finalize(load, files.close)
-        return chunk_reader(self, io, io.pool, load)
+        return load
 
     def check_unchanged(self, region: Region) -> None:
         # A file that is gone can still be read through the open handle.
@@ -125,24 +147,35 @@ class RawArray(FileArray):
             path, shape, dtype.newbyteorder("="), chunks, 0, member, f"{kind}, uncompressed", offset, dtype, fortran
         )
 
-    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
-        file = files.enter_context(open(self.name, "rb", buffering=0))  # noqa: SIM115
+    def _read(self, descriptor: int, region: Region, values: Array) -> None:
+        """`values` is contiguous, in the file's order of axes."""
         order = -1 if self.fortran else 1
         shape = self.shape[::order]
+        whole_rows = len(shape) < 2 or values.shape[-1] == shape[-1]
+        first = int(np.ravel_multi_index(region.start[::order], shape))
+        for row, part in enumerate([values.reshape(-1)] if whole_rows else values.reshape(-1, values.shape[-1])):
+            position = self.offset + (first + row * shape[-1]) * values.itemsize
+            if os.preadv(descriptor, [part.view(np.uint8).data], position) != part.nbytes:
+                raise ValueError("the file is cut short")
+
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        file = files.enter_context(open(self.name, "rb", buffering=0))  # noqa: SIM115
 
         def read(region: Region) -> Array:
-            start = region.start[::order]
-            extent = region.shape[::order]
-            values = np.empty(extent, self.stored)
-            whole_rows = len(shape) < 2 or extent[-1] == shape[-1]
-            first = int(np.ravel_multi_index(start, shape))
-            for row, part in enumerate([values.reshape(-1)] if whole_rows else values.reshape(-1, extent[-1])):
-                position = self.offset + (first + row * shape[-1]) * values.itemsize
-                if os.preadv(file.fileno(), [part.view(np.uint8).data], position) != part.nbytes:
-                    raise ValueError("the file is cut short")
-            return values.T if self.fortran else values
+            values = np.empty(region.shape, self.stored, "F" if self.fortran else "C")
+            self._read(file.fileno(), region, values.T if self.fortran else values)
+            return values
 
         return read
+
+    def opened_to_fill(self, files: contextlib.ExitStack) -> Callable[[Region, Array], None]:
+        copy = super().opened_to_fill(files)
+        if self.fortran or not self.stored.isnative:
+            return copy
+        file = files.enter_context(open(self.name, "rb", buffering=0))  # noqa: SIM115
+        return lambda region, out: (
+            self._read(file.fileno(), region, out) if out.flags.c_contiguous else copy(region, out)
+        )
 
 
 def _tile(shape: Shape, itemsize: int) -> Shape:

@@ -163,9 +163,6 @@ class ZarrArray(StoredArray):
         key, inner = self.place(chunk)
         return f"chunk {list(inner)} of shard {self.store.label(key)}" if inner else f"chunk {self.store.label(key)}"
 
-    def chunks_in(self, region: Region) -> Iterator[Shape]:
-        return itertools.product(*(range(a // n, ceil_div(b, n)) for (a, b), n in zip(region.spans, self.chunks)))
-
     def keys_in(self, region: Region) -> list[str]:
         """The keys of the objects that a region touches."""
         spans = zip(region.spans, self.objects)

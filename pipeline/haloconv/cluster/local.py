@@ -26,6 +26,12 @@ def _gpus(resources: Resources) -> Sequence[str | None]:
     return [visible.split(",")[number] if visible else str(number) for number in numbers]
 
 
+def warm_up(resources: Resources, processes: WorkerProcesses) -> None:
+    """Starting CUDA takes as long as planning, so the first worker does it meanwhile."""
+    if (gpu := _gpus(resources)[0]) is not None:
+        processes.start_cuda(gpu)
+
+
 def dask_log_level(verbose: bool) -> int:
     return logging.INFO if verbose else logging.CRITICAL + 1
 

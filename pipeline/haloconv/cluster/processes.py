@@ -56,23 +56,28 @@ class WorkerProcesses:
         output = self._log or 2
         return subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment)
 
-    def _instruct(self, index: int) -> None:
+    def _send(self, index: int, message: Orders | str) -> None:
         stdin = self._processes[index].stdin
         assert stdin is not None
         # `tend` replaces one that has ended already.
         with contextlib.suppress(BrokenPipeError):
-            stdin.write(json.dumps(self._orders[index]).encode() + b"\n")
+            stdin.write(json.dumps(message).encode() + b"\n")
 
     def start(self, count: int) -> None:
         """Have at least so many load their libraries."""
         self._processes += [self._start(index) for index in range(len(self._processes), count)]
 
+    def start_cuda(self, gpu: str) -> None:
+        """Have the first start CUDA on the GPU that its orders will name."""
+        self.start(1)
+        self._send(0, gpu)
+
     def connect(self, orders: Sequence[Orders]) -> None:
         """Make a worker of one process for each of these."""
         self._orders = orders
         self.start(len(orders))
-        for index in range(len(orders)):
-            self._instruct(index)
+        for index, own in enumerate(orders):
+            self._send(index, own)
 
     def tend(self, progressed: bool) -> None:
         """Replace workers that have ended."""
@@ -89,7 +94,7 @@ class WorkerProcesses:
                 )
             process.communicate()
             self._processes[index] = self._start(index)
-            self._instruct(index)
+            self._send(index, self._orders[index])
 
     def _last_log_line(self) -> str:
         if self._log is None:

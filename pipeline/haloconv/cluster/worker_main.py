@@ -1,7 +1,8 @@
 """A worker process for a run's own cluster: `python -m haloconv.cluster.worker_main`.
 
-It loads its libraries while the client plans, and then reads its `Orders` as one line of JSON on its standard input. It
-ends when that closes, which happens however its parent ends. As a module, it never imports the caller's script.
+It loads its libraries while the client plans, and then reads its `Orders` as one line of JSON on its standard input. A
+line before them may name its GPU, so that it starts CUDA meanwhile too. It ends when its input closes, which happens
+however its parent ends. As a module, it never imports the caller's script.
 """
 
 from __future__ import annotations
@@ -48,6 +49,21 @@ def _load_libraries() -> None:
         load_cpu_engines()
 
 
+def _next_message() -> Any:
+    if not (line := sys.stdin.readline()):
+        os._exit(0)
+    return json.loads(line)
+
+
+def _start_cuda(gpu: str) -> None:
+    from haloconv_workers.runtimes import get_runtime
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    # The first block meets the same failure, and reports it.
+    with contextlib.suppress(Exception):
+        get_runtime("cuda")
+
+
 def _limit_arenas(count: int) -> None:
     import ctypes
 
@@ -86,9 +102,9 @@ def main() -> None:
     _load_libraries()
     gc.freeze()
     gc.enable()
-    if not (line := sys.stdin.readline()):
-        os._exit(0)
-    orders = Orders(*json.loads(line))
+    while isinstance(message := _next_message(), str):
+        _start_cuda(message)
+    orders = Orders(*message)
     if orders.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = orders.gpu
     _limit_arenas(orders.arenas)

@@ -9,9 +9,10 @@ from haloconv.array_io.array import finish_all
 from haloconv.array_io.zarr_array import Chunks, ZarrArray
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io import extents
+from haloconv.gpu_io.assembling import read_by_chunk
 from haloconv.gpu_io.extents import Extent
 from haloconv.gpu_io.staging import Staging, chunks_in_a_run, run_bytes
-from haloconv_workers.codecs.chunks import Decoded, assemble, chunk_rows
+from haloconv_workers.codecs.chunks import Decoded, chunk_rows
 from haloconv_workers.codecs.containers import leave_shuffled
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
@@ -30,16 +31,7 @@ class GpuReader:
         self._pool = staging.io.pool_for(array.store)
 
     def read(self, region: Region, out: Array, watch: Stopwatch) -> None:
-        array = self._array
-        indices = list(self._array.chunks_in(region))
-        chunks = self._staging.decoded.get(array.name, indices, array.chunk_bytes, lambda new: self._load(new, watch))
-        array.check_unchanged(region)
-        watch.lap("read")
-        first = tuple(a % n for a, n in zip(region.start, array.chunks))
-        assemble(self._runtime, chunks, first, array.chunks, array.fill, out)
-        # Other threads may free these chunks as soon as this one lets go of them.
-        self._runtime.wait()
-        watch.lap("upload")
+        read_by_chunk(self._array, self._staging, lambda new: self._load(new, watch), region, out, watch)
 
     def _load(self, indices: list[Shape], watch: Stopwatch) -> dict[Shape, Decoded]:
         """Decode these chunks onto the device. Those that aren't stored are left out of the result."""

@@ -6,6 +6,7 @@ import dataclasses
 import math
 
 from haloconv.array_io.array import StoredArray
+from haloconv.array_io.file_array import FileArray
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.cluster.resources import Resources
 from haloconv.design.passes import CodecRoute, Pass
@@ -29,7 +30,7 @@ def _decodes_by_chunk(array: StoredArray) -> bool:
     """Whether to decode straight into pinned memory on the CPU, and leave the rest to the GPU."""
     common = array.common if isinstance(array, ZarrArray) else None
     quick = common is not None and (common.is_blosc or common.name in ("zstd", "none"))
-    return quick and _suits_kernels(array) and array.chunk_bytes in _POOLED_CHUNKS
+    return (quick or isinstance(array, FileArray)) and _suits_kernels(array) and array.chunk_bytes in _POOLED_CHUNKS
 
 
 def _obstacle(array: StoredArray) -> str | None:

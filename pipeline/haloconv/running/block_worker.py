@@ -16,12 +16,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from haloconv.array_io.array import IoResources, Reader, StoredArray
+from haloconv.array_io.file_array import FileArray
 from haloconv.array_io.readers import open_reader
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base import limits
 from haloconv.base.slots import Slots
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.design.passes import Pass
+from haloconv.gpu_io.file_reader import FileReader
 from haloconv.gpu_io.gpu_reader import GpuReader
 from haloconv.gpu_io.nvcomp_reader import NvcompReader
 from haloconv.gpu_io.protocols import DeviceReader, PendingWrite
@@ -92,7 +94,10 @@ class BlockWorker:
         array_pass = self._assignment.passes[index]
         array = array_pass.source.array
         staging = self._staging
-        assert isinstance(array, ZarrArray) and staging is not None
+        assert staging is not None
+        if isinstance(array, FileArray):
+            return self._device_readers.get(index, functools.partial(FileReader, array, staging))
+        assert isinstance(array, ZarrArray)
         kind = NvcompReader if array_pass.decoding.on_gpu else GpuReader
         return self._device_readers.get(index, lambda: kind(array, staging))
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from haloconv.base.urls import redacted
 from haloconv.cluster import connecting, resources
+from haloconv.cluster.local import warm_up
 from haloconv.cluster.processes import WorkerProcesses
 from haloconv.design.design import Design, design_job
 from haloconv.job.model import Job
@@ -79,7 +80,11 @@ def execute_with(
     with destination.looking_at(store, job.place("output")):
         recompute = design.destination.recomputes(action)
 
-    plan = make_plan(design, resources.of_this_machine(job), action, claim) if is_local else None
+    plan = None
+    if is_local:
+        here = resources.of_this_machine(job)
+        warm_up(here, processes)
+        plan = make_plan(design, here, action, claim)
     with contextlib.ExitStack() as workers:
         connection = workers.enter_context(
             connecting.connect_locally(plan.local_workers, processes)

@@ -9,6 +9,7 @@ import itertools
 import os
 import shutil
 import stat
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _FILES_A_THREAD = 256
+_OPEN_DRAFTS = int(os.environ.get("HC_DRAFTS", 16))
 
 
 @contextlib.contextmanager
@@ -96,6 +98,27 @@ def _with_folders(path: str, action: Callable[[], T]) -> T:
             return action()
         os.makedirs(os.path.dirname(path), exist_ok=True)
     return action()
+
+
+def _write_new_files(paths: Sequence[str], contents: Sequence[bytes | memoryview], durable: bool) -> None:
+    """All are on their way to the disk before the first is waited for, so one commit of its journal serves many."""
+    with contextlib.ExitStack() as files:
+        descriptors = []
+        for path, content in zip(paths, contents):
+            descriptor = _with_folders(
+                path, functools.partial(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            )
+            files.callback(os.close, descriptor)
+            descriptors.append(descriptor)
+            rest = memoryview(content)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+            if durable and len(paths) > 1 and sys.platform == "linux":
+                # Linux answers this by starting to write the file's pages.
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        if durable:
+            for descriptor in descriptors:
+                os.fsync(descriptor)
 
 
 def _move_unless_taken(draft: str, path: str) -> None:
@@ -177,23 +200,19 @@ class Folder(WritableStore):
         """A path for a temporary file. It lies in the ledger, so that a kill leaves nothing elsewhere."""
         return self.local_path(f"{LEDGER}/draft-{uuid.uuid4().hex}")
 
-    def _publish(self, key: str, content: bytes | memoryview, durable: bool, move: Callable[[str, str], None]) -> None:
-        """Write a draft, and move it to its key. Its new name is durable only once its folder is synced."""
-        draft = self._draft()
-        path = self.local_path(key)
+    def _publish(
+        self, contents: Sequence[tuple[str, bytes | memoryview]], durable: bool, move: Callable[[str, str], None]
+    ) -> None:
+        """Write drafts, and move them to their keys. The new names are durable only once their folders are synced."""
+        drafts = [self._draft() for _ in contents]
         try:
-            descriptor = _with_folders(draft, lambda: os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
-            try:
-                rest = memoryview(content)
-                while rest:
-                    rest = rest[os.write(descriptor, rest) :]
-                if durable:
-                    os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-            _with_folders(path, lambda: move(draft, path))
+            _write_new_files(drafts, [content for _, content in contents], durable)
+            for draft, (key, _) in zip(drafts, contents):
+                path = self.local_path(key)
+                _with_folders(path, functools.partial(move, draft, path))
         except BaseException:
-            _remove(draft)
+            for draft in drafts:
+                _remove(draft)
             raise
 
     def _sync_folders(self, keys: Iterable[str]) -> None:
@@ -204,14 +223,14 @@ class Folder(WritableStore):
         self.write_many({key: content}, durable)
 
     def write_many(self, contents: Mapping[str, bytes | memoryview], durable: bool) -> None:
-        for key, content in contents.items():
-            with_retries(functools.partial(self._publish, key, content, durable, os.replace))
+        for batch in batched(contents.items(), _OPEN_DRAFTS):
+            with_retries(functools.partial(self._publish, batch, durable, os.replace))
         if durable:
             self._sync_folders(contents)
 
     def create(self, key: str, content: bytes, durable: bool) -> bool:
         try:
-            self._publish(key, content, durable, _move_unless_taken)
+            self._publish([(key, content)], durable, _move_unless_taken)
         except FileExistsError:
             return False
         if durable:

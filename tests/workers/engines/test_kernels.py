@@ -14,8 +14,9 @@ from haloconv_workers.core.layout import Layout
 from haloconv_workers.core.problem import Problem
 from haloconv_workers.core.region import Region
 from haloconv_workers.core.stencil import Stencil
-from haloconv_workers.cuda.frame import divisor
+from haloconv_workers.cuda.frame import Frame, divisor
 from haloconv_workers.engines.choice import choose, correlator, offers
+from haloconv_workers.engines.cuda.sections import Patches, Section
 from haloconv_workers.steps.base import Slab
 from haloconv_workers.steps.expression import Expression, Tree, source_tree
 from tests import reference
@@ -148,6 +149,35 @@ def test_emulated_kernels_match_the_reference(emulator, rng, shape, size, method
     runtime, asked = emulator(multiprocessors=2, scratch=1 << 20), problem(shape, weights, mode=mode)
     correlator(runtime, asked, method)(x, out := runtime.empty(shape, x.dtype))
     assert_close(out, reference.correlate(x, weights, mode, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("planes", "mode", "cval"),
+    [
+        (40, "constant", 0),
+        (40, "constant", 0.5),
+        (40, "reflect", 0),
+        (6, "mirror", 0),
+        (40, "wrap", 0),
+        (3, "reflect", 0),
+    ],
+)
+def test_the_emulated_fft_needs_no_planes_beyond_the_faces(emulator, rng, planes, mode, cval):
+    x, weights = rng.random((planes, 20, 30), np.float32), rng.random((10, 3, 4))
+    runtime, asked = emulator(multiprocessors=2), problem(x.shape, weights)
+    asked = asked._replace(boundary=Boundary.everywhere(mode, 3, cval))
+    correlator(runtime, asked, "block_fft")(x, out := runtime.empty(x.shape, x.dtype))
+    assert_close(out, reference.correlate(x, weights, mode, cval))
+
+
+def test_emulated_patches_run_on_from_one_band_into_the_next(emulator, rng):
+    x, weights = rng.random((300, 140), np.float32), rng.random((20, 13))
+    x[100, 139] = x[250, 0] = np.nan
+    runtime, asked = emulator(multiprocessors=2), problem(x.shape, weights)
+    assert Patches.of(Frame.of(asked), Section(32, 128)).strips == 1
+    scheme = next(scheme for scheme in offers(runtime.device, asked, "block_fft") if scheme.detail.endswith(" 64x128"))
+    scheme.bind(runtime)(x, out := runtime.empty(x.shape, x.dtype))
+    assert_close(out, reference.correlate(x, weights, "reflect"))
 
 
 @pytest.mark.parametrize(("shape", "size"), [((70, 90), (6, 9)), ((20, 30, 40), (5, 4, 7))])

@@ -35,7 +35,7 @@ INLINE void spoil_patch(const Source* source, float* target, const Frame& frame,
 
 INLINE unsigned next(unsigned turn) { return turn << 1 | turn >> 31; }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, XOCC / THREADS)
     block_fft(const Source* __restrict__ source, TARGET_PARAMETER, const float2* spectrum, const Run* runs,
               int count, unsigned units, PARAMETER Frame frame, PARAMETER Patches patches) {
   prepare_twiddles();
@@ -45,7 +45,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     const bool dirty = begin_forward(v, source, frame, Patch(frame, patches, unit), 0);
     if (unit + gridDim.x < units) prefetch(source, frame, Patch(frame, patches, unit + gridDim.x), 0);
     if (finish_forward(v, dirty)) dirty_turns |= turn;
-    UNROLL for (int j = 0; j < 32; ++j) v[j] = times<-1>(v[j], spectrum[j * THREADS + threadIdx.x]);
+    UNROLL for (int j = 0; j < 32; j += 2) {
+      const Two weights = *own_two(spectrum, j);
+      UNROLL for (int i = 0; i < 2; ++i) v[j + i] = times<-1>(v[j + i], weights.v[i]);
+    }
     inverse(v);
     store(v, target, frame, Patch(frame, patches, unit), 0);
   }

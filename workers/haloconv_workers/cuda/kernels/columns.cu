@@ -9,6 +9,9 @@ constexpr int R = NZ / 32, THREADS = R * WIDTH;
 struct Columns {
   Divisor segments, patches;
   int step, planes_in, planes_out;
+  // Output plane i reads the planes from i + shift on. Beyond either end they fold once, as along an Axis. Those that
+  // are still outside are zero.
+  int shift, below, above, slope;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
@@ -20,8 +23,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
   float2 *own = (float2*)shared_memory + threadIdx.x % WIDTH, *twiddles = (float2*)shared_memory + NZ * WIDTH;
 
   Values v;
-  in += ((i64)patch * shape.planes_in + z + rank) * FREQUENCIES + column;
-  UNROLL for (int j = 0; j < 32; ++j) v[j] = z + rank + j * R < shape.planes_in ? in[j * R * FREQUENCIES] : float2{0, 0};
+  in += (i64)patch * shape.planes_in * FREQUENCIES + column;
+  const int first = z + shape.shift;
+  if (first >= 0 && first + NZ <= shape.planes_in) {
+    in += (i64)(first + rank) * FREQUENCIES;
+    UNROLL for (int j = 0; j < 32; ++j) v[j] = in[j * R * FREQUENCIES];
+  } else {
+    UNROLL for (int j = 0; j < 32; ++j) {
+      int i = first + rank + j * R;
+      if ((unsigned)i >= shape.planes_in) i = (i < 0 ? shape.below : shape.above) + shape.slope * i;
+      v[j] = (unsigned)i < shape.planes_in ? in[(i64)i * FREQUENCIES] : float2{0, 0};
+    }
+  }
   if (R > 1) {
     fill_twiddles<32, R>(twiddles, THREADS);
     __syncthreads();

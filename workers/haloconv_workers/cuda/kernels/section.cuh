@@ -16,6 +16,12 @@
 #pragma once
 #include "butterfly.cuh"
 
+#ifndef XPRE
+#define XPRE 512
+#endif
+#ifndef XOCC
+#define XOCC 512
+#endif
 #ifndef GUARD
 #define GUARD 1  // the benchmark turns it off, to measure what it costs
 #endif
@@ -115,7 +121,7 @@ INLINE void load(Values& v, const Source* __restrict__ source, const Frame& fram
 // Asks the L2 cache for a patch that this block will load later. Each thread covers 32 values of each half.
 INLINE void prefetch(const Source* source, const Frame& frame, const Patch& patch, i64 z) {
 #ifdef __CUDA_ARCH__
-  if (THREADS < 512) return;  // smaller blocks share a multiprocessor, and load while the others compute
+  if (THREADS < XPRE) return;  // smaller blocks share a multiprocessor, and load while the others compute
   z += frame.z.shift;
   UNROLL for (int half = 0; half < 2; ++half) {
     const Position own = patch.at(threadIdx.x / (NX / 32) + half * NY, threadIdx.x % (NX / 32) * 32);
@@ -139,6 +145,13 @@ INLINE bool begin_forward(Values& v, const Source* __restrict__ source, const Fr
   fft<-1, 32>(v);
   return dirty;
 }
+
+// A section's spectrum lies in device memory as [value / 2][thread][value % 2], so that accesses are 16 bytes wide.
+struct __align__(16) Two {
+  float2 v[2];
+};
+
+INLINE Two* own_two(const float2* spectrum, int j) { return (Two*)spectrum + j / 2 * THREADS + threadIdx.x; }
 
 // Where value j of this thread lies in shared memory, at each stage.
 INLINE float2& stage1(int j) { return lines()[j * 33 * R2 + threadIdx.x + threadIdx.x / 32]; }

@@ -1,6 +1,6 @@
 // The first and last of the three block FFT passes, for weights that one section can't hold: each z plane of a
 // patch is transformed on its own, with the load or the store fused in. columns.cu runs between them.
-// Spectra lie as [patch][z][value][thread]; section.cuh has the rest. Device memory bounds the speed.
+// Spectra lie as [patch][z][section]; section.cuh has the rest. Device memory bounds the speed.
 #include "store.cuh"
 
 // The patches from `first` on, for `planes` planes. Neighbouring units share a plane, and so share halos in the L2 cache.
@@ -22,8 +22,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     const unsigned next_patch = batch.patches.peel(next_z);
     prefetch(source, frame, Patch(frame, patches, batch.first + next_patch), next_z);
     if (finish_forward(v, found) && threadIdx.x == 0) atomicOr(dirty, 1);
-    float2* out = spectra + ((i64)patch * batch.planes + z) * (NY * NX) + threadIdx.x;
-    UNROLL for (int j = 0; j < 32; ++j) out[j * THREADS] = v[j];
+    float2* out = spectra + ((i64)patch * batch.planes + z) * (NY * NX);
+    UNROLL for (int j = 0; j < 32; j += 2) *own_two(out, j) = {v[j], v[j + 1]};
     __syncthreads();
   }
 }
@@ -35,9 +35,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
   for (unsigned unit = blockIdx.x; unit < batch.patches.value * batch.planes; unit += gridDim.x) {
     unsigned z = unit;
     const unsigned patch = batch.patches.peel(z);
-    const float2* in = spectra + ((i64)patch * batch.planes + z) * (NY * NX) + threadIdx.x;
+    const float2* in = spectra + ((i64)patch * batch.planes + z) * (NY * NX);
     Values v;
-    UNROLL for (int j = 0; j < 32; ++j) v[j] = in[j * THREADS];
+    UNROLL for (int j = 0; j < 32; j += 2) {
+      const Two two = *own_two(in, j);
+      UNROLL for (int i = 0; i < 2; ++i) v[j + i] = two.v[i];
+    }
+    prefetch_operands(target, frame, Patch(frame, patches, batch.first + patch), z);
     __syncthreads();
     inverse(v);
     store(v, target, frame, Patch(frame, patches, batch.first + patch), z);

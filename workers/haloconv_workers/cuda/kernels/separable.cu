@@ -1,9 +1,8 @@
-// Up to three 1-D correlations in one pass over device memory. march.cuh says what a thread block owns.
+// Two 1-D correlations in one pass over device memory. tile.cuh says what a thread block owns.
 //
 // Each warp filters whole rows of the tile along x, in place (so TX is 32). Threads then filter their own columns
-// along y into registers, and spread the result over the partial sums along z. Device memory bounds the speed for
-// short weights, and reads of shared memory for long ones.
-#include "march.cuh"
+// along y into registers. Device memory bounds the speed for short weights. For long ones, sweep.cu is quicker.
+#include "tile.cuh"
 
 static_assert(TX == 32 && BANDS == 1, "a warp must span a row, and rows are filtered once");
 
@@ -12,9 +11,9 @@ INLINE void add_scaled(Quad& sum, Real weight, const Quad& values) {
 }
 
 struct Factors {
-  Real z[KZ], y[KY], x[KX];
+  Real y[KY], x[KX];
 
-  INLINE void add(Real* tile, Quad (&sums)[KZ][RY]) const {
+  INLINE void add(Real* tile, Quad (&sums)[RY]) const {
     const int ty = threadIdx.x / TX;
     Real* column = tile + threadIdx.x % TX * 4;
 #pragma unroll 2
@@ -25,17 +24,15 @@ struct Factors {
       *(Quad*)(column + row * PITCH) = sum;
     }
     __syncthreads();
-    Quad plane[RY] = {};
     UNROLL for (int row = 0; row < RY + KY - 1; ++row) {
       const Quad values = *(const Quad*)(column + (ty * RY + row) * PITCH);
-      UNROLL for (int r = 0; r < RY; ++r) if (row >= r && row - r < KY) add_scaled(plane[r], y[row - r], values);
+      UNROLL for (int r = 0; r < RY; ++r) if (row >= r && row - r < KY) add_scaled(sums[r], y[row - r], values);
     }
-    UNROLL for (int k = 0; k < KZ; ++k) UNROLL for (int r = 0; r < RY; ++r) add_scaled(sums[k][r], z[k], plane[r]);
   }
 };
 
 extern "C" __global__ void __launch_bounds__(TX* TY, RESIDENT)
     separable(const Source* __restrict__ source, Real* __restrict__ target, PARAMETER Frame frame,
               PARAMETER Tiling tiling, PARAMETER Factors weights) {
-  march(source, target, frame, tiling, weights);
+  filter_tile(source, target, frame, tiling, weights);
 }

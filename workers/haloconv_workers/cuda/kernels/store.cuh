@@ -14,6 +14,8 @@ INLINE int stored_length(const Frame& frame, const Patch& patch, int half) {
 #ifndef FINISH
 #define TARGET_PARAMETER float* __restrict__ target
 
+INLINE void prefetch_operands(float*, const Frame&, const Patch&, i64) {}
+
 INLINE void store(Values& v, float* __restrict__ target, const Frame& frame, const Patch& patch, i64 z) {
   UNROLL for (int half = 0; half < 2; ++half) {
     const int length = stored_length(frame, patch, half);
@@ -29,7 +31,13 @@ INLINE void store(Values& v, float* __restrict__ target, const Frame& frame, con
 #define TARGET_PARAMETER PARAMETER Finish target
 
 constexpr int ARRAYS = OPERAND_COUNT + RESULT_COUNT;
-constexpr int GROUP = 8;  // values whose operands are all loaded before a result is stored, since they may share an array
+#ifndef XGROUP
+#define XGROUP 8
+#endif
+#ifndef XOPS
+#define XOPS 1
+#endif
+constexpr int GROUP = XGROUP;  // values whose operands are all loaded before a result is stored, since they may share an array
 
 // The operands and then the results, with their strides in elements along z, y and x. There is one sheet.
 struct Finish {
@@ -40,6 +48,21 @@ struct Finish {
 
 // STEADY has a bit for each operand that is the same for all of a thread's values.
 INLINE constexpr bool is_steady(int operand) { return STEADY >> operand & 1; }
+
+// Asks the L2 cache for them, so that they arrive during the inverse FFT. Each thread covers 32 values of each half.
+INLINE void prefetch_operands(const Finish& finish, const Frame& frame, const Patch& patch, i64 z) {
+#ifdef __CUDA_ARCH__
+  if (XOPS) UNROLL for (int half = 0; half < 2; ++half) {
+    const int row = FLAT ? 0 : threadIdx.x / (NX / 32) + half * NY;
+    const int column = threadIdx.x % (NX / 32) * 32 + (FLAT ? half * NX : 0);
+    const auto [y, x] = patch.at(row, column);
+    if (row < patch.patches.step_y && column < patch.patches.step_x && y < frame.y.target_size && x < frame.x.target_size)
+      UNROLL for (int a = 0; a < OPERAND_COUNT; ++a) if (!is_steady(a))
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(finish.arrays[a] + z * finish.strides[a][0] +
+                                                      y * finish.strides[a][1] + x * finish.strides[a][2]));
+  }
+#endif
+}
 
 INLINE void store(Values& v, const Finish& finish, const Frame& frame, const Patch& patch, i64 z) {
   UNROLL for (int half = 0; half < 2; ++half) {

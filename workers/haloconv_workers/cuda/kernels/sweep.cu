@@ -1,12 +1,17 @@
 // A 1-D correlation along y, after one along x if KX > 1, in one pass over device memory.
 //
 // A thread block owns 128 columns and sweeps down `depth` rows of them, so no row is filtered twice. It loads ROWS rows
-// at a time into a tile, as march.cuh does, and its warps filter them along x in place. Each thread then takes one
+// at a time into a tile, as tile.cuh does, and its warps filter them along x in place. Each thread then takes one
 // column down the tile, with a running sum in a register for each of the TAPS weights along y. Device memory bounds
 // the speed up to about 70 weights in all, and the rate of multiply-adds beyond.
-#include "march.cuh"
+#include "tile.cuh"
 
-static_assert(TX == 32 && TY == 4 && KZ * KY * BANDS == 1, "a warp must span a row, and a thread own a column");
+static_assert(TX == 32 && TY == 4 && KY * BANDS == 1, "a warp must span a row, and a thread own a column");
+
+#ifndef XU
+#define XU 4
+#endif
+constexpr int UNROLLED = XU;
 
 struct Factors {
   Real y[TAPS], x[KX];
@@ -25,9 +30,7 @@ extern "C" __global__ void __launch_bounds__(TX* TY, RESIDENT)
   RunningSums<TAPS> along_y;
 #pragma unroll 1
   for (int top = 0; top < rows; top += ROWS) {
-    const Footprint footprint(frame, source + sheet.source, y + top + frame.y.shift, x + frame.x.shift);
-    footprint.start_loading(tile, 0);
-    footprint.finish_loading(tile, 0);
+    Footprint(frame, source + sheet.source, y + top + frame.y.shift, x + frame.x.shift).load(tile, 0);
     const int count = min(ROWS, rows - top);
     if constexpr (KX > 1) {
 #pragma unroll 1
@@ -40,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(TX* TY, RESIDENT)
       }
       __syncthreads();
     }
-#pragma unroll 4
+#pragma unroll UNROLLED
     for (int row = 0; row < count; ++row, target += frame.y.target_stride) {
       along_y.push(weights.y, tile[row * PITCH + threadIdx.x]);
       if (top + row >= first_stored) *target = along_y.complete();

@@ -12,12 +12,11 @@ constexpr int THREADS = TX * TY, ROWS = TY * RY + KY - 1, PITCH = TX + 4 * (QUAD
 constexpr int LOADS = (ROWS * PITCH + THREADS - 1) / THREADS;
 static_assert(LOADS <= 32, "one word marks those beyond a constant face");
 
-struct Tiling {
-  Divisor across, down, per_sheet;
-  int depth, unused;
-};
-
-INLINE Real* loaded_tile(int step) { return (Real*)shared_memory + (step & 1) * ROWS * PITCH; }
+#ifndef ASYNC
+#define ASYNC 0
+#endif
+constexpr int TILES = ASYNC ? 4 : 2;
+INLINE Real* loaded_tile(int step) { return (Real*)shared_memory + (step & (TILES - 1)) * ROWS * PITCH; }
 INLINE int own_row() { return threadIdx.x / TX * RY; }
 INLINE int own_column() { return threadIdx.x % TX; }
 
@@ -40,9 +39,15 @@ struct Loader {
     }
   }
 
-  INLINE void start(const Source* __restrict__ sheet, i64 z) {
+  INLINE void start(const Source* __restrict__ sheet, i64 z, Real* tile) {
     const Source* plane = sheet + frame.z.fold(z) * frame.z.source_stride;
+#if ASYNC
+    UNROLL for (int i = 0; i < LOADS; ++i) if (has(i, ROWS * PITCH))
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"((unsigned)__cvta_generic_to_shared(tile + threadIdx.x) + 4 * i * THREADS), "l"(plane + offsets[i]));
+    asm volatile("cp.async.commit_group;");
+#else
     UNROLL for (int i = 0; i < LOADS; ++i) values[i] = plane[offsets[i]];
+#endif
 #if defined(__CUDA_ARCH__) && AHEAD
     if (frame.z.holds(z + AHEAD) && threadIdx.x % 16 == 0)
       UNROLL for (int i = 0; i < LOADS; ++i)
@@ -53,7 +58,11 @@ struct Loader {
   INLINE void finish(Real* tile, i64 z) const {
     const unsigned replaced = frame.z.is_constant(z) ? ~0u : constant;
     tile += threadIdx.x;
+#if ASYNC
+    asm volatile("cp.async.wait_group 2;" ::: "memory");
+#else
     UNROLL for (int i = 0; i < LOADS; ++i) if (has(i, ROWS * PITCH)) tile[i * THREADS] = widen(values[i]);
+#endif
 #pragma unroll 1
     for (unsigned left = replaced & (~0u >> (32 - LOADS)); left; left &= left - 1)
       if (const int i = __ffs(left) - 1; has(i, ROWS * PITCH)) tile[i * THREADS] = frame.cval;
@@ -74,9 +83,10 @@ INLINE void march(const Source* __restrict__ source, Real* __restrict__ target, 
   target += sheet.target + (z - FIRST_STORED) * frame.z.target_stride + y * frame.y.target_stride + x * frame.x.target_stride;
   Loader loader(frame, top + frame.y.shift, left + frame.x.shift);
   RunningSums<KZ> along_z[RY];
+  if (ASYNC) for (int step = 0; step < 2; ++step) loader.start(source + sheet.source, z + step + frame.z.shift, loaded_tile(step));
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, target += frame.z.target_stride) {
-    loader.start(source + sheet.source, z + step + frame.z.shift);
+    loader.start(source + sheet.source, z + step + 2 * ASYNC + frame.z.shift, loaded_tile(step + 2));
     weights.add(step, along_z);
     const int stored = step >= FIRST_STORED ? height : 0;
     Real* out = target;
@@ -84,4 +94,7 @@ INLINE void march(const Source* __restrict__ source, Real* __restrict__ target, 
     loader.finish(loaded_tile(step), z + step + frame.z.shift);
     __syncthreads();
   }
+#if ASYNC
+  asm volatile("cp.async.wait_all;");
+#endif
 }

@@ -4,7 +4,7 @@
 // thread filters its column along y, and pushes the results into its running sums along z.
 #include "volume.cuh"
 
-INLINE Real* filtered_tile(int step) { return (Real*)shared_memory + 2 * ROWS * PITCH + (step & 1) * ROWS * TX; }
+INLINE Real* filtered_tile(int step) { return (Real*)shared_memory + TILES * ROWS * PITCH + (step & 1) * ROWS * TX; }
 
 INLINE void filter_rows(const Real* from, Real* to, const Real (&weights)[KX]) {
   constexpr int ACROSS = TX / 4, ITEMS = ROWS * ACROSS;

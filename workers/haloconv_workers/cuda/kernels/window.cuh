@@ -1,8 +1,14 @@
-// Filtering along x from shared memory, four neighbouring outputs at a time.
+// What the kernels that apply weights one by one share: their grid, and filtering along x and along a slower axis.
 #pragma once
 #include "frame.cuh"
 
 constexpr int QUADS = (KX + 6) / 4;  // 16-byte reads that cover the weights for four outputs
+
+// Thread blocks of one sheet. Each takes `depth` rows or planes in turn, or adds to the target if `accumulate` is set.
+struct Tiling {
+  Divisor across, down, per_sheet;
+  int depth, accumulate;
+};
 
 struct __align__(16) Quad {
   Real v[4];

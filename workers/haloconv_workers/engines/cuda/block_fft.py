@@ -27,8 +27,9 @@ from haloconv_workers.engines.cuda.sections import PLANES, REGISTERS, ROW, Patch
 
 _BATCH = struct(("patches", DIVISOR), ("first", "u4"), ("planes", "u4"))
 _COLUMNS = struct(
-    ("segments", DIVISOR), ("patches", DIVISOR), ("step", "i4"), ("planes_in", "i4"), ("planes_out", "i4")
-)
+    ("segments", DIVISOR), ("patches", DIVISOR), ("step", "i4"), ("planes_in", "i4"), ("planes_out", "i4"),
+    ("shift", "i4"), ("folds", "i4", 3),
+)  # fmt: skip
 _FLOAT = np.dtype(np.float32)
 _COMPLEX = np.dtype(np.complex64)
 
@@ -65,6 +66,28 @@ class _Geometry(NamedTuple):
             (stencil.digest, "block", planes, *self.section, *(dim.axis for dim in frame.dims)),
             lambda: runtime.constant(self.section.spectrum(frame.arrange(stencil.dense), planes)),
         )
+
+
+class _Planes(NamedTuple):
+    """The planes that the first of three passes transforms, and how the second finds them. See columns.cu."""
+
+    first: int
+    length: int
+    folds: tuple[int, int, int] = (-1, -1, 0)
+
+    @classmethod
+    def of(cls, frame: Frame) -> _Planes:
+        """Those beyond a face are left out where they are zero, or repeat others that are transformed anyway."""
+        z = frame.z
+        start = z.shift
+        stop = z.shift + z.size + z.taps - 1
+        if z.mode == "constant":
+            inside = range(max(start, 0), min(stop, z.source_size))
+            return cls(inside.start, len(inside)) if frame.cval == 0 and inside else cls(start, stop - start)
+        folds_once = -z.source_size < start and stop < 2 * z.source_size
+        if folds_once and stop - start > z.source_size:
+            return cls(0, z.source_size, z.folds()[:3])
+        return cls(start, stop - start)
 
 
 def _persistent(gpu: Gpu, kernel: Kernel, units: int) -> int:
@@ -119,10 +142,11 @@ def _bind_passes(
 ) -> Operation:
     problem, frame, section = geometry
     planes_out = frame.z.size
-    planes_in = frame.z.size + frame.z.taps - 1
+    transformed = _Planes.of(frame)
+    planes_in = transformed.length
     step = even_share(planes_out, length - frame.z.taps + 1)
     segments = ceil_div(planes_out, step)
-    placement = frame.pack(_FLOAT), geometry.patches.pack()
+    placement = frame._replace(z=frame.z._replace(shift=transformed.first)).pack(_FLOAT), geometry.patches.pack()
     spectra = [geometry.spectrum(runtime, stencil, length) for stencil in problem.stencils]
 
     there = geometry.kernel("sections.cu", "forward_sections")
@@ -136,7 +160,16 @@ def _bind_passes(
     batches = []
     for first in range(0, geometry.total, batch):
         patches = min(batch, geometry.total - first)
-        shape = record(_COLUMNS, divisor(segments), divisor(patches), step, planes_in, planes_out)
+        shape = record(
+            _COLUMNS,
+            divisor(segments),
+            divisor(patches),
+            step,
+            planes_in,
+            planes_out,
+            frame.z.shift - transformed.first,
+            transformed.folds,
+        )
         along_z = runtime.launcher(columns, segments * patches * section.size * length // (32 * columns.threads), shape)
         forward = sections(there, first, patches, planes_in)
         batches.append((forward, along_z, sections(back, first, patches, planes_out)))
@@ -163,7 +196,7 @@ def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
         return
     patches = geometry.total
     planes_out = frame.z.size
-    planes_in = frame.z.size + frame.z.taps - 1
+    planes_in = _Planes.of(frame).length
     section_bytes = 8 * section.size
     patch_bytes = (planes_in + planes_out) * section_bytes
     batch = even_share(patches, max(1, gpu.scratch // patch_bytes))

@@ -22,8 +22,8 @@ _PARAMETER_BYTES = 3200
 
 
 def _piece_shapes(taps: Shape, itemsize: int) -> Iterator[Shape]:
-    """All of the weights if they might fit a launch, and flat pieces that fit on any card."""
-    whole = max(taps) <= MAX_LENGTH and math.prod(taps) * itemsize <= _PARAMETER_BYTES
+    """All of the weights if they are flat and might fit a launch, and flat pieces that fit on any card."""
+    whole = taps[0] == 1 and max(taps) <= MAX_LENGTH and math.prod(taps) * itemsize <= _PARAMETER_BYTES
     if whole:
         yield taps
     _, ky, kx = taps

@@ -44,7 +44,7 @@ class Section(NamedTuple):
         return Kernel(unit, name, self.size // 32, 8 * (self.size // 32 * 33 + self.columns + self.rows))
 
     def order(self) -> NDArray[np.intp]:
-        """For each value that a section's FFT leaves, as [register][thread], its flat index in natural order."""
+        """For each value that a section's FFT leaves in device memory, its flat index in natural order."""
         ry = max(1, self.rows // 32)
         r1 = 32 // ry
         r2 = self.columns // r1
@@ -53,11 +53,11 @@ class Section(NamedTuple):
         position = thread % r2 * 32 + register
         ky = line + 32 * (position // self.columns)
         kx = position // r2 % r1 + r1 * (position % r2)
-        index: NDArray[np.intp] = (ky * self.columns + kx).ravel()
+        index: NDArray[np.intp] = (ky * self.columns + kx).reshape(16, 2, -1).swapaxes(1, 2).ravel()
         return index
 
     def spectrum(self, weights: Weights, planes: int = 1) -> NDArray[np.complex64]:
-        """The multiplier for z, y, x weights, scaled, as [plane][register][thread] in the kernels' order."""
+        """The multiplier for z, y, x weights, scaled, as [plane][section] in the kernels' order."""
         long, short = (2, 1) if self.rows == 1 else (1, 2)
         length = self[long - 1]
         # Frequency k - 1/4 of the section is frequency 4 k - 1 of a transform four times as long.

@@ -20,7 +20,7 @@ from haloconv_workers.engines.passes import joined, split
 def _bind_fused(problem: Problem, frame: Frame, tiles: Tiles, runtime: CudaRuntime) -> Operation:
     factors = problem.stencil.factors(problem.dtype)
     assert factors is not None
-    dims = frame.dims[1:] if tiles.kernel.name == "sweep" else frame.dims
+    dims = frame.dims[1:] if frame.z.axis is None else frame.dims
     weights = np.concatenate([np.ones(1) if dim.axis is None else factors[dim.axis] for dim in dims])
     arguments = frame.pack(problem.dtype), tiles.pack(), pack_weights(weights, problem.dtype)
     return runtime.launcher(tiles.kernel, tiles.blocks, *arguments)
@@ -36,7 +36,7 @@ def _one_pass(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
     ]
     if len(stencil.axes) == 1:
         yield from direct.schemes(gpu, problem)
-    elif max(stencil.shape) <= MAX_LENGTH:
+    elif frame.z.axis is None and max(stencil.shape) <= MAX_LENGTH:
         options += tilings(gpu, problem, frame, "separable", frame.taps, skip_zeros)
     for tiles in options:
         yield Scheme("separable", tiles.detail, tiles.seconds, 0, on_cuda(_bind_fused, problem, frame, tiles))

@@ -41,7 +41,7 @@ def tilings(gpu: Gpu, problem: Problem, frame: Frame, skip_zeros: bool) -> Itera
             continue
         unit = Unit.of(
             "sweep.cu", problem.source.dtype, problem.dtype,
-            TAPS=ky, KZ=1, KY=1, KX=kx, TX=32, TY=_WARPS, RY=rows // _WARPS, BANDS=1,
+            TAPS=ky, KY=1, KX=kx, TX=32, TY=_WARPS, RY=rows // _WARPS, BANDS=1,
             SKIP_ZEROS=int(skip_zeros), RESIDENT=resident,
         )  # fmt: skip
         multiply = (ky + (kx if filters_x else 0)) * (gpu.double_ratio if words == 2 else 1.25 if skip_zeros else 1)

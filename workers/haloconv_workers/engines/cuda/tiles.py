@@ -1,4 +1,4 @@
-"""Launch geometry of the direct and separable kernels. See march.cuh."""
+"""Launch geometry of the kernels for 1-D and 2-D weights. See tile.cuh."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ MAX_LENGTH = 81
 """Weights along one axis in one launch."""
 MAX_UNROLLED = 2700
 """Multiply-adds in a thread's unrolled code. More would overflow the instruction cache and compile slowly."""
-_MAX_SUMS = 100
-"""Registers for partial sums."""
+
+_TAIL = 0.25
 
 _BLOCK_SHAPES = (
     (32, 8, 8, 1), (32, 8, 4, 1), (32, 8, 2, 1), (32, 8, 1, 1), (32, 4, 8, 1), (32, 4, 4, 1), (32, 4, 2, 1),
@@ -55,8 +55,8 @@ def pack_weights(weights: Weights, dtype: DType) -> Struct:
 def tilings(
     gpu: Gpu, problem: Problem, frame: Frame, kind: KernelKind, taps: Shape, skip_zeros: bool
 ) -> Iterator[Tiles]:
-    """The thread block shapes that fit, for one launch with weights of shape `taps`."""
-    kz, ky, kx = taps
+    """The thread block shapes that fit, for one launch with weights of shape `taps`, which is 1 along z."""
+    _, ky, kx = taps
     itemsize = problem.dtype.itemsize
     words = itemsize // 4
     quads = (kx + 6) // 4
@@ -65,34 +65,32 @@ def tilings(
         rows = height + ky - 1
         pitch = 4 * (tx + quads - 1)
         if kind == "direct":
-            products = 4 * ry * kz * ky * kx
+            products = 4 * ry * ky * kx
             reads = (ry + ky - 1) * quads
         else:
             row_passes = ceil_div(rows, ty)
-            products = 4 * (row_passes * kx + ry * (ky + kz))
+            products = 4 * (row_passes * kx + ry * ky)
             reads = row_passes * (quads + 1) + ry + ky - 1
-        sums = 4 * ry * words * (kz + 1 if kind == "separable" and kz > 1 else kz)
-        if products > MAX_UNROLLED or sums > _MAX_SUMS or (tx > 32 and (kind == "separable" or ky > 1)):
+        sums = 4 * ry * words
+        if products > MAX_UNROLLED or (tx > 32 and (kind == "separable" or ky > 1)):
             continue
-        if bands > 1 and (kind == "separable" or kz > 1):
+        if bands > 1 and kind == "separable":
             continue
         threads = tx * ty
-        shared = ((2 if kz > 1 else 1) * rows * pitch + 4 * threads) * itemsize
-        registers = min(255, max(64, sums + min(4 * quads * words, 40) + (56 if kz > 1 else 32)))
+        shared = (rows * pitch + 4 * threads) * itemsize
+        registers = min(255, max(64, sums + min(4 * quads * words, 40) + 32))
         resident = Kernel(Unit("", ()), kind, threads, shared).resident(gpu, registers)
         if not resident:
             continue
         unit = Unit.of(
             f"{kind}.cu", problem.source.dtype, problem.dtype,
-            KZ=kz, KY=ky, KX=kx, TX=tx, TY=ty, RY=ry, BANDS=bands, SKIP_ZEROS=int(skip_zeros), RESIDENT=resident,
+            KY=ky, KX=kx, TX=tx, TY=ty, RY=ry, BANDS=bands, SKIP_ZEROS=int(skip_zeros), RESIDENT=resident,
         )  # fmt: skip
 
         down = ceil_div(frame.y.size, height)
         across = ceil_div(frame.x.size, 4 * tx)
-        columns = down * across * frame.sheets
-        depth = march_depth(frame.z.size, kz, columns, gpu.multiprocessors * resident)
-        counts = ceil_div(frame.z.size, depth), down, across
-        blocks = columns * counts[0]
+        counts = frame.z.size, down, across
+        blocks = math.prod(counts) * frame.sheets
         if blocks > MAX_UNITS:
             continue
 
@@ -102,19 +100,17 @@ def tilings(
         multiply *= 1 + 0.18 * max(0, products / 1400 - 1)
         issued = max(bands * (multiply + reads + 6 * ry + 40) + 4 * loads + 170, 16 * words * bands * reads + 8 * loads)
         warps = resident * threads / 32
-        instructions = issued * threads * (depth + kz - 1) * (1.05 + 2.5 / warps + 0.3 / resident**2)
-        traffic = problem.target.size * (problem.source.dtype.itemsize * (1 + (kz - 1) / depth) + itemsize)
+        instructions = issued * threads * (1.05 + 2.5 / warps + 0.3 / resident**2)
+        traffic = problem.target.size * (problem.source.dtype.itemsize + itemsize)
         seconds = launch_seconds(gpu, traffic, blocks, instructions) + problem.target.size * frame.stride_seconds
         if problem.source.dtype != problem.dtype or gpu.capability < 80:
             # Loads that convert, or that lack cp.async, hold their threads up.
-            seconds = seconds * (1.25 if kz > 1 else 1) + 4e-6
-        detail = f"tiles of {height}x{4 * tx}, {ry}x4 a thread" + (f", {depth} deep" if kz > 1 else "")
-        yield Tiles(Kernel(unit, kind, threads, shared), counts, depth, blocks, seconds, detail)
+            seconds += 4e-6
+        detail = f"tiles of {height}x{4 * tx}, {ry}x4 a thread"
+        yield Tiles(Kernel(unit, kind, threads, shared), counts, 1, blocks, seconds, detail)
 
 
 def march_depth(planes: int, taps: int, columns: int, slots: int) -> int:
     """Planes that one thread block marches through: each march repeats `taps - 1`, but short ones share out evenly."""
-    if taps == 1:
-        return 1
     depths = {even_share(planes, most) for most in (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)}
-    return min(depths, key=lambda d: (d + taps) * (ceil_div(columns * ceil_div(planes, d), slots) + 0.25))
+    return min(depths, key=lambda d: (d + taps) * (ceil_div(columns * ceil_div(planes, d), slots) + _TAIL))

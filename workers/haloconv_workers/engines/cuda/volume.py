@@ -26,13 +26,14 @@ _BLOCK_SHAPES = (
 )
 """Threads along x, threads along y, and rows a thread."""
 _AHEAD = (0,)
+_ASYNC = 0
 _MAX_LOADS = 32
 _MAX_REGISTERS = 255
 
 
 def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: KernelKind, skip_zeros: bool) -> Iterator[Tiles]:
     kz, ky, kx = frame.taps
-    if kz == 1 or sum(abs(dim.source_size * dim.source_stride) for dim in (frame.y, frame.x)) >= 2**31:
+    if frame.z.axis is None or sum(abs(dim.source_size * dim.source_stride) for dim in (frame.y, frame.x)) >= 2**31:
         return
     itemsize = problem.dtype.itemsize
     words = itemsize // 4
@@ -53,6 +54,7 @@ def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: KernelKind, skip_zer
             products = ry * kz * ky * kx
             accesses = kx * (ry + ky - 1) + kz * ky * kx / 2
             shared = 2 * rows * pitch * itemsize
+        shared += _ASYNC * 2 * rows * pitch * 4
         resident = Kernel(Unit("", ()), "volume", threads, shared).resident(gpu, registers)
         if not resident or loads > _MAX_LOADS or registers > _MAX_REGISTERS or products > MAX_UNROLLED:
             continue
@@ -66,7 +68,8 @@ def tilings(gpu: Gpu, problem: Problem, frame: Frame, kind: KernelKind, skip_zer
             continue
         unit = Unit.of(
             f"volume_{kind}.cu", problem.source.dtype, problem.dtype,
-            KZ=kz, KY=ky, KX=kx, TX=tx, TY=ty, RY=ry, SKIP_ZEROS=int(skip_zeros), RESIDENT=resident, AHEAD=ahead,
+            KZ=kz, KY=ky, KX=kx, TX=tx, TY=ty, RY=ry, SKIP_ZEROS=int(skip_zeros), RESIDENT=resident,
+            AHEAD=ahead, ASYNC=_ASYNC,
         )  # fmt: skip
         multiply = products * (gpu.double_ratio if words == 2 else 1.25 if skip_zeros else 1)
         issued = multiply + accesses + 4 * ry + 4 * loads + 60

@@ -1,22 +1,14 @@
-// The frame of the direct and separable kernels.
+// The frame of the kernels for 1-D and 2-D weights.
 //
-// A thread block of TX x TY threads owns 4 TX columns and BANDS RY TY rows of output, and marches through `depth`
-// planes of them along z. (Flat weights may take several bands in turn, which keeps the unrolled code short.)
-// Each source plane is loaded once, with its halo, into a tile in shared memory; with KZ > 1 a second
-// tile takes the next plane meanwhile. A thread keeps RY x 4 partial sums for each of the KZ output planes that the
-// current source plane touches. After the tiles comes one row of 128 values for each warp, to realign stores.
+// A thread block of TX x TY threads owns 4 TX columns and BANDS RY TY rows of output in one plane. It loads them with
+// their halo into a tile in shared memory. A thread computes RY x 4 outputs of each band in turn, which keeps the
+// unrolled code short. After the tile comes one row of 128 values for each warp, to realign stores.
 #pragma once
 #include "window.cuh"
 
 constexpr int BAND = TY * RY, ROWS = BANDS * BAND + KY - 1;
 constexpr int COLUMNS = 4 * TX + KX - 1;
 constexpr int PITCH = 4 * (TX + QUADS - 1);
-constexpr int TILES = KZ > 1 ? 2 : 1;
-
-struct Tiling {
-  Divisor across, down, per_sheet;
-  int depth, accumulate;
-};
 
 template <class T>
 INLINE void fetch(Real* slot, const T* from) {
@@ -34,7 +26,7 @@ INLINE void await_fetches() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 INLINE void await_fetches() {}
 #endif
 
-// The source under a thread block's outputs. Of each plane, a thread brings every TX-th value of every TY-th row.
+// The source under a thread block's outputs. A thread brings every TX-th value of every TY-th row.
 struct Footprint {
   static constexpr int SPANS = (COLUMNS + TX - 1) / TX;
   const Frame& frame;
@@ -48,7 +40,7 @@ struct Footprint {
       : frame(frame),
         y(y),
         rows_inside(y >= 0 && y + ROWS <= frame.y.source_size),
-        contiguous(KZ == 1 && rows_inside && x >= 0 && x + COLUMNS <= frame.x.source_size && frame.x.source_stride == 1) {
+        contiguous(rows_inside && x >= 0 && x + COLUMNS <= frame.x.source_size && frame.x.source_stride == 1) {
     column[0] = sheet + x + tx;
     if (contiguous) return;
     UNROLL for (int s = 0; s < SPANS; ++s) {
@@ -104,9 +96,14 @@ struct Footprint {
     }
     __syncthreads();
   }
+
+  INLINE void load(Real* tile, i64 z) const {
+    start_loading(tile, z);
+    finish_loading(tile, z);
+  }
 };
 
-// Where a warp's RY rows of 128 outputs go, plane after plane.
+// Where a warp's RY rows of 128 outputs go.
 struct Destination {
   const Frame& frame;
   i64 offset;
@@ -118,19 +115,18 @@ struct Destination {
     offset = sheet + z * frame.z.target_stride + y * frame.y.target_stride + x * frame.x.target_stride;
     width = min(frame.x.target_size - x, (i64)128);
     height = min(frame.y.target_size - y, (i64)RY);
-    by_quads = ((u64)target | (offset | frame.z.target_stride | frame.y.target_stride) * sizeof(Real)) % 16 == 0 &&
+    by_quads = ((u64)target | (offset | frame.y.target_stride) * sizeof(Real)) % 16 == 0 &&
                width % 4 == 0 && height == RY && frame.x.target_stride == 1 && !accumulate;
   }
 
   INLINE void store(Real* __restrict__ target, const Quad (&rows)[RY], bool accumulate) {
     const int lane = threadIdx.x % 32;
     Real* row = target + offset;
-    offset += frame.z.target_stride;
     if (by_quads) {
       if (4 * lane < width) UNROLL for (int r = 0; r < RY; ++r, row += frame.y.target_stride) ((Quad*)row)[lane] = rows[r];
       return;
     }
-    Real* stage = (Real*)shared_memory + TILES * ROWS * PITCH + threadIdx.x / 32 * 128;
+    Real* stage = (Real*)shared_memory + ROWS * PITCH + threadIdx.x / 32 * 128;
     row += lane * frame.x.target_stride;
     UNROLL for (int r = 0; r < RY; ++r, row += frame.y.target_stride) if (r < height) {
       ((Quad*)stage)[lane] = rows[r];
@@ -144,41 +140,21 @@ struct Destination {
   }
 };
 
-// `weights.add(tile, sums)` adds the tile's share to sums[k], the plane for which this one lies under weight k.
+// `weights.add(tile, sums)` adds up this thread's outputs of the band that begins at `tile`.
 template <class Weights>
-INLINE void march(const Source* __restrict__ source, Real* __restrict__ target, const Frame& frame, const Tiling& tiling,
-                  const Weights& weights) {
+INLINE void filter_tile(const Source* __restrict__ source, Real* __restrict__ target, const Frame& frame,
+                        const Tiling& tiling, const Weights& weights) {
   unsigned unit = blockIdx.x;
   const Offsets sheet = frame.locate(unit, tiling.per_sheet);
-  const i64 x = (i64)tiling.across.peel(unit) * (4 * TX), y = (i64)tiling.down.peel(unit) * (BANDS * BAND);
-  const i64 z = (i64)unit * tiling.depth;
-  const auto tile = [](int plane) { return (Real*)shared_memory + (plane & (TILES - 1)) * ROWS * PITCH; };
-  const Footprint footprint(frame, source + sheet.source, y + frame.y.shift, x + frame.x.shift);
-  const auto destination_of = [&](int band) {
-    return Destination(frame, target, sheet.target, z, y + band * BAND + threadIdx.x / TX * RY,
-                       x + threadIdx.x % TX / 32 * 128, tiling.accumulate);
-  };
-
-  footprint.start_loading(tile(0), z + frame.z.shift);
-  if constexpr (KZ == 1) {
-    footprint.finish_loading(tile(0), z + frame.z.shift);
+  const i64 x = (i64)tiling.across.peel(unit) * (4 * TX), y = (i64)tiling.down.peel(unit) * (BANDS * BAND), z = unit;
+  Real* tile = (Real*)shared_memory;
+  Footprint(frame, source + sheet.source, y + frame.y.shift, x + frame.x.shift).load(tile, z + frame.z.shift);
 #pragma unroll 1
-    for (int band = 0; band < BANDS; ++band) {
-      Quad sums[1][RY] = {};
-      weights.add(tile(0) + band * BAND * PITCH, sums);
-      destination_of(band).store(target, sums[0], tiling.accumulate);
-    }
-  } else {
-    const int planes = (int)min((i64)tiling.depth, frame.z.target_size - z) + KZ - 1;
-    Destination destination = destination_of(0);
-    Quad sums[KZ][RY] = {};
-#pragma unroll 1
-    for (int plane = 0; plane < planes; ++plane) {
-      footprint.finish_loading(tile(plane), z + plane + frame.z.shift);
-      if (plane + 1 < planes) footprint.start_loading(tile(plane + 1), z + plane + 1 + frame.z.shift);
-      UNROLL for (int k = KZ - 1; k >= 0; --k) UNROLL for (int r = 0; r < RY; ++r) sums[k][r] = k ? sums[k - 1][r] : Quad{};
-      weights.add(tile(plane), sums);
-      if (plane >= KZ - 1) destination.store(target, sums[KZ - 1], tiling.accumulate);
-    }
+  for (int band = 0; band < BANDS; ++band) {
+    Quad sums[RY] = {};
+    weights.add(tile + band * BAND * PITCH, sums);
+    Destination(frame, target, sheet.target, z, y + band * BAND + threadIdx.x / TX * RY, x + threadIdx.x % TX / 32 * 128,
+                tiling.accumulate)
+        .store(target, sums, tiling.accumulate);
   }
 }
