@@ -35,7 +35,7 @@ INLINE void spoil_patch(const Source* source, float* target, const Frame& frame,
 
 INLINE unsigned next(unsigned turn) { return turn << 1 | turn >> 31; }
 
-extern "C" __global__ void __launch_bounds__(THREADS, XOCC / THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     block_fft(const Source* __restrict__ source, TARGET_PARAMETER, const float2* spectrum, const Run* runs,
               int count, unsigned units, PARAMETER Frame frame, PARAMETER Patches patches) {
   prepare_twiddles();

@@ -22,13 +22,24 @@ INLINE Real op_arctan(Real a) { return atan(a); }
 INLINE Real op_arctan2(Real a, Real b) { return atan2(a, b); }
 INLINE Real op_hypot(Real a, Real b) { return hypot(a, b); }
 INLINE Real op_min(Real a, Real b) { return a < b || a != a ? a : b; }
-INLINE Real op_max(Real a, Real b) { return a > b || a != a ? a : b; }
 INLINE Real op_less(Real a, Real b) { return a < b; }
 INLINE Real op_less_equal(Real a, Real b) { return a <= b; }
 INLINE Real op_equal(Real a, Real b) { return a == b; }
 INLINE Real op_not_equal(Real a, Real b) { return a != b; }
 INLINE Real op_isnan(Real a) { return a != a; }
 INLINE Real op_where(Real condition, Real a, Real b) { return condition != 0 ? a : b; }
+
+INLINE Real op_max(Real a, Real b) {
+#if __CUDA_ARCH__ >= 800
+  // One instruction in place of three. An iteration of deconvolution takes five for each value.
+  if constexpr (sizeof(Real) == 4) {
+    float larger;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"((float)a), "f"((float)b));
+    return larger;
+  }
+#endif
+  return a > b || a != a ? a : b;
+}
 
 // The remainder has the sign of the divisor, as in Python.
 INLINE Real op_remainder(Real a, Real b) {

@@ -16,12 +16,6 @@
 #pragma once
 #include "butterfly.cuh"
 
-#ifndef XPRE
-#define XPRE 512
-#endif
-#ifndef XOCC
-#define XOCC 512
-#endif
 #ifndef GUARD
 #define GUARD 1  // the benchmark turns it off, to measure what it costs
 #endif
@@ -121,7 +115,7 @@ INLINE void load(Values& v, const Source* __restrict__ source, const Frame& fram
 // Asks the L2 cache for a patch that this block will load later. Each thread covers 32 values of each half.
 INLINE void prefetch(const Source* source, const Frame& frame, const Patch& patch, i64 z) {
 #ifdef __CUDA_ARCH__
-  if (THREADS < XPRE) return;  // smaller blocks share a multiprocessor, and load while the others compute
+  if (THREADS < 512) return;  // smaller blocks share a multiprocessor, and load while the others compute
   z += frame.z.shift;
   UNROLL for (int half = 0; half < 2; ++half) {
     const Position own = patch.at(threadIdx.x / (NX / 32) + half * NY, threadIdx.x % (NX / 32) * 32);

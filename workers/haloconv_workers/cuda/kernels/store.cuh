@@ -31,18 +31,13 @@ INLINE void store(Values& v, float* __restrict__ target, const Frame& frame, con
 #define TARGET_PARAMETER PARAMETER Finish target
 
 constexpr int ARRAYS = OPERAND_COUNT + RESULT_COUNT;
-#ifndef XGROUP
-#define XGROUP 8
-#endif
-#ifndef XOPS
-#define XOPS 1
-#endif
-constexpr int GROUP = XGROUP;  // values whose operands are all loaded before a result is stored, since they may share an array
+constexpr int GROUP = 8;  // values whose operands are all loaded before a result is stored, since they may share an array
 
 // The operands and then the results, with their strides in elements along z, y and x. There is one sheet.
 struct Finish {
   float* arrays[ARRAYS];
   i64 strides[ARRAYS][3];
+  int hops[ARRAYS];  // the stride along a thread's values again, so that an address takes one instruction
   float constants[CONSTANT_COUNT];
 };
 
@@ -52,7 +47,7 @@ INLINE constexpr bool is_steady(int operand) { return STEADY >> operand & 1; }
 // Asks the L2 cache for them, so that they arrive during the inverse FFT. Each thread covers 32 values of each half.
 INLINE void prefetch_operands(const Finish& finish, const Frame& frame, const Patch& patch, i64 z) {
 #ifdef __CUDA_ARCH__
-  if (XOPS) UNROLL for (int half = 0; half < 2; ++half) {
+  UNROLL for (int half = 0; half < 2; ++half) {
     const int row = FLAT ? 0 : threadIdx.x / (NX / 32) + half * NY;
     const int column = threadIdx.x % (NX / 32) * 32 + (FLAT ? half * NX : 0);
     const auto [y, x] = patch.at(row, column);
@@ -72,7 +67,7 @@ INLINE void store(Values& v, const Finish& finish, const Frame& frame, const Pat
     float* first[ARRAYS];
     UNROLL for (int a = 0; a < ARRAYS; ++a)
       first[a] = finish.arrays[a] + z * finish.strides[a][0] + y * finish.strides[a][1] + x * finish.strides[a][2];
-    const auto at = [&](int a, int j) { return first[a] + j * HOP * finish.strides[a][FLAT ? 2 : 1]; };
+    const auto at = [&](int a, int j) { return (float*)((char*)first[a] + (i64)finish.hops[a] * (j * HOP * 4)); };
     float steady[OPERAND_COUNT];
     UNROLL for (int a = 0; a < OPERAND_COUNT; ++a) steady[a] = is_steady(a) ? *first[a] : 0;
     UNROLL for (int start = 0; start < 32; start += GROUP) {

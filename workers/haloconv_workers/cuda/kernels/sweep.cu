@@ -8,11 +8,6 @@
 
 static_assert(TX == 32 && TY == 4 && KY * BANDS == 1, "a warp must span a row, and a thread own a column");
 
-#ifndef XU
-#define XU 4
-#endif
-constexpr int UNROLLED = XU;
-
 struct Factors {
   Real y[TAPS], x[KX];
 };
@@ -43,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(TX* TY, RESIDENT)
       }
       __syncthreads();
     }
-#pragma unroll UNROLLED
+#pragma unroll 8
     for (int row = 0; row < count; ++row, target += frame.y.target_stride) {
       along_y.push(weights.y, tile[row * PITCH + threadIdx.x]);
       if (top + row >= first_stored) *target = along_y.complete();

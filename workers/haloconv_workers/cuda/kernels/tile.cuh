@@ -4,27 +4,12 @@
 // their halo into a tile in shared memory. A thread computes RY x 4 outputs of each band in turn, which keeps the
 // unrolled code short. After the tile comes one row of 128 values for each warp, to realign stores.
 #pragma once
+#include "fetch.cuh"
 #include "window.cuh"
 
 constexpr int BAND = TY * RY, ROWS = BANDS * BAND + KY - 1;
 constexpr int COLUMNS = 4 * TX + KX - 1;
 constexpr int PITCH = 4 * (TX + QUADS - 1);
-
-template <class T>
-INLINE void fetch(Real* slot, const T* from) {
-  *slot = widen(*from);
-}
-
-#if __CUDA_ARCH__ >= 800
-INLINE void fetch(Real* slot, const Real* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"l"(__cvta_generic_to_shared(slot)), "l"(from),
-               "n"(sizeof(Real)));
-}
-
-INLINE void await_fetches() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-#else
-INLINE void await_fetches() {}
-#endif
 
 // The source under a thread block's outputs. A thread brings every TX-th value of every TY-th row.
 struct Footprint {

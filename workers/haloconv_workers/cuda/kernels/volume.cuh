@@ -2,20 +2,20 @@
 //
 // A thread block of TX x TY threads owns TX columns and TY RY rows, and marches through `depth` planes of them along z.
 // A thread owns RY values of one column, and keeps a running sum for each of them and each of the KZ weights along z.
-// Each step loads one plane with its halo, through registers, while it computes on the planes before. There are two
-// tiles in shared memory, which planes take in turn, so a step needs one barrier. What the first steps compute from
-// empty tiles is never stored.
+// Each step loads one plane with its halo into a tile in shared memory, while it computes on the planes before. Planes
+// take the tiles in turn, so a step needs one barrier. What the first steps compute from empty tiles is never stored.
+// A plane comes through registers, or by asynchronous copies that start AHEAD steps earlier.
 #pragma once
+#include "fetch.cuh"
 #include "window.cuh"
 
 constexpr int THREADS = TX * TY, ROWS = TY * RY + KY - 1, PITCH = TX + 4 * (QUADS - 1);
 constexpr int LOADS = (ROWS * PITCH + THREADS - 1) / THREADS;
 static_assert(LOADS <= 32, "one word marks those beyond a constant face");
 
-#ifndef ASYNC
-#define ASYNC 0
-#endif
-constexpr int TILES = ASYNC ? 4 : 2;
+constexpr int TILES = 2 + AHEAD;
+static_assert((TILES & (TILES - 1)) == 0, "planes take them in turn");
+
 INLINE Real* loaded_tile(int step) { return (Real*)shared_memory + (step & (TILES - 1)) * ROWS * PITCH; }
 INLINE int own_row() { return threadIdx.x / TX * RY; }
 INLINE int own_column() { return threadIdx.x % TX; }
@@ -41,28 +41,23 @@ struct Loader {
 
   INLINE void start(const Source* __restrict__ sheet, i64 z, Real* tile) {
     const Source* plane = sheet + frame.z.fold(z) * frame.z.source_stride;
-#if ASYNC
-    UNROLL for (int i = 0; i < LOADS; ++i) if (has(i, ROWS * PITCH))
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"((unsigned)__cvta_generic_to_shared(tile + threadIdx.x) + 4 * i * THREADS), "l"(plane + offsets[i]));
-    asm volatile("cp.async.commit_group;");
-#else
-    UNROLL for (int i = 0; i < LOADS; ++i) values[i] = plane[offsets[i]];
-#endif
-#if defined(__CUDA_ARCH__) && AHEAD
-    if (frame.z.holds(z + AHEAD) && threadIdx.x % 16 == 0)
-      UNROLL for (int i = 0; i < LOADS; ++i)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(plane + AHEAD * frame.z.source_stride + offsets[i]));
-#endif
+    UNROLL for (int i = 0; i < LOADS; ++i) {
+      if (!AHEAD)
+        values[i] = plane[offsets[i]];
+      else if (has(i, ROWS * PITCH))
+        fetch(tile + threadIdx.x + i * THREADS, plane + offsets[i]);
+    }
+    if (AHEAD) close_fetch_group();
   }
 
+  // Completes the oldest plane that was started. In the constant mode, the nearest values were loaded, and are replaced.
   INLINE void finish(Real* tile, i64 z) const {
     const unsigned replaced = frame.z.is_constant(z) ? ~0u : constant;
     tile += threadIdx.x;
-#if ASYNC
-    asm volatile("cp.async.wait_group 2;" ::: "memory");
-#else
-    UNROLL for (int i = 0; i < LOADS; ++i) if (has(i, ROWS * PITCH)) tile[i * THREADS] = widen(values[i]);
-#endif
+    if (AHEAD)
+      await_fetch_groups<AHEAD>();
+    else
+      UNROLL for (int i = 0; i < LOADS; ++i) if (has(i, ROWS * PITCH)) tile[i * THREADS] = widen(values[i]);
 #pragma unroll 1
     for (unsigned left = replaced & (~0u >> (32 - LOADS)); left; left &= left - 1)
       if (const int i = __ffs(left) - 1; has(i, ROWS * PITCH)) tile[i * THREADS] = frame.cval;
@@ -83,10 +78,10 @@ INLINE void march(const Source* __restrict__ source, Real* __restrict__ target, 
   target += sheet.target + (z - FIRST_STORED) * frame.z.target_stride + y * frame.y.target_stride + x * frame.x.target_stride;
   Loader loader(frame, top + frame.y.shift, left + frame.x.shift);
   RunningSums<KZ> along_z[RY];
-  if (ASYNC) for (int step = 0; step < 2; ++step) loader.start(source + sheet.source, z + step + frame.z.shift, loaded_tile(step));
+  for (int step = 0; step < AHEAD; ++step) loader.start(source + sheet.source, z + step + frame.z.shift, loaded_tile(step));
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, target += frame.z.target_stride) {
-    loader.start(source + sheet.source, z + step + 2 * ASYNC + frame.z.shift, loaded_tile(step + 2));
+    loader.start(source + sheet.source, z + step + AHEAD + frame.z.shift, loaded_tile(step + AHEAD));
     weights.add(step, along_z);
     const int stored = step >= FIRST_STORED ? height : 0;
     Real* out = target;
@@ -94,7 +89,5 @@ INLINE void march(const Source* __restrict__ source, Real* __restrict__ target, 
     loader.finish(loaded_tile(step), z + step + frame.z.shift);
     __syncthreads();
   }
-#if ASYNC
-  asm volatile("cp.async.wait_all;");
-#endif
+  if (AHEAD) await_fetches();
 }

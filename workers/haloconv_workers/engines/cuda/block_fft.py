@@ -7,6 +7,7 @@ along z, and sections back. There, 2-D weights use rows as sections, and their y
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -124,7 +125,8 @@ def _fused(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
     resident = geometry.kernel("block_fft.cu", "block_fft").resident(gpu, REGISTERS)
     if resident and not problem.others and geometry.total <= MAX_UNITS // 2:
         traffic = problem.target.size * (problem.source.dtype.itemsize + 4)
-        instructions = section.size * (260 if section == ROW else 155 + 40 / resident + section.rows / 8)
+        each = 260 if section == ROW else 150 + 40 / resident + 12 * math.log2(section.rows / 32)
+        instructions = section.size * (each + (15 if section.columns < 128 else 0))
         seconds = launch_seconds(gpu, traffic, geometry.total, instructions) + 5e-6
         seconds += geometry.total * 2 * section.size * frame.stride_seconds
         detail = f"one kernel, patches of {section.patch[0]}x{section.patch[1]}"

@@ -23,12 +23,15 @@ class FinishedStore:
             [0 if axis is None else layout.strides[axis] // layout.dtype.itemsize for axis in axes]
             for layout in (*finish.operands, *finish.results)
         ]
-        hops = [strides[2 if is_flat else 1] for strides in self._strides[: len(finish.operands)]]
-        self._steady = sum(1 << operand for operand, hop in enumerate(hops) if hop == 0)
+        self._hops = [strides[2 if is_flat else 1] for strides in self._strides]
+        self._steady = sum(1 << operand for operand, hop in enumerate(self._hops[: len(finish.operands)]) if hop == 0)
         self._constants = np.array(finish.formula.constants or (0.0,), np.float32)
         count = len(self._strides)
         self._dtype = struct(
-            ("arrays", "u8", (count,)), ("strides", "i8", (count, 3)), ("constants", "f4", self._constants.shape)
+            ("arrays", "u8", (count,)),
+            ("strides", "i8", (count, 3)),
+            ("hops", "i4", (count,)),
+            ("constants", "f4", self._constants.shape),
         )
 
     def kernel(self, plain: Kernel) -> Kernel:
@@ -46,4 +49,4 @@ class FinishedStore:
 
     def argument(self, runtime: CudaRuntime, arrays: Sequence[Array]) -> Struct:
         """What the kernel takes in place of its target."""
-        return record(self._dtype, list(map(runtime.address, arrays)), self._strides, self._constants)
+        return record(self._dtype, list(map(runtime.address, arrays)), self._strides, self._hops, self._constants)

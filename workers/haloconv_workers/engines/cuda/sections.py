@@ -73,8 +73,7 @@ class Section(NamedTuple):
 
 ROW = Section(1, 1024)
 PLANES = tuple(
-    Section(*shape)
-    for shape in ((128, 128), (64, 128), (128, 64), (64, 64), (64, 256), (256, 64), (32, 64), (32, 128), (32, 256))
+    Section(*shape) for shape in ((128, 128), (64, 128), (64, 64), (64, 256), (256, 64), (32, 128), (32, 256))
 )
 
 

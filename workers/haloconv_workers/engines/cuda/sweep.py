@@ -9,7 +9,7 @@ from haloconv_workers.core.problem import Problem
 from haloconv_workers.core.region import ceil_div
 from haloconv_workers.cuda.frame import MAX_UNITS, Frame
 from haloconv_workers.cuda.kernel import Kernel, Unit, launch_seconds
-from haloconv_workers.engines.cuda.tiles import Tiles, march_depth
+from haloconv_workers.engines.cuda.tiles import Tiles, march_depth, product_cost
 
 _COLUMNS = 128
 """Of a thread block, which has a thread for each."""
@@ -44,7 +44,7 @@ def tilings(gpu: Gpu, problem: Problem, frame: Frame, skip_zeros: bool) -> Itera
             TAPS=ky, KY=1, KX=kx, TX=32, TY=_WARPS, RY=rows // _WARPS, BANDS=1,
             SKIP_ZEROS=int(skip_zeros), RESIDENT=resident,
         )  # fmt: skip
-        multiply = (ky + (kx if filters_x else 0)) * (gpu.double_ratio if words == 2 else 1.25 if skip_zeros else 1)
+        multiply = (ky + (kx if filters_x else 0)) * product_cost(gpu, problem.dtype, skip_zeros)
         issued = multiply + quads / 4 + 10 + 150 / rows
         instructions = issued * _COLUMNS * (depth + ky - 1) * (1.05 + 2.5 / (resident * _WARPS))
         traffic = problem.target.size * (problem.source.dtype.itemsize * (1 + (ky - 1) / depth) + itemsize)

@@ -25,8 +25,6 @@ MAX_LENGTH = 81
 MAX_UNROLLED = 2700
 """Multiply-adds in a thread's unrolled code. More would overflow the instruction cache and compile slowly."""
 
-_TAIL = 0.25
-
 _BLOCK_SHAPES = (
     (32, 8, 8, 1), (32, 8, 4, 1), (32, 8, 2, 1), (32, 8, 1, 1), (32, 4, 8, 1), (32, 4, 4, 1), (32, 4, 2, 1),
     (32, 4, 4, 2), (32, 8, 4, 2), (32, 4, 2, 4), (256, 1, 1, 1),
@@ -50,6 +48,13 @@ class Tiles(NamedTuple):
 
 def pack_weights(weights: Weights, dtype: DType) -> Struct:
     return record(struct(("values", dtype, (weights.size,))), narrow(np.ravel(weights), dtype))
+
+
+def product_cost(gpu: Gpu, dtype: DType, skip_zeros: bool) -> float:
+    """A multiply-add, in instructions."""
+    if dtype.itemsize == 8:
+        return gpu.double_ratio
+    return 1.25 if skip_zeros else 1
 
 
 def tilings(
@@ -95,7 +100,7 @@ def tilings(
             continue
 
         loads = ceil_div(rows, ty) * ceil_div(pitch, tx)
-        multiply = products * (gpu.double_ratio if words == 2 else 1.25 if skip_zeros else 1)
+        multiply = products * product_cost(gpu, problem.dtype, skip_zeros)
         # Code beyond the first instruction cache, about 1,400 multiply-adds, waits to be fetched.
         multiply *= 1 + 0.18 * max(0, products / 1400 - 1)
         issued = max(bands * (multiply + reads + 6 * ry + 40) + 4 * loads + 170, 16 * words * bands * reads + 8 * loads)
@@ -103,6 +108,9 @@ def tilings(
         instructions = issued * threads * (1.05 + 2.5 / warps + 0.3 / resident**2)
         traffic = problem.target.size * (problem.source.dtype.itemsize + itemsize)
         seconds = launch_seconds(gpu, traffic, blocks, instructions) + problem.target.size * frame.stride_seconds
+        if kx == 1 and ky > 1:
+            # As measured against sweep.cu, which reads no row twice.
+            seconds *= 1.15
         if problem.source.dtype != problem.dtype or gpu.capability < 80:
             # Loads that convert, or that lack cp.async, hold their threads up.
             seconds += 4e-6
@@ -111,6 +119,6 @@ def tilings(
 
 
 def march_depth(planes: int, taps: int, columns: int, slots: int) -> int:
-    """Planes that one thread block marches through: each march repeats `taps - 1`, but short ones share out evenly."""
+    """Rows or planes that a thread block takes in turn. Each run repeats `taps - 1`, but short ones share evenly."""
     depths = {even_share(planes, most) for most in (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)}
-    return min(depths, key=lambda d: (d + taps) * (ceil_div(columns * ceil_div(planes, d), slots) + _TAIL))
+    return min(depths, key=lambda d: (d + taps) * (ceil_div(columns * ceil_div(planes, d), slots) + 0.05))
