@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask.array as da
@@ -130,6 +131,7 @@ def timed(call, output):
 
 def jobs(device, folder):
     source, output = folder / "in.zarr", folder / "out.zarr"
+    finished = []
     sample.make_volume(source, SIZES[device]["volume"], (128,) * 3)
     np.save(folder / "psf.npy", psf := wide_psf())
 
@@ -145,14 +147,17 @@ def jobs(device, folder):
         (folder / "job.json").write_text(json.dumps(job))
         command = [sys.executable, "-m", "haloconv", "run", str(folder / "job.json")]
         whole = timed(functools.partial(subprocess.run, command, check=True, capture_output=True), output)
-        if problems := verify_job(hc.Job.load(job), 2).problems:
-            raise SystemExit(f"{algorithm} is wrong: {problems[0]}")
-        shutil.rmtree(output)
+        finished.append(hc.Job.load(job | {"output": str(output.rename(folder / f"{algorithm}.zarr"))}))
         resources = hc.plan(job).local_workers.resources
         with WorkerProcesses(verbose=False) as processes, local_cluster(resources, processes) as client:
             started = min(timed(functools.partial(hc.run, job, client), output) for _ in range(2))
         results[algorithm] = {"command": whole, "started workers": started}
     print(json.dumps(results), flush=True)
+    with ThreadPoolExecutor() as pool:
+        for verdict in pool.map(lambda job: verify_job(job, 2), finished):
+            print(verdict, flush=True)
+            if not verdict.ok:
+                raise SystemExit(1)
     return results
 
 

@@ -26,13 +26,17 @@ def main():
     gpu = visible_devices("auto")[0]
     results = {"machine": f"{gpu.name} with {machine_cores()} cores"}
     for device in dict.fromkeys([gpu.kind, "cpu"]):
+        filtered = hc.gaussian_filter(lazy, 2, device=device)
         calls = {
             "NumPy": functools.partial(hc.gaussian_filter, x, 2, device=device),
-            "Dask on threads": hc.gaussian_filter(lazy, 2, device=device).compute,
+            "Dask on threads": filtered.compute,
         }
         for name, call in calls.items():
             oracle.check(call(), name)
             results[f"{name}, {device}"] = round(x.size / measure.median_ms(call) / 1e6, 2)
+        results[f"Dask on threads, kept in chunks, {device}"] = round(
+            x.size / measure.median_ms(filtered.persist) / 1e6, 2
+        )
     results["Dask on threads, a copy of each chunk as float32"] = round(
         x.size / measure.median_ms(lazy.astype(np.float32).compute) / 1e6, 2
     )

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _FILES_A_THREAD = 256
-_OPEN_DRAFTS = int(os.environ.get("HC_DRAFTS", 16))
+_OPEN_DRAFTS = 16
 
 
 @contextlib.contextmanager

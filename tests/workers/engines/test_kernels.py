@@ -189,7 +189,8 @@ def test_emulated_iterations_are_those_of_the_cpu(emulator, rng, shape, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("shape", "size"), [((150, 1100), (4, 7)), ((150, 1100), (30, 31)), ((45, 70, 140), (3, 4, 5))]
+    ("shape", "size"),
+    [((150, 1100), (4, 7)), ((150, 1100), (30, 31)), ((45, 70, 140), (3, 4, 5)), ((45, 70, 140), (6, 3, 4))],
 )
 def test_every_scheme_matches_the_reference(rng, shape, size):
     """Also those that no conformance test's shape makes the cheapest."""
@@ -200,11 +201,9 @@ def test_every_scheme_matches_the_reference(rng, shape, size):
     weights = np.einsum(",".join("ijk"[: len(size)]), *(rng.random(n) + 0.1 for n in size))
     expected = reference.correlate(x, weights, "constant", 0.5)
     for scheme in offers(runtime.device, problem(shape, weights, mode="constant"), "auto"):
-        if (
-            len(size) == 3
-            and "passes, patches" in scheme.detail
-            and not ("x64x64" in scheme.detail or "of 64x" in scheme.detail)
-        ):
+        # Each section and each length along z is enough, without all their combinations.
+        is_of_sections = len(size) == 3 and "passes, patches" in scheme.detail
+        if is_of_sections and not ("x128x64" in scheme.detail or "of 64x" in scheme.detail):
             continue
         scheme.bind(runtime)(runtime.upload(x), out := runtime.xp.zeros(shape, np.float32))
         assert_close(out.get(), expected)

@@ -15,6 +15,7 @@ from haloconv_workers.core.problem import Finish, Method, Problem, Scheme
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.cpu import direct as cpu_direct
 from haloconv_workers.engines.cpu import plane_fft
+from haloconv_workers.engines.cpu.sizes import STRIP_BYTES
 from haloconv_workers.engines.cuda import block_fft, direct, patch_fft, separable
 
 _CPU_ENGINES: dict[Method, Callable[[Cpu, Problem], Iterable[Scheme]]] = {
@@ -94,7 +95,7 @@ def finished_correlator(
 @functools.cache
 def load_cpu_engines() -> None:
     """numba takes half a second to load, which would otherwise count toward a first block."""
-    from haloconv_workers.engines.cpu.taps import STRIP_BYTES, sum_taps
+    from haloconv_workers.engines.cpu.taps import sum_taps
 
     source, target = np.zeros((2, STRIP_BYTES), np.float32)
     origin = np.zeros(1, np.int64)

@@ -20,6 +20,8 @@ from haloconv_workers.core.layout import Array, DType, Operation
 from haloconv_workers.core.problem import Method, Problem, Scheme
 from haloconv_workers.core.region import Region, Shape, ceil_div, round_up
 from haloconv_workers.core.stencil import Weights, narrow
+from haloconv_workers.engines.cpu import march
+from haloconv_workers.engines.cpu.sizes import STRIP_BYTES
 from haloconv_workers.engines.passes import joined, split
 
 _TILE_BYTES = 4 << 20
@@ -73,7 +75,7 @@ def _passes(stages: Sequence[Weights], shape: Shape, dtype: DType) -> list[_Pass
 
 
 def _bind(problem: Problem, tile: Shape, stages: Sequence[Weights]) -> Operation:
-    from haloconv_workers.engines.cpu.taps import STRIP_BYTES, sum_taps
+    from haloconv_workers.engines.cpu.taps import sum_taps
 
     passes = functools.cache(lambda shape: _passes(stages, shape, problem.dtype))
     capacity = math.prod(_padded(tile, problem.taps)) + STRIP_BYTES
@@ -126,6 +128,7 @@ def separable_schemes(cpu: Cpu, problem: Problem) -> Iterator[Scheme]:
             for axis, factor in zip(problem.stencil.axes, factors)
         ]
         yield _scheme("separable", problem, stages, lambda: factors)
+        yield from march.schemes(cpu, problem)
         if len(factors) > 1:
             # Long weights would make a tile mostly halo. Whole passes pad one axis at a time.
             passes = list(split(problem, factors, [[i] for i in range(len(factors))]))

@@ -8,17 +8,15 @@ import numba
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from haloconv_workers.engines.cpu.sizes import STRIP_BYTES
 from haloconv_workers.engines.cpu.vectors import Vectors
-
-STRIP_BYTES = 256
-"""Outputs held in registers at once: eight AVX2 vectors, enough to hide the latency of a multiply-add."""
 
 _GROUP = 256
 """Taps summed before the running total is touched, which keeps the rounding error of large weights small."""
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _strip(
+def sum_strip(
     typing: Any, source: Any, at: Any, offsets: Any, weights: Any, target: Any, to: Any, add: Any
 ) -> tuple[Any, Any]:
     """`target[to + i] (+)= sum(weights[k] * source[at + offsets[k] + i])` for one strip of `i`."""
@@ -49,9 +47,9 @@ def sum_taps(source: Any, starts: Any, length: int, offsets: Any, weights: Any, 
     head_weights = weights[:_GROUP]
     for row in range(starts.size):
         for i in range(0, length, lanes):
-            _strip(source, starts[row] + i, head_offsets, head_weights, target, row * length + i, False)
+            sum_strip(source, starts[row] + i, head_offsets, head_weights, target, row * length + i, False)
         for k in range(_GROUP, weights.size, _GROUP):
             more_offsets = offsets[k : k + _GROUP]
             more_weights = weights[k : k + _GROUP]
             for i in range(0, length, lanes):
-                _strip(source, starts[row] + i, more_offsets, more_weights, target, row * length + i, True)
+                sum_strip(source, starts[row] + i, more_offsets, more_weights, target, row * length + i, True)

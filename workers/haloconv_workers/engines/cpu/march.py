@@ -1,0 +1,146 @@
+"""Separable weights on the CPU in one pass over memory, for arrays whose last axis is contiguous.
+
+A tile of rows and columns goes through all the planes, and what is under way stays in a core's own cache.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from haloconv_workers.core.boundary import fold
+from haloconv_workers.core.device import Cpu
+from haloconv_workers.core.layout import Array, DType, Layout, Numbers, Operation
+from haloconv_workers.core.problem import Problem, Scheme
+from haloconv_workers.core.region import Region, Shape, ceil_div, even_share, round_up
+from haloconv_workers.core.stencil import narrow
+from haloconv_workers.engines.cpu.sizes import LINE_BYTES, STRIP_BYTES
+
+_CACHE_BYTES = 640 << 10
+_MOST_TAPS = 256
+"""Along one axis. More would need partial sums, to keep their rounding error small."""
+_WIDTHS = (128, 288, 512, 1024)
+_LEAST_VALUES = 1 << 18
+"""In a sheet. Each dtype of source is compiled on its first use, which a small array doesn't repay."""
+_SECONDS_PER_TAP_BYTE = 0.007e-9
+_SECONDS_PER_COPIED_BYTE = 0.08e-9
+
+
+class _Tile(NamedTuple):
+    height: int
+    width: int
+    pitch: int
+    """Of its rows with their halo. Each begins a cache line."""
+    seconds: float
+    """For one sheet."""
+
+
+def _last_three(values: Shape, fill: int) -> Shape:
+    return (fill, fill, *values)[-3:]
+
+
+def _tiles(problem: Problem) -> Iterator[_Tile]:
+    planes, rows, columns = _last_three(problem.target.shape, 1)
+    kz, ky, kx = _last_three(problem.taps, 1)
+    itemsize = problem.dtype.itemsize
+    for most in _WIDTHS:
+        width = even_share(columns, most)
+        pitch = round_up(width + kx - 1, LINE_BYTES // itemsize)
+        height = even_share(rows, max(8, _CACHE_BYTES // ((kz + 2) * pitch * itemsize)))
+        gathered = (planes + kz - 1) * (height + ky - 1)
+        products = (planes + kz - 1) * height * (kx + ky + 4) + planes * height * (kz + 2)
+        # Short rows are slow to fetch.
+        copied = (gathered + planes * height) * (1 + 16 / width)
+        each = pitch * itemsize * (products * _SECONDS_PER_TAP_BYTE + copied * _SECONDS_PER_COPIED_BYTE)
+        yield _Tile(height, width, pitch, each * ceil_div(rows, height) * ceil_div(columns, width))
+
+
+def _work_shapes(problem: Problem, tile: _Tile) -> tuple[Shape, ...]:
+    """Each has slack for a last, whole strip. The ring's planes take an odd number of lines, to spread over a cache."""
+    kz, ky, _ = _last_three(problem.taps, 1)
+    line = LINE_BYTES // problem.dtype.itemsize
+    slack = STRIP_BYTES // problem.dtype.itemsize
+    slot = ((tile.height * tile.pitch + slack) // line | 1) * line
+    return ((tile.height + ky - 1) * tile.pitch + slack,), (tile.pitch + slack,), (kz, slot)
+
+
+def _aligned_zeros(shape: Shape, dtype: DType) -> Array:
+    memory = np.zeros(math.prod(shape) + LINE_BYTES, dtype)
+    skip = -memory.ctypes.data % LINE_BYTES // dtype.itemsize
+    return memory[skip:][: math.prod(shape)].reshape(shape)
+
+
+def _flat(sheet: Array, writeable: bool) -> Array:
+    """All the memory from its first value to its last."""
+    span = sum((n - 1) * stride for n, stride in zip(sheet.shape, sheet.strides)) // sheet.itemsize + 1
+    return as_strided(sheet, (span,), (sheet.itemsize,), writeable=writeable)
+
+
+def _bind(problem: Problem, tile: _Tile) -> Operation:
+    from haloconv_workers.engines.cpu.march_loop import CONSTANT, march
+
+    dtype = problem.dtype
+    ndim = len(problem.taps)
+    by_axis = dict(zip(problem.stencil.axes, problem.stencil.factors(dtype) or ()))
+    weights = [by_axis.get(axis, np.ones(1)) for axis in range(ndim - 3, ndim)]
+    factors = tuple((np.flatnonzero(factor), narrow(factor[factor != 0], dtype)) for factor in weights)
+    with np.errstate(over="ignore"):
+        cval = dtype.type(problem.boundary.cval)
+    footprint = problem.footprint(Region.whole(problem.target.shape))
+
+    def places(axis: int) -> Numbers:
+        """Where each position under the weights lies in a flat sheet."""
+        if axis < 0:
+            return np.zeros(1, np.int64)
+        index = np.arange(*footprint.spans[axis])
+        size = problem.source.shape[axis]
+        stride = problem.source.strides[axis] // problem.source.dtype.itemsize
+        if (mode := problem.boundary.modes[axis]) == "constant":
+            return np.where((index >= 0) & (index < size), index * stride, CONSTANT)
+        return fold(index, size, mode) * stride
+
+    planes, rows, columns = map(places, range(ndim - 3, ndim))
+    _, ky, kx = _last_three(problem.taps, 1)
+    plane_stride, row_stride, _ = (stride // dtype.itemsize for stride in _last_three(problem.target.strides, 0))
+    calls = []
+    for part in Region.whole(problem.target.shape[-2:]).split((tile.height, tile.width)):
+        (top, bottom), (left, right) = part.spans
+        tables = planes, rows[top : bottom + ky - 1], columns[left : right + kx - 1]
+        faces = np.array([0, problem.source.shape[-1]]) - footprint.start[-1] - left
+        inside = tuple(faces.clip(0, len(tables[2])).tolist())
+        calls.append((tables, inside, top * row_stride + left, (tile.pitch, *part.shape, plane_stride, row_stride)))
+    work_shapes = _work_shapes(problem, tile)
+
+    def run(source: Array, target: Array) -> None:
+        work = tuple(_aligned_zeros(shape, dtype) for shape in work_shapes)
+        for sheet in np.ndindex(target.shape[:-3]):
+            values = _flat(source[sheet], False)
+            out = _flat(target[sheet], True)
+            for tables, inside, start, box in calls:
+                march(values, tables, inside, cval, factors, work, out[start:], box)
+
+    return run
+
+
+def _has_plain_rows(layout: Layout) -> bool:
+    itemsize = layout.dtype.itemsize
+    is_known = layout.dtype.isnative and layout.dtype.kind in "iuf" and layout.dtype != np.float16
+    in_order = all(stride >= 0 and stride % itemsize == 0 for stride in layout.strides)
+    return is_known and in_order and layout.strides[-1] == itemsize
+
+
+def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
+    shape = problem.target.shape
+    axes = problem.stencil.axes
+    if len(axes) < 2 or min(axes) < len(shape) - 3 or math.prod(shape[-3:]) < _LEAST_VALUES:
+        return
+    is_plain = _has_plain_rows(problem.source) and _has_plain_rows(problem.target)
+    if is_plain and max(problem.taps) <= _MOST_TAPS and problem.stencil.factors(problem.dtype):
+        tile = min(_tiles(problem), key=lambda tile: tile.seconds)
+        scratch = sum(map(math.prod, _work_shapes(problem, tile))) * problem.dtype.itemsize
+        detail = f"one pass, tiles of {tile.height}x{tile.width}"
+        yield Scheme("separable", detail, tile.seconds * math.prod(shape[:-3]), scratch, lambda _: _bind(problem, tile))
