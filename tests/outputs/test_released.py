@@ -32,16 +32,22 @@ def arrays(path):
 def test_what_a_release_stored_is_continued(client, folder, archive, stem):
     with tarfile.open(archive) as tar:
         tar.extractall(filter="data")
-    assert hc.run(f"{stem}finished.yaml", client).to_dict()["state"] == "already finished"
-    assert read_status(f"{stem}finished.zarr").finished
-    assert verify_job(hc.Job.load(f"{stem}finished.yaml"), None).ok
+    finished, unfinished = (hc.Job.load(f"{stem}{state}.yaml") for state in ("finished", "unfinished"))
+    assert hc.run(finished, client).to_dict()["state"] == "already finished"
+    assert read_status(finished.output.path).finished
+    is_zarr = finished.output.path.endswith(".zarr")
+    assert verify_job(finished, None if is_zarr else 2).ok
 
-    recorded = read_status(f"{stem}unfinished.zarr").to_dict()["blocks_done"]
-    report = hc.run(f"{stem}unfinished.yaml", client).to_dict()
+    recorded = read_status(unfinished.output.path).to_dict()["blocks_done"]
+    report = hc.run(unfinished, client).to_dict()
+    assert recorded > 0
     assert report["blocks_computed"] > 0
     # Ledger version 1 doesn't say which chunks were left out, so blocks that lack one are done again.
     assert 0 < report["blocks_earlier"] <= recorded if "sparse" in stem else report["blocks_earlier"] == recorded
-    expected, resumed = arrays(f"{stem}finished.zarr"), arrays(f"{stem}unfinished.zarr")
+    if not is_zarr:
+        assert verify_job(unfinished, 2).ok
+        return
+    expected, resumed = arrays(finished.output.path), arrays(unfinished.output.path)
     assert resumed.keys() == expected.keys()
     for name, array in expected.items():
         assert resumed[name].metadata.to_dict() | {"attributes": 0} == array.metadata.to_dict() | {"attributes": 0}

@@ -1,0 +1,104 @@
+"""Stores this version's outputs in tests/jobs/released, for the tests of every later version to continue.
+
+Run it once, for a release. Each job is run whole, and again as the first of two parts.
+"""
+
+import contextlib
+import tarfile
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import tifffile
+import xarray as xr
+import yaml
+import zarr
+from astropy.io import fits
+from distributed import Client
+
+import haloconv as hc
+
+RELEASED = Path(__file__).resolve().parent.parent / "tests/jobs/released"
+WEIGHTS = [[1, 2, 4], [3, 1, 7], [2, 0, 1]]
+PSF = [[1, 2, 1], [2, 9, 3], [1, 2, 1]]
+BLUR = [{"gaussian": {"sigma": 1}}]
+VARYING = {"positions": {"x": [0, 40]}, "sets": [WEIGHTS, PSF]}
+
+JOBS = {
+    "graph": {
+        "extra_inputs": {"flat": "flat.npy"},
+        "steps": [{"compute": "max(x - 10, 0) / flat", "name": "even"}, *BLUR, {"compute": "even - x"}],
+    },
+    "features": {
+        "steps": [
+            {
+                "bank": {
+                    "curves": {"hessian": {"sigma": 1, "derivatives": "normalized"}},
+                    "texture": {"structure_tensor": {"sigma": 1, "outer": 1}},
+                    "vessels": {"frangi": {"sigmas": [1], "gamma": 9}},
+                    "match": {"match_template": {"template": WEIGHTS}},
+                }
+            }
+        ]
+    },
+    "function": {"steps": [{"function": {"call": "scipy.ndimage:median_filter", "arguments": {"size": 3}, "halo": 1}}]},
+    "disk": {"steps": [{"convolve": {"weights": {"disk": 2}, "mode": {"x": "wrap"}}}]},
+    "varying": {"steps": [{"convolve": {"weights": VARYING}}]},
+    "deconvolve": {"steps": [{"deconvolve": {"psf": PSF, "iterations": 3, "offset": 5}}]},
+    "pyramid": {"input": "in.ome.tif", "steps": BLUR, "output": {"suffix": ".ome.zarr", "pyramid": 2}},
+    "ome-tiff": {"input": "wide.ome.tif", "steps": BLUR, "output": {"suffix": ".ome.tif"}},
+    "beam": {"input": "in.fits", "steps": [{"beam": {"major": "5arcsec"}}], "output": {"suffix": ".fits"}},
+    "netcdf": {"input": "in.nc", "steps": BLUR, "output": {"suffix": ".nc"}},
+}
+
+
+def make_inputs():
+    rng = np.random.default_rng(0)
+    x = rng.poisson(50, (32, 48)).astype(np.uint16)
+    zarr.create_array("in.zarr", data=x, chunks=(16, 16), dimension_names=["y", "x"])
+    np.save("flat.npy", rng.uniform(1, 2, x.shape).astype(np.float32))
+    sizes = {"axes": "YX", "PhysicalSizeX": 0.2, "PhysicalSizeY": 0.2}
+    tifffile.imwrite("in.ome.tif", x, metadata=sizes)
+    # A single file's blocks are large. These have several, and repeated values keep the archive small.
+    wide = np.tile(x[0], (40, 700)).astype(np.float32)
+    tifffile.imwrite("wide.ome.tif", wide, metadata=sizes)
+    second = 1 / 3600
+    sky = {"CTYPE1": "RA---SIN", "CTYPE2": "DEC--SIN", "CDELT1": -second, "CDELT2": second, "BUNIT": "Jy/beam"}
+    fits.writeto("in.fits", wide, fits.Header(sky | {"BMAJ": 3 * second, "BMIN": 3 * second, "BPA": 0}))
+    xr.Dataset({"height": (("y", "x"), wide)}, {"y": np.arange(40.0)}).to_netcdf("in.nc")
+
+
+def run_jobs(client):
+    for name, keys in JOBS.items():
+        for state, part in (("finished", None), ("unfinished", "1/2")):
+            output = dict(keys.get("output", {}))
+            output["path"] = f"{name}-{state}{output.pop('suffix', '.zarr')}"
+            run = {"device": "cpu", "fsync": False, "block": 16}
+            if output["path"].endswith(".zarr"):
+                output["chunks"] = 16
+            job = {"input": "in.zarr", **keys, "output": output, "run": run}
+            Path(f"{name}-{state}.yaml").write_text(yaml.safe_dump(job, sort_keys=False))
+            hc.run(f"{name}-{state}.yaml", client, part=part)
+
+
+def without_owner(member):
+    return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
+
+
+def main():
+    with (
+        tempfile.TemporaryDirectory(prefix="haloconv-") as folder,
+        contextlib.chdir(folder),
+        mock.patch("socket.gethostname", return_value="localhost"),
+        Client(n_workers=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as client,
+    ):
+        make_inputs()
+        run_jobs(client)
+        with tarfile.open(RELEASED / f"{hc.__version__}.tar.gz", "x:gz") as archive:
+            for path in sorted(Path().iterdir()):
+                archive.add(path, filter=without_owner)
+
+
+if __name__ == "__main__":
+    main()
