@@ -14,11 +14,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from haloconv_workers.core.boundary import fold
 from haloconv_workers.core.device import Cpu
-from haloconv_workers.core.layout import Array, DType, Layout, Numbers, Operation
+from haloconv_workers.core.layout import Array, Layout, Numbers, Operation
 from haloconv_workers.core.problem import Problem, Scheme
 from haloconv_workers.core.region import Region, Shape, ceil_div, even_share, round_up
 from haloconv_workers.core.stencil import narrow
-from haloconv_workers.engines.cpu.sizes import LINE_BYTES, STRIP_BYTES
+from haloconv_workers.engines.cpu.sizes import LINE_BYTES, STRIP_BYTES, aligned_zeros
 
 _CACHE_BYTES = 640 << 10
 _MOST_TAPS = 256
@@ -68,12 +68,6 @@ def _work_shapes(problem: Problem, tile: _Tile) -> tuple[Shape, ...]:
     return ((tile.height + ky - 1) * tile.pitch + slack,), (tile.pitch + slack,), (kz, slot)
 
 
-def _aligned_zeros(shape: Shape, dtype: DType) -> Array:
-    memory = np.zeros(math.prod(shape) + LINE_BYTES, dtype)
-    skip = -memory.ctypes.data % LINE_BYTES // dtype.itemsize
-    return memory[skip:][: math.prod(shape)].reshape(shape)
-
-
 def _flat(sheet: Array, writeable: bool) -> Array:
     """All the memory from its first value to its last."""
     span = sum((n - 1) * stride for n, stride in zip(sheet.shape, sheet.strides)) // sheet.itemsize + 1
@@ -116,7 +110,7 @@ def _bind(problem: Problem, tile: _Tile) -> Operation:
     work_shapes = _work_shapes(problem, tile)
 
     def run(source: Array, target: Array) -> None:
-        work = tuple(_aligned_zeros(shape, dtype) for shape in work_shapes)
+        work = tuple(aligned_zeros(shape, dtype) for shape in work_shapes)
         for sheet in np.ndindex(target.shape[:-3]):
             values = _flat(source[sheet], False)
             out = _flat(target[sheet], True)

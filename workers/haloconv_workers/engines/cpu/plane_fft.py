@@ -16,7 +16,7 @@ from haloconv_workers.core.layout import Array, Operation
 from haloconv_workers.core.problem import Problem, Scheme
 from haloconv_workers.core.region import Region, Shape, ceil_div, even_share, round_up
 from haloconv_workers.core.runtime import Runtime
-from haloconv_workers.engines.cpu import patch_fft
+from haloconv_workers.engines.cpu import patch_fft, vector_fft
 from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
 
 _BATCH_SAMPLES = 1 << 19
@@ -77,8 +77,9 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int, guarded:
 
 
 def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
-    """The scheme of `patch_fft`, and for 3-D weights also one that transforms planes."""
+    """The scheme of `patch_fft`, that of `vector_fft`, and for 3-D weights one that transforms planes."""
     yield (plain := patch_fft.scheme(problem))
+    yield from vector_fft.schemes(problem, plain)
     stencil = problem.stencil
     itemsize = problem.dtype.itemsize
     if len(stencil.axes) < 3 or problem.others or (taps := stencil.shape[0]) > _MOST_TAPS:

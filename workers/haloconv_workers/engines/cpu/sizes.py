@@ -1,6 +1,26 @@
 """Sizes that the compiled loops and their callers share. Planning needs them without numba, which is slow to load."""
 
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from haloconv_workers.core.layout import Array, DType
+from haloconv_workers.core.region import Shape
+
 LINE_BYTES = 64
 """A line of a CPU's cache."""
 STRIP_BYTES = 256
 """Outputs held in registers at once: eight AVX2 vectors, enough to hide the latency of a multiply-add."""
+FFT_LENGTH = 256
+"""A power of 4. A complex patch of this side fits a core's second cache in float32, and a strip of it the first."""
+FFT_LANES = 16
+"""The columns in such a strip."""
+
+
+def aligned_zeros(shape: Shape, dtype: DType) -> Array:
+    """It begins a cache line."""
+    memory = np.zeros(math.prod(shape) + LINE_BYTES, dtype)
+    skip = -memory.ctypes.data % LINE_BYTES // dtype.itemsize
+    return memory[skip:][: math.prod(shape)].reshape(shape)

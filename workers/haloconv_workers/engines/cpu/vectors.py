@@ -34,6 +34,16 @@ class Vectors:
     def shuffled(self, vector: Any, lanes: Sequence[int]) -> Any:
         return self._builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INDEX, len(lanes)), list(lanes)))
 
+    def zipped(self, a: Any, b: Any) -> list[Any]:
+        """Their values in turn, as two vectors."""
+        count = self._type.count
+        lanes = [lane for i in range(count) for lane in (i, count + i)]
+        masks = (ir.Constant(ir.VectorType(_INDEX, count), half) for half in (lanes[:count], lanes[count:]))
+        return [self._builder.shuffle_vector(a, b, mask) for mask in masks]
+
+    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
+        return self._builder.call(self._multiply_add, [a, b, c])
+
     def spread(self, value: Any) -> Any:
         first = self._builder.insert_element(ir.Constant(self._type, None), value, _INDEX(0))
         return self.shuffled(first, [0] * self._type.count)
@@ -43,4 +53,4 @@ class Vectors:
         return cgutils.alloca_once_value(self._builder, ir.Constant(self._type, None))
 
     def accumulate(self, total: Any, a: Any, b: Any) -> None:
-        self._builder.store(self._builder.call(self._multiply_add, [a, b, self._builder.load(total)]), total)
+        self._builder.store(self.multiply_add(a, b, self._builder.load(total)), total)
