@@ -154,11 +154,13 @@ def large_rows(folder, arguments, on_gpu):
     shape = (SHAPE[0], *(n // arguments.shrink for n in SHAPE[1:]))
     sample.make_volume(folder / "input", shape, (128,) * 3)
     values = ts.open(tensorstore_spec(folder / "input")).result().read().result()
+    made = None
     for name, (make, output_keys) in ROWS.items():
         if arguments.only and arguments.only not in name:
             continue
-        remove(folder / "input")
-        stored = make(folder / "input", values)
+        if make is not made:
+            remove(folder / "input")
+            stored, made = make(folder / "input", values), make
         seconds, report = run_command(folder, output_keys, arguments.repeats)
         sizes = [path.stat().st_size for path in (folder / "out.zarr").rglob("*") if path.is_file()]
         figures = {"haloconv": seconds, "floor": disk_floor(folder / "floor", sizes)}
