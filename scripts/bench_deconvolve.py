@@ -146,12 +146,15 @@ def jobs(device, folder):
         job = {"input": str(source), "steps": steps, "output": str(output), "run": {"device": device}}
         (folder / "job.json").write_text(json.dumps(job))
         command = [sys.executable, "-m", "haloconv", "run", str(folder / "job.json")]
-        whole = timed(functools.partial(subprocess.run, command, check=True, capture_output=True), output)
+        # The first also compiles whichever kernels aren't in the cache on disk.
+        first, second = (
+            timed(functools.partial(subprocess.run, command, check=True, capture_output=True), output) for _ in range(2)
+        )
         finished.append(hc.Job.load(job | {"output": str(output.rename(folder / f"{algorithm}.zarr"))}))
         resources = hc.plan(job).local_workers.resources
         with WorkerProcesses(verbose=False) as processes, local_cluster(resources, processes) as client:
             started = min(timed(functools.partial(hc.run, job, client), output) for _ in range(2))
-        results[algorithm] = {"command": whole, "started workers": started}
+        results[algorithm] = {"first command": first, "second command": second, "started workers": started}
     print(json.dumps(results), flush=True)
     with ThreadPoolExecutor() as pool:
         for verdict in pool.map(lambda job: verify_job(job, 2), finished):

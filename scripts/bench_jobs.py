@@ -141,6 +141,8 @@ def peers_seconds(stored, output, on_gpu):
     target = ts.open(spec, create=True, delete_existing=True).result()
     seconds = {"copy": seconds_of(lambda: peers.copy(source.astype(target.dtype), target))}
     ts.open(spec, create=True, delete_existing=True).result()
+    if on_gpu:
+        peers.compile_recipe(zarr.open_array(level).dtype)
     return seconds | {"recipe": seconds_of(lambda: peers.recipe(stored, level, None, on_gpu))}
 
 
@@ -156,7 +158,7 @@ def large_rows(folder, arguments, on_gpu):
     values = ts.open(tensorstore_spec(folder / "input")).result().read().result()
     made = None
     for name, (make, output_keys) in ROWS.items():
-        if arguments.only and arguments.only not in name:
+        if arguments.only and not any(text in name for text in arguments.only):
             continue
         if make is not made:
             remove(folder / "input")
@@ -182,14 +184,17 @@ def main():
     parser.add_argument("--folder", help="where the volumes go; by default the temporary folder")
     parser.add_argument("--shrink", type=int, default=1, choices=[1, 2, 4], help="y and x, for a small machine")
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--only", help="the large rows whose names have this text")
+    parser.add_argument("--only", nargs="+", help="the large rows whose names have one of these texts")
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
     device = visible_devices("auto")[0]
     on_gpu = device.kind == "cuda"
     results = {"machine": f"{device.name} with {machine_cores()} cores", "seconds": {}, "reports": {}}
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-        for rows in (tiny_rows(Path(name), on_gpu), large_rows(Path(name), arguments, on_gpu)):
+        for rows in (
+            () if arguments.only else tiny_rows(Path(name), on_gpu),
+            large_rows(Path(name), arguments, on_gpu),
+        ):
             for label, figures, report in rows:
                 results["seconds"][label] = figures
                 results["reports"][label] = report

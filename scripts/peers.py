@@ -34,6 +34,12 @@ def recipe(stored, target, weights, on_gpu):
     da.store(result, out, lock=False, scheduler="threads")
 
 
+def compile_recipe(dtype):
+    """cupyx compiles its kernels on their first use, which can take a minute and is no part of the recipe's time."""
+    stored = zarr.create_array({}, shape=(32,) * 3, dtype="u2")
+    recipe(stored, zarr.create_array({}, shape=stored.shape, dtype=dtype).store, None, on_gpu=True)
+
+
 def copy(stored, target):
     """Both are tensorstore's arrays."""
     slab = max(128, target.chunk_layout.write_chunk.shape[0])

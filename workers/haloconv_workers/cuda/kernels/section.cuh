@@ -32,6 +32,13 @@ struct Patches {
   int step_y, step_x;
 };
 
+// One launch of three passes: the patches from `first` on, for `planes` planes. Neighbouring units share a plane, and so
+// share halos in the L2 cache.
+struct Batch {
+  Divisor patches;
+  unsigned first, planes;
+};
+
 struct Position {
   i64 y, x;
 };

@@ -56,8 +56,8 @@ class _Geometry(NamedTuple):
         """Patches in all sheets."""
         return self.patches.total * self.frame.sheets
 
-    def kernel(self, file: str, name: str) -> Kernel:
-        return self.section.kernel(file, name, self.problem.source.dtype)
+    def kernel(self, name: str) -> Kernel:
+        return self.section.kernel(name, self.problem.source.dtype)
 
     def spectrum(self, runtime: CudaRuntime, stencil: Stencil, planes: int) -> functools.partial[Array]:
         """Looks the spectrum up on each call, so that the cache alone decides how long it lives."""
@@ -111,7 +111,7 @@ def _finishing(geometry: _Geometry, bind: _Binder) -> Callable[[Runtime, Finish]
 
 
 def _bind_fused(geometry: _Geometry, runtime: CudaRuntime, store: FinishedStore | None = None) -> Operation:
-    kernel = geometry.kernel("block_fft.cu", "block_fft")
+    kernel = geometry.kernel("block_fft")
     kernel = store.kernel(kernel) if store else kernel
     spectrum = geometry.spectrum(runtime, geometry.problem.stencil, 1)
     runs = guard.device_runs(runtime, geometry.problem.stencil, geometry.frame)
@@ -122,7 +122,7 @@ def _bind_fused(geometry: _Geometry, runtime: CudaRuntime, store: FinishedStore 
 
 def _fused(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
     problem, frame, section = geometry
-    resident = geometry.kernel("block_fft.cu", "block_fft").resident(gpu, REGISTERS)
+    resident = geometry.kernel("block_fft").resident(gpu, REGISTERS)
     if resident and not problem.others and geometry.total <= MAX_UNITS // 2:
         traffic = problem.target.size * (problem.source.dtype.itemsize + 4)
         each = 260 if section == ROW else 150 + 40 / resident + 12 * math.log2(section.rows / 32)
@@ -151,8 +151,8 @@ def _bind_passes(
     placement = frame._replace(z=frame.z._replace(shift=transformed.first)).pack(_FLOAT), geometry.patches.pack()
     spectra = [geometry.spectrum(runtime, stencil, length) for stencil in problem.stencils]
 
-    there = geometry.kernel("sections.cu", "forward_sections")
-    back = geometry.kernel("sections.cu", "inverse_sections")
+    there = geometry.kernel("forward_sections")
+    back = section.kernel("inverse_sections", _FLOAT)
     back = store.kernel(back) if store else back
 
     def sections(kernel: Kernel, first: int, patches: int, planes: int) -> Callable[..., None]:
@@ -194,7 +194,7 @@ def _bind_passes(
 
 def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
     problem, frame, section = geometry
-    if not geometry.kernel("sections.cu", "forward_sections").resident(gpu, REGISTERS):
+    if not geometry.kernel("forward_sections").resident(gpu, REGISTERS):
         return
     patches = geometry.total
     planes_out = frame.z.size

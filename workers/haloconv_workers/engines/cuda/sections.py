@@ -39,8 +39,8 @@ class Section(NamedTuple):
         rows, columns = self.patch
         return frame.y.taps <= rows and frame.x.taps <= columns
 
-    def kernel(self, file: str, name: str, source: DType) -> Kernel:
-        unit = Unit.of(file, source, _FLOAT, NY=self.rows, NX=self.columns)
+    def kernel(self, name: str, source: DType) -> Kernel:
+        unit = Unit.of(f"{name}.cu", source, _FLOAT, NY=self.rows, NX=self.columns)
         return Kernel(unit, name, self.size // 32, 8 * (self.size // 32 * 33 + self.columns + self.rows))
 
     def order(self) -> NDArray[np.intp]:
@@ -63,12 +63,12 @@ class Section(NamedTuple):
         # Frequency k - 1/4 of the section is frequency 4 k - 1 of a transform four times as long.
         twisted = np.fft.fft(weights, 4 * length, long).take(4 * np.arange(length) - 1, long)
         sections = np.fft.fft(twisted, self[short - 1], short).reshape(len(weights), -1)[:, self.order()]
-        values = np.conj(np.fft.fft(sections, planes, axis=0)) / (planes * self.size)
+        values = np.fft.ifft(np.conj(sections) / self.size, planes, axis=0).astype(np.complex64)
         if planes > 1:
             position = np.arange(planes)
             share = planes // 32
             values = values[position // share + 32 * (position % share)]
-        return values.astype(np.complex64)
+        return values
 
 
 ROW = Section(1, 1024)

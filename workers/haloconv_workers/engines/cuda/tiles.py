@@ -108,7 +108,7 @@ def tilings(
         instructions = issued * threads * (1.05 + 2.5 / warps + 0.3 / resident**2)
         traffic = problem.target.size * (problem.source.dtype.itemsize + itemsize)
         seconds = launch_seconds(gpu, traffic, blocks, instructions) + problem.target.size * frame.stride_seconds
-        if kx == 1 and ky > 1:
+        if kx == 1 and ky > 12:
             # As measured against sweep.cu, which reads no row twice.
             seconds *= 1.15
         if problem.source.dtype != problem.dtype or gpu.capability < 80:
