@@ -38,8 +38,8 @@ _PIECE_VALUES = 1 << 21
 _MOST_PROBLEMS = 20
 _SAFETY = 10
 """The margin on an estimate of the largest result near a region."""
-_PATCH_REACH = {1: 1 << 20, 2: 1024, 3: 256}
-"""How far an FFT patch may carry one value's rounding error, by the number of filtered axes."""
+_PATCH_REACH = {1: (1 << 20,), 2: (1024, 2048), 3: (256, 256, 1024)}
+"""How far an FFT patch may carry one value's rounding error along each filtered axis, by their number."""
 
 
 class _Finding(NamedTuple):
@@ -177,8 +177,8 @@ class _Checker:
         """All that an FFT patch could have held with the region."""
         array_pass = self._pass
         halos = [reach.halo for reach in array_pass.work.reaches()]
-        reach = _PATCH_REACH.get(sum(map(bool, halos)), 0)
-        around = region.grown([(reach if halo else 0) for halo in halos])
+        reaches = iter(_PATCH_REACH.get(sum(map(bool, halos)), ()))
+        around = region.grown([(next(reaches, 0) if halo else 0) for halo in halos])
         return around.intersection(Region.whole(array_pass.shape)).split(_box(array_pass, _PIECE_VALUES))
 
     def _contrast(self, region: Region) -> float:

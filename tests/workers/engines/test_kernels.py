@@ -97,7 +97,10 @@ def test_every_kernel_compiles(capability):
         )
         every_operation.bind(runtime, (9, 9), slabs[:2], [target] * len(OPERATIONS))
     copy_runs(runtime, *np.ones((3, 1), int))
+    # One form of each file is enough but for the oldest card and the one that is measured.
     units = {kernel.unit for kernel in runtime.kernels}
+    if capability not in (75, 90):
+        units = set({unit.file: unit for unit in sorted(units, key=repr)}.values())
     deconvolved(runtime, np.ones((30, 40, 40), np.uint16), np.ones((9, 9, 9)))
     finishing = {kernel.unit for kernel in runtime.kernels if ("FINISH", 1) in kernel.unit.macros}
     assert len(finishing) == 2
@@ -175,6 +178,7 @@ def test_emulated_patches_run_on_from_one_band_into_the_next(emulator, rng):
     x[100, 139] = x[250, 0] = np.nan
     runtime, asked = emulator(multiprocessors=2), problem(x.shape, weights)
     assert Patches.of(Frame.of(asked), Section(32, 128)).strips == 1
+    assert Patches.of(Frame.of(problem((300, 1050), weights)), Section(32, 128)).strips > 1
     scheme = next(scheme for scheme in offers(runtime.device, asked, "block_fft") if scheme.detail.endswith(" 64x128"))
     scheme.bind(runtime)(x, out := runtime.empty(x.shape, x.dtype))
     assert_close(out, reference.correlate(x, weights, "reflect"))

@@ -19,6 +19,8 @@ _ALIGNMENT = 8
 """Values in a sector of the GPU's memory."""
 _LONGEST_STRIP = 1 << 30
 _LEAST_SAVING = 0.98
+_WIDEST_END_TO_END = 1024
+"""A patch on two bands carries rounding errors from one side of the array to the other. `verify` looks this far."""
 _FLOAT = np.dtype(np.float32)
 
 
@@ -97,6 +99,8 @@ class Patches(NamedTuple):
             return cls(strips, ceil_div(length, step_x), pitch, step_y, step_x)
 
         apart = covering(bands, frame.x.size, _LONGEST_STRIP)
+        if frame.x.size > _WIDEST_END_TO_END:
+            return apart
         pitch = round_up(frame.x.size + frame.x.taps - 1, _ALIGNMENT)
         end_to_end = covering(1, (bands - 1) * pitch + frame.x.size, pitch)
         is_worthwhile = end_to_end.total < _LEAST_SAVING * apart.total and bands * pitch < _LONGEST_STRIP
