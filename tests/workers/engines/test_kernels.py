@@ -97,10 +97,7 @@ def test_every_kernel_compiles(capability):
         )
         every_operation.bind(runtime, (9, 9), slabs[:2], [target] * len(OPERATIONS))
     copy_runs(runtime, *np.ones((3, 1), int))
-    # One form of each file is enough but for the oldest card and the one that is measured.
     units = {kernel.unit for kernel in runtime.kernels}
-    if capability not in (75, 90):
-        units = set({unit.file: unit for unit in sorted(units, key=repr)}.values())
     deconvolved(runtime, np.ones((30, 40, 40), np.uint16), np.ones((9, 9, 9)))
     finishing = {kernel.unit for kernel in runtime.kernels if ("FINISH", 1) in kernel.unit.macros}
     assert len(finishing) == 2
