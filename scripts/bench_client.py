@@ -10,6 +10,7 @@ efficiency  The share of 64 GPUs that is kept busy, and the client's memory earl
 import asyncio
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,8 @@ from haloconv_workers.core.device import TYPICAL_GPU
 from haloconv_workers.executor import Tally
 
 THREADS = 8
+WORKERS_A_PROCESS = 8
+"""With all of them in one process, their threads would wait for its GIL, and the client for them."""
 GPU_RATE = 2.7e9
 """Voxels a second, as one H100 filters them from Zarr to Zarr."""
 SHAPE = (50_000, 100_000, 100_000)
@@ -58,7 +61,17 @@ def serve(address, count, rate):
             counters = {"peak_host_bytes": 0, "peak_device_bytes": 0}
             durable = Future()
             durable.set_result(
-                Outcome(number, Tally(), False, 0, None, {"compute": seconds}, str(id(self)), "simulated", counters)
+                Outcome(
+                    number,
+                    Tally(),
+                    False,
+                    0,
+                    None,
+                    {"compute": seconds},
+                    f"{os.getpid()} {id(self)}",
+                    "simulated",
+                    counters,
+                )
             )
             return durable
 
@@ -67,7 +80,7 @@ def serve(address, count, rate):
         await asyncio.gather(*(worker.finished() for worker in started))
 
     block_worker.BlockWorker = Sleeper
-    # One process stands in for all the workers, and each one's profiler would sample the threads of all.
+    # One process stands in for several workers, and each one's profiler would sample the threads of all.
     with dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"}):
         asyncio.run(workers())
 
@@ -75,14 +88,19 @@ def serve(address, count, rate):
 @contextlib.contextmanager
 def simulated_cluster(workers, rate):
     options = {"scheduler_port": 0, "scheduler_kwargs": {"dashboard": False}, "silence_logs": 60, **LOOPBACK}
-    with quiet_dask(verbose=False), LocalCluster(n_workers=0, **options) as cluster, Client(cluster) as client:
-        command = [sys.executable, __file__, "--serve", cluster.scheduler_address, str(workers), str(rate)]
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-            try:
-                client.wait_for_workers(workers)
-                yield client
-            finally:
-                process.kill()
+    with (
+        quiet_dask(verbose=False),
+        LocalCluster(n_workers=0, **options) as cluster,
+        Client(cluster) as client,
+        contextlib.ExitStack() as processes,
+    ):
+        for first in range(0, workers, WORKERS_A_PROCESS):
+            count = min(WORKERS_A_PROCESS, workers - first)
+            command = [sys.executable, __file__, "--serve", cluster.scheduler_address, str(count), str(rate)]
+            process = processes.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+            processes.callback(process.kill)
+        client.wait_for_workers(workers)
+        yield client
 
 
 class Enough(Exception):
