@@ -149,7 +149,7 @@ def peers_seconds(stored, output, on_gpu):
 def import_floor(on_gpu):
     device = "import cupy; cupy.zeros(1)" if on_gpu else "import numba"
     command = [sys.executable, "-c", f"import distributed, zarr, tensorstore; {device}"]
-    return round(measure.median_ms(lambda: subprocess.run(command, check=True), least=3) / 1000, 2)
+    return round(measure.median_ms(lambda: subprocess.run(command, check=True), least=5) / 1000, 2)
 
 
 def large_rows(folder, arguments, on_gpu):
@@ -175,7 +175,7 @@ def tiny_rows(folder, on_gpu):
     for shape in TINY_SHAPES:
         remove(folder / "input")
         sample.make_volume(folder / "input", shape, (32, 128, 128))
-        seconds, report = run_command(folder, UINT16, 3)
+        seconds, report = run_command(folder, UINT16, 5)
         yield "x".join(map(str, shape)), {"haloconv": seconds, "floor": import_floor(on_gpu)}, report
 
 

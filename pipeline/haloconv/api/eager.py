@@ -84,7 +84,7 @@ def _block_for_cores(program: Program, shape: Shape, cores: int) -> Shape:
 
 
 def _piece(x: Array, held: Region) -> Array:
-    """An axis of length 1 stays so, to be broadcast."""
+    """A view, or a copy where it wraps round a face. An axis of length 1 stays so, to be broadcast."""
     region = Region.of([(0, 1) if length == 1 else span for length, span in zip(x.shape, held.spans)])
     if region.intersection(Region.whole(x.shape)) == region:
         return x[region.slices()]
@@ -98,10 +98,7 @@ def _on_cores(program: Program, runtime: Runtime, inputs: Sequence[Array], resul
 
     def compute(part: Region) -> None:
         held = program.needs(part, shape)
-        if held.intersection(whole) == held:
-            pieces, held = inputs, whole
-        else:
-            pieces = [_piece(array, held) for array in inputs]
+        pieces = [_piece(array, held) for array in inputs]
         executor.run_block(program, runtime, shape, pieces, held, part, result[..., *part.slices()])
 
     with free_cores() as cores, ThreadPoolExecutor(cores, "haloconv") as pool:

@@ -35,6 +35,11 @@ class Writer(Protocol):
         """
 
 
+def cells_in(region: Region, cell: Shape) -> Iterator[Shape]:
+    """The indices of the boxes of a grid that a region touches."""
+    return itertools.product(*(range(start // n, ceil_div(stop, n)) for (start, stop), n in zip(region.spans, cell)))
+
+
 class IoResources:
     """What one worker's readers and writers share."""
 
@@ -90,7 +95,10 @@ class StoredArray(ABC):
         return self.name
 
     def chunks_in(self, region: Region) -> Iterator[Shape]:
-        return itertools.product(*(range(a // n, ceil_div(b, n)) for (a, b), n in zip(region.spans, self.chunks)))
+        return cells_in(region, self.chunks)
+
+    def chunk_region(self, index: Shape) -> Region:
+        return Region.of([(i * k, min(n, (i + 1) * k)) for i, k, n in zip(index, self.chunks, self.shape)])
 
     def reader(self, io: IoResources) -> Reader:
         """Every array but a Zarr array has one. Use `open_reader`, which takes them all."""

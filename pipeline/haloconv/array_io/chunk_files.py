@@ -22,7 +22,7 @@ import numpy as np
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.chunk_keys import GridKeys, KeyEncoding
 from haloconv.array_io.listing import ObjectGrid
-from haloconv.array_io.scattered import Loader, ScatteredArray, cells_in, spread
+from haloconv.array_io.scattered import Loader, ScatteredArray, spread
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import REQUESTS, Entry, Store, join
 from haloconv_workers.core.layout import Array
@@ -109,15 +109,15 @@ class ChunkFiles(ScatteredArray):
         return self.listing.has(index) if self.listing else self.store.size(self.key(index)) is not None
 
     def is_absent(self, region: Region) -> bool:
-        return not any(map(self._exists, cells_in(region, self.chunks)))
+        return not any(map(self._exists, self.chunks_in(region)))
 
     def first_missing(self, region: Region) -> str | None:
-        missing = itertools.filterfalse(self._exists, cells_in(region, self.chunks))
+        missing = itertools.filterfalse(self._exists, self.chunks_in(region))
         return next((f"chunk {self.object_name(index)}" for index in missing), None)
 
     def loader(self, io: IoResources) -> Loader:
         def load(region: Region) -> Array | None:
-            index = next(cells_in(region, self.chunks))
+            index = next(self.chunks_in(region))
             if (content := self.store.read(self.key(index))) is not None:
                 return self.decode(content, region, io.tensorstore[0])
             self.store.check_absent(self.key(index))
@@ -160,7 +160,7 @@ class N5Array(ChunkFiles):
                 yield (*outer, *reversed(keys.encoding.parse(entry.key) or ())), entry
 
     def decode(self, content: bytes, region: Region, context: Any) -> Array:
-        decoder = open_decoder(self.metadata, {self._own_key(next(cells_in(region, self.chunks))): content}, context)
+        decoder = open_decoder(self.metadata, {self._own_key(next(self.chunks_in(region))): content}, context)
         return decoder[region.slices()[self._new_axes :]].read().result().reshape(region.shape)
 
 
@@ -216,7 +216,7 @@ class PrecomputedArray(ChunkFiles):
             content = inflater.decompress(content, 4 * self.chunk_bytes + (1 << 20))
             if not inflater.eof:
                 raise ValueError("it is cut short, or inflates to more than a chunk")
-        decoder = open_decoder(self.metadata, {self._plain_key(next(cells_in(region, self.chunks))): content}, context)
+        decoder = open_decoder(self.metadata, {self._plain_key(next(self.chunks_in(region))): content}, context)
         return decoder[(..., *region.slices()[-3:])].read().result().reshape(region.shape)
 
 

@@ -68,9 +68,6 @@ class FileArray(StoredArray):
 
         return fill
 
-    def chunk_region(self, index: Shape) -> Region:
-        return Region.of([(i * k, min(n, (i + 1) * k)) for i, k, n in zip(index, self.chunks, self.shape)])
-
     def reader(self, io: IoResources) -> Reader:
         load = self._on_demand(self.opened)
         return chunk_reader(self, io, io.pool, lambda index: load(self.chunk_region(index)))

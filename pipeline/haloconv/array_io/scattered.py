@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import socket
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -10,12 +9,12 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-from haloconv.array_io.array import IoResources, Reader, StoredArray, changed_during_run, chunk_reader
+from haloconv.array_io.array import IoResources, Reader, StoredArray, cells_in, changed_during_run, chunk_reader
 from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.stores.store import Entry
 from haloconv_workers.core.errors import HaloconvError, InputError
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Region, Shape, ceil_div
+from haloconv_workers.core.region import Region, Shape
 
 Loader = Callable[[Region], Array | None]
 """Given one chunk's region, its values. None stands for the fill value. Safe on several threads."""
@@ -29,11 +28,6 @@ def spread(total: int, count: int) -> list[int]:
     if total <= count:
         return list(range(total))
     return sorted({0, total - 1, *(i * 2654435769 % 2**32 * total >> 32 for i in range(count - 1))})
-
-
-def cells_in(region: Region, cell: Shape) -> Iterator[Shape]:
-    """The indices of the boxes of a grid that a region touches."""
-    return itertools.product(*(range(start // n, ceil_div(stop, n)) for (start, stop), n in zip(region.spans, cell)))
 
 
 @dataclass(frozen=True)
@@ -81,7 +75,7 @@ class ScatteredArray(StoredArray):
         read_chunk = self.loader(io)
 
         def load(index: Shape) -> Array | None:
-            region = Region.of([(i * k, min(n, (i + 1) * k)) for i, k, n in zip(index, self.chunks, self.shape)])
+            region = self.chunk_region(index)
             try:
                 return read_chunk(region)
             except (HaloconvError, MemoryError):

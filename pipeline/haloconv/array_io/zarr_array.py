@@ -19,7 +19,7 @@ from typing import Any, Self
 import numpy as np
 
 from haloconv.array_io import codecs
-from haloconv.array_io.array import StoredArray, changed_during_run
+from haloconv.array_io.array import StoredArray, cells_in, changed_during_run
 from haloconv.array_io.chunk_keys import GridKeys, KeyEncoding
 from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.array_io.shards import ABSENT, Sharding
@@ -165,8 +165,7 @@ class ZarrArray(StoredArray):
 
     def keys_in(self, region: Region) -> list[str]:
         """The keys of the objects that a region touches."""
-        spans = zip(region.spans, self.objects)
-        return list(map(self.object_key, itertools.product(*(range(a // n, ceil_div(b, n)) for (a, b), n in spans))))
+        return list(map(self.object_key, cells_in(region, self.objects)))
 
     def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
         grid = ObjectGrid.holding(indices, self.objects)

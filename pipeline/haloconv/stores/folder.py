@@ -22,6 +22,7 @@ T = TypeVar("T")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _FILES_A_THREAD = 256
 _OPEN_DRAFTS = 16
+"""The files that a thread writes before it waits for the disk."""
 
 
 @contextlib.contextmanager

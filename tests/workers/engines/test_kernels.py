@@ -74,18 +74,14 @@ def test_every_kernel_compiles(capability):
     ]:  # fmt: skip
         correlator(runtime, problem((300,) * len(size), np.ones(size), source, target), method)
     for size, kind in [
-        ((9, 9), "sweeps"),
+        ((9, 9), "one pass, sweeps"),
         ((5, 5, 5), "one pass, columns"),
         ((3, 3, 3), "columns"),
         ((3, 3), "tiles"),
         ((3, 3), "one pass, tiles"),
     ]:
         schemes = offers(runtime.device, problem((300,) * len(size), np.ones(size)), "auto")
-        next(
-            scheme
-            for scheme in schemes
-            if scheme.detail.removeprefix("one pass, " * (kind == "sweeps")).startswith(kind)
-        ).bind(runtime)
+        next(scheme for scheme in schemes if scheme.detail.startswith(kind)).bind(runtime)
     runtime.conversion(*(Layout.contiguous((9,), np.dtype(dtype)) for dtype in ("f4", "u2")), 0)
     slabs = [Slab.contiguous(Region.whole((9, 9)), np.dtype(dtype)) for dtype in ("u2", "f2", "f4", "f8")]
     for target in slabs[2:]:

@@ -1,6 +1,7 @@
 """Separable weights on the CPU in one pass over memory, for arrays whose last axis is contiguous.
 
-A tile of rows and columns goes through all the planes, and what is under way stays in a core's own cache.
+A tile of rows and columns goes through all the planes, and what is under way stays in a core's own cache. A "sheet"
+is the last three axes, at one index of any others.
 """
 
 from __future__ import annotations
@@ -18,11 +19,9 @@ from haloconv_workers.core.layout import Array, Layout, Numbers, Operation
 from haloconv_workers.core.problem import Problem, Scheme
 from haloconv_workers.core.region import Region, Shape, ceil_div, even_share, round_up
 from haloconv_workers.core.stencil import narrow
-from haloconv_workers.engines.cpu.sizes import LINE_BYTES, STRIP_BYTES, aligned_zeros
+from haloconv_workers.engines.cpu.sizes import GROUP_TAPS, LINE_BYTES, STRIP_BYTES, aligned_zeros
 
 _CACHE_BYTES = 640 << 10
-_MOST_TAPS = 256
-"""Along one axis. More would need partial sums, to keep their rounding error small."""
 _WIDTHS = (128, 288, 512, 1024)
 _LEAST_VALUES = 1 << 18
 """In a sheet. Each dtype of source is compiled on its first use, which a small array doesn't repay."""
@@ -133,7 +132,7 @@ def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
     if len(axes) < 2 or min(axes) < len(shape) - 3 or math.prod(shape[-3:]) < _LEAST_VALUES:
         return
     is_plain = _has_plain_rows(problem.source) and _has_plain_rows(problem.target)
-    if is_plain and max(problem.taps) <= _MOST_TAPS and problem.stencil.factors(problem.dtype):
+    if is_plain and max(problem.taps) <= GROUP_TAPS and problem.stencil.factors(problem.dtype):
         tile = min(_tiles(problem), key=lambda tile: tile.seconds)
         scratch = sum(map(math.prod, _work_shapes(problem, tile))) * problem.dtype.itemsize
         detail = f"one pass, tiles of {tile.height}x{tile.width}"

@@ -13,6 +13,8 @@ LINE_BYTES = 64
 """A line of a CPU's cache."""
 STRIP_BYTES = 256
 """Outputs held in registers at once: eight AVX2 vectors, enough to hide the latency of a multiply-add."""
+GROUP_TAPS = 256
+"""Taps summed before the running total is touched, which keeps the rounding error of large weights small."""
 FFT_LENGTH = 256
 """A power of 4. A complex patch of this side fits a core's second cache in float32, and a strip of it the first."""
 FFT_LANES = 16
@@ -20,7 +22,7 @@ FFT_LANES = 16
 
 
 def aligned_zeros(shape: Shape, dtype: DType) -> Array:
-    """It begins a cache line."""
+    """Zeros whose first value lies at the start of a cache line."""
     memory = np.zeros(math.prod(shape) + LINE_BYTES, dtype)
     skip = -memory.ctypes.data % LINE_BYTES // dtype.itemsize
     return memory[skip:][: math.prod(shape)].reshape(shape)

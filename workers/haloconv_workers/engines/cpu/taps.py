@@ -8,11 +8,8 @@ import numba
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from haloconv_workers.engines.cpu.sizes import STRIP_BYTES
+from haloconv_workers.engines.cpu.sizes import GROUP_TAPS, STRIP_BYTES
 from haloconv_workers.engines.cpu.vectors import Vectors
-
-_GROUP = 256
-"""Taps summed before the running total is touched, which keeps the rounding error of large weights small."""
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -43,13 +40,13 @@ def sum_taps(source: Any, starts: Any, length: int, offsets: Any, weights: Any, 
     Rows are rounded up to whole strips, so both flat arrays need `STRIP_BYTES` of slack at the end.
     """
     lanes = STRIP_BYTES // source.itemsize
-    head_offsets = offsets[:_GROUP]
-    head_weights = weights[:_GROUP]
+    head_offsets = offsets[:GROUP_TAPS]
+    head_weights = weights[:GROUP_TAPS]
     for row in range(starts.size):
         for i in range(0, length, lanes):
             sum_strip(source, starts[row] + i, head_offsets, head_weights, target, row * length + i, False)
-        for k in range(_GROUP, weights.size, _GROUP):
-            more_offsets = offsets[k : k + _GROUP]
-            more_weights = weights[k : k + _GROUP]
+        for k in range(GROUP_TAPS, weights.size, GROUP_TAPS):
+            more_offsets = offsets[k : k + GROUP_TAPS]
+            more_weights = weights[k : k + GROUP_TAPS]
             for i in range(0, length, lanes):
                 sum_strip(source, starts[row] + i, more_offsets, more_weights, target, row * length + i, True)
