@@ -1,6 +1,8 @@
 // Overlap-save correlation in one kernel: load, forward FFT, multiply, inverse and store, so that a patch crosses
-// device memory once. A thread block stays on its multiprocessor and takes one patch after another;
-// section.cuh has the layout. Instruction issue bounds the speed, at about 100 instructions for a complex sample.
+// device memory once. section.cuh has the layout. Instruction issue bounds the speed, at about 100 instructions for a
+// complex sample.
+//
+// A thread block takes one patch. Persistent blocks that each loop over a fixed share are up to a fifth slower.
 #include "spoil.cuh"
 #include "store.cuh"
 
@@ -33,28 +35,23 @@ INLINE void spoil_patch(const Source* source, float* target, const Frame& frame,
   }
 }
 
-INLINE unsigned next(unsigned turn) { return turn << 1 | turn >> 31; }
-
+// A thread block prefetches for the one that is `ahead` of it.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     block_fft(const Source* __restrict__ source, TARGET_PARAMETER, const float2* spectrum, const Run* runs,
-              int count, unsigned units, PARAMETER Frame frame, PARAMETER Patches patches) {
+              int count, unsigned ahead, PARAMETER Frame frame, PARAMETER Patches patches) {
   prepare_twiddles();
-  unsigned dirty_turns = 0;  // one bit for each turn, modulo 32
-  for (unsigned unit = blockIdx.x, turn = 1; unit < units; unit += gridDim.x, turn = next(turn)) {
-    Values v;
-    const bool dirty = begin_forward(v, source, frame, Patch(frame, patches, unit), 0);
-    if (unit + gridDim.x < units) prefetch(source, frame, Patch(frame, patches, unit + gridDim.x), 0);
-    if (finish_forward(v, dirty)) dirty_turns |= turn;
-    UNROLL for (int j = 0; j < 32; j += 2) {
-      const Two weights = *own_two(spectrum, j);
-      UNROLL for (int i = 0; i < 2; ++i) v[j + i] = times<-1>(v[j + i], weights.v[i]);
-    }
-    inverse(v);
-    store(v, target, frame, Patch(frame, patches, unit), 0);
+  const Patch patch(frame, patches, blockIdx.x);
+  Values v;
+  const bool found = begin_forward(v, source, frame, patch, 0);
+  if (blockIdx.x + ahead < gridDim.x) prefetch(source, frame, Patch(frame, patches, blockIdx.x + ahead), 0);
+  const bool dirty = finish_forward(v, found);
+  UNROLL for (int j = 0; j < 32; j += 2) {
+    const Two weights = *own_two(spectrum, j);
+    UNROLL for (int i = 0; i < 2; ++i) v[j + i] = times<-1>(v[j + i], weights.v[i]);
   }
+  inverse(v);
+  store(v, target, frame, patch, 0);
 #ifndef FINISH
-  // A loop of its own, so that the guard takes no registers from the FFTs.
-  for (unsigned unit = blockIdx.x, turn = 1; dirty_turns && unit < units; unit += gridDim.x, turn = next(turn))
-    if (dirty_turns & turn) spoil_patch(source, target, frame, Patch(frame, patches, unit), runs, count);
+  if (dirty) spoil_patch(source, target, frame, patch, runs, count);
 #endif
 }

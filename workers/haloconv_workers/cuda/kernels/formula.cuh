@@ -31,7 +31,7 @@ INLINE Real op_where(Real condition, Real a, Real b) { return condition != 0 ? a
 
 INLINE Real op_max(Real a, Real b) {
 #if __CUDA_ARCH__ >= 800
-  // One instruction in place of three. An iteration of deconvolution takes five for each value.
+  // One instruction in place of three. An iteration of deconvolution takes four for each value.
   if constexpr (sizeof(Real) == 4) {
     float larger;
     asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"((float)a), "f"((float)b));

@@ -5,18 +5,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     inverse_sections(const float2* __restrict__ spectra, TARGET_PARAMETER, PARAMETER Frame frame,
                      PARAMETER Patches patches, PARAMETER Batch batch) {
   prepare_twiddles();
-  for (unsigned unit = blockIdx.x; unit < batch.patches.value * batch.planes; unit += gridDim.x) {
-    unsigned z = unit;
-    const unsigned patch = batch.patches.peel(z);
-    const float2* in = spectra + ((i64)patch * batch.planes + z) * (NY * NX);
-    Values v;
-    UNROLL for (int j = 0; j < 32; j += 2) {
-      const Two two = *own_two(in, j);
-      UNROLL for (int i = 0; i < 2; ++i) v[j + i] = two.v[i];
-    }
-    prefetch_operands(target, frame, Patch(frame, patches, batch.first + patch), z);
-    __syncthreads();
-    inverse(v);
-    store(v, target, frame, Patch(frame, patches, batch.first + patch), z);
+  unsigned z = blockIdx.x;
+  const unsigned patch = batch.patches.peel(z);
+  const float2* in = spectra + ((i64)patch * batch.planes + z) * (NY * NX);
+  Values v;
+  UNROLL for (int j = 0; j < 32; j += 2) {
+    const Two two = *own_two(in, j);
+    UNROLL for (int i = 0; i < 2; ++i) v[j + i] = two.v[i];
   }
+  prefetch_operands(target, frame, Patch(frame, patches, batch.first + patch), z);
+  __syncthreads();
+  inverse(v);
+  store(v, target, frame, Patch(frame, patches, batch.first + patch), z);
 }

@@ -71,10 +71,10 @@ INLINE float2* lines() { return (float2*)shared_memory; }
 INLINE float2* x_twiddles() { return lines() + 33 * THREADS; }
 INLINE float2* y_twiddles() { return x_twiddles() + NX; }
 
+// The barrier in finish_forward completes them. A kernel that only inverts needs one of its own.
 INLINE void prepare_twiddles() {
   fill_twiddles<R1, R2>(x_twiddles(), THREADS, FLAT ? -0.25f : 0);
   if (!FLAT) fill_twiddles<RY, 32>(y_twiddles(), THREADS, 0, -0.25f);
-  __syncthreads();
 }
 
 INLINE void load(Values& v, const Source* __restrict__ source, const Frame& frame, const Patch& patch, i64 z) {
@@ -119,19 +119,25 @@ INLINE void load(Values& v, const Source* __restrict__ source, const Frame& fram
       part(v[j], half) = cval;
 }
 
-// Asks the L2 cache for a patch that this block will load later. Each thread covers 32 values of each half.
-INLINE void prefetch(const Source* source, const Frame& frame, const Patch& patch, i64 z) {
+// A thread prefetches 32 neighbouring values of each half. This is where they begin in the patch.
+INLINE int prefetched_row(int half) { return FLAT ? 0 : threadIdx.x / (NX / 32) + half * NY; }
+INLINE int prefetched_column(int half) { return threadIdx.x % (NX / 32) * 32 + (FLAT ? half * NX : 0); }
+
+INLINE void prefetch_into_l2(const void* address) {
 #ifdef __CUDA_ARCH__
-  if (THREADS < 512) return;  // smaller blocks share a multiprocessor, and load while the others compute
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// Asks the L2 cache for a patch that a later thread block will load.
+INLINE void prefetch(const Source* source, const Frame& frame, const Patch& patch, i64 z) {
   z += frame.z.shift;
   UNROLL for (int half = 0; half < 2; ++half) {
-    const Position own = patch.at(threadIdx.x / (NX / 32) + half * NY, threadIdx.x % (NX / 32) * 32);
+    const Position own = patch.at(prefetched_row(half), prefetched_column(half));
     const i64 y = own.y + frame.y.shift, x = own.x + frame.x.shift;
     const Source* row = source + patch.sheet.source + z * frame.z.source_stride + y * frame.y.source_stride;
-    if (frame.z.holds(z) && frame.y.holds(y) && frame.x.holds(x))
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + x * frame.x.source_stride));
+    if (frame.z.holds(z) && frame.y.holds(y) && frame.x.holds(x)) prefetch_into_l2(row + x * frame.x.source_stride);
   }
-#endif
 }
 
 // Loads and does stage 1, with zeros for non-finite values. Returns whether there may have been any.

@@ -44,19 +44,15 @@ struct Finish {
 // STEADY has a bit for each operand that is the same for all of a thread's values.
 INLINE constexpr bool is_steady(int operand) { return STEADY >> operand & 1; }
 
-// Asks the L2 cache for them, so that they arrive during the inverse FFT. Each thread covers 32 values of each half.
+// Asks the L2 cache for them, so that they arrive during the inverse FFT.
 INLINE void prefetch_operands(const Finish& finish, const Frame& frame, const Patch& patch, i64 z) {
-#ifdef __CUDA_ARCH__
   UNROLL for (int half = 0; half < 2; ++half) {
-    const int row = FLAT ? 0 : threadIdx.x / (NX / 32) + half * NY;
-    const int column = threadIdx.x % (NX / 32) * 32 + (FLAT ? half * NX : 0);
+    const int row = prefetched_row(half), column = prefetched_column(half);
     const auto [y, x] = patch.at(row, column);
     if (row < patch.patches.step_y && column < patch.patches.step_x && y < frame.y.target_size && x < frame.x.target_size)
       UNROLL for (int a = 0; a < OPERAND_COUNT; ++a) if (!is_steady(a))
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(finish.arrays[a] + z * finish.strides[a][0] +
-                                                      y * finish.strides[a][1] + x * finish.strides[a][2]));
+        prefetch_into_l2(finish.arrays[a] + z * finish.strides[a][0] + y * finish.strides[a][1] + x * finish.strides[a][2]);
   }
-#endif
 }
 
 INLINE void store(Values& v, const Finish& finish, const Frame& frame, const Patch& patch, i64 z) {

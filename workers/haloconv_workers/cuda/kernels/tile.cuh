@@ -41,7 +41,7 @@ struct Footprint {
     UNROLL for (int r = 0; r < ROWS; r += TY) if (r + TY <= ROWS || r + ty < ROWS) visit(r);
   }
 
-  INLINE void start_loading(Real* tile, i64 z) const {
+  INLINE void load(Real* tile, i64 z) const {
     const i64 plane = frame.z.fold(z) * frame.z.source_stride, hop = TY * frame.y.source_stride;
     i64 offset = plane + (y + ty) * frame.y.source_stride;
     tile += ty * PITCH + tx;
@@ -64,12 +64,8 @@ struct Footprint {
         load_row(r);
       }
     }
-  }
-
-  // Waits for the whole tile. In the constant mode, the nearest values were loaded, and are replaced now.
-  INLINE void finish_loading(Real* tile, i64 z) const {
     await_fetches();
-    tile += ty * PITCH + tx;
+    // In the constant mode, the nearest values were loaded, and are replaced now.
 #pragma unroll 1
     for (unsigned spans = constant_spans; spans; spans &= spans - 1)
       each_row([&](int r) { tile[r * PITCH + (__ffs(spans) - 1) * TX] = frame.cval; });
@@ -80,11 +76,6 @@ struct Footprint {
           UNROLL for (int s = 0; s < SPANS; ++s) if (owns(s)) tile[r * PITCH + s * TX] = frame.cval;
     }
     __syncthreads();
-  }
-
-  INLINE void load(Real* tile, i64 z) const {
-    start_loading(tile, z);
-    finish_loading(tile, z);
   }
 };
 

@@ -7,7 +7,6 @@ along z, and sections back. There, 2-D weights use rows as sections, and their y
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -91,8 +90,9 @@ class _Planes(NamedTuple):
         return cls(start, stop - start)
 
 
-def _persistent(gpu: Gpu, kernel: Kernel, units: int) -> int:
-    return min(units, gpu.multiprocessors * kernel.resident(gpu, REGISTERS))
+def _prefetch_distance(gpu: Gpu, kernel: Kernel) -> np.uint32:
+    """Half of the thread blocks that run at once. On an H100, twice as far ahead is up to 9% slower."""
+    return np.uint32(ceil_div(gpu.multiprocessors * kernel.resident(gpu, REGISTERS), 2))
 
 
 def _finishing(geometry: _Geometry, bind: _Binder) -> Callable[[Runtime, Finish], Callable[..., None]] | None:
@@ -115,8 +115,8 @@ def _bind_fused(geometry: _Geometry, runtime: CudaRuntime, store: FinishedStore 
     kernel = store.kernel(kernel) if store else kernel
     spectrum = geometry.spectrum(runtime, geometry.problem.stencil, 1)
     runs = guard.device_runs(runtime, geometry.problem.stencil, geometry.frame)
-    arguments = *runs, np.uint32(geometry.total), geometry.frame.pack(_FLOAT), geometry.patches.pack()
-    launch = runtime.launcher(kernel, _persistent(runtime.device, kernel, geometry.total), *arguments)
+    arguments = *runs, _prefetch_distance(runtime.device, kernel), geometry.frame.pack(_FLOAT), geometry.patches.pack()
+    launch = runtime.launcher(kernel, geometry.total, *arguments)
     return lambda source, target: launch(source, target, spectrum())
 
 
@@ -125,9 +125,9 @@ def _fused(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
     resident = geometry.kernel("block_fft").resident(gpu, REGISTERS)
     if resident and not problem.others and geometry.total <= MAX_UNITS // 2:
         traffic = problem.target.size * (problem.source.dtype.itemsize + 4)
-        each = 260 if section == ROW else 150 + 40 / resident + 12 * math.log2(section.rows / 32)
-        instructions = section.size * (each + (15 if section.columns < 128 else 0))
-        seconds = launch_seconds(gpu, traffic, geometry.total, instructions) + 5e-6
+        each = 245 if section == ROW else 145 + 50 / resident
+        instructions = section.size * (each + (8 if section.columns < 128 else 0))
+        seconds = launch_seconds(gpu, traffic, geometry.total, instructions)
         seconds += geometry.total * 2 * section.size * frame.stride_seconds
         detail = f"one kernel, patches of {section.patch[0]}x{section.patch[1]}"
         bind = functools.partial(_bind_fused, geometry)
@@ -155,9 +155,9 @@ def _bind_passes(
     back = section.kernel("inverse_sections", _FLOAT)
     back = store.kernel(back) if store else back
 
-    def sections(kernel: Kernel, first: int, patches: int, planes: int) -> Callable[..., None]:
+    def sections(kernel: Kernel, first: int, patches: int, planes: int, *last: np.uint32) -> Callable[..., None]:
         part = record(_BATCH, divisor(patches), first, planes)
-        return runtime.launcher(kernel, _persistent(runtime.device, kernel, patches * planes), *placement, part)
+        return runtime.launcher(kernel, patches * planes, *placement, part, *last)
 
     batches = []
     for first in range(0, geometry.total, batch):
@@ -173,7 +173,7 @@ def _bind_passes(
             transformed.folds,
         )
         along_z = runtime.launcher(columns, segments * patches * section.size * length // (32 * columns.threads), shape)
-        forward = sections(there, first, patches, planes_in)
+        forward = sections(there, first, patches, planes_in, _prefetch_distance(runtime.device, there))
         batches.append((forward, along_z, sections(back, first, patches, planes_out)))
 
     def correlate(source: Array, target: Array, dirty: Array) -> None:

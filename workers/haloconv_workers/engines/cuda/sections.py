@@ -21,6 +21,8 @@ _LONGEST_STRIP = 1 << 30
 _LEAST_SAVING = 0.98
 _WIDEST_END_TO_END = 1024
 """A patch on two bands carries rounding errors from one side of the array to the other. `verify` looks this far."""
+_CACHED_VALUES = 1 << 15
+"""The host transforms so many along z at a time, which stay in a core's cache."""
 _FLOAT = np.dtype(np.float32)
 
 
@@ -65,11 +67,14 @@ class Section(NamedTuple):
         # Frequency k - 1/4 of the section is frequency 4 k - 1 of a transform four times as long.
         twisted = np.fft.fft(weights, 4 * length, long).take(4 * np.arange(length) - 1, long)
         sections = np.fft.fft(twisted, self[short - 1], short).reshape(len(weights), -1)[:, self.order()]
-        values = np.fft.ifft(np.conj(sections) / self.size, planes, axis=0).astype(np.complex64)
-        if planes > 1:
-            position = np.arange(planes)
-            share = planes // 32
-            values = values[position // share + 32 * (position % share)]
+        position = np.arange(planes)
+        share = max(1, planes // 32)
+        along_z = position // share + 32 * (position % share)
+        values = np.empty((planes, self.size), np.complex64)
+        width = _CACHED_VALUES // planes
+        for first in range(0, self.size, width):
+            part = slice(first, first + width)
+            values[:, part] = np.fft.ifft(np.conj(sections[:, part]) / self.size, planes, axis=0)[along_z]
         return values
 
 
