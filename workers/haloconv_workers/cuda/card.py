@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import cupy
@@ -17,7 +19,7 @@ from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape
 from haloconv_workers.cuda import compiler
 from haloconv_workers.cuda.cufft import CufftWorkspace
-from haloconv_workers.cuda.kernel import Kernel, Unit
+from haloconv_workers.cuda.kernel import Kernel
 from haloconv_workers.cuda.pinned import PinnedPool
 from haloconv_workers.cuda.runtime import STREAMS, CudaRuntime, Workspace
 
@@ -29,6 +31,8 @@ _SCRATCH_SHARE = 32
 """Batches of patches take at most this fraction of the card, and each cache as much again."""
 _LEAST_SCRATCH = 8 << 20
 _LEAST_SPECTRA = 128 << 20
+_COMPILERS = 4
+"""Kernels that are compiled at once. Each takes host memory."""
 
 
 def describe(index: int) -> Gpu:
@@ -82,6 +86,8 @@ class CardRuntime(CudaRuntime):
         super().__init__(self.device.scratch // 2)
         self.plans: Cache[CufftWorkspace] = Cache(self.device.scratch, lambda space: space.nbytes)
         self.compiled = 0
+        self._compilers = ThreadPoolExecutor(_COMPILERS, "haloconv-compile")
+        self._compiling: Cache[Future[tuple[bytes, bool]]] = Cache(1 << 30)
         self._modules: Cache[Any] = Cache(1 << 30)
         self._side_streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
         self._side_lock = threading.Lock()
@@ -176,8 +182,8 @@ class CardRuntime(CudaRuntime):
             self._constants.synchronize()
         return array
 
-    def _load(self, unit: Unit) -> Any:
-        code, compiled = compiler.cubin(unit, self.device.capability)
+    def _load(self, compiling: Future[tuple[bytes, bool]]) -> Any:
+        code, compiled = compiling.result()
         if compiled:
             self.compiled += 1
         module = cupy.cuda.Module()
@@ -185,9 +191,18 @@ class CardRuntime(CudaRuntime):
         return module
 
     def launcher(self, kernel: Kernel, blocks: int, *last: Any) -> Callable[..., None]:
-        function = self._modules.get(kernel.unit, lambda: self._load(kernel.unit)).get_function(kernel.name)
-        driver = cupy.cuda.driver
-        driver.funcSetAttribute(function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared)
+        """Only the first launch waits for the compiler, so the kernels of one block compile side by side."""
+        compiling = self._compiling.get(
+            kernel.unit, lambda: self._compilers.submit(compiler.cubin, kernel.unit, self.device.capability)
+        )
+
+        @functools.cache
+        def function() -> Any:
+            loaded = self._modules.get(kernel.unit, lambda: self._load(compiling)).get_function(kernel.name)
+            driver = cupy.cuda.driver
+            driver.funcSetAttribute(loaded.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared)
+            return loaded
+
         grid = (blocks,)
         block = (kernel.threads,)
         shared = kernel.shared
@@ -198,7 +213,7 @@ class CardRuntime(CudaRuntime):
             else value
             for value in last
         )
-        return lambda *arguments: function(grid, block, arguments + last, shared)
+        return lambda *arguments: function()(grid, block, arguments + last, shared)
 
     def transform_batches(
         self, patch: Shape, batch: int, dtype: DType, count: int, work: Callable[[int, Workspace], None]
