@@ -25,6 +25,7 @@ _CACHE_BYTES = 640 << 10
 _WIDTHS = (128, 288, 512, 1024)
 _LEAST_VALUES = 1 << 18
 """In a sheet. Each dtype of source is compiled on its first use, which a small array doesn't repay."""
+_MOST_IN_A_BATCH = 4
 _SECONDS_PER_TAP_BYTE = 0.007e-9
 _SECONDS_PER_COPIED_BYTE = 0.08e-9
 
@@ -40,6 +41,11 @@ class _Tile(NamedTuple):
 
 def _last_three(values: Shape, fill: int) -> Shape:
     return (fill, fill, *values)[-3:]
+
+
+def _batch(problem: Problem) -> int:
+    """Planes that are filtered along z together."""
+    return min(_MOST_IN_A_BATCH, _last_three(problem.taps, 1)[0])
 
 
 def _tiles(problem: Problem) -> Iterator[_Tile]:
@@ -64,7 +70,7 @@ def _work_shapes(problem: Problem, tile: _Tile) -> tuple[Shape, ...]:
     line = LINE_BYTES // problem.dtype.itemsize
     slack = STRIP_BYTES // problem.dtype.itemsize
     slot = ((tile.height * tile.pitch + slack) // line | 1) * line
-    return ((tile.height + ky - 1) * tile.pitch + slack,), (tile.pitch + slack,), (kz, slot)
+    return ((tile.height + ky - 1) * tile.pitch + slack,), (tile.pitch + slack,), (kz + _batch(problem) - 1, slot)
 
 
 def _flat(sheet: Array, writeable: bool) -> Array:
@@ -105,7 +111,8 @@ def _bind(problem: Problem, tile: _Tile) -> Operation:
         tables = planes, rows[top : bottom + ky - 1], columns[left : right + kx - 1]
         faces = np.array([0, problem.source.shape[-1]]) - footprint.start[-1] - left
         inside = tuple(faces.clip(0, len(tables[2])).tolist())
-        calls.append((tables, inside, top * row_stride + left, (tile.pitch, *part.shape, plane_stride, row_stride)))
+        box = tile.pitch, *part.shape, plane_stride, row_stride, _batch(problem)
+        calls.append((tables, inside, top * row_stride + left, box))
     work_shapes = _work_shapes(problem, tile)
 
     def run(source: Array, target: Array) -> None:

@@ -1,7 +1,7 @@
 """The loop that marches separable weights through the planes of one tile. Compiled by numba and cached on disk.
 
 Arrays are flat, and tables give the place of each plane, row and column. `CONSTANT` marks one beyond a constant face.
-The loop takes no slices, since each would count a reference. Its unsigned indices spare a test for negative ones.
+The innermost loops take no slices, since each would count a reference. Unsigned indices spare a test for negative ones.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -43,24 +44,30 @@ def _prefetch(typing: Any, array: Any, start: Any, count: Any) -> tuple[Any, Any
 def march(source: Any, tables: Any, inside: Any, cval: Any, factors: Any, work: Any, target: Any, box: Any) -> None:
     """Each row is gathered, filtered along y and x into a ring of planes, and filtered along z into the target.
 
-    Going row by row lets the core fetch the next rows from memory while it computes.
+    Going row by row lets the core fetch the next rows from memory while it computes. A batch of planes is filtered
+    along z together, so that the ring's rows come into the first cache once for all of them.
 
     `inside` is the range of the table's columns that lie within the source. `factors` has the positions and values of
     the non-zero weights along z, y and x. `work` is the gathered plane, a line and the ring. `box` has the pitch of
-    their rows, the tile's height and width, and the strides of the target's planes and rows.
+    their rows, the tile's height and width, the strides of the target's planes and rows, and the planes in a batch.
     """
     planes, rows, columns = tables
     first, stop = inside
     (z_taps, z_weights), (y_taps, y_weights), (x_taps, x_weights) = factors
     gathered, line, ring = work
-    pitch, height, width, plane_stride, row_stride = box
+    pitch, height, width, plane_stride, row_stride, batch = box
     depth, slot = ring.shape
     lanes = STRIP_BYTES // line.itemsize
     left = columns[first] if first < stop else 0
     y_offsets = y_taps * pitch
+    z_offsets = np.empty((batch, z_taps.size), np.int64)
+    written = 0
     for step, plane in enumerate(planes):
-        z = step - depth + 1
-        z_offsets = (z + z_taps) % depth * slot
+        ready = max(0, step + 1 - (depth - batch) - written)
+        due = ready if ready == batch or step == planes.size - 1 else 0
+        for z in range(due):
+            for k, tap in enumerate(z_taps):
+                z_offsets[z, k] = (written + z + tap) % depth * slot
         for i, row in enumerate(rows):
             to = i * pitch
             if plane == CONSTANT or row == CONSTANT:
@@ -71,7 +78,8 @@ def march(source: Any, tables: Any, inside: Any, cval: Any, factors: Any, work: 
                     gathered[uint64(to + first + j)] = source[uint64(plane + row + left + j)]
                 for j in range(columns.size - (stop - first)):
                     edge = j if j < first else j + stop - first
-                    gathered[to + edge] = cval if columns[edge] == CONSTANT else source[plane + row + columns[edge]]
+                    column = columns[uint64(edge)]
+                    gathered[uint64(to + edge)] = cval if column == CONSTANT else source[uint64(plane + row + column)]
             later, ahead = divmod(i + _ROWS_AHEAD, rows.size)
             _prefetch(source, planes[min(step + later, planes.size - 1)] + rows[ahead] + left, stop - first)
             y = i - (rows.size - height)
@@ -81,11 +89,12 @@ def march(source: Any, tables: Any, inside: Any, cval: Any, factors: Any, work: 
                 sum_strip(gathered, y * pitch + x, y_offsets, y_weights, line, x, False)
             for x in range(0, width, lanes):
                 sum_strip(line, x, x_taps, x_weights, ring, step % depth * slot + y * pitch + x, False)
-            if z < 0:
-                continue
             later, ahead = divmod(y + _ROWS_AHEAD, height)
-            _prefetch(target, (z + later) * plane_stride + ahead * row_stride, width)
-            for x in range(0, width, lanes):
-                sum_strip(ring, y * pitch + x, z_offsets, z_weights, line, x, False)
-            for x in range(width):
-                target[uint64(z * plane_stride + y * row_stride + x)] = line[uint64(x)]
+            for z in range(written, written + due):
+                _prefetch(target, (z + later * batch) * plane_stride + ahead * row_stride, width)
+                offsets = z_offsets[z - written]
+                for x in range(0, width, lanes):
+                    sum_strip(ring, y * pitch + x, offsets, z_weights, line, x, False)
+                for x in range(width):
+                    target[uint64(z * plane_stride + y * row_stride + x)] = line[uint64(x)]
+        written += due
