@@ -140,6 +140,8 @@ def jobs(device, folder):
         target = zarr.create_array(output, shape=result.shape, chunks=(128,) * 3, dtype="f4")
         da.store(result, target, lock=False, scheduler="threads", num_workers=RECIPE_THREADS)
 
+    # cupyx compiles its kernels on their first use, which is no part of the recipe's time.
+    recipe_block(np.ones(PSF_SHAPE, np.uint16), psf, device)
     results = {"recipe": timed(by_recipe, output)}
     for algorithm in ("accelerated", "wiener_butterworth"):
         steps = [step(str(folder / "psf.npy"), algorithm)]

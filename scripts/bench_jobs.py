@@ -7,7 +7,8 @@ floor   Writing and fsyncing the output's bytes, in files of its objects' sizes,
 copy    tensorstore, durably and with no filter, into the layout of the output's full level.
 recipe  map_overlap with cupyx, or with SciPy if there is no GPU. It doesn't fsync.
 
-The floor of a tiny job is a process that only imports its libraries.
+The floor of a tiny job is a process that only imports its libraries. The two take turns, and each figure is the
+least of five.
 """
 
 import json
@@ -93,7 +94,7 @@ def remove(path):
     path.unlink(missing_ok=True)
 
 
-def run_command(folder, output_keys, repeats):
+def run_command(folder, output_keys, repeats, after_each=lambda: None):
     """The least time, and its report. The output stays."""
     output = {"path": "out.zarr", **output_keys}
     job = folder / "job.json"
@@ -108,6 +109,7 @@ def run_command(folder, output_keys, repeats):
     for _ in range(repeats):
         remove(folder / "out.zarr")
         times.append(seconds_of(run))
+        after_each()
     if problems := verify_job(hc.Job.load(job), 4).problems:
         raise SystemExit(problems[0])
     return min(times), reports[times.index(min(times))]
@@ -149,7 +151,7 @@ def peers_seconds(stored, output, on_gpu):
 def import_floor(on_gpu):
     device = "import cupy; cupy.zeros(1)" if on_gpu else "import numba"
     command = [sys.executable, "-c", f"import distributed, zarr, tensorstore; {device}"]
-    return round(measure.median_ms(lambda: subprocess.run(command, check=True), least=5) / 1000, 2)
+    return seconds_of(lambda: subprocess.run(command, check=True))
 
 
 def large_rows(folder, arguments, on_gpu):
@@ -175,8 +177,9 @@ def tiny_rows(folder, on_gpu):
     for shape in TINY_SHAPES:
         remove(folder / "input")
         sample.make_volume(folder / "input", shape, (32, 128, 128))
-        seconds, report = run_command(folder, UINT16, 5)
-        yield "x".join(map(str, shape)), {"haloconv": seconds, "floor": import_floor(on_gpu)}, report
+        floors = []
+        seconds, report = run_command(folder, UINT16, 5, lambda floors=floors: floors.append(import_floor(on_gpu)))
+        yield "x".join(map(str, shape)), {"haloconv": seconds, "floor": min(floors)}, report
 
 
 def main():

@@ -18,6 +18,12 @@ SHAPE = (256, 1024, 1024)
 CHUNKS = (128, 256, 256)
 
 
+def stored(lazy):
+    """Each thread fills its own part of the result. `compute` joins the chunks on one."""
+    da.store(lazy, out := np.empty(lazy.shape, lazy.dtype), lock=False)
+    return out
+
+
 def main():
     arguments = measure.parser(__doc__).parse_args()
     x = np.random.default_rng(0).integers(0, 4096, SHAPE, np.uint16)
@@ -30,6 +36,7 @@ def main():
         calls = {
             "NumPy": functools.partial(hc.gaussian_filter, x, 2, device=device),
             "Dask on threads": filtered.compute,
+            "Dask on threads, stored": functools.partial(stored, filtered),
         }
         for name, call in calls.items():
             oracle.check(call(), name)
