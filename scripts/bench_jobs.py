@@ -94,7 +94,7 @@ def remove(path):
     path.unlink(missing_ok=True)
 
 
-def run_command(folder, output_keys, repeats, after_each=lambda: None):
+def run_command(folder, output_keys, repeats):
     """The least time, and its report. The output stays."""
     output = {"path": "out.zarr", **output_keys}
     job = folder / "job.json"
@@ -109,7 +109,6 @@ def run_command(folder, output_keys, repeats, after_each=lambda: None):
     for _ in range(repeats):
         remove(folder / "out.zarr")
         times.append(seconds_of(run))
-        after_each()
     if problems := verify_job(hc.Job.load(job), 4).problems:
         raise SystemExit(problems[0])
     return min(times), reports[times.index(min(times))]
@@ -177,8 +176,11 @@ def tiny_rows(folder, on_gpu):
     for shape in TINY_SHAPES:
         remove(folder / "input")
         sample.make_volume(folder / "input", shape, (32, 128, 128))
-        floors = []
-        seconds, report = run_command(folder, UINT16, 5, lambda floors=floors: floors.append(import_floor(on_gpu)))
+        runs, floors = [], []
+        for _ in range(5):
+            runs.append(run_command(folder, UINT16, 1))
+            floors.append(import_floor(on_gpu))
+        seconds, report = min(runs, key=lambda run: run[0])
         yield "x".join(map(str, shape)), {"haloconv": seconds, "floor": min(floors)}, report
 
 
