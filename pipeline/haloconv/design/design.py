@@ -14,22 +14,23 @@ from haloconv.array_io.array import StoredArray
 from haloconv.array_io.listing import ObjectGrid
 from haloconv.base import limits
 from haloconv.base.version import VERSION
+from haloconv.design.fingerprint import identity_of
 from haloconv.design.images import ImageDesign, ImageDesigner
 from haloconv.design.members import Member, members_of
 from haloconv.design.passes import Pass
+from haloconv.design.reads import all_needed, read_paths
 from haloconv.design.recording import recorded
-from haloconv.inputs.inventory import Needed, digest, fingerprint_of
-from haloconv.inputs.opening import Sources, open_sources
+from haloconv.inputs.inventory import Needed
+from haloconv.inputs.opening import open_sources
 from haloconv.job.model import Job
 from haloconv.outputs import destination
 from haloconv.outputs.destination import Destination
 from haloconv.outputs.exports import Exports
 from haloconv.outputs.formats.table import choose_format, file_formats
-from haloconv.outputs.identity import Identity, reading_input
-from haloconv.outputs.overlap import Source, check_paths_apart
+from haloconv.outputs.identity import Identity
+from haloconv.outputs.overlap import check_paths_apart
 from haloconv.outputs.product import Product, Publication
 from haloconv.outputs.provenance import PROVENANCE_VERSION
-from haloconv.settings.fields import paths_in
 from haloconv.steps.build import FittedSteps
 from haloconv.steps.context import Notes
 from haloconv.stores.folder import Folder
@@ -125,40 +126,6 @@ def _check_functions(notes: Notes) -> None:
             ) from error
 
 
-def _read_paths(job: Job, opened: Sources) -> list[Source]:
-    dataset = opened.main
-    inputs = [dataset.root, *(path for image in dataset.images for path in image.array.paths())]
-    sources = [("the input", path) for path in dict.fromkeys(inputs)]
-    sources += [(f"the extra input {name}", extra.root) for name, extra in opened.extras.items()]
-    sources += [("the weights", path) for path in paths_in(job.steps)]
-    return [*sources, ("the job file", job.file)] if job.file else sources
-
-
-def _all_needed(images: Sequence[ImageDesign]) -> list[Needed]:
-    """What is read of each image, and then of each extra input."""
-    needed = [image.needed for image in images]
-    # The fields of a plate share each extra input, and may need different parts of it.
-    shared = needed[0] if len(needed) == 1 else [range(length) for length in images[0].output.image.array.shape]
-    return needed + [extra.needed(shared) for extra in images[0].passes[0].extras]
-
-
-def _identity(job: Job, opened: Sources, images: Sequence[ImageDesign]) -> Identity:
-    """Ledgers and provenances hold these digests, so what goes into them must not change."""
-    meanings = {image.output.image.selected_axes: image.steps.meanings for image in images}
-    layouts: list[Any] = [[level.node.key, level.node.metadata] for image in images for level in image.output.levels]
-    if formats := file_formats(job.output.path):
-        layouts.append([formats[0].suffixes[0], formats[0].compression(job.output), job.output.pyramid or 1])
-    with reading_input(job, opened):
-        fingerprint = {
-            "steps": digest(list(meanings.values())),
-            "input": fingerprint_of(opened),
-            "output": digest(layouts),
-        }
-    weights = digest(sorted({used for image in images for used in image.weights}))
-    halves_holes = any(array_pass.halves_holes for image in images for array_pass in image.passes)
-    return Identity(job, fingerprint, weights, recorded(job.steps), opened, _all_needed(images), halves_holes)
-
-
 def _publication(member: Member, designer: ImageDesigner, folder: str) -> tuple[Publication, list[ImageDesign]]:
     job, dataset = member
     output_format = choose_format(job.output, dataset)
@@ -177,7 +144,7 @@ def design_job(job: Job) -> Design:
     is_exported = job.by_name or bool(file_formats(job.output.path))
     store = destination.open_output(job, is_exported)
     members = members_of(job, opened.main)
-    sources = _read_paths(job, opened)
+    sources = read_paths(job, opened)
     exported_paths = [member.job.output.path for member in members] if is_exported else []
     check_paths_apart(job, [*exported_paths, store.name], sources)
 
@@ -188,15 +155,15 @@ def design_job(job: Job) -> Design:
     images = [image for group in grouped for image in group]
     passes = sorted((array_pass for image in images for array_pass in image.passes), key=lambda found: found.stage)
     _check_functions(notes)
-    _check_size(job, "input", [image.array for image in opened.images], _all_needed(images))
+    _check_size(job, "input", [image.array for image in opened.images], all_needed(images))
     targets = [array_pass.target for array_pass in passes]
     _check_size(job, "output", targets, [[range(n) for n in target.shape] for target in targets])
 
     def identify(index: int) -> Identity:
-        return _identity(members[index].job, opened._replace(main=members[index].dataset), grouped[index])
+        return identity_of(members[index].job, opened._replace(main=members[index].dataset), grouped[index])
 
     product = Product(store, opened.main, publications)
-    target = Destination(store, _identity(job, opened, images), tuple(sources), product.arrays)
+    target = Destination(store, identity_of(job, opened, images), tuple(sources), product.arrays)
     if is_exported:
         assert isinstance(store, Folder)
         alone = identify if job.by_name else None
