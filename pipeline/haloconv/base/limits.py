@@ -47,3 +47,12 @@ EXPRESSION_OPERANDS = 24
 """Different arrays in one expression."""
 NODES = 4096
 """Filters and formulas that all the steps of a job come to."""
+HEADER_BYTES = 32_000_000
+"""All the headers of a FITS file together, or a NIfTI header with its extensions."""
+DOCUMENT_BYTES = 256 << 20
+"""One JSON document: a store's metadata, or part of a ledger."""
+DOCUMENT_VALUES = 10_000_000
+METADATA_NESTING = 64
+"""Levels in a JSON document, and among the groups of an HDF5 file."""
+REPEATED_FOLDERS = 50_000
+"""How often links may lead `**` to folders that it has searched already."""
