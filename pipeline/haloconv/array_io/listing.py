@@ -97,13 +97,15 @@ class Listing:
     """For each group, a digest of which objects are stored and of their sizes. It is 0 if none is."""
     versions: tuple[int, ...]
     """For each group, a digest of its objects' versions."""
+    nbytes: int = 0
+    """The total size of the stored objects."""
 
     @classmethod
     def of(cls, grid: ObjectGrid, objects: Iterable[tuple[Shape, Entry]]) -> Listing:
         bitmap = bytearray(ceil_div(grid.size, 8))
         sizes = [0] * grid.groups
         versions = [0] * grid.groups
-        stored = newest = 0
+        stored = newest = nbytes = 0
         for index, entry in objects:
             number, group = grid.locate(index)
             bitmap[number // 8] |= 1 << number % 8
@@ -111,10 +113,10 @@ class Listing:
             sizes[group] = (sizes[group] + _digest(number, entry.size)) % DIGEST_MODULUS
             versions[group] = (versions[group] + _digest(number, entry.version)) % DIGEST_MODULUS
             stored += 1
+            nbytes += entry.size
             newest = max(newest, entry.version)
-        return cls(
-            grid, stored, bytes(bitmap) if 0 < stored < grid.size else None, newest, tuple(sizes), tuple(versions)
-        )
+        kept_bitmap = bytes(bitmap) if 0 < stored < grid.size else None
+        return cls(grid, stored, kept_bitmap, newest, tuple(sizes), tuple(versions), nbytes)
 
     @property
     def absent(self) -> int:

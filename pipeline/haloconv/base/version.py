@@ -1,3 +1,24 @@
-"""The release."""
+"""The release, and how a step or a reader says that earlier releases got a job wrong."""
 
-VERSION = "0.2.0"
+from __future__ import annotations
+
+from typing import NamedTuple
+
+VERSION = "0.3.0"
+
+
+def release_number(release: str) -> tuple[int, ...]:
+    """A release such as "0.3.0" as numbers that sort. Raises ValueError."""
+    return tuple(map(int, release.split(".")))
+
+
+class Correction(NamedTuple):
+    """A fault that gave one job a wrong result. What earlier releases stored for that job doesn't count."""
+
+    release: str
+    """The first release without the fault."""
+    fault: str
+    """What was wrong, as a clause: "derivatives were inexact for a sigma under one voxel"."""
+
+    def affects(self, release: str) -> bool:
+        return release_number(release) < release_number(self.release)

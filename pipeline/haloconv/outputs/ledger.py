@@ -26,7 +26,7 @@ from haloconv_workers.executor import Tally
 
 VERSION = 2
 _OWN_NAME = re.compile(
-    r"claim-\d+\.json|(token|export)-[0-9a-f]{32}|(run|writer)-[0-9a-f]{32}\.json|draft-[0-9a-f]{32}(-\d+)?"
+    r"claim-\d+\.json|(token|export)-[0-9a-f]{32}|(run|writer|members)-[0-9a-f]{32}\.json|draft-[0-9a-f]{32}(-\d+)?"
 )
 
 Fingerprint = dict[str, str]
