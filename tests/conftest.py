@@ -1,12 +1,14 @@
 import functools
 import http.server
 import os
+import resource
 import shutil
 import threading
 import zlib
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -42,7 +44,16 @@ def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="also run the conformance suite on emulated CUDA (slow)")
 
 
+def cap_memory():
+    """A test that runs away then fails with MemoryError, and the machine survives. Child processes inherit the cap."""
+    cap = max(psutil.virtual_memory().total // 3, 8 << 30)
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY or soft > cap:
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
+
+
 def pytest_configure(config):
+    cap_memory()
     if config.getoption("--no-pool"):
         import cupy
 

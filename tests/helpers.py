@@ -1,13 +1,17 @@
 """Makes stores and jobs, and runs the command line."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import yaml
 import zarr
 
@@ -68,8 +72,9 @@ def save(description, path="job.yaml"):
     return str(path)
 
 
-def cli(*arguments, status=0, **options):
-    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options)
+def cli(*arguments, status=0, prefix=(), **options):
+    command = [*prefix, *COMMAND, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr or "--verbose" in arguments, result.stderr
     return result
@@ -108,17 +113,82 @@ class Stop(Exception):
     pass
 
 
-def interrupt(client, description, blocks=3):
-    """Run a job until it has finished so many blocks."""
+def _close_gate(tickets, count):
+    """On a worker: a block starts only if it gets one of `count` tickets, which all the workers share."""
+    from haloconv.running.block_worker import BlockWorker
+
+    start, ended = BlockWorker.start, threading.Event()
+
+    def start_with_ticket(*arguments):
+        for ticket in range(count):
+            with contextlib.suppress(FileExistsError):
+                Path(tickets, str(ticket)).touch(exist_ok=False)
+                return start(*arguments)
+        ended.wait()
+        raise Stop
+
+    start_with_ticket.original, start_with_ticket.ended = start, ended
+    BlockWorker.start = start_with_ticket
+
+
+def _turn_held_blocks_away():
+    from haloconv.running.block_worker import BlockWorker
+
+    BlockWorker.start.ended.set()
+
+
+def _remove_gate():
+    from haloconv.running.block_worker import BlockWorker
+
+    BlockWorker.start = BlockWorker.start.original
+
+
+@contextlib.contextmanager
+def gate(client, blocks):
+    """Let the workers compute so many blocks, and hold all further ones. Those never write anything."""
+    with tempfile.TemporaryDirectory() as tickets:
+        client.run(_close_gate, tickets, blocks)
+        try:
+            yield
+        finally:
+            client.run(_turn_held_blocks_away)
+            wait_until_idle(client)
+            client.run(_remove_gate)
+
+
+def run_until(client, description, blocks, part=None):
+    """Run a job, and stop it when it has finished so many blocks. Returns its report if it had fewer to do."""
     from haloconv.running.runner import execute
 
     def watcher(report):
         if report.done >= blocks:
             raise Stop
 
-    try:
-        execute(hc.Job.load(description), client, None, watcher)
-    except Stop:
-        wait_until_idle(client)
-    else:
-        raise AssertionError("the job finished")
+    with gate(client, blocks), contextlib.suppress(Stop):
+        return execute(hc.Job.load(description), client, part, watcher)
+    return None
+
+
+def interrupt(client, description, blocks=3):
+    """Leave a job's output unfinished, with so many blocks done."""
+    assert run_until(client, description, blocks) is None, "the job finished"
+
+
+def signal_group(process, number):
+    """Signal the process group that a child leads. Until the child has been reaped, no other process can get its id."""
+    assert process.poll() is None, "the process has ended"
+    os.killpg(process.pid, number)
+
+
+@contextlib.contextmanager
+def small_disk(path, size):
+    """Mount a tmpfs at `path`, in a mount namespace that ends with this process at the latest.
+
+    Gives the start of a command that sees the tmpfs.
+    """
+    script = 'mount -t tmpfs -o "size=$1" tmpfs "$2" && echo mounted && cat'
+    command = ["unshare", "--mount", "--propagation", "private", "sh", "-c", script, "sh", str(size), str(path)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("can't mount a small file system")
+        yield ["nsenter", "--mount", "--wd", "--target", str(holder.pid)]

@@ -3,6 +3,8 @@
 import numpy as np
 
 MODES = ["reflect", "mirror", "nearest", "wrap", "constant"]
+VOXEL_OVER_NORM = 10
+"""How many times the tolerance of the error's norm a single voxel may be off."""
 
 
 def source_index(i, n, mode):
@@ -67,11 +69,21 @@ def chain(x, steps):
 
 
 def assert_close(actual, expected, tolerance=None, scale=None):
-    """Non-finite in the same places, and elsewhere within the documented accuracy."""
+    """Non-finite in the same places, and elsewhere within the documented accuracy.
+
+    The error's norm would hide a few wrong voxels, such as a seam. So each voxel is bounded too, relative to the larger
+    of its own value and the root mean square of all.
+    """
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(np.isfinite(actual), finite)
+    if not finite.any():
+        return
     tolerance = tolerance or (1e-12 if actual.dtype in (np.float64, np.complex128) else 1e-5)
-    norm = np.linalg.norm((expected if scale is None else scale)[finite].astype(np.complex128))
-    assert np.linalg.norm(actual[finite].astype(np.complex128) - expected[finite]) <= tolerance * norm
+    sizes = np.abs((expected if scale is None else scale)[finite].astype(np.complex128))
+    errors = np.abs(actual[finite].astype(np.complex128) - expected[finite])
+    assert np.linalg.norm(errors) <= tolerance * np.linalg.norm(sizes)
+    excess = errors - VOXEL_OVER_NORM * tolerance * np.maximum(sizes, np.sqrt(np.mean(sizes**2)))
+    worst = excess.argmax()
+    assert excess[worst] <= 0, f"an error of {errors[worst]:.3g} in {sizes[worst]:.3g} at {np.argwhere(finite)[worst]}"

@@ -20,10 +20,9 @@ from hypothesis.stateful import (
 from zarr.core.buffer.cpu import Buffer
 
 import haloconv as hc
-from haloconv.running.runner import execute
 from haloconv.stores.remote import Remote
 from tests import reference
-from tests.helpers import Stop, convolution, job, make_zarr, snapshot, wait_until_idle
+from tests.helpers import convolution, job, make_zarr, run_until, snapshot
 from tests.reference import assert_close
 
 WEIGHTS = [np.array([[1.0, 2, 4], [3, 5, 7]]), np.array([[2.0], [-1], [5]])]
@@ -98,16 +97,13 @@ class Mishaps(RuleBasedStateMachine):
         def location(name):
             return {"path": f"{self.place.url}/{name}", "storage_options": self.place.options}
 
-        def watcher(report):
-            if stop_after and report.done >= stop_after:
-                raise Stop
-
         output = {**location(self.name), "overwrite": overwrite}
         description = job(convolution(WEIGHTS[which]), location("scan1.zarr"), output, block=CHUNK, halos="read")
         try:
-            state = execute(hc.Job.load(description), self.client, part, watcher).state
-        except Stop:
-            wait_until_idle(self.client)
+            if stop_after:
+                report = run_until(self.client, description, stop_after)
+            else:
+                report = hc.run(description, self.client, part=part)
         except hc.JobError as error:
             has_stranger = any(key.startswith(f"{self.name}/") for key in self.foreign)
             if not (
@@ -115,7 +111,7 @@ class Mishaps(RuleBasedStateMachine):
             ):
                 raise
         else:
-            if state != "part finished":
+            if report and report.state != "part finished":
                 self.published = reference.convolve(self.x, WEIGHTS[which])
                 assert f"{self.name}/zarr.json" in self.place.objects()
 
@@ -138,7 +134,7 @@ class Mishaps(RuleBasedStateMachine):
 
     @rule(step=st.integers(1, 4))
     def purge(self, step):
-        """Nothing can protect a finished output from this."""
+        """A finished output that loses chunks is in test_invariants_of_every_kind.py."""
         if "zarr.json" not in (objects := self.own_objects()):
             for key in [key for key in objects if key.startswith("c/")][::step]:
                 self.place.remove(f"{self.name}/{key}")

@@ -16,7 +16,20 @@ import pytest
 import haloconv as hc
 from haloconv.inspecting.status import read_status
 from tests import reference
-from tests.helpers import COMMAND, cli, convolution, job, make_zarr, read, save, snapshot, wait_for
+from tests.helpers import (
+    COMMAND,
+    cli,
+    cli_json,
+    convolution,
+    job,
+    make_zarr,
+    read,
+    save,
+    signal_group,
+    small_disk,
+    snapshot,
+    wait_for,
+)
 from tests.reference import assert_close
 
 GPU_CASES = ("cuda", "whole-chunks", "gpu-codecs")
@@ -107,7 +120,7 @@ def test_a_killed_worker_is_replaced(case, halos):
 )
 def test_a_signal_ends_the_run_and_its_workers(client, case, number, whole_group):
     with running(case[0], 20) as (process, _):
-        (os.killpg if whole_group else os.kill)(process.pid, number)
+        (signal_group if whole_group else subprocess.Popen.send_signal)(process, number)
         errors = process.communicate(timeout=30)[1]
     assert process.returncode == 1
     assert f"Stopped by {number.name}" in errors
@@ -116,10 +129,10 @@ def test_a_signal_ends_the_run_and_its_workers(client, case, number, whole_group
 
 
 def test_kills_at_random_moments(client, case, rng):
-    for kill in (os.killpg, os.kill, os.killpg):
+    for kill in (signal_group, subprocess.Popen.send_signal, signal_group):
         with running(case[0], done() + int(rng.integers(1, 30))) as (process, _):
             time.sleep(rng.random() / 50)
-            kill(process.pid, signal.SIGKILL)
+            kill(process, signal.SIGKILL)
     assert_resumes(client, *case)
 
 
@@ -141,22 +154,17 @@ def test_workers_may_join_and_leave(case):
     assert_clean_result(*case)
 
 
-def test_a_full_disk_stops_the_run_and_loses_nothing(client, case, folder):
-    (folder / "out.zarr").mkdir()
+def test_a_full_disk_stops_the_run_and_loses_nothing(case, folder):
+    (folder / "small").mkdir()
+    case[0]["output"]["path"] = "small/out.zarr"
     size = 100 * max(4096, 4 * case[0]["run"]["block"] ** 2)
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", "out.zarr"], capture_output=True
-    ).returncode:
-        pytest.skip("can't mount a small file system")
-    try:
-        with pytest.raises(hc.RunError, match=r"No space left on device. Free some space.\nFinished blocks are kept"):
-            hc.run(case[0], client)
-        subprocess.run(["mount", "-o", "remount,ro", "out.zarr"], capture_output=True)
-        subprocess.run(["mount", "-o", f"remount,rw,size={25 * size}", "out.zarr"], check=True)
-        assert hc.run(case[0], client).to_dict()["blocks_earlier"] > 0
-        assert_clean_result(*case)
-    finally:
-        subprocess.run(["umount", "-l", "out.zarr"], check=True)
+    with small_disk("small", size) as inside:
+        errors = cli("run", save(case[0]), status=1, prefix=inside).stderr
+        assert "No space left on device. Free some space.\nFinished blocks are kept" in errors
+        subprocess.run([*inside, "mount", "-o", f"remount,size={25 * size}", "small"], check=True)
+        assert cli_json("run", "job.yaml", prefix=inside)["blocks_earlier"] > 0
+        subprocess.run([*inside, "cp", "-r", "small/out.zarr", "."], check=True)
+    assert_clean_result(*case)
 
 
 def test_a_write_that_fails_exits_1_without_a_traceback(folder, rng):

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import signal
 import subprocess
 
@@ -23,7 +22,7 @@ from haloconv.inspecting.verify import verify_job
 from haloconv.stores.remote import Remote
 from haloconv_workers.core.region import Region
 from tests import reference
-from tests.helpers import COMMAND, IDENTITY, convolution, job, make_zarr, save, snapshot, wait_for
+from tests.helpers import COMMAND, IDENTITY, convolution, job, make_zarr, save, signal_group, snapshot, wait_for
 from tests.reference import assert_close
 from tests.s3 import SECRET, error
 
@@ -86,7 +85,7 @@ def test_kill_and_resume(client, s3, rng):
 
     with subprocess.Popen([*COMMAND, "run", save(description)], start_new_session=True) as process:
         wait_for(lambda: process.poll() is not None or done() >= 3)
-        os.killpg(process.pid, signal.SIGKILL)
+        signal_group(process, signal.SIGKILL)
     assert not fs.exists("bucket/killed/zarr.json")
     assert SECRET.encode() not in b"".join(fs.cat(fs.find("bucket/killed/.haloconv")).values())
     assert hc.run(description, client).to_dict()["blocks_earlier"] >= 3
