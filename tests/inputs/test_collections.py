@@ -12,6 +12,7 @@ import haloconv as hc
 from haloconv.base import patterns
 from haloconv.inputs.inventory import fingerprint_of
 from haloconv.inputs.opening import open_sources
+from haloconv.inputs.reads import Read
 from haloconv.outputs.overlap import check_paths_apart
 from tests.helpers import IDENTITY, job
 
@@ -90,7 +91,8 @@ def test_each_match_of_a_pattern_is_an_image(folder):
 def test_an_output_that_the_pattern_would_match_is_refused(folder, pattern, output, matches):
     os.mkdir("in")
     os.symlink("in", "link")
-    arguments = hc.Job.load(job(IDENTITY)), [str(folder / output)], [("the input", str(folder / pattern))]
+    read = Read("input", "the input", (str(folder / pattern),))
+    arguments = hc.Job.load(job(IDENTITY)), [str(folder / output)], [read]
     if matches:
         with pytest.raises(hc.JobError, match="would become part of the input"):
             check_paths_apart(*arguments)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
@@ -79,6 +80,8 @@ class StoredArray(ABC):
     fill: float
     listing: Listing | None = field(default=None, kw_only=True, compare=False)
     """What was stored when the run began. With it, reading an object that has changed since is an error."""
+    cache_name: str = field(default_factory=lambda: uuid.uuid4().hex, init=False, compare=False, repr=False)
+    """The name of its decoded chunks in caches. It is random, since two arrays may share a path or their bytes."""
 
     @property
     def objects(self) -> Shape:
@@ -90,9 +93,9 @@ class StoredArray(ABC):
         return math.prod(self.chunks) * self.dtype.itemsize
 
     @property
-    def cache_name(self) -> str:
-        """What tells its decoded chunks from those of any other array."""
-        return self.name
+    def unseen(self) -> str | None:
+        """Why `paths` may not name all that the array reads, as a clause. None if it does."""
+        return None
 
     def chunks_in(self, region: Region) -> Iterator[Shape]:
         return cells_in(region, self.chunks)

@@ -48,10 +48,6 @@ class FileArray(StoredArray):
     def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
         """Open the file. The function returns the values of one chunk's region, and is safe on several threads."""
 
-    @property
-    def cache_name(self) -> str:
-        return f"{self.name} {self.member!r} {self.reading}"
-
     def viewed_as(self, dtype: DType) -> Self:
         # Copying a chunk into a block keeps the bits.
         return replace(self, dtype=dtype, reading=dtype.name)

@@ -87,10 +87,6 @@ class PythonArray(StoredArray):
         token = None if is_whole else values.name if is_dask else digest_of(values)
         return cls(name, shape, dtype, chunks, 0, parcel, dtype, sample, token, computed.repetition())
 
-    @property
-    def cache_name(self) -> str:
-        return f"{self.token} {self.sample}"
-
     def viewed_as(self, dtype: DType) -> Self:
         # Copying a chunk into a block keeps the bits.
         return dataclasses.replace(self, dtype=dtype)

@@ -39,10 +39,6 @@ class ScatteredArray(StoredArray):
     def member(self) -> Any:
         """What tells it from other arrays of the same name."""
 
-    @property
-    def cache_name(self) -> str:
-        return f"{self.name} {self.member!r}"
-
     @abstractmethod
     def entries(self, grid: ObjectGrid) -> Iterator[tuple[Shape, Entry]]:
         """The stored objects of the grid, with their indices. Raises OSError."""

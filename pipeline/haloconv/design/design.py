@@ -18,10 +18,10 @@ from haloconv.design.fingerprint import identity_of
 from haloconv.design.images import ImageDesign, ImageDesigner
 from haloconv.design.members import Member, members_of
 from haloconv.design.passes import Pass
-from haloconv.design.reads import all_needed, read_paths
+from haloconv.design.reads import list_reads
 from haloconv.design.recording import recorded
-from haloconv.inputs.inventory import Needed
 from haloconv.inputs.opening import open_sources
+from haloconv.inputs.reads import Needed, Read
 from haloconv.job.model import Job
 from haloconv.outputs import destination
 from haloconv.outputs.destination import Destination
@@ -69,8 +69,12 @@ class Design:
         return self.destination.identity
 
     @property
+    def reads(self) -> tuple[Read, ...]:
+        return self.destination.sources
+
+    @property
     def input_objects(self) -> int:
-        return _count_objects([image.array for image in self.identity.sources.images], self.identity.needed)
+        return _input_objects(self.reads)
 
     @property
     def missing_chunks(self) -> int | None:
@@ -103,12 +107,15 @@ class Design:
         }
 
 
-def _count_objects(arrays: Sequence[StoredArray], needed: Sequence[Needed]) -> int:
-    return sum(ObjectGrid.holding(indices, array.objects).size for array, indices in zip(arrays, needed))
+def _count_objects(array: StoredArray, needed: Needed) -> int:
+    return ObjectGrid.holding(needed, array.objects).size
 
 
-def _check_size(job: Job, key: str, arrays: Sequence[StoredArray], needed: Sequence[Needed]) -> None:
-    objects = _count_objects(arrays, needed)
+def _input_objects(reads: Sequence[Read]) -> int:
+    return sum(_count_objects(read.image.array, read.needed) for read in reads if read.image)
+
+
+def _check_size(job: Job, key: str, objects: int) -> None:
     if objects > limits.OBJECTS:
         remedy = "Select part of it" if key == "input" else "Give it larger chunks or shards"
         raise JobError(
@@ -144,9 +151,6 @@ def design_job(job: Job) -> Design:
     is_exported = job.by_name or bool(file_formats(job.output.path))
     store = destination.open_output(job, is_exported)
     members = members_of(job, opened.main)
-    sources = read_paths(job, opened)
-    exported_paths = [member.job.output.path for member in members] if is_exported else []
-    check_paths_apart(job, [*exported_paths, store.name], sources)
 
     notes = Notes(list(opened.main.notes))
     designer = ImageDesigner(job, opened, store, notes)
@@ -154,16 +158,19 @@ def design_job(job: Job) -> Design:
     publications, grouped = zip(*(_publication(member, designer, folder) for member, folder in zip(members, folders)))
     images = [image for group in grouped for image in group]
     passes = sorted((array_pass for image in images for array_pass in image.passes), key=lambda found: found.stage)
+    reads = list_reads(job, opened, images, notes)
+    exported_paths = [member.job.output.path for member in members] if is_exported else []
+    check_paths_apart(job, [*exported_paths, store.name], reads)
     _check_functions(notes)
-    _check_size(job, "input", [image.array for image in opened.images], all_needed(images))
+    _check_size(job, "input", _input_objects(reads))
     targets = [array_pass.target for array_pass in passes]
-    _check_size(job, "output", targets, [[range(n) for n in target.shape] for target in targets])
+    _check_size(job, "output", sum(_count_objects(target, [range(n) for n in target.shape]) for target in targets))
 
     def identify(index: int) -> Identity:
         return identity_of(members[index].job, opened._replace(main=members[index].dataset), grouped[index])
 
     product = Product(store, opened.main, publications)
-    target = Destination(store, identity_of(job, opened, images), tuple(sources), product.arrays)
+    target = Destination(store, identity_of(job, opened, images), reads, product.arrays)
     if is_exported:
         assert isinstance(store, Folder)
         alone = identify if job.by_name else None

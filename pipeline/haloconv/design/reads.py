@@ -1,24 +1,17 @@
-"""Lists everything that a job reads."""
+"""Lists everything that a job reads. The protection of inputs, the fingerprint and the audits all use this list."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from haloconv.design.images import ImageDesign
-from haloconv.inputs.inventory import Needed
+from haloconv.inputs.collection import Collection
+from haloconv.inputs.image import Dataset
 from haloconv.inputs.opening import Sources
+from haloconv.inputs.reads import Needed, Read, paths_of
 from haloconv.job.model import Job
-from haloconv.outputs.overlap import Source
 from haloconv.settings.fields import paths_in
-
-
-def read_paths(job: Job, opened: Sources) -> list[Source]:
-    dataset = opened.main
-    inputs = [dataset.root, *(path for image in dataset.images for path in image.array.paths())]
-    sources = [("the input", path) for path in dict.fromkeys(inputs)]
-    sources += [(f"the extra input {name}", extra.root) for name, extra in opened.extras.items()]
-    sources += [("the weights", path) for path in paths_in(job.steps)]
-    return [*sources, ("the job file", job.file)] if job.file else sources
+from haloconv.steps.context import Notes
 
 
 def all_needed(images: Sequence[ImageDesign]) -> list[Needed]:
@@ -27,3 +20,30 @@ def all_needed(images: Sequence[ImageDesign]) -> list[Needed]:
     # The fields of a plate share each extra input, and may need different parts of it.
     shared = needed[0] if len(needed) == 1 else [range(length) for length in images[0].output.image.array.shape]
     return needed + [extra.needed(shared) for extra in images[0].passes[0].extras]
+
+
+def _image_paths(dataset: Dataset) -> Iterator[tuple[str, ...]]:
+    """The paths of each image. A collection has a root of its own, such as a pattern, beside those of its members."""
+    for member in dataset.members.values() if isinstance(dataset, Collection) else [dataset]:
+        for image in member.images:
+            yield tuple(dict.fromkeys([dataset.root, *paths_of(member, image)]))
+
+
+def image_reads(opened: Sources, images: Sequence[ImageDesign]) -> tuple[Read, ...]:
+    """The reads of the input's images and of the extra inputs, in the order of `opened.images`."""
+    datasets = [("input", "the input", opened.main)]
+    datasets += [(f"extra_inputs.{name}", f"the extra input {name}", extra) for name, extra in opened.extras.items()]
+    needed = iter(all_needed(images))
+    return tuple(
+        Read(key, role, paths, image.array.unseen, image, next(needed))
+        for key, role, dataset in datasets
+        for image, paths in zip(dataset.images, _image_paths(dataset), strict=True)
+    )
+
+
+def list_reads(job: Job, opened: Sources, images: Sequence[ImageDesign], notes: Notes) -> tuple[Read, ...]:
+    """All that a job reads. `notes` are those that its steps were fitted with."""
+    # A job may name weights that it doesn't load, such as those of a channel that it doesn't select.
+    named_weights = Read("steps", "the weights", tuple(paths_in(job.steps)))
+    job_file = [Read("", "the job file", (job.file,))] if job.file else []
+    return *image_reads(opened, images), *dict.fromkeys(notes.reads), named_weights, *job_file

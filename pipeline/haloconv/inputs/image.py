@@ -73,6 +73,8 @@ class Image:
     """Of the whole stored array, as `axes` and `attributes` are. `cropping.follow_selection` gives the output's."""
     hole_notes: tuple[str, ...] = ()
     """What was assumed about its missing values."""
+    sidecars: tuple[str, ...] = ()
+    """The files beside the array's own that give it meaning, such as a world file."""
 
     def indices(self, axis: int) -> range | Shape:
         return self.selected.get(axis, range(self.array.shape[axis]))

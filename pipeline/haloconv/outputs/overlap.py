@@ -10,12 +10,12 @@ from pathlib import Path
 
 from haloconv.base import patterns
 from haloconv.base.urls import is_url
+from haloconv.inputs.reads import Read
 from haloconv.job.model import Job
 from haloconv.stores.store import Store
 from haloconv_workers.core.errors import JobError
 
-Source = tuple[str, str]
-"""Something that a job reads: its role in words, and its path."""
+Source = Read
 
 
 def _identity(path: str) -> Hashable | None:
@@ -41,7 +41,16 @@ def _enclosing(path: str) -> set[Hashable]:
     return {_identity(str(place)) for place in (real, *real.parents, *Path(path).parents)} - {None}
 
 
-def check_paths_apart(job: Job, outputs: Iterable[str], sources: Iterable[Source]) -> None:
+def _roles(reads: Iterable[Read]) -> dict[str, str]:
+    """Each path that a job reads, with its first role."""
+    roles: dict[str, str] = {}
+    for read in reads:
+        for path in read.paths:
+            roles.setdefault(path, read.role)
+    return roles
+
+
+def check_paths_apart(job: Job, outputs: Iterable[str], reads: Iterable[Read]) -> None:
     """Refuse an output that is, holds or lies in a source, or that a source's pattern would match.
 
     The time grows with the number of outputs plus that of sources.
@@ -50,7 +59,7 @@ def check_paths_apart(job: Job, outputs: Iterable[str], sources: Iterable[Source
     output_at = {identity: output for output in outputs if (identity := _identity(output))}
     output_within = {identity: output for output in outputs for identity in _enclosing(output)}
     enclosing_folder = functools.cache(_enclosing)
-    for role, path in sources:
+    for path, role in _roles(reads).items():
         around = _enclosing(path) if is_url(path) or os.path.islink(path) else enclosing_folder(os.path.dirname(path))
         overlapping = [output_within.get(_identity(path)), *map(output_at.get, around)]
         if output := next(filter(None, overlapping), None):
@@ -67,8 +76,15 @@ def _check_unmatched(job: Job, outputs: Iterable[str], role: str, pattern: str) 
             )
 
 
-def check_apart(job: Job, store: Store, sources: Iterable[Source]) -> None:
-    check_paths_apart(job, [store.name], sources)
+def check_replaceable(job: Job, output: str, reads: Iterable[Read]) -> None:
+    """Refuse to replace a readable output while the job has an array whose sources can't be seen."""
+    for read in reads:
+        if read.unseen:
+            remedy = f"list all that it reads in {read.key}.reads" if read.image else "give it as a NumPy array"
+            raise JobError(
+                f"{job.place('output')}: {output} exists, and {read.role} may read it, since {read.unseen}. Even "
+                f"overwrite won't replace it: choose another path, remove it yourself, or {remedy}."
+            )
 
 
 def _links(root: str, most: int | None) -> Iterator[str]:
@@ -89,11 +105,12 @@ def _links(root: str, most: int | None) -> Iterator[str]:
                     pending.append(item.path)
 
 
-def check_links(job: Job, store: Store, sources: Iterable[Source], most: int | None) -> None:
+def check_links(job: Job, store: Store, reads: Iterable[Read], most: int | None) -> None:
     """Before anything is removed: refuse an output that a link inside a source leads into."""
     if store.local_path() is None:
         return
-    roles = {path: role for role, path in sources if not is_url(path) and os.path.isdir(path)}
+    roles = {path: role for path, role in _roles(reads).items() if not is_url(path) and os.path.isdir(path)}
     for path, role in roles.items():
         if roles.keys().isdisjoint(map(str, Path(path).parents)):
-            check_apart(job, store, ((f"{role}, through a link", link) for link in _links(path, most)))
+            links = Read("", f"{role}, through a link", tuple(_links(path, most)))
+            check_paths_apart(job, [store.name], [links])

@@ -13,6 +13,7 @@ from haloconv.base.axes import Axes, spatial
 from haloconv.base.placement import is_list
 from haloconv.inputs.beams import Beam
 from haloconv.inputs.description import FitsHeader
+from haloconv.inputs.reads import Read
 from haloconv.settings.fields import Model
 from haloconv.steps.graph import Graph, Result
 from haloconv.steps.resolution import Resolution, resolution_of
@@ -60,6 +61,8 @@ class Notes:
     """Whether any step filters across holes."""
     functions: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
     """The user's own functions that steps call, each after its place in the job."""
+    reads: list[Read] = field(default_factory=list)
+    """The weights and the code that the steps have read."""
 
 
 @dataclass

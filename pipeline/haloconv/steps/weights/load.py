@@ -19,6 +19,7 @@ from haloconv.inputs.formats import table
 from haloconv.inputs.formats.table import file_format
 from haloconv.inputs.opening import find_images
 from haloconv.inputs.packing import unpacked
+from haloconv.inputs.reads import Read, paths_of
 from haloconv.settings.input import Input
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv.steps.weights.text import parse_matrix
@@ -38,6 +39,8 @@ class Loaded(NamedTuple):
     """Whether the values were computed here, so that another machine may round them differently."""
     has_own_names: bool = False
     """Whether someone named their axes, as in xarray, so that they are matched to the volume's by name."""
+    paths: tuple[str, ...] = ()
+    """The files and stores that the weights were read from."""
 
     @property
     def digest(self) -> str:
@@ -84,11 +87,12 @@ def _checked(array: Array) -> Array:
 
 def _from_image(spec: WeightsSettings, name: str) -> Loaded:
     """Anything that could be a job's input."""
-
-    image = find_images(Input(**spec.model_dump(include={"path", "hdu", "variable", "storage_options"}))).images[0]
+    dataset = find_images(Input(**spec.model_dump(include={"path", "hdu", "variable", "storage_options"})))
+    image = dataset.images[0]
     check_size(image.array.shape)
     values = unpacked(read_region(image.array, Region.whole(image.array.shape)), image.unpack)
-    return Loaded(_checked(values), image.axes, name, has_own_names=bool(image.description.dimensions))
+    has_own_names = bool(image.description.dimensions)
+    return Loaded(_checked(values), image.axes, name, has_own_names=has_own_names, paths=paths_of(dataset, image))
 
 
 def _from_file(spec: WeightsSettings, path: str) -> Loaded:
@@ -107,7 +111,7 @@ def _from_file(spec: WeightsSettings, path: str) -> Loaded:
         text = decode(content)
     except ValueError:
         raise ValueError(f"it is not Zarr, text, or one of {table.NAMES}. Save it as one of them.") from None
-    return Loaded(_checked(parse_matrix(text)), named_axes(None, 2), name)
+    return Loaded(_checked(parse_matrix(text)), named_axes(None, 2), name, paths=(path,))
 
 
 def _named(loaded: Loaded, dims: tuple[str, ...] | None) -> Loaded:
@@ -120,7 +124,7 @@ def _named(loaded: Loaded, dims: tuple[str, ...] | None) -> Loaded:
     )
 
 
-def load_weights(spec: WeightsSettings) -> Loaded:
+def _load(spec: WeightsSettings) -> Loaded:
     if spec.path is None:
         return _named(Loaded(_checked(spec.values), named_axes(None, spec.values.ndim), "the weights"), spec.dims)
 
@@ -131,3 +135,11 @@ def load_weights(spec: WeightsSettings) -> Loaded:
         raise ValueError(f"{name}: {error.strerror}. Check the path, which is relative to the job file.") from None
     except (ValueError, HaloconvError) as error:
         raise ValueError(str(error) if name in str(error) else f"{name}: {error}") from None
+
+
+def load_weights(spec: WeightsSettings, reads: list[Read] | None = None) -> Loaded:
+    """Load weights from their file or their values, and add their sources to `reads`."""
+    loaded = _load(spec)
+    if reads is not None:
+        reads.append(Read("steps", "the weights", loaded.paths))
+    return loaded
