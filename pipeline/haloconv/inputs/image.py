@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from haloconv.array_io.array import Reader, StoredArray
 from haloconv.base.axes import Axes
+from haloconv.base.version import Correction
 from haloconv.inputs.description import Description
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
@@ -75,6 +76,8 @@ class Image:
     """What was assumed about its missing values."""
     sidecars: tuple[str, ...] = ()
     """The files beside the array's own that give it meaning, such as a world file."""
+    corrections: tuple[Correction, ...] = ()
+    """The faults of earlier releases in reading this image."""
 
     def indices(self, axis: int) -> range | Shape:
         return self.selected.get(axis, range(self.array.shape[axis]))
