@@ -1,8 +1,9 @@
 """Runs jobs under random faults, and compares each output that opens with an uninterrupted one, byte for byte.
 
 During a run: SIGKILL, SIGTERM or Ctrl-C to the whole run, the client or a worker, at any time from start-up to
-publishing; or the input's chunks vanish. Between runs: output chunks are purged, an input chunk changes, a stranger's
-file is dropped, or another job takes the output over. A run may be one part of a job array, on either halo route.
+publishing; or the input's chunks vanish. Between runs: output chunks are purged, a finished output is damaged, a file
+that the job reads changes, a stranger's file is dropped, or another job takes the output over. A run may be one part of
+a job array, on either halo route. The faults are shared among the kinds of job in soak_jobs.py.
 """
 
 import argparse
@@ -20,97 +21,114 @@ import time
 from pathlib import Path
 
 import psutil
-import sample
+import soak_jobs
 
 SIGMAS = (1.5, 1.0)
-OUTPUT = "scan[1] #2.zarr"
 STRANGERS = ("notes.txt", "0/c/0/notes.docx", "plain/2024")
-CHANGING = "c/0/0/1"
-"""The input chunk that has two versions."""
+DAMAGED = "damaged"
+
+
+def remove(path):
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 class Soak:
-    def __init__(self, folder, run_keys, seed):
-        self.folder, self.run_keys, self.rng = folder, run_keys, random.Random(seed)
-        self.input, self.output = folder / "scan1 #2.zarr", folder / OUTPUT
+    def __init__(self, folder, kind, run_keys, seed):
+        self.folder, self.kind, self.run_keys, self.rng = folder, kind, run_keys, random.Random(seed)
+        self.outputs = [folder / name for name in kind.outputs]
         self.faults = collections.Counter()
         self.compared = 0
         self.strangers = set()
-        self.sigma, self.version = SIGMAS[0], 0
-        self.held = None
-        """The job and the input's version of an output that is finished."""
-        sample.make_volume(self.input, (96, 192, 192), (32,) * 3)
-        self.versions = [(self.input / key).read_bytes() for key in (CHANGING, "c/1/1/1")]
+        """The keys of strangers' files in the first output."""
+        self.held = dict.fromkeys(self.outputs)
+        """For each output that opens: the sigma and the version that made it, or DAMAGED."""
+        self.versions = soak_jobs.make_sources(folder, kind)
         self.expected = {}
-        for self.version in (1, 0):
-            (self.input / CHANGING).write_bytes(self.versions[self.version])
+        for version in (1, 0):
+            self.write_version(version)
             for self.sigma in SIGMAS:
                 began = time.monotonic()
-                if self.start().wait():
-                    raise SystemExit("An uninterrupted run failed.")
+                process = self.start()
+                errors = process.communicate()[1].decode()
+                if process.returncode:
+                    raise SystemExit(f"An uninterrupted run failed:\n{errors}")
                 self.duration = time.monotonic() - began
-                self.expected[self.sigma, self.version] = self.objects()
-                shutil.rmtree(self.output)
+                self.expected[self.sigma, version] = {path: soak_jobs.content(path) for path in self.outputs}
+                for path in self.outputs:
+                    remove(path)
+
+    def write_version(self, version):
+        self.version = version
+        (self.folder / self.kind.changing).write_bytes(self.versions[version])
 
     def start(self, *arguments, **run):
-        job = {
-            "input": self.input.name,
-            "steps": [{"gaussian": {"sigma": self.sigma}}],
-            "output": {"path": OUTPUT, "pyramid": 2, "overwrite": True},
-            "run": {"block": 32, "workers": 1, **self.run_keys, **run},
-        }
+        job = self.kind.job(self.sigma, {"block": 32, "workers": 1, **self.run_keys, **run})
         (self.folder / "job.json").write_text(json.dumps(job))
-        command = [sys.executable, "-m", "haloconv", "run", self.folder / "job.json", *arguments]
-        return psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True)
+        options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "start_new_session": True}
+        return psutil.Popen([*self.kind.command, *arguments], cwd=self.folder, **options)
 
-    def objects(self):
-        """All but the root's metadata, which has the time, and what a kill during publishing leaves of the ledger."""
-        files = {str(file.relative_to(self.output)): file for file in self.output.rglob("*") if file.is_file()}
-        return {
-            key: file.read_bytes()
-            for key, file in files.items()
-            if key != "zarr.json" and key not in self.strangers and not key.startswith(".haloconv")
-        }
+    def purge(self):
+        stores = [*self.folder.glob(".*.haloconv"), *self.outputs]
+        for store in stores:
+            chunks = sorted(store.glob("**/c/*/*/*[0-9]")) if store.is_dir() else []
+            for chunk in self.rng.sample(chunks, min(len(chunks), self.rng.choice([1, 3, 20]))):
+                chunk.unlink()
+            if chunks:
+                self.faults["purge"] += 1
+            if chunks and self.held.get(store):
+                self.held[store] = DAMAGED
 
     def between_runs(self):
-        rng = self.rng
-        chunks = [] if self.held else sorted(self.output.glob("*/c/*/*/*[0-9]"))
-        for _ in range(rng.randrange(3) if chunks else 0):
-            for chunk in rng.sample(chunks, min(len(chunks), rng.choice([1, 3, 20]))):
-                chunk.unlink(missing_ok=True)
-            self.faults["purge"] += 1
+        rng, first = self.rng, self.outputs[0]
+        if rng.random() < 0.4:
+            self.purge()
+        if rng.random() < 0.2 and first.is_file() and self.held[first] != DAMAGED:
+            os.truncate(first, first.stat().st_size // 2)
+            self.held[first] = DAMAGED
+            self.faults["file cut"] += 1
         if rng.random() < 0.3:
-            self.version = 1 - self.version
-            (self.input / CHANGING).write_bytes(self.versions[self.version])
-            self.faults["input changed"] += 1
-        if rng.random() < 0.15 and self.output.exists():
+            self.write_version(1 - self.version)
+            self.faults["source changed"] += 1
+        if rng.random() < 0.15:
             self.sigma = rng.choice([sigma for sigma in SIGMAS if sigma != self.sigma])
             self.faults["another job"] += 1
-        if rng.random() < 0.25 and self.output.exists():
+        if rng.random() < 0.25 and first.is_dir():
             self.strangers.add(key := rng.choice(STRANGERS))
-            (self.output / key).parent.mkdir(parents=True, exist_ok=True)
-            (self.output / key).write_text(key)
+            (first / key).parent.mkdir(parents=True, exist_ok=True)
+            (first / key).write_text(key)
             self.faults["stranger"] += 1
 
+    def hide_input(self, process):
+        """Returns whether it did. Before its claim, a run would rightly take the absent chunks for the fill value."""
+        records = (json.loads(path.read_text()) for path in self.folder.glob("*/.haloconv/run-*"))
+        if not any(record["pid"] == process.pid for record in records):
+            return False
+        chunks = self.folder / soak_jobs.INPUT / "c"
+        os.rename(chunks, self.folder / "away")
+        try:
+            process.wait()
+        finally:
+            os.rename(self.folder / "away", chunks)
+        return True
+
     def during_run(self, process):
-        """Returns whether the run may fail for it."""
+        """Returns whether the run may fail for it.
+
+        No reused process id is signalled: the client is not yet reaped, and psutil checks a worker's start time.
+        """
         workers = process.children()
         fault = self.rng.choice(["group", "group", "client", "input vanishes", *["worker"] * len(workers)])
         number = self.rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
         if fault == "input vanishes":
-            # Before its claim, a run would rightly take the absent chunks for the fill value.
-            records = (json.loads(path.read_text()) for path in self.output.glob(".haloconv/run-*"))
-            if not any(record["pid"] == process.pid for record in records):
+            if not self.hide_input(process):
                 return False
-            os.rename(self.input / "c", self.folder / "away")
-            try:
-                process.wait()
-            finally:
-                os.rename(self.folder / "away", self.input / "c")
         elif fault == "group":
             os.killpg(process.pid, number)
         else:
-            os.kill(workers[0].pid if fault == "worker" else process.pid, number)
+            (workers[0] if fault == "worker" else process).send_signal(number)
         self.faults[fault] += 1
         if fault != "worker":
             psutil.wait_procs(workers, 20)
@@ -118,61 +136,79 @@ class Soak:
 
     def run(self, with_faults):
         part = self.rng.choice([[], [], ["--part", "1/2"], ["--part", "2/2"]]) if with_faults else []
+        before = {path: self.state(path) for path, held in self.held.items() if held == DAMAGED}
         process = self.start(*part, halos=self.rng.choice(["read", "overlap"]))
         may_fail = False
         if with_faults:
             with contextlib.suppress(psutil.TimeoutExpired):
-                process.wait(self.duration * self.rng.uniform(0.3, 1.05))
+                process.wait(self.duration * self.rng.uniform(0.4, 1.15))
             with contextlib.suppress(psutil.Error, ProcessLookupError, FileNotFoundError):
                 may_fail = process.poll() is None and self.during_run(process)
         errors = process.communicate()[1].decode()
         refused = process.returncode == 2 and self.strangers and "Even overwrite" in errors
         if process.returncode and not may_fail and not refused:
             raise SystemExit(f"A run failed:\n{errors}")
-        self.check(succeeded=not process.returncode, must_open=not process.returncode and not part)
+        if any((self.outputs[0] / key).read_text() != key for key in self.strangers):
+            raise SystemExit("A stranger's file was changed.")
+        for path in self.outputs:
+            must_be_current = not process.returncode and not part
+            if must_be_current or self.state(path) != before.get(path):
+                self.check(path, must_be_current)
         if refused:
             while self.strangers:
-                (self.output / self.strangers.pop()).unlink()
+                (self.outputs[0] / self.strangers.pop()).unlink()
+        if all(self.held.values()) and self.rng.random() < 0.5:
+            for path in self.outputs:
+                remove(path)
+            self.held, self.strangers = dict.fromkeys(self.outputs), set()
 
-    def check(self, succeeded, must_open):
-        if any((self.output / key).read_text() != key for key in self.strangers):
-            raise SystemExit("A stranger's file was changed.")
-        if not (self.output / "zarr.json").exists():
-            if must_open:
-                raise SystemExit("A run exited 0 and published nothing.")
-            self.held = None
+    @staticmethod
+    def state(path):
+        """What changes when an output is published again."""
+        last_written = path / "zarr.json" if path.is_dir() else path
+        return last_written.stat().st_mtime_ns if last_written.exists() else 0
+
+    def check(self, path, must_be_current):
+        found = soak_jobs.content(path, self.strangers)
+        if found is None:
+            if must_be_current:
+                raise SystemExit(f"A run exited 0 and did not publish {path.name}.")
+            self.held[path] = None
             return
-        # A run that failed may have left the output that was there before.
-        allowed = [(self.sigma, self.version), *([] if succeeded or not self.held else [self.held])]
-        found = self.objects()
-        self.held = next((key for key in allowed if self.expected[key] == found), None)
-        if self.held is None:
-            expected = self.expected[allowed[0]]
+        current = self.sigma, self.version
+        # A run that did not finish may have left the output that was there before.
+        allowed = [current] if must_be_current else [current, self.held[path]]
+        self.held[path] = next((key for key in allowed if self.expected.get(key, {}).get(path) == found), None)
+        if self.held[path] is None:
+            expected = self.expected[current][path]
             wrong = [key for key in found.keys() | expected.keys() if found.get(key) != expected.get(key)]
-            raise SystemExit(f"After {self.faults.total()} faults, these objects differ: {wrong[:10]}")
+            raise SystemExit(f"After {self.faults.total()} faults, these parts of {path.name} differ: {wrong[:10]}")
         self.compared += 1
-        if self.rng.random() < 0.6:
-            shutil.rmtree(self.output)
-            self.held, self.strangers = None, set()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", "--kills", type=int, default=100)
+    parser.add_argument("--kinds", nargs="+", choices=soak_jobs.KINDS, default=list(soak_jobs.KINDS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--codecs", default="auto", help="gpu tries the GPU's codecs, which auto keeps for larger jobs")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        soak = Soak(Path(name), {"device": arguments.device, "codecs": arguments.codecs}, arguments.seed)
-        while soak.faults.total() < arguments.faults:
-            soak.between_runs()
-            soak.run(with_faults=True)
-            print(f"{soak.faults.total()} faults, {soak.compared} outputs compared", end="\r", file=sys.stderr)
-        while soak.output.exists() and not soak.held:
-            soak.run(with_faults=False)
-    print(f"{soak.faults.total()} faults {dict(soak.faults)}.")
-    print(f"No file was lost, and all {soak.compared} outputs equal an uninterrupted one, byte for byte.")
+    run_keys = {"device": arguments.device, "codecs": arguments.codecs}
+    faults, compared = collections.Counter(), 0
+    for name in arguments.kinds:
+        with tempfile.TemporaryDirectory() as folder:
+            soak = Soak(Path(folder), soak_jobs.KINDS[name], run_keys, f"{name} {arguments.seed}")
+            while soak.faults.total() < arguments.faults / len(arguments.kinds):
+                soak.between_runs()
+                soak.run(with_faults=True)
+                print(f"{name}: {soak.faults.total()} faults, {soak.compared} outputs compared", file=sys.stderr)
+            # The first may be refused for a stranger's file, which is then taken away.
+            for _ in range(1 + bool(soak.strangers)):
+                soak.run(with_faults=False)
+        faults, compared = faults + soak.faults, compared + soak.compared
+    print(f"{faults.total()} faults {dict(faults)}.")
+    print(f"No file was lost, and all {compared} outputs equal an uninterrupted one, byte for byte.")
 
 
 if __name__ == "__main__":

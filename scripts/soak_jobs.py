@@ -1,0 +1,95 @@
+"""The jobs that the soak runs. Each reads one file that has two versions."""
+
+import json
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import sample
+import tifffile
+from astropy.io import fits
+
+SHAPE, CHUNKS = (64, 128, 160), (32,) * 3
+INPUT = "scan1 #2.zarr"
+ZARR_OUTPUT = "scan[1] #2.zarr"
+"""As a pattern, this name would match the input's."""
+
+FROM_PYTHON = """
+import json, sys
+import dask.array as da
+import haloconv as hc
+
+job = json.load(open("job.json"))
+try:
+    hc.run(job | {"input": da.from_zarr(job["input"]) + 1}, part=sys.argv[2] if sys.argv[1:] else None)
+except hc.HaloconvError as error:
+    print(error, file=sys.stderr)
+    sys.exit(2 if isinstance(error, hc.JobError) else 1)
+"""
+
+
+class Kind(NamedTuple):
+    output: dict
+    outputs: tuple[str, ...]
+    """The paths that the job publishes."""
+    changing: str = f"{INPUT}/c/0/0/1"
+    input: str = INPUT
+    last_steps: tuple[dict, ...] = ()
+    extra_inputs: dict | None = None
+    command: tuple[str, ...] = (sys.executable, "-m", "haloconv", "run", "job.json")
+
+    def job(self, sigma, run):
+        return {
+            "input": self.input,
+            "extra_inputs": self.extra_inputs or {},
+            "steps": [{"gaussian": {"sigma": sigma}}, *self.last_steps],
+            "output": {**self.output, "overwrite": True},
+            "run": run,
+        }
+
+
+def _to(path, output=None, **keys):
+    return Kind({"path": path, **(output or {})}, (path,), **keys)
+
+
+KINDS = {
+    "pyramid": _to(ZARR_OUTPUT, {"pyramid": 2}),
+    "file": _to("result.ome.tif"),
+    "names": Kind({"path": "{name}.fits"}, ("scan1 #2.fits", "scan2.fits"), input="scan[12]*.zarr"),
+    "extra": _to(
+        ZARR_OUTPUT,
+        changing="scan2.zarr/c/0/0/1",
+        last_steps=({"compute": "x / flat"},),
+        extra_inputs={"flat": "scan2.zarr"},
+    ),
+    "array": _to(ZARR_OUTPUT, command=(sys.executable, "-c", FROM_PYTHON)),
+    "function": _to(ZARR_OUTPUT, changing="helper.py", last_steps=({"function": {"call": "own:scale", "halo": 0}},)),
+}
+
+
+def make_sources(folder, kind):
+    """Write all that any job reads. Returns the two versions of the file that changes."""
+    for name in (INPUT, "scan2.zarr"):
+        sample.make_volume(folder / name, SHAPE, CHUNKS)
+    (folder / "own.py").write_text("import helper\n\ndef scale(x):\n    return x * helper.GAIN\n")
+    if kind.changing == "helper.py":
+        return b"GAIN = 2\n", b"GAIN = 3\n"
+    changing = folder / kind.changing
+    return changing.read_bytes(), changing.with_name("2").read_bytes()
+
+
+def content(path: Path, strangers=()):
+    """What an output holds, apart from its provenance and what a kill leaves of its ledger. None if it doesn't open."""
+    if path.suffix != ".zarr":
+        return (
+            {"values": (tifffile.imread if path.suffix == ".tif" else fits.getdata)(path).tobytes()}
+            if path.exists()
+            else None
+        )
+    if not (path / "zarr.json").exists():
+        return None
+    files = {str(file.relative_to(path)): file for file in path.rglob("*") if file.is_file()}
+    objects = {key: file.read_bytes() for key, file in files.items() if not key.startswith(".haloconv")}
+    metadata = json.loads(objects["zarr.json"])
+    del metadata["attributes"]["haloconv"]
+    return {key: value for key, value in objects.items() if key not in strangers} | {"zarr.json": metadata}
