@@ -10,7 +10,7 @@ from astropy.wcs import WCS
 from astropy.wcs.utils import proj_plane_pixel_scales
 
 import haloconv as hc
-from haloconv.array_io import gzipped
+from haloconv.stores import inflating
 from tests.helpers import IDENTITY, job, plan, read, run
 from tests.inputs.reading import assert_holds, axes, notes, opened
 
@@ -89,13 +89,13 @@ def test_a_gzipped_file_is_inflated_about_once(monkeypatch, rng):
     values = np.repeat(rng.random((8, 512, 1), np.float32), 512, axis=2)
     fits.HDUList([fits.PrimaryHDU(), fits.ImageHDU(values)]).writeto("in.fits.gz")
     inflated = []
-    read_piece = gzipped._Cursor.read
+    read_piece = inflating._Cursor.read
 
     def counted(cursor, most):
         inflated.append(len(content := read_piece(cursor, most)))
         return content
 
-    monkeypatch.setattr(gzipped._Cursor, "read", counted)
+    monkeypatch.setattr(inflating._Cursor, "read", counted)
     assert_holds("in.fits.gz", values)
     assert values.nbytes <= sum(inflated) < 1.5 * values.nbytes
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import haloconv as hc
-from haloconv.array_io import gzipped
+from haloconv.stores import inflating
 from haloconv_workers.core.errors import InputError
 from tests.helpers import IDENTITY, plan
 from tests.inputs.reading import assert_filters, assert_holds, axes, notes, opened, stored
@@ -110,14 +110,14 @@ def test_a_gzipped_file_is_inflated_once(rng, monkeypatch):
     values = rng.integers(0, 50, (24, 512, 512), "u1")
     nibabel.save(nibabel.Nifti1Image(values.T, np.eye(4)), "in.nii.gz")
     inflated = []
-    original = gzipped._Cursor.read
+    original = inflating._Cursor.read
 
     def counting(cursor, most):
         content = original(cursor, most)
         inflated.append(len(content))
         return content
 
-    monkeypatch.setattr(gzipped._Cursor, "read", counting)
+    monkeypatch.setattr(inflating._Cursor, "read", counting)
     assert_holds("in.nii.gz", values)
     assert values.size < sum(inflated) < 2 * values.size
 
