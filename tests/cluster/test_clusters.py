@@ -1,11 +1,6 @@
-"""Batch systems and several hosts. With --hosts, as root, these start a real Slurm and network namespaces."""
+"""Batch systems, with stand-ins for their commands, and clusters that the user made."""
 
-import contextlib
-import json
-import os
-import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,21 +8,14 @@ from pathlib import Path
 import pytest
 
 import haloconv as hc
-from haloconv.cluster.batch import batch_cluster, queued_jobs
-from tests import reference
-from tests.conftest import ROOT
-from tests.helpers import COMMAND, IDENTITY, convolution, job, make_zarr, read, save, wait_for
+from haloconv.cluster.batch import batch_cluster
+from haloconv.cluster.queues import cancel_arguments, not_queued, queued_jobs, submission_of
+from haloconv.running.runner import execute
+from tests.cluster.conftest import BATCH, finished
+from tests.helpers import COMMAND, IDENTITY, Stop, job, read, save, wait_for
 from tests.reference import assert_close
 
 pytestmark = pytest.mark.usefixtures("folder")
-BATCH = {"cores": 1, "memory": "1GB", "walltime": "00:10:00", "interface": "lo"}
-
-
-@pytest.fixture
-def case(rng):
-    x, weights = rng.random((320, 320)), rng.random((5, 4))
-    make_zarr("in.zarr", x, (16, 16))
-    return convolution(weights), reference.convolve(x, weights)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +24,7 @@ def case(rng):
 )
 def test_batch_scripts(kind, line):
     settings = {**BATCH, "kind": kind, "queue": "gpu", "account": "lab-7", "prologue": ["module load cuda"]}
-    with batch_cluster(hc.Job.load(job(IDENTITY, cluster=settings)).run.cluster, []) as cluster:
+    with batch_cluster(hc.Job.load(job(IDENTITY, cluster=settings)), []) as cluster:
         script = cluster.job_script()
     assert {line, "module load cuda"} <= set(script.splitlines())
     assert "lab-7" in script
@@ -73,7 +61,7 @@ def test_a_batch_system_that_refuses_is_a_clear_error(case, commands):
     ],
 )
 def test_each_batch_system_is_asked_in_its_own_terms(settings, lines):
-    with batch_cluster(hc.Job.load(job(IDENTITY, cluster={**BATCH, **settings})).run.cluster, []) as cluster:
+    with batch_cluster(hc.Job.load(job(IDENTITY, cluster={**BATCH, **settings})), []) as cluster:
         script = cluster.job_script().splitlines()
     assert (
         {line for line in script if any(word in line for word in ("-pe", "mem_free", "h_vmem"))} <= lines <= {*script}
@@ -99,28 +87,39 @@ def test_the_queue_is_read(commands, kind, command, output):
     assert queued_jobs(kind) == {"11", "12"}
 
 
-@pytest.fixture
-def commands(folder, monkeypatch):
-    """Puts shell scripts on the path, by name."""
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
-
-    def install(**scripts):
-        for name, text in scripts.items():
-            Path(name).write_text(f"#!/bin/bash\n{text}\n")
-            Path(name).chmod(0o755)
-
-    return install
+def test_a_pbs_job_is_sought_and_cancelled_on_the_server_of_its_queue(commands):
+    commands(qstat='[ "$3" = @far ] && echo "12.far me 00:30 Q --"; true')
+    spec = hc.Job.load(job(IDENTITY, cluster={**BATCH, "kind": "pbs", "queue": "gpu@far"})).run.cluster
+    waiting, ended = (submission_of(spec, number, f"{number}.far\n") for number in ("12", "13"))
+    assert not_queued("pbs", [waiting, ended]) == {ended}
+    assert cancel_arguments("pbs", waiting) == ["12.far"]
 
 
-@pytest.fixture
-def local_slurm(commands):
-    """A stand-in that runs each batch job at once, in a process group whose number is the job's."""
-    commands(
-        sbatch='cp "$1" "job-$$.sh"; setsid bash "job-$$.sh" >"slurm-$$.out" 2>&1 </dev/null &\necho $! >>submitted; echo "Submitted batch job $!"',  # noqa: E501
-        squeue='for job in $(cat submitted); do grep -qs "^State:.[^Z]" /proc/$job/status && echo $job; done; true',
-        scancel='grep -qx "$1" submitted && kill -KILL -- "-$1"',
-    )
-    return {**BATCH, "kind": "slurm"}
+@pytest.mark.parametrize(
+    ("settings", "environment"),
+    [
+        ({"directives": ["--clusters=gpu"]}, {}),
+        ({"directives": ["--clusters=gpu", "--parsable"]}, {}),
+        ({"queue": "hidden"}, {}),
+        ({}, {"SQUEUE_PARTITION": "other"}),
+    ],
+)
+def test_a_job_that_plain_squeue_omits_is_awaited_and_cancelled(case, local_slurm, monkeypatch, settings, environment):
+    monkeypatch.setattr("haloconv.cluster.batch._POLL_SECONDS", (0.0, 0.0))
+    monkeypatch.setattr("haloconv.cluster.connecting._PROBE_SECONDS", 0.01)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    Path("looks").touch()
+
+    def watcher(_):
+        if len(Path("looks").read_text().splitlines()) > 4:
+            raise Stop
+
+    description = job(case[0], cluster={**local_slurm, **settings, "prologue": ["sleep 200"]})
+    with pytest.raises(Stop):
+        execute(hc.Job.load(description), None, None, watcher)
+    assert len(Path("submitted").read_text().split()) == 1
+    assert not list(Path("queues").glob("*/*"))
 
 
 def test_a_batch_job_that_ends_before_its_worker_connects_is_replaced(case, local_slurm):
@@ -146,101 +145,6 @@ def test_ctrl_c_while_batch_jobs_wait_exits_1_and_cancels_them(case, local_slurm
         assert "Stopped by SIGINT" in process.communicate(timeout=60)[1]
     assert process.returncode == 1
     wait_for(lambda: not queued_jobs("slurm"), 10)
-
-
-@pytest.fixture
-def hosts(request):
-    """Three network namespaces on one bridge. Gives, for each, the prefix that runs a command there."""
-    if not request.config.getoption("--hosts"):
-        pytest.skip("needs --hosts")
-    names = [f"haloconv-{os.getpid()}-{i}" for i in range(3)]
-
-    def ip(text):
-        subprocess.run(["ip", *text.split()], check=True)
-
-    with contextlib.ExitStack() as stack:
-        for i, name in enumerate(names):
-            ip(f"netns add {name}")
-            stack.callback(ip, f"netns delete {name}")
-            ip(f"-n {name} link add net0 type " + (f"veth peer name port{i} netns {names[0]}" if i else "bridge"))
-            if i:
-                ip(f"-n {names[0]} link set port{i} master net0 up")
-            for command in ("link set lo up", f"address add 10.77.0.{i + 1}/24 dev net0", "link set net0 up"):
-                ip(f"-n {name} {command}")
-        yield [["nsenter", f"--net=/run/netns/{name}"] for name in names]
-
-
-@contextlib.contextmanager
-def daemon(*command):
-    with open("daemons.log", "a") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def finished(*command):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-@pytest.mark.parametrize("halos", ["read", "overlap"])
-def test_workers_on_other_hosts(hosts, case, halos):
-    dask, place = (
-        [sys.executable, "-m", "dask"],
-        ["--interface", "net0", "--scheduler-file", "scheduler.json", "--no-dashboard"],
-    )
-    path = save(job(case[0], scheduler="scheduler.json", block=16, halos=halos))
-    with (
-        daemon(*hosts[0], *dask, "scheduler", *place),
-        daemon(*hosts[1], *dask, "worker", "--no-nanny", "--nthreads", "1", *place),
-        daemon(*hosts[2], *dask, "worker", "--no-nanny", "--nthreads", "1", *place),
-    ):
-        wait_for(lambda: Path("daemons.log").read_text().count("Registered to") == 2)
-        assert json.loads(finished(*hosts[0], *COMMAND, "run", path, "--json"))["workers_used"] == 2
-    assert_close(read("out.zarr"), case[1])
-
-
-@pytest.fixture
-def slurm(hosts, folder, monkeypatch):
-    """A one-node Slurm on the first host's loopback. Gives the prefix that runs a command there."""
-    if not shutil.which("slurmctld"):
-        pytest.skip("Slurm is not installed")
-    name = socket.gethostname().partition(".")[0]
-    settings = f"""ClusterName=test SlurmctldHost={name}(127.0.0.1) AuthType=auth/none CredType=cred/none SlurmUser=root
-        StateSaveLocation={folder}/state SlurmdSpoolDir={folder}/spool SlurmctldPidFile={folder}/ctld.pid
-        SlurmdPidFile={folder}/d.pid ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none
-        SelectType=select/cons_tres SelectTypeParameters=CR_CPU SlurmdParameters=config_overrides ReturnToService=2"""
-    node = f"NodeName={name} NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000"
-    Path("slurm.conf").write_text("\n".join([*settings.split(), node, "PartitionName=all Nodes=ALL Default=YES\n"]))
-    Path("cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-    with daemon(*hosts[0], "slurmctld", "-D"), daemon(*hosts[0], "slurmd", "-D"):
-        wait_for(lambda: "idle" in subprocess.run([*hosts[0], "sinfo"], capture_output=True, text=True).stdout, 40)
-        yield hosts[0]
-        wait_for(lambda: not finished(*hosts[0], "squeue", "--noheader"), 60)
-
-
-def test_workers_from_slurm(slurm, case):
-    path = save(job(case[0], cluster={**BATCH, "kind": "slurm", "jobs": 2}, block=16))
-    assert json.loads(finished(*slurm, *COMMAND, "run", path, "--json"))["state"] == "finished"
-    assert_close(read("out.zarr"), case[1])
-
-
-def test_a_failing_prologue_on_slurm(slurm, case):
-    path = save(job(case[0], cluster={**BATCH, "kind": "slurm", "prologue": ["exit 3"]}))
-    result = subprocess.run([*slurm, *COMMAND, "run", path], capture_output=True, text=True, timeout=240)
-    assert result.returncode == 1
-    assert "batch jobs in a row ended" in result.stderr
-
-
-def test_the_example_job_array(slurm, case, monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    smaller = ["--wait", "--array=1-3", "--cpus-per-task=1", "--mem=1G", "--gres=none"]
-    finished(*slurm, "sbatch", *smaller, ROOT / "configs/array.sbatch", save(job(case[0], block=32)), "3")
-    assert_close(read("out.zarr"), case[1])
-    assert sorted(os.listdir("out.zarr")) == ["c", "zarr.json"]
 
 
 @pytest.mark.gpu

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import getpass
+import contextlib
 import logging
 import os
-import re
+import shlex
+import signal
 import subprocess
+import threading
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from haloconv.base.extras import require
+from haloconv.base.urls import is_url
 from haloconv.cluster.batch_scripts import jobqueue_options
 from haloconv.cluster.local import dask_log_level
+from haloconv.cluster.queues import Submission, cancel_arguments, not_queued, submission_of
 from haloconv.job.model import Job
 from haloconv.settings.run import Cluster
 from haloconv_workers.core.errors import JobError, RunError
@@ -22,37 +27,58 @@ _REPLACEMENTS = 3
 """How often each batch job is replaced while no block gets finished."""
 _POLL_SECONDS = (1.0, 30.0)
 """The least and the most time between two looks at the queue. It doubles while nothing happens."""
-_QUEUE_COMMANDS = {
-    "slurm": ("squeue", "--noheader", "--format=%i", "--user"),
-    "pbs": ("qstat", "-u"),
-    "lsf": ("bjobs", "-u"),
-    "sge": ("qstat", "-u"),
-}
-_ENDED = re.compile(r"\s(Eqw|DONE|EXIT)\s|\s[CF]\s+\S+\s*$")
-"""A line of a queue that still shows a job which is over: SGE's and LSF's states, and PBS's last column but one."""
 
 logger = logging.getLogger("haloconv")
+_importing = threading.Lock()
 
 
 def _import_jobqueue() -> Any:
-    """On import it makes Ctrl-C exit with status 0, and fails off the main thread. Only its runners need that."""
+    """Import dask-jobqueue without the signal handler that it installs for its runners.
+
+    That handler makes Ctrl-C exit with status 0, and installing it fails off the main thread.
+    """
     import distributed  # noqa: F401
 
-    with mock.patch("signal.signal"):
-        return require("dask_jobqueue", "jobqueue", "run.cluster")
+    with _importing:
+        install = signal.signal
+        importer = threading.current_thread()
+
+        def install_for_other_threads(signalnum: Any, handler: Any) -> Any:
+            return None if threading.current_thread() is importer else install(signalnum, handler)
+
+        signal.signal = install_for_other_threads
+        try:
+            return require("dask_jobqueue", "jobqueue", "run.cluster")
+        finally:
+            signal.signal = install
 
 
-def batch_cluster(spec: Cluster, refusals: list[Exception], verbose: bool = False) -> Any:
-    """A dask-jobqueue cluster with no batch job yet. Failed submissions are added to `refusals`."""
+def _shared_folders(job: Job, spec: Cluster) -> list[str]:
+    """The folders that workers are likely to see, the surest first: they must see the output in any case."""
+    paths = [] if is_url(job.output.path) else [Path(job.output.path).absolute().parent]
+    paths.append(Path(spec.log_directory or ".").absolute())
+    existing = (next(folder for folder in (path, *path.parents) if os.path.isdir(folder)) for path in paths)
+    return list(dict.fromkeys(map(str, existing)))
+
+
+def _job_class(base: Any, spec: Cluster, refusals: list[Exception]) -> Any:
     from distributed import Status
 
-    kind = getattr(_import_jobqueue(), f"{spec.kind.upper()}Cluster")
+    class BatchJob(base):  # type: ignore[misc]
+        """A batch job that knows which queue has it, and adds a failed submission to `refusals`.
 
-    class NotingJob(kind.job_cls):  # type: ignore[misc, name-defined]
-        """A batch job that notes a failed submission.
-
-        Otherwise that is only logged, and the cluster can then no longer be closed.
+        dask-jobqueue only logs such a failure, and the cluster can then no longer be closed.
         """
+
+        submission: Submission | None = None
+
+        def __init__(self, *arguments: Any, security: Any, **options: Any) -> None:
+            # Given `security`, dask-jobqueue would put the key file's path into the script without quotes.
+            super().__init__(*arguments, **options)
+
+        def _job_id_from_submit_output(self, out: str) -> str:
+            self.submission = submission_of(spec, super()._job_id_from_submit_output(out), out)
+            return self.submission.number
 
         async def start(self) -> None:
             try:
@@ -62,48 +88,57 @@ def batch_cluster(spec: Cluster, refusals: list[Exception], verbose: bool = Fals
                 self.status = Status.running
 
         async def close(self) -> None:
-            await super().close()
+            if self.submission:
+                # Cancelling fails for a job that has ended already.
+                with contextlib.suppress(RuntimeError):
+                    await self._call([*shlex.split(self.cancel_command), *cancel_arguments(spec.kind, self.submission)])
             self.status = Status.closed
 
-    return kind(
-        job_cls=NotingJob,
-        scheduler_options={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        silence_logs=dask_log_level(verbose),
-        **jobqueue_options(spec),
-    )
+    return BatchJob
 
 
-def queued_jobs(kind: str) -> set[str]:
-    """The numbers of this user's batch jobs that are waiting or running. Raises OSError or SubprocessError."""
-    command = [*_QUEUE_COMMANDS[kind], getpass.getuser()]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
-    # LSF counts an empty queue as a failure.
-    if "No unfinished job found" not in result.stdout + result.stderr:
-        result.check_returncode()
-    lines = (line for line in result.stdout.splitlines() if not _ENDED.search(line))
-    return {match[1] for line in lines if (match := re.match(r"\s*(\d+)", line))}
+@contextlib.contextmanager
+def batch_cluster(job: Job, refusals: list[Exception], verbose: bool = False) -> Iterator[Any]:
+    """Give a dask-jobqueue cluster with no batch job yet. Failed submissions are added to `refusals`."""
+    from haloconv.cluster.security import PrivateScheduler, mutual_tls, run_key, worker_arguments
+
+    spec = job.run.cluster
+    assert spec is not None
+    place = job.place("run.cluster")
+    kind = getattr(_import_jobqueue(), f"{spec.kind.upper()}Cluster")
+    with run_key(_shared_folders(job, spec), f"Set {place}.log_directory to a folder of your own.") as key_file:
+        try:
+            cluster = kind(
+                job_cls=_job_class(kind.job_cls, spec, refusals),
+                security=mutual_tls(key_file),
+                scheduler_cls=PrivateScheduler,
+                scheduler_options={"dashboard": False},
+                worker_extra_args=worker_arguments(key_file),
+                silence_logs=dask_log_level(verbose),
+                **jobqueue_options(spec),
+            )
+        except (OSError, RuntimeError, ValueError) as error:
+            raise JobError(f"{place}: {error}") from error
+        with cluster:
+            yield cluster
 
 
 class BatchJobs:
     """Keeps a job's batch jobs submitted. dask-jobqueue itself never looks at the queue."""
 
-    def __init__(self, job: Job, verbose: bool) -> None:
+    def __init__(self, job: Job, cluster: Any, refusals: list[Exception]) -> None:
+        """`cluster` and `refusals` are those of `batch_cluster`."""
         assert job.run.cluster is not None
+        self.cluster = cluster
         self._spec = job.run.cluster
         self._place = job.place("run.cluster")
-        self._refusals: list[Exception] = []
-        self._unlisted: set[str] = set()
+        self._refusals = refusals
+        self._unlisted: set[Submission] = set()
         """The batch jobs that the last look at the queue didn't show."""
         self._ended = 0
         self._interval = _POLL_SECONDS[0]
         self._next_poll = time.monotonic() + self._interval
         self._warned = False
-        try:
-            self.cluster = batch_cluster(self._spec, self._refusals, verbose)
-        except JobError:
-            raise
-        except (OSError, RuntimeError, ValueError) as error:
-            raise JobError(f"{self._place}: {error}") from error
 
     def tend(self, progressed: bool) -> None:
         """Replace the batch jobs that have ended. Raises RunError if they keep ending and no block gets done."""
@@ -123,14 +158,13 @@ class BatchJobs:
 
     def _drop_ended(self) -> None:
         connected = self._connected()
-        waiting = {
-            job.job_id: name for name, job in list(self.cluster.workers.items()) if job.job_id and name not in connected
-        }
+        jobs = list(self.cluster.workers.items())
+        waiting = {job.submission: name for name, job in jobs if job.submission and name not in connected}
         if not waiting:
             return
         self._interval = min(2 * self._interval, _POLL_SECONDS[1])
         try:
-            unlisted = waiting.keys() - queued_jobs(self._spec.kind)
+            unlisted = not_queued(self._spec.kind, waiting)
         except (OSError, subprocess.SubprocessError) as error:
             if not self._warned:
                 logger.warning(f"The queue can't be read ({error}), so a batch job that fails early may go unnoticed.")
@@ -144,9 +178,10 @@ class BatchJobs:
         self._ended += len(ended)
         if ended and self._ended > _REPLACEMENTS * self._spec.jobs and not connected:
             folder = self._spec.log_directory or os.getcwd()
+            last = max(int(submission.number) for submission in ended)
             raise RunError(
                 f"{self._place}: {self._ended} batch jobs in a row ended before their workers did any work. See why in "
-                f"the log of job {max(ended, key=int)}, in {folder}. A failing prologue is a common cause."
+                f"the log of job {last}, in {folder}. A failing prologue is a common cause."
             )
         if ended:
-            self.cluster.sync(self.cluster.scale_down, [waiting[number] for number in ended])
+            self.cluster.sync(self.cluster.scale_down, [waiting[submission] for submission in ended])

@@ -57,5 +57,4 @@ def jobqueue_options(spec: Cluster) -> dict[str, Any]:
         "job_name": "haloconv",
         # Before Python 3.11.12, Dask's profiler can hang a worker (CPython issue 106883).
         "python": f"env DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False {shlex.quote(sys.executable)}",
-        "worker_extra_args": ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
     }

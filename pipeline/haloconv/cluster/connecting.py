@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from haloconv.base.urls import is_url
 from haloconv.cluster import resources
-from haloconv.cluster.batch import BatchJobs
+from haloconv.cluster.batch import BatchJobs, batch_cluster
 from haloconv.cluster.local import local_cluster, quiet_dask
 from haloconv.cluster.processes import WorkerProcesses
 from haloconv.cluster.resources import Resources
@@ -19,6 +19,7 @@ from haloconv.job.model import Job
 from haloconv_workers.core.errors import JobError
 
 _CONNECT_SECONDS = 20
+_PROBE_SECONDS = 0.2
 
 
 class Connection(NamedTuple):
@@ -67,8 +68,9 @@ def _connect(job: Job) -> Any:
 def _batch_connection(job: Job, verbose: bool) -> Iterator[Connection]:
     from distributed import Client
 
-    batch = BatchJobs(job, verbose)
-    with batch.cluster, Client(batch.cluster, set_as_default=False) as client:
+    refusals: list[Exception] = []
+    with batch_cluster(job, refusals, verbose) as cluster, Client(cluster, set_as_default=False) as client:
+        batch = BatchJobs(job, cluster, refusals)
         batch.tend(False)
         yield Connection(client, batch.tend)
 
@@ -106,6 +108,24 @@ def probed_resources(job: Job, client: Any) -> Resources | None:
             )
     probes = {address: answer for address, answer in answers.items() if isinstance(answer, resources.Probe)}
     return resources.of_workers(job, probes) if probes else None
+
+
+@contextlib.contextmanager
+def awaited_resources(job: Job, connection: Connection, tick: Callable[[], None]) -> Iterator[Resources]:
+    """Wait until the cluster has a worker, and give what its workers have. `tick` is called meanwhile, and may raise.
+
+    An adaptive cluster starts a worker only for a task, and keeps its last one only while that holds a result. So an
+    empty cluster is given a trivial task, whose result is held until the context ends.
+    """
+    with contextlib.ExitStack() as stack:
+        if not (found := probed_resources(job, connection.client)):
+            stack.callback(connection.client.submit(int, pure=False).release)
+        while not found:
+            connection.tend(False)
+            tick()
+            time.sleep(_PROBE_SECONDS)
+            found = probed_resources(job, connection.client)
+        yield found
 
 
 def expected_resources(job: Job, client: Any) -> Resources:

@@ -53,31 +53,35 @@ def quiet_dask(verbose: bool) -> Iterator[None]:
 def local_cluster(resources: Resources, processes: WorkerProcesses, planned: int = 0) -> Iterator[Any]:
     """Gives a Client. `planned` is how much of a worker's memory is spoken for."""
     import dask
-    from distributed import Client, LocalCluster
+    from distributed import Client, SpecCluster
+
+    from haloconv.cluster.security import PrivateScheduler, mutual_tls, run_key
 
     verbose = processes.verbose
     with contextlib.ExitStack() as stack:
         stack.enter_context(quiet_dask(verbose))
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="haloconv-", ignore_cleanup_errors=True))
+        key_file = stack.enter_context(run_key([folder], "Set TMPDIR to another folder."))
+        security = mutual_tls(key_file)
         settings = {
             "temporary-directory": folder,
             "distributed.worker.profile.enabled": False,
             "distributed.diagnostics.nvml": False,
+            # The scheduler would import these pages although it serves none.
+            "distributed.scheduler.http.routes": [],
         }
+        options = {"host": "127.0.0.1", "port": 0, "protocol": "tls://", "security": security, "dashboard": False}
         with dask.config.set(settings):
             cluster = stack.enter_context(
-                LocalCluster(
-                    n_workers=0,
-                    processes=True,
-                    host="127.0.0.1",
-                    scheduler_port=0,
-                    dashboard_address="127.0.0.1:0",
-                    scheduler_kwargs={"dashboard": False, "http_prefix": "/"},
+                SpecCluster(
+                    scheduler={"cls": PrivateScheduler, "options": options},
+                    security=security,
                     silence_logs=dask_log_level(verbose),
                 )
             )
         stack.callback(processes.stop)
         arenas = 2 + resources.reusable(planned) // KEPT_BY_AN_ARENA
         gpus = itertools.islice(itertools.cycle(_gpus(resources)), resources.workers)
-        processes.connect([Orders(cluster.scheduler_address, resources.threads, folder, gpu, arenas) for gpu in gpus])
+        address = cluster.scheduler_address
+        processes.connect([Orders(address, key_file, resources.threads, folder, gpu, arenas) for gpu in gpus])
         yield stack.enter_context(Client(cluster, set_as_default=False))

@@ -26,6 +26,8 @@ _ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(KEPT_BY_AN_ARENA),
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
     "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
+    # A worker would import these pages although it serves none.
+    "DASK_DISTRIBUTED__WORKER__HTTP__ROUTES": "[]",
 }
 
 

@@ -27,9 +27,10 @@ _M_ARENA_MAX = -8
 
 class Orders(NamedTuple):
     scheduler: str
+    key_file: str
     threads: int
     folder: str
-    """For Dask's own files. The worker removes it if the client can't."""
+    """For the key file and Dask's own files. The worker removes it if the client can't."""
     gpu: str | None
     """Its entry of CUDA_VISIBLE_DEVICES."""
     arenas: int
@@ -79,16 +80,17 @@ def _end_with_parent(folder: str) -> None:
 
 
 async def _serve(orders: Orders) -> None:
-    from distributed import Worker
+    from haloconv.cluster.security import PrivateWorker, mutual_tls
 
-    # The plan bounds the memory, so Dask need not pause or spill.
-    options: dict[str, Any] = {
-        "host": "127.0.0.1",
-        "dashboard": False,
-        "dashboard_address": "127.0.0.1:0",
-        "memory_limit": 0,
-    }
-    async with Worker(orders.scheduler, nthreads=orders.threads, local_directory=orders.folder, **options) as worker:
+    async with PrivateWorker(
+        orders.scheduler,
+        host="127.0.0.1",
+        security=mutual_tls(orders.key_file),
+        nthreads=orders.threads,
+        local_directory=orders.folder,
+        # The plan bounds the memory, so Dask need not pause or spill.
+        memory_limit=0,
+    ) as worker:
         await worker.finished()
 
 
