@@ -12,6 +12,7 @@ from typing import Any
 
 from haloconv.array_io.array import StoredArray
 from haloconv.array_io.listing import ObjectGrid
+from haloconv.array_io.sharing import sharing
 from haloconv.base import limits
 from haloconv.base.version import VERSION
 from haloconv.design.fingerprint import identity_of
@@ -145,6 +146,7 @@ def _publication(member: Member, designer: ImageDesigner, folder: str) -> tuple[
     return Publication(job.output.path, folder, dataset, output_format, outputs), images
 
 
+@sharing()
 def design_job(job: Job) -> Design:
     """Check all of a job that doesn't depend on its workers or on what the output path holds."""
     opened = open_sources(job.input, job.extra_inputs, job.place, job.by_name)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from haloconv.array_io.array import Reader, StoredArray
 from haloconv.base.axes import Axes
 from haloconv.base.version import Correction
+from haloconv.inputs import cf
 from haloconv.inputs.description import Description
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
@@ -142,3 +143,10 @@ def choose(name: str, key: str, candidates: dict[str, str], asked: object) -> st
     if asked is None or str(asked) not in candidates:
         raise Ambiguous(name, key, candidates, asked)
     return str(asked)
+
+
+def choose_variable(name: str, candidates: dict[str, str], describing: Set[str], asked: str | None) -> str:
+    """The variable that was asked for, or the only one that doesn't describe others. Raises ValueError."""
+    if asked in candidates:
+        return str(asked)
+    return choose(name, "variable", cf.data_variables(candidates, describing, asked), asked)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from haloconv.array_io.sharing import sharing
 from haloconv.base.patterns import is_pattern
 from haloconv.base.urls import redacted
 from haloconv.inputs.choices import Place, blaming, with_choices
@@ -60,13 +62,15 @@ def _open_each(spec: Input, place: Place, key: str, choices: Mapping[str, object
 
 def open_input(spec: Input, place: Place, by_name: bool = False) -> Dataset:
     """`by_name` says that the output's path has `{name}`. The result is then a Collection."""
-    with blaming(place("input"), redacted(spec.path)):
+    with blaming(place("input"), redacted(spec.path)), contextlib.ExitStack() as stack:
         has_variables = isinstance(spec.variable, tuple)
         has_series = isinstance(spec.series, tuple) or spec.series == "all"
         if by_name and spec.array is not None and not has_variables:
             raise ValueError("an array has no name for {name} in the output's path. Give the output its whole name.")
         if by_name and (is_pattern(spec.path) or not (has_variables or has_series)):
             return collect(_open_each(spec, place, "path", files_by_stem(spec.path)), "file", redacted(spec.path))
+        if has_variables or has_series:
+            stack.enter_context(sharing())
         if has_variables:
             members = _open_each(spec, place, "variable", variables_by_name(spec.variable))
             return collect(members, "variable", next(iter(members.values())).root)

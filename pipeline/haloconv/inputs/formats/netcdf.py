@@ -9,11 +9,12 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from haloconv.array_io.file_array import FileArray, unchunked_shape
+from haloconv.array_io.sharing import shared
 from haloconv.base.axes import named_axes
 from haloconv.base.extras import require
 from haloconv.base.units import format_shape
@@ -21,7 +22,7 @@ from haloconv.inputs import cf
 from haloconv.inputs.cf_axes import plain_attributes, with_coordinates
 from haloconv.inputs.description import Coordinate, Description
 from haloconv.inputs.formats.protocol import InputFormat
-from haloconv.inputs.image import Dataset, Image, choose
+from haloconv.inputs.image import Dataset, Image, choose_variable
 from haloconv.inputs.packing import with_packing
 from haloconv.settings.input import Input
 from haloconv_workers.core.layout import Array
@@ -57,7 +58,7 @@ class NetcdfArray(FileArray):
 
 
 def _read_coordinate(path: str, name: str) -> Array:
-    with NETCDF_LOCK, _open(path) as file:
+    with NETCDF_LOCK, shared(("netCDF", path), lambda: _open(path)) as file:
         values = np.asarray(file.variables[name][...])
     return cf.joined_characters(values) if values.dtype.kind == "S" else values.astype(values.dtype.newbyteorder("="))
 
@@ -88,14 +89,29 @@ def _check_length(path: str, file: Any) -> None:
         raise ValueError(f"{path} is cut short. Copy it again.") from None
 
 
-def _open_dataset(spec: Input) -> Dataset:
-    with NETCDF_LOCK, _open(spec.path) as file:
-        _check_length(spec.path, file)
+class _Variables(NamedTuple):
+    """An open file, and the variables that a job can choose from."""
+
+    file: Any
+    candidates: dict[str, str]
+    describing: set[str]
+    """The variables that are the coordinates or the bounds of others."""
+
+
+@contextlib.contextmanager
+def _variables(path: str) -> Iterator[_Variables]:
+    with _open(path) as file:
+        _check_length(path, file)
         numeric = {name: v for name, v in file.variables.items() if v.shape and v.dtype.kind in "iuf"}
         describing = {name for v in file.variables.values() for name in cf.referenced(v.dimensions, v.__dict__)}
-        candidates = {name: f"{format_shape(v.shape)} {v.dtype}" for name, v in numeric.items()}
-        name = choose(spec.path, "variable", cf.data_variables(candidates, describing, spec.variable), spec.variable)
-        variable = numeric[name]
+        yield _Variables(file, {name: f"{format_shape(v.shape)} {v.dtype}" for name, v in numeric.items()}, describing)
+
+
+def _open_dataset(spec: Input) -> Dataset:
+    with NETCDF_LOCK, shared(("netCDF variables", spec.path), lambda: _variables(spec.path)) as variables:
+        file, candidates, describing = variables
+        name = choose_variable(spec.path, candidates, describing, spec.variable)
+        variable = file.variables[name]
         dtype = variable.dtype.newbyteorder("=")
         chunks = unchunked_shape(variable.shape, dtype.itemsize)
         array = NetcdfArray(spec.path, variable.shape, dtype, chunks, 0, name, "netCDF-3, uncompressed")
