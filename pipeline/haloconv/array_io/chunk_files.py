@@ -23,6 +23,7 @@ from haloconv.array_io.array import IoResources
 from haloconv.array_io.chunk_keys import GridKeys, KeyEncoding
 from haloconv.array_io.listing import ObjectGrid
 from haloconv.array_io.scattered import Loader, ScatteredArray, spread
+from haloconv.stores.archive import Archive
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import REQUESTS, Entry, Store, join
 from haloconv_workers.core.layout import Array
@@ -97,7 +98,14 @@ class ChunkFiles(ScatteredArray):
         numbers = spread(math.prod(counts), SAMPLED_OBJECTS)
         return [self.key(tuple(map(int, np.unravel_index(number, counts)))) for number in numbers]
 
+    def _check_stored_size(self, key: str) -> None:
+        """Raise JobError if a chunk in a zip file would inflate to far more than its values can take."""
+        if isinstance(self.store, Archive):
+            self.store.check_inflated_size(key, math.prod(self.chunks))
+
     def identity(self) -> Any:
+        for key in self._sampled_keys():
+            self._check_stored_size(key)
         sample = sample_of(self.store, self._sampled_keys())
         return {"metadata": self.metadata, "shape": self.shape, "member": self.member, "sample": sample}
 
@@ -118,6 +126,7 @@ class ChunkFiles(ScatteredArray):
     def loader(self, io: IoResources) -> Loader:
         def load(region: Region) -> Array | None:
             index = next(self.chunks_in(region))
+            self._check_stored_size(self.key(index))
             if (content := self.store.read(self.key(index))) is not None:
                 return self.decode(content, region, io.tensorstore[0])
             self.store.check_absent(self.key(index))

@@ -15,6 +15,7 @@ C = TypeVar("C", bytes, memoryview)
 
 _SHUFFLES = {"none": "noshuffle", "byte": "shuffle", "bit": "bitshuffle"}
 _BLOSC = ("zstd", "lz4", "lz4hc", "zlib", "blosclz")
+_LEVELS = {"blosc": range(10), "zstd": range(-131072, 23), "gzip": range(-1, 10), "zlib": range(-1, 10)}
 _BLOSC_BLOCK = 512 << 10
 """Left to itself, Blosc cuts level 1 into blocks of 32 KiB, which encode more slowly and compress worse."""
 _LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -72,10 +73,12 @@ class Compression(NamedTuple):
                 **dict(enumerate(_SHUFFLES)),
             }
             shuffle = by_value.get(settings.get("shuffle"), "byte")
-            return cls(f"blosc-{settings.get('cname', 'lz4')}", settings.get("clevel", 5), shuffle)
-        if name in ("zstd", "gzip", "zlib"):
-            return cls(name, settings.get("level", 1), "none")
-        return None
+            found = cls(f"blosc-{settings.get('cname', 'lz4')}", settings.get("clevel", 5), shuffle)
+        elif name in ("zstd", "gzip", "zlib"):
+            found = cls(name, settings.get("level", 1), "none")
+        else:
+            return None
+        return found if type(found.level) is int and found.level in _LEVELS[name] else None
 
 
 UNCOMPRESSED = Compression("none", 0, "none")

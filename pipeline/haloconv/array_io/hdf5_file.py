@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from haloconv.base.extras import require
+from haloconv.base.regular_files import check_regular
 
 
 def open_hdf5(path: str) -> Any:
     """It takes no lock, which shared file systems often refuse."""
     h5py = require("h5py", "hdf5", "An HDF5 file")
+    check_regular(path)
     try:
         return h5py.File(path, "r", locking=False, rdcc_nbytes=0)
     except OSError as error:

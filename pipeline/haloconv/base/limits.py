@@ -5,6 +5,8 @@ JOB_NESTING = 32
 JOB_VALUES = 250_000
 """Values in a job file once its aliases are expanded."""
 STEPS = 256
+SIGMAS = 32
+"""Scales of one `frangi` step."""
 WEIGHTS = 1 << 26
 """Values in dense weights: a cube of 406."""
 JOB_WEIGHTS = 3 << 25

@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from haloconv.base import limits
 from haloconv.base.urls import is_url
 
 _WRAPPERS = (".gz", ".fz", ".zip")
@@ -31,24 +32,59 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
 
 
+class _FolderSearch:
+    """Finds the folders that `**` stands for. It follows links, and raises ValueError where they would never end."""
+
+    def __init__(self) -> None:
+        self.found: set[str] = set()
+        self._seen: set[tuple[int, int]] = set()
+
+    def add(self, root: str) -> None:
+        """Add a folder, and every folder below it that isn't hidden."""
+        pending: list[tuple[str, frozenset[tuple[int, int]]]] = [(root, frozenset())]
+        while pending:
+            folder, ancestors = pending.pop()
+            if folder in self.found or not os.path.isdir(folder):
+                continue
+            status = os.stat(folder)
+            inode = status.st_dev, status.st_ino
+            if inode in ancestors:
+                raise ValueError(
+                    f"{folder} leads back to a folder above it, so ** would never end. Remove that link, or write * "
+                    "for each level of folders."
+                )
+            self.found.add(folder)
+            self._seen.add(inode)
+            if len(self.found) - len(self._seen) > limits.REPEATED_FOLDERS:
+                raise ValueError(
+                    f"links below {root} lead to the same folders more than {limits.REPEATED_FOLDERS:,} times. Remove "
+                    "them, or write * for each level of folders."
+                )
+            inner_ancestors = ancestors | {inode}
+            pending += [(os.path.join(folder, name[:-1]), inner_ancestors) for name in glob.glob("*/", root_dir=folder)]
+
+
+def _matches(folder: str, parts: Sequence[str]) -> set[str]:
+    paths = {folder}
+    for part in (*parts, "*") if parts[-1] == "**" else parts:
+        if part == "**":
+            search = _FolderSearch()
+            for path in sorted(paths):
+                search.add(path)
+            paths = search.found
+        else:
+            paths = {os.path.join(path, name) for path in paths for name in glob.glob(part, root_dir=path)}
+    return paths
+
+
 def expand(pattern: str) -> list[str]:
     """The matches, in natural order. As in a shell, a wildcard doesn't match a hidden name. Raises ValueError."""
     folder, rest = _split(pattern)
-    found = sorted(set(glob.glob(rest, root_dir=folder, recursive=True)), key=natural_key)
-    if not found:
+    if not (found := _matches(folder, Path(rest).parts)):
         raise ValueError(
             f"{pattern} does not exist, and matches no file. Check the path, which is relative to the job file."
         )
-    return [os.path.join(folder, name).rstrip(os.sep) for name in found]
-
-
-def _names_match(wanted: Sequence[str], names: Sequence[str]) -> bool:
-    if not wanted or not names:
-        return not wanted and not names
-    is_hidden = names[0].startswith(".") and not wanted[0].startswith(".")
-    if wanted[0] == "**":
-        return _names_match(wanted[1:] or ["*"], names) or (not is_hidden and _names_match(wanted, names[1:]))
-    return not is_hidden and fnmatch.fnmatchcase(names[0], wanted[0]) and _names_match(wanted[1:], names[1:])
+    return sorted(found, key=natural_key)
 
 
 def would_match(pattern: str, path: str) -> bool:
@@ -56,7 +92,22 @@ def would_match(pattern: str, path: str) -> bool:
     folder, rest = _split(pattern)
     parent, name = os.path.split(path)
     names = Path(os.path.relpath(os.path.join(os.path.realpath(parent), name), os.path.realpath(folder))).parts
-    return any(_names_match(Path(rest).parts, names[:count]) for count in range(1, len(names) + 1))
+    parts = Path(rest).parts
+    # How many of the names the parts so far can stand for.
+    counts = {0}
+    for part in (*parts, "*") if parts[-1:] == ("**",) else parts:
+        if part == "**":
+            for count in range(len(names)):
+                if count in counts and not names[count].startswith("."):
+                    counts.add(count + 1)
+        else:
+            counts = {count + 1 for count in counts if count < len(names) and _name_matches(names[count], part)}
+    return any(counts)
+
+
+def _name_matches(name: str, part: str) -> bool:
+    is_hidden = name.startswith(".") and not part.startswith(".")
+    return not is_hidden and fnmatch.fnmatchcase(name, part)
 
 
 def stem(path: str) -> str:

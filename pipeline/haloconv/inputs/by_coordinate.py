@@ -94,7 +94,7 @@ def _extent(positions: Positions) -> str:
 
 
 def looks_like_coordinates(text: str) -> bool:
-    return bool(re.match(r"\s*(:|\.\.)?\s*[+-]?\.?\d", text))
+    return bool(re.match(r"\s*+(:|\.\.)?\s*+[+-]?\.?\d", text))
 
 
 def indices_at(positions: Positions, text: str) -> list[int]:

@@ -13,7 +13,7 @@ from haloconv.inputs.image import Image
 from haloconv.inputs.positions import Positions, positions_along
 from haloconv_workers.core.region import Shape
 
-_RANGE = re.compile(r"\s*(-?\d+)?\s*:\s*(-?\d+)?\s*(?::\s*(-?\d+)?\s*)?")
+_RANGE = re.compile(r"\s*+(-?\d+)?\s*+:\s*+(-?\d+)?\s*+(?::\s*+(-?\d+)?\s*+)?")
 _BY_COORDINATE = 'Whole numbers are indices: give coordinates with their unit, or as a range like "10..20".'
 
 

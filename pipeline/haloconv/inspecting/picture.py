@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from haloconv.base.extras import require
+from haloconv.base.regular_files import open_regular
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import ceil_div
@@ -44,7 +45,7 @@ def save_png(picture: bytes, path: str | os.PathLike[str]) -> None:
     """Only another PNG is replaced."""
     try:
         if os.path.exists(path):
-            with open(path, "rb") as old:
+            with open_regular(os.fspath(path)) as old:
                 if old.read(4) not in (b"", b"\x89PNG"):
                     raise JobError(f"{path} exists and is not a PNG. Choose another name.")
         Path(path).write_bytes(picture)

@@ -56,7 +56,7 @@ def _save_array(values: Array, path: str) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         if not os.path.lexists(path):
             Path(path).write_bytes(content.getvalue())
-        elif Path(path).read_bytes() != content.getvalue():
+        elif not os.path.isfile(path) or Path(path).read_bytes() != content.getvalue():
             raise JobError(f"{path} exists and holds something else. Remove it, or choose another folder.")
     except OSError as error:
         raise JobError(f"Can't write {path}: {error.strerror}. Choose another folder.") from error

@@ -15,6 +15,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from haloconv.base.documents import parse_json
 from haloconv.outputs.liveness import Heartbeat, Process
 from haloconv.stores.store import LEDGER, Store, WritableStore, write_failure
 from haloconv_workers.core.errors import RunError
@@ -112,8 +113,8 @@ class WriteMarker(NamedTuple):
 def live_writers(store: Store) -> list[WriteMarker]:
     writers = []
     for key in (f"{LEDGER}/{name}" for name in store.names(LEDGER) if name.startswith("writer-")):
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            marker = json.loads(store.read(key) or b"")
+        with contextlib.suppress(KeyError, OverflowError, TypeError, ValueError):
+            marker = parse_json(store.read(key) or b"")
             process = Process.from_json(marker)
             if process.is_alive(marker["updated"]):
                 writers.append(WriteMarker(key, marker["token"], process))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -66,6 +67,12 @@ _Loader.add_constructor(f"{_TAG}map", _Loader.construct_job_mapping)
 
 _TOO_DEEP = f"it nests more than {limits.JOB_NESTING} levels deep. Flatten it."
 _TOO_MANY = f"it holds more than {limits.JOB_VALUES:,} values, with aliases expanded. Put large weights in a file."
+_DEEP_TOML_KEY = re.compile(
+    rf"""(?:^|[\[{{,])[ \t]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{limits.JOB_NESTING}}}""",
+    re.MULTILINE,
+)
+"""tomllib takes time and memory that grow with the square of the number of parts in a dotted key."""
+_SHOWN_KEY_LENGTH = 200
 
 
 def _check_size(text: str) -> None:
@@ -130,6 +137,8 @@ def _faults(data: Any) -> Iterator[tuple[str, str]]:
 def _parse(text: str, suffix: str) -> Any:
     # Windows keyboards and word processors put in spaces that don't break.
     text = text.replace("\xa0", " ")
+    if suffix == "toml" and _DEEP_TOML_KEY.search(text):
+        raise ValueError(_TOO_DEEP)
     try:
         if suffix == "json":
             return json.loads(text, object_pairs_hook=_Mapping)
@@ -140,10 +149,17 @@ def _parse(text: str, suffix: str) -> Any:
         raise ValueError(_TOO_DEEP) from None
 
 
+def _open_without_waiting(path: str, flags: int) -> int:
+    """Open a file or a pipe. A pipe that no program writes to is then empty, where a plain open would wait for ever."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
 def read(path: str) -> tuple[Any, list[tuple[str, str]]]:
     """A file's data, and the faults in it that don't stop it from being validated."""
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", opener=_open_without_waiting) as file:
             content = file.read(limits.JOB_FILE_BYTES + 1)
         if len(content) > limits.JOB_FILE_BYTES:
             raise ValueError(
@@ -179,7 +195,10 @@ def overridden(data: Any, overrides: Sequence[str]) -> Any:
         try:
             if not equals or not path.strip():
                 raise ValueError("expected key=value, as in run.workers=4 or steps[0].gaussian.sigma=3.")
-            data = _replaced(data, re.findall(r"[^.\[\]\s]+", path), _yaml(text))
+            keys = re.findall(r"[^.\[\]\s]+", path)
+            if len(keys) > limits.JOB_NESTING:
+                raise ValueError(_TOO_DEEP)
+            data = _replaced(data, keys, _yaml(text))
         except ValueError as error:
-            raise JobError(f"--set {path}: {error}") from None
+            raise JobError(f"--set {path[:_SHOWN_KEY_LENGTH]}: {error}") from None
     return data

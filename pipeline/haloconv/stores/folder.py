@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from haloconv.base.regular_files import check_mode
 from haloconv.stores.store import LEDGER, REQUESTS, Entry, KeyFilter, WritableStore, batched, join, with_retries
 
 T = TypeVar("T")
@@ -28,7 +29,8 @@ _OPEN_DRAFTS = 16
 @contextlib.contextmanager
 def _reading(path: str) -> Iterator[int]:
     """A file descriptor. It takes half the system calls of `open`, after each of which a thread waits for the GIL."""
-    descriptor = os.open(path, os.O_RDONLY)
+    # O_NONBLOCK changes nothing for a file. Without it, opening a pipe would wait for a writer.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         yield descriptor
     finally:
@@ -82,6 +84,8 @@ def _entries(files: list[tuple[str, os.DirEntry[str]]], follow_links: bool) -> l
             if os.path.islink(item.path):
                 raise _in_the_way(item.path, "a broken link") from None
         else:
+            if follow_links:
+                check_mode(item.path, status.st_mode)
             entries.append(Entry(key, status.st_size, status.st_mtime_ns, stat.S_ISLNK(status.st_mode)))
     return entries
 
@@ -144,7 +148,9 @@ class Folder(WritableStore):
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
         def attempt() -> bytes:
             with _reading(self.local_path(key)) as descriptor:
-                at, end, _ = slice(start, stop).indices(os.fstat(descriptor).st_size)
+                status = os.fstat(descriptor)
+                check_mode(self.local_path(key), status.st_mode)
+                at, end, _ = slice(start, stop).indices(status.st_size)
                 parts = []
                 while at < end and (part := os.pread(descriptor, end - at, at)):
                     parts.append(part)

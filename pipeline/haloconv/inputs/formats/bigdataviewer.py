@@ -16,6 +16,7 @@ import numpy as np
 from haloconv.array_io.array import StoredArray
 from haloconv.array_io.hdf5_file import open_hdf5
 from haloconv.base.axes import Axis
+from haloconv.base.regular_files import open_regular
 from haloconv.inputs.formats import hdf5, hdf5_volumes, n5
 from haloconv.inputs.formats.hdf5_volumes import Volume
 from haloconv.inputs.formats.protocol import InputFormat, StoreFormat
@@ -164,7 +165,7 @@ def _is_spim_data(head: bytes) -> bool:
 def _open_data(spec: Input) -> Dataset:
     """The HDF5 file or the N5 container, with the XML file of the same name if that describes it."""
     xml = f"{os.path.splitext(spec.path)[0]}.xml"
-    with contextlib.suppress(FileNotFoundError), open(xml, "rb") as file:
+    with contextlib.suppress(FileNotFoundError), open_regular(xml) as file:
         if _is_spim_data(file.read(520)) and (described := read_spim_data(xml)).path == spec.path:
             return _open(spec.path, described.setups, spec)
     return _open(spec.path, None, spec)

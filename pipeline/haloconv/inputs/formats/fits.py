@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import threading
 import warnings
@@ -17,6 +18,7 @@ from haloconv.base.extras import require
 from haloconv.base.units import format_shape
 from haloconv.inputs import beams, fits_axes
 from haloconv.inputs.description import Card, Description, FitsHeader
+from haloconv.inputs.formats.fits_headers import checked_headers
 from haloconv.inputs.formats.plain_or_gzipped import raw_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image, choose
@@ -44,8 +46,8 @@ _LAYOUT = (
 )
 
 
-def _open(path: str) -> Any:
-    return require("astropy.io.fits", "fits", "A FITS file").open(path, memmap=False, do_not_scale_image_data=True)
+def _open(file: str | io.RawIOBase) -> Any:
+    return require("astropy.io.fits", "fits", "A FITS file").open(file, memmap=False, do_not_scale_image_data=True)
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ def _mask_notes(path: str, hdus: Any, index: int) -> tuple[str, ...]:
 
 
 def _open_dataset(spec: Input) -> Dataset:
-    with warnings.catch_warnings(action="ignore"), _open(spec.path) as hdus:
+    with warnings.catch_warnings(action="ignore"), _open(checked_headers(spec.path)) as hdus:
         index = _choose(spec, hdus)
         header = hdus[index].header
         array = _array(spec.path, index, hdus[index])

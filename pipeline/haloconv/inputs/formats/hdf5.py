@@ -13,7 +13,9 @@ import numpy as np
 
 from haloconv.array_io.file_array import FileArray, RawArray, unchunked_shape
 from haloconv.array_io.hdf5_file import load_filters, open_hdf5
+from haloconv.base import limits
 from haloconv.base.axes import Axes, named_axes
+from haloconv.base.extras import require
 from haloconv.base.units import Quantity, format_shape
 from haloconv.inputs import cf
 from haloconv.inputs.axis_tags import tagged_axes
@@ -57,7 +59,7 @@ def _axes(dataset: Any, attributes: dict[str, Any]) -> Axes:
         return tuple(axis.with_spacing(Quantity(size, "micrometer")) for axis, size in zip(axes, sizes))
     # Fiji gives z, y and x, whatever other axes there are.
     by_name = {name: Quantity(size, "micrometer") for name, size in zip("zyx", sizes)} if len(sizes) == 3 else {}
-    return tuple(axis.understood(axis.kind, by_name.get(str(axis.name))) for axis in axes)
+    return tuple(axis.with_spacing(by_name.get(str(axis.name))) for axis in axes)
 
 
 def _array(path: str, member: str, dataset: Any) -> FileArray:
@@ -90,16 +92,38 @@ def _choose(spec: Input, datasets: dict[str, Any]) -> str:
     return choose(spec.path, "variable", cf.data_variables(candidates, describing, asked), asked)
 
 
+def _datasets(file: Any) -> dict[str, Any]:
+    """Each data set by its first name. Only hard links are followed, so none leads to another file.
+
+    HDF5's own traversal has no limit on depth, and overflows the stack. Raises ValueError.
+    """
+    hard_link = require("h5py", "hdf5", "An HDF5 file").h5l.TYPE_HARD
+    found = {}
+    seen = {file["/"].id}
+
+    def search(group: Any, parents: tuple[str, ...]) -> None:
+        if len(parents) > limits.METADATA_NESTING:
+            raise ValueError(
+                f"{file.filename} nests groups more than {limits.METADATA_NESTING} levels deep. Copy the data set to "
+                "a file of its own, for example with h5copy."
+            )
+        for name in sorted(group.id):
+            if group.id.links.get_info(name).type != hard_link or (item := group[name]).id in seen:
+                continue
+            seen.add(item.id)
+            names = (*parents, name.decode(errors="replace"))
+            if hasattr(item, "dims"):
+                found["/".join(names)] = item
+            elif hasattr(item, "keys"):
+                search(item, names)
+
+    search(file["/"], ())
+    return found
+
+
 def _open_dataset(spec: Input) -> Dataset:
-    datasets = {}
-
-    def note(name: str, item: Any) -> None:
-        if hasattr(item, "dims"):
-            datasets[name] = item
-
     with open_hdf5(spec.path) as file:
-        # This follows no link to another file.
-        file.visititems(note)
+        datasets = _datasets(file)
         member = _choose(spec, datasets)
         dataset = datasets[member]
         is_netcdf = netcdf4.is_netcdf(file, dataset)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import warnings
 from typing import Any
 
@@ -11,7 +12,7 @@ from haloconv.base import patterns
 from haloconv.base.axes import Axes, Axis
 from haloconv.base.extras import require
 from haloconv.inputs.description import Description, OwnHeader
-from haloconv.inputs.formats.plain_or_gzipped import content_start, raw_values
+from haloconv.inputs.formats.plain_or_gzipped import content_start, open_content, raw_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.scales import voxel_size
@@ -20,16 +21,27 @@ from haloconv_workers.core.layout import DType
 
 _STACK_SUFFIXES = (".mrcs", ".st", ".ali", ".preali")
 _SUFFIXES = (".mrc", ".map", ".rec", ".ccp4", *_STACK_SUFFIXES)
+_HEADER_BYTES = 1024
+_NSYMBT_BYTES = slice(92, 96)
+"""Where the header gives the length of the extended header."""
 _IMOD_STAMP = 1146047817
 _IMOD_WORDS = slice(38, 40)
 """Where IMOD keeps its stamp and its flags, among the header's 32-bit words."""
 
 
-def _header(mrcfile: Any, path: str) -> Any:
-    # Many programs leave out the map ID or the machine stamp, which mrcfile can do without.
+def read_header(path: str) -> Any:
+    """An MRC file's header, without the extended header that follows it. Raises ValueError."""
+    interpreter = require("mrcfile.mrcinterpreter", "mrc", "An MRC file").MrcInterpreter
+    with open_content(path) as file:
+        block = bytearray(file.read(_HEADER_BYTES))
+    # mrcfile would allocate whatever length the header claims for the extended header, so it is shown none.
+    extended_length = bytes(block[_NSYMBT_BYTES])
+    block[_NSYMBT_BYTES] = bytes(len(extended_length))
     try:
-        with warnings.catch_warnings(action="ignore"), mrcfile.open(path, permissive=True, header_only=True) as file:
-            header = file.header
+        # Many programs leave out the map ID or the machine stamp, which mrcfile can do without.
+        with warnings.catch_warnings(action="ignore"):
+            header = interpreter(io.BytesIO(block), permissive=True, header_only=True).header
+        header.nsymbt = np.frombuffer(extended_length, header.nsymbt.dtype)[0]
         if min(header.nx, header.ny, header.nz) < 1 or header.nsymbt < 0:
             raise ValueError("a size is not positive")
     except ValueError as error:
@@ -71,7 +83,7 @@ def _is_image_stack(header: Any, path: str) -> bool:
 def _open_dataset(spec: Input) -> Dataset:
     mrcfile = require("mrcfile", "mrc", "An MRC file")
     path = spec.path
-    header = _header(mrcfile, path)
+    header = read_header(path)
     dtype = _dtype(mrcfile, header, path)
     shape = mrcfile.utils.data_shape_from_header(header)
     array = raw_values(path, "MRC", shape, dtype, header.nbytes + int(header.nsymbt))

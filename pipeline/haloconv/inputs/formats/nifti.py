@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import io
 from typing import Any
 
 import numpy as np
 
-from haloconv.base import patterns
+from haloconv.base import limits, patterns
 from haloconv.base.axes import Axis
 from haloconv.base.extras import require
+from haloconv.base.units import format_bytes
 from haloconv.inputs.description import Description, OwnHeader
-from haloconv.inputs.formats.plain_or_gzipped import content_start, raw_values
+from haloconv.inputs.formats.plain_or_gzipped import content_start, open_content, raw_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.scales import voxel_size
@@ -18,6 +20,7 @@ from haloconv.settings.input import Input
 from haloconv_workers.steps.unpack import Unpack
 
 _NAMES = ("x", "y", "z", "t", "c", "axis5", "axis6")
+_NIFTI_2 = (b"n+2\0", b"ni2\0")
 _TIME_UNITS = {"sec": "s", "msec": "ms", "usec": "us"}
 
 
@@ -31,8 +34,27 @@ def _axes(header: Any) -> list[Axis]:
     ]
 
 
+def _check_extensions(nibabel: Any, path: str) -> None:
+    """Parse the header from a limited start of the file, since nibabel reads whatever an extension claims."""
+    with open_content(path) as file:
+        start = file.read(nibabel.Nifti2Header.single_vox_offset)
+        kind = nibabel.Nifti2Header if start[4:8] in _NIFTI_2 else nibabel.Nifti1Header
+        has_extensions = start[kind.sizeof_hdr :][:1].strip(b"\0")
+        if not has_extensions:
+            return
+        start += file.read(limits.HEADER_BYTES)
+    try:
+        kind.from_fileobj(io.BytesIO(start), check=False)
+    except nibabel.spatialimages.HeaderDataError:
+        raise ValueError(
+            f"{path} has header extensions that are damaged, or over the limit of {format_bytes(limits.HEADER_BYTES)}. "
+            "Check what wrote it."
+        ) from None
+
+
 def _open_dataset(spec: Input) -> Dataset:
     nibabel = require("nibabel", "nifti", "A NIfTI file")
+    _check_extensions(nibabel, spec.path)
     try:
         file = nibabel.load(spec.path, mmap=False)
     except nibabel.filebasedimages.ImageFileError as error:
@@ -59,7 +81,7 @@ def _open_dataset(spec: Input) -> Dataset:
 
 def _recognises(path: str, head: bytes) -> bool:
     start = content_start(path, head)
-    return start[344:348] in (b"n+1\0", b"ni1\0") or start[4:8] in (b"n+2\0", b"ni2\0")
+    return start[344:348] in (b"n+1\0", b"ni1\0") or start[4:8] in _NIFTI_2
 
 
 NIFTI = InputFormat("NIfTI", _recognises, _open_dataset)

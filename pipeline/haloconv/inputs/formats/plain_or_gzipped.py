@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import gzip
 import io
+import os
 
 from haloconv.array_io import gzipped
 from haloconv.array_io.file_array import FileArray, RawArray
 from haloconv.base.regular_files import open_regular
-from haloconv.stores.inflating import GZIP_MAGIC
+from haloconv.stores.inflating import GREATEST_RATIO, GZIP_MAGIC
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape
 
@@ -26,6 +27,11 @@ def _is_gzipped(path: str) -> bool:
 def open_content(path: str) -> io.BufferedIOBase:
     """Open a file to read its headers, inflated if need be."""
     return gzip.open(path) if _is_gzipped(path) else open(path, "rb")
+
+
+def greatest_content_bytes(path: str) -> int:
+    """A plain file's size, or the most that a gzipped one can inflate to."""
+    return os.path.getsize(path) * (GREATEST_RATIO if _is_gzipped(path) else 1)
 
 
 def raw_values(path: str, kind: str, shape: Shape, dtype: DType, offset: int, member: object = None) -> FileArray:

@@ -29,6 +29,7 @@ def _decoder_spec(store: Store, info: dict[str, Any], scale: dict[str, Any]) -> 
     """Raises ValueError for what tensorstore can't read."""
     own = {key: scale[key] for key in _SCALE_KEYS if scale.get(key) is not None}
     own["key"] = store.inside(scale["key"], "info")
+    own["encoding"] = scale["encoding"]
     own["chunk_size"] = scale["chunk_sizes"][0]
     own["voxel_offset"] = scale.get("voxel_offset", [0, 0, 0])
     whole = {"type": "image", "data_type": info["data_type"].lower(), "num_channels": info["num_channels"]}

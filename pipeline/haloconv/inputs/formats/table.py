@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from haloconv.array_io.nodes import read_node
+from haloconv.base.regular_files import check_regular, open_regular
 from haloconv.inputs.formats import (
     bigdataviewer,
     fits,
@@ -24,6 +25,7 @@ from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.formats.zarr_stores import open_zarr
 from haloconv.inputs.image import Dataset
 from haloconv.settings.input import Input
+from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store
 from haloconv_workers.core.errors import HaloconvError
 
@@ -50,9 +52,10 @@ _HEAD_BYTES = 520
 
 
 def file_format(path: str) -> InputFormat | None:
-    with open(path, "rb") as file:
+    with open_regular(path) as file:
         head = file.read(_HEAD_BYTES)
-    return next((entry for entry in FORMATS if entry.recognises(path, head)), None)
+    with _reporting_damage(path):
+        return next((entry for entry in FORMATS if entry.recognises(path, head)), None)
 
 
 @contextlib.contextmanager
@@ -76,6 +79,8 @@ def open_file(spec: Input) -> Dataset:
 
 def open_in_store(store: Store, spec: Input) -> Dataset:
     """Raises ValueError or OSError. The Zarr reader explains a path that holds nothing known."""
+    if isinstance(store, Folder):
+        check_regular(store.name)
     others = () if read_node(store) else STORE_FORMATS
     if (found := next((entry for entry in others if entry.recognises(store)), None)) is None:
         return open_zarr(store, spec)

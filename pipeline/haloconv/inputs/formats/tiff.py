@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from haloconv.base.regular_files import open_regular
 from haloconv.base.units import format_shape
 from haloconv.inputs.description import Description
 from haloconv.inputs.formats import geotiff, tiff_sets, tiff_values
@@ -62,7 +63,7 @@ def _with_meaning(image: Image, file: Any, series: Any, spec: Input) -> tiff_val
 
 
 def _open_dataset(spec: Input) -> Dataset:
-    with open(spec.path, "rb") as stream:
+    with open_regular(spec.path) as stream:
         companion = None if stream.read(4) in TIFF_MAGIC else spec.path
     path = tiff_sets.first_file(companion) if companion else spec.path
     with contextlib.ExitStack() as files:

@@ -14,6 +14,7 @@ import numpy as np
 
 from haloconv.array_io.file_array import FileArray, RawArray
 from haloconv.base.extras import require
+from haloconv.base.regular_files import check_regular
 from haloconv.base.units import format_shape
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div
@@ -24,6 +25,7 @@ ALL_PAGES = "pages"
 
 def open_tiff(path: str, as_pages: bool = False, **options: Any) -> Any:
     """Metadata may name other files as parts of an image. By default they are not followed."""
+    check_regular(path)
     ignored = {"is_shaped": False} if as_pages else {}
     return require("tifffile", "tiff", "A TIFF file").TiffFile(path, **{"_multifile": False, **ignored, **options})
 

@@ -83,12 +83,13 @@ def _channel(entry: dict[str, Any], index: int, image: Image) -> dict[str, Any]:
     dtype = image.array.dtype
     limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
     low, high = (value * image.unpack.scale + image.unpack.offset for value in limits)
+    window = entry.get("window")
     colour = str(entry.get("color", "")).lstrip("#")
     return {
         **entry,
         **({"label": str(entry["label"])} if "label" in entry else {}),
         "color": colour if re.fullmatch("[0-9A-Fa-f]{6}", colour) else _COLOURS[index % len(_COLOURS)],
-        "window": {"min": low, "max": high, "start": low, "end": high, **(entry.get("window") or {})},
+        "window": {"min": low, "max": high, "start": low, "end": high, **(window if isinstance(window, dict) else {})},
     }
 
 

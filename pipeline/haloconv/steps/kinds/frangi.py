@@ -28,8 +28,8 @@ from haloconv_workers.steps.features import Vesselness, upper_triangle
 def _scales(value: Any) -> tuple[Any, ...]:
     value = from_foreign(value)
     scales = list(value) if is_list(value) else [value]
-    if not 1 <= len(scales) <= limits.STEPS:
-        raise ValueError(f"there are {len(scales)} sigmas. Give between 1 and {limits.STEPS}.")
+    if not 1 <= len(scales) <= limits.SIGMAS:
+        raise ValueError(f"there are {len(scales)} sigmas. Give between 1 and {limits.SIGMAS}.")
     return tuple(map(TypeAdapter(Lengths).validate_python, scales))
 
 

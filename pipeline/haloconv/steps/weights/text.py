@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from haloconv.base import limits
 from haloconv_workers.core.stencil import Weights
 
-_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)([ed][+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+_NUMBER = re.compile(r"[+-]?((\d++[.,]?\d*+|[.,]\d++)([ed][+-]?\d++)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 _PLAIN = str.maketrans(
     {
         **dict.fromkeys("−–", "-"),
@@ -20,6 +21,7 @@ _PLAIN = str.maketrans(
         "\u200b": None,
     }
 )
+_NO_BRACKETS = str.maketrans(dict.fromkeys("[]{}", " "))
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _BETWEEN = ',;| \t"'
 
@@ -29,27 +31,55 @@ class _Line(NamedTuple):
     text: str
 
 
-def _is_title(text: str, width: int) -> bool:
+def _too_long(line: _Line) -> ValueError:
+    return ValueError(
+        f"line {line.number} is over the limit of {limits.WEIGHTS_LENGTH:,} weights along an axis. Give one row of "
+        "weights on each line."
+    )
+
+
+def _words(line: _Line) -> list[str]:
+    # A decimal comma splits a number into two words, so a row may have twice as many words as weights.
+    most = 2 * limits.WEIGHTS_LENGTH
+    words = re.split(f"[{_BETWEEN}]+", line.text.strip(_BETWEEN), maxsplit=most)
+    if len(words) > most:
+        raise _too_long(line)
+    return words
+
+
+def _is_title(line: _Line, width: int) -> bool:
     """A row with one mistyped number is not a title."""
-    words = re.split(f"[{_BETWEEN}]+", text.strip(_BETWEEN))
+    words = _words(line)
     numbers = sum(bool(_NUMBER.fullmatch(word)) for word in words)
     if not any(map(str.isalpha, words[0])) or _NUMBER.fullmatch(words[0]) or words[0][0] in "0123456789+-.":
-        return not numbers and not any(map(str.isdigit, text))
+        return not numbers and not any(map(str.isdigit, line.text))
     return numbers == 0 or (2 * numbers <= len(words) != width)
 
 
-def _data_lines(text: str) -> list[_Line]:
-    lines = []
+def _check_line_count(count: int) -> None:
+    if count > limits.WEIGHTS_LENGTH:
+        raise ValueError(f"it has over {limits.WEIGHTS_LENGTH:,} lines or rows. Save the weights as .npy.")
+
+
+def _filled_lines(text: str) -> list[_Line]:
+    """Without remarks and brackets. Rows in brackets become lines of their own."""
+    _check_line_count(text.count("\n"))
+    lines: list[_Line] = []
     for number, line in enumerate(text.translate(_PLAIN).split("\n"), 1):
         # Spreadsheets write an error as #N/A or #DIV/0!, which is no comment.
-        line = re.split(r"""(?:^|(?<=\s))"?(?:#(?![A-Z/0]+[!?]|N/A)|%|//|!)""", line)[0]
-        line = re.sub(r"\]\s*,?\s*\[", "]\n[", line)
-        if re.fullmatch(r"\s*\[.*\]\s*", line) and "[[" not in line:
+        line = re.split(r"""(?:^|(?<=\s))"?(?:#(?![A-Z/0]+[!?]|N/A)|%|//|!)""", line, maxsplit=1)[0]
+        line = re.sub(r"\]\s*+,?\s*+\[", "]\n[", line)
+        if re.fullmatch(r"\s*\[.*\]\s*+", line) and "[[" not in line:
             line = line.replace(";", "\n")
-        lines += [_Line(number, re.sub(r"[\[\]{}]", " ", part).strip(" ")) for part in line.split("\n")]
-    filled = [line for line in lines if line.text.strip(_BETWEEN)]
-    width = len(re.split(f"[{_BETWEEN}]+", filled[-1].text.strip(_BETWEEN))) if filled else 0
-    rows = list(itertools.dropwhile(lambda line: _is_title(line.text, width), filled))
+        _check_line_count(len(lines) + line.count("\n"))
+        lines += [_Line(number, part.strip(" ")) for part in line.translate(_NO_BRACKETS).split("\n")]
+    return [line for line in lines if line.text.strip(_BETWEEN)]
+
+
+def _data_lines(text: str) -> list[_Line]:
+    filled = _filled_lines(text)
+    width = len(_words(filled[-1])) if filled else 0
+    rows = list(itertools.dropwhile(lambda line: _is_title(line, width), filled))
     if not rows:
         raise ValueError("it holds no numbers. Give one row of weights on each line.")
     gaps = [0, *(i for i in range(1, len(rows)) if rows[i].number > rows[i - 1].number + 1), len(rows)]
@@ -89,10 +119,17 @@ def _separator(rows: Sequence[_Line]) -> str:
 
 
 def _cells(row: _Line, separator: str) -> list[str]:
-    cells = re.split(
-        separator + (r'(?=(?:[^"]*"[^"]*")*[^"]*$)' if '"' in row.text else ""),
-        row.text.strip(" ;" if separator != ";" else " "),
-    )
+    text = row.text.strip(" ;" if separator != ";" else " ")
+    cells = []
+    start = 0
+    # A separator between quotation marks is part of a cell.
+    for match in re.finditer(f'"[^"]*+"|({separator})', text):
+        if match[1]:
+            cells.append(text[start : match.start()])
+            start = match.end()
+            if len(cells) > limits.WEIGHTS_LENGTH:
+                raise _too_long(row)
+    cells.append(text[start:])
     cells = [cell.strip().removeprefix("=").strip('" ') for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
