@@ -69,11 +69,48 @@ def test_unclear_names_need_axes(rng):
         plan(IDENTITY, {"path": "in", "axes": "czyx"})
 
 
+@pytest.mark.parametrize(
+    ("form", "numbers", "gap"),
+    [
+        ("z{}", [0, 1, 3, 4, 6, 8, 10], "1 to 3"),
+        ("z{}", [0, 2, 3], "0 to 2"),
+        ("z{}", [0, 2, 4, 8], "4 to 8"),
+        ("t{}", [10, 20, 40, 60], "20 to 40"),
+        ("ch{}", [0, 1, 3], "1 to 3"),
+        ("pos{}", [1, 2, 4], "2 to 4"),
+        ("t{}", [20200130, 20200131, 20200202], "20200131 to 20200202"),
+        ("z{}", [0, 2, 4, 6], None),
+        ("z{}", [0, 3, 7, 10], None),
+        ("ch{}", [405, 488, 561, 750], None),
+        ("t{}", [1000, 2004, 2998], None),
+        ("t{}", [20200130, 20200131, 20200201], None),
+    ],
+)
+def test_a_gap_along_any_axis_is_refused_and_an_even_step_is_not(rng, form, numbers, gap):
+    values = rng.integers(0, 255, (len(numbers), 5, 6), "u1")
+    save([f"{form.format(number)}.tif" for number in numbers], values)
+    if gap:
+        with pytest.raises(hc.JobError, match=f"jump from {gap}"):
+            plan(IDENTITY, "in")
+    assert_holds({"path": "in", "missing_files": "skip" if gap else "error"}, values)
+
+
+@pytest.mark.parametrize("lost", [["t0_z2", "t1_z2"], ["t1_z2"]])
+def test_naming_one_axis_for_all_files_hides_no_gap(rng, lost):
+    names = [name for t in range(2) for z in range(4) if (name := f"t{t}_z{z}") not in lost]
+    save([f"{name}.tif" for name in names], values := rng.integers(0, 255, (len(names), 5, 6), "u1"))
+    with pytest.raises(hc.JobError, match="missing_files to skip"):
+        plan(IDENTITY, {"path": "in", "axes": "zyx"})
+    assert_holds({"path": "in", "axes": "zyx", "missing_files": "skip"}, values)
+
+
 def test_a_gap_a_stray_and_an_odd_plane(planes):
     os.rename("in/z7.tif", "z7.tif")
-    assert "jump from 6 to 8" in notes("in")
-    with pytest.raises(hc.JobError, match="jump from 6 to 8"):
-        plan(IDENTITY, {"path": "in", "missing_chunks": "error"})
+    with pytest.raises(hc.JobError, match="jump from 6 to 8.* missing_files to skip"):
+        plan(IDENTITY, "in")
+    accepting = {"path": "in", "missing_files": "skip"}
+    assert "jump from 6 to 8" in notes(accepting)
+    assert_holds(accepting, planes[[*range(7), *range(8, 12)]])
     tifffile.imwrite("in/z7.tif", planes[7, 1:])
     with pytest.raises(hc.JobError, match=r"z7\.tif can't be stacked .* it is 19x30 uint16"):
         plan(IDENTITY, "in")

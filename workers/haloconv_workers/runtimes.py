@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import logging
 import threading
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from haloconv_workers.core.device import OLDEST_CAPABILITY, Cpu, Device, DeviceR
 from haloconv_workers.core.errors import DeviceError
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.cpu.runtime import CpuRuntime
+from haloconv_workers.cuda.cache_folders import keep_cupy_importable
 
 _INSTALL = (
     "From haloconv's source folder, run pip install '.[cuda13]' (NVIDIA driver 580 or later) or '.[cuda12]', "
@@ -24,6 +26,8 @@ _lock = threading.Lock()
 @functools.cache
 def _probe() -> tuple[tuple[Gpu, ...], str]:
     """The visible GPUs, or why there are none."""
+    if importlib.util.find_spec("cupy"):
+        keep_cupy_importable()
     try:
         from haloconv_workers.cuda import card
     except ImportError as error:

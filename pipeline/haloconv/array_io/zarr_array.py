@@ -23,6 +23,7 @@ from haloconv.array_io.array import StoredArray, cells_in, changed_during_run
 from haloconv.array_io.chunk_keys import GridKeys, KeyEncoding
 from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.array_io.shards import ABSENT, Sharding
+from haloconv.stores.archive import Archive
 from haloconv.stores.folder import Folder
 from haloconv.stores.remote import Remote
 from haloconv.stores.store import REQUESTS, Store, join
@@ -192,6 +193,11 @@ class ZarrArray(StoredArray):
             "whatever removes files there."
         )
 
+    def check_stored_size(self, key: str) -> None:
+        """Raise JobError if an object in a zip file would inflate to far more than its values can take."""
+        if isinstance(self.store, Archive):
+            self.store.check_inflated_size(key, math.prod(self.objects))
+
     def check_unchanged(self, region: Region) -> None:
         # An object store is not asked again. Its reader notices an object that is gone, and the listing before
         # publishing notices one that was written again.
@@ -240,6 +246,7 @@ class ZarrArray(StoredArray):
 
     def _sample(self, index: Shape) -> str | None:
         key = self.object_key(index)
+        self.check_stored_size(key)
         if (size := self.store.size(key)) is None:
             return None
         head = self.store.read(key, 0, min(size, _SAMPLED_BYTES)) if size else b""
@@ -270,6 +277,7 @@ class Chunks:
     def locate(self, chunk: Shape) -> tuple[str, int, int | None] | None:
         """The key and byte range. None if a shard is known to lack the chunk."""
         (key, inner) = self.array.place(chunk)
+        self.array.check_stored_size(key)
         sharding = self.array.sharding
         if not sharding:
             return key, 0, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import datetime
 import itertools
 import math
 import re
@@ -20,6 +21,13 @@ _AXIS_OF_TAG = {
 _ORDER = ("t", "position", "c", None, "z")
 _SEPARATORS = re.compile(r"[-_. /]+")
 _NUMBER = re.compile(r"([0-9]+)")
+_DATE = re.compile(r"(19|20)[0-9]{6}")
+_JITTER = 0.2
+"""The share by which a step between time stamps, or between months, may exceed the shortest step."""
+
+
+class MissingFileError(ValueError):
+    """The names form a grid, such as of times and planes, and one place in it has no file."""
 
 
 class Token(NamedTuple):
@@ -95,7 +103,9 @@ def _check_complete(names: Sequence[str], tokens: Sequence[Token]) -> None:
     if len(seen) < math.prod(len(token.distinct) for token in tokens):
         absent = next(found for found in itertools.product(*(t.distinct for t in tokens)) if found not in seen)
         where = ", ".join(f"{token.axis or 'number'} {value}" for token, value in zip(tokens, absent))
-        raise ValueError(f"no file has {where}, in names like {names[0]}. Restore it, or match fewer with a pattern")
+        raise MissingFileError(
+            f"no file has {where}, in names like {names[0]}. Restore it, or match fewer with a pattern"
+        )
 
 
 def arrange(names: Sequence[str]) -> tuple[list[Token], list[int]]:
@@ -114,10 +124,26 @@ def arrange(names: Sequence[str]) -> tuple[list[Token], list[int]]:
     return tokens, sorted(range(len(names)), key=places.__getitem__)
 
 
-def first_gap(token: Token) -> tuple[int, int] | None:
-    """Two numbers in a row that lie further apart than most do."""
+def _places(numbers: list[int]) -> list[int]:
+    """Numbers as places on a line. Dates such as 20200131 count in days, so that a month's end is no gap."""
+    if not all(_DATE.fullmatch(str(number)) for number in numbers):
+        return numbers
+    try:
+        return [datetime.date.fromisoformat(str(number)).toordinal() for number in numbers]
+    except ValueError:
+        return numbers
+
+
+def first_gap(token: Token, is_channel: bool) -> tuple[int, int] | None:
+    """The first two numbers in a row between which a file is missing, to judge by the shortest step.
+
+    Channels are often named by wavelength, so they have a gap only if every step is a multiple of the shortest.
+    """
     numbers = [value for value in token.distinct if isinstance(value, int)]
-    steps = sorted(b - a for a, b in itertools.pairwise(numbers))
-    # Positions that were rounded to whole numbers make steps that differ by one.
-    pairs = itertools.pairwise(numbers)
-    return next(((a, b) for a, b in pairs if b - a > 1.5 * steps[(len(steps) - 1) // 2]), None)
+    steps = [after - before for before, after in itertools.pairwise(_places(numbers))]
+    shortest = min(steps, default=1)
+    if is_channel and any(step % shortest for step in steps):
+        return None
+    # Positions that were rounded to whole numbers make steps that differ by one. With a step of 1, they are a count.
+    slack = 0 if shortest == 1 else max(1, _JITTER * shortest)
+    return next((pair for pair, step in zip(itertools.pairwise(numbers), steps) if step > shortest + slack), None)

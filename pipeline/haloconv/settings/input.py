@@ -22,6 +22,7 @@ from haloconv.base.python_arrays import GivenArray, is_array, library_of, zarr_l
 from haloconv.settings.fields import (
     AnyCase,
     AtPath,
+    Location,
     NameOrIndex,
     Spacings,
     at_least,
@@ -101,6 +102,8 @@ class Input(AtPath):
 
     array: SkipJsonSchema[Any] = None
     """From Python, a Zarr, Dask, xarray or NumPy array in place of `path`."""
+    reads: SkipJsonSchema[tuple[Location, ...] | None] = None
+    """For an array from Python: all the files, folders, stores and patterns that its own functions read."""
     variable: Variables = None
     """The array to take from a Zarr group, an xarray store or an HDF5 file; or a list of them."""
     series: Series = None
@@ -122,6 +125,12 @@ class Input(AtPath):
     """Whether to filter the colours of a TIFF that has a palette, or the stored indices."""
     missing_chunks: Annotated[Literal["fill", "error"], AnyCase] = "fill"
     """Whether a chunk that isn't stored reads as the fill value, or stops the job."""
+    denied_chunks: Annotated[Literal["error", "absent"], AnyCase] = "error"
+    """Whether an object that a server denies (403) stops the job or counts as absent, where no listing can tell."""
+    missing_files: Annotated[Literal["error", "skip"], AnyCase] = "error"
+    """Whether a gap in the numbers of a set of files stops the job, or the files are stacked without the gap."""
+    assume_unchanged: bool = False
+    """Continue an output, or take it as finished, even where no listing shows that this input is still the same."""
 
     @model_validator(mode="wrap")
     @classmethod

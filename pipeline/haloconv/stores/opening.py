@@ -6,12 +6,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from haloconv.base.urls import is_url
+from haloconv.settings.input import Input
 from haloconv.stores import archive, folder, remote
 from haloconv.stores.store import Store
 
 
-def open_store(location: str, options: Mapping[str, Any] | None = None) -> Store:
-
+def open_store(location: str, options: Mapping[str, Any] | None = None, denied_chunks: str | None = None) -> Store:
+    """The store at a location. `denied_chunks` is an input's key of that name, and None for any other store."""
     if is_url(location):
-        return remote.Remote(location, options or {})
+        return remote.Remote(location, options or {}, denied_chunks)
     return archive.find(location) or folder.Folder(location)
+
+
+def store_of(spec: Input, location: str | None = None) -> Store:
+    """The store of an input, or that at another location on the input's server, such as the group above it."""
+    return open_store(location or spec.path, spec.storage_options, spec.denied_chunks)

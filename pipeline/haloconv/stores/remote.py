@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from haloconv.base.extras import require
-from haloconv.base.urls import BUCKET_SCHEMES, redacted
+from haloconv.base.urls import BUCKET_SCHEMES, has_unusable_credentials, redacted, with_urls_redacted
 from haloconv.stores.store import REQUESTS, Entry, KeyFilter, Unlistable, WritableStore, batched, join, with_retries
 from haloconv_workers.core.errors import JobError
 
@@ -26,6 +26,10 @@ _LIBRARIES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gc
               "https": ("aiohttp", "http")}  # fmt: skip
 _LISTINGS = 4
 """Listings under way at once. Each holds about a kilobyte for every object."""
+_FORMAT_MARKS = ("zarr.json", ".zarray", ".zgroup", "attributes.json", "info")
+"""The objects that say what a folder holds. Readers ask for each in turn, and need only one."""
+_VERSION_KEYS = ("ETag", "LastModified", "Last-Modified", "generation")
+_URL_PUNCTUATION = "%/:?@!$&'()*+,;=[]"
 
 logger = logging.getLogger("haloconv")
 
@@ -43,14 +47,17 @@ def _errno(error: Exception) -> int:
     for kind, number in kinds.items():
         if isinstance(error, kind):
             return number
-    if "Credentials" in type(error).__name__:
+    # gcsfs raises a bare OSError for a 403.
+    is_forbidden = isinstance(error, OSError) and str(error).startswith("Forbidden")
+    if is_forbidden or "Credentials" in type(error).__name__:
         return errno.EACCES
     return errno.EINVAL if isinstance(error, TypeError | ValueError) else errno.EIO
 
 
 def _version(info: Mapping[str, Any]) -> int:
-    """A number that changes when an object is written, from the keys of S3's listing or Google's."""
-    marks = [info.get(name) for name in ("ETag", "LastModified", "generation")]
+    """A number that changes when an object is written, from what S3, Google or a web server says of it."""
+    modified = info.get("LastModified") or info.get("Last-Modified")
+    marks = [info.get("ETag"), modified, info.get("generation")]
     return int.from_bytes(hashlib.sha256(" ".join(map(str, marks)).encode()).digest()[:7])
 
 
@@ -58,15 +65,22 @@ class Remote(WritableStore):
     rewrite_seconds = 1.0
     """Google Cloud Storage's limit."""
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], denied_chunks: str | None = None) -> None:
         self._scheme = url.partition("://")[0].lower()
         if self._scheme not in _LIBRARIES:
             raise JobError(f"{self._scheme}:// is not a known kind of store. Use a path, s3://, gs:// or https://.")
         require(*_LIBRARIES[self._scheme], f"A {self._scheme}:// store")
         self.name = redacted(url)
         self.is_web = self._scheme not in BUCKET_SCHEMES
+        if has_unusable_credentials(url):
+            remedy = "Write / ? and # in them as %2F, %3F and %23" if self.is_web else "Put them in storage_options"
+            raise JobError(f"The URL of {self.name} has credentials that can't be used there. {remedy}.")
         self._parts = urllib.parse.urlsplit(url)
+        self._denied_chunks = denied_chunks
         self._options = dict(options)
+        if self.is_web:
+            # The library would turn %2F into a slash, and a signature may cover the query as it was written.
+            self._options["encoded"] = True
         if self._scheme == "s3":
             # botocore's default is 10. The ledger's requests come on top of those for chunks.
             pool = {"max_pool_connections": 2 * REQUESTS}
@@ -78,8 +92,9 @@ class Remote(WritableStore):
         """What the library calls an object: a URL on the web, and otherwise `bucket/key`."""
         if not self.is_web:
             return join(self.name.partition("://")[2], key).replace("//", "/")
-        path = join(self._parts.path.rstrip("/") or "/", urllib.parse.quote(key))
-        return self._parts._replace(path=path.replace("//", "/")).geturl()
+        root, query = (urllib.parse.quote(part, _URL_PUNCTUATION) for part in (self._parts.path, self._parts.query))
+        path = join(root.rstrip("/") or "/", urllib.parse.quote(key))
+        return self._parts._replace(path=path.replace("//", "/"), query=query).geturl()
 
     def _call(self, action: Callable[[Any], T]) -> T:
         import fsspec
@@ -88,10 +103,9 @@ class Remote(WritableStore):
             try:
                 return action(fsspec.filesystem(self._scheme, **{**self._options, "use_listings_cache": False}))
             except Exception as error:
-                text = f"{type(error).__name__}: {error}"
-                for secret in filter(None, (self._parts.password, self._parts.query if self.is_web else None)):
-                    text = text.replace(secret, "...")
-                raise OSError(_errno(error), text) from None
+                failure = OSError(_errno(error), with_urls_redacted(f"{type(error).__name__}: {error}"))
+            # Raised out here, the failure doesn't carry the library's error, and the URL in it, to any log.
+            raise failure
 
         return with_retries(attempt)
 
@@ -100,22 +114,38 @@ class Remote(WritableStore):
             return self._call(action)
         except FileNotFoundError:
             return None
-        except PermissionError:
-            if self._denial_means_absent(key):
-                return None
-            raise
+        except PermissionError as denial:
+            self._check_denial(key, denial)
+            return None
 
-    def _denial_means_absent(self, key: str) -> bool:
-        """Some stores answer 403 for an absent key. S3 does so to anyone who may not list the bucket."""
-        folder, _, name = key.rpartition("/")
-        with contextlib.suppress(Unlistable):
-            return all(entry.key != name for entry in self._list(folder, name))
-        # Ask each time: if our access has ended, every key is denied, and none may pass as absent.
-        for metadata in ("zarr.json", ".zarray", ".zgroup", "attributes.json", "info"):
+    def _has_readable_mark(self, folder: str) -> bool:
+        for mark in _FORMAT_MARKS:
             with contextlib.suppress(PermissionError, FileNotFoundError):
-                self._call(operator.methodcaller("cat_file", self._path(metadata), start=0, end=1))
+                self._call(operator.methodcaller("cat_file", self._path(join(folder, mark)), start=0, end=1))
                 return True
         return False
+
+    def _check_denial(self, key: str, denial: PermissionError) -> None:
+        """Raise PermissionError unless a denied key is known to be absent.
+
+        Some stores answer 403 for an absent key. S3 does so to anyone who may not list the bucket.
+        """
+        folder, _, name = key.rpartition("/")
+        with contextlib.suppress(Unlistable):
+            if any(entry.key == name for entry in self._list(folder, name)):
+                raise denial
+            return
+        if name in _FORMAT_MARKS and self._has_readable_mark(folder):
+            return
+        # Ask each time: if our access has ended, every key is denied, and none may pass as absent.
+        if self._denied_chunks is None or not self._has_readable_mark(""):
+            raise denial
+        if self._denied_chunks != "absent":
+            raise PermissionError(
+                errno.EACCES,
+                f"{key} is denied ({denial.strerror}), and no listing shows whether it exists. If this server denies "
+                "only what is absent, set the input's denied_chunks to absent",
+            )
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
         if self.is_web and start < 0:
@@ -131,18 +161,31 @@ class Remote(WritableStore):
             return content[start:stop]
         return content
 
-    def size(self, key: str) -> int | None:
-        def look(fs: Any) -> int | None:
+    def _info(self, key: str) -> dict[str, Any] | None:
+        def look(fs: Any) -> dict[str, Any] | None:
             try:
-                info = fs.info(self._path(key))
+                info: dict[str, Any] = fs.info(self._path(key))
             except FileNotFoundError as error:
                 # The HTTP library reports every failure as an absent file, and gives the true one as its cause.
                 if self.is_web and isinstance(error.__cause__, Exception):
                     raise error.__cause__ from None
                 raise
-            return None if info["type"] == "directory" else info["size"] or len(fs.cat_file(self._path(key)))
+            if info["type"] == "directory":
+                return None
+            return info | {"size": info["size"] or len(fs.cat_file(self._path(key)))}
 
         return self._unless_absent(key, look)
+
+    def size(self, key: str) -> int | None:
+        info = self._info(key)
+        return None if info is None else int(info["size"])
+
+    def describe(self, key: str) -> Entry | None:
+        if (info := self._info(key)) is None:
+            return None
+        if not any(map(info.get, _VERSION_KEYS)):
+            raise Unlistable(errno.ENOTSUP, "the server doesn't say when an object was written")
+        return Entry(key, info["size"], _version(info))
 
     def names(self, key: str = "") -> list[str]:
         if not self.is_web:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import errno
 import itertools
-import json
 import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from haloconv.base import limits
+from haloconv.base.documents import parse_json
 from haloconv_workers.core.errors import JobError, RunError
 
 T = TypeVar("T")
@@ -23,7 +24,6 @@ REQUESTS = 16
 _TRANSIENT_NAMES = ("EIO", "EAGAIN", "EBUSY", "ESTALE", "ETIMEDOUT", "EREMOTEIO", "ECONNRESET")
 _TRANSIENT = {getattr(errno, name) for name in _TRANSIENT_NAMES if hasattr(errno, name)}
 _DELAYS = (0.1, 0.3, 1.0, 3.0, 8.0)
-_DOCUMENT_BYTES = 256 << 20
 
 
 def with_retries(action: Callable[[], T]) -> T:
@@ -107,6 +107,10 @@ class Store(ABC):
         Without a filter, a symbolic link is an entry of its own. With one, links are followed as a reader would.
         """
 
+    def describe(self, key: str) -> Entry | None:
+        """An object's size and version where there is no listing, or None if it is absent. Raises Unlistable."""
+        raise Unlistable(errno.ENOTSUP, "the store gives no version of a single object")
+
     def check_absent(self, key: str) -> None:  # noqa: B027
         """Raise OSError if something else, such as a broken link, is in the place of an absent object."""
 
@@ -120,10 +124,10 @@ class Store(ABC):
         return None
 
     def read_json(self, key: str) -> Any:
-        content = self.read(key, 0, _DOCUMENT_BYTES if self.local_path() else None)
+        content = self.read(key, 0, limits.DOCUMENT_BYTES if self.local_path() else None)
         try:
-            return None if content is None else json.loads(content)
-        except (ValueError, RecursionError) as error:
+            return None if content is None else parse_json(content)
+        except ValueError as error:
             raise JobError(f"{self.label(key)} is not valid JSON ({error}). Restore it from its source.") from None
 
     def inside(self, key: object, named_by: str) -> str:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import os
 import tempfile
 from pathlib import Path
 
 from cupy_backends.cuda.libs import nvrtc
 
 from haloconv_workers.core.errors import DeviceError, RunError
+from haloconv_workers.cuda.cache_folders import kernel_cache
 from haloconv_workers.cuda.kernel import Unit
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -21,12 +21,6 @@ _CHECKSUM = hashlib.sha256().digest_size
 @functools.cache
 def _sources() -> dict[str, str]:
     return {path.name: path.read_text() for path in sorted(KERNELS.glob("*.cu*"))}
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("HALOCONV_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "haloconv"
 
 
 def _options(unit: Unit, capability: int) -> list[str]:
@@ -55,7 +49,9 @@ def cubin(unit: Unit, capability: int) -> tuple[bytes, bool]:
     except RuntimeError as error:
         raise DeviceError(f"CUDA's compiler NVRTC can't be loaded ({error}). Install CuPy's ctk extra.") from None
     key = repr((version, unit.file, _options(unit, capability), _sources()))
-    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
+    if (cache := kernel_cache()) is None:
+        return compile_unit(unit, capability), True
+    path = cache / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_CHECKSUM:]).digest() == stored[:_CHECKSUM]:

@@ -17,7 +17,7 @@ from haloconv.inputs.formats.protocol import StoreFormat
 from haloconv.inputs.image import Dataset, Image, choose
 from haloconv.inputs.scales import choose_level, voxel_size
 from haloconv.settings.input import Input
-from haloconv.stores.opening import open_store
+from haloconv.stores.opening import store_of
 from haloconv.stores.store import Store, join
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape
@@ -100,7 +100,7 @@ def _inherited(store: Store, key: str, spec: Input) -> Attributes:
     folder = spec.path.rpartition("/")[0]
     with contextlib.suppress(JobError, OSError):
         if not key and _level_in_name(spec.path) is not None and not folder.endswith(":/"):
-            above.append(attributes_of(open_store(folder, spec.storage_options), ""))
+            above.append(attributes_of(store_of(spec, folder), ""))
     parts = key.split("/") if key else []
     above += [attributes_of(store, join(*parts[:count])) for count in range(len(parts))]
     return {name: value for attributes in above for name, value in attributes.items()}

@@ -19,7 +19,7 @@ from haloconv.base.axes import Axis
 from haloconv.base.units import format_shape
 from haloconv.inputs import file_names
 from haloconv.inputs.description import Description, Georeference
-from haloconv.inputs.file_names import Token
+from haloconv.inputs.file_names import MissingFileError, Token
 from haloconv.inputs.formats import tiff
 from haloconv.inputs.formats.protocol import StoreFormat
 from haloconv.inputs.image import Dataset, Image
@@ -34,6 +34,7 @@ _SUFFIXES = (".tif", ".tiff", ".btf", ".tf8")
 _CHECKED_FILES = 64
 """How many files a plan opens. A run checks each one that it reads."""
 _EACH = "put {name} in the output's path to filter each file on its own"
+_SKIP = "set the input's missing_files to skip, which stacks the files without the gap"
 
 
 @dataclass(frozen=True)
@@ -143,27 +144,47 @@ def _names_of(tokens: Sequence[Token], image: Image) -> list[str]:
     return [token.axis if token.axis and token.axis not in taken else other for token in tokens]
 
 
-def _arrange(names: Sequence[str], image: Image, spec: Input) -> tuple[list[Token], list[int]]:
-    """As `file_names.arrange`. A job that names exactly one new axis gets all the files along it."""
+def _check_gaps(tokens: Sequence[Token], axis_names: Sequence[str], example: str, spec: Input) -> list[str]:
+    """Raise ValueError for a gap in the files' numbers. If the job accepts gaps, return a warning for each."""
+    warnings = []
+    for token, name in zip(tokens, axis_names):
+        is_channel = name == "file" or Axis.named(name).kind == "channel" or token.axis == "position"
+        if gap := file_names.first_gap(token, is_channel):
+            problem = f"The numbers along {name} in names like {example} jump from {gap[0]} to {gap[1]}"
+            if spec.missing_files == "error":
+                raise ValueError(f"{problem}. Restore the missing files, or {_SKIP}.")
+            warnings.append(f"{problem}. The files are stacked without the gap.")
+    return warnings
+
+
+def _arrange(names: Sequence[str], image: Image, spec: Input) -> tuple[list[Token], list[int], list[str]]:
+    """The tokens and order of `file_names.arrange`, and warnings of gaps.
+
+    A job that names exactly one new axis gets all the files along it.
+    """
     own = image.axes
     wants_one_axis = spec.axes is not None and len(spec.axes) == len(own) + 1
+    in_natural_order = [Token(None, range(len(names)))], list(range(len(names)))
     try:
         tokens, order = file_names.arrange(names)
-        if wants_one_axis and len(tokens) > 1:
-            raise ValueError
         if spec.axes is None and len(set(_names_of(tokens, image))) < len(tokens):
             raise ValueError(
                 f"{len(tokens)} parts vary in names like {names[0]}, and it is unclear what they count. Name all "
                 f"{len(tokens) + len(own)} axes in input.axes, in the order of those parts"
             )
     except ValueError as error:
-        if wants_one_axis:
-            return [Token(None, range(len(names)))], list(range(len(names)))
-        raise ValueError(
-            f"{spec.path}: {error}. Or give input.axes {len(own) + 1} names to stack all the files in natural order, "
-            f"or {_EACH}."
-        ) from None
-    return tokens, order
+        if not wants_one_axis:
+            raise ValueError(
+                f"{spec.path}: {error}. Or give input.axes {len(own) + 1} names to stack all the files in natural "
+                f"order, or {_EACH}."
+            ) from None
+        if isinstance(error, MissingFileError) and spec.missing_files == "error":
+            raise ValueError(f"{spec.path}: {error}. Or {_SKIP}.") from None
+        return *in_natural_order, []
+    is_each_named = spec.axes is not None and len(spec.axes) == len(own) + len(tokens)
+    axis_names = spec.axes if spec.axes and is_each_named else _names_of(tokens, image)
+    gaps = _check_gaps(tokens, axis_names, names[0], spec)
+    return (*in_natural_order, gaps) if wants_one_axis and len(tokens) > 1 else (tokens, order, gaps)
 
 
 def _axis(token: Token, name: str) -> Axis:
@@ -177,11 +198,6 @@ def _notes(token: Token, axis: Axis, example: str, spec: Input) -> Iterator[str]
             f"The {len(token.distinct):,} {'words' if axis.labels else 'numbers'} that vary in names like {example} "
             f"are taken as the {axis.kind} axis {axis.name}. input.axes overrides that."
         )
-    if axis.kind != "channel" and (gap := file_names.first_gap(token)):
-        problem = f"The numbers in names like {example} jump from {gap[0]} to {gap[1]}"
-        if spec.missing_chunks == "error":
-            raise ValueError(f"{problem}. Restore the missing files, or set missing_chunks to fill.")
-        yield f"{problem}. The files are stacked without a gap; input.missing_chunks: error would refuse them."
 
 
 def _moved(place: Georeference | None, new_axes: int) -> Georeference | None:
@@ -202,7 +218,7 @@ def open_planes(spec: Input) -> Dataset:
 
     folder = os.path.commonpath(files)
     names = [path[len(folder) :].lstrip(os.sep) for path in files]
-    tokens, order = _arrange(names, image, spec)
+    tokens, order, gaps = _arrange(names, image, spec)
     axes = tuple(map(_axis, tokens, _names_of(tokens, image)))
     notes = [note for token, axis in zip(tokens, axes) for note in _notes(token, axis, names[0], spec)]
     first = _plane(image.array, image, spec)
@@ -212,7 +228,9 @@ def open_planes(spec: Input) -> Dataset:
     levels = tuple(counts + shape for shape in image.levels)
     description = Description(georeference=_moved(first.georeference, len(counts)))
     stacked = Image(array, axes + image.axes, unpack=image.unpack, levels=levels, description=description)
-    return Dataset("TIFF files", (stacked,), spec.path, notes=(*dataset.notes, *notes), chosen_by=dataset.chosen_by)
+    return Dataset(
+        "TIFF files", (stacked,), spec.path, notes=(*dataset.notes, *notes, *gaps), chosen_by=dataset.chosen_by
+    )
 
 
 def _recognises(store: Store) -> bool:

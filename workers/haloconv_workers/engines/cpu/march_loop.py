@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import uint64
 
+from haloconv_workers.engines.cpu.compiling import compiled
 from haloconv_workers.engines.cpu.sizes import LINE_BYTES, STRIP_BYTES
 from haloconv_workers.engines.cpu.taps import sum_strip
 
@@ -40,7 +41,7 @@ def _prefetch(typing: Any, array: Any, start: Any, count: Any) -> tuple[Any, Any
     return numba.void(array, numba.intp, numba.intp), generate
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@compiled
 def march(source: Any, tables: Any, inside: Any, cval: Any, factors: Any, work: Any, target: Any, box: Any) -> None:
     """Each row is gathered, filtered along y and x into a ring of planes, and filtered along z into the target.
 

@@ -9,6 +9,7 @@ import numpy as np
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from haloconv_workers.engines.cpu.compiling import compiled
 from haloconv_workers.engines.cpu.vectors import Vectors
 
 STRIP = 128
@@ -53,7 +54,7 @@ def _sums(typing: Any, column: Any, at: Any, weights: Any) -> tuple[Any, Any]:
     return signature, generate
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@compiled
 def sum_planes(planes: Any, weights: Any) -> None:
     """`planes[z] = sum(weights[k] * planes[z + k])`, wherever all of those exist. A plane is complex pairs."""
     count = len(planes) - weights.shape[1] + 1

@@ -8,6 +8,7 @@ import numba
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from haloconv_workers.engines.cpu.compiling import compiled
 from haloconv_workers.engines.cpu.sizes import GROUP_TAPS, STRIP_BYTES
 from haloconv_workers.engines.cpu.vectors import Vectors
 
@@ -33,7 +34,7 @@ def sum_strip(
     return signature, generate
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@compiled
 def sum_taps(source: Any, starts: Any, length: int, offsets: Any, weights: Any, target: Any) -> None:
     """Fill consecutive rows of `target`, each `length` long, from the rows of `source` that begin at `starts`.
 

@@ -14,6 +14,7 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
+from haloconv_workers.engines.cpu.compiling import compiled
 from haloconv_workers.engines.cpu.sizes import FFT_LANES, FFT_LENGTH
 from haloconv_workers.engines.cpu.vectors import Vectors
 
@@ -135,7 +136,7 @@ def _transpose_square(typing: Any, source: Any, at: Any, target: Any, to: Any) -
     return numba.void(source, numba.intp, target, numba.intp), _emitted(emit)
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@compiled
 def _transform(patch: Any, strip: int, roots: Any, is_forward: bool) -> None:
     """`roots` has the complex roots of unity in the transform's direction, as pairs."""
     quarter = FFT_LENGTH // 4 if is_forward else 1
@@ -151,7 +152,7 @@ def _transform(patch: Any, strip: int, roots: Any, is_forward: bool) -> None:
         quarter = quarter // 4 if is_forward else 4 * quarter
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@compiled
 def _transpose_into(target: Any, strip: int, source: Any) -> None:
     for other in range(_STRIPS):
         for part in range(0, _ROW, FFT_LANES):
@@ -159,7 +160,7 @@ def _transpose_into(target: Any, strip: int, source: Any) -> None:
             _transpose_square(source, at, target, strip * _STRIP + other * FFT_LANES * _ROW + part)
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@compiled
 def correlate_band(band: Any, count: int, steps: Any, spectrum: Any, roots: Any, work: Any, out: Any) -> bool:
     """Overlap-save on `count` patches side by side. Each has a second below it as its imaginary part.
 
