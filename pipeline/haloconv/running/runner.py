@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -91,13 +90,9 @@ def execute_with(
             if plan
             else connecting.connect(job, client, processes.verbose)
         )
-        while not plan:
-            if found := connecting.probed_resources(job, connection.client):
-                plan = make_plan(design, found, action, claim)
-            else:
-                connection.tend(False)
-                watcher(report)
-                time.sleep(0.2)
+        if not plan:
+            found = workers.enter_context(connecting.awaited_resources(job, connection, lambda: watcher(report)))
+            plan = make_plan(design, found, action, claim)
         blocks = PlannedBlocks(plan)
         try:
             lease = Lease.take(design.destination, blocks, recompute and not share, lambda: watcher(report))
