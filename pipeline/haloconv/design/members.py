@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from haloconv.inputs.collection import Collection, files_by_stem, variables_by_name
 from haloconv.inputs.image import Dataset
 from haloconv.job.model import NAME, Job
+from haloconv.outputs import ledger
+from haloconv.outputs.destination import inspect, looking_at
+from haloconv.outputs.formats.table import file_formats
+from haloconv.stores.folder import Folder
+from haloconv.stores.store import Store, join
 from haloconv_workers.core.errors import JobError
+
+_FOLDER_DIGITS = 16
+_OME_ATTRIBUTES = {"ome", "multiscales", "plate", "bioformats2raw.layout"}
 
 
 class Member(NamedTuple):
+    """One output, with the job that would write it alone."""
+
     job: Job
     dataset: Dataset
 
@@ -24,9 +36,58 @@ def _choices(job: Job, collection: Collection) -> dict[str, dict[str, Any]]:
     return {name: {"series": int(name)} for name in collection.members}
 
 
-def members_of(job: Job, dataset: Dataset) -> list[Member]:
-    if not job.by_name:
-        return [Member(job, dataset)]
+def member_folders(job: Job, dataset: Dataset, store: Store) -> list[str]:
+    """The folder of each output's arrays in the store that blocks are written to. It is empty for the store's root.
+
+    With `{name}` a folder follows from the name, so that it stays the same when other outputs come and go. Ledger
+    version 2 numbered the folders, and a hidden store that was begun so keeps the numbers.
+    """
+    if not job.by_name or not isinstance(dataset, Collection):
+        return ["0" if file_formats(job.output.path) else ""]
+    with looking_at(store, job.place("output")):
+        claim = ledger.read_claim(store)
+    if claim and any(key.partition("/")[0] == "0" for key, _ in claim.arrays or ()):
+        return [str(number) for number in range(len(dataset.members))]
+    return [hashlib.sha256(ascii(name).encode()).hexdigest()[:_FOLDER_DIGITS] for name in dataset.members]
+
+
+def _begun_in_another_form(member: Member, store: Store, folder: str, claim: ledger.Claim | None) -> bool:
+    """Whether an output that is to be kept or continued lies at the member's path, and is not OME-Zarr."""
+    job, dataset = member
+    published = inspect(Folder(job.output.path) if folder else store).published
+    if published and not job.output.overwrite:
+        return not published.attributes.keys() & _OME_ATTRIBUTES
+    if not claim:
+        return False
+    image = dataset.images[0]
+    first_level = join(folder, image.key if isinstance(dataset, Collection) or image.placement else "", "0")
+    # Numbered folders, and a claim that names no arrays, are from releases that ignored the suffix.
+    is_older = len(folder) < _FOLDER_DIGITS
+    return is_older and all(key != first_level for key, _ in claim.arrays or ())
+
+
+def _with_named_format(members: list[Member], folders: list[str], store: Store) -> Iterator[Member]:
+    """A path that ends in .ome.zarr asks for OME-Zarr. A store that is there already keeps its form."""
+    claim = ledger.read_claim(store)
+    for member, folder in zip(members, folders):
+        if _begun_in_another_form(member, store, folder, claim):
+            yield member
+        else:
+            output = member.job.output.model_copy(update={"format": "ome-zarr"})
+            yield member._replace(job=member.job.model_copy(update={"output": output}))
+
+
+def members_of(job: Job, dataset: Dataset, store: Store | None = None) -> list[Member]:
+    """The outputs of a job whose blocks are written to `store`."""
+    members = _named_members(job, dataset) if job.by_name else [Member(job, dataset)]
+    is_named_ome = job.output.path.lower().rstrip("/").endswith(".ome.zarr")
+    if store is None or not is_named_ome or job.output.format or dataset.images[0].placement:
+        return members
+    with looking_at(store, job.place("output")):
+        return list(_with_named_format(members, member_folders(job, dataset, store), store))
+
+
+def _named_members(job: Job, dataset: Dataset) -> list[Member]:
     if not isinstance(dataset, Collection):
         raise JobError(f"{job.place('output')}: this input has no name to put in the place of {NAME}. Leave that out.")
     choices = _choices(job, dataset)

@@ -12,7 +12,7 @@ from haloconv.array_io.nodes import Node, read_node
 from haloconv.base.urls import is_url
 from haloconv.job.model import Job
 from haloconv.outputs import contents, ledger
-from haloconv.outputs.formats.table import SUFFIXES, holds_zarr
+from haloconv.outputs.formats.table import SUFFIXES, is_named_for_unwritten_format
 from haloconv.outputs.hidden_store import hidden_store
 from haloconv.outputs.identity import Comparison, Identity
 from haloconv.outputs.ledger import Arrays, Claim
@@ -27,7 +27,19 @@ Action = Literal["start", "resume", "replace", "nothing"]
 
 _QUICK_LOOK = 20_000
 """Objects that a plan looks at, of an earlier output and of each source."""
-_NOT_WRITTEN = (".zip", ".h5", ".hdf5", ".npy", ".fits.gz", ".fits.fz", ".nii", ".nii.gz")
+
+
+def _check_suffix(place: str, store: Store) -> None:
+    """Refuse a name that promises a format other than Zarr, unless a store is there already."""
+    if not is_named_for_unwritten_format(store.name):
+        return
+    with looking_at(store, place):
+        holds_zarr = not {LEDGER, *METADATA}.isdisjoint(store.names())
+    if not holds_zarr:
+        raise JobError(
+            f"{place}: haloconv doesn't write the format that {os.path.basename(store.name)} is named for. End the "
+            f"path in .zarr, or in one of {', '.join(SUFFIXES)}."
+        )
 
 
 def open_output(job: Job, is_exported: bool) -> WritableStore:
@@ -45,15 +57,12 @@ def open_output(job: Job, is_exported: bool) -> WritableStore:
                 f"{place}: a bucket takes only one Zarr store a job. Write {store.name.rpartition('/')[2]} to a local "
                 "or shared disk, and upload it."
             )
+        _check_suffix(place, store)
         return store
     folder = hidden_store(path) if is_exported else Folder(path)
     if not os.path.isdir(nearest := folder.nearest_existing()):
         raise JobError(f"{place}: {nearest} is a file or a broken link, and must be a folder. Choose another path.")
-    if path.lower().endswith(_NOT_WRITTEN) and not holds_zarr(path):
-        raise JobError(
-            f"{place}: haloconv doesn't write the format that {os.path.basename(path)} is named for. End the path in "
-            f".zarr, or in one of {', '.join(SUFFIXES)}."
-        )
+    _check_suffix(place, Folder(path))
     return folder
 
 
@@ -110,6 +119,8 @@ class Decision(NamedTuple):
     """For `replace`: the arrays to remove."""
     waits: bool = False
     """Whether another run of this job is already clearing the output."""
+    continued: Claim | None = None
+    """The claim whose blocks a run keeps, with a grid for each of the job's passes. A new pass has an empty one."""
 
 
 @dataclass(frozen=True)
@@ -192,7 +203,7 @@ class Destination:
                         f"{self.place} is being written by {progress.live[0]}, and the input has changed since that "
                         "began. Stop it first."
                     )
-                return Decision("resume", state, unfinished.changed)
+                return Decision("resume", state, unfinished.changed, continued=claim)
             if not claim.ready and progress.live:
                 return Decision("replace" if state.published else "start", state, waits=True)
 

@@ -20,9 +20,10 @@ def provenance_text(provenance: dict[str, Any]) -> str:
 
 
 def history_line(provenance: dict[str, Any]) -> str:
-    """For people, and for the history that a file keeps of itself."""
+    """One line for the history that a file keeps of itself. Unprintable characters in the input's name are escaped."""
     steps = ", ".join(kind for meaning in provenance["steps"] for kind in meaning) or "converted"
     source = os.path.basename(provenance["job"]["input"]["path"])
+    source = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in source)
     return f"{provenance['finished']} {provenance['software']}: {steps}, from {source}"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from haloconv.inputs.image import Dataset
 from haloconv.outputs.formats.file_format import FileFormat
@@ -23,6 +24,23 @@ FILE_FORMATS: tuple[FileFormat, ...] = (OmeTiff(), GeoTiff(), ImageJTiff(), Fits
 ZARR_FORMATS: tuple[OutputFormat, ...] = (XarrayZarr(), OmeZarr(), PlainZarr())
 SUFFIXES = tuple(dict.fromkeys(entry.suffixes[0] for entry in FILE_FORMATS))
 """The usual one of each format."""
+_UNWRITTEN_SUFFIX = re.compile(
+    r"""\.(
+        csv|tsv|txt|json|xml|parquet|xlsx?|npy|npz|mat|pkl|raw|bin|dat      # tables and dumps
+        |zip|tar|tgz|gz|bz2|xz|zst|fz                                       # archives
+        |png|jpe?g|jp2|gif|bmp|webp|exr|pdf|svg|avi|mp4|mov                 # pictures and films
+        |h5|hdf5?|he5|n5|precomputed|ims|czi|nd2|lif|lsm|oib|oir|dv|svs     # microscopy
+        |btf|tf2|tf8|stk|dm3|dm4|em|rec|st|ccp4                             # kinds of TIFF, and electron microscopy
+        |nii|nrrd|nhdr|mha|mhd|dcm|mgz|vtk|vti                              # medical images
+        |asdf|vrt|gpkg|img|asc|grd|grib2?|grb2?|cdf|nc3|cog|gtiff?|geotiff?|se?gy  # astronomy and geoscience
+    )/*$""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def is_named_for_unwritten_format(path: str) -> bool:
+    """Whether a path has the suffix of a well-known format that haloconv doesn't write."""
+    return bool(_UNWRITTEN_SUFFIX.search(path)) and not file_formats(path)
 
 
 def holds_zarr(path: str) -> bool:
