@@ -147,6 +147,10 @@ def changed_during_run(name: str) -> InputError:
     return InputError(f"{name} was written during the run. Let whatever writes the input finish first.")
 
 
+def missing_chunk(name: str) -> InputError:
+    return InputError(f"The {name} is missing. Restore it, or set its input's missing_chunks to fill.")
+
+
 def finish_all(futures: list[Future[Any]]) -> list[Any]:
     """The results, or the first error once no task can still touch the caller's buffers."""
     wait(futures)

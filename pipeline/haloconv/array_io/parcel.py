@@ -1,67 +1,56 @@
-"""Pickles an array from Python for the workers, and finds on the way which files and stores it reads."""
+"""Pickles an array from Python for the workers."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import io
-import os
 import re
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
-import zarr
-from zarr.storage import LocalStore
+from zarr.storage import LocalStore, StorePath
 
+from haloconv.array_io.nodes import read_node
+from haloconv.array_io.strict_store import strict_store_path
+from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base import limits
-from haloconv.base.python_arrays import Location, zarr_location
+from haloconv.base.python_arrays import Location, location_in
 from haloconv.base.units import format_bytes
+from haloconv.stores.opening import open_store
+from haloconv_workers.core.errors import JobError
 
-_MARKS_OF_A_STORE = ("zarr.json", ".zarray", ".zgroup", "attributes.json")
-_LONGEST_PATH = 4096
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-
-
-class Parcel(NamedTuple):
-    content: bytes
-    sources: tuple[Location, ...]
 
 
 class _Refused(ValueError):
     pass
 
 
-def _holds_data(path: str) -> bool:
-    """A file or a store. Any other folder may as well hold the output, and a pickled function names its module."""
-    if os.path.isfile(path):
-        return not path.endswith(".py")
-    return any(os.path.isfile(os.path.join(path, mark)) for mark in _MARKS_OF_A_STORE)
+def zarr_array_at(location: Location) -> ZarrArray | None:
+    """The Zarr array at a location, or None if there is none that haloconv could read itself. Raises OSError."""
+    with contextlib.suppress(JobError):
+        store = open_store(location.path, location.storage_options)
+        if (node := read_node(store)) and node.is_array:
+            return node.array(store)
+    return None
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, strict: bool) -> None:
         super().__init__(file)
         self._file = file
-        self._zarr_arrays: dict[str, Location] = {}
-        self._texts: set[str] = set()
-
-    def persistent_id(self, value: object) -> None:
-        """Pickle shows each object to this method, and then saves it as usual."""
-        if isinstance(value, str | Path):
-            self._texts.add(str(value))
-        elif isinstance(value, np.memmap) and value.filename:
-            self._texts.add(str(value.filename))
+        self._strict = strict
 
     def reducer_override(self, value: Any) -> Any:
         self.check_size(value.nbytes if isinstance(value, np.ndarray) else 0)
         if type(value).__module__ == "distributed.client":
             raise _Refused("it was persisted on a cluster. Give it as it was before persist(), or save it to Zarr")
-        if isinstance(value, zarr.AsyncArray) and (location := zarr_location(value)):
-            self._zarr_arrays[location.path] = location
-        if type(value).__module__ == "tensorstore" and (place := getattr(value, "kvstore", None)):
-            self._texts.add(place.path)
+        if self._strict and isinstance(value, StorePath):
+            location = location_in(value.store, value.path)
+            return strict_store_path, (value.store, value.path, location and zarr_array_at(location))
         if isinstance(value, LocalStore):
             # A worker in another folder would find no chunk, and read the fill value.
             return functools.partial(LocalStore, read_only=True), (value.root.absolute(),)
@@ -74,18 +63,11 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 "it with haloconv.apply, or save it and give the path"
             )
 
-    def sources(self) -> tuple[Location, ...]:
-        names = [text for text in self._texts if ("." in text or os.sep in text) and len(text) < _LONGEST_PATH]
-        roots = {str(parent) for path in self._zarr_arrays for parent in Path(path).parents if parent.is_dir()}
-        paths = {os.path.abspath(name) for name in names if _holds_data(name)} - roots
-        found = {path: Location(path, {}) for path in paths} | self._zarr_arrays
-        return tuple(found[path] for path in sorted(found))
 
-
-def pack(values: Any, name: str) -> Parcel:
-    """Raises ValueError."""
+def pack(values: Any, name: str, strict: bool) -> bytes:
+    """Pickle an array. With `strict`, a Zarr chunk that the copy finds missing is an error. Raises ValueError."""
     file = io.BytesIO()
-    packer = _Packer(file)
+    packer = _Packer(file, strict)
     try:
         packer.dump(values)
         packer.check_size(0)
@@ -96,7 +78,7 @@ def pack(values: Any, name: str) -> Parcel:
             f"{name} can't be sent to workers ({error}). Give the path of its file, or a Dask array whose tasks open "
             "that."
         ) from error
-    return Parcel(file.getvalue(), packer.sources())
+    return file.getvalue()
 
 
 class _Namer(cloudpickle.Pickler):  # type: ignore[misc]

@@ -27,10 +27,13 @@ def is_array(value: object) -> bool:
 
 def zarr_location(node: Any) -> Location | None:
     """Where a Zarr array or group lies, if it has a path or a URL."""
+    return location_in(node.store_path.store, node.store_path.path)
+
+
+def location_in(store: Any, key: str) -> Location | None:
+    """Where a key of one of zarr-python's stores lies, if the store has a path or a URL."""
     from zarr.storage import FsspecStore, LocalStore, ZipStore
 
-    store = node.store_path.store
-    key = node.store_path.path
     if isinstance(store, LocalStore):
         return Location(os.path.abspath(store.root / key), {})
     if isinstance(store, ZipStore):

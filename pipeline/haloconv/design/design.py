@@ -17,7 +17,7 @@ from haloconv.base import limits
 from haloconv.base.version import VERSION
 from haloconv.design.fingerprint import identity_of
 from haloconv.design.images import ImageDesign, ImageDesigner
-from haloconv.design.members import Member, members_of
+from haloconv.design.members import Member, member_folders, members_of
 from haloconv.design.passes import Pass
 from haloconv.design.reads import list_reads
 from haloconv.design.recording import recorded
@@ -152,11 +152,11 @@ def design_job(job: Job) -> Design:
     opened = open_sources(job.input, job.extra_inputs, job.place, job.by_name)
     is_exported = job.by_name or bool(file_formats(job.output.path))
     store = destination.open_output(job, is_exported)
-    members = members_of(job, opened.main)
+    members = members_of(job, opened.main, store)
 
     notes = Notes(list(opened.main.notes))
     designer = ImageDesigner(job, opened, store, notes)
-    folders = map(str, range(len(members))) if is_exported else [""]
+    folders = member_folders(job, opened.main, store)
     publications, grouped = zip(*(_publication(member, designer, folder) for member, folder in zip(members, folders)))
     images = [image for group in grouped for image in group]
     passes = sorted((array_pass for image in images for array_pass in image.passes), key=lambda found: found.stage)

@@ -17,7 +17,7 @@ from haloconv.inputs.formats.table import open_file, open_in_store
 from haloconv.inputs.image import Ambiguous, Dataset, Image
 from haloconv.settings.input import Input
 from haloconv.stores.archive import Archive
-from haloconv.stores.opening import open_store
+from haloconv.stores.opening import store_of
 
 _CHOICES = ("series", "level", "hdu", "variable")
 
@@ -28,7 +28,7 @@ def _open_dataset(spec: Input) -> Dataset:
         from haloconv.inputs.formats.python import open_array
 
         return open_array(spec)
-    store = open_store(spec.path, spec.storage_options)
+    store = store_of(spec)
     if isinstance(store, Archive):
         return dataclasses.replace(open_in_store(store, spec), root=store.file)
     return open_file(spec) if os.path.isfile(spec.path) else open_in_store(store, spec)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from haloconv.array_io.array import IoResources, Reader, StoredArray
+from haloconv.array_io.array import IoResources, Reader, StoredArray, missing_chunk
 from haloconv.array_io.file_array import FileArray
 from haloconv.array_io.readers import open_reader
 from haloconv.array_io.zarr_array import ZarrArray
@@ -28,11 +26,11 @@ from haloconv.gpu_io.gpu_reader import GpuReader
 from haloconv.gpu_io.nvcomp_reader import NvcompReader
 from haloconv.gpu_io.protocols import DeviceReader, PendingWrite
 from haloconv.gpu_io.staging import Buffer, Staging
+from haloconv.outputs.liveness import Process
 from haloconv.running.assignment import Assignment, Outcome
 from haloconv.running.block_writer import BlockWriter
 from haloconv.running.memory_monitor import MemoryMonitor
 from haloconv_workers.core.cache import Cache
-from haloconv_workers.core.errors import InputError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 from haloconv_workers.cuda.runtime import CudaRuntime
@@ -56,7 +54,7 @@ class _Computed(NamedTuple):
 
 def _refuse_missing(array: StoredArray, parts: Sequence[Region]) -> None:
     if missing := next(filter(None, map(array.first_missing, parts)), None):
-        raise InputError(f"The {missing} is missing. Restore it, or set its input's missing_chunks to fill.")
+        raise missing_chunk(missing)
 
 
 class BlockWorker:
@@ -164,7 +162,7 @@ class BlockWorker:
             "peak_host_bytes": self._memory.host_peak,
             "peak_device_bytes": self._memory.device_peak,
         }
-        worker = f"{socket.gethostname()}:{os.getpid()}"
+        worker = repr(Process.current())
         result = computed.tally, computed.skipped, left_out, computed.extreme
         details = dict(watch.seconds), worker, runtime.device.name, counters
         return Outcome(number, *result, *details, tuple(left_out_of_levels))

@@ -141,5 +141,5 @@ def load_weights(spec: WeightsSettings, reads: list[Read] | None = None) -> Load
     """Load weights from their file or their values, and add their sources to `reads`."""
     loaded = _load(spec)
     if reads is not None:
-        reads.append(Read("steps", "the weights", loaded.paths))
+        reads.append(Read("steps", "the weights", (*loaded.paths, *spec.sources), spec.unseen))
     return loaded

@@ -10,9 +10,11 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter, ValidationInfo, WithJsonSchema, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from haloconv.base import limits
 from haloconv.base.placement import is_list
+from haloconv.base.python_arrays import is_array
 from haloconv.base.units import Quantity
 from haloconv.settings.fields import (
     Angle,
@@ -45,6 +47,17 @@ def _values(value: Any) -> Any:
         array = np.array([number(item) for item in array.ravel().tolist()]).reshape(array.shape)
     array.flags.writeable = False
     return array
+
+
+def _sources(value: Any) -> dict[str, Any]:
+    """The keys that say where an array from Python is read from."""
+    is_in_memory = type(value) is np.ndarray and not isinstance(value.base, np.memmap)
+    if is_in_memory or not is_array(value) or hasattr(value, "__cuda_array_interface__"):
+        return {}
+    # Imported here, since most weights have no use for Dask's arrays.
+    from haloconv.inputs.formats.python import sources_of
+
+    return {key: found for key, found in zip(("sources", "unseen"), sources_of(value)) if found}
 
 
 def _background(value: Any) -> float | str | None:
@@ -113,6 +126,10 @@ class WeightsSettings(Model):
     """A file that holds the weights."""
     values: Annotated[Any, PlainValidator(_values), PlainSerializer(plain), WithJsonSchema({"type": "array"})] = None
     """The weights themselves, as a nested list."""
+    sources: SkipJsonSchema[tuple[str, ...]] = ()
+    """The paths that an array given as `values` was read from. They are found while it is copied."""
+    unseen: SkipJsonSchema[str | None] = None
+    """Why that array may have other sources too."""
     dims: tuple[str, ...] | None = None
     """Names for the axes of the weights, which are then matched to the image's by name. A DataArray has its own."""
     disk: Length | None = None
@@ -163,6 +180,7 @@ class WeightsSettings(Model):
         keys = (
             data if isinstance(data, Mapping) else {"path" if isinstance(data, str | os.PathLike) else "values": data}
         )
+        keys = {**_sources(keys.get("values")), **keys}
         dims = getattr(keys.get("values"), "dims", None)
         return {"dims": tuple(map(str, dims)), **keys} if isinstance(dims, tuple) else keys
 
