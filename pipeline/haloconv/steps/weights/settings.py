@@ -26,6 +26,7 @@ from haloconv.settings.fields import (
     Options,
     Spacings,
     axis_key,
+    dumped,
     from_foreign,
     length,
     number,
@@ -89,6 +90,16 @@ def _sets(value: Any, info: ValidationInfo) -> Any:
     return TypeAdapter(tuple[WeightsSettings, ...]).validate_python(list(value), context=info.context)
 
 
+def _dumped_weights(value: Any) -> Any:
+    """Nested weights as the keys that were given. Older pydantic can't dump a model whose class it hasn't built yet."""
+    if isinstance(value, Mapping):
+        return {key: dumped(entry) for key, entry in value.items()}
+    return None if value is None else dumped(value)
+
+
+_AS_GIVEN = PlainSerializer(_dumped_weights)
+
+
 def _positions(value: Any) -> dict[int | str, tuple[float | Quantity, ...]] | None:
     if value is None:
         return None
@@ -147,7 +158,7 @@ class WeightsSettings(Model):
     variable: str | None = None
     """The array to take from a Zarr group or an HDF5 file."""
     storage_options: Options
-    channels: Annotated[Any, PlainValidator(_channels), WithJsonSchema({"type": ["array", "object"]})] = None
+    channels: Annotated[Any, PlainValidator(_channels), _AS_GIVEN, WithJsonSchema({"type": ["array", "object"]})] = None
     """Weights for each channel: a list, or a mapping from channel names. The keys below apply to all of them."""
     channel_axis: NameOrIndex = None
     """The axis of the weights along which they hold one set for each channel."""
@@ -155,7 +166,7 @@ class WeightsSettings(Model):
         Any, PlainValidator(_positions), PlainSerializer(plain), WithJsonSchema({"type": "object"})
     ] = None
     """For weights that vary: by axis, where the sets lie, in pixels or with a unit, from the first voxel."""
-    sets: Annotated[Any, PlainValidator(_sets), WithJsonSchema({"type": "array"})] = None
+    sets: Annotated[Any, PlainValidator(_sets), _AS_GIVEN, WithJsonSchema({"type": "array"})] = None
     """Weights for each position, in row-major order. The keys below apply to all of them."""
     beads: bool = False
     """The file is a raw image of beads. Their mean is taken, without offset or noise, centred and cropped."""
