@@ -338,6 +338,25 @@ def tiff_files():
     return file_target(damaged_bytes, "ij.tif", "in.ome.tif", "tiled.tif")
 
 
+def tiff_descriptions():
+    """The text in which ImageJ, OME and tifffile say how a TIFF file's pages make an image."""
+    planes = VALUES[:, :4, :6].astype(np.uint8)
+    ome = tifffile.OmeXml(UUID="urn:uuid:1")
+    ome.addimage(planes.dtype, planes.shape, (4, 1, 1, 4, 6, 1), axes="ZYX", PhysicalSizeX=0.5)
+    examples = [
+        re.sub(r' xmlns:xsi="[^"]*"| xsi:\S+="[^"]*"| Creator="[^"]*"', "", ome.tostring(declaration=True)),
+        "ImageJ=1.54f\nimages=4\nchannels=2\nslices=2\nframes=1\nunit=um\nspacing=2.0\nfinterval=3\n",
+        '{"shape": [2, 2, 4, 6], "axes": "CZYX"}',
+    ]
+
+    def case(rng):
+        description = encoded(damaged_text(rng, rng.choice(examples)))
+        tifffile.imwrite("in.tif", planes, photometric="minisblack", description=description, metadata=None)
+        use_input("in.tif")
+
+    return case
+
+
 def hdf5_files():
     """HDF5, and netCDF-3."""
     small = VALUES[:2, :4, :6]
@@ -403,6 +422,7 @@ TARGETS = {
     "fits": fits_files,
     "raw": raw_files,
     "tiff": tiff_files,
+    "descriptions": tiff_descriptions,
     "hdf5": hdf5_files,
     "zip": zip_files,
     "metadata": store_metadata,

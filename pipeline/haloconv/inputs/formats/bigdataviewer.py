@@ -6,6 +6,7 @@ The channels of one tile, angle and illumination are a series.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 
 from haloconv.array_io.array import StoredArray
 from haloconv.array_io.hdf5_file import open_hdf5
+from haloconv.array_io.sharing import parsed_once
 from haloconv.base.axes import Axis
 from haloconv.base.regular_files import open_regular
 from haloconv.inputs.formats import hdf5, hdf5_volumes, n5
@@ -22,7 +24,7 @@ from haloconv.inputs.formats.hdf5_volumes import Volume
 from haloconv.inputs.formats.protocol import InputFormat, StoreFormat
 from haloconv.inputs.image import Dataset, Image, choose
 from haloconv.inputs.scales import choose_level
-from haloconv.inputs.spim_data import Setup, read_spim_data
+from haloconv.inputs.spim_data import Setup, SpimData, read_spim_data
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store
@@ -108,8 +110,8 @@ def _in_words(series: Sequence[Setup]) -> str:
 
 
 def _image(container: _Container, setups: Sequence[Setup], spec: Input) -> Image:
-    series = _series(setups)
-    candidates = {str(i): _in_words(channels) for i, channels in enumerate(series)}
+    series = parsed_once(("series", spec.path), lambda: _series(setups))
+    candidates = parsed_once(("views", spec.path), lambda: {str(i): _in_words(one) for i, one in enumerate(series)})
     channels = series[int(choose(spec.path, "series", candidates, spec.series))]
     first = channels[0]
     outer = {
@@ -138,15 +140,19 @@ def _open(data_path: str, setups: Sequence[Setup] | None, spec: Input) -> Datase
         else:
             container = _Hdf5(files.enter_context(open_hdf5(data_path)))
         if setups is None:
-            setups = [setup for setup in container.setups() if setup.times]
+            setups = parsed_once(("setups", data_path), lambda: [one for one in container.setups() if one.times])
             notes.append(f"No XML file lies beside {data_path}, so it has no voxel size. input.voxel_size gives one.")
         image = _image(container, setups, spec)
     notes = notes if spec.voxel_size is None else []
     return Dataset("BigDataViewer", (image,), spec.path, notes=tuple(notes), chosen_by=("series", "level"))
 
 
+def _spim_data(path: str) -> SpimData:
+    return parsed_once(("XML", path), lambda: read_spim_data(path))
+
+
 def _open_xml(spec: Input) -> Dataset:
-    described = read_spim_data(spec.path)
+    described = _spim_data(spec.path)
     if described.loader not in ("bdv.hdf5", "bdv.n5"):
         raise ValueError(
             f"{spec.path} uses the image loader {described.loader}, and only bdv.hdf5 and bdv.n5 are read. Give the "
@@ -166,8 +172,9 @@ def _open_data(spec: Input) -> Dataset:
     """The HDF5 file or the N5 container, with the XML file of the same name if that describes it."""
     xml = f"{os.path.splitext(spec.path)[0]}.xml"
     with contextlib.suppress(FileNotFoundError), open_regular(xml) as file:
-        if _is_spim_data(file.read(520)) and (described := read_spim_data(xml)).path == spec.path:
-            return _open(spec.path, described.setups, spec)
+        if _is_spim_data(file.read(520)) and (described := _spim_data(xml)).path == spec.path:
+            dataset = _open(spec.path, described.setups, spec)
+            return dataclasses.replace(dataset, images=(dataclasses.replace(dataset.images[0], sidecars=(xml,)),))
     return _open(spec.path, None, spec)
 
 

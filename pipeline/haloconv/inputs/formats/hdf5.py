@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from haloconv.array_io.file_array import FileArray, RawArray, unchunked_shape
 from haloconv.array_io.hdf5_file import load_filters, open_hdf5
+from haloconv.array_io.sharing import shared
 from haloconv.base import limits
 from haloconv.base.axes import Axes, named_axes
 from haloconv.base.extras import require
@@ -21,7 +22,7 @@ from haloconv.inputs import cf
 from haloconv.inputs.axis_tags import tagged_axes
 from haloconv.inputs.formats import netcdf4
 from haloconv.inputs.formats.protocol import InputFormat
-from haloconv.inputs.image import Dataset, Image, choose
+from haloconv.inputs.image import Dataset, Image, choose_variable
 from haloconv.inputs.packing import with_packing
 from haloconv.settings.input import Input
 from haloconv_workers.core.layout import Array
@@ -77,21 +78,6 @@ def _array(path: str, member: str, dataset: Any) -> FileArray:
     return Hdf5Array(path, shape, dtype.newbyteorder("="), chunks, 0, member, kind)
 
 
-def _choose(spec: Input, datasets: dict[str, Any]) -> str:
-    candidates = {
-        name: f"{format_shape(item.shape)} {item.dtype}"
-        for name, item in datasets.items()
-        if item.shape and item.dtype.kind in "biufc" and not item.is_scale
-    }
-    describing = {
-        posixpath.join(posixpath.dirname(name), other)
-        for name, item in datasets.items()
-        for other in cf.referenced((), netcdf4.attributes_of(item))
-    }
-    asked = spec.variable and spec.variable.strip("/")
-    return choose(spec.path, "variable", cf.data_variables(candidates, describing, asked), asked)
-
-
 def _datasets(file: Any) -> dict[str, Any]:
     """Each data set by its first name. Only hard links are followed, so none leads to another file.
 
@@ -121,10 +107,37 @@ def _datasets(file: Any) -> dict[str, Any]:
     return found
 
 
-def _open_dataset(spec: Input) -> Dataset:
-    with open_hdf5(spec.path) as file:
+class _Contents(NamedTuple):
+    """An open file, and the data sets that a job can choose from."""
+
+    file: Any
+    datasets: dict[str, Any]
+    candidates: dict[str, str]
+    describing: set[str]
+    """The data sets that are the coordinates or the bounds of others."""
+
+
+@contextlib.contextmanager
+def _contents(path: str) -> Iterator[_Contents]:
+    with open_hdf5(path) as file:
         datasets = _datasets(file)
-        member = _choose(spec, datasets)
+        candidates = {
+            name: f"{format_shape(item.shape)} {item.dtype}"
+            for name, item in datasets.items()
+            if item.shape and item.dtype.kind in "biufc" and not item.is_scale
+        }
+        describing = {
+            posixpath.join(posixpath.dirname(name), other)
+            for name, item in datasets.items()
+            for other in cf.referenced((), netcdf4.attributes_of(item))
+        }
+        yield _Contents(file, datasets, candidates, describing)
+
+
+def _open_dataset(spec: Input) -> Dataset:
+    with shared(("HDF5 contents", spec.path), lambda: _contents(spec.path)) as contents:
+        file, datasets, candidates, describing = contents
+        member = choose_variable(spec.path, candidates, describing, spec.variable and spec.variable.strip("/"))
         dataset = datasets[member]
         is_netcdf = netcdf4.is_netcdf(file, dataset)
         attributes = netcdf4.attributes_of(dataset) if is_netcdf else _attributes(dataset)

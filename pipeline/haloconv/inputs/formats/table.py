@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from haloconv.array_io.nodes import read_node
+from haloconv.array_io.sharing import parsed_once
 from haloconv.base.regular_files import check_regular, open_regular
 from haloconv.inputs.formats import (
     bigdataviewer,
@@ -71,7 +72,8 @@ def _reporting_damage(path: str) -> Iterator[None]:
 
 def open_file(spec: Input) -> Dataset:
     """Raises ValueError or OSError."""
-    if (found := file_format(spec.path)) is None:
+    found = parsed_once(("format", spec.path), lambda: file_format(spec.path))
+    if found is None:
         raise ValueError(f"{spec.path} is not Zarr, a zipped Zarr, or one of {NAMES}. Convert it to one of them.")
     with _reporting_damage(spec.path):
         return found.open(spec)

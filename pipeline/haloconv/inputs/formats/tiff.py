@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from haloconv.array_io.sharing import parsed_once, shared
 from haloconv.base.regular_files import open_regular
 from haloconv.base.units import format_shape
 from haloconv.inputs.description import Description
@@ -32,15 +34,6 @@ def _was_appended(file: Any) -> bool:
     return are_planes and len(file.series) > 1
 
 
-def _choose_series(spec: Input, file: Any, is_set: bool) -> int:
-    images = {i: series for i, series in enumerate(file.series) if not series.keyframe.is_mask or i == 0}
-    own = [i for i, series in images.items() if tiff_sets.lies_in(series, file)] if is_set else []
-    if spec.series is None and len(own) == 1:
-        return own[0]
-    candidates = {str(i): f"{format_shape(s.shape)} {s.axes} {s.name}".strip() for i, s in images.items()}
-    return int(choose(spec.path, "series", candidates, spec.series))
-
-
 def _check_length(path: str, file: Any, series: Any) -> None:
     promised = (file.imagej_metadata or {}).get("images", 0) if file.is_imagej else 0
     if promised * series.keyframe.size > series.size and series.kind not in ("imagej", "ome", "mmstack"):
@@ -55,14 +48,33 @@ def _set_notes(path: str, ome: OmeFiles) -> list[str]:
 
 def _with_meaning(image: Image, file: Any, series: Any, spec: Input) -> tiff_values.Noted:
     image, notes = tiff_values.with_calibration(image, file)
-    if "YX" in series.axes and geotiff.is_for_gdal(image.array.name, file):
+    path = image.array.name
+    if "YX" in series.axes and parsed_once(("for GDAL", path), lambda: geotiff.is_for_gdal(path, file)):
         image, more = geotiff.with_gdal_metadata(image, file, series, spec)
         notes += more
     image, more = tiff_values.with_palette(image, file, series.keyframe, spec)
     return image, notes + more
 
 
-def _open_dataset(spec: Input) -> Dataset:
+class _Contents(NamedTuple):
+    """An open TIFF file, and the series that a job can choose from."""
+
+    path: str
+    """The TIFF file, also where the job names its companion."""
+    file: Any
+    described: Any
+    """The file as its own metadata describes it. `file` may join it with others, or ignore that metadata."""
+    ome: OmeFiles
+    is_set: bool
+    is_appended: bool
+    notes: list[str]
+    candidates: dict[str, str]
+    default: int | None
+    """The only series that lies in this file of a set."""
+
+
+@contextlib.contextmanager
+def _contents(spec: Input) -> Iterator[_Contents]:
     with open_regular(spec.path) as stream:
         companion = None if stream.read(4) in TIFF_MAGIC else spec.path
     path = tiff_sets.first_file(companion) if companion else spec.path
@@ -83,7 +95,17 @@ def _open_dataset(spec: Input) -> Dataset:
                     "along z. input.axes names that axis otherwise, and input.series picks one plane."
                 )
 
-        number = _choose_series(spec, file, is_set and not companion)
+        images = {i: series for i, series in enumerate(file.series) if not series.keyframe.is_mask or i == 0}
+        own = [i for i, series in images.items() if tiff_sets.lies_in(series, file)] if is_set and not companion else []
+        candidates = {str(i): f"{format_shape(s.shape)} {s.axes} {s.name}".strip() for i, s in images.items()}
+        default = own[0] if len(own) == 1 else None
+        yield _Contents(path, file, described, ome, is_set, is_appended, notes, candidates, default)
+
+
+def _open_dataset(spec: Input) -> Dataset:
+    with shared(("TIFF contents", spec.path, spec.series is None), lambda: _contents(spec)) as contents:
+        path, file, described, ome, is_set, is_appended, notes, candidates, default = contents
+        number = int(choose(spec.path, "series", candidates, default if spec.series is None else spec.series))
         levels = file.series[number].levels
         shapes = {str(i): format_shape(level.shape) for i, level in enumerate(levels)}
         level = int(choose(spec.path, "level", shapes, spec.level or 0))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from haloconv.array_io.file_array import FileArray, RawArray
+from haloconv.array_io.sharing import shared
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
 from haloconv.base.units import format_shape
@@ -90,7 +91,8 @@ class TiffArray(FileArray):
 
     def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
         number, level = self.member
-        file = files.enter_context(open_tiff(self.name, as_pages=number == ALL_PAGES))
+        as_pages = number == ALL_PAGES
+        file = files.enter_context(shared(("TIFF", self.name, as_pages), lambda: open_tiff(self.name, as_pages)))
         lock = threading.Lock()
         series = file.series[0 if number == ALL_PAGES else number].levels[level]
         read_page = _page_reader(self, file.filehandle.fileno(), series.keyframe)

@@ -91,14 +91,17 @@ class OmeFiles:
         is_self_contained = any(self._files_of(image) == [self._path] for image in self._root.iterfind("{*}Image"))
         return bool(self.others) and self.missing == self.others and not is_self_contained
 
-    def pixels(self, number: int) -> Any:
-        """A series' Pixels element, or None. tifffile counts only the images of which it finds a file."""
-        present = [
+    @functools.cached_property
+    def _present_pixels(self) -> list[Any]:
+        return [
             pixels
             for pixels in self._root.iterfind(".//{*}Pixels")
             if not self.missing or any(map(os.path.isfile, self._files_of(pixels) or [self._path]))
         ]
-        return present[number] if number < len(present) else None
+
+    def pixels(self, number: int) -> Any:
+        """A series' Pixels element, or None. tifffile counts only the images of which it finds a file."""
+        return self._present_pixels[number] if number < len(self._present_pixels) else None
 
 
 def _as_named(page: Any, path: str) -> str:
