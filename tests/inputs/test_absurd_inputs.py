@@ -256,3 +256,20 @@ def test_a_deflated_member_keeps_its_checksum_when_read_in_ranges():
     overwrite("in.zip", 500, b"b")
     with pytest.raises(OSError, match="CRC"):
         archive.find("in.zip").read("shard", -16)
+
+
+@pytest.mark.parametrize("attribute", ["SizeZ", "PlaneCount"])
+def test_ome_xml_that_claims_billions_of_planes(attribute):
+    tifffile.imwrite("a.ome.tif", VALUES, metadata={"axes": "ZYX"})
+    description = tifffile.tiffcomment("a.ome.tif").replace(f'{attribute}="4"', f'{attribute}="4000000000"')
+    tifffile.tiffcomment("a.ome.tif", description.encode())
+    assert_refused("a.ome.tif", "claims more than 10,000,000 planes")
+
+
+@pytest.mark.parametrize("level", [99, "x"])
+def test_an_invalid_compression_level_is_not_inherited(level):
+    make_zarr("in.zarr", VALUES, zarr_format=2, compressors={"id": "zstd", "level": 1})
+    metadata = json.loads(Path("in.zarr/.zarray").read_text())
+    metadata["compressor"]["level"] = level
+    Path("in.zarr/.zarray").write_text(json.dumps(metadata))
+    assert "blosc-zstd level 1" in str(hc.plan(job(IDENTITY)))

@@ -34,6 +34,8 @@ OBJECTS = 1 << 33
 EXTRA_INPUTS = 32
 PLANES = 1_000_000
 """TIFF files that are stacked into one volume."""
+OME_PLANES = 10_000_000
+"""Planes that the OME-XML of a TIFF file describes."""
 SENT_BYTES = 256 << 20
 """What an array from Python holds in memory. Each worker gets a copy."""
 DASK_TASKS = 1_000_000

@@ -28,16 +28,20 @@ from pydantic import (
 
 from haloconv.base.placement import is_list
 from haloconv.base.units import Quantity, lookup_unit, parse_bytes, parse_length
-from haloconv.base.urls import is_url
+from haloconv.base.urls import is_url, with_urls_redacted
 from haloconv_workers.core.errors import JobError
 
 M = TypeVar("M", bound="Model")
 
 _MOST_ERRORS = 30
+_SECRET_KEYS = ("storage_options", "arguments")
+"""No message shows what lies under these keys."""
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True, hide_input_in_errors=True
+    )
 
     @classmethod
     def parse(
@@ -96,12 +100,14 @@ def _explained(model: type[Model], error: ValidationError) -> Iterator[tuple[str
         else:
             expected = {"model_type": "keys and values", "tuple_type": "a list"}.get(fault["type"])
             message = f"expected {expected}" if expected else fault["msg"].replace("Input should be", "expected")
-            message += f", got {shown(fault['input'])}."
+            may_be_secret = any(key in _SECRET_KEYS for key in fault["loc"])
+            message += "." if may_be_secret else f", got {shown(fault['input'])}."
         yield path, message
 
 
 def shown(value: object) -> str:
     text = "nothing" if value is None else f'"{value}"' if isinstance(value, str) else repr(value)
+    text = re.sub(rf"({'|'.join(_SECRET_KEYS)})': .*", r"\1': ...", with_urls_redacted(text))
     return text if len(text) <= 60 else text[:57] + "..."
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 from typing import Any
 from xml.etree import ElementTree
 
 from haloconv.array_io.file_array import unchunked_shape
 from haloconv.array_io.file_stack import FileStack
+from haloconv.base import limits
 from haloconv.inputs.formats.tiff_arrays import TiffPageArray, check_readable, chunk_shape, encoding_of, open_tiff
 from haloconv_workers.core.region import round_up
 
@@ -51,6 +53,24 @@ def first_file(companion: str) -> str:
     return _beside(companion, names[0])
 
 
+def _count(element: Any, attribute: str) -> int:
+    text = element.get(attribute, "").strip().lstrip("+-")
+    return int(text) if text.isdecimal() else 1
+
+
+def _check_plane_counts(path: str, root: Any) -> None:
+    """Refuse OME-XML that claims absurdly many planes. tifffile makes a list with an entry for each."""
+    images = root.iterfind(".//{*}Pixels")
+    in_images = sum(math.prod(_count(image, f"Size{axis}") for axis in "ZCT") for image in images)
+    runs = root.iterfind(".//{*}TiffData")
+    in_runs = sum(max(_count(run, "PlaneCount"), _count(run, "NumPlanes")) for run in runs)
+    if max(in_images, in_runs) > limits.OME_PLANES:
+        raise ValueError(
+            f"{path} has OME-XML that claims more than {limits.OME_PLANES:,} planes. Correct its SizeZ, SizeC, SizeT "
+            "and PlaneCount."
+        )
+
+
 class OmeFiles:
     """The OME-XML that describes a TIFF file, and the other files that it names."""
 
@@ -67,6 +87,7 @@ class OmeFiles:
                 self._root = _parsed(self.text)
             else:
                 self.absent_companion = companion
+        _check_plane_counts(path, self._root)
         self.has_companion = companion is not None and self.absent_companion is None
 
     def _files_of(self, element: Any) -> list[str]:

@@ -43,7 +43,7 @@ def rulers(image: Image) -> list[Ruler]:
     placement = image.placement
     declared = (placement and placement.multiscale.get("axes")) or [None] * len(image.axes)
     for i, (axis, entry) in enumerate(zip(image.axes, declared)):
-        unit = entry.get("unit") if isinstance(entry, dict) else None
+        unit = entry["unit"] if isinstance(entry, dict) and isinstance(entry.get("unit"), str) else None
         scale, shift = (placement.scale[i], placement.translation[i]) if placement else (1.0, 0.0)
         if axis.spacing:
             if axis.spacing != Quantity(abs(scale), str(unit)):
