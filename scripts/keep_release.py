@@ -50,6 +50,10 @@ JOBS = {
     "ome-tiff": {"input": "wide.ome.tif", "steps": BLUR, "output": {"suffix": ".ome.tif"}},
     "beam": {"input": "in.fits", "steps": [{"beam": {"major": "5arcsec"}}], "output": {"suffix": ".fits"}},
     "netcdf": {"input": "in.nc", "steps": BLUR, "output": {"suffix": ".nc"}},
+    "levels": {"input": "levels.zarr/heat", "steps": [{"gaussian": {"sigma": [0.5, 1, 1]}}]},
+    "matrix": {"input": "matrix.fits", "steps": [{"gaussian": {"sigma": "2arcsec"}}]},
+    "milliarcseconds": {"input": {"path": "in.zarr", "voxel_size": "1mas"}, "steps": BLUR},
+    "world-file": {"input": "map.tif", "steps": BLUR},
 }
 
 
@@ -67,6 +71,22 @@ def make_inputs():
     sky = {"CTYPE1": "RA---SIN", "CTYPE2": "DEC--SIN", "CDELT1": -second, "CDELT2": second, "BUNIT": "Jy/beam"}
     fits.writeto("in.fits", wide, fits.Header(sky | {"BMAJ": 3 * second, "BMIN": 3 * second, "BPA": 0}))
     xr.Dataset({"height": (("y", "x"), wide)}, {"y": np.arange(40.0)}).to_netcdf("in.nc")
+    make_inputs_with_conventions(x)
+
+
+def make_inputs_with_conventions(x):
+    """Inputs whose axes take some interpreting, which a later release may do differently."""
+    coordinates = {
+        "depth": ("depth", [0.0, 10.0], {"units": "m"}),
+        "lat": ("lat", np.linspace(10, 13.1, 32, dtype=np.float32), {"units": "degrees_north"}),
+        "lon": ("lon", np.arange(48.0)),
+    }
+    levels = xr.Dataset({"heat": (tuple(coordinates), np.stack([x, x[::-1]]).astype(np.float32))}, coordinates)
+    levels.to_zarr("levels.zarr", consolidated=False)
+    sky = {"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "CDELT1": 1.0, "CDELT2": 1.0}
+    fits.writeto("matrix.fits", x.astype(np.float32), fits.Header(sky | {"PC1_1": -1 / 3600, "PC2_2": 1 / 3600}))
+    tifffile.imwrite("map.tif", x)
+    Path("map.tfw").write_text("30\n0\n0\n-30\n5000\n9000\n")
 
 
 def run_jobs(client):

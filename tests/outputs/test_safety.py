@@ -153,7 +153,7 @@ def test_a_damaged_record_only_costs_its_blocks(client, x):
 def test_a_ledger_from_a_later_version_is_refused(client):
     interrupt(client, job(STEPS, block=8))
     claim = Path("out.zarr/.haloconv/claim-0.json")
-    claim.write_text(json.dumps({**json.loads(claim.read_text()), "version": 3}))
+    claim.write_text(json.dumps({**json.loads(claim.read_text()), "version": 4}))
     with pytest.raises(hc.JobError, match="Upgrade"):
         run(client, STEPS, output=OVERWRITE)
 
@@ -235,6 +235,6 @@ def test_provenance_says_what_made_the_output(client):
     provenance = json.loads(Path("out.zarr/zarr.json").read_text(), parse_constant=pytest.fail)["attributes"][
         "haloconv"
     ]
-    assert (provenance["version"], provenance["software"]) == (2, f"haloconv {hc.__version__}")
+    assert (provenance["version"], provenance["software"]) == (3, f"haloconv {hc.__version__}")
     assert provenance["job"]["steps"][0]["convolve"]["weights"]["path"].endswith("w.npy")
     assert len(provenance["steps"][0]["convolve"]["weights_sha256"]) == 64

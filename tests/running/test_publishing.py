@@ -194,7 +194,11 @@ def test_a_corrected_copy_is_another_input_and_a_moved_one_is_the_same(client, x
         run(client, STEPS, "corrected.zarr")
     shutil.copytree("in.zarr", "moved.zarr", copy_function=copy)
     shutil.rmtree("in.zarr")
-    report = run(client, STEPS, "moved.zarr")
+    # Without their dates, nothing shows that the files are the same.
+    if copy is shutil.copy:
+        with pytest.raises(hc.JobError, match="only copies, set input.assume_unchanged"):
+            run(client, STEPS, "moved.zarr")
+    report = run(client, STEPS, {"path": "moved.zarr", "assume_unchanged": copy is shutil.copy})
     assert report["state"] == "already finished" if finished else report["blocks_earlier"] == 24
     assert_right(x)
 

@@ -20,6 +20,7 @@ from haloconv.array_io.array import IoResources
 from haloconv.array_io.file_array import FileArray
 from haloconv.array_io.listing import ObjectGrid
 from haloconv.array_io.scattered import Loader, ScatteredArray, spread
+from haloconv.base.regular_files import check_mode
 from haloconv.stores.store import REQUESTS, Entry, batched, with_retries
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.layout import Array
@@ -79,7 +80,10 @@ class FileStack(ScatteredArray):
 
     def entries(self, grid: ObjectGrid) -> Iterator[tuple[Shape, Entry]]:
         def describe(indices: list[Shape]) -> list[tuple[Shape, Entry]]:
-            statuses = map(os.stat, map(self.object_name, indices))
+            names = list(map(self.object_name, indices))
+            statuses = list(map(os.stat, names))
+            for name, status in zip(names, statuses):
+                check_mode(name, status.st_mode)
             return [(index, Entry("", status.st_size, status.st_mtime_ns)) for index, status in zip(indices, statuses)]
 
         # On a shared file system each file's size is a request to a server, so several threads ask.

@@ -15,7 +15,7 @@ AxisKind = Literal["space", "time", "channel"]
 """An axis of positions, members or wavelengths counts as one of channels: its planes are filtered apart."""
 
 _KINDS: dict[str, AxisKind] = {"t": "time", "time": "time", "c": "channel", "channel": "channel", "band": "channel"}
-"""The names and types of the plain reading. See `Axis.recorded`."""
+"""The names and types that declare an axis not to be space."""
 
 _TIME = re.compile(
     r"times|time(_\w+|\d+|steps?|points?)|\w+_time|(lead|ref|date|x)time|dates?|forecast_period"
@@ -53,11 +53,6 @@ class Channels(NamedTuple):
         return int(key)
 
 
-class Recorded(NamedTuple):
-    kind: AxisKind
-    spacing: Quantity | None
-
-
 class Axis(NamedTuple):
     name: str | None = None
     kind: AxisKind = "space"
@@ -66,11 +61,10 @@ class Axis(NamedTuple):
     """The names of a channel axis's entries."""
     channels: Channels | None = None
     """Set on a channel axis once a step is fitted to the volume."""
-    recorded: Recorded | None = None
-    """What fingerprints and default chunks go by, where that is not `kind` and `spacing`.
+    is_inferred: bool = False
+    """Whether only a convention says that the axis is not space, as for a depth beside latitude and longitude.
 
-    They keep to a plain reading of names and sizes, so that a job stays the same job when more of a convention is
-    understood. Where that changes its result, its steps differ, since they are recorded by axis and in pixels.
+    A step leaves such an axis alone by default, but filters it if the step has a size or weights for it.
     """
     declared: str | None = None
     """An OME type other than space, time and channel."""
@@ -83,29 +77,24 @@ class Axis(NamedTuple):
         return self.kind == "channel" and not self.declared
 
     @property
-    def as_recorded(self) -> Axis:
-        return self._replace(kind=self.recorded.kind, spacing=self.recorded.spacing) if self.recorded else self
+    def may_be_space(self) -> bool:
+        return self.kind == "space" or self.is_inferred
 
-    def understood(self, kind: AxisKind, spacing: Quantity | None) -> Axis:
-        """The axis as its convention means it. Fingerprints don't change."""
-        if (kind, spacing) == (self.kind, self.spacing):
-            return self
-        return self._replace(kind=kind, spacing=spacing, recorded=self.recorded or Recorded(self.kind, self.spacing))
+    def taken_as(self, kind: AxisKind) -> Axis:
+        """The axis with the kind that a convention gives it."""
+        return self._replace(kind=kind, is_inferred=self.may_be_space and kind != "space")
 
     def along(self, coordinates: Array, attributes: Mapping[str, Any]) -> Axis:
-        """The plain reading of an xarray coordinate: whether it is time, and the step of its stored values."""
+        """The axis as a time axis, if its xarray coordinate declares that."""
         units = attributes.get("units")
         is_time = attributes.get("axis") == "T" or attributes.get("standard_name") == "time" or " since " in str(units)
-        step = _plain_step(coordinates) if isinstance(units, str) and lookup_unit(units) else None
-        spacing = Quantity(abs(step), str(units)) if step else None
-        if is_time or coordinates.dtype.kind == "M":
-            return Axis(self.name, "time", spacing)
-        plain = Axis(self.name, self.as_recorded.kind, spacing, assumed=self.assumed)
-        return plain.understood(self.kind, None)
+        if not is_time and coordinates.dtype.kind != "M":
+            return self
+        step = even_step(coordinates) if isinstance(units, str) and lookup_unit(units) else None
+        return Axis(self.name, "time", Quantity(abs(step), str(units)) if step else None)
 
     def with_spacing(self, spacing: Quantity | None) -> Axis:
-        """A voxel size that is part of the plain reading."""
-        return self._replace(spacing=spacing, recorded=self.recorded and self.recorded._replace(spacing=spacing))
+        return self._replace(spacing=spacing)
 
     def with_channels(self, length: int, stored: Sequence[int], wanted: Sequence[int]) -> Axis:
         if self.kind != "channel":
@@ -123,10 +112,10 @@ class Axis(NamedTuple):
         if kind != "space" or str(declared).lower() == "space":
             return axis
         if declared not in (None, "", "array"):
-            return axis.understood("channel", None)._replace(declared=str(declared))
+            return axis.taken_as("channel")._replace(declared=str(declared))
         if word in _DOUBTFUL:
-            return axis.understood(_DOUBTFUL[word], None)._replace(assumed="of its name")
-        return axis.understood(kind_of_name(word) or "space", None)
+            return axis.taken_as(_DOUBTFUL[word])._replace(assumed="of its name")
+        return axis.taken_as(kind_of_name(word) or "space")
 
 
 def kind_of_name(name: object) -> AxisKind | None:
@@ -153,19 +142,19 @@ def label(axes: Axes, index: int) -> str:
 
 def spatial(axes: Axes) -> list[int]:
     """The axes that a step filters by default. Spectra, which have no spatial axis, are filtered along their own."""
-    plain = plainly_spatial(axes)
-    return plain if len(plain) == 1 else [i for i, axis in enumerate(axes) if axis.kind == "space"]
+    possible = filterable(axes)
+    return possible if len(possible) == 1 else [i for i, axis in enumerate(axes) if axis.kind == "space"]
 
 
-def plainly_spatial(axes: Axes) -> list[int]:
+def filterable(axes: Axes) -> list[int]:
     """The axes that a step may filter without naming them, if it gives a size for each."""
-    return [i for i, axis in enumerate(axes) if "space" in (axis.kind, axis.as_recorded.kind)]
+    return [i for i, axis in enumerate(axes) if axis.may_be_space]
 
 
 def apart_from_map(axes: Axes, horizontal: Set[int], words: str) -> Axes:
     """Levels and depths are no neighbours of the kind that the pixels of a map are."""
     return tuple(
-        axis.understood("channel", axis.spacing)._replace(assumed=f"it stands beside {words}")
+        axis.taken_as("channel")._replace(assumed=f"it stands beside {words}")
         if axis.kind == "space" and i not in horizontal
         else axis
         for i, axis in enumerate(axes)
@@ -209,15 +198,11 @@ def find_axis(axes: Axes, key: int | str) -> int:
     return int(key) % len(axes)
 
 
-def _plain_step(coordinates: Array, slack: float = 0.0) -> float | None:
-    if coordinates.dtype.kind not in "iuf" or coordinates.size < 2:
-        return None
-    steps = np.diff(coordinates.astype(np.float64))
-    step = float(steps.mean())
-    return step if step and np.allclose(steps, step, rtol=1e-3, atol=min(slack, abs(step) / 10)) else None
-
-
 def even_step(coordinates: Array) -> float | None:
     """The step of coordinates, if it is even to within 0.1% and the rounding of single precision."""
-    is_float = coordinates.dtype.kind == "f" and coordinates.size > 0
-    return _plain_step(coordinates, float(np.abs(coordinates).max()) * 2.0**-23 if is_float else 0.0)
+    if coordinates.dtype.kind not in "iuf" or coordinates.size < 2:
+        return None
+    rounding = float(np.abs(coordinates).max()) * 2.0**-23 if coordinates.dtype.kind == "f" else 0.0
+    steps = np.diff(coordinates.astype(np.float64))
+    step = float(steps.mean())
+    return step if step and np.allclose(steps, step, rtol=1e-3, atol=min(rounding, abs(step) / 10)) else None

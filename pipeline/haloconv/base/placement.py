@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from haloconv.base import limits
-from haloconv.base.axes import Axes, find_axis, label, plainly_spatial, spatial
+from haloconv.base.axes import Axes, filterable, find_axis, label, spatial
 from haloconv.base.units import Quantity, format_shape
 from haloconv_workers.core.region import Shape
 
@@ -32,7 +32,7 @@ def listed_axes(axes: Axes, keys: Sequence[int | str]) -> list[int]:
 
 def _keep_to_space(axes: Axes, chosen: Sequence[int], reaches: Sequence[bool]) -> None:
     for axis, reach in zip(chosen, reaches):
-        if reach and axis not in plainly_spatial(axes):
+        if reach and axis not in filterable(axes):
             raise ValueError(
                 f"this would filter across the {axes[axis].kind} axis {label(axes, axis)}. "
                 f"If you mean that, give axes: [{_names(axes, chosen)}]."
@@ -41,7 +41,7 @@ def _keep_to_space(axes: Axes, chosen: Sequence[int], reaches: Sequence[bool]) -
 
 def axes_of_weights(axes: Axes, shape: Shape, listed: Sequence[int] | None) -> tuple[list[int], list[int]]:
     """The volume's axes that the weights filter, and the weights' axis for each. Their other axes have length 1."""
-    space = spatial(axes) if len(shape) <= len(spatial(axes)) else plainly_spatial(axes)
+    space = spatial(axes) if len(shape) <= len(spatial(axes)) else filterable(axes)
     everything = list(range(len(shape)))
     if listed is not None:
         chosen = list(listed)
@@ -74,8 +74,8 @@ def axes_of_sizes(axes: Axes, sizes: Any, listed: Sequence[int] | None, none: fl
     if is_list(sizes) and len(sizes) == len(axes):
         _keep_to_space(axes, range(len(axes)), [size != none for size in sizes])
         return list(range(len(axes)))
-    if is_list(sizes) and len(sizes) == len(plainly_spatial(axes)) > 0:
-        return plainly_spatial(axes)
+    if is_list(sizes) and len(sizes) == len(filterable(axes)) > 0:
+        return filterable(axes)
     if not spatial(axes):
         raise ValueError("the array has no spatial axis. Say which to filter with axes.")
     return spatial(axes)

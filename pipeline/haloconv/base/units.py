@@ -7,10 +7,12 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_NUMBER = re.compile(r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*([^\d\s.,+-]*)\s*")
+_NUMBER = re.compile(r"\s*+([+-]?(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d++)?)\s*+([^\d\s.,+-]*+)\s*")
 
 _PREFIXES = {"k": ("kilo", 1e3), "": ("", 1.0), "c": ("centi", 1e-2), "m": ("milli", 1e-3), "u": ("micro", 1e-6),
              "n": ("nano", 1e-9), "p": ("pico", 1e-12)}  # fmt: skip
+
+_RADIAN = 180 / math.pi
 
 _UNITS: dict[str, tuple[str, float]] = {
     **{name: ("length", size) for p, (word, size) in _PREFIXES.items() for name in (f"{p}m", f"{word}meter")},
@@ -25,10 +27,6 @@ _UNITS: dict[str, tuple[str, float]] = {
     "arcmin": ("angle", 1 / 60),
     "arcsec": ("angle", 1 / 3600),
     **dict.fromkeys(("px", "pixel", "voxel"), ("pixel", 1.0)),
-}
-
-_RADIAN = 180 / math.pi
-_FURTHER_UNITS: dict[str, tuple[str, float]] = {
     "mas": ("angle", 1 / 3_600_000),
     **dict.fromkeys(("rad", "radian"), ("angle", _RADIAN)),
     **dict.fromkeys(("urad", "microradian"), ("angle", _RADIAN / 1e6)),
@@ -44,7 +42,6 @@ _FURTHER_UNITS: dict[str, tuple[str, float]] = {
     **dict.fromkeys(("m/s", "m s-1"), ("speed", 1.0)),
     **dict.fromkeys(("km/s", "km s-1"), ("speed", 1e3)),
 }
-"""Fingerprints leave out a voxel size in one of these. The steps' sizes in pixels cover it."""
 
 
 class Quantity(NamedTuple):
@@ -65,18 +62,10 @@ class Quantity(NamedTuple):
         return f"{self.value:.12g} {self.unit}"
 
 
-def _find(unit: str, table: dict[str, tuple[str, float]]) -> tuple[str, float] | None:
-    name = unit.strip().casefold().replace("μ", "u").replace("metre", "meter")
-    return table.get(name) or (table.get(name[:-1]) if len(name) > 3 and name.endswith("s") else None)
-
-
 def lookup_unit(unit: str) -> tuple[str, float] | None:
     """What a unit measures, and its size in degrees or in SI units."""
-    return _find(unit, _UNITS) or _find(unit, _FURTHER_UNITS)
-
-
-def is_in_fingerprints(unit: str) -> bool:
-    return _find(unit, _UNITS) is not None
+    name = unit.strip().casefold().replace("μ", "u").replace("metre", "meter")
+    return _UNITS.get(name) or (_UNITS.get(name[:-1]) if len(name) > 3 and name.endswith("s") else None)
 
 
 def split_number(text: str, example: str) -> tuple[float, str]:
@@ -103,7 +92,7 @@ def parse_bytes(text: str) -> int:
 
     value, unit = split_number(text, "8GB or 8 GiB")
     try:
-        return int(min(value, 1e30) * dask.utils.parse_bytes(f"1{unit}"))
+        return int(max(-1e30, min(value, 1e30)) * dask.utils.parse_bytes(f"1{unit}"))
     except ValueError:
         raise ValueError(f'"{text}" has an unknown unit. Use MB, GB, MiB or GiB.') from None
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from haloconv.base.axes import label
 from haloconv.design.passes import Filtering, Halving, Pass
 from haloconv.inputs.beams import header_beam, is_per_beam
 from haloconv.inputs.extra import ExtraInput, match_extra
 from haloconv.inputs.image import Dataset, Image, View
-from haloconv.inputs.inventory import Needed
 from haloconv.inputs.opening import Sources
+from haloconv.inputs.reads import Needed
 from haloconv.job.model import Job
 from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.formats.protocol import OutputFormat
@@ -33,6 +33,8 @@ class ImageDesign(NamedTuple):
     """The digests of the weights that its steps use."""
     passes: tuple[Pass, ...]
     needed: Needed
+    functions: Sequence[Callable[..., Any]]
+    """The user's functions that the job calls, in this image or in those before it."""
 
 
 def _program(job: Job, image: Image, extras: Sequence[ExtraInput], steps: FittedSteps, notes: Notes) -> Program:
@@ -188,4 +190,5 @@ class ImageDesigner:
         notes.warnings += _packing_warnings(job, image, program)
         notes.warnings += _beam_warnings(image, steps)
         passes = tuple(_passes(job, output, extras, program, notes))
-        return ImageDesign(output, steps, frozenset(notes.used_weights), passes, _needed(image, program))
+        functions = [function for _, function in notes.functions]
+        return ImageDesign(output, steps, frozenset(notes.used_weights), passes, _needed(image, program), functions)

@@ -57,25 +57,23 @@ def _axis(axis: Axis, coordinate: Coordinate) -> Axis:
     unit = unit_of(coordinate) or ""
     is_duration = str(attributes.get("dtype")).startswith("timedelta")
     if _holds_dates(values) or is_duration or " since " in unit or attributes.get("axis") == "T":
-        return axis.understood("time", axis.spacing)._replace(labels=(), assumed=None)
+        return axis.taken_as("time")._replace(labels=(), assumed=None)
     if values.dtype.kind in "SUTO":
         labels = tuple(
             item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in values.tolist()
         )
-        return axis.understood("channel" if axis.kind == "space" else axis.kind, None)._replace(
-            labels=labels, assumed=None
-        )
+        kind = "channel" if axis.kind == "space" else axis.kind
+        return axis.taken_as(kind)._replace(spacing=None, labels=labels, assumed=None)
 
     measure = lookup_unit(unit)
     step = even_step(values) if measure else None
-    spacing = Quantity(abs(step), unit) if step else axis.spacing
-    if kind := kind_of_name(attributes.get("standard_name")):
-        return axis.understood(kind if axis.as_recorded.kind == "space" else axis.kind, spacing)._replace(assumed=None)
+    if step:
+        axis = axis.with_spacing(Quantity(abs(step), unit))
+    if standard := kind_of_name(attributes.get("standard_name")):
+        return axis.taken_as(standard if axis.may_be_space else axis.kind)._replace(assumed=None)
     if axis.kind == "space" and measure and measure[0] in _NOT_SPACE:
-        return axis.understood("time" if measure[0] == "time" else "channel", spacing)._replace(
-            assumed=f"it is in {unit}"
-        )
-    return axis.understood(axis.kind, spacing)
+        return axis.taken_as("time" if measure[0] == "time" else "channel")._replace(assumed=f"it is in {unit}")
+    return axis
 
 
 def _map_axes(axes: Axes, description: Description) -> set[int]:
@@ -89,8 +87,8 @@ def _map_axes(axes: Axes, description: Description) -> set[int]:
     return {i for i, name in enumerate(description.dimensions) if name in names and axes[i].kind == "space"}
 
 
-def understood_axes(axes: Axes, description: Description) -> Axes:
-    """Raises ValueError."""
+def coordinate_axes(axes: Axes, description: Description) -> Axes:
+    """The axes with the kinds and voxel sizes that their coordinates give them. Raises ValueError."""
     axes = tuple(_axis(axis, own) if (own := description.along(i)) else axis for i, axis in enumerate(axes))
     if horizontal := _map_axes(axes, description):
         return apart_from_map(axes, horizontal, "latitude and longitude")
@@ -177,7 +175,7 @@ def _georeference(image: Image) -> Georeference | None:
 
 def with_coordinates(image: Image) -> Image:
     """The image with the axes and the map that its coordinates and attributes mean. Raises ValueError."""
-    axes = understood_axes(image.axes, image.description)
+    axes = coordinate_axes(image.axes, image.description)
     if place := _georeference(image):
         if not (axes[place.row_axis].spacing and axes[place.column_axis].spacing):
             axes = georeferencing.with_pixel_sizes(axes, place)

@@ -53,8 +53,7 @@ def _check_channels(array: StoredArray, axes: Axes) -> None:
 
 def _renamed(axis: Axis, name: str) -> Axis:
     """The new name alone says whether it is space."""
-    new = Axis.named(name).with_spacing(axis.as_recorded.spacing)
-    return new.understood(new.kind, axis.spacing)._replace(labels=axis.labels)
+    return Axis.named(name)._replace(spacing=axis.spacing, labels=axis.labels)
 
 
 def _customised(image: Image, spec: Input, place: Place) -> Image:

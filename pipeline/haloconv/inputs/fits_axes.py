@@ -47,7 +47,7 @@ def _is_celestial(header: Header, number: int) -> bool:
 
 
 def plain_axes(header: Header, ndim: int) -> Axes:
-    """Their names, and the reading that `Axis.recorded` keeps."""
+    """The axes with their names, and with the pixel sizes that CD or CDELT gives without wcslib."""
     axes = []
     space = iter("xyz")
     for i in range(1, ndim + 1):
@@ -135,13 +135,13 @@ def understood_axes(axes: Axes, header: Header) -> Axes:
     for number, axis in zip(range(ndim, 0, -1), axes):
         kind = _type(header, number)
         size = sizes.get(number)
-        # The plain reading stays where it is right, so that sizes in pixels keep their last digits.
+        # The stated size stays where it is right, so that sizes in pixels keep their last digits.
         is_same = size and axis.spacing and math.isclose(size.in_units_of(axis.spacing) or 0, 1, rel_tol=1e-9)
-        axis = axis.understood(axis.kind, axis.spacing if is_same or not size else size)
+        axis = axis.with_spacing(axis.spacing if is_same or not size else size)
         if axis.kind == "space" and kind.startswith(_CHANNELS):
-            axis = axis.understood("channel", axis.spacing)
+            axis = axis.taken_as("channel")
         elif axis.kind == "space" and (kind.startswith(_NAMED_TIMES) or _TIME_SCALES.fullmatch(kind)):
-            axis = axis.understood("time", axis.spacing)
+            axis = axis.taken_as("time")
         found.append(axis)
     sky = {ndim - number for number in range(1, ndim + 1) if _is_celestial(header, number)}
     return apart_from_map(tuple(found), sky, "two celestial axes") if len(sky) == 2 else tuple(found)

@@ -89,7 +89,7 @@ def with_pixel_sizes(axes: Axes, place: Georeference) -> Axes:
     a, b, _, d, e, _ = place.transform
     sizes = {place.column_axis: math.hypot(a, d), place.row_axis: math.hypot(b, e)}
     return tuple(
-        axis.understood(axis.kind, Quantity(sizes[i] * unit.value, unit.unit)) if sizes.get(i) else axis
+        axis.with_spacing(Quantity(sizes[i] * unit.value, unit.unit)) if sizes.get(i) else axis
         for i, axis in enumerate(axes)
     )
 

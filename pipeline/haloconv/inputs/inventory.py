@@ -1,91 +1,33 @@
-"""Tells one state of an input from another: by a sample of its content, and by a listing of its objects."""
+"""Tells one state of a job's inputs from another, by the sizes and versions of their objects."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import json
 from collections.abc import Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from haloconv.array_io.listing import DIGEST_MODULUS, Listing
-from haloconv.base.axes import Axis
-from haloconv.base.units import is_in_fingerprints
-from haloconv.inputs.image import Dataset, Image
-from haloconv.inputs.opening import Sources
-from haloconv.stores.store import Unlistable
+from haloconv.array_io.array import StoredArray
+from haloconv.array_io.chunk_files import ChunkFiles
+from haloconv.array_io.listing import DIGEST_MODULUS, Listing, ObjectGrid
+from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.base.json_checks import whole_numbers
+from haloconv.inputs.reads import Needed, Read
+from haloconv.stores.store import REQUESTS, Unlistable
 from haloconv_workers.core.region import Region
 
 _DIGESTS = 1024
-_SAMPLED_IMAGES = 8
-
-Needed = Sequence[Sequence[int]]
-"""Along each axis of a stored array, the indices that a job reads."""
+_MOST_PROBED = 4096
+"""A store that can't be listed is asked about each object, if the job reads at most this many of an array."""
+_DISTRUSTED = -1
 
 
 def digest(document: Any) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
-
-
-def _recorded(axis: Axis) -> list[str | None]:
-    spacing = axis.as_recorded.spacing
-    return [axis.name, axis.as_recorded.kind, str(spacing) if spacing and is_in_fingerprints(spacing.unit) else None]
-
-
-def _described(image: Image, array: Any) -> dict[str, Any]:
-    unpack = image.unpack
-    return {
-        "array": array,
-        "key": image.key,
-        "axes": list(map(_recorded, image.axes)),
-        "selected": [[axis, repr(indices)] for axis, indices in sorted(image.selected.items())],
-        "unpack": [[_json_number(value) for value in unpack.nodata], float(unpack.scale), float(unpack.offset)],
-        **({"valid": list(map(float, unpack.valid))} if unpack.valid else {}),
-    }
-
-
-def _json_number(value: complex) -> float | str:
-    return repr(value) if value.imag else float(value.real)
-
-
-def _sampling_stride(dataset: Dataset) -> int:
-    return max(1, len(dataset.images) // _SAMPLED_IMAGES)
-
-
-def fingerprint_of(sources: Sources) -> str:
-    """The input's part of a job's fingerprint, so its form must not change. Raises OSError."""
-    main = _sampled_digest(sources.main)
-    return (
-        digest([main, {name: _sampled_digest(extra) for name, extra in sources.extras.items()}])
-        if sources.extras
-        else main
-    )
-
-
-def _sampled_digest(dataset: Dataset) -> str:
-    stride = _sampling_stride(dataset)
-    return digest(
-        [
-            _described(image, [image.array.shape, image.array.dtype.name] if i % stride else image.array.identity())
-            for i, image in enumerate(dataset.images)
-        ]
-    )
-
-
-def is_sampled_whole(sources: Sources) -> bool:
-    """Whether the input is so small that its fingerprint covers every byte."""
-    return _sampling_stride(sources.main) == 1 and all(image.array.is_sampled_whole() for image in sources.images)
-
-
-def form_of(sources: Sources) -> str:
-    """A digest of all that the fingerprint covers but its sample."""
-    arrays = (image.array for image in sources.images)
-    forms = (
-        [array.shape, array.dtype.name, getattr(array, "metadata", None), getattr(array, "member", None)]
-        for array in arrays
-    )
-    return digest(list(map(_described, sources.images, forms)))
 
 
 def _folded(digests: Sequence[int], count: int) -> tuple[int, ...]:
@@ -93,58 +35,114 @@ def _folded(digests: Sequence[int], count: int) -> tuple[int, ...]:
 
 
 class InputState(NamedTuple):
-    """What a ledger or a provenance records of an input. docs/safety.md has the format."""
+    """What a ledger or a provenance records of the inputs' objects. docs/safety.md has the format."""
 
     path: str
-    form: str
     sizes: tuple[int, ...]
     """Digests of the listing. Group `g`, counted through all images, is summed into entry `g % len(sizes)`."""
     versions: tuple[int, ...]
+    unchecked: str | None = None
+    """Set if the digests miss part of what the job reads. It is random, so that only the same run can match it."""
 
     @classmethod
     def from_json(cls, document: Any) -> InputState:
-        return cls(document["path"], document["form"], tuple(document["sizes"]), tuple(document["versions"]))
+        """Raises LookupError, TypeError or ValueError for a damaged document."""
+        sizes, versions = (whole_numbers(document[key], _DISTRUSTED, DIGEST_MODULUS) for key in ("sizes", "versions"))
+        if not 0 < len(sizes) == len(versions) <= _DIGESTS or not isinstance(document["path"], str):
+            raise ValueError("the state of the input is damaged")
+        return cls(document["path"], sizes, versions, document["unchecked"])
 
     def folded(self, count: int) -> InputState:
         """The same state with at most `count` digests. `count` divides 1024."""
         return self._replace(sizes=_folded(self.sizes, count), versions=_folded(self.versions, count))
 
-    def changes(self, now: InputState, moved: bool) -> set[int]:
-        """The entries that differ. A move may have given every object a new time, which then says nothing."""
-        now = now.folded(len(self.sizes))
-        resized = {i for i, (old, new) in enumerate(zip(self.sizes, now.sizes)) if old != new}
-        rewritten = {i for i, (old, new) in enumerate(zip(self.versions, now.versions)) if old != new}
-        if moved and all(i in rewritten for i, size in enumerate(self.sizes) if size):
-            return resized
-        return resized | rewritten
+    def resized(self, now: InputState) -> frozenset[int]:
+        """The entries in which an object has come, gone or changed its size."""
+        return _differing(self.sizes, now.sizes)
+
+    def changes(self, now: InputState) -> frozenset[int]:
+        """The entries in which an object has been written in any way."""
+        return self.resized(now) | _differing(self.versions, now.versions)
+
+    @property
+    def distrusted(self) -> frozenset[int]:
+        return frozenset(i for i, size in enumerate(self.sizes) if size == _DISTRUSTED)
 
     def distrusting(self, entries: Set[int]) -> InputState:
         """A state in which these entries match no listing."""
-        return self._replace(sizes=tuple(-1 if i in entries else size for i, size in enumerate(self.sizes)))
+        return self._replace(sizes=tuple(_DISTRUSTED if i in entries else size for i, size in enumerate(self.sizes)))
+
+
+def _differing(before: Sequence[int], now: Sequence[int]) -> frozenset[int]:
+    pairs = itertools.zip_longest(before, _folded(now, len(before)))
+    return frozenset(i for i, (old, new) in enumerate(pairs) if old != new)
+
+
+def _probe(array: StoredArray, needed: Needed) -> Listing | None:
+    """A listing that is made by asking for each object's size and ETag or date. None if the store can't give one."""
+    grid = ObjectGrid.holding(needed, array.objects)
+    if not isinstance(array, ZarrArray | ChunkFiles) or grid.size > _MOST_PROBED:
+        return None
+    indices = list(itertools.product(*grid.indices))
+    keys = list(map(array.object_key if isinstance(array, ZarrArray) else array.key, indices))
+    with contextlib.suppress(Unlistable), ThreadPoolExecutor(REQUESTS) as pool:
+        entries = pool.map(array.store.describe, keys)
+        return Listing.of(grid, ((index, entry) for index, entry in zip(indices, entries) if entry))
+    return None
+
+
+class Evidence(NamedTuple):
+    """What shows whether one image has changed."""
+
+    listing: Listing | None
+    """The store's own listing, which readers go by."""
+    objects: Listing | None
+    """The store's listing, or else the answers to a request for each object."""
+    is_sampled_whole: bool
+    gap: str | None
+    """Why a change to the image could go unnoticed, as a clause."""
+
+    @classmethod
+    def gather(cls, read: Read, is_sampled: bool) -> Evidence:
+        assert read.image is not None
+        array = read.image.array
+        is_whole = is_sampled and array.is_sampled_whole()
+        try:
+            listing = array.list_objects(read.needed)
+        except Unlistable:
+            probed = None if is_whole else _probe(array, read.needed)
+            gap = f"{array.name} can't be listed, and has over {_MOST_PROBED:,} objects or no ETags or dates"
+            return cls(None, probed, is_whole, None if is_whole or probed else gap)
+        return cls(listing, listing, is_whole, None if is_whole else read.unseen)
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """The listing of all that a job reads."""
+    """The listing of every image that a job reads."""
 
     state: InputState
-    listings: tuple[Listing | None, ...]
-    """The listing of each image, or None if its store can't be listed."""
+    evidence: tuple[Evidence, ...]
     first_groups: tuple[int, ...]
 
     @classmethod
-    def take(cls, path: str, sources: Sources, needed: Sequence[Needed]) -> Inventory:
-        """Raises OSError."""
-        listings: list[Listing | None] = []
-        for image, indices in zip(sources.images, needed):
-            try:
-                listings.append(image.array.list_objects(indices))
-            except Unlistable:
-                listings.append(None)
-        sizes = [listing.sizes if listing else (0,) for listing in listings]
-        versions = [listing.versions if listing else (0,) for listing in listings]
-        state = InputState(path, form_of(sources), tuple(itertools.chain(*sizes)), tuple(itertools.chain(*versions)))
-        return cls(state.folded(_DIGESTS), tuple(listings), (0, *itertools.accumulate(map(len, sizes))))
+    def take(cls, path: str, reads: Sequence[Read], sampled: Sequence[bool], run: str) -> Inventory:
+        """`sampled` says which images have a sample, and `run` is this run's random name. Raises OSError."""
+        evidence = tuple(map(Evidence.gather, reads, sampled))
+        sizes = [found.objects.sizes if found.objects else (0,) for found in evidence]
+        versions = [found.objects.versions if found.objects else (0,) for found in evidence]
+        unchecked = run if any(found.gap for found in evidence) else None
+        state = InputState(path, tuple(itertools.chain(*sizes)), tuple(itertools.chain(*versions)), unchecked)
+        return cls(state.folded(_DIGESTS), evidence, (0, *itertools.accumulate(map(len, sizes))))
+
+    @property
+    def listings(self) -> tuple[Listing | None, ...]:
+        """The listing of each image, or None if its store can't be listed."""
+        return tuple(found.listing for found in self.evidence)
+
+    @property
+    def is_sampled_whole(self) -> bool:
+        """Whether the inputs are so small that the fingerprint covers every byte."""
+        return all(found.is_sampled_whole for found in self.evidence)
 
     @property
     def absent(self) -> int | None:
@@ -153,6 +151,6 @@ class Inventory:
 
     def entries_of(self, image: int, region: Region) -> set[int]:
         """The entries of the state that cover a region of an image's stored array."""
-        listing = self.listings[image]
+        listing = self.evidence[image].objects
         groups = [listing.grid.locate(index)[1] for index in listing.grid.objects_in(region)] if listing else [0]
         return {(self.first_groups[image] + group) % _DIGESTS for group in groups}

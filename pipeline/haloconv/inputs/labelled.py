@@ -13,7 +13,7 @@ from haloconv.array_io.array import StoredArray
 from haloconv.base.axes import Axes, Axis, sure_where_single
 from haloconv.base.extras import require
 from haloconv.inputs import packing
-from haloconv.inputs.cf_axes import plain_attributes, understood_axes, with_coordinates
+from haloconv.inputs.cf_axes import coordinate_axes, plain_attributes, with_coordinates
 from haloconv.inputs.description import Coordinate, Description
 from haloconv.inputs.image import Image
 from haloconv_workers.steps.unpack import Unpack
@@ -39,7 +39,7 @@ def _encoded(name: object, variable: Any) -> Coordinate:
     return _coordinate(name, variable, plain_attributes(variable.attrs))
 
 
-def _plain_axes(x: Any) -> Axes:
+def _declared_axes(x: Any) -> Axes:
     return tuple(
         Axis.named(dim).along(x[dim].values, x[dim].attrs) if dim in x.coords else Axis.named(dim) for dim in x.dims
     )
@@ -48,7 +48,7 @@ def _plain_axes(x: Any) -> Axes:
 def axes_of(x: Any) -> Axes:
     """Raises ValueError."""
     coordinates = tuple(_coordinate(name, variable, variable.attrs) for name, variable in x.coords.variables.items())
-    axes = understood_axes(_plain_axes(x), Description(None, tuple(map(str, x.dims)), coordinates))
+    axes = coordinate_axes(_declared_axes(x), Description(None, tuple(map(str, x.dims)), coordinates))
     return sure_where_single(axes, x.shape)
 
 

@@ -6,6 +6,7 @@ import itertools
 from typing import Any
 
 from haloconv.array_io.nodes import Node, read_node
+from haloconv.array_io.sharing import parsed_once
 from haloconv.base.axes import Axes, Axis
 from haloconv.base.units import Quantity, format_shape, lookup_unit
 from haloconv.inputs.description import Description
@@ -177,6 +178,11 @@ def _series(store: Store, root: Node) -> list[Node]:
     return [node for node in itertools.takewhile(bool, numbered) if node]
 
 
+def _series_with_shapes(store: Store, root: Node) -> tuple[list[Node], dict[str, str]]:
+    series = _series(store, root)
+    return series, {str(i): format_shape(image(store, node, 0, "-").array.shape) for i, node in enumerate(series)}
+
+
 def open_ome(store: Store, root: Node, spec: Input) -> Dataset | None:
     """Open an image, a collection or a plate. Returns None if the group is not OME-Zarr."""
     ome = metadata(root)
@@ -186,8 +192,7 @@ def open_ome(store: Store, root: Node, spec: Input) -> Dataset | None:
     if "multiscales" in ome:
         choose(store.label(root.key), "series", {"0": "the only image"}, spec.series)
     elif "bioformats2raw.layout" in ome or "well" in ome:
-        series = _series(store, root)
-        shapes = {str(i): format_shape(image(store, node, 0, "-").array.shape) for i, node in enumerate(series)}
+        series, shapes = parsed_once(("series", store.label(root.key)), lambda: _series_with_shapes(store, root))
         group = series[int(choose(store.label(root.key), "series", shapes, spec.series))]
     else:
         return None

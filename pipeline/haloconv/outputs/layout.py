@@ -163,7 +163,8 @@ def _zarr_format(spec: Output, image: Image, place: Callable[[str], str]) -> int
 def choose_layout(
     spec: Output, image: Image, shape: Shape, axes: Axes, dtype: DType, fill: float | None, place: Callable[[str], str]
 ) -> StorageLayout:
-    axes = tuple(axis.as_recorded for axis in axes)
+    # Chunks extend along every axis that a later job may filter.
+    axes = tuple(axis.taken_as("space") if axis.may_be_space else axis for axis in axes)
 
     def asked(key: str, default: Shape) -> Shape:
         try:

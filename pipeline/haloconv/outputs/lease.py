@@ -26,7 +26,7 @@ class Blocks(Protocol):
         """The grids of a new claim, and their number of blocks."""
 
     def stale(self, claim: Claim, done: Ranges, changed: frozenset[int]) -> Ranges:
-        """The blocks of `done` that depend on these entries of the input's state, or that this release corrects."""
+        """The blocks of `done` that depend on these entries of the input's state."""
 
 
 class Lease:
@@ -179,7 +179,6 @@ def _claim_for(target: Destination, decision: Decision, blocks: Blocks) -> Claim
     assert identity.inventory is not None
     own: dict[str, Any] = {
         "fingerprint": identity.fingerprint,
-        "weights": identity.weights,
         "input": identity.inventory.state,
         "arrays": target.arrays | decision.arrays,
     }
@@ -187,10 +186,8 @@ def _claim_for(target: Destination, decision: Decision, blocks: Blocks) -> Claim
     if found is None or decision.action != "resume":
         grids, count = blocks.grids()
         return Claim(generation, uuid.uuid4().hex, grids=grids, blocks=count, ready=False, **own)
-    stale = Ranges()
-    if decision.changed or found.input is None:
-        stale = blocks.stale(found, ledger.read_progress(target.store, found).done, decision.changed)
-    if not decision.changed and not stale:
+    if not decision.changed:
         return found._replace(**own)
+    stale = blocks.stale(found, ledger.read_progress(target.store, found).done, decision.changed)
     earlier = {token: before | stale for token, before in {**found.earlier, found.token: Ranges()}.items()}
     return found._replace(generation=generation, token=uuid.uuid4().hex, earlier=earlier, **own)

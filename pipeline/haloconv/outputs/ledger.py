@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import json
+import math
 import re
 import threading
 import time
@@ -16,20 +17,31 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from haloconv.base import limits
+from haloconv.base.documents import parse_json
+from haloconv.base.json_checks import of_type, whole_number, whole_numbers
+from haloconv.base.version import release_number
 from haloconv.inputs.inventory import InputState
-from haloconv.outputs import fence
+from haloconv.outputs import fence, migration
+from haloconv.outputs.fingerprint import Fingerprint
 from haloconv.outputs.liveness import SILENCE_SECONDS, Heartbeat, Process
 from haloconv.outputs.ranges import Ranges
 from haloconv.stores.store import LEDGER, Store, WritableStore
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.region import ceil_div
 from haloconv_workers.executor import Tally
 
-VERSION = 2
+VERSION = 3
 _OWN_NAME = re.compile(
     r"claim-\d+\.json|(token|export)-[0-9a-f]{32}|(run|writer|members)-[0-9a-f]{32}\.json|draft-[0-9a-f]{32}(-\d+)?"
 )
 
-Fingerprint = dict[str, str]
+_DAMAGE = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
+"""What reading a damaged document raises."""
+_LARGEST = 1 << 62
+_LATEST_TIME = 1 << 35
+_TOKEN = re.compile(r"[0-9a-f]{32}")
+
 Arrays = frozenset[tuple[str, int]]
 """Zarr arrays, each by its key and its number of dimensions."""
 
@@ -38,22 +50,44 @@ _open_records: set[str] = set()
 
 
 def check_version(document: Any, name: str, newest: int) -> None:
-    if document.get("version") not in range(1, newest + 1):
-        raise JobError(f"{name} has version {document.get('version')}, from a later haloconv. Upgrade this one.")
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise JobError(f"{name} is damaged: it has no valid version. Restore it, or remove the output.")
+    if version > newest:
+        raise JobError(f"{name} has version {version}, from a later haloconv. Upgrade this one.")
+
+
+def _ranges(runs: Any) -> Ranges:
+    # In rising order, each run is added at the end.
+    return Ranges(sorted(whole_numbers(run, 0, _LARGEST) for run in of_type(runs, list)))
+
+
+def _token(value: Any) -> str:
+    if not _TOKEN.fullmatch(value):
+        raise ValueError("not a token")
+    return str(value)
+
+
+def _count_blocks(grid: Any) -> int:
+    shape, block, brick = (whole_numbers(grid[key], 1, _LARGEST) for key in ("shape", "block", "brick"))
+    if not len(shape) == len(block) == len(brick) <= limits.AXES + 1:
+        raise ValueError("a grid's shape, block and brick differ in length")
+    return math.prod(map(ceil_div, shape, block))
 
 
 class Claim(NamedTuple):
-    """Made by the run that starts a job. The highest generation counts. Version 1 has no key after `ready`."""
+    """Made by the run that starts a job. The highest generation counts."""
 
     generation: int
     token: str
     fingerprint: Fingerprint
+    """Empty if the claim is damaged."""
     grids: list[dict[str, Any]]
     blocks: int
     ready: bool
     """False while an earlier output is being removed."""
-    weights: str | None = None
     input: InputState | None = None
+    """None if the claim is damaged."""
     arrays: Arrays | None = None
     """The arrays whose chunks may lie in the output with no metadata."""
     earlier: Mapping[str, Ranges] = MappingProxyType({})
@@ -75,14 +109,23 @@ class Claim(NamedTuple):
 
     @classmethod
     def from_json(cls, document: Any) -> Claim:
-        claim = cls(*(document[field] for field in cls._fields[:6]))
-        if document["version"] == 1:
-            return claim
-        return claim._replace(
-            weights=document["weights"],
-            input=InputState.from_json(document["input"]),
-            arrays=frozenset((key, ndim) for key, ndim in document["arrays"]),
-            earlier={token: Ranges(stale) for token, stale in document["earlier"].items()},
+        fingerprint = of_type(document["fingerprint"], dict)
+        release_number(fingerprint["release"])
+        grids = of_type(document["grids"], list)
+        blocks = whole_number(document["blocks"], 0, _LARGEST)
+        if blocks != sum(map(_count_blocks, grids)):
+            raise ValueError("the grids have another number of blocks")
+        arrays = document["arrays"]
+        return cls(
+            whole_number(document["generation"], 0, _LARGEST),
+            _token(document["token"]),
+            fingerprint,
+            grids,
+            blocks,
+            of_type(document["ready"], bool),
+            InputState.from_json(document["input"]),
+            None if arrays is None else frozenset((of_type(key, str), of_type(ndim, int)) for key, ndim in arrays),
+            {_token(token): _ranges(stale) for token, stale in document["earlier"].items()},
         )
 
 
@@ -97,13 +140,14 @@ def read_claim(store: Store) -> Claim | None:
             break
         time.sleep(0.1)
     try:
-        document = json.loads(content or b"")
+        document = parse_json(content or b"")
         check_version(document, store.label(unknown.key), VERSION)
-        return Claim.from_json(document)
+        claim = Claim.from_json(migration.upgraded_claim(document))
     except JobError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except _DAMAGE:
         return None if content is None else unknown
+    return claim if claim.generation == unknown.generation else unknown
 
 
 class Record(NamedTuple):
@@ -117,23 +161,25 @@ class Record(NamedTuple):
     done: Ranges
     tally: Tally
     left_out: Mapping[int, int] | None
-    """By stage, how many objects of its blocks hold only the fill value and aren't stored. Version 1 doesn't say."""
+    """By stage, how many objects of its blocks hold only the fill value and aren't stored. None if unknown."""
     input_failed: bool
     """Whether it stopped on input that was damaged or missing."""
 
     @classmethod
     def from_json(cls, key: str, document: Any) -> Record:
-        left_out = document.get("left_out")
+        left_out = document["left_out"]
+        if not 0 <= document["updated"] < _LATEST_TIME:
+            raise ValueError("the time of the record is out of range")
         return cls(
             key,
-            document["token"],
+            _token(document["token"]),
             Process.from_json(document),
-            document["active"],
+            of_type(document["active"], bool),
             float(document["updated"]),
-            Ranges(document["done"]),
-            Tally(int(document["clipped"]), int(document["filled"])),
-            None if left_out is None else {int(stage): count for stage, count in left_out.items()},
-            document.get("input_failed", False),
+            _ranges(document["done"]),
+            Tally(*(whole_number(document[count], 0, _LARGEST) for count in ("clipped", "filled"))),
+            None if left_out is None else {int(stage): of_type(count, int) for stage, count in left_out.items()},
+            of_type(document["input_failed"], bool),
         )
 
     def encode(self) -> bytes:
@@ -165,7 +211,7 @@ class Progress(NamedTuple):
 
     def valid(self, record: Record) -> Ranges:
         """A record's blocks, less those whose input has changed since."""
-        return record.done.within(range(self.claim.blocks)) - self.claim.earlier.get(record.token, Ranges())
+        return record.done - self.claim.earlier.get(record.token, Ranges())
 
     @property
     def done(self) -> Ranges:
@@ -189,6 +235,11 @@ class Progress(NamedTuple):
         return any(record.input_failed for record in self.records if record.token == self.claim.token)
 
     @property
+    def began(self) -> float | None:
+        """When the process of the first run started."""
+        return min((record.process.process_started for record in self.records), default=None)
+
+    @property
     def updated(self) -> float | None:
         return max((record.updated for record in self.records), default=None)
 
@@ -197,10 +248,10 @@ def read_progress(store: Store, claim: Claim) -> Progress:
     """A record that can't be read is left out, and its blocks are computed again."""
     records = []
     for key in (f"{LEDGER}/{name}" for name in store.names(LEDGER) if name.startswith("run-")):
-        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
-            record = Record.from_json(key, json.loads(store.read(key) or b""))
+        with contextlib.suppress(*_DAMAGE):
+            record = Record.from_json(key, migration.upgraded_record(parse_json(store.read(key) or b"")))
             if record.token == claim.token or record.token in claim.earlier:
-                records.append(record)
+                records.append(record._replace(done=record.done.within(range(claim.blocks))))
     return Progress(claim, records)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from haloconv.array_io.listing import Listing
+from haloconv.outputs.identity import PYRAMID
 from haloconv.outputs.ledger import Claim, Progress
 from haloconv.outputs.ranges import Ranges
 from haloconv.planning.grid import Grid, Numbering
@@ -36,16 +37,15 @@ class PlannedBlocks(NamedTuple):
             index = numbering.pass_of(number)
             array_pass = design.passes[index]
             if array_pass.stage > 0:
-                # The release that wrote ledger version 1 averaged holes too.
-                return bool(changed) or array_pass.halves_holes
+                return True
             needed = array_pass.work.needs(numbering.region(number))
             read = [(index, stored) for _, stored in array_pass.source.parts(needed)]
             for image, extra in enumerate(array_pass.extras, len(design.product.images)):
                 read += [(image, stored) for stored in extra.stored_parts(needed)]
-            return bool(changed) and any(changed & inventory.entries_of(*part) for part in read)
+            return any(changed & inventory.entries_of(*part) for part in read)
 
         stale = Ranges.of(filter(is_stale, done))
-        if stale and changed:
+        if stale and changed != {PYRAMID}:
             logger.warning(
                 f"Part of {design.identity.sources.roots} has been written since the last run, so {len(stale):,} "
                 "finished blocks are done again."

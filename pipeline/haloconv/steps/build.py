@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from haloconv.base.axes import Axes
+from haloconv.base.version import Correction
 from haloconv.inputs.description import FitsHeader
 from haloconv.steps.context import Context, Notes
 from haloconv.steps.graph import Built, Graph, Result, Several
@@ -39,6 +40,8 @@ class FittedSteps(NamedTuple):
     first_nodes: list[int]
     """For each step of the job, the first of the nodes that it added."""
     resolution: Resolution
+    corrections: tuple[Correction, ...]
+    """The faults that earlier releases had in these steps, on this volume."""
 
     def program(self, inputs: Sequence[DType], output: str | None, place: Callable[[str], str]) -> Program:
         """`inputs` has the dtypes of the input and of each extra one. `place` names the keys steps and dtype."""
@@ -148,7 +151,9 @@ def fit_steps(
     names, values = zip(*result.flattened()) if isinstance(result, Several) else ((), (result,))
     kept, nodes, outputs = graph.pruned(values)
     first_nodes = [bisect.bisect_left(kept, number) for number in first_nodes]
-    return FittedSteps(nodes, outputs, names, [step.meaning for step in built], first_nodes, context.resolution(values))
+    meanings = [step.meaning for step in built]
+    resolution = context.resolution(values)
+    return FittedSteps(nodes, outputs, names, meanings, first_nodes, resolution, tuple(graph.corrections))
 
 
 def check_numeric(dtype: DType, volume: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from haloconv.base.version import Correction
 from haloconv_workers.program import INPUT, Node, Value
 from haloconv_workers.steps.base import Step
 
@@ -37,12 +38,21 @@ class Built(NamedTuple):
 
     result: Result
     meaning: dict[str, Any]
-    """What decides the result, in the user's terms. Fingerprints hash it, so its form must not change."""
+    """What decides the result, in the user's terms. Fingerprints hold it.
+
+    A new setting appears here only where it differs from what earlier releases did. Otherwise none of their jobs with
+    this kind of step would continue.
+    """
 
 
 class Graph:
     def __init__(self) -> None:
         self._numbers: dict[Node, int] = {}
+        self.corrections: list[Correction] = []
+
+    def corrects(self, release: str, fault: str) -> None:
+        """Say that releases before `release` got this job wrong. What they stored for it then doesn't count."""
+        self.corrections.append(Correction(release, fault))
 
     def __len__(self) -> int:
         return len(self._numbers)

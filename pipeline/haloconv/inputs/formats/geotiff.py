@@ -17,6 +17,7 @@ import numpy as np
 from haloconv.array_io.file_array import FileArray
 from haloconv.base.axes import apart_from_map
 from haloconv.base.extras import require
+from haloconv.base.regular_files import check_regular
 from haloconv.inputs import georeferencing
 from haloconv.inputs.description import ControlPoint, Georeference
 from haloconv.inputs.formats.tiff_values import Noted
@@ -32,10 +33,11 @@ _CHUNK_PIXELS = 1 << 18
 _LOOKED_AT_VALUES = 8 << 20
 
 
-def _has_sidecar(path: str) -> bool:
+def _sidecars(path: str) -> tuple[str, ...]:
+    """The world files, metadata and mask that lie beside a TIFF file, and that GDAL reads with it."""
     stem = os.path.splitext(path)[0]
     worlds = [stem + spelling for suffix in (".tfw", ".tifw", ".wld") for spelling in (suffix, suffix.upper())]
-    return any(map(os.path.isfile, [*worlds, f"{path}.aux.xml", f"{path}.msk"]))
+    return tuple(filter(os.path.exists, [*worlds, f"{path}.aux.xml", f"{path}.msk"]))
 
 
 def _has_mask(path: str, file: Any) -> bool:
@@ -43,12 +45,14 @@ def _has_mask(path: str, file: Any) -> bool:
 
 
 def is_for_gdal(path: str, file: Any) -> bool:
-    return any(tag in file.pages.first.tags for tag in _TAGS) or _has_mask(path, file) or _has_sidecar(path)
+    return any(tag in file.pages.first.tags for tag in _TAGS) or _has_mask(path, file) or bool(_sidecars(path))
 
 
 @contextlib.contextmanager
 def _open(path: str, level: int = 0) -> Iterator[Any]:
     rasterio = require("rasterio", "geotiff", "A GeoTIFF's map, scale and mask")
+    for sidecar in (*_sidecars(path), f"{path}.ovr"):
+        check_regular(sidecar)
     # GDAL takes any format as a mask, and some of those lead to other files and to servers.
     with contextlib.suppress(FileNotFoundError), open(f"{path}.msk", "rb") as mask:
         if mask.read(2) not in (b"II", b"MM"):
@@ -162,6 +166,7 @@ def _described(image: Image, source: Any, letters: str) -> Image:
 def with_gdal_metadata(image: Image, file: Any, series: Any, spec: Input) -> Noted:
     """Without rasterio, a file is read only if that can't change its values. Raises ValueError."""
     path = image.array.name
+    image = dataclasses.replace(image, sidecars=_sidecars(path))
     try:
         require("rasterio", "geotiff", f"Reading the map, scale and mask of {path}")
     except JobError as error:

@@ -23,7 +23,7 @@ def _ome_sizes(pixels: Any) -> Sizes:
 
 def _imagej_sizes(file: Any) -> Sizes:
     notes = file.imagej_metadata or {}
-    unit = str(notes.get("unit")).replace("\\u00B5", "u")
+    unit = notes.get("unit")
     sizes = {
         "Z": (notes.get("spacing"), notes.get("zunit", unit)),
         "T": (notes.get("finterval"), notes.get("tunit", "s")),
@@ -31,21 +31,19 @@ def _imagej_sizes(file: Any) -> Sizes:
     for letter in "XY":
         if (ratio := file.pages.first.tags.valueof(f"{letter}Resolution")) and ratio[0]:
             sizes[letter] = ratio[1] / ratio[0], notes.get("yunit", unit) if letter == "Y" else unit
-    return sizes
-
-
-def _further_sizes(file: Any) -> Sizes:
-    """Those that fingerprints leave out. See `Axis.recorded`."""
-    if file.is_lsm:
-        return {letter: (file.lsm_metadata.get(f"VoxelSize{letter}", 0) * 1e6, "um") for letter in "XYZ"}
-    if not file.is_imagej:
-        return {}
     # ImageJ escapes what is not ASCII.
-    sizes = _imagej_sizes(file)
     return {
         letter: (size, str(unit).replace("\\u00B5", "u").replace("\\u00C5", "Å").replace("\\u212B", "Å"))
         for letter, (size, unit) in sizes.items()
     }
+
+
+def _stated_sizes(file: Any, pixels: Any) -> Sizes:
+    if pixels is not None:
+        return _ome_sizes(pixels)
+    if file.is_lsm:
+        return {letter: (file.lsm_metadata.get(f"VoxelSize{letter}", 0) * 1e6, "um") for letter in "XYZ"}
+    return _imagej_sizes(file) if file.is_imagej else {}
 
 
 def _spacing(sizes: Sizes, letter: str, factor: int) -> Quantity | None:
@@ -57,8 +55,7 @@ def _spacing(sizes: Sizes, letter: str, factor: int) -> Quantity | None:
 def series_axes(file: Any, series: Any, full: Shape, pixels: Any) -> Axes:
     """`full` is the shape of the series' first level, and `pixels` its element in the OME-XML, if it has one."""
     letters = series.axes
-    sizes = _ome_sizes(pixels) if pixels is not None else _imagej_sizes(file) if file.is_imagej else {}
-    further = _further_sizes(file) if pixels is None else {}
+    sizes = _stated_sizes(file, pixels)
     labels = () if pixels is None else tuple(channel.get("Name") or "" for channel in pixels.findall("{*}Channel"))
     axes = []
     for i, (letter, n) in enumerate(zip(letters, series.shape)):
@@ -71,10 +68,9 @@ def series_axes(file: Any, series: Any, full: Shape, pixels: Any) -> Axes:
         meant = "Z" if is_stack else letter
         factor = max(1, round(full[i] / n))
         axis = axis.with_spacing(_spacing(sizes, meant, factor))
-        axis = axis.understood(axis.kind, axis.spacing or _spacing(further, meant, factor))
         if letter in _NOT_SPACE and "YX" in letters:
             # Whoever calls tifffile may mean something else by a letter.
             assumed = "of its letter" if series.kind == "shaped" else None
-            axis = axis.understood("channel", None)._replace(assumed=assumed)
+            axis = axis.taken_as("channel")._replace(spacing=None, assumed=assumed)
         axes.append(axis._replace(labels=labels) if letter == "C" and len(labels) == n and all(labels) else axis)
     return tuple(axes)

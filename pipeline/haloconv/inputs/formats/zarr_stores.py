@@ -17,7 +17,7 @@ from haloconv.inputs.description import Card, Description, FitsHeader
 from haloconv.inputs.image import Dataset, Image, choose
 from haloconv.inputs.packing import with_packing
 from haloconv.settings.input import Input
-from haloconv.stores.opening import open_store
+from haloconv.stores.opening import store_of
 from haloconv.stores.store import LEDGER, Store
 from haloconv_workers.core.errors import JobError
 
@@ -65,7 +65,7 @@ def _enclosing(spec: Input, node: Node) -> tuple[Store, Node, Node] | None:
     # The parent may be a bucket or a folder that is closed to us, and then the array stands alone.
     with contextlib.suppress(JobError, OSError):
         if folder.strip("/") and not folder.endswith(":/") and "?" not in name:
-            outer = open_store(folder, spec.storage_options)
+            outer = store_of(spec, folder)
             if (group := read_node(outer)) and not group.is_array:
                 return outer, group, node._replace(key=name)
     return None

@@ -35,7 +35,7 @@ VaryingMaker = Callable[[list[Weights], list[int], SetGrid], Weighted]
 """The same from sets of weights, and their positions."""
 
 _TREATMENTS = ("background", "center", "resample", "voxel_size", "crop", "normalize")
-"""The treatments that fingerprints name. The list is closed: `Notes.used_weights` covers whatever a treatment does."""
+"""The treatments that a step's meaning names, where the job asks for them. A new treatment joins them."""
 
 
 def _ratios(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: Sequence[int]) -> list[float]:
@@ -167,7 +167,7 @@ class _Fitter(NamedTuple):
 
 
 def _load(context: Context, spec: WeightsSettings, listed: list[int] | None) -> Loaded:
-    return draw_weights(context, spec, listed) if spec.is_named else load_weights(spec)
+    return draw_weights(context, spec, listed) if spec.is_named else load_weights(spec, context.notes.reads)
 
 
 def _by_channel(

@@ -1,0 +1,107 @@
+"""A fingerprint describes a job as this release understands it, in named parts. docs/safety.md has the format."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from haloconv.base.version import VERSION, Correction
+from haloconv.inputs.described import describe_inputs
+from haloconv.inputs.inventory import digest
+from haloconv.inputs.opening import Sources
+from haloconv.job.model import Job
+
+Fingerprint = dict[str, Any]
+"""The parts by name, and under `release` the release that described them."""
+
+_LONGEST_PART = 800
+"""A part with more characters of JSON is kept as its digest, since the headers of files hold the fingerprint."""
+
+_WORDS = {
+    "steps": "its steps or weights",
+    "weights": "its steps or weights",
+    "arrays": "its input",
+    "extra_inputs": "its input",
+    "sample": "its input",
+    "sidecars": "its input's mask or world file",
+    "selection": "its input's selection",
+    "axes": "its input's axes or voxel sizes",
+    "values": "its input's packing, nodata or units",
+    "position": "its input's coordinates",
+    "layouts": "its output settings",
+    "file": "its output settings",
+}
+"""What a message calls each part."""
+
+
+def _plain(value: Any) -> Any:
+    """A value as strict JSON gives it back."""
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value)
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _abridged(parts: Mapping[str, Any]) -> Fingerprint:
+    plain = _plain(parts)
+    return {
+        name: part if len(json.dumps(part)) <= _LONGEST_PART else {"sha256": digest(part)}
+        for name, part in plain.items()
+    }
+
+
+def input_parts(sources: Sources, samples: Sequence[Any]) -> Fingerprint:
+    """The parts of a fingerprint that describe the inputs. Raises OSError."""
+    return _abridged(describe_inputs(sources, samples))
+
+
+def differing_parts(stored: Fingerprint, own: Fingerprint) -> list[str]:
+    """The names of the parts that differ. A part that only one of the two has differs."""
+    names = dict.fromkeys([*own, *stored])
+    return [name for name in names if name != "release" and stored.get(name) != own.get(name)]
+
+
+def in_words(parts: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_WORDS.get(name, "settings that this release doesn't know") for name in parts))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that decides a job's output, in full. The fingerprint is its short form."""
+
+    job: Job
+    sources: Sources
+    samples: Sequence[Any]
+    """A sample of each image of `sources`."""
+    meanings: Sequence[Any]
+    """For each image of the input, its steps in pixels."""
+    weights: str
+    """A digest of the weights as the steps use them, after every treatment."""
+    functions: Sequence[Callable[..., Any]]
+    """The user's functions that the steps call."""
+    layouts: Sequence[tuple[str, dict[str, Any]]]
+    """The key and the Zarr metadata of each array that the job writes, without attributes."""
+    file: tuple[str, Any, Any] | None
+    """For a single file: its usual suffix, its compression, and the levels of its pyramid."""
+    halves_holes: bool
+    """Whether the pyramid leaves holes out of its means."""
+    corrections: Sequence[Correction]
+    """The faults that earlier releases had in this job."""
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        """Reading it for the first time may raise OSError."""
+        own = {"steps": self.meanings, "weights": self.weights}
+        output = {"layouts": self.layouts, "file": self.file}
+        return {"release": VERSION, **_abridged(own), **input_parts(self.sources, self.samples), **_abridged(output)}
