@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -145,6 +146,25 @@ def test_ctrl_c_while_batch_jobs_wait_exits_1_and_cancels_them(case, local_slurm
         assert "Stopped by SIGINT" in process.communicate(timeout=60)[1]
     assert process.returncode == 1
     wait_for(lambda: not queued_jobs("slurm"), 10)
+
+
+def test_an_adaptive_cluster_with_no_worker_starts_one(case):
+    from distributed import Client, LocalCluster
+
+    deadline = time.monotonic() + 60
+
+    def watcher(_):
+        assert time.monotonic() < deadline, "no worker came"
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 60, "threads_per_worker": 2}
+    with (
+        LocalCluster(n_workers=0, processes=False, protocol="tcp://", **options) as cluster,
+        Client(cluster, set_as_default=False) as own,
+    ):
+        cluster.adapt(minimum=0, maximum=1, interval="20ms", wait_count=1)
+        execute(hc.Job.load(job(case[0])), own, None, watcher)
+        wait_for(lambda: not own.nthreads(), 20)
+    assert_close(read("out.zarr"), case[1])
 
 
 @pytest.mark.gpu
