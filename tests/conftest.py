@@ -94,12 +94,13 @@ def emulator():
 
 @pytest.fixture
 def as_if_on_an_h100(monkeypatch):
-    """For plans: a machine with that GPU, nvCOMP and 16 cores."""
+    """For plans: a machine with that GPU, nvCOMP, 16 cores and 128 GiB."""
     from haloconv.cluster import resources
     from tests.emulator import H100
 
     monkeypatch.setattr(resources, "visible_devices", lambda _: (H100,))
     monkeypatch.setattr(resources, "machine_cores", lambda: 16)
+    monkeypatch.setattr(resources, "machine_memory", lambda: 128 << 30)
     monkeypatch.setattr(resources.nvcomp, "missing", lambda: None)
 
 

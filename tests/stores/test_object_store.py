@@ -170,15 +170,14 @@ def test_a_store_that_answers_403_for_absent_keys(client, s3, quirky_s3, fs, rng
         return None
 
     quirky_s3.answer = answer
-    description = job(
-        IDENTITY, remote(name, quirky_s3.options), remote(f"{name}-out", quirky_s3.options if listable else s3)
-    )
+    source = remote(name, quirky_s3.options) | ({} if listable else {"denied_chunks": "absent"})
+    description = job(IDENTITY, source, remote(f"{name}-out", quirky_s3.options if listable else s3))
     assert hc.run(description, client).to_dict()["chunks_missing"] == (1 if listable else None)
     assert_close(read_remote(f"{name}-out", s3), x)
     # A denial is never taken for absence where a listing shows the key, or where the metadata is denied too.
     denied.append(f"{name}/c/0/0" if listable else f"{name}/")
     with pytest.raises(PermissionError):
-        Remote(f"s3://bucket/{name}", quirky_s3.options).read("c/0/0")
+        Remote(f"s3://bucket/{name}", quirky_s3.options, "absent").read("c/0/0")
 
 
 def test_no_key_is_written_more_than_once_a_second(client, quirky_s3, rng):
