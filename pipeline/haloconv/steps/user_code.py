@@ -9,65 +9,33 @@ import importlib
 import inspect
 import os
 import pickle
-import site
+import re
 import sys
-import sysconfig
-import threading
+import traceback
 import types
+import uuid
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from haloconv.base.urls import with_urls_redacted
 from haloconv.inputs.inventory import digest
+from haloconv.steps.user_modules import Importer, Module, UserModules, analysed
+from haloconv.steps.user_pickles import Survey, pickled
 from haloconv_workers.core.layout import Array
 
-_lock = threading.Lock()
-_DEEPEST = 100
+_SHORTEST_SECRET = 4
+"""Shorter text in a function's arguments stays in messages, where hiding it would garble ordinary words."""
 
 
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(os.path.join(folder, "") for folder in folders)
+class NamedFunction(NamedTuple):
+    text: str
+    """`module:name`."""
+    folder: str
+    """Where its module is looked for first."""
 
-
-def _is_users(module: str | None) -> bool:
-    """Whether a module is the user's own, and not part of Python or of an installed package."""
-    loaded = sys.modules.get(module or "")
-    if loaded is None or module == "__main__":
-        return True
-    path = getattr(loaded, "__file__", None)
-    return bool(path and not path.startswith(_library_folders()) and not (module or "").startswith("haloconv"))
-
-
-def import_function(text: str, folder: str) -> Callable[..., Any]:
-    """`text` is `module:name`. A module in `folder` goes first, and is read anew each time. Raises ValueError."""
-    module, _, name = text.partition(":")
-    with _lock:
-        before = set(sys.modules)
-        sys.path.insert(0, folder)
-        importlib.invalidate_caches()
-        # Cached bytecode would hide an edit within the same second.
-        wrote_bytecode = sys.dont_write_bytecode
-        sys.dont_write_bytecode = True
-        try:
-            found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-        except (Exception, SystemExit) as error:
-            raise ValueError(
-                f"{text} can't be imported ({type(error).__name__}: {error}). Install its module, or put that in "
-                f"{folder}."
-            ) from error
-        finally:
-            sys.dont_write_bytecode = wrote_bytecode
-            sys.path.remove(folder)
-            for loaded in set(sys.modules) - before:
-                stem = os.path.join(folder, loaded.partition(".")[0])
-                if (getattr(sys.modules[loaded], "__file__", None) or "").startswith((f"{stem}.py", f"{stem}{os.sep}")):
-                    del sys.modules[loaded]
-    if not callable(found):
-        raise ValueError(f"{text} is not a function. Name one.")
-    return found
+    def __str__(self) -> str:
+        return self.text
 
 
 def callable_name(function: Any) -> str:
@@ -75,110 +43,168 @@ def callable_name(function: Any) -> str:
     return str(getattr(named, "__name__", type(named).__name__))
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(
-        *(_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
-    )
+@contextlib.contextmanager
+def _searching(folder: str) -> Iterator[None]:
+    """Let imports by a computed name find the modules in a folder, and forget those modules afterwards."""
+    before = set(sys.modules)
+    wrote_bytecode = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+        sys.dont_write_bytecode = wrote_bytecode
+        for name in set(sys.modules) - before:
+            stem = os.path.join(folder, name.partition(".")[0])
+            if (getattr(sys.modules[name], "__file__", None) or "").startswith((f"{stem}.py", f"{stem}{os.sep}")):
+                del sys.modules[name]
 
 
-class _Description:
-    """Plain data that changes when a value's behaviour does. Installed code counts by its name."""
+def _import(named: NamedFunction, modules: UserModules) -> tuple[Callable[..., Any], dict[str, types.ModuleType]]:
+    """The function, and the modules beside the job that were loaded for it. Those are read anew each time."""
+    module_name, _, name = named.text.partition(":")
+    try:
+        needed = modules.with_imports([module_name])
+        importer = Importer({key: module for key, module in needed.items() if modules.is_beside_job(key)}, {})
+        with _searching(named.folder), importer.active():
+            found = functools.reduce(getattr, name.split("."), importlib.import_module(module_name))
+    except (Exception, SystemExit) as error:
+        raise ValueError(
+            f"{named.text} can't be imported ({type(error).__name__}: {error}). Install its module, or put that in "
+            f"{named.folder}."
+        ) from error
+    if not callable(found):
+        raise ValueError(f"{named.text} is not a function. Name one.")
+    return found, importer.loaded
 
-    def __init__(self) -> None:
-        self.modules: set[str] = set()
-        """The user's modules whose code it has met."""
-        self._open: list[int] = []
-        self._names: set[str] = set()
 
-    def of(self, value: Any) -> Any:
-        if value is None or isinstance(
-            value, str | bytes | int | float | complex | np.generic | np.dtype | os.PathLike
-        ):
-            return repr(value)
-        if id(value) in self._open or len(self._open) > _DEEPEST:
-            return "again"
-        self._open.append(id(value))
+def _installed_source(function: Any, modules: UserModules) -> str | None:
+    """A digest of the file that defines an installed function. Other installed code counts only by its name."""
+    defined = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    with contextlib.suppress(TypeError, OSError):
+        if not modules.is_users(str(getattr(defined, "__module__", None))):
+            return hashlib.sha256(Path(inspect.getfile(defined)).read_bytes()).hexdigest()
+    return None
+
+
+def _texts_in(argument: Any) -> Iterator[str]:
+    if isinstance(argument, str) and len(argument) >= _SHORTEST_SECRET:
+        yield argument
+    elif isinstance(argument, Mapping | list | tuple):
+        for item in argument.values() if isinstance(argument, Mapping) else argument:
+            yield from _texts_in(item)
+
+
+def _without_secrets(message: str, arguments: Mapping[str, Any]) -> str:
+    """A message with `<key>` in place of each text from a function's arguments."""
+    keys = {
+        form: key for key, item in arguments.items() for text in _texts_in(item) for form in (text, repr(text)[1:-1])
+    }
+    if keys:
+        pattern = "|".join(map(re.escape, sorted(keys, key=len, reverse=True)))
+        message = re.sub(pattern, lambda found: f"<{keys[found[0]]}>", message)
+    return with_urls_redacted(message)
+
+
+class _Call:
+    """What a worker gets: a function with its arguments, and the modules that it imports when it is called."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        sources: Mapping[str, Module],
+        loaded: Mapping[str, types.ModuleType],
+    ) -> None:
+        self._function = function
+        self._arguments = arguments
+        self._importer = Importer(sources, loaded) if sources else None
+
+    def __call__(self, values: Array) -> Array:
         try:
-            return self._of_compound(value)
-        finally:
-            self._open.pop()
-
-    def _of_compound(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return [value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
-        if isinstance(value, Mapping):
-            return sorted(([self.of(key), self.of(item)] for key, item in value.items()), key=repr)
-        if isinstance(value, list | tuple):
-            return list(map(self.of, value))
-        if isinstance(value, set | frozenset):
-            return sorted(map(self.of, value), key=repr)
-        if isinstance(value, types.CodeType):
-            return [value.co_code.hex(), self.of(value.co_consts), value.co_names, value.co_varnames]
-        if isinstance(value, functools.partial):
-            return self.of([value.func, value.args, value.keywords])
-        if isinstance(value, types.MethodType):
-            return self.of([value.__func__, value.__self__])
-        if isinstance(value, types.ModuleType):
-            if not _is_users(value.__name__):
-                return value.__name__
-            self.modules.add(value.__name__)
-            return self.of({name: item for name, item in vars(value).items() if name in self._names})
-        if isinstance(value, types.FunctionType) and _is_users(value.__globals__.get("__name__")):
-            return self._of_function(value)
-        if isinstance(value, type) and _is_users(value.__module__):
-            self.modules.add(value.__module__)
-            members = {name: item for name, item in vars(value).items() if callable(item) or not name.startswith("_")}
-            return self.of([members, value.__bases__])
-        if hasattr(value, "__wrapped__"):
-            return self.of(value.__wrapped__)
-        if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc):
-            return f"{getattr(value, '__module__', None) or 'numpy'}.{value.__name__}"
-        if isinstance(value, property):
-            return self.of(value.fget)
-        if _is_users(type(value).__module__) and hasattr(value, "__dict__"):
-            return self.of([type(value), vars(value)])
-        return self._of_state(value)
-
-    def _of_function(self, function: types.FunctionType) -> Any:
-        self.modules.add(function.__module__)
-        names = _names_in(function.__code__)
-        self._names |= names
-        used = {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
-        cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        return self.of([function.__code__, function.__defaults__, function.__kwdefaults__, cells, used])
-
-    def _of_state(self, value: Any) -> Any:
-        """What pickle would store, such as a model's weights. A thing that it refuses counts by its type."""
-        try:
-            state = value.__reduce_ex__(2)
-        except Exception:
-            return type(value).__name__
-        return (
-            state
-            if isinstance(state, str)
-            else self.of([list(part) if isinstance(part, Iterator) else part for part in state])
-        )
+            with self._importer.active() if self._importer else contextlib.nullcontext():
+                return self._function(values, **self._arguments)
+        except MemoryError:
+            raise
+        except (Exception, SystemExit) as error:
+            report = "".join(traceback.format_exception(error))
+            if _without_secrets(report, self._arguments) == report:
+                raise
+            # The stand-in keeps the error's name and traceback, and leaves out its causes.
+            kind = type(type(error).__name__, (Exception,), {})
+            stand_in = kind(_without_secrets(str(error), self._arguments)).with_traceback(error.__traceback__)
+        raise stand_in
 
 
 class UserFunction:
-    """A function with its arguments. The user's own modules are pickled by value, so workers need not import them."""
+    """A function with its arguments. Workers get the user's own modules with it, and need not have them.
 
-    def __init__(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
-        self._call = functools.partial(function, **arguments)
-        description = _Description()
-        own_code = getattr(inspect.unwrap(function), "__code__", None)
-        self.digest = digest(description.of([function, own_code, arguments]))
-        """It covers the function's code and arguments, and what it uses of the user's own modules."""
-        self._modules = description.modules
+    Raises ValueError if a named function can't be imported.
+    """
+
+    def __init__(self, call: NamedFunction | Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+        self._modules = UserModules(call.folder if isinstance(call, NamedFunction) else None)
+        self.function, loaded = _import(call, self._modules) if isinstance(call, NamedFunction) else (call, {})
+        self.arguments = dict(arguments)
+        self.unseen: str | None = None
+        """Why part of the code can't be seen, if so. The digest then doesn't show that it is the same."""
+        survey = Survey(self._modules)
+        try:
+            survey.dump((self.function, self.arguments))
+            imported_later = self._modules.with_imports(survey.imports)
+            # A module that the import has run may have been changed since, so workers get it as it is now.
+            loaded = {name: loaded[name] for name in sorted(loaded) if name in imported_later}
+            survey.dump(loaded)
+            used = self._modules.with_imports([*survey.module_names, *survey.imports])
+        except Exception as error:
+            # The array functions can still call a function that can't be pickled.
+            self.unseen = f"it can't be inspected ({type(error).__name__})"
+            survey.hash.update(uuid.uuid4().bytes)
+            imported_later = used = self._modules.with_imports(loaded)
+        choosing = [
+            *survey.choosing,
+            *(name for name, module in imported_later.items() if analysed(module).chooses_code),
+        ]
+        if choosing:
+            self.unseen = f"{choosing[0]} chooses what code to load while it runs"
+
+        sources = {name: analysed(module).digest for name, module in used.items()}
+        self.digest = digest([survey.hash.hexdigest(), sources, _installed_source(self.function, self._modules)])
+        """It covers the source of the user's modules, and the function and its arguments as workers get them."""
+        self.files = tuple(sorted(module.file for module in used.values() if module.file))
+        """The files of the user's modules that the digest covers."""
+        self.imports_when_called = bool(imported_later)
+        """Whether it has an import statement for one of the user's modules."""
+        self._parts = (self.function, self.arguments, imported_later, loaded)
+        # In this process, a callable from Python finds the modules that its program has loaded.
+        self._call = _Call(*self._parts) if isinstance(call, NamedFunction) else _Call(call, arguments, {}, {})
+
+    def __call__(self, values: Array) -> Array:
+        return self._call(values)
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        """The pickle is made once, so that every worker gets the same, whatever the program changes later."""
+        return pickled(_Call(*self._parts), self._modules)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Received, (self._pickled,)
+
+
+class _Received:
+    """A function that was sent to another process. It is passed on as it came, and loaded only where it is called."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+
+    @functools.cached_property
+    def _call(self) -> _Call:
+        call: _Call = pickle.loads(self._content)
+        return call
 
     def __call__(self, values: Array) -> Array:
         return self._call(values)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
-
-        with _lock, contextlib.ExitStack() as stack:
-            for name in (self._modules & sys.modules.keys()) - cloudpickle.list_registry_pickle_by_value():
-                cloudpickle.register_pickle_by_value(sys.modules[name])
-                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-            return pickle.loads, (cloudpickle.dumps(self._call),)
+        return _Received, (self._content,)

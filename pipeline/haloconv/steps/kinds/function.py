@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, field_serializer
@@ -18,7 +18,7 @@ from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
 from haloconv.steps.kind import StepKind
 from haloconv.steps.reference import Exact, Sampler, ValueSampler, exact_results, through, with_fft_rounding
-from haloconv.steps.user_code import UserFunction, callable_name, import_function
+from haloconv.steps.user_code import NamedFunction, UserFunction, callable_name
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.runtimes import get_runtime
@@ -26,15 +26,6 @@ from haloconv_workers.steps.function import Function
 
 _CHECKING_MARGIN = 8
 """`verify` gives a function twice its halo and this much more, and so notices a halo that is too small."""
-
-
-class NamedFunction(NamedTuple):
-    text: str
-    folder: str
-    """Where its module is looked for first."""
-
-    def __str__(self) -> str:
-        return self.text
 
 
 def _call(value: Any, info: ValidationInfo) -> Any:
@@ -48,8 +39,8 @@ def _call(value: Any, info: ValidationInfo) -> Any:
 class FunctionSettings(Model):
     call: Annotated[Any, PlainValidator(_call), WithJsonSchema({"type": "string"})]
     """`module:name`, or from Python any callable. It takes an array, and returns one of the same shape."""
-    arguments: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for it."""
+    arguments: dict[str, Any] = Field(default_factory=dict, repr=False)
+    """Keyword arguments for it. Text in them may be a secret, so it is neither stored nor shown."""
     halo: Lengths
     """How far a result depends on its neighbours: one size for the spatial axes, a list, or a mapping from axis names.
     """
@@ -72,15 +63,10 @@ def _halo(context: Context, spec: FunctionSettings) -> Shape:
 
 def _build(context: Context, spec: FunctionSettings) -> Built:
     source = context.source()
-    if isinstance(spec.call, NamedFunction):
-        name = spec.call.text
-        with context.at("call"):
-            function = import_function(*spec.call)
-    else:
-        name = callable_name(spec.call)
-        function = spec.call
+    name = spec.call.text if isinstance(spec.call, NamedFunction) else callable_name(spec.call)
+    with context.at("call"):
+        call = UserFunction(spec.call, spec.arguments)
     halo = _halo(context, spec)
-    call = UserFunction(function, spec.arguments)
     context.notes.functions.append((context.place("call"), call))
     step = Function(call, name, halo, spec.on == "device")
     meaning = {"call": name, "halo": list(halo), "on": spec.on, "code_sha256": call.digest}
