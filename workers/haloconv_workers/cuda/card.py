@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import cupy
@@ -19,8 +18,10 @@ from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape
 from haloconv_workers.cuda import compiler
 from haloconv_workers.cuda.cufft import CufftWorkspace
+from haloconv_workers.cuda.driver import device_uuid
 from haloconv_workers.cuda.kernel import Kernel
-from haloconv_workers.cuda.pinned import PinnedPool
+from haloconv_workers.cuda.modules import Modules
+from haloconv_workers.cuda.pinned import PinnedPool, Pinning
 from haloconv_workers.cuda.runtime import STREAMS, CudaRuntime, Workspace
 
 CudaRuntimeError = cupy.cuda.runtime.CUDARuntimeError
@@ -31,8 +32,6 @@ _SCRATCH_SHARE = 32
 """Batches of patches take at most this fraction of the card, and each cache as much again."""
 _LEAST_SCRATCH = 8 << 20
 _LEAST_SPECTRA = 128 << 20
-_COMPILERS = 4
-"""Kernels that are compiled at once. Each takes host memory."""
 
 
 def describe(index: int) -> Gpu:
@@ -52,7 +51,7 @@ def describe(index: int) -> Gpu:
         double_ratio=api.deviceGetAttribute(api.cudaDevAttrSingleToDoublePrecisionPerfRatio, index),
         scratch=card["totalGlobalMem"] // _SCRATCH_SHARE,
         index=index,
-        uuid=bytes(card["uuid"])[:16].hex(),
+        uuid=device_uuid(index),
     )
 
 
@@ -77,6 +76,12 @@ def _pin(nbytes: int) -> Any:
     return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
 
 
+def _load_module(code: bytes) -> Any:
+    module = cupy.cuda.Module()
+    module.load(code)
+    return module
+
+
 class CardRuntime(CudaRuntime):
     xp = cupy
 
@@ -85,17 +90,15 @@ class CardRuntime(CudaRuntime):
         self.device = describe(index)
         super().__init__(self.device.scratch // 2)
         self.plans: Cache[CufftWorkspace] = Cache(self.device.scratch, lambda space: space.nbytes)
-        self.compiled = 0
-        self._compilers = ThreadPoolExecutor(_COMPILERS, "haloconv-compile")
-        self._compiling: Cache[Future[tuple[bytes, bool]]] = Cache(1 << 30)
-        self._modules: Cache[Any] = Cache(1 << 30)
+        self._modules = Modules(lambda unit: compiler.cubin(unit, self.device.capability), _load_module)
         self._side_streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
         self._side_lock = threading.Lock()
         self._constants = cupy.cuda.Stream(non_blocking=True)
         self._idle_streams: list[Any] = []
         self._pool = cupy.cuda.MemoryPool()
         self._limits: list[int] = []
-        self._pinned = PinnedPool(_pin, self._free_unused)
+        self._pinning = Pinning(CudaRuntimeError)
+        self._pinned = PinnedPool(functools.partial(self._pinning.allocate, _pin), self._free_unused)
 
     def keep_within(self, scratch: int, host_bytes: int, device_bytes: int) -> None:
         self.device = dataclasses.replace(self.device, scratch=scratch)
@@ -126,8 +129,9 @@ class CardRuntime(CudaRuntime):
         return {
             **super().counters(),
             **plans,
-            "kernels_loaded": self._modules.misses,
-            "kernels_compiled": self.compiled,
+            "kernels_loaded": len(self._modules),
+            "kernels_compiled": self._modules.compiled,
+            "buffers_not_pinned": self._pinning.refused,
         }
 
     @contextlib.contextmanager
@@ -149,6 +153,9 @@ class CardRuntime(CudaRuntime):
     def transfer(self, source: int, target: int, nbytes: int) -> None:
         with cupy.cuda.Device(self.index):
             cupy.cuda.runtime.memcpy(target, source, nbytes, cupy.cuda.runtime.memcpyDefault)
+            if self._pinning.refused:
+                # A copy from pageable memory may return before its values have reached the device.
+                cupy.cuda.Stream.null.synchronize()
 
     def host_buffer(self, nbytes: int) -> Array:
         with cupy.cuda.Device(self.index):
@@ -156,7 +163,7 @@ class CardRuntime(CudaRuntime):
 
     def piece_buffer(self, nbytes: int) -> Array:
         with cupy.cuda.Device(self.index):
-            return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+            return np.frombuffer(self._pinning.allocate(cupy.cuda.alloc_pinned_memory, nbytes), np.uint8, nbytes)
 
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
@@ -182,23 +189,13 @@ class CardRuntime(CudaRuntime):
             self._constants.synchronize()
         return array
 
-    def _load(self, compiling: Future[tuple[bytes, bool]]) -> Any:
-        code, compiled = compiling.result()
-        if compiled:
-            self.compiled += 1
-        module = cupy.cuda.Module()
-        module.load(code)
-        return module
-
     def launcher(self, kernel: Kernel, blocks: int, *last: Any) -> Callable[..., None]:
         """Only the first launch waits for the compiler, so the kernels of one block compile side by side."""
-        compiling = self._compiling.get(
-            kernel.unit, lambda: self._compilers.submit(compiler.cubin, kernel.unit, self.device.capability)
-        )
+        self._modules.prepare(kernel.unit)
 
         @functools.cache
         def function() -> Any:
-            loaded = self._modules.get(kernel.unit, lambda: self._load(compiling)).get_function(kernel.name)
+            loaded = self._modules.get(kernel.unit).get_function(kernel.name)
             driver = cupy.cuda.driver
             driver.funcSetAttribute(loaded.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared)
             return loaded

@@ -19,6 +19,25 @@ def _roomy(nbytes: int) -> int:
     return nbytes + nbytes // 16
 
 
+class Pinning:
+    """Gives pinned memory, or pageable memory once the system refuses to pin more, as WSL2 soon does.
+
+    Copies to and from pageable memory are slower, and give the same values.
+    """
+
+    def __init__(self, refusal: type[Exception]) -> None:
+        self.refused = 0
+        """How many buffers were given as pageable memory."""
+        self._refusal = refusal
+
+    def allocate(self, pin: Callable[[int], Any], nbytes: int) -> Any:
+        try:
+            return pin(nbytes)
+        except self._refusal:
+            self.refused += 1
+            return np.empty(nbytes, np.uint8)
+
+
 class PinnedPool:
     """Unlike CuPy's, it doesn't round sizes up to a power of two, and it gives memory back."""
 
