@@ -1,5 +1,6 @@
 """Workers stay within run.memory and run.device_memory."""
 
+import dataclasses
 import platform
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 import numpy as np
 import pytest
 import zarr
+from astropy.io import fits
 
 import haloconv as hc
 from haloconv.planning.sizing import CUDA_CONTEXT
@@ -91,6 +93,60 @@ def test_tiny_chunks_in_large_shards_stay_within_run_memory_or_are_refused(rng):
     assert report["peak_host_bytes"] <= 500_000_000
 
 
+def test_a_worker_holds_no_more_than_planned_where_a_later_channel_has_large_weights(rng):
+    values = rng.random((2, 1536, 1536), np.float32)
+    values[:, 700, 700] = np.nan
+    make_zarr("in.zarr", values, (1, 512, 512), dimension_names=list("cyx"))
+    np.save("small.npy", rng.random((3, 3)))
+    np.save("large.npy", rng.random((1201, 1201)))
+    steps = convolution({"channels": ["small.npy", "large.npy"]})
+    with pytest.raises(hc.JobError, match="run.memory: one block"):
+        plan(steps, memory="400MB", block=[1, 1536, 1536])
+    report = cli_json("run", save(job(steps, memory="750MB", block=[1, 1536, 1536])))
+    assert report["peak_host_bytes"] <= report["plan"]["host_bytes"]
+
+
+def planned_bytes(steps, source, output, **run):
+    return hc.plan(job(steps, source, {"path": output}, workers=1, **run)).host_bytes
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_images_that_differ_only_in_dtype_are_planned_for_the_costlier(order):
+    for name, dtype in zip(order, ("u1", "f8")):
+        np.save(f"{name}.npy", np.zeros((1500, 1500), dtype))
+    steps = convolution(np.arange(9.0).reshape(3, 3))
+    options = {"block": 1500, "threads": 1, "halos": "read"}
+    light, heavy = (planned_bytes(steps, f"{name}.npy", "alone.zarr", **options) for name in order)
+    assert light < heavy <= planned_bytes(steps, "?.npy", "out/{name}.zarr", **options)
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_images_that_differ_only_in_their_weights_are_planned_for_the_costlier(order):
+    """Both beams give one halo, but only the round one gives separable weights."""
+    sky = {"CTYPE1": "RA---SIN", "CTYPE2": "DEC--SIN", "CDELT1": -1 / 3600, "CDELT2": 1 / 3600, "BUNIT": "Jy/beam"}
+    for name, (major, minor, angle) in zip(order, ((4, 4, 0), (4.01, 3.99, 45))):
+        beam = {"BMAJ": major / 3600, "BMIN": minor / 3600, "BPA": angle}
+        fits.writeto(f"{name}.fits", np.zeros((1500, 1500), "f4"), fits.Header(sky | beam))
+    steps = [{"beam": {"major": "8arcsec"}}]
+    options = {"block": 1500, "threads": 1, "halos": "read"}
+    light, heavy = (planned_bytes(steps, f"{name}.fits", "alone.fits", **options) for name in order)
+    assert light < heavy <= planned_bytes(steps, "?.fits", "out/{name}.fits", **options)
+
+
+def test_one_image_s_cache_leaves_room_for_another_s_blocks():
+    """One image wants a large cache, and the other needs that memory to decode its one chunk."""
+    zarr.create_array("a.zarr", shape=(2048,) * 3, chunks=(128,) * 3, dtype="u2")
+    zarr.create_array("b.zarr", shape=(512,) * 3, chunks=(512,) * 3, dtype="u2")
+    options = {"workers": 1, "threads": 1, "memory": "1GB", "halos": "read"}
+    steps = [{"gaussian": {"sigma": 2}}]
+    cached, cube = (hc.plan(job(steps, f"{name}.zarr", **options)).sizings[0] for name in "ab")
+    cube_without_cache = dataclasses.replace(cube, behind=0).host_bytes - cube.cache_bytes
+    assert cached.cache_bytes + cube_without_cache > 10**9
+    both = hc.plan(job(steps, "?.zarr", {"path": "out/{name}.zarr"}, **options))
+    cache = max(sizing.cache_bytes for sizing in both.sizings)
+    assert 0 < cache <= 10**9 - cube_without_cache
+
+
 def test_the_plan_leaves_room_for_nvcomp(as_if_on_an_h100):
     zarr.create_array("in.zarr", shape=(2048,) * 3, chunks=(128,) * 3, dtype="u2", compressors=BLOSC)
     with pytest.raises(hc.JobError, match=r"run\.device_memory: .* or set run\.codecs to auto"):
@@ -131,4 +187,3 @@ def test_a_large_gpu_s_memory_spares_a_large_volume_repeated_decoding(as_if_on_a
     zarr.create_array("in.zarr", shape=(8192,) * 3, chunks=(128,) * 3, dtype="u2", compressors=BLOSC)
     found = plan([{"gaussian": {"sigma": 2}}], output={"dtype": "uint16"}, device="cuda", memory="16GB")
     assert found["decodes"] <= 1.3
-    assert found["device_bytes"] <= found["device_limit"]

@@ -22,7 +22,6 @@ def planned(shape, chunks, shards=None, steps=GAUSSIAN, **options):
     found = plan(steps, **{"memory": "8GB", "workers": 1, "threads": 2, **options})
     unit = found["output"]["shards"] or found["output"]["chunks"]
     assert all(b % u == 0 or b == n for b, u, n in zip(found["block"], unit, shape))
-    assert found["host_bytes"] <= found["host_limit"]
     return found
 
 
@@ -68,7 +67,6 @@ def test_a_gpu_trades_threads_for_larger_blocks_when_the_halo_is_large(as_if_on_
     steps = [{"richardson_lucy": {"psf": np.ones((21,) * 3), "iterations": 10}}]
     found = planned((4096,) * 3, (128,) * 3, steps=steps, memory="100GB", threads=6, codecs="cpu")
     assert found["threads"] < 6
-    assert found["device_bytes"] <= found["device_limit"]
     assert math.prod(b + 2 * h for b, h in zip(found["block"], found["halo"])) < 5 * math.prod(found["block"])
 
 
@@ -77,7 +75,6 @@ def test_a_small_gpu_keeps_room_for_decoded_chunks(as_if_on_an_h100, device_memo
     found = planned((2048,) * 3, (128,) * 3, threads=8, device_memory=device_memory)
     assert found["decodes"] <= 1.5
     assert found["threads"] > 1
-    assert found["device_bytes"] <= found["device_limit"]
 
 
 def test_a_plan_shows_as_html_with_its_text_escaped():

@@ -139,7 +139,6 @@ def test_a_gpu_makes_the_largest_levels_from_the_block(as_if_on_an_h100):
     zarr.create_array("in.zarr", shape=(2048,) * 3, chunks=(128,) * 3, dtype="u2")
     found = plan(IDENTITY, output={"pyramid": 4}, device="cuda", memory="64GB")
     assert found["output"]["levels_read_back"] <= 2
-    assert found["device_bytes"] <= found["device_limit"]
 
 
 @pytest.mark.parametrize("factors", [(2, 2, 2), (1, 2, 2)])

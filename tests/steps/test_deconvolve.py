@@ -231,6 +231,14 @@ def test_preview_shows_several_iteration_counts(folder, rng):
         hc.preview(job([step(psf)]), iterations=[0])
 
 
+def test_preview_shows_several_iteration_counts_with_a_psf_for_each_channel(folder, rng):
+    make_zarr("in.zarr", x := rng.random((2, 20, 30), np.float32), dimension_names=list("cyx"))
+    psfs = [rng.random((3, 3)), rng.random((5, 3))]
+    picture = hc.preview(job([step({"channels": psfs})]), {"c": 1}, iterations=[2, 5])
+    assert_close(picture.after, np.stack([deconvolved(x[1], psfs[1], iterations=n) for n in (2, 5)]))
+    assert picture._repr_png_().startswith(b"\x89PNG")
+
+
 def test_richardson_lucy_on_small_dask_chunks_names_deconvolve():
     x = da.zeros((1024, 2048, 2048), "u2", chunks=128)
     with pytest.warns(UserWarning, match="tasks of .* Use deconvolve"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,6 +69,12 @@ class Program:
     @property
     def hides_blocks(self) -> bool:
         return all(step.hides_blocks for step, _ in self.nodes)
+
+    @property
+    def cost_class(self) -> Hashable:
+        """Programs of one cost class take the same memory on any block."""
+        nodes = tuple((step.cost_class, sources) for step, sources in self.nodes)
+        return nodes, self.outputs, bool(self.names), self.arithmetic, self.output
 
     def needs(self, wanted: Region, volume: Shape) -> Region:
         return self.regions(wanted, volume)[INPUT]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NamedTuple
 
+from haloconv.base.units import format_bytes
 from haloconv.base.urls import is_url
 from haloconv.job.model import Job
 from haloconv_workers.core.device import TYPICAL_GPU, Cpu, Device, DeviceRequest, Gpu
@@ -35,6 +36,8 @@ class Resources(NamedTuple):
     nvcomp_missing: str | None
     """Why nvCOMP can't be used."""
     warnings: tuple[str, ...] = ()
+    memory_bound: str | None = None
+    """Why a larger `run.memory` would not raise `memory`, if it wouldn't."""
 
     def reusable(self, planned: int) -> int:
         """Freed memory that a worker may keep: half of what is spare, where that makes a GPU's codecs faster."""
@@ -47,8 +50,37 @@ def machine_cores() -> int:
     return int(CPU_COUNT)
 
 
+def machine_memory() -> int:
+    """The bytes of memory that this machine has, or that its container or batch job is limited to."""
+    from distributed.system import MEMORY_LIMIT
+
+    return int(MEMORY_LIMIT)
+
+
+class _Memory(NamedTuple):
+    """The host memory that one worker can have, in bytes."""
+
+    default: float
+    most: float
+    """What a larger `run.memory` is lowered to. Beyond this, the system or Dask would stop the worker."""
+    bound: str
+    """Why there is no more, as a message says it."""
+
+    @classmethod
+    def share_of_machine(cls, total: int, workers: int, reserved: int = 0) -> _Memory:
+        """`reserved` bytes of the machine go to the client."""
+        bound = f"the machine has {format_bytes(total)}" + (f" for {workers:,} workers" if workers > 1 else "")
+        return cls((_MEMORY_SHARE * total - reserved) / workers, (total - reserved) / workers, bound)
+
+    @classmethod
+    def within_limit(cls, limit: int) -> _Memory:
+        """For a worker that Dask limits to so many bytes."""
+        usable = _MEMORY_SHARE * limit
+        return cls(usable, usable, f"a job may use {format_bytes(int(usable))} of a worker's {format_bytes(limit)}")
+
+
 def _resources(
-    job: Job, device: Device, workers: int, cores: int, threads: int, memory: float, sharers: int, origin: str
+    job: Job, device: Device, workers: int, cores: int, threads: int, memory: _Memory, sharers: int, origin: str
 ) -> Resources:
     """`sharers` workers use one GPU."""
     on_gpu = isinstance(device, Gpu)
@@ -58,14 +90,15 @@ def _resources(
     busy = 2 * cores + 2 if is_url(job.input.path) or is_url(job.output.path) else cores + on_gpu
     threads = min(threads, run.threads or (min(_GPU_THREADS, busy) if on_gpu else busy))
     device_memory = card and min(card, run.device_memory or card)
-    return Resources(
-        device, workers, cores, threads, run.memory or int(memory), device_memory, origin, nvcomp.missing()
-    )
+    wanted = run.memory or memory.default
+    allowed = int(min(wanted, memory.most))
+    # Many workers are the cause of a shortage also where the job leaves their memory to the default.
+    is_bound = wanted >= memory.most or (run.memory is None and workers == run.workers and workers > 1)
+    bound = memory.bound if is_bound else None
+    return Resources(device, workers, cores, threads, allowed, device_memory, origin, nvcomp.missing(), (), bound)
 
 
 def of_this_machine(job: Job) -> Resources:
-    from distributed.system import MEMORY_LIMIT
-
     try:
         devices = visible_devices(job.run.device)
     except DeviceError as error:
@@ -74,7 +107,7 @@ def of_this_machine(job: Job) -> Resources:
     on_gpu = devices[0].kind == "cuda"
     workers = job.run.workers or (len(devices) if on_gpu else ceil_div(cores, _CORES_A_CPU_WORKER))
     device = min(devices[:workers], key=lambda device: getattr(device, "memory", 0))
-    memory = (_MEMORY_SHARE * MEMORY_LIMIT - _CLIENT_BYTES) / workers
+    memory = _Memory.share_of_machine(machine_memory(), workers, _CLIENT_BYTES)
     sharers = ceil_div(workers, len(devices))
     found = _resources(job, device, workers, max(1, cores // workers), 1 << 10, memory, sharers, "started by the run")
     return found._replace(warnings=tuple(passed_over(job.run.device)))
@@ -86,7 +119,7 @@ def of_batch_jobs(job: Job) -> Resources:
     assert cluster is not None
     wants_gpu = job.run.device == "cuda" or (job.run.device == "auto" and "gpu" in " ".join(cluster.directives).lower())
     device = TYPICAL_GPU if wants_gpu else Cpu()
-    memory = _MEMORY_SHARE * cluster.memory
+    memory = _Memory.within_limit(cluster.memory)
     return _resources(
         job, device, cluster.jobs, cluster.cores, cluster.cores, memory, 1, f"to be started by {cluster.kind}"
     )
@@ -109,8 +142,6 @@ class Probe(NamedTuple):
 def probe(request: DeviceRequest, dask_worker: Any) -> Probe:
     import socket
 
-    from distributed.system import MEMORY_LIMIT
-
     try:
         device = current_device(request)
         trouble = ""
@@ -125,7 +156,7 @@ def probe(request: DeviceRequest, dask_worker: Any) -> Probe:
         machine_cores(),
         dask_worker.state.nthreads,
         limit,
-        MEMORY_LIMIT,
+        machine_memory(),
         nvcomp.missing(),
         tuple(passed_over(request)) if device else (),
     )
@@ -144,12 +175,16 @@ def of_workers(job: Job, probes: dict[str, Probe]) -> Resources:
     cores = min(max(1, worker.cores // on_host[worker.host]) for worker in found)
     threads = min(worker.threads for worker in found)
     cores = job.run.cluster.cores if job.run.cluster else cores if device.kind == "cuda" else min(cores, threads)
-    memory = _MEMORY_SHARE * min(worker.memory or worker.machine_memory / on_host[worker.host] for worker in found)
+    shares = [
+        _Memory.within_limit(worker.memory)
+        if worker.memory
+        else _Memory.share_of_machine(worker.machine_memory, on_host[worker.host])
+        for worker in found
+    ]
+    memory = min(shares, key=lambda share: share.most)._replace(default=min(share.default for share in shares))
     workers = job.run.cluster.jobs if job.run.cluster else len(found)
     resources = _resources(job, device, workers, cores, threads, memory, sharers, "on the cluster")
-    limits = [int(_MEMORY_SHARE * worker.memory) for worker in found if worker.memory]
     return resources._replace(
-        memory=min([resources.memory, *limits]),
         nvcomp_missing=next(filter(None, (worker.nvcomp_missing for worker in found)), None),
         warnings=tuple(dict.fromkeys(warning for worker in found for warning in worker.warnings)),
     )

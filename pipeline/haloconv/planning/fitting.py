@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from haloconv.cluster.resources import Resources
-from haloconv.design.passes import Pass
+from haloconv.design.passes import Filtering, Pass
+from haloconv.planning.costliest import BlockCosts, pickled_array_bytes
 from haloconv.planning.grid import Grid
-from haloconv.planning.sizing import IDLE_WORKER, Route, Sizing
+from haloconv.planning.sizing import IDLE_WORKER, Route, Shared, Sizing
 from haloconv.planning.traffic import Traffic
 from haloconv_workers.core.region import Shape, ceil_div, even_share, round_up
+from haloconv_workers.cpu.runtime import SPECTRA_BYTES
 
 _GOOD_BLOCK = {"cpu": 8 << 20, "cuda": 32 << 20}
 """Values in a block. Larger blocks are no faster, and make the start and the end of a run less parallel."""
@@ -28,6 +30,7 @@ _MOST_WINDOW = 256
 _GOOD_DECODES = 1.15
 _BEARABLE_DECODES = 1.5
 """Beyond this, a GPU's blocks give up room for decoded chunks."""
+_LEAST_CACHE = 1 << 20
 _SMALL_HALO = 1.4
 """A block with its halo, over the block, up to which arithmetic costs less than decoding does."""
 
@@ -42,9 +45,9 @@ def _doublings(sizes: Shape, limits: Shape, unit: Shape) -> list[Shape]:
     return options
 
 
-def _climb(start: Sizing, options: Callable[[Sizing], list[Sizing]], waste: Callable[[Sizing], float]) -> Sizing:
-    """Keep taking the least wasteful option that fits."""
-    while (better := next((option for option in sorted(options(start), key=waste) if option.fits), None)) is not None:
+def _climb(start: Sizing, options: Callable[[Sizing], Iterable[Sizing]]) -> Sizing:
+    """Keep taking the first option that fits."""
+    while (better := next((option for option in options(start) if option.fits), None)) is not None:
         start = better
     return start
 
@@ -64,22 +67,26 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
     def overhead(sizing: Sizing) -> float:
         return Traffic(array_pass, sizing.grid.block).held / values(sizing)
 
-    def options(sizing: Sizing) -> list[Sizing]:
+    def waste(sizing: Sizing) -> float:
+        return overhead(sizing) + 0.2 * Traffic(array_pass, sizing.grid.block).decodes
+
+    def options(sizing: Sizing) -> Iterator[Sizing]:
+        """Larger blocks, the least wasteful first. Each is estimated only when it is asked for, as that is slow."""
         if values(sizing) >= good * (0.7 if overhead(sizing) < 1.5 else 16):
-            return []
+            return
         grown = map(sizing.with_block, _doublings(sizing.grid.block, array_pass.shape, array_pass.unit))
         # Half of the memory is left for sharing chunks, unless blocks are mostly halo or the GPU keeps the chunks.
         whole = overhead(sizing) > 2 or array_pass.decoding.by_chunk
         room = resources.memory if whole else (resources.memory + IDLE_WORKER[resources.device.kind]) / 2
         enough = slots if overhead(sizing) > 2 else (2 if gpu_codecs else 4) * slots
-        return [s for s in grown if (values(s) <= _SMALL_BLOCK or s.grid.size >= enough) and s.host_bytes <= room]
+        for option in sorted(grown, key=waste):
+            if (values(option) <= _SMALL_BLOCK or option.grid.size >= enough) and option.host_bytes <= room:
+                yield option
 
-    grown = _climb(
-        start, options, lambda sizing: overhead(sizing) + 0.2 * Traffic(array_pass, sizing.grid.block).decodes
-    )
+    grown = _climb(start, options)
     # More threads give a GPU no more arithmetic, so where blocks are mostly halo, fewer and larger ones are quicker.
     # The same holds where memory keeps nvCOMP's blocks small, since a small call takes as long as a full one.
-    cramped = gpu_codecs and values(grown) < good / 4 and bool(options(grown))
+    cramped = gpu_codecs and values(grown) < good / 4 and any(options(grown))
     if resources.device.kind == "cuda" and start.threads > 1 and (cramped or overhead(grown) > 3):
         larger = _grow_block(dataclasses.replace(grown, threads=start.threads // 2), peers)
         better = values(larger) > 2 * values(grown) if cramped else overhead(larger) < 0.8 * overhead(grown)
@@ -114,7 +121,7 @@ def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
                 break
             start = wider
         return start
-    return _climb(start, options, lambda sizing: sizing.decodes)
+    return _climb(start, lambda sizing: sorted(options(sizing), key=lambda option: option.decodes))
 
 
 def _smaller_blocks(sizing: Sizing) -> Iterator[Sizing]:
@@ -159,13 +166,16 @@ def size_pass(
         round_up(min(n, max(k, m)), u) for n, k, m, u in zip(array_pass.shape, block or ones, least, array_pass.unit)
     )
     first = grid or Grid(array_pass.shape, smallest, ones)
-    sizing = Sizing(array_pass, resources, route, first, min(resources.threads, first.size * peers), ones)
+    costs = BlockCosts(array_pass, resources.device)
+    sizing = Sizing(array_pass, resources, route, first, min(resources.threads, first.size * peers), ones, costs)
     while sizing.threads > 1 and not sizing.fits:
         sizing = dataclasses.replace(sizing, threads=sizing.threads - 1)
     if not sizing.fits:
         return sizing
     if not block and not grid:
-        sizing = _grow_block(sizing, peers)
+        rough = _grow_block(dataclasses.replace(sizing, is_rough=True), peers)
+        grown = dataclasses.replace(rough, is_rough=False)
+        sizing = grown if grown.fits else _grow_block(sizing, peers)
         return _with_room_for_chunks(dataclasses.replace(sizing, threads=min(sizing.threads, sizing.grid.size * peers)))
     return _grow_window(sizing, keep_bricks=grid is not None)
 
@@ -175,3 +185,36 @@ def with_writing_behind(sizing: Sizing) -> Sizing:
     most = min(ceil_div(sizing.threads, 2), sizing.grid.size)
     options = (dataclasses.replace(sizing, behind=count) for count in range(most, 0, -1))
     return next((option for option in options if option.fits), sizing)
+
+
+def on_the_same_workers(sizings: Sequence[Sizing], passes: Sequence[Pass]) -> list[Sizing]:
+    """Fit the unlike sizings of one stage together. `passes` are all that the stage has.
+
+    A worker keeps the largest cache and buffers that any of them needs, also while it computes another's block. If that
+    is too much, writing behind goes first, then the cache, and then threads. The result may still not fit.
+    """
+    held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
+    spectra = max(sizing.demand.spectra for sizing in sizings)
+    # Images may have weights of their own, as FITS files have beams.
+    programs = {array_pass.work.program.nodes for array_pass in passes if isinstance(array_pass.work, Filtering)}
+    spectra = max(spectra, min(SPECTRA_BYTES, spectra * max(len(programs), len(sizings))))
+    shared = Shared(
+        cache=max(sizing.cache_bytes for sizing in sizings),
+        buffers=(max(held), max(out)),
+        weights=pickled_array_bytes(array_pass.work for array_pass in passes),
+        spectra=spectra,
+    )
+    threads = min(sizing.threads for sizing in sizings)
+    behind = min(sizing.behind for sizing in sizings)
+    while True:
+        together = [dataclasses.replace(sizing, threads=threads, behind=behind, shared=shared) for sizing in sizings]
+        if all(sizing.fits for sizing in together):
+            return together
+        if behind:
+            behind -= 1
+        elif shared.cache:
+            shared = shared._replace(cache=3 * shared.cache // 4 if shared.cache > _LEAST_CACHE else 0)
+        elif threads > 1:
+            threads -= 1
+        else:
+            return together

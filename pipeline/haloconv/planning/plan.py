@@ -51,9 +51,10 @@ class Plan(Summary):
     def output_bytes(self) -> int:
         return sum(array_pass.output_bytes(array_pass.shape) for array_pass in self.design.passes)
 
-    @property
+    @functools.cached_property
     def distinct_sizings(self) -> list[Sizing]:
-        return list({(s.array_pass.stage, s.grid, s.array_pass.source.array.chunks): s for s in self.sizings}.values())
+        """One sizing for each kind of pass. Passes that the planner found alike share their `costs`."""
+        return list({sizing.costs: sizing for sizing in self.sizings}.values())
 
     @property
     def host_bytes(self) -> int:

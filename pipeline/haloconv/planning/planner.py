@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 from haloconv.base.placement import line_up
 from haloconv.base.units import format_bytes, format_shape
@@ -15,7 +14,8 @@ from haloconv.design.design import Design
 from haloconv.design.passes import Pass
 from haloconv.outputs import destination, ledger
 from haloconv.planning.codec_routes import routed
-from haloconv.planning.fitting import size_pass, with_writing_behind
+from haloconv.planning.costliest import likeness
+from haloconv.planning.fitting import on_the_same_workers, size_pass, with_writing_behind
 from haloconv.planning.grid import Grid
 from haloconv.planning.levels import blocks_of_levels, reshaped_for_levels, with_levels
 from haloconv.planning.plan import Plan
@@ -67,17 +67,12 @@ def _chunks_in_a_shard(array_pass: Pass) -> int:
     return math.prod(array_pass.target.sharding.counts) if array_pass.target.sharding else 1
 
 
-def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
+def _other_remedy(design: Design, sizing: Sizing, needed: int, resumed: bool) -> str:
+    """What would make a block fit, apart from more memory."""
     job = design.job
-    resources = sizing.resources
     array_pass = sizing.array_pass
-    on_host = sizing.host_bytes > resources.memory
-    key, kind = ("run.memory", "memory") if on_host else ("run.device_memory", "GPU memory")
-    needed, allowed = (
-        (sizing.host_bytes, resources.memory) if on_host else (sizing.device_bytes, resources.device_memory)
-    )
     chunk = array_pass.source.array.chunk_bytes
-    remedy = (
+    return (
         "the unfinished output fixes the blocks, so otherwise remove it and start again" if resumed
         else "or set run.codecs to auto" if array_pass.decoding.on_gpu or array_pass.encoding.on_gpu
         else "or use deconvolve with halo: auto" if "exact" in design.notes.iterative_halos
@@ -87,9 +82,26 @@ def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
         else f"or rewrite the input, whose chunks decode to {format_bytes(chunk)} each" if 4 * chunk > needed
         else "or use fewer workers, smaller output shards and chunks, or smaller weights"
     )  # fmt: skip
+
+
+def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
+    job = design.job
+    resources = sizing.resources
+    if sizing.host_bytes > resources.memory:
+        key, kind, needed, allowed = "run.memory", "memory", sizing.host_bytes, resources.memory
+    else:
+        key, kind = "run.device_memory", "GPU memory"
+        needed, allowed = sizing.device_bytes, resources.device_memory or 0
+    need = f"one block of {format_shape(sizing.grid.block)} with its halo needs {format_bytes(needed)} of {kind}"
+    remedy = _other_remedy(design, sizing, needed, resumed)
+    if key == "run.memory" and resources.memory_bound:
+        if resources.workers == job.run.workers and resources.workers > 1:
+            key, remedy = "run.workers", "Use fewer workers"
+        else:
+            remedy = f"Run the job where there is more; {remedy}"
+        return JobError(f"{job.place(key)}: {need} on a worker, but {resources.memory_bound}. {remedy}.")
     return JobError(
-        f"{job.place(key)}: one block of {format_shape(sizing.grid.block)} with its halo needs {format_bytes(needed)} "
-        f"of {kind} on a worker, and it has {format_bytes(allowed or 0)}. Give it more; {remedy}."
+        f"{job.place(key)}: {need} on a worker, and it has {format_bytes(allowed)}. Give it more; {remedy}."
     )
 
 
@@ -167,24 +179,21 @@ def _size_image(
     return [with_writing_behind(sizing) for sizing in (with_levels(first, levels), *levels)], reason
 
 
-def _likeness(array_pass: Pass) -> tuple[Any, ...]:
-    """All that a sizing depends on."""
-    source = array_pass.source
-    return (
-        source.shape,
-        source.array.chunks,
-        source.array.dtype,
-        array_pass.unit,
-        array_pass.work.reaches(),
-        array_pass.shape,
-        array_pass.decoding,
-        array_pass.encoding,
-    )
-
-
 def _routed_like(array_pass: Pass, like: Pass, levels: Sequence[Pass]) -> Pass:
     carried = tuple(_routed_like(level, its_like, ()) for level, its_like in zip(levels, like.levels))
     return dataclasses.replace(array_pass, decoding=like.decoding, encoding=like.encoding, levels=carried)
+
+
+def _fit_stages(design: Design, pyramids: Sequence[list[Sizing]], resumed: bool) -> None:
+    """Change the sizings of each kind of image, in place, so that the passes of each stage can share workers."""
+    for stage in range(max(map(len, pyramids))):
+        taking_part = [pyramid for pyramid in pyramids if stage < len(pyramid)]
+        passes = [array_pass for array_pass in design.passes if array_pass.stage == stage]
+        together = on_the_same_workers([pyramid[stage] for pyramid in taking_part], passes)
+        for pyramid, sizing in zip(taking_part, together):
+            if not sizing.fits:
+                raise _refusal(design, sizing, resumed)
+            pyramid[stage] = sizing
 
 
 def make_plan(design: Design, resources: Resources, action: destination.Action, claim: ledger.Claim | None) -> Plan:
@@ -192,21 +201,24 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
     if isinstance(resources.device, Gpu) and resources.device_memory:
         scratch = min(resources.device.scratch, resources.device_memory // (8 * resources.threads))
         resources = resources._replace(device=dataclasses.replace(resources.device, scratch=scratch))
-    grids = [Grid.from_json(grid) for grid in claim.grids] if claim else [None] * len(design.passes)
+    grids = [Grid.from_json(grid) if grid else None for grid in claim.grids] if claim else [None] * len(design.passes)
     # The fields of a plate are mostly alike.
-    known: dict[Any, tuple[list[Sizing], str]] = {}
-    by_index = {}
+    known: dict[Hashable, tuple[list[Sizing], str]] = {}
+    members: dict[int, tuple[Hashable, list[Pass]]] = {}
     for indices in design.pyramids:
         passes = [routed(design.job, design.passes[index], resources) for index in indices]
         own_grids = [grids[index] for index in indices]
-        key = *map(_likeness, passes), *own_grids
+        key: Hashable = *map(likeness, passes), *own_grids
         if key not in known:
             known[key] = _size_image(design, passes, resources, own_grids)
-        for index, array_pass, like in zip(indices, passes, known[key][0]):
-            by_index[index] = dataclasses.replace(
-                like, array_pass=_routed_like(array_pass, like.array_pass, passes[1:])
-            )
-    sizings = [by_index[index] for index in range(len(design.passes))]
+        members |= dict.fromkeys(indices, (key, passes))
+    if len(design.pyramids) > 1:
+        _fit_stages(design, [pyramid for pyramid, _ in known.values()], resumed=claim is not None)
+    sizings = []
+    for index, (key, passes) in sorted(members.items()):
+        stage = design.passes[index].stage
+        like = known[key][0][stage]
+        sizings.append(dataclasses.replace(like, array_pass=_routed_like(passes[stage], like.array_pass, passes[1:])))
     done = len(ledger.read_progress(design.product.store, claim).done) if claim else 0
     return Plan(design, resources, tuple(sizings), next(iter(known.values()))[1], action, done)
 
@@ -215,4 +227,4 @@ def look(design: Design, keep_finished: bool = False) -> tuple[destination.Actio
     """What a run would do with the output path, and the claim that it would continue."""
     with destination.looking_at(design.product.store, design.job.place("output")):
         decision = design.destination.decide(keep_finished, thorough=False)
-    return decision.action, decision.state.claim if decision.action == "resume" else None
+    return ("resume", decision.continued) if decision.continued else (decision.action, None)

@@ -12,6 +12,7 @@ from haloconv.array_io.array import LEAST_UNIT_BYTES
 from haloconv.cluster.resources import Resources
 from haloconv.design.passes import CodecRoute, Pass
 from haloconv.gpu_io.staging import ENCODING_BLOCKS, READING_BLOCKS, STAGING_BYTES, WRITING_BLOCKS, run_bytes
+from haloconv.planning.costliest import BlockCosts, Demand
 from haloconv.planning.grid import Grid
 from haloconv.planning.traffic import Traffic
 from haloconv.stores.store import REQUESTS
@@ -40,6 +41,8 @@ _ZSTD_CONTEXT_A_BYTE = 20
 _SLACK = 4096
 _CORE_BATCH = 16 * _MB
 _MOST_EXTRA_CACHE = 256 * _MB
+_WEIGHTS_COPIES = 3
+"""While a worker takes in its job, it holds the weights in the message, as unpickled arrays and in their stencils."""
 
 
 class _Side(NamedTuple):
@@ -65,6 +68,16 @@ class _Side(NamedTuple):
         return 0 if self.route.by_chunk else decoded + min(decoded, max(self.least, _CORE_BATCH))
 
 
+class Shared(NamedTuple):
+    """The bytes that a worker keeps throughout a stage, whichever pass its present blocks belong to."""
+
+    cache: int
+    buffers: tuple[int, int]
+    """For each block's input and result."""
+    weights: int
+    spectra: int
+
+
 @dataclass(frozen=True)
 class Sizing:
     """One way to run a pass. Bytes are for one worker."""
@@ -76,26 +89,27 @@ class Sizing:
     threads: int
     window: Shape
     """Blocks that share decoded chunks: through the cache, or in one map_overlap graph."""
+    costs: BlockCosts = dataclasses.field(compare=False, repr=False)
+    """Shared by the variants of one sizing, most of which keep its block."""
     behind: int = 0
     """Blocks that may still be being written while every thread computes another."""
-    costs: dict[Region, BlockCost] = dataclasses.field(default_factory=dict, compare=False, repr=False)
-    """Shared by the variants of one sizing, most of which keep its block."""
+    is_rough: bool = False
+    """Whether only the typical block is counted, to compare many shapes of block quickly. No plan has such a sizing."""
+    shared: Shared | None = None
+    """What the workers hold for all the passes of its stage, if those differ."""
 
     @property
     def cost(self) -> BlockCost:
-        """The time and memory of a block in the middle of the grid."""
-        grid = self.grid
-        middle = tuple((count - 1) // 2 for count in grid.counts)
-        block = grid.covering(Region(middle, tuple(i + 1 for i in middle)))
-        if block not in self.costs:
-            self.costs[block] = self.array_pass.work.estimate(
-                self.resources.device, self.array_pass.input_dtypes, block
-            )
-        return self.costs[block]
+        """The methods and the time of a typical block."""
+        return self.costs.typical(self.grid)
+
+    @functools.cached_property
+    def demand(self) -> Demand:
+        return self.costs.of_typical(self.grid) if self.is_rough else self.costs.of_costliest(self.grid)
 
     @property
     def uses_fft(self) -> bool:
-        return any(choice.scheme.method.endswith("fft") for step in self.cost.nodes.values() for choice in step.choices)
+        return self.demand.uses_fft
 
     def _extent(self, blocks: Shape) -> Shape:
         return tuple(n * k for n, k in zip(self.grid.block, blocks))
@@ -122,6 +136,8 @@ class Sizing:
     @functools.cached_property
     def cache_bytes(self) -> int:
         """A layer of blocks across the window, with the blocks that are under way in the next."""
+        if self.shared:
+            return self.shared.cache
         if self.route == "overlap" or Traffic(self.array_pass, self.grid.block).decodes < 1.02 * self.decodes:
             return 0
         slowest = next(axis for axis in self.grid.order if self.window[axis] > 1)
@@ -201,9 +217,20 @@ class Sizing:
         return pooled * run_bytes(self.array_pass.source.array.chunk_bytes)
 
     @property
+    def _own_buffer_bytes(self) -> list[int]:
+        return [0 if side.route.by_chunk else side.buffer for side in self._sides]
+
+    @property
     def buffer_bytes(self) -> list[int]:
         """A block's host buffers, for its input and for its result."""
-        return [0 if side.route.by_chunk else side.buffer for side in self._sides]
+        return list(self.shared.buffers) if self.shared else self._own_buffer_bytes
+
+    @property
+    def _kept_weights_bytes(self) -> int:
+        """The job's weights on the host, and their spectra."""
+        weights = self.shared.weights if self.shared else self.costs.weights_bytes
+        spectra = self.shared.spectra if self.shared else self.demand.spectra
+        return _WEIGHTS_COPIES * weights + spectra
 
     @functools.cached_property
     def _level_bytes(self) -> int:
@@ -214,7 +241,7 @@ class Sizing:
     @functools.cached_property
     def _peak(self) -> int:
         """On the device, while a block is computed or its levels are made."""
-        peaks = [self.cost.peak]
+        peaks = [self.demand.peak]
         for level, region in self.array_pass.level_blocks(self.grid.region(0)):
             halving = level.work.estimate(self.resources.device, level.input_dtypes, region)
             peaks.append(halving.peak + self._level_bytes)
@@ -237,11 +264,13 @@ class Sizing:
         array_pass = self.array_pass
         kind = self.resources.device.kind
         (held, out) = self.block_bytes
-        each = max(sum(self.buffer_bytes), self._peak if kind == "cpu" else 0)
+        each = sum(self.buffer_bytes)
+        if kind == "cpu":
+            each += max(0, self._peak - sum(self._own_buffer_bytes))
         each += max(side.under_way(self.batch_bytes) for side in self._sides)
         each += self._extra_bytes
         if kind == "cuda":
-            each += self.cost.host_scratch
+            each += self.demand.host_scratch
         writing = self._encoder_bytes + self._level_bytes
         if array_pass.arrangement.merged_into is not None:
             writing += out
@@ -250,6 +279,7 @@ class Sizing:
         # A chunk that a core decodes may also be in the codec's own memory.
         shared = 0 if array_pass.decoding.by_chunk else self.cache_bytes
         shared += self._staged_bytes if array_pass.decoding.on_gpu else 3 * self._staged_bytes // 2
+        shared += self._kept_weights_bytes
         if array_pass.extras:
             shared += self.extra_cache_bytes
         if self.route == "overlap":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -30,6 +31,13 @@ class Problem(NamedTuple):
     offset: Shape
     others: tuple[Stencil, ...] = ()
     """More weights of the same shape and anchor, to share the forward FFT. The target is then a list of arrays."""
+    is_finite: bool = False
+    """Whether the source is known to hold neither NaN nor infinity."""
+
+    @property
+    def may_have_holes(self) -> bool:
+        """Whether a value under the weights may be NaN or infinite, which costs an FFT more memory."""
+        return (self.source.dtype.kind == "f" and not self.is_finite) or not math.isfinite(self.boundary.cval)
 
     @property
     def stencils(self) -> tuple[Stencil, ...]:
@@ -80,3 +88,5 @@ class Scheme:
     bind: Callable[[Runtime], Operation]
     bind_finished: Callable[[Runtime, Finish], Callable[..., None]] | None = None
     """If its kernels can apply a formula as they store. The call takes a finite source, operands and results."""
+    spectra: int = 0
+    """Bytes of transformed weights that a call may leave in the CPU's cache. A GPU's count as scratch."""

@@ -12,7 +12,8 @@ from haloconv_workers.core.layout import Array, DType, Layout
 from haloconv_workers.core.runtime import Conversion, Runtime
 from haloconv_workers.cpu.pointwise import bind_formula
 
-_SPECTRA_BYTES = 128 << 20
+SPECTRA_BYTES = 128 << 20
+"""The limit of the cache of transformed weights."""
 _RUN = 1 << 16
 """Values converted at a time, so that the temporaries stay in cache."""
 
@@ -27,7 +28,7 @@ class CpuRuntime(Runtime):
     xp = np
 
     def __init__(self) -> None:
-        super().__init__(_SPECTRA_BYTES)
+        super().__init__(SPECTRA_BYTES)
 
     def upload(self, host: Array) -> Array:
         return host

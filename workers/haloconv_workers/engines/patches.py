@@ -45,4 +45,5 @@ def cheapest_patch(
 
 def half_spectrum(weights: Weights, patch: Shape) -> NDArray[np.complex128]:
     """What multiplies a patch's real-input transform to correlate it, unscaled."""
-    return np.conj(np.fft.rfftn(weights, patch, range(len(patch))))
+    spectrum = np.fft.rfftn(weights, patch, range(len(patch)))
+    return np.conj(spectrum, out=spectrum)

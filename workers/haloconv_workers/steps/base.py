@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,7 +35,11 @@ class Slab(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """What a step costs on one block."""
+    """What a step costs on one block.
+
+    The memory must also hold for every other block of that shape which lies alike toward the volume's faces. So a step
+    whose weights depend on the place counts the costliest weights, wherever they apply.
+    """
 
     choices: tuple[Choice, ...]
     seconds: float
@@ -43,12 +47,33 @@ class Estimate(NamedTuple):
     """Bytes of temporary memory on the device."""
     host_scratch: int = 0
     """The same on the host, for a step that leaves the device."""
+    spectra: int = 0
+    """Bytes of transformed weights that the step may leave in the CPU's cache."""
+
+    @classmethod
+    def of_choice(cls, choice: Choice) -> Estimate:
+        scheme = choice.scheme
+        return cls((choice,), scheme.seconds, scheme.scratch, spectra=scheme.spectra)
 
     @classmethod
     def in_turn(cls, parts: Sequence[Estimate], held: int = 0) -> Estimate:
         """Parts that run one after another, while `held` bytes stay allocated."""
         choices = tuple(choice for part in parts for choice in part.choices)
-        return cls(choices, sum(part.seconds for part in parts), held + max(part.scratch for part in parts))
+        return cls(
+            choices,
+            seconds=sum(part.seconds for part in parts),
+            scratch=held + max(part.scratch for part in parts),
+            host_scratch=max(part.host_scratch for part in parts),
+            spectra=sum(part.spectra for part in parts),
+        )
+
+
+class CostClass(NamedTuple):
+    """What a step's cost depends on. It spares a plan one estimate for each of thousands of channels or images."""
+
+    key: Hashable
+    nonzero: int = 0
+    """The count of non-zero weights. Of the steps with one key, the one with the most is the first to need an FFT."""
 
 
 Call = Callable[..., None]
@@ -77,6 +102,10 @@ class Step(ABC):
     def hides_blocks(self) -> bool:
         """Whether it surely gives the same result in blocks as on a whole volume."""
         return True
+
+    @property
+    def cost_class(self) -> CostClass:
+        return CostClass(self)
 
     def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
         """The dtype that it writes, when the arithmetic is `real`."""
@@ -148,3 +177,16 @@ class UnaryStep(Step):
 
     def of_constants(self, values: Sequence[float]) -> float | None:
         return self.of_constant(values[0])
+
+
+AnyStep = TypeVar("AnyStep", bound=Step)
+
+
+def costliest_of_each_class(steps: Iterable[AnyStep]) -> dict[Hashable, tuple[AnyStep, int]]:
+    """By the key of each cost class: the step that stands for the class, and how many different steps are in it."""
+    classes: dict[Hashable, list[AnyStep]] = {}
+    for step in dict.fromkeys(steps):
+        classes.setdefault(step.cost_class.key, []).append(step)
+    return {
+        key: (max(members, key=lambda step: step.cost_class.nonzero), len(members)) for key, members in classes.items()
+    }

@@ -12,7 +12,7 @@ from haloconv_workers.core.device import Device
 from haloconv_workers.core.layout import Array, Operation
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.runtime import Runtime
-from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
+from haloconv_workers.steps.base import CostClass, Estimate, Slab, UnaryStep
 from haloconv_workers.steps.linear import Linear
 
 
@@ -26,6 +26,11 @@ class Gaps(UnaryStep):
     preserve: bool
 
     takes_complex = False
+
+    @property
+    def cost_class(self) -> CostClass:
+        key, nonzero = self.linear.cost_class
+        return CostClass(("across holes", key), nonzero)
 
     def wraps(self, ndim: int) -> tuple[bool, ...]:
         return self.linear.wraps(ndim)
@@ -72,7 +77,8 @@ class Gaps(UnaryStep):
     def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
         held, share = self._slabs(volume, source, target)
         each = self.linear.estimate_unary(device, volume, held, share)
-        return Estimate.in_turn([each, each], held.layout.nbytes + share.layout.nbytes + 3 * held.region.size)
+        both = [each, each._replace(spectra=0)]
+        return Estimate.in_turn(both, held.layout.nbytes + share.layout.nbytes + 3 * held.region.size)
 
     def of_constant(self, value: float) -> float | None:
         boundary = self.linear.boundary

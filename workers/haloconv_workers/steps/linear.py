@@ -17,7 +17,7 @@ from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.engines.choice import choose, correlator
-from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
+from haloconv_workers.steps.base import CostClass, Estimate, Slab, UnaryStep
 
 
 def _real(slab: Slab) -> Slab:
@@ -32,6 +32,15 @@ class Linear(UnaryStep):
     method: Method = "auto"
     wide: bool = False
     """Whether it computes in float64 whatever the program's arithmetic is."""
+    reads_finite: bool = False
+    """Whether its source is known to hold neither NaN nor infinity."""
+
+    @property
+    def cost_class(self) -> CostClass:
+        stencil = self.stencil
+        is_separable = tuple(stencil.factors(np.dtype(dtype)) is not None for dtype in (np.float32, np.float64))
+        geometry = stencil.axes, stencil.shape, stencil.anchor, self.boundary.modes
+        return CostClass((geometry, is_separable, self.method, self.wide, self.reads_finite), stencil.nonzero)
 
     def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
         return super().result_dtype(sources, np.dtype(np.float64) if self.wide else real)
@@ -58,7 +67,7 @@ class Linear(UnaryStep):
             held = self.needs(piece, volume)
             offset = tuple(a - b for a, b in zip(piece.start, held.start))
             layouts = source.part(held).layout, target.part(piece).layout
-            yield held, piece, Problem(self.stencil, self.boundary, *layouts, offset)
+            yield held, piece, Problem(self.stencil, self.boundary, *layouts, offset, is_finite=self.reads_finite)
 
     def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
         if target.layout.dtype.kind == "c":
@@ -95,10 +104,11 @@ class Linear(UnaryStep):
 
     def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
         if target.layout.dtype.kind == "c":
-            return Estimate.in_turn([self.estimate_unary(device, volume, _real(source), _real(target))] * 2)
+            each = self.estimate_unary(device, volume, _real(source), _real(target))
+            return Estimate.in_turn([each, each._replace(spectra=0)])
         choices = [choose(device, problem, self.method) for *_, problem in self.problems(volume, source, target)]
         main = max(choices, key=lambda choice: choice.scheme.seconds)
-        return Estimate((main,), sum(c.scheme.seconds for c in choices), max(c.scheme.scratch for c in choices))
+        return Estimate.in_turn(list(map(Estimate.of_choice, choices)))._replace(choices=(main,))
 
     def of_constant(self, value: float) -> float | None:
         if math.isnan(value):

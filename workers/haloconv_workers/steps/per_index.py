@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from haloconv_workers.core.device import Device
 from haloconv_workers.core.layout import Array, DType, Operation
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
-from haloconv_workers.steps.base import Estimate, Slab, UnaryStep, common_constant
+from haloconv_workers.steps.base import CostClass, Estimate, Slab, UnaryStep, common_constant, costliest_of_each_class
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,15 @@ class PerIndex(UnaryStep):
     @property
     def hides_blocks(self) -> bool:
         return all(step.hides_blocks for step in self.steps)
+
+    @functools.cached_property
+    def _classes(self) -> dict[Hashable, tuple[UnaryStep, int]]:
+        return costliest_of_each_class(self.steps)
+
+    @property
+    def cost_class(self) -> CostClass:
+        members = frozenset((step.cost_class, count) for step, count in self._classes.values())
+        return CostClass((self.axis, members))
 
     def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
         return np.result_type(*(step.result_dtype(sources, real) for step in self.steps))
@@ -56,9 +66,14 @@ class PerIndex(UnaryStep):
         return run
 
     def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
-        return Estimate.in_turn(
-            [s.estimate_unary(device, volume, source, target.part(part)) for s, part in self.parts(target.region)]
-        )
+        """The estimate covers the steps of all indices, also those that lie in other blocks."""
+        _, part = next(self.parts(target.region))
+        estimates = []
+        for step, count in self._classes.values():
+            each = step.estimate_unary(device, volume, source, target.part(part))
+            share = count * target.region.shape[self.axis] / len(self.steps)
+            estimates.append(each._replace(seconds=share * each.seconds, spectra=count * each.spectra))
+        return Estimate.in_turn(estimates)
 
     def of_constant(self, value: float) -> float | None:
         return common_constant(step.of_constant(value) for step in self.steps)

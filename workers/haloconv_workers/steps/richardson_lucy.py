@@ -102,7 +102,9 @@ class RichardsonLucy(UnaryStep):
     def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
         own = self._own_volume(self.needs(target.region, volume), target)
         once = self.blur.estimate_unary(device, *own)
-        return Estimate(once.choices, 2 * self.iterations * once.seconds, once.scratch + 5 * own[1].layout.nbytes)
+        # The observed values, their floor, the estimate, the ratio and the correction.
+        scratch = once.scratch + 5 * own[1].layout.nbytes
+        return Estimate(once.choices, 2 * self.iterations * once.seconds, scratch, spectra=2 * once.spectra)
 
     def of_constant(self, value: float) -> float | None:
         return value if value == 0 or (not self.blur.boundary.has_constant and not value < 0) else None

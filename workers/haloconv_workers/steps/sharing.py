@@ -99,7 +99,7 @@ def _forward_fft_shared(device: Device, volume: Shape, source: Slab, branches: S
         return lambda x, outs: operation(x[window], outs)
 
     shared = choice._replace(reason=f"one forward FFT serves {len(branches)} filters")
-    return Schedule(Estimate((shared,), choice.scheme.seconds, choice.scheme.scratch), bind)
+    return Schedule(Estimate.of_choice(shared), bind)
 
 
 def sharing_key(branch: Branch, source: Slab) -> tuple[str, Hashable] | None:

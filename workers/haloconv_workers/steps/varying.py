@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from haloconv_workers.core.formula import Formula, Term, call, fold_terms, recor
 from haloconv_workers.core.layout import Array, DType, Operation
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
-from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
+from haloconv_workers.steps.base import Estimate, Slab, UnaryStep, costliest_of_each_class
 from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.profile import Profile
 
@@ -56,6 +57,14 @@ class SetGrid(NamedTuple):
             Profile(axis, np.maximum(1 - np.abs(places - own), 0).astype(dtype))
             for axis, own, places in zip(self.axes, place, self.places(region, volume))
         ]
+
+    def widest_share(self, axis: int, length: int) -> int:
+        """The most indices in which one set has a share, along an axis of the volume that has this length."""
+        if axis not in self.axes:
+            return length
+        positions = self.positions[self.axes.index(axis)]
+        ends = [min(0, positions[0]), *positions, max(length, positions[-1])]
+        return math.ceil(max(after - before for before, after in zip(ends, ends[2:])))
 
     def number(self, place: Shape) -> int:
         return int(np.ravel_multi_index(place, [len(positions) for positions in self.positions]))
@@ -167,16 +176,38 @@ class Varying(UnaryStep):
 
         return run
 
+    @functools.cached_property
+    def _classes(self) -> dict[Hashable, tuple[Linear, int]]:
+        return costliest_of_each_class(self.sets)
+
+    def _largest_part(self, linear: Linear, volume: Shape, wanted: Region) -> _Part:
+        """The most that a set with these weights could add to, in a block of this shape anywhere in the grid."""
+        wraps = self.wraps(len(volume))
+        spans = []
+        for axis, ((start, stop), reach) in enumerate(zip(wanted.spans, linear.reach(len(volume)))):
+            widest = self.grid.widest_share(axis, volume[axis]) + (2 * reach if self.spreads else 0)
+            length = stop - start if wraps[axis] else min(stop - start, widest)
+            start += (stop - start - length) // 2
+            spans.append((start, start + length))
+        return _Part(linear, (), Region.of(spans))
+
     def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+        """The estimate's memory covers all sets, also those that have no share in this block."""
         # A large block may have hundreds of sets, and most cost the same.
-        known: dict[tuple[Shape, Shape], Estimate] = {}
-        estimates = []
-        for part in self._parts(volume, target.region):
-            key = part.linear.stencil.shape, part.reached.shape
-            if key not in known:
+        known: dict[tuple[Hashable, Shape], Estimate] = {}
+
+        def cost(part: _Part) -> Estimate:
+            key = part.linear.cost_class.key
+            if (key, part.reached.shape) not in known:
+                linear, _ = self._classes[key]
                 read, filtered = self._slabs(part, volume, source, target.layout.dtype)
-                known[key] = part.linear.estimate_unary(device, volume, read, filtered)
-            estimates.append(known[key])
+                known[key, part.reached.shape] = linear.estimate_unary(device, volume, read, filtered)
+            return known[key, part.reached.shape]
+
+        estimates = list(map(cost, self._parts(volume, target.region)))
+        for linear, count in self._classes.values():
+            largest = cost(self._largest_part(linear, volume, target.region))
+            estimates.append(largest._replace(seconds=0.0, spectra=count * largest.spectra))
         # The temporaries are as large as the block where one set has a share in all of it.
         weighed = self.needs(target.region, volume).size if self.spreads else 0
         return Estimate.in_turn(estimates, (weighed + target.region.size) * target.layout.dtype.itemsize)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +22,12 @@ _BATCH_SAMPLES = 1 << 17
 PATCH_BYTES = 96 << 20
 """Larger patches are used only when the weights need them."""
 _SECONDS_PER_CALL = 150e-6
+_WIDE_BYTES = 8
+"""Bytes for each sample of a patch in float64, in which holes are counted and weights are transformed."""
+
+
+class NotFinite(Exception):
+    """A scheme that can't keep NaN or infinity in its place has met one."""
 
 
 def forward(patch: Array, axes: Shape) -> Array:
@@ -58,32 +67,44 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
         dtype = np.complex128 if support else np.result_type(problem.dtype, np.complex64)
         values = runtime.spectra.get(
             (stencil.digest, patch, support, dtype),
-            lambda: half_spectrum((stencil.dense != 0) * 1.0 if support else stencil.dense, patch).astype(dtype),
+            lambda: half_spectrum((stencil.dense != 0) * 1.0 if support else stencil.dense, patch).astype(
+                dtype, copy=False
+            ),
         )
         return values.reshape(stencil.spread(values.shape, ndim, 1))
 
+    def correlate(samples: Array, valid: Shape, support: bool) -> Iterator[Array]:
+        """The result for each stencil. With `support`, the samples mark holes, and each result counts them."""
+        values = forward(samples.astype(np.float64) if support else samples, stencil.axes)
+        for member in problem.stencils:
+            product = np.multiply(values, spectrum(member, support), out=None if problem.others else values)
+            yield inverse(product, stencil.axes, patch[-1], valid)
+            del product
+
+    def fill(source: Array, part: Region, outs: Sequence[Array]) -> None:
+        held = problem.footprint(part)
+        shape = tuple(map(max, lengths, held.shape))
+        samples = (np.empty if shape == held.shape else np.zeros)(shape, problem.dtype)
+        extend(source, held, problem.boundary, samples[held.slices(held)])
+        finite = np.isfinite(samples)
+        holes = None if finite.all() else ~finite
+        del finite
+        if holes is not None:
+            samples[holes] = 0
+        # Each array goes as soon as it has been used, since a large patch takes more memory than its block.
+        results = correlate(samples, part.shape, support=False)
+        for out in outs:
+            out[...] = next(results)
+        del samples, results
+        if holes is not None:
+            counts = correlate(holes, part.shape, support=True)
+            for out in outs:
+                out[next(counts) > 0.5] = np.nan
+
     def run(source: Array, target: Array) -> None:
-        for part in Region.whole(problem.target.shape).split(step):
-            held = problem.footprint(part)
-            shape = tuple(map(max, lengths, held.shape))
-            samples = (np.empty if shape == held.shape else np.zeros)(shape, problem.dtype)
-            extend(source, held, problem.boundary, samples[held.slices(held)])
-            finite = np.isfinite(samples)
-            clean = finite.all()
-            if not clean:
-                samples[~finite] = 0
-            with np.errstate(over="ignore", invalid="ignore"):
-                values = forward(samples, stencil.axes)
-                holes = None if clean else forward(1.0 - finite, stencil.axes)
-                for member, out in zip(problem.stencils, problem.each(target)):
-                    product = np.multiply(
-                        values, spectrum(member, support=False), out=None if problem.others else values
-                    )
-                    result = inverse(product, stencil.axes, patch[-1], part.shape)
-                    if holes is not None:
-                        counts = inverse(holes * spectrum(member, support=True), stencil.axes, patch[-1], part.shape)
-                        result[counts > 0.5] = np.nan
-                    out[part.slices()] = result
+        with np.errstate(over="ignore", invalid="ignore"):
+            for part in Region.whole(problem.target.shape).split(step):
+                fill(source, part, [out[part.slices()] for out in problem.each(target)])
 
     return run
 
@@ -110,7 +131,14 @@ def scheme(problem: Problem) -> Scheme:
         return transform_seconds(samples * itemsize, axes) + calls
 
     patch, seconds = cheapest_patch(extents, problem.stencil.shape, axis_cost, patch_cost)
-    scratch = 5 * max(math.prod(patch), _BATCH_SAMPLES) * itemsize
+    # A patch, its transform and its mask are held while the weights are transformed.
+    sample_bytes = 2 * itemsize + 2 + _WIDE_BYTES * (2 if problem.others else 1)
+    if problem.may_have_holes:
+        sample_bytes = max(sample_bytes, 2 + _WIDE_BYTES * (3 if problem.others else 2))
+    # A half spectrum has one column more than half of the patch's.
+    samples = math.prod(patch[:-1]) * (patch[-1] + 2)
+    scratch = sample_bytes * max(samples, _BATCH_SAMPLES)
+    spectra = len(problem.stencils) * samples * (itemsize + (_WIDE_BYTES if problem.may_have_holes else 0))
     detail = f"patches of {'x'.join(map(str, patch))}"
     return Scheme(
         "patch_fft",
@@ -118,4 +146,29 @@ def scheme(problem: Problem) -> Scheme:
         seconds * planes * (1 + 0.5 * len(problem.others)),
         scratch,
         lambda runtime: _bind(runtime, problem, patch),
+        spectra=spectra,
     )
+
+
+def guarded(problem: Problem, quick: Scheme, plain: Scheme) -> Scheme:
+    """A scheme that runs `quick`, and `plain` in its place if `quick` meets a value that isn't finite.
+
+    The operation of `quick` says so by raising `NotFinite`. Its arrays are freed before `plain` makes its own.
+    """
+
+    def bind(runtime: Runtime) -> Operation:
+        attempt = quick.bind(runtime)
+        fall_back = plain.bind(runtime)
+
+        def run(source: Array, target: Array) -> None:
+            with contextlib.suppress(NotFinite):
+                attempt(source, target)
+                return
+            fall_back(source, target)
+
+        return run
+
+    if not problem.may_have_holes:
+        return dataclasses.replace(quick, bind=bind)
+    scratch = max(quick.scratch, plain.scratch)
+    return dataclasses.replace(quick, bind=bind, scratch=scratch, spectra=quick.spectra + plain.spectra)

@@ -20,6 +20,8 @@ from haloconv_workers.engines.cpu import patch_fft, vector_fft
 from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
 
 _BATCH_SAMPLES = 1 << 19
+_BATCH_COPIES = 3
+"""The temporaries of a batch of planes while it is transformed, in either direction."""
 _MOST_TAPS = 128
 """Along the first axis. Longer sums would be slow, and round worse than an FFT."""
 _SECONDS_PER_TAP_BYTE = 0.016e-9
@@ -27,8 +29,7 @@ _COPYING = 1.35
 """How much longer a transform takes when its spectrum is stored and fetched again."""
 
 
-def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int, guarded: Operation) -> Operation:
-    """`guarded` takes over where a value isn't finite."""
+def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int) -> Operation:
     from haloconv_workers.engines.cpu.plane_sums import STRIP, arrange, sum_planes
 
     stencil = problem.stencil
@@ -43,7 +44,8 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int, guarded:
 
     def weights() -> Array:
         spectra = np.zeros((stencil.shape[0], width), dtype)
-        spectra[:, :points] = [half_spectrum(plane, patch).ravel() for plane in stencil.dense]
+        for row, plane in zip(spectra, stencil.dense):
+            row[:points] = half_spectrum(plane, patch).ravel()
         return arrange(spectra)
 
     def slabs(region: Region, spectra: Array) -> Iterator[tuple[Region, Array]]:
@@ -65,13 +67,12 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int, guarded:
                 rows[...] = patch_fft.forward(samples.reshape(batch, *patch)[: len(rows)], (1, 2))
                 # These are the sums of the planes' values.
                 if not np.isfinite(rows[:, 0, 0]).all():
-                    return guarded(source, target)
+                    raise patch_fft.NotFinite
             filters = runtime.spectra.get((stencil.digest, patch, "planes", dtype), weights)
             sum_planes(spectra[: held.shape[first]].view(problem.dtype), filters)
             for slab, rows in slabs(part, spectra):
                 valid = tuple(slab.shape[axis] for axis in stencil.axes)
                 target[slab.slices()] = patch_fft.inverse(rows, (1, 2), patch[1], valid).reshape(slab.shape)
-        return None
 
     return run
 
@@ -99,10 +100,16 @@ def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
 
     patch, seconds = cheapest_patch(tuple(extents), stencil.shape[1:], patch_fft.axis_cost, plane_cost)
     depth = even_share(length, int(depth_for(np.array(math.prod(patch)))))
-    yield Scheme(
+    plane_bytes = patch[0] * (patch[1] + 2) * itemsize
+    batch = ceil_div(_BATCH_SAMPLES, math.prod(patch))
+    # Beside the spectra of its planes, a call holds either copies of one batch or the weights before they are arranged.
+    planes = depth + taps + batch + max(_BATCH_COPIES * batch, taps + _BATCH_COPIES)
+    quick = Scheme(
         "patch_fft",
         f"planes of {patch[0]}x{patch[1]}",
         seconds * problem.target.size / math.prod(extents),
-        plain.scratch + (depth + taps) * math.prod(patch) * itemsize,
-        lambda runtime: _bind(runtime, problem, patch, depth, plain.bind(runtime)),
+        planes * plane_bytes,
+        lambda runtime: _bind(runtime, problem, patch, depth),
+        spectra=taps * plane_bytes,
     )
+    yield patch_fft.guarded(problem, quick, plain)

@@ -13,6 +13,7 @@ from haloconv_workers.core.problem import Problem, Scheme
 from haloconv_workers.core.region import Region, ceil_div, even_share, round_up
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.core.stencil import Weights
+from haloconv_workers.engines.cpu.patch_fft import NotFinite, guarded
 from haloconv_workers.engines.cpu.sizes import FFT_LANES, FFT_LENGTH, aligned_zeros
 
 _LEAST_VALUES = 1 << 20
@@ -32,8 +33,7 @@ def _spectrum(weights: Weights, dtype: DType) -> Array:
     return spectrum
 
 
-def _bind(runtime: Runtime, problem: Problem, steps: tuple[int, int], count: int, guarded: Operation) -> Operation:
-    """`guarded` takes over where a value isn't finite."""
+def _bind(runtime: Runtime, problem: Problem, steps: tuple[int, int], count: int) -> Operation:
     from haloconv_workers.engines.cpu.vector_fft_loop import correlate_band
 
     stencil = problem.stencil
@@ -59,9 +59,8 @@ def _bind(runtime: Runtime, problem: Problem, steps: tuple[int, int], count: int
             if not correlate_band(
                 band, ceil_div(part.shape[stencil.axes[1]], step_x), steps, spectrum, roots, work, out
             ):
-                return guarded(source, target)
+                raise NotFinite
             target[part.slices()] = out_in_place[part.slices(part)]
-        return None
 
     return run
 
@@ -82,10 +81,12 @@ def schemes(problem: Problem, plain: Scheme) -> Iterator[Scheme]:
     across = ceil_div(columns, steps[1])
     patches = ceil_div(rows, 2 * steps[0]) * across * problem.target.size // (rows * columns)
     patch_bytes = 2 * FFT_LENGTH**2 * problem.dtype.itemsize
-    yield Scheme(
+    quick = Scheme(
         "patch_fft",
         f"pairs of {FFT_LENGTH}x{FFT_LENGTH}",
         patches * patch_bytes * _SECONDS_PER_BYTE,
-        plain.scratch + (3 + 2 * _PATCHES_A_BAND) * patch_bytes,
-        lambda runtime: _bind(runtime, problem, steps, even_share(across, _PATCHES_A_BAND), plain.bind(runtime)),
+        (3 + 2 * _PATCHES_A_BAND) * patch_bytes,
+        lambda runtime: _bind(runtime, problem, steps, even_share(across, _PATCHES_A_BAND)),
+        spectra=patch_bytes,
     )
+    yield guarded(problem, quick, plain)

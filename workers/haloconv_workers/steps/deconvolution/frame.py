@@ -64,8 +64,8 @@ class BlockFrame(NamedTuple):
         """A projector for the estimate's array, with this mode at its edges."""
         boundary = Boundary.everywhere(mode, len(self.corner))
         if isinstance(projector, Linear):
-            return dataclasses.replace(projector, boundary=boundary)
-        sets = tuple(dataclasses.replace(linear, boundary=boundary) for linear in projector.sets)
+            return dataclasses.replace(projector, boundary=boundary, reads_finite=True)
+        sets = tuple(dataclasses.replace(linear, boundary=boundary, reads_finite=True) for linear in projector.sets)
         return Varying(sets, projector.grid.moved(tuple(-start for start in self.corner)), projector.spreads)
 
     def steps(self, blur: Projector, axis: int, longest: float) -> Profile:

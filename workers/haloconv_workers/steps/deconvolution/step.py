@@ -57,12 +57,17 @@ class Deconvolution(UnaryStep):
         algorithm = self.algorithm
         held = self.needs(target.region, volume)
         frame = BlockFrame.around(held, volume, self.margin, target.layout.dtype)
-        blur = frame.placed(algorithm.blur, "nearest")
-        once = blur.estimate_unary(device, frame.shape, frame.estimate, frame.estimate)
+        whole = frame.estimate
+        observed = Slab.contiguous(frame.observed, frame.dtype)
+        blur = frame.placed(algorithm.blur, "nearest").estimate_unary(device, frame.shape, whole, observed)
+        rules = filter(None, (algorithm.plain, algorithm.unmatched))
+        backs = [
+            frame.placed(rule.back, "constant").estimate_unary(device, frame.shape, whole, whole) for rule in rules
+        ]
         # The estimate, the residuals and a projection, and those of the options. The start takes no more.
         arrays = 3 + algorithm.has_momentum + bool(algorithm.tv)
-        seconds = (2 * algorithm.iterations - 1) * once.seconds
-        return Estimate(once.choices, seconds, once.scratch + arrays * frame.estimate.layout.nbytes)
+        cost = Estimate.in_turn([blur, *backs], arrays * whole.layout.nbytes)
+        return cost._replace(choices=blur.choices, seconds=(2 * algorithm.iterations - 1) * blur.seconds)
 
     def of_constant(self, value: float) -> float | None:
         return value if value == 0 or isinstance(self.algorithm.blur, Linear) else None

@@ -1,0 +1,141 @@
+"""Finds the costliest block of a pass, for which a plan must have room.
+
+Blocks of one grid cost differently in two ways. A block at a face has less halo, may be cut short, and in a
+deconvolution gains a margin; this module tries each such kind of block. Weights may also differ by channel or by
+position, and for that each step's `Estimate` counts its costliest weights.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import pickle
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+from haloconv.design.passes import Filtering, Pass, Reach, Work
+from haloconv.planning.grid import Grid
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.region import Region, Shape, ceil_div
+from haloconv_workers.cpu.runtime import SPECTRA_BYTES
+from haloconv_workers.executor import BlockCost
+
+_MOST_ESTIMATES = 256
+"""Kinds of block times the nodes of the program, up to which every kind is tried. Three axes give at most 216 kinds."""
+
+
+class Demand(NamedTuple):
+    """The most that any of some blocks asks of a worker. Sizes are in bytes."""
+
+    peak: int
+    """On the device, with the block's input and result."""
+    host_scratch: int
+    spectra: int
+    """Transformed weights that stay in the CPU's cache, which all threads share."""
+    uses_fft: bool
+
+
+def _kinds_along(size: int, length: int, volume: int, reach: Reach) -> list[int]:
+    """One index for each kind of block along an axis. The block that holds the most input comes first."""
+    last = ceil_div(length, size) - 1
+    stride = size * reach.scale
+    last_at_first_face = (reach.halo - reach.offset) // stride
+    first_at_last_face = ceil_div(volume - reach.halo - reach.offset, stride) - 1
+    # Blocks between the two faces' are all alike. Of those at a face, the outermost and the innermost are tried.
+    indices = (last // 2, last_at_first_face + 1, last_at_first_face, first_at_last_face, 0, last)
+    kinds: dict[tuple[int, int, int], int] = {}
+    for index in (min(max(index, 0), last) for index in indices):
+        start, stop = index * size, min(length, (index + 1) * size)
+        low = start * reach.scale + reach.offset - reach.halo
+        high = stop * reach.scale + reach.offset + reach.halo
+        faces = (low <= 0) + (high >= volume) if reach.halo else 0
+        held = high - low if reach.wraps else min(high, volume) - max(low, 0)
+        kinds.setdefault((held, faces, stop - start), index)
+    return [kinds[kind] for kind in sorted(kinds, reverse=True)]
+
+
+def pickled_array_bytes(works: Iterable[Work]) -> int:
+    """The bytes of the weights and other arrays that travel to each worker with these passes' arithmetic."""
+    buffers: list[pickle.PickleBuffer] = []
+    pickle.dumps(list(works), protocol=5, buffer_callback=buffers.append)
+    return sum(memoryview(buffer).nbytes for buffer in buffers)
+
+
+def likeness(array_pass: Pass) -> Hashable:
+    """All of a pass that its memory depends on. Passes that are alike, as a plate's fields mostly are, share a plan."""
+    work = array_pass.work
+    arithmetic = work.program.cost_class if isinstance(work, Filtering) else array_pass.halves_holes
+    views = array_pass.source, *(extra.view for extra in array_pass.extras)
+    reading = tuple((view.shape, view.array.chunks, view.array.dtype, tuple(view.picks)) for view in views)
+    target = array_pass.target
+    writing = array_pass.shape, array_pass.unit, array_pass.arrangement, target.dtype, target.chunks
+    return arithmetic, work.reaches(), reading, writing, array_pass.decoding, array_pass.encoding
+
+
+class BlockCosts:
+    """What the blocks of one pass cost on one device. Each block is estimated once."""
+
+    def __init__(self, array_pass: Pass, device: Device) -> None:
+        self._pass = array_pass
+        self._device = device
+        self._costs: dict[Region, BlockCost] = {}
+        self._demands: dict[Shape, Demand] = {}
+
+    @functools.cached_property
+    def weights_bytes(self) -> int:
+        return pickled_array_bytes([self._pass.work])
+
+    def _cost(self, grid: Grid, position: Shape) -> BlockCost:
+        block = grid.covering(Region(position, tuple(index + 1 for index in position)))
+        if block not in self._costs:
+            self._costs[block] = self._pass.work.estimate(self._device, self._pass.input_dtypes, block)
+        return self._costs[block]
+
+    def _kinds(self, grid: Grid) -> list[list[int]]:
+        axes = zip(grid.block, grid.shape, self._pass.source.shape, self._pass.work.reaches())
+        return list(itertools.starmap(_kinds_along, axes))
+
+    def _candidates(self, grid: Grid) -> Iterator[BlockCost]:
+        """The cost of every kind of block. Where that would take long, the costliest is sought axis by axis."""
+        kinds = self._kinds(grid)
+        work = self._pass.work
+        nodes = len(work.program.nodes) if isinstance(work, Filtering) else 1
+        if nodes * math.prod(map(len, kinds)) <= _MOST_ESTIMATES:
+            yield from (self._cost(grid, position) for position in itertools.product(*kinds))
+            return
+        best = tuple(indices[0] for indices in kinds)
+        for axis, indices in enumerate(kinds):
+            positions = [(*best[:axis], index, *best[axis + 1 :]) for index in indices]
+            costs = [self._cost(grid, position) for position in positions]
+            peaks = [cost.peak for cost in costs]
+            best = positions[peaks.index(max(peaks))]
+            yield from costs
+
+    def typical(self, grid: Grid) -> BlockCost:
+        """The cost of a block that holds the most input. Most blocks of a large volume are like it."""
+        return self._cost(grid, tuple(indices[0] for indices in self._kinds(grid)))
+
+    def of_typical(self, grid: Grid) -> Demand:
+        """The demand of the typical block alone, which is quick to find and at most that of the costliest."""
+        return _demand([self.typical(grid)])
+
+    def of_costliest(self, grid: Grid) -> Demand:
+        if grid.block not in self._demands:
+            self._demands[grid.block] = _demand(list(self._candidates(grid)))
+        return self._demands[grid.block]
+
+
+def _demand(costs: list[BlockCost]) -> Demand:
+    estimates = [estimate for cost in costs for estimate in cost.nodes.values()]
+    schemes = [choice.scheme for estimate in estimates for choice in estimate.choices]
+    # Blocks that choose the same patches for a node share its spectra.
+    spectra = {(node, estimate.spectra) for cost in costs for node, estimate in cost.nodes.items()}
+    # The cache keeps its newest entry even if that alone is over the limit.
+    most_spectra = max([SPECTRA_BYTES, *(scheme.spectra for scheme in schemes)])
+    return Demand(
+        peak=max(cost.peak for cost in costs),
+        host_scratch=max(cost.host_scratch for cost in costs),
+        spectra=min(most_spectra, sum(nbytes for _, nbytes in spectra)),
+        uses_fft=any(scheme.method.endswith("fft") for scheme in schemes),
+    )
