@@ -1,5 +1,6 @@
 """All that a job reads is protected from its output, and counts toward its identity."""
 
+import functools
 import glob
 import os
 
@@ -11,6 +12,7 @@ import pytest
 import tifffile
 import xarray as xr
 import zarr
+from scipy import ndimage, special
 
 import haloconv as hc
 from haloconv.design.design import design_job
@@ -54,6 +56,11 @@ def hidden():
     """An array that puts its paths together as it runs."""
     folder = os.path.abspath("p")
     return stacked(lambda z: tifffile.imread(f"{folder}/{z}.tif"), range(PLANES))
+
+
+@functools.cache
+def cached_dark():
+    return np.zeros(SHAPE, "f4")
 
 
 def reads_of(source, steps=IDENTITY, **keys):
@@ -158,6 +165,7 @@ def test_which_arrays_hide_their_sources(planes):
         x,
         x.map_blocks(lambda block: np.sqrt(block) * 2),
         x.map_overlap(np.negative, depth=1, boundary="reflect").rechunk(3).mean(axis=0),
+        x.map_blocks(ndimage.grey_opening, size=1, dtype="f4").map_blocks(special.erf),
         hc.apply(x, [{"gaussian": {"sigma": 1}}], device="cpu"),
         xr.open_dataset("p/0.nc").v,
     ):
@@ -167,10 +175,13 @@ def test_which_arrays_hide_their_sources(planes):
         x.map_blocks(subtract_dark, dtype="f4"),
         x.map_blocks(lambda block: subtract_dark(block), dtype="f4"),
         x.map_blocks(lambda block: block - fetch("dark.npy"), dtype="f4"),
+        x.map_blocks(lambda block: block - cached_dark(), dtype="f4"),
         x.map_blocks(Camera(), dtype="f4"),
         stacked(tifffile.imread, map(dask.delayed("p/{}.tif".format), range(PLANES))),
     ):
         assert reads_of(array)[0].unseen
+    with pytest.raises(hc.JobError, match="reads is for an array from Python"):
+        reads_of({"path": "p/0.tif", "reads": []})
     with pytest.raises(hc.JobError, match="matches no file"):
         reads_of({"array": hidden(), "reads": ["q/*.tif"]})
 
@@ -190,7 +201,7 @@ def test_overwrite_spares_what_an_array_with_unseen_sources_may_read(client, pla
 
 
 def test_an_array_with_unseen_sources_is_never_finished(client, planes):
-    run(client, IDENTITY, hidden())
+    assert run(client, IDENTITY, hidden())["chunks_missing"] is None
     assert_close(read("out.zarr"), planes)
     with pytest.raises(hc.JobError, match=r"input\.reads"):
         plan(IDENTITY, hidden())

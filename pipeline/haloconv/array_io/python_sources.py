@@ -13,7 +13,7 @@ import hashlib
 import os
 import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -39,7 +39,7 @@ _KNOWN_PACKAGES = _COMPUTING_PACKAGES | frozenset(
 )
 """These packages read only the files that they are given."""
 
-_READER = re.compile(r"load|(?<![hp])read|open|file|memmap|genfrom|fromregex|DataSource|^io$")
+_READER = re.compile(r"load|(?<![hp])read|open(?!ing)|(?<!pro)file|memmap|genfrom|fromregex|DataSource|^io$")
 """It matches the names of the functions with which the known packages read files."""
 _REFLECTION = re.compile(r"^(eval|exec|getattr|attrgetter|methodcaller|globals|vars|ctypeslib|__\w+__)$")
 """It matches the names with which a function can reach a reader without naming it."""
@@ -88,6 +88,12 @@ def _module_of(code: Any) -> str:
     return str(code.__globals__.get("__name__") if isinstance(code, types.FunctionType) else code.__module__)
 
 
+def _is_named_callable(value: Any) -> bool:
+    """Whether a value is a compiled or a cached function, which pickle saves by its name without showing its class."""
+    names = (getattr(value, name, None) for name in ("__module__", "__qualname__", "__name__"))
+    return callable(value) and all(isinstance(name, str) for name in names)
+
+
 class _Discard:
     def write(self, content: bytes) -> None:
         """Only the walk is wanted, not the pickle."""
@@ -124,6 +130,7 @@ class _Walk(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, str | bytes | os.PathLike):
             self._note_text(value)
             return True
+        note: Callable[[Any], None]
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             note = self._note_values
         elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
@@ -133,7 +140,9 @@ class _Walk(cloudpickle.Pickler):  # type: ignore[misc]
         elif type(value).__module__ == "tensorstore":
             note = self._note_tensorstore
         else:
-            return isinstance(value, np.ufunc) or None
+            if _is_named_callable(value):
+                self._note_code(value)
+            return None
         if (id(value), self._in_users_code) not in self._visited:
             self._visited[id(value), self._in_users_code] = value
             note(value)
@@ -181,8 +190,8 @@ class _Walk(cloudpickle.Pickler):  # type: ignore[misc]
         module = _module_of(code)
         package = module.partition(".")[0]
         name = code.__name__.rpartition(".")[2]
-        is_method = isinstance(code, types.BuiltinFunctionType) and not isinstance(code.__self__, types.ModuleType)
-        if is_method:
+        if isinstance(code, types.BuiltinFunctionType) and not isinstance(code.__self__, types.ModuleType | None):
+            # It is a method of a built-in object, such as a text's `format`.
             self._follow(code.__self__)
         elif package in _KNOWN_PACKAGES:
             if _READER.search(name):

@@ -79,8 +79,9 @@ class Design:
 
     @property
     def missing_chunks(self) -> int | None:
-        """How many of the input's chunks or shards aren't stored, if it has been listed."""
-        return self.identity.inventory.absent if self.identity.inventory else None
+        """How many of the input's chunks or shards aren't stored, if that is known."""
+        is_seen = not any(read.unseen for read in self.reads if read.image)
+        return self.identity.inventory.absent if self.identity.inventory and is_seen else None
 
     def with_input_listed(self) -> Design:
         return dataclasses.replace(

@@ -28,6 +28,8 @@ def _open_dataset(spec: Input) -> Dataset:
         from haloconv.inputs.formats.python import open_array
 
         return open_array(spec)
+    if spec.reads is not None:
+        raise ValueError(f"reads is for an array from Python, and {redacted(spec.path)} is a path. Leave that key out.")
     store = store_of(spec)
     if isinstance(store, Archive):
         return dataclasses.replace(open_in_store(store, spec), root=store.file)

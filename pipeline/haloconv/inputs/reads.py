@@ -22,11 +22,13 @@ class Read:
     paths: tuple[str, ...]
     """The files, stores and patterns that it comes from, with their sidecars. URLs have no credentials."""
     unseen: str | None = None
-    """Why `paths` may be incomplete, as a clause. Only an array from Python can hide its sources."""
+    """Why `paths` may be incomplete, as a clause. An array from Python or a function can hide its sources."""
     image: Image | None = None
     """The image, if the job reads it block by block. Weights and code are read whole before the job runs."""
     needed: Needed = ()
     """The part of the image that the job reads."""
+    is_code: bool = False
+    """Whether it is the code of a function that a step calls."""
 
 
 def paths_of(dataset: Dataset, image: Image) -> tuple[str, ...]:

@@ -79,7 +79,7 @@ def _check_unmatched(job: Job, outputs: Iterable[str], role: str, pattern: str) 
 def check_replaceable(job: Job, output: str, reads: Iterable[Read]) -> None:
     """Refuse to replace a readable output while the job has an array whose sources can't be seen."""
     for read in reads:
-        if read.unseen:
+        if read.unseen and not read.is_code:
             remedy = f"list all that it reads in {read.key}.reads" if read.image else "give it as a NumPy array"
             raise JobError(
                 f"{job.place('output')}: {output} exists, and {read.role} may read it, since {read.unseen}. Even "
