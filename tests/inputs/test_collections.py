@@ -10,7 +10,6 @@ import xarray as xr
 
 import haloconv as hc
 from haloconv.base import patterns
-from haloconv.inputs.inventory import fingerprint_of
 from haloconv.inputs.opening import open_sources
 from haloconv.inputs.reads import Read
 from haloconv.outputs.overlap import check_paths_apart
@@ -63,9 +62,9 @@ def test_each_match_of_a_pattern_is_an_image(folder):
     assert list(shapes(pattern, "out/{name}.zarr").items()) == [("m2.r", (2, 4)), ("m10", (2, 3))]
     assert shapes("run [1]/m10.npy", "out/{name}.zarr") == {"m10": (2, 3)}
 
-    before = fingerprint_of(sources(pattern, "out/{name}.zarr"))
+    before = describe_inputs(sources(pattern, "out/{name}.zarr"), [])
     os.rename("run [1]/m10.npy", "run [1]/m11.npy")
-    assert fingerprint_of(sources(pattern, "out/{name}.zarr")) != before
+    assert describe_inputs(sources(pattern, "out/{name}.zarr"), []) != before
 
     tifffile.imwrite("run [1]/M11.ome.tif", np.ones((5, 5), "uint8"))
     with pytest.raises(hc.JobError, match=r"m11\.npy and .*M11\.ome\.tif would both be written as"):

@@ -38,8 +38,6 @@ from haloconv.stores.folder import Folder
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.executor import Tally
 
-_PROVENANCE_DIGESTS = 16
-
 
 @dataclass(frozen=True)
 class Design:
@@ -89,9 +87,8 @@ class Design:
         )
 
     def provenance(self, index: int, blocks: list[int], tally: Tally) -> dict[str, Any]:
-        """That of one publication."""
+        """The provenance of one publication."""
         identity = self.destination.identity_of(index)
-        assert identity.inventory is not None
         sections = (
             ("input", "extra_inputs", "steps", "output") if self.job.extra_inputs else ("input", "steps", "output")
         )
@@ -99,9 +96,7 @@ class Design:
             "version": PROVENANCE_VERSION,
             "software": f"haloconv {VERSION}",
             "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "fingerprint": identity.fingerprint,
-            "weights": identity.weights,
-            "input": identity.inventory.state.folded(_PROVENANCE_DIGESTS)._asdict(),
+            **identity.for_provenance(),
             "job": {key: recorded(getattr(identity.job, key)) for key in sections},
             "steps": self.fitted[index].meanings,
             "block": blocks,
@@ -169,11 +164,14 @@ def design_job(job: Job) -> Design:
     targets = [array_pass.target for array_pass in passes]
     _check_size(job, "output", sum(_count_objects(target, [range(n) for n in target.shape]) for target in targets))
 
+    read_whole = [read for read in reads if read.image is None]
+
     def identify(index: int) -> Identity:
-        return identity_of(members[index].job, opened._replace(main=members[index].dataset), grouped[index])
+        alone = opened._replace(main=members[index].dataset)
+        return identity_of(members[index].job, alone, grouped[index], read_whole)
 
     product = Product(store, opened.main, publications)
-    target = Destination(store, identity_of(job, opened, images), reads, product.arrays)
+    target = Destination(store, identity_of(job, opened, images, read_whole), reads, product.arrays)
     if is_exported:
         assert isinstance(store, Folder)
         alone = identify if job.by_name else None

@@ -14,7 +14,7 @@ from haloconv.settings.fields import paths_in
 from haloconv.steps.context import Notes
 
 
-def all_needed(images: Sequence[ImageDesign]) -> list[Needed]:
+def _all_needed(images: Sequence[ImageDesign]) -> list[Needed]:
     """What is read of each image, and then of each extra input."""
     needed = [image.needed for image in images]
     # The fields of a plate share each extra input, and may need different parts of it.
@@ -33,7 +33,7 @@ def image_reads(opened: Sources, images: Sequence[ImageDesign]) -> tuple[Read, .
     """The reads of the input's images and of the extra inputs, in the order of `opened.images`."""
     datasets = [("input", "the input", opened.main)]
     datasets += [(f"extra_inputs.{name}", f"the extra input {name}", extra) for name, extra in opened.extras.items()]
-    needed = iter(all_needed(images))
+    needed = iter(_all_needed(images))
     return tuple(
         Read(key, role, paths, image.array.unseen, image, next(needed))
         for key, role, dataset in datasets
