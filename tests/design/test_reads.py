@@ -245,3 +245,20 @@ def test_missing_chunks_that_can_not_be_noticed_are_refused(rng):
     x = da.from_delayed(dask.delayed(zarr.load)("in.zarr"), SHAPE, float)
     with pytest.raises(hc.JobError, match="would go unnoticed"):
         plan(IDENTITY, {"array": x, "missing_chunks": "error"})
+
+
+def test_what_a_function_reads_is_protected(planes, folder):
+    (folder / "darks.py").write_text("def subtract(x, dark):\n    return x\n")
+    steps = [{"function": {"call": "darks:subtract", "arguments": {"dark": "p/2.tif"}, "halo": 0}}]
+    assert (str(folder / "darks.py"),) in [read.paths for read in reads_of(planes, steps)]
+    with pytest.raises(hc.JobError, match="overlaps a function's argument"):
+        plan(steps, planes, {"path": "p/2.tif", "overwrite": True})
+
+
+def test_each_role_lists_the_files_beside_its_own(planes, folder):
+    pytest.importorskip("rasterio")
+    (folder / "p/2.tfw").write_text("2\n0\n0\n-2\n100\n200\n")
+    steps = [{"convolve": {"weights": "p/2.tif"}}, {"compute": "x + other"}]
+    reads = reads_of("p/2.tif", steps, extra_inputs={"other": "p/2.tif"})
+    roles = {read.role for read in reads if str(folder / "p/2.tfw") in read.paths}
+    assert roles == {"the input", "the extra input other", "the weights"}

@@ -10,6 +10,7 @@ import xarray as xr
 
 import haloconv as hc
 from haloconv.base import patterns
+from haloconv.inputs.described import describe_inputs
 from haloconv.inputs.opening import open_sources
 from haloconv.inputs.reads import Read
 from haloconv.outputs.overlap import check_paths_apart

@@ -21,7 +21,7 @@ import numpy as np
 import zarr
 
 from haloconv.base import patterns
-from haloconv.base.python_arrays import Location, zarr_location
+from haloconv.base.python_arrays import Location, mapped_file, zarr_location
 from haloconv.base.urls import is_url, redacted
 
 _MARKS_OF_A_STORE = ("zarr.json", ".zarray", ".zgroup", "attributes.json")
@@ -165,10 +165,8 @@ class _Walk(cloudpickle.Pickler):  # type: ignore[misc]
         elif values.size > 1:
             # Dask's smaller arrays only stand for a type, and are not initialised.
             self.digests.add(hashlib.sha256(np.ascontiguousarray(values).view(np.uint8).data).digest())
-        while isinstance(values, np.ndarray):
-            if isinstance(values, np.memmap) and values.filename:
-                self._note_text(values.filename)
-            values = values.base
+        if path := mapped_file(values):
+            self.texts.add(path)
 
     def _note_zarr_array(self, array: Any) -> bool | None:
         if location := zarr_location(array):

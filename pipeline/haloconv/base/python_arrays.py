@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple
 
+import numpy as np
+
 _URL_SCHEMES = {"s3", "gs", "gcs", "http", "https"}
 
 
@@ -23,6 +25,15 @@ def is_array(value: object) -> bool:
     """Also for an xarray Dataset and a Zarr group."""
     is_sliced = all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__"))
     return is_sliced or library_of(value) == "xarray" or (library_of(value) == "zarr" and hasattr(value, "store_path"))
+
+
+def mapped_file(values: object) -> str | None:
+    """The file that a NumPy array maps into memory, also if the array is only a view of that map."""
+    while isinstance(values, np.ndarray):
+        if isinstance(values, np.memmap) and values.filename:
+            return str(values.filename)
+        values = values.base
+    return None
 
 
 def zarr_location(node: Any) -> Location | None:

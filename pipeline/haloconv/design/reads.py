@@ -41,9 +41,21 @@ def image_reads(opened: Sources, images: Sequence[ImageDesign]) -> tuple[Read, .
     )
 
 
+def _function_reads(notes: Notes) -> Iterator[Read]:
+    """The code of the functions that steps call, and the files and stores that their arguments name."""
+    # A function is built again for each kind of image, and is the same each time.
+    for function in dict(notes.functions).values():
+        yield Read("steps", "a function's code", function.files, function.unseen, is_code=True)
+        if function.arguments:
+            # Imported here, since a job with a path has no use for Dask's arrays.
+            from haloconv.inputs.formats.python import sources_of
+
+            yield Read("steps", "a function's argument", sources_of(function.arguments)[0])
+
+
 def list_reads(job: Job, opened: Sources, images: Sequence[ImageDesign], notes: Notes) -> tuple[Read, ...]:
     """All that a job reads. `notes` are those that its steps were fitted with."""
     # A job may name weights that it doesn't load, such as those of a channel that it doesn't select.
     named_weights = Read("steps", "the weights", tuple(paths_in(job.steps)))
     job_file = [Read("", "the job file", (job.file,))] if job.file else []
-    return *image_reads(opened, images), *dict.fromkeys(notes.reads), named_weights, *job_file
+    return *image_reads(opened, images), *dict.fromkeys(notes.reads), named_weights, *_function_reads(notes), *job_file

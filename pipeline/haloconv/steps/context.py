@@ -20,6 +20,7 @@ from haloconv.steps.resolution import Resolution, resolution_of
 from haloconv.steps.scope import Scope
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.syntax import Reference
+from haloconv.steps.user_code import UserFunction
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.stencil import Stencil, Weights
@@ -59,10 +60,10 @@ class Notes:
     """Whether the steps depend on the image's FITS header, and so suit no other image."""
     keeps_holes: bool = False
     """Whether any step filters across holes."""
-    functions: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
+    functions: list[tuple[str, UserFunction]] = field(default_factory=list)
     """The user's own functions that steps call, each after its place in the job."""
     reads: list[Read] = field(default_factory=list)
-    """The weights and the code that the steps have read."""
+    """The weights that the steps have read."""
 
 
 @dataclass

@@ -14,7 +14,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from haloconv.base import limits
 from haloconv.base.placement import is_list
-from haloconv.base.python_arrays import is_array
+from haloconv.base.python_arrays import is_array, mapped_file
 from haloconv.base.units import Quantity
 from haloconv.settings.fields import (
     Angle,
@@ -52,7 +52,7 @@ def _values(value: Any) -> Any:
 
 def _sources(value: Any) -> dict[str, Any]:
     """The keys that say where an array from Python is read from."""
-    is_in_memory = type(value) is np.ndarray and not isinstance(value.base, np.memmap)
+    is_in_memory = type(value) is np.ndarray and not mapped_file(value)
     if is_in_memory or not is_array(value) or hasattr(value, "__cuda_array_interface__"):
         return {}
     # Imported here, since most weights have no use for Dask's arrays.
