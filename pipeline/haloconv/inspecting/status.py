@@ -15,6 +15,7 @@ from haloconv.outputs.exports import file_provenance, is_of_format
 from haloconv.outputs.formats.table import file_formats
 from haloconv.outputs.hidden_store import hidden_store
 from haloconv.outputs.ledger import Claim
+from haloconv.outputs.wholeness import file_damage, store_damage
 from haloconv.settings import files
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
@@ -40,6 +41,8 @@ class Status(Summary):
     def _rows(self) -> list[tuple[str, str]]:
         fields = self._fields
         rows = [("Output", f"{fields['output']}: {fields['state']}")]
+        if "damage" in fields:
+            rows.append(("Damage", fields["damage"]))
         if "count" in fields:
             rows.append(("Outputs", f"{fields['count']:,}"))
         if provenance := fields.get("provenance"):
@@ -54,6 +57,8 @@ class Status(Summary):
 
 
 def _ledger_status(store: Store, name: str, claim: Claim) -> Status:
+    if not claim.fingerprint:
+        raise JobError(f"The ledger of {name} is damaged. Run its job with output.overwrite to start again.")
     progress = ledger.read_progress(store, claim)
     writers = fence.live_writers(store)
     updated = progress.updated and datetime.datetime.fromtimestamp(progress.updated, datetime.UTC).isoformat(
@@ -69,10 +74,15 @@ def _not_an_output(name: str) -> JobError:
     return JobError(f"{name} is not an output of haloconv. See what it holds with haloconv info.")
 
 
+def _finished_or_damaged(damage: str | None) -> dict[str, str]:
+    return {"state": "damaged", "damage": damage} if damage else {"state": "finished"}
+
+
 def _store_status(store: Store) -> Status:
     state = destination.inspect(store)
     if state.provenance:
-        return Status({"output": store.name, "state": "finished", "provenance": state.provenance})
+        damage = store_damage(store, state.provenance)
+        return Status({"output": store.name, **_finished_or_damaged(damage), "provenance": state.provenance})
     if state.published or state.stranger:
         raise _not_an_output(store.name)
     if state.claim:
@@ -80,21 +90,31 @@ def _store_status(store: Store) -> Status:
     return Status({"output": store.name, "state": "not started"})
 
 
-def _provenance_at(path: str) -> dict[str, Any]:
+def _output_at(path: str) -> tuple[dict[str, Any], str | None]:
+    """The provenance of what lies at a path, and any damage to it."""
     if os.path.isdir(path):
-        return destination.inspect(Folder(path)).provenance
-    found = (file_provenance(path, entry) for entry in file_formats(path) if is_of_format(path, entry))
-    return next(filter(None, found), {})
+        provenance = destination.inspect(Folder(path)).provenance
+        return provenance, store_damage(Folder(path), provenance)
+    candidates = [entry for entry in file_formats(path) if is_of_format(path, entry)]
+    for entry in candidates:
+        if provenance := file_provenance(path, entry):
+            return provenance, file_damage(path, entry)
+    # A cut may have taken the provenance too.
+    return {}, file_damage(path, candidates[0]) if candidates else None
 
 
 def _export_status(path: str) -> Status:
     """An old file stays in place while a job replaces it, so the hidden store is asked first."""
     hidden = hidden_store(path)
     paths = glob.glob(glob.escape(path).replace(NAME, "*"))
-    provenances = list(filter(None, map(_provenance_at, paths)))
+    outputs = {found: _output_at(found) for found in sorted(paths)}
+    provenances = [provenance for provenance, _ in outputs.values() if provenance]
     claim = ledger.read_claim(hidden)
     if claim and (NAME in path or not any(found.get("claim") == claim.token for found in provenances)):
         return _ledger_status(hidden, path, claim)
+    for found, (_, damage) in outputs.items():
+        if damage:
+            return Status({"output": path, **_finished_or_damaged(f"{found}: {damage}" if NAME in path else damage)})
     if provenances:
         latest = max(provenances, key=lambda found: found["finished"])
         count = {"count": len(provenances)} if NAME in path else {}

@@ -18,6 +18,7 @@ from haloconv.array_io.array import IoResources
 from haloconv.array_io.readers import open_reader
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base.summary import Summary
+from haloconv.base.urls import redacted
 from haloconv.cluster.resources import machine_cores
 from haloconv.design.design import Design, design_job
 from haloconv.design.passes import Filtering, Halving, Pass
@@ -280,10 +281,15 @@ def _unfinished(design: Design) -> list[str]:
     store = design.product.store
     state = destination.inspect(store)
     for index, publication in enumerate(design.product.publications):
-        if not design.destination.is_finished(index):
+        if not design.destination.is_own(index):
             is_taken = os.path.lexists(publication.path) if design.product.is_exported else state.published
             unpublished = "unfinished" if state.claim else "not there"
-            found = "the output of another job, or its input has changed" if is_taken else unpublished
+            found = "not an output of haloconv" if is_taken else unpublished
+            if provenance := design.destination.provenance(index):
+                differences = design.destination.identity_of(index).compare_finished(provenance).differences
+                found = f"the output of another job, which differs in {' and '.join(differences)}"
+            elif is_taken and design.destination.damage(index):
+                found = "damaged"
             problems.append(f"{publication.path if design.job.by_name else 'It'} is {found}. Run this job first.")
     return problems[:_MOST_PROBLEMS]
 
@@ -330,6 +336,12 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
                 verdict.add(waiting.popleft().result())
         for future in waiting:
             verdict.add(future.result())
+    # A sample may miss a lost chunk that a listing shows.
+    for index, publication in enumerate(() if verdict.problems else design.product.publications):
+        if damage := design.destination.damage(index):
+            verdict.problems.append(
+                f"{redacted(publication.path)} is damaged: {damage}. Run the job again with overwrite."
+            )
     if any("is wrong" in problem for problem in verdict.problems):
         verdict.problems += [
             f"{place}: this check gave the function a wider halo. If its own is too small, raise that first."

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from haloconv.array_io.nodes import read_node
+from haloconv.outputs import migration
 from haloconv.outputs.ledger import Arrays, Claim
 from haloconv.stores.store import LEDGER, METADATA, Entry, Store, WritableStore, batched, join
 from haloconv_workers.core.errors import JobError, RunError
@@ -58,6 +59,11 @@ def _objects(store: Store) -> Iterator[Entry]:
             yield entry
 
 
+def clutter(store: Store) -> list[str]:
+    """The keys of what file managers have left in a store, at any depth."""
+    return [entry.key for entry in store.walk() if CLUTTER.fullmatch(entry.key.rpartition("/")[2])]
+
+
 def first_object(store: Store, folder: str = "") -> str | None:
     """The key of any object but the ledger and clutter, without listing a whole bucket. Empty folders don't count."""
     if store.local_path():
@@ -83,7 +89,7 @@ def survey(store: Store, claim: Claim | None, most: int | None) -> Survey:
             if node and isinstance(node.metadata.get("shape"), list):
                 arrays.add((node.key, len(node.metadata["shape"])))
         elif claim and claim.arrays is None:
-            arrays.update(_arrays_of_old_claim(entry.key, claim))
+            arrays.update(_claimable(entry.key, claim))
     known = frozenset(arrays)
     for entry in itertools.islice(_objects(store), most):
         # A listing that was cut short may have missed the array's metadata.
@@ -100,12 +106,10 @@ def _has_metadata(store: Store, entry: Entry) -> bool:
     )
 
 
-def _arrays_of_old_claim(key: str, claim: Claim) -> Iterator[tuple[str, int]]:
-    """A claim of version 1 doesn't name its arrays. They have the dimensions of a grid, or one more for a bank."""
-    dimensions = {len(grid["shape"]) + bank for grid in claim.grids for bank in (0, 1)}
-    for folder, ndim in _holders(_DRAFT_SUFFIX.sub("", key)):
-        if ndim in dimensions or not dimensions:
-            yield folder, ndim
+def _claimable(key: str, claim: Claim) -> list[tuple[str, int]]:
+    """The arrays that an object may be a chunk of, under a claim that doesn't name its arrays."""
+    holders = _holders(_DRAFT_SUFFIX.sub("", key))
+    return [(folder, ndim) for folder, ndim in holders if migration.could_be_claimed(ndim, claim.grids)]
 
 
 def not_removed(store: Store, key: str) -> RunError:

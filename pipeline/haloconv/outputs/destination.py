@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from haloconv.array_io.nodes import Node, read_node
 from haloconv.base.urls import is_url
+from haloconv.inputs.reads import Read
 from haloconv.job.model import Job
 from haloconv.outputs import contents, ledger
 from haloconv.outputs.formats.table import SUFFIXES, is_named_for_unwritten_format
 from haloconv.outputs.hidden_store import hidden_store
 from haloconv.outputs.identity import Comparison, Identity
 from haloconv.outputs.ledger import Arrays, Claim
-from haloconv.outputs.overlap import Source, check_links
-from haloconv.outputs.provenance import PROVENANCE, PROVENANCE_VERSION
+from haloconv.outputs.overlap import check_links, check_replaceable
+from haloconv.outputs.provenance import PROVENANCE, check_provenance
+from haloconv.outputs.wholeness import damage_refusal, store_damage
 from haloconv.stores.folder import Folder
 from haloconv.stores.remote import Remote
 from haloconv.stores.store import LEDGER, METADATA, Store, WritableStore
@@ -104,7 +106,7 @@ def inspect(store: Store) -> State:
     # Another run may have published, and removed its ledger, between two of those reads.
     state = _look(store) if state.stranger else state
     if state.provenance:
-        ledger.check_version(state.provenance, f"The provenance of {store.name}", PROVENANCE_VERSION)
+        check_provenance(state.provenance, store.name)
     return state
 
 
@@ -127,9 +129,11 @@ class Decision(NamedTuple):
 class Destination:
     store: WritableStore
     identity: Identity
-    sources: tuple[Source, ...]
+    sources: tuple[Read, ...]
     arrays: Arrays
     """The arrays that the job writes."""
+    found_whole: set[tuple[str, str]] = field(default_factory=set, kw_only=True)
+    """The outputs that need not be checked again, each by its path and its state."""
 
     @property
     def place(self) -> str:
@@ -143,16 +147,35 @@ class Destination:
         """That of whatever is published at one of the job's paths, or nothing."""
         return inspect(self.store).provenance
 
-    def is_finished(self, index: int = 0, token: str | None = None) -> bool:
-        """Whether one of the job's paths has its finished output.
+    def _store_damage(self, store: Store, provenance: dict[str, Any]) -> str | None:
+        key = store.name, repr(provenance)
+        damage = None if key in self.found_whole else store_damage(store, provenance)
+        if not damage:
+            self.found_whole.add(key)
+        return damage
+
+    def damage(self, index: int = 0) -> str | None:
+        """What is wrong with the output at one of the job's paths, in words, or None if it is whole."""
+        return self._store_damage(self.store, self.provenance())
+
+    def note_written(self, index: int, provenance: dict[str, Any]) -> None:
+        """Remember that this run has just checked and published an output, which saves checking it again."""
+        self.found_whole.add((self.store.name, repr(self.provenance(index))))
+
+    def is_own(self, index: int = 0, token: str | None = None) -> bool:
+        """Whether this job made the output at one of its paths, whole or not.
 
         An exported output stays in place while it is computed again. With `token`, only that claim's counts.
         """
         provenance = self.provenance()
         return bool(provenance) and not self.identity.compare_finished(provenance).differences
 
+    def is_finished(self, index: int = 0, token: str | None = None) -> bool:
+        """Whether one of the job's paths has this job's output, and that is whole."""
+        return self.is_own(index, token) and not self.damage(index)
+
     def is_published(self, token: str | None = None) -> bool:
-        """Whether all of them have."""
+        """Whether every path of the job has its finished output."""
         return self.is_finished()
 
     def recomputes(self, action: Action) -> bool:
@@ -186,15 +209,20 @@ class Destination:
     def _decide(self, state: State, keep_finished: bool, most: int | None) -> Decision:
         job = self.identity.job
         claim = state.claim
-        self._refuse_stranger(state.stranger)
+        self.refuse_stranger(state.stranger)
         finished = self.identity.compare_finished(state.provenance) if state.provenance else None
         if finished and not finished.differences and (keep_finished or not job.output.overwrite):
-            return Decision("nothing", state)
+            if not (damage := self._store_damage(self.store, state.provenance)):
+                return Decision("nothing", state)
+            if not job.output.overwrite:
+                raise damage_refusal(self.place, damage)
         if not claim and not state.published:
             return Decision("start", state)
 
         progress = claim and ledger.read_progress(self.store, claim)
-        unfinished = progress and self.identity.compare_unfinished(progress.claim, progress.input_failed)
+        unfinished = progress and self.identity.compare_unfinished(
+            progress.claim, progress.input_failed, progress.began
+        )
         is_own = bool(unfinished and not unfinished.differences)
         if claim and progress and unfinished and is_own:
             if claim.ready and not state.published:
@@ -208,7 +236,7 @@ class Destination:
                 return Decision("replace" if state.published else "start", state, waits=True)
 
         survey = contents.survey(self.store, claim, most)
-        self._refuse_stranger(survey.stranger)
+        self.refuse_stranger(survey.stranger)
         # A run of this job may have been stopped while it cleared the output.
         if not job.output.overwrite and (state.published or not is_own):
             raise JobError(
@@ -220,10 +248,12 @@ class Destination:
                 f"{self.place} is being written by another job ({progress.live[0]}). Stop that first, or choose "
                 "another path."
             )
+        if state.published:
+            check_replaceable(job, self.store.name, self.sources)
         check_links(job, self.store, self.sources, most)
         return Decision("replace", state, arrays=survey.arrays)
 
-    def _refuse_stranger(self, key: str | None) -> None:
+    def refuse_stranger(self, key: str | None) -> None:
         if key is not None:
             path = self.store.local_path(key)
             what = (

@@ -25,7 +25,7 @@ def hidden_store(path: str) -> Folder:
 
 
 def new_draft(store: Folder) -> str:
-    """A path in the ledger for a file that is being exported, or for a Zarr store that is being replaced."""
+    """A path in the ledger for a folder, which holds a file that is being exported and whatever that replaces."""
     return store.local_path(f"{LEDGER}/export-{uuid.uuid4().hex}")
 
 

@@ -4,11 +4,30 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from typing import Any
+
+from haloconv.base.json_checks import of_type, whole_numbers
+from haloconv.outputs.ledger import check_version
+from haloconv_workers.core.errors import JobError
 
 PROVENANCE = "haloconv"
 """The attribute of the output's root that holds its provenance."""
-PROVENANCE_VERSION = 2
+PROVENANCE_VERSION = 3
+_TYPES = {"software": str, "finished": str, "fingerprint": dict, "job": dict, "steps": list}
+
+
+def check_provenance(provenance: dict[str, Any], output: str) -> None:
+    """Raise JobError if the provenance of `output` is damaged, or comes from a later release."""
+    name = f"The provenance of {output}"
+    check_version(provenance, name, PROVENANCE_VERSION)
+    try:
+        for key, kind in _TYPES.items():
+            of_type(provenance[key], kind)
+        whole_numbers(provenance["block"], 1, sys.maxsize)
+        whole_numbers([provenance["clipped"], provenance["filled"]], 0, sys.maxsize)
+    except (KeyError, ValueError):
+        raise JobError(f"{name} is damaged. Restore the output, or remove it and run the job again.") from None
 
 
 def provenance_text(provenance: dict[str, Any]) -> str:

@@ -21,28 +21,39 @@ from haloconv.outputs.hidden_store import new_draft, remove_draft, remove_drafts
 from haloconv.outputs.image import Level
 from haloconv.outputs.lease import Lease
 from haloconv.outputs.product import Publication
+from haloconv.outputs.replacing import place_file, place_store, sidecars
+from haloconv.outputs.wholeness import file_damage
 from haloconv.running.report import Report
-from haloconv.stores.folder import sync
+from haloconv.stores.folder import Folder, sync
+from haloconv.stores.store import write_failure
 from haloconv_workers.core.errors import HaloconvError, InputError, JobError, RunError
 from haloconv_workers.core.region import Region
 
 _MOST_THREADS = 8
+_PROBE_BYTES = 64 << 10
 
 
 class _Stopped(BaseException):
     """Carries what the watcher raised through the library that writes the file."""
 
 
-def _move_store(new: str, path: str, aside: str | None) -> None:
-    """A folder can't be replaced in one step, so an old one is first moved `aside`."""
-    if aside:
-        os.rename(path, aside)
+def _check_room(draft: str) -> None:
+    """Raise OSError if a file can't grow, as on a full disk. GDAL doesn't always report that, and netCDF never why."""
+    with open(draft, "ab") as file:
+        size = file.tell()
+        file.write(os.urandom(_PROBE_BYTES))
+    os.truncate(draft, size)
+
+
+def _write_failure(path: str, draft: str, error: Exception) -> RunError:
+    """The error for a file that its library could not write, with the disk's own word if the disk is the cause."""
     try:
-        os.rename(new, path)
-    except OSError:
-        if aside:
-            os.rename(aside, path)
-        raise
+        _check_room(draft)
+    except OSError as disk_error:
+        error = disk_error
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return write_failure(Folder(path), error)
+    return RunError(f"Can't write {path}: {error.__cause__ or error}. If that happens again, choose another format.")
 
 
 class Exporter:
@@ -69,14 +80,22 @@ class Exporter:
         with self._reading_ahead, self._io.pool:
             for index, provenance in provenances.items():
                 self._tick()
-                draft = new_draft(exports.store)
+                os.makedirs(drafts := new_draft(exports.store))
                 try:
-                    self._export(index, draft, provenance)
+                    self._export(index, os.path.join(drafts, "output"), provenance)
                 finally:
-                    remove_draft(draft)
+                    remove_draft(drafts)
+        self._check_all_there()
         if self._durable:
             for folder in {os.path.dirname(exports.publications[index].path) for index in provenances}:
                 sync(folder)
+
+    def _check_all_there(self) -> None:
+        """An export is long enough for an output to be removed or cut after it was put in place."""
+        exports = self._exports
+        for index, publication in enumerate(exports.publications):
+            if not exports.provenance(index) or exports.damage(index):
+                raise RunError(f"{publication.path} was removed or damaged during the run.")
 
     def _export(self, index: int, draft: str, provenance: dict[str, Any]) -> None:
         exports = self._exports
@@ -97,17 +116,20 @@ class Exporter:
         fence.check_token(exports.store, self._lease.claim.token)
         os.makedirs(os.path.dirname(publication.path), exist_ok=True)
         if is_file:
-            os.replace(draft, publication.path)
+            place_file(draft, publication.path)
             exports.note_written(index, provenance)
         elif action != "nothing":
-            aside = draft if os.path.lexists(publication.path) else None
-            _move_store(exports.store.local_path(publication.folder), publication.path, aside)
+            place_store(exports.store.local_path(publication.folder), publication.path, aside=draft)
+            exports.note_written(index, provenance)
 
     def _write_file(self, publication: Publication, draft: str, provenance: dict[str, Any]) -> None:
         assert isinstance(publication.format, FileFormat)
         content = Content(self._exports.identity.job.output, publication.images, provenance, self._pieces)
         try:
             publication.format.write(draft, content)
+            _check_room(draft)
+            if damage := file_damage(draft, publication.format):
+                raise ValueError(damage)
         except _Stopped as stopped:
             raise stopped.args[0] from None
         except InputError as error:
@@ -115,11 +137,10 @@ class Exporter:
         except HaloconvError:
             raise
         except Exception as error:
-            # GDAL and netCDF report a full disk with errors of their own.
-            cause = getattr(error, "strerror", None) or error.__cause__ or error
-            raise RunError(f"Can't write {publication.path}: {cause}. Check the free space on its disk.") from error
+            raise _write_failure(publication.path, draft, error) from error
         if self._durable:
-            sync(draft)
+            for path in (draft, *sidecars(draft)):
+                sync(path)
 
     def _pieces(self, level: Level) -> Iterator[Piece]:
         """The next piece is read while the caller writes one."""

@@ -19,6 +19,7 @@ from haloconv.outputs.lease import Lease
 from haloconv.planning.planner import look, make_plan
 from haloconv.running.audit import PlannedBlocks
 from haloconv.running.driver import Driver
+from haloconv.running.kept_blocks import carry_blocks_over, record_members
 from haloconv.running.report import Report
 from haloconv.running.stages import Stages
 from haloconv.stores.store import LEDGER, write_failure
@@ -71,6 +72,8 @@ def execute_with(
     else:
         processes.stop()
     design = design_job(job).with_input_listed()
+    if share and share[1] > 1:
+        design.identity.check_parts()
     store = design.product.store
     # The parts of a job array never wipe their own job's finished output.
     action, claim = look(design, keep_finished=share is not None)
@@ -103,6 +106,10 @@ def execute_with(
         try:
             if lease.claim.grids != blocks.grids()[0]:
                 plan = make_plan(design, plan.resources, "resume", lease.claim)
+            if job.by_name:
+                record_members(design, lease.claim)
+                if claim:
+                    carry_blocks_over(design, claim, lease.claim)
             report.plan = plan
             for warning in plan.warnings:
                 logger.warning(warning)

@@ -7,8 +7,10 @@ from typing import Any
 
 from haloconv.array_io.listing import Listing
 from haloconv.outputs.exports import Exports
+from haloconv.outputs.formats.protocol import ZarrFormat
 from haloconv.outputs.lease import Lease
 from haloconv.outputs.ranges import Ranges
+from haloconv.outputs.wholeness import STORED, stored_objects
 from haloconv.planning.plan import Plan
 from haloconv.running.audit import audit_stage
 from haloconv.running.driver import Driver
@@ -40,6 +42,8 @@ class Stages:
         """The blocks of a file that is already in place are needed no more."""
         design = self._plan.design
         folders = set()
+        self._unpublished = []
+        self._published_blocks = Ranges()
         for index, publication in enumerate(design.product.publications):
             if design.product.is_exported and self._lease.is_finished(index):
                 folders.add(publication.folder)
@@ -49,6 +53,13 @@ class Stages:
             if array_pass.target.key.partition("/")[0] in folders:
                 numbers = self._plan.numbering.of_pass(index)
                 self._published_blocks.add(numbers.start, numbers.stop)
+
+    def _has_lost_outputs(self) -> bool:
+        """Look again at the outputs that were in place when the run began. Any that has gone is to be made again."""
+        before = set(self._unpublished)
+        self._plan.design.destination.found_whole.clear()
+        self._find_published()
+        return not before.issuperset(self._unpublished)
 
     @property
     def _done(self) -> Ranges:
@@ -117,7 +128,7 @@ class Stages:
                 return False
         stages = range(len(self._numbers))
         # Each level of a pyramid is made from a whole one before it, which may have lost chunks again by the end.
-        if len(stages) > 1:
+        if self._has_lost_outputs() or len(stages) > 1:
             for stage in stages:
                 self._complete(stage)
         # What the provenances say of the input is taken before the input is checked.
@@ -132,15 +143,21 @@ class Stages:
     def publish(self, release_workers: Callable[[], None], tick: Callable[[], None]) -> None:
         design = self._plan.design
         report = self._report
-        provenances = {index: self._provenance(index) for index in self._unpublished}
+        # Another run of the job may yet write a chunk again, with other rounding and so with another size.
+        is_alone = len(self._lease.progress().live) == 1
+        provenances = {index: self._provenance(index, is_alone) for index in self._unpublished}
         if isinstance(design.destination, Exports):
             release_workers()
             Exporter(design.destination, self._lease, self._output_listings, report, tick).run(provenances)
         else:
             self._lease.publish(design.product.publications[0].objects(provenances[0]))
+            design.destination.note_written(0, provenances[0])
 
-    def _provenance(self, index: int) -> dict[str, Any]:
+    def _provenance(self, index: int, is_alone: bool) -> dict[str, Any]:
         design = self._plan.design
         block = self._plan.sizings[design.product.first_images[index]].grid.block
         provenance = design.provenance(index, list(block), self._report.tally)
+        publication = design.product.publications[index]
+        if isinstance(publication.format, ZarrFormat):
+            provenance[STORED] = stored_objects(publication, self._output_listings, with_sizes=is_alone)
         return provenance | {"claim": self._lease.claim.token} if design.product.is_exported else provenance

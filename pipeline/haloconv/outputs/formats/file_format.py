@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -43,6 +44,7 @@ class FileFormat(OutputFormat):
     """Its library's name for each compressor that it has."""
     has_pyramid = False
     holds_several = False
+    needs_utf8_path = False
 
     @abstractmethod
     def recognises(self, head: bytes) -> bool:
@@ -55,6 +57,10 @@ class FileFormat(OutputFormat):
     @abstractmethod
     def write(self, path: str, content: Content) -> None:
         """Write a new file, with memory that doesn't grow with it."""
+
+    @abstractmethod
+    def check_whole(self, path: str) -> None:
+        """Raise an error that says why, unless the file holds all that its headers promise. No value is read."""
 
     @abstractmethod
     def read_provenance(self, path: str) -> str | None:
@@ -121,6 +127,17 @@ class FileFormat(OutputFormat):
                 f"the input has {len(images):,} images, and one {self.title} file is written from one. Put {{name}} "
                 "in the path to give each variable or series a file, or end the path in .ome.tif, .nc or .zarr."
             )
+
+
+def check_length(path: str, needed: int) -> None:
+    """Raise ValueError if a file has fewer bytes than its headers promise."""
+    if (size := os.path.getsize(path)) < needed:
+        raise ValueError(f"it is cut short, with {size:,} of {needed:,} bytes")
+
+
+def is_utf8(text: str) -> bool:
+    """Whether text can be stored as UTF-8. Python keeps the bytes of a name in another encoding as surrogates."""
+    return text.encode(errors="replace").decode() == text
 
 
 def write_values(path: str, offset: int, shape: Shape, pieces: Iterable[Piece]) -> None:

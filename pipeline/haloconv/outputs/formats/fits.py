@@ -10,7 +10,7 @@ from typing import Any
 
 from haloconv.inputs.description import Card
 from haloconv.outputs.formats import fits_header
-from haloconv.outputs.formats.file_format import Content, FileFormat, write_values
+from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, write_values
 from haloconv.outputs.formats.fits_extensions import from_other_hdus
 from haloconv.outputs.formats.fits_header import PROVENANCE_PREFIX, printable
 from haloconv.outputs.image import ImageRequest, OutputImage
@@ -20,6 +20,7 @@ from haloconv_workers.core.region import Shape, round_up
 
 _RECORD_BYTES = 2880
 _HISTORY_LENGTH = 72
+_EXTENSION = b"XTENSION"
 
 
 def _zero(dtype: DType) -> int:
@@ -46,7 +47,8 @@ def _storage_cards(output: OutputImage, shape: Shape) -> list[Card]:
 
 
 def _history_cards(provenance: dict[str, Any]) -> Iterator[Card]:
-    yield Card("HISTORY", printable(history_line(provenance)))
+    # A long line goes on in further cards, and none of those may begin as the provenance's do.
+    yield Card("HISTORY", printable(history_line(provenance)).replace("|", r"\x7c"))
     text = provenance_text(provenance)
     room = _HISTORY_LENGTH - len(PROVENANCE_PREFIX)
     for start in range(0, len(text), room):
@@ -102,6 +104,16 @@ class Fits(FileFormat):
         os.truncate(path, offset + round_up(math.prod(layout.shape) * layout.dtype.itemsize, _RECORD_BYTES))
         for extension in output.metadata["extensions"]:
             fits.append(path, extension.data, extension.header, verify=False)
+
+    def check_whole(self, path: str) -> None:
+        with self.module().open(path, memmap=False) as hdus:
+            last = hdus[-1].fileinfo()
+        check_length(path, end := last["datLoc"] + last["datSpan"])
+        with open(path, "rb") as file:
+            file.seek(end)
+            # astropy leaves out an extension whose header it can't read.
+            if (rest := file.read(len(_EXTENSION))) and _EXTENSION.startswith(rest):
+                raise ValueError("it is cut short in the header of an extension")
 
     def read_provenance(self, path: str) -> str | None:
         with warnings.catch_warnings(action="ignore"):

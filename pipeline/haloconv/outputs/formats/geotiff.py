@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
-import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from haloconv.inputs.description import Georeference
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.image import Dataset
 from haloconv.inputs.packing import PACKING
-from haloconv.outputs.formats.file_format import Content, FileFormat
+from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, is_utf8
 from haloconv.outputs.formats.planes import merged_labels
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
@@ -22,11 +24,12 @@ from haloconv.outputs.pyramid import plane_halvings
 from haloconv.outputs.tiling import TILE
 from haloconv.settings.output import Output
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.region import ceil_div
 
 _BANDS = 65535
 _SIDE = 2**31 - 1
-_GDAL = {"GDAL_CACHEMAX": 64 << 20, "GDAL_PAM_ENABLED": "NO", "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
-"""A bounded cache, and no file beside this one."""
+_GDAL = {"GDAL_CACHEMAX": 64 << 20, "GDAL_PAM_ENABLED": "YES", "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
+"""GDAL gets a bounded cache and reads no sidecar. It writes one for a CRS that TIFF keys can't hold."""
 _NOT_TAGS = (
     *PACKING,
     PROVENANCE,
@@ -57,6 +60,27 @@ def _tags(attributes: Mapping[str, Any]) -> dict[str, str]:
     return {key: value if isinstance(value, str) else json.dumps(value, default=str) for key, value in kept.items()}
 
 
+def _check_text(texts: Mapping[str, str]) -> None:
+    """GDAL refuses text that is not UTF-8, and cuts text off at a NUL."""
+    for name, text in texts.items():
+        if not is_utf8(name + text) or "\0" in name + text:
+            raise ValueError(
+                f"a GeoTIFF can't hold the attribute {name!a}, which has a NUL or is not UTF-8. Correct it in the "
+                "input, or end the path in .zarr."
+            )
+
+
+def _tile_spans(file: Any) -> Iterator[tuple[int, int]]:
+    """The offset and the size of each tile of an image or an overview. Both are 0 for a tile that isn't stored."""
+    height, width = file.block_shapes[0]
+    rows = range(ceil_div(file.height, height))
+    columns = range(ceil_div(file.width, width))
+    for band, row, column in itertools.product(file.indexes, rows, columns):
+        offset = file.get_tag_item(f"BLOCK_OFFSET_{column}_{row}", "TIFF", band)
+        size = file.get_tag_item(f"BLOCK_SIZE_{column}_{row}", "TIFF", band)
+        yield int(offset or 0), int(size or 0)
+
+
 def _placement(rasterio: Any, place: Georeference) -> dict[str, Any]:
     """As `rasterio.open` takes it."""
     options: dict[str, Any] = {"crs": place.crs and rasterio.crs.CRS.from_user_input(place.crs)}
@@ -78,6 +102,7 @@ class GeoTiff(FileFormat):
     compressors = MappingProxyType({"gzip": "deflate", "zstd": "zstd"})
     keeps = frozenset({"map projection", "map attributes", "coordinates", "voxel sizes", "channel names"})
     has_pyramid = True
+    needs_utf8_path = True
 
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
         return dataset.images[0].description.georeference is not None
@@ -112,6 +137,8 @@ class GeoTiff(FileFormat):
             "descriptions": merged_labels([_labels(request, axis) for axis in bands]) if is_named else [],
             "overviews": [2**level for level in range(1, overviews + 1)],
         }
+        _check_text(_tags(request.selected.description.file_attributes | request.selected.attributes))
+        _check_text({"band names": "".join(metadata["descriptions"])})
         return request.for_export([*bands, *plane], metadata)
 
     def _options(self, content: Content) -> dict[str, Any]:
@@ -154,17 +181,25 @@ class GeoTiff(FileFormat):
                     file.write(planes, list(range(first, first + len(planes))), window=tuple(region.spans[-2:]))
                 if overviews := output.metadata["overviews"]:
                     file.build_overviews(overviews, rasterio.enums.Resampling.average)
-            self._check_whole(rasterio, path)
+            # GDAL writes its last tiles and directories as it closes the file, and rasterio only logs an error then.
+            with rasterio.open(path) as file:
+                if len(file.overviews(1)) != len(overviews):
+                    raise ValueError("some of its overviews were not stored")
 
-    def _check_whole(self, rasterio: Any, path: str) -> None:
-        """GDAL writes its last tiles as it closes the file, and rasterio only logs an error then."""
-        with rasterio.open(path) as file:
-            for band in file.indexes:
-                for (row, column), _ in file.block_windows(band):
-                    offset = file.get_tag_item(f"BLOCK_OFFSET_{column}_{row}", "TIFF", bidx=band)
-                    size = file.get_tag_item(f"BLOCK_SIZE_{column}_{row}", "TIFF", bidx=band)
-                    if not offset or not size or int(offset) + int(size) > os.path.getsize(path):
-                        raise OSError("some of its tiles were not stored")
+    def check_whole(self, path: str) -> None:
+        rasterio = self.module()
+        levels = []
+        with rasterio.Env(**_GDAL), rasterio.open(path, driver="GTiff") as file:
+            levels.append(np.fromiter(_tile_spans(file), (np.int64, 2)))
+            for level in range(len(file.overviews(1))):
+                with rasterio.open(path, driver="GTiff", overview_level=level) as overview:
+                    levels.append(np.fromiter(_tile_spans(overview), (np.int64, 2)))
+        spans = np.concatenate(levels)
+        offsets, sizes = spans[np.argsort(spans[:, 0])].T
+        check_length(path, int(offsets[-1] + sizes[-1]))
+        # After a write that failed, the next tile takes the same place.
+        if not sizes.all() or (offsets[:-1] + sizes[:-1] > offsets[1:]).any():
+            raise ValueError("some of its tiles are not stored")
 
     def read_provenance(self, path: str) -> str | None:
         rasterio = self.module()

@@ -6,13 +6,15 @@ import math
 from typing import Any
 
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
-from haloconv.outputs.formats.file_format import Content, FileFormat, write_values
+from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, is_utf8, write_values
 from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
 
 _AXES = "TZCYX"
 _PLANE_VALUES = 2**31 - 1
+_PLANE_BYTES = 2**32 - 1
+"""A plane is one strip, whose size TIFF keeps in 32 bits."""
 _PLANES = 2**31 - 1
 _CLASSIC_BYTES = 2**32 - 2**25
 """Beyond this, TIFF can't address the later planes. ImageJ lists only the first, and knows that the rest follow."""
@@ -43,6 +45,15 @@ def _earlier_info(output: OutputImage) -> list[str]:
     return [line for line in str(info or "").splitlines() if not line.startswith(f"{PROVENANCE} = ")]
 
 
+def _directory_bytes(tags: int) -> int:
+    """A TIFF directory has a count, its tags, and the offset of the next directory."""
+    return 2 + 12 * tags + 4
+
+
+def _lists_only_first_plane(count: int, plane_bytes: int) -> bool:
+    return count * (plane_bytes + _DIRECTORY_BYTES) > _CLASSIC_BYTES
+
+
 class ImageJTiff(FileFormat):
     title = "ImageJ TIFF"
     suffixes = (".tif", ".tiff")
@@ -57,6 +68,13 @@ class ImageJTiff(FileFormat):
         planes = Planes.of(request, "ImageJ")
         if math.prod(planes.shape("YX")) > _PLANE_VALUES or math.prod(planes.shape("TZC")) > _PLANES:
             raise ValueError("ImageJ holds under 2^31 planes, and pixels in a plane. End the path in .ome.tif.")
+        if (plane_bytes := math.prod(planes.shape("YX")) * request.dtype.itemsize) > _PLANE_BYTES:
+            raise ValueError(
+                f"an ImageJ TIFF holds planes of under 4 GiB, and one here has {plane_bytes / 2**30:.1f} GiB. End the "
+                "path in .ome.tif."
+            )
+        if not is_utf8("".join(planes.channel_names())):
+            raise ValueError("a channel's name is not valid Unicode. Correct it in the input.")
         return request.for_export(planes.order(_AXES), {"planes": planes})
 
     def write(self, path: str, content: Content) -> None:
@@ -72,7 +90,7 @@ class ImageJTiff(FileFormat):
         notes |= {"axes": _AXES, "Info": "\n".join([*_earlier_info(output), *info])}
         if (names := planes.channel_names()) and count <= _LABELLED_PLANES:
             notes["Labels"] = names * (count // len(names))
-        is_large = math.prod(layout.shape) * layout.dtype.itemsize + count * _DIRECTORY_BYTES > _CLASSIC_BYTES
+        is_large = _lists_only_first_plane(count, math.prod(planes.shape("YX")) * layout.dtype.itemsize)
         with self.module().TiffWriter(path, imagej=True, byteorder="<") as file:
             offset, _ = file.write(
                 shape=planes.shape(_AXES),
@@ -84,6 +102,20 @@ class ImageJTiff(FileFormat):
                 returnoffset=True,
             )
         write_values(path, offset, layout.shape, content.pieces(output.levels[0]))
+
+    def check_whole(self, path: str) -> None:
+        with self.module().TiffFile(path) as file:
+            first = file.pages.first
+            count = (file.imagej_metadata or {}).get("images", 1)
+            if first.is_contiguous:
+                check_length(path, first.dataoffsets[0] + count * first.nbytes)
+            # The directories of the later planes follow the values.
+            if count > 1 and not _lists_only_first_plane(count, first.nbytes):
+                last = file.pages[count - 1] if len(file.pages) >= count else None
+                # tifffile leaves out a tag whose value lies beyond the file's end.
+                if last is None or ("YResolution" in first.tags and "YResolution" not in last.tags):
+                    raise ValueError("it is cut short in its list of planes")
+                check_length(path, last.offset + _directory_bytes(len(last.tags)))
 
     def read_provenance(self, path: str) -> str | None:
         with self.module().TiffFile(path) as file:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from haloconv.base.axes import spatial
-from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, write_values
+from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, check_length, write_values
 from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
@@ -167,6 +167,14 @@ class Mrc(FileFormat):
         _add_label(header, history_line(content.provenance))
         with open(path, "r+b") as file:
             file.write(header.tobytes() + extended)
+
+    def check_whole(self, path: str) -> None:
+        mrcfile = self.module()
+        with mrcfile.open(path, header_only=True, permissive=True) as file:
+            header = file.header
+            count = math.prod(int(header[key]) for key in ("nx", "ny", "nz"))
+            itemsize = mrcfile.utils.data_dtype_from_header(header).itemsize
+            check_length(path, header.nbytes + int(header["nsymbt"]) + count * itemsize)
 
     def read_provenance(self, path: str) -> str | None:
         with (

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import re
+import uuid
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -38,6 +40,24 @@ def _attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {_NOT_IN_NAMES.sub("-", key).lstrip("-"): _attribute(value) for key, value in kept.items()}
 
 
+@contextlib.contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    """The netCDF library refuses names and values with errors of many kinds."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(
+            f"netCDF can't hold {what} ({error}). Correct it in the input, or end the path in .zarr."
+        ) from None
+
+
+def _try_attributes(holder: Any, attributes: Mapping[str, Any]) -> None:
+    for name, value in _attributes(attributes).items():
+        if name != "_FillValue":
+            with _blaming(f"the attribute {name!a}"):
+                holder.setncatts({name: value})
+
+
 def _write_coordinates(path: str, content: Content) -> None:
     """xarray knows how netCDF keeps dates, text and truth values."""
     xarray = require("xarray", "netcdf", "Writing netCDF")
@@ -65,6 +85,7 @@ class Netcdf(FileFormat):
         {"map projection", "map attributes", "coordinates", "FITS header", "voxel sizes", "channel names"}
     )
     holds_several = True
+    needs_utf8_path = True
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith((b"CDF", b"\x89HDF"))
@@ -78,6 +99,23 @@ class Netcdf(FileFormat):
 
     def check_together(self, images: Sequence[OutputImage]) -> None:
         check_one_grid(images)
+        self._try_header(images)
+
+    def _try_header(self, images: Sequence[OutputImage]) -> None:
+        """Give the library every name and attribute in memory, so that it refuses one before any work is done."""
+        variables = {own.name: dict(own.attributes) for own in shared_coordinates(images)}
+        for output in images:
+            variables[variable_of(output).name] = output.levels[0].node.attributes | variable_of(output).attributes
+        dimensions = {name for output in images for name in variable_of(output).dimensions}
+        with NETCDF_LOCK, self.module().Dataset(f"{uuid.uuid4().hex}.nc", "w", diskless=True) as file:
+            for name in dimensions:
+                with _blaming(f"the name {name!a}"):
+                    file.createDimension(name, 1)
+            _try_attributes(file, images[0].selected.description.file_attributes)
+            for name, attributes in variables.items():
+                with _blaming(f"the name {name!a}"):
+                    variable = file.createVariable(name, "f8", (name,) if name in dimensions else ())
+                _try_attributes(variable, attributes)
 
     def _create(self, file: Any, output: OutputImage, content: Content) -> Any:
         variable = variable_of(output)
@@ -109,6 +147,11 @@ class Netcdf(FileFormat):
         finally:
             with NETCDF_LOCK:
                 file.close()
+
+    def check_whole(self, path: str) -> None:
+        """HDF5 records where a file ends, and refuses to open one that is shorter."""
+        with NETCDF_LOCK:
+            self.module().Dataset(path).close()
 
     def read_provenance(self, path: str) -> str | None:
         with NETCDF_LOCK, self.module().Dataset(path) as file:

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 from haloconv.base import limits
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
-from haloconv.outputs.formats.file_format import Content, FileFormat, Piece
+from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, check_length
 from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
@@ -119,6 +119,14 @@ class OmeTiff(FileFormat):
                         **options,
                         **({"subfiletype": 1, "metadata": None} if number else first),
                     )
+
+    def check_whole(self, path: str) -> None:
+        """The OME-XML is written last, at the end of the file."""
+        with self.module().TiffFile(path) as file:
+            if not file.is_ome:
+                raise ValueError("its OME-XML is missing or cut short")
+            description = file.pages.first.tags["ImageDescription"]
+            check_length(path, description.valueoffset + description.count)
 
     def read_provenance(self, path: str) -> str | None:
         with self.module().TiffFile(path) as file, contextlib.suppress(ElementTree.ParseError):

@@ -42,6 +42,18 @@ class ZarrFormat(OutputFormat):
         """The key and number of dimensions of each array that `finish` adds."""
         return set()
 
+    def other_chunk_sizes(self, images: Sequence[OutputImage]) -> dict[str, list[int]]:
+        """By the key of each array with dimensions that `finish` adds, the bytes of each of its chunks."""
+        return {}
+
+    def check_together(self, images: Sequence[OutputImage]) -> None:
+        for output in images:
+            for name, value in output.levels[0].node.attributes.items():
+                try:
+                    encode({name: value})
+                except (TypeError, ValueError) as error:
+                    raise ValueError(f"Zarr can't hold the attribute {name!r}: {error}. Remove it.") from None
+
     @abstractmethod
     def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
         """All that is left to write once the chunks are there, in order. The last object makes the output open.

@@ -100,10 +100,19 @@ class XarrayZarr(ZarrFormat):
         return output._replace(metadata={"variable": variable})
 
     def check_together(self, images: Sequence[OutputImage]) -> None:
+        super().check_together(images)
         check_one_grid(images)
 
     def other_arrays(self, dataset: Dataset, images: Sequence[OutputImage]) -> set[tuple[str, int]]:
         return {(coordinate.name, len(coordinate.shape)) for coordinate in shared_coordinates(images)}
+
+    def other_chunk_sizes(self, images: Sequence[OutputImage]) -> dict[str, list[int]]:
+        sizes = {}
+        for coordinate in shared_coordinates(images):
+            _, chunks = _stored_coordinate(coordinate, images[0].layout.zarr_format)
+            if coordinate.shape and chunks:
+                sizes[coordinate.name] = [len(chunk) for chunk in chunks.values()]
+        return sizes
 
     def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
         zarr_format = images[0].layout.zarr_format

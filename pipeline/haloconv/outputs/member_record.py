@@ -1,0 +1,40 @@
+"""Records which outputs a `{name}` job was computing, so that it keeps their blocks when other outputs come or go.
+
+A new frame changes the whole job's fingerprint and the numbers of its blocks, but not those of any one output.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import Any, NamedTuple
+
+from haloconv.base.documents import parse_json
+from haloconv.stores.store import LEDGER, Store, WritableStore
+
+
+class MemberRecord(NamedTuple):
+    """The ledger's object `members-TOKEN.json`. docs/safety.md has the format."""
+
+    grids: dict[str, dict[str, Any]]
+    """The grid of each pass by the key of its array, in the order in which the claim numbers their blocks."""
+    identities: dict[str, dict[str, Any]]
+    """By its folder in the hidden store, the part of each output's provenance that identifies its job."""
+
+
+def _key(token: str) -> str:
+    return f"{LEDGER}/members-{token}.json"
+
+
+def read_members(store: Store, token: str) -> MemberRecord | None:
+    """The record of the claim with this token, or None if it has none that can be read."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        document = parse_json(store.read(_key(token)) or b"")
+        identities = {folder: dict(identity) for folder, identity in dict(document["identities"]).items()}
+        return MemberRecord(dict(document["grids"]), identities)
+    return None
+
+
+def write_members(store: WritableStore, token: str, record: MemberRecord, durable: bool) -> None:
+    """Write a claim's record, unless another run of the claim has done so."""
+    store.create(_key(token), json.dumps(record._asdict()).encode(), durable)

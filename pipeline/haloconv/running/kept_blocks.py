@@ -1,0 +1,73 @@
+"""Carries the finished blocks of a `{name}` job over to its next claim, when outputs have come or gone between runs."""
+
+from __future__ import annotations
+
+import hashlib
+
+from haloconv.design.design import Design
+from haloconv.outputs import ledger
+from haloconv.outputs.ledger import Claim
+from haloconv.outputs.member_record import MemberRecord, read_members, write_members
+from haloconv.outputs.provenance import PROVENANCE_VERSION
+from haloconv.outputs.ranges import Ranges
+from haloconv.planning.grid import Grid, Numbering
+from haloconv.stores.store import LEDGER
+
+
+def record_members(design: Design, claim: Claim) -> None:
+    """Record the identity of each output before any of its blocks is computed. Raises OSError."""
+    store = design.product.store
+    if read_members(store, claim.token):
+        return
+    identities = {}
+    for index, publication in enumerate(design.product.publications):
+        identity = design.destination.identity_of(index)
+        identities[publication.folder] = {"version": PROVENANCE_VERSION, **identity.for_provenance()}
+    grids = {array_pass.target.key: grid for array_pass, grid in zip(design.passes, claim.grids)}
+    write_members(store, claim.token, MemberRecord(grids, identities), design.job.run.fsync)
+
+
+def _shifts(design: Design, record: MemberRecord, continued: Claim, claim: Claim) -> list[tuple[range, int]]:
+    """For each pass that is kept, the old numbers of its blocks and what to add to get the new ones."""
+    old_numbering = Numbering([Grid.from_json(grid) for grid in record.grids.values()])
+    new_numbering = Numbering([Grid.from_json(grid) for grid in claim.grids])
+    old_numbers = {key: old_numbering.of_pass(index) for index, key in enumerate(record.grids)}
+    shifts = []
+    for index, array_pass in enumerate(design.passes):
+        if continued.grids[index] == claim.grids[index]:
+            numbers = old_numbers[array_pass.target.key]
+            shifts.append((numbers, new_numbering.of_pass(index).start - numbers.start))
+    return shifts
+
+
+def carry_blocks_over(design: Design, continued: Claim, claim: Claim) -> None:
+    """Copy the runs' records from the `continued` claim to the new one, with the blocks' new numbers. Raises OSError.
+
+    The copies are audited against listings as any record is.
+    """
+    store = design.product.store
+    is_known = continued.token == claim.token or continued.token in claim.earlier
+    if is_known or not (members := read_members(store, continued.token)):
+        return
+    shifts = _shifts(design, members, continued, claim)
+    progress = ledger.read_progress(store, continued)
+    for record in progress.records:
+        valid = progress.valid(record)
+        done = Ranges()
+        for numbers, shift in shifts:
+            for start, stop in _runs_within(valid, numbers):
+                done.add(start + shift, stop + shift)
+        # Two runs that carry the same record over write the same copy.
+        name = hashlib.blake2b(f"{record.key}{claim.token}".encode(), digest_size=16).hexdigest()
+        left_out = record.left_out if len(done) == len(record.done) else None
+        copy = record._replace(
+            key=f"{LEDGER}/run-{name}.json", token=claim.token, active=False, done=done, left_out=left_out
+        )
+        if done:
+            store.write(copy.key, copy.encode(), design.job.run.fsync)
+
+
+def _runs_within(blocks: Ranges, numbers: range) -> list[tuple[int, int]]:
+    """The runs of `blocks` among `numbers`, in a time that doesn't grow with the runs elsewhere."""
+    gaps = Ranges((gap.start, gap.stop) for gap in blocks.gaps(numbers))
+    return [(run.start, run.stop) for run in gaps.gaps(numbers)]
