@@ -9,6 +9,7 @@ from pathlib import Path
 
 import h5py
 import mrcfile
+import netCDF4
 import nibabel
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from astropy.io import fits
 import haloconv as hc
 from haloconv.base import limits, patterns
 from haloconv.base.documents import parse_json
+from haloconv.inputs.formats.netcdf_header import check_header
 from haloconv.steps.weights.text import parse_matrix
 from haloconv.stores import archive, inflating
 from haloconv_workers.core.errors import JobError
@@ -258,10 +260,10 @@ def test_a_deflated_member_keeps_its_checksum_when_read_in_ranges():
         archive.find("in.zip").read("shard", -16)
 
 
-@pytest.mark.parametrize("attribute", ["SizeZ", "PlaneCount"])
+@pytest.mark.parametrize("attribute", ["SizeZ", "SizeY", "PlaneCount"])
 def test_ome_xml_that_claims_billions_of_planes(attribute):
     tifffile.imwrite("a.ome.tif", VALUES, metadata={"axes": "ZYX"})
-    description = tifffile.tiffcomment("a.ome.tif").replace(f'{attribute}="4"', f'{attribute}="4000000000"')
+    description = tifffile.tiffcomment("a.ome.tif").replace(f' {attribute}="', f' {attribute}="400000000')
     tifffile.tiffcomment("a.ome.tif", description.encode())
     assert_refused("a.ome.tif", "claims more than 10,000,000 planes")
 
@@ -273,3 +275,32 @@ def test_an_invalid_compression_level_is_not_inherited(level):
     metadata["compressor"]["level"] = level
     Path("in.zarr/.zarray").write_text(json.dumps(metadata))
     assert "blosc-zstd level 1" in str(hc.plan(job(IDENTITY)))
+
+
+def test_tiff_tiles_far_larger_than_their_page():
+    tifffile.imwrite("a.tif", VALUES[0], tile=(16, 16), compression="zlib")
+    with tifffile.TiffFile("a.tif", mode="r+") as file:
+        file.pages.first.tags["TileWidth"].overwrite(1 << 30)
+    assert_refused("a.tif", "has tiles of 1x16x1073741824")
+
+
+@pytest.mark.parametrize("record_variables", [0, 1, 2])
+@pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"])
+def test_a_netcdf_header_says_where_the_last_value_ends(kind, record_variables):
+    with netCDF4.Dataset("a.nc", "w", format=kind) as file:
+        file.title = "odd"
+        file.createDimension("time", None)
+        file.createDimension("x", 3)
+        file.createVariable("scalar", "f8").valid_range = np.int16([1, 2, 3])
+        file.createVariable("fixed", "i1", ("x",))[:] = 77
+        for name in "uv"[:record_variables]:
+            file.createVariable(name, "i1", ("time", "x"))[:5] = np.full((5, 3), 77)
+    end = Path("a.nc").read_bytes().rindex(bytes([77])) + 1
+    os.truncate("a.nc", end)
+    check_header("a.nc")
+    os.truncate("a.nc", end - 1)
+    with pytest.raises(ValueError, match="cut short"):
+        check_header("a.nc")
+    overwrite("a.nc", 16 if kind.endswith("DATA") else 12, b"\x7f")
+    with pytest.raises(ValueError, match="no valid netCDF header"):
+        check_header("a.nc")

@@ -52,7 +52,7 @@ EXPRESSION_OPERANDS = 24
 NODES = 4096
 """Filters and formulas that all the steps of a job come to."""
 HEADER_BYTES = 32_000_000
-"""All the headers of a FITS file together, or a NIfTI header with its extensions."""
+"""All the headers of a FITS file together, a NIfTI header with its extensions, or a netCDF-3 header."""
 DOCUMENT_BYTES = 256 << 20
 """One JSON document: a store's metadata, or part of a ledger."""
 DOCUMENT_VALUES = 10_000_000

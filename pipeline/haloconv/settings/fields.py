@@ -34,6 +34,8 @@ from haloconv_workers.core.errors import JobError
 M = TypeVar("M", bound="Model")
 
 _MOST_ERRORS = 30
+_LONGEST_URL = 2000
+"""Only so much of a value is searched for credentials. A message shows far less of it."""
 _SECRET_KEYS = ("storage_options", "arguments")
 """No message shows what lies under these keys."""
 
@@ -107,7 +109,7 @@ def _explained(model: type[Model], error: ValidationError) -> Iterator[tuple[str
 
 def shown(value: object) -> str:
     text = "nothing" if value is None else f'"{value}"' if isinstance(value, str) else repr(value)
-    text = re.sub(rf"({'|'.join(_SECRET_KEYS)})': .*", r"\1': ...", with_urls_redacted(text))
+    text = re.sub(rf"({'|'.join(_SECRET_KEYS)})': .*", r"\1': ...", with_urls_redacted(text[:_LONGEST_URL]))
     return text if len(text) <= 60 else text[:57] + "..."
 
 

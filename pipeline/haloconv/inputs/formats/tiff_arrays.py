@@ -22,6 +22,8 @@ from haloconv_workers.core.region import Region, Shape, ceil_div
 
 ALL_PAGES = "pages"
 """In place of a series' number: the stack of all pages, whatever each says of itself."""
+_MOST_PADDING = 1 << 26
+"""Values of a tile that lie outside its page. They are decoded too, and no plan counts them."""
 
 
 def open_tiff(path: str, as_pages: bool = False, **options: Any) -> Any:
@@ -53,6 +55,11 @@ def chunk_shape(page: Any, shape: Shape) -> Shape:
     """A strip or tile, on the axes of a series of such pages."""
     segment = _segment_shape(page)
     by_axis = {axis: min(segment[i], shape[axis]) for i, axis in _page_axes(page, shape).items()}
+    if math.prod(segment) - math.prod(by_axis.values()) > _MOST_PADDING:
+        raise ValueError(
+            f"{page.parent.filehandle.path} has tiles of {format_shape(segment[1:4])}, absurdly large for pages of "
+            f"{format_shape(page.shape)}. Check what wrote it."
+        )
     return tuple(by_axis.get(axis, 1) for axis in range(len(shape)))
 
 
@@ -62,13 +69,15 @@ def _page_reader(array: FileArray, descriptor: int, keyframe: Any) -> Callable[[
     segment = _segment_shape(keyframe)
     counts = list(map(ceil_div, keyframe.shaped, segment))
     decode = keyframe.decode
+    file_bytes = os.fstat(descriptor).st_size
 
     def read_segment(page: Any, part: Region) -> Array:
         index = int(np.ravel_multi_index([start // n for start, n in zip(part.start, segment)], counts))
         if not (size := page.databytecounts[index]):
             return np.full(part.shape, array.fill, array.dtype)
-        content = os.pread(descriptor, size, page.dataoffsets[index])
-        if len(content) < size:
+        offset = page.dataoffsets[index]
+        # The size is checked first, since pread allocates whatever it is asked for.
+        if offset + size > file_bytes or len(content := os.pread(descriptor, size, offset)) < size:
             raise ValueError("the file is cut short")
         return decode(content, index, jpegtables=page.jpegtables)[0][None][part.folded(segment).slices()]
 

@@ -58,16 +58,18 @@ def _count(element: Any, attribute: str) -> int:
     return int(text) if text.isdecimal() else 1
 
 
-def _check_plane_counts(path: str, root: Any) -> None:
+def _check_plane_counts(path: str, root: Any, page_values: int) -> None:
     """Refuse OME-XML that claims absurdly many planes. tifffile makes a list with an entry for each."""
-    images = root.iterfind(".//{*}Pixels")
+    images = root.findall(".//{*}Pixels")
     in_images = sum(math.prod(_count(image, f"Size{axis}") for axis in "ZCT") for image in images)
     runs = root.iterfind(".//{*}TiffData")
     in_runs = sum(max(_count(run, "PlaneCount"), _count(run, "NumPlanes")) for run in runs)
-    if max(in_images, in_runs) > limits.OME_PLANES:
+    # tifffile also divides an image's values among pages, whatever size the XML gives a plane.
+    in_pages = math.prod(_count(images[0], f"Size{axis}") for axis in "XYZCT") // max(1, page_values) if images else 0
+    if max(in_images, in_runs, in_pages) > limits.OME_PLANES:
         raise ValueError(
-            f"{path} has OME-XML that claims more than {limits.OME_PLANES:,} planes. Correct its SizeZ, SizeC, SizeT "
-            "and PlaneCount."
+            f"{path} has OME-XML that claims more than {limits.OME_PLANES:,} planes. Correct the sizes "
+            "of its Pixels, and their PlaneCount."
         )
 
 
@@ -87,7 +89,7 @@ class OmeFiles:
                 self._root = _parsed(self.text)
             else:
                 self.absent_companion = companion
-        _check_plane_counts(path, self._root)
+        _check_plane_counts(path, self._root, file.pages.first.size)
         self.has_companion = companion is not None and self.absent_companion is None
 
     def _files_of(self, element: Any) -> list[str]:
