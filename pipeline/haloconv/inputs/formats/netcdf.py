@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +20,7 @@ from haloconv.base.units import format_shape
 from haloconv.inputs import cf
 from haloconv.inputs.cf_axes import plain_attributes, with_coordinates
 from haloconv.inputs.description import Coordinate, Description
+from haloconv.inputs.formats.netcdf_header import check_header
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image, choose_variable
 from haloconv.inputs.packing import with_packing
@@ -74,21 +74,6 @@ def _coordinate(path: str, file: Any, name: str) -> Coordinate | None:
     return Coordinate(name, variable.dimensions[kept], variable.shape[kept], attributes, read)
 
 
-def _check_length(path: str, file: Any) -> None:
-    """The netCDF library gives zeros for what a file lacks. SciPy notices, but doesn't read the 64-bit format."""
-    from scipy.io import netcdf_file
-
-    needed = sum(math.prod(variable.shape) * variable.dtype.itemsize for variable in file.variables.values())
-    try:
-        if os.path.getsize(path) < needed:
-            raise ValueError
-        if file.data_model != "NETCDF3_64BIT_DATA":
-            with open(path, "rb") as stream, netcdf_file(stream, mmap=True):
-                pass
-    except ValueError:
-        raise ValueError(f"{path} is cut short. Copy it again.") from None
-
-
 class _Variables(NamedTuple):
     """An open file, and the variables that a job can choose from."""
 
@@ -100,8 +85,8 @@ class _Variables(NamedTuple):
 
 @contextlib.contextmanager
 def _variables(path: str) -> Iterator[_Variables]:
+    check_header(path)
     with _open(path) as file:
-        _check_length(path, file)
         numeric = {name: v for name, v in file.variables.items() if v.shape and v.dtype.kind in "iuf"}
         describing = {name for v in file.variables.values() for name in cf.referenced(v.dimensions, v.__dict__)}
         yield _Variables(file, {name: f"{format_shape(v.shape)} {v.dtype}" for name, v in numeric.items()}, describing)
