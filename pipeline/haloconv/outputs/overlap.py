@@ -15,8 +15,6 @@ from haloconv.job.model import Job
 from haloconv.stores.store import Store
 from haloconv_workers.core.errors import JobError
 
-Source = Read
-
 
 def _identity(path: str) -> Hashable | None:
     """Equal for all paths of one thing, also through links and bind mounts, and where a file system ignores case.
