@@ -197,3 +197,11 @@ def test_no_text_of_the_arguments_is_stored_or_shown(client, caplog):
         run(client, step(size=5, login=login, fail=True), output={"path": "failed.zarr"})
     shown += [traceback.format_exception(caught.value), snapshot("failed.zarr"), caplog.text, client.get_worker_logs()]
     assert "hunter2" not in str(shown)
+
+
+def test_an_output_of_code_that_cannot_be_seen_is_never_taken_as_finished(client):
+    write({"filters.py": "import importlib\ndef f(x, name): return importlib.import_module(name).negative(x)"})
+    make_zarr("in.zarr", np.ones((8, 8)))
+    run(client, step(name="numpy"))
+    with pytest.raises(hc.JobError, match="chooses what code to load"):
+        plan(step(name="numpy"))
