@@ -20,7 +20,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _OUR_PACKAGES = ("haloconv", "haloconv_workers")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
@@ -65,7 +65,8 @@ def imported_names(code: types.CodeType, package: str) -> set[str]:
     """What the import statements in some code may load, with the packages above. `package` is the code's own."""
     names = set()
     for inner in nested_code(code):
-        for kind, details in modulefinder.ModuleFinder().scan_opcodes(inner):
+        statements: Iterable[tuple[str, Any]] = modulefinder.ModuleFinder().scan_opcodes(inner)
+        for kind, details in statements:
             if kind != "store":
                 level, members, name = details if kind == "relative_import" else (0, *details)
                 with contextlib.suppress(ImportError):
