@@ -117,7 +117,14 @@ def test_the_user_may_say_that_denied_means_absent(client, server, rng, kind):
         Remote(f"{server.url}/in", {}, "absent").read("c/0/0/0")
 
 
-def test_a_whole_store_needs_no_key_but_denied_attributes_do(server):
+@pytest.mark.parametrize("kind", ["zarr", "n5", "precomputed"])
+def test_a_volume_with_all_its_chunks_needs_no_key(server, rng, kind):
+    save_as(kind, rng.random((4, 8, 16), np.float32))
+    server.hides = True
+    assert plan(IDENTITY, f"{server.url}/in")["action"] == "start"
+
+
+def test_denied_attributes_are_not_taken_for_absent(server):
     make_zarr("in", np.ones((4, 4)), zarr_format=2, attributes={"scale_factor": 2})
     server.hides = True
     assert plan(IDENTITY, f"{server.url}/in")["action"] == "start"

@@ -190,7 +190,11 @@ def _open_dataset(store: Store, spec: Input) -> Dataset:
 def _recognises(store: Store) -> bool:
     """A group needs no attributes of its own."""
     keys = ("attributes.json", "s0/attributes.json", "c0/s0/attributes.json")
-    return any(store.size(key) is not None for key in keys) or (store.name.endswith(".n5") and bool(store.names()))
+    # A server that denies absent keys also denies these for a volume of another format.
+    with contextlib.suppress(PermissionError):
+        if any(store.size(key) is not None for key in keys):
+            return True
+    return store.name.endswith(".n5") and bool(store.names())
 
 
 N5 = StoreFormat("N5", _recognises, _open_dataset)
