@@ -65,10 +65,11 @@ def imported_names(code: types.CodeType, package: str) -> set[str]:
     """What the import statements in some code may load, with the packages above. `package` is the code's own."""
     names = set()
     for inner in nested_code(code):
-        statements: Iterable[tuple[str, Any]] = modulefinder.ModuleFinder().scan_opcodes(inner)
-        for kind, details in statements:
+        details: Any
+        for kind, details in modulefinder.ModuleFinder().scan_opcodes(inner):
             if kind != "store":
-                level, members, name = details if kind == "relative_import" else (0, *details)
+                level = details[0] if kind == "relative_import" else 0
+                members, name = details[-2:]
                 with contextlib.suppress(ImportError):
                     module = importlib.util.resolve_name("." * level + name, package)
                     names |= {module, *(f"{module}.{member}" for member in members or ())}
