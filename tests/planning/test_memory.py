@@ -137,14 +137,14 @@ def test_one_image_s_cache_leaves_room_for_another_s_blocks():
     """One image wants a large cache, and the other needs that memory to decode its one chunk."""
     zarr.create_array("a.zarr", shape=(2048,) * 3, chunks=(128,) * 3, dtype="u2")
     zarr.create_array("b.zarr", shape=(512,) * 3, chunks=(512,) * 3, dtype="u2")
-    options = {"workers": 1, "threads": 1, "memory": "1GB", "halos": "read"}
+    options = {"workers": 1, "threads": 1, "memory": "1.1GB", "halos": "read"}
     steps = [{"gaussian": {"sigma": 2}}]
     cached, cube = (hc.plan(job(steps, f"{name}.zarr", **options)).sizings[0] for name in "ab")
     cube_without_cache = dataclasses.replace(cube, behind=0).host_bytes - cube.cache_bytes
-    assert cached.cache_bytes + cube_without_cache > 10**9
+    assert cached.cache_bytes + cube_without_cache > 1.1e9
     both = hc.plan(job(steps, "?.zarr", {"path": "out/{name}.zarr"}, **options))
     cache = max(sizing.cache_bytes for sizing in both.sizings)
-    assert 0 < cache <= 10**9 - cube_without_cache
+    assert 0 < cache <= 1.1e9 - cube_without_cache
 
 
 def test_the_plan_leaves_room_for_nvcomp(as_if_on_an_h100):

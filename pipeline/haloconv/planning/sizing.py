@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from haloconv.array_io.array import LEAST_UNIT_BYTES
+from haloconv.cluster.processes import KEPT_BY_AN_ARENA
 from haloconv.cluster.resources import Resources
 from haloconv.design.passes import CodecRoute, Pass
 from haloconv.gpu_io.staging import ENCODING_BLOCKS, READING_BLOCKS, STAGING_BYTES, WRITING_BLOCKS, run_bytes
@@ -41,6 +42,10 @@ _ZSTD_CONTEXT_A_BYTE = 20
 _SLACK = 4096
 _CORE_BATCH = 16 * _MB
 _MOST_EXTRA_CACHE = 256 * _MB
+_UNRETURNED_SHARE = 0.15
+"""The share by which a CPU worker's resident size may exceed the arrays that it holds."""
+_MOST_UNRETURNED_OF_BLOCKS = 2 * KEPT_BY_AN_ARENA
+"""Large arrays go straight back to the system, so only what two of malloc's arenas keep stays."""
 _WEIGHTS_COPIES = 3
 """While a worker takes in its job, it holds the weights in the message, as unpickled arrays and in their stencils."""
 
@@ -259,6 +264,13 @@ class Sizing:
         results = (self.threads + self.behind) * (out + self._level_bytes)
         return self.threads * held + results + self._staged_bytes + self._download_bytes
 
+    def _unreturned_bytes(self, block_bytes: int) -> int:
+        """Freed memory that malloc keeps in a CPU worker, between cached chunks and from the blocks' arrays."""
+        if self.resources.device.kind != "cpu":
+            return 0
+        of_blocks = min(_UNRETURNED_SHARE * block_bytes, _MOST_UNRETURNED_OF_BLOCKS)
+        return int(_UNRETURNED_SHARE * self.cache_bytes + of_blocks)
+
     @functools.cached_property
     def host_bytes(self) -> int:
         array_pass = self.array_pass
@@ -286,7 +298,8 @@ class Sizing:
             window = Traffic(array_pass, self._extent(self.window)).held * array_pass.source.array.dtype.itemsize
             each = each + held
             shared = shared + window // min(self.resources.workers, math.prod(self.window))
-        return IDLE_WORKER[kind] + shared + self._download_bytes + self.threads * each + self.behind * waiting
+        blocks = self.threads * each + self.behind * waiting
+        return IDLE_WORKER[kind] + shared + self._download_bytes + blocks + self._unreturned_bytes(blocks)
 
     @property
     def device_bytes(self) -> int:
