@@ -304,3 +304,10 @@ def test_a_netcdf_header_says_where_the_last_value_ends(kind, record_variables):
     overwrite("a.nc", 16 if kind.endswith("DATA") else 12, b"\x7f")
     with pytest.raises(ValueError, match="no valid netCDF header"):
         check_header("a.nc")
+
+
+def test_chunks_larger_than_any_array():
+    make_zarr("in.zarr", VALUES, zarr_format=2)
+    metadata = json.loads(Path("in.zarr/.zarray").read_text())
+    Path("in.zarr/.zarray").write_text(json.dumps(metadata | {"chunks": [4, 6, 2**64]}))
+    assert_refused("in.zarr", "has chunks or shards of 4x6x18446744073709551616")

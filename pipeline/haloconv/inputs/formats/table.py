@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 from haloconv.array_io.nodes import read_node
 from haloconv.array_io.sharing import parsed_once
+from haloconv.base import limits
 from haloconv.base.regular_files import check_regular, open_regular
+from haloconv.base.units import format_shape
 from haloconv.inputs.formats import (
     bigdataviewer,
     fits,
@@ -79,12 +82,24 @@ def open_file(spec: Input) -> Dataset:
         return found.open(spec)
 
 
+def _with_checked_chunks(dataset: Dataset) -> Dataset:
+    """Raises ValueError if metadata claims chunks or shards that are larger than any array can be."""
+    for image in dataset.images:
+        objects = image.array.objects
+        if max(objects, default=0) > limits.AXIS_LENGTH or math.prod(objects) > limits.VOXELS:
+            raise ValueError(
+                f"{image.array.name} has chunks or shards of {format_shape(objects)}, over the limit of 2^40 voxels "
+                "along an axis and 2^60 in all. Check its metadata."
+            )
+    return dataset
+
+
 def open_in_store(store: Store, spec: Input) -> Dataset:
     """Raises ValueError or OSError. The Zarr reader explains a path that holds nothing known."""
     if isinstance(store, Folder):
         check_regular(store.name)
     others = () if read_node(store) else STORE_FORMATS
     if (found := next((entry for entry in others if entry.recognises(store)), None)) is None:
-        return open_zarr(store, spec)
+        return _with_checked_chunks(open_zarr(store, spec))
     with _reporting_damage(store.name):
-        return found.open(store, spec)
+        return _with_checked_chunks(found.open(store, spec))
