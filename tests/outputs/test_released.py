@@ -12,6 +12,7 @@ import yaml
 import zarr
 
 import haloconv as hc
+from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base.units import Quantity
 from haloconv.base.version import Correction
 from haloconv.inputs import choices
@@ -136,3 +137,13 @@ def test_corrected_metadata_is_noticed_in_an_old_output(folder):
     assert "differs in its input's axes or voxel sizes" in actions("milliarcseconds-")[0]
     zarr.open_array("levels.zarr/heat")[0, 0, 0] += 1
     assert all("differs in its input" in refusal for refusal in actions("levels-"))
+
+
+def test_a_large_input_of_version_1_is_judged_by_its_dates(folder, monkeypatch):
+    extract("0.1.0")
+    monkeypatch.setattr(ZarrArray, "is_sampled_whole", lambda _: False)
+    # The finished output names another path, and has no listing to compare with.
+    refusal, action = actions("")
+    assert ("set input.assume_unchanged" in refusal, action) == (True, "resume")
+    next(path for path in Path("in.zarr/c").rglob("*") if path.is_file()).touch()
+    assert "set input.assume_unchanged" in actions("")[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -56,13 +57,15 @@ class InputState(NamedTuple):
         """The same state with at most `count` digests. `count` divides 1024."""
         return self._replace(sizes=_folded(self.sizes, count), versions=_folded(self.versions, count))
 
-    def resized(self, now: InputState) -> frozenset[int]:
-        """The entries in which an object has come, gone or changed its size."""
-        return _differing(self.sizes, now.sizes)
+    def could_be_copied_to(self, now: InputState) -> bool:
+        """Whether the objects have the same sizes and all have other dates, as a plain copy gives them."""
+        rewritten = _differing(self.versions, now.versions)
+        is_all_rewritten = all(i in rewritten for i, size in enumerate(self.sizes) if size)
+        return is_all_rewritten and not _differing(self.sizes, now.sizes)
 
     def changes(self, now: InputState) -> frozenset[int]:
         """The entries in which an object has been written in any way."""
-        return self.resized(now) | _differing(self.versions, now.versions)
+        return _differing(self.sizes, now.sizes) | _differing(self.versions, now.versions)
 
     @property
     def distrusted(self) -> frozenset[int]:
@@ -91,29 +94,27 @@ def _probe(array: StoredArray, needed: Needed) -> Listing | None:
     return None
 
 
-class Evidence(NamedTuple):
-    """What shows whether one image has changed."""
+class Evidence:
+    """What shows whether one image has changed. Gathering it raises OSError."""
 
-    listing: Listing | None
-    """The store's own listing, which readers go by."""
-    objects: Listing | None
-    """The store's listing, or else the answers to a request for each object."""
-    is_sampled_whole: bool
-    gap: str | None
-    """Why a change to the image could go unnoticed, as a clause."""
-
-    @classmethod
-    def gather(cls, read: Read, is_sampled: bool) -> Evidence:
+    def __init__(self, read: Read, is_sampled: bool) -> None:
         assert read.image is not None
-        array = read.image.array
-        is_whole = is_sampled and array.is_sampled_whole()
-        try:
-            listing = array.list_objects(read.needed)
-        except Unlistable:
-            probed = None if is_whole else _probe(array, read.needed)
-            gap = f"{array.name} can't be listed, and has over {_MOST_PROBED:,} objects or no ETags or dates"
-            return cls(None, probed, is_whole, None if is_whole or probed else gap)
-        return cls(listing, listing, is_whole, None if is_whole else read.unseen)
+        self._array = array = read.image.array
+        self._is_sampled = is_sampled
+        self.listing: Listing | None = None
+        """The store's own listing, which readers go by."""
+        with contextlib.suppress(Unlistable):
+            self.listing = array.list_objects(read.needed)
+        self.objects = self.listing or (None if self.is_sampled_whole else _probe(array, read.needed))
+        """The store's listing, or else the answers to a request for each object."""
+        unlisted = f"{array.name} can't be listed, and has over {_MOST_PROBED:,} objects or no ETags or dates"
+        gap = read.unseen if self.objects else unlisted
+        self.gap = gap if gap and not self.is_sampled_whole else None
+        """Why a change to the image could go unnoticed, as a clause."""
+
+    @functools.cached_property
+    def is_sampled_whole(self) -> bool:
+        return self._is_sampled and self._array.is_sampled_whole()
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class Inventory:
     @classmethod
     def take(cls, path: str, reads: Sequence[Read], sampled: Sequence[bool], run: str) -> Inventory:
         """`sampled` says which images have a sample, and `run` is this run's random name. Raises OSError."""
-        evidence = tuple(map(Evidence.gather, reads, sampled))
+        evidence = tuple(map(Evidence, reads, sampled))
         sizes = [found.objects.sizes if found.objects else (0,) for found in evidence]
         versions = [found.objects.versions if found.objects else (0,) for found in evidence]
         unchecked = run if any(found.gap for found in evidence) else None

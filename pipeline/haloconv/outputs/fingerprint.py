@@ -23,6 +23,9 @@ Fingerprint = dict[str, Any]
 _LONGEST_PART = 800
 """A part with more characters of JSON is kept as its digest, since the headers of files hold the fingerprint."""
 
+_BY_IMAGE = ("steps", "selection", "axes", "values", "position")
+"""The parts with one entry for each image."""
+
 _WORDS = {
     "steps": "its steps or weights",
     "weights": "its steps or weights",
@@ -54,11 +57,13 @@ def _plain(value: Any) -> Any:
 
 
 def _abridged(parts: Mapping[str, Any]) -> Fingerprint:
-    plain = _plain(parts)
-    return {
-        name: part if len(json.dumps(part)) <= _LONGEST_PART else {"sha256": digest(part)}
-        for name, part in plain.items()
-    }
+    """The parts as plain data. Where all images have the same entry, one stands for all. A long part is hashed."""
+    abridged = {}
+    for name, part in _plain(parts).items():
+        is_repeated = name in _BY_IMAGE and all(entry == part[0] for entry in part)
+        short = part[:1] if is_repeated else part
+        abridged[name] = short if len(json.dumps(short)) <= _LONGEST_PART else {"sha256": digest(short)}
+    return abridged
 
 
 def input_parts(sources: Sources, samples: Sequence[Any]) -> Fingerprint:

@@ -40,6 +40,9 @@ class Comparison(NamedTuple):
     """For the same job, the entries of the input's state that have changed. Blocks that read them are stale."""
 
 
+_DAMAGED_LEDGER = Comparison(("its ledger, which is damaged",))
+
+
 class _Gap(NamedTuple):
     """A part of what a job reads in which a change could go unnoticed."""
 
@@ -180,6 +183,8 @@ class Identity:
         """Compare the listings of inputs that have the same fingerprint."""
         assert self.inventory is not None
         now = self.inventory.state
+        if stored.unchecked == now.unchecked and not stored.changes(now):
+            return Comparison(())
         is_here = self._is_here(stored.path)
         is_comparable = bool(stored.unchecked) == bool(now.unchecked)
         is_all_hashed = self.inventory.is_sampled_whole and not self.hidden_code
@@ -189,7 +194,7 @@ class Identity:
             return Comparison((f"what it read, for all that can be checked ({doubt})",))
         changed = stored.changes(now) if is_comparable else stored.distrusted
         if changed and not is_here:
-            if stored.resized(now):
+            if not stored.could_be_copied_to(now):
                 return Comparison((f"its input, which was {stored.path}",))
             if not self.job.input.assume_unchanged:
                 remedy = "the files have other dates; if they are only copies, set input.assume_unchanged"
@@ -220,7 +225,7 @@ class Identity:
     def compare_unfinished(self, claim: Claim, input_failed: bool, began: float | None = None) -> Comparison:
         """`input_failed` says that a run stopped on damaged input, and `began` is when the claim's first run began."""
         if not claim.fingerprint or claim.input is None:
-            return Comparison(("its ledger, which is damaged",))
+            return _DAMAGED_LEDGER
         past = migration.unfinished_job(claim.fingerprint, claim.input, began, self.recipe, self.inventory)
         parts = differing_parts(past.fingerprint, self.fingerprint)
         corrections = self._corrections(past.fingerprint)
@@ -230,8 +235,12 @@ class Identity:
                 return Comparison(())
             if changed := self._restored(past.state):
                 return Comparison((), changed)
-        if corrections or parts or past.state is None:
+        if corrections or parts:
             return Comparison(corrections + in_words(parts))
+        if len(claim.grids) != len(self.recipe.layouts):
+            return _DAMAGED_LEDGER
+        if past.state is None:
+            return Comparison(())
         comparison = self._compare_input(past.state, finished=False)
         return comparison._replace(changed=comparison.changed | {PYRAMID}) if past.has_wrong_pyramid else comparison
 

@@ -97,7 +97,7 @@ def _fits_size(image: Image, axis: int) -> Quantity | None:
         column = [float(header.get(f"CD{row}_{number}", 0)) for row in range(1, ndim + 1)]
         is_celestial = str(header.get(f"CTYPE{number}", "")).strip().upper().startswith(_CELESTIAL)
         unit = str(header.get(f"CUNIT{number}") or ("deg" if is_celestial else ""))
-        return Quantity(abs(math.hypot(*column) or header.get(f"CDELT{number}")), unit)
+        return Quantity(abs(math.hypot(*column) or header.get(f"CDELT{number}", 0)), unit)
     return None
 
 
@@ -204,13 +204,13 @@ def _translated(stored: Fingerprint, recipe: Recipe) -> Fingerprint:
     has_weights = (
         old["weights"] == recipe.weights if "weights" in old else not any(_settings(recipe.job.steps, "beads"))
     )
-    has_input = old.get("input") in _input_digests(recipe)
+    has_input = str(old.get("input")) in _input_digests(recipe)
     holds = {
         "steps": old.get("steps") == _steps_digest(recipe),
         "weights": has_weights,
         "sample": has_input,
         "arrays": has_input or ("form" in old and old["form"] in _form_digests(recipe)),
-        "layouts": old.get("output") in _output_digests(recipe),
+        "layouts": str(old.get("output")) in _output_digests(recipe),
     }
     agreed = {name: part for name, part in recipe.fingerprint.items() if holds.get(name, True)}
     return agreed | {"release": stored["release"]}
@@ -219,8 +219,10 @@ def _translated(stored: Fingerprint, recipe: Recipe) -> Fingerprint:
 # Judging
 
 
-def _old_state(state: InputState, path: str, time: float | None, inventory: Inventory) -> InputState:
+def _old_state(state: InputState, path: str, time: float | None, inventory: Inventory | None) -> InputState | None:
     """The state of an old job's input. `time` is when the job had begun, or when it was finished."""
+    if inventory is None:
+        return None
     now = inventory.state
     if state.unchecked != _RELEASES[1]:
         # Version 2 has zeros for an input that it could not list.
@@ -272,7 +274,7 @@ def finished_job(provenance: Mapping[str, Any], recipe: Recipe, inventory: Inven
     path = of_type(provenance["job"]["input"]["path"], str)
     averaged_holes = provenance["version"] == 1 and recipe.halves_holes and provenance["filled"]
     faults = (_HOLES_AVERAGED,) if averaged_holes else ()
-    return PastJob(fingerprint, inventory and _old_state(listed, path, finished, inventory), faults)
+    return PastJob(fingerprint, _old_state(listed, path, finished, inventory), faults)
 
 
 def unfinished_job(
@@ -281,6 +283,6 @@ def unfinished_job(
     """What a claim of any version records. `began` is when its first run began."""
     if _OLD not in fingerprint:
         return PastJob(fingerprint, state if inventory else None)
-    old_state = inventory and _old_state(state, redacted(recipe.job.input.path), began, inventory)
+    old_state = _old_state(state, redacted(recipe.job.input.path), began, inventory)
     has_wrong_pyramid = fingerprint["release"] == _RELEASES[1] and recipe.halves_holes
     return PastJob(_translated(fingerprint, recipe), old_state, has_wrong_pyramid=has_wrong_pyramid)
