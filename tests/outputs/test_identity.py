@@ -218,7 +218,7 @@ def test_a_damaged_claim_is_refused(client):
 def test_a_damaged_provenance_is_refused(client):
     run(client, STEPS)
     root = json.loads(Path("out.zarr/zarr.json").read_text())
-    keys = ["version", "fingerprint", "input"]
+    keys = ["version", "fingerprint", "input", "finished", "block", "clipped"]
     texts = damaged(root["attributes"]["haloconv"], keys)
     template = json.dumps(root | {"attributes": {"haloconv": "HERE"}})
     assert_each_is_refused(Path("out.zarr/zarr.json"), (template.replace('"HERE"', text) for text in texts))
@@ -241,3 +241,20 @@ def test_the_blocks_of_a_damaged_record_are_done_again(client):
     for text in damaged(json.loads(path.read_text()), ["token", "done", "clipped", "active"]):
         path.write_text(text)
         assert read_status("out.zarr").to_dict()["blocks_done"] == 0
+
+
+def test_parts_refuse_an_input_that_they_cannot_check(client, url, monkeypatch):
+    monkeypatch.setattr("haloconv.inputs.inventory._MOST_PROBED", 3)
+    with pytest.raises(hc.JobError, match="Run the job whole, or set input.assume_unchanged"):
+        half(client, url)
+    assert not os.path.exists("out.zarr")
+
+
+def test_code_that_cannot_be_seen_is_never_finished(client):
+    Path("chooser.py").write_text(
+        "import importlib\n\ndef f(x):\n    return importlib.import_module('num' + 'py').abs(x)\n"
+    )
+    steps = [{"function": {"call": "chooser:f", "halo": 0}}]
+    assert run(client, steps)["state"] == "finished"
+    with pytest.raises(hc.JobError, match="could go unnoticed, since .*chooses what code to load"):
+        run(client, steps)

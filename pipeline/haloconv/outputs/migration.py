@@ -12,10 +12,14 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
+import hashlib
+import inspect
 import itertools
 import math
 import os
 import re
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +33,8 @@ from haloconv.inputs.image import Image
 from haloconv.inputs.inventory import InputState, Inventory, digest
 from haloconv.outputs.fingerprint import Fingerprint, Recipe
 from haloconv.settings.fields import Model
+from haloconv.steps.user_code import UserFunction
+from haloconv.steps.user_modules import UserModules, nested_code
 
 _RELEASES = {1: "0.1.0", 2: "0.2.0"}
 _OLD = "old_digests"
@@ -174,9 +180,71 @@ def _form_digests(recipe: Recipe) -> Iterator[str]:
 # The old digests of the steps and of the output
 
 
+def _code_description(value: Any, modules: UserModules, around: tuple[int, ...] = ()) -> Any:
+    """A value as version 2 described it. Raises LookupError for the kinds of value whose changes it overlooked."""
+
+    def of(item: Any) -> Any:
+        return _code_description(item, modules, (*around, id(value)))
+
+    if value is None or isinstance(value, str | bytes | int | float | complex | np.generic | np.dtype | os.PathLike):
+        return repr(value)
+    if id(value) in around:
+        return "again"
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return [value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+    if isinstance(value, Mapping):
+        return sorted(([of(key), of(item)] for key, item in value.items()), key=repr)
+    if isinstance(value, list | tuple):
+        return list(map(of, value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(of, value), key=repr)
+    if isinstance(value, types.CodeType):
+        return [value.co_code.hex(), of(value.co_consts), value.co_names, value.co_varnames]
+    if isinstance(value, functools.partial):
+        return of([value.func, value.args, value.keywords])
+    if isinstance(value, types.ModuleType) and not modules.is_users(value.__name__):
+        return value.__name__
+    if isinstance(value, types.FunctionType) and modules.is_users(str(value.__globals__.get("__name__"))):
+        if vars(value).keys() - {"__wrapped__"}:
+            raise LookupError("a function's attributes")
+        names = {name for code in nested_code(value.__code__) for name in code.co_names}
+        used = {name: item for name, item in value.__globals__.items() if name in names}
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return of([value.__code__, value.__defaults__, value.__kwdefaults__, cells, used])
+    if isinstance(value, types.ModuleType) or (isinstance(value, type) and modules.is_users(value.__module__)):
+        raise LookupError("a module or a class of the user's")
+    if hasattr(value, "__wrapped__"):
+        if modules.is_users(str(getattr(value, "__module__", None))):
+            raise LookupError("the settings of a library's decorator")
+        return of(value.__wrapped__)
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc):
+        return f"{getattr(value, '__module__', None) or 'numpy'}.{value.__name__}"
+    raise LookupError("an object")
+
+
+def _code_digest(call: UserFunction) -> str | None:
+    """A function's `code_sha256` in version 2, or None where that digest could stay the same through an edit."""
+    if call.unseen or call.imports_when_called:
+        return None
+    own_code = getattr(inspect.unwrap(call.function), "__code__", None)
+    try:
+        return digest(_code_description([call.function, own_code, call.arguments], UserModules(None)))
+    except (LookupError, RecursionError):
+        return None
+
+
+def _with_old_code(meaning: Any, old_digests: Mapping[str, str | None]) -> Any:
+    """The meaning of a step, with the digest that version 2 had for each function."""
+    if isinstance(meaning, dict):
+        old = {"code_sha256": old_digests.get(code)} if isinstance(code := meaning.get("code_sha256"), str) else {}
+        return {key: _with_old_code(item, old_digests) for key, item in meaning.items()} | old
+    return [_with_old_code(item, old_digests) for item in meaning] if isinstance(meaning, list | tuple) else meaning
+
+
 def _steps_digest(recipe: Recipe) -> str:
     by_axes = {image.selected_axes: meanings for image, meanings in zip(recipe.sources.main.images, recipe.meanings)}
-    return digest(list(by_axes.values()))
+    calls = [call for call in recipe.functions if isinstance(call, UserFunction)]
+    return digest(_with_old_code(list(by_axes.values()), {call.digest: _code_digest(call) for call in calls}))
 
 
 def _output_digests(recipe: Recipe) -> Iterator[str]:
