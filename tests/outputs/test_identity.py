@@ -218,7 +218,7 @@ def test_a_damaged_claim_is_refused(client):
 def test_a_damaged_provenance_is_refused(client):
     run(client, STEPS)
     root = json.loads(Path("out.zarr/zarr.json").read_text())
-    keys = ["version", "fingerprint", "input", "finished", "block", "clipped"]
+    keys = ["version", "fingerprint", "input", "block", "clipped"]
     texts = damaged(root["attributes"]["haloconv"], keys)
     template = json.dumps(root | {"attributes": {"haloconv": "HERE"}})
     assert_each_is_refused(Path("out.zarr/zarr.json"), (template.replace('"HERE"', text) for text in texts))

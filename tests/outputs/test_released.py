@@ -3,6 +3,7 @@
 Each archive holds inputs, and pairs of jobs with the outputs that a release left: one finished and one unfinished.
 """
 
+import os
 import tarfile
 from dataclasses import replace
 from pathlib import Path
@@ -142,8 +143,11 @@ def test_corrected_metadata_is_noticed_in_an_old_output(folder):
 def test_a_large_input_of_version_1_is_judged_by_its_dates(folder, monkeypatch):
     extract("0.1.0")
     monkeypatch.setattr(ZarrArray, "is_sampled_whole", lambda _: False)
+    chunks = [path for path in Path("in.zarr/c").rglob("*") if path.is_file()]
+    for path in chunks:
+        os.utime(path, (1, 1))
     # The finished output names another path, and has no listing to compare with.
     refusal, action = actions("")
     assert ("set input.assume_unchanged" in refusal, action) == (True, "resume")
-    next(path for path in Path("in.zarr/c").rglob("*") if path.is_file()).touch()
+    chunks[0].touch()
     assert "set input.assume_unchanged" in actions("")[1]

@@ -16,9 +16,9 @@ from haloconv.outputs.formats.table import file_formats
 from haloconv.outputs.identity import Identity, reading_input
 
 
-def identity_of(job: Job, opened: Sources, images: Sequence[ImageDesign], reads: Sequence[Read] = ()) -> Identity:
+def identity_of(job: Job, opened: Sources, images: Sequence[ImageDesign], reads: Sequence[Read]) -> Identity:
     """`reads` is the job's list of reads. Weights and code count by their content, unless part of that is hidden."""
-    hidden_code = [read for read in reads if read.unseen and not read.image and read.role != "the weights"]
+    hidden_code = [read for read in reads if read.unseen and read.is_code]
     file = None
     if formats := file_formats(job.output.path):
         file = formats[0].suffixes[0], formats[0].compression(job.output), job.output.pyramid or 1

@@ -74,10 +74,6 @@ class Identity:
         return self.recipe.sources
 
     @property
-    def weights(self) -> str:
-        return self.recipe.weights
-
-    @property
     def _path(self) -> str:
         return redacted(self.job.input.path)
 
@@ -222,7 +218,7 @@ class Identity:
             return Comparison(differences)
         return self._compare_input(past.state, finished=True)
 
-    def compare_unfinished(self, claim: Claim, input_failed: bool, began: float | None = None) -> Comparison:
+    def compare_unfinished(self, claim: Claim, input_failed: bool, began: float | None) -> Comparison:
         """`input_failed` says that a run stopped on damaged input, and `began` is when the claim's first run began."""
         if not claim.fingerprint or claim.input is None:
             return _DAMAGED_LEDGER
