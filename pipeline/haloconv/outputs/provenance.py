@@ -14,7 +14,7 @@ from haloconv_workers.core.errors import JobError
 PROVENANCE = "haloconv"
 """The attribute of the output's root that holds its provenance."""
 PROVENANCE_VERSION = 3
-_TYPES = {"software": str, "finished": str, "fingerprint": dict, "job": dict, "steps": list}
+_TYPES: dict[str, type[Any]] = {"software": str, "finished": str, "fingerprint": dict, "job": dict, "steps": list}
 
 
 def check_provenance(provenance: dict[str, Any], output: str) -> None:
