@@ -56,7 +56,7 @@ def overwriting(description):
 def assert_damaged(client, description, path):
     assert state(path) == "damaged"
     for attempt in (hc.plan, lambda given: hc.run(given, client)):
-        with pytest.raises(hc.JobError, match="is damaged"):
+        with pytest.raises(hc.JobError, match="damaged"):
             attempt(description)
 
 
@@ -128,13 +128,15 @@ def test_an_xarray_store_may_gain_a_variable_but_not_lose_a_coordinate(client, r
 def test_a_file_is_replaced_with_its_sidecars_and_keeps_its_mode(client, rng):
     def source(crs):
         options = {"crs": crs, "transform": rasterio.Affine(0.1, 0, 5, 0, -0.1, 5), "dtype": "float32"}
-        with rasterio.open("in.tif", "w", width=30, height=20, count=1, **options) as file:
-            file.write(rng.random((1, 20, 30), np.float32))
+        with rasterio.open("in.tif", "w", width=30, height=20, count=2, **options) as file:
+            file.write(rng.random((2, 20, 30), np.float32))
         with rasterio.open("in.tif") as file:
             return file.crs
 
     description = job(STEPS, "in.tif", {"path": "geo.tif"})
     source("EPSG:4326")
+    with pytest.raises(hc.JobError, match="not an output of haloconv"):
+        state("in.tif")
     Path("geo.tif.msk").write_text("mine")
     with pytest.raises(hc.JobError, match="geo.tif.msk exists"):
         hc.run(description, client)

@@ -77,11 +77,11 @@ def _with_named_format(members: list[Member], folders: list[str], store: Store) 
             yield member._replace(job=member.job.model_copy(update={"output": output}))
 
 
-def members_of(job: Job, dataset: Dataset, store: Store | None = None) -> list[Member]:
+def members_of(job: Job, dataset: Dataset, store: Store) -> list[Member]:
     """The outputs of a job whose blocks are written to `store`."""
     members = _named_members(job, dataset) if job.by_name else [Member(job, dataset)]
     is_named_ome = job.output.path.lower().rstrip("/").endswith(".ome.zarr")
-    if store is None or not is_named_ome or job.output.format or dataset.images[0].placement:
+    if not is_named_ome or job.output.format or dataset.images[0].placement:
         return members
     with looking_at(store, job.place("output")):
         return list(_with_named_format(members, member_folders(job, dataset, store), store))

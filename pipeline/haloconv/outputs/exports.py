@@ -184,9 +184,10 @@ class Exports(Destination):
             self._check_sidecars(publication.path)
             check_replaceable(job, publication.path, self.sources)
             return "replace"
-        if damage := self.damage(index):
+        damage = self.damage(index)
+        if damage and self.is_own(index):
             raise damage_refusal(place, damage)
-        what = "exists already"
+        what = f"exists already, and may be damaged ({damage})" if damage else "exists already"
         if provenance := self.provenance(index):
             differences = self.identity_of(index).compare_finished(provenance).differences
             what = f"is the finished output of another job, which differs in {' and '.join(differences)}"

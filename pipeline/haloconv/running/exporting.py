@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -51,6 +52,9 @@ def _write_failure(path: str, draft: str, error: Exception) -> RunError:
         _check_room(draft)
     except OSError as disk_error:
         error = disk_error
+    # netCDF keeps a file open that it could not close, so removing the file would free no space.
+    with contextlib.suppress(OSError):
+        os.truncate(draft, 0)
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         return write_failure(Folder(path), error)
     return RunError(f"Can't write {path}: {error.__cause__ or error}. If that happens again, choose another format.")

@@ -75,7 +75,9 @@ def _tile_spans(file: Any) -> Iterator[tuple[int, int]]:
     height, width = file.block_shapes[0]
     rows = range(ceil_div(file.height, height))
     columns = range(ceil_div(file.width, width))
-    for band, row, column in itertools.product(file.indexes, rows, columns):
+    # Bands that are interleaved by pixel share their tiles.
+    bands = file.indexes[:1] if file.profile.get("interleave") == "pixel" else file.indexes
+    for band, row, column in itertools.product(bands, rows, columns):
         offset = file.get_tag_item(f"BLOCK_OFFSET_{column}_{row}", "TIFF", band)
         size = file.get_tag_item(f"BLOCK_SIZE_{column}_{row}", "TIFF", band)
         yield int(offset or 0), int(size or 0)
