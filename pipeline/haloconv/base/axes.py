@@ -70,6 +70,8 @@ class Axis(NamedTuple):
     """An OME type other than space, time and channel."""
     assumed: str | None = None
     """Why it is taken not to be space, where that is unsure."""
+    is_single: bool = False
+    """Whether the whole volume has length 1 along the axis. Set once a step is fitted to the volume."""
 
     @property
     def holds_channels(self) -> bool:
@@ -97,11 +99,12 @@ class Axis(NamedTuple):
         return self._replace(spacing=spacing)
 
     def with_channels(self, length: int, stored: Sequence[int], wanted: Sequence[int]) -> Axis:
+        """The axis as steps see it. Of its `length` stored indices, they read `stored`, and the output has `wanted`."""
+        axis = self._replace(is_single=len(stored) == 1)
         if self.kind != "channel":
-            return self
-        return self._replace(
-            channels=Channels(self.labels or tuple(map(str, range(length))), tuple(stored), tuple(wanted))
-        )
+            return axis
+        names = self.labels or tuple(map(str, range(length)))
+        return axis._replace(channels=Channels(names, tuple(stored), tuple(wanted)))
 
     @classmethod
     def named(cls, name: object, declared: object = None) -> Axis:

@@ -7,41 +7,20 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.polynomial import hermite_e
 
-from haloconv.base import limits, placement
+from haloconv.base import placement
 from haloconv.base.axes import label
 from haloconv.base.units import Quantity
 from haloconv.steps.context import Context
-from haloconv.steps.holes import filled
+from haloconv.steps.gaussian_factor import gaussian_factor
+from haloconv.steps.hole_derivatives import derivative_across_holes
 from haloconv.steps.linear import filter_meaning, linear_step, plain_linear, sizes_in_pixels
 from haloconv.steps.settings import GaussianWidthSettings, SmoothSettings
 from haloconv_workers.core.boundary import Boundary
-from haloconv_workers.core.stencil import Stencil, Weights
+from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.program import Value
 
 FWHM_IN_SIGMAS = math.sqrt(8 * math.log(2))
-
-
-def gaussian_factor(sigma: float, order: int, truncate: float, radius: float | None = None) -> Weights:
-    """1-D correlation weights. A sigma of zero leaves the axis alone."""
-    if sigma <= 1e-15:
-        return np.ones(1)
-    reach = truncate * sigma if radius is None else radius
-    if 2 * reach + 1 > limits.WEIGHTS_LENGTH:
-        raise ValueError(
-            f"a sigma of {sigma:g} pixels makes {2 * reach:.3g} weights along an axis, over the limit of "
-            f"{limits.WEIGHTS_LENGTH:,}. Check its unit, or filter a coarser level."
-        )
-    if sigma > limits.AXIS_LENGTH:
-        raise ValueError(f"a sigma of {sigma:g} pixels is longer than any axis can be. Check its unit.")
-    if order > limits.DERIVATIVE_ORDER:
-        raise ValueError(f"the order is over the limit of {limits.DERIVATIVE_ORDER}. Use a lower one.")
-    half = int(reach + 0.5)
-    x = np.arange(-half, half + 1) / sigma
-    bell = np.exp(-0.5 * x * x)
-    weights: Weights = bell / bell.sum() * hermite_e.hermeval(x, [0] * order + [1]) / sigma**order
-    return weights
 
 
 def _pixels_a_unit(context: Context, chosen: Sequence[int]) -> dict[int, float]:
@@ -97,12 +76,12 @@ class FittedGaussian(NamedTuple):
         return self.context.boundary(self.spec, self.axes)
 
     def smoothed_axes(self) -> list[int]:
-        """The axes whose sigma is above 0. Only these have derivatives."""
+        """The axes that have derivatives: those with a sigma above 0 and, if there are any such, a length above 1."""
         smoothed = [axis for axis, sigma in zip(self.axes, self.sigma) if sigma > 0]
         with self.context.at(self.key):
             if not smoothed:
                 raise ValueError("a derivative needs a sigma above 0. Give one.")
-        return smoothed
+        return [axis for axis in smoothed if not self.context.axes[axis].is_single] or smoothed
 
     def _scales(self, axes: Sequence[int]) -> dict[int, float]:
         """What a derivative per pixel is multiplied by, along each of these axes."""
@@ -128,12 +107,16 @@ class FittedGaussian(NamedTuple):
         """Across holes, if the settings ask for that."""
         return self.context.graph.add(linear_step(self.context, self.spec, self.stencil(), boundary), source)
 
+    def correlate(self, source: Value, along: Sequence[int] = ()) -> Value:
+        """The source under the Gaussian, with one derivative along each of these axes. Holes spread."""
+        step = plain_linear(self.context, self.spec, self.stencil(along), self.boundary)
+        return self.context.graph.add(step, source)
+
     def derivative(self, source: Value, along: Sequence[int]) -> Value:
-        """Of the source with its holes filled, if the settings ask for that."""
-        context = self.context
-        if self.spec.nan != "propagate":
-            source = filled(context, self.spec, source, self.stencil(), self.boundary)
-        return context.graph.add(plain_linear(context, self.spec, self.stencil(along), self.boundary), source)
+        """The same as `correlate`, but across holes if the settings ask for that."""
+        if self.spec.nan == "propagate":
+            return self.correlate(source, along)
+        return derivative_across_holes(self, source, along)
 
     def meaning(self) -> dict[str, Any]:
         meaning: dict[str, Any] = {"axes": self.axes, "sigma": self.sigma, "truncate": self.spec.truncate}
