@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from haloconv.inputs.collection import Collection, files_by_stem, variables_by_name
 from haloconv.inputs.image import Dataset
 from haloconv.job.model import NAME, Job
-from haloconv.outputs import ledger
+from haloconv.outputs import ledger, migration
 from haloconv.outputs.destination import inspect, looking_at
 from haloconv.outputs.formats.table import file_formats
 from haloconv.stores.folder import Folder
@@ -39,15 +39,14 @@ def _choices(job: Job, collection: Collection) -> dict[str, dict[str, Any]]:
 def member_folders(job: Job, dataset: Dataset, store: Store) -> list[str]:
     """The folder of each output's arrays in the store that blocks are written to. It is empty for the store's root.
 
-    With `{name}` a folder follows from the name, so that it stays the same when other outputs come and go. Ledger
-    version 2 numbered the folders, and a hidden store that was begun so keeps the numbers.
+    With `{name}` a folder follows from the name, so that it stays the same when other outputs come and go.
     """
     if not job.by_name or not isinstance(dataset, Collection):
         return ["0" if file_formats(job.output.path) else ""]
     with looking_at(store, job.place("output")):
         claim = ledger.read_claim(store)
-    if claim and any(key.partition("/")[0] == "0" for key, _ in claim.arrays or ()):
-        return [str(number) for number in range(len(dataset.members))]
+    if claim and (numbered := migration.numbered_folders(claim.arrays or (), len(dataset.members))):
+        return numbered
     return [hashlib.sha256(ascii(name).encode()).hexdigest()[:_FOLDER_DIGITS] for name in dataset.members]
 
 
@@ -61,9 +60,7 @@ def _begun_in_another_form(member: Member, store: Store, folder: str, claim: led
         return False
     image = dataset.images[0]
     first_level = join(folder, image.key if isinstance(dataset, Collection) or image.placement else "", "0")
-    # Numbered folders, and a claim that names no arrays, are from releases that ignored the suffix.
-    is_older = len(folder) < _FOLDER_DIGITS
-    return is_older and all(key != first_level for key, _ in claim.arrays or ())
+    return migration.ignored_ome_suffix(claim.arrays or (), folder, first_level)
 
 
 def _with_named_format(members: list[Member], folders: list[str], store: Store) -> Iterator[Member]:

@@ -20,7 +20,7 @@ import math
 import os
 import re
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,6 +89,21 @@ def upgraded_record(document: dict[str, Any]) -> dict[str, Any]:
 def could_be_claimed(ndim: int, grids: Sequence[Mapping[str, Any]]) -> bool:
     """Whether a claim that names no arrays may own one of `ndim` dimensions: those of a grid, or one more in a bank."""
     return not grids or any(ndim - len(grid["shape"]) in (0, 1) for grid in grids)
+
+
+def numbered_folders(arrays: Iterable[tuple[str, int]], count: int) -> list[str] | None:
+    """The folders of `count` outputs in a hidden store, if the claimed `arrays` lie in folders that 0.2.0 numbered."""
+    is_numbered = any(key.partition("/")[0] == "0" for key, _ in arrays)
+    return [str(number) for number in range(count)] if is_numbered else None
+
+
+def ignored_ome_suffix(arrays: Iterable[tuple[str, int]], folder: str, first_level: str) -> bool:
+    """Whether a claim's output in `folder` was begun in another form, as the old releases did for a .ome.zarr path.
+
+    Those wrote in place or in numbered folders. In OME-Zarr, the claim would have the array `first_level`.
+    """
+    could_be_old = not folder or numbered_folders(arrays, 1) is not None
+    return could_be_old and all(key != first_level for key, _ in arrays)
 
 
 # The old digest of the input
