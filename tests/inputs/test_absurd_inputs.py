@@ -311,3 +311,10 @@ def test_chunks_larger_than_any_array():
     metadata = json.loads(Path("in.zarr/.zarray").read_text())
     Path("in.zarr/.zarray").write_text(json.dumps(metadata | {"chunks": [4, 6, 2**64]}))
     assert_refused("in.zarr", "has chunks or shards of 4x6x18446744073709551616")
+
+
+def test_a_float_fill_value_that_is_written_as_a_huge_integer():
+    make_zarr("in.zarr", VALUES)
+    metadata = json.loads(Path("in.zarr/zarr.json").read_text())
+    Path("in.zarr/zarr.json").write_text(json.dumps(metadata | {"fill_value": 10**20}))
+    assert_holds("in.zarr", VALUES)

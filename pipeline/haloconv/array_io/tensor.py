@@ -21,9 +21,13 @@ def key_values(array: ZarrArray, io: IoResources) -> ts.KvStore:
 
 def open_array(array: ZarrArray, io: IoResources, place: ts.KvStore, cached: bool = False) -> Any:
     """The array's metadata need not be stored. Raises ValueError for what tensorstore doesn't support."""
+    metadata = array.metadata
+    if array.dtype.kind == "f" and type(metadata["fill_value"]) is int:
+        # JavaScript writes 1e20 as an integer, and tensorstore takes none of over 64 bits.
+        metadata = {**metadata, "fill_value": float(metadata["fill_value"])}
     spec = {
         "driver": "zarr3" if array.zarr_format == 3 else "zarr",
-        "metadata": array.metadata,
+        "metadata": metadata,
         "recheck_cached_data": False,
     }
     return ts.open(
