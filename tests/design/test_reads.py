@@ -262,3 +262,15 @@ def test_each_role_lists_the_files_beside_its_own(planes, folder):
     reads = reads_of("p/2.tif", steps, extra_inputs={"other": "p/2.tif"})
     roles = {read.role for read in reads if str(folder / "p/2.tfw") in read.paths}
     assert roles == {"the input", "the extra input other", "the weights"}
+
+
+def test_an_older_result_from_extra_inputs_with_the_same_bytes_does_not_count(rng):
+    w = rng.random(12)
+
+    def is_corrected(second):
+        reads = reads_of(np.ones((12, 12)), [{"compute": "x * a + b"}], extra_inputs={"a": w[:, None], "b": second})
+        return any(fault.affects("0.2.0") for read in reads if read.image for fault in read.image.corrections)
+
+    assert is_corrected(w[None, :])
+    assert not is_corrected(w[:, None])
+    assert not is_corrected(w[None, :] + 1)

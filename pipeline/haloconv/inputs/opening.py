@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from haloconv.array_io.sharing import sharing
 from haloconv.base.patterns import is_pattern
 from haloconv.base.urls import redacted
+from haloconv.base.version import Correction
 from haloconv.inputs.choices import Place, blaming, with_choices
 from haloconv.inputs.collection import collect, files_by_stem, variables_by_name
 from haloconv.inputs.formats.table import open_file, open_in_store
@@ -20,6 +21,7 @@ from haloconv.stores.archive import Archive
 from haloconv.stores.opening import store_of
 
 _CHOICES = ("series", "level", "hdu", "variable")
+_SHARED_CACHE = Correction("0.3.0", "two extra inputs with the same bytes were taken for each other")
 
 
 def _open_dataset(spec: Input) -> Dataset:
@@ -99,9 +101,27 @@ class Sources(NamedTuple):
         return ", ".join(dataset.root for dataset in (self.main, *self.extras.values()))
 
 
+def _with_cache_correction(extras: dict[str, Dataset]) -> dict[str, Dataset]:
+    """Mark the extra inputs from Python that have the same bytes in different shapes. Release 0.2 confused them."""
+    # Imported here, since a job with paths has no use for Dask's arrays.
+    from haloconv.array_io.python_array import PythonArray
+
+    forms: dict[Hashable, Hashable] = {}
+    for name, extra in extras.items():
+        image = extra.images[0]
+        if isinstance(array := image.array, PythonArray):
+            form = array.shape, array.chunks, array.computed_dtype
+            if forms.setdefault((array.token, array.sample), form) != form:
+                marked = dataclasses.replace(image, corrections=(*image.corrections, _SHARED_CACHE))
+                return extras | {name: dataclasses.replace(extra, images=(marked, *extra.images[1:]))}
+    return extras
+
+
 def open_sources(spec: Input, extra_specs: Mapping[str, Input], place: Place, by_name: bool = False) -> Sources:
     def extra_place(name: str) -> Place:
         return lambda key: place(f"extra_inputs.{name}{key.removeprefix('input')}")
 
     extras = {name: open_input(extra, extra_place(name)) for name, extra in extra_specs.items()}
+    if any(extra.array is not None for extra in extra_specs.values()):
+        extras = _with_cache_correction(extras)
     return Sources(open_input(spec, place, by_name), extras)
