@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, model_validator
 
 from haloconv.base.units import Quantity
-from haloconv.settings.fields import AnyCase, Length, Model, Positive
+from haloconv.settings.fields import AnyCase, Length, Model, Positive, length, per_axis
 
 MICROMETRE = Quantity(1, "um")
 
@@ -43,6 +43,8 @@ class Optics(Model):
     """The sample's refractive index, which with `depth` gives spherical aberration."""
     depth: PhysicalLength | None = None
     """How far the source lies beyond the coverslip."""
+    extent: Annotated[Any, *per_axis(length, "number", "string", optional=True)] = None
+    """The PSF's whole size, in voxels or with a unit: one value, a list, or a mapping from axis names."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from haloconv.steps.deconvolution.filters import reach_beyond
 from haloconv.steps.weights.load import check_size
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.stencil import Weights
@@ -66,6 +67,15 @@ def cropped(weights: Weights, shape: Shape) -> Weights:
     """The middle, at most `shape`."""
     sizes = map(min, shape, weights.shape)
     return weights[tuple(slice(n // 2 - k // 2, n // 2 - k // 2 + k) for n, k in zip(weights.shape, sizes))]
+
+
+def trimmed(weights: Weights, axes: Sequence[int], share: float) -> Weights:
+    """Centred weights without those ends of each of `axes` that together hold at most this share of the sum."""
+    shape = list(weights.shape)
+    for axis in axes:
+        planes = weights.sum(tuple(other for other in range(weights.ndim) if other != axis))
+        shape[axis] = 2 * reach_beyond(planes, len(planes) // 2, share * planes.sum()) + 1
+    return cropped(weights, tuple(shape))
 
 
 def normalised(weights: Weights) -> Weights:
