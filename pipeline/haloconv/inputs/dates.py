@@ -6,7 +6,12 @@ import datetime
 import re
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from haloconv.base.axes import even_step
 from haloconv.base.extras import require
+from haloconv.base.units import Quantity, lookup_unit
+from haloconv_workers.core.layout import Array
 
 DATE = re.compile(
     r"(?P<year>\d{4})(?:-(?P<month>\d\d?)(?:-(?P<day>\d\d?)"
@@ -54,6 +59,20 @@ class Calendar(NamedTuple):
         zone = match["zone"] or "+0"
         ahead = datetime.timedelta(hours=int(zone), minutes=int(zone[0] + (match["zone_minutes"] or "0")))
         return self.number(start - ahead), self.number(end - ahead)
+
+
+def time_step(times: Array, units: str) -> Quantity | None:
+    """The step of a time coordinate, if it is even. `units` is for numbers, as in "days since 2000-01-01"."""
+    if times.dtype.kind in "MmO" and times.size > 1:
+        try:
+            elapsed = (times - times[0]).astype("m8[ns]" if times.dtype.kind != "O" else "m8[us]")
+        except (TypeError, ValueError):
+            return None
+        return time_step(elapsed / np.timedelta64(1, "s"), "s")
+    unit = units.partition(" since ")[0].strip()
+    measure = lookup_unit(unit)
+    step = even_step(times) if measure and measure[0] == "time" else None
+    return Quantity(abs(step), unit) if step else None
 
 
 def _cftime() -> Any:

@@ -1,0 +1,23 @@
+"""Refuses a filter along a time axis that has only one time, as each file of a series of daily files has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from haloconv.base.axes import Axes, label
+
+JOIN_TIMES = (
+    "join the files into one first, as cdo mergetime or ncrcat do, or give xarray.open_mfdataset's array as the "
+    "input from Python"
+)
+"""How to filter across files that each hold a part of a time axis."""
+
+
+def check_several_times(axes: Axes, filtered: Iterable[int], volume: str) -> None:
+    """Raise ValueError if one of the `filtered` axes is a time axis of length 1."""
+    for axis in filtered:
+        if axes[axis].kind == "time" and axes[axis].is_single:
+            raise ValueError(
+                f"{volume} has only one entry along {label(axes, axis)}, so a filter along that axis has nothing to "
+                f"combine. Leave the axis out. To filter across several files, {JOIN_TIMES}."
+            )
