@@ -70,8 +70,12 @@ class Axis(NamedTuple):
     """An OME type other than space, time and channel."""
     assumed: str | None = None
     """Why it is taken not to be space, where that is unsure."""
-    is_single: bool = False
-    """Whether the whole volume has length 1 along the axis. Set once a step is fitted to the volume."""
+    length: int | None = None
+    """The whole volume's length along the axis. Set once a step is fitted to the volume."""
+
+    @property
+    def is_single(self) -> bool:
+        return self.length == 1
 
     @property
     def holds_channels(self) -> bool:
@@ -100,7 +104,7 @@ class Axis(NamedTuple):
 
     def with_channels(self, length: int, stored: Sequence[int], wanted: Sequence[int]) -> Axis:
         """The axis as steps see it. Of its `length` stored indices, they read `stored`, and the output has `wanted`."""
-        axis = self._replace(is_single=len(stored) == 1)
+        axis = self._replace(length=len(stored))
         if self.kind != "channel":
             return axis
         names = self.labels or tuple(map(str, range(length)))

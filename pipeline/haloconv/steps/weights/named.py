@@ -86,7 +86,11 @@ def _microscope(context: Context, chosen: Sequence[int], optics: Optics) -> Arra
                 "Give input.voxel_size."
             )
         voxel.append(size)
-    return computed_psf(optics, voxel).transpose([order.index(axis) for axis in chosen])
+    extents = dict(zip(chosen, context.within("optics").pixels(optics, "extent", chosen)))
+    volume = [context.axes[axis].length or limits.AXIS_LENGTH for axis in order]
+    context.graph.corrects("0.3.0", "a computed PSF was cut off, so that its haze stayed in the result")
+    psf = computed_psf(optics, voxel, volume, [extents[axis] for axis in order])
+    return psf.transpose([order.index(axis) for axis in chosen])
 
 
 def draw_weights(context: Context, spec: WeightsSettings, listed: Sequence[int] | None) -> Loaded:
