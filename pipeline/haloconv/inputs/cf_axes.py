@@ -13,6 +13,7 @@ import numpy as np
 from haloconv.base.axes import Axes, Axis, apart_from_map, even_step, kind_of_name
 from haloconv.base.units import Quantity, lookup_unit
 from haloconv.inputs import georeferencing
+from haloconv.inputs.dates import time_step
 from haloconv.inputs.description import Coordinate, Description, Georeference
 from haloconv.inputs.image import Image
 from haloconv.inputs.packing import decoded
@@ -57,7 +58,7 @@ def _axis(axis: Axis, coordinate: Coordinate) -> Axis:
     unit = unit_of(coordinate) or ""
     is_duration = str(attributes.get("dtype")).startswith("timedelta")
     if _holds_dates(values) or is_duration or " since " in unit or attributes.get("axis") == "T":
-        return axis.taken_as("time")._replace(labels=(), assumed=None)
+        return axis.taken_as("time")._replace(spacing=time_step(values, unit) or axis.spacing, labels=(), assumed=None)
     if values.dtype.kind in "SUTO":
         labels = tuple(
             item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in values.tolist()

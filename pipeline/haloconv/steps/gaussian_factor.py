@@ -2,15 +2,63 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from numpy.polynomial import hermite_e
 
 from haloconv.base import limits
 from haloconv_workers.core.stencil import Weights
 
+_RESOLVED_SIGMA = 1 - 1e-9
+"""In pixels. From here up, samples describe a Gaussian's derivatives. The margin is for the rounding of units."""
+_FARTHEST_SIGMAS = 4
+"""The voxels that a narrow derivative can't do without lie within this many sigmas, so that their weights count."""
+_TOKEN_WEIGHT = 1e-20
+"""An odd derivative's middle weight, as a share of the largest. Unlike 0, it makes the result at a hole a hole."""
 
-def gaussian_factor(sigma: float, order: int, truncate: float, radius: float | None = None) -> Weights:
-    """1-D correlation weights. A sigma of zero leaves the axis alone."""
+
+def is_narrow(sigma: float) -> bool:
+    """Whether a sigma in pixels is above 0, but too small for a sampled Gaussian's derivatives to be right."""
+    return 0 < sigma < _RESOLVED_SIGMA
+
+
+def least_reach(order: int) -> int:
+    """How many voxels a derivative of this order needs on each side."""
+    return (order + 1) // 2
+
+
+def _narrow_derivative(sigma: float, order: int, reach: int) -> Weights:
+    """The derivative of the polynomial of that order which fits best under the Gaussian.
+
+    The weights are exact on polynomials of up to that order. As sigma shrinks, they become central differences.
+    """
+    reach = max(reach, least_reach(order))
+    offsets = np.arange(-reach, reach + 1.0)
+    x = offsets / max(sigma, least_reach(order) / _FARTHEST_SIGMAS)
+    root_of_bell = np.exp(-0.25 * x * x)
+    orthogonal, _ = np.linalg.qr(root_of_bell[:, None] * np.vander(x, order + 1, increasing=True))
+    weights: Weights = root_of_bell * orthogonal[:, order]
+    weights = weights + (-1) ** order * weights[::-1]
+    return weights * (math.factorial(order) / float(weights @ offsets**order))
+
+
+def _sampled(sigma: float, order: int, reach: int) -> Weights:
+    """The weights of `scipy.ndimage`."""
+    x = np.arange(-reach, reach + 1) / sigma
+    bell = np.exp(-0.5 * x * x)
+    weights: Weights = bell / bell.sum() * hermite_e.hermeval(x, [0] * order + [1]) / sigma**order
+    return weights
+
+
+def gaussian_factor(
+    sigma: float, order: int, truncate: float, radius: float | None = None, zero_sum: bool = False
+) -> Weights:
+    """1-D correlation weights. A sigma of zero leaves the axis alone.
+
+    From a sigma of one pixel up they are SciPy's, whose even derivatives pass up to a thousandth of a constant.
+    `zero_sum` takes that out.
+    """
     if sigma <= 1e-15:
         return np.ones(1)
     reach = truncate * sigma if radius is None else radius
@@ -24,7 +72,11 @@ def gaussian_factor(sigma: float, order: int, truncate: float, radius: float | N
     if order > limits.DERIVATIVE_ORDER:
         raise ValueError(f"the order is over the limit of {limits.DERIVATIVE_ORDER}. Use a lower one.")
     half = int(reach + 0.5)
-    x = np.arange(-half, half + 1) / sigma
-    bell = np.exp(-0.5 * x * x)
-    weights: Weights = bell / bell.sum() * hermite_e.hermeval(x, [0] * order + [1]) / sigma**order
+    if not order:
+        return _sampled(sigma, 0, half)
+    weights = _narrow_derivative(sigma, order, half) if is_narrow(sigma) else _sampled(sigma, order, half)
+    if order % 2:
+        weights[weights.size // 2] = _TOKEN_WEIGHT * np.abs(weights).max()
+    elif zero_sum and not is_narrow(sigma):
+        weights -= weights.sum() * _sampled(sigma, 0, half)
     return weights

@@ -10,9 +10,10 @@ import numpy as np
 
 from haloconv.base import limits, placement
 from haloconv.base.axes import assumptions
-from haloconv.base.units import format_shape
+from haloconv.base.units import Quantity, format_shape
 from haloconv.steps.context import Context
 from haloconv.steps.settings import FilterSettings
+from haloconv.steps.single_times import check_several_times
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.steps.base import UnaryStep
@@ -65,6 +66,13 @@ def filter_meaning(context: Context, spec: FilterSettings, chosen: Sequence[int]
     return meaning if spec.nan == "propagate" else meaning | {"min_weight": spec.min_weight}
 
 
+def _in_pixels(context: Context, axis: int, size: float | Quantity, none: float) -> float:
+    """An axis of length 1 needs no voxel size, as there is nothing to filter along it."""
+    if isinstance(size, Quantity) and context.axes[axis].is_single and context.axes[axis].spacing is None:
+        return none
+    return float(placement.in_pixels(context.axes, axis, size, context.volume))
+
+
 def sizes_in_pixels(context: Context, spec: FilterSettings, key: str, none: float = 0) -> tuple[list[int], list[float]]:
     """The axes that a size applies to, and its pixels on each. `none` is the size that leaves an axis alone."""
     listed = context.listed(spec)
@@ -74,4 +82,8 @@ def sizes_in_pixels(context: Context, spec: FilterSettings, key: str, none: floa
         guesses = assumptions(context.axes, chosen)
         context.notes.assumptions += guesses
         context.notes.warnings += guesses
-    return chosen, context.pixels(spec, key, chosen, none)
+    sizes = context.line_up(spec, key, chosen, none)
+    with context.at(key):
+        reached = [axis for axis, size in zip(chosen, sizes) if size not in (0, none)]
+        check_several_times(context.axes, reached, context.volume)
+        return chosen, [_in_pixels(context, axis, size, none) for axis, size in zip(chosen, sizes)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +51,8 @@ class FittedGaussian(NamedTuple):
     """In pixels."""
     radius: list[float | None]
     derivatives: str = "pixel"
+    zero_sum: bool = False
+    """Whether second derivatives give exactly 0 on a constant at every sigma."""
 
     @classmethod
     def of(cls, context: Context, spec: SmoothSettings, key: str) -> FittedGaussian:
@@ -98,7 +100,7 @@ class FittedGaussian(NamedTuple):
         with self.context.at(self.key):
             for axis, sigma, radius in zip(self.axes, self.sigma, self.radius):
                 order = along.count(axis) if sigma else 0
-                factor = gaussian_factor(sigma, order, self.spec.truncate, radius)
+                factor = gaussian_factor(sigma, order, self.spec.truncate, radius, self.zero_sum)
                 factors.append(factor * np.float64(scales[axis]) ** order if order else factor)
             placement.check_rank(self.context.axes, self.axes, [factor.size for factor in factors])
         return Stencil.product(factors, self.axes, [0] * len(self.axes))
@@ -117,6 +119,12 @@ class FittedGaussian(NamedTuple):
         if self.spec.nan == "propagate":
             return self.correlate(source, along)
         return derivative_across_holes(self, source, along)
+
+    def differentiated(
+        self, source: Value, along: Sequence[int], flat: Callable[[FittedGaussian, Value, Sequence[int]], Value]
+    ) -> Value:
+        """A derivative on any grid. `flat` takes a derivative of a Gaussian whose sigma is a number of pixels."""
+        return flat(self, source, along)
 
     def meaning(self) -> dict[str, Any]:
         meaning: dict[str, Any] = {"axes": self.axes, "sigma": self.sigma, "truncate": self.spec.truncate}
