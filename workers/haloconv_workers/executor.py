@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haloconv_workers.core.device import Device
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array, Layout
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Conversion, Runtime
@@ -68,7 +69,8 @@ class _Schedule:
         ).items():
             if value.node == INPUT:
                 continue
-            if value in places and dtype == layout.dtype and regions[value.node] == target.region:
+            needs_no_conversion = dtype == layout.dtype and program.nodata is None
+            if value in places and needs_no_conversion and regions[value.node] == target.region:
                 self.in_target[value] = places[value]
                 self.slabs[value] = self.output
             else:
@@ -155,7 +157,7 @@ def bind(
         found = []
         for value, place in plan.copies(values):
             slab = plan.slabs[value]
-            convert = runtime.conversion(slab.part(target.region).layout, plan.output.layout, program.fill)
+            convert = runtime.conversion(slab.part(target.region).layout, plan.output.layout, program.nodata)
             found.append((value, place, target.region.slices(slab.region), convert))
         return found
 
@@ -196,6 +198,9 @@ def estimate(program: Program, device: Device, volume: Shape, inputs: Sequence[S
         held += nbytes(stage.results)
         peak = max(peak, held + cost.scratch)
         held -= nbytes(stage.freed)
+    if program.nodata is not None and not program.nodes:
+        # A copy of integers marks those that have the nodata value.
+        peak = wanted.size
     return BlockCost(estimates, sum(slab.layout.nbytes for slab in inputs) + target.layout.nbytes + peak)
 
 
@@ -221,10 +226,13 @@ def launch(
 def compute(
     program: Program, runtime: Runtime, volume: Shape, inputs: Sequence[Array], held: Region, wanted: Region, out: Array
 ) -> Tally:
-    """As `launch`, but it waits for the result."""
+    """As `launch`, but it waits for the result. Raises JobError for holes that the output can't mark."""
     tally = runtime.upload(np.zeros(2, np.uint64))
     launch(program, runtime, volume, inputs, held, wanted, out, tally)
-    return Tally(*map(int, runtime.download(tally)))
+    counts = Tally(*map(int, runtime.download(tally)))
+    if counts.filled and program.hole_refusal:
+        raise JobError(program.hole_refusal)
+    return counts
 
 
 def run_block(

@@ -7,9 +7,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from haloconv_workers.core.layout import DType
+from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.base import Step, common_constant
+from haloconv_workers.steps.unpack import Unpack
 
 INPUT = -1
 """The node number of a program's inputs."""
@@ -39,8 +43,10 @@ class Program:
     arithmetic: DType
     """Always real."""
     output: DType
-    fill: float = 0.0
-    """What NaN becomes in an integer output."""
+    nodata: int | None = None
+    """The value of an integer output that NaN becomes and that valid results avoid. Without one, NaN becomes 0."""
+    hole_refusal: str | None = None
+    """The message with which NaN stops the job, if the output has no value that is declared for it."""
 
     def result_shape(self, shape: Shape) -> Shape:
         return (len(self.names), *shape) if self.names else shape
@@ -91,13 +97,27 @@ class Program:
         for step, sources in self.nodes:
             known = [found for found in map(constant, sources) if found is not None]
             results.append(step.of_constants(known) if len(known) == len(sources) else None)
-        return common_constant(map(constant, self.outputs))
+        result = common_constant(map(constant, self.outputs))
+        # A valid result on the nodata value is stored as another.
+        return None if result == self.nodata else result
+
+
+def program_arithmetic(nodes: Sequence[Node], source: DType, output: DType | None) -> DType:
+    """The precision that a program needs for its first input, with that input's packing, and for its output."""
+    unpacks = [step for step, sources in nodes if isinstance(step, Unpack) and sources == (Value(INPUT),)]
+    return np.result_type(arithmetic_dtype(source, output), *(step.precision(source) for step in unpacks))
 
 
 def result_dtypes(nodes: Sequence[Node], inputs: Sequence[DType], arithmetic: DType) -> dict[Value, DType]:
-    """The dtype of every value."""
+    """The dtype of every value. Values from extra inputs alone keep the precision of those inputs."""
     dtypes = {Value(INPUT, position): dtype for position, dtype in enumerate(inputs)}
+    from_extras = set(dtypes) - {Value(INPUT)}
     for number, (step, sources) in enumerate(nodes):
-        dtype = step.result_dtype([dtypes[source] for source in sources], arithmetic)
-        dtypes |= {Value(number, position): dtype for position in range(step.results)}
+        results = [Value(number, position) for position in range(step.results)]
+        source_dtypes = [dtypes[source] for source in sources]
+        real = arithmetic
+        if from_extras.issuperset(sources):
+            from_extras.update(results)
+            real = np.result_type(real, *(arithmetic_dtype(dtype, None) for dtype in source_dtypes))
+        dtypes |= dict.fromkeys(results, step.result_dtype(source_dtypes, real))
     return dtypes

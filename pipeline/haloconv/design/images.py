@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from haloconv.base.axes import label
 from haloconv.design.passes import Filtering, Halving, Pass
-from haloconv.inputs.beams import header_beam, is_per_beam
+from haloconv.design.results import output_warnings, result_corrections, result_nodata, storing
+from haloconv.inputs.beams import Beam, header_beam, is_per_beam
 from haloconv.inputs.extra import ExtraInput, match_extra
 from haloconv.inputs.image import Dataset, Image, View
 from haloconv.inputs.opening import Sources
@@ -18,9 +19,10 @@ from haloconv.job.model import Job
 from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.formats.protocol import OutputFormat
 from haloconv.outputs.image import ImageRequest, OutputImage
-from haloconv.outputs.losses import loss_warnings
+from haloconv.outputs.nodata import Nodata
 from haloconv.steps.build import FittedSteps, check_numeric, fit_steps
 from haloconv.steps.context import Notes
+from haloconv.steps.quantity import quantity_of
 from haloconv.stores.store import WritableStore
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.program import Program
@@ -64,7 +66,7 @@ def _hole_value(notes: Notes, output: OutputImage) -> float | None:
     """What marks a hole in the output, if the input or the steps declare holes."""
     array = output.levels[0].array
     if array.dtype.kind in "iu":
-        return array.fill if array.fill in output.image.unpack.nodata else None
+        return output.hole
     return math.nan if array.fill != array.fill or notes.keeps_holes else None
 
 
@@ -87,12 +89,11 @@ def _passes(
 ) -> Iterator[Pass]:
     image = output.image
     first = output.levels[0].array
-    fill = first.fill.real
-    work = Filtering(dataclasses.replace(program, fill=fill), image.view.shape, image.window.start, image.unpack.nodata)
+    work = Filtering(program, image.view.shape, image.window.start, image.unpack.nodata)
     strict = job.input.missing_chunks == "error"
     yield Pass(0, image.view, work, first, output.arrangement, image.window.shape, strict, extras)
     for stage, (finer, level) in enumerate(zip(output.levels, output.levels[1:]), 1):
-        halving = Halving(level.halving, finer.array.shape, fill, _hole_value(notes, output))
+        halving = Halving(level.halving, finer.array.shape, _hole_value(notes, output))
         yield Pass(
             stage,
             View(finer.array),
@@ -113,16 +114,6 @@ def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
         except ValueError as error:
             raise JobError(f"{place}: {error}") from None
     return tuple(extras)
-
-
-def _packing_warnings(job: Job, image: Image, program: Program) -> list[str]:
-    unpack = image.unpack
-    if program.output.kind not in "iu" or (float(unpack.scale).is_integer() and float(unpack.offset).is_integer()):
-        return []
-    return [
-        f"{job.place('output.dtype')}: the input is packed in steps of {unpack.scale:g}. The result is not packed "
-        f"again, so {program.output} rounds it to whole numbers. Use float32 to keep the fractions."
-    ]
 
 
 def _beam_warnings(image: Image, steps: FittedSteps) -> list[str]:
@@ -171,6 +162,9 @@ class ImageDesigner:
         extras = _extras(job, self._opened._replace(main=dataset), image)
         steps, notes = self._fit(image)
         program = _program(job, image, extras, steps, notes)
+        inputs = [image, *(extra.images[0] for extra in self._opened.extras.values())]
+        quantity = quantity_of(program, isinstance(steps.resolution, Beam))
+        nodata = result_nodata(job, inputs, program, quantity, notes.keeps_holes, output_format)
         request = ImageRequest(
             job.output,
             self._store,
@@ -183,12 +177,17 @@ class ImageDesigner:
             steps.resolution,
             notes,
             job.place,
+            quantity,
+            nodata,
         )
         output = output_format.arrange(request)
+        if output.hole is not None:
+            # A format may have chosen a value of its own.
+            nodata = Nodata(output.hole, output.hole)
+        steps = steps._replace(corrections=(*steps.corrections, *result_corrections(inputs, program, nodata)))
         notes.warnings += output.selected.warnings
-        notes.warnings += loss_warnings(image, output_format.name([output]), output_format.keeps)
-        notes.warnings += _packing_warnings(job, image, program)
+        notes.warnings += output_warnings(request, output_format, output)
         notes.warnings += _beam_warnings(image, steps)
-        passes = tuple(_passes(job, output, extras, program, notes))
+        passes = tuple(_passes(job, output, extras, storing(job, program, nodata), notes))
         functions = [function for _, function in notes.functions]
         return ImageDesign(output, steps, frozenset(notes.used_weights), passes, _needed(image, program), functions)

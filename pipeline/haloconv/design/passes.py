@@ -95,7 +95,6 @@ class Halving(Work):
 
     factors: Shape
     volume: Shape
-    fill: float
     hole: float | None
     """The value that is left out of the mean."""
 
@@ -106,7 +105,7 @@ class Halving(Work):
         return Region.of([(a * k, min(n, b * k)) for (a, b), k, n in zip(block.spans, self.factors, self.volume)])
 
     def compute(self, runtime: Runtime, inputs: Sequence[Array], held: Region, block: Region, out: Array) -> Tally:
-        halving.halve(runtime, inputs[0][self.needs(block).slices(held)], self.factors, self.fill, self.hole, out)
+        halving.halve(runtime, inputs[0][self.needs(block).slices(held)], self.factors, self.hole, out)
         return Tally()
 
     def estimate(self, device: Device, dtypes: Sequence[DType], block: Region) -> BlockCost:

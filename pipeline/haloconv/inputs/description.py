@@ -93,6 +93,8 @@ class Description:
     file_attributes: dict[str, Any] = field(default_factory=dict)
     """netCDF's global attributes with its `history`, a group's attributes, or a GeoTIFF's tags."""
     own_header: OwnHeader | None = None
+    extras: dict[str, Any] = field(default_factory=dict)
+    """All else that the file says, by what a user calls it, such as "stage positions". `plan` names what is dropped."""
 
     def along(self, axis: int) -> Coordinate | None:
         """The coordinate that has an axis's name."""

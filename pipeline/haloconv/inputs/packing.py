@@ -140,9 +140,8 @@ def declared_packing(attributes: Mapping[str, Any], stored: DType) -> tuple[DTyp
 
 def unpacked(stored: Array, unpack: Unpack) -> Array:
     """In double precision, on the host."""
-    values = stored.astype(np.result_type(stored, np.float64))
-    values *= unpack.scale
-    values += unpack.offset
+    values = np.empty(stored.shape, np.result_type(stored, np.float64))
+    unpack.rescale(stored, values)
     values[unpack.holes(stored)] = np.nan
     return values
 

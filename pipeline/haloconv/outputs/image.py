@@ -14,13 +14,16 @@ from haloconv.base.axes import Axes, Axis, bank_axis_name
 from haloconv.inputs.beams import Beam, with_beam
 from haloconv.inputs.cropping import Selected, follow_selection
 from haloconv.inputs.image import Dataset, Image
-from haloconv.inputs.packing import PACKING, is_packed
+from haloconv.inputs.packing import PACKING
 from haloconv.outputs.arrangement import Arrangement
+from haloconv.outputs.inherited import follow_steps
 from haloconv.outputs.layout import StorageLayout, choose_layout
+from haloconv.outputs.nodata import Nodata
 from haloconv.outputs.provenance import PROVENANCE
 from haloconv.outputs.tiling import hidden_layout
 from haloconv.settings.output import Output
 from haloconv.steps.context import Notes
+from haloconv.steps.quantity import Quantity
 from haloconv.steps.resolution import Resolution
 from haloconv.stores.store import WritableStore, join
 from haloconv_workers.core.layout import DType
@@ -35,6 +38,8 @@ class Level(NamedTuple):
     layout: StorageLayout
     halving: Shape
     """How it follows from the level before, in the stored order of axes."""
+    hole: int | None
+    """The stored value of a hole, in an integer array that has one."""
 
 
 class OutputImage(NamedTuple):
@@ -56,23 +61,21 @@ class OutputImage(NamedTuple):
         return self.levels[0].layout
 
     @property
-    def hole(self) -> float | None:
-        """The value that marks missing data in an integer output, if the input has one."""
-        layout = self.layout
-        return layout.fill if layout.dtype.kind in "iu" and layout.fill in self.image.unpack.nodata else None
+    def hole(self) -> int | None:
+        """The nodata value that an integer output declares, if it has one."""
+        return self.levels[0].hole
 
 
-def _fill_value(image: Image, dtype: DType, for_xarray: bool) -> float | None:
+def _fill_value(image: Image, dtype: DType, hole: int | None, for_xarray: bool) -> float | None:
     """The output's fill value: the input's, unless holes need marking. None is format 2's "no fill value"."""
+    if hole is not None:
+        return hole
     unpack = image.unpack
     array = image.array
     if dtype.kind in "fc" and (unpack.nodata or for_xarray or array.fill != array.fill):
         return math.nan
     if dtype.kind == "c" and isinstance(array, ZarrArray) and array.metadata["fill_value"] is not None:
         return storable(array.fill * unpack.scale + unpack.offset, dtype) or 0
-    marks = [storable(value, dtype) for value in unpack.nodata]
-    if (mark := next((mark for mark in marks if mark is not None), None)) is not None:
-        return mark
     if for_xarray or (isinstance(array, ZarrArray) and array.metadata["fill_value"] is None):
         return None
     return storable(array.fill.real * unpack.scale + unpack.offset if isinstance(array, ZarrArray) else 0, dtype) or 0
@@ -97,10 +100,13 @@ class ImageRequest:
     notes: Notes
     """What the steps found out as they were fitted to this image. A format adds its warnings here."""
     place: Callable[[str], str]
+    quantity: Quantity
+    nodata: Nodata
 
     @functools.cached_property
     def selected(self) -> Selected:
-        selected = follow_selection(self.image)
+        """The input's description, as it holds for the selection and after the steps."""
+        selected = follow_steps(follow_selection(self.image), self.quantity)
         return with_beam(selected, self.resolution) if isinstance(self.resolution, Beam) else selected
 
     @property
@@ -129,18 +135,15 @@ class ImageRequest:
     def layout(self, arrangement: Arrangement) -> StorageLayout:
         """That of the full level, before any reordering."""
         shape = arrangement.output_shape(self.image.window.shape)
-        fill = _fill_value(self.image, self.dtype, self._for_xarray)
+        fill = _fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray)
         return choose_layout(self.spec, self.image, shape, self.axes(arrangement), self.dtype, fill, self.place)
 
     def _attributes(self, layout: StorageLayout, names: Sequence[str | None]) -> dict[str, Any]:
-        image = self.image
-        packed = self._for_xarray or is_packed(image.attributes) or image.unpack.valid
-        dropped = ("_ARRAY_DIMENSIONS", PROVENANCE, *(PACKING if packed else ()))
+        dropped = ("_ARRAY_DIMENSIONS", PROVENANCE, *PACKING)
         attributes = {key: value for key, value in self.selected.attributes.items() if key not in dropped}
         if layout.zarr_format == 2 and all(names):
             attributes["_ARRAY_DIMENSIONS"] = list(names)
-        has_holes = layout.dtype.kind in "iu" and layout.fill in image.unpack.nodata
-        if packed and has_holes and not (self._for_xarray and layout.zarr_format == 2):
+        if self.nodata.hole is not None and not (self._for_xarray and layout.zarr_format == 2):
             attributes["_FillValue"] = layout.fill
         if self.result_names:
             attributes["filters"] = list(self.result_names)
@@ -149,7 +152,8 @@ class ImageRequest:
     def level(self, key: str, layout: StorageLayout, names: Sequence[str | None], halving: Shape) -> Level:
         """All arguments are in the stored order of axes."""
         array = layout.array(self.store, join(self.folder, key), names)
-        return Level(Node(key, array.metadata, self._attributes(layout, names)), array, layout, halving)
+        node = Node(key, array.metadata, self._attributes(layout, names))
+        return Level(node, array, layout, halving, self.nodata.hole)
 
     def as_one_array(self, key: str, names: Sequence[str | None]) -> OutputImage:
         """Arrange the image as a Zarr array with the `result_axes`, which get these names."""
@@ -161,7 +165,7 @@ class ImageRequest:
         """Arrange the image for a file, with the `result_axes` in this order. `halvings` are in that order too."""
         axes = tuple(self.result_axes[axis] for axis in order)
         shape = tuple(self.result_shape[axis] for axis in order)
-        fill = _fill_value(self.image, self.dtype, self._for_xarray)
+        fill = _fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray)
         levels = []
         for number, halving in enumerate([(1,) * len(shape), *halvings]):
             shape = tuple(map(ceil_div, shape, halving))

@@ -1,58 +1,133 @@
-"""Says what an output drops of its input's description, and how to keep it."""
+"""Says what an output drops, by comparing the description of its result with the description that its format holds."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
-from typing import Literal
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.inputs.cropping import Selected
+from haloconv.inputs.description import Description
 from haloconv.inputs.image import Image
+from haloconv.inputs.packing import PACKING
 from haloconv.outputs.image import OutputImage
+from haloconv.outputs.provenance import PROVENANCE
 
-Feature = Literal["map projection", "map attributes", "coordinates", "FITS header", "voxel sizes", "channel names"]
+_MOST_NAMES = 5
+"""The members of one part that a message lists."""
+_NOT_CONTENT = (*PACKING, PROVENANCE, "fits_header", "coordinates", "grid_mapping")
+"""Attributes that say how a file is stored, or that only repeat or point to other parts of the description."""
 
-_REMEDIES: dict[Feature, str] = {
-    "map projection": "Set output.format to xarray, or end the path in .tif or .nc",
-    "map attributes": "Set output.format to xarray, or end the path in .tif or .nc",
-    "coordinates": "Set output.format to xarray, or end the path in .nc",
-    "FITS header": "End the path in .fits",
-    "voxel sizes": "Set output.format to ome-zarr, or end the path in .ome.tif",
-    "channel names": "Set output.format to ome-zarr, or end the path in .ome.tif",
-}
+
+class Fact(NamedTuple):
+    """One thing that a description says."""
+
+    part: str
+    member: str = ""
+    """Which of the coordinates or the attributes it is."""
 
 
 def has_map_in_attributes(image: Image) -> bool:
-    """As a GeoZarr array on its own has."""
+    """Whether an image has its map in its own attributes, as a GeoZarr array has."""
     description = image.description
     return isinstance(image.array, ZarrArray) and bool(description.georeference) and not description.coordinates
 
 
-def _features(image: Image) -> Iterator[Feature]:
-    """Voxel sizes and names that follow from coordinates or from a header don't count again."""
-    description = image.description
-    if description.georeference:
-        yield "map attributes" if has_map_in_attributes(image) else "map projection"
-    if description.coordinates:
-        yield "coordinates"
-    if description.fits:
-        yield "FITS header"
-    if not (description.georeference or description.coordinates or description.fits):
-        if any(axis.spacing for axis in image.axes):
-            yield "voxel sizes"
-        if any(axis.labels for axis in image.axes):
-            yield "channel names"
-
-
 def gdal_warnings(output: OutputImage) -> list[str]:
-    """For a Zarr output that keeps its map."""
+    """The warnings for a Zarr output that keeps its map."""
     if not output.selected.description.georeference or not output.layout.compression.checksum:
         return []
     return ["GDAL, and so QGIS, can't read Zarr chunks that carry a checksum. For them, set output.checksum: false."]
 
 
-def loss_warnings(image: Image, kind: str, kept: Set[Feature]) -> list[str]:
-    lost = [feature for feature in _features(image) if feature not in kept]
+def holding(selected: Selected, *parts: str, extras: Collection[str] = ()) -> Selected:
+    """A description with only these parts: fields of `Description`, "attributes", "voxel sizes" and "channel names"."""
+    whole = selected.description
+    fields = {name: getattr(whole, name) for name in {*parts} - {"attributes", "voxel sizes", "channel names"}}
+    fields["extras"] = {name: value for name, value in whole.extras.items() if name in extras}
+    axes = tuple(
+        axis._replace(
+            spacing=axis.spacing if "voxel sizes" in parts else None,
+            labels=axis.labels if "channel names" in parts else (),
+        )
+        for axis in selected.axes
+    )
+    attributes = selected.attributes if "attributes" in parts else {}
+    return selected._replace(axes=axes, attributes=attributes, description=Description(**fields))
+
+
+def _attribute_facts(part: str, attributes: Iterable[Any]) -> list[Fact]:
+    return [Fact(part, name) for name in map(str, attributes) if name not in _NOT_CONTENT and not name.startswith("_")]
+
+
+def _field_facts(name: str, value: Any) -> list[Fact]:
+    """The facts in one field of a description. A field that needs no better words is called by its own name."""
+    match name:
+        case "name" | "dimensions":
+            return []
+        case "coordinates":
+            return [Fact(name, coordinate.name) for coordinate in value]
+        case "georeference":
+            stated = [key for key in value._fields if getattr(value, key) and not key.endswith("_axis")]
+            return [Fact("map", key.replace("_", " ")) for key in stated]
+        case "fits":
+            return [Fact("FITS header")]
+        case "own_header":
+            return [Fact(f"{value.format} header")]
+        case "file_attributes":
+            return _attribute_facts("global attributes", value)
+        case "extras":
+            members = {part: content if isinstance(content, Mapping) else [""] for part, content in value.items()}
+            return [Fact(part, str(member)) for part, names in members.items() for member in names]
+    return [Fact(name.replace("_", " "))]
+
+
+def _facts(selected: Selected) -> Iterator[Fact]:
+    description = selected.description
+    for field in dataclasses.fields(description):
+        value = getattr(description, field.name)
+        if value is not None and not (isinstance(value, Collection) and len(value) == 0):
+            yield from _field_facts(field.name, value)
+    if any(axis.spacing for axis in selected.axes):
+        yield Fact("voxel sizes")
+    if any(axis.labels for axis in selected.axes):
+        yield Fact("channel names")
+    yield from _attribute_facts("attributes", selected.attributes)
+
+
+def lost_facts(result: Selected, held: Selected) -> list[Fact]:
+    """What the description of a result says, and that of its output doesn't."""
+    kept = set(_facts(held))
+    description = result.description
+    if description.georeference or description.coordinates or description.fits:
+        # Voxel sizes and names follow from these, and are kept or lost with them.
+        kept |= {Fact("voxel sizes"), Fact("channel names")}
+    return [fact for fact in _facts(result) if fact not in kept]
+
+
+def in_words(facts: Iterable[Fact]) -> str:
+    members: dict[str, list[str]] = {}
+    for fact in facts:
+        members.setdefault(fact.part, []).extend([fact.member] if fact.member else [])
+    phrases = []
+    for part, names in members.items():
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        phrases.append(f"{part} ({', '.join(names[:_MOST_NAMES])}{more})" if names else part)
+    return " and ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]]))
+
+
+def loss_warnings(kind: str, result: Selected, held: Selected, others: Iterable[tuple[str, Selected]]) -> list[str]:
+    """The warning for an output of this kind. `others` has how to choose each other format, and what that holds."""
+    lost = lost_facts(result, held)
     if not lost:
         return []
-    remedy = _REMEDIES["coordinates" if "coordinates" in lost else lost[0]]
-    return [f"The output ({kind}) drops the input's {' and '.join(lost)}. {remedy}, to keep that."]
+    warning = f"The output ({kind}) drops the input's {in_words(lost)}."
+    losses = {choice: set(lost_facts(result, other)) for choice, other in others}
+    fewest = min(map(len, losses.values()), default=len(lost))
+    if fewest >= len(lost):
+        return [warning]
+    first, *rest = (choice for choice, facts in losses.items() if len(facts) == fewest)
+    alike = [first, *(choice for choice in rest if losses[choice] == losses[first])]
+    saved = in_words(fact for fact in lost if fact not in losses[first]) if fewest else ""
+    return [f"{warning} To keep {f'the {saved}' if saved else 'that'}, {' or '.join(alike)}."]

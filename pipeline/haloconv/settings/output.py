@@ -25,13 +25,15 @@ from haloconv.settings.fields import (
     shown,
 )
 
+_OTHER_NAMES = {"blosc": "blosc-zstd", "deflate": "gzip", "zlib": "gzip"}
+
 
 class Compressor(Model):
     """A name, or these keys."""
 
     name: Annotated[
         Literal["none", "zstd", "gzip", "blosc-zstd", "blosc-lz4", "blosc-lz4hc", "blosc-zlib", "blosc-blosclz"],
-        BeforeValidator(lambda name: "blosc-zstd" if name == "blosc" else name),
+        BeforeValidator(lambda name: _OTHER_NAMES.get(name.lower(), name) if isinstance(name, str) else name),
         AnyCase,
     ]
     level: Annotated[int, BeforeValidator(integer), Field(ge=0, le=22)] = 1
@@ -63,6 +65,15 @@ def _levels(value: Any) -> int | str | None:
         raise ValueError(f"expected auto or a number of levels from 1, got {shown(value)}.") from None
 
 
+def _nodata(value: Any) -> int | str | None:
+    if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
+        return value and "none"
+    try:
+        return integer(value)
+    except ValueError:
+        raise ValueError(f"expected a whole number or none, got {shown(value)}.") from None
+
+
 class Output(AtPath):
     """A path, or these keys. Those left out follow the input."""
 
@@ -70,6 +81,8 @@ class Output(AtPath):
     """The form of a Zarr output. By default it is the input's. A file's format is given by the path's suffix."""
     dtype: DTypeName | None = None
     """By default float32, or float64 for float64 and wide integers."""
+    nodata: Annotated[Any, PlainValidator(_nodata), WithJsonSchema({"type": ["integer", "string", "null"]})] = None
+    """The stored value for a hole in an integer output, or "none". A valid result never takes it."""
     chunks: Extents = None
     shards: Annotated[Extents, WrapValidator(_or_none)] = None
     """A multiple of the chunks, or "none"."""

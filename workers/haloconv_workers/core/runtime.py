@@ -102,11 +102,25 @@ class Runtime(Protocol):
         """Bring a contiguous array to the host, and wait for it."""
 
     @abstractmethod
-    def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
-        """Convert the dtype. Integers are rounded half to even and saturated, and NaN becomes `fill`.
+    def conversion(self, source: Layout, target: Layout, nodata: int | None) -> Conversion:
+        """Convert the dtype. Integers are rounded half to even and saturated, and NaN becomes `nodata` or else 0.
 
-        An integer source is only copied, so the target must hold all its values.
+        A valid value that would become `nodata` takes the nearest other integer, and counts as clipped. An integer
+        source is not saturated, so the target must hold all its values.
         """
+
+    def _copy_avoiding(self, dtype: DType, nodata: int) -> Conversion:
+        """The conversion of integers to an integer `dtype` that has a nodata value."""
+        nearest = dtype.type(nodata - 1 if nodata == np.iinfo(dtype).max else nodata + 1)
+
+        def copy(values: Array, out: Array, tally: Array) -> None:
+            out[...] = values
+            taken = out == dtype.type(nodata)
+            self.xp.copyto(out, nearest, where=taken)
+            if tally is not None:
+                tally[:1] += taken.sum(dtype=np.uint64)
+
+        return copy
 
     @abstractmethod
     def pointwise(

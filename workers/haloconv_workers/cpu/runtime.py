@@ -44,13 +44,35 @@ class CpuRuntime(Runtime):
     ) -> Callable[..., None]:
         return bind_formula(formula, len(sources), targets[0].shape, dtype)
 
-    def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
-        if target.dtype.kind in "fc" or source.dtype.kind != "f":
+    def conversion(self, source: Layout, target: Layout, nodata: int | None) -> Conversion:
+        if target.dtype.kind in "fc":
             return _copy
+        if source.dtype.kind != "f":
+            return _copy if nodata is None else self._copy_avoiding(target.dtype, nodata)
         limits = np.iinfo(target.dtype)
         # The largest integer may have no float, but the power of two after it always has.
         low = float(limits.min)
         beyond = float(limits.max + 1)
+
+        def convert_run(values: Array, out: Array) -> tuple[int, int]:
+            """Returns how many values were clipped, and how many were NaN."""
+            rounded = np.rint(values)
+            out[...] = rounded
+            if low <= rounded.min() and rounded.max() < beyond and (nodata is None or nodata not in out):
+                return 0, 0
+            under = rounded < low
+            over = rounded >= beyond
+            missing = np.isnan(rounded)
+            out[under] = limits.min
+            out[over] = limits.max
+            clipped = under | over
+            if nodata is not None:
+                taken = (out == nodata) & ~missing
+                is_below = (nodata == limits.max) | ((nodata != limits.min) & (values[taken] < rounded[taken]))
+                out[taken] = np.where(is_below, out[taken] - 1, out[taken] + 1)
+                clipped |= taken
+            out[missing] = nodata or 0
+            return int(np.count_nonzero(clipped)), int(np.count_nonzero(missing))
 
         def to_integer(source: Array, target: Array, tally: Array) -> None:
             runs = np.nditer(
@@ -58,16 +80,8 @@ class CpuRuntime(Runtime):
             )
             with runs, np.errstate(invalid="ignore"):
                 for values, out in runs:
-                    rounded = np.rint(values)
-                    out[...] = rounded
-                    if not (low <= rounded.min() and rounded.max() < beyond):
-                        under = rounded < low
-                        over = rounded >= beyond
-                        missing = np.isnan(rounded)
-                        out[under] = limits.min
-                        out[over] = limits.max
-                        out[missing] = fill
-                        if tally is not None:
-                            tally += np.array([under.sum() + over.sum(), missing.sum()], np.uint64)
+                    counts = convert_run(values, out)
+                    if tally is not None and any(counts):
+                        tally += np.array(counts, np.uint64)
 
         return to_integer

@@ -100,7 +100,9 @@ class CudaRuntime(Runtime):
     ) -> Callable[..., None]:
         return bind_formula(self.launcher, formula, sources, targets, dtype)
 
-    def conversion(self, source: Layout, target: Layout, fill: float) -> Conversion:
+    def conversion(self, source: Layout, target: Layout, nodata: int | None) -> Conversion:
+        if nodata is not None and source.dtype.kind != "f":
+            return self._copy_avoiding(target.dtype, nodata)
         if target.dtype.kind in "fc" or source.dtype.kind != "f":
             return lambda values, out, _: self.xp.copyto(out, values)
         frame = Frame.elementwise(source, target)
@@ -109,11 +111,12 @@ class CudaRuntime(Runtime):
         spans = ceil_div(frame.x.size, _CONVERT_SPAN)
         unit = Unit.of("convert.cu", source.dtype, source.dtype, TARGET=c_type(dtype))
         launch = self.launcher(Kernel(unit, "convert", _CONVERT_THREADS), spans * frame.sheets)
-        limits = struct(("low", "f8"), ("beyond", "f8"), ("lowest", dtype), ("highest", dtype), ("fill", dtype))
+        integers = [(name, dtype) for name in ("lowest", "highest", "nodata", "has_nodata")]
+        limits = struct(("low", "f8"), ("beyond", "f8"), *integers)
         arguments = (
             frame.pack(source.dtype),
             record(DIVISOR, *divisor(spans)),
-            record(limits, float(info.min), float(info.max + 1), info.min, info.max, int(fill)),
+            record(limits, float(info.min), float(info.max + 1), info.min, info.max, nodata or 0, nodata is not None),
         )
         return lambda values, out, tally: launch(values, out, tally, *arguments)
 

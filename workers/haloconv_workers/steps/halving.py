@@ -27,16 +27,16 @@ def _pair_means(x: Array, factors: Shape, dtype: DType) -> Array:
     return x
 
 
-def halve(runtime: Runtime, x: Array, factors: Shape, fill: float, hole: float | None, out: Array) -> None:
+def halve(runtime: Runtime, x: Array, factors: Shape, hole: float | None, out: Array) -> None:
     """Each factor is 1 or 2. On an axis of odd length, the last value stands alone.
 
-    Values equal to `hole`, which may be NaN, are left out of each mean. A mean of holes alone is a hole.
+    Values equal to `hole`, which may be NaN, are left out of each mean. Only a mean of holes alone is a hole.
     """
     if runtime.device.kind == "cpu" and out.size > _CPU_SLAB:
         axis = next(axis for axis, length in enumerate(out.shape) if length > 1)
         middle = out.shape[axis] // 2
         for part, part_out in zip(np.split(x, [middle * factors[axis]], axis), np.split(out, [middle], axis)):
-            halve(runtime, part, factors, fill, hole, part_out)
+            halve(runtime, part, factors, hole, part_out)
         return
     dtype = x.dtype if x.dtype.kind == "c" else arithmetic_dtype(x.dtype, None)
     with np.errstate(invalid="ignore"):
@@ -46,7 +46,8 @@ def halve(runtime: Runtime, x: Array, factors: Shape, fill: float, hole: float |
             valid = x == x if math.isnan(hole) else x != hole
             means = _pair_means(runtime.xp.where(valid, x, x.dtype.type(0)), factors, dtype)
             means /= _pair_means(valid, factors, np.dtype(np.float32))
-    runtime.conversion(Layout.of(means), Layout.of(out), fill)(means, out, None)
+    nodata = int(hole) if hole is not None and out.dtype.kind in "iu" else None
+    runtime.conversion(Layout.of(means), Layout.of(out), nodata)(means, out, None)
 
 
 def peak_bytes(size: int, dtype: DType, has_holes: bool) -> int:

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from haloconv_workers.core.device import Device
 from haloconv_workers.core.layout import Array, DType, Operation
+from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
+
+_FLOAT32_STEPS = 2**23
+"""Up to this many steps of a packing from zero, float32 keeps neighbouring integers apart, with a bit to spare."""
+_FLOAT32_OFFSET = 2**10
+"""An offset that is this many times the scale takes about three digits from stored floats of order 1."""
+_LOW_BITS = 2**32 - 1
 
 
 def storable(value: float, dtype: DType) -> float | None:
@@ -39,26 +47,47 @@ class Unpack(UnaryStep):
         found = np.isin(stored, np.array(self.nodata, stored.dtype))
         return found | (stored < self.valid[0]) | (stored > self.valid[1]) if self.valid else found
 
+    def precision(self, stored: DType) -> DType:
+        """The real dtype in which the unpacked values keep the digits of the stored ones."""
+        most = _FLOAT32_OFFSET if stored.kind in "fc" else _FLOAT32_STEPS
+        is_far = abs(self.offset) > most * abs(self.scale)
+        return np.dtype(np.float64) if is_far else arithmetic_dtype(stored, None)
+
+    def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
+        return super().result_dtype(sources, np.result_type(real, self.precision(sources[0])))
+
+    def _needs_two_parts(self, stored: DType) -> bool:
+        """Whether float64 would round stored integers before the offset brings them back, as with FITS's uint64."""
+        return stored.kind in "iu" and stored.itemsize == 8 and self.offset != 0
+
+    def rescale(self, stored: Array, out: Array) -> None:
+        """Fill `out` with `stored * scale + offset`, on the device of both."""
+        low = stored & _LOW_BITS if self._needs_two_parts(stored.dtype) else None
+        out[...] = stored if low is None else stored - low
+        if (self.scale, self.offset) != (1, 0):
+            out *= self.scale
+            out += self.offset
+        if low is not None:
+            out += low * float(self.scale)
+
     def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
         window = target.region.slices(source.region)
         xp = runtime.xp
 
         def run(x: Array, out: Array) -> None:
             x = x[window]
-            out[...] = x
+            self.rescale(x, out)
             for value in self.nodata:
                 xp.copyto(out, math.nan, where=x == x.dtype.type(value))
             if self.valid:
                 xp.copyto(out, math.nan, where=x < x.dtype.type(self.valid[0]))
                 xp.copyto(out, math.nan, where=x > x.dtype.type(self.valid[1]))
-            if (self.scale, self.offset) != (1, 0):
-                out *= self.scale
-                out += self.offset
 
         return run
 
     def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
-        return Estimate((), 0.0, target.region.size)
+        temporaries = 2 * 8 if self._needs_two_parts(source.layout.dtype) else 1
+        return Estimate((), 0.0, temporaries * target.region.size)
 
     def of_constant(self, value: float) -> float | None:
         is_invalid = self.valid is not None and not self.valid[0] <= value <= self.valid[1]

@@ -8,12 +8,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from haloconv.inputs.cropping import Selected
 from haloconv.inputs.description import Card
 from haloconv.outputs.formats import fits_header
 from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, write_values
 from haloconv.outputs.formats.fits_extensions import from_other_hdus
 from haloconv.outputs.formats.fits_header import PROVENANCE_PREFIX, printable
 from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import history_line, provenance_text
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape, round_up
@@ -68,10 +70,13 @@ class Fits(FileFormat):
     suffixes = (".fits", ".fit", ".fts")
     library = ("astropy.io.fits", "fits")
     dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
-    keeps = frozenset({"FITS header", "voxel sizes", "channel names"})
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith(b"SIMPLE  =")
+
+    def held(self, request: ImageRequest) -> Selected:
+        units = {name: value for name, value in request.selected.attributes.items() if name == "units"}
+        return holding(request.selected, "fits", "voxel sizes", "channel names")._replace(attributes=units)
 
     def place(self, request: ImageRequest) -> OutputImage:
         axes = request.result_axes

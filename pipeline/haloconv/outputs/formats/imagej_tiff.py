@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from haloconv.inputs.cropping import Selected
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, is_utf8, write_values
 from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
 
 _AXES = "TZCYX"
@@ -59,10 +61,15 @@ class ImageJTiff(FileFormat):
     suffixes = (".tif", ".tiff")
     library = ("tifffile", "tiff")
     dtypes = ("float32", "uint8", "uint16", "int16")
-    keeps = frozenset({"voxel sizes", "channel names"})
+    declares_nodata = False
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith(TIFF_MAGIC)
+
+    def held(self, request: ImageRequest) -> Selected:
+        header = request.selected.description.own_header
+        own = ["own_header"] if header and header.format == "ImageJ" else []
+        return holding(request.selected, "voxel sizes", "channel names", *own)
 
     def place(self, request: ImageRequest) -> OutputImage:
         planes = Planes.of(request, "ImageJ")

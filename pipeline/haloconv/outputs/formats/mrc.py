@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from haloconv.base.axes import spatial
+from haloconv.inputs.cropping import Selected
 from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, check_length, write_values
 from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
 from haloconv_workers.core.region import round_up
 
@@ -136,10 +138,13 @@ class Mrc(FileFormat):
     suffixes = (".mrc", ".mrcs", ".map")
     library = ("mrcfile", "mrc")
     dtypes = ("float32", "float16", "int8", "uint16", "int16", "complex64")
-    keeps = frozenset({"voxel sizes"})
+    declares_nodata = False
 
     def recognises(self, head: bytes) -> bool:
         return head[208:211] == b"MAP"
+
+    def held(self, request: ImageRequest) -> Selected:
+        return holding(request.selected, "voxel sizes", *([] if _own_header(request) is None else ["own_header"]))
 
     def place(self, request: ImageRequest) -> OutputImage:
         planes = _planes(request)

@@ -10,10 +10,12 @@ from typing import Any
 from xml.etree import ElementTree
 
 from haloconv.base import limits
+from haloconv.inputs.cropping import Selected
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, check_length
 from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
 from haloconv.outputs.pyramid import plane_halvings
 from haloconv.outputs.tiling import TILE
@@ -76,12 +78,15 @@ class OmeTiff(FileFormat):
     library = ("tifffile", "tiff")
     dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "complex64", "complex128")
     compressors = MappingProxyType({"gzip": "deflate", "zstd": "zstd"})
-    keeps = frozenset({"voxel sizes", "channel names"})
+    declares_nodata = False
     has_pyramid = True
     holds_several = True
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith(TIFF_MAGIC)
+
+    def held(self, request: ImageRequest) -> Selected:
+        return holding(request.selected, "voxel sizes", "channel names")
 
     def place(self, request: ImageRequest) -> OutputImage:
         planes = Planes.of(request, self.title)

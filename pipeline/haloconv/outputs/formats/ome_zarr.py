@@ -9,6 +9,7 @@ from typing import Any
 
 from haloconv.array_io.nodes import Node
 from haloconv.inputs.collection import Collection
+from haloconv.inputs.cropping import Selected
 from haloconv.inputs.image import Dataset
 from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.formats import ome_metadata
@@ -16,6 +17,7 @@ from haloconv.outputs.formats.ome_metadata import Ruler
 from haloconv.outputs.formats.protocol import ZarrFormat, documents_of
 from haloconv.outputs.formats.windows import sampled_windows
 from haloconv.outputs.image import ImageRequest, Level, OutputImage
+from haloconv.outputs.losses import holding
 from haloconv.outputs.pyramid import halvings
 from haloconv.settings.output import Output
 from haloconv.stores.store import join
@@ -84,8 +86,6 @@ def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[Node]:
 
 
 class OmeZarr(ZarrFormat):
-    keeps = frozenset({"FITS header", "voxel sizes", "channel names"})
-
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
         return spec.format == "ome-zarr" or bool(dataset.images[0].placement or spec.pyramid)
 
@@ -93,6 +93,9 @@ class OmeZarr(ZarrFormat):
         version = ome_metadata.VERSIONS[images[0].levels[0].layout.zarr_format]
         key = images[0].image.key
         return f"OME-Zarr {version} {'plate' if '/' in key else 'collection' if key else 'image'}"
+
+    def held(self, request: ImageRequest) -> Selected:
+        return holding(request.selected, "attributes", "fits", "voxel sizes", "channel names")
 
     def arrange(self, request: ImageRequest) -> OutputImage:
         if not isinstance(request.dataset, Collection) and not request.image.placement:

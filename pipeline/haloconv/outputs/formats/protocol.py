@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from haloconv.array_io.nodes import Node, encode
+from haloconv.inputs.cropping import Selected
 from haloconv.inputs.image import Dataset
 from haloconv.outputs.image import ImageRequest, OutputImage
-from haloconv.outputs.losses import Feature
+from haloconv.outputs.losses import holding
 from haloconv.settings.output import Output
 
 
 class OutputFormat(ABC):
     """Blocks are always written as Zarr chunks. A format says into which arrays, and what becomes of those."""
 
-    keeps: Set[Feature] = frozenset()
-    """What it carries over from the input. A plan warns of the rest."""
+    declares_nodata = True
+    """Whether it can state which integer stands for a hole."""
+    implied_nodata: Mapping[str, float] = MappingProxyType({})
+    """By dtype, the value that its readers take as a hole where none is declared."""
+
+    def held(self, request: ImageRequest) -> Selected:
+        """The part of `request.selected` that the output has. A plan names the rest.
+
+        It is also asked of formats that the job didn't choose, to advise one, so it never raises or warns.
+        """
+        return holding(request.selected)
 
     @abstractmethod
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:

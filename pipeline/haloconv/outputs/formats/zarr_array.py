@@ -6,21 +6,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from haloconv.array_io.nodes import Node
+from haloconv.inputs.cropping import Selected
 from haloconv.inputs.image import Dataset
 from haloconv.outputs.formats.protocol import ZarrFormat, documents_of
 from haloconv.outputs.image import ImageRequest, OutputImage
-from haloconv.outputs.losses import gdal_warnings, has_map_in_attributes
+from haloconv.outputs.losses import gdal_warnings, has_map_in_attributes, holding
 from haloconv.settings.output import Output
 
 
 class PlainZarr(ZarrFormat):
-    keeps = frozenset({"FITS header", "map attributes"})
-
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
         return True
 
     def name(self, images: Sequence[OutputImage]) -> str:
         return "Zarr group" if images[0].image.key else "Zarr array"
+
+    def held(self, request: ImageRequest) -> Selected:
+        in_attributes = ["georeference"] if has_map_in_attributes(request.image) else []
+        return holding(request.selected, "attributes", "fits", *in_attributes)
 
     def arrange(self, request: ImageRequest) -> OutputImage:
         output = request.as_one_array(request.image.key, [axis.name for axis in request.result_axes])

@@ -1,4 +1,5 @@
-// Real to the integer type TARGET: rounded half to even, saturated, NaN replaced by a fill value, and both counted.
+// Real to the integer type TARGET: rounded half to even, saturated, and NaN replaced by the nodata value.
+// A valid value that would become the nodata value takes the nearest other. Clipped values and NaN are counted.
 // A thread block owns SPAN values of one row. Device memory bounds the speed.
 #include "frame.cuh"
 
@@ -8,7 +9,7 @@ constexpr int THREADS = 256, SPAN = 8 * THREADS;
 
 struct Limits {
   double low, beyond;  // the largest integer may have no Real, but the power of two after it has
-  Target lowest, highest, fill;
+  Target lowest, highest, nodata, has_nodata;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -21,11 +22,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   UNROLL for (int j = 0; j < SPAN; j += THREADS) {
     const i64 i = (i64)span * SPAN + j + threadIdx.x;
     if (i >= frame.x.target_size) break;
-    const Real value = rint(source[row.source + i * frame.x.source_stride]);
-    clipped += value < low || value >= beyond;
-    filled += value != value;
-    target[row.target + i * frame.x.target_stride] =
-        value != value ? limits.fill : value < low ? limits.lowest : value >= beyond ? limits.highest : (Target)value;
+    const Real exact = source[row.source + i * frame.x.source_stride], value = rint(exact);
+    const bool is_hole = value != value;
+    Target result =
+        is_hole ? limits.nodata : value < low ? limits.lowest : value >= beyond ? limits.highest : (Target)value;
+    const bool is_taken = limits.has_nodata && !is_hole && result == limits.nodata;
+    if (is_taken) {
+      const bool is_below = result == limits.highest || (result != limits.lowest && exact < value);
+      result = is_below ? result - 1 : result + 1;
+    }
+    clipped += value < low || value >= beyond || is_taken;
+    filled += is_hole;
+    target[row.target + i * frame.x.target_stride] = result;
   }
   // Both counts of a warp fit in 16 bits each.
   unsigned both = clipped | filled << 16;

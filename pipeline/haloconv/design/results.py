@@ -1,0 +1,119 @@
+"""Decides how an image's result is stored and described: its nodata value, its quantity, and what its output drops."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from haloconv.base.version import Correction
+from haloconv.inputs.cropping import Selected
+from haloconv.inputs.image import Image
+from haloconv.job.model import Job
+from haloconv.outputs.formats.protocol import OutputFormat
+from haloconv.outputs.formats.table import FILE_FORMATS
+from haloconv.outputs.formats.xarray_store import XarrayZarr
+from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.losses import loss_warnings
+from haloconv.outputs.nodata import Nodata, choose_nodata, could_swap, declares_holes
+from haloconv.steps.quantity import Quantity
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.precision import arithmetic_dtype
+from haloconv_workers.program import Program
+from haloconv_workers.steps.base import Step
+from haloconv_workers.steps.expression import Expression
+from haloconv_workers.steps.linear import Linear
+from haloconv_workers.steps.unpack import Unpack
+
+
+def _makes_holes(step: Step) -> bool:
+    """Whether a step is given NaN as a value, other than to put back a hole that was there."""
+    if isinstance(step, Linear):
+        return math.isnan(step.boundary.cval)
+    pending = list(step.trees) if isinstance(step, Expression) else []
+    seen = set()
+    while pending:
+        tree = pending.pop()
+        if math.isnan(tree.value.real):
+            return True
+        if id(tree) not in seen:
+            seen.add(id(tree))
+            is_for_holes = tree.operation == "where" and tree.operands[0].operation == "isnan"
+            pending += tree.operands[2:] if is_for_holes else tree.operands
+    return False
+
+
+def _check_fractions(job: Job, image: Image, program: Program, quantity: Quantity) -> None:
+    """Refuse to round a packed input's quantity more coarsely than the input has it."""
+    step = abs(image.unpack.scale)
+    if program.output.kind in "iu" and quantity != "other" and 0 < step < 1:
+        raise JobError(
+            f"{job.place('output.dtype')}: the input is packed in steps of {step:g}, and the result is not packed "
+            f"again, so {program.output} would lose its fractions. Use float32. For integers, add a last step that "
+            f'says what they count: "compute: x / {step:g}" for such steps, or "compute: (x + 0.5) // 1" for units.'
+        )
+
+
+def result_nodata(
+    job: Job, images: Sequence[Image], program: Program, quantity: Quantity, keeps_holes: bool, output: OutputFormat
+) -> Nodata:
+    """The nodata value of a result. `images` has the input and the extra ones. Raises JobError."""
+    _check_fractions(job, images[0], program, quantity)
+    asked: int | Literal["none"] | None = job.output.nodata
+    # Where the output can't state the value, only one that the job gives will be known to its readers.
+    if asked is None and not output.declares_nodata and job.input.nodata in (None, "none"):
+        asked = "none"
+    expects_holes = (
+        any(map(declares_holes, images))
+        or (keeps_holes and any(image.array.dtype.kind == "f" for image in images))
+        or any(_makes_holes(step) for step, _ in program.nodes)
+    )
+    chooses = expects_holes and output.declares_nodata
+    try:
+        return choose_nodata(asked, images[0], program.output, quantity, chooses, output.implied_nodata)
+    except ValueError as error:
+        raise JobError(f"{job.place('output.nodata')}: {error}") from None
+
+
+def storing(job: Job, program: Program, nodata: Nodata) -> Program:
+    """The program with the rules for holes of its output."""
+    if program.output.kind not in "iu" or nodata.hole is not None:
+        return dataclasses.replace(program, nodata=nodata.reserved)
+    refusal = (
+        f"{job.place('output.dtype')}: the result has holes (NaN), and {program.output} has no value for them. Set "
+        'output.nodata, or use float32, or add the step "compute: where(isnan(x), 0, x)". Then run with overwrite.'
+    )
+    return dataclasses.replace(program, nodata=nodata.reserved, hole_refusal=refusal)
+
+
+def result_corrections(images: Sequence[Image], program: Program, nodata: Nodata) -> Iterator[Correction]:
+    """The faults that earlier releases had in unpacking these inputs and in storing their result."""
+    if could_swap(nodata, images[0], program):
+        yield Correction("0.3.0", "holes and valid values could get the same integer")
+    earlier = arithmetic_dtype(images[0].array.dtype, program.output)
+    if any(i.unpack != Unpack() and i.unpack.precision(i.array.dtype) > earlier for i in images):
+        yield Correction("0.3.0", "an input lost digits as it was unpacked in float32")
+
+
+def _other_formats(request: ImageRequest) -> Iterator[tuple[str, Selected]]:
+    """For each format that could take the result, how a job chooses it and what it would hold."""
+    suffixes = set()
+    for entry in FILE_FORMATS:
+        suffix = entry.suffixes[0]
+        if suffix not in suffixes and entry.is_chosen(request.spec, request.dataset):
+            suffixes.add(suffix)
+            if request.dtype.name in entry.dtypes:
+                yield f"end the path in {suffix}", entry.held(request)
+    yield "write Zarr with output.format: xarray", XarrayZarr().held(request)
+
+
+def output_warnings(request: ImageRequest, output_format: OutputFormat, output: OutputImage) -> list[str]:
+    """The warnings about what an output doesn't say of its result."""
+    kind = output_format.name([output])
+    warnings = loss_warnings(kind, request.selected, output_format.held(request), _other_formats(request))
+    if len(request.image.levels) > 1 and len(output.levels) == 1 and request.spec.pyramid is None:
+        warnings.append(f"The output ({kind}) drops the input's pyramid. See output.pyramid to make one.")
+    if output.hole is not None and not output_format.declares_nodata:
+        warnings.append(f"The output ({kind}) can't state that {output.hole} stands for a hole. Tell its readers.")
+    return warnings

@@ -1,0 +1,62 @@
+"""Drops the metadata of an input that is untrue of a result. A name means the same in attributes, tags and cards."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from haloconv.inputs.cropping import Selected
+from haloconv.steps.quantity import Quantity
+
+_STATISTICS = r"""
+    actual_range | valid_(range|min|max) | STATISTICS_.* | TIFFTAG_(MIN|MAX)SAMPLEVALUE
+    | DATA(MIN|MAX|MEAN|MEDN|RMS|SKEW|KURT|P\d\d) | GOOD(MIN|MAX|MEAN)
+"""
+"""The range of the input's stored values. A selection, unpacking or another dtype changes that too."""
+_CODES = r"flag_(values|masks|meanings)"
+"""What single values stand for. A mean of codes is no code."""
+_NAMES = r"""
+    standard_name | long_name | positive | cell_methods | ancillary_variables | BTYPE | SATURATE
+    | GRIB_(name|shortName|cfName|cfVarName|paramId)
+"""
+"""Which quantity the values are."""
+_UNITS = r"""
+    units? | units_metadata | GRIB_units | UNITTYPE | BUNIT
+    | PHOT(FLAM|FNU|MJSR|UJA2) | MAGZERO | MAGZPT? | FLUXMAG0 | FLUXCONV
+"""
+"""The units of the values, and the factors that turn those into fluxes."""
+
+_UNTRUE: dict[Quantity, re.Pattern[str]] = {
+    "stored": re.compile(_STATISTICS, re.VERBOSE),
+    "same": re.compile("|".join([_STATISTICS, _CODES]), re.VERBOSE),
+    "same units": re.compile("|".join([_STATISTICS, _CODES, _NAMES]), re.VERBOSE),
+    "other": re.compile("|".join([_STATISTICS, _CODES, _NAMES, _UNITS]), re.VERBOSE),
+}
+
+
+def is_untrue(name: object, quantity: Quantity) -> bool:
+    """Whether an attribute or a card of the input doesn't hold for a result. GDAL names a variable's as `sst#units`."""
+    return bool(_UNTRUE[quantity].fullmatch(str(name).rpartition("#")[2]))
+
+
+def true_attributes(attributes: Mapping[Any, Any], quantity: Quantity) -> dict[Any, Any]:
+    """Those of the input's attributes that hold for a result."""
+    kept = {name: value for name, value in attributes.items() if not is_untrue(name, quantity)}
+    if isinstance(kept.get("fits_header"), dict):
+        kept["fits_header"] = true_attributes(kept["fits_header"], quantity)
+    return kept
+
+
+def follow_steps(selected: Selected, quantity: Quantity) -> Selected:
+    """The description of a result, from that of the values that it was computed from."""
+    description = selected.description
+    header = description.fits
+    if header:
+        header = header._replace(cards=tuple(card for card in header.cards if not is_untrue(card.keyword, quantity)))
+    file_attributes = true_attributes(description.file_attributes, quantity)
+    return selected._replace(
+        attributes=true_attributes(selected.attributes, quantity),
+        description=dataclasses.replace(description, fits=header, file_attributes=file_attributes),
+    )

@@ -1,0 +1,97 @@
+"""Chooses the stored value that stands for a hole in an integer output. No valid result takes that value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from haloconv.inputs.image import Image
+from haloconv.steps.quantity import Quantity, only_averages
+from haloconv_workers.core.layout import Array, DType
+from haloconv_workers.program import Program
+from haloconv_workers.steps.unpack import storable
+
+_FAR_FROM_ZERO = 999
+"""A nodata value of this size, such as -9999, suits any result. A smaller one lies among masks and differences."""
+
+
+class Nodata(NamedTuple):
+    hole: int | None = None
+    """The value that holes get and that the output declares. Without one, a hole stops the run."""
+    reserved: int | None = None
+    """The value that valid results avoid: `hole`, or else one that the format's readers mask unasked."""
+
+
+def declares_holes(image: Image) -> bool:
+    """Whether an image says that it may have holes. Floats can also hold NaN without saying so."""
+    if image.unpack.nodata or image.unpack.valid:
+        return True
+    has_marker = any(key in image.attributes for key in ("_FillValue", "missing_value"))
+    is_nan_declared = has_marker or image.array.fill != image.array.fill or image.description.fits is not None
+    return image.array.dtype.kind in "fc" and is_nan_declared
+
+
+def _inherited(image: Image, dtype: DType, quantity: Quantity) -> int | None:
+    """The input's own nodata value, unless it lies where results are likely to."""
+    keeps_values = quantity in ("stored", "same") and (image.unpack.scale, image.unpack.offset) == (1, 0)
+    far = min(_FAR_FROM_ZERO, np.iinfo(dtype).max)
+    marks = (storable(value.real, dtype) for value in image.unpack.nodata)
+    return next((int(mark) for mark in marks if mark is not None and (keeps_values or abs(mark) >= far)), None)
+
+
+def choose_nodata(
+    asked: int | Literal["none"] | None,
+    image: Image,
+    dtype: DType,
+    quantity: Quantity,
+    expects_holes: bool,
+    implied: Mapping[str, float],
+) -> Nodata:
+    """The output's nodata value. Raises ValueError.
+
+    `expects_holes` says whether to choose one where the input has none that suits. `implied` has, by dtype, the value
+    that readers of the output's format take as a hole if none is declared.
+    """
+    if dtype.kind not in "iu":
+        if isinstance(asked, int):
+            raise ValueError(f"holes are NaN in {dtype}. Give an integer output.dtype, or leave nodata out.")
+        return Nodata()
+    limits = np.iinfo(dtype)
+    if isinstance(asked, int):
+        if storable(asked, dtype) is None:
+            raise ValueError(f"{dtype} can't hold {asked}. Give a value from {limits.min} to {limits.max}.")
+        return Nodata(asked, asked)
+    hole = None if asked else _inherited(image, dtype, quantity)
+    if hole is None and expects_holes and not asked:
+        hole = limits.max if dtype.kind == "u" else limits.min
+    if hole is None and dtype.name in implied:
+        return Nodata(None, int(implied[dtype.name]))
+    return Nodata(hole, hole)
+
+
+def could_swap(nodata: Nodata, image: Image, program: Program) -> bool:
+    """Whether a release that let results take the nodata value may have stored a valid result as a hole."""
+    if nodata.reserved is None:
+        return False
+    limits = np.iinfo(program.output)
+    is_at_an_end = nodata.reserved in (limits.min, limits.max)
+    if nodata.hole is None:
+        # Results pile up only at the ends of the range, and a conversion of a narrower dtype doesn't reach those.
+        return is_at_an_end and (bool(program.nodes) or image.array.dtype == program.output)
+    is_outside = is_at_an_end or abs(nodata.hole) >= _FAR_FROM_ZERO
+    is_inherited = nodata.hole in image.unpack.nodata
+    return not (is_inherited and is_outside and only_averages(program))
+
+
+def is_stored_right(stored: Array, exact: Array, allowed: Array, nodata: float | None) -> Array:
+    """Where stored integers are right for exact results, each of which may be off by what is `allowed`."""
+    limits = np.iinfo(stored.dtype)
+    saturated = np.clip(exact, limits.min, limits.max)
+    error = np.abs(stored - saturated)
+    if nodata is None:
+        return np.where(np.isnan(exact), stored == 0, error <= 0.5 + allowed)
+    may_be_moved = np.abs(saturated - nodata) <= 0.5 + allowed
+    is_close = error <= np.where(may_be_moved, 1, 0.5) + allowed
+    return np.where(np.isnan(exact), stored == nodata, is_close & (stored != nodata))

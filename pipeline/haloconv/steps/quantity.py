@@ -1,0 +1,183 @@
+"""Finds out from a program whether its result is still the input's quantity, so that metadata stays true.
+
+Each value of the program gets a `_Measure`, by the rules of dimensional analysis. Where those can't tell, the result is
+another quantity: metadata is then dropped, and never wrong.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from haloconv_workers.program import INPUT, Program, Value
+from haloconv_workers.steps.base import Step, UnaryStep
+from haloconv_workers.steps.combination import Combination
+from haloconv_workers.steps.deconvolution.counts import Counts
+from haloconv_workers.steps.deconvolution.step import Deconvolution
+from haloconv_workers.steps.expression import Expression, Tree
+from haloconv_workers.steps.gaps import Gaps
+from haloconv_workers.steps.linear import Linear
+from haloconv_workers.steps.per_index import PerIndex
+from haloconv_workers.steps.pointwise import PointwiseStep
+from haloconv_workers.steps.richardson_lucy import RichardsonLucy
+from haloconv_workers.steps.unpack import Unpack
+from haloconv_workers.steps.varying import Varying
+
+Quantity = Literal["stored", "same", "same units", "other"]
+"""What a result is: the input's very values; its quantity, as a blur is; in its units, as an anomaly is; or neither."""
+
+_GAIN_TOLERANCE = 0.01
+"""Weights that were typed with a few digits, or cut off at their tails, sum to 1 only roughly."""
+_COMPARISONS = ("less", "less_equal", "equal", "not_equal", "isnan")
+
+
+class _Measure(NamedTuple):
+    kind: Literal["number", "units", "scaled", "extra", "other"]
+    """A plain number; in the input's units; proportional to the input; from an extra input alone; or none of these."""
+    gain: float = math.nan
+    """The value itself for a number, and else the result for an input of 1 everywhere. NaN if it isn't known."""
+
+
+_OTHER = _Measure("other")
+_EXTRA = _Measure("extra")
+
+
+def _is_one(gain: float) -> bool:
+    return abs(gain - 1) <= _GAIN_TOLERANCE
+
+
+def _times(measure: _Measure, factor: float) -> _Measure:
+    """Any factor but 1 and -1 may be a change of units, until the product is added to a value whose units are known."""
+    is_scaled = measure.kind == "units" and not _is_one(abs(factor))
+    return _Measure("scaled" if is_scaled else measure.kind, measure.gain * factor)
+
+
+def _sum(terms: Sequence[_Measure]) -> _Measure:
+    """The terms of a sum share their units. A number may be a change of units, as from kelvin to Celsius."""
+    kinds = {term.kind for term in terms}
+    gain = sum(term.gain for term in terms)
+    if len(kinds) == 1:
+        return _Measure(terms[0].kind, gain)
+    return _Measure("units", gain) if "units" in kinds and "number" not in kinds else _OTHER
+
+
+def _either(choices: Sequence[_Measure]) -> _Measure:
+    """The measure of a choice between values. A number among them masks or clips the others."""
+    values = [choice for choice in choices if choice.kind != "number"]
+    if not values:
+        return _Measure("number", 1.0 if {choice.gain for choice in choices} == {0, 1} else math.nan)
+    gains = [value.gain for value in values]
+    is_alike = all(abs(gain - gains[0]) <= _GAIN_TOLERANCE for gain in gains)
+    return _sum(values)._replace(gain=gains[0] if is_alike else math.nan)
+
+
+def _operation(operation: str, operands: Sequence[_Measure]) -> _Measure:
+    first, last = operands[0], operands[-1]
+    match operation:
+        case _ if operation in _COMPARISONS:
+            # As a factor, a comparison masks a value or leaves it as it is.
+            return _Measure("number", 1.0)
+        case "add":
+            return _sum(operands)
+        case "subtract":
+            return _sum([first, _times(last, -1)])
+        case "negative":
+            return _times(first, -1)
+        case "multiply" if first.kind == "number":
+            return _times(last, first.gain)
+        case "multiply" if last.kind == "number":
+            return _times(first, last.gain)
+        case "divide" if last.kind == "number" and last.gain:
+            return _times(first, 1 / last.gain)
+        case "where":
+            return _either(operands[1:])
+        case "min" | "max":
+            return _either(operands)
+        case "abs" | "real" | "imag" | "hypot":
+            return _sum(operands)._replace(gain=math.nan)
+    return _Measure("number") if all(operand.kind == "number" for operand in operands) else _OTHER
+
+
+def _expression(step: Expression, sources: Sequence[_Measure]) -> list[_Measure]:
+    # A tree may use one branch many times over.
+    known: dict[int, _Measure] = {}
+
+    def measure(tree: Tree) -> _Measure:
+        if tree.operation == "source":
+            return sources[int(tree.value.real)]
+        if tree.operation == "number":
+            return _Measure("number", math.nan if tree.value.imag else tree.value.real)
+        if id(tree) not in known:
+            known[id(tree)] = _operation(tree.operation, list(map(measure, tree.operands)))
+        return known[id(tree)]
+
+    return list(map(measure, step.trees))
+
+
+def _common_gain(steps: Sequence[Step]) -> float | None:
+    gains = list(map(gain_of, steps))
+    if None in gains:
+        return None
+    return 1.0 if all(gain is not None and _is_one(gain) for gain in gains) else math.nan
+
+
+@functools.singledispatch
+def gain_of(step: Step) -> float | None:
+    """The factor by which a step multiplies the level of its first source. None if its result is not proportional.
+
+    A kind of step needs its own entry only if `of_constant` doesn't show that.
+    """
+    if not isinstance(step, UnaryStep):
+        return None
+    low, high = step.of_constant(1.0), step.of_constant(100.0)
+    return low if low is not None and high is not None and math.isclose(high, 100 * low) else None
+
+
+gain_of.register(Linear, lambda step: step.stencil.total)
+gain_of.register(Gaps, lambda step: gain_of(step.linear))
+gain_of.register(PerIndex, lambda step: _common_gain(step.steps))
+gain_of.register(Varying, lambda step: _common_gain(step.sets))
+for _kind in (Unpack, Counts, Deconvolution, RichardsonLucy):
+    gain_of.register(_kind, lambda step: 1.0)
+
+
+def _results(step: Step, sources: Sequence[_Measure], follows_beam: bool) -> list[_Measure]:
+    if isinstance(step, Expression):
+        return _expression(step, sources)
+    if isinstance(step, Combination):
+        if step.magnitude:
+            return [_operation("hypot", sources)]
+        return [_sum([_times(source, factor.real) for source, factor in zip(sources, step.coefficients)])]
+    gain = 1.0 if follows_beam and not isinstance(step, PointwiseStep) else gain_of(step)
+    return [_OTHER if gain is None else _times(sources[0], gain)] * step.results
+
+
+def quantity_of(program: Program, follows_beam: bool = False) -> Quantity:
+    """What holds for all of a program's results.
+
+    `follows_beam` says that its only filters bring the image to a beam, and so rescale values per beam to stay true.
+    """
+    measures = {Value(INPUT): _Measure("units", 1.0)}
+    for number, (step, sources) in enumerate(program.nodes):
+        results = _results(step, [measures.get(source, _EXTRA) for source in sources], follows_beam)
+        measures |= {Value(number, position): result for position, result in enumerate(results)}
+    outputs = [measures.get(output, _EXTRA) for output in program.outputs]
+    if all(output.kind in ("units", "scaled") and _is_one(output.gain) for output in outputs):
+        return "same" if program.nodes else "stored"
+    return "same units" if all(output.kind == "units" for output in outputs) else "other"
+
+
+def only_averages(program: Program) -> bool:
+    """Whether each result is sure to lie between the least and the greatest of the input's values."""
+
+    def averages(step: Step) -> bool:
+        if isinstance(step, Gaps):
+            return averages(step.linear)
+        if not isinstance(step, Linear):
+            return isinstance(step, Unpack)
+        is_positive = all((part >= 0).all() for part in step.stencil.parts)
+        return is_positive and math.isclose(step.stencil.total, 1, rel_tol=1e-6) and not step.boundary.has_constant
+
+    return all(averages(step) for step, _ in program.nodes)
