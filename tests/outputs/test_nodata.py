@@ -9,6 +9,8 @@ from haloconv_workers.core.layout import Layout
 from haloconv_workers.runtimes import get_runtime
 from tests.helpers import job, make_zarr, plan, read, run, write
 
+pytestmark = pytest.mark.usefixtures("folder")
+
 INTEGERS = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
 
 
