@@ -122,11 +122,11 @@ def overheads():
 
 @contextlib.contextmanager
 def no_guard():
-    options, flag = compiler._options, cp.zeros(1, np.uint32)
+    options, marks = compiler._options, cp.zeros(1 << 20, np.uint32)
     with (
         mock.patch.dict(runtimes._runtimes, clear=True),
         mock.patch.object(compiler, "_options", lambda *arguments: [*options(*arguments), "-DGUARD=0"]),
-        mock.patch.object(guard, "guarded", lambda _, __, correlate: lambda x, out: correlate(x, out, flag)),
+        mock.patch.object(guard, "guarded", lambda *given: lambda x, out: given[-1](x, out, marks, marks)),
     ):
         yield
 

@@ -53,9 +53,11 @@ class Workspace:
         self.samples = np.zeros((batch, *patch), dtype)
         self.spectra = np.fft.rfftn(self.samples, axes=self.axes).copy()
 
+    @np.errstate(all="ignore")
     def forward(self):
         self.spectra[...] = np.fft.rfftn(self.samples, axes=self.axes)
 
+    @np.errstate(all="ignore")
     def inverse(self):
         self.samples[...] = np.fft.irfftn(self.spectra, self.patch, self.axes, norm="forward")
 

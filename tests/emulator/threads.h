@@ -24,6 +24,7 @@ using std::cos;
 using std::exp;
 using std::expm1;
 using std::fabs;
+using std::fminf;
 using std::fmod;
 using std::hypot;
 using std::log;
@@ -85,6 +86,8 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 template <class T>
 void atomicAdd(T* at, T value) { *at += value; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __ffsll(unsigned long long bits) { return __builtin_ffsll(bits); }
+inline void atomicMax(unsigned* at, unsigned value) { *at = max(*at, value); }
 inline void atomicOr(int* at, int value) { *at |= value; }
 inline void sincospif(float x, float* s, float* c) { *s = sin(M_PI * x), *c = cos(M_PI * x); }
 
@@ -93,6 +96,10 @@ inline float __uint_as_float(unsigned bits) {
   memcpy(&value, &bits, 4);
   return value;
 }
+
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline int __double2hiint(double value) { return __builtin_bit_cast(long long, value) >> 32; }
+inline double __hiloint2double(unsigned high, unsigned low) { return __builtin_bit_cast(double, (long long)high << 32 | low); }
 
 static void run_fiber() {
   body();

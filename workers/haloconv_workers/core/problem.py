@@ -33,6 +33,8 @@ class Problem(NamedTuple):
     """More weights of the same shape and anchor, to share the forward FFT. The target is then a list of arrays."""
     is_finite: bool = False
     """Whether the source is known to hold neither NaN nor infinity."""
+    magnification: float = 1.0
+    """How many times larger the caller makes the result's errors. An FFT's rounding must then be so much smaller."""
 
     @property
     def may_have_holes(self) -> bool:

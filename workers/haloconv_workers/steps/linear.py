@@ -34,6 +34,8 @@ class Linear(UnaryStep):
     """Whether it computes in float64 whatever the program's arithmetic is."""
     reads_finite: bool = False
     """Whether its source is known to hold neither NaN nor infinity."""
+    magnification: float = 1.0
+    """See `Problem.magnification`."""
 
     @property
     def cost_class(self) -> CostClass:
@@ -67,7 +69,8 @@ class Linear(UnaryStep):
             held = self.needs(piece, volume)
             offset = tuple(a - b for a, b in zip(piece.start, held.start))
             layouts = source.part(held).layout, target.part(piece).layout
-            yield held, piece, Problem(self.stencil, self.boundary, *layouts, offset, is_finite=self.reads_finite)
+            problem = Problem(self.stencil, self.boundary, *layouts, offset)
+            yield held, piece, problem._replace(is_finite=self.reads_finite, magnification=self.magnification)
 
     def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
         if target.layout.dtype.kind == "c":

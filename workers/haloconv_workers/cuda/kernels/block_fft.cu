@@ -3,7 +3,6 @@
 // complex sample.
 //
 // A thread block takes one patch. Persistent blocks that each loop over a fixed share are up to a fifth slower.
-#include "spoil.cuh"
 #include "store.cuh"
 
 // Makes NaN the outputs that depend on non-finite values. The mask borrows the lines' shared memory.
@@ -37,8 +36,8 @@ INLINE void spoil_patch(const Source* source, float* target, const Frame& frame,
 
 // A thread block prefetches for the one that is `ahead` of it.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
-    block_fft(const Source* __restrict__ source, TARGET_PARAMETER, const float2* spectrum, const Run* runs,
-              int count, unsigned ahead, PARAMETER Frame frame, PARAMETER Patches patches) {
+    block_fft(const Source* __restrict__ source, TARGET_PARAMETER, const float2* spectrum, const float* least,
+              PARAMETER Rule rule, unsigned ahead, PARAMETER Frame frame, PARAMETER Patches patches) {
   prepare_twiddles();
   const Patch patch(frame, patches, blockIdx.x);
   Values v;
@@ -50,8 +49,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     UNROLL for (int i = 0; i < 2; ++i) v[j + i] = times<-1>(v[j + i], weights.v[i]);
   }
   inverse(v);
+  if (GUARD && is_judged(least))
+    settle(v, Noise(Levels::of_block<WARPS>(warp_levels()), rule, least), source, frame, patch, 0, rule);
   store(v, target, frame, patch, 0);
 #ifndef FINISH
-  if (dirty) spoil_patch(source, target, frame, patch, runs, count);
+  if (dirty) spoil_patch(source, target, frame, patch, rule.runs, rule.count);
 #endif
 }

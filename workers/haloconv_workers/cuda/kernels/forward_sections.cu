@@ -5,8 +5,8 @@
 
 // A thread block prefetches for the one that is `ahead` of it.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
-    forward_sections(const Source* __restrict__ source, float2* __restrict__ spectra, int* dirty, PARAMETER Frame frame,
-                     PARAMETER Patches patches, PARAMETER Batch batch, unsigned ahead) {
+    forward_sections(const Source* __restrict__ source, float2* __restrict__ spectra, int* dirty, Levels* levels,
+                     PARAMETER Frame frame, PARAMETER Patches patches, PARAMETER Batch batch, unsigned ahead) {
   prepare_twiddles();
   unsigned z = blockIdx.x;
   const unsigned patch = batch.patches.peel(z);
@@ -21,4 +21,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
   if (finish_forward(v, found) && threadIdx.x == 0) atomicOr(dirty, 1);
   float2* out = spectra + ((i64)patch * batch.planes + z) * (NY * NX);
   UNROLL for (int j = 0; j < 32; j += 2) *own_two(out, j) = {v[j], v[j + 1]};
+  if (GUARD && threadIdx.x < 32) {
+    const Levels own = Levels::of_block<WARPS>(warp_levels());
+    if (threadIdx.x == 0) own.raise(levels + batch.first + patch);
+  }
 }

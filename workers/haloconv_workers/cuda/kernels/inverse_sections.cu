@@ -2,7 +2,8 @@
 #include "store.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
-    inverse_sections(const float2* __restrict__ spectra, TARGET_PARAMETER, PARAMETER Frame frame,
+    inverse_sections(const float2* __restrict__ spectra, TARGET_PARAMETER, const Source* source, const Levels* levels,
+                     const float* least, PARAMETER Rule rule, PARAMETER Frame frame,
                      PARAMETER Patches patches, PARAMETER Batch batch) {
   prepare_twiddles();
   unsigned z = blockIdx.x;
@@ -16,5 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
   prefetch_operands(target, frame, Patch(frame, patches, batch.first + patch), z);
   __syncthreads();
   inverse(v);
-  store(v, target, frame, Patch(frame, patches, batch.first + patch), z);
+  const Patch own(frame, patches, batch.first + patch);
+  if (GUARD && is_judged(least)) settle(v, Noise(levels[batch.first + patch], rule, least), source, frame, own, z, rule);
+  store(v, target, frame, own, z);
 }

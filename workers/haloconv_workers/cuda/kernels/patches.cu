@@ -1,7 +1,7 @@
 // What surrounds cuFFT in the batched patch path: gather PZ x PY x PX patches, multiply their spectra by the
-// weights', and scatter the valid part of each. A thread block owns SPAN consecutive values of one patch, and uses no
-// shared memory. Device memory bounds the speed.
-#include "frame.cuh"
+// weights', and scatter the valid part of each. A thread block owns SPAN consecutive values of one patch. Shared
+// memory holds only the levels that each warp has measured. Device memory bounds the speed.
+#include "rounding.cuh"
 
 constexpr int THREADS = 256, EACH = 8, SPAN = THREADS * EACH;
 constexpr unsigned SAMPLES = PZ * PY * PX, FREQUENCIES = PZ * PY * (PX / 2 + 1);
@@ -29,9 +29,9 @@ struct Patch {
   }
 };
 
-// Non-finite values become zero and raise `dirty`, for guard.cu.
+// Non-finite values become zero and raise `dirty`, for guard.cu. A cell is the values of four neighbouring threads.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gather(const Source* __restrict__ source, Real* __restrict__ samples, int* dirty, unsigned first,
+    gather(const Source* __restrict__ source, Real* __restrict__ samples, int* dirty, Levels* levels, unsigned first,
            PARAMETER Frame frame, PARAMETER Grid grid) {
   const Patch patch(frame, grid, first + blockIdx.x / SPANS);
   const i64 z = patch.z + frame.z.shift, y = patch.y + frame.y.shift, x = patch.x + frame.x.shift;
@@ -53,11 +53,25 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   }
   bool clean = true;
-  UNROLL for (int j = 0; j < EACH; ++j) if (start + j * THREADS < SAMPLES) {
+  Levels own = {};
+  UNROLL for (int j = 0; j < EACH; ++j) {
+    const bool is_inside = start + j * THREADS < SAMPLES;
+    const Real value = is_inside && is_finite(values[j]) ? values[j] : 0;
     clean &= is_finite(values[j]);
-    samples[(i64)(blockIdx.x / SPANS) * SAMPLES + start + j * THREADS] = is_finite(values[j]) ? values[j] : 0;
+    if (is_inside) samples[(i64)(blockIdx.x / SPANS) * SAMPLES + start + j * THREADS] = value;
+    const Real cell = lane_sum<CELL>(fabs(value));
+    own.add(threadIdx.x % CELL ? 0 : cell);
   }
-  if (__syncthreads_or(!clean) && threadIdx.x == 0) atomicOr(dirty, 1);
+  own = own.of_warp();
+  Levels* warps = (Levels*)shared_memory;
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = own;
+  clean = !__syncthreads_or(!clean);
+  if (threadIdx.x >= 32) return;
+  own = Levels::of_block<THREADS / 32>(warps);
+  if (threadIdx.x == 0) {
+    own.raise(levels + first + blockIdx.x / SPANS);
+    if (!clean) atomicOr(dirty, 1);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -73,8 +87,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    scatter(const Real* __restrict__ samples, Real* __restrict__ target, unsigned first, PARAMETER Frame frame,
-            PARAMETER Grid grid) {
+    scatter(const Real* __restrict__ samples, Real* __restrict__ target, const Source* source, const Levels* levels,
+            const Real* least, unsigned first, PARAMETER Rule rule, PARAMETER Frame frame, PARAMETER Grid grid) {
   const Patch patch(frame, grid, first + blockIdx.x / SPANS);
   const unsigned planes = min((i64)grid.step_z, frame.z.target_size - patch.z);
   const unsigned rows = min((i64)grid.step_y, frame.y.target_size - patch.y);
@@ -82,10 +96,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   samples += (i64)(blockIdx.x / SPANS) * SAMPLES;
   target += patch.sheet.target + patch.z * frame.z.target_stride + patch.y * frame.y.target_stride +
             patch.x * frame.x.target_stride;
-  UNROLL for (int j = 0; j < EACH; ++j) {
+  const Noise noise(is_judged(least) ? levels[first + blockIdx.x / SPANS] : Levels{}, rule, least);
+  // Sets this thread's output j to what `value` makes of its place in the patch.
+  const auto put = [&](int j, auto value) {
     const unsigned i = blockIdx.x % SPANS * SPAN + j * THREADS + threadIdx.x;
     const unsigned z = i / (PY * PX), y = i / PX % PY, x = i % PX;
     if (z < planes && y < rows && x < columns)
-      target[z * frame.z.target_stride + y * frame.y.target_stride + x * frame.x.target_stride] = samples[i];
+      target[z * frame.z.target_stride + y * frame.y.target_stride + x * frame.x.target_stride] = value(samples[i], z, y, x);
+  };
+  if (!noise.is_troubled) {
+    UNROLL for (int j = 0; j < EACH; ++j) put(j, [&](Real output, unsigned, unsigned, unsigned) { return noise.flushed(output); });
+    return;
   }
+#pragma unroll 1
+  for (int j = 0; j < EACH; ++j)
+    put(j, [&](Real output, unsigned z, unsigned y, unsigned x) {
+      if (!noise.doubts(output)) return output;
+      return direct_sum(source + patch.sheet.source, frame, rule, patch.z + z, patch.y + y, patch.x + x);
+    });
 }

@@ -12,16 +12,18 @@
 //   3. They swap values among themselves, needing no block-wide barrier, and finish x with R2-point FFTs.
 //
 // The result stays in that order; sections.py permutes the weights' spectrum to match. Shared memory holds the 32
-// lines with one spare value in 33, which keeps every access free of bank conflicts, and then the twiddles.
+// lines with one spare value in 33, which keeps every access free of bank conflicts, then the twiddles, and then the
+// levels that each warp has measured.
 #pragma once
 #include "butterfly.cuh"
+#include "rounding.cuh"
 
 #ifndef GUARD
 #define GUARD 1  // the benchmark turns it off, to measure what it costs
 #endif
 
 constexpr bool FLAT = NY == 1;
-constexpr int THREADS = NY * NX / 32;
+constexpr int THREADS = NY * NX / 32, WARPS = THREADS / 32;
 constexpr int RY = FLAT ? 1 : NY / 32, R1 = 32 / RY, R2 = NX / R1;
 constexpr int HOP = FLAT ? 32 : RY;  // between a thread's samples, along y (along x when flat)
 
@@ -70,6 +72,7 @@ INLINE float& part(float2& value, int half) { return half ? value.y : value.x; }
 INLINE float2* lines() { return (float2*)shared_memory; }
 INLINE float2* x_twiddles() { return lines() + 33 * THREADS; }
 INLINE float2* y_twiddles() { return x_twiddles() + NX; }
+INLINE Levels* warp_levels() { return (Levels*)(y_twiddles() + NY); }
 
 // The barrier in finish_forward completes them. A kernel that only inverts needs one of its own.
 INLINE void prepare_twiddles() {
@@ -140,14 +143,29 @@ INLINE void prefetch(const Source* source, const Frame& frame, const Patch& patc
   }
 }
 
-// Loads and does stage 1, with zeros for non-finite values. Returns whether there may have been any.
+// A cell is four of a thread's values that follow each other.
+INLINE Levels measure(Values& v) {
+  Levels levels = {};
+  UNROLL for (int j = 0; j < 32; j += CELL) UNROLL for (int half = 0; half < 2; ++half)
+    levels.add(fabs(part(v[j], half)) + fabs(part(v[j + 1], half)) + fabs(part(v[j + 2], half)) + fabs(part(v[j + 3], half)));
+  return levels;
+}
+
+// Loads, measures and does stage 1, with zeros for non-finite values. Returns whether there may have been any.
 INLINE bool begin_forward(Values& v, const Source* __restrict__ source, const Frame& frame, const Patch& patch, i64 z) {
   load(v, source, frame, patch, z);
-  // One multiply-add tests two values. A product that overflows only takes the careful way needlessly.
-  float probes[4] = {};
-  UNROLL for (int j = 0; j < 32; ++j) probes[j % 4] += v[j].x * v[j].y;
-  const bool dirty = GUARD && !is_finite(probes[0] + probes[1] + probes[2] + probes[3]);
-  if (dirty) UNROLL for (int j = 0; j < 32; ++j) v[j] = {is_finite(v[j].x) ? v[j].x : 0, is_finite(v[j].y) ? v[j].y : 0};
+  bool dirty = false;
+  if (GUARD) {
+    Levels levels = measure(v);
+    // A total that overflows only takes the careful way needlessly.
+    dirty = !is_finite(from_key(levels.total));
+    if (dirty) {
+      UNROLL for (int j = 0; j < 32; ++j) v[j] = {is_finite(v[j].x) ? v[j].x : 0, is_finite(v[j].y) ? v[j].y : 0};
+      levels = measure(v);
+    }
+    levels = levels.of_warp();
+    if (threadIdx.x % 32 == 0) warp_levels()[threadIdx.x / 32] = levels;
+  }
   twist<-1>(v);
   fft<-1, 32>(v);
   return dirty;

@@ -11,6 +11,37 @@ INLINE int stored_length(const Frame& frame, const Patch& patch, int half) {
   return (FLAT ? rows : columns) <= 0 ? 0 : FLAT ? columns : rows;
 }
 
+// Applies the rules of rounding.cuh to a thread's outputs. On clean data it only finds their least size.
+INLINE void settle(Values& v, const Noise& noise, const Source* source, const Frame& frame, const Patch& patch, i64 z,
+                   const Rule& rule) {
+  float least[2] = {fabs(v[0].x), fabs(v[0].y)};
+  UNROLL for (int j = 1; j < 32; ++j) UNROLL for (int half = 0; half < 2; ++half)
+    least[half] = fminf(least[half], fabs(part(v[j], half)));
+  if (!noise.may_overflow && fminf(least[0], least[1]) >= (noise.is_troubled ? TRUSTED : 1) * noise.size) return;
+  UNROLL for (int j = 0; j < 32; ++j) v[j] = {noise.flushed(v[j].x), noise.flushed(v[j].y)};
+  if (!noise.is_troubled) return;
+  u64 doubtful = 0;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int count = min(32, (stored_length(frame, patch, half) + HOP - 1) / HOP);
+    if (count <= 0 || (!noise.may_overflow && !noise.doubts(least[half]))) continue;
+    unsigned bits = 0;
+    UNROLL for (int j = 0; j < 32; ++j) bits |= (unsigned)noise.doubts(part(v[j], half)) << j;
+    doubtful |= (u64)(bits & ~0u >> (32 - count)) << 32 * half;
+  }
+  if (!doubtful) return;
+  // Registers can't be indexed in a loop. No other thread uses the shared memory from which these values last came.
+  const auto slot = [](int j) -> float2& { return FLAT ? stage2(j) : stage1(j); };
+  UNROLL for (int j = 0; j < 32; ++j) slot(j) = v[j];
+#pragma unroll 1
+  for (; doubtful; doubtful &= doubtful - 1) {
+    const int index = __ffsll(doubtful) - 1, half = index / 32, j = index % 32;
+    const auto [y, x] = patch.at(own_row(half), own_column(half));
+    part(slot(j), half) =
+        direct_sum(source + patch.sheet.source, frame, rule, z, y + (FLAT ? 0 : j * HOP), x + (FLAT ? j * HOP : 0));
+  }
+  UNROLL for (int j = 0; j < 32; ++j) v[j] = slot(j);
+}
+
 #ifndef FINISH
 #define TARGET_PARAMETER float* __restrict__ target
 

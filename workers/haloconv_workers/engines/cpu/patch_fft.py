@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,10 +13,11 @@ from haloconv_workers.core.problem import Problem, Scheme
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.engines.cpu.mending import Mender, measure_patch, noise_of
+from haloconv_workers.engines.cpu.transforms import BATCH_SAMPLES, axis_cost, forward, inverse, outputs_of, samples_in
 from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
+from haloconv_workers.engines.rounding import Noise
 
-_BATCH_SAMPLES = 1 << 17
-"""Small patches are transformed together along batch axes, up to this many samples."""
 PATCH_BYTES = 96 << 20
 """Larger patches are used only when the weights need them."""
 _SECONDS_PER_CALL = 150e-6
@@ -30,38 +29,15 @@ class NotFinite(Exception):
     """A scheme that can't keep NaN or infinity in its place has met one."""
 
 
-def forward(patch: Array, axes: Shape) -> Array:
-    import scipy.fft
-
-    values = scipy.fft.rfft(patch, axis=axes[-1])
-    for axis in axes[-2::-1]:
-        values = scipy.fft.fft(values, axis=axis, overwrite_x=True)
-    return values
+Attempt = Callable[[Array, Array], list[tuple[Region, Noise]]]
+"""An `Operation` that returns the noise in each part of the target, or raises `NotFinite`."""
 
 
-def inverse(values: Array, axes: Shape, length: int, valid: Shape) -> Array:
-    """The first `valid` values. Each pass drops what the next doesn't need. `length` is the patch's last."""
-    import scipy.fft
-
-    for axis in axes:
-        if axis == axes[-1]:
-            values = scipy.fft.irfft(values, length, axis=axis, overwrite_x=True)
-        else:
-            values = scipy.fft.ifft(values, axis=axis, overwrite_x=True)
-        values = values[(slice(None),) * axis + (slice(valid[axis]),)]
-    return values
-
-
-def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
+def _bind(runtime: Runtime, problem: Problem, patch: Shape, mender: Mender) -> Operation:
     stencil = problem.stencil
     ndim = len(problem.taps)
     lengths = stencil.spread(patch, ndim, 1)
-    step = [n - k + 1 for n, k in zip(lengths, problem.taps)]
-    room = _BATCH_SAMPLES // math.prod(patch)
-    for axis in reversed(range(ndim)):
-        if axis not in stencil.axes:
-            step[axis] = max(1, min(room, problem.target.shape[axis]))
-            room //= step[axis]
+    step = outputs_of(problem, patch)
 
     def spectrum(stencil: Stencil, support: bool) -> Array:
         dtype = np.complex128 if support else np.result_type(problem.dtype, np.complex64)
@@ -73,12 +49,12 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
         )
         return values.reshape(stencil.spread(values.shape, ndim, 1))
 
-    def correlate(samples: Array, valid: Shape, support: bool) -> Iterator[Array]:
+    def correlate(samples: Array, valid: Shape, noises: Sequence[Noise], support: bool) -> Iterator[Array]:
         """The result for each stencil. With `support`, the samples mark holes, and each result counts them."""
         values = forward(samples.astype(np.float64) if support else samples, stencil.axes)
-        for member in problem.stencils:
+        for member, noise in zip(problem.stencils, noises):
             product = np.multiply(values, spectrum(member, support), out=None if problem.others else values)
-            yield inverse(product, stencil.axes, patch[-1], valid)
+            yield inverse(product, stencil.axes, patch[-1], valid, 0.0 if support else noise.size)
             del product
 
     def fill(source: Array, part: Region, outs: Sequence[Array]) -> None:
@@ -86,18 +62,23 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
         shape = tuple(map(max, lengths, held.shape))
         samples = (np.empty if shape == held.shape else np.zeros)(shape, problem.dtype)
         extend(source, held, problem.boundary, samples[held.slices(held)])
-        finite = np.isfinite(samples)
-        holes = None if finite.all() else ~finite
-        del finite
-        if holes is not None:
+        levels = measure_patch(samples, stencil, held.shape)
+        holes = None
+        if not 0 < levels.total < math.inf and not np.isfinite(samples).all():
+            holes = ~np.isfinite(samples)
             samples[holes] = 0
+            levels = measure_patch(samples, stencil, held.shape)
+        noises = [noise_of(problem, member, levels) for member in problem.stencils]
         # Each array goes as soon as it has been used, since a large patch takes more memory than its block.
-        results = correlate(samples, part.shape, support=False)
+        results = correlate(samples, part.shape, noises, support=False)
         for out in outs:
             out[...] = next(results)
         del samples, results
+        for member, noise, out in zip(problem.stencils, noises, outs):
+            if noise.is_troubled:
+                mender.mend(source, member, part, noise.size, out)
         if holes is not None:
-            counts = correlate(holes, part.shape, support=True)
+            counts = correlate(holes, part.shape, noises, support=True)
             for out in outs:
                 out[next(counts) > 0.5] = np.nan
 
@@ -107,11 +88,6 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape) -> Operation:
                 fill(source, part, [out[part.slices()] for out in problem.each(target)])
 
     return run
-
-
-def axis_cost(n: int) -> float:
-    # Lengths with a large power of two in them crowd the same cache sets.
-    return 0.6 + 0.25 * math.log2(n) + (0.3 if n % 512 == 0 else 0)
 
 
 def transform_seconds(nbytes: Costs, axes: Costs) -> Costs:
@@ -127,7 +103,7 @@ def scheme(problem: Problem) -> Scheme:
     planes = problem.target.size // math.prod(extents)
 
     def patch_cost(samples: Costs, axes: Costs) -> Costs:
-        calls = _SECONDS_PER_CALL / np.clip(_BATCH_SAMPLES // samples, 1, planes)
+        calls = _SECONDS_PER_CALL / np.clip(BATCH_SAMPLES // samples, 1, planes)
         return transform_seconds(samples * itemsize, axes) + calls
 
     patch, seconds = cheapest_patch(extents, problem.stencil.shape, axis_cost, patch_cost)
@@ -135,40 +111,56 @@ def scheme(problem: Problem) -> Scheme:
     sample_bytes = 2 * itemsize + 2 + _WIDE_BYTES * (2 if problem.others else 1)
     if problem.may_have_holes:
         sample_bytes = max(sample_bytes, 2 + _WIDE_BYTES * (3 if problem.others else 2))
-    # A half spectrum has one column more than half of the patch's.
-    samples = math.prod(patch[:-1]) * (patch[-1] + 2)
-    scratch = sample_bytes * max(samples, _BATCH_SAMPLES)
+    samples = samples_in(patch)
+    scratch = sample_bytes * max(samples, BATCH_SAMPLES)
+    mender = Mender.within(problem, scratch)
     spectra = len(problem.stencils) * samples * (itemsize + (_WIDE_BYTES if problem.may_have_holes else 0))
     detail = f"patches of {'x'.join(map(str, patch))}"
     return Scheme(
         "patch_fft",
         detail,
         seconds * planes * (1 + 0.5 * len(problem.others)),
-        scratch,
-        lambda runtime: _bind(runtime, problem, patch),
+        max(scratch, mender.scratch),
+        lambda runtime: _bind(runtime, problem, patch, mender),
         spectra=spectra,
     )
 
 
-def guarded(problem: Problem, quick: Scheme, plain: Scheme) -> Scheme:
-    """A scheme that runs `quick`, and `plain` in its place if `quick` meets a value that isn't finite.
+def guarded(
+    problem: Problem,
+    plain: Scheme,
+    detail: str,
+    seconds: float,
+    scratch: int,
+    spectra: int,
+    bind_attempt: Callable[[Runtime], Attempt],
+) -> Scheme:
+    """A scheme that makes a quick attempt and mends its troubled parts. `plain` takes over if a value isn't finite.
 
-    The operation of `quick` says so by raising `NotFinite`. Its arrays are freed before `plain` makes its own.
+    The attempt's arrays are freed before either of those makes its own.
     """
+    mender = Mender.within(problem, scratch)
 
     def bind(runtime: Runtime) -> Operation:
-        attempt = quick.bind(runtime)
+        attempt = bind_attempt(runtime)
         fall_back = plain.bind(runtime)
 
         def run(source: Array, target: Array) -> None:
-            with contextlib.suppress(NotFinite):
-                attempt(source, target)
-                return
-            fall_back(source, target)
+            with np.errstate(over="ignore", invalid="ignore"):
+                try:
+                    parts = attempt(source, target)
+                except NotFinite:
+                    parts = []
+                for part, noise in parts:
+                    if noise.is_troubled:
+                        mender.mend(source, problem.stencil, part, noise.size, target[part.slices()])
+            if not parts:
+                fall_back(source, target)
 
         return run
 
-    if not problem.may_have_holes:
-        return dataclasses.replace(quick, bind=bind)
-    scratch = max(quick.scratch, plain.scratch)
-    return dataclasses.replace(quick, bind=bind, scratch=scratch, spectra=quick.spectra + plain.spectra)
+    scratch = max(scratch, mender.scratch)
+    if problem.may_have_holes:
+        scratch = max(scratch, plain.scratch)
+        spectra += plain.spectra
+    return Scheme("patch_fft", detail, seconds, scratch, bind, spectra=spectra)

@@ -12,12 +12,14 @@ import numpy as np
 
 from haloconv_workers.core.boundary import extend
 from haloconv_workers.core.device import Cpu
-from haloconv_workers.core.layout import Array, Operation
+from haloconv_workers.core.layout import Array
 from haloconv_workers.core.problem import Problem, Scheme
 from haloconv_workers.core.region import Region, Shape, ceil_div, even_share, round_up
 from haloconv_workers.core.runtime import Runtime
-from haloconv_workers.engines.cpu import patch_fft, vector_fft
+from haloconv_workers.engines.cpu import patch_fft, transforms, vector_fft
+from haloconv_workers.engines.cpu.mending import measure, noise_of
 from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
+from haloconv_workers.engines.rounding import Levels, Noise
 
 _BATCH_SAMPLES = 1 << 19
 _BATCH_COPIES = 3
@@ -29,7 +31,7 @@ _COPYING = 1.35
 """How much longer a transform takes when its spectrum is stored and fetched again."""
 
 
-def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int) -> Operation:
+def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int) -> patch_fft.Attempt:
     from haloconv_workers.engines.cpu.plane_sums import STRIP, arrange, sum_planes
 
     stencil = problem.stencil
@@ -57,22 +59,31 @@ def _bind(runtime: Runtime, problem: Problem, patch: Shape, depth: int) -> Opera
             rows = spectra[z - start : end - start, :points]
             yield Region.of([*spans[:first], (z, end), *spans[first + 1 :]]), rows.reshape(-1, *half)
 
-    def run(source: Array, target: Array) -> None:
+    def run(source: Array, target: Array) -> list[tuple[Region, Noise]]:
+        noises = []
         spectra = np.zeros((depth + stencil.shape[0] - 1, width), dtype)
         for part in Region.whole(target.shape).split(step):
             held = problem.footprint(part)
             samples = np.zeros(stencil.spread((batch, *patch), ndim, 1), problem.dtype)
+            levels = Levels()
             for slab, rows in slabs(held, spectra):
                 extend(source, slab, problem.boundary, samples[slab.slices(slab)])
-                rows[...] = patch_fft.forward(samples.reshape(batch, *patch)[: len(rows)], (1, 2))
+                planes = samples.reshape(batch, *patch)[: len(rows)]
+                levels = levels.joined(measure(planes, 1, held.shape[stencil.axes[1]]))
+                rows[...] = transforms.forward(planes, (1, 2))
                 # These are the sums of the planes' values.
                 if not np.isfinite(rows[:, 0, 0]).all():
                     raise patch_fft.NotFinite
             filters = runtime.spectra.get((stencil.digest, patch, "planes", dtype), weights)
             sum_planes(spectra[: held.shape[first]].view(problem.dtype), filters)
+            noise = noise_of(problem, stencil, levels)
             for slab, rows in slabs(part, spectra):
                 valid = tuple(slab.shape[axis] for axis in stencil.axes)
-                target[slab.slices()] = patch_fft.inverse(rows, (1, 2), patch[1], valid).reshape(slab.shape)
+                target[slab.slices()] = transforms.inverse(rows, (1, 2), patch[1], valid, noise.size).reshape(
+                    slab.shape
+                )
+            noises.append((part, noise))
+        return noises
 
     return run
 
@@ -92,24 +103,24 @@ def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
 
     def plane_cost(samples: Costs, axes: Costs) -> Costs:
         """The seconds for one plane of the target. Half of a transform's cost is also spent on the halo."""
-        transforms = _COPYING * patch_fft.transform_seconds(samples * itemsize, axes)
+        both_ways = _COPYING * patch_fft.transform_seconds(samples * itemsize, axes)
         crowding = np.maximum(2 * taps * samples * itemsize / patch_fft.PATCH_BYTES - 1, 0)
         sums = samples * itemsize * (taps + 16) * _SECONDS_PER_TAP_BYTE
-        cost: Costs = (transforms * (1 + (taps - 1) / depth_for(samples) / 2) + sums) * (1 + crowding)
+        cost: Costs = (both_ways * (1 + (taps - 1) / depth_for(samples) / 2) + sums) * (1 + crowding)
         return cost
 
-    patch, seconds = cheapest_patch(tuple(extents), stencil.shape[1:], patch_fft.axis_cost, plane_cost)
+    patch, seconds = cheapest_patch(tuple(extents), stencil.shape[1:], transforms.axis_cost, plane_cost)
     depth = even_share(length, int(depth_for(np.array(math.prod(patch)))))
     plane_bytes = patch[0] * (patch[1] + 2) * itemsize
     batch = ceil_div(_BATCH_SAMPLES, math.prod(patch))
     # Beside the spectra of its planes, a call holds either copies of one batch or the weights before they are arranged.
     planes = depth + taps + batch + max(_BATCH_COPIES * batch, taps + _BATCH_COPIES)
-    quick = Scheme(
-        "patch_fft",
+    yield patch_fft.guarded(
+        problem,
+        plain,
         f"planes of {patch[0]}x{patch[1]}",
         seconds * problem.target.size / math.prod(extents),
         planes * plane_bytes,
+        taps * plane_bytes,
         lambda runtime: _bind(runtime, problem, patch, depth),
-        spectra=taps * plane_bytes,
     )
-    yield patch_fft.guarded(problem, quick, plain)

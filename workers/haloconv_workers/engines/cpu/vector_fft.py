@@ -8,13 +8,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from haloconv_workers.core.boundary import extend
-from haloconv_workers.core.layout import Array, DType, Operation
+from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.problem import Problem, Scheme
 from haloconv_workers.core.region import Region, ceil_div, even_share, round_up
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.core.stencil import Weights
-from haloconv_workers.engines.cpu.patch_fft import NotFinite, guarded
+from haloconv_workers.engines.cpu.mending import measure, noise_of
+from haloconv_workers.engines.cpu.patch_fft import Attempt, NotFinite, guarded
 from haloconv_workers.engines.cpu.sizes import FFT_LANES, FFT_LENGTH, aligned_zeros
+from haloconv_workers.engines.rounding import Noise
 
 _LEAST_VALUES = 1 << 20
 """The loop is compiled on its first use, which a small array doesn't repay."""
@@ -33,7 +35,7 @@ def _spectrum(weights: Weights, dtype: DType) -> Array:
     return spectrum
 
 
-def _bind(runtime: Runtime, problem: Problem, steps: tuple[int, int], count: int) -> Operation:
+def _bind(runtime: Runtime, problem: Problem, steps: tuple[int, int], count: int) -> Attempt:
     from haloconv_workers.engines.cpu.vector_fft_loop import correlate_band
 
     stencil = problem.stencil
@@ -45,7 +47,8 @@ def _bind(runtime: Runtime, problem: Problem, steps: tuple[int, int], count: int
     # An odd number of vectors spreads a strip's rows over the cache.
     pitch = (round_up((count - 1) * step_x + FFT_LENGTH, FFT_LANES) // FFT_LANES | 1) * FFT_LANES
 
-    def run(source: Array, target: Array) -> None:
+    def run(source: Array, target: Array) -> list[tuple[Region, Noise]]:
+        noises = []
         spectrum = runtime.spectra.get((stencil.digest, "vectors", dtype), lambda: _spectrum(stencil.dense, dtype))
         work = tuple(aligned_zeros((2 * FFT_LENGTH**2,), dtype) for _ in range(2))
         band, out = (aligned_zeros((step_y + FFT_LENGTH, pitch), dtype) for _ in range(2))
@@ -56,11 +59,13 @@ def _bind(runtime: Runtime, problem: Problem, steps: tuple[int, int], count: int
             if part.shape != whole:
                 band[...] = 0
             extend(source, held, problem.boundary, band_in_place[held.slices(held)])
-            if not correlate_band(
-                band, ceil_div(part.shape[stencil.axes[1]], step_x), steps, spectrum, roots, work, out
-            ):
+            noise = noise_of(problem, stencil, measure(band, 0, held.shape[stencil.axes[0]]))
+            patches = ceil_div(part.shape[stencil.axes[1]], step_x)
+            if not correlate_band(band, patches, steps, spectrum, roots, work, dtype.type(noise.size), out):
                 raise NotFinite
             target[part.slices()] = out_in_place[part.slices(part)]
+            noises.append((part, noise))
+        return noises
 
     return run
 
@@ -81,12 +86,12 @@ def schemes(problem: Problem, plain: Scheme) -> Iterator[Scheme]:
     across = ceil_div(columns, steps[1])
     patches = ceil_div(rows, 2 * steps[0]) * across * problem.target.size // (rows * columns)
     patch_bytes = 2 * FFT_LENGTH**2 * problem.dtype.itemsize
-    quick = Scheme(
-        "patch_fft",
+    yield guarded(
+        problem,
+        plain,
         f"pairs of {FFT_LENGTH}x{FFT_LENGTH}",
         patches * patch_bytes * _SECONDS_PER_BYTE,
         (3 + 2 * _PATCHES_A_BAND) * patch_bytes,
+        patch_bytes,
         lambda runtime: _bind(runtime, problem, steps, even_share(across, _PATCHES_A_BAND)),
-        spectra=patch_bytes,
     )
-    yield guarded(problem, quick, plain)

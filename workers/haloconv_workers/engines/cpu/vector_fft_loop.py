@@ -63,6 +63,15 @@ class _Code(Vectors):
         negative = self._builder.fneg
         return _Complex(negative(a.imag), a.real) if sign > 0 else _Complex(a.imag, negative(a.real))
 
+    def flushed(self, vector: Any, noise: Any) -> Any:
+        """Zero in the lanes whose size is under `noise`."""
+        builder = self._builder
+        limit = self.spread(noise)
+        is_small = builder.and_(
+            builder.fcmp_ordered("<", vector, limit), builder.fcmp_ordered(">", vector, builder.fneg(limit))
+        )
+        return builder.select(is_small, vector.type(None), vector)
+
     def product(self, a: _Complex, b: _Complex) -> _Complex:
         builder = self._builder
         real = self.multiply_add(a.real, b.real, builder.fneg(builder.fmul(a.imag, b.imag)))
@@ -122,6 +131,14 @@ def _copy_vector(typing: Any, source: Any, at: Any, target: Any, to: Any) -> tup
 
 
 @intrinsic  # type: ignore[untyped-decorator]
+def _copy_flushed(typing: Any, source: Any, at: Any, target: Any, to: Any, noise: Any) -> tuple[Any, Any]:
+    def emit(code: _Code, source: Any, at: Any, target: Any, to: Any, noise: Any) -> None:
+        code.store(code.flushed(code.load(source, at), noise), target, to)
+
+    return numba.void(source, numba.intp, target, numba.intp, source.dtype), _emitted(emit)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
 def _transpose_square(typing: Any, source: Any, at: Any, target: Any, to: Any) -> tuple[Any, Any]:
     """One part of as many rows as there are lanes. Each round zips the first half of them with the second."""
 
@@ -161,10 +178,13 @@ def _transpose_into(target: Any, strip: int, source: Any) -> None:
 
 
 @compiled
-def correlate_band(band: Any, count: int, steps: Any, spectrum: Any, roots: Any, work: Any, out: Any) -> bool:
+def correlate_band(
+    band: Any, count: int, steps: Any, spectrum: Any, roots: Any, work: Any, noise: Any, out: Any
+) -> bool:
     """Overlap-save on `count` patches side by side. Each has a second below it as its imaginary part.
 
-    `band` and `out` are 2-D with rows of one length. Returns False on meeting a value that isn't finite.
+    `band` and `out` are 2-D with rows of one length. Outputs under `noise` become zero. Returns False on meeting a
+    value that isn't finite.
     """
     step_y, step_x = steps
     forward_roots, inverse_roots = roots
@@ -193,5 +213,5 @@ def correlate_band(band: Any, count: int, steps: Any, spectrum: Any, roots: Any,
             for row in range(step_y):
                 for part in range(2):
                     to = (row + part * step_y) * pitch + left + strip * FFT_LANES
-                    _copy_vector(patch, strip * _STRIP + row * _ROW + part * FFT_LANES, out, to)
+                    _copy_flushed(patch, strip * _STRIP + row * _ROW + part * FFT_LANES, out, to, noise)
     return True

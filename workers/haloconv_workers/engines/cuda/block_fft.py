@@ -18,12 +18,13 @@ from haloconv_workers.core.problem import Finish, Problem, Scheme
 from haloconv_workers.core.region import ceil_div, even_share
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.core.stencil import Stencil
-from haloconv_workers.cuda.frame import DIVISOR, MAX_UNITS, Dim, Frame, divisor, record, struct
+from haloconv_workers.cuda.frame import DIVISOR, MAX_UNITS, Dim, Frame, Struct, divisor, record, struct
 from haloconv_workers.cuda.kernel import LAUNCH_SECONDS, Kernel, Unit, launch_seconds
 from haloconv_workers.cuda.runtime import CudaRuntime, on_cuda
 from haloconv_workers.engines.cuda import guard
 from haloconv_workers.engines.cuda.finish import FinishedStore
 from haloconv_workers.engines.cuda.sections import PLANES, REGISTERS, ROW, Patches, Section
+from haloconv_workers.engines.rounding import least_level
 
 _BATCH = struct(("patches", DIVISOR), ("first", "u4"), ("planes", "u4"))
 _COLUMNS = struct(
@@ -114,10 +115,16 @@ def _bind_fused(geometry: _Geometry, runtime: CudaRuntime, store: FinishedStore 
     kernel = geometry.kernel("block_fft")
     kernel = store.kernel(kernel) if store else kernel
     spectrum = geometry.spectrum(runtime, geometry.problem.stencil, 1)
-    runs = guard.device_runs(runtime, geometry.problem.stencil, geometry.frame)
-    arguments = *runs, _prefetch_distance(runtime.device, kernel), geometry.frame.pack(_FLOAT), geometry.patches.pack()
-    launch = runtime.launcher(kernel, geometry.total, *arguments)
-    return lambda source, target: launch(source, target, spectrum())
+    rule = guard.Rule.of(runtime, geometry.problem, geometry.frame, geometry.problem.stencil)
+    placement = geometry.frame.pack(_FLOAT), geometry.patches.pack()
+    launch = runtime.launcher(
+        kernel, geometry.total, rule.packed, _prefetch_distance(runtime.device, kernel), *placement
+    )
+
+    def correlate(source: Array, target: Array, _keep: guard.Rule = rule) -> None:
+        launch(source, target, spectrum(), least_level())
+
+    return correlate
 
 
 def _fused(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
@@ -131,7 +138,8 @@ def _fused(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
         seconds += geometry.total * 2 * section.size * frame.stride_seconds
         detail = f"one kernel, patches of {section.patch[0]}x{section.patch[1]}"
         bind = functools.partial(_bind_fused, geometry)
-        yield Scheme("block_fft", detail, seconds, 8 * section.size, on_cuda(bind), _finishing(geometry, bind))
+        scratch = 8 * section.size + guard.rule_bytes(problem)
+        yield Scheme("block_fft", detail, seconds, scratch, on_cuda(bind), _finishing(geometry, bind))
 
 
 def _bind_passes(
@@ -148,16 +156,16 @@ def _bind_passes(
     planes_in = transformed.length
     step = even_share(planes_out, length - frame.z.taps + 1)
     segments = ceil_div(planes_out, step)
-    placement = frame._replace(z=frame.z._replace(shift=transformed.first)).pack(_FLOAT), geometry.patches.pack()
+    loaded = frame._replace(z=frame.z._replace(shift=transformed.first))
+    rules = [guard.Rule.of(runtime, problem, frame, stencil) for stencil in problem.stencils]
     spectra = [geometry.spectrum(runtime, stencil, length) for stencil in problem.stencils]
 
     there = geometry.kernel("forward_sections")
-    back = section.kernel("inverse_sections", _FLOAT)
+    back = geometry.kernel("inverse_sections")
     back = store.kernel(back) if store else back
 
-    def sections(kernel: Kernel, first: int, patches: int, planes: int, *last: np.uint32) -> Callable[..., None]:
-        part = record(_BATCH, divisor(patches), first, planes)
-        return runtime.launcher(kernel, patches * planes, *placement, part, *last)
+    def placement(frame: Frame, first: int, patches: int, planes: int) -> tuple[Struct, ...]:
+        return frame.pack(_FLOAT), geometry.patches.pack(), record(_BATCH, divisor(patches), first, planes)
 
     batches = []
     for first in range(0, geometry.total, batch):
@@ -173,23 +181,25 @@ def _bind_passes(
             transformed.folds,
         )
         along_z = runtime.launcher(columns, segments * patches * section.size * length // (32 * columns.threads), shape)
-        forward = sections(there, first, patches, planes_in, _prefetch_distance(runtime.device, there))
-        batches.append((forward, along_z, sections(back, first, patches, planes_out)))
+        ahead = _prefetch_distance(runtime.device, there)
+        forward = runtime.launcher(there, patches * planes_in, *placement(loaded, first, patches, planes_in), ahead)
+        stored = placement(frame, first, patches, planes_out)
+        inverses = [runtime.launcher(back, patches * planes_out, rule.packed, *stored) for rule in rules]
+        batches.append((forward, along_z, inverses))
 
-    def correlate(source: Array, target: Array, dirty: Array) -> None:
+    def correlate(source: Array, target: Array, dirty: Array, levels: Array, _keep: list[guard.Rule] = rules) -> None:
         before = runtime.empty((batch, planes_in, section.size), _COMPLEX)
-        for forward, along_z, inverse in batches:
-            forward(source, before, dirty)
-            for spectrum, out in zip(spectra, problem.each(target)):
+        for forward, along_z, inverses in batches:
+            forward(source, before, dirty, levels)
+            for spectrum, inverse, out in zip(spectra, inverses, problem.each(target)):
                 after = runtime.empty((batch, planes_out, section.size), _COMPLEX)
                 along_z(before, after, spectrum())
-                inverse(after, out)
+                inverse(after, out, source, levels, least_level())
                 del after
 
     if store:
-        unread_flag = runtime.constant(np.zeros(1, np.uint32))
-        return lambda source, target: correlate(source, target, unread_flag)
-    return guard.guarded(runtime, problem, correlate)
+        return lambda source, target: correlate(source, target, *guard.zeroed_marks(runtime, geometry.total))
+    return guard.guarded(runtime, problem, geometry.total, correlate)
 
 
 def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
@@ -225,7 +235,7 @@ def _three_passes(gpu: Gpu, geometry: _Geometry) -> Iterator[Scheme]:
         middle = launch_seconds(gpu, patches * patch_bytes + batches * spectrum_bytes, blocks, instructions)
         middle *= 1.05 + length / 2500
         seconds = (there + count * (middle + back) + 6 * batches * LAUNCH_SECONDS) * max(1, patch_bytes / gpu.scratch)
-        scratch = batch * patch_bytes + count * spectrum_bytes + guard.mask_bytes(frame)
+        scratch = batch * patch_bytes + count * spectrum_bytes + guard.mask_bytes(frame) + guard.rule_bytes(problem)
         shape = "x".join(str(n) for n in (length, *section.patch) if n > 1)
         bind = functools.partial(_bind_passes, geometry, columns, length, batch)
         detail = f"three passes, patches of {shape}"

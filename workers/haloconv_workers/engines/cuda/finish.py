@@ -35,10 +35,9 @@ class FinishedStore:
         )
 
     def kernel(self, plain: Kernel) -> Kernel:
-        """The same kernel with this store, and no guard for non-finite values."""
+        """The same kernel with this store. It puts no NaN back, since its source is finite."""
         macros: dict[str, int | str] = {
             "FINISH": 1,
-            "GUARD": 0,
             "BODY": formula_body(self._finish.formula),
             "OPERAND_COUNT": len(self._finish.operands),
             "RESULT_COUNT": len(self._finish.results),

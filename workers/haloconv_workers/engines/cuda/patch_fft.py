@@ -16,6 +16,7 @@ from haloconv_workers.cuda.kernel import Kernel, Unit
 from haloconv_workers.cuda.runtime import STREAMS, CudaRuntime, Workspace, on_cuda
 from haloconv_workers.engines.cuda import guard
 from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
+from haloconv_workers.engines.rounding import least_level
 
 _GRID = struct(("across", DIVISOR), ("down", DIVISOR), ("per_sheet", DIVISOR), ("step", "i4", 3))
 _THREADS = 256
@@ -43,31 +44,35 @@ def _bind(problem: Problem, patch: Shape, batch: int, runtime: CudaRuntime) -> O
     spans = {"gather": pz * py * px, "multiply": pz * py * (px // 2 + 1), "scatter": pz * py * px}
     launchers = {
         patches: [
-            runtime.launcher(Kernel(unit, name, _THREADS), patches * ceil_div(n, _SPAN)) for name, n in spans.items()
+            runtime.launcher(
+                Kernel(unit, name, _THREADS, _THREADS // 32 * guard.LEVELS_BYTES), patches * ceil_div(n, _SPAN)
+            )
+            for name, n in spans.items()
         ]
         for patches in {batch, total % batch or batch}
     }
+    rule = guard.Rule.of(runtime, problem, frame, stencil, ceil_div(frame.y.taps * px, _SPAN) + 1)
     key = stencil.digest, "patch", patch, problem.dtype, *(dim.axis for dim in frame.dims)
 
     def make_spectrum() -> Array:
         values = half_spectrum(frame.arrange(stencil.dense), lengths) / math.prod(lengths)
         return runtime.constant(values.astype(np.result_type(problem.dtype, np.complex64)))
 
-    def correlate(source: Array, target: Array, dirty: Array) -> None:
+    def correlate(source: Array, target: Array, dirty: Array, levels: Array) -> None:
         spectrum = runtime.spectra.get(key, make_spectrum)
 
         def one_batch(index: int, space: Workspace) -> None:
             gather, multiply, scatter = launchers[min(batch, total - index * batch)]
             first = np.uint32(index * batch)
-            gather(source, space.samples, dirty, first, *geometry)
+            gather(source, space.samples, dirty, levels, first, *geometry)
             space.forward()
             multiply(space.spectra, spectrum)
             space.inverse()
-            scatter(space.samples, target, first, *geometry)
+            scatter(space.samples, target, source, levels, least_level(), first, rule.packed, *geometry)
 
         runtime.transform_batches(patch, batch, problem.dtype, ceil_div(total, batch), one_batch)
 
-    return guard.guarded(runtime, problem, correlate)
+    return guard.guarded(runtime, problem, total, correlate)
 
 
 def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
@@ -100,6 +105,8 @@ def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
             "patch_fft",
             f"cuFFT, patches of {'x'.join(map(str, patch))}, {batch} a batch",
             seconds * frame.sheets + batches * _BATCH_SECONDS + _HOST_SECONDS,
-            (min(STREAMS, batches) * _COPIES * batch + 1) * patch_bytes + guard.mask_bytes(frame),
+            (min(STREAMS, batches) * _COPIES * batch + 1) * patch_bytes
+            + guard.mask_bytes(frame)
+            + guard.rule_bytes(problem),
             on_cuda(_bind, problem, patch, batch),
         )

@@ -12,6 +12,7 @@ from haloconv_workers.core.region import ceil_div, even_share, round_up
 from haloconv_workers.core.stencil import Weights
 from haloconv_workers.cuda.frame import DIVISOR, Frame, Struct, divisor, record, struct
 from haloconv_workers.cuda.kernel import Kernel, Unit
+from haloconv_workers.engines.cuda.guard import LEVELS_BYTES
 
 REGISTERS = 128
 _PATCHES = struct(("count", DIVISOR), ("across", DIVISOR), ("pitch", DIVISOR), ("step_y", "i4"), ("step_x", "i4"))
@@ -20,7 +21,7 @@ _ALIGNMENT = 8
 _LONGEST_STRIP = 1 << 30
 _LEAST_SAVING = 0.98
 _WIDEST_END_TO_END = 1024
-"""A patch on two bands carries rounding errors from one side of the array to the other. `verify` looks this far."""
+"""A patch on two bands carries rounding errors from one side of the array to the other."""
 _CACHED_VALUES = 1 << 15
 """The host transforms so many along z at a time, which stay in a core's cache."""
 _FLOAT = np.dtype(np.float32)
@@ -45,7 +46,8 @@ class Section(NamedTuple):
 
     def kernel(self, name: str, source: DType) -> Kernel:
         unit = Unit.of(f"{name}.cu", source, _FLOAT, NY=self.rows, NX=self.columns)
-        return Kernel(unit, name, self.size // 32, 8 * (self.size // 32 * 33 + self.columns + self.rows))
+        threads = self.size // 32
+        return Kernel(unit, name, threads, 8 * (threads * 33 + self.columns + self.rows) + threads // 32 * LEVELS_BYTES)
 
     def order(self) -> NDArray[np.intp]:
         """For each value that a section's FFT leaves in device memory, its flat index in natural order."""
