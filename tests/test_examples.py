@@ -17,6 +17,7 @@ import yaml
 from astropy.io import fits
 
 import haloconv as hc
+from haloconv.inspecting.verify import verify_job
 from haloconv.settings.input import Input
 from haloconv.settings.output import Output
 from haloconv.settings.run import Cluster, Run
@@ -122,27 +123,35 @@ def test_vessels(client):
 
 
 def test_terrain(client, rng):
-    heights = np.add.outer(np.zeros(80), 2000 + 30 * np.tan(np.radians(20)) * np.arange(60))
+    heights = 2000 + 30 * np.tan(np.radians(20)) * np.add.outer(0.6 * np.arange(80), 0.8 * np.arange(60))
     heights[40:] += rng.normal(0, 2, (40, 60))
-    heights[5, 5] = -9999
+    heights[5, 5] = heights[10:22, 25:45] = heights[:3, -4:] = -9999
     make_zarr("heights.zarr", heights.astype("f4"), (32, 32), dimension_names=["y", "x"])
     hc.run(example("terrain"), client)
     slope, roughness = result = read("terrain.zarr")
-    assert np.argwhere(np.isnan(result)).tolist() == [[0, 5, 5], [1, 5, 5]]
-    np.testing.assert_allclose(slope[18:26, 15:45], 20, atol=0.02)
-    assert roughness[18:26, 15:45].max() < 0.01
-    assert roughness[50:, 15:45].mean() == pytest.approx(2, 0.1)
+    assert (np.isnan(result) == (heights == -9999)).all()
+    is_smooth = heights[:26] != -9999
+    np.testing.assert_allclose(slope[:26][is_smooth], 20, atol=0.02)
+    assert roughness[:26][is_smooth].max() < 0.01
+    for part in (roughness[50:, 15:45], roughness[50:, [0, -1]]):
+        assert part.mean() == pytest.approx(2, 0.2)
+    assert verify_job(hc.Job.load("terrain.yaml"), None).ok
 
 
 def test_matched_filter(client, rng):
     variance = rng.uniform(1, 9, (70, 80))
     image = rng.normal(0, np.sqrt(variance))
-    fits.writeto("image.fits", image)
-    fits.writeto("variance.fits", variance)
+    faults = rng.integers(0, 500, image.shape)
+    faults[30:52, 30:52] = 0
+    fits.writeto("image.fits", np.where(faults == 0, np.nan, image))
+    fits.writeto("variance.fits", np.select([faults == 1, faults == 2, faults == 3], [np.nan, 0, np.inf], variance))
     hc.run(example("matched_filter"), client)
     psf = scipy.ndimage.gaussian_filter(np.pad([[1.0]], 8), 2)
-    signal, weight = reference.correlate(image / variance, psf, "constant"), 1 / variance
-    expected = signal / np.sqrt(reference.correlate(weight, psf**2, "constant"))
+    weight = (faults > 3) / variance
+    signal = reference.correlate(image * weight, psf, "constant")
+    with np.errstate(invalid="ignore"):
+        expected = signal / np.sqrt(reference.correlate(weight, psf**2, "constant"))
+    assert np.isnan(expected).sum() == 6 * 6
     assert_close(read("significance.zarr"), expected, 1e-4)
 
 

@@ -24,6 +24,9 @@ from haloconv.steps.table import KINDS
 from tests.conftest import ROOT
 from tests.reference import assert_close
 
+CORRECTED = {"features-": "vesselness depended on the background"}
+"""The stored jobs whose results have since been corrected, each with its fault. They open, and are not continued."""
+
 
 def released_jobs():
     for archive in sorted(ROOT.glob("tests/jobs/released/*.tar.gz")):
@@ -43,8 +46,12 @@ def test_what_a_release_stored_is_continued(client, folder, archive, stem):
     with tarfile.open(archive) as tar:
         tar.extractall(filter="data")
     finished, unfinished = (hc.Job.load(f"{stem}{state}.yaml") for state in ("finished", "unfinished"))
-    assert hc.run(finished, client).to_dict()["state"] == "already finished"
     assert read_status(finished.output.path).finished
+    if fault := CORRECTED.get(stem):
+        # The refusal would also name any part of the fingerprint that differs.
+        assert all(f", {fault})." in refusal for refusal in actions(stem))
+        return
+    assert hc.run(finished, client).to_dict()["state"] == "already finished"
     is_zarr = finished.output.path.endswith(".zarr")
     assert verify_job(finished, None if is_zarr else 2).ok
 

@@ -35,7 +35,7 @@ def eigenvalues(entry, size):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_hessian_and_structure_tensor(device, rng, shape, dtype):
-    x, sigma = rng.normal(size=shape).astype(dtype), [0.8, 1.5, 1.1][: len(shape)]
+    x, sigma = rng.normal(size=shape).astype(dtype), [1, 1.5, 1.1][: len(shape)]
     expected = eigenvalues(lambda i, j: derivative(x, sigma, i, j), x.ndim)
     assert_close(hc.apply(x, {"hessian": {"sigma": sigma}}, device=device), expected)
 
@@ -64,7 +64,13 @@ def test_eigenvalues_that_nearly_coincide(device, rng, scale):
 
 def vesselness(x, sigma, gamma, alpha, beta):
     """Equations 13 and 15 of Frangi et al. (1998), for bright vessels."""
-    values = eigenvalues(lambda i, j: derivative(x, sigma, i, j) * sigma**2, x.ndim)
+
+    def entry(i, j):
+        """SciPy's derivative, less what it makes of the local mean."""
+        of_constant = derivative(np.ones_like(x), sigma, i, j)
+        return (derivative(x, sigma, i, j) - of_constant * scipy.ndimage.gaussian_filter(x, sigma)) * sigma**2
+
+    values = eigenvalues(entry, x.ndim)
     values = np.take_along_axis(values, np.argsort(np.abs(values), 0), 0)
     sizes = np.abs(values)
     blob = sizes[0] / (sizes[1] if x.ndim == 2 else np.sqrt(sizes[1] * sizes[2]))

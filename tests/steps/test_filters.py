@@ -23,10 +23,10 @@ FILTERS = {
         {"low": 0.7, "high": [1, 1, 2]},
         lambda x, **o: ndi.gaussian_filter(x, 0.7, **o) - ndi.gaussian_filter(x, [1, 1, 2], **o),
     ),
-    "log": ({"sigma": [0.7, 1, 1.2]}, lambda x, **o: ndi.gaussian_laplace(x, [0.7, 1, 1.2], **o)),
+    "log": ({"sigma": [1.1, 1, 1.2]}, lambda x, **o: ndi.gaussian_laplace(x, [1.1, 1, 1.2], **o)),
     "gradient_magnitude": (
-        {"sigma": [0.7, 1, 1.2]},
-        lambda x, **o: ndi.gaussian_gradient_magnitude(x, [0.7, 1, 1.2], **o),
+        {"sigma": [1.1, 1, 1.2]},
+        lambda x, **o: ndi.gaussian_gradient_magnitude(x, [1.1, 1, 1.2], **o),
     ),
     "gaussian": ({"sigma": [0.7, 1, 1.2]}, lambda x, **o: ndi.gaussian_filter(x, [0.7, 1, 1.2], **o)),
 }

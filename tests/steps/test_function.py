@@ -128,3 +128,13 @@ def test_absent_chunks_are_not_skipped(client):
     make_zarr("in.zarr", np.zeros((32, 32)), (8, 8))
     run(client, [function("numpy:cos")], block=8)
     assert (read("out.zarr") == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i4"])
+def test_what_a_function_masks_is_a_hole(client, device, rng, dtype):
+    make_zarr("in.zarr", x := rng.integers(0, 99, (20, 30)).astype(dtype), (8, 8))
+    step = {"function": {"call": "numpy.ma:masked_greater", "arguments": {"value": 90}, "halo": 0}}
+    description = job([step], block=8, device=device)
+    hc.run(description, client)
+    np.testing.assert_array_equal(read("out.zarr"), np.where(x > 90, np.nan, x))
+    assert verify_job(hc.Job.load(description), None).ok

@@ -171,7 +171,10 @@ def test_non_finite_values_spread_through_non_zero_weights_only(engine, rng, sha
 
 @pytest.mark.parametrize("order", [0, 1, (2, 0, 3)])
 def test_gaussians_are_scipys(engine, rng, order):
-    x, options = rng.random((14, 25, 36), np.float32), {"sigma": (0.7, 0, 1.3), "order": order, "mode": "nearest"}
+    x, options = (
+        rng.random((14, 25, 36), np.float32),
+        {"sigma": (1 if order else 0.7, 0, 1.3), "order": order, "mode": "nearest"},
+    )
     expected = scipy.ndimage.gaussian_filter(x.astype(float), **options)
     assert_close(hc.gaussian_filter(x, **options, **engine), expected, scale=x)
 

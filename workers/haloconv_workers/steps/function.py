@@ -33,7 +33,7 @@ class Function(UnaryStep):
         return self.halo
 
     def call(self, values: Array, block: Region) -> Array:
-        """Raises RunError, naming the block."""
+        """The function's result, with NaN wherever it is masked. Raises RunError, naming the block."""
         shape = values.shape
         try:
             result = self.function(values)
@@ -50,6 +50,8 @@ class Function(UnaryStep):
                 f"{self.name} returned {found} on the block {block}. It must return an array of the shape that it is "
                 f"given, here {shape}, and of real numbers for real ones."
             )
+        if np.ma.is_masked(result):
+            return np.where(np.ma.getmask(result), np.float32(np.nan), np.asarray(result))
         return result
 
     def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:

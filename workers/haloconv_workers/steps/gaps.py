@@ -15,6 +15,9 @@ from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.steps.base import CostClass, Estimate, Slab, UnaryStep
 from haloconv_workers.steps.linear import Linear
 
+_HARMLESS_SHARE = 0.1
+"""The bound on an FFT's rounding has room for a division by this share of the weight."""
+
 
 @dataclass(frozen=True)
 class Gaps(UnaryStep):
@@ -49,8 +52,9 @@ class Gaps(UnaryStep):
         xp = runtime.xp
         # Beyond a face in the constant mode: the value, and whether it is valid.
         beyond = (0.0, 0.0) if math.isnan(boundary.cval) else (boundary.cval, float(boundary.has_constant))
+        linear = dataclasses.replace(self.linear, magnification=max(1.0, _HARMLESS_SHARE / self.min_weight))
         sum_values, sum_weights = (
-            dataclasses.replace(self.linear, boundary=boundary.with_cval(value)).bind_unary(runtime, volume, held, slab)
+            dataclasses.replace(linear, boundary=boundary.with_cval(value)).bind_unary(runtime, volume, held, slab)
             for value, slab in zip(beyond, (target, share))
         )
         total = self.linear.stencil.total

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from haloconv.steps.context import Context
+from haloconv.steps.derivative import derivative, without_single_axes
 from haloconv.steps.graph import Built
 from haloconv.steps.holes import with_holes_of
 from haloconv.steps.kind import StepKind
@@ -16,7 +17,8 @@ from haloconv_workers.steps.combination import Combination
 def _build(context: Context, spec: GaussianWidthSettings, order: int) -> Built:
     source = context.source()
     gaussian = FittedGaussian.of_width(context, spec)
-    terms = [gaussian.derivative(source, [axis] * order) for axis in gaussian.smoothed_axes()]
+    narrowed = without_single_axes(gaussian, is_gradient=order == 1)
+    terms = [derivative(narrowed, source, [axis] * order) for axis in narrowed.smoothed_axes()]
     combined = context.graph.add(Combination((1,) * len(terms), magnitude=order == 1), *terms)
     return Built(with_holes_of(context, spec, source, [combined])[0], gaussian.meaning())
 

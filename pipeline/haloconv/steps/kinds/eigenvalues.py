@@ -11,6 +11,7 @@ from haloconv.base import placement
 from haloconv.base.units import Quantity
 from haloconv.settings.fields import Lengths
 from haloconv.steps.context import Context
+from haloconv.steps.derivative import derivative, without_single_axes
 from haloconv.steps.graph import Built, Several
 from haloconv.steps.holes import with_holes_of
 from haloconv.steps.kind import StepKind
@@ -36,8 +37,9 @@ def matrix_axes(gaussian: FittedGaussian) -> list[int]:
 
 
 def hessian_entries(gaussian: FittedGaussian, source: Value) -> list[Value]:
+    gaussian = without_single_axes(gaussian)
     axes = matrix_axes(gaussian)
-    return [gaussian.derivative(source, [axes[row], axes[column]]) for row, column in upper_triangle(len(axes))]
+    return [derivative(gaussian, source, [axes[row], axes[column]]) for row, column in upper_triangle(len(axes))]
 
 
 def _eigenvalues_of(gaussian: FittedGaussian, source: Value, entries: Sequence[Value]) -> Several:
@@ -60,7 +62,7 @@ def _build_structure_tensor(context: Context, spec: StructureTensorSettings) -> 
     if not isinstance(spec.outer, Mapping | tuple) or isinstance(spec.outer, Quantity):
         update["outer"] = dict.fromkeys(matrix_axes(inner), spec.outer)
     outer = FittedGaussian.of(context, spec.model_copy(update=update), "outer")
-    gradient = [inner.derivative(source, [axis]) for axis in matrix_axes(inner)]
+    gradient = [derivative(without_single_axes(inner), source, [axis]) for axis in matrix_axes(inner)]
     trees = (Tree("multiply", (source_tree(row), source_tree(column))) for row, column in upper_triangle(len(gradient)))
     products = context.graph.add_several(Expression(tuple(trees)), *gradient)
     boundary = context.boundary(spec, list(dict.fromkeys(inner.axes + outer.axes)))

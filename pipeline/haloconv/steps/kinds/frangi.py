@@ -53,15 +53,16 @@ def _build(context: Context, spec: FrangiSettings) -> Built:
     with context.at(""):
         if not 1e-15 < min(spec.alpha, spec.beta) <= max(spec.alpha, spec.beta) < 1e15:
             raise ValueError("alpha or beta is far from 1. Use values near 0.5.")
+    context.graph.corrects("0.3.0", "vesselness depended on the background")
     best: list[Value] = []
     scales = []
     for sigma in spec.sigmas:
         gaussian = FittedGaussian.of(context, spec.model_copy(update={"sigmas": sigma}), "sigmas")
-        gaussian = gaussian._replace(derivatives="normalized")
+        gaussian = gaussian._replace(derivatives="normalized", zero_sum=True)
         size = len(matrix_axes(gaussian))
         with context.at("sigmas"):
             if size < 2:
-                raise ValueError("a vessel needs two or three axes. Give a sigma above 0 for each.")
+                raise ValueError("a vessel needs two or three axes of a length above 1. Give a sigma above 0 for each.")
         step = Vesselness(size, spec.alpha, spec.beta, spec.gamma, spec.bright)
         best = [context.graph.add(step, *hessian_entries(gaussian, source), *best)]
         scales.append(gaussian.meaning())

@@ -13,6 +13,7 @@ from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, fiel
 
 from haloconv.base import limits, placement
 from haloconv.base.placement import is_list
+from haloconv.base.units import Quantity
 from haloconv.settings.fields import AnyCase, Lengths, Model, shown
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
@@ -57,7 +58,14 @@ def _halo(context: Context, spec: FunctionSettings) -> Shape:
     is_for_all = is_list(spec.halo) and len(spec.halo) == len(everything)
     with context.at("halo"):
         chosen = placement.axes_of_sizes(context.axes, spec.halo, everything if is_for_all else None)
-    sizes = dict(zip(chosen, context.pixels(spec, "halo", chosen)))
+    given = dict(zip(chosen, context.line_up(spec, "halo", chosen)))
+    with context.at("halo"):
+        sizes = {
+            axis: placement.in_pixels(context.axes, axis, size, context.volume)
+            for axis, size in given.items()
+            # An axis of length 1 needs no voxel size, as it has no neighbours.
+            if not (isinstance(size, Quantity) and context.axes[axis].is_single and not context.axes[axis].spacing)
+        }
     return tuple(math.ceil(min(sizes.get(axis, 0), limits.AXIS_LENGTH)) for axis in everything)
 
 

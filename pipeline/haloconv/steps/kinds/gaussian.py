@@ -5,6 +5,7 @@ from __future__ import annotations
 from haloconv.base import limits
 from haloconv.settings.fields import Orders
 from haloconv.steps.context import Context
+from haloconv.steps.derivative import derivative
 from haloconv.steps.graph import Built
 from haloconv.steps.holes import with_holes_of
 from haloconv.steps.kind import StepKind
@@ -15,6 +16,8 @@ from haloconv.steps.settings import GaussianWidthSettings
 class GaussianSettings(GaussianWidthSettings):
     order: Orders = 0
     """The derivative to take along each axis."""
+    keep_slopes: bool = False
+    """Whether slopes continue into holes, as they do under derivatives, so that a plane stays a plane beside them."""
 
 
 def _build(context: Context, spec: GaussianSettings) -> Built:
@@ -22,11 +25,16 @@ def _build(context: Context, spec: GaussianSettings) -> Built:
     gaussian = FittedGaussian.of_width(context, spec)
     order = context.line_up(spec, "order", gaussian.axes)
     counts = [min(count, limits.DERIVATIVE_ORDER + 1) if sigma else 0 for count, sigma in zip(order, gaussian.sigma)]
-    if along := [axis for axis, count in zip(gaussian.axes, counts) for _ in range(count)]:
-        (result,) = with_holes_of(context, spec, source, [gaussian.derivative(source, along)])
+    along = [axis for axis, count in zip(gaussian.axes, counts) for _ in range(count)]
+    with context.at("keep_slopes"):
+        if spec.keep_slopes and spec.nan == "propagate":
+            raise ValueError("holes spread unless nan says otherwise. Add nan: preserve or nan: interpolate.")
+    if along or spec.keep_slopes:
+        (result,) = with_holes_of(context, spec, source, [derivative(gaussian, source, along)])
     else:
         result = gaussian.smooth(source, gaussian.boundary)
-    return Built(result, {"axes": gaussian.axes, "sigma": gaussian.sigma, "order": order} | gaussian.meaning())
+    meaning = {"axes": gaussian.axes, "sigma": gaussian.sigma, "order": order} | gaussian.meaning()
+    return Built(result, meaning | {"keep_slopes": True} if spec.keep_slopes else meaning)
 
 
 GAUSSIAN = StepKind(GaussianSettings, _build)
