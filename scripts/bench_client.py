@@ -66,7 +66,6 @@ def serve(address, count, rate):
                     Tally(),
                     False,
                     0,
-                    None,
                     {"compute": seconds},
                     f"{os.getpid()} {id(self)}",
                     "simulated",

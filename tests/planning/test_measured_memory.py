@@ -147,7 +147,6 @@ def test_the_costliest_channel_counts_wherever_it_lies(large):
     steps = [{"convolve": {"weights": {"channels": channels}}}]
     sizing = sizing_of(steps, (3, 700, 700), "u2", list("cyx"), {"chunks": [1, 700, 700]}, block=[1, 700, 700])
     assert sizing.grid.size == 3
-    assert sizing.uses_fft
     assert_holds(sizing)
 
 

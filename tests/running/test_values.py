@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+import scipy.ndimage
 import zarr
 
 import haloconv as hc
+from haloconv.design.design import design_job
+from haloconv.design.fft_fault import fft_corrections
 from haloconv.inspecting.verify import verify_job
 from tests import reference
 from tests.helpers import convolution, job, make_zarr, read, run
@@ -38,36 +41,42 @@ def test_complex_input_with_a_fill_value(client, device, rng, zarr_format, fill)
         assert zarr.open_array("out.zarr").fill_value == fill
 
 
-@pytest.mark.parametrize(
-    ("everywhere", "once", "options", "warning"),
-    [
-        (1, 1e9, {}, "value of 1e+09, where 1 is typical"),
-        (1e34, 1e34, {}, "can overflow"),
-        (1, 1e4, {}, None),
-        (1, np.inf, {}, None),
-        (1, 1e9, {"method": "direct"}, None),
-        (1, 1e9, {"nodata": 1e9}, None),
-        (1, 1e9, {"dtype": "float64"}, None),
-    ],
-)
-def test_the_report_warns_of_a_range_that_an_fft_cannot_hold(client, device, rng, everywhere, once, options, warning):
-    x = np.full((128, 128), everywhere, np.float32)
-    x[70, 70] = once
+@pytest.mark.parametrize("huge", [1e9, -3.4e38])
+def test_a_huge_value_spoils_nothing_around_it_and_verify_would_notice(client, device, rng, huge):
+    x, weights = rng.uniform(1, 2, (128, 128)).astype(np.float32), rng.random((21, 21)) / 441
+    x[70, 70] = huge
     make_zarr("in.zarr", x, (64, 64))
-    steps = convolution(rng.random((21, 21)), method=options.get("method", "fft"))
-    source = {"path": "in.zarr", "nodata": options.get("nodata")}
-    report = hc.run(job(steps, source, {"dtype": options.get("dtype")}, block=64, device=device), client)
-    assert len(report.to_dict()["warnings"]) == bool(warning)
-    if warning:
-        assert warning in str(report)
-        assert "method: direct, or output.dtype: float64" in str(report)
+    steps = [{"compute": "x / 2"}, {"convolve": {"weights": weights.tolist(), "method": "fft"}}, {"compute": "2 * x"}]
+    description = job(steps, block=64, device=device)
+    assert not hc.run(description, client).to_dict()["warnings"]
+    np.testing.assert_allclose(read("out.zarr"), scipy.ndimage.convolve(x.astype(float), weights), 1e-3)
+    assert verify_job(hc.Job.load(description), None).ok
+    zarr.open_array("out.zarr")[90, 90] *= 1.1
+    assert "[90, 90]" in verify_job(hc.Job.load(description), None).problems[0]
 
 
 @pytest.mark.parametrize("method", ["patch_fft", "fft"])
-def test_an_fft_holds_the_largest_values_that_the_manual_allows(device, rng, method):
-    x, weights = (1e29 * rng.uniform(0.9, 1, (700, 900))).astype(np.float32), rng.random((21, 21))
+def test_values_whose_sum_would_overflow(device, rng, method):
+    x, weights = (1e37 * rng.uniform(0.9, 1, (200, 300))).astype(np.float32), rng.random((21, 21))
     weights /= weights.sum()
     assert_close(hc.convolve(x, weights, method=method, device=device), reference.convolve(x, weights))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "steps", "is_affected"),
+    [
+        ("f4", [{"convolve": {"weights": {"disk": 5}}}], True),
+        ("f4", [{"convolve": {"weights": {"disk": 5}, "nan": "preserve"}}], True),
+        ("f4", [{"convolve": {"weights": {"disk": 5}, "method": "direct"}}], False),
+        ("f4", [{"gaussian": {"sigma": 2}}], False),
+        ("u2", [{"convolve": {"weights": {"disk": 5}}}], False),
+        ("u2", [{"convolve": {"weights": {"disk": 5}}}, {"compute": "sqrt(x)"}], True),
+        ("u2", [{"compute": "1 / x"}, {"convolve": {"weights": {"disk": 5}}}], True),
+    ],
+)
+def test_which_jobs_of_earlier_releases_an_fft_could_spoil(dtype, steps, is_affected):
+    make_zarr("in.zarr", np.ones((40, 40), dtype), (40, 40))
+    assert bool(fft_corrections(design_job(hc.Job.load(job(steps))).passes)) == is_affected
 
 
 def test_weights_in_files_are_read_again_for_each_call(rng):

@@ -26,6 +26,7 @@ from haloconv.inputs.image import View
 from haloconv.inspecting.published import Published, published_arrays
 from haloconv.job.model import Job
 from haloconv.outputs import destination
+from haloconv.outputs.nodata import is_stored_right
 from haloconv.steps import reference
 from haloconv.steps.context import Notes
 from haloconv.steps.reference import Exact, Sampler, ValueSampler
@@ -39,6 +40,8 @@ _PIECE_VALUES = 1 << 21
 _MOST_PROBLEMS = 20
 _SAFETY = 10
 """The margin on an estimate of the largest result near a region."""
+_FFT_ERROR = 1e-3
+"""The share of a result's size that an FFT's rounding stays under, whatever lies near it."""
 _PATCH_REACH = {1: (1 << 20,), 2: (1024, 2048), 3: (256, 256, 1024)}
 """How far an FFT patch may carry one value's rounding error along each filtered axis, by their number."""
 
@@ -195,12 +198,13 @@ class _Checker:
         return max(ratios)
 
     def _wrong_beyond_fft_rounding(self, stored: Array, expected: Exact, region: Region) -> Array:
-        """FFTs round relative to the largest value in a patch, which may lie outside the region.
+        """An FFT's rounding grows with the largest value in a patch, up to a thousandth of a result's own size.
 
-        The reference of all that takes long. The input alone shows when an error is far too large for this cause.
+        That value may lie outside the region. The reference of all that takes long, but the input alone shows
+        when an error is far too large for this cause.
         """
         bound = _SAFETY * self._contrast(region) * _largest(expected.size)
-        if 0 < bound < math.inf and (wrong := self._wrong(stored, expected, bound)).any():
+        if (wrong := self._wrong(stored, expected, bound if bound > 0 else math.inf)).any():
             return wrong
         largest = max(_largest(self._expected(piece).size) for piece in self._pieces_near(region))
         return self._wrong(stored, expected, largest)
@@ -215,15 +219,15 @@ class _Checker:
         )
         accuracy = 1e-12 if arithmetic == np.float64 and not self._approximate else 1e-5
         values = expected.values
-        allowed = accuracy * (3 * expected.size + largest / 5)
+        # The seams of an iteration are not bound by each result's own size.
+        most = math.inf if self._approximate else _FFT_ERROR * expected.size
+        allowed = 3 * accuracy * expected.size + np.minimum(accuracy * largest / 5, most)
         with np.errstate(all="ignore"):
             if dtype.kind in "iu":
-                limits = np.iinfo(dtype)
-                holes = ~np.isfinite(values)
-                close = np.abs(stored - np.clip(values, limits.min, limits.max)) <= 0.5 + allowed
-                return ~np.where(
-                    holes, np.isin(stored, (array_pass.target.fill, limits.min, limits.max)), close
-                ) & np.isfinite(allowed)
+                work = array_pass.work
+                hole = work.hole if isinstance(work, Halving) else None
+                nodata = work.program.nodata if isinstance(work, Filtering) else hole
+                return ~is_stored_right(stored, values, allowed, nodata) & np.isfinite(allowed)
             floats = np.finfo(dtype)
             close = np.abs(stored - values) <= allowed + floats.eps * np.abs(values) + floats.tiny
             return ~np.where(np.abs(values) <= floats.max, close, ~np.isfinite(stored)) & np.isfinite(allowed)

@@ -33,7 +33,6 @@ class Demand(NamedTuple):
     host_scratch: int
     spectra: int
     """Transformed weights that stay in the CPU's cache, which all threads share."""
-    uses_fft: bool
 
 
 def _kinds_along(size: int, length: int, volume: int, reach: Reach) -> list[int]:
@@ -137,5 +136,4 @@ def _demand(costs: list[BlockCost]) -> Demand:
         peak=max(cost.peak for cost in costs),
         host_scratch=max(cost.host_scratch for cost in costs),
         spectra=min(most_spectra, sum(nbytes for _, nbytes in spectra)),
-        uses_fft=any(scheme.method.endswith("fft") for scheme in schemes),
     )

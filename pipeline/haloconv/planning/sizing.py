@@ -112,10 +112,6 @@ class Sizing:
     def demand(self) -> Demand:
         return self.costs.of_typical(self.grid) if self.is_rough else self.costs.of_costliest(self.grid)
 
-    @property
-    def uses_fft(self) -> bool:
-        return self.demand.uses_fft
-
     def _extent(self, blocks: Shape) -> Shape:
         return tuple(n * k for n, k in zip(self.grid.block, blocks))
 

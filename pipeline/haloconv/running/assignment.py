@@ -9,7 +9,6 @@ from haloconv.design.passes import Pass
 from haloconv.planning.grid import Numbering
 from haloconv_workers.core.device import DeviceRequest
 from haloconv_workers.executor import Tally
-from haloconv_workers.steps.dynamic_range import Extreme
 
 
 class Outcome(NamedTuple):
@@ -20,7 +19,6 @@ class Outcome(NamedTuple):
     skipped: bool
     left_out: int
     """How many of its objects hold only the fill value, and aren't stored."""
-    extreme: Extreme | None
     seconds: dict[str, float]
     worker: str
     device: str
@@ -37,8 +35,6 @@ class Assignment:
     token: str
     stale_objects: bool
     """Whether the output may hold objects from before the input changed, where a block now leaves them out."""
-    watch_range: bool
-    """Whether to look for values that an FFT can't filter accurately."""
     device: DeviceRequest
     scratch: int | None
     host_bytes: int

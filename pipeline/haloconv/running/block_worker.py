@@ -37,7 +37,6 @@ from haloconv_workers.cuda.runtime import CudaRuntime
 from haloconv_workers.engines.choice import load_cpu_engines
 from haloconv_workers.executor import Tally
 from haloconv_workers.runtimes import get_runtime
-from haloconv_workers.steps.dynamic_range import Extreme
 
 T = TypeVar("T")
 
@@ -49,7 +48,6 @@ class _Computed(NamedTuple):
     """It makes the block and its levels durable, and returns how many objects each has left out."""
     skipped: bool = False
     tally: Tally = Tally()
-    extreme: Extreme | None = None
 
 
 def _refuse_missing(array: StoredArray, parts: Sequence[Region]) -> None:
@@ -163,7 +161,7 @@ class BlockWorker:
             "peak_device_bytes": self._memory.device_peak,
         }
         worker = repr(Process.current())
-        result = computed.tally, computed.skipped, left_out, computed.extreme
+        result = computed.tally, computed.skipped, left_out
         details = dict(watch.seconds), worker, runtime.device.name, counters
         return Outcome(number, *result, *details, tuple(left_out_of_levels))
 
@@ -205,14 +203,13 @@ class BlockWorker:
             inputs = [x[needed.slices(held)], *self._load_extras(array_pass, needed, watch)]
             held = needed
         tally = array_pass.work.compute(runtime, inputs, held, block, result)
-        extreme = array_pass.work.extreme_in(runtime, x) if self._assignment.watch_range else None
         runtime.wait()
         del x, inputs
         watch.lap("compute")
         writes = [self._writer.take_over(array_pass, block, result, outputs[0], watch)]
         if array_pass.levels:
             writes += self._make_levels(array_pass, block, result, outputs[1:], watch)
-        return _Computed(functools.partial(self._writer.write, writes), False, tally, extreme)
+        return _Computed(functools.partial(self._writer.write, writes), False, tally)
 
     def _make_levels(
         self, array_pass: Pass, block: Region, result: Array, outputs: Sequence[Buffer], watch: Stopwatch

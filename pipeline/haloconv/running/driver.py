@@ -66,7 +66,6 @@ def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Seq
         numbering=plan.numbering,
         token=claim.token,
         stale_objects=bool(claim.earlier),
-        watch_range=any(sizing.uses_fft for sizing in sizings),
         # A plan for GPUs must not meet a worker that quietly has none.
         device="cuda" if plan.resources.device.kind == "cuda" else job.run.device,
         scratch=getattr(plan.resources.device, "scratch", None),

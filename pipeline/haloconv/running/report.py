@@ -47,8 +47,6 @@ class Report(Summary):
         self._stages: collections.Counter[str] = collections.Counter()
         self._latest: dict[tuple[str, int], Outcome] = {}
         """The latest outcome, by worker and stage."""
-        self._extreme: Outcome | None = None
-        """The block with the largest value that is too large for its FFTs."""
 
     def begin(self) -> None:
         self.state = "running"
@@ -80,8 +78,6 @@ class Report(Summary):
         self.count(outcome.number, outcome.skipped, voxels)
         self._stages.update(outcome.seconds)
         self._latest[outcome.worker, stage] = outcome
-        if outcome.extreme and (self._extreme is None or outcome.extreme > (self._extreme.extreme or ())):
-            self._extreme = outcome
 
     def end(self, state: str) -> Report:
         self.state = state
@@ -120,29 +116,11 @@ class Report(Summary):
 
     @property
     def warnings(self) -> list[str]:
-        return self._range_warnings() + self._memory_warnings()
-
-    def _memory_warnings(self) -> list[str]:
         """The plan keeps a job within run.memory, but a worker that it didn't start may hold more from other work."""
         peak = max((outcome.counters["peak_host_bytes"] for outcome in self._latest.values()), default=0)
         if not self.plan or peak <= (self.plan.design.job.run.memory or math.inf):
             return []
         return [f"A worker held {format_bytes(peak)}, more than run.memory. Restart it, or use a smaller run.block."]
-
-    def _range_warnings(self) -> list[str]:
-        if not (self.plan and self._extreme and (extreme := self._extreme.extreme)):
-            return []
-        effect = (
-            "so large that an FFT can overflow, and give NaN or infinity"
-            if extreme.overflows
-            else f"where {extreme.typical:.3g} is typical. An FFT rounds relative to the largest value nearby, so the "
-            "results around it are inexact"
-        )
-        return [
-            f"The input has an extreme range: the block {self.plan.numbering.region(self._extreme.number)} reads a "
-            f"value of {extreme.largest:.3g}, {effect}. If that value marks missing data, give it as input.nodata. "
-            "Otherwise use method: direct, or output.dtype: float64."
-        ]
 
     @property
     def _startup_seconds(self) -> float:
@@ -218,9 +196,11 @@ class Report(Summary):
         if report["counters"].get("plan_misses") or report["counters"].get("plan_hits"):
             rows.append(("cuFFT plans", "{plan_misses:,} built, {plan_hits:,} reused".format(**report["counters"])))
         if self.tally.clipped:
-            rows.append(("Clipped", f"{self.tally.clipped:,} values lay outside the output's dtype"))
+            rows.append(
+                ("Clipped", f"{self.tally.clipped:,} values lay outside the output's dtype, or on its nodata value")
+            )
         if self.tally.filled:
-            rows.append(("NaN", f"{self.tally.filled:,} values became the fill value"))
+            rows.append(("Holes", f"{self.tally.filled:,} values became the nodata value"))
         if report["chunks_missing"]:
             rows.append(("Missing", f"{report['chunks_missing']:,} input chunks or shards were read as the fill value"))
         return rows + [("Warning", warning) for warning in report["warnings"]]

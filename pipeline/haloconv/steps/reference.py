@@ -28,6 +28,10 @@ _DIRECT_TAPS = 64
 _NUDGE = 1e-5
 """The rounding of a value, as a share of its size."""
 _REMEMBERED_REGIONS = 32
+_FFT_RANGE = 1e8
+"""An FFT in float64 is accurate enough for values down to the largest over this."""
+FFT_ALLOWANCE = 100 / 3
+"""An FFT's rounding stays under a thousandth of a result's size, which is so many times the usual allowance."""
 
 
 class Exact(NamedTuple):
@@ -75,27 +79,58 @@ def padded(field: Sampler, region: Region, volume: Shape, boundary: Boundary) ->
     return result
 
 
+def _typical(sizes: Array) -> float:
+    """The median of the sizes that aren't zero."""
+    return float(np.quantile(sizes[sizes > 0], 0.5, method="lower")) if sizes.any() else 0.0
+
+
+def _by_fft(x: Array, weights: Array) -> Array:
+    """As `correlated_within`. Values far above the typical one are filtered apart, and add only where they reach."""
+    import scipy.signal
+
+    def transformed(values: Array, factors: Array) -> Array:
+        axes = [axis for axis, k in enumerate(weights.shape) if k > 1]
+        return scipy.signal.fftconvolve(values, np.flip(factors), "valid", axes)
+
+    sizes = np.abs(x)
+    top = float(sizes.max()) or 1.0
+    is_huge = sizes > top / _FFT_RANGE
+    if 2 * np.count_nonzero(is_huge) >= np.count_nonzero(sizes):
+        return transformed(x / top, weights) * top
+    huge = np.where(is_huge, x / top, 0)
+    reached = transformed(is_huge * 1.0, (weights != 0) * 1.0) > 0.5
+    total = np.where(reached, transformed(huge, weights), 0)
+    is_faint = transformed(np.abs(huge), np.abs(weights)) < np.abs(weights).max() / _FFT_RANGE**1.25
+    for index in np.argwhere(reached & is_faint):
+        total[tuple(index)] = (huge[tuple(slice(i, i + k) for i, k in zip(index, weights.shape))] * weights).sum()
+    return total * top + _by_fft(np.where(is_huge, 0, x), weights)
+
+
 def correlated_within(x: Array, weights: Array) -> Array:
     """The correlation of finite values, wherever the weights lie wholly within them."""
     shape = [n - k + 1 for n, k in zip(x.shape, weights.shape)]
     if np.count_nonzero(weights) > _DIRECT_TAPS and max(weights.shape) < weights.size:
-        import scipy.signal
-
-        axes = [axis for axis, k in enumerate(weights.shape) if k > 1]
-        return scipy.signal.fftconvolve(x, np.flip(weights), "valid", axes)
+        return _by_fft(x, weights)
     total = np.zeros(shape, np.result_type(x, weights))
     for index in np.argwhere(weights):
         total += weights[tuple(index)] * x[tuple(slice(k, k + n) for k, n in zip(index, shape))]
     return total
 
 
-def correlated(x: Exact, passes: Sequence[Array]) -> Exact:
+def correlated(x: Exact, passes: Sequence[Array], by_fft: bool = True) -> Exact:
+    """The correlation with each of the passes in turn.
+
+    With `by_fft`, the engine may have used an FFT. The size is then at least that of a typical value's result.
+    """
     holes = ~np.isfinite(x.values)
     values = np.where(holes, 0, x.values)
     size = np.where(holes | np.isinf(x.size), 0, x.size)
+    least = _typical(size) if by_fft else 0.0
     for weights in passes:
+        least *= np.abs(weights).sum()
         values = correlated_within(values, weights)
         size = np.abs(correlated_within(size, np.abs(weights)))
+    size = np.maximum(size, least)
     if holes.any():
         for weights in passes:
             holes = correlated_within(holes * 1.0, (weights != 0) * 1.0) > 0.5
@@ -132,11 +167,11 @@ class ValueSampler:
 
 
 def with_fft_rounding(source: Sampler, region: Region) -> Exact:
-    """A source for a step that isn't linear. Its size allows for an FFT, which rounds relative to the largest value."""
+    """A source for a step that isn't linear. Its size allows for an FFT's rounding beside larger values."""
     values, size = source(region)
     if isinstance(source, ValueSampler) and source.is_stored:
         return Exact(values, size)
-    return Exact(values, size + np.max(size, initial=0, where=np.isfinite(size)) / 30)
+    return Exact(values, size + np.minimum(np.max(size, initial=0, where=np.isfinite(size)) / 30, FFT_ALLOWANCE * size))
 
 
 def through(function: Callable[..., Array], operands: Sequence[Exact], may_jump: bool = False) -> Exact:
@@ -206,7 +241,7 @@ def weights_and_input(step: Linear, field: Sampler, volume: Shape, region: Regio
 @exact_results.register
 def _linear(step: Linear, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
     passes, x = weights_and_input(step, sources[0], volume, region)
-    return [correlated(x, passes)]
+    return [correlated(x, passes, by_fft=step.method not in ("direct", "separable"))]
 
 
 @exact_results.register
