@@ -21,8 +21,10 @@ _UNITS: dict[str, tuple[str, float]] = {
     **dict.fromkeys(("angstrom", "å"), ("length", 1e-10)),
     "sec": ("time", 1.0),
     **dict.fromkeys(("min", "minute"), ("time", 60.0)),
-    **dict.fromkeys(("h", "hour"), ("time", 3600.0)),
-    "day": ("time", 86400.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour"), ("time", 3600.0)),
+    **dict.fromkeys(("d", "day"), ("time", 86400.0)),
+    "week": ("time", 7 * 86400.0),
+    "megameter": ("length", 1e6),
     **dict.fromkeys(("deg", "degree", "°", "degrees_north", "degrees_east"), ("angle", 1.0)),
     "arcmin": ("angle", 1 / 60),
     "arcsec": ("angle", 1 / 3600),
@@ -42,6 +44,13 @@ _UNITS: dict[str, tuple[str, float]] = {
     **dict.fromkeys(("m/s", "m s-1"), ("speed", 1.0)),
     **dict.fromkeys(("km/s", "km s-1"), ("speed", 1e3)),
 }
+"""By their names in lower case. Old headers write MM and MHZ, and people write mhz."""
+
+_CASED_UNITS = {"Mm": ("length", 1e6), "Ms": ("time", 1e6), "mHz": ("frequency", 1e-3)}
+"""The SI symbols that stand for another unit in lower case."""
+
+LIGHT_SPEED = 299_792_458.0
+"""In metres per second."""
 
 
 class Quantity(NamedTuple):
@@ -64,8 +73,26 @@ class Quantity(NamedTuple):
 
 def lookup_unit(unit: str) -> tuple[str, float] | None:
     """What a unit measures, and its size in degrees or in SI units."""
-    name = unit.strip().casefold().replace("μ", "u").replace("metre", "meter")
+    if unit.strip() in _CASED_UNITS:
+        return _CASED_UNITS[unit.strip()]
+    name = unit.strip().casefold().replace("μ", "u").replace("metre", "meter").replace(" / ", "/")
     return _UNITS.get(name) or (_UNITS.get(name[:-1]) if len(name) > 3 and name.endswith("s") else None)
+
+
+def in_steps(width: Quantity, step: Quantity, rest: Quantity | None) -> float | None:
+    """How many steps of an axis a width is, or None if their units don't convert.
+
+    `rest` is a spectral line's frequency or wavelength. A width in velocity is the same share of the speed of light as
+    one in those units is of `rest`. That is the radio convention for a frequency, and the optical one for a wavelength.
+    """
+    steps = width.in_units_of(step)
+    if steps is not None or rest is None:
+        return steps
+    light = Quantity(LIGHT_SPEED, "m/s")
+    for whole, other in ((light, rest), (rest, light)):
+        if (share := width.in_units_of(whole)) is not None:
+            return Quantity(share * other.value, other.unit).in_units_of(step)
+    return None
 
 
 def split_number(text: str, example: str) -> tuple[float, str]:
@@ -82,7 +109,8 @@ def parse_length(text: str) -> float | Quantity:
     value, unit = split_number(text, "2 or 0.4um")
     if unit and not lookup_unit(unit):
         raise ValueError(
-            f'"{text}" has an unknown unit. Use nm, um, mm, m, km, s, ms, deg, arcsec or mas, or none for pixels.'
+            f'"{text}" has an unknown unit. Use nm, um, mm, m, km, ms, s, h, d, deg, arcsec, mas, MHz or km/s, or '
+            "none for pixels."
         )
     return Quantity(value, unit) if unit and lookup_unit(unit) != _UNITS["px"] else value
 
