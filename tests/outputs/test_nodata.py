@@ -81,6 +81,10 @@ def test_a_mask_does_not_inherit_a_nodata_value_of_zero(client):
     make_zarr("in.zarr", np.array([[0, 5, 500]], "u2"), attributes={"_FillValue": 0})
     write(client, [{"compute": "where(isnan(x), x, x > 100)"}], "in.zarr", "out.zarr", dtype="uint8")
     assert read("out.zarr").tolist() == [[255, 0, 1]]
+    write(client, [{"compute": "where(x < 100, 0, x)"}], "in.zarr", "cut.zarr", dtype="uint16")
+    assert read("cut.zarr").tolist() == [[65535, 0, 500]]
+    write(client, [{"uniform": {"size": 1}}], "in.zarr", "mean.zarr", dtype="uint16")
+    assert read("mean.zarr").tolist() == [[0, 5, 500]]
 
 
 def test_a_valid_result_on_the_fill_value_is_written_where_chunks_are_absent(client):

@@ -109,7 +109,7 @@ def test_nothing_leaks_across_time_or_channel(client, rng, names):
 
 def test_clipped_values_and_nans_are_counted(client, device):
     make_zarr("in.zarr", np.float32([200] * 4 + [0] * 4 + [np.nan] + [0] * 3), (4,), fill_value=9)
-    report = run(client, convolution([0, 3, 0]), output={"dtype": "uint8"}, block=4, device=device)
+    report = run(client, convolution([0, 3, 0]), output={"dtype": "uint8", "nodata": 9}, block=4, device=device)
     assert read("out.zarr").tolist() == [255] * 4 + [0] * 4 + [9] + [0] * 3
     assert (report["clipped"], report["nan_filled"]) == (4, 1)
 

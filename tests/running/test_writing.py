@@ -145,5 +145,5 @@ def test_a_gpu_makes_the_largest_levels_from_the_block(as_if_on_an_h100):
 def test_the_cpu_halves_a_large_block_in_slabs(rng, factors):
     x = rng.random((5, 1301, 1203), np.float32)
     out = np.empty([-(-length // factor) for length, factor in zip(x.shape, factors)], np.float32)
-    halve(get_runtime("cpu"), x, factors, 0, None, out)
+    halve(get_runtime("cpu"), x, factors, None, out)
     assert_close(out, halved(x, out.shape))

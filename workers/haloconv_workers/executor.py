@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haloconv_workers.core.device import Device
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import DataError
 from haloconv_workers.core.layout import Array, Layout
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Conversion, Runtime
@@ -226,12 +226,12 @@ def launch(
 def compute(
     program: Program, runtime: Runtime, volume: Shape, inputs: Sequence[Array], held: Region, wanted: Region, out: Array
 ) -> Tally:
-    """As `launch`, but it waits for the result. Raises JobError for holes that the output can't mark."""
+    """As `launch`, but it waits for the result. Raises DataError for holes that the output can't mark."""
     tally = runtime.upload(np.zeros(2, np.uint64))
     launch(program, runtime, volume, inputs, held, wanted, out, tally)
     counts = Tally(*map(int, runtime.download(tally)))
     if counts.filled and program.hole_refusal:
-        raise JobError(program.hole_refusal)
+        raise DataError(program.hole_refusal)
     return counts
 
 

@@ -17,31 +17,11 @@ from haloconv.outputs.formats.xarray_store import XarrayZarr
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import loss_warnings
 from haloconv.outputs.nodata import Nodata, choose_nodata, could_swap, declares_holes
-from haloconv.steps.quantity import Quantity
+from haloconv.steps.quantity import Quantity, given_numbers
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.program import Program
-from haloconv_workers.steps.base import Step
-from haloconv_workers.steps.expression import Expression
-from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.unpack import Unpack
-
-
-def _makes_holes(step: Step) -> bool:
-    """Whether a step is given NaN as a value, other than to put back a hole that was there."""
-    if isinstance(step, Linear):
-        return math.isnan(step.boundary.cval)
-    pending = list(step.trees) if isinstance(step, Expression) else []
-    seen = set()
-    while pending:
-        tree = pending.pop()
-        if math.isnan(tree.value.real):
-            return True
-        if id(tree) not in seen:
-            seen.add(id(tree))
-            is_for_holes = tree.operation == "where" and tree.operands[0].operation == "isnan"
-            pending += tree.operands[2:] if is_for_holes else tree.operands
-    return False
 
 
 def _check_fractions(job: Job, image: Image, program: Program, quantity: Quantity) -> None:
@@ -67,11 +47,11 @@ def result_nodata(
     expects_holes = (
         any(map(declares_holes, images))
         or (keeps_holes and any(image.array.dtype.kind == "f" for image in images))
-        or any(_makes_holes(step) for step, _ in program.nodes)
+        or any(math.isnan(number) for step, _ in program.nodes for number in given_numbers(step))
     )
     chooses = expects_holes and output.declares_nodata
     try:
-        return choose_nodata(asked, images[0], program.output, quantity, chooses, output.implied_nodata)
+        return choose_nodata(asked, images[0], program, quantity, chooses, output.implied_nodata)
     except ValueError as error:
         raise JobError(f"{job.place('output.nodata')}: {error}") from None
 

@@ -44,6 +44,7 @@ _KINDS = {"t": "time", "time": "time", "c": "channel", "channel": "channel", "ba
 _METRIC = re.compile(r"(kilo|centi|milli|micro|nano|pico)?(meter|second)|[kcmunp]?[ms]")
 _CELESTIAL = ("RA--", "DEC-", "GLON", "GLAT")
 _HOLES_AVERAGED = "its pyramid, whose means took the fill value for data"
+_HOLES_UNMARKED = "its holes, which were stored as valid integers"
 
 
 class PastJob(NamedTuple):
@@ -356,7 +357,11 @@ def finished_job(provenance: Mapping[str, Any], recipe: Recipe, inventory: Inven
     listed = InputState.from_json(_state(provenance))
     path = of_type(provenance["job"]["input"]["path"], str)
     averaged_holes = provenance["version"] == 1 and recipe.halves_holes and provenance["filled"]
-    faults = (_HOLES_AVERAGED,) if averaged_holes else ()
+    faults: tuple[str, ...] = (_HOLES_AVERAGED,) if averaged_holes else ()
+    # These releases declared a nodata value only where the input had one that the output could hold.
+    marks = [value for image in recipe.sources.main.images for value in image.unpack.nodata]
+    if provenance["filled"] and not any(metadata["fill_value"] in marks for _, metadata in recipe.layouts):
+        faults += (_HOLES_UNMARKED,)
     return PastJob(fingerprint, _old_state(listed, path, finished, inventory), faults)
 
 

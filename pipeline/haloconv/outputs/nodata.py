@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from haloconv.inputs.image import Image
-from haloconv.steps.quantity import Quantity, only_averages
-from haloconv_workers.core.layout import Array, DType
+from haloconv.steps.quantity import Quantity, given_numbers, only_averages
+from haloconv_workers.core.layout import Array
 from haloconv_workers.program import Program
+from haloconv_workers.steps.expression import Expression
 from haloconv_workers.steps.unpack import storable
 
 _FAR_FROM_ZERO = 999
@@ -33,9 +35,13 @@ def declares_holes(image: Image) -> bool:
     return image.array.dtype.kind in "fc" and is_nan_declared
 
 
-def _inherited(image: Image, dtype: DType, quantity: Quantity) -> int | None:
-    """The input's own nodata value, unless it lies where results are likely to."""
-    keeps_values = quantity in ("stored", "same") and (image.unpack.scale, image.unpack.offset) == (1, 0)
+def _inherited(image: Image, program: Program, quantity: Quantity) -> int | None:
+    """The input's own nodata value, unless it lies where results are likely to, as 0 does for `where(mask, x, 0)`."""
+    dtype = program.output
+    expressions = (step for step, _ in program.nodes if isinstance(step, Expression))
+    has_numbers = any(not math.isnan(number) for step in expressions for number in given_numbers(step))
+    is_unscaled = (image.unpack.scale, image.unpack.offset) == (1, 0)
+    keeps_values = quantity in ("stored", "same") and is_unscaled and not has_numbers
     far = min(_FAR_FROM_ZERO, np.iinfo(dtype).max)
     marks = (storable(value.real, dtype) for value in image.unpack.nodata)
     return next((int(mark) for mark in marks if mark is not None and (keeps_values or abs(mark) >= far)), None)
@@ -44,7 +50,7 @@ def _inherited(image: Image, dtype: DType, quantity: Quantity) -> int | None:
 def choose_nodata(
     asked: int | Literal["none"] | None,
     image: Image,
-    dtype: DType,
+    program: Program,
     quantity: Quantity,
     expects_holes: bool,
     implied: Mapping[str, float],
@@ -54,6 +60,7 @@ def choose_nodata(
     `expects_holes` says whether to choose one where the input has none that suits. `implied` has, by dtype, the value
     that readers of the output's format take as a hole if none is declared.
     """
+    dtype = program.output
     if dtype.kind not in "iu":
         if isinstance(asked, int):
             raise ValueError(f"holes are NaN in {dtype}. Give an integer output.dtype, or leave nodata out.")
@@ -63,7 +70,7 @@ def choose_nodata(
         if storable(asked, dtype) is None:
             raise ValueError(f"{dtype} can't hold {asked}. Give a value from {limits.min} to {limits.max}.")
         return Nodata(asked, asked)
-    hole = None if asked else _inherited(image, dtype, quantity)
+    hole = None if asked else _inherited(image, program, quantity)
     if hole is None and expects_holes and not asked:
         hole = limits.max if dtype.kind == "u" else limits.min
     if hole is None and dtype.name in implied:

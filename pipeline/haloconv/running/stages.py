@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from haloconv.array_io.listing import Listing
+from haloconv.design.passes import Filtering
 from haloconv.outputs.exports import Exports
 from haloconv.outputs.formats.protocol import ZarrFormat
 from haloconv.outputs.lease import Lease
@@ -16,7 +17,7 @@ from haloconv.running.audit import audit_stage
 from haloconv.running.driver import Driver
 from haloconv.running.exporting import Exporter
 from haloconv.running.report import Report
-from haloconv_workers.core.errors import RunError
+from haloconv_workers.core.errors import DataError, RunError
 
 _ATTEMPTS = 3
 
@@ -138,7 +139,15 @@ class Stages:
         for stage in stages:
             self._complete(stage)
         report.tally = lease.progress().tally
+        self._check_holes()
         return True
+
+    def _check_holes(self) -> None:
+        """Refuse to publish holes that have no nodata value. Only the blocks of an earlier release can hold any."""
+        works = [array_pass.work for array_pass in self._plan.design.passes]
+        refusals = [work.program.hole_refusal for work in works if isinstance(work, Filtering)]
+        if self._report.tally.filled and all(refusals):
+            raise DataError(refusals[0])
 
     def publish(self, release_workers: Callable[[], None], tick: Callable[[], None]) -> None:
         design = self._plan.design

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from haloconv_workers.program import INPUT, Program, Value
@@ -100,6 +100,29 @@ def _operation(operation: str, operands: Sequence[_Measure]) -> _Measure:
     return _Measure("number") if all(operand.kind == "number" for operand in operands) else _OTHER
 
 
+def _restores_holes(tree: Tree) -> bool:
+    """Whether a tree is `where(isnan(a), a, b)`, or the same with `nan` in place of the second `a`."""
+    if tree.operation != "where" or tree.operands[0].operation != "isnan":
+        return False
+    test, then, _ = tree.operands
+    return math.isnan(then.value.real) or (then.operation == "source" and then == test.operands[0])
+
+
+def given_numbers(step: Step) -> Iterator[float]:
+    """The numbers in an expression, and a filter's value beyond the faces. A NaN that restores holes is left out."""
+    if isinstance(step, Linear) and step.boundary.has_constant:
+        yield step.boundary.cval
+    pending = list(step.trees) if isinstance(step, Expression) else []
+    seen = set()
+    while pending:
+        tree = pending.pop()
+        if tree.operation == "number":
+            yield tree.value.real
+        elif id(tree) not in seen:
+            seen.add(id(tree))
+            pending += tree.operands[2:] if _restores_holes(tree) else tree.operands
+
+
 def _expression(step: Expression, sources: Sequence[_Measure]) -> list[_Measure]:
     # A tree may use one branch many times over.
     known: dict[int, _Measure] = {}
@@ -109,6 +132,8 @@ def _expression(step: Expression, sources: Sequence[_Measure]) -> list[_Measure]
             return sources[int(tree.value.real)]
         if tree.operation == "number":
             return _Measure("number", math.nan if tree.value.imag else tree.value.real)
+        if _restores_holes(tree):
+            return measure(tree.operands[2])
         if id(tree) not in known:
             known[id(tree)] = _operation(tree.operation, list(map(measure, tree.operands)))
         return known[id(tree)]
@@ -175,9 +200,13 @@ def only_averages(program: Program) -> bool:
     def averages(step: Step) -> bool:
         if isinstance(step, Gaps):
             return averages(step.linear)
+        if isinstance(step, Expression):
+            picks = (tree.operands[2] if _restores_holes(tree) else tree for tree in step.trees)
+            return all(tree.operation == "source" for tree in picks)
         if not isinstance(step, Linear):
             return isinstance(step, Unpack)
         is_positive = all((part >= 0).all() for part in step.stencil.parts)
         return is_positive and math.isclose(step.stencil.total, 1, rel_tol=1e-6) and not step.boundary.has_constant
 
-    return all(averages(step) for step, _ in program.nodes)
+    reads_extras = any(value.node == INPUT and value.position for _, sources in program.nodes for value in sources)
+    return not reads_extras and all(averages(step) for step, _ in program.nodes)
