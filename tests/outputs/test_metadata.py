@@ -76,6 +76,13 @@ def test_an_anomaly_is_not_masked_by_the_range_of_its_input(client):
         assert {*file["data"].ncattrs()} & ATTRIBUTES.keys() == SAME_UNITS
 
 
+def test_a_data_array_follows_the_steps():
+    xarray = pytest.importorskip("xarray")
+    x = xarray.DataArray(VALUES, dims=("y", "x"), attrs=ATTRIBUTES)
+    assert hc.gaussian_filter(x, 1, device="cpu").attrs.keys() == SAME
+    assert hc.gaussian_filter(x, 1, order=1, device="cpu").attrs.keys() == OTHER
+
+
 def test_a_fits_header_follows_the_steps(client):
     fits = pytest.importorskip("astropy.io.fits")
     cards = {"BUNIT": "MJy/sr", "PHOTMJSR": 0.4, "DATAMIN": 280.0, "OBJECT": "M 31"}

@@ -1,5 +1,8 @@
 """Holes and values never swap in an integer output."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import zarr
@@ -8,6 +11,7 @@ import haloconv as hc
 from haloconv_workers.core.layout import Layout
 from haloconv_workers.runtimes import get_runtime
 from tests.helpers import job, make_zarr, plan, read, run, write
+from tests.outputs.test_released import actions, extract
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -136,3 +140,32 @@ def test_packed_fractions_are_not_rounded_away(client):
         hc.plan(job([], output={"dtype": "int16"}))
     write(client, [{"compute": "x / 0.0001"}], "in.zarr", "out.zarr", dtype="int16")
     assert read("out.zarr").tolist() == [[1234, 77]]
+
+
+@pytest.mark.parametrize(
+    "output", [{}, {"zarr_format": 2}, {"format": "xarray"}, {"format": "xarray", "zarr_format": 2}, {"pyramid": 1}]
+)
+def test_holes_in_an_integer_output_are_holes_to_the_next_job(client, output):
+    values = with_holes(fill_value=np.nan)
+    run(client, [], output={"dtype": "int16", **output})
+    run(client, [], "out.zarr", {"path": "back.zarr", "dtype": "float32"})
+    back = zarr.open("back.zarr", mode="r")
+    np.testing.assert_array_equal(back if isinstance(back, zarr.Array) else dict(back.arrays()).popitem()[1], values)
+
+
+def test_a_saturated_result_is_valid_in_netcdf(client):
+    netcdf = pytest.importorskip("netCDF4")
+    make_zarr("in.zarr", np.array([[0, 40000]], "u2"))
+    write(client, [{"compute": "2 * x"}], "in.zarr", "out.nc", dtype="uint16")
+    with netcdf.Dataset("out.nc") as file:
+        assert file["data"][...].tolist() == [[0, 65534]]
+        assert "_FillValue" not in file["data"].ncattrs()
+
+
+def test_holes_that_an_earlier_release_stored_as_values_are_not_finished():
+    extract("0.2.0")
+    path = Path(hc.Job.load("graph-finished.yaml").output.path, "zarr.json")
+    document = json.loads(path.read_text())
+    document["attributes"]["haloconv"]["filled"] = 3
+    path.write_text(json.dumps(document))
+    assert "its holes, which were stored as valid integers" in actions("graph-")[0]

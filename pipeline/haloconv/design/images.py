@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from haloconv.base.axes import label
+from haloconv.design.fft_fault import fft_corrections
 from haloconv.design.passes import Filtering, Halving, Pass
 from haloconv.design.results import output_warnings, result_corrections, result_nodata, storing
 from haloconv.inputs.beams import Beam, header_beam, is_per_beam
@@ -89,7 +90,7 @@ def _passes(
 ) -> Iterator[Pass]:
     image = output.image
     first = output.levels[0].array
-    work = Filtering(program, image.view.shape, image.window.start, image.unpack.nodata)
+    work = Filtering(program, image.view.shape, image.window.start)
     strict = job.input.missing_chunks == "error"
     yield Pass(0, image.view, work, first, output.arrangement, image.window.shape, strict, extras)
     for stage, (finer, level) in enumerate(zip(output.levels, output.levels[1:]), 1):
@@ -184,10 +185,11 @@ class ImageDesigner:
         if output.hole is not None:
             # A format may have chosen a value of its own.
             nodata = Nodata(output.hole, output.hole)
-        steps = steps._replace(corrections=(*steps.corrections, *result_corrections(inputs, program, nodata)))
         notes.warnings += output.selected.warnings
         notes.warnings += output_warnings(request, output_format, output)
         notes.warnings += _beam_warnings(image, steps)
         passes = tuple(_passes(job, output, extras, storing(job, program, nodata), notes))
+        corrections = *steps.corrections, *result_corrections(inputs, program, nodata), *fft_corrections(passes)
+        steps = steps._replace(corrections=corrections)
         functions = [function for _, function in notes.functions]
         return ImageDesign(output, steps, frozenset(notes.used_weights), passes, _needed(image, program), functions)

@@ -23,7 +23,6 @@ from haloconv_workers.executor import BlockCost, Tally
 from haloconv_workers.program import Program
 from haloconv_workers.steps import halving
 from haloconv_workers.steps.base import Slab
-from haloconv_workers.steps.dynamic_range import Extreme, find_extreme
 
 
 class Reach(NamedTuple):
@@ -55,10 +54,6 @@ class Work(ABC):
     def of_constant(self, value: float) -> float | None:
         """The result, before conversion, where the input is `value` all round."""
 
-    def extreme_in(self, runtime: Runtime, x: Array) -> Extreme | None:
-        """Values that an FFT would not filter accurately."""
-        return None
-
 
 @dataclass(frozen=True)
 class Filtering(Work):
@@ -66,7 +61,6 @@ class Filtering(Work):
     volume: Shape
     corner: Shape
     """Where in the volume the output begins."""
-    nodata: tuple[float, ...]
 
     def reaches(self) -> tuple[Reach, ...]:
         ndim = len(self.volume)
@@ -84,9 +78,6 @@ class Filtering(Work):
 
     def of_constant(self, value: float) -> float | None:
         return self.program.of_constant(value)
-
-    def extreme_in(self, runtime: Runtime, x: Array) -> Extreme | None:
-        return find_extreme(runtime, x, self.nodata, self.program.arithmetic)
 
 
 @dataclass(frozen=True)
