@@ -254,7 +254,7 @@ def test_richardson_lucy_on_small_dask_chunks_names_deconvolve():
         ({"algorithm": "fast"}, "algorithm: expected 'accelerated'"),
         ({"iterations": 10**6}, "iterations: .*2000"),
         ({"tv": 1}, "tv: .*0.1"),
-        ({"nan": "interpolate"}, "holes can't be deconvolved. Fill them"),
+        ({"nan": "interpolate"}, "stay holes. Leave nan out"),
         ({"mode": "wrap"}, "treated as unknown"),
         ({"seam": 0}, "seam: "),
         ({"offset": "nan"}, "finite"),
@@ -268,12 +268,13 @@ def test_refusals(folder, settings, message):
         plan([{"deconvolve": {"psf": [1, 2], **settings}}])
 
 
-def test_holes_and_complex_values_are_refused(folder, device):
+def test_infinities_and_complex_values_are_refused(folder, device):
     with pytest.raises(hc.JobError, match="complex.*abs"):
         deconvolved(np.ones(9, complex), [1, 2], device=device)
     x = np.ones((9, 9), np.float32)
-    x[7, 2] = np.nan
+    x[1, 1], x[7, 2] = np.nan, np.inf
     make_zarr("in.zarr", x)
     stderr = cli("run", save(job([step([1, 2])], device=device)), status=2).stderr
-    assert "the value at [7, 2] is missing" in " ".join(stderr.split())
-    assert_close(hc.apply(x, [{"compute": "where(isnan(x), 1, x)"}, step([1, 2])], device=device), np.ones((9, 9)))
+    assert "the value at [7, 2] is infinite" in " ".join(stderr.split())
+    result = hc.apply(x, [{"compute": "x + 0 * x"}, step([1, 2])], device=device)
+    np.testing.assert_allclose(result, np.where(np.isfinite(x), 1, np.nan), 1e-5)

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.fft
 import scipy.ndimage
 import scipy.signal
 import scipy.special
 import tifffile
 import xarray as xr
+import zarr
 
 import haloconv as hc
 from haloconv.steps.weights.beads import psf_of_beads
@@ -22,8 +24,9 @@ WATER = {"na": 1.0, "wavelength": "520nm", "index": 1.33}
 VOXEL = {"path": "in.zarr", "voxel_size": ["0.2um", "0.1um", "0.1um"]}
 
 
-def computed(voxel, **options):
-    return computed_psf(Optics.model_validate(WATER | options), voxel)
+def computed(voxel, volume=None, **options):
+    """By default the volume is so small that the PSF is only its core."""
+    return computed_psf(Optics.model_validate(WATER | options), voxel, volume or [1] * len(voxel))
 
 
 def widths(psf, voxel):
@@ -62,11 +65,12 @@ def test_spherical_aberration_lengthens_and_skews_a_psf_that_stays_centred():
 
 def test_optics_follows_the_images_axes_and_voxel_size():
     sizes = {"y": 0.1, "x": 0.13, "z": 0.3}
-    expected = computed([0.3, 0.1, 0.13]).transpose(1, 2, 0)
-    point = np.zeros(expected.shape)
+    expected = computed_psf(Optics(**WATER), [0.3, 0.1, 0.13], extent=[11, 21, 15]).transpose(1, 2, 0)
+    point = np.zeros((21, 15, 11))
     point.flat[point.size // 2] = 1
     coordinates = {dim: (dim, np.arange(n) * sizes[dim], {"units": "um"}) for dim, n in zip(sizes, point.shape)}
-    result = hc.convolve(xr.DataArray(point, coordinates, list(sizes)), {"optics": WATER}, mode="constant")
+    optics = WATER | {"extent": {"z": "3.3um", "y": "2.1um", "x": 15}}
+    result = hc.convolve(xr.DataArray(point, coordinates, list(sizes)), {"optics": optics}, mode="constant")
     assert_close(result, expected / expected.sum(), 1e-9)
 
 
@@ -79,6 +83,8 @@ def test_optics_follows_the_images_axes_and_voxel_size():
         ({"na": 1.4}, VOXEL, "under the index"),
         ({"kind": "confocal"}, VOXEL, "needs excitation"),
         ({"sheet": "2um"}, VOXEL, "is for kind: lightsheet"),
+        ({"extent": "2s"}, VOXEL, "optics.extent: .*does not convert"),
+        ({"extent": "1m"}, VOXEL, "limit"),
         ({"depth": "2um"}, VOXEL, "go together"),
         ({"depth": "2m", "sample_index": 1.5}, VOXEL, "too many wavelengths"),
         ({}, {"path": "in.zarr", "voxel_size": "0.1nm"}, "limit"),
@@ -88,6 +94,58 @@ def test_wrong_optics_are_named(change, source, message):
     make_zarr("in.zarr", np.ones((9, 9, 9)))
     with pytest.raises(hc.JobError, match=message):
         plan(convolution({"optics": WATER | change}), source)
+
+
+def fourier_psf(shape, voxel, wavelength=0.52, fine=3):
+    """The widefield PSF of WATER's objective, from the Fourier transform of its pupil on a grid of finer pixels."""
+    size = 4 * max(shape[1:]) * fine
+    frequencies = np.hypot(*np.ix_(*[scipy.fft.fftfreq(size, voxel[1] / fine)] * 2))
+    pupil = np.clip((1 / wavelength - frequencies) * size * voxel[1] / fine + 0.5, 0, 1)
+    axial = np.sqrt(np.maximum((1.33 / wavelength) ** 2 - frequencies**2, 0))
+    middle = np.ix_(*(np.arange(n * fine) - n * fine // 2 for n in shape[1:]))
+    planes = [
+        np.abs(scipy.fft.ifft2((pupil * np.exp(2j * np.pi * z * axial)).astype("c8"))[middle]) ** 2
+        for z in voxel[0] * np.arange(shape[0] // 2 + 1)
+    ]
+    psf = np.array(planes[:0:-1] + planes, float).reshape(shape[0], shape[1], fine, shape[2], fine).sum((2, 4))
+    return psf / psf.sum()
+
+
+def test_a_computed_widefield_psf_removes_the_haze_of_a_ball(device, rng):
+    shape, voxel = (29, 41, 41), (0.5, 0.25, 0.25)
+    axes = [size * (np.arange(n) - n // 2) for n, size in zip(shape, voxel)]
+    distance = np.sqrt(sum(axis**2 for axis in np.ix_(*axes)))
+    truth, whole = 1000.0 * (distance < 2.5), fourier_psf(shape, voxel)
+    x = rng.poisson(np.maximum(scipy.signal.fftconvolve(truth, whole, "same"), 0)).astype("u2")
+    x = xr.DataArray(x, {dim: (dim, axis, {"units": "um"}) for dim, axis in zip("zyx", axes)}, list("zyx"))
+    ours, best = (hc.apply(x, {"deconvolve": {"psf": psf}}, device=device).values for psf in ({"optics": WATER}, whole))
+    assert np.linalg.norm(ours - truth) < 1.15 * np.linalg.norm(best - truth)
+    assert ours[distance < 2].mean() == pytest.approx(1000, 0.12)
+    assert ours[distance > 3].sum() < 0.03 * ours.sum()
+
+
+@pytest.mark.parametrize("kind", ["confocal", "lightsheet"])
+def test_confocal_and_light_sheet_psfs_hold_nearly_all_their_light(kind):
+    shape, voxel = (41, 41, 41), (0.3, 0.2, 0.2)
+    whole = fourier_psf(shape, voxel)
+    if kind == "lightsheet":
+        options = {"sheet": "3um"}
+        whole *= (0.5 ** (0.3 * np.arange(-20, 21) / 1.5) ** 2)[:, None, None]
+    else:
+        options = {"excitation": "520nm", "pinhole": 3}
+        pinhole = np.clip(3 * 0.61 * 0.52 / 0.2 + 0.5 - np.hypot(*np.ogrid[-6:7, -6:7]), 0, 1)
+        whole *= scipy.signal.fftconvolve(whole, pinhole[None], "same")
+    psf = computed(voxel, shape, kind=kind, **options)
+    psf = np.pad(psf, [((n - own) // 2,) * 2 for n, own in zip(shape, psf.shape)])
+    assert np.abs(psf / psf.sum() - whole / whole.sum()).sum() < 0.08
+
+
+@pytest.mark.parametrize("shape", [(2000, 16000, 16000), (100, 2048, 2048)])
+def test_a_large_widefield_volume_is_planned_in_ordinary_memory(shape):
+    zarr.create_array("in.zarr", shape=shape, chunks=(64, 128, 128), dtype="u2")
+    found = plan([{"deconvolve": {"psf": {"optics": WATER}}}], VOXEL, memory="16GB", workers=1, device="cpu")
+    assert min(found["weights"][0]["shape"]) > 60
+    assert found["host_bytes"] <= 16e9
 
 
 def test_a_saved_widefield_psf_is_not_called_background():
@@ -116,12 +174,25 @@ def test_several_noisy_beads_are_averaged_and_bad_ones_left_out(rng):
     assert_close(psf / psf.sum(), expected / expected.sum(), 0.06)
 
 
+@pytest.mark.parametrize("places", [[(48, 48)], [(24, 24), (24, 72), (72, 25), (71, 72)]])
+def test_beads_keep_the_haze_that_lies_under_the_noise(rng, places):
+    whole = computed_psf(Optics(**WATER), (0.3, 0.12, 0.12), extent=(25, 95, 95))
+    points = np.zeros((1, 96, 96))
+    points[0][tuple(zip(*places))] = 1500
+    image = 100 + rng.poisson(np.maximum(scipy.signal.fftconvolve(whole, points)[:, 47:-47, 47:-47], 0))
+    psf = psf_of_beads(np.rint(image + rng.normal(0, 2, image.shape)))
+    planes, expected = psf.sum((1, 2)), whole.sum((1, 2))
+    assert planes.sum() / planes[len(psf) // 2] == pytest.approx(expected.sum() / expected[12], 0.2)
+
+
 def test_a_real_bead(data):
     path = str(data / "microscopy/pycudadecon_psf.tif")
     psf = psf_of_beads(tifffile.imread(path))
     assert np.abs(np.subtract(scipy.ndimage.center_of_mass(psf), np.array(psf.shape) // 2)).max() < 1
     raw = tifffile.imread(path).astype(float)
-    assert np.maximum(np.median(raw) - raw, 0).mean() * np.count_nonzero(psf) < 0.05 * psf.sum()
+    # The camera's offset drifts by 13 counts over the planes, and none of that may pass for haze.
+    assert psf[:, :10, :10].mean() < 0.1
+    assert psf.sum() == pytest.approx((raw - np.median(raw, (1, 2), keepdims=True)).sum(), 0.3)
     make_zarr("in.zarr", np.ones((9, 9, 9)))
     assert plan(convolution({"path": path, "beads": True}))["warnings"] == []
     assert "noise once" in plan(convolution({"path": path, "background": "median"}))["warnings"][0]
@@ -149,7 +220,7 @@ def test_the_command_saves_the_treated_weights_and_draws_them():
     make_zarr("in.zarr", np.ones((9, 9, 9)), dimension_names=list("zyx"))
     steps = convolution({"optics": WATER}) + convolution({"values": [1, 2, 5], "normalize": True})
     psf, row = cli_json("weights", save(job(steps, VOXEL)), "--out", "saved")["weights"]
-    expected = computed([0.2, 0.1, 0.1])
+    expected = computed([0.2, 0.1, 0.1], (9, 9, 9))
     assert_close(np.load(psf["path"]), expected / expected.sum())
     assert (row["axes"], np.load(row["path"]).tolist()) == (["x"], [0.125, 0.25, 0.625])
     assert Path(psf["picture"]).read_bytes().startswith(b"\x89PNG")

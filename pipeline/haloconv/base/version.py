@@ -19,6 +19,8 @@ class Correction(NamedTuple):
     """The first release without the fault."""
     fault: str
     """What was wrong, as a clause: "derivatives were inexact for a sigma under one voxel"."""
+    needs_nan: bool = False
+    """Whether the fault showed only where the stored input is NaN, so that an input of integers was spared."""
 
     def affects(self, release: str) -> bool:
         return release_number(release) < release_number(self.release)

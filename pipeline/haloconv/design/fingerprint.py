@@ -22,8 +22,12 @@ def identity_of(job: Job, opened: Sources, images: Sequence[ImageDesign], reads:
     file = None
     if formats := file_formats(job.output.path):
         file = formats[0].suffixes[0], formats[0].compression(job.output), job.output.pyramid or 1
+    may_hold_nan = any(image.array.dtype.kind == "f" for image in opened.images)
     corrections = [correction for image in images for correction in image.steps.corrections]
+    corrections = [correction for correction in corrections if may_hold_nan or not correction.needs_nan]
     corrections += [correction for image in opened.images for correction in image.corrections]
+    # A nodata of 0 has the same Zarr metadata as none, but gives another result.
+    nodata = {} if job.output.nodata is None else {"nodata": job.output.nodata}
     with reading_input(job, opened):
         recipe = Recipe(
             job=job,
@@ -32,7 +36,9 @@ def identity_of(job: Job, opened: Sources, images: Sequence[ImageDesign], reads:
             meanings=[image.steps.meanings for image in images],
             weights=digest(sorted({used for image in images for used in image.weights})),
             functions=images[-1].functions,
-            layouts=[(level.node.key, level.node.metadata) for image in images for level in image.output.levels],
+            layouts=[
+                (level.node.key, level.node.metadata | nodata) for image in images for level in image.output.levels
+            ],
             file=file,
             halves_holes=any(array_pass.halves_holes for image in images for array_pass in image.passes),
             corrections=tuple(dict.fromkeys(corrections)),

@@ -50,9 +50,9 @@ class Graph:
         self._numbers: dict[Node, int] = {}
         self.corrections: list[Correction] = []
 
-    def corrects(self, release: str, fault: str) -> None:
+    def corrects(self, release: str, fault: str, needs_nan: bool = False) -> None:
         """Say that releases before `release` got this job wrong. What they stored for it then doesn't count."""
-        self.corrections.append(Correction(release, fault))
+        self.corrections.append(Correction(release, fault, needs_nan))
 
     def __len__(self) -> int:
         return len(self._numbers)

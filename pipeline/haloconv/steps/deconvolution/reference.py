@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from haloconv.steps.reference import Exact, Sampler, correlated_within, exact_results
+from haloconv.steps.reference import Exact, Sampler, correlated_within, exact_result, exact_results
 from haloconv.steps.weights.varying import shares_of
+from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.deconvolution.algorithm import (
@@ -20,8 +21,10 @@ from haloconv_workers.steps.deconvolution.algorithm import (
     sets_of,
 )
 from haloconv_workers.steps.deconvolution.counts import Counts
+from haloconv_workers.steps.deconvolution.holes import nearby_mean
 from haloconv_workers.steps.deconvolution.step import Deconvolution
 from haloconv_workers.steps.deconvolution.total_variation import SMOOTHING
+from haloconv_workers.steps.gaps import Gaps
 from haloconv_workers.steps.linear import Linear
 
 _WIDER = 1.5
@@ -48,6 +51,22 @@ def _projected(projector: Projector, values: Array, region: Region, edges: str) 
         elif share.any():
             total += share * _filtered(linear, values, edges)
     return total
+
+
+def applied(step: Linear | Gaps, values: Array) -> Array:
+    """A filter's result on an array that is a whole volume."""
+
+    def field(part: Region) -> Exact:
+        return Exact(values[part.slices()], values[part.slices()])
+
+    return exact_result(step, field, values.shape, Region.whole(values.shape)).values
+
+
+def filled(mean: Gaps, values: Array) -> tuple[Array, Array]:
+    """The values with each hole filled by the mean, and an array that is 1 where there was none and 0 was used."""
+    if np.isnan(values).any():
+        values = np.where(np.isnan(values), applied(mean, values), values)
+    return np.where(np.isnan(values), 0, values), np.isnan(values) * 1.0
 
 
 def _step_lengths(algorithm: Algorithm, rule: Rule, is_observed: Array) -> Array:
@@ -91,22 +110,32 @@ def _deconvolved(step: Deconvolution, source: Sampler, volume: Shape, held: Regi
     is_observed = np.pad(np.ones(held.shape, bool), widths)
     axes = [axis for axis, width in enumerate(step.margin) if width]
 
-    estimate = np.maximum(_projected(algorithm.plain.back, observed, region, "edge"), 0)
+    holes = np.isnan(observed) & is_observed
+    mean = nearby_mean(algorithm.blur.reach(len(volume)), Boundary.everywhere("nearest", len(volume)))
+    observed, unfilled = filled(mean, observed)
+    lost = _projected(algorithm.plain.back, holes * 1.0, region, "constant") if holes.any() else 0
+
+    def start(rule: Rule) -> Array:
+        stand_in = observed * _projected(rule.back, unfilled, region, "edge") if unfilled.any() else 0
+        return _projected(rule.back, observed, region, "edge") + stand_in
+
+    estimate = np.maximum(start(algorithm.plain), 0)
     if algorithm.rule(1) is not algorithm.plain:
-        estimate = np.maximum(LEAST_START * estimate, _projected(algorithm.rule(1).back, observed, region, "edge"))
+        estimate = np.maximum(LEAST_START * estimate, start(algorithm.rule(1)))
     previous = estimate
     for iteration in range(2, algorithm.iterations + 1):
         rule = algorithm.rule(iteration)
         blurred = np.maximum(_projected(algorithm.blur, estimate, region, "edge"), observed / rule.largest_ratio)
-        residuals = np.where(is_observed, observed / np.maximum(blurred, 1e-300) - 1, 0)
-        change = _step_lengths(algorithm, rule, is_observed) * _projected(rule.back, residuals, region, "constant")
+        residuals = np.where(is_observed & ~holes, observed / np.maximum(blurred, 1e-300) - 1, 0)
+        seen = np.maximum(1 / _step_lengths(algorithm, rule, is_observed) - lost, 1 / rule.longest_step)
+        change = _projected(rule.back, residuals, region, "constant") / seen
         result = estimate * np.maximum(1 + change, rule.least_factor)
         if algorithm.tv:
             result /= _tv_divisor(estimate, axes, algorithm.tv)
         extrapolated = result + algorithm.momentum(iteration) * (result - previous)
         estimate = np.maximum(extrapolated, LEAST_EXTRAPOLATION * result)
         previous = result
-    return previous[held.slices(region)]
+    return np.where(holes, np.nan, previous)[held.slices(region)]
 
 
 @exact_results.register
@@ -117,8 +146,8 @@ def _deconvolution(step: Deconvolution, sources: Sequence[Sampler], volume: Shap
     held = region.grown(halo).intersection(Region.whole(volume))
     estimate = _deconvolved(step, sources[0], volume, held)
     values = estimate[region.slices(held)]
-    peak = estimate.max()
-    rounding = step.algorithm.iterations * (values + peak / 30)
+    peak = np.max(estimate, initial=0, where=~np.isnan(estimate))
+    rounding = step.algorithm.iterations * (np.nan_to_num(values) + peak / 30)
     return [Exact(values, rounding + step.seam * peak / _ALLOWANCE)]
 
 

@@ -11,6 +11,7 @@ from haloconv.steps.graph import Built
 from haloconv.steps.holes import filled, smoothing_within, with_holes_of
 from haloconv.steps.kind import StepKind
 from haloconv.steps.linear import averages, filter_meaning, linear_step, plain_linear
+from haloconv.steps.plane_fill import filled_for_cancelling
 from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.weights.fitting import Weighted, weighted_step
@@ -67,7 +68,8 @@ def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
     step, meaning = weighted_step(context.within("weights"), spec.weights, context.listed(spec), make, make_varying)
     if fills_first:
         smoothing = smoothing_within(step.reach(len(context.axes)))
-        whole = filled(context, spec, source, smoothing, context.boundary(spec, meaning["axes"]))
+        fill = filled if isinstance(step, Varying) else filled_for_cancelling
+        whole = fill(context, spec, source, smoothing, context.boundary(spec, meaning["axes"]))
         (result,) = with_holes_of(context, spec, source, [context.graph.add(step, whole)])
     else:
         result = context.graph.add(step, source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
@@ -28,6 +29,7 @@ from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.steps.base import UnaryStep
 from haloconv_workers.steps.deconvolution.algorithm import Algorithm, Projector, Rule
 from haloconv_workers.steps.deconvolution.counts import Counts
+from haloconv_workers.steps.deconvolution.holes import LONGEST_STEP
 from haloconv_workers.steps.deconvolution.step import Deconvolution
 from haloconv_workers.steps.deconvolution.total_variation import LARGEST_WEIGHT
 from haloconv_workers.steps.varying import SetGrid, Varying
@@ -67,7 +69,7 @@ class DeconvolveSettings(Model):
     @classmethod
     def _no_boundary_or_holes(cls, data: Any) -> Any:
         if isinstance(data, Mapping) and "nan" in data:
-            raise ValueError("holes can't be deconvolved. Fill them in an earlier step, and leave nan out.")
+            raise ValueError("holes are treated as unknown, and stay holes. Leave nan out.")
         if isinstance(data, Mapping) and {"mode", "cval"} & data.keys():
             raise ValueError("what lies beyond the faces is treated as unknown. Leave mode and cval out.")
         return data
@@ -91,11 +93,12 @@ class DeconvolveSettings(Model):
 
 def _counts(context: Context, spec: DeconvolveSettings) -> tuple[UnaryStep, Any]:
     """The step that subtracts the offset, and the offset's meaning."""
+    counts = functools.partial(Counts, place=context.place(""), takes_holes=spec.algorithm != "wiener")
     if not is_list(spec.offset) and not isinstance(spec.offset, Mapping):
-        return Counts(spec.offset, context.place("")), spec.offset
+        return counts(spec.offset), spec.offset
     with context.at("offset"):
         axis, offsets = by_stored_channel(context, spec.offset, "offsets")
-    step = per_channel(context, axis, {index: Counts(offset, context.place("")) for index, offset in offsets.items()})
+    step = per_channel(context, axis, {index: counts(offset) for index, offset in offsets.items()})
     return step, {str(index): offset for index, offset in sorted(offsets.items())}
 
 
@@ -103,7 +106,7 @@ def _algorithm(spec: DeconvolveSettings, blurs: Sequence[Stencil], projector: Ca
     adjoints = [blur.flipped() for blur in blurs]
     # Far above any true ratio. It stops an FFT's rounding from being divided by.
     largest_ratio = max(100 / float(np.square(blur.dense).sum()) for blur in blurs)
-    plain = Rule(projector(adjoints), longest_step=10, least_factor=0, largest_ratio=largest_ratio)
+    plain = Rule(projector(adjoints), longest_step=LONGEST_STEP, least_factor=0, largest_ratio=largest_ratio)
     unmatched = None
     if spec.algorithm == "wiener_butterworth":
         # Its negative weights would carry one large ratio, or one long step, to the neighbours.
@@ -139,7 +142,8 @@ def _build(context: Context, spec: DeconvolveSettings) -> Built:
 
     source = context.source()
     counts, offset = _counts(context, spec)
-    step, meaning = weighted_step(context.within("psf"), spec.psf, context.listed(as_filter), make, make_varying)
+    listed = context.listed(as_filter)
+    step, meaning = weighted_step(context.within("psf"), spec.psf, listed, make, make_varying, is_psf=True)
     context.notes.seam += seam
     if spec.algorithm != "wiener":
         context.notes.iterative_halos.add("bounded" if seam else "exact")

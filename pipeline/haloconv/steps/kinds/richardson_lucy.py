@@ -13,10 +13,11 @@ from pydantic import Field
 from haloconv.base import limits
 from haloconv.settings.fields import AnyCase, Count
 from haloconv.steps.context import Context
+from haloconv.steps.deconvolution.reference import applied, filled
 from haloconv.steps.graph import Built
 from haloconv.steps.kind import StepKind
 from haloconv.steps.linear import filter_meaning, plain_linear
-from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results, padded
+from haloconv.steps.reference import Exact, Sampler, exact_results, padded
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.weights import psf
 from haloconv.steps.weights.fitting import Weighted, weighted_step
@@ -25,6 +26,7 @@ from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil, Weights
+from haloconv_workers.steps.deconvolution.holes import LONGEST_STEP
 from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.richardson_lucy import RichardsonLucy
 
@@ -48,6 +50,12 @@ def _auto_halo(stencil: Stencil, iterations: int) -> Shape:
     return tuple(halo)
 
 
+def _may_make_holes(context: Context) -> bool:
+    """Whether the steps so far could give NaN for an input that stores none."""
+    steps = (node.step for node in context.graph.nodes)
+    return not all(isinstance(step, Linear) and not math.isnan(step.boundary.cval) for step in steps)
+
+
 def _build(context: Context, spec: RichardsonLucySettings) -> Built:
     source = context.source()
 
@@ -55,8 +63,8 @@ def _build(context: Context, spec: RichardsonLucySettings) -> Built:
         with context.at("psf"):
             weights = psf.as_psf(weights)
         with context.at("nan"):
-            if spec.nan != "propagate":
-                raise ValueError("holes can't be deconvolved. Fill them in an earlier step.")
+            if spec.nan == "interpolate":
+                raise ValueError("holes are treated as unknown, and stay holes. Leave nan out.")
         stencil = Stencil.convolution(weights, chosen, [0] * len(chosen))
         blur = plain_linear(context, spec, stencil, context.boundary(spec, chosen))
         halo = RichardsonLucy(blur, spec.iterations, ()).exact_halo
@@ -71,7 +79,8 @@ def _build(context: Context, spec: RichardsonLucySettings) -> Built:
             f"{context.place('halo')}: auto lets blocks change the result. Seams are usually under 0.1% of the peak, "
             "but larger with a widefield PSF. The step deconvolve bounds them."
         )
-    step, meaning = weighted_step(context.within("psf"), spec.psf, context.listed(spec), make)
+    step, meaning = weighted_step(context.within("psf"), spec.psf, context.listed(spec), make, is_psf=True)
+    context.graph.corrects("0.3.0", "richardson_lucy spread holes", needs_nan=not _may_make_holes(context))
     return Built(context.graph.add(step, source), meaning | filter_meaning(context, spec, meaning["axes"]))
 
 
@@ -79,17 +88,19 @@ def _build(context: Context, spec: RichardsonLucySettings) -> Built:
 def _deconvolved(step: RichardsonLucy, source: Sampler, volume: Shape, held: Region) -> Array:
     observed = np.maximum(padded(source, held, volume, Boundary.everywhere("wrap", len(volume))).values, 0)
 
-    def apply(linear: Linear, values: Array) -> Array:
-        def field(part: Region) -> Exact:
-            return Exact(values[part.slices()], values[part.slices()])
-
-        return exact_result(linear, field, held.shape, Region.whole(held.shape)).values
+    holes = np.isnan(observed)
+    observed, unfilled = filled(step.fill_mean(len(volume)), observed)
+    seen = 1 - applied(step.adjoint_within, holes * 1.0)
 
     estimate = np.full(held.shape, 0.5)
-    for iteration in range(step.iterations):
-        floor = np.maximum(observed / step.largest_ratio if iteration else 0, 1e-300)
-        estimate *= np.maximum(apply(step.adjoint, observed / np.maximum(apply(step.blur, estimate), floor)), 0)
-    return estimate
+    estimate *= np.maximum(applied(step.adjoint, observed / np.maximum(applied(step.blur, estimate), 1e-300)), 0)
+    if unfilled.any():
+        estimate += observed * np.maximum(applied(step.adjoint_within, unfilled), 0)
+    floor = np.maximum(observed / step.largest_ratio, 1e-300)
+    for _ in range(1, step.iterations):
+        ratio = np.where(holes, 0, observed / np.maximum(applied(step.blur, estimate), floor))
+        estimate *= np.maximum(1 + (applied(step.adjoint, ratio) - seen) / np.maximum(seen, 1 / LONGEST_STEP), 0)
+    return np.where(holes, np.nan, estimate)
 
 
 @exact_results.register

@@ -7,6 +7,7 @@ import scipy.ndimage
 import scipy.spatial
 
 from haloconv.steps.weights.load import check_size
+from haloconv.steps.weights.psf import trimmed
 from haloconv_workers.core.layout import Array
 
 _NORMAL_SPREAD = 1.4826
@@ -18,6 +19,14 @@ _ISOLATION = 5
 """A bead is used if no other is within so many widths at half maximum."""
 _CLUMP = 1.6
 """A spot that is so many times as bright as the median one is taken for several beads."""
+_FAR_SHARE = 0.15
+"""The share of a plane, furthest from the beads, that gives its background."""
+_BACKGROUND_SPREAD = 4
+_HAZE_SIGMAS = (2, 4, 8)
+"""The haze is smoothed in the plane by each of these in turn. The noise falls in proportion."""
+_LEAST_SHARE = 0.1
+_LOST_LIGHT = 0.005
+"""The ends of an axis are left out where they hold at most this share of the light."""
 
 
 def _noise(values: Array) -> float:
@@ -47,8 +56,8 @@ def _spots(signal: Array) -> tuple[Array, Array, Array]:
     return centres[is_bead], heights[is_bead], widths[is_bead]
 
 
-def _chosen_beads(signal: Array) -> tuple[Array, Array]:
-    """The centres of the beads to average, and how far around them to go along each axis."""
+def _chosen_beads(signal: Array) -> tuple[Array, Array, Array]:
+    """The centres of the beads to average, how far around each to go along each axis, and their median widths."""
     centres, heights, widths = _spots(signal)
     width = np.median(widths, axis=0)
     to_face = np.minimum(centres, np.subtract(signal.shape, 1) - centres)
@@ -59,36 +68,98 @@ def _chosen_beads(signal: Array) -> tuple[Array, Array]:
         raise ValueError(
             f"none of its {len(centres)} beads lies alone and clear of the faces. Give an image of sparser beads."
         )
-    reach = np.minimum(to_face[usable].max(axis=0), width * to_others[usable].min() / 2)
-    return centres[usable], reach.astype(int)
+    reaches = np.minimum(width * to_others[:, None] / 2, signal.shape)
+    if signal.ndim == 3:
+        # The haze goes on along z, unless another bead lies above or below.
+        in_plane = centres[:, 1:] / width[1:]
+        to_beside = scipy.spatial.KDTree(in_plane).query(in_plane, [2], p=np.inf)[0][:, 0]
+        is_alone = to_beside >= _ISOLATION
+        reaches[is_alone, 0] = len(signal)
+        reaches[is_alone, 1:] = np.minimum(width[1:] * to_beside[is_alone, None] / 2, signal.shape[1:])
+    reaches = reaches[usable].astype(int)
+    return centres[usable], np.minimum(reaches, to_face[usable].max(axis=0).astype(int)), width
 
 
-def _mean_bead(signal: Array, centres: Array, reach: Array) -> Array:
-    """Each bead is moved to the middle by a fraction of a voxel. Where a face cuts one, the others stand in."""
-    shape = tuple(2 * reach + 1)
+def _mean_bead(signal: Array, centres: Array, reaches: Array) -> tuple[Array, Array]:
+    """The mean of the beads, and how many beads each of its voxels has.
+
+    Each bead is moved to the middle by a fraction of a voxel. Where a face or a neighbour cuts one, others stand in.
+    """
+    middle = np.median(reaches, axis=0).astype(int)
+    shape = tuple(2 * middle + 1)
     check_size(shape)
     total = np.zeros(shape)
     count = np.zeros(shape)
-    for centre in centres:
+    for centre, reach in zip(centres, np.minimum(reaches, middle)):
         nearest = np.rint(centre).astype(int)
         start = np.maximum(nearest - reach, 0)
         stop = np.minimum(nearest + reach + 1, signal.shape)
-        place = tuple(map(slice, start - nearest + reach, stop - nearest + reach))
+        place = tuple(map(slice, start - nearest + middle, stop - nearest + middle))
         total[place] += scipy.ndimage.shift(signal[tuple(map(slice, start, stop))], nearest - centre, mode="nearest")
         count[place] += 1
-    return total / np.maximum(count, 1)
+    count = np.maximum(count, 1)
+    return total / count, count
+
+
+def _focal_planes(signal: Array, centres: Array, width: Array) -> Array:
+    """The planes in which the beads are in focus. They show the noise, which a haze hides in the others."""
+    if signal.ndim < 3:
+        return signal
+    focus, reach = round(np.median(centres[:, 0])), int(width[0] // 2)
+    return signal[max(0, focus - reach) : focus + reach + 1]
+
+
+def _background(values: Array) -> float:
+    """Whole numbers have a coarse median. The mean of the values near the median is finer."""
+    distances = np.abs(values - np.median(values))
+    return float(values[distances <= max(_BACKGROUND_SPREAD * _noise(values), distances.min())].mean())
+
+
+def _subtract_background(signal: Array, centres: Array) -> None:
+    """Subtract from each plane its level far from the beads. A camera's offset may drift from plane to plane."""
+    plane = signal.shape[-2:]
+    pixels = np.indices(plane).reshape(len(plane), -1).T
+    distances = scipy.spatial.KDTree(centres[:, -2:]).query(pixels)[0].reshape(plane)
+    is_far = distances >= np.quantile(distances, 1 - _FAR_SHARE)
+    for index in np.ndindex(signal.shape[:-2]):
+        signal[index] -= _background(signal[index][is_far])
+
+
+def _smoothed(values: Array, sigma: float) -> Array:
+    """The values smoothed by `sigma` in the plane, and by one voxel across it."""
+    return scipy.ndimage.gaussian_filter(values, [*[1] * (values.ndim - 2), sigma, sigma][-values.ndim :])
+
+
+def _above_noise(bead: Array, count: Array, dark: Array) -> Array:
+    """The bead where it stands out of the noise, and around that its haze, smoothed as much as it needs to stand out.
+
+    Each voxel of a haze lies under the noise, but together they may hold most of the light. `dark` shows the noise.
+    """
+    middle = tuple(n // 2 for n in bead.shape)
+
+    def joined_to_middle(is_lit: Array) -> Array:
+        labels, _ = scipy.ndimage.label(is_lit)
+        return np.asarray(labels == labels[middle])
+
+    smooth = _smoothed(bead, 1)
+    floor = _NOISE_FLOOR * _noise(_smoothed(dark, 1)) / np.sqrt(count)
+    is_kept = joined_to_middle(smooth > np.minimum(floor, smooth[middle] / 2))
+    psf = np.where(is_kept, bead, 0)
+    # All beads share the error of a plane's background, and no smoothing in the plane lessens it.
+    background_floor = _NOISE_FLOOR * _noise(dark) / np.sqrt(_FAR_SHARE * np.prod(dark.shape[-2:]))
+    for sigma in _HAZE_SIGMAS:
+        share = _smoothed(~is_kept * 1.0, sigma)
+        haze = _smoothed(np.where(is_kept, 0, bead), sigma) / np.maximum(share, _LEAST_SHARE)
+        is_haze = joined_to_middle(is_kept | (haze > np.hypot(floor / sigma, background_floor))) & ~is_kept
+        psf[is_haze] = haze[is_haze]
+        is_kept |= is_haze
+    return np.maximum(psf, 0)
 
 
 def psf_of_beads(image: Array) -> Array:
-    """Without the camera's offset or the noise around it, centred, and cropped to what is left."""
+    """The mean bead without the camera's offset or the noise around it, centred, and cropped to what is left."""
     signal = image.astype(np.float64) - np.median(image)
-    # Whole numbers have a coarse median. The mean of the background is finer.
-    signal -= signal[np.abs(signal) <= max(_NOISE_FLOOR * _noise(signal), np.abs(signal).min())].mean()
-    centres, reach = _chosen_beads(signal)
-    bead = _mean_bead(signal, centres, reach)
-    floor = _NOISE_FLOOR * _noise(scipy.ndimage.gaussian_filter(signal, 1)) / np.sqrt(len(centres))
-    smooth = scipy.ndimage.gaussian_filter(bead, 1)
-    labels, _ = scipy.ndimage.label(smooth > min(floor, smooth[tuple(reach)] / 2))
-    is_kept = (labels == labels[tuple(reach)]) & (bead > 0)
-    halves = np.abs(np.argwhere(is_kept) - reach).max(axis=0)
-    return np.where(is_kept, bead, 0)[tuple(map(slice, reach - halves, reach + halves + 1))]
+    centres, reaches, width = _chosen_beads(signal)
+    _subtract_background(signal, centres)
+    psf = _above_noise(*_mean_bead(signal, centres, reaches), _focal_planes(signal, centres, width))
+    return trimmed(psf, range(psf.ndim), _LOST_LIGHT)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +13,14 @@ from haloconv.base.axes import find_axis, label
 from haloconv.settings.fields import plain
 from haloconv.steps.channels import by_stored_channel, per_channel
 from haloconv.steps.context import Context, TreatedWeights
+from haloconv.steps.single_times import check_several_times
 from haloconv.steps.weights import psf
 from haloconv.steps.weights.load import Loaded, load_weights, treated_digest
-from haloconv.steps.weights.matching import matched_by_name, order_warning
+from haloconv.steps.weights.matching import check_order, matched_by_name
 from haloconv.steps.weights.named import draw_weights
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv.steps.weights.varying import set_grid
+from haloconv.steps.weights.voxel_sizes import resampling_ratios
 from haloconv_workers.core.stencil import Weights
 from haloconv_workers.steps.base import UnaryStep
 from haloconv_workers.steps.varying import SetGrid
@@ -36,41 +38,15 @@ VaryingMaker = Callable[[list[Weights], list[int], SetGrid], Weighted]
 
 _TREATMENTS = ("background", "center", "resample", "voxel_size", "crop", "normalize")
 """The treatments that a step's meaning names, where the job asks for them. A new treatment joins them."""
-
-
-def _ratios(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: Sequence[int]) -> list[float]:
-    """How many of the weights' voxels make one of the volume's."""
-    given = context.line_up(spec, "voxel_size", chosen, None)
-    ratios = []
-    with context.at("resample"):
-        for axis, size, own, n in zip(chosen, given, loaded.axes, loaded.values.shape):
-            if n == 1:
-                ratios.append(1.0)
-            elif size := size or own.spacing:
-                ratios.append(1 / placement.in_pixels(context.axes, axis, size, context.volume))
-            else:
-                raise ValueError(
-                    f"{loaded.name} has no voxel size for axis {label(context.axes, axis)}. Give its voxel_size."
-                )
-    return ratios
-
-
-def _mismatch(context: Context, loaded: Loaded, chosen: Sequence[int]) -> str | None:
-    for axis, own in zip(chosen, loaded.axes):
-        theirs = context.axes[axis].spacing
-        ratio = own.spacing and theirs and own.spacing.in_units_of(theirs)
-        if ratio and abs(ratio - 1) > 0.02:
-            return f"{loaded.name} has voxels of {own.spacing}, and the image of {theirs}. Consider resample: true."
-    return None
+_UNTREATED = (None, False, "middle")
 
 
 def _treated(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: list[int]) -> tuple[Weights, list[str]]:
-    """The weights after each treatment that is asked for, and what to warn of."""
+    """The weights after each treatment, and the faults that they then have as a PSF."""
     values = loaded.values
-    mismatch = _mismatch(context, loaded, chosen)
-    resamples = spec.resample or (spec.beads and bool(mismatch or spec.voxel_size))
+    ratios = resampling_ratios(context, spec, loaded, chosen)
     with context.at(""):
-        if values.dtype.kind == "c" and (spec.background is not None or spec.center or resamples or spec.beads):
+        if values.dtype.kind == "c" and (spec.background is not None or spec.center or ratios or spec.beads):
             raise ValueError("beads, background, center and resample need real weights. Leave them out.")
     if spec.beads:
         # It imports parts of SciPy that take long to load.
@@ -78,15 +54,15 @@ def _treated(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: li
 
         with context.at("beads"):
             values = psf_of_beads(values)
+        context.graph.corrects("0.3.0", "a PSF from beads lost its faint haze")
     noise = 0.0
     if spec.background is not None:
         with context.at("background"):
             values, noise = psf.without_background(values, spec.background)
     with context.at("center"):
-        values = values if spec.center is None else psf.centred(values, spec.center)
+        values = values if spec.center in (None, "middle") else psf.centred(values, spec.center)
     measured_voxels = float(loaded.values.size)
-    if resamples:
-        ratios = _ratios(context, spec, loaded, chosen)
+    if ratios:
         measured_voxels /= math.prod(ratios)
         with context.at("resample"):
             values = psf.resampled(values, ratios)
@@ -94,14 +70,13 @@ def _treated(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: li
         sizes = context.pixels(spec, "crop", chosen, limits.WEIGHTS_LENGTH)
         values = psf.cropped(values, tuple(max(1, round(size)) for size in sizes))
     kept_noise = noise * min(1, values.size / measured_voxels)
-    remarks = [*psf.noise_warning(values, kept_noise, loaded.name)]
+    faults = [*psf.noise_faults(values, kept_noise, loaded.name)]
     with context.at("normalize"):
         values = psf.normalised(values) if spec.normalize or spec.beads else values
-    remarks += psf.warnings(values, loaded.name)
-    remarks += order_warning(loaded, context.axes, chosen)
-    if mismatch and not resamples:
-        remarks.append(mismatch)
-    return values, [] if loaded.is_drawn else remarks
+    if not loaded.is_drawn and not spec.beads and psf.looks_like_psf(values):
+        faults += psf.background_faults(values, loaded.name) if spec.background is None else ()
+        faults += psf.centring_faults(values, loaded.name) if spec.center is None else ()
+    return values, faults
 
 
 class _Placed(NamedTuple):
@@ -110,7 +85,9 @@ class _Placed(NamedTuple):
     meaning: dict[str, Any]
 
 
-def _placed(context: Context, spec: WeightsSettings, loaded: Loaded, listed: list[int] | None, role: str) -> _Placed:
+def _placed(
+    context: Context, spec: WeightsSettings, loaded: Loaded, listed: list[int] | None, role: str, is_psf: bool
+) -> _Placed:
     """`role` says which channel or position the weights are for."""
     with context.at(""):
         loaded, listed = matched_by_name(loaded, context.axes, listed)
@@ -118,13 +95,19 @@ def _placed(context: Context, spec: WeightsSettings, loaded: Loaded, listed: lis
         values = loaded.values.reshape([loaded.values.shape[i] for i in kept])
         loaded = loaded._replace(values=values, axes=tuple(loaded.axes[i] for i in kept))
         placement.check_rank(context.axes, chosen, values.shape)
-    values, remarks = _treated(context, spec, loaded, chosen)
-    context.notes.warnings += [f"{context.place('')}: {remark}" for remark in remarks]
+        check_several_times(context.axes, [axis for axis, n in zip(chosen, values.shape) if n > 1], context.volume)
+        if listed is None:
+            check_order(loaded, context.axes, chosen)
+        values, faults = _treated(context, spec, loaded, chosen)
+        if faults and is_psf:
+            raise ValueError(" ".join(faults))
+    # A convolution with such weights is still the one that was asked for.
+    context.notes.warnings += [f"{context.place('')}: {fault}" for fault in faults]
     axes = tuple(label(context.axes, axis) for axis in chosen)
     treated = TreatedWeights(f"{context.place('')}{role}: {loaded.name}", axes, values)
     context.notes.used_weights.setdefault(treated_digest(values), treated)
     context.notes.weights_by_name[treated.name] = treated
-    treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in (None, False)}
+    treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in _UNTREATED}
     described = {"axes": chosen, "weights_shape": list(values.shape), "weights_sha256": loaded.digest, **treatments}
     return _Placed(values, chosen, described)
 
@@ -134,13 +117,14 @@ class _Fitter(NamedTuple):
     listed: list[int] | None
     make: Maker
     make_varying: VaryingMaker | None
+    is_psf: bool
 
     def fit(self, spec: WeightsSettings, loaded: Loaded | None = None, role: str = "") -> Weighted:
         if spec.sets is not None:
             return self._fit_sets(spec, role)
         with self.context.at(""):
             loaded = loaded or _load(self.context, spec, self.listed)
-        values, chosen, described = _placed(self.context, spec, loaded, self.listed, role)
+        values, chosen, described = _placed(self.context, spec, loaded, self.listed, role, self.is_psf)
         step, meaning = self.make(values, chosen)
         return Weighted(step, described | meaning)
 
@@ -155,7 +139,7 @@ class _Fitter(NamedTuple):
             own = context.within(f"sets[{number}]")
             entry = entry.inheriting(spec)
             with own.at(""):
-                sets.append(_placed(own, entry, _load(own, entry, self.listed), self.listed, role))
+                sets.append(_placed(own, entry, _load(own, entry, self.listed), self.listed, role, self.is_psf))
                 if sets[-1].chosen != sets[0].chosen:
                     raise ValueError("these weights filter other axes than the first set. Give all the same axes.")
                 if sum(placed.values.size for placed in sets) > limits.JOB_WEIGHTS:
@@ -196,9 +180,10 @@ def weighted_step(
     listed: list[int] | None,
     make: Maker,
     make_varying: VaryingMaker | None = None,
+    is_psf: bool = False,
 ) -> Weighted:
-    """`context` names the key that holds the weights."""
-    fitter = _Fitter(context, listed, make, make_varying)
+    """`context` names the key that holds the weights. A PSF that would spoil a deconvolution is refused."""
+    fitter = _Fitter(context, listed, make, make_varying, is_psf)
     if spec.channels is None and spec.channel_axis is None:
         return fitter.fit(spec)
     with context.at(""):

@@ -21,6 +21,7 @@ from haloconv.inputs.opening import find_images
 from haloconv.inputs.packing import unpacked
 from haloconv.inputs.reads import Read, paths_of
 from haloconv.settings.input import Input
+from haloconv.steps.weights.kernel_scale import with_kernel_scale, with_steps
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv.steps.weights.text import parse_matrix
 from haloconv_workers.core.errors import HaloconvError
@@ -92,7 +93,8 @@ def _from_image(spec: WeightsSettings, name: str) -> Loaded:
     check_size(image.array.shape)
     values = unpacked(read_region(image.array, Region.whole(image.array.shape)), image.unpack)
     has_own_names = bool(image.description.dimensions)
-    return Loaded(_checked(values), image.axes, name, has_own_names=has_own_names, paths=paths_of(dataset, image))
+    axes = with_kernel_scale(image.axes, image.description.fits)
+    return Loaded(_checked(values), axes, name, has_own_names=has_own_names, paths=paths_of(dataset, image))
 
 
 def _from_file(spec: WeightsSettings, path: str) -> Loaded:
@@ -126,7 +128,8 @@ def _named(loaded: Loaded, dims: tuple[str, ...] | None) -> Loaded:
 
 def _load(spec: WeightsSettings) -> Loaded:
     if spec.path is None:
-        return _named(Loaded(_checked(spec.values), named_axes(None, spec.values.ndim), "the weights"), spec.dims)
+        axes = with_steps(named_axes(None, spec.values.ndim), spec.coordinate_steps)
+        return _named(Loaded(_checked(spec.values), axes, "the weights"), spec.dims)
 
     name = redacted(spec.path)
     try:

@@ -38,13 +38,16 @@ def matched_by_name(loaded: Loaded, axes: Axes, listed: list[int] | None) -> tup
     return loaded._replace(values=values, axes=tuple(loaded.axes[i] for i in order)), chosen
 
 
-def order_warning(loaded: Loaded, axes: Axes, chosen: list[int]) -> list[str]:
-    """Most image formats name their axes by custom, which says too little to turn the weights."""
+def check_order(loaded: Loaded, axes: Axes, chosen: list[int]) -> None:
+    """Refuse weights that have the volume's axes in another order.
+
+    Most image formats name their axes by custom, which says too little to turn the weights.
+    """
     own = _names(loaded.axes)
     theirs = [_names(axes)[axis] for axis in chosen]
-    if own == theirs or sorted(own) != sorted(theirs) or not all(own):
-        return []
-    return [
-        f"{loaded.name} has the axes {', '.join(own)}, and they are applied to {', '.join(theirs)} in that order. "
-        f"To match them by name, give the weights dims: [{', '.join(own)}]."
-    ]
+    if own != theirs and sorted(own) == sorted(theirs) and all(own):
+        raise ValueError(
+            f"{loaded.name} has the axes {', '.join(own)}, and the image has {', '.join(theirs)}. To match them by "
+            f"name, give the weights dims: [{', '.join(own)}]. To pair them by position, give the step axes: "
+            f"[{', '.join(theirs)}]."
+        )

@@ -43,8 +43,8 @@ class Optics(Model):
     """The sample's refractive index, which with `depth` gives spherical aberration."""
     depth: PhysicalLength | None = None
     """How far the source lies beyond the coverslip."""
-    extent: Annotated[Any, *per_axis(length, "number", "string", optional=True)] = None
-    """The PSF's whole size, in voxels or with a unit: one value, a list, or a mapping from axis names."""
+    extent: Annotated[Any, *per_axis(length, "number", "string")] = 0.0
+    """The PSF's whole size, in voxels or with a unit: one value, a list, or a mapping. 0 is the default size."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

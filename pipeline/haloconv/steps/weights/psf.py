@@ -1,4 +1,4 @@
-"""What can be done to a measured PSF before it is used, and what it is warned of. Raises ValueError."""
+"""What can be done to a measured PSF before it is used, and the faults that it may have. Raises ValueError."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from haloconv_workers.core.region import Shape
 from haloconv_workers.core.stencil import Weights
 
 _MOST_NOISE = 0.25
+_MOST_BACKGROUND = 0.5
 
 
 def without_background(weights: Weights, level: float | str) -> tuple[Weights, float]:
@@ -92,35 +93,47 @@ def as_psf(weights: Weights) -> Weights:
     return normalised(np.maximum(weights, 0))
 
 
-def noise_warning(weights: Weights, noise: float, name: str) -> Iterator[str]:
+def noise_faults(weights: Weights, noise: float, name: str) -> Iterator[str]:
     """`noise` is the sum of what subtracting a background has left of it."""
     if noise > _MOST_NOISE * np.abs(weights).sum():
         yield (
-            f"{name} is about {min(1, noise / weights.sum()):.0%} noise once its background is subtracted. Consider "
+            f"{name} is about {min(1, noise / weights.sum()):.0%} noise once its background is subtracted. Give "
             "beads: true in place of background, or a smaller crop."
         )
 
 
-def warnings(weights: Weights, name: str) -> Iterator[str]:
-    """Only for weights that look like a PSF: one peak, well above the rest."""
+def looks_like_psf(weights: Weights) -> bool:
+    """Whether the weights have one peak, well above the rest."""
     if weights.dtype.kind == "c" or weights.size < 25:
-        return
+        return False
     level = float(np.median(weights))
     rise = weights.max() - level
     noise = float(np.median(np.abs(weights - level)))
-    if weights.min() < -0.1 * rise or rise <= 8 * noise or (weights > level + rise / 2).mean() > 0.1:
-        return
+    return bool(weights.min() >= -0.1 * rise and rise > 8 * noise and (weights > level + rise / 2).mean() <= 0.1)
+
+
+def background_faults(weights: Weights, name: str) -> Iterator[str]:
+    level = float(np.median(weights))
     if weights.ndim == 3:
         # A widefield PSF's haze leaves its focal plane dark. A camera's offset doesn't.
         level = min(level, float(np.median(weights[round(_peak(weights)[0])])))
-    if (share := level * weights.size / weights.sum()) > 0.5:
+    if (share := level * weights.size / weights.sum()) > _MOST_BACKGROUND:
         yield (
             f"{name} is mostly background: its median level of {level:g} is {share:.0%} of its sum. "
-            "Consider beads: true for an image of beads, or background: median."
+            "Give beads: true for an image of beads, background: median, or background: 0 to use it as it is."
         )
-    offsets = [peak - n // 2 for peak, n in zip(_peak(weights), weights.shape)]
-    if max(map(abs, offsets)) > 1:
+
+
+def centring_faults(weights: Weights, name: str) -> Iterator[str]:
+    """A ring or a pair of lobes has its peak off centre, but shifts nothing, since its bright part is centred."""
+
+    def offsets(position: Sequence[float]) -> list[float]:
+        return [place - n // 2 for place, n in zip(position, weights.shape)]
+
+    of_peak = offsets(_peak(weights))
+    of_bright_part = offsets(_centroid(np.maximum(weights - (weights.max() + np.median(weights)) / 2, 0)))
+    if min(max(map(abs, of_peak)), max(map(abs, of_bright_part))) > 1:
         yield (
-            f"{name} is off centre: its peak lies [{', '.join(f'{o:g}' for o in offsets)}] voxels from the middle, "
-            "which shifts the result. Consider center: peak."
+            f"{name} is off centre: its peak lies [{', '.join(f'{o:g}' for o in of_peak)}] voxels from the middle, "
+            "which shifts the result. Give center: peak, or center: middle to keep the shift."
         )

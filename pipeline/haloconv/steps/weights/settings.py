@@ -61,6 +61,15 @@ def _sources(value: Any) -> dict[str, Any]:
     return {key: found for key, found in zip(("sources", "unseen"), sources_of(value)) if found}
 
 
+def _coordinate_steps(labelled: Any) -> dict[str, Any]:
+    """The key for a DataArray's voxel sizes, if it has any."""
+    # Imported here, since most weights are no DataArray.
+    from haloconv.inputs.labelled import axes_of
+
+    spacings = [axis.spacing for axis in axes_of(labelled)] if hasattr(labelled, "coords") else []
+    return {"coordinate_steps": tuple(size and str(size) for size in spacings)} if any(spacings) else {}
+
+
 def _background(value: Any) -> float | str | None:
     word = value.strip().lower() if isinstance(value, str) else None
     if value is None or word in ("median", "border"):
@@ -143,6 +152,8 @@ class WeightsSettings(Model):
     """Why that array may have other sources too."""
     dims: tuple[str, ...] | None = None
     """Names for the axes of the weights, which are then matched to the image's by name. A DataArray has its own."""
+    coordinate_steps: SkipJsonSchema[tuple[str | None, ...] | None] = None
+    """The voxel sizes that the coordinates of a DataArray give."""
     disk: Length | None = None
     """Equal weights up to this distance from the middle."""
     annulus: Annotated[Any, PlainValidator(_pair), PlainSerializer(plain), WithJsonSchema({"type": "array"})] | None = (
@@ -172,10 +183,10 @@ class WeightsSettings(Model):
     """The file is a raw image of beads. Their mean is taken, without offset or noise, centred and cropped."""
     background: Annotated[Any, PlainValidator(_background), WithJsonSchema({"type": ["number", "string"]})] = None
     """Subtract a level, the median, or the median of the border. Negative results become zero."""
-    center: Annotated[Literal["peak", "centroid"], AnyCase] | None = None
-    """Move this point to the middle, by whole voxels."""
-    resample: bool = False
-    """Resample to the image's voxel size."""
+    center: Annotated[Literal["peak", "centroid", "middle"], AnyCase] | None = None
+    """Move this point to the middle, by whole voxels. With middle, a PSF is meant to be off centre."""
+    resample: bool | None = None
+    """Resample to the image's voxel size. By default, that is done where both sizes are known and differ."""
     voxel_size: Spacings = None
     """The weights' own voxel size, if their file has none."""
     crop: Annotated[Any, *per_axis(length, "number", "string", optional=True)] = None
@@ -193,7 +204,9 @@ class WeightsSettings(Model):
         )
         keys = {**_sources(keys.get("values")), **keys}
         dims = getattr(keys.get("values"), "dims", None)
-        return {"dims": tuple(map(str, dims)), **keys} if isinstance(dims, tuple) else keys
+        if not isinstance(dims, tuple):
+            return keys
+        return {"dims": tuple(map(str, dims)), **_coordinate_steps(keys["values"]), **keys}
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

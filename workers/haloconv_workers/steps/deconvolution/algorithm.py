@@ -1,7 +1,8 @@
 """Richardson-Lucy deconvolution with momentum, an unmatched back projector or total variation.
 
 With blur `h` and back projector `b`, an iteration is `x *= 1 + step * b(observed / h(x) - 1)`. That is the usual
-`x *= b(observed / h(x))`, except near a face. There the sum has fewer terms, and the step is longer to match.
+`x *= b(observed / h(x))`, except near a face or a hole. There the sum has fewer terms, and the step is
+longer to match.
 """
 
 from __future__ import annotations

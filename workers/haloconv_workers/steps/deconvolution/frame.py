@@ -21,6 +21,8 @@ from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.steps.base import Slab
 from haloconv_workers.steps.deconvolution.algorithm import Projector, sets_of
+from haloconv_workers.steps.deconvolution.holes import nearby_mean
+from haloconv_workers.steps.gaps import Gaps
 from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.profile import Profile
 from haloconv_workers.steps.varying import Varying
@@ -67,6 +69,11 @@ class BlockFrame(NamedTuple):
             return dataclasses.replace(projector, boundary=boundary, reads_finite=True)
         sets = tuple(dataclasses.replace(linear, boundary=boundary, reads_finite=True) for linear in projector.sets)
         return Varying(sets, projector.grid.moved(tuple(-start for start in self.corner)), projector.spreads)
+
+    def fill_mean(self, blur: Projector) -> Gaps:
+        """The filter that fills holes for the first estimate."""
+        ndim = len(self.shape)
+        return nearby_mean(blur.reach(ndim), Boundary.everywhere("nearest", ndim))
 
     def steps(self, blur: Projector, axis: int, longest: float) -> Profile:
         """Along an axis, 1 over the share of each position's light that is observed.

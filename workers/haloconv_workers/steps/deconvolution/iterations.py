@@ -7,32 +7,39 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haloconv_workers.core.formula import Formula, Term, call, fold_terms, record_formula
+from haloconv_workers.core.formula import Formula, Operand, Term, call, fold_terms, record_formula
 from haloconv_workers.core.layout import Array, Layout
 from haloconv_workers.core.problem import Finish
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.steps.base import Call
 from haloconv_workers.steps.deconvolution.algorithm import LEAST_EXTRAPOLATION, LEAST_START, Algorithm, Rule
 from haloconv_workers.steps.deconvolution.frame import BlockFrame
+from haloconv_workers.steps.deconvolution.holes import bind_fill
 from haloconv_workers.steps.deconvolution.total_variation import bind_total_variation
 from haloconv_workers.steps.finishing import bind_finished
 
 
-def _residual_formula(rule: Rule, tiny: float) -> Formula:
+def _residual_formula(rule: Rule, tiny: float, has_holes: bool) -> Formula:
     def residual(blurred: Term, observed: Term) -> list[Term]:
-        return [observed / call("max", blurred, observed * (1 / rule.largest_ratio) + tiny) - 1.0]
+        value = observed / call("max", blurred, observed * (1 / rule.largest_ratio) + tiny) - 1.0
+        return [call("where", call("isnan", observed), 0.0, value) if has_holes else value]
 
     return record_formula(2, residual)
 
 
-def _update_formula(algorithm: Algorithm, rule: Rule, axes: int) -> Formula:
+def _update_formula(algorithm: Algorithm, rule: Rule, axes: int, has_holes: bool) -> Formula:
     """Its sources are the back projection, the estimate, a step for each axis, and then those of the options.
 
-    Total variation adds its divisor. Momentum adds the previous result and its share, and keeps the new result too.
+    Total variation adds its divisor. Holes add the share of each position's light that falls on them. Momentum adds the
+    previous result and its share, and keeps the new result too.
     """
 
     def update(projected: Term, estimate: Term, *others: Term) -> list[Term]:
-        step = fold_terms("max", others[:axes]) if axes else 1.0
+        step: Operand = fold_terms("max", others[:axes]) if axes else 1.0
+        if has_holes:
+            lost = others[axes + bool(algorithm.tv)]
+            seen = -lost + (call("divide", 1.0, step) if axes else 1.0)
+            step = call("divide", 1.0, call("max", seen, 1 / rule.longest_step))
         result = estimate * call("max", projected * step + 1.0, rule.least_factor)
         if algorithm.tv:
             result = result / others[axes]
@@ -41,10 +48,10 @@ def _update_formula(algorithm: Algorithm, rule: Rule, axes: int) -> Formula:
         previous, share = others[-2:]
         return [call("max", result + (result - previous) * share, result * LEAST_EXTRAPOLATION), result]
 
-    return record_formula(2 + axes + bool(algorithm.tv) + (2 if algorithm.has_momentum else 0), update)
+    return record_formula(2 + axes + bool(algorithm.tv) + has_holes + (2 if algorithm.has_momentum else 0), update)
 
 
-def _bind_start(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame) -> Callable[[Array], Array]:
+def _bind_start(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame, has_holes: bool) -> Callable[[Array], Array]:
     """The result makes the first estimate from what is observed."""
     whole = frame.estimate
     projections = [
@@ -53,6 +60,7 @@ def _bind_start(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame) -> Ca
     ]
     formula = record_formula(2, lambda plain, own: [call("max", call("max", plain * LEAST_START, own), 0.0)])
     combine = runtime.pointwise(formula, [whole.layout] * 2, [whole.layout], frame.dtype)
+    fill = bind_fill(runtime, frame.fill_mean(algorithm.blur), whole) if has_holes else None
 
     def run(observed: Array) -> Array:
         padded = runtime.empty(frame.shape, frame.dtype)
@@ -61,11 +69,35 @@ def _bind_start(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame) -> Ca
             planes = padded.swapaxes(0, axis)
             planes[:start] = planes[start : start + 1]
             planes[stop:] = planes[stop - 1 : stop]
-        projected = [runtime.empty(frame.shape, frame.dtype) for _ in projections]
-        for project, out in zip(projections, projected):
-            project(padded, out)
+        unfilled = fill(padded) if fill else None
+        projected = []
+        for project in projections:
+            projected.append(runtime.empty(frame.shape, frame.dtype))
+            project(padded, projected[-1])
+            if unfilled is not None:
+                # Each position's own value stands in for the holes that nothing filled.
+                stand_in = runtime.empty(frame.shape, frame.dtype)
+                project(unfilled, stand_in)
+                stand_in *= padded
+                projected[-1] += stand_in
+                del stand_in
         combine(projected[0], projected[-1], projected[0])
         return projected[0]
+
+    return run
+
+
+def _bind_lost_light(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame) -> Callable[[Array], Array]:
+    """A function of what is observed. It gives the share of each position's light that falls on holes."""
+    whole = frame.estimate
+    project = frame.placed(algorithm.plain.back, "constant").bind_unary(runtime, frame.shape, whole, whole)
+
+    def run(observed: Array) -> Array:
+        holes = runtime.xp.zeros(frame.shape, frame.dtype)
+        holes[frame.observed.slices()] = runtime.xp.isnan(observed)
+        lost = runtime.empty(frame.shape, frame.dtype)
+        project(holes, lost)
+        return lost
 
     return run
 
@@ -76,7 +108,13 @@ class _BoundRule(NamedTuple):
 
 
 def _bind_rule(
-    runtime: Runtime, algorithm: Algorithm, rule: Rule, frame: BlockFrame, observed: Layout, steps: Sequence[Layout]
+    runtime: Runtime,
+    algorithm: Algorithm,
+    rule: Rule,
+    frame: BlockFrame,
+    observed: Layout,
+    steps: Sequence[Layout],
+    has_holes: bool,
 ) -> _BoundRule:
     whole = frame.estimate
     scalar = whole.layout._replace(strides=(0,) * len(frame.shape))
@@ -84,14 +122,16 @@ def _bind_rule(
     results = [whole.layout]
     if algorithm.tv:
         operands.append(whole.layout)
+    if has_holes:
+        operands.append(whole.layout)
     if algorithm.has_momentum:
         operands += [whole.layout, scalar]
         results.append(whole.layout)
     blur = frame.placed(algorithm.blur, "nearest")
     back = frame.placed(rule.back, "constant")
     tiny = float(np.finfo(frame.dtype).tiny)
-    residual = Finish(_residual_formula(rule, tiny), (observed,), (whole.part(frame.observed).layout,))
-    update = Finish(_update_formula(algorithm, rule, len(steps)), tuple(operands), tuple(results))
+    residual = Finish(_residual_formula(rule, tiny, has_holes), (observed,), (whole.part(frame.observed).layout,))
+    update = Finish(_update_formula(algorithm, rule, len(steps), has_holes), tuple(operands), tuple(results))
     return _BoundRule(
         bind_finished(runtime, blur, whole, frame.observed, residual),
         bind_finished(runtime, back, whole, whole.region, update),
@@ -99,7 +139,7 @@ def _bind_rule(
 
 
 def bind_iterations(
-    runtime: Runtime, algorithm: Algorithm, frame: BlockFrame, observed: Layout
+    runtime: Runtime, algorithm: Algorithm, frame: BlockFrame, observed: Layout, has_holes: bool
 ) -> Callable[[Array], Array]:
     """The result takes what is observed, and returns the last estimate with its margin."""
     xp = runtime.xp
@@ -110,15 +150,19 @@ def bind_iterations(
         for rule in set(map(algorithm.rule, later))
     }
     bound = {
-        rule: _bind_rule(runtime, algorithm, rule, frame, observed, [step.layout(frame.shape) for step in steps])
+        rule: _bind_rule(
+            runtime, algorithm, rule, frame, observed, [step.layout(frame.shape) for step in steps], has_holes
+        )
         for rule, steps in profiles.items()
     }
-    start = _bind_start(runtime, algorithm, frame)
+    start = _bind_start(runtime, algorithm, frame, has_holes)
+    find_lost_light = _bind_lost_light(runtime, algorithm, frame) if has_holes else None
     find_divisor = bind_total_variation(runtime, frame.estimate.layout, axes, algorithm.tv) if algorithm.tv else None
     momenta = np.array([algorithm.momentum(number) for number in later], frame.dtype)
 
     def run(values: Array) -> Array:
         estimate = start(values)
+        lost = [find_lost_light(values)] if find_lost_light else []
         # They stay zero in the margin.
         residuals = xp.zeros(frame.shape, frame.dtype)
         divisor = xp.ones(frame.shape, frame.dtype) if find_divisor else None
@@ -131,6 +175,7 @@ def bind_iterations(
             if find_divisor:
                 find_divisor(estimate, divisor)
                 operands.append(divisor)
+            operands += lost
             if previous is not None:
                 operands += [previous, xp.broadcast_to(shares[index : index + 1], frame.shape)]
                 results.append(previous)

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from dataclasses import dataclass
 
 from haloconv_workers.core.device import Device
 from haloconv_workers.core.layout import Array, Operation
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.engines.rounding import iterating_on
 from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 from haloconv_workers.steps.deconvolution.algorithm import Algorithm
 from haloconv_workers.steps.deconvolution.frame import BlockFrame
+from haloconv_workers.steps.deconvolution.holes import estimate_fill, has_holes
 from haloconv_workers.steps.deconvolution.iterations import bind_iterations
 from haloconv_workers.steps.linear import Linear
 
 
 @dataclass(frozen=True)
 class Deconvolution(UnaryStep):
-    """Its source is finite, and nowhere negative."""
+    """The source is nowhere negative or infinite. Its holes are not observed, and are holes of the result."""
 
     algorithm: Algorithm
     margin: Shape
@@ -35,11 +39,20 @@ class Deconvolution(UnaryStep):
     def _bind_piece(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab, piece: Region) -> Operation:
         held = self.needs(piece, volume)
         frame = BlockFrame.around(held.folded(volume), volume, self.margin, target.layout.dtype)
-        iterate = bind_iterations(runtime, self.algorithm, frame, source.part(held).layout)
+        bind = functools.partial(bind_iterations, runtime, self.algorithm, frame, source.part(held).layout)
+        iterate = bind(has_holes=False)
+        # Most data has no holes, so the kernels for them are compiled only once one appears.
+        with_holes = functools.cache(lambda: bind(has_holes=True))
 
         def run(x: Array, out: Array) -> None:
-            estimate = iterate(x[held.slices(source.region)])
-            out[piece.slices(target.region)] = estimate[frame.observed.slices()][piece.slices(held)]
+            observed = x[held.slices(source.region)]
+            is_holed = has_holes(observed)
+            with iterating_on(runtime, observed):
+                estimate = with_holes()(observed) if is_holed else iterate(observed)
+            result = out[piece.slices(target.region)]
+            result[...] = estimate[frame.observed.slices()][piece.slices(held)]
+            if is_holed:
+                runtime.xp.copyto(result, math.nan, where=runtime.xp.isnan(observed[piece.slices(held)]))
 
         return run
 
@@ -64,10 +77,13 @@ class Deconvolution(UnaryStep):
         backs = [
             frame.placed(rule.back, "constant").estimate_unary(device, frame.shape, whole, whole) for rule in rules
         ]
-        # The estimate, the residuals and a projection, and those of the options. The start takes no more.
-        arrays = 3 + algorithm.has_momentum + bool(algorithm.tv)
-        cost = Estimate.in_turn([blur, *backs], arrays * whole.layout.nbytes)
+        # The estimate, the residuals, a projection, the light that holes lose, and the arrays of the options.
+        iterating = 4 + algorithm.has_momentum + bool(algorithm.tv)
+        # The filled values, the unfilled holes, their projection, and a projection for each rule.
+        starting = 3 + len(backs)
+        cost = Estimate.in_turn([blur, *backs], max(iterating, starting) * whole.layout.nbytes)
+        cost = Estimate.in_turn([cost, estimate_fill(device, frame.fill_mean(algorithm.blur), whole)])
         return cost._replace(choices=blur.choices, seconds=(2 * algorithm.iterations - 1) * blur.seconds)
 
     def of_constant(self, value: float) -> float | None:
-        return value if value == 0 or isinstance(self.algorithm.blur, Linear) else None
+        return value if value == 0 or math.isnan(value) or isinstance(self.algorithm.blur, Linear) else None

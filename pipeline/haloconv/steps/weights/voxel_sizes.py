@@ -1,0 +1,76 @@
+"""Compares the voxel size of weights with the image's, and says how to resample them. Raises JobError."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from haloconv.base.axes import label
+from haloconv.base.units import Quantity, lookup_unit
+from haloconv.steps.context import Context
+from haloconv.steps.weights.load import Loaded
+from haloconv.steps.weights.settings import WeightsSettings
+
+_SAME_SIZE = 0.02
+"""Voxel sizes that differ by at most this share count as equal, since files round them."""
+_LARGEST_RATIO = 50
+"""Voxel sizes that differ by more than this factor are taken for a wrong unit, unless the job asks to resample."""
+_AS_THEY_ARE = "give resample: false to apply the weights as they are."
+
+
+def _physical(size: Quantity | None) -> Quantity | None:
+    return size if size and lookup_unit(size.unit) != lookup_unit("pixel") else None
+
+
+def _ratio(name: str, axis_name: str, own: Quantity | None, theirs: Quantity | None) -> float | None:
+    """How many of the weights' voxels make one of the image's, if both sizes are known."""
+    if not (own := _physical(own)) or not (theirs := _physical(theirs)):
+        return None
+    if not (share := own.in_units_of(theirs)):
+        raise ValueError(
+            f"{name} has voxels of {own} along {axis_name}, which don't convert to the image's {theirs}. Give the "
+            f"weights' true voxel_size, or {_AS_THEY_ARE}"
+        )
+    return 1 / share
+
+
+def _check_unasked(loaded: Loaded, ratios: Sequence[float], background_is_removed: bool) -> None:
+    """Refuse to resample, without being asked, where the result would be a guess."""
+    factor = max(*ratios, *(1 / ratio for ratio in ratios))
+    differs = f"the voxel sizes of {loaded.name} and of the image differ by a factor of {factor:.3g}"
+    if factor > _LARGEST_RATIO:
+        raise ValueError(f"{differs}. Correct the voxel_size that is wrong, give resample: true, or {_AS_THEY_ARE}")
+    if loaded.values.dtype.kind == "c":
+        raise ValueError(f"{differs}, and complex weights can't be resampled. Make them anew, or {_AS_THEY_ARE}")
+    if not background_is_removed and 2 * abs(loaded.values.sum()) < np.abs(loaded.values).sum():
+        raise ValueError(
+            f"{differs}. The weights cancel, as a derivative's do, so resampling may change their meaning. Give "
+            f"resample: true, or {_AS_THEY_ARE}"
+        )
+
+
+def resampling_ratios(
+    context: Context, spec: WeightsSettings, loaded: Loaded, chosen: Sequence[int]
+) -> list[float] | None:
+    """For each axis, how many of the weights' voxels make one of the image's. None if they are used as they are."""
+    if spec.resample is False:
+        return None
+    given = context.line_up(spec, "voxel_size", chosen, None)
+    ratios = []
+    with context.at("resample"):
+        for axis, size, own, length in zip(chosen, given, loaded.axes, loaded.values.shape):
+            name = label(context.axes, axis)
+            size = size or own.spacing
+            ratio = 1.0 if length == 1 else _ratio(loaded.name, name, size, context.axes[axis].spacing)
+            if ratio is None and spec.resample:
+                whose, key = (context.volume, "input.voxel_size") if size else (loaded.name, "its voxel_size")
+                raise ValueError(f"{whose} has no voxel size for axis {name}. Give {key}.")
+            ratios.append(ratio or 1.0)
+        if spec.resample:
+            return ratios
+        if all(abs(1 / ratio - 1) <= _SAME_SIZE for ratio in ratios):
+            return None
+        _check_unasked(loaded, ratios, spec.beads or spec.background is not None)
+    context.graph.corrects("0.3.0", "weights of another voxel size than the image's were applied as they were")
+    return ratios
