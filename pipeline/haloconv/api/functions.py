@@ -137,7 +137,7 @@ def convolve(
     x: Any,
     weights: Any,
     *,
-    mode: str = "reflect",
+    mode: str | None = None,
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     axes: AxesLike = None,
@@ -156,9 +156,10 @@ def convolve(
         N-D weights filter the last N spatial axes. Their axis `i` goes with `axes[i]`.
     origin : int or sequence
         Moves the centre of the weights, as in SciPy.
-    mode : str, sequence or mapping
+    mode : str, sequence or mapping, optional
         What lies beyond the faces: `reflect`, `mirror`, `nearest`, `wrap` or `constant`. Give one for all axes, one for
-        each filtered axis, or a mapping from axis names, in which an axis that is left out reflects.
+        each filtered axis, or a mapping from axis names, which may leave axes out. By default an axis reflects, but a
+        DataArray's longitude wraps if it spans the globe.
     cval : float
         The value beyond the faces in the constant mode.
     axes : int, str or sequence, optional
@@ -190,7 +191,7 @@ def correlate(
     x: Any,
     weights: Any,
     *,
-    mode: str = "reflect",
+    mode: str | None = None,
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     axes: AxesLike = None,
@@ -233,7 +234,7 @@ def gaussian_filter(
     derivatives: str = "pixel",
     order: Any = 0,
     truncate: float = 4.0,
-    mode: str = "reflect",
+    mode: str | None = None,
     cval: float = 0.0,
     axes: AxesLike = None,
     method: str = "auto",

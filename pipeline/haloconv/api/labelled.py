@@ -11,6 +11,8 @@ from haloconv.base.axes import bank_axis_name
 from haloconv.inputs import cf
 from haloconv.inputs.labelled import axes_of
 from haloconv.inputs.packing import PACKING
+from haloconv.outputs.inherited import true_attributes
+from haloconv.steps.quantity import Quantity
 from haloconv_workers.core.errors import JobError
 
 _NUMERIC = "biufc"
@@ -26,7 +28,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def like(x: Any, data: Any, names: tuple[str, ...]) -> Any:
+def like(x: Any, data: Any, names: tuple[str, ...], quantity: Quantity) -> Any:
     """`x` with new values, and a first dimension for a bank's `names`.
 
     What says how the input was packed is dropped, since it would pack or mask the result in the same way.
@@ -34,7 +36,7 @@ def like(x: Any, data: Any, names: tuple[str, ...]) -> Any:
     x = x.expand_dims({bank_axis_name(x.dims): list(names)}) if names else x
     result = x.copy(deep=False, data=data)
     result.encoding = {key: value for key, value in x.encoding.items() if key == "grid_mapping"}
-    result.attrs = {key: value for key, value in x.attrs.items() if key not in PACKING}
+    result.attrs = true_attributes({key: value for key, value in x.attrs.items() if key not in PACKING}, quantity)
     return result
 
 

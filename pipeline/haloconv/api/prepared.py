@@ -23,6 +23,7 @@ from haloconv.inputs.labelled import DOUBTFUL_RANGE, axes_of, has_doubtful_range
 from haloconv.settings.fields import AnyCase, DTypeName, Model, paths_in
 from haloconv.steps.build import check_numeric, fit_steps
 from haloconv.steps.context import Notes
+from haloconv.steps.quantity import quantity_of
 from haloconv.steps.table import Steps
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.device import DeviceRequest
@@ -132,8 +133,11 @@ class Prepared:
         check_same_grid(x, given)
         if has_doubtful_range(x):
             labelled.warn(DOUBTFUL_RANGE)
-        values, results = self._filter(array, out.data if hasattr(out, "dims") else out, axes_of(x), given, unpacks)
-        return labelled.like(x, values, results)
+        axes = axes_of(x)
+        values, results = self._filter(array, out.data if hasattr(out, "dims") else out, axes, given, unpacks)
+        with warnings.catch_warnings(action="ignore"):
+            program = self._program(axes, array, aligned_extras(axes, array.shape, given), unpacks)
+        return labelled.like(x, values, results, quantity_of(program))
 
     def _reached(self, x: Any, given: Mapping[str, Any]) -> set[Any]:
         """The dimensions of a DataArray along which the steps filter."""

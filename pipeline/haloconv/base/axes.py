@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from haloconv.base.units import Quantity, lookup_unit
+from haloconv_workers.core.graticule import Meridians, Parallels
 from haloconv_workers.core.layout import Array
 
 AxisKind = Literal["space", "time", "channel"]
@@ -72,6 +73,20 @@ class Axis(NamedTuple):
     """Why it is taken not to be space, where that is unsure."""
     length: int | None = None
     """The whole volume's length along the axis. Set once a step is fitted to the volume."""
+    falls: bool = False
+    """Whether its coordinate falls as the index rises."""
+    parallels: Parallels | None = None
+    """Set if the axis runs from south to north, or back."""
+    meridians: Meridians | None = None
+    """Set if the axis runs from west to east, or back."""
+    is_on_earth: bool = False
+    """Whether a size in metres is a distance on the Earth. A voxel size in metres from the user turns that off."""
+    unmeasured: str | None = None
+    """Why distances along the axis can't be known, although it lies on the Earth."""
+
+    @property
+    def spans_globe(self) -> bool:
+        return self.meridians is not None and self.meridians.period is not None
 
     @property
     def is_single(self) -> bool:
@@ -102,9 +117,29 @@ class Axis(NamedTuple):
     def with_spacing(self, spacing: Quantity | None) -> Axis:
         return self._replace(spacing=spacing)
 
+    def with_voxel_size(self, size: Quantity | None) -> Axis:
+        """The axis with a voxel size that the user gives. A length holds everywhere, whatever the coordinates say."""
+        if size is not None and size.in_units_of(Quantity(1, "m")):
+            return self._replace(spacing=size, is_on_earth=False, unmeasured=None)
+        return self.with_spacing(size)
+
+    def renamed(self, name: str) -> Axis:
+        """The axis under a name that the user gives. The new name alone says whether it is space."""
+        fresh = Axis.named(name)
+        return self._replace(
+            name=name, kind=fresh.kind, is_inferred=fresh.is_inferred, declared=None, assumed=fresh.assumed
+        )
+
     def with_channels(self, length: int, stored: Sequence[int], wanted: Sequence[int]) -> Axis:
         """The axis as steps see it. Of its `length` stored indices, they read `stored`, and the output has `wanted`."""
         axis = self._replace(length=len(stored))
+        if self.meridians:
+            axis = axis._replace(meridians=self.meridians._replace(length=len(stored)))
+        if self.parallels and len(stored) == length:
+            axis = axis._replace(parallels=self.parallels._replace(length=length))
+        elif self.parallels:
+            picked = self.parallels.latitudes(np.array(stored))
+            axis = axis._replace(parallels=Parallels.of(self.parallels.ellipsoid, picked))
         if self.kind != "channel":
             return axis
         names = self.labels or tuple(map(str, range(length)))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.base import limits
+from haloconv.base import ground, limits
 from haloconv.base.axes import Axes, filterable, find_axis, label, spatial
 from haloconv.base.units import Quantity, format_shape
 from haloconv_workers.core.region import Shape
@@ -100,7 +100,16 @@ def line_up(axes: Axes, chosen: Sequence[int], setting: Any, default: Any) -> li
 def in_pixels(axes: Axes, axis: int, size: float | Quantity, volume: str) -> float:
     if not isinstance(size, Quantity):
         return size
+    if not size.value:
+        return 0.0
     spacing = axes[axis].spacing
+    if ground.in_metres(axes, axis, size):
+        if (metres := ground.one_pixel_size(axes, axis)) is None:
+            raise ValueError(
+                f'"{size}" is a different number of pixels at each latitude of {volume}. Only Gaussians, uniform, and '
+                "a disk or an annulus to convolve with can follow that. Give this size in pixels."
+            )
+        spacing = Quantity(float(f"{metres:.6g}"), "m")
     if spacing is None:
         raise ValueError(
             f'"{size}" needs a voxel size, and {volume} has none for axis {label(axes, axis)}. Give the size in pixels.'

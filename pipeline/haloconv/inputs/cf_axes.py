@@ -12,7 +12,7 @@ import numpy as np
 
 from haloconv.base.axes import Axes, Axis, apart_from_map, even_step, kind_of_name
 from haloconv.base.units import Quantity, lookup_unit
-from haloconv.inputs import georeferencing
+from haloconv.inputs import earth, georeferencing
 from haloconv.inputs.dates import time_step
 from haloconv.inputs.description import Coordinate, Description, Georeference
 from haloconv.inputs.image import Image
@@ -52,7 +52,17 @@ def _holds_dates(values: Array) -> bool:
     return values.dtype.kind in "Mm" or (is_object and any(hasattr(values[0], name) for name in ("year", "days")))
 
 
-def _axis(axis: Axis, coordinate: Coordinate) -> Axis:
+def _on_earth(axis: Axis, coordinate: Coordinate, values: Array, mapping: Mapping[str, Any]) -> Axis:
+    """The axis with its place on the Earth, if its coordinate is a latitude or a longitude."""
+    unit = unit_of(coordinate) or ""
+    direction = _geographic(coordinate.name, coordinate.attributes)
+    if direction == "Y":
+        is_rotated = coordinate.name == "rlat" or coordinate.attributes.get("standard_name") == "grid_latitude"
+        return earth.as_latitude(axis, values, unit, earth.cf_ellipsoid(mapping, is_rotated))
+    return earth.as_longitude(axis, values, unit) if direction == "X" else axis
+
+
+def _axis(axis: Axis, coordinate: Coordinate, mapping: Mapping[str, Any]) -> Axis:
     attributes = coordinate.attributes
     values = decoded(coordinate.read(), attributes)
     unit = unit_of(coordinate) or ""
@@ -66,6 +76,10 @@ def _axis(axis: Axis, coordinate: Coordinate) -> Axis:
         kind = "channel" if axis.kind == "space" else axis.kind
         return axis.taken_as(kind)._replace(spacing=None, labels=labels, assumed=None)
 
+    if is_longitude(coordinate):
+        values = earth.unwrapped(values, unit)
+    falls = values.dtype.kind in "iuf" and values.size > 1 and bool(values[-1] < values[0])
+    axis = _on_earth(axis._replace(falls=falls), coordinate, values, mapping)
     measure = lookup_unit(unit)
     step = even_step(values) if measure else None
     if step:
@@ -88,9 +102,10 @@ def _map_axes(axes: Axes, description: Description) -> set[int]:
     return {i for i, name in enumerate(description.dimensions) if name in names and axes[i].kind == "space"}
 
 
-def coordinate_axes(axes: Axes, description: Description) -> Axes:
+def _coordinate_axes(axes: Axes, description: Description, attributes: Mapping[str, Any]) -> Axes:
     """The axes with the kinds and voxel sizes that their coordinates give them. Raises ValueError."""
-    axes = tuple(_axis(axis, own) if (own := description.along(i)) else axis for i, axis in enumerate(axes))
+    mapping = _grid_mapping(description, attributes)
+    axes = tuple(_axis(axis, own, mapping) if (own := description.along(i)) else axis for i, axis in enumerate(axes))
     if horizontal := _map_axes(axes, description):
         return apart_from_map(axes, horizontal, "latitude and longitude")
     return axes
@@ -107,10 +122,10 @@ def _direction(description: Description, axis: int) -> str | None:
     return None
 
 
-def _grid_mapping(image: Image) -> dict[str, Any]:
+def _grid_mapping(description: Description, attributes: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes of the variable that describes the map projection."""
-    named = [*str(image.attributes.get("grid_mapping", "")).replace(":", " ").split()[:1], "spatial_ref", "crs"]
-    scalars = {c.name: c.attributes for c in image.description.coordinates}
+    named = [*str(attributes.get("grid_mapping", "")).replace(":", " ").split()[:1], "spatial_ref", "crs"]
+    scalars = {c.name: c.attributes for c in description.coordinates}
     return next((scalars[name] for name in named if name in scalars), {})
 
 
@@ -143,10 +158,9 @@ def _edge_and_step(coordinate: Coordinate) -> tuple[float, float] | None:
     return (float(values[0]) - step / 2) * factor, step * factor
 
 
-def _georeference(image: Image) -> Georeference | None:
-    description = image.description
-    mapping = _grid_mapping(image)
-    stated = {**description.file_attributes, **image.attributes, **mapping}
+def _georeference(description: Description, attributes: Mapping[str, Any]) -> Georeference | None:
+    mapping = _grid_mapping(description, attributes)
+    stated = {**description.file_attributes, **attributes, **mapping}
     directions = [_direction(description, axis) for axis in range(len(description.dimensions))]
     if isinstance(named := stated.get("spatial:dimensions"), list) and len(named) == 2:
         directions = [dict(zip(map(str, named), "YX")).get(name) for name in description.dimensions]
@@ -174,13 +188,22 @@ def _georeference(image: Image) -> Georeference | None:
     return Georeference(rows, columns, crs, transform) if transform else None
 
 
+def mapped_axes(
+    axes: Axes, description: Description, attributes: Mapping[str, Any]
+) -> tuple[Axes, Georeference | None]:
+    """The axes and the map that a variable's coordinates and attributes mean. Raises ValueError."""
+    axes = _coordinate_axes(axes, description, attributes)
+    if place := _georeference(description, attributes):
+        axes = georeferencing.with_pixel_sizes(axes, place, _grid_mapping(description, attributes))
+        axes = apart_from_map(axes, {place.row_axis, place.column_axis}, "a map's axes")
+    horizontal = _map_axes(axes, description)
+    unplaced = {i for i in horizontal if not (axes[i].spacing or axes[i].is_on_earth or axes[i].unmeasured)}
+    return earth.unmeasured(axes, unplaced, "it has no latitudes or longitudes of its own"), place
+
+
 def with_coordinates(image: Image) -> Image:
     """The image with the axes and the map that its coordinates and attributes mean. Raises ValueError."""
-    axes = coordinate_axes(image.axes, image.description)
-    if place := _georeference(image):
-        if not (axes[place.row_axis].spacing and axes[place.column_axis].spacing):
-            axes = georeferencing.with_pixel_sizes(axes, place)
-        axes = apart_from_map(axes, {place.row_axis, place.column_axis}, "a map's axes")
+    axes, place = mapped_axes(image.axes, image.description, image.attributes)
     description = dataclasses.replace(image.description, georeference=place)
     return dataclasses.replace(image, axes=axes, description=description)
 

@@ -51,11 +51,6 @@ def _check_channels(array: StoredArray, axes: Axes) -> None:
             )
 
 
-def _renamed(axis: Axis, name: str) -> Axis:
-    """The new name alone says whether it is space."""
-    return Axis.named(name)._replace(spacing=axis.spacing, labels=axis.labels)
-
-
 def _customised(image: Image, spec: Input, place: Place) -> Image:
     axes = image.axes
     array = image.array
@@ -68,12 +63,12 @@ def _customised(image: Image, spec: Input, place: Place) -> Image:
         if spec.axes is not None:
             if not len(spec.axes) == len(set(spec.axes)) == len(axes):
                 raise ValueError(f"{array.name} has {len(axes)} dimensions. Give that many different names.")
-            axes = tuple(map(_renamed, axes, spec.axes))
+            axes = tuple(map(Axis.renamed, axes, spec.axes))
     with blaming(place("input.voxel_size")):
         if spec.voxel_size is not None:
             chosen = placement.axes_of_sizes(axes, spec.voxel_size, None)
             sizes = dict(zip(chosen, placement.line_up(axes, chosen, spec.voxel_size, None)))
-            axes = tuple(axis.with_spacing(sizes[i]) if i in sizes else axis for i, axis in enumerate(axes))
+            axes = tuple(axis.with_voxel_size(sizes[i]) if i in sizes else axis for i, axis in enumerate(axes))
     with blaming(place("input.nodata")):
         if spec.nodata == "none":
             unpack = dataclasses.replace(unpack, nodata=(), valid=None)

@@ -11,6 +11,7 @@ from haloconv.base.axes import Axes
 from haloconv.base.extras import require
 from haloconv.base.units import Quantity
 from haloconv.inputs.description import ControlPoint, Georeference
+from haloconv.inputs.earth import on_map
 from haloconv_workers.core.errors import JobError
 
 _EXTENTS = ("geospatial_lat_", "geospatial_lon_", "geospatial_bounds")
@@ -83,7 +84,7 @@ def crs_unit(crs: str) -> Quantity | None:
     return None
 
 
-def with_pixel_sizes(axes: Axes, place: Georeference) -> Axes:
+def _with_spacings(axes: Axes, place: Georeference) -> Axes:
     if not place.transform or not place.crs or not (unit := crs_unit(place.crs)):
         return axes
     a, b, _, d, e, _ = place.transform
@@ -92,6 +93,12 @@ def with_pixel_sizes(axes: Axes, place: Georeference) -> Axes:
         axis.with_spacing(Quantity(sizes[i] * unit.value, unit.unit)) if sizes.get(i) else axis
         for i, axis in enumerate(axes)
     )
+
+
+def with_pixel_sizes(axes: Axes, place: Georeference, mapping: Mapping[str, Any] | None = None) -> Axes:
+    """The axes with their sizes on the map and on the Earth. `mapping` is a CF grid mapping's attributes."""
+    has_sizes = mapping is not None and axes[place.row_axis].spacing and axes[place.column_axis].spacing
+    return on_map(axes if has_sizes else _with_spacings(axes, place), place, mapping or {})
 
 
 def gdal_text(transform: tuple[float, ...]) -> str:

@@ -13,7 +13,7 @@ from haloconv.array_io.array import StoredArray
 from haloconv.base.axes import Axes, Axis, sure_where_single
 from haloconv.base.extras import require
 from haloconv.inputs import packing
-from haloconv.inputs.cf_axes import coordinate_axes, plain_attributes, with_coordinates
+from haloconv.inputs.cf_axes import mapped_axes, plain_attributes, with_coordinates
 from haloconv.inputs.description import Coordinate, Description
 from haloconv.inputs.image import Image
 from haloconv_workers.steps.unpack import Unpack
@@ -48,7 +48,9 @@ def _declared_axes(x: Any) -> Axes:
 def axes_of(x: Any) -> Axes:
     """Raises ValueError."""
     coordinates = tuple(_coordinate(name, variable, variable.attrs) for name, variable in x.coords.variables.items())
-    axes = coordinate_axes(_declared_axes(x), Description(None, tuple(map(str, x.dims)), coordinates))
+    description = Description(None, tuple(map(str, x.dims)), coordinates)
+    mapping = {"grid_mapping": x.encoding["grid_mapping"]} if "grid_mapping" in x.encoding else {}
+    axes, _ = mapped_axes(_declared_axes(x), description, mapping | x.attrs)
     return sure_where_single(axes, x.shape)
 
 

@@ -14,14 +14,14 @@ from haloconv.base.version import Correction
 from haloconv.inputs.description import FitsHeader
 from haloconv.steps.context import Context, Notes
 from haloconv.steps.graph import Built, Graph, Result, Several
+from haloconv.steps.longitudes import note_mercator, with_seams
 from haloconv.steps.resolution import Resolution
 from haloconv.steps.scope import Binding, Scope
 from haloconv.steps.syntax import parse_reference
 from haloconv.steps.table import KINDS, StepSettings
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType
-from haloconv_workers.core.precision import arithmetic_dtype
-from haloconv_workers.program import INPUT, Node, Program, Value, result_dtypes
+from haloconv_workers.program import INPUT, Node, Program, Value, program_arithmetic, result_dtypes
 from haloconv_workers.steps.expression import Expression, source_tree
 from haloconv_workers.steps.unpack import Unpack
 
@@ -46,7 +46,7 @@ class FittedSteps(NamedTuple):
     def program(self, inputs: Sequence[DType], output: str | None, place: Callable[[str], str]) -> Program:
         """`inputs` has the dtypes of the input and of each extra one. `place` names the keys steps and dtype."""
         asked = None if output is None else np.dtype(output)
-        real = arithmetic_dtype(inputs[0], asked)
+        real = program_arithmetic(self.nodes, inputs[0], asked)
         nodes, outputs = self.nodes, self.outputs
         if not nodes:
             stored = np.dtype(np.uint8) if inputs[0].kind == "b" else inputs[0].newbyteorder("=")
@@ -150,6 +150,8 @@ def fit_steps(
     result = built[-1].result if built else context.source()
     names, values = zip(*result.flattened()) if isinstance(result, Several) else ((), (result,))
     kept, nodes, outputs = graph.pruned(values)
+    nodes = with_seams(nodes, axes, graph)
+    note_mercator(steps, axes, graph)
     first_nodes = [bisect.bisect_left(kept, number) for number in first_nodes]
     meanings = [step.meaning for step in built]
     resolution = context.resolution(values)

@@ -152,11 +152,16 @@ class Context:
             return [float(placement.in_pixels(self.axes, a, size, self.volume)) for a, size in zip(chosen, sizes)]
 
     def boundary(self, spec: FilterSettings, chosen: Sequence[int]) -> Boundary:
-        """The boundary of a step that filters the `chosen` axes. Axes that a mapping leaves out reflect."""
+        """The boundary of a step that filters the `chosen` axes. An axis with no mode takes its default."""
         everything = range(len(self.axes))
         is_for_all = not is_list(spec.mode) or len(spec.mode) == len(everything) != len(chosen)
         listed = everything if is_for_all else chosen
-        given = dict(zip(listed, self.line_up(spec, "mode", listed, "reflect")))
+        given = dict(zip(listed, self.line_up(spec, "mode", listed, None)))
+        for axis in chosen:
+            if given[axis] is None and self.axes[axis].spans_globe:
+                given[axis] = "wrap"
+                self.graph.corrects("0.3.0", "a longitude that spans the globe was reflected at its ends")
+            given[axis] = given[axis] or "reflect"
         # The axes that it doesn't filter follow the first that it does, so that equal steps are equal.
         modes = tuple(given[axis if axis in chosen else min(chosen)] for axis in everything)
         return Boundary(modes, spec.cval if "constant" in modes else 0.0)

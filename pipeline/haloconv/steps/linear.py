@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.base import limits, placement
+from haloconv.base import ground, limits, placement
 from haloconv.base.axes import assumptions
 from haloconv.base.units import Quantity, format_shape
 from haloconv.steps.context import Context
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.single_times import check_several_times
+from haloconv.steps.sphere import varying_distances
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.steps.base import UnaryStep
@@ -68,13 +69,24 @@ def filter_meaning(context: Context, spec: FilterSettings, chosen: Sequence[int]
 
 def _in_pixels(context: Context, axis: int, size: float | Quantity, none: float) -> float:
     """An axis of length 1 needs no voxel size, as there is nothing to filter along it."""
-    if isinstance(size, Quantity) and context.axes[axis].is_single and context.axes[axis].spacing is None:
+    own = context.axes[axis]
+    if isinstance(size, Quantity) and own.is_single and (own.spacing is None or own.is_on_earth):
         return none
     return float(placement.in_pixels(context.axes, axis, size, context.volume))
 
 
-def sizes_in_pixels(context: Context, spec: FilterSettings, key: str, none: float = 0) -> tuple[list[int], list[float]]:
-    """The axes that a size applies to, and its pixels on each. `none` is the size that leaves an axis alone."""
+class Sizes(NamedTuple):
+    """A size, such as sigma, on each of the axes that it applies to."""
+
+    axes: list[int]
+    pixels: list[float]
+    """Where a size is in `distances`, this is its least number of pixels."""
+    distances: dict[int, float]
+    """In metres by axis: the sizes on the Earth whose number of pixels differs with the latitude."""
+
+
+def fitted_sizes(context: Context, spec: FilterSettings, key: str, none: float = 0) -> Sizes:
+    """`none` is the size that leaves an axis alone."""
     listed = context.listed(spec)
     with context.at(key):
         chosen = placement.axes_of_sizes(context.axes, getattr(spec, key), listed, none)
@@ -86,4 +98,11 @@ def sizes_in_pixels(context: Context, spec: FilterSettings, key: str, none: floa
     with context.at(key):
         reached = [axis for axis, size in zip(chosen, sizes) if size not in (0, none)]
         check_several_times(context.axes, reached, context.volume)
-        return chosen, [_in_pixels(context, axis, size, none) for axis, size in zip(chosen, sizes)]
+        distances = varying_distances(context, chosen, sizes)
+        pixels = [
+            float(f"{distances[axis] / ground.pixel_sizes(context.axes, axis).max():.6g}")
+            if axis in distances
+            else _in_pixels(context, axis, size, none)
+            for axis, size in zip(chosen, sizes)
+        ]
+    return Sizes(chosen, pixels, distances)

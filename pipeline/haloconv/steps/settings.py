@@ -34,8 +34,11 @@ AxisList = Annotated[Any, PlainValidator(_axis_list), WithJsonSchema({"type": ["
 class FilterSettings(Model):
     """The keys that every filter takes."""
 
-    mode: Annotated[Any, *per_axis(_mode, "string", choices=_MODES)] = "reflect"
-    """What lies beyond the volume's faces, as in scipy.ndimage: one mode, a list, or a mapping from axis names."""
+    mode: Annotated[Any, *per_axis(_mode, "string", optional=True, choices=_MODES)] = None
+    """What lies beyond the volume's faces, as in scipy.ndimage: one mode, a list, or a mapping from axis names.
+
+    By default a longitude that spans the globe wraps, and every other axis reflects.
+    """
     cval: Number = 0.0
     """The value beyond the faces in the constant mode."""
     axes: AxisList = None

@@ -16,6 +16,7 @@ from haloconv_workers.core.region import Region
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.cuda.frame import Frame, divisor
 from haloconv_workers.engines.choice import choose, correlator, offers
+from haloconv_workers.engines.cuda.rows import rows_unit
 from haloconv_workers.engines.cuda.sections import Patches, Section
 from haloconv_workers.steps.base import Slab
 from haloconv_workers.steps.expression import Expression, Tree, source_tree
@@ -98,6 +99,7 @@ def test_every_kernel_compiles(capability):
     finishing = {kernel.unit for kernel in runtime.kernels if ("FINISH", 1) in kernel.unit.macros}
     assert len(finishing) == 2
     units |= finishing
+    units |= {rows_unit(np.dtype(source), np.dtype(real)) for source, real in [("i2", "f4"), ("f8", "f8")]}
     assert {unit.file for unit in units} == {path.name for path in KERNELS.glob("*.cu")}
     assert all(compiler.compile_unit(unit, capability).startswith(b"\x7fELF") for unit in units)
 

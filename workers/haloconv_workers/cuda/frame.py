@@ -14,6 +14,7 @@ from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType, Layout
 from haloconv_workers.core.problem import Problem
 from haloconv_workers.core.region import Shape
+from haloconv_workers.core.row_weights import RowProblem
 from haloconv_workers.core.stencil import Weights
 
 Struct = NDArray[np.void]
@@ -112,6 +113,17 @@ class Frame(NamedTuple):
         z, y, x = [Dim(), Dim(), *filtered][-3:]
         batch = _merged(dim for axis, dim in enumerate(dims) if axis not in stencil.axes)
         return cls(z, y, x, tuple(batch), problem.boundary.cval)
+
+    @classmethod
+    def of_rows(cls, problem: RowProblem) -> Frame:
+        """The axis across the rows takes y, and the one along them x. The shifts are those of the weights' centre."""
+        dims = [
+            dim._replace(shift=shift, mode=mode)
+            for dim, shift, mode in zip(_dims(problem.source, problem.target), problem.offset, problem.boundary.modes)
+        ]
+        x = Dim() if problem.column_axis is None else dims[problem.column_axis]
+        batch = _merged(dim for axis, dim in enumerate(dims) if axis not in (problem.row_axis, problem.column_axis))
+        return cls(Dim(), dims[problem.row_axis], x, tuple(batch), problem.boundary.cval)
 
     @classmethod
     def elementwise(cls, source: Layout, target: Layout) -> Frame:

@@ -35,6 +35,8 @@ def _build(context: Context, spec: DogSettings) -> Built:
         "high": high.sigma,
         "truncate": spec.truncate,
     }
+    if low.widths or high.widths:
+        meaning["on_earth"] = [[[axis, *width[:2]] for axis, width in one.widths.items()] for one in (low, high)]
     if spec.radius is not None:
         meaning["radius"] = [low.radius, high.radius]
     return Built(result, meaning | filter_meaning(context, spec, chosen))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +12,15 @@ from haloconv.settings.fields import Lengths, Offsets
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
 from haloconv.steps.kind import StepKind
-from haloconv.steps.linear import filter_meaning, linear_step, sizes_in_pixels
+from haloconv.steps.linear import Sizes, filter_meaning, fitted_sizes, linear_step, plain_linear
 from haloconv.steps.settings import FilterSettings
+from haloconv.steps.sphere import Globe, mean_across_holes
 from haloconv.steps.weights.load import check_size
+from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.row_weights import RowWeights
 from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.program import Value
+from haloconv_workers.steps.sphere_windows import MeridionalBox, ZonalBox
 
 
 class UniformSettings(FilterSettings):
@@ -22,9 +28,33 @@ class UniformSettings(FilterSettings):
     origin: Offsets = 0
 
 
+def _passes(globe: Globe, distances: dict[int, float]) -> list[RowWeights]:
+    """Across the rows first, so that a box has the width that suits its middle row."""
+    passes: list[RowWeights] = []
+    if globe.row_axis in distances:
+        passes.append(MeridionalBox(globe.parallels, distances[globe.row_axis]))
+    if globe.meridians and globe.column_axis in distances:
+        passes.append(ZonalBox(globe.parallels, globe.meridians, distances[globe.column_axis]))
+    return passes
+
+
+def _on_earth(context: Context, spec: UniformSettings, flat: Stencil, sizes: Sizes) -> Value:
+    """`flat` is the box along the axes whose sizes are not distances."""
+    globe = Globe.of(context)
+    passes = _passes(globe, sizes.distances)
+    globe.check(spec, "size", passes)
+
+    def mean(value: Value, boundary: Boundary) -> Value:
+        if flat.size > 1:
+            value = context.graph.add(plain_linear(context, spec, flat, boundary), value)
+        return globe.through(value, passes, boundary)
+
+    return mean_across_holes(context, spec, context.source(), context.boundary(spec, sizes.axes), mean)
+
+
 def _build(context: Context, spec: UniformSettings) -> Built:
     source = context.source()
-    chosen, pixels = sizes_in_pixels(context, spec, "size", none=1)
+    chosen, pixels, distances = sizes = fitted_sizes(context, spec, "size", none=1)
     with context.at("size"):
         size = [max(1, round(min(length, sys.maxsize))) for length in pixels]
         check_size((max(size),))
@@ -32,11 +62,19 @@ def _build(context: Context, spec: UniformSettings) -> Built:
             if isinstance(given, float) and not given.is_integer():
                 raise ValueError(f"{given:g} is not a whole number of pixels. Round it, or give it a unit.")
         placement.check_rank(context.axes, chosen, size)
-    origin = context.origin(spec, chosen, size)
-    stencil = Stencil.product([np.full(length, 1 / length) for length in size], chosen, origin)
-    step = linear_step(context, spec, stencil, context.boundary(spec, chosen))
-    meaning = {"axes": chosen, "size": size, "origin": origin}
-    return Built(context.graph.add(step, source), meaning | filter_meaning(context, spec, chosen))
+    flat = [1 if axis in distances else length for axis, length in zip(chosen, size)]
+    with context.at("origin"):
+        if any(shift and axis in distances for axis, shift in zip(chosen, context.line_up(spec, "origin", chosen))):
+            raise ValueError("a box on the Earth is centred on its voxel. Leave origin out.")
+    origin = context.origin(spec, chosen, flat)
+    stencil = Stencil.product([np.full(length, 1 / length) for length in flat], chosen, origin)
+    meaning: dict[str, Any] = {"axes": chosen, "size": size, "origin": origin}
+    if distances:
+        result = _on_earth(context, spec, stencil, sizes)
+        meaning["size_m"] = [distances.get(axis) for axis in chosen]
+    else:
+        result = context.graph.add(linear_step(context, spec, stencil, context.boundary(spec, chosen)), source)
+    return Built(result, meaning | filter_meaning(context, spec, chosen))
 
 
 UNIFORM = StepKind(UniformSettings, _build)
