@@ -220,7 +220,7 @@ STEPS = [
     {"gaussian": {"sigma": 1, "order": [1, 1], "derivatives": "physical"}},
     {"dog": {"low": "400km", "high": 2}},
     {"hessian": {"sigma": "800km", "derivatives": "physical", "nan": "interpolate"}},
-    {"structure_tensor": {"sigma": "600km", "outer": "900km", "derivatives": "normalized"}},
+    {"structure_tensor": {"sigma": "600km", "outer": "900km", "derivatives": "normalized", "nan": "preserve"}},
     {"uniform": {"size": 3}},
 ]
 

@@ -71,6 +71,8 @@ class Axis(NamedTuple):
     """An OME type other than space, time and channel."""
     assumed: str | None = None
     """Why it is taken not to be space, where that is unsure."""
+    rest: Quantity | None = None
+    """The rest frequency or wavelength of a spectral axis, by which a width in velocity converts."""
     length: int | None = None
     """The whole volume's length along the axis. Set once a step is fitted to the volume."""
     falls: bool = False

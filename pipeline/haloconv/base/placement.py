@@ -9,7 +9,7 @@ import numpy as np
 
 from haloconv.base import ground, limits
 from haloconv.base.axes import Axes, filterable, find_axis, label, spatial
-from haloconv.base.units import Quantity, format_shape
+from haloconv.base.units import Quantity, format_shape, in_steps
 from haloconv_workers.core.region import Shape
 
 
@@ -114,7 +114,7 @@ def in_pixels(axes: Axes, axis: int, size: float | Quantity, volume: str) -> flo
         raise ValueError(
             f'"{size}" needs a voxel size, and {volume} has none for axis {label(axes, axis)}. Give the size in pixels.'
         )
-    if (pixels := size.in_units_of(spacing)) is None:
+    if (pixels := in_steps(size, spacing, axes[axis].rest)) is None:
         raise ValueError(f'"{size}" does not convert to the {spacing.unit} of axis {label(axes, axis)}. Use that unit.')
     return pixels
 

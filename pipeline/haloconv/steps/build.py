@@ -12,6 +12,7 @@ import numpy as np
 from haloconv.base.axes import Axes
 from haloconv.base.version import Correction
 from haloconv.inputs.description import FitsHeader
+from haloconv.inputs.image import Image
 from haloconv.steps.context import Context, Notes
 from haloconv.steps.graph import Built, Graph, Result, Several
 from haloconv.steps.longitudes import note_mercator, with_seams
@@ -129,6 +130,7 @@ def fit_steps(
     notes: Notes,
     inputs: Mapping[str, Unpack],
     header: FitsHeader | None = None,
+    extra_images: Sequence[Image] = (),
 ) -> FittedSteps:
     """`volume` is what messages call it.
 
@@ -140,7 +142,7 @@ def fit_steps(
         stored = Value(INPUT, position)
         bindings[name] = Binding(stored if unpack == Unpack() else graph.add(unpack, stored))
     scope = Scope({"x": bindings["input"], **bindings})
-    context = Context(axes, volume, place, _build_chain, scope, notes, graph, header=header)
+    context = Context(axes, volume, place, _build_chain, scope, notes, graph, header=header, extra_images=extra_images)
     first_nodes: list[int] = []
     places = [context.within(f"steps[{index}]") for index in range(len(steps))]
     built = _build_steps(places, steps, first_nodes) if steps else []

@@ -13,6 +13,7 @@ from haloconv.base.axes import Axes, spatial
 from haloconv.base.placement import is_list
 from haloconv.inputs.beams import Beam
 from haloconv.inputs.description import FitsHeader
+from haloconv.inputs.image import Image
 from haloconv.inputs.reads import Read
 from haloconv.settings.fields import Model
 from haloconv.steps.graph import Graph, Result
@@ -80,6 +81,8 @@ class Context:
     weight_counts: list[int] = field(default_factory=list)
     """The number of values in each stencil so far."""
     header: FitsHeader | None = None
+    extra_images: Sequence[Image] = ()
+    """The extra inputs of a job, in their order."""
     beams: dict[Value, Beam] = field(default_factory=dict)
     """The results that have been brought to a resolution."""
 

@@ -40,7 +40,8 @@ def _narrow_derivative(sigma: float, order: int, reach: int) -> Weights:
     orthogonal, _ = np.linalg.qr(root_of_bell[:, None] * np.vander(x, order + 1, increasing=True))
     weights: Weights = root_of_bell * orthogonal[:, order]
     weights = weights + (-1) ** order * weights[::-1]
-    return weights * (math.factorial(order) / float(weights @ offsets**order))
+    weights *= math.factorial(order) / float(weights @ offsets**order)
+    return weights
 
 
 def _sampled(sigma: float, order: int, reach: int) -> Weights:

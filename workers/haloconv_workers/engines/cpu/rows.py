@@ -54,7 +54,7 @@ def _bind(problem: RowProblem, runtime: Runtime) -> Operation:
         sources = _planes(problem, source)
         targets = _planes(problem, target)
         for index in np.ndindex(targets.shape[:-2]):
-            x = np.require(sources[index], dtype, "CA")
+            x = np.require(sources[index], dtype, ["C", "A"])
             plane = targets[index]
             out = plane if plane.flags.c_contiguous else np.empty(plane.shape, dtype)
             if axis is None:
