@@ -136,7 +136,7 @@ def largest_seam(x, steps, device, axis):
 
 @pytest.mark.parametrize("algorithm", FAST)
 @pytest.mark.parametrize(
-    ("microscope", "axis", "length"), [("lightsheet", 0, 160), ("confocal", 2, 100), ("widefield", 0, 280)]
+    ("microscope", "axis", "length"), [("lightsheet", 0, 160), ("confocal", 2, 100), ("widefield", 0, 440)]
 )
 def test_seams_on_simulated_stacks(device, algorithm, microscope, axis, length):
     psf = stacks.psf_of(microscope)

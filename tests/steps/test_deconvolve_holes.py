@@ -9,6 +9,7 @@ from haloconv.inspecting.verify import verify_job
 from scripts import stacks
 from tests import reference
 from tests.helpers import job, make_zarr, read
+from tests.planning.test_measured_memory import assert_holds, sizing_of
 from tests.reference import MODES
 from tests.steps.test_filters import blocked
 
@@ -103,6 +104,12 @@ def test_verify_agrees_on_a_job_with_nodata(folder, client, rng, device, algorit
     hc.run(description, client)
     assert np.array_equal(np.isnan(read("out.zarr")), np.isnan(x))
     assert verify_job(hc.Job.load(description), None).problems == []
+
+
+@pytest.mark.parametrize("algorithm", ["accelerated", "wiener_butterworth", "richardson_lucy"])
+def test_a_block_with_holes_takes_what_the_plan_says(folder, rng, algorithm):
+    steps = [{"compute": "x + 0 * x"}, step(rng.random((5, 9, 9)), algorithm, iterations=3)]
+    assert_holds(sizing_of(steps, (48, 128, 128), "f4", block=[48, 128, 128]))
 
 
 def test_wiener_refuses_holes(device):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from haloconv.design.fft_fault import fft_corrections
 from haloconv.design.images import ImageDesign
 from haloconv.design.reads import image_reads
 from haloconv.inputs.described import take_samples
@@ -26,6 +27,7 @@ def identity_of(job: Job, opened: Sources, images: Sequence[ImageDesign], reads:
     corrections = [correction for image in images for correction in image.steps.corrections]
     corrections = [correction for correction in corrections if may_hold_nan or not correction.needs_nan]
     corrections += [correction for image in opened.images for correction in image.corrections]
+    corrections += [fault for image in images for fault in fft_corrections(image.passes)]
     # A nodata of 0 has the same Zarr metadata as none, but gives another result.
     nodata = {} if job.output.nodata is None else {"nodata": job.output.nodata}
     with reading_input(job, opened):

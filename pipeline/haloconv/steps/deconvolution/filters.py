@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from haloconv.base import limits
+from haloconv.steps.weights.psf import reach_beyond
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.stencil import Stencil
@@ -76,10 +77,3 @@ def wiener(adjoint: Stencil, alpha: float, tolerance: float) -> Stencil:
         anchors.append(reach)
     weights = weights[tuple(slice(n // 2 - reach, n // 2 + reach + 1) for n, reach in zip(grid, anchors))]
     return Stencil(adjoint.axes, tuple(anchors), [weights / weights.sum()])
-
-
-def reach_beyond(sizes: Array, middle: int, share: float) -> int:
-    """The least distance from the middle, beyond which the sizes sum to at most `share`."""
-    by_distance = np.bincount(np.abs(np.arange(len(sizes)) - middle), sizes)
-    beyond = np.cumsum(by_distance[::-1])[::-1]
-    return max(0, int(np.count_nonzero(beyond > share)) - 1)

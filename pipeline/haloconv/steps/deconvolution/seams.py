@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from haloconv.steps.deconvolution.filters import reach_beyond
+from haloconv.steps.weights.psf import reach_beyond
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Shape
 from haloconv_workers.steps.deconvolution.algorithm import Algorithm, sets_of

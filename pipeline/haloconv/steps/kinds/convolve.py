@@ -14,6 +14,7 @@ from haloconv.steps.linear import averages, filter_meaning, linear_step, plain_l
 from haloconv.steps.plane_fill import filled_for_cancelling
 from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
 from haloconv.steps.settings import FilterSettings
+from haloconv.steps.sphere_windows import mean_in_ring
 from haloconv.steps.weights.fitting import Weighted, weighted_step
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv_workers.core.region import Region, Shape
@@ -29,6 +30,8 @@ class ConvolveSettings(FilterSettings):
 
 
 def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
+    if on_earth := mean_in_ring(context, spec, spec.weights, spec.origin):
+        return on_earth
     source = context.source()
     place = Stencil.convolution if flip else Stencil.correlation
 

@@ -158,8 +158,8 @@ def _in_pixels(profiles: Array, radii: Array, reaches: Sequence[int], pixel: Seq
     quadrants = np.zeros((len(profiles), size[1]))
     for weights, rows in ((1 - shares, below), (shares, below + 1)):
         quadrants += profiles @ scipy.sparse.csr_array((weights, (rows.astype(int), pixels[is_inside])), shape=size)
-    quadrants = quadrants.reshape(len(profiles), reaches[0] + 1, reaches[1] + 1)
-    return np.pad(quadrants, [(0, 0), (reaches[0], 0), (reaches[1], 0)], "reflect")
+    corners = quadrants.reshape(len(profiles), reaches[0] + 1, reaches[1] + 1)
+    return np.pad(corners, [(0, 0), (reaches[0], 0), (reaches[1], 0)], "reflect")
 
 
 def computed_psf(

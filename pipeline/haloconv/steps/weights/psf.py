@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from haloconv.steps.deconvolution.filters import reach_beyond
 from haloconv.steps.weights.load import check_size
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.stencil import Weights
@@ -68,6 +67,13 @@ def cropped(weights: Weights, shape: Shape) -> Weights:
     """The middle, at most `shape`."""
     sizes = map(min, shape, weights.shape)
     return weights[tuple(slice(n // 2 - k // 2, n // 2 - k // 2 + k) for n, k in zip(weights.shape, sizes))]
+
+
+def reach_beyond(sizes: Weights, middle: int, share: float) -> int:
+    """The least distance from the middle, beyond which the sizes sum to at most `share`."""
+    by_distance = np.bincount(np.abs(np.arange(len(sizes)) - middle), sizes)
+    beyond = np.cumsum(by_distance[::-1])[::-1]
+    return max(0, int(np.count_nonzero(beyond > share)) - 1)
 
 
 def trimmed(weights: Weights, axes: Sequence[int], share: float) -> Weights:
