@@ -63,7 +63,8 @@ def test_every_job_key_is_documented():
         WeightsSettings,
         *(kind for kind in kinds if hasattr(kind, "model_fields")),
     )
-    assert [key for model in models for key in model.model_fields if f"`{key}`" not in text] == []
+    keys = {key for model in models for key in model.model_json_schema()["properties"]}
+    assert [key for key in keys if f"`{key}`" not in text] == []
 
 
 def test_the_recipes_are_the_example_jobs():

@@ -251,7 +251,7 @@ def test_what_a_function_reads_is_protected(planes, folder):
     (folder / "darks.py").write_text("def subtract(x, dark):\n    return x\n")
     steps = [{"function": {"call": "darks:subtract", "arguments": {"dark": "p/2.tif"}, "halo": 0}}]
     assert (str(folder / "darks.py"),) in [read.paths for read in reads_of(planes, steps)]
-    with pytest.raises(hc.JobError, match="overlaps a function's argument"):
+    with pytest.raises(hc.JobError, match="overlaps what a function reads"):
         plan(steps, planes, {"path": "p/2.tif", "overwrite": True})
 
 

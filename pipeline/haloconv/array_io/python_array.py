@@ -31,6 +31,8 @@ from haloconv_workers.core.errors import InputError
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
+_HASHED_BYTES = 256 << 20
+
 
 def _entries(source: Location) -> Iterator[Entry]:
     if os.path.isfile(source.path):
@@ -62,6 +64,14 @@ def _outermost(source: Location) -> str:
 def source_paths(sources: PythonSources) -> list[str]:
     """The paths that no output may overlap."""
     return [*map(_outermost, sources.locations), *sources.mentioned]
+
+
+def source_state(source: Location) -> str:
+    """A digest that changes when a file or store does: of a small file's content, or else of sizes and dates."""
+    if os.path.isfile(source.path) and os.path.getsize(source.path) <= _HASHED_BYTES:
+        with open(source.path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return hex(sum(map(_digest, _entries(source))))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ import hashlib
 import os
 import re
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -21,6 +21,7 @@ import numpy as np
 import zarr
 
 from haloconv.base import patterns
+from haloconv.base.compiled_code import nested_code
 from haloconv.base.python_arrays import Location, mapped_file, zarr_location
 from haloconv.base.urls import is_url, redacted
 
@@ -35,7 +36,7 @@ _COMPUTING_PACKAGES = frozenset(
 _KNOWN_PACKAGES = _COMPUTING_PACKAGES | frozenset(
     {"cftime", "cytoolz", "datetime", "enum", "pandas", "toolz", "uuid", "haloconv", "haloconv_workers"}
     | {"dask", "dask_image", "distributed", "numcodecs", "xarray", "zarr"}
-    | {"h5netcdf", "h5py", "imagecodecs", "imageio", "netCDF4", "pims", "tifffile"}
+    | {"astropy", "h5netcdf", "h5py", "imagecodecs", "imageio", "mrcfile", "netCDF4", "pims", "tifffile"}
 )
 """These packages read only the files that they are given."""
 
@@ -62,13 +63,6 @@ class PythonSources(NamedTuple):
 
 def is_store(path: str) -> bool:
     return os.path.isdir(path) and any(os.path.isfile(os.path.join(path, mark)) for mark in _MARKS_OF_A_STORE)
-
-
-def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested_code(constant)
 
 
 def _captured(function: types.FunctionType) -> list[Any]:
@@ -205,7 +199,7 @@ class _Walk(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _note_users_function(self, function: types.FunctionType) -> None:
         used = _captured(function)
-        for code in _nested_code(function.__code__):
+        for code in nested_code(function.__code__):
             imports = any(instruction.opname == "IMPORT_NAME" for instruction in dis.get_instructions(code))
             if imports or any(_READER.search(name) or _REFLECTION.match(name) for name in code.co_names):
                 self._hide(f"its function {function.__name__} may read any file")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from typing import Any, NamedTuple
 
@@ -32,7 +33,20 @@ def mapped_file(values: object) -> str | None:
     while isinstance(values, np.ndarray):
         if isinstance(values, np.memmap) and values.filename:
             return str(values.filename)
+        if isinstance(values.base, mmap.mmap):
+            return _file_mapped_at(values.ctypes.data)
         values = values.base
+    return None
+
+
+def _file_mapped_at(address: int) -> str | None:
+    """astropy maps a FITS file with `mmap`, which keeps no path. The system knows it."""
+    import psutil
+
+    for region in psutil.Process().memory_maps(grouped=False):
+        start, stop = (int(edge, 16) for edge in region.addr.split("-"))
+        if start <= address < stop:
+            return region.path if os.path.isfile(region.path) else None
     return None
 
 

@@ -42,15 +42,11 @@ def image_reads(opened: Sources, images: Sequence[ImageDesign]) -> tuple[Read, .
 
 
 def _function_reads(notes: Notes) -> Iterator[Read]:
-    """The code of the functions that steps call, and the files and stores that their arguments name."""
+    """The code of the functions that steps call, and the files and stores that they or their arguments name."""
     # A function is built again for each kind of image, and is the same each time.
     for function in dict(notes.functions).values():
         yield Read("steps", "a function's code", function.files, function.unseen, is_code=True)
-        if function.arguments:
-            # Imported here, since a job with a path has no use for Dask's arrays.
-            from haloconv.inputs.formats.python import sources_of
-
-            yield Read("steps", "a function's argument", sources_of(function.arguments)[0])
+        yield Read("steps", "what a function reads", function.data_paths)
 
 
 def list_reads(job: Job, opened: Sources, images: Sequence[ImageDesign], notes: Notes) -> tuple[Read, ...]:

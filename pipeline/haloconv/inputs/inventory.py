@@ -36,7 +36,7 @@ def _folded(digests: Sequence[int], count: int) -> tuple[int, ...]:
 
 
 class InputState(NamedTuple):
-    """What a ledger or a provenance records of the inputs' objects. docs/safety.md has the format."""
+    """What a ledger or a provenance records of the inputs' objects. docs/ledger.md has the format."""
 
     path: str
     sizes: tuple[int, ...]

@@ -19,7 +19,7 @@ from haloconv.outputs.identity import Comparison, Identity
 from haloconv.outputs.ledger import Arrays, Claim
 from haloconv.outputs.overlap import check_links, check_replaceable
 from haloconv.outputs.provenance import PROVENANCE, check_provenance
-from haloconv.outputs.wholeness import damage_refusal, store_damage
+from haloconv.outputs.wholeness import added_arrays, damage_refusal, store_damage
 from haloconv.stores.folder import Folder
 from haloconv.stores.remote import Remote
 from haloconv.stores.store import LEDGER, METADATA, Store, WritableStore
@@ -247,6 +247,11 @@ class Destination:
             raise JobError(
                 f"{self.place} is being written by another job ({progress.live[0]}). Stop that first, or choose "
                 "another path."
+            )
+        if added := added_arrays(state.provenance, survey.arrays):
+            raise JobError(
+                f"{self.place} holds the array {added[0]}, which was added after haloconv wrote it. Even overwrite "
+                "won't remove it: move it away, or choose another path."
             )
         if state.published:
             check_replaceable(job, self.store.name, self.sources)

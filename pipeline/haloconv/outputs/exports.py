@@ -38,6 +38,11 @@ def is_of_format(path: str, file_format: FileFormat) -> bool:
         return file_format.recognises(file.read(_HEAD_BYTES))
 
 
+def _is_empty_file(path: str) -> bool:
+    status = os.lstat(path)
+    return stat.S_ISREG(status.st_mode) and not status.st_size
+
+
 def file_provenance(path: str, file_format: FileFormat) -> dict[str, Any]:
     """Empty for a file that another program wrote, or that is too damaged to say."""
     file_format.module()
@@ -174,7 +179,7 @@ class Exports(Destination):
             return "start"
         if not isinstance(publication.format, FileFormat):
             return self._store_action(index, keep_finished, thorough)
-        if not is_of_format(publication.path, publication.format):
+        if not _is_empty_file(publication.path) and not is_of_format(publication.path, publication.format):
             what = "a link" if os.path.islink(publication.path) else f"no {publication.format.title} file"
             raise JobError(f"{place} exists, and is {what}. Even overwrite won't replace it: move it away.")
         if self.is_finished(index) and (keep_finished or not job.output.overwrite):
@@ -191,7 +196,7 @@ class Exports(Destination):
         if provenance := self.provenance(index):
             differences = self.identity_of(index).compare_finished(provenance).differences
             what = f"is the finished output of another job, which differs in {' and '.join(differences)}"
-        raise JobError(f"{place} {what}. Choose another path, or set output.overwrite to replace it.")
+        raise JobError(f"{place} {what}. Remove it, choose another path, or set output.overwrite to replace it.")
 
     def _with_other_members(self) -> Decision | None:
         """How to go on from an unfinished `{name}` job that had other outputs, but shares some with this one.

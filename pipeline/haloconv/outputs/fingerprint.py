@@ -1,4 +1,4 @@
-"""A fingerprint describes a job as this release understands it, in named parts. docs/safety.md has the format."""
+"""A fingerprint describes a job as this release understands it, in named parts. docs/ledger.md has the format."""
 
 from __future__ import annotations
 

@@ -142,7 +142,10 @@ class Identity:
         assert self.inventory is not None
         specs = self._specs
         gaps = [
-            _Gap(f"a change to {read.role} could go unnoticed, since {read.unseen}", "import its modules by name")
+            _Gap(
+                f"a change to {read.role} could go unnoticed, since {read.unseen}",
+                "import its modules by name, and give it data as extra inputs",
+            )
             for read in self.hidden_code
         ]
         for read, found in zip(self.reads, self.inventory.evidence):
@@ -200,6 +203,17 @@ class Identity:
             return Comparison(("its input, part of which has been written since",))
         return Comparison((), changed)
 
+    def _in_words(self, parts: Sequence[str]) -> tuple[str, ...]:
+        if list(parts) == ["arrays"] and any(spec.array is not None for spec in self._specs.values()):
+            causes = "a moved store, other metadata or dask.delayed without pure=True gives another name"
+            return (f"its input's shape or its name in Dask ({causes})",)
+        return in_words(parts)
+
+    def resuming_warnings(self) -> list[str]:
+        """Say before a run that it could not be continued. The inputs must have been listed."""
+        gaps = self._gaps()[:1] if self.inventory else []
+        return [f"If this run stops, it can't be continued: {gap.cause}. To allow that, {gap.remedy}." for gap in gaps]
+
     def _corrections(self, stored: Fingerprint) -> tuple[str, ...]:
         release = of_type(stored["release"], str)
         faults = [correction.fault for correction in self.recipe.corrections if correction.affects(release)]
@@ -213,7 +227,7 @@ class Identity:
             differences = self._corrections(past.fingerprint) + past.faults
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
             return Comparison(("its provenance, which is damaged",))
-        differences += in_words(differing_parts(past.fingerprint, self.fingerprint))
+        differences += self._in_words(differing_parts(past.fingerprint, self.fingerprint))
         if differences or past.state is None:
             return Comparison(differences)
         return self._compare_input(past.state, finished=True)
@@ -232,7 +246,7 @@ class Identity:
             if changed := self._restored(past.state):
                 return Comparison((), changed)
         if corrections or parts:
-            return Comparison(corrections + in_words(parts))
+            return Comparison(corrections + self._in_words(parts))
         if len(claim.grids) != len(self.recipe.layouts):
             return _DAMAGED_LEDGER
         if past.state is None:

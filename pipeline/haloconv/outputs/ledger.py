@@ -1,4 +1,4 @@
-"""The ledger of an unfinished output: which job owns it, and which blocks are durable. docs/safety.md has the format.
+"""The ledger of an unfinished output: which job owns it, and which blocks are durable. docs/ledger.md has the format.
 
 Each run writes only a record of its own, whole, so the ledger needs neither renames, appends nor locks.
 """

@@ -14,7 +14,7 @@ from haloconv.stores.store import LEDGER, Store, WritableStore
 
 
 class MemberRecord(NamedTuple):
-    """The ledger's object `members-TOKEN.json`. docs/safety.md has the format."""
+    """The ledger's object `members-TOKEN.json`. docs/ledger.md has the format."""
 
     grids: dict[str, dict[str, Any]]
     """The grid of each pass by the key of its array, in the order in which the claim numbers their blocks."""

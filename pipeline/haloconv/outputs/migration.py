@@ -240,7 +240,7 @@ def _code_description(value: Any, modules: UserModules, around: tuple[int, ...] 
 
 def _code_digest(call: UserFunction) -> str | None:
     """A function's `code_sha256` in version 2, or None where that digest could stay the same through an edit."""
-    if call.unseen or call.imports_when_called:
+    if call.unseen or call.imports_when_called or call.data_paths:
         return None
     own_code = getattr(inspect.unwrap(call.function), "__code__", None)
     try:

@@ -1,4 +1,4 @@
-"""Where an output records what made it. docs/safety.md has the format."""
+"""Where an output records what made it. docs/ledger.md has the format."""
 
 from __future__ import annotations
 

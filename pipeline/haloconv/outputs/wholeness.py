@@ -15,6 +15,7 @@ from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.array_io.nodes import Node, read_node
 from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.outputs.formats.protocol import ZarrFormat
+from haloconv.outputs.ledger import Arrays
 from haloconv.outputs.product import Publication
 from haloconv.stores.store import Store, Unlistable
 from haloconv_workers.core.errors import JobError
@@ -87,6 +88,15 @@ def store_damage(store: Store, provenance: Mapping[str, Any]) -> str | None:
     except (JobError, AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError):
         return "its metadata can't be read"
     return None
+
+
+def added_arrays(provenance: Mapping[str, Any], arrays: Arrays) -> list[str]:
+    """The keys of the arrays in a finished output that haloconv didn't write. It never writes label images."""
+    keys = sorted(key for key, ndim in arrays if ndim) if provenance else []
+    written = provenance.get(STORED)
+    return [
+        key for key in keys if (key not in written if isinstance(written, dict) else "labels" in key.split("/")[:-1])
+    ]
 
 
 def damage_refusal(place: str, damage: str) -> JobError:

@@ -88,6 +88,7 @@ class Plan(Summary):
                 "then replaced. Give a walltime."
             )
         warnings += self.resources.warnings
+        warnings += self.design.identity.resuming_warnings()
         if first.decodes > 3 and first.grid.size > 64:
             warnings.append(f"Each input chunk is decoded {first.decodes:.1f} times. More run.memory would lower that.")
         halos = self.design.notes.iterative_halos

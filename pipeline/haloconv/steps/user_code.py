@@ -14,7 +14,7 @@ import sys
 import traceback
 import types
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from haloconv.base.urls import with_urls_redacted
 from haloconv.inputs.inventory import digest
 from haloconv.steps.user_modules import Importer, Module, UserModules, analysed
 from haloconv.steps.user_pickles import Survey, pickled
+from haloconv.stores.store import Unlistable
 from haloconv_workers.core.layout import Array
 
 _SHORTEST_SECRET = 4
@@ -86,6 +87,30 @@ def _installed_source(function: Any, modules: UserModules) -> str | None:
         if not modules.is_users(str(getattr(defined, "__module__", None))):
             return hashlib.sha256(Path(inspect.getfile(defined)).read_bytes()).hexdigest()
     return None
+
+
+def _live_modules(names: Iterable[str], modules: UserModules) -> dict[str, types.ModuleType]:
+    """Those of these modules that this process has imported. Workers import any that can't be pickled afresh."""
+    live = {}
+    for name in sys.modules.keys() & set(names):
+        with contextlib.suppress(Exception):
+            pickled(sys.modules[name], modules)
+            live[name] = sys.modules[name]
+    return live
+
+
+def _data_files(values: Any) -> tuple[tuple[str, ...], list[str] | None]:
+    """The paths of the files and stores that some values lead to, and their states if all can be looked at."""
+    # Imported here, since a job without a function has no use for Dask's arrays.
+    from haloconv.array_io.python_array import source_paths, source_state
+    from haloconv.array_io.python_sources import find_sources
+
+    sources = find_sources(values)
+    paths = tuple(source_paths(sources))
+    try:
+        return paths, list(map(source_state, sources.locations))
+    except (OSError, Unlistable):
+        return paths, None
 
 
 def _texts_in(argument: Any) -> Iterator[str]:
@@ -153,7 +178,9 @@ class UserFunction:
         try:
             survey.dump((self.function, self.arguments))
             imported_later = self._modules.with_imports(survey.imports)
-            # A module that the import has run may have been changed since, so workers get it as it is now.
+            if not isinstance(call, NamedFunction):
+                loaded = _live_modules(imported_later, self._modules)
+            # A module that has been imported may have been changed since, so workers get it as it is now.
             loaded = {name: loaded[name] for name in sorted(loaded) if name in imported_later}
             survey.dump(loaded)
             used = self._modules.with_imports([*survey.module_names, *survey.imports])
@@ -170,8 +197,13 @@ class UserFunction:
             self.unseen = f"{choosing[0]} chooses what code to load while it runs"
 
         sources = {name: analysed(module).digest for name, module in used.items()}
-        self.digest = digest([survey.hash.hexdigest(), sources, _installed_source(self.function, self._modules)])
-        """It covers the source of the user's modules, and the function and its arguments as workers get them."""
+        self.data_paths, data_state = _data_files([self.arguments, survey.references])
+        """The files and stores that the function or its arguments name or hold."""
+        if data_state is None:
+            self.unseen = "it names a file or store that can't be read or listed"
+        installed = _installed_source(self.function, self._modules)
+        self.digest = digest([survey.hash.hexdigest(), sources, installed, data_state])
+        """It covers the source of the user's modules, the function and its arguments, and those files and stores."""
         self.files = tuple(sorted(module.file for module in used.values() if module.file))
         """The files of the user's modules that the digest covers."""
         self.imports_when_called = bool(imported_later)

@@ -22,6 +22,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from haloconv.base.compiled_code import nested_code
+
 _OUR_PACKAGES = ("haloconv", "haloconv_workers")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _LOADERS_BY_VALUE = {"import_module", "__import__", "exec", "run_path", "run_module", "spec_from_file_location"}
@@ -51,14 +53,6 @@ def _is_installed(spec: ModuleSpec) -> bool:
 def _find_in(folders: Iterable[str], name: str) -> ModuleSpec | None:
     finders = filter(None, map(pkgutil.get_importer, folders))
     return next(filter(None, (finder.find_spec(name) for finder in finders)), None)
-
-
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Compiled code, and then that of each function and class that it defines."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_code(constant)
 
 
 def imported_names(code: types.CodeType, package: str) -> set[str]:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import os
 import sys
 import threading
 import types
@@ -68,6 +69,15 @@ def _own_attributes(owner: Any) -> dict[str, Any]:
     return {name: item for name, item in vars(owner).items() if name not in _BOOKKEEPING}
 
 
+def _may_lead_to_a_file(value: Any) -> bool:
+    if isinstance(value, str):
+        # A bare word is more likely the name of a variable, whatever files there are.
+        return "." in value or os.sep in value
+    if isinstance(value, np.ndarray):
+        return value.base is not None
+    return isinstance(value, os.PathLike) or type(value).__name__ in ("AsyncArray", "TensorStore")
+
+
 class Survey(ByValuePickler):
     """Hashes what workers would be sent, without what differs between two processes that run the same code.
 
@@ -81,8 +91,12 @@ class Survey(ByValuePickler):
         """What the user's functions import when they are called."""
         self.choosing: list[str] = []
         """The user's functions that may load code that no import statement names."""
+        self.references: list[Any] = []
+        """The values through which the code could reach a file: paths, Zarr arrays, and arrays that may be mapped."""
 
     def persistent_id(self, value: Any) -> Any:
+        if _may_lead_to_a_file(value):
+            self.references.append(value)
         # A pickle shows which equal strings are one object, and has the members of a set in an order left to chance.
         if type(value) is str:
             return b"text " + value.encode(errors="surrogatepass")
@@ -96,6 +110,7 @@ class Survey(ByValuePickler):
         self.module_names |= survey.module_names
         self.imports |= survey.imports
         self.choosing += survey.choosing
+        self.references += survey.references
         return survey.hash.digest()
 
     def _function_state(self, function: types.FunctionType, used_globals: dict[str, Any]) -> Any:
