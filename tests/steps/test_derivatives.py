@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import scipy.ndimage
+import xarray as xr
 
 import haloconv as hc
 from haloconv.inspecting.verify import verify_job
@@ -115,6 +116,13 @@ def test_holes_add_little_noise_to_a_slope(rng):
         for values in (x, np.where(holes, np.nan, x))
     ]
     assert results[1].std() < 1.25 * results[0].std()
+
+
+def test_keep_slopes_keeps_the_units(client):
+    xr.Dataset({"height": (("y", "x"), np.ones((9, 9)), {"units": "m"})}).to_netcdf("in.nc")
+    steps = [{"gaussian": {"sigma": 1, "nan": "preserve", "keep_slopes": True, **UNKNOWN_BEYOND}}]
+    hc.run(job(steps, "in.nc", {"path": "out.nc"}), client)
+    assert xr.load_dataset("out.nc").height.units == "m"
 
 
 def test_keep_slopes_needs_a_rule_for_holes():

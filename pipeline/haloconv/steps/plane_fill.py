@@ -10,6 +10,7 @@ import numpy as np
 
 from haloconv.steps.context import Context
 from haloconv.steps.holes import filled
+from haloconv.steps.quantity import gain_of
 from haloconv.steps.reference import Exact, Sampler, exact_results
 from haloconv.steps.settings import FilterSettings
 from haloconv_workers.core.boundary import Boundary
@@ -90,6 +91,9 @@ def filled_for_cancelling(
     if not 0 < max(reach) <= _STENCIL_REACH:
         return filled(context, spec, source, smoothing, boundary)
     return filled_with_planes(context, source, reach, boundary)
+
+
+gain_of.register(PlaneFill, lambda step: 1.0)
 
 
 @exact_results.register
