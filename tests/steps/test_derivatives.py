@@ -8,8 +8,9 @@ import scipy.ndimage
 import xarray as xr
 
 import haloconv as hc
+from haloconv.design import fingerprint
 from haloconv.inspecting.verify import verify_job
-from tests.helpers import job, make_zarr, read
+from tests.helpers import job, make_zarr, plan, read
 from tests.reference import MODES, assert_close
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -106,6 +107,33 @@ def test_a_plane_stays_a_plane_up_to_holes_and_faces(client, device, rng, halos)
     for result, expected in zip(read("out.zarr"), [5, plane, 5], strict=True):
         np.testing.assert_allclose(result, np.where(holes, np.nan, expected), atol=5e-3)
     assert verify_job(hc.Job.load(description), None).ok
+
+
+def test_holes_do_not_change_sobels_slope_of_a_plane(device, rng):
+    plane, holes = plane_and_holes(rng, (40, 45))
+    sobel = np.outer([1, 2, 1], [-1, 0, 1]) / 8
+    result = hc.correlate(np.where(holes, np.nan, plane), sobel, nan="preserve", device=device)
+    assert_close(result[:, 1:-1], np.where(holes, np.nan, -4)[:, 1:-1], 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step", "is_corrected"),
+    [
+        ("u2", {"gradient_magnitude": {"sigma": 1}}, False),
+        ("f4", {"gradient_magnitude": {"sigma": 1}}, True),
+        ("u2", {"gradient_magnitude": {"sigma": 1, "nan": "preserve"}}, True),
+        ("f4", {"log": {"sigma": {"y": 1, "x": 1}}}, False),
+        ("f4", {"log": {"sigma": 1}}, True),
+        ("f4", {"gaussian": {"sigma": 0.5}}, False),
+        ("f4", {"gaussian": {"sigma": 0.5, "order": {"x": 2}}}, True),
+    ],
+)
+def test_only_the_affected_jobs_count_as_corrected(monkeypatch, dtype, step, is_corrected):
+    found, recipe = [], fingerprint.Recipe
+    monkeypatch.setattr(fingerprint, "Recipe", lambda **parts: found.extend(parts["corrections"]) or recipe(**parts))
+    make_zarr("in.zarr", np.ones((1, 9, 9), dtype), dimension_names=list("zyx"))
+    plan([step])
+    assert bool(found) == is_corrected
 
 
 def test_holes_add_little_noise_to_a_slope(rng):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from haloconv.steps.gaussian_factor import is_narrow
+from haloconv.steps.holes import may_make_holes
 from haloconv.steps.plane_fill import filled_with_planes
 from haloconv.steps.sampled_gaussian import FittedGaussian
 from haloconv_workers.program import Value
@@ -20,6 +21,14 @@ def without_single_axes(gaussian: FittedGaussian, is_gradient: bool = False) -> 
     if any(not is_gradient or gaussian.boundary.modes[axis] == "constant" for axis in ignored):
         gaussian.context.graph.corrects("0.3.0", "derivatives were also taken along axes of length 1")
     return gaussian._replace(sigma=[sigma * (axis in kept) for axis, sigma in zip(gaussian.axes, gaussian.sigma)])
+
+
+def note_lost_holes(gaussian: FittedGaussian, source: Value) -> None:
+    """Say that earlier releases gave a gradient a value at a lone hole, since the weight that met the hole was 0."""
+    context = gaussian.context
+    if gaussian.spec.nan == "propagate":
+        needs_nan = not may_make_holes(context, source)
+        context.graph.corrects("0.3.0", "a gradient had a value at a hole", needs_nan)
 
 
 def _in_place_of_constant(gaussian: FittedGaussian, mode: str) -> FittedGaussian:

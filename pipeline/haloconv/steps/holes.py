@@ -13,7 +13,7 @@ from haloconv.steps.settings import FilterSettings
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil
-from haloconv_workers.program import Value
+from haloconv_workers.program import INPUT, Value
 from haloconv_workers.steps.expression import Expression, Tree, source_tree
 from haloconv_workers.steps.gaps import Gaps
 from haloconv_workers.steps.linear import Linear
@@ -25,6 +25,17 @@ _HOLE = Tree("number", (), math.nan)
 
 def _where_hole(of: int, then: Tree, otherwise: Tree) -> Tree:
     return Tree("where", (Tree("isnan", (source_tree(of),)), then, otherwise))
+
+
+def may_make_holes(context: Context, value: Value) -> bool:
+    """Whether a value could have NaN although the input stores none. Plain filters of the input make none."""
+    nodes = context.graph.nodes
+    while value.node != INPUT:
+        step, sources = nodes[value.node]
+        if not isinstance(step, Linear) or math.isnan(step.boundary.cval):
+            return True
+        (value,) = sources
+    return value != Value(INPUT)
 
 
 def filled(context: Context, spec: FilterSettings, source: Value, smoothing: Stencil, boundary: Boundary) -> Value:

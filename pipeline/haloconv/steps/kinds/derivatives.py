@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from haloconv.steps.context import Context
-from haloconv.steps.derivative import derivative, without_single_axes
+from haloconv.steps.derivative import derivative, note_lost_holes, without_single_axes
 from haloconv.steps.graph import Built
 from haloconv.steps.holes import with_holes_of
 from haloconv.steps.kind import StepKind
@@ -19,6 +19,8 @@ def _build(context: Context, spec: GaussianWidthSettings, order: int) -> Built:
     gaussian = FittedGaussian.of_width(context, spec)
     narrowed = without_single_axes(gaussian, is_gradient=order == 1)
     terms = [derivative(narrowed, source, [axis] * order) for axis in narrowed.smoothed_axes()]
+    if order == 1:
+        note_lost_holes(gaussian, source)
     combined = context.graph.add(Combination((1,) * len(terms), magnitude=order == 1), *terms)
     return Built(with_holes_of(context, spec, source, [combined])[0], gaussian.meaning())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from haloconv.base import limits
 from haloconv.settings.fields import Orders
 from haloconv.steps.context import Context
-from haloconv.steps.derivative import derivative
+from haloconv.steps.derivative import derivative, note_lost_holes
 from haloconv.steps.graph import Built
 from haloconv.steps.holes import with_holes_of
 from haloconv.steps.kind import StepKind
@@ -29,6 +29,8 @@ def _build(context: Context, spec: GaussianSettings) -> Built:
     with context.at("keep_slopes"):
         if spec.keep_slopes and spec.nan == "propagate":
             raise ValueError("holes spread unless nan says otherwise. Add nan: preserve or nan: interpolate.")
+    if any(count % 2 for count in counts):
+        note_lost_holes(gaussian, source)
     if along or spec.keep_slopes:
         (result,) = with_holes_of(context, spec, source, [derivative(gaussian, source, along)])
     else:
