@@ -67,6 +67,7 @@ def test_transparent_pixels_are_holes(rng):
     path = geotiff(rng.integers(0, 3, (4, 20, 30), np.uint8), photometric="RGB", alpha="YES")
     expected = as_rasterio_reads_it(path)
     assert np.isnan(expected).any()
+    expected[expected[..., 3] == 0] = np.nan
     np.testing.assert_array_equal(meant(path), expected)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
@@ -12,12 +13,21 @@ from haloconv.base import limits
 from haloconv.inputs.description import Coordinate
 from haloconv_workers.core.layout import Array
 
+UNLIMITED = "unlimited dimension"
+"""The key in `Description.extras` of the numbers of the axes along which a netCDF file can grow."""
+
+
+def terms(text: object) -> list[tuple[str, str]]:
+    """The terms and their variables in an attribute such as `cell_measures`, which reads "area: cell_area"."""
+    return re.findall(r"\b(\w++):\s*+(\S+)", text) if isinstance(text, str) else []
+
 
 def referenced(dimensions: Iterable[object], attributes: Mapping[str, Any]) -> list[str]:
-    """The names of the arrays that describe a variable: coordinates, bounds and map projection."""
-    texts = [attributes.get(key) for key in ("coordinates", "bounds", "grid_mapping")]
+    """The names of the arrays that describe a variable: coordinates, bounds, cell areas and map projection."""
+    texts = [attributes.get(key) for key in ("coordinates", "bounds", "climatology", "grid_mapping")]
     named = [word.rstrip(":") for text in texts if isinstance(text, str) for word in text.split()]
-    return [*(name for name in dimensions if isinstance(name, str)), *named]
+    measures = [name for _, name in terms(attributes.get("cell_measures"))]
+    return [*(name for name in dimensions if isinstance(name, str)), *named, *measures]
 
 
 def coordinates_of(
@@ -35,6 +45,11 @@ def coordinates_of(
                 found.append(coordinate)
                 pending += referenced(coordinate.dimensions, coordinate.attributes)
     return tuple(found)
+
+
+def nan_marker(fill: object) -> dict[str, float]:
+    """The attribute that declares NaN to be a hole, if a file's fill value is NaN. Other attributes leave NaN out."""
+    return {"_FillValue": math.nan} if fill is not None and np.any(fill != fill) else {}
 
 
 def data_variables(candidates: dict[str, str], describing: Set[str], asked: str | None) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What GDAL says of a TIFF file: where it lies on a map, its bands' scales and names, and its mask."""
+"""What GDAL says of a TIFF file: where it lies on a map, its bands' scales, names and colours, and its mask."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import pathlib
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from haloconv.array_io.file_array import FileArray
 from haloconv.base.axes import apart_from_map
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
-from haloconv.inputs import georeferencing
+from haloconv.base.version import Correction
+from haloconv.inputs import cf, georeferencing
 from haloconv.inputs.description import ControlPoint, Georeference
 from haloconv.inputs.formats.tiff_values import Noted
 from haloconv.inputs.image import Image
@@ -31,6 +32,19 @@ from haloconv_workers.steps.unpack import Unpack, storable
 _TAGS = ("GeoKeyDirectoryTag", "ModelTiepointTag", "ModelTransformationTag", "RPCCoefficientTag", "GDAL_METADATA")
 _CHUNK_PIXELS = 1 << 18
 _LOOKED_AT_VALUES = 8 << 20
+_ALPHA_WAS_DATA = Correction("0.3.0", "the transparent pixels of an alpha band were filtered as values")
+COLOURS = "colours"
+"""The key of a file's `BandColours` in `Description.extras`."""
+
+
+class BandColours(NamedTuple):
+    """How viewers show a GeoTIFF's bands."""
+
+    names: tuple[str, ...]
+    """GDAL's colour interpretation of each stored band, such as "red" or "alpha"."""
+    dtype: str
+    """The stored dtype. It says which alpha is opaque, and how long the palette is."""
+    palette: dict[int, tuple[int, ...]] | None
 
 
 def _sidecars(path: str) -> tuple[str, ...]:
@@ -62,6 +76,11 @@ def _open(path: str, level: int = 0) -> Iterator[Any]:
         yield source
 
 
+def _alpha_band(source: Any) -> int | None:
+    """The number of the band that GDAL takes as the mask of the others."""
+    return source.count if "alpha" in {flag.name for flag in source.mask_flag_enums[0]} else None
+
+
 @dataclass(frozen=True)
 class GdalArray(FileArray):
     """Floats, with NaN where GDAL's mask has holes. Its member is its series and its level."""
@@ -81,7 +100,9 @@ class GdalArray(FileArray):
                 stored = source.read(numbers, window=tuple(spans))
                 values = stored.astype(self.dtype)
                 if self.is_masked:
-                    values[source.read_masks(numbers, window=tuple(spans)) == 0] = np.nan
+                    # GDAL gives an alpha band no mask of its own. It has the holes that it gives the first band.
+                    masked_as = [1 if number == _alpha_band(source) else number for number in numbers]
+                    values[source.read_masks(masked_as, window=tuple(spans)) == 0] = np.nan
             for plane, stored_plane, unpack in zip(values, stored, self.bands[bands.start :]):
                 plane *= unpack.scale
                 plane += unpack.offset
@@ -142,6 +163,8 @@ def _with_values(image: Image, source: Any, letters: str, spec: Input) -> Image:
     nodata = (*image.unpack.nodata, *(value for value in beside if value is not None and value == value))
     bands = tuple(Unpack(nodata, scale, offset) for scale, offset in zip(source.scales, source.offsets))
     is_masked = spec.nodata != "none" and _may_mask(source)
+    if is_masked and _alpha_band(source):
+        image = dataclasses.replace(image, corrections=(*image.corrections, _ALPHA_WAS_DATA))
     if len(set(bands)) == 1:
         array = _gdal_array(image, letters, True, ()) if is_masked else image.array
         return dataclasses.replace(image, array=array, unpack=bands[0])
@@ -151,7 +174,16 @@ def _with_values(image: Image, source: Any, letters: str, spec: Input) -> Image:
     return dataclasses.replace(image, array=_gdal_array(image, letters, is_masked, bands), unpack=Unpack())
 
 
-def _described(image: Image, source: Any, letters: str) -> Image:
+def _colours(source: Any, spec: Input) -> BandColours | None:
+    names = tuple(colour.name for colour in source.colorinterp)
+    if names == ("palette",):
+        return BandColours(names, source.dtypes[0], source.colormap(1)) if spec.palette == "indices" else None
+    # GDAL names the colours that it would convert these inks to.
+    is_cmyk = source.tags(ns="IMAGE_STRUCTURE").get("SOURCE_COLOR_SPACE") == "CMYK"
+    return None if is_cmyk or set(names) <= {"gray", "undefined"} else BandColours(names, source.dtypes[0], None)
+
+
+def _described(image: Image, source: Any, letters: str, spec: Input) -> Image:
     rows, columns = letters.index("Y"), letters.index("X")
     axes = image.axes
     if place := _georeference(source, rows, columns, image.array.shape):
@@ -159,8 +191,13 @@ def _described(image: Image, source: Any, letters: str) -> Image:
     if all(source.descriptions):
         axes = tuple(axis._replace(labels=source.descriptions) if a == "S" else axis for a, axis in zip(letters, axes))
     name = source.descriptions[0] if source.count == 1 else None
-    description = dataclasses.replace(image.description, name=name, georeference=place, file_attributes=source.tags())
-    return dataclasses.replace(image, axes=axes, description=description)
+    extras = image.description.extras | ({COLOURS: colours} if (colours := _colours(source, spec)) else {})
+    description = dataclasses.replace(
+        image.description, name=name, georeference=place, file_attributes=source.tags(), extras=extras
+    )
+    units = {"units": source.units[0]} if source.units[0] and len(set(source.units)) == 1 else {}
+    attributes = image.attributes | units | cf.nan_marker(source.nodata)
+    return dataclasses.replace(image, axes=axes, attributes=attributes, description=description)
 
 
 def with_gdal_metadata(image: Image, file: Any, series: Any, spec: Input) -> Noted:
@@ -175,4 +212,4 @@ def with_gdal_metadata(image: Image, file: Any, series: Any, spec: Input) -> Not
             raise
         return image, (f"The map is not read. {error}",)
     with warnings.catch_warnings(action="ignore"), _open(path) as source:
-        return _with_values(_described(image, source, series.axes), source, series.axes, spec), ()
+        return _with_values(_described(image, source, series.axes, spec), source, series.axes, spec), ()

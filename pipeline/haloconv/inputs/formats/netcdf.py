@@ -100,14 +100,19 @@ def _open_dataset(spec: Input) -> Dataset:
         dtype = variable.dtype.newbyteorder("=")
         chunks = unchunked_shape(variable.shape, dtype.itemsize)
         array = NetcdfArray(spec.path, variable.shape, dtype, chunks, 0, name, "netCDF-3, uncompressed")
-        attributes = plain_attributes(variable.__dict__)
+        attributes = plain_attributes(variable.__dict__) | cf.nan_marker(variable.__dict__.get("_FillValue"))
         has_fill = "_FillValue" in variable.__dict__
         found = cf.coordinates_of(
             name, variable.dimensions, attributes, functools.partial(_coordinate, spec.path, file)
         )
         coordinates, notes = cf.usable(found, dict(zip(variable.dimensions, variable.shape)))
+        unlimited = tuple(axis for axis, dimension in enumerate(variable.get_dims()) if dimension.isunlimited())
         description = Description(
-            name, variable.dimensions, coordinates, file_attributes=plain_attributes(file.__dict__)
+            name,
+            variable.dimensions,
+            coordinates,
+            file_attributes=plain_attributes(file.__dict__),
+            extras={cf.UNLIMITED: unlimited} if unlimited else {},
         )
         image = Image(array, named_axes(variable.dimensions, variable.ndim), attributes, description=description)
     return Dataset(

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from haloconv.inputs.cf_axes import plain_attributes, with_coordinates
 from haloconv.inputs.description import Coordinate, Description
 from haloconv.inputs.image import Image
 from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape
 
 _OWN_ATTRIBUTES = ("_Netcdf4", "_NCProperties", "_nc3_strict", "DIMENSION_", "REFERENCE_LIST")
 _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
@@ -72,13 +73,29 @@ def _coordinate(path: str, datasets: Mapping[str, Any], variable: str, name: str
     return Coordinate(posixpath.basename(name), tuple(map(str, dimensions)), dataset.shape[kept], attributes, read)
 
 
+def _read_start(read: Callable[[], Array], shape: Shape) -> Array:
+    return read()[Region.whole(shape).slices()]
+
+
+def _up_to(coordinate: Coordinate, records: Mapping[str, int]) -> Coordinate:
+    """Cut a coordinate to a variable's records. Other variables of the file may have been written further."""
+    shape = tuple(min(n, records.get(name, n)) for name, n in zip(coordinate.dimensions, coordinate.shape))
+    if shape == coordinate.shape:
+        return coordinate
+    return coordinate._replace(shape=shape, read=functools.partial(_read_start, coordinate.read, shape))
+
+
 def described(image: Image, file: Any, datasets: Mapping[str, Any], member: str) -> tuple[Image, tuple[str, ...]]:
     """The image with its coordinates, and notes. `datasets` has all that the file holds, by path."""
     dimensions = tuple(str(axis.name) for axis in image.axes)
     name = posixpath.basename(member)
     find = functools.partial(_coordinate, image.array.name, datasets, member)
-    found = cf.coordinates_of(name, dimensions, image.attributes, find)
+    unlimited = tuple(axis for axis, most in enumerate(datasets[member].maxshape) if most is None)
+    records = {dimensions[axis]: image.array.shape[axis] for axis in unlimited}
+    found = [_up_to(own, records) for own in cf.coordinates_of(name, dimensions, image.attributes, find)]
     coordinates, notes = cf.usable(found, dict(zip(dimensions, image.array.shape)))
     file_attributes = attributes_of(file) | attributes_of(datasets[member].parent)
-    description = Description(name, dimensions, coordinates, file_attributes=file_attributes)
-    return with_coordinates(dataclasses.replace(image, description=description)), notes
+    extras = {cf.UNLIMITED: unlimited} if unlimited else {}
+    description = Description(name, dimensions, coordinates, file_attributes=file_attributes, extras=extras)
+    attributes = image.attributes | cf.nan_marker(datasets[member].attrs.get("_FillValue"))
+    return with_coordinates(dataclasses.replace(image, attributes=attributes, description=description)), notes

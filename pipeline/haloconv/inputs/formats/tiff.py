@@ -10,7 +10,7 @@ from haloconv.array_io.sharing import parsed_once, shared
 from haloconv.base.regular_files import open_regular
 from haloconv.base.units import format_shape
 from haloconv.inputs.description import Description
-from haloconv.inputs.formats import geotiff, tiff_sets, tiff_values
+from haloconv.inputs.formats import geotiff, lerc, tiff_sets, tiff_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.formats.tiff_arrays import ALL_PAGES, open_tiff, series_array
 from haloconv.inputs.formats.tiff_axes import series_axes
@@ -121,6 +121,7 @@ def _open_dataset(spec: Input) -> Dataset:
             unpack=Unpack(tuple(value for value in nodata if value == value)),
             levels=tuple(level.shape for level in levels),
             description=Description(levels[0].name or None),
+            corrections=lerc.corrections(series.keyframe),
         )
         image, more = _with_meaning(image, described, series, spec)
     return Dataset("TIFF", (image,), spec.path, notes=(*notes, *more), chosen_by=("series", "level"))

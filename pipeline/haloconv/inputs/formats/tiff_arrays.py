@@ -17,6 +17,7 @@ from haloconv.array_io.sharing import shared
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
 from haloconv.base.units import format_shape
+from haloconv.inputs.formats import lerc
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
@@ -79,7 +80,11 @@ def _page_reader(array: FileArray, descriptor: int, keyframe: Any) -> Callable[[
         # The size is checked first, since pread allocates whatever it is asked for.
         if offset + size > file_bytes or len(content := os.pread(descriptor, size, offset)) < size:
             raise ValueError("the file is cut short")
-        return decode(content, index, jpegtables=page.jpegtables)[0][None][part.folded(segment).slices()]
+        if lerc.is_lerc(keyframe):
+            values = lerc.decode(content, keyframe, *segment[-2:])[None]
+        else:
+            values = decode(content, index, jpegtables=page.jpegtables)[0]
+        return values[None][part.folded(segment).slices()]
 
     def read(page: Any, region: Region) -> Array:
         wanted = Region.of([region.spans[pairs[i]] if i in pairs else (0, 1) for i in range(5)])

@@ -6,20 +6,29 @@ An input without coordinates gets them from what it does have: a map, a FITS hea
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from haloconv.base.axes import Axes, spatial
-from haloconv.inputs import georeferencing
+from haloconv.inputs import cf, georeferencing
+from haloconv.inputs.cropping import Selected
 from haloconv.inputs.description import Coordinate, Georeference
+from haloconv.inputs.grid_mappings import grid_mapping_of
 from haloconv.inputs.positions import Positions, positions_along
+from haloconv.outputs.formats.cf_references import without_dangling
 from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.losses import holding
 
+CONVENTIONS = {"Conventions": "CF-1.11"}
+"""The global attribute of an output whose input names no conventions."""
 _GRID_MAPPING = "spatial_ref"
 """rioxarray's name for it."""
 _STATES_A_MAP = {"crs_wkt", "spatial_ref", "grid_mapping_name"}
+_ASSUMED_CRS = "EPSG:4326"
+"""What a latitude and a longitude without a grid mapping are taken to mean."""
 
 
 class CfVariable(NamedTuple):
@@ -40,13 +49,15 @@ def _position_attributes(positions: Positions, axis: int, place: Georeference | 
     attributes = {"units": positions.unit} if positions.unit else {}
     if not place or not place.transform or axis not in (place.row_axis, place.column_axis):
         return attributes
-    is_across = axis == place.column_axis
-    if positions.unit != "degree":
-        name = f"projection_{'x' if is_across else 'y'}_coordinate"
-        return attributes | {"standard_name": name, "axis": "X" if is_across else "Y"}
-    if is_across:
-        return {"units": "degrees_east", "standard_name": "longitude", "axis": "X"}
-    return {"units": "degrees_north", "standard_name": "latitude", "axis": "Y"}
+    letter, angle, direction = ("X", "longitude", "east") if axis == place.column_axis else ("Y", "latitude", "north")
+    if positions.unit == "degree":
+        if place.crs and grid_mapping_of(place.crs).get("grid_mapping_name") == "rotated_latitude_longitude":
+            return {"units": "degrees", "standard_name": f"grid_{angle}", "axis": letter}
+        return {"units": f"degrees_{direction}", "standard_name": angle, "axis": letter}
+    if not positions.unit and place.crs and (unit := georeferencing.crs_unit(place.crs)):
+        # A unit such as the US survey foot is a multiple of the metre, which CF's units can state.
+        attributes = {"units": f"{unit.value:.15g} {unit.unit}"}
+    return attributes | {"standard_name": f"projection_{letter.lower()}_coordinate", "axis": letter}
 
 
 def _derived(request: ImageRequest, dimensions: Sequence[str]) -> Iterator[Coordinate]:
@@ -66,25 +77,35 @@ def _derived(request: ImageRequest, dimensions: Sequence[str]) -> Iterator[Coord
 
 
 def _grid_mapping(request: ImageRequest) -> Coordinate | None:
-    """For a map that no coordinate describes."""
+    """The grid mapping for a map that the input's coordinates don't describe."""
     description = request.selected.description
     place = description.georeference
     if not place or not place.transform or any(_STATES_A_MAP & c.attributes.keys() for c in description.coordinates):
         return None
-    if description.along(place.row_axis) and description.along(place.column_axis):
+    has_coordinates = description.along(place.row_axis) and description.along(place.column_axis)
+    if has_coordinates and place.crs in (None, _ASSUMED_CRS):
         return None
-    system = {"crs_wkt": place.crs, "spatial_ref": place.crs} if place.crs else {}
+    system = grid_mapping_of(place.crs) if place.crs else {}
     attributes = system | {"GeoTransform": georeferencing.gdal_text(place.transform)}
     return Coordinate.of(_GRID_MAPPING, (), np.array(0, np.int32), attributes)
 
 
-def cf_variable(request: ImageRequest) -> CfVariable:
-    """Raises ValueError."""
+def held_in_cf(request: ImageRequest) -> Selected:
+    """The part of an image's description that a CF variable has. Control points and RPCs are not among it."""
+    parts = ("georeference", "coordinates", "fits", "file_attributes", "attributes", "voxel sizes", "channel names")
+    held = holding(request.selected, *parts, extras=(cf.UNLIMITED,))
+    place = held.description.georeference
+    kept = place._replace(control_points=(), rpcs=None) if place and place.transform else None
+    return held._replace(description=dataclasses.replace(held.description, georeference=kept))
+
+
+def cf_variable(request: ImageRequest, is_as_stored: bool = False) -> CfVariable:
+    """The variable for an image. With `is_as_stored` it has only the input's own coordinates. Raises ValueError."""
     description = request.selected.description
     dimensions = _dimensions(request.result_axes)
     coordinates = list(description.coordinates)
     attributes = {}
-    if not request.dataset.is_xarray_store:
+    if not is_as_stored:
         coordinates += _derived(request, dimensions[-len(request.image.axes) :])
         if mapping := _grid_mapping(request):
             coordinates.append(mapping)
@@ -92,9 +113,13 @@ def cf_variable(request: ImageRequest) -> CfVariable:
             attributes = {"grid_mapping": mapping.name, "coordinates": named}
     if request.result_names:
         coordinates.append(Coordinate.of(dimensions[0], dimensions[:1], np.array(request.result_names, object), {}))
-    if description.georeference and not description.georeference.transform:
-        request.notes.warnings.append("The output drops the input's control points. End the path in .tif to keep them.")
-    if len(set(dimensions)) < len(dimensions) and not request.dataset.is_xarray_store:
+    for coordinate in coordinates:
+        if terms := cf.terms(coordinate.attributes.get("formula_terms")):
+            request.notes.warnings.append(
+                f"The output drops the formula_terms of {coordinate.name}. To compute its levels, take "
+                f"{', '.join(name for _, name in terms)} from the input."
+            )
+    if len(set(dimensions)) < len(dimensions) and not is_as_stored:
         raise ValueError(f"the axes are named {', '.join(dimensions)}. Give each a name of its own in input.axes.")
     name = (request.image.key or description.name or "data").replace("/", "_").strip(". ") or "data"
     while name in {coordinate.name for coordinate in coordinates}:
@@ -107,9 +132,25 @@ def variable_of(output: OutputImage) -> CfVariable:
     return variable
 
 
+def _names(images: Sequence[OutputImage]) -> set[str]:
+    """The names of all variables that a reference may have: the output's own, and those declared to lie elsewhere."""
+    variables = [variable_of(output) for output in images]
+    external = str(images[0].selected.description.file_attributes.get("external_variables", "")).split()
+    return {*external, *(own.name for variable in variables for own in (variable, *variable.coordinates))}
+
+
+def variable_attributes(images: Sequence[OutputImage]) -> list[dict[str, Any]]:
+    """All the attributes of each image's variable."""
+    names = _names(images)
+    return [without_dangling(own.levels[0].node.attributes | variable_of(own).attributes, names) for own in images]
+
+
 def shared_coordinates(images: Sequence[OutputImage]) -> list[Coordinate]:
-    """Each name once."""
-    return list({own.name: own for output in images for own in variable_of(output).coordinates}.values())
+    """The coordinates of all the variables, each name once. A result takes the place of a coordinate of its name."""
+    results = {variable_of(output).name for output in images}
+    by_name = {own.name: own for output in images for own in variable_of(output).coordinates if own.name not in results}
+    names = _names(images)
+    return [own._replace(attributes=without_dangling(own.attributes, names)) for own in by_name.values()]
 
 
 def check_one_grid(images: Sequence[OutputImage]) -> None:

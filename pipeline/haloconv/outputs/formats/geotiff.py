@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import json
 import math
@@ -12,13 +13,19 @@ from typing import Any
 
 import numpy as np
 
+from haloconv.inputs.cropping import Selected
 from haloconv.inputs.description import Georeference
+from haloconv.inputs.formats.geotiff import COLOURS
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
+from haloconv.inputs.grid_mappings import placed_by_grid_mapping, stated_grid_mapping
 from haloconv.inputs.image import Dataset
 from haloconv.inputs.packing import PACKING
 from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, is_utf8
+from haloconv.outputs.formats.geotiff_colours import Colouring, colouring
 from haloconv.outputs.formats.planes import merged_labels
 from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.losses import holding
+from haloconv.outputs.nodata import Nodata
 from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
 from haloconv.outputs.pyramid import plane_halvings
 from haloconv.outputs.tiling import TILE
@@ -102,7 +109,6 @@ class GeoTiff(FileFormat):
     dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64",
               "complex64", "complex128")  # fmt: skip
     compressors = MappingProxyType({"gzip": "deflate", "zstd": "zstd"})
-    keeps = frozenset({"map projection", "map attributes", "coordinates", "voxel sizes", "channel names"})
     has_pyramid = True
     needs_utf8_path = True
 
@@ -112,14 +118,21 @@ class GeoTiff(FileFormat):
     def recognises(self, head: bytes) -> bool:
         return head.startswith(TIFF_MAGIC)
 
+    def held(self, request: ImageRequest) -> Selected:
+        parts = ("georeference", "file_attributes", "attributes", "voxel sizes", "channel names")
+        held = holding(request.selected, *parts, extras=(COLOURS,) if colouring(request).names else ())
+        description = request.selected.description
+        if description.georeference is None:
+            return holding(request.selected)
+        # The transform, the CRS and the bands' names stand for these coordinates.
+        own = [*map(description.along, range(len(held.axes))), stated_grid_mapping(request.selected)]
+        return held._replace(description=dataclasses.replace(held.description, coordinates=tuple(filter(None, own))))
+
     def place(self, request: ImageRequest) -> OutputImage:
         place = request.selected.description.georeference
         if place is None:
             raise ValueError("a GeoTIFF needs evenly spaced rows and columns. Select ranges, or end the path in .nc.")
-        if place.crs is None and "grid_mapping" in request.image.attributes:
-            request.notes.warnings.append(
-                "The input's grid mapping has no crs_wkt, so the GeoTIFF has no CRS. End the path in .nc to keep it."
-            )
+        place = placed_by_grid_mapping(place, request.selected)
         shape = request.result_shape
         added = len(shape) - len(request.image.axes)
         plane = [place.row_axis + added, place.column_axis + added]
@@ -134,13 +147,21 @@ class GeoTiff(FileFormat):
         except ValueError as error:
             raise JobError(f"{request.place('output.pyramid')}: {error}") from None
         is_named = any(request.result_axes[axis].labels or request.selected.description.coordinates for axis in bands)
+        descriptions = merged_labels([_labels(request, axis) for axis in bands]) if is_named else []
+        if not bands and request.quantity in ("stored", "same") and (name := request.selected.description.name):
+            descriptions = [name]
+        colours = colouring(request)
         metadata = {
             "placement": _placement(self.module(), place),
-            "descriptions": merged_labels([_labels(request, axis) for axis in bands]) if is_named else [],
+            "descriptions": descriptions,
+            "colours": colours,
             "overviews": [2**level for level in range(1, overviews + 1)],
         }
         _check_text(_tags(request.selected.description.file_attributes | request.selected.attributes))
-        _check_text({"band names": "".join(metadata["descriptions"])})
+        _check_text({"band names": "".join(descriptions)})
+        if "alpha" in colours.names and request.nodata.hole is not None and request.spec.nodata is None:
+            # With 0 as the nodata value, a hole is also transparent, and an opaque pixel keeps its alpha.
+            request = dataclasses.replace(request, nodata=Nodata(0, 0))
         return request.for_export([*bands, *plane], metadata)
 
     def _options(self, content: Content) -> dict[str, Any]:
@@ -148,7 +169,8 @@ class GeoTiff(FileFormat):
         *bands, rows, columns = output.layout.shape
         dtype = output.layout.dtype
         options = {"count": math.prod(bands), "height": rows, "width": columns, "dtype": dtype.name}
-        options |= {"nodata": math.nan if dtype.kind in "fc" else output.hole, "photometric": "minisblack"}
+        options |= {"nodata": math.nan if dtype.kind in "fc" else output.hole}
+        options |= {"photometric": output.metadata["colours"].photometric}
         options |= {"tiled": True, "blockxsize": TILE, "blockysize": TILE, "interleave": "band", "bigtiff": "if_safer"}
         compressor = content.spec.compressor
         if compressor and (compression := self.compression(content.spec)):
@@ -165,6 +187,11 @@ class GeoTiff(FileFormat):
         file.update_tags(**{PROVENANCE: provenance_text(content.provenance)})
         if descriptions := output.metadata["descriptions"]:
             file.descriptions = descriptions
+        colours: Colouring = output.metadata["colours"]
+        if colours.palette:
+            file.write_colormap(1, colours.palette)
+        elif colours.names:
+            file.colorinterp = [self.module().enums.ColorInterp[name] for name in colours.names]
         if "units" in tags:
             file.units = [tags["units"]] * file.count
 
@@ -208,3 +235,6 @@ class GeoTiff(FileFormat):
         with rasterio.Env(**_GDAL), warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
             text: str | None = file.tags().get(PROVENANCE)
         return text
+
+    def input_keys(self, images: Sequence[OutputImage], image: int, level: int) -> dict[str, Any]:
+        return {"palette": "indices"} if images[image].metadata["colours"].palette else {}

@@ -15,14 +15,37 @@ from typing import Any
 import numpy as np
 
 from haloconv.base.extras import require
+from haloconv.inputs import cf
+from haloconv.inputs.cropping import Selected
 from haloconv.inputs.formats.netcdf import NETCDF_LOCK
-from haloconv.outputs.formats.cf_variables import cf_variable, check_one_grid, shared_coordinates, variable_of
+from haloconv.inputs.packing import DEFAULT_FILLS
+from haloconv.outputs.formats.cf_variables import (
+    CONVENTIONS,
+    cf_variable,
+    check_one_grid,
+    held_in_cf,
+    shared_coordinates,
+    variable_attributes,
+    variable_of,
+)
 from haloconv.outputs.formats.file_format import Content, FileFormat
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
+from haloconv_workers.core.layout import DType
+from haloconv_workers.steps.unpack import storable
 
 _RESERVED = re.compile(r"_(?!FillValue$|Unsigned$).*|CLASS|NAME|DIMENSION_LIST|REFERENCE_LIST|")
 """Names of attributes that netCDF and HDF5 keep for themselves."""
+_OF_VARIABLES_TYPE = (
+    "missing_value",
+    "valid_range",
+    "valid_min",
+    "valid_max",
+    "actual_range",
+    "flag_values",
+    "flag_masks",
+)
+"""The attributes that CF wants in the dtype of their variable."""
 _NOT_IN_NAMES = re.compile(r"^\W|[/\x00-\x1f\x7f]|\s$")
 
 
@@ -38,6 +61,25 @@ def _attribute(value: Any) -> Any:
 def _attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in attributes.items() if not _RESERVED.fullmatch(key)}
     return {_NOT_IN_NAMES.sub("-", key).lstrip("-"): _attribute(value) for key, value in kept.items()}
+
+
+def _typed(attributes: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
+    """A variable's attributes for netCDF. Those that state its values get its dtype, if that holds them."""
+    typed = _attributes(attributes)
+    for key in typed.keys() & _OF_VARIABLES_TYPE if dtype.kind in "iuf" else ():
+        values = np.ravel(typed[key]).tolist()
+        if all(isinstance(value, int | float) and storable(value, dtype) is not None for value in values):
+            typed[key] = np.array(values, dtype)
+    return typed
+
+
+def _unlimited(images: Sequence[OutputImage]) -> set[str]:
+    """The names of the dimensions that were unlimited in the input. A bank's new axis stands before the input's."""
+    return {
+        variable_of(output).dimensions[axis - len(output.image.axes)]
+        for output in images
+        for axis in output.selected.description.extras.get(cf.UNLIMITED, ())
+    }
 
 
 @contextlib.contextmanager
@@ -63,16 +105,17 @@ def _write_coordinates(path: str, content: Content) -> None:
     xarray = require("xarray", "netcdf", "Writing netCDF")
     variables = {}
     for coordinate in shared_coordinates(content.images):
-        attributes = _attributes(coordinate.attributes)
-        encoding = {"_FillValue": attributes.pop("_FillValue", None)}
         values = coordinate.read()
+        attributes = _typed(coordinate.attributes, values.dtype)
+        encoding = {"_FillValue": attributes.pop("_FillValue", None)}
         values = values.astype(object) if values.dtype.kind == "T" else values
         variables[coordinate.name] = xarray.Variable(coordinate.dimensions, values, attributes, encoding)
-    attributes = dict(content.images[0].selected.description.file_attributes)
+    attributes = CONVENTIONS | content.images[0].selected.description.file_attributes
     attributes["history"] = extended_history(attributes.get("history"), content.provenance)
     attributes[PROVENANCE] = provenance_text(content.provenance)
     with NETCDF_LOCK, warnings.catch_warnings(action="ignore"):
-        xarray.Dataset(variables, attrs=_attributes(attributes)).to_netcdf(path, engine="netcdf4")
+        dataset = xarray.Dataset(variables, attrs=_attributes(attributes))
+        dataset.to_netcdf(path, engine="netcdf4", unlimited_dims=_unlimited(content.images) & set(dataset.dims))
 
 
 class Netcdf(FileFormat):
@@ -81,14 +124,15 @@ class Netcdf(FileFormat):
     library = ("netCDF4", "netcdf")
     dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
     compressors = MappingProxyType({"gzip": "zlib"})
-    keeps = frozenset(
-        {"map projection", "map attributes", "coordinates", "FITS header", "voxel sizes", "channel names"}
-    )
+    implied_nodata = DEFAULT_FILLS
     holds_several = True
     needs_utf8_path = True
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith((b"CDF", b"\x89HDF"))
+
+    def held(self, request: ImageRequest) -> Selected:
+        return held_in_cf(request)
 
     def place(self, request: ImageRequest) -> OutputImage:
         variable = cf_variable(request)
@@ -104,8 +148,7 @@ class Netcdf(FileFormat):
     def _try_header(self, images: Sequence[OutputImage]) -> None:
         """Give the library every name and attribute in memory, so that it refuses one before any work is done."""
         variables = {own.name: dict(own.attributes) for own in shared_coordinates(images)}
-        for output in images:
-            variables[variable_of(output).name] = output.levels[0].node.attributes | variable_of(output).attributes
+        variables |= {variable_of(output).name: own for output, own in zip(images, variable_attributes(images))}
         dimensions = {name for output in images for name in variable_of(output).dimensions}
         with NETCDF_LOCK, self.module().Dataset(f"{uuid.uuid4().hex}.nc", "w", diskless=True) as file:
             for name in dimensions:
@@ -117,20 +160,21 @@ class Netcdf(FileFormat):
                     variable = file.createVariable(name, "f8", (name,) if name in dimensions else ())
                 _try_attributes(variable, attributes)
 
-    def _create(self, file: Any, output: OutputImage, content: Content) -> Any:
+    def _create(self, file: Any, output: OutputImage, attributes: Mapping[str, Any], content: Content) -> Any:
         variable = variable_of(output)
         layout = output.layout
         for name, length in zip(variable.dimensions, layout.shape):
             if name not in file.dimensions:
-                file.createDimension(name, length)
+                file.createDimension(name, None if name in _unlimited(content.images) else length)
         options: dict[str, Any] = {"chunksizes": layout.chunks}
         if content.spec.compressor and (compression := self.compression(content.spec)):
             options |= {"compression": compression, "complevel": content.spec.compressor.level}
         fill = math.nan if layout.dtype.kind == "f" else False if output.hole is None else output.hole
         created = file.createVariable(variable.name, layout.dtype, variable.dimensions, fill_value=fill, **options)
         created.set_auto_maskandscale(False)
-        attributes = _attributes(output.levels[0].node.attributes | variable.attributes)
-        created.setncatts({key: value for key, value in attributes.items() if key != "_FillValue"})
+        created.setncatts(
+            {key: value for key, value in _typed(attributes, layout.dtype).items() if key != "_FillValue"}
+        )
         return created
 
     def write(self, path: str, content: Content) -> None:
@@ -138,9 +182,9 @@ class Netcdf(FileFormat):
         with NETCDF_LOCK:
             file = self.module().Dataset(path, "a")
         try:
-            for output in content.images:
+            for output, attributes in zip(content.images, variable_attributes(content.images)):
                 with NETCDF_LOCK:
-                    variable = self._create(file, output, content)
+                    variable = self._create(file, output, attributes, content)
                 for region, values in content.pieces(output.levels[0]):
                     with NETCDF_LOCK:
                         variable[region.slices()] = values

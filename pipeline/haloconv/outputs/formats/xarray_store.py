@@ -11,9 +11,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from haloconv.array_io.nodes import Node, encode
+from haloconv.inputs.cropping import Selected
 from haloconv.inputs.description import Coordinate
 from haloconv.inputs.image import Dataset
-from haloconv.outputs.formats.cf_variables import cf_variable, check_one_grid, shared_coordinates, variable_of
+from haloconv.outputs.formats.cf_variables import (
+    CONVENTIONS,
+    cf_variable,
+    check_one_grid,
+    held_in_cf,
+    shared_coordinates,
+    variable_attributes,
+)
 from haloconv.outputs.formats.protocol import ZarrFormat, documents_of
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import gdal_warnings
@@ -78,9 +86,8 @@ def _consolidated(root: Node, members: Sequence[Node]) -> dict[str, Any]:
 
 
 class XarrayZarr(ZarrFormat):
-    keeps = frozenset(
-        {"map projection", "map attributes", "coordinates", "FITS header", "voxel sizes", "channel names"}
-    )
+    def held(self, request: ImageRequest) -> Selected:
+        return held_in_cf(request)
 
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
         return spec.format == "xarray" or (dataset.is_xarray_store and not spec.format)
@@ -92,7 +99,7 @@ class XarrayZarr(ZarrFormat):
         if request.spec.pyramid:
             raise JobError(f"{request.place('output.pyramid')}: an xarray store has no pyramid. Leave the key out.")
         try:
-            variable = cf_variable(request)
+            variable = cf_variable(request, is_as_stored=request.dataset.is_xarray_store)
         except ValueError as error:
             raise JobError(f"{request.place('output')}: {error}") from None
         output = request.as_one_array(variable.name, variable.dimensions)
@@ -117,9 +124,12 @@ class XarrayZarr(ZarrFormat):
     def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
         zarr_format = images[0].layout.zarr_format
         coordinates = [_stored_coordinate(coordinate, zarr_format) for coordinate in shared_coordinates(images)]
-        variables = [output.levels[0].node.with_attributes(variable_of(output).attributes) for output in images]
+        variables = [
+            output.levels[0].node._replace(attributes=own) for output, own in zip(images, variable_attributes(images))
+        ]
         members = [*variables, *(node for node, _ in coordinates)]
-        root = Node.group("", zarr_format, images[0].selected.description.file_attributes | attributes)
+        conventions = {} if dataset.is_xarray_store else CONVENTIONS
+        root = Node.group("", zarr_format, conventions | images[0].selected.description.file_attributes | attributes)
         chunks = {key: content for _, objects in coordinates for key, content in objects.items()}
         return (
             chunks
