@@ -192,7 +192,7 @@ def test_the_description_is_the_same_in_every_container(container):
         {"history": "made"},
     )
     path = saved(dataset, container)
-    assert axes(path) == ["time time", "y space 30 m", "x space 10 m"]
+    assert axes(path) == ["time time 1 days", "y space 30 m", "x space 10 m"]
     description = follow_selection(opened({"path": path, "select": {"x": "1:", "time": 1}}).images[0]).description
     assert (description.name, description.file_attributes["history"]) == ("v", "made")
     assert description.georeference.transform == (10, 0, 105, 0, -30, 5015)

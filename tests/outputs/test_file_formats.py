@@ -102,9 +102,9 @@ def test_geotiff_keeps_the_map_of_a_crop(client, rng, interleave):
     write(client, [{"compute": "x + 1"}], {"path": source, "select": select}, "out.tif", dtype="int16", pyramid=2)
     with rasterio.open("out.tif") as file:
         assert (file.crs.to_epsg(), file.transform) == (32633, rasterio.Affine(30, 0, 500300, 0, -10, 3999800))
-        assert (file.descriptions, file.nodata, file.overviews(1)) == (("red", "nir"), -1, [2])
+        assert (file.descriptions, file.nodata, file.overviews(1)) == (("red", "nir"), -32768, [2])
         assert file.block_shapes[0] == (256, 256)
-        np.testing.assert_array_equal(file.read(), np.where(x < 0, -1, x + 1)[:, 20:, 10:])
+        np.testing.assert_array_equal(file.read(), np.where(x < 0, -32768, x + 1)[:, 20:, 10:])
         assert "haloconv" in file.tags()["history"]
 
 
@@ -127,7 +127,7 @@ def test_gdal_finds_the_map_in_netcdf(client, data, name):
 
 def test_gdal_reads_a_georeferenced_zarr_as_plan_says(client, rng):
     source = geotiff(x := rng.random((1, 20, 30), np.float32))
-    assert "Set output.format to xarray" in plan([], source)["warnings"][0]
+    assert "output.format: xarray" in plan([], source)["warnings"][0]
     assert "output.checksum: false" in plan([], source, {"format": "xarray"})["warnings"][0]
     assert not plan([], source, {"format": "xarray", "checksum": False})["warnings"]
     write(client, [], source, "out.zarr", format="xarray", zarr_format=2, compressor="gzip")
