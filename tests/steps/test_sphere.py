@@ -69,6 +69,7 @@ def gaussian_latitudes(count):
         (np.arange(55, 85.1, 0.5), 0.5, 100),
         (np.arange(90, 49, -1.0), 1, 100),
         (np.arange(0.5, 90), 1, 300),
+        (np.arange(30.5, 90), 0.5, 300),
         (gaussian_latitudes(96), 1.875, 500),
         (GLOBAL[0], 2, 1000),
         (GLOBAL[0], 2, 1500),
@@ -110,6 +111,16 @@ def test_a_gaussian_goes_across_holes(nan, rng, device):
         expected[np.isnan(x.values)] = np.nan
     found = hc.apply(x, {"gaussian": {"sigma": "500km", "nan": nan}}, device=device)
     np.testing.assert_allclose(found[8:-8], expected[8:-8], atol=4e-3)
+
+
+@pytest.mark.parametrize("columns", [1440, 200])
+def test_a_gaussian_of_many_columns_along_the_parallels_is_scipys(columns, rng, device):
+    x = field(rng.random((7, columns)), np.array([0, 30, 50, 60, 70, 80, 88.0]), np.arange(columns) / 4)
+    found = hc.apply(x, {"gaussian": {"sigma": {"lon": "200km"}}}, device=device).values
+    for row, latitude in enumerate(np.radians(x.lat.values[: 7 if columns == 1440 else 6])):
+        sigma = 200e3 / (R * math.cos(latitude) * math.radians(0.25))
+        expected = ndi.gaussian_filter1d(x.values[row], sigma, mode="wrap" if columns == 1440 else "reflect")
+        np.testing.assert_allclose(found[row], expected, atol=1e-4)
 
 
 def test_a_box_is_so_many_kilometres_to_the_nearest_voxel(rng, device):

@@ -132,7 +132,7 @@ class FittedGaussian(NamedTuple):
     def _on_earth(self, source: Value, boundary: Boundary, widths: Mapping[int, Width]) -> Value:
         """The source smoothed by these widths alone. Holes spread."""
         globe = Globe.of(self.context)
-        passes = gaussian_passes(globe, widths)
+        passes = gaussian_passes(globe, widths, boundary)
         globe.check(self.spec, self.key, passes)
         return globe.through(source, passes, boundary)
 

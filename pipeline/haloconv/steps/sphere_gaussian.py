@@ -2,34 +2,48 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 
 from haloconv.steps.sphere import Globe
-from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.boundary import Boundary, Mode
 from haloconv_workers.core.row_weights import RowWeights
 from haloconv_workers.program import Value
 from haloconv_workers.steps.combination import Combination
 from haloconv_workers.steps.sphere_gaussian import Meridional, Width, Zonal, early_radii, rounds_of
 from haloconv_workers.steps.sphere_scale import PerMetre
 
+_SIGMA_FOR_COMB = 5.0
+"""In the widest row's pixels. Under this, the extra pass that a comb needs costs more than the comb saves."""
+_WHOLE_GAUSSIAN = 4.0
+"""In sigmas."""
 
-def gaussian_passes(globe: Globe, widths: Mapping[int, Width]) -> list[RowWeights]:
+
+def _late_passes(zonal: Zonal, mode: Mode) -> list[RowWeights]:
+    """The passes along the rows that follow the one across them."""
+    widest = float(zonal.parallels.radii(zonal.parallels.sample()).max()) * zonal.meridians.step
+    # A comb would show the step between the values and a constant beyond the faces, or the edge of a cut Gaussian.
+    is_smooth = mode in ("wrap", "reflect", "mirror") and zonal.width.truncate >= _WHOLE_GAUSSIAN
+    if not is_smooth or zonal.width.sigma < _SIGMA_FOR_COMB * widest:
+        return [zonal]
+    return [dataclasses.replace(zonal, role=role, has_comb=True) for role in ("fine", "main")]
+
+
+def gaussian_passes(globe: Globe, widths: Mapping[int, Width], boundary: Boundary) -> list[RowWeights]:
     """The passes of a Gaussian that has these widths, by axis."""
+    parallels, meridians, column = globe.parallels, globe.meridians, globe.column_axis
     north = widths.get(globe.row_axis)
-    east = None if globe.column_axis is None else widths.get(globe.column_axis)
-    parallels, meridians = globe.parallels, globe.meridians
-    if not east or not meridians:
+    if column is None or column not in widths or not meridians:
         return [Meridional(parallels, north, 0.0)] if north else []
+    mode = boundary.modes[column]
     if not north:
-        return [Zonal(parallels, meridians, east, is_alone=True)]
+        return _late_passes(Zonal(parallels, meridians, widths[column], is_alone=True), mode)
     rounds = rounds_of(parallels, north.sigma)
-    north, east = north.share(rounds), east.share(rounds)
-    early = early_radii(parallels, north.sigma)
-    passes = [Meridional(parallels, north, east.sigma), Zonal(parallels, meridians, east, early=early)]
-    if early:
-        passes.insert(0, Zonal(parallels, meridians, east, early=early, is_early=True))
-    return passes * rounds
+    north, east = north.share(rounds), widths[column].share(rounds)
+    zonal = Zonal(parallels, meridians, east, early=early_radii(parallels, north.sigma))
+    early = [dataclasses.replace(zonal, role="early")] if zonal.early else []
+    return [*early, Meridional(parallels, north, east.sigma), *_late_passes(zonal, mode)] * rounds
 
 
 def per_metre(

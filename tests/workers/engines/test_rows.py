@@ -20,6 +20,7 @@ PADDING = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap
 class RandomWeights(RowWeights):
     is_band: bool
     longest: int = 0
+    stride: int = 1
     load = Load(1, 1, 1)
 
     @property
@@ -33,6 +34,7 @@ class RandomWeights(RowWeights):
         for line in weights:
             start, stop = np.sort(rng.integers(0, line.size + 1, 2))
             line[:start] = line[stop:] = 0
+        weights[:, np.arange(weights.shape[1]) % self.stride > 0] = 0
         return weights
 
     def table(self, rows):
@@ -40,8 +42,10 @@ class RandomWeights(RowWeights):
         if self.is_band:
             return Band(dense[..., 0])
         first = (dense != 0).argmax(2)
-        at = np.arange(first.size).reshape(first.shape) * dense.shape[2] + first
-        return Runs.of(np.arange(-2, 3), first - self.longest, (dense != 0).sum(2), at, 2.0, dense.ravel() / 2)
+        packed = dense[..., :: self.stride]
+        at = np.arange(first.size).reshape(first.shape) * packed.shape[2] + first // self.stride
+        count = (dense != 0).sum(2)
+        return Runs.of(np.arange(-2, 3), first - self.longest, count, at, 2.0, packed.ravel() / 2, self.stride)
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -58,6 +62,7 @@ def runtime(request):
         (RandomWeights(False, 6), 1600, "reflect", (0, 1, 2)),
         (RandomWeights(False, 9), 5, "constant", (1, 2, 0)),
         (RandomWeights(False, 400), 90, "wrap", (0, 1, 2)),
+        (RandomWeights(False, 900, 4), 90, "reflect", (0, 1, 2)),
         (RandomWeights(False, 3), 70, "nearest", (0, 2, 1)),
     ],
 )

@@ -11,6 +11,9 @@ from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.layout import Array, Layout
 from haloconv_workers.core.region import Shape
 
+WIDE_STRIDES = range(4, 257, 4)
+"""The GPU reads four values at once."""
+
 
 class Band(NamedTuple):
     """Weights across the rows: `out[r, c] = sum(weights[r, k] * x[r + k - reach, c])`. Zeros are left out."""
@@ -21,19 +24,21 @@ class Band(NamedTuple):
 class Runs(NamedTuple):
     """Weights along the rows, in runs. The output's row `r` is the sum of the runs `starts[r]` to `starts[r + 1]`.
 
-    A run adds `scale * sum(weights[at + k] * x[r + down, c + left + k] for k in range(count))` to `out[r, c]`.
+    To `out[r, c]`, a run adds `scale * weights[at + k] * x[r + down, c + left + k * stride]` for each `k < count`.
     """
 
     starts: Array
     places: Array
-    """For each run: `down`, `left`, `count` and `at`."""
+    """For each run: `down`, `left`, `count`, `at` and `stride`. A stride is 1 or one of `WIDE_STRIDES`."""
     scales: Array
     weights: Array
 
     @classmethod
-    def of(cls, down: Array, left: Array, count: Array, at: Array, scales: Array, weights: Array) -> Runs:
+    def of(
+        cls, down: Array, left: Array, count: Array, at: Array, scales: Array, weights: Array, stride: Array = 1
+    ) -> Runs:
         """From arrays that broadcast to the shape (rows, runs in a row). Empty runs are dropped."""
-        *columns, scales = np.broadcast_arrays(down, left, count, at, scales)
+        *columns, scales = np.broadcast_arrays(down, left, count, at, stride, scales)
         kept = (columns[2] > 0) & (scales != 0)
         starts = np.concatenate([[0], np.cumsum(kept.sum(1))])
         places = np.stack([column[kept] for column in columns], 1)

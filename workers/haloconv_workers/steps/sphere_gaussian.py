@@ -6,6 +6,8 @@ then spreads that share over the longitudes.
 The true width in longitude depends on the latitudes of both the value and the result, and equally on each. A pass
 after the one across the rows knows only the result's. Where that would be too coarse, an earlier pass along the rows
 takes on the half of the change in width that belongs to the value's own latitude.
+
+A Gaussian of many columns is quicker in two passes: a fine one, and then a comb that reads only every few columns.
 """
 
 from __future__ import annotations
@@ -13,13 +15,13 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from haloconv_workers.core.graticule import POLE, Meridians, Parallels
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.row_weights import Band, Load, RowWeights, Runs
+from haloconv_workers.core.row_weights import WIDE_STRIDES, Band, Load, RowWeights, Runs
 from haloconv_workers.steps.sphere_windows import farthest_column
 
 _ACCURATE_UP_TO = math.radians(75)
@@ -38,6 +40,11 @@ _FAR_FROM_POLE = 30.0
 _UNIFORM_SIGMA = 5.0
 """In radians. A Gaussian this wide is uniform once it is wrapped round a circle."""
 _TURNS = 4
+_NUMBERS_A_ROW = 7
+_FINE_SIGMA = 0.85
+"""In strides of the comb. It leaves under a millionth of a wave that the comb can't tell from a constant."""
+_SQUARED_STRIDE_A_SIGMA = 2.3
+"""The stride at which the two passes together read about the fewest values."""
 
 
 class Width(NamedTuple):
@@ -163,51 +170,71 @@ class Zonal(RowWeights):
     """Whether the Gaussian has no pass across the rows."""
     early: tuple[float, float] | None = None
     """What `early_radii` gives."""
-    is_early: bool = False
+    role: Literal["early", "fine", "main"] = "main"
+    has_comb: bool = False
+    """Whether a fine pass lets the main one be a comb."""
 
-    def _variance(self, rows: Array) -> Array:
-        """In square pixels."""
+    def _early_and_late(self, rows: Array) -> tuple[Array, Array]:
+        """The variances, in square pixels, before and after the pass across the rows."""
         radii = self.parallels.radii(rows)
         sigma = self.width.sigma
         whole = (sigma / np.maximum(radii, 1e-9 * sigma)) ** 2 if self.is_alone else _angular_variance(radii, sigma)
-        whole = np.maximum(whole / self.meridians.step**2 - self.width.taken, 0)
+        whole = np.maximum(np.minimum(whole, _UNIFORM_SIGMA**2) / self.meridians.step**2 - self.width.taken, 0)
         if self.early is None:
-            return whole
+            return np.zeros_like(whole), whole
         growth = _angular_variance(np.clip(radii, *self.early), sigma) - _angular_variance(self.early[1], sigma)
         early = np.clip(growth / 2 / self.meridians.step**2, 0, whole)
-        return early if self.is_early else whole - early
+        return early, whole - early
+
+    def _variance_and_stride(self, rows: Array) -> tuple[Array, Array]:
+        early, late = self._early_and_late(rows)
+        dense = np.ones(rows.shape, np.int64)
+        if self.role == "early" or not self.has_comb:
+            return early if self.role == "early" else late, dense
+        # A comb that goes all round a parallel must meet itself.
+        around = self.meridians.around
+        may_close = 2 * self.meridians.length + 1 >= around
+        allowed = np.array([1, *(stride for stride in WIDE_STRIDES if not (may_close and around % stride))])
+        best = np.sqrt(_SQUARED_STRIDE_A_SIGMA * np.sqrt(late))
+        stride = allowed[np.maximum(np.searchsorted(allowed, best, "right") - 1, 0)]
+        fine = np.where(stride > 1, (_FINE_SIGMA * stride) ** 2, 0)
+        return (fine, dense) if self.role == "fine" else (late - fine, stride)
 
     @property
     def _is_remainder(self) -> bool:
-        return self.is_early or self.width.taken > 0
+        return self.role == "early" or self.width.taken > 0
 
     @functools.cached_property
-    def _sampled_halves(self) -> Array:
-        halves = _half_length(self._variance(self.parallels.sample()), self.width.truncate, self._is_remainder)
-        return np.minimum(halves, farthest_column(self.meridians, halves.min()))
+    def _sampled_halves(self) -> tuple[Array, Array]:
+        """For a sample of the rows: how many columns the weights reach to each side, and how many weights lie there."""
+        variance, stride = self._variance_and_stride(self.parallels.sample())
+        halves = _half_length(variance, self.width.truncate, self._is_remainder)
+        halves = np.minimum(halves, farthest_column(self.meridians, halves.min()))
+        return halves, halves // stride
 
     @property
     def reach(self) -> tuple[int, int]:
-        return 0, int(self._sampled_halves.max())
+        return 0, int(self._sampled_halves[0].max())
 
     @functools.cached_property
     def load(self) -> Load:
-        taps = 2 * float(self._sampled_halves.mean()) + 1
-        return Load(taps, taps + 6, 2 * self.reach[1] + 7)
+        taps = 2 * self._sampled_halves[1] + 1
+        return Load(float(taps.mean()), float(taps.mean()) + _NUMBERS_A_ROW, int(taps.max()) + _NUMBERS_A_ROW)
 
     def table(self, rows: Array) -> Runs:
-        variance = self._variance(rows)
+        variance, stride = self._variance_and_stride(rows)
         wanted = _half_length(variance, self.width.truncate, self._is_remainder)
-        half = np.minimum(wanted, self.reach[1]).astype(np.int64)
         around = self.meridians.around
-        closes = 2 * half + 1 >= around
-        count = np.minimum(2 * half + 1, around)
+        half = np.minimum(wanted, self.reach[1]).astype(np.int64) // stride
+        count = np.minimum(2 * half + 1, around // stride)
         at = np.cumsum(count) - count
-        offsets = np.arange(count.sum()) - np.repeat(at + half, count)
-        weights = _bell(offsets, np.repeat(variance, count), self._is_remainder)
+        offsets = (np.arange(count.sum()) - np.repeat(at + half, count)) * np.repeat(stride, count)
+        variances = np.repeat(variance, count)
+        weights = _bell(offsets, variances, self._is_remainder)
         # A Gaussian that is longer than its parallel is wrapped round it.
-        laps = np.repeat(closes & (wanted > half), count)
-        wide = np.repeat(np.minimum(variance, (_UNIFORM_SIGMA / self.meridians.step) ** 2), count)[laps]
-        weights[laps] = sum(_bell(offsets[laps] + turn * around, wide, False) for turn in range(-_TURNS, _TURNS + 1))
+        laps = np.repeat((count * stride >= around) & (wanted > around // 2), count)
+        turns = range(-_TURNS, _TURNS + 1)
+        weights[laps] = sum(_bell(offsets[laps] + turn * around, variances[laps], False) for turn in turns)
         weights /= np.repeat(np.add.reduceat(weights, at), count)
-        return Runs.of(0, -half[:, None], count[:, None], at[:, None], 1.0, weights)
+        left = -half * stride
+        return Runs.of(0, left[:, None], count[:, None], at[:, None], 1.0, weights, stride[:, None])

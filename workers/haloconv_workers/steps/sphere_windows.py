@@ -13,7 +13,7 @@ from haloconv_workers.core.row_weights import Band, Load, RowWeights, Runs
 
 _ON_THE_EDGE = 1e-9
 _SURVEYED_ROWS = 65
-_NUMBERS_A_RUN = 5
+_NUMBERS_A_RUN = 6
 
 
 def farthest_column(meridians: Meridians, least: float) -> float:

@@ -48,7 +48,7 @@ struct __align__(16) Four {
 };
 
 struct Place {
-  i64 down, left, count, at;
+  i64 down, left, count, at, stride;
 };
 
 INLINE void add_chunk(const Real* line, const Real* weights, int count, Real scale, Real (&sums)[RUN_COLUMNS]) {
@@ -69,6 +69,17 @@ INLINE void add_chunk(const Real* line, const Real* weights, int count, Real sca
   UNROLL for (int c = 0; c < RUN_COLUMNS; ++c) sums[c] += scale * part[c];
 }
 
+// The same for weights that lie a multiple of 4 columns apart.
+INLINE void add_comb(const Real* line, const Real* weights, int count, int stride, Real scale, Real (&sums)[RUN_COLUMNS]) {
+  for (int k = 0; k < count; ++k) {
+    const Real factor = scale * weights[k];
+    UNROLL for (int c = 0; c < RUN_COLUMNS; c += 4) {
+      const Four next = *(const Four*)(line + k * stride + c);
+      UNROLL for (int i = 0; i < 4; ++i) sums[c + i] += factor * next.values[i];
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     sum_runs(const Source* __restrict__ source, Real* __restrict__ target, const i64* __restrict__ starts,
              const Place* __restrict__ places, const Real* __restrict__ scales, const Real* __restrict__ weights,
@@ -85,9 +96,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const i64 y = row + place.down + frame.y.shift;
     const bool is_beyond = frame.y.is_constant(y);
     const Source* values = source + sheet.source + frame.y.fold(y) * frame.y.source_stride;
-    for (i64 done = 0; done < place.count; done += CHUNK) {
-      const int count = min((i64)CHUNK, place.count - done), length = width + count - 1;
-      const i64 left = first + frame.x.shift + place.left + done;
+    const int stride = place.stride, most = CHUNK / stride;
+    for (i64 done = 0; done < place.count; done += most) {
+      const int count = min((i64)most, place.count - done), length = width + (count - 1) * stride;
+      const i64 left = first + frame.x.shift + place.left + done * stride;
       for (int i = threadIdx.x; i < count; i += THREADS) chunk[i] = weights[place.at + done + i];
       // The values within the row are copied apart from the others, so that several loads are under way at once.
       const int start = is_beyond ? length : max(min(-left, (i64)length), 0LL);
@@ -100,7 +112,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         line[i] = is_constant ? frame.cval : widen(values[frame.x.fold(left + i) * frame.x.source_stride]);
       }
       __syncthreads();
-      if (own < width) add_chunk(line + own, chunk, count, scales[run], sums);
+      if (own < width && stride == 1) add_chunk(line + own, chunk, count, scales[run], sums);
+      if (own < width && stride > 1) add_comb(line + own, chunk, count, stride, scales[run], sums);
       __syncthreads();
     }
   }

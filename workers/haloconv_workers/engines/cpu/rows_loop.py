@@ -75,13 +75,15 @@ def sum_runs(source: Any, row_of: Any, column_of: Any, offset: int, cval: float,
     column_reach = (column_of.size - columns) // 2
     line = np.zeros(column_of.size + lanes, source.dtype)
     sums = np.zeros(columns + lanes, source.dtype)
-    steps = np.arange(GROUP_TAPS)
+    steps = np.empty(GROUP_TAPS, np.int64)
     for row in range(rows):
         out = target[row]
         out[:] = 0
         for run in range(starts[row], starts[row + 1]):
-            down, left, count, at = places[run]
-            held = line[: columns + count - 1]
+            down, left, count, at, stride = places[run]
+            for k in range(min(count, GROUP_TAPS)):
+                steps[k] = k * stride
+            held = line[: columns + (count - 1) * stride]
             source_row = row_of[row + down + row_reach]
             if source_row < 0:
                 held[:] = cval
@@ -90,7 +92,7 @@ def sum_runs(source: Any, row_of: Any, column_of: Any, offset: int, cval: float,
             for k in range(0, count, GROUP_TAPS):
                 group = weights[at + k : at + min(count, k + GROUP_TAPS)]
                 for i in range(0, columns, lanes):
-                    sum_strip(line, i + k, steps, group, sums, i, k > 0)
+                    sum_strip(line, i + k * stride, steps, group, sums, i, k > 0)
             scale = scales[run]
             for i in range(columns):
                 out[i] += scale * sums[i]
