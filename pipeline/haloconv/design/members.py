@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from haloconv.array_io.nodes import read_node
 from haloconv.inputs.collection import Collection, files_by_stem, variables_by_name
 from haloconv.inputs.image import Dataset
 from haloconv.job.model import NAME, Job
 from haloconv.outputs import ledger, migration
 from haloconv.outputs.destination import inspect, looking_at
-from haloconv.outputs.formats.table import file_formats
+from haloconv.outputs.formats.ome_zarr import OmeZarr
+from haloconv.outputs.formats.table import choose_format, file_formats
+from haloconv.outputs.pyramid import inherited_levels, without_pyramid
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store, join
 from haloconv_workers.core.errors import JobError
@@ -63,25 +67,58 @@ def _begun_in_another_form(member: Member, store: Store, folder: str, claim: led
     return migration.ignored_ome_suffix(claim.arrays or (), folder, first_level)
 
 
-def _with_named_format(members: list[Member], folders: list[str], store: Store) -> Iterator[Member]:
-    """A path that ends in .ome.zarr asks for OME-Zarr. A store that is there already keeps its form."""
+def _begun_with_one_level(member: Member, store: Store, folder: str, claim: ledger.Claim | None) -> bool:
+    """Whether an OME-Zarr output that is to be kept or continued lies at the member's path, and has no pyramid."""
+    job, dataset = member
+    image = dataset.images[0]
+    key = image.key if isinstance(dataset, Collection) or image.placement else ""
+    own_store = Folder(job.output.path) if folder else store
+    if inspect(own_store).published and not job.output.overwrite:
+        return bool(read_node(own_store, join(key, "0"))) and not read_node(own_store, join(key, "1"))
+    if not claim:
+        return False
+    if claim.arrays is None:
+        return len(claim.grids) == len(dataset.images)
+    arrays = {name for name, _ in claim.arrays}
+    return join(folder, key, "0") in arrays and join(folder, key, "1") not in arrays
+
+
+def _asks_for_ome_zarr_by_name(member: Member) -> bool:
+    output = member.job.output
+    is_named_ome = output.path.lower().rstrip("/").endswith(".ome.zarr")
+    return is_named_ome and not output.format and not member.dataset.images[0].placement
+
+
+def _inherits_pyramid(member: Member) -> bool:
+    job, dataset = member
+    has_pyramid = any(inherited_levels(image) > 1 for image in dataset.images)
+    return has_pyramid and not job.output.pyramid and isinstance(choose_format(job.output, dataset), OmeZarr)
+
+
+def _in_their_forms(members: list[Member], folders: list[str], store: Store) -> Iterator[Member]:
+    """A path that ends in .ome.zarr asks for OME-Zarr, and an input with a pyramid for a pyramid.
+
+    A store that is there already keeps its form.
+    """
     claim = ledger.read_claim(store)
-    for member, folder in zip(members, folders):
-        if _begun_in_another_form(member, store, folder, claim):
-            yield member
-        else:
+    for asked, folder in zip(members, folders):
+        member = asked
+        if _asks_for_ome_zarr_by_name(member) and not _begun_in_another_form(member, store, folder, claim):
             output = member.job.output.model_copy(update={"format": "ome-zarr"})
-            yield member._replace(job=member.job.model_copy(update={"output": output}))
+            member = member._replace(job=member.job.model_copy(update={"output": output}))
+        if _inherits_pyramid(member) and _begun_with_one_level(member, store, folder, claim):
+            images = tuple(map(without_pyramid, member.dataset.images))
+            member = member._replace(dataset=dataclasses.replace(member.dataset, images=images))
+        yield member
 
 
 def members_of(job: Job, dataset: Dataset, store: Store) -> list[Member]:
     """The outputs of a job whose blocks are written to `store`."""
     members = _named_members(job, dataset) if job.by_name else [Member(job, dataset)]
-    is_named_ome = job.output.path.lower().rstrip("/").endswith(".ome.zarr")
-    if not is_named_ome or job.output.format or dataset.images[0].placement:
+    if not any(_asks_for_ome_zarr_by_name(member) or _inherits_pyramid(member) for member in members):
         return members
     with looking_at(store, job.place("output")):
-        return list(_with_named_format(members, member_folders(job, dataset, store), store))
+        return list(_in_their_forms(members, member_folders(job, dataset, store), store))
 
 
 def _named_members(job: Job, dataset: Dataset) -> list[Member]:

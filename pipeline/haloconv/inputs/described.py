@@ -14,6 +14,7 @@ from haloconv.inputs.description import Coordinate
 from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.inventory import digest
 from haloconv.inputs.opening import Sources
+from haloconv.inputs.origins import ORIGIN
 
 _SAMPLED_IMAGES = 8
 _STATISTICS_SIDECAR = ".aux.xml"
@@ -85,6 +86,7 @@ def _position(image: Image) -> dict[str, Any]:
         "coordinates": {coordinate.name: _coordinate(image, coordinate) for coordinate in description.coordinates},
         "map": description.georeference and description.georeference._asdict(),
         "fits": description.fits and description.fits.by_keyword(),
+        "origin": description.extras.get(ORIGIN),
         "scale": image.placement and image.placement.scale,
         "translation": image.placement and image.placement.translation,
         "transformations": image.placement and image.placement.multiscale.get("coordinateTransformations"),

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import datetime
 import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 from haloconv.base.patterns import natural_key
+from haloconv.inputs.name_numbers import MARKED_NUMBER, Number, unmarked, value_of, with_marked_numbers
 
 _AXIS_OF_TAG = {
     **dict.fromkeys(("t", "tp", "tm", "time", "timepoint", "frame"), "t"),
@@ -18,6 +21,13 @@ _AXIS_OF_TAG = {
     **dict.fromkeys(("c", "ch", "chn", "chan", "channel", "w"), "c"),
     **dict.fromkeys(("z", "slice", "plane", "section"), "z"),
 }
+_GUESS_OF_TAG = {
+    **dict.fromkeys(("xy", "scene", "stage", "point", "series", "view", "angle", "row", "col"), "position"),
+    "sk": "t",
+}
+"""Tags that name an axis without moving it: it stays where the numbers with unknown tags stand."""
+_SHORT_FOR_POSITION = ("p", "s", "m", "f")
+"""These stand for position, stage, mosaic tile and field beside other tags. Alone, they may count planes."""
 _ORDER = ("t", "position", "c", None, "z")
 _SEPARATORS = re.compile(r"[-_. /]+")
 _NUMBER = re.compile(r"([0-9]+)")
@@ -35,12 +45,23 @@ class Token(NamedTuple):
 
     axis: str | None
     """None if the names don't say what it counts."""
-    values: Sequence[int] | Sequence[str]
+    values: Sequence[Number] | Sequence[str]
     """One for each file."""
+    guess: str | None = None
+    """The likely axis, where the tag is not one of the sure ones."""
 
     @property
-    def distinct(self) -> list[int | str]:
-        return sorted(set(self.values), key=lambda value: natural_key(str(value)))
+    def meaning(self) -> str | None:
+        return self.axis or self.guess
+
+    @property
+    def distinct(self) -> list[Number | str]:
+        return sorted(set(self.values), key=lambda value: natural_key(value) if isinstance(value, str) else value)
+
+    @property
+    def defies_natural_order(self) -> bool:
+        """Whether signs or decimal points give the numbers another order than their digits do."""
+        return self.distinct != sorted(set(self.values), key=lambda value: natural_key(str(value)))
 
 
 def _stray(names: Sequence[str]) -> ValueError:
@@ -56,22 +77,44 @@ def _stray(names: Sequence[str]) -> ValueError:
     return ValueError(f"{odd} is not named like {alike[0]}. End the path in a pattern such as {pattern}")
 
 
+def _marked_stems(names: Sequence[str]) -> list[str]:
+    return with_marked_numbers([name.rpartition(".")[0] or name for name in names], _AXIS_OF_TAG.keys())
+
+
+def natural_order(names: Sequence[str]) -> list[int]:
+    """The files' positions among `names`, sorted by their text and by the values of their numbers."""
+    pieces = [MARKED_NUMBER.split(stem.casefold()) for stem in _marked_stems(names)]
+    keys = [[value_of(part) if i % 2 else part for i, part in enumerate(parts)] for parts in pieces]
+    is_plain = not any(isinstance(part, Decimal) for key in keys for part in key)
+    return list(range(len(names))) if is_plain else sorted(range(len(names)), key=keys.__getitem__)
+
+
+def _guess(tag: str, example: str) -> str | None:
+    """The axis that a tag is likely to stand for, in a name like `example`."""
+    tags = set(re.findall(r"([a-z]+)[-_ ]?[0-9]", example.lower()))
+    # The Opera Phenix and the Operetta name an image as r01c01f01p01, by its field and its plane.
+    is_plane = tag == "p" and "f" in tags
+    if tag in _SHORT_FOR_POSITION and not is_plane and tags & _AXIS_OF_TAG.keys():
+        return "position"
+    return _GUESS_OF_TAG.get(tag)
+
+
 def _tokens(names: Sequence[str]) -> Iterator[Token]:
-    split = [_SEPARATORS.split(name.rpartition(".")[0] or name) for name in names]
+    split = [_SEPARATORS.split(stem) for stem in _marked_stems(names)]
     if len(set(map(len, split))) > 1:
         raise _stray(names)
     before = ""
     for words in zip(*split):
-        pieces = [_NUMBER.split(word) for word in (words if len(set(words)) > 1 else words[:1])]
+        pieces = [MARKED_NUMBER.split(word) for word in (words if len(set(words)) > 1 else words[:1])]
         if len({tuple(parts[::2]) for parts in pieces}) > 1:
-            yield Token("c", words)
+            yield Token("c", list(map(unmarked, words)))
         else:
             # Text and numbers alternate. A number's tag is the text before it, which may be a word of its own.
             for i in range(1, len(pieces[0]), 2):
-                tag = pieces[0][i - 1] or before
-                numbers = [int(parts[i]) for parts in pieces]
+                tag = (pieces[0][i - 1] or before).lower()
+                numbers = [value_of(parts[i]) for parts in pieces]
                 if len(set(numbers)) > 1:
-                    yield Token(_AXIS_OF_TAG.get(tag.lower()), numbers)
+                    yield Token(_AXIS_OF_TAG.get(tag), numbers, _guess(tag, names[0]))
         before = words[0]
 
 
@@ -79,7 +122,7 @@ def _independent(tokens: Sequence[Token]) -> list[Token]:
     """Without those that follow from others, as a running number or a time stamp does."""
     kept: list[Token] = []
     told_apart = 1
-    for token in sorted(tokens, key=lambda token: (token.axis is None, isinstance(token.values[0], int))):
+    for token in sorted(tokens, key=lambda token: (token.axis is None, not isinstance(token.values[0], str))):
         count = len(set(zip(token.values, *(other.values for other in kept))))
         if count > told_apart:
             kept.append(token)
@@ -124,22 +167,21 @@ def arrange(names: Sequence[str]) -> tuple[list[Token], list[int]]:
     return tokens, sorted(range(len(names)), key=places.__getitem__)
 
 
-def _places(numbers: list[int]) -> list[int]:
-    """Numbers as places on a line. Dates such as 20200131 count in days, so that a month's end is no gap."""
-    if not all(_DATE.fullmatch(str(number)) for number in numbers):
-        return numbers
-    try:
-        return [datetime.date.fromisoformat(str(number)).toordinal() for number in numbers]
-    except ValueError:
-        return numbers
+def _places(numbers: list[Number]) -> list[int]:
+    """Numbers as whole places on a line. Dates such as 20200131 count in days, so that a month's end is no gap."""
+    if numbers and all(_DATE.fullmatch(str(number)) for number in numbers):
+        with contextlib.suppress(ValueError):
+            return [datetime.date.fromisoformat(str(number)).toordinal() for number in numbers]
+    decimals = max((len(f"{Decimal(number):f}".partition(".")[2]) for number in numbers), default=0)
+    return [int(number * 10**decimals) for number in numbers]
 
 
-def first_gap(token: Token, is_channel: bool) -> tuple[int, int] | None:
+def first_gap(token: Token, is_channel: bool) -> tuple[Number, Number] | None:
     """The first two numbers in a row between which a file is missing, to judge by the shortest step.
 
     Channels are often named by wavelength, so they have a gap only if every step is a multiple of the shortest.
     """
-    numbers = [value for value in token.distinct if isinstance(value, int)]
+    numbers = [value for value in token.distinct if not isinstance(value, str)]
     steps = [after - before for before, after in itertools.pairwise(_places(numbers))]
     shortest = min(steps, default=1)
     if is_channel and any(step % shortest for step in steps):

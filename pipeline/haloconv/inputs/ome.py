@@ -11,6 +11,9 @@ from haloconv.base.axes import Axes, Axis
 from haloconv.base.units import Quantity, format_shape, lookup_unit
 from haloconv.inputs.description import Description
 from haloconv.inputs.image import Dataset, Image, Placement, choose
+from haloconv.inputs.origins import VOXELS, origin_entry, position
+from haloconv.inputs.packing import with_packing
+from haloconv.inputs.scales import CHANNEL_NAME
 from haloconv.settings.input import Input
 from haloconv.stores.store import Store, join
 
@@ -96,6 +99,19 @@ def _axes(multiscale: dict[str, Any], omero: Any, scale: list[float], array: Nod
     return tuple(axes)
 
 
+def _extras(axes: Axes, placement: Placement) -> dict[str, Any]:
+    """The origin and an only channel's name, for outputs in other formats."""
+    steps = zip(axes, placement.translation, placement.scale)
+    extras = origin_entry(
+        position(shift / scale, VOXELS) if axis.kind == "space" and scale > 0 else None for axis, shift, scale in steps
+    )
+    channels = (placement.omero or {}).get("channels") or ()
+    if len(channels) == 1 and not any(axis.holds_channels for axis in axes):
+        label = channels[0].get("label") if isinstance(channels[0], dict) else None
+        extras |= {CHANNEL_NAME: str(label)} if label else {}
+    return extras
+
+
 def image(store: Store, group: Node, level: int | None, key: str = "") -> Image:
     name = store.label(group.key)
     ome = metadata(group)
@@ -119,10 +135,14 @@ def image(store: Store, group: Node, level: int | None, key: str = "") -> Image:
         axes = _axes(multiscale, ome.get("omero"), scale, node)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{name} has OME metadata that can't be read ({error}). Correct it.") from None
-    placement = Placement(tuple(scale), tuple(shift), multiscale, ome.get("omero"))
+    from_this_level = multiscale | {"datasets": multiscale["datasets"][level or 0 :]}
+    placement = Placement(tuple(scale), tuple(shift), from_this_level, ome.get("omero"))
     levels = tuple(tuple(other.metadata["shape"]) for other in others if other and other.is_array)
-    description = Description(str(multiscale["name"]) if multiscale.get("name") else None)
-    return Image(array, axes, node.attributes, key, placement=placement, levels=levels, description=description)
+    description = Description(
+        str(multiscale["name"]) if multiscale.get("name") else None, extras=_extras(axes, placement)
+    )
+    found = Image(array, axes, node.attributes, key, placement=placement, levels=levels, description=description)
+    return with_packing(found)
 
 
 def _own_attributes(group: Node) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Voxel sizes and the levels of pyramids, as several formats state them."""
+"""Voxel sizes, channel names and the levels of pyramids, as several formats state them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ from haloconv.base.units import Quantity, format_shape, lookup_unit
 from haloconv.inputs.image import choose
 from haloconv.settings.input import Input
 from haloconv_workers.core.region import Shape
+
+CHANNEL_NAME = "channel name"
+"""The key among a description's extras for the name of an only channel, which has no axis."""
 
 
 def voxel_size(size: Any, unit: object, factor: float = 1) -> Quantity | None:

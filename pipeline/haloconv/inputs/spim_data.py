@@ -8,9 +8,14 @@ import re
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+import numpy as np
+
 from haloconv.base import limits
 from haloconv.base.units import Quantity
 from haloconv.inputs.scales import voxel_size
+
+Affine = tuple[float, ...]
+"""A transform from voxels to the world: the rows of a 3x4 matrix, with x first."""
 
 
 class Setup(NamedTuple):
@@ -23,6 +28,8 @@ class Setup(NamedTuple):
     channel: str | None = None
     view: str = ""
     """Its size and its other attributes, in words."""
+    registrations: frozenset[Affine] = frozenset()
+    """The different transforms that its time points have."""
 
 
 class SpimData(NamedTuple):
@@ -50,7 +57,18 @@ def _times(element: ElementTree.Element) -> list[int]:
     return sorted(set().union(*ranges))
 
 
-def _setups(sequence: ElementTree.Element) -> tuple[Setup, ...]:
+def _registrations(root: ElementTree.Element) -> dict[int, set[Affine]]:
+    """The transforms of each setup. A view lists several, of which the last is applied first."""
+    found: dict[int, set[Affine]] = {}
+    for view in root.iter("ViewRegistration"):
+        whole = np.eye(4)
+        for affine in view.iter("affine"):
+            whole = whole @ np.array([*(affine.text or "").split(), 0, 0, 0, 1], float).reshape(4, 4)
+        found.setdefault(int(view.attrib["setup"]), set()).add(tuple(whole[:3].ravel().tolist()))
+    return found
+
+
+def _setups(sequence: ElementTree.Element, registrations: dict[int, set[Affine]]) -> tuple[Setup, ...]:
     (timepoints,) = sequence.findall("Timepoints")
     times = _times(timepoints)
     missing = {(int(view.attrib["setup"]), int(view.attrib["timepoint"])) for view in sequence.iter("MissingView")}
@@ -68,6 +86,7 @@ def _setups(sequence: ElementTree.Element) -> tuple[Setup, ...]:
             tuple(voxel_size(size, _text(element, "voxelSize/unit")) for size in sizes),
             channel and (names.get(channel) or channel),
             ", ".join(filter(None, [shape, *(f"{name} {value}" for name, value in attributes.items())])),
+            frozenset(registrations.get(number, ())),
         )
         setups += [setup] if setup.times else []
     return tuple(setups)
@@ -82,7 +101,8 @@ def _parsed(path: str, content: bytes) -> SpimData:
         (loader,) = sequence.findall("ImageLoader")
         place = _text(loader, "hdf5") or _text(loader, "n5") or _text(loader, "zarr")
         place = os.path.join(os.path.dirname(path), _text(root, "BasePath"), place)
-        return SpimData(loader.attrib["format"], os.path.normpath(place.replace("\\", "/")), _setups(sequence))
+        setups = _setups(sequence, _registrations(root))
+        return SpimData(loader.attrib["format"], os.path.normpath(place.replace("\\", "/")), setups)
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise ValueError(f"{path} is not valid BigDataViewer XML ({error}). Restore it.") from None
 

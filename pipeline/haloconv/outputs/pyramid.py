@@ -2,27 +2,53 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Iterator
 
 from haloconv.base.axes import Axes, Axis, spatial
+from haloconv.inputs.image import Image
 from haloconv_workers.core.region import Shape, ceil_div
 
 _SMALLEST = 256
 """An automatic pyramid ends with the first level that is no longer than this on every spatial axis."""
 
 
-def halvings(shape: Shape, axes: Axes, sizes: list[float], levels: int | str) -> list[Shape]:
+def inherited_levels(image: Image) -> int:
+    """The number of levels of an input's pyramid, from the one that is read to the coarsest."""
+    if image.placement:
+        return len(image.placement.multiscale["datasets"])
+    return max(1, sum(math.prod(shape) <= math.prod(image.array.shape) for shape in image.levels))
+
+
+def without_pyramid(image: Image) -> Image:
+    """The image as if it had no coarser levels for an output to inherit."""
+    placement = image.placement
+    if placement:
+        multiscale = placement.multiscale | {"datasets": placement.multiscale["datasets"][:1]}
+        placement = placement._replace(multiscale=multiscale)
+    return dataclasses.replace(image, levels=(), placement=placement)
+
+
+def all_halvings(shape: Shape, axes: Axes, sizes: list[float]) -> Iterator[Shape]:
     """For each level after the first, 2 or 1 by axis. Fine axes are halved first, until voxels are nearly cubes."""
-    steps: list[Shape] = []
-    space = spatial(axes)
-    while max(shape[a] for a in space) > _SMALLEST if levels == "auto" else len(steps) + 1 < int(levels):
-        long = [a for a in space if shape[a] > 1]
-        if not long:
-            raise ValueError(f"level {len(steps)} is already one voxel. Ask for {len(steps) + 1} levels at most.")
+    while long := [a for a in spatial(axes) if shape[a] > 1]:
         finest = min(sizes[a] for a in long)
-        steps.append(tuple(2 if a in long and sizes[a] < finest * math.sqrt(2) else 1 for a in range(len(shape))))
-        shape = tuple(map(ceil_div, shape, steps[-1]))
-        sizes = [size * factor for size, factor in zip(sizes, steps[-1])]
+        step = tuple(2 if a in long and sizes[a] < finest * math.sqrt(2) else 1 for a in range(len(shape)))
+        yield step
+        shape = tuple(map(ceil_div, shape, step))
+        sizes = [size * factor for size, factor in zip(sizes, step)]
+
+
+def halvings(shape: Shape, axes: Axes, sizes: list[float], levels: int | str) -> list[Shape]:
+    """The halvings of a pyramid with so many levels, or with "auto". Raises ValueError if there can't be so many."""
+    steps: list[Shape] = []
+    possible = all_halvings(shape, axes, sizes)
+    while max(shape[a] for a in spatial(axes)) > _SMALLEST if levels == "auto" else len(steps) + 1 < int(levels):
+        if (step := next(possible, None)) is None:
+            raise ValueError(f"level {len(steps)} is already one voxel. Ask for {len(steps) + 1} levels at most.")
+        steps.append(step)
+        shape = tuple(map(ceil_div, shape, step))
     return steps
 
 

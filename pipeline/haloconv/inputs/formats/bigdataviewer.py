@@ -18,13 +18,16 @@ from haloconv.array_io.array import StoredArray
 from haloconv.array_io.hdf5_file import open_hdf5
 from haloconv.array_io.sharing import parsed_once
 from haloconv.base.axes import Axis
-from haloconv.base.regular_files import open_regular
+from haloconv.base.units import Quantity
+from haloconv.inputs.description import Description
 from haloconv.inputs.formats import hdf5, hdf5_volumes, n5
 from haloconv.inputs.formats.hdf5_volumes import Volume
 from haloconv.inputs.formats.protocol import InputFormat, StoreFormat
 from haloconv.inputs.image import Dataset, Image, choose
-from haloconv.inputs.scales import choose_level
+from haloconv.inputs.origins import VOXELS, level_shift, origin_entry
+from haloconv.inputs.scales import CHANNEL_NAME, choose_level
 from haloconv.inputs.spim_data import Setup, SpimData, read_spim_data
+from haloconv.inputs.xml_root import root_name
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store
@@ -97,7 +100,7 @@ def _series(setups: Sequence[Setup]) -> list[list[Setup]]:
     """Setups that differ in their channel and in nothing else go together."""
     groups: dict[Setup, list[Setup]] = {}
     for setup in setups:
-        groups.setdefault(setup._replace(number=0, channel=None), []).append(setup)
+        groups.setdefault(setup._replace(number=0, channel=None, registrations=frozenset()), []).append(setup)
     series = []
     for group in groups.values():
         are_channels = len({setup.channel for setup in group} - {None}) == len(group)
@@ -107,6 +110,22 @@ def _series(setups: Sequence[Setup]) -> list[list[Setup]]:
 
 def _in_words(series: Sequence[Setup]) -> str:
     return ", ".join(filter(None, [f"setup {' and '.join(str(setup.number) for setup in series)}", series[0].view]))
+
+
+def _placement(channels: Sequence[Setup], factors: Sequence[float], outer_axes: int) -> dict[str, Any]:
+    """The views' registration as a description's extras. One that only scales and moves them all is an origin."""
+    registrations = sorted({matrix for setup in channels for matrix in setup.registrations})
+    if not registrations:
+        return {}
+    matrix = np.reshape(registrations[0], (3, 4))
+    scales = matrix.diagonal()
+    sizes = np.array([size.value if size else 1.0 for size in reversed(channels[0].sizes)])
+    # BigStitcher measures the world in the finest voxels, so the scales are only proportional to the sizes.
+    is_scaling = scales[0] > 0 and np.allclose(matrix[:, :3], np.diag(sizes * scales[0] / sizes[0]), rtol=1e-4)
+    if len(registrations) > 1 or not is_scaling:
+        return {"registration": registrations}
+    starts = [(move / scale + level_shift(n)) / n for move, scale, n in zip(matrix[:, 3], scales, factors)]
+    return origin_entry([*[None] * outer_axes, *(Quantity(float(start), VOXELS) for start in reversed(starts))])
 
 
 def _image(container: _Container, setups: Sequence[Setup], spec: Input) -> Image:
@@ -128,7 +147,12 @@ def _image(container: _Container, setups: Sequence[Setup], spec: Input) -> Image
         Axis(name, spacing=size and size._replace(value=size.value * factor))
         for name, size, factor in zip("zyx", first.sizes, reversed(factors[level]), strict=True)
     )
-    return Image(container.stacked(counts, views, level), (*outer, *space), levels=tuple(shapes))
+    extras = _placement(channels, factors[level], len(outer))
+    # A channel without a name has its number.
+    if len(channels) == 1 and first.channel and first.channel not in ("0", "1"):
+        extras[CHANNEL_NAME] = first.channel
+    array = container.stacked(counts, views, level)
+    return Image(array, (*outer, *space), levels=tuple(shapes), description=Description(extras=extras))
 
 
 def _open(data_path: str, setups: Sequence[Setup] | None, spec: Input) -> Dataset:
@@ -164,24 +188,23 @@ def _open_xml(spec: Input) -> Dataset:
     return _open(data_path, described.setups, spec)
 
 
-def _is_spim_data(head: bytes) -> bool:
-    return b"<SpimData" in head
+def _is_spim_data(path: str) -> bool:
+    return root_name(path) == "SpimData"
 
 
 def _open_data(spec: Input) -> Dataset:
     """The HDF5 file or the N5 container, with the XML file of the same name if that describes it."""
     xml = f"{os.path.splitext(spec.path)[0]}.xml"
-    with contextlib.suppress(FileNotFoundError), open_regular(xml) as file:
-        if _is_spim_data(file.read(520)) and (described := _spim_data(xml)).path == spec.path:
+    with contextlib.suppress(FileNotFoundError):
+        if _is_spim_data(xml) and (described := _spim_data(xml)).path == spec.path:
             dataset = _open(spec.path, described.setups, spec)
             return dataclasses.replace(dataset, images=(dataclasses.replace(dataset.images[0], sidecars=(xml,)),))
     return _open(spec.path, None, spec)
 
 
 def _open_file(spec: Input) -> Dataset:
-    with open(spec.path, "rb") as file:
-        if _is_spim_data(file.read(520)):
-            return _open_xml(spec)
+    if _is_spim_data(spec.path):
+        return _open_xml(spec)
     if spec.variable is None:
         return _open_data(spec)
     dataset = hdf5.HDF5.open(spec)
@@ -196,7 +219,7 @@ def _has_setups(file: Any) -> bool:
 
 
 def _recognises_file(path: str, head: bytes) -> bool:
-    return _is_spim_data(head) or hdf5_volumes.holds(path, head, _has_setups)
+    return hdf5_volumes.holds(path, head, _has_setups) or _is_spim_data(path)
 
 
 def _open_store(store: Store, spec: Input) -> Dataset:

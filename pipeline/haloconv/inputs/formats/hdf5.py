@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import posixpath
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from haloconv.array_io.file_array import FileArray, RawArray, unchunked_shape
 from haloconv.array_io.hdf5_file import load_filters, open_hdf5
 from haloconv.array_io.sharing import shared
 from haloconv.base import limits
-from haloconv.base.axes import Axes, named_axes
+from haloconv.base.axes import Axes, Axis, named_axes
 from haloconv.base.extras import require
+from haloconv.base.regular_files import open_regular
 from haloconv.base.units import Quantity, format_shape
+from haloconv.base.version import Correction
 from haloconv.inputs import cf
 from haloconv.inputs.axis_tags import tagged_axes
 from haloconv.inputs.formats import netcdf4
@@ -27,6 +30,10 @@ from haloconv.inputs.packing import with_packing
 from haloconv.settings.input import Input
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SMALLEST_USER_BLOCK = 512
+_SPARE_BITS = Correction("0.3.0", "the spare bits of an HDF5 data set's numbers were read as part of them")
 
 
 @dataclass(frozen=True)
@@ -56,11 +63,28 @@ def _axes(dataset: Any, attributes: dict[str, Any]) -> Axes:
     sizes = np.ravel(attributes.get("element_size_um", ())).tolist()
     if not all(isinstance(size, int | float) and 0 < size < math.inf for size in sizes):
         return axes
-    if len(sizes) == len(axes):
-        return tuple(axis.with_spacing(Quantity(size, "micrometer")) for axis, size in zip(axes, sizes))
+    spacings = [Quantity(size, "micrometer") for size in sizes]
+    if len(sizes) == len(axes) and (len(sizes) != 3 or not {axis.name for axis in axes} & {"t", "c"}):
+        return tuple(axis.with_spacing(spacing) for axis, spacing in zip(axes, spacings))
+    if len(sizes) != 3:
+        return axes
     # Fiji gives z, y and x, whatever other axes there are.
-    by_name = {name: Quantity(size, "micrometer") for name, size in zip("zyx", sizes)} if len(sizes) == 3 else {}
-    return tuple(axis.with_spacing(by_name.get(str(axis.name))) for axis in axes)
+    if any(axis.name for axis in axes):
+        by_name = dict(zip("zyx", spacings))
+        return tuple(axis.with_spacing(by_name.get(str(axis.name))) for axis in axes)
+    outer = Axis().taken_as("channel")._replace(assumed="element_size_um has sizes for the last three axes alone")
+    return (outer,) * (len(axes) - 3) + tuple(Axis(spacing=spacing) for spacing in spacings[-len(axes) :])
+
+
+def _has_spare_bits(dataset: Any) -> bool:
+    """Whether a data set's numbers use only some bits of their bytes, which only HDF5 itself can pick out."""
+    stored = dataset.id.get_type()
+    return hasattr(stored, "get_precision") and bool(stored.get_precision() != 8 * stored.get_size())
+
+
+def _is_contiguous(dataset: Any) -> bool:
+    is_whole = dataset.chunks is None and dataset.id.get_storage_size() == dataset.nbytes
+    return is_whole and dataset.id.get_offset() is not None and not dataset.file.userblock_size
 
 
 def _array(path: str, member: str, dataset: Any) -> FileArray:
@@ -68,10 +92,8 @@ def _array(path: str, member: str, dataset: Any) -> FileArray:
         raise ValueError(f"{path} keeps {member} in other files, which haloconv doesn't follow. Run h5repack on it.")
     shape = dataset.shape
     dtype = dataset.dtype
-    offset = dataset.id.get_offset()
-    is_whole = dataset.chunks is None and dataset.id.get_storage_size() == dataset.nbytes
-    if offset is not None and is_whole and not dataset.file.userblock_size:
-        return RawArray.at(path, member, "HDF5", shape, dtype, offset)
+    if _is_contiguous(dataset) and not _has_spare_bits(dataset):
+        return RawArray.at(path, member, "HDF5", shape, dtype, dataset.id.get_offset())
     load_filters(dataset)
     chunks = dataset.chunks or unchunked_shape(shape, dtype.itemsize)
     kind = f"HDF5, {dataset.compression or 'uncompressed'}"
@@ -141,7 +163,9 @@ def _open_dataset(spec: Input) -> Dataset:
         dataset = datasets[member]
         is_netcdf = netcdf4.is_netcdf(file, dataset)
         attributes = netcdf4.attributes_of(dataset) if is_netcdf else _attributes(dataset)
-        image = Image(_array(spec.path, member, dataset), _axes(dataset, attributes), attributes)
+        corrections = (_SPARE_BITS,) if _is_contiguous(dataset) and _has_spare_bits(dataset) else ()
+        array = _array(spec.path, member, dataset)
+        image = Image(array, _axes(dataset, attributes), attributes, corrections=corrections)
         image = with_packing(image, has_default_fill=is_netcdf and "_FillValue" not in dataset.attrs)
         notes: tuple[str, ...] = ()
         if all(netcdf4.dimensions_of(dataset)):
@@ -150,8 +174,13 @@ def _open_dataset(spec: Input) -> Dataset:
 
 
 def _recognises(path: str, head: bytes) -> bool:
-    # MATLAB puts 512 bytes of its own first.
-    return b"\x89HDF\r\n\x1a\n" in (head[:8], head[512:])
+    """Whether a file is HDF5. A block of its writer's own may come first, as in MATLAB's files."""
+    if head.startswith(_SIGNATURE):
+        return True
+    with open_regular(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        offsets = (1 << power for power in range(_SMALLEST_USER_BLOCK.bit_length() - 1, size.bit_length()))
+        return any(os.pread(file.fileno(), len(_SIGNATURE), offset) == _SIGNATURE for offset in offsets)
 
 
 HDF5 = InputFormat("HDF5", _recognises, _open_dataset)

@@ -13,15 +13,18 @@ import numpy as np
 from haloconv.array_io.hdf5_file import open_hdf5
 from haloconv.base.axes import Axes, Axis
 from haloconv.base.units import Quantity
+from haloconv.inputs.description import Description
 from haloconv.inputs.formats import hdf5, hdf5_volumes
 from haloconv.inputs.formats.hdf5_volumes import Volume
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image, choose
-from haloconv.inputs.scales import choose_level, voxel_size
+from haloconv.inputs.origins import origin_entry, position
+from haloconv.inputs.scales import CHANNEL_NAME, choose_level, voxel_size
 from haloconv.settings.input import Input
 from haloconv_workers.core.region import Shape
 
 _DATA = re.compile(r"/?(DataSet\d*/ResolutionLevel \d+/TimePoint \d+/Channel \d+)/Data/?")
+_UNNAMED = ("", "(name not specified)")
 
 
 def _text(file: Any, group: str, name: str) -> str:
@@ -66,6 +69,16 @@ def _space(file: Any, info: str, shape: Shape) -> Axes:
     return tuple(axes)
 
 
+def _origin(file: Any, info: str, space: Axes) -> list[Quantity | None]:
+    """The centre of the first voxel, with z first. Imaris states the outer face of that voxel."""
+    origin = []
+    for number, axis in zip((2, 1, 0), space):
+        size = axis.spacing
+        face = size and position(_text(file, f"{info}/Image", f"ExtMin{number}"), size.unit)
+        origin.append(Quantity(face.value + size.value / 2, size.unit) if size and face else None)
+    return origin
+
+
 def _time_step(file: Any, info: str, count: int) -> Quantity | None:
     """The interval between the time points, if it is even to within 1%."""
     try:
@@ -96,7 +109,11 @@ def _image(file: Any, spec: Input, number: str) -> Image:
         _volume(file, f"{levels}{level}/TimePoint {t}/Channel {c}") for t in range(times) for c in range(channels)
     ]
     array = hdf5_volumes.stacked(spec.path, counts, volumes)
-    return Image(array, (*outer, *_space(file, info, volumes[0].shape)), levels=tuple(shapes))
+    space = _space(file, info, volumes[0].shape)
+    extras = origin_entry([*[None] * len(outer), *_origin(file, info, space)])
+    if channels == 1 and labels[0] not in _UNNAMED:
+        extras[CHANNEL_NAME] = labels[0]
+    return Image(array, (*outer, *space), levels=tuple(shapes), description=Description(extras=extras))
 
 
 def _open_dataset(spec: Input) -> Dataset:

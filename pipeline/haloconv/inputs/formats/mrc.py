@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import io
+import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from haloconv.base import patterns
+from haloconv.base import limits, patterns
 from haloconv.base.axes import Axes, Axis
 from haloconv.base.extras import require
+from haloconv.base.units import Quantity
 from haloconv.inputs.description import Description, OwnHeader
 from haloconv.inputs.formats.plain_or_gzipped import content_start, open_content, raw_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image
+from haloconv.inputs.origins import VOXELS, origin_entry, position
 from haloconv.inputs.scales import voxel_size
 from haloconv.settings.input import Input
 from haloconv_workers.core.layout import DType
 
+SYMMETRY_RECORDS = "symmetry records"
+"""The key among a description's extras."""
+
+_TEXT = re.compile(rb"[ -~\r\n]*+\0*+")
 _STACK_SUFFIXES = (".mrcs", ".st", ".ali", ".preali")
 _SUFFIXES = (".mrc", ".map", ".rec", ".ccp4", *_STACK_SUFFIXES)
 _HEADER_BYTES = 1024
@@ -47,6 +55,36 @@ def read_header(path: str) -> Any:
     except ValueError as error:
         raise ValueError(f"{path} has no valid MRC header ({error}). Check what wrote it.") from None
     return header
+
+
+def read_extended_text(path: str, header: Any) -> bytes | None:
+    """The extended header, if it is text. Symmetry records are, and the tables of a microscope's settings are not."""
+    if header.nsymbt > limits.HEADER_BYTES:
+        return None
+    with open_content(path) as file:
+        file.seek(_HEADER_BYTES)
+        content = file.read(int(header.nsymbt))
+    return content if _TEXT.fullmatch(content) else None
+
+
+def _extended_entry(path: str, header: Any) -> dict[str, Any]:
+    """The extended header as a description's extras. The provenance of an earlier job is left out."""
+    if (text := read_extended_text(path, header)) is None:
+        return {"extended header": int(header.nsymbt)}
+    records = text.partition(b"haloconv ")[0]
+    return {SYMMETRY_RECORDS: records} if records.strip(b" \0") else {}
+
+
+def _origin(header: Any, axes: Axes) -> Iterator[Quantity | None]:
+    """The first voxel's centre along each axis. Viewers go by the origin if there is one, and else by the starts."""
+    starts = [None, header.nzstart, header.nystart, header.nxstart][-len(axes) :]
+    for axis, start in zip(axes, starts):
+        if axis.kind != "space":
+            yield None
+        elif any(header.origin.item()):
+            yield position(header.origin[axis.name], "angstrom")
+        else:
+            yield position(start, VOXELS)
 
 
 def _dtype(mrcfile: Any, header: Any, path: str) -> DType:
@@ -100,7 +138,8 @@ def _open_dataset(spec: Input) -> Dataset:
         notes.append(f"The bytes of {path} are taken as unsigned, as its header's IMOD flags or its maximum show.")
     if any(angle not in (0, 90) for angle in header.cellb.item()):
         notes.append(f"The cell of {path} is oblique. Sizes with units are measured along its axes.")
-    description = Description(patterns.stem(path), own_header=OwnHeader("MRC", np.array(header)))
+    extras = origin_entry(_origin(header, axes)) | _extended_entry(path, header)
+    description = Description(patterns.stem(path), own_header=OwnHeader("MRC", np.array(header)), extras=extras)
     image = Image(array, axes, description=description)
     return Dataset("MRC", (image,), path, notes=tuple(notes), chosen_by=())
 

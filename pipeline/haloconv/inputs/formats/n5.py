@@ -12,9 +12,11 @@ import numpy as np
 
 from haloconv.array_io.chunk_files import N5Array, open_decoder
 from haloconv.base.axes import Axes, Axis
-from haloconv.base.units import format_shape
+from haloconv.base.units import Quantity, format_shape
+from haloconv.inputs.description import Description
 from haloconv.inputs.formats.protocol import StoreFormat
 from haloconv.inputs.image import Dataset, Image, choose
+from haloconv.inputs.origins import VOXELS, level_shift, origin_entry, position
 from haloconv.inputs.scales import choose_level, voxel_size
 from haloconv.settings.input import Input
 from haloconv.stores.opening import store_of
@@ -26,6 +28,10 @@ Attributes = dict[str, Any]
 
 _SEARCH_DEPTH = 4
 _MOST_CANDIDATES = 2000
+_CODEC_SETTINGS = ("type", "level", "useZlib", "blockSize", "preset", "cname", "clevel", "shuffle", "blocksize")
+"""The settings that tensorstore accepts. Java adds others that matter only in writing, such as `nthreads`."""
+_BLOSC_DEFAULTS = {"cname": "lz4", "clevel": 5, "shuffle": 0}
+_AUTOMATIC_SHUFFLE = -1
 
 
 def attributes_of(store: Store, key: str) -> Attributes:
@@ -33,13 +39,25 @@ def attributes_of(store: Store, key: str) -> Attributes:
     return found if isinstance(found, dict) else {}
 
 
+def _compression(attributes: Attributes) -> Attributes:
+    """A data set's compression, in the terms that tensorstore accepts."""
+    # The first version of N5 named the compression, and had no settings for it.
+    stated = attributes.get("compression") or {"type": attributes.get("compressionType", "raw")}
+    settings = {key: value for key, value in stated.items() if key in _CODEC_SETTINGS}
+    if settings.get("type") != "blosc":
+        return settings
+    # Each Blosc chunk says itself how it was compressed and shuffled.
+    if settings.get("shuffle") == _AUTOMATIC_SHUFFLE:
+        del settings["shuffle"]
+    return settings | {key: value for key, value in _BLOSC_DEFAULTS.items() if key not in settings}
+
+
 def _layout(store: Store, key: str) -> Attributes:
     attributes = attributes_of(store, key)
     if not {"dimensions", "blockSize", "dataType"} <= attributes.keys():
         raise ValueError(f"{store.label(key)} is not an N5 data set, or is missing. Copy the whole container.")
-    # The first version of N5 named the compression, and had no settings for it.
-    compression = attributes.get("compression") or {"type": attributes.get("compressionType", "raw")}
-    return {name: attributes[name] for name in ("dimensions", "blockSize", "dataType")} | {"compression": compression}
+    layout = {name: attributes[name] for name in ("dimensions", "blockSize", "dataType")}
+    return layout | {"compression": _compression(attributes)}
 
 
 def stacked(store: Store, name: str, counts: Shape, folders: Sequence[str]) -> N5Array:
@@ -127,7 +145,23 @@ def _names(attributes: Attributes, ndim: int) -> list[str]:
     return imagej if len(imagej) == ndim else [*"xyz", *(f"axis{i}" for i in range(3, ndim))][:ndim]
 
 
-def _axes(own: Attributes, inherited: Attributes, level: int) -> Axes:
+def _origin(attributes: Attributes, names: Sequence[str], units: Sequence[Any]) -> list[Quantity | None]:
+    """The full level's first centre with x first, as Paintera's `offset` or ImageJ's origin in pixels states it."""
+    if isinstance(offsets := attributes.get("offset"), list) and len(offsets) == len(names):
+        return list(map(position, offsets, [*units, *[None] * len(names)]))
+    zeros = [position(attributes.get(f"{name}Origin"), VOXELS) for name in names]
+    return [zero and Quantity(-zero.value, VOXELS) for zero in zeros]
+
+
+def _at_level(place: Quantity | None, spacing: Quantity | None, factor: float) -> Quantity | None:
+    """The first centre of a level that is `factor` times as coarse as the one whose first centre is at `place`."""
+    if place is None or place.unit == VOXELS:
+        return Quantity(((place.value if place else 0) + level_shift(factor)) / factor, VOXELS)
+    return spacing and Quantity(place.value + level_shift(factor) * spacing.value / factor, place.unit)
+
+
+def _geometry(own: Attributes, inherited: Attributes, level: int) -> tuple[Axes, list[Quantity | None]]:
+    """A data set's axes, and its first voxel's centre along each."""
     ndim = len(own["dimensions"])
     attributes = inherited | own
     if isinstance(cosem := own.get("transform"), dict) and "scale" in cosem:
@@ -135,6 +169,7 @@ def _axes(own: Attributes, inherited: Attributes, level: int) -> Axes:
         order = 1 if cosem.get("ordering", cosem.get("order")) == "F" else -1
         names, sizes, units = (cosem[key][::order] for key in ("axes", "scale", "units"))
         factors = [1] * ndim
+        origin = list(map(position, cosem.get("translate", [0] * ndim)[::order], units))
     else:
         names = _names(attributes, ndim)
         sizes, units = _calibration(attributes, ndim)
@@ -143,6 +178,7 @@ def _axes(own: Attributes, inherited: Attributes, level: int) -> Axes:
         # A coarse level with no factors has no known size.
         factors = by_level[level] if level < len(by_level) else []
         factors = own.get("downsamplingFactors") or ([1] * ndim if is_own or not level else factors)
+        origin = _origin(attributes, names, units)
     spacings = dict(enumerate(map(voxel_size, sizes, units, factors)))
     labels = attributes.get("coordinateArrays") or {}
     axes = (
@@ -151,7 +187,8 @@ def _axes(own: Attributes, inherited: Attributes, level: int) -> Axes:
         )
         for i, name in enumerate(names)
     )
-    return tuple(axes)[::-1]
+    starts = dict(enumerate(map(_at_level, origin, map(spacings.get, range(ndim)), factors)))
+    return tuple(axes)[::-1], [starts.get(i) for i in reversed(range(ndim))]
 
 
 def _image_key(store: Store, spec: Input) -> str:
@@ -173,9 +210,8 @@ def _open_dataset(store: Store, spec: Input) -> Dataset:
     first = array.folders[0]
     number = _level_in_name(store.label(first)) or 0
     try:
-        axes = (Axis.named("c"),) * len(counts) + _axes(
-            attributes_of(store, first), _inherited(store, first, spec), number
-        )
+        axes, origin = _geometry(attributes_of(store, first), _inherited(store, first, spec), number)
+        axes = (Axis.named("c"),) * len(counts) + axes
         if len(axes) != len(array.shape):
             raise ValueError(f"{len(axes)} axes for {len(array.shape)} dimensions")
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -183,7 +219,8 @@ def _open_dataset(store: Store, spec: Input) -> Dataset:
     notes = []
     if spec.axes is None and any(axis.name == "axis3" for axis in axes):
         notes.append(f"{array.name} doesn't name its axes. The last three are taken as z, y and x: see input.axes.")
-    image = Image(array, axes, levels=tuple(shapes))
+    description = Description(extras=origin_entry([*[None] * len(counts), *origin]))
+    image = Image(array, axes, levels=tuple(shapes), description=description)
     return Dataset("N5", (image,), store.name, notes=tuple(notes), chosen_by=("variable", "level"))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from haloconv.base import limits, patterns
 from haloconv.base.axes import Axis
 from haloconv.base.extras import require
 from haloconv.base.units import format_bytes
-from haloconv.inputs.description import Description, OwnHeader
+from haloconv.inputs.description import Description
 from haloconv.inputs.formats.plain_or_gzipped import content_start, open_content, raw_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image
+from haloconv.inputs.origins import origin_entry, position
 from haloconv.inputs.scales import voxel_size
 from haloconv.settings.input import Input
 from haloconv_workers.steps.unpack import Unpack
@@ -32,6 +34,18 @@ def _axes(header: Any) -> list[Axis]:
         Axis.named(name, "channel" if i > 3 else None)._replace(spacing=voxel_size(size, unit))
         for i, (name, size, unit) in enumerate(zip(_NAMES, header.get_zooms(), units))
     ]
+
+
+def _placement(header: Any, axes: Sequence[Axis]) -> dict[str, Any]:
+    """The affine as a description's extras. One that neither turns nor mirrors the image is an origin."""
+    if not header["sform_code"] and not header["qform_code"]:
+        return {}
+    affine = header.get_best_affine()
+    sizes = header["pixdim"][1:4]
+    if not np.allclose(affine[:3, :3], np.diag(sizes), rtol=1e-5, atol=1e-6 * sizes.max()):
+        return {"NIfTI affine": affine.tolist()}
+    moves = dict(zip("xyz", affine[:3, 3]))
+    return origin_entry(axis.spacing and position(moves.get(str(axis.name)), axis.spacing.unit) for axis in axes)
 
 
 def _check_extensions(nibabel: Any, path: str) -> None:
@@ -74,7 +88,7 @@ def _open_dataset(spec: Input) -> Dataset:
     notes = []
     if file.header.get_xyzt_units()[0] == "unknown" and spec.voxel_size is None:
         notes.append(f"{spec.path} has no unit for its voxel size, so mm is assumed. input.voxel_size overrides that.")
-    description = Description(patterns.stem(spec.path), own_header=OwnHeader("NIfTI", file.header.binaryblock))
+    description = Description(patterns.stem(spec.path), extras=_placement(file.header, axes))
     image = Image(array, axes, unpack=Unpack((), float(stored.slope), float(stored.inter)), description=description)
     return Dataset("NIfTI", (image,), spec.path, notes=tuple(notes), chosen_by=())
 

@@ -12,8 +12,11 @@ from haloconv.array_io.array import StoredArray
 from haloconv.array_io.chunk_files import PrecomputedArray, open_decoder
 from haloconv.array_io.sharded_precomputed import ShardedPrecomputed
 from haloconv.base.axes import Axis
+from haloconv.base.units import Quantity
+from haloconv.inputs.description import Description
 from haloconv.inputs.formats.protocol import StoreFormat
 from haloconv.inputs.image import Dataset, Image
+from haloconv.inputs.origins import VOXELS, level_shift, origin_entry
 from haloconv.inputs.scales import choose_level, voxel_size
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
@@ -57,6 +60,15 @@ def _array(store: Store, spec: Input, decoder: dict[str, Any], channels: Shape) 
     )
 
 
+def _origin(scale: dict[str, Any], full: dict[str, Any]) -> list[Quantity]:
+    """The first voxel's centre, with z first. The voxels of all scales have their corners on one grid."""
+    origin = []
+    for offset, size, finest in zip(scale.get("voxel_offset", [0, 0, 0]), scale["resolution"], full["resolution"]):
+        factor = size / finest if size and finest else 1
+        origin.append(Quantity(offset + level_shift(factor) / factor, VOXELS))
+    return origin[::-1]
+
+
 def _open_dataset(store: Store, spec: Input) -> Dataset:
     info = store.read_json("info")
     if info.get("type") == "segmentation":
@@ -74,7 +86,8 @@ def _open_dataset(store: Store, spec: Input) -> Dataset:
         raise ValueError(f"{store.name} can't be read ({cause}). Save it with the encoding raw, jpeg or png.") from None
     sizes = [voxel_size(size, "nm") for size in reversed(scale["resolution"])]
     axes = (Axis.named("c"),) * len(channels) + tuple(Axis(name, spacing=size) for name, size in zip("zyx", sizes))
-    image = Image(_array(store, spec, decoder, channels), axes, levels=tuple(shapes))
+    description = Description(extras=origin_entry([*[None] * len(channels), *_origin(scale, info["scales"][0])]))
+    image = Image(_array(store, spec, decoder, channels), axes, levels=tuple(shapes), description=description)
     return Dataset("Neuroglancer precomputed", (image,), store.name, chosen_by=("level",))
 
 

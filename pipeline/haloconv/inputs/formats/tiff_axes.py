@@ -11,6 +11,9 @@ from haloconv_workers.core.region import Shape
 
 _NOT_SPACE = "RMPAHLVJK"
 """tifffile's letters for position, tile, phase, angle, lifetime, exposure, event, and a mosaic's column and row."""
+_PER_CENTIMETRE = 3
+"""A value of the tag ResolutionUnit."""
+_CENTIMETRE = Quantity(1, "cm")
 
 Sizes = dict[str, tuple[Any, Any]]
 """Voxel sizes with their units, by axis letter."""
@@ -21,21 +24,42 @@ def _ome_sizes(pixels: Any) -> Sizes:
     return sizes | {"T": (pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"))}
 
 
+def _imagej_unit(notes: dict[str, Any], letter: str) -> str:
+    """The unit of a spatial axis. ImageJ escapes what is not ASCII."""
+    unit = str(notes.get(f"{letter.lower()}unit", notes.get("unit")))
+    return unit.replace("\\u00B5", "u").replace("\\u00C5", "Å").replace("\\u212B", "Å")
+
+
+def counts_per_centimetre(file: Any) -> bool:
+    """Whether an ImageJ file has its resolution in centimetres beside another unit, as Micro-Manager writes it."""
+    unit = _imagej_unit(file.imagej_metadata or {}, "X")
+    is_other_length = _CENTIMETRE.in_units_of(Quantity(1, unit)) not in (None, 1)
+    return is_other_length and bool(file.pages.first.tags.valueof("ResolutionUnit") == _PER_CENTIMETRE)
+
+
+def implies_z_step(file: Any) -> bool:
+    """Whether an ImageJ file means a z step of one unit. ImageJ leaves that step out, and haloconv an unknown one."""
+    notes = file.imagej_metadata or {}
+    is_own_output = any(line.startswith("haloconv = ") for line in str(notes.get("Info", "")).splitlines())
+    return "spacing" not in notes and "unit" in notes and notes.get("images", 1) > 1 and not is_own_output
+
+
 def _imagej_sizes(file: Any) -> Sizes:
     notes = file.imagej_metadata or {}
-    unit = notes.get("unit")
     sizes = {
-        "Z": (notes.get("spacing"), notes.get("zunit", unit)),
-        "T": (notes.get("finterval"), notes.get("tunit", "s")),
+        "Z": (1 if implies_z_step(file) else notes.get("spacing"), _imagej_unit(notes, "Z")),
+        "T": (notes.get("finterval"), str(notes.get("tunit", "s")).replace("\\u00B5", "u")),
     }
     for letter in "XY":
-        if (ratio := file.pages.first.tags.valueof(f"{letter}Resolution")) and ratio[0]:
-            sizes[letter] = ratio[1] / ratio[0], notes.get("yunit", unit) if letter == "Y" else unit
-    # ImageJ escapes what is not ASCII.
-    return {
-        letter: (size, str(unit).replace("\\u00B5", "u").replace("\\u00C5", "Å").replace("\\u212B", "Å"))
-        for letter, (size, unit) in sizes.items()
-    }
+        if not (ratio := file.pages.first.tags.valueof(f"{letter}Resolution")) or not ratio[0]:
+            continue
+        size, unit = ratio[1] / ratio[0], _imagej_unit(notes, letter)
+        if not counts_per_centimetre(file):
+            sizes[letter] = size, unit
+        # Micro-Manager writes one pixel a centimetre where it has no calibration.
+        elif size != 1:
+            sizes[letter] = Quantity(size, "cm").in_units_of(Quantity(1, unit)), unit
+    return sizes
 
 
 def _stated_sizes(file: Any, pixels: Any) -> Sizes:

@@ -17,12 +17,16 @@ from haloconv.array_io.scattered import spread
 from haloconv.base import limits, patterns
 from haloconv.base.axes import Axis
 from haloconv.base.units import format_shape
+from haloconv.base.version import Correction
 from haloconv.inputs import file_names
 from haloconv.inputs.description import Description, Georeference
 from haloconv.inputs.file_names import MissingFileError, Token
 from haloconv.inputs.formats import tiff
 from haloconv.inputs.formats.protocol import StoreFormat
+from haloconv.inputs.formats.tiff_positions import STAGE_POSITIONS
 from haloconv.inputs.image import Dataset, Image
+from haloconv.inputs.origins import ORIGIN
+from haloconv.inputs.scales import CHANNEL_NAME
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store
@@ -35,6 +39,7 @@ _CHECKED_FILES = 64
 """How many files a plan opens. A run checks each one that it reads."""
 _EACH = "put {name} in the output's path to filter each file on its own"
 _SKIP = "set the input's missing_files to skip, which stacks the files without the gap"
+_MISORDERED = Correction("0.3.0", "files with signs or decimal points in their numbers were stacked out of order")
 
 
 @dataclass(frozen=True)
@@ -110,7 +115,11 @@ def _files(path: str) -> list[str]:
         matches = [os.path.join(path, name) for name in sorted(os.listdir(path), key=patterns.natural_key)]
     files = [match for match in matches if _is_tiff(os.path.basename(match))]
     if not files:
-        raise ValueError(f"{path} matches no TIFF file, and only those are stacked. Give one path, or {_EACH}.")
+        raise ValueError(
+            f"{path} matches no TIFF file, and only those are stacked. Give one path, or {_EACH}. To filter across "
+            "the files, as along time, join them into one first, as cdo mergetime or ncrcat do, or give "
+            "xarray.open_mfdataset's array as the input from Python."
+        )
     if len(files) > limits.PLANES:
         raise ValueError(f"{path} has {len(files):,} files, over the limit of {limits.PLANES:,}. Match fewer.")
     return files
@@ -141,14 +150,14 @@ def _names_of(tokens: Sequence[Token], image: Image) -> list[str]:
     """Files that the names don't explain are planes, unless each is a map or already has planes of its own."""
     taken = {axis.name for axis in image.axes}
     other = "file" if "z" in taken or image.description.georeference else "z"
-    return [token.axis if token.axis and token.axis not in taken else other for token in tokens]
+    return [token.meaning if token.meaning and token.meaning not in taken else other for token in tokens]
 
 
 def _check_gaps(tokens: Sequence[Token], axis_names: Sequence[str], example: str, spec: Input) -> list[str]:
     """Raise ValueError for a gap in the files' numbers. If the job accepts gaps, return a warning for each."""
     warnings = []
     for token, name in zip(tokens, axis_names):
-        is_channel = name == "file" or Axis.named(name).kind == "channel" or token.axis == "position"
+        is_channel = name == "file" or Axis.named(name).kind == "channel" or token.meaning == "position"
         if gap := file_names.first_gap(token, is_channel):
             problem = f"The numbers along {name} in names like {example} jump from {gap[0]} to {gap[1]}"
             if spec.missing_files == "error":
@@ -164,7 +173,7 @@ def _arrange(names: Sequence[str], image: Image, spec: Input) -> tuple[list[Toke
     """
     own = image.axes
     wants_one_axis = spec.axes is not None and len(spec.axes) == len(own) + 1
-    in_natural_order = [Token(None, range(len(names)))], list(range(len(names)))
+    in_natural_order = [Token(None, range(len(names)))], file_names.natural_order(names)
     try:
         tokens, order = file_names.arrange(names)
         if spec.axes is None and len(set(_names_of(tokens, image))) < len(tokens):
@@ -204,6 +213,16 @@ def _moved(place: Georeference | None, new_axes: int) -> Georeference | None:
     return place and place._replace(row_axis=place.row_axis + new_axes, column_axis=place.column_axis + new_axes)
 
 
+def _stacked_extras(image: Image, new_axes: Sequence[Axis]) -> dict[str, Any]:
+    """The first file's extras, as they hold for the stack. The other files may lie elsewhere, or show another dye."""
+    extras = dict(image.description.extras)
+    if origin := extras.pop(ORIGIN, None):
+        extras[STAGE_POSITIONS] = origin
+    if any(axis.kind == "channel" for axis in new_axes) and CHANNEL_NAME in extras:
+        extras["channel names in the files"] = extras.pop(CHANNEL_NAME)
+    return extras
+
+
 def open_planes(spec: Input) -> Dataset:
     """Raises ValueError or OSError."""
     files = _files(spec.path)
@@ -226,8 +245,17 @@ def open_planes(spec: Input) -> Dataset:
     array = FileStack.of(spec.path, counts, first, [(files[i], first.member) for i in order])
     _check_alike(array, first)
     levels = tuple(counts + shape for shape in image.levels)
-    description = Description(georeference=_moved(first.georeference, len(counts)))
-    stacked = Image(array, axes + image.axes, unpack=image.unpack, levels=levels, description=description)
+    description = Description(georeference=_moved(first.georeference, len(counts)), extras=_stacked_extras(image, axes))
+    is_one_list = isinstance(tokens[0].values, range) if tokens else False
+    was_misordered = order != sorted(order) if is_one_list else any(token.defies_natural_order for token in tokens)
+    stacked = Image(
+        array,
+        axes + image.axes,
+        unpack=image.unpack,
+        levels=levels,
+        description=description,
+        corrections=image.corrections + ((_MISORDERED,) if was_misordered else ()),
+    )
     return Dataset(
         "TIFF files", (stacked,), spec.path, notes=(*dataset.notes, *notes, *gaps), chosen_by=dataset.chosen_by
     )

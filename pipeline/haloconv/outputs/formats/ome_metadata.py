@@ -14,6 +14,8 @@ from haloconv.base import limits
 from haloconv.base.axes import Axes, Axis, spatial
 from haloconv.base.units import Quantity, lookup_unit
 from haloconv.inputs.image import Image
+from haloconv.inputs.origins import stored_origin
+from haloconv.inputs.scales import CHANNEL_NAME
 from haloconv_workers.core.region import Shape
 
 VERSIONS = {2: "0.4", 3: "0.5"}
@@ -49,6 +51,8 @@ def rulers(image: Image) -> list[Ruler]:
             if axis.spacing != Quantity(abs(scale), str(unit)):
                 scale, shift = axis.spacing.value, shift * axis.spacing.value / (scale or 1)
             unit = _ome_unit(axis.spacing)
+        if not placement:
+            shift = stored_origin(image, i) * scale
         indices = image.indices(i)
         start, step = (0, 1) if axis.holds_channels else (indices[0], getattr(indices, "step", 1))
         found.append(Ruler(axis, unit, scale * step, shift + scale * start))
@@ -102,7 +106,9 @@ def _omero(image: Image, bank: Sequence[str]) -> dict[str, Any] | None:
             f"the output would have {count:,} channels, over the limit of {limits.OME_CHANNELS:,}. Select fewer."
         )
     omero = dict((image.placement and image.placement.omero) or {})
-    channels = omero.get("channels") or []
+    only_name = image.description.extras.get(CHANNEL_NAME)
+    has_channel_axis = any(axis.holds_channels for axis in image.axes)
+    channels = omero.get("channels") or ([{"label": only_name}] if only_name and not has_channel_axis else [])
     for i, axis in enumerate(image.axes):
         if axis.holds_channels:
             channels = channels or [{"label": label} for label in axis.labels]

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from haloconv.base.axes import Axes, Axis, spatial
 from haloconv.base.units import Quantity
+from haloconv.inputs.origins import ORIGIN, has_origin_in_lengths, selected_origin
+from haloconv.inputs.scales import CHANNEL_NAME
 from haloconv.outputs.image import ImageRequest
 from haloconv_workers.core.region import Shape
 
@@ -18,12 +20,30 @@ def merged_labels(labels: Sequence[Sequence[str]]) -> list[str]:
     return [" ".join(filter(None, names)) for names in itertools.product(*labels)]
 
 
+def _origin(request: ImageRequest) -> tuple[Quantity | None, ...]:
+    image = request.image
+    if not has_origin_in_lengths(image):
+        return ()
+    own = tuple(selected_origin(image, axis) for axis in range(len(image.axes)))
+    return (None, *own) if request.result_names else own
+
+
+def held_extras(request: ImageRequest) -> list[str]:
+    """The extras that the TIFF formats of microscopy hold. Several results give the channels their own names."""
+    origin = [ORIGIN] if has_origin_in_lengths(request.image) else []
+    return origin if request.result_names else [*origin, CHANNEL_NAME]
+
+
 class Planes(NamedTuple):
     axes: Axes
     lengths: Shape
     """Those of `axes`."""
     groups: dict[str, list[int]]
     """By the letters TZCYX, the axes that become that one."""
+    origin: tuple[Quantity | None, ...]
+    """The first voxel's centre along each of `axes`. It is empty if the input doesn't say where it lies."""
+    only_name: str | None
+    """The name of an input's only channel, which has no axis."""
 
     @classmethod
     def of(cls, request: ImageRequest, title: str) -> Planes:
@@ -42,7 +62,8 @@ class Planes(NamedTuple):
         channels = [i for i in range(len(axes)) if i not in space and i not in times]
         if request.result_names:
             channels = [*channels[1:], 0]
-        return cls(axes, lengths, {"T": times, "Z": space[:-2], "C": channels, "Y": [space[-2]], "X": [space[-1]]})
+        groups = {"T": times, "Z": space[:-2], "C": channels, "Y": [space[-2]], "X": [space[-1]]}
+        return cls(axes, lengths, groups, _origin(request), request.image.description.extras.get(CHANNEL_NAME))
 
     def order(self, letters: str) -> list[int]:
         return [axis for letter in letters for axis in self.groups[letter]]
@@ -63,6 +84,12 @@ class Planes(NamedTuple):
         spacing = self.spacing(letter)
         return spacing.in_units_of(Quantity(1, unit)) if spacing else None
 
+    def origin_in(self, letter: str, unit: str) -> float | None:
+        """The first voxel's centre along X, Y or Z. The result is None if that is not known."""
+        group = self.groups[letter]
+        place = self.origin[max(group, key=self.lengths.__getitem__)] if self.origin and group else None
+        return place.in_units_of(Quantity(1, unit)) if place else None
+
     def channel_names(self) -> list[str]:
         """Empty if no channel has a name."""
 
@@ -71,5 +98,5 @@ class Planes(NamedTuple):
 
         group = [axis for axis in self.groups["C"] if self.lengths[axis] > 1] or self.groups["C"]
         if not any(self.axes[axis].labels for axis in group):
-            return []
+            return [self.only_name] if self.only_name and self.length("C") == 1 else []
         return merged_labels([names(self.axes[axis], self.lengths[axis]) for axis in group])
