@@ -123,6 +123,16 @@ def test_a_gaussian_of_many_columns_along_the_parallels_is_scipys(columns, rng, 
         np.testing.assert_allclose(found[row], expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(("inner", "outer"), [(None, 900), (400, 1300)])
+def test_disks_and_rings_hold_the_cells_within_a_great_circle_distance(inner, outer, rng, device):
+    x = field(rng.random((91, 180)), *GLOBAL)
+    x.values[rng.random(x.shape) < 0.1] = np.nan
+    weights = {"annulus": [f"{inner}km", f"{outer}km"]} if inner else {"disk": f"{outer}km"}
+    found = hc.apply(x, {"convolve": {"weights": weights, "nan": "interpolate"}}, device=device)
+    expected = great_circle_mean(x, lambda distance: (distance > (inner or -1) * 1e3) & (distance <= outer * 1e3))
+    np.testing.assert_allclose(found, expected, atol=1e-9)
+
+
 def test_a_box_is_so_many_kilometres_to_the_nearest_voxel(rng, device):
     x = field(rng.random((91, 180)), *GLOBAL)
     found = hc.apply(x, {"uniform": {"size": "1100km"}}, device=device).values
@@ -233,6 +243,7 @@ STEPS = [
     {"hessian": {"sigma": "800km", "derivatives": "physical", "nan": "interpolate"}},
     {"structure_tensor": {"sigma": "600km", "outer": "900km", "derivatives": "normalized", "nan": "preserve"}},
     {"uniform": {"size": 3}},
+    {"convolve": {"weights": {"disk": "1200km"}}},
 ]
 
 
@@ -274,7 +285,8 @@ def test_a_job_gives_the_same_in_any_blocks_and_selection(lon, rng, client, fold
     x = field(rng.random((2, 37, lon.size)), np.arange(90, -91, -5.0), lon, "f4")
     x[0, 12, 1] = np.nan
     x.assign_attrs(grid_mapping="crs").to_zarr("in.zarr", consolidated=False, encoding={"v": {"chunks": (1, 10, 16)}})
-    steps = [{"uniform": {"size": 3}}, {"log": {"sigma": "900km", "derivatives": "normalized", "nan": "preserve"}}]
+    steps = [{"uniform": {"size": 3}}, {"convolve": {"weights": {"disk": "700km"}, "nan": "preserve"}}]
+    steps += [{"log": {"sigma": "900km", "derivatives": "normalized", "nan": "preserve"}}]
     description = job(steps, output={"chunks": [1, 8, 16]}, block=[1, 8, 32])
     description["input"] = {"path": "in.zarr", "select": {"lat": "3:30"}}
     hc.run(description, client)
