@@ -24,7 +24,10 @@ from haloconv.steps.table import KINDS
 from tests.conftest import ROOT
 from tests.reference import assert_close
 
-CORRECTED = {"features-": "vesselness depended on the background"}
+CORRECTED = {
+    "features-": "vesselness depended on the background",
+    "beam-": "an FFT's rounding could spoil the results around very large values",
+}
 """The stored jobs whose results have since been corrected, each with its fault. They open, and are not continued."""
 
 
