@@ -78,7 +78,7 @@ def test_an_anomaly_is_not_masked_by_the_range_of_its_input(client):
 
 def test_a_data_array_follows_the_steps():
     xarray = pytest.importorskip("xarray")
-    x = xarray.DataArray(VALUES, dims=("y", "x"), attrs=ATTRIBUTES)
+    x = xarray.DataArray(VALUES, dims=("y", "x"), attrs={name: ATTRIBUTES[name] for name in SAME})
     assert hc.gaussian_filter(x, 1, device="cpu").attrs.keys() == SAME
     assert hc.gaussian_filter(x, 1, order=1, device="cpu").attrs.keys() == OTHER
 
