@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from haloconv.base.compiled_code import nested_code
 from haloconv.base.json_checks import of_type
 from haloconv.base.units import Quantity
 from haloconv.base.urls import is_url, redacted
@@ -34,7 +35,7 @@ from haloconv.inputs.inventory import InputState, Inventory, digest
 from haloconv.outputs.fingerprint import Fingerprint, Recipe
 from haloconv.settings.fields import Model
 from haloconv.steps.user_code import UserFunction
-from haloconv.steps.user_modules import UserModules, nested_code
+from haloconv.steps.user_modules import UserModules
 
 _RELEASES = {1: "0.1.0", 2: "0.2.0"}
 _OLD = "old_digests"
