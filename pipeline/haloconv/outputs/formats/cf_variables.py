@@ -136,7 +136,8 @@ def _names(images: Sequence[OutputImage]) -> set[str]:
     """The names of all variables that a reference may have: the output's own, and those declared to lie elsewhere."""
     variables = [variable_of(output) for output in images]
     external = str(images[0].selected.description.file_attributes.get("external_variables", "")).split()
-    return {*external, *(own.name for variable in variables for own in (variable, *variable.coordinates))}
+    coordinates = [own.name for variable in variables for own in variable.coordinates]
+    return {*external, *coordinates, *(variable.name for variable in variables)}
 
 
 def variable_attributes(images: Sequence[OutputImage]) -> list[dict[str, Any]]:
