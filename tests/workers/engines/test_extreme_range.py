@@ -1,5 +1,7 @@
 """An FFT's rounding stays out of the results, whatever the range of the values."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.ndimage
@@ -149,3 +151,35 @@ def test_ordinary_data_are_transformed_once(rng, monkeypatch):
     wave = np.sin(np.arange(300)[:, None] / 40 + np.arange(400) / 70)
     for x in (wave, rng.normal(size=wave.shape), rng.poisson(0.05, wave.shape), rng.random(wave.shape)):
         assert np.isfinite(hc.convolve(x.astype(np.float32), rng.random((21, 21)), method="fft", device="cpu")).all()
+
+
+@pytest.mark.parametrize("sigma", [0.3, 4])
+def test_every_contrast_around_the_threshold(device, rng, monkeypatch, sigma):
+    monkeypatch.setattr(vector_fft, "_LEAST_VALUES", 1)
+    runtime = get_runtime(device)
+    plain = rng.uniform(1, 1.1, (90, 120)).astype(np.float32)
+    weights = np.exp(-np.square(np.indices((9, 11)) - 4.2).sum(0) / (2 * sigma**2))
+    rows, columns = np.indices(plain.shape)
+    for scheme in fft_schemes(runtime, plain, weights):
+        correlate = scheme.bind(runtime)
+        for bright in ((rows == 30) & (columns == 47), columns > 50, columns % 32 == 0, rows == 7):
+            for contrast in np.geomspace(500, 1e6, 7, dtype=np.float32):
+                x = np.where(bright, contrast, plain)
+                correlate(runtime.upload(x), out := runtime.empty(x.shape, x.dtype))
+                assert_within_a_thousandth(runtime.download(out), x, weights)
+
+
+@pytest.mark.parametrize(("shape", "size"), [((600, 600), (301, 301)), ((60, 90, 90), (21, 21, 21))])
+def test_mending_keeps_within_the_estimated_memory(rng, shape, size):
+    runtime = get_runtime("cpu")
+    x, _ = scenes(rng, shape, "f4")["a region of sentinels"]
+    x.flat[0] = np.nan
+    out = np.empty_like(x)
+    for scheme in fft_schemes(runtime, x, rng.normal(size=size) * 1e-6):
+        correlate = scheme.bind(runtime)
+        correlate(np.ones_like(x), out)
+        tracemalloc.start()
+        correlate(x, out)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak <= scheme.scratch + scheme.spectra
