@@ -146,6 +146,18 @@ def test_a_hot_pixel_leaves_the_rest_of_a_deconvolution_alone(device, rng, kind,
     np.testing.assert_allclose(by_fft, directly, 3e-3, 3e-3)
 
 
+@pytest.mark.parametrize(("shape", "size"), [((40, 50), (5, 7)), ((10, 14, 24), (3, 4, 5))])
+def test_emulated_kernels_mend_before_they_apply_a_formula(emulator, rng, monkeypatch, shape, size):
+    x, psf = rng.uniform(1, 2, shape).astype(np.float32), rng.random(size) + 0.5
+    x[(2,) * len(shape)] = 1e10
+    step = {"psf": psf, "iterations": 2}
+    directly = hc.apply(x, {"deconvolve": step | {"method": "direct"}}, device="cpu")
+    runtime = emulator(multiprocessors=2)
+    monkeypatch.setattr("haloconv.api.eager.get_runtime", lambda _: runtime)
+    by_fft = hc.apply(x, {"deconvolve": step | {"method": "block_fft"}}, device="cuda")
+    np.testing.assert_allclose(by_fft, directly, 3e-3, 3e-3)
+
+
 def test_ordinary_data_are_transformed_once(rng, monkeypatch):
     monkeypatch.delattr(mending._Tile, "_transform_in_bands")
     wave = np.sin(np.arange(300)[:, None] / 40 + np.arange(400) / 70)

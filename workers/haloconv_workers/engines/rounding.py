@@ -109,6 +109,8 @@ def iterating_on(runtime: Runtime, observed: Array) -> Iterator[None]:
     A deconvolution's estimate falls toward zero in the background, so its own range soon exceeds any bound. Values
     under the median of the observed ones that aren't zero need no more accuracy than that median does. Observed values
     within the range of a 16-bit camera need no second computation at all. The host doesn't wait for the device.
+
+    `observed` has the arithmetic's dtype. It may have holes.
     """
     xp = runtime.xp
     each = _SAMPLED_VALUES ** (1 / max(1, sum(n > 1 for n in observed.shape)))
@@ -117,9 +119,9 @@ def iterating_on(runtime: Runtime, observed: Array) -> Iterator[None]:
     # The ranks are counted, since a GPU's sort may wait for the device.
     ranks = (sample[:, None] >= sample).sum(1)
     median = xp.where(2 * ranks > xp.isfinite(sample).sum(), sample, xp.inf).min()
-    # A hole makes the maximum NaN, which counts as extreme.
-    is_ordinary = observed.max() / _CAMERA_RANGE <= median
-    token = _least_level.set(xp.where(is_ordinary, xp.inf, median).astype(observed.dtype))
+    with np.errstate(over="ignore"):
+        is_extreme = (observed > median * _CAMERA_RANGE).any()
+    token = _least_level.set(xp.where(is_extreme, median, xp.inf).astype(observed.dtype))
     try:
         yield
     finally:

@@ -121,7 +121,8 @@ def _bind_fused(geometry: _Geometry, runtime: CudaRuntime, store: FinishedStore 
         kernel, geometry.total, rule.packed, _prefetch_distance(runtime.device, kernel), *placement
     )
 
-    def correlate(source: Array, target: Array, _keep: guard.Rule = rule) -> None:
+    # The kernel has only the addresses of the rule's arrays, so the function must hold the rule.
+    def correlate(source: Array, target: Array, _rule: guard.Rule = rule) -> None:
         launch(source, target, spectrum(), least_level())
 
     return correlate
@@ -187,7 +188,8 @@ def _bind_passes(
         inverses = [runtime.launcher(back, patches * planes_out, rule.packed, *stored) for rule in rules]
         batches.append((forward, along_z, inverses))
 
-    def correlate(source: Array, target: Array, dirty: Array, levels: Array, _keep: list[guard.Rule] = rules) -> None:
+    # The kernels have only the addresses of the rules' arrays, so the function must hold the rules.
+    def correlate(source: Array, target: Array, dirty: Array, levels: Array, _rules: list[guard.Rule] = rules) -> None:
         before = runtime.empty((batch, planes_in, section.size), _COMPLEX)
         for forward, along_z, inverses in batches:
             forward(source, before, dirty, levels)
