@@ -114,7 +114,8 @@ class RichardsonLucy(UnaryStep):
             observed = xp.maximum(x.astype(dtype, order="C"), 0)
             holes = xp.isnan(observed) if x.dtype.kind == "f" and has_holes(observed) else None
             if holes is not None:
-                stand_in, seen = for_holes()(observed, holes)
+                with np.errstate(invalid="ignore", over="ignore"):
+                    stand_in, seen = for_holes()(observed, holes)
             with np.errstate(invalid="ignore", over="ignore"), iterating_on(runtime, observed):
                 floor = xp.maximum(observed / cap, tiny)
                 estimate, ratio, correction = (runtime.empty(held.shape, dtype) for _ in range(3))

@@ -15,6 +15,7 @@ from haloconv.settings.fields import AnyCase, Count
 from haloconv.steps.context import Context
 from haloconv.steps.deconvolution.reference import applied, filled
 from haloconv.steps.graph import Built
+from haloconv.steps.holes import may_make_holes
 from haloconv.steps.kind import StepKind
 from haloconv.steps.linear import filter_meaning, plain_linear
 from haloconv.steps.reference import Exact, Sampler, exact_results, padded
@@ -27,7 +28,6 @@ from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.steps.deconvolution.holes import LONGEST_STEP
-from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.richardson_lucy import RichardsonLucy
 
 
@@ -48,12 +48,6 @@ def _auto_halo(stencil: Stencil, iterations: int) -> Shape:
         width = math.sqrt(np.average((np.arange(n) - anchor) ** 2, weights=profile))
         halo.append(max(anchor, n - 1 - anchor, math.ceil(width * (4 + math.sqrt(iterations)))))
     return tuple(halo)
-
-
-def _may_make_holes(context: Context) -> bool:
-    """Whether the steps so far could give NaN for an input that stores none."""
-    steps = (node.step for node in context.graph.nodes)
-    return not all(isinstance(step, Linear) and not math.isnan(step.boundary.cval) for step in steps)
 
 
 def _build(context: Context, spec: RichardsonLucySettings) -> Built:
@@ -80,7 +74,7 @@ def _build(context: Context, spec: RichardsonLucySettings) -> Built:
             "but larger with a widefield PSF. The step deconvolve bounds them."
         )
     step, meaning = weighted_step(context.within("psf"), spec.psf, context.listed(spec), make, is_psf=True)
-    context.graph.corrects("0.3.0", "richardson_lucy spread holes", needs_nan=not _may_make_holes(context))
+    context.graph.corrects("0.3.0", "richardson_lucy spread holes", needs_nan=not may_make_holes(context, source))
     return Built(context.graph.add(step, source), meaning | filter_meaning(context, spec, meaning["axes"]))
 
 
