@@ -161,9 +161,8 @@ class BlockWorker:
             "peak_device_bytes": self._memory.device_peak,
         }
         worker = repr(Process.current())
-        result = computed.tally, computed.skipped, left_out
         details = dict(watch.seconds), worker, runtime.device.name, counters
-        return Outcome(number, *result, *details, tuple(left_out_of_levels))
+        return Outcome(number, computed.tally, computed.skipped, left_out, *details, tuple(left_out_of_levels))
 
     def _is_empty(self, array_pass: Pass, block: Region) -> bool:
         """Whether the block's input is absent and its result the fill value, so that nothing need be written."""
