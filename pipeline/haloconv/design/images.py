@@ -11,6 +11,7 @@ from haloconv.base.axes import label
 from haloconv.design.fft_fault import fft_corrections
 from haloconv.design.passes import Filtering, Halving, Pass
 from haloconv.design.results import output_warnings, result_corrections, result_nodata, storing
+from haloconv.inputs.axis_tags import order_corrections
 from haloconv.inputs.beams import Beam, header_beam, is_per_beam
 from haloconv.inputs.extra import ExtraInput, match_extra
 from haloconv.inputs.image import Dataset, Image, View
@@ -185,6 +186,9 @@ class ImageDesigner:
         if output.hole is not None:
             # A format may have chosen a value of its own.
             nodata = Nodata(output.hole, output.hole)
+        if job.input.axes is None:
+            reordered = order_corrections(image.attributes, image.axes, output.arrangement.order)
+            steps = steps._replace(corrections=(*steps.corrections, *reordered))
         notes.warnings += output.selected.warnings
         notes.warnings += output_warnings(request, output_format, output)
         notes.warnings += _beam_warnings(image, steps)

@@ -10,7 +10,7 @@ from haloconv.array_io.sharing import parsed_once, shared
 from haloconv.base.regular_files import open_regular
 from haloconv.base.units import format_shape
 from haloconv.inputs.description import Description
-from haloconv.inputs.formats import geotiff, lerc, tiff_sets, tiff_values
+from haloconv.inputs.formats import geotiff, lerc, tiff_positions, tiff_sets, tiff_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.formats.tiff_arrays import ALL_PAGES, open_tiff, series_array
 from haloconv.inputs.formats.tiff_axes import series_axes
@@ -123,12 +123,13 @@ def _open_dataset(spec: Input) -> Dataset:
             description=Description(levels[0].name or None),
             corrections=lerc.corrections(series.keyframe),
         )
+        image, assumed = tiff_positions.with_position(image, described, ome.pixels(number), spec)
         image, more = _with_meaning(image, described, series, spec)
-    return Dataset("TIFF", (image,), spec.path, notes=(*notes, *more), chosen_by=("series", "level"))
+    return Dataset("TIFF", (image,), spec.path, notes=(*notes, *assumed, *more), chosen_by=("series", "level"))
 
 
 def _recognises(path: str, head: bytes) -> bool:
-    return head.startswith(TIFF_MAGIC) or tiff_sets.is_companion(head)
+    return head.startswith(TIFF_MAGIC) or tiff_sets.is_companion(path)
 
 
 TIFF = InputFormat("TIFF", _recognises, _open_dataset)

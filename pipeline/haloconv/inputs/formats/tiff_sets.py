@@ -13,14 +13,13 @@ from haloconv.array_io.file_array import unchunked_shape
 from haloconv.array_io.file_stack import FileStack
 from haloconv.base import limits
 from haloconv.inputs.formats.tiff_arrays import TiffPageArray, check_readable, chunk_shape, encoding_of, open_tiff
+from haloconv.inputs.xml_root import root_name
 from haloconv_workers.core.region import round_up
 
-_OME_START = (b"<OME ", b":OME ")
 
-
-def is_companion(head: bytes) -> bool:
+def is_companion(path: str) -> bool:
     """Whether a file is OME-XML on its own, as `name.companion.ome` is."""
-    return head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"<") and any(start in head for start in _OME_START)
+    return root_name(path) == "OME"
 
 
 def _beside(path: str, name: str) -> str:
@@ -37,9 +36,9 @@ def _parsed(text: str | None) -> Any:
 
 
 def _xml_in(path: str) -> str | None:
-    with open(path, "rb") as file:
-        if is_companion(head := file.read(4096)):
-            return (head + file.read()).decode("utf-8-sig", "replace")
+    if is_companion(path):
+        with open(path, "rb") as file:
+            return file.read().decode("utf-8-sig", "replace")
     with open_tiff(path) as tiff:
         text: str | None = tiff.ome_metadata
     return text

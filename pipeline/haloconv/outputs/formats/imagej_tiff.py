@@ -8,7 +8,7 @@ from typing import Any
 from haloconv.inputs.cropping import Selected
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, is_utf8, write_values
-from haloconv.outputs.formats.planes import Planes
+from haloconv.outputs.formats.planes import Planes, held_extras
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
@@ -37,6 +37,10 @@ def _calibration(planes: Planes) -> tuple[dict[str, Any], tuple[float, float] | 
     notes["unit"] = _UNITS[unit]
     if depth := planes.size_in("Z", unit):
         notes["spacing"] = depth
+    for letter in "XYZ":
+        # ImageJ states the pixel at which a coordinate is 0.
+        if (start := planes.origin_in(letter, unit)) and (size := planes.size_in(letter, unit)):
+            notes[f"{letter.lower()}origin"] = -start / size
     return notes, (1 / width, 1 / (planes.size_in("Y", unit) or width))
 
 
@@ -69,7 +73,7 @@ class ImageJTiff(FileFormat):
     def held(self, request: ImageRequest) -> Selected:
         header = request.selected.description.own_header
         own = ["own_header"] if header and header.format == "ImageJ" else []
-        return holding(request.selected, "voxel sizes", "channel names", *own)
+        return holding(request.selected, "voxel sizes", "channel names", *own, extras=held_extras(request))
 
     def place(self, request: ImageRequest) -> OutputImage:
         planes = Planes.of(request, "ImageJ")

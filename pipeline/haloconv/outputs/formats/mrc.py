@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +10,8 @@ import numpy as np
 
 from haloconv.base.axes import spatial
 from haloconv.inputs.cropping import Selected
+from haloconv.inputs.formats.mrc import SYMMETRY_RECORDS, read_extended_text, read_header
+from haloconv.inputs.origins import ORIGIN, has_origin_in_lengths
 from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, check_length, write_values
 from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
@@ -84,13 +85,29 @@ def _fields(request: ImageRequest, planes: Planes) -> dict[str, Any]:
     world = world if sorted(world) == [0, 1, 2] else [0, 1, 2]
     sizes = [planes.size_in(letter, "angstrom") or 0.0 for letter in "XYZ"]
     counts = [columns, rows, depth]
-    if old is not None and group == _VOLUME and 0 < old["ispg"] < _STACK_OF_VOLUMES and _keeps_sampling(request):
+    if _keeps_unit_cell(request):
         # A crystallographic map is a box in a unit cell that is sampled on its own grid.
         fields |= {key: old[key] for key in ("ispg", "mx", "my", "mz", "cella")}
     else:
         fields |= {key: counts[world.index(i)] for i, key in enumerate(("mx", "my", "mz"))}
         fields["cella"] = tuple(counts[world.index(i)] * sizes[world.index(i)] for i in range(3))
+    if old is None and planes.origin:
+        return fields | {"origin": tuple(planes.origin_in(letter, "angstrom") or 0.0 for letter in "XYZ")}
     return fields | _moved(request, planes, fields, world)
+
+
+def _keeps_unit_cell(request: ImageRequest) -> bool:
+    """Whether the result is one volume on the grid of an MRC input, so that the input's space group holds for it."""
+    old = _own_header(request)
+    space = spatial(request.result_axes)
+    is_one_volume = len(space) == 3 and all(n == 1 for axis, n in enumerate(request.result_shape) if axis not in space)
+    return old is not None and is_one_volume and 0 < old["ispg"] < _STACK_OF_VOLUMES and _keeps_sampling(request)
+
+
+def _symmetry_records(request: ImageRequest) -> bytes:
+    """The input's records as whole lines, if they hold for the result."""
+    records: bytes = request.image.description.extras.get(SYMMETRY_RECORDS, b"") if _keeps_unit_cell(request) else b""
+    return records.replace(b"\0", b" ").ljust(round_up(len(records), _LINE))
 
 
 def _keeps_sampling(request: ImageRequest) -> bool:
@@ -144,20 +161,24 @@ class Mrc(FileFormat):
         return head[208:211] == b"MAP"
 
     def held(self, request: ImageRequest) -> Selected:
-        return holding(request.selected, "voxel sizes", *([] if _own_header(request) is None else ["own_header"]))
+        own = [] if _own_header(request) is None else ["own_header"]
+        extras = [ORIGIN] if own or has_origin_in_lengths(request.image) else []
+        extras += [SYMMETRY_RECORDS] if _symmetry_records(request) else []
+        return holding(request.selected, "voxel sizes", *own, extras=extras)
 
     def place(self, request: ImageRequest) -> OutputImage:
         planes = _planes(request)
         if max(*planes.shape("YX"), math.prod(planes.shape("TCZ"))) > _SIDE:
             raise ValueError("MRC holds under 2^31 columns, rows and sections. End the path in .zarr.")
-        return request.for_export(planes.order("TCZYX"), _fields(request, planes))
+        metadata = {"fields": _fields(request, planes), "symmetry": _symmetry_records(request)}
+        return request.for_export(planes.order("TCZYX"), metadata)
 
     def write(self, path: str, content: Content) -> None:
         mrcfile = self.module()
         output = content.images[0]
         layout = output.layout
         text = f"{PROVENANCE} {provenance_text(content.provenance)}".encode()
-        extended = text.ljust(round_up(len(text), _LINE))
+        extended = output.metadata["symmetry"] + text.ljust(round_up(len(text), _LINE))
         with mrcfile.new(path) as file:
             header = file.header.copy()
         header["label"] = b""
@@ -167,24 +188,20 @@ class Mrc(FileFormat):
         statistics = _Statistics()
         pieces = statistics.watch(content.pieces(output.levels[0]))
         write_values(path, header.nbytes + len(extended), layout.shape, pieces)
-        for key, value in (output.metadata | statistics.fields()).items():
+        for key, value in (output.metadata["fields"] | statistics.fields()).items():
             header[key] = value
         _add_label(header, history_line(content.provenance))
         with open(path, "r+b") as file:
             file.write(header.tobytes() + extended)
 
     def check_whole(self, path: str) -> None:
-        mrcfile = self.module()
-        with mrcfile.open(path, header_only=True, permissive=True) as file:
-            header = file.header
-            count = math.prod(int(header[key]) for key in ("nx", "ny", "nz"))
-            itemsize = mrcfile.utils.data_dtype_from_header(header).itemsize
-            check_length(path, header.nbytes + int(header["nsymbt"]) + count * itemsize)
+        header = read_header(path)
+        count = math.prod(int(header[key]) for key in ("nx", "ny", "nz"))
+        itemsize = self.module().utils.data_dtype_from_header(header).itemsize
+        check_length(path, header.nbytes + int(header["nsymbt"]) + count * itemsize)
 
     def read_provenance(self, path: str) -> str | None:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            self.module().open(path, header_only=True, permissive=True) as file,
-        ):
-            name, _, text = file.extended_header.tobytes().decode("ascii", "replace").partition(" ")
-        return str(text) if name == PROVENANCE else None
+        """The provenance follows any symmetry records in the extended header."""
+        extended = read_extended_text(path, read_header(path)) or b""
+        _, found, text = extended.decode("ascii").partition(f"{PROVENANCE} ")
+        return text if found else None

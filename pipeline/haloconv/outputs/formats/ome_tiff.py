@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from types import MappingProxyType
@@ -10,10 +11,12 @@ from typing import Any
 from xml.etree import ElementTree
 
 from haloconv.base import limits
+from haloconv.base.axes import spatial
 from haloconv.inputs.cropping import Selected
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
+from haloconv.inputs.origins import ORIGIN
 from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, check_length
-from haloconv.outputs.formats.planes import Planes
+from haloconv.outputs.formats.planes import Planes, held_extras
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
@@ -27,6 +30,8 @@ _AXES = "TCZYX"
 _TILE_STEP = 16
 _SIDE = 2**31 - 1
 _BUFFER_BYTES = 16 << 20
+_PLACED_PLANES = 100_000
+"""OME-XML has an element for each plane's position. More than these would make the file slow to open."""
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -47,6 +52,25 @@ def _colours(request: ImageRequest, count: int) -> list[int] | None:
     return [int.from_bytes(bytes.fromhex(f"{colour}FF"), signed=True) for colour in colours]
 
 
+def _has_room_for_positions(request: ImageRequest) -> bool:
+    lengths = request.result_shape
+    in_plane = spatial(request.result_axes)[-2:]
+    return math.prod(length for axis, length in enumerate(lengths) if axis not in in_plane) <= _PLACED_PLANES
+
+
+def _positions(planes: Planes) -> dict[str, list[Any]]:
+    """The stage's position for each plane, in tifffile's words."""
+    count = math.prod(planes.shape("TCZ"))
+    positions: dict[str, list[Any]] = {}
+    for letter in "XYZ":
+        if (start := planes.origin_in(letter, "um")) is not None:
+            step = (planes.size_in("Z", "um") or 0) if letter == "Z" else 0
+            stack = [start + step * z for z in range(planes.length("Z"))]
+            positions[f"Position{letter}"] = stack * (count // len(stack))
+            positions[f"Position{letter}Unit"] = ["µm"] * count
+    return positions
+
+
 def _metadata(request: ImageRequest, planes: Planes) -> dict[str, Any]:
     """In tifffile's words. OME's default units are micrometres and seconds."""
     image = request.image
@@ -59,6 +83,7 @@ def _metadata(request: ImageRequest, planes: Planes) -> dict[str, Any]:
         **sizes,
         "TimeIncrement": planes.size_in("T", "s"),
         "Channel": {key: values for key, values in channels.items() if values},
+        "Plane": _has_room_for_positions(request) and _positions(planes),
     }
     return {key: value for key, value in metadata.items() if value}
 
@@ -86,7 +111,8 @@ class OmeTiff(FileFormat):
         return head.startswith(TIFF_MAGIC)
 
     def held(self, request: ImageRequest) -> Selected:
-        return holding(request.selected, "voxel sizes", "channel names")
+        extras = [name for name in held_extras(request) if name != ORIGIN or _has_room_for_positions(request)]
+        return holding(request.selected, "voxel sizes", "channel names", extras=extras)
 
     def place(self, request: ImageRequest) -> OutputImage:
         planes = Planes.of(request, self.title)

@@ -1,8 +1,9 @@
-"""An OME-Zarr image or plate, with a pyramid if one is asked for."""
+"""An OME-Zarr image or plate, with a pyramid if the input has one or the job asks for one."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from haloconv.array_io.nodes import Node
 from haloconv.inputs.collection import Collection
 from haloconv.inputs.cropping import Selected
 from haloconv.inputs.image import Dataset
+from haloconv.inputs.origins import ORIGIN
+from haloconv.inputs.scales import CHANNEL_NAME
 from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.formats import ome_metadata
 from haloconv.outputs.formats.ome_metadata import Ruler
@@ -18,7 +21,7 @@ from haloconv.outputs.formats.protocol import ZarrFormat, documents_of
 from haloconv.outputs.formats.windows import sampled_windows
 from haloconv.outputs.image import ImageRequest, Level, OutputImage
 from haloconv.outputs.losses import holding
-from haloconv.outputs.pyramid import halvings
+from haloconv.outputs.pyramid import all_halvings, halvings, inherited_levels
 from haloconv.settings.output import Output
 from haloconv.stores.store import join
 from haloconv_workers.core.errors import JobError
@@ -31,7 +34,11 @@ def _levels(request: ImageRequest, arrangement: Arrangement, rulers: list[Ruler]
     layout = request.layout(arrangement)._replace(separator="/")
     names = ome_metadata.axis_names(axes)
     unhalved = (1,) * len(axes)
-    steps = halvings(layout.shape, axes, ome_metadata.voxel_sizes(rulers), request.spec.pyramid or 1)
+    sizes = ome_metadata.voxel_sizes(rulers)
+    if request.spec.pyramid:
+        steps = halvings(layout.shape, axes, sizes, request.spec.pyramid)
+    else:
+        steps = list(itertools.islice(all_halvings(layout.shape, axes, sizes), inherited_levels(request.image) - 1))
     order = arrangement.order
     levels = []
     factors = [unhalved]
@@ -95,7 +102,8 @@ class OmeZarr(ZarrFormat):
         return f"OME-Zarr {version} {'plate' if '/' in key else 'collection' if key else 'image'}"
 
     def held(self, request: ImageRequest) -> Selected:
-        return holding(request.selected, "attributes", "fits", "voxel sizes", "channel names")
+        extras = [ORIGIN] if request.result_names else [ORIGIN, CHANNEL_NAME]
+        return holding(request.selected, "attributes", "fits", "voxel sizes", "channel names", extras=extras)
 
     def arrange(self, request: ImageRequest) -> OutputImage:
         if not isinstance(request.dataset, Collection) and not request.image.placement:
