@@ -105,7 +105,7 @@ def _extras(axes: Axes, placement: Placement) -> dict[str, Any]:
     extras = origin_entry(
         position(shift / scale, VOXELS) if axis.kind == "space" and scale > 0 else None for axis, shift, scale in steps
     )
-    channels = (placement.omero or {}).get("channels") or ()
+    channels: list[Any] = (placement.omero or {}).get("channels") or []
     if len(channels) == 1 and not any(axis.holds_channels for axis in axes):
         label = channels[0].get("label") if isinstance(channels[0], dict) else None
         extras |= {CHANNEL_NAME: str(label)} if label else {}
