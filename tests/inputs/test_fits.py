@@ -1,18 +1,20 @@
 """What a FITS header means."""
 
-import re
+import bz2
+from pathlib import Path
 
+import astropy.units as u
 import numpy as np
 import pytest
 from astropy.io import fits
-from astropy.nddata import CCDData
+from astropy.nddata import CCDData, StdDevUncertainty
 from astropy.wcs import WCS
 from astropy.wcs.utils import proj_plane_pixel_scales
 
 import haloconv as hc
 from haloconv.stores import inflating
-from tests.helpers import IDENTITY, job, plan, read, run
-from tests.inputs.reading import assert_holds, axes, notes, opened
+from tests.helpers import IDENTITY, plan, read, run, write
+from tests.inputs.reading import assert_filters, assert_holds, axes, meant, opened
 
 pytestmark = pytest.mark.usefixtures("folder")
 SKY = {"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN"}
@@ -105,10 +107,107 @@ def test_a_real_cube(data):
     assert [axis.kind for axis in found] == ["channel", "channel", "space", "space"]
 
 
-def test_the_advice_for_a_mask_extension_works(client, rng):
-    values, mask = rng.random((8, 9)), rng.random((8, 9)) < 0.1
-    CCDData(values, mask=mask, unit="adu").write("in.fits")
-    source = {"path": "in.fits", "hdu": 0}
-    step = re.search(r'compute: "(.*)"', notes(source))[1]
-    hc.run(job([{"compute": step}], source) | {"extra_inputs": {"mask": {"path": "in.fits", "hdu": "mask"}}}, client)
-    np.testing.assert_array_equal(read("out.zarr"), np.where(mask, np.nan, values))
+@pytest.mark.parametrize("dtype", ["float32", "uint16", "int32"])
+def test_a_mask_extension_makes_holes_as_in_ccddata(client, rng, dtype):
+    values, mask = rng.uniform(0, 60000, (8, 9)).astype(dtype), rng.random((8, 9)) < 0.2
+    CCDData(values, StdDevUncertainty(np.ones((8, 9))), mask, unit="adu").write("in.fits")
+    expected = np.where(CCDData.read("in.fits").mask, np.nan, values)
+    np.testing.assert_array_equal(fits.getdata(write(client, [], "in.fits", "out.fits")), expected)
+    np.testing.assert_array_equal(meant({"path": "in.fits", "nodata": "none"}), values)
+
+
+def test_a_mask_of_flags_makes_no_holes(rng):
+    values = rng.random((8, 9))
+    fits.HDUList([fits.PrimaryHDU(values), fits.ImageHDU(np.full((8, 9), 32, np.int32), name="MASK")]).writeto(
+        "in.fits"
+    )
+    assert_holds({"path": "in.fits", "hdu": 0}, values)
+
+
+def test_bzip2(client, rng):
+    values = rng.random((40, 50), np.float32)
+    fits.writeto("in.fits.bz2", values)
+    assert_filters(client, "in.fits.bz2", values)
+    packed = Path("in.fits.bz2").read_bytes()
+    Path("cut.fits.bz2").write_bytes(packed[: len(packed) // 2])
+    with pytest.raises(hc.JobError, match="damaged or cut short"):
+        plan(BLUR, "cut.fits.bz2")
+    cards = fits.PrimaryHDU(values).header
+    cards["NAXIS2"] = 10**9
+    Path("huge.fits.bz2").write_bytes(bz2.compress(cards.tostring().encode()))
+    with pytest.raises(hc.JobError, match="over the limit.*bunzip2"):
+        plan(BLUR, "huge.fits.bz2")
+
+
+@pytest.mark.parametrize("name", ["in.fits", "in.fits.gz"])
+def test_other_extensions_are_kept_or_named(client, rng, name):
+    science, errors = rng.random((2, 8, 9), np.float32)
+    flags = rng.integers(0, 2**32, (8, 9), np.uint32)
+    catalogue = fits.BinTableHDU.from_columns([fits.Column("flux", "E", array=[1, 2])], name="CAT")
+    images = [
+        fits.ImageHDU(science, name="SCI"),
+        fits.ImageHDU(errors, name="ERR"),
+        fits.CompImageHDU(flags, name="DQ"),
+    ]
+    fits.HDUList([fits.PrimaryHDU(), *images, catalogue]).writeto(name)
+    source = {"path": name, "hdu": "SCI"}
+
+    def dropped(*arguments):
+        return " ".join(plan(*arguments)["warnings"])
+
+    with fits.open(write(client, BLUR, source, "out.fits")) as hdus:
+        hdus.verify("exception")
+        assert [hdu.name for hdu in hdus[1:]] == ["DQ", "CAT"]
+        np.testing.assert_array_equal(hdus["DQ"].data, flags, strict=True)
+        assert hdus["CAT"].data["flux"].tolist() == [1, 2]
+    assert "FITS extensions (ERR)" in dropped(BLUR, source, {"path": "other.fits"})
+    assert "FITS extensions (ERR, DQ, CAT)" in dropped(BLUR, source)
+    assert "FITS extensions (ERR, DQ, CAT)" in dropped([], source | {"select": {"x": "2:5"}}, {"path": "other.fits"})
+    np.testing.assert_array_equal(fits.getdata(write(client, [], source, "copy.fits"), "ERR"), errors)
+    assert_holds("copy.fits", science)
+
+
+@pytest.mark.parametrize(
+    ("cards", "width", "convention"),
+    [
+        ({"CTYPE3": "FREQ", "CDELT3": -2e4, "RESTFRQ": 1.42e9}, 20 * u.km / u.s, u.doppler_radio(1.42 * u.GHz)),
+        ({"CTYPE3": "FREQ-LSR", "CDELT3": 2e4, "RESTFREQ": 1.42e9}, 20 * u.km / u.s, u.doppler_radio(1.42 * u.GHz)),
+        ({"CTYPE3": "VRAD", "CDELT3": 4e3, "RESTFRQ": 1.42e9}, 0.1 * u.MHz, u.doppler_radio(1.42 * u.GHz)),
+        ({"CTYPE3": "WAVE", "CDELT3": 1e-11, "RESTWAV": 6.563e-7}, 20 * u.km / u.s, u.doppler_optical(656.3 * u.nm)),
+    ],
+)
+def test_a_width_converts_by_the_rest_frequency(client, cards, width, convention):
+    line = np.zeros((61, 2, 2))
+    line[30] = 1
+    fits.writeto("in.fits", line, fits.Header(cards))
+    name = cards["CTYPE3"][:4].lower()
+    unit = {"freq": u.Hz, "vrad": u.m / u.s, "wave": u.m}[name]
+    rest = (0 * u.m / u.s).to(width.unit, convention)
+    channels = np.ptp(u.Quantity([rest, rest + width]).to_value(unit, convention)) / abs(cards["CDELT3"])
+    for size in (width, f"{width.value}{width.unit}".replace(" ", "")):
+        run(client, [{"gaussian": {"fwhm": {name: size}, "truncate": 8}}], "in.fits", {"overwrite": True})
+        variance = read("out.zarr")[:, 0, 0] @ (np.arange(61) - 30) ** 2
+        assert np.sqrt(8 * np.log(2) * variance) == pytest.approx(channels, rel=1e-5)
+
+
+def test_a_velocity_needs_a_rest_frequency():
+    with pytest.raises(hc.JobError, match="does not convert to the Hz"):
+        plan([{"gaussian": {"fwhm": {"freq": "20km/s"}}}], saved({"CTYPE3": "FREQ", "CDELT3": 2e4}, (9, 2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("pixel", "unit", "sigma"),
+    [(500, "km", "1Mm"), (0.5, "Mm", "1000km"), (0.5, "MM", "1mm"), (0.5, "mHz", "0.001Hz"), (0.5, "MHZ", "1000khz")],
+)
+def test_mega_is_not_milli(pixel, unit, sigma):
+    source = saved({"CDELT1": pixel, "CDELT2": pixel, "CUNIT1": unit, "CUNIT2": unit}, (20, 20))
+    assert plan([{"gaussian": {"sigma": sigma}}], source)["halo"] == [8, 8]
+
+
+@pytest.mark.parametrize("cards", [{"CDELT1": -0.5}, {"CDELT1": 0.5}, {"CD1_1": -0.5}, {"CDELT1": 0.5, "PC1_1": -1.0}])
+def test_a_physical_derivative_points_toward_rising_coordinates(client, cards):
+    header = fits.Header(cards | {"CUNIT1": "m"})
+    coordinates = WCS(header, naxis=1).wcs_pix2world(np.arange(21)[:, None], 0)[:, 0]
+    fits.writeto("in.fits", 3 * coordinates, header)
+    run(client, [{"gaussian": {"sigma": 1, "order": 1, "derivatives": "physical"}}], "in.fits")
+    assert read("out.zarr")[10] == pytest.approx(3, rel=1e-3)

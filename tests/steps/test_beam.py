@@ -8,7 +8,9 @@ import zarr
 from astropy.io import fits
 
 import haloconv as hc
-from tests.helpers import plan, run, write
+from haloconv.inputs.beams import Beam
+from haloconv.steps.common_beam import common_beam
+from tests.helpers import job, plan, run, write
 from tests.reference import assert_close
 
 pytestmark = [
@@ -76,6 +78,7 @@ def test_it_is_the_convolution_with_radio_beams_kernel(client, data):
     ("cards", "turned"),
     [
         ({"CDELT1": PIXEL}, lambda x: x[:, ::-1]),
+        ({"CUNIT1": "DEGREE", "CUNIT2": "DEGREE"}, np.array),
         ({"CROTA2": 90.0}, lambda x: x.T[:, ::-1]),
         ({"CTYPE1": "DEC--SIN", "CTYPE2": "RA---SIN", "CDELT1": PIXEL, "CDELT2": -PIXEL}, lambda x: x.T),
         (
@@ -100,7 +103,7 @@ def test_each_channel_and_polarisation_has_its_own_beam(client):
     with pytest.raises(hc.JobError, match="beam of channel 3, 20x20 arcsec.*major: 20(.01)?arcsec would do"):
         plan([step(8)], "in.fits")
     source = {"path": "in.fits", "select": {"freq": "0:3"}}
-    assert "1 channels have no beam, the first being 2" in plan([step(8)], source)["warnings"][0]
+    assert "1 channels have no beam or are over the cutoff, the first being 2" in plan([step(8)], source)["warnings"][0]
     with fits.open(write(client, [step(8)], source, "out.fits")) as hdus:
         expected = np.where(np.isnan(cube), np.nan, point((8, 8, 0))).reshape(2, 4, 61, 71)[:, :3]
         np.testing.assert_allclose(hdus[0].data, expected, atol=3e-6)
@@ -132,16 +135,122 @@ def test_files_with_different_beams_reach_one(client):
 
 
 @pytest.mark.parametrize(
-    ("steps", "warns"),
+    ("steps", "major"),
     [
-        ([{"gaussian": {"sigma": 2}}], True),
-        ([{"bank": {"fine": step(8), "coarse": step(12)}}], True),
-        ([{"gaussian": {"sigma": {"freq": 2}}}, step(8), {"compute": "x + 1"}], False),
+        ([{"gaussian": {"sigma": 2}}], None),
+        ([{"bank": {"fine": step(8), "coarse": step(12)}}], None),
+        ([{"gaussian": {"sigma": {"freq": 2}}}], 6),
+        ([{"gaussian": {"sigma": {"freq": 2}}}, step(8), {"compute": "x + x - x"}], 8),
     ],
 )
-def test_a_header_that_keeps_an_old_beam_is_warned_of(steps, warns):
-    fits.writeto("in.fits", np.ones((5, 9, 9)), header((6, 4, 30)))
-    assert any("keeps the input's beam" in warning for warning in plan(steps, "in.fits")["warnings"]) == warns
+def test_a_header_states_no_beam_that_is_untrue(client, steps, major):
+    cards = header((6, 4, 30))
+    cards.add_history(f"AIPS   CLEAN BMAJ=  {6 * PIXEL:.8E} BMIN=  {4 * PIXEL:.8E} BPA=  30.00")
+    fits.writeto("in.fits", np.ones((5, 9, 9)), cards)
+    warnings = run(client, steps, "in.fits", {"path": "out.fits"})["plan"]["warnings"]
+    assert any("states no beam" in warning for warning in warnings) == (major is None)
+    assert fits.getheader("out.fits").get("BUNIT") == (major and "Jy/beam")
+    if major:
+        assert radio_beam.Beam.from_fits_header("out.fits").major.to_value(u.arcsec) == pytest.approx(major)
+    else:
+        with pytest.raises(radio_beam.beam.NoBeamException):
+            radio_beam.Beam.from_fits_header("out.fits")
+
+
+@pytest.mark.parametrize(
+    ("unit", "options", "peak"),
+    [
+        *(
+            (unit, {}, 1)
+            for unit in ("JY/B*M/S", "Jy/beam.km/s", "Jy km / (beam s)", "mJy beam-1", "Jy per beam", "JY/BEAM_M/S")
+        ),
+        *((unit, {}, 0.25) for unit in ("K km/s", "K (main beam)", "MJy/sr", "Jy/bin")),
+        (None, {"per_beam": True}, 1),
+        (None, {"per_beam": False}, 0.25),
+    ],
+)
+def test_only_values_per_beam_are_rescaled(client, unit, options, peak):
+    fits.writeto("in.fits", point((5, 5, 0)), header((5, 5, 0), unit))
+    run(client, [step(10, **options)], "in.fits")
+    assert zarr.open_array("out.zarr")[30, 35] == pytest.approx(peak, rel=1e-4)
+
+
+def save_model(name="model.fits"):
+    """A source of 1 Jy, in Jy/pixel."""
+    values = np.zeros((61, 71), np.float32)
+    values[30, 35] = 1
+    fits.writeto(name, values, header(unit="JY/PIXEL"))
+    return name
+
+
+@pytest.mark.parametrize("steps", [[step(9, 7, 70)], [step(5), step(9, 7, 70)]])
+def test_a_model_becomes_an_image_in_jansky_per_beam(client, steps):
+    write(client, steps, save_model(), "out.fits")
+    np.testing.assert_allclose(fits.getdata("out.fits"), point((9, 7, 70)), atol=3e-6)
+    assert fits.getval("out.fits", "BUNIT").lower() == "jy/beam"
+    assert radio_beam.Beam.from_fits_header("out.fits") == as_radio_beam((9, 7, 70))
+
+
+def test_a_model_is_restored_into_its_residual(client, rng):
+    residual = rng.normal(size=(61, 71)).astype(np.float32)
+    fits.writeto("in.fits", residual, header((6, 4, 30)))
+    steps = [step(6, 4, 30) | {"of": "model"}, {"compute": "input + x"}]
+    hc.run(job(steps, "in.fits", {"path": "out.fits"}) | {"extra_inputs": {"model": save_model()}}, client)
+    np.testing.assert_allclose(fits.getdata("out.fits"), residual + point((6, 4, 30)), atol=3e-6)
+    assert radio_beam.Beam.from_fits_header("out.fits") == as_radio_beam((6, 4, 30))
+
+
+def save_cube(name, beams):
+    cube = np.stack([point(beam) for beam in beams])
+    fits.HDUList([fits.PrimaryHDU(cube, header(CASAMBM=True)), table(beams)]).writeto(name)
+    return name
+
+
+def test_an_extra_input_has_its_own_beams(client):
+    save_cube("in.fits", [(6, 4, 30), (5, 5, 0)])
+    other = {"path": save_cube("other.fits", [(8, 8, 0), (7, 4, -40), (4, 4, 0)]), "select": {"freq": "1:3"}}
+    steps = [step(9) | {"name": "own"}, step(9) | {"of": "other"}, {"compute": "own + x"}]
+    hc.run(job(steps, "in.fits", {"path": "out.fits"}) | {"extra_inputs": {"other": other}}, client)
+    np.testing.assert_allclose(fits.getdata("out.fits"), [2 * point((9, 9, 0))] * 2, atol=1e-5)
+    assert radio_beam.Beam.from_fits_header("out.fits") == as_radio_beam((9, 9, 0))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_common_beam_is_radio_beams(seed):
+    rng = np.random.default_rng(seed)
+    majors = rng.uniform(6, 8, 2 + 3 * seed)
+    minors, angles = majors * rng.uniform(0.4, 0.95, len(majors)), rng.uniform(-90, 90, len(majors))
+    found = common_beam([Beam(*beam) for beam in zip(majors * PIXEL, minors * PIXEL, angles)])
+    expected = radio_beam.Beams(majors * u.arcsec, minors * u.arcsec, angles * u.deg).common_beam()
+    # radio-beam widens its ellipse by up to a thousandth.
+    assert 0.996 < found.major * found.minor / (expected.major * expected.minor).to_value(u.deg**2) < 1.00001
+    wider = radio_beam.Beam(1.00001 * found.major * u.deg, 1.00001 * found.minor * u.deg, found.angle * u.deg)
+    assert all(wider.deconvolve(as_radio_beam(beam)).minor > 0 for beam in zip(majors, minors, angles))
+
+
+def test_the_common_beam_leaves_out_channels_over_the_cutoff(client, device):
+    beams = [(7, 4, 0), (12, 11, 0), (7, 4, 90), (5, 5, 0)]
+    steps = [{"beam": {"major": "common", "cutoff": "10arcsec"}}]
+    run(client, steps, save_cube("in.fits", beams), {"path": "out.fits"}, device=device)
+    expected = np.stack([point((7, 7, 0))] * 4)
+    expected[1] = np.nan
+    np.testing.assert_allclose(fits.getdata("out.fits"), expected, atol=1e-4)
+    assert fits.getval("out.fits", "BMIN") == pytest.approx(7 * PIXEL, rel=1e-5)
+    write(client, steps, "in.fits", "verified.fits")
+
+
+def test_a_filter_along_frequency_needs_one_beam(client):
+    along = {"uniform": {"size": {"freq": 3}}}
+    save_cube("in.fits", [(7, 4, 0), (5, 4, 0), (6, 6, 0), (5, 5, 0)])
+    for steps in ([along], [along, step(8)]):
+        with pytest.raises(hc.JobError, match="along freq would mix channels 0 and 1.*major: common"):
+            plan(steps, "in.fits")
+    with pytest.raises(hc.JobError, match="beyond the selection"):
+        plan([step(8), along], {"path": "in.fits", "select": {"freq": "1:3"}})
+    write(client, [step(8), along], "in.fits", "out.fits")
+    np.testing.assert_allclose(fits.getdata("out.fits"), [point((8, 8, 0))] * 4, atol=3e-6)
+    drifting = save_cube("drifting.fits", [(6 + channel / 200, 5, 0) for channel in range(20)])
+    assert plan([along], drifting)["halo"] == [1, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -149,6 +258,9 @@ def test_a_header_that_keeps_an_old_beam_is_warned_of(steps, warns):
     [
         ({}, [step(5)], "its beam, 6x4 arcsec at 30 deg, doesn't fit within 5x5"),
         ({"BMAJ": None}, [step(8)], "states no beam. Add BMAJ"),
+        ({"BUNIT": None}, [step(8)], "no BUNIT.*per_beam: true"),
+        ({}, [{"beam": {"major": "common"}}], "it has one beam"),
+        ({}, [step(8, cutoff="5arcsec")], "over the cutoff"),
         ({"BMAJ": 0.0}, [step(8)], "its beam has no size"),
         ({"CASAMBM": True}, [step(8)], "not their table"),
         ({"CTYPE1": "X"}, [step(8)], "two celestial axes"),

@@ -12,7 +12,7 @@ from pathlib import Path
 from haloconv.base import limits
 from haloconv.base.urls import is_url
 
-_WRAPPERS = (".gz", ".fz", ".zip")
+_WRAPPERS = (".gz", ".bz2", ".fz", ".zip")
 _STORES = (".zarr", ".n5")
 
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import gc
+import io
 import json
 import logging
 import signal
@@ -222,4 +223,7 @@ def main() -> None:
     # Imports make many objects and little garbage. Looking through those, also at exit, takes a tenth of a short run.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may have letters that the locale's encoding lacks. Python already escapes those on stderr.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="haloconv")

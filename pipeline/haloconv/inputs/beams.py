@@ -3,20 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 import warnings
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from haloconv.base.axes import Axes
 from haloconv.base.extras import require
 from haloconv.base.units import Quantity
 from haloconv.inputs.cropping import Selected, with_values
-from haloconv.inputs.description import FitsHeader
+from haloconv.inputs.description import Card, FitsHeader
+from haloconv.inputs.fits_extensions import EXTENSIONS, extensions_of
+from haloconv_workers.core.layout import Array
 
 TABLE = "BEAMS"
 """The extension in which CASA keeps a beam for each channel and polarisation."""
+SIGMA_A_FWHM = 1 / math.sqrt(8 * math.log(2))
 _KEYWORDS = ("BMAJ", "BMIN", "BPA")
 _AIPS = re.compile(r"AIPS\s+CLEAN\s+BMAJ=\s*(\S+)\s+BMIN=\s*(\S+)\s+BPA=\s*(\S+)")
-_PER_BEAM = re.compile(r"/\s*(beam|bm)\b|beam\s*(\*\*|\^)?\(?-1", re.IGNORECASE)
+_IN_HISTORY = re.compile(r"BMAJ|restoration.*arcsec")
+"""How AIPS and CASA note a beam in the history."""
+_OF_BEAM = (*_KEYWORDS, "CASAMBM")
+_PER_BEAM = re.compile(
+    r"""(/|per) [\s_]* (\([^)]* | clean[\s_]*)? (beam|bm) (?![a-z])   # Jy/beam.km/s, Jy km / (beam s)
+    | jy \s*/\s* b (?![a-z])                                        # JY/B*M/S
+    | (beam|bm) \s* (\*\*|\^)? [({]? -1                             # Jy beam-1
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_PER_PIXEL = re.compile(r"(?<=/)\s*(pixel|pix|px)\b|\b(pixel|pix)(?=\s*(\*\*|\^)?\(?-1)", re.IGNORECASE)
 
 
 class Beam(NamedTuple):
@@ -29,13 +46,31 @@ class Beam(NamedTuple):
     def __str__(self) -> str:
         return f"{3600 * self.major:.5g}x{3600 * self.minor:.5g} arcsec at {self.angle:.4g} deg"
 
+    def covariance(self) -> Array:
+        """The Gaussian's covariance, in square degrees east and north."""
+        east, north = math.sin(math.radians(self.angle)), math.cos(math.radians(self.angle))
+        half_axes = np.array([[east * self.major, north * self.minor], [north * self.major, -east * self.minor]])
+        return half_axes @ half_axes.T * SIGMA_A_FWHM**2
+
 
 def is_per_beam(header: FitsHeader) -> bool:
     return bool(_PER_BEAM.search(str(header.by_keyword().get("BUNIT", ""))))
 
 
+def is_model(header: FitsHeader) -> bool:
+    """Whether an image is a model of the sky itself: its values are per pixel, and it has no beam."""
+    beam = header_beam(header)
+    is_smoothed = header.has_beam_table or (beam is not None and beam.major > 0)
+    return not is_smoothed and bool(_PER_PIXEL.search(str(header.by_keyword().get("BUNIT", ""))))
+
+
+def has_beam(header: FitsHeader) -> bool:
+    """Whether a header states a beam, or a unit that depends on one."""
+    return header.has_beam_table or is_per_beam(header) or header_beam(header) is not None
+
+
 def header_beam(header: FitsHeader) -> Beam | None:
-    """AIPS states it only in the history."""
+    """The one beam that a header states. AIPS states it only in the history."""
     values = header.by_keyword()
     if isinstance(major := values.get("BMAJ"), int | float):
         return Beam(major, float(values.get("BMIN") or major), float(values.get("BPA") or 0))
@@ -73,14 +108,46 @@ def table_beams(table: Any) -> dict[tuple[int, int], Beam]:
     return dict(zip(row_indices(table), map(Beam, *columns)))
 
 
+def _restated(selected: Selected, header: FitsHeader, cards: dict[str, Any]) -> Selected:
+    """The description with this header, less all that states the input's beam. A value of None removes a card."""
+
+    def changed(values: dict[str, Any]) -> dict[str, Any]:
+        merged = values | dict.fromkeys(_OF_BEAM) | cards
+        return {key: value for key, value in merged.items() if value is not None or key not in (*_OF_BEAM, *cards)}
+
+    header = with_values(header, changed(header.by_keyword()))._replace(has_beam_table=False)
+    others = {label: other for label, other in extensions_of(selected.description).items() if other.name != TABLE}
+    extras = selected.description.extras | {EXTENSIONS: others}
+    description = dataclasses.replace(selected.description, fits=header, extras=extras)
+    attributes = selected.attributes | {"fits_header": changed(selected.attributes.get("fits_header", {}))}
+    return selected._replace(description=description, attributes=attributes)
+
+
 def with_beam(selected: Selected, beam: Beam) -> Selected:
     """The description of an image that has been brought to this resolution."""
-
-    def restated(values: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in values.items() if key != "CASAMBM"} | dict(zip(_KEYWORDS, beam))
-
     header = selected.description.fits
-    assert header is not None
-    description = dataclasses.replace(selected.description, fits=with_values(header, restated(header.by_keyword())))
-    attributes = selected.attributes | {"fits_header": restated(selected.attributes.get("fits_header", {}))}
-    return selected._replace(description=description, attributes=attributes)
+    if header is None:
+        return selected
+    cards: dict[str, Any] = dict(zip(_KEYWORDS, beam))
+    if is_model(header):
+        cards["BUNIT"] = _PER_PIXEL.sub("beam", header.by_keyword()["BUNIT"])
+    return _restated(selected, header, cards)
+
+
+def loses_beam(header: FitsHeader | None, axes: Axes) -> bool:
+    """Whether an image has a beam that a filter in space makes untrue. A spectrum keeps its beam."""
+    return header is not None and has_beam(header) and any(axis.kind == "space" for axis in axes)
+
+
+def without_beam(selected: Selected) -> Selected:
+    """The description of an image whose resolution is no longer known. Only its history tells of the input's beam."""
+    header = selected.description.fits
+    if header is None or not loses_beam(header, selected.axes):
+        return selected
+    # Readers fall back on a beam in the history.
+    cards = [card for card in header.cards if card.keyword != "HISTORY" or not _IN_HISTORY.search(str(card.value))]
+    if beam := header_beam(header):
+        cards.append(Card("HISTORY", f"Before filtering, the beam was {beam}"))
+    if is_per_beam(header):
+        cards.append(Card("HISTORY", f"Values are in {header.by_keyword()['BUNIT']}, of the beam before filtering"))
+    return _restated(selected, header._replace(cards=tuple(cards)), {"BUNIT": None} if is_per_beam(header) else {})

@@ -12,7 +12,7 @@ from typing import Any
 
 from haloconv.base.axes import Axes, Axis, apart_from_map
 from haloconv.base.extras import require
-from haloconv.base.units import Quantity, lookup_unit
+from haloconv.base.units import LIGHT_SPEED, Quantity, lookup_unit
 from haloconv.inputs.wcs_cropping import CELESTIAL
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
@@ -33,6 +33,8 @@ _CHANNELS = (
 )
 _NAMED_TIMES = ("TIME", "UTC", "MJD")
 _TIME_SCALES = re.compile(r"(TAI|TT|TDT|ET|IAT|UT1?|GMT|GPS|TCG|TCB|TDB|LOCAL|JD|PHASE)([-(].*)?")
+_NOT_LINEAR = re.compile(r"-(LOG|TAB|GR[IA]|[FWVA]2[FWVA])$")
+_MATRIX = re.compile(r"(CD|PC)\d")
 _SCALE = re.compile(r"CDELT\d+|(CD|PC)(\d+_\d+|00\d00\d)")
 
 Header = Mapping[str, Any]
@@ -110,11 +112,11 @@ def _scale_cards(header: Header) -> tuple[dict[str, float], int]:
     return cards, max((int(digit) for key in cards for digit in re.findall(r"[1-9]", key)), default=0)
 
 
-def _pixel_sizes(header: Header, ndim: int) -> dict[int, Quantity | None]:
-    """By the header's number for each axis. There are none without astropy, which a Zarr input doesn't need."""
+def _scale_matrix(header: Header, ndim: int) -> list[list[float]] | None:
+    """The header's `_matrix`. There is none without astropy, which a Zarr input doesn't need."""
     cards, count = _scale_cards(header)
     if not cards:
-        return {}
+        return None
     count = max(count, ndim)
     if any(re.match(r"CD\d", key) for key in cards):
         # Cubes often have CD for the sky and CDELT for the rest, which would make the matrix singular.
@@ -122,22 +124,44 @@ def _pixel_sizes(header: Header, ndim: int) -> dict[int, Quantity | None]:
             if not any(cards.get(f"CD{j}_{i}") or cards.get(f"CD00{j}00{i}") for j in range(1, count + 1)):
                 cards[f"CD{i}_{i}"] = cards.get(f"CDELT{i}", 1.0)
     with contextlib.suppress(JobError, ValueError):
-        matrix = _matrix(tuple(cards.items()), count)
-        return {number: _pixel_size(header, matrix, number) for number in range(1, ndim + 1)}
-    return {}
+        return _matrix(tuple(cards.items()), count)
+    return None
+
+
+def _falls(header: Header, matrix: list[list[float]], number: int) -> bool:
+    """Whether an axis's own world coordinate falls along it, as right ascension does from left to right."""
+    rotation = header.get("CROTA2") if number <= 2 and not any(map(_MATRIX.match, header)) else None
+    turn = math.cos(math.radians(rotation)) if isinstance(rotation, int | float) else 1
+    return matrix[number - 1][number - 1] * turn < 0
+
+
+def _rest(header: Header, kind: str) -> Quantity | None:
+    """The line's rest frequency for an axis in the radio convention, and its rest wavelength for an optical one."""
+    stated = {key: value for key, value in header.items() if isinstance(value, int | float) and value > 0}
+    wavelength = stated.get("RESTWAV")
+    frequency = stated.get("RESTFRQ") or stated.get("RESTFREQ") or (wavelength and LIGHT_SPEED / wavelength)
+    if not frequency or _NOT_LINEAR.search(kind):
+        return None
+    if kind.startswith(("FREQ", "VRAD")):
+        return Quantity(frequency, "Hz")
+    return Quantity(LIGHT_SPEED / frequency, "m") if kind.startswith(("WAVE", "AWAV", "VOPT")) else None
 
 
 def understood_axes(axes: Axes, header: Header) -> Axes:
     """Spectral, Stokes and time axes are not space, nor is anything else beside a pair of celestial ones."""
     ndim = len(axes)
-    sizes = _pixel_sizes(header, ndim)
+    matrix = _scale_matrix(header, ndim)
     found = []
     for number, axis in zip(range(ndim, 0, -1), axes):
         kind = _type(header, number)
-        size = sizes.get(number)
+        size = _pixel_size(header, matrix, number) if matrix else None
         # The stated size stays where it is right, so that sizes in pixels keep their last digits.
         is_same = size and axis.spacing and math.isclose(size.in_units_of(axis.spacing) or 0, 1, rel_tol=1e-9)
         axis = axis.with_spacing(axis.spacing if is_same or not size else size)
+        if kind.endswith("-TAB"):
+            # The axis has its coordinates in a table, and CDELT only counts that table's rows.
+            axis = axis.with_spacing(None)
+        axis = axis._replace(rest=_rest(header, kind), falls=matrix is not None and _falls(header, matrix, number))
         if axis.kind == "space" and kind.startswith(_CHANNELS):
             axis = axis.taken_as("channel")
         elif axis.kind == "space" and (kind.startswith(_NAMED_TIMES) or _TIME_SCALES.fullmatch(kind)):
@@ -175,8 +199,11 @@ def sky_matrix(header: Header, ndim: int) -> tuple[list[int], Array]:
     if len(numbers) != 2 or not all(_is_scaled(header, number) for number in numbers):
         raise ValueError("its header doesn't give two celestial axes with their pixel sizes. Add CTYPE and CDELT.")
     wcs = require("astropy.wcs", "fits", "A FITS header")
+    cards = {key: value for key, value in header.items() if value is not None}
+    # wcslib refuses DEGREE, which old programs write. Degrees are the default.
+    cards |= {f"CUNIT{n}": "deg" for n in numbers if lookup_unit(_unit(header, n)) == lookup_unit("deg")}
     with warnings.catch_warnings(action="ignore"):
-        system = wcs.WCS({key: value for key, value in header.items() if value is not None}, naxis=numbers)
+        system = wcs.WCS(cards, naxis=numbers)
         matrix = system.pixel_scale_matrix
     is_latitude_first = bool(re.match("DEC|.LAT|..LT", _type(header, numbers[0])))
     return [ndim - number for number in numbers], matrix[::-1] if is_latitude_first else matrix

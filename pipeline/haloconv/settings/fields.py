@@ -181,12 +181,12 @@ def from_foreign(value: Any) -> Any:
         return list(map(from_foreign, value))
     if unit in ("", "dimensionless", "pix", "pixel"):
         return float(size)
-    if unit.islower() and lookup_unit(unit):
+    if (unit.islower() or unit == "Hz") and lookup_unit(unit):
         return Quantity(float(size), unit)
-    for known in ("m", "deg", "s"):
+    for known in ("m", "deg", "s", "Hz", "m/s"):
         with contextlib.suppress(TypeError, ValueError):
             return from_foreign(value.to(known))
-    raise ValueError(f"{value} is not a length, an angle or a time. Give one of those, or pixels.")
+    raise ValueError(f"{value} is no length, angle, time, frequency or speed. Give one of those, or pixels.")
 
 
 def length(value: Any) -> float | Quantity:
@@ -204,13 +204,13 @@ def spacing(value: Any) -> Quantity:
     return size
 
 
-def _degrees(value: Any) -> float:
+def degrees(value: Any) -> float:
     value = from_foreign(value)
     angle = parse_length(value) if isinstance(value, str) else value
-    degrees = angle.in_units_of(Quantity(1, "deg")) if isinstance(angle, Quantity) else 0.0 if angle == 0 else None
-    if degrees is None or not math.isfinite(degrees):
+    size = angle.in_units_of(Quantity(1, "deg")) if isinstance(angle, Quantity) else 0.0 if angle == 0 else None
+    if size is None or not math.isfinite(size):
         raise ValueError(f"expected an angle with its unit, as in 30deg, got {shown(value)}.")
-    return degrees
+    return size
 
 
 def axis_key(value: Any) -> int | str:
@@ -288,7 +288,7 @@ Spacings = Annotated[Any, *per_axis(spacing, "string", optional=True)]
 Length = Annotated[Any, PlainValidator(length), PlainSerializer(plain), WithJsonSchema({"type": ["number", "string"]})]
 OptionalLengths = Annotated[Any, *per_axis(length, "number", "string", optional=True)]
 Angle = Annotated[
-    float, PlainValidator(_degrees), PlainSerializer(lambda angle: f"{angle!r}deg"), WithJsonSchema({"type": "string"})
+    float, PlainValidator(degrees), PlainSerializer(lambda angle: f"{angle!r}deg"), WithJsonSchema({"type": "string"})
 ]
 """In degrees."""
 Positive = Annotated[Number, Field(gt=0, allow_inf_nan=False)]

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from haloconv.base import limits
-from haloconv.base.text import decode
-from haloconv.base.units import format_bytes
+from haloconv.base.text import decode, encoding_of
+from haloconv.base.units import format_bytes, parse_length
 from haloconv_workers.core.errors import JobError
 
 if TYPE_CHECKING:
@@ -134,6 +134,26 @@ def _faults(data: Any) -> Iterator[tuple[str, str]]:
                 pending.append((item, f"{path}.{key}" if isinstance(value, dict) else f"{path}[{key}]", depth + 1))
 
 
+def _check_letters(data: Any) -> None:
+    """Refuse the names in a file that is not Unicode, if they depend on its code page. Raises ValueError.
+
+    Such a file doesn't state its code page, and a few letters are too little to tell it by. A size such as 0.4µm is
+    safe, since its unit is known or refused.
+    """
+    if isinstance(data, dict | list):
+        for item in (*data, *data.values()) if isinstance(data, dict) else data:
+            _check_letters(item)
+    elif isinstance(data, str) and not data.isascii():
+        try:
+            parse_length(data)
+        except ValueError:
+            shown = re.sub(r"[^ -~]", "?", data[:_SHOWN_KEY_LENGTH])
+            raise ValueError(
+                f'it is not saved as Unicode, so the letters marked ? in "{shown}" could be of any alphabet. Save it '
+                "as UTF-8."
+            ) from None
+
+
 def _parse(text: str, suffix: str) -> Any:
     # Windows keyboards and word processors put in spaces that don't break.
     text = text.replace("\xa0", " ")
@@ -168,7 +188,10 @@ def read(path: str) -> tuple[Any, list[tuple[str, str]]]:
         data = _parse(decode(content), path.rpartition(".")[2].lower())
         if not isinstance(data, dict):
             raise ValueError("it is not a job. Give the keys input, steps and output.")
-        return data, list(_faults(data))
+        faults = list(_faults(data))
+        if not encoding_of(content).lower().startswith("utf"):
+            _check_letters(data)
+        return data, faults
     except OSError as error:
         raise JobError(f"{path}: {error.strerror}. Give the path of a job file.") from None
     except ValueError as error:

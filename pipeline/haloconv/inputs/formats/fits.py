@@ -1,10 +1,11 @@
-"""FITS images: plain, tile-compressed or gzipped."""
+"""FITS images: plain, tile-compressed, or compressed by gzip or bzip2."""
 
 from __future__ import annotations
 
 import contextlib
 import io
 import math
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -13,16 +14,20 @@ from typing import Any
 
 import numpy as np
 
+from haloconv.array_io.bzipped import BZIP2_MAGIC
 from haloconv.array_io.file_array import FileArray, unchunked_shape
 from haloconv.base.extras import require
 from haloconv.base.units import format_shape
+from haloconv.base.version import Correction
 from haloconv.inputs import beams, fits_axes
 from haloconv.inputs.description import Card, Description, FitsHeader
+from haloconv.inputs.fits_extensions import EXTENSIONS, PROVENANCE_PREFIX, list_extensions
 from haloconv.inputs.formats.fits_headers import checked_headers
 from haloconv.inputs.formats.plain_or_gzipped import raw_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image, choose
 from haloconv.settings.input import Input
+from haloconv.stores.inflating import GZIP_MAGIC
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region
 from haloconv_workers.steps.unpack import Unpack, storable
@@ -44,6 +49,9 @@ _LAYOUT = (
     "COMMENT",
     "HISTORY",
 )
+_SUFFIXES = (".fits", ".fit", ".fts")
+_WRAPPERS = {".gz": GZIP_MAGIC, ".bz2": BZIP2_MAGIC}
+_MASK_IGNORED = Correction("0.3.0", "the pixels that a MASK extension marks were taken for values")
 
 
 def _open(file: str | io.RawIOBase) -> Any:
@@ -61,6 +69,28 @@ class CompressedFits(FileArray):
                 return hdu.section[region.slices()]
 
         return read
+
+
+@dataclass(frozen=True)
+class MaskedFits(FileArray):
+    """An image's stored values as floats, with NaN where its mask is not 0."""
+
+    values: FileArray
+    mask: FileArray
+
+    @classmethod
+    def of(cls, values: FileArray, mask: FileArray) -> MaskedFits:
+        dtype = np.result_type(values.dtype, np.float32)
+        # However the two are stored, each can be read in stretches.
+        chunks = unchunked_shape(values.shape, dtype.itemsize)
+        kind = f"{values.description}, masked"
+        return cls(
+            values.name, values.shape, dtype, chunks, math.nan, values.member, kind, values, mask, reading="masked"
+        )
+
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        values, mask = self.values.opened(files), self.mask.opened(files)
+        return lambda region: np.where(mask(region), self.dtype.type(math.nan), values(region))
 
 
 def _cards(header: Any) -> dict[str, Any]:
@@ -83,8 +113,28 @@ def _header(hdus: Any, path: str, index: int) -> FitsHeader:
     return FitsHeader(tuple(cards), path, index, beams.TABLE in hdus)
 
 
+def _mask_number(hdus: Any) -> int | None:
+    """The HDU that marks the primary image's bad pixels, as astropy's CCDData saves it.
+
+    A MASK of wider integers holds flags, and only its user knows which of those are bad.
+    """
+    for number, hdu in enumerate(hdus):
+        if number and hdu.name == "MASK" and hdu.is_image and hdu.shape and hdu.shape == hdus[0].shape:
+            return number if hdu.header["BITPIX"] == 8 and not hdu.header.get("BZERO") else None
+    return None
+
+
+def _is_result(hdu: Any) -> bool:
+    """Whether an HDU is the result of a job. The extensions that follow it are then those of that job's input."""
+    return bool(hdu.is_image and hdu.shape) and any(
+        str(line).startswith(PROVENANCE_PREFIX) for line in hdu.header.get("HISTORY", ())
+    )
+
+
 def _choose(spec: Input, hdus: Any) -> int:
-    """By number, by name, or by name and version as in "SCI,2"."""
+    """The number of the image that is asked for: by number, by name, or by name and version as in "SCI,2"."""
+    if spec.hdu is None and (_is_result(hdus[0]) or _mask_number(hdus)):
+        return 0
     images = {str(i): hdu for i, hdu in enumerate(hdus) if hdu.is_image and hdu.shape}
     asked = str(spec.hdu).upper().replace(" ", "")
     named = [i for i, hdu in images.items() if asked in _names(hdu)]
@@ -115,37 +165,29 @@ def _unpack(header: Any, dtype: DType) -> Unpack:
     return Unpack((blank,) if has_blank else (), float(header.get("BSCALE", 1)), float(header.get("BZERO", 0)))
 
 
-def _mask_notes(path: str, hdus: Any, index: int) -> tuple[str, ...]:
-    """astropy's CCDData saves its mask as an extension."""
-    image = hdus[index]
-    masks = (
-        hdu for hdu in hdus if hdu.name == "MASK" and hdu is not image and getattr(hdu, "shape", ()) == image.shape
-    )
-    note = (
-        f"{path} has an extension MASK, which is not applied. To make holes of it, give it in extra_inputs as mask, "
-        'and begin with the step compute: "where(mask != 0, nan, x)".'
-    )
-    return (note,) if next(masks, None) is not None else ()
-
-
 def _open_dataset(spec: Input) -> Dataset:
     with warnings.catch_warnings(action="ignore"), _open(checked_headers(spec.path)) as hdus:
         index = _choose(spec, hdus)
         header = hdus[index].header
         array = _array(spec.path, index, hdus[index])
+        unpack = _unpack(header, array.dtype)
+        mask = _mask_number(hdus) if index == 0 and spec.nodata != "none" else None
+        if mask:
+            array = MaskedFits.of(array, _array(spec.path, mask, hdus[mask]))
         values = _cards(header)
         axes = fits_axes.understood_axes(fits_axes.plain_axes(values, len(array.shape)), values)
-        description = Description(fits=_header(hdus, spec.path, index))
-        image = Image(
-            array, axes, {"fits_header": values}, unpack=_unpack(header, array.dtype), description=description
-        )
-        notes = _mask_notes(spec.path, hdus, index)
-    return Dataset("FITS", (image,), spec.path, notes=notes, chosen_by=("hdu",))
+        extensions = list_extensions(hdus, {index, mask or index})
+        extras = {EXTENSIONS: extensions} if extensions else {}
+        description = Description(fits=_header(hdus, spec.path, index), extras=extras)
+    corrections = (_MASK_IGNORED,) if mask else ()
+    image = Image(array, axes, {"fits_header": values}, unpack=unpack, description=description, corrections=corrections)
+    return Dataset("FITS", (image,), spec.path, chosen_by=("hdu",))
 
 
 def _recognises(path: str, head: bytes) -> bool:
-    is_gzipped = head.startswith(b"\x1f\x8b") and path.lower().endswith((".fits.gz", ".fit.gz", ".fts.gz"))
-    return is_gzipped or head.startswith(b"SIMPLE  =")
+    name, wrapper = os.path.splitext(path.lower())
+    is_wrapped = wrapper in _WRAPPERS and head.startswith(_WRAPPERS[wrapper]) and name.endswith(_SUFFIXES)
+    return is_wrapped or head.startswith(b"SIMPLE  =")
 
 
 FITS = InputFormat("FITS", _recognises, _open_dataset)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from haloconv.inputs import beams
+from haloconv.inputs.cropping import Selected
 from haloconv.inputs.description import Card
 from haloconv.inputs.fits_axes import spectral_and_stokes
+from haloconv.inputs.fits_extensions import EXTENSIONS, Extension, extensions_of
+from haloconv.inputs.formats.plain_or_gzipped import open_content
 from haloconv.outputs.image import ImageRequest
+from haloconv_workers.core.errors import InputError
 
 _NAMES_A_TABLE = re.compile(r"PS\d+_0[A-Z]?")
 _DISTORTIONS = {"CPDIS": "WCSDVARR", "D2IMDIS": "D2IMARR"}
@@ -18,6 +23,41 @@ _DISTORTIONS = {"CPDIS": "WCSDVARR", "D2IMDIS": "D2IMARR"}
 _STRUCTURAL = re.compile(
     r"SIMPLE|BITPIX|NAXIS\d*|EXTEND|BSCALE|BZERO|BLANK|CHECKSUM|DATASUM|NEXTEND|EXTNAME|EXTVER|COMMENT|HISTORY|"
 )
+_OF_INPUT_VALUES = re.compile(r"(.*[_ .-])?(ERR\w*|UNCERT\w*|I?VAR\w*|STAT|SIGMA|STD\w*|RMS|NOISE|WHT|WEIGHTS?|PSF\w*)")
+"""The names of extensions that hold the errors or the PSF of the input's values, and so don't hold for a result."""
+_RECORD_BYTES = 2880
+_COPY_BYTES = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Extensions:
+    """The HDUs that follow the result."""
+
+    tables: Sequence[Any] = ()
+    """astropy's HDUs for the header's tables, which have followed the selection."""
+    source: str = ""
+    copied: Sequence[Extension] = ()
+    """The HDUs of the file `source` that are copied as they are."""
+
+    def __iter__(self) -> Any:
+        return iter(self.tables)
+
+    def append_to(self, fits: Any, path: str) -> None:
+        """Write the HDUs at the end of a file. `fits` is astropy's module."""
+        for table in self.tables:
+            fits.append(path, table.data, table.header, verify=False)
+        if not self.copied:
+            return
+        with open_content(self.source) as source, open(path, "ab") as target:
+            for extension in self.copied:
+                source.seek(extension.start)
+                for start in range(extension.start, extension.stop, _COPY_BYTES):
+                    count = min(_COPY_BYTES, extension.stop - start)
+                    content = source.read(count)
+                    # Some programs leave out the padding of a file's last record.
+                    if len(content) < count and start + len(content) <= extension.stop - _RECORD_BYTES:
+                        raise InputError(f"{self.source} is cut short in HDU {extension.number}. Copy it again.")
+                    target.write(content.ljust(count, b"\0"))
 
 
 def _needed_extensions(cards: Sequence[Card]) -> set[str]:
@@ -72,16 +112,50 @@ def _beam_table(fits: Any, table: Any, request: ImageRequest) -> Any:
     return cut
 
 
-def from_other_hdus(fits: Any, request: ImageRequest, cards: Sequence[Card]) -> tuple[list[Card], list[Any]]:
+def _table_names(request: ImageRequest) -> set[str]:
+    """The names of the extensions that belong to the result's header."""
+    header = request.selected.description.fits
+    if header is None:
+        return set()
+    return _needed_extensions(header.cards) | ({beams.TABLE} if header.has_beam_table else set())
+
+
+def _can_be_copied(extension: Extension, request: ImageRequest) -> bool:
+    """Whether an HDU is as true beside the result as it was beside the input."""
+    image = request.image
+    is_whole = all(image.indices(axis) == range(length) for axis, length in enumerate(image.array.shape))
+    is_outdated = request.quantity != "stored" and _OF_INPUT_VALUES.fullmatch(extension.name)
+    # The result takes the place of the primary HDU, and readers would apply a MASK of bytes to it.
+    is_displaced = extension.number == 0 or (extension.name == "MASK" and extension.bitpix == 8)
+    return is_whole and not is_outdated and not is_displaced
+
+
+def with_kept_extensions(held: Selected, request: ImageRequest) -> Selected:
+    """The description `held`, with those of the input's extensions that a FITS output has."""
+    tables = _table_names(request)
+    kept = {
+        label: extension
+        for label, extension in extensions_of(request.selected.description).items()
+        if extension.name in tables or _can_be_copied(extension, request)
+    }
+    return held._replace(description=dataclasses.replace(held.description, extras={EXTENSIONS: kept}))
+
+
+def from_other_hdus(fits: Any, request: ImageRequest, cards: Sequence[Card]) -> tuple[list[Card], Extensions]:
     """More cards for the header, and the HDUs that follow the image. `fits` is astropy's module."""
     source = request.selected.description.fits
-    names = _needed_extensions(cards)
-    keeps_beams = source is not None and source.has_beam_table and not isinstance(request.resolution, beams.Beam)
-    if source is None or source.path is None or not (source.hdu or names or keeps_beams):
-        return [], []
+    if source is None or source.path is None:
+        return [], Extensions()
+    names = _table_names(request)
+    others = extensions_of(request.selected.description).values()
+    copied = [other for other in others if other.name not in names and _can_be_copied(other, request)]
+    if not (source.hdu or names):
+        return [], Extensions((), source.path, copied)
     with warnings.catch_warnings(action="ignore"), fits.open(source.path, memmap=False) as hdus:
         inherits = source.hdu and source.by_keyword().get("INHERIT") is not False
-        tables = [_moved(hdu.copy(), request) for hdu in hdus if hdu.name in names] if names else []
-        if keeps_beams:
-            tables.append(_beam_table(fits, hdus[beams.TABLE].copy(), request))
-        return _inherited(hdus[0], cards) if inherits else [], tables
+        tables = [
+            _beam_table(fits, hdu.copy(), request) if hdu.name == beams.TABLE else _moved(hdu.copy(), request)
+            for hdu in (hdus if names else ())
+            if hdu.name in names
+        ]
+        return _inherited(hdus[0], cards) if inherits else [], Extensions(tables, source.path, copied)

@@ -4,43 +4,68 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import PlainSerializer, PlainValidator, WithJsonSchema, model_validator
 
 from haloconv.base import limits
+from haloconv.base.axes import spatial
 from haloconv.base.units import format_shape
 from haloconv.inputs import beams, fits_axes
 from haloconv.inputs.beams import Beam
 from haloconv.inputs.description import FitsHeader
-from haloconv.settings.fields import Angle, AnyCase
+from haloconv.settings.fields import Angle, AnyCase, degrees
 from haloconv.steps.band_limited import band_limited_gaussian, band_limited_shape
 from haloconv.steps.channels import per_channel
+from haloconv.steps.common_beam import common_beam
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
+from haloconv.steps.input_beams import Planes, channel_axes, has_size, header_of, table_planes, wanted_along
 from haloconv.steps.kind import StepKind
 from haloconv.steps.linear import across_holes, filter_meaning, plain_linear
+from haloconv.steps.resolution import inputs_of, resolution_of
 from haloconv.steps.settings import FilterSettings
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.program import INPUT, Value
 from haloconv_workers.steps.base import UnaryStep
+from haloconv_workers.steps.unpack import Unpack
 
-_SIGMA_A_FWHM = 1 / math.sqrt(8 * math.log(2))
 _ROUNDING = 1e-4
 """The share of a beam's variance by which headers and people round it."""
 _LEAST_PIXELS = 1e-3
 """A flagged channel has a beam of 0, of NaN or of next to nothing."""
+_POINT = Beam(0.0, 0.0, 0.0)
+"""The beam of a model of the sky."""
+_BLANK = Unpack(valid=(1, 0))
+"""A step that makes a hole of every value, since none lies in its range."""
+
+
+def _major(value: Any) -> float | str:
+    return "common" if isinstance(value, str) and value.strip().lower() == "common" else degrees(value)
+
+
+_Major = Annotated[
+    Any,
+    PlainValidator(_major),
+    PlainSerializer(lambda major: major if major == "common" else f"{major!r}deg"),
+    WithJsonSchema({"type": "string"}),
+]
 
 
 class BeamSettings(FilterSettings):
-    major: Angle
-    """The full width at half maximum to reach, with its unit."""
+    major: _Major
+    """The full width at half maximum to reach, with its unit. With "common", the smallest beam that holds all."""
     minor: Angle | None = None
     """By default the beam is round."""
     angle: Angle = 0.0
     """The major axis's position angle, from north through east."""
+    cutoff: Angle | None = None
+    """Channels whose beam has a longer major axis than this become holes."""
+    per_beam: bool | None = None
+    """Whether the values are per beam, as Jy/beam is, and so are rescaled. By default BUNIT says so."""
     nan: Annotated[Literal["propagate", "interpolate", "preserve"], AnyCase] = "preserve"
     """By default blanked pixels stay blank, and don't spread."""
 
@@ -48,7 +73,9 @@ class BeamSettings(FilterSettings):
     def _is_a_beam(self) -> Self:
         if self.axes is not None:
             raise ValueError("a beam lies on the two celestial axes. Leave axes out.")
-        if self.major <= 0 or (self.minor is not None and self.minor <= 0):
+        if self.major == "common" and (self.minor is not None or self.angle):
+            raise ValueError("the common beam has its own minor axis and angle. Leave those keys out.")
+        if any(isinstance(width, float) and width <= 0 for width in (self.major, self.minor, self.cutoff)):
             raise ValueError("a beam's widths are more than 0. Give them as in 15arcsec.")
         if self.minor and self.minor > self.major:
             raise ValueError("minor is larger than major. Swap them, and add 90deg to the angle.")
@@ -57,11 +84,7 @@ class BeamSettings(FilterSettings):
 
 def _covariance(beam: Beam, to_pixels: Array) -> Array:
     """In square pixels. `to_pixels` takes degrees east and north."""
-    east, north = math.sin(math.radians(beam.angle)), math.cos(math.radians(beam.angle))
-    half_axes = _SIGMA_A_FWHM * np.array(
-        [[east * beam.major, north * beam.minor], [north * beam.major, -east * beam.minor]]
-    )
-    return (to_pixels @ half_axes) @ (to_pixels @ half_axes).T
+    return to_pixels @ beam.covariance() @ to_pixels.T
 
 
 def _difference(target: Array, own: Array) -> Array | None:
@@ -73,58 +96,86 @@ def _difference(target: Array, own: Array) -> Array | None:
     return directions * np.where(variances > slack, variances, 0) @ directions.T
 
 
-def _wanted(context: Context, axis: int | None) -> tuple[int, ...]:
-    channels = None if axis is None else context.axes[axis].channels
-    return channels.wanted if channels else (0,)
+def _origin(context: Context, source: Value) -> int:
+    """The position of the input whose beam the source has: the input itself, or else one extra input."""
+    inputs = inputs_of([source], context.graph.nodes)
+    if len(inputs) > 1 and 0 not in inputs:
+        raise ValueError("it is given several extra inputs at once. Bring each to the beam, and then combine them.")
+    return min(inputs, default=0)
 
 
-def _input_beams(context: Context, header: FitsHeader) -> dict[tuple[int, int], Beam]:
-    """By channel and polarisation, for those that are selected. One beam for all has the key (0, 0) alone."""
-    table = beams.read_table(header)
-    if table is None:
-        if header.by_keyword().get("CASAMBM") is True:
-            raise ValueError("it has a beam for each channel, but not their table. Give the FITS file that has it.")
-        if (beam := beams.header_beam(header)) is None:
-            raise ValueError("its header states no beam. Add BMAJ, BMIN and BPA, in degrees.")
-        return {(0, 0): beam}
-    stated = beams.table_beams(table)
-    spectral, stokes = fits_axes.spectral_and_stokes(header.by_keyword(), len(context.axes))
-    # A table may give one beam for all channels, or for all polarisations.
-    by_channel, by_polarisation = (any(key[i] for key in stated) for i in range(2))
-    if (by_channel and spectral is None) or (by_polarisation and stokes is None):
-        raise ValueError("its table of beams has channels or polarisations that the header has no CTYPE for. Add it.")
-    found = {}
-    for channel in _wanted(context, spectral):
-        for polarisation in _wanted(context, stokes):
-            key = channel if by_channel else 0, polarisation if by_polarisation else 0
-            if key not in stated:
-                raise ValueError(f"its table of beams has no row for channel {channel}. Select the others.")
-            found[channel, polarisation] = stated[key]
-    return found
+def _input_beams(context: Context, origin: int, header: FitsHeader) -> Planes:
+    """The beams of the selected planes. One beam for all has the key (0, 0) alone. Raises ValueError."""
+    if planes := table_planes(context, origin, wanted_along(context, channel_axes(context)[0])):
+        return planes
+    if header.by_keyword().get("CASAMBM") is True:
+        raise ValueError("it has a beam for each channel, but not their table. Give the FITS file that has it.")
+    if (beam := _POINT if beams.is_model(header) else beams.header_beam(header)) is None:
+        raise ValueError("its header states no beam. Add BMAJ, BMIN and BPA in degrees. A model needs BUNIT Jy/pixel.")
+    return {(0, 0): beam}
+
+
+def _usable(own: Planes, cutoff: float | None, least: float) -> dict[Beam, int]:
+    """The beams that have a size and are within the cutoff, each with one of its channels. Raises ValueError."""
+    sized = {beam: channel for (channel, _), beam in own.items() if has_size(beam, least)}
+    if not sized:
+        raise ValueError("its beam has no size. Correct BMAJ and BMIN.")
+    # Tables hold their beams in float32.
+    usable = {beam: channel for beam, channel in sized.items() if beam.major <= (cutoff or math.inf) * (1 + 1e-6)}
+    if not usable:
+        raise ValueError(f"even its smallest beam, {min(sized)}, is over the cutoff. Raise that.")
+    return usable
+
+
+def _target(spec: BeamSettings, own: Planes, usable: dict[Beam, int]) -> Beam:
+    if spec.major != "common":
+        return Beam(spec.major, spec.minor or spec.major, spec.angle)
+    if len(own) == 1:
+        raise ValueError(
+            "it has one beam, and major: common is for a cube with a table of several. To bring several files to one "
+            "beam, give its size."
+        )
+    return common_beam(usable)
+
+
+def _rescales(spec: BeamSettings, header: FitsHeader) -> bool:
+    """Whether the values are per beam, or become so. Raises ValueError."""
+    if spec.per_beam is not None:
+        return spec.per_beam or beams.is_model(header)
+    if not str(header.by_keyword().get("BUNIT") or "").strip():
+        raise ValueError(
+            "its header has no BUNIT to say whether the values are per beam. Give per_beam: true for Jy/beam, or false "
+            "for K or MJy/sr."
+        )
+    return beams.is_per_beam(header) or beams.is_model(header)
+
+
+def _area_ratio(target: Beam, own: Beam, to_degrees: Array) -> float:
+    """The factor that keeps a point source's peak at its flux. A model's values are per pixel."""
+    if own == _POINT:
+        return 2 * math.pi * beams.SIGMA_A_FWHM**2 * target.major * target.minor / abs(float(np.linalg.det(to_degrees)))
+    return target.major * target.minor / (own.major * own.minor)
 
 
 def _by_index(context: Context, axis: int | None, step_of: Callable[[int], UnaryStep]) -> UnaryStep:
-    steps = {index: step_of(index) for index in _wanted(context, axis)}
+    steps = {index: step_of(index) for index in wanted_along(context, axis)}
     if axis is None or len(set(steps.values())) == 1:
         return next(iter(steps.values()))
     return per_channel(context, axis, steps)
 
 
-def _weights(target: Beam, own: Mapping[tuple[int, int], Beam], to_pixels: Array) -> dict[Beam, Array]:
-    """For each of the beams that is usable. Raises ValueError."""
-    least = _LEAST_PIXELS / np.abs(to_pixels).max()
-    usable = {beam: key for key, beam in own.items() if all(map(math.isfinite, beam)) and min(beam[:2]) > least}
-    if not usable:
-        raise ValueError("its beam has no size. Correct BMAJ and BMIN.")
+def _weights(target: Beam, usable: dict[Beam, int], to_pixels: Array, has_table: bool) -> dict[Beam, Array]:
+    """The weights that turn each usable beam into the target. Raises ValueError."""
     differences = {}
-    for beam, (channel, _) in usable.items():
+    for beam, channel in usable.items():
         difference = _difference(_covariance(target, to_pixels), _covariance(beam, to_pixels))
         if difference is None:
-            which = f"the beam of channel {channel}" if len(own) > 1 else "its beam"
+            which = f"the beam of channel {channel}" if has_table else "its beam"
             widest = math.ceil(360_000 * max(max(other[:2]) for other in usable)) / 100
+            others = " So would major: common, or a cutoff to leave such channels out." if has_table else ""
             raise ValueError(
                 f"{which}, {beam}, doesn't fit within {target}, and smoothing can't sharpen it. A round beam with "
-                f"major: {widest:g}arcsec would do."
+                f"major: {widest:g}arcsec would do.{others}"
             )
         differences[beam] = difference
     shapes = list(map(band_limited_shape, differences.values()))
@@ -136,54 +187,69 @@ def _weights(target: Beam, own: Mapping[tuple[int, int], Beam], to_pixels: Array
     return {beam: band_limited_gaussian(difference) for beam, difference in differences.items()}
 
 
+def _note_blank_channels(context: Context, own: Planes, usable: dict[Beam, int]) -> None:
+    if blank := sorted({channel for (channel, _), beam in own.items() if beam not in usable}):
+        context.notes.keeps_holes = True
+        context.graph.corrects("0.3.0", "channels that have no beam were passed off as having the new one")
+        context.notes.warnings.append(
+            f"{context.place('')}: {len(blank):,} channels have no beam or are over the cutoff, the first being "
+            f"{blank[0]}. They become holes."
+        )
+
+
+def _note_input_has(context: Context, target: Beam) -> None:
+    """An extra input that is brought to the input's own beam can be combined with it, and the beam still holds."""
+    header = context.fits_header()
+    if header and not header.has_beam_table and (own := beams.header_beam(header)):
+        difference = _difference(target.covariance(), own.covariance())
+        if difference is not None and not difference.any():
+            context.beams.setdefault(Value(INPUT), target)
+
+
 def _build(context: Context, spec: BeamSettings) -> Built:
     source = context.source()
-    target = Beam(spec.major, spec.minor or spec.major, spec.angle)
-    header = context.fits_header()
-    resolution = context.resolution([source])
+    ndim = len(context.axes)
     with context.at(""):
-        if header is None:
-            raise ValueError(f"{context.volume} has no FITS header to state its beam. Use convolve with a gaussian.")
+        origin = _origin(context, source)
+        name = context.extra_images[origin - 1].array.name if origin else context.volume
+        if (header := header_of(context, origin)) is None:
+            raise ValueError(f"{name} has no FITS header to state its beam. Use convolve with a gaussian.")
+        resolution = resolution_of([source], context.graph.nodes, context.beams, spatial(context.axes), ndim, origin)
         if resolution == "unknown":
             raise ValueError("an earlier step has changed the resolution. Put beam before the filters.")
         try:
-            sky, to_degrees = fits_axes.sky_matrix(header.by_keyword(), len(context.axes))
-            own = {(0, 0): resolution} if isinstance(resolution, Beam) else _input_beams(context, header)
-            weights = _weights(target, own, np.linalg.inv(to_degrees))
+            # An extra input lies on the input's grid.
+            sky, to_degrees = fits_axes.sky_matrix((context.fits_header() or header).by_keyword(), ndim)
+            to_pixels = np.linalg.inv(to_degrees)
+            own = {(0, 0): resolution} if isinstance(resolution, Beam) else _input_beams(context, origin, header)
+            is_model = resolution == "input" and beams.is_model(header)
+            usable = {_POINT: 0} if is_model else _usable(own, spec.cutoff, _LEAST_PIXELS / np.abs(to_pixels).max())
+            target = _target(spec, own, usable)
+            weights = _weights(target, usable, to_pixels, len(own) > 1)
+            rescales = _rescales(spec, header)
         except ValueError as error:
-            raise ValueError(f"{context.volume}: {error}") from None
+            raise ValueError(f"{name}: {error}") from None
 
-    rescales = beams.is_per_beam(header)
     boundary = context.boundary(spec, sky)
-
-    def convolution(values: Array) -> UnaryStep:
-        stencil = Stencil.convolution(values, sky, [0, 0])
-        return across_holes(context, spec, plain_linear(context, spec, stencil, boundary))
-
     steps = {}
     for beam, values in weights.items():
-        scale = target.major * target.minor / (beam.major * beam.minor) if rescales else 1
-        steps[beam] = convolution(scale * values)
-    unchanged = convolution(np.ones((1, 1)))
-    spectral, stokes = fits_axes.spectral_and_stokes(header.by_keyword(), len(context.axes))
+        stencil = Stencil.convolution(values * (_area_ratio(target, beam, to_degrees) if rescales else 1), sky, [0, 0])
+        steps[beam] = across_holes(context, spec, plain_linear(context, spec, stencil, boundary))
+    spectral, stokes = channel_axes(context)
 
     def plane(channel: int, polarisation: int) -> UnaryStep:
-        return steps.get(own[channel, polarisation] if len(own) > 1 else next(iter(own.values())), unchanged)
+        return steps.get(own[channel, polarisation] if len(own) > 1 else next(iter(own.values())), _BLANK)
 
     step = _by_index(context, stokes, lambda p: _by_index(context, spectral, lambda channel: plane(channel, p)))
-    if flagged := sorted({channel for (channel, _), beam in own.items() if beam not in steps}):
-        context.notes.warnings.append(
-            f"{context.place('')}: {len(flagged):,} channels have no beam, the first being {flagged[0]}. They are "
-            "left as they are."
-        )
-    if "BUNIT" not in header.by_keyword():
-        context.notes.warnings.append(
-            f"{context.place('')}: {context.volume} has no BUNIT, so it is not rescaled. If it is in Jy/beam, add that."
-        )
+    _note_blank_channels(context, own, usable)
     result = context.graph.add(step, source)
     context.beams[result] = target
+    if origin:
+        _note_input_has(context, target)
     digest = hashlib.sha256(repr((sorted(own.items()), to_degrees.round(15).tolist())).encode()).hexdigest()
     meaning = {"axes": sorted(sky), "beam": str(target), "degrees": list(target), "rescaled": rescales}
+    if spec.cutoff is not None:
+        meaning["cutoff"] = spec.cutoff
     return Built(result, meaning | {"beams_sha256": digest} | filter_meaning(context, spec, sky))
 
 

@@ -23,6 +23,8 @@ _PLAIN = str.maketrans(
 )
 _NO_BRACKETS = str.maketrans(dict.fromkeys("[]{}", " "))
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_MISSING = re.compile(r"<?NA>?|#?N/A|N\.A\.|NULL|NONE|MISSING|#[A-Z/0]+[!?]|[?.]|--?", re.IGNORECASE)
+"""What R, pandas, spreadsheets and people write for a value that they don't have."""
 _BETWEEN = ',;| \t"'
 
 
@@ -48,8 +50,10 @@ def _words(line: _Line) -> list[str]:
 
 
 def _is_title(line: _Line, width: int) -> bool:
-    """A row with one mistyped number is not a title."""
+    """A row with one mistyped number is not a title, and neither is a row of missing values."""
     words = _words(line)
+    if len(words) == width and all(_MISSING.fullmatch(word) or _NUMBER.fullmatch(word) for word in words):
+        return False
     numbers = sum(bool(_NUMBER.fullmatch(word)) for word in words)
     if not any(map(str.isalpha, words[0])) or _NUMBER.fullmatch(words[0]) or words[0][0] in "0123456789+-.":
         return not numbers and not any(map(str.isdigit, line.text))
