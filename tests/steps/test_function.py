@@ -138,3 +138,13 @@ def test_what_a_function_masks_is_a_hole(client, device, rng, dtype):
     hc.run(description, client)
     np.testing.assert_array_equal(read("out.zarr"), np.where(x > 90, np.nan, x))
     assert verify_job(hc.Job.load(description), None).ok
+
+
+@pytest.mark.parametrize("chunks", [36, 10])
+def test_a_halo_goes_round_the_globe(chunks, rng):
+    xr = pytest.importorskip("xarray")
+    grid = {"lat": np.arange(-80, 81, 20.0), "lon": np.arange(0, 360, 10.0)}
+    x = xr.DataArray(rng.random((9, 36)), grid, ("lat", "lon"))
+    step = {"function": {"call": np.roll, "arguments": {"shift": 2, "axis": 1}, "halo": {"lon": 2}}}
+    np.testing.assert_array_equal(hc.apply(x.chunk(lon=chunks), step, device="cpu"), np.roll(x.values, 2, 1))
+    np.testing.assert_array_equal(hc.apply(x[:, :-1], step, device="cpu"), np.roll(x.values[:, :-1], 2, 1))

@@ -26,11 +26,21 @@ class Function(UnaryStep):
     name: str
     halo: Shape
     on_device: bool
+    around: Shape = ()
+    """The axes along which the halo goes on round the faces, as it does round the globe."""
 
     hides_blocks = False
 
     def reach(self, ndim: int) -> Shape:
         return self.halo
+
+    def wraps(self, ndim: int) -> tuple[bool, ...]:
+        return tuple(axis in self.around for axis in range(ndim))
+
+    def with_halo(self, piece: Region, held: Region) -> Region:
+        """The region that the function gets. Along a whole axis that wraps, it is longer than the one that is held."""
+        grown = piece.grown(self.halo).spans
+        return Region.of([grown[axis] if axis in self.around else span for axis, span in enumerate(held.spans)])
 
     def call(self, values: Array, block: Region) -> Array:
         """The function's result, with NaN wherever it is masked. Raises RunError, naming the block."""
@@ -61,15 +71,20 @@ class Function(UnaryStep):
         def run(x: Array, out: Array) -> None:
             for piece, held in pieces:
                 values = x[held.slices(source.region)].astype(x.dtype.newbyteorder("="), order="C")
+                given = self.with_halo(piece, held)
+                for axis in self.around:
+                    if given.spans[axis] != held.spans[axis]:
+                        values = values.take(runtime.xp.arange(*given.spans[axis]) % volume[axis], axis)
                 result = self.call(values if self.on_device else runtime.download(values), piece.folded(volume))
                 if not isinstance(result, runtime.xp.ndarray):
                     result = runtime.upload(np.asarray(result))
-                out[piece.slices(target.region)] = result[piece.slices(held)]
+                out[piece.slices(target.region)] = result[piece.slices(given)]
 
         return run
 
     def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
-        held = Slab.contiguous(self.needs(target.region, volume), target.layout.dtype)
+        given = self.with_halo(target.region, self.needs(target.region, volume))
+        held = Slab.contiguous(given, target.layout.dtype)
         return Estimate((), 0.0, _COPIES * held.layout.nbytes, 0 if self.on_device else _COPIES * held.layout.nbytes)
 
     def of_constant(self, value: float) -> float | None:

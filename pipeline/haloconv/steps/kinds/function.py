@@ -18,8 +18,9 @@ from haloconv.settings.fields import AnyCase, Lengths, Model, shown
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
 from haloconv.steps.kind import StepKind
-from haloconv.steps.reference import Exact, Sampler, ValueSampler, exact_results, through, with_fft_rounding
+from haloconv.steps.reference import Exact, Sampler, ValueSampler, exact_results, padded, through, with_fft_rounding
 from haloconv.steps.user_code import NamedFunction, UserFunction, callable_name
+from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.runtimes import get_runtime
@@ -76,7 +77,10 @@ def _build(context: Context, spec: FunctionSettings) -> Built:
         call = UserFunction(spec.call, spec.arguments)
     halo = _halo(context, spec)
     context.notes.functions.append((context.place("call"), call))
-    step = Function(call, name, halo, spec.on == "device")
+    around = tuple(index for index, axis in enumerate(context.axes) if halo[index] and axis.spans_globe)
+    if around:
+        context.graph.corrects("0.3.0", "a longitude that spans the globe was cut at its ends")
+    step = Function(call, name, halo, spec.on == "device", around)
     meaning = {"call": name, "halo": list(halo), "on": spec.on, "code_sha256": call.digest}
     return Built(context.graph.add(step, source), meaning)
 
@@ -86,6 +90,7 @@ def _function(step: Function, sources: Sequence[Sampler], volume: Shape, region:
     source = sources[0]
     assert isinstance(source, ValueSampler)
     held = region.grown([2 * halo + _CHECKING_MARGIN for halo in step.halo]).intersection(Region.whole(volume))
+    held = step.with_halo(region, held)
     runtime = get_runtime("auto" if step.on_device else "cpu")
 
     def call(values: Array) -> Array:
@@ -93,7 +98,8 @@ def _function(step: Function, sources: Sequence[Sampler], volume: Shape, region:
         result = np.asarray(result.get() if hasattr(result, "__cuda_array_interface__") else result)
         return result.astype(np.result_type(result, np.float64))[region.slices(held)]
 
-    values, size = with_fft_rounding(source, held)
+    around = Boundary.everywhere("wrap", len(volume))
+    values, size = padded(lambda part: with_fft_rounding(source, part), held, volume, around)
     if source.is_stored:
         result = call(values)
         return [Exact(result, np.nan_to_num(np.abs(result), posinf=0))]
