@@ -15,6 +15,7 @@ from haloconv.inputs.description import FitsHeader
 from haloconv.inputs.image import Image
 from haloconv.steps.context import Context, Notes
 from haloconv.steps.graph import Built, Graph, Result, Several
+from haloconv.steps.input_beams import check_spectral_filters
 from haloconv.steps.longitudes import note_mercator, with_seams
 from haloconv.steps.resolution import Resolution
 from haloconv.steps.scope import Binding, Scope
@@ -149,6 +150,7 @@ def fit_steps(
     if unread := [name for name, binding in bindings.items() if name != "input" and not binding.is_read]:
         raise JobError(f"{place(f'extra_inputs.{unread[0]}')}: no step reads it. Remove it, or use it in a compute.")
 
+    check_spectral_filters(context)
     result = built[-1].result if built else context.source()
     names, values = zip(*result.flattened()) if isinstance(result, Several) else ((), (result,))
     kept, nodes, outputs = graph.pruned(values)
