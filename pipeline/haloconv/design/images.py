@@ -12,7 +12,7 @@ from haloconv.design.fft_fault import fft_corrections
 from haloconv.design.passes import Filtering, Halving, Pass
 from haloconv.design.results import output_warnings, result_corrections, result_nodata, storing
 from haloconv.inputs.axis_tags import order_corrections
-from haloconv.inputs.beams import Beam, header_beam, is_per_beam
+from haloconv.inputs.beams import Beam
 from haloconv.inputs.extra import ExtraInput, match_extra
 from haloconv.inputs.image import Dataset, Image, View
 from haloconv.inputs.opening import Sources
@@ -25,6 +25,7 @@ from haloconv.outputs.nodata import Nodata
 from haloconv.steps.build import FittedSteps, check_numeric, fit_steps
 from haloconv.steps.context import Notes
 from haloconv.steps.quantity import quantity_of
+from haloconv.steps.resolution import resolution_warnings
 from haloconv.stores.store import WritableStore
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.program import Program
@@ -118,17 +119,6 @@ def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
     return tuple(extras)
 
 
-def _beam_warnings(image: Image, steps: FittedSteps) -> list[str]:
-    header = image.description.fits
-    if steps.resolution != "unknown" or not header or not (is_per_beam(header) or header_beam(header)):
-        return []
-    units = ", and values per beam are not rescaled" if is_per_beam(header) else ""
-    return [
-        f"The steps change the resolution, but the header keeps the input's beam{units}. To smooth a radio image to "
-        "a known beam, use the step beam."
-    ]
-
-
 class ImageDesigner:
     """Images with the same axes and packing share their fitted steps."""
 
@@ -149,7 +139,8 @@ class ImageDesigner:
         unpacks = {"input": image.unpack} | extras
         notes = dataclasses.replace(self._notes, used_weights={}, seam=0.0)
         header = image.description.fits
-        steps = fit_steps(job.steps, image.selected_axes, image.array.name, job.place, notes, unpacks, header)
+        others = [extra.images[0] for extra in self._opened.extras.values()]
+        steps = fit_steps(job.steps, image.selected_axes, image.array.name, job.place, notes, unpacks, header, others)
         self._notes.used_weights |= notes.used_weights
         self._notes.keeps_holes |= notes.keeps_holes
         self._notes.seam = max(self._notes.seam, notes.seam)
@@ -191,7 +182,7 @@ class ImageDesigner:
             steps = steps._replace(corrections=(*steps.corrections, *reordered))
         notes.warnings += output.selected.warnings
         notes.warnings += output_warnings(request, output_format, output)
-        notes.warnings += _beam_warnings(image, steps)
+        notes.warnings += resolution_warnings(image, steps.resolution)
         passes = tuple(_passes(job, output, extras, storing(job, program, nodata), notes))
         corrections = *steps.corrections, *result_corrections(inputs, program, nodata), *fft_corrections(passes)
         steps = steps._replace(corrections=corrections)

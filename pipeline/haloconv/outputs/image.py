@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from haloconv.array_io.nodes import Node
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base.axes import Axes, Axis, bank_axis_name
-from haloconv.inputs.beams import Beam, with_beam
 from haloconv.inputs.cropping import Selected, follow_selection
 from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.packing import PACKING
@@ -24,7 +23,7 @@ from haloconv.outputs.tiling import hidden_layout
 from haloconv.settings.output import Output
 from haloconv.steps.context import Notes
 from haloconv.steps.quantity import Quantity
-from haloconv.steps.resolution import Resolution
+from haloconv.steps.resolution import Resolution, follow_resolution
 from haloconv.stores.store import WritableStore, join
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape, ceil_div
@@ -107,7 +106,7 @@ class ImageRequest:
     def selected(self) -> Selected:
         """The input's description, as it holds for the selection and after the steps."""
         selected = follow_steps(follow_selection(self.image), self.quantity)
-        return with_beam(selected, self.resolution) if isinstance(self.resolution, Beam) else selected
+        return follow_resolution(selected, self.resolution)
 
     @property
     def _for_xarray(self) -> bool:

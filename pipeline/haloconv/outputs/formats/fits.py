@@ -10,10 +10,11 @@ from typing import Any
 
 from haloconv.inputs.cropping import Selected
 from haloconv.inputs.description import Card
+from haloconv.inputs.fits_extensions import PROVENANCE_PREFIX
 from haloconv.outputs.formats import fits_header
 from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, write_values
-from haloconv.outputs.formats.fits_extensions import from_other_hdus
-from haloconv.outputs.formats.fits_header import PROVENANCE_PREFIX, printable
+from haloconv.outputs.formats.fits_extensions import from_other_hdus, with_kept_extensions
+from haloconv.outputs.formats.fits_header import printable
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import history_line, provenance_text
@@ -51,7 +52,8 @@ def _storage_cards(output: OutputImage, shape: Shape) -> list[Card]:
 def _history_cards(provenance: dict[str, Any]) -> Iterator[Card]:
     # A long line goes on in further cards, and none of those may begin as the provenance's do.
     yield Card("HISTORY", printable(history_line(provenance)).replace("|", r"\x7c"))
-    text = provenance_text(provenance)
+    # radio-beam takes any line of history with BMAJ for AIPS's beam. In JSON, the escape stands for the same letter.
+    text = provenance_text(provenance).replace("BMAJ", r"\u0042MAJ")
     room = _HISTORY_LENGTH - len(PROVENANCE_PREFIX)
     for start in range(0, len(text), room):
         yield Card("HISTORY", PROVENANCE_PREFIX + text[start : start + room])
@@ -76,7 +78,8 @@ class Fits(FileFormat):
 
     def held(self, request: ImageRequest) -> Selected:
         units = {name: value for name, value in request.selected.attributes.items() if name == "units"}
-        return holding(request.selected, "fits", "voxel sizes", "channel names")._replace(attributes=units)
+        held = holding(request.selected, "fits", "voxel sizes", "channel names")._replace(attributes=units)
+        return with_kept_extensions(held, request)
 
     def place(self, request: ImageRequest) -> OutputImage:
         axes = request.result_axes
@@ -107,8 +110,7 @@ class Fits(FileFormat):
         pieces = ((region, _stored(values)) for region, values in content.pieces(output.levels[0]))
         write_values(path, offset, layout.shape, pieces)
         os.truncate(path, offset + round_up(math.prod(layout.shape) * layout.dtype.itemsize, _RECORD_BYTES))
-        for extension in output.metadata["extensions"]:
-            fits.append(path, extension.data, extension.header, verify=False)
+        output.metadata["extensions"].append_to(fits, path)
 
     def check_whole(self, path: str) -> None:
         with self.module().open(path, memmap=False) as hdus:
