@@ -20,6 +20,8 @@ _TAPER = 4.0
 """The taper's width, in pixels."""
 _TAIL = 24
 """How much of the tail is kept, in pixels. The taper lies in its middle."""
+_NOISE = 1e-13
+"""Weights under this share of the greatest are the transform's rounding."""
 
 
 def _has_tail(covariance: Array) -> bool:
@@ -47,6 +49,7 @@ def band_limited_gaussian(covariance: Array) -> Array:
     u, v = np.ix_(*map(np.fft.fftfreq, grid))
     spread = covariance[0, 0] * u**2 + 2 * covariance[0, 1] * u * v + covariance[1, 1] * v**2
     weights = np.fft.ifft2(np.exp(-2 * math.pi**2 * spread)).real[np.ix_(*offsets)]
+    weights[np.abs(weights) < _NOISE * weights.max()] = 0
     if _has_tail(covariance):
         weights *= np.outer(_taper(offsets[0]), _taper(offsets[1]))
     return weights / weights.sum()
