@@ -39,9 +39,6 @@ class Extensions:
     copied: Sequence[Extension] = ()
     """The HDUs of the file `source` that are copied as they are."""
 
-    def __iter__(self) -> Any:
-        return iter(self.tables)
-
     def append_to(self, fits: Any, path: str) -> None:
         """Write the HDUs at the end of a file. `fits` is astropy's module."""
         for table in self.tables:

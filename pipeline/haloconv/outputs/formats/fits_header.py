@@ -9,7 +9,7 @@ from typing import Any
 from haloconv.base.axes import Axis
 from haloconv.base.units import Quantity, lookup_unit
 from haloconv.inputs.description import Card, FitsHeader
-from haloconv.inputs.fits_extensions import PROVENANCE_PREFIX as PROVENANCE_PREFIX
+from haloconv.inputs.fits_extensions import PROVENANCE_PREFIX
 from haloconv.outputs.image import ImageRequest
 
 _OF_OLD_VALUES = re.compile(r"DATA(MIN|MAX|MEAN|MEDN|RMS|SKEW|KURT|P\d\d)|NEXTEND|INHERIT")
