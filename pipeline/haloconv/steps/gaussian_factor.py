@@ -39,7 +39,7 @@ def _narrow_derivative(sigma: float, order: int, reach: int) -> Weights:
     root_of_bell = np.exp(-0.25 * x * x)
     orthogonal, _ = np.linalg.qr(root_of_bell[:, None] * np.vander(x, order + 1, increasing=True))
     weights: Weights = root_of_bell * orthogonal[:, order]
-    weights = weights + (-1) ** order * weights[::-1]
+    weights += (-1) ** order * weights[::-1].copy()
     weights *= math.factorial(order) / float(weights @ offsets**order)
     return weights
 

@@ -97,21 +97,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   target += patch.sheet.target + patch.z * frame.z.target_stride + patch.y * frame.y.target_stride +
             patch.x * frame.x.target_stride;
   const Noise noise(is_judged(least) ? levels[first + blockIdx.x / SPANS] : Levels{}, rule, least);
-  // Sets this thread's output j to what `value` makes of its place in the patch.
-  const auto put = [&](int j, auto value) {
+  // Stores this thread's output j. In a troubled patch, a doubtful output is summed directly.
+  const auto put = [&](int j, bool is_troubled) {
     const unsigned i = blockIdx.x % SPANS * SPAN + j * THREADS + threadIdx.x;
     const unsigned z = i / (PY * PX), y = i / PX % PY, x = i % PX;
-    if (z < planes && y < rows && x < columns)
-      target[z * frame.z.target_stride + y * frame.y.target_stride + x * frame.x.target_stride] = value(samples[i], z, y, x);
+    if (z >= planes || y >= rows || x >= columns) return;
+    Real output = samples[i];
+    if (!is_troubled)
+      output = noise.flushed(output);
+    else if (noise.doubts(output))
+      output = direct_sum(source + patch.sheet.source, frame, rule, patch.z + z, patch.y + y, patch.x + x);
+    target[z * frame.z.target_stride + y * frame.y.target_stride + x * frame.x.target_stride] = output;
   };
   if (!noise.is_troubled) {
-    UNROLL for (int j = 0; j < EACH; ++j) put(j, [&](Real output, unsigned, unsigned, unsigned) { return noise.flushed(output); });
+    UNROLL for (int j = 0; j < EACH; ++j) put(j, false);
     return;
   }
 #pragma unroll 1
-  for (int j = 0; j < EACH; ++j)
-    put(j, [&](Real output, unsigned z, unsigned y, unsigned x) {
-      if (!noise.doubts(output)) return output;
-      return direct_sum(source + patch.sheet.source, frame, rule, patch.z + z, patch.y + y, patch.x + x);
-    });
+  for (int j = 0; j < EACH; ++j) put(j, true);
 }
