@@ -99,7 +99,7 @@ def test_every_kernel_compiles(capability):
     finishing = {kernel.unit for kernel in runtime.kernels if ("FINISH", 1) in kernel.unit.macros}
     assert len(finishing) == 2
     units |= finishing
-    units |= {rows_unit(np.dtype(source), np.dtype(real)) for source, real in [("i2", "f4"), ("f8", "f8")]}
+    units |= {rows_unit(np.dtype("i2"), np.dtype("f4"), 360, True), rows_unit(*[np.dtype("f8")] * 2, 4320, False)}
     assert {unit.file for unit in units} == {path.name for path in KERNELS.glob("*.cu")}
     assert all(compiler.compile_unit(unit, capability).startswith(b"\x7fELF") for unit in units)
 

@@ -84,3 +84,27 @@ def test_each_row_gets_its_own_weights(runtime, weights, columns, mode, order, r
     source = Slab(Region.whole(stored.shape), Layout.of(stored))
     step.bind_unary(runtime, stored.shape, source, Slab(wanted, Layout.of(out)))(stored, out)
     np.testing.assert_allclose(runtime.download(out), expected.transpose(order)[wanted.slices()], rtol=1e-5)
+
+
+@dataclass(frozen=True)
+class DeepBand(RowWeights):
+    is_band = True
+    reach = (45, 0)
+    load = Load(1, 1, 1)
+
+    def table(self, rows):
+        weights = np.random.default_rng(0).uniform(-1, 1, (75, 91))
+        return Band(weights.clip(0)[rows])
+
+
+@pytest.mark.parametrize(("stored", "dtype", "mode"), [("f4", "f4", "constant"), ("i2", "f8", "reflect")])
+def test_a_band_of_many_rows_spreads_a_hole_only_under_its_weights(runtime, stored, dtype, mode, rng):
+    x = rng.uniform(1, 99, (75, 1100)).astype(stored)
+    x[40, 140] = np.nan if stored == "f4" else 0
+    padded = np.pad(x.astype("f8"), [(45, 45), (0, 0)], PADDING[mode])
+    band = DeepBand().table(np.arange(75)).weights
+    expected = [weights[weights > 0] @ padded[row : row + 91][weights > 0] for row, weights in enumerate(band)]
+    arrays = runtime.upload(x), runtime.empty(x.shape, np.dtype(dtype))
+    slabs = [Slab(Region.whole(x.shape), Layout.of(array)) for array in arrays]
+    ByRow(DeepBand(), 0, 1, Boundary.everywhere(mode, 2, 0.0)).bind_unary(runtime, x.shape, *slabs)(*arrays)
+    np.testing.assert_allclose(runtime.download(arrays[1]), expected, rtol=50 * np.finfo(dtype).eps)

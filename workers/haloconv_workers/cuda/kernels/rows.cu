@@ -1,47 +1,110 @@
 // Correlation with weights that differ from row to row, as on the sphere. The frame's y is across the rows, and its x
-// is along them. row_weights.py describes the tables. The rate of multiply-adds bounds the speed of both kernels.
-#include "frame.cuh"
+// is along them. row_weights.py describes the tables. Device memory bounds the speed up to about 20 weights for each
+// output, and the rate of multiply-adds beyond that.
+#include "fetch.cuh"
 
-// A thread block owns BAND_ROWS rows of THREADS * BAND_COLUMNS columns, and uses no shared memory. Each source value
-// is read once, and feeds all the rows. The weights are [group of rows][source row][BAND_ROWS].
+// IS_DENSE says that a row's values are neighbours in both arrays. Their addresses then need no arithmetic.
+INLINE i64 source_column(const Frame& frame, i64 x) { return IS_DENSE ? x : x * frame.x.source_stride; }
+INLINE i64 target_column(const Frame& frame, i64 x) { return IS_DENSE ? x : x * frame.x.target_stride; }
+
+// Of `length` positions along an axis, those from `start` to `stop` lie within the source. They are copied in a loop
+// of their own, which needs no boundary mode.
+struct Stretch {
+  int start, stop, beyond;
+
+  INLINE Stretch(const Axis& axis, i64 first, int length) {
+    start = max(min(-first, (i64)length), 0LL);
+    stop = max(min(axis.source_size - first, (i64)length), 0LL);
+    beyond = length - (stop - start);
+  }
+
+  // The position of the j-th of those that lie beyond the faces.
+  INLINE int outer(int j) const { return j < start ? j : j + stop - start; }
+};
+
+// A thread block owns BAND_WIDTH columns, and each of its warps BAND_ROWS rows of them. Shared memory holds up to
+// TILE_ROWS source rows, and then each warp's weights for them. A value that a thread reads there feeds all its rows.
+// The weights are [group of BAND_ROWS rows][source row][BAND_ROWS].
+constexpr int BAND_WARPS = BAND_THREADS / 32, BAND_WIDTH = 32 * BAND_COLUMNS;
+
 struct __align__(16) BandWeights {
   Real values[BAND_ROWS];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    sum_band(const Source* __restrict__ source, Real* __restrict__ target, const BandWeights* __restrict__ band,
-             PARAMETER Frame frame, PARAMETER Divisor spans, PARAMETER Divisor groups, int depth) {
-  unsigned unit = blockIdx.x;
-  const i64 first = (i64)spans.peel(unit) * (THREADS * BAND_COLUMNS) + threadIdx.x;
-  const i64 group = groups.peel(unit), top = group * BAND_ROWS;
-  const Offsets sheet = frame.sheet(unit);
-  i64 columns[BAND_COLUMNS];
-  UNROLL for (int c = 0; c < BAND_COLUMNS; ++c)
-    columns[c] = min(first + c * THREADS, frame.x.target_size - 1) * frame.x.source_stride;
-  Real sums[BAND_ROWS][BAND_COLUMNS] = {};
-#pragma unroll 2
-  for (int k = 0; k < depth; ++k) {
-    const i64 y = top + k + frame.y.shift;
-    const Source* row = source + sheet.source + frame.y.fold(y) * frame.y.source_stride;
-    const BandWeights weights = band[group * depth + k];
-    Real values[BAND_COLUMNS];
-    UNROLL for (int c = 0; c < BAND_COLUMNS; ++c) values[c] = frame.y.is_constant(y) ? frame.cval : widen(row[columns[c]]);
-    // A weight of zero must not let a hole spread.
-    UNROLL for (int r = 0; r < BAND_ROWS; ++r) if (weights.values[r] != 0) {
-      UNROLL for (int c = 0; c < BAND_COLUMNS; ++c) sums[r][c] += weights.values[r] * values[c];
+// Starts to copy `height` source rows from the row `top` on. `column` and `tile` point at the thread's first column.
+INLINE void fetch_tile(const Frame& frame, const Source* column, i64 top, int height, int width, Real* tile) {
+  const Stretch rows(frame.y, top, height);
+  const int warp = threadIdx.x / 32;
+  const Source* from = column + (top + rows.start + warp) * frame.y.source_stride;
+#pragma unroll 1
+  for (int k = rows.start + warp; k < rows.stop; k += BAND_WARPS, from += BAND_WARPS * frame.y.source_stride) {
+    UNROLL for (int x = 0; x < BAND_WIDTH; x += 32)
+      if (x < width) fetch(tile + k * BAND_WIDTH + x, from + source_column(frame, x));
+  }
+  for (int j = warp; j < rows.beyond; j += BAND_WARPS) {
+    const int k = rows.outer(j);
+    from = column + frame.y.fold(top + k) * frame.y.source_stride;
+    UNROLL for (int x = 0; x < BAND_WIDTH; x += 32) {
+      if (frame.y.constant) tile[k * BAND_WIDTH + x] = frame.cval;
+      else if (x < width) fetch(tile + k * BAND_WIDTH + x, from + source_column(frame, x));
     }
   }
-  UNROLL for (int r = 0; r < BAND_ROWS; ++r) UNROLL for (int c = 0; c < BAND_COLUMNS; ++c) {
-    const i64 x = first + c * THREADS;
-    if (top + r < frame.y.target_size && x < frame.x.target_size)
-      target[sheet.target + (top + r) * frame.y.target_stride + x * frame.x.target_stride] = sums[r][c];
+}
+
+INLINE void add_rows(const Real* tile, const BandWeights* weights, int count, Real (&sums)[BAND_ROWS][BAND_COLUMNS]) {
+#pragma unroll 2
+  for (int k = 0; k < count; ++k) {
+    const BandWeights factors = weights[k];
+    Real values[BAND_COLUMNS];
+    UNROLL for (int c = 0; c < BAND_COLUMNS; ++c) values[c] = tile[k * BAND_WIDTH + 32 * c];
+    // A weight of zero must not let a hole spread.
+    UNROLL for (int r = 0; r < BAND_ROWS; ++r) if (factors.values[r] != 0) {
+      UNROLL for (int c = 0; c < BAND_COLUMNS; ++c) sums[r][c] += factors.values[r] * values[c];
+    }
+  }
+}
+
+// A group of rows reads `depth` source rows.
+extern "C" __global__ void __launch_bounds__(BAND_THREADS, 512 / BAND_THREADS)
+    sum_band(const Source* __restrict__ source, Real* __restrict__ target, const BandWeights* __restrict__ band,
+             PARAMETER Frame frame, PARAMETER Divisor spans, PARAMETER Divisor stacks, int depth) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, own = warp * BAND_ROWS;
+  Real* tile = (Real*)shared_memory + lane;
+  BandWeights* weights = (BandWeights*)((Real*)shared_memory + TILE_ROWS * BAND_WIDTH) + warp * TILE_ROWS;
+  unsigned unit = blockIdx.x;
+  const i64 first = (i64)spans.peel(unit) * BAND_WIDTH + lane, top = (i64)stacks.peel(unit) * BAND_WARPS * BAND_ROWS;
+  const Offsets sheet = frame.sheet(unit);
+  const int width = min((i64)BAND_WIDTH, frame.x.target_size - first);
+  const int height = min((i64)BAND_WARPS * BAND_ROWS, frame.y.target_size - top);
+  const int source_rows = height + depth - BAND_ROWS;
+  const BandWeights* own_band = band + (top + own) / BAND_ROWS * depth;
+  source += sheet.source + source_column(frame, first);
+  Real sums[BAND_ROWS][BAND_COLUMNS] = {};
+  for (int done = 0; done < source_rows; done += TILE_ROWS) {
+    if (done) __syncthreads();
+    const int held = min(TILE_ROWS, source_rows - done);
+    fetch_tile(frame, source, top + frame.y.shift + done, held, width, tile);
+    // This warp needs `count` of the tile's rows, from the row `start` on.
+    const int start = max(own - done, 0), count = own < height ? min(own + depth - done, held) - start : 0;
+    const Real* wanted = (const Real*)(own_band + (done + start - own));
+    for (int i = lane; i < count * BAND_ROWS; i += 32) fetch((Real*)weights + i, wanted + i);
+    await_fetches();
+    __syncthreads();
+    add_rows(tile + start * BAND_WIDTH, weights, count, sums);
+  }
+  target += sheet.target + (top + own) * frame.y.target_stride + target_column(frame, first);
+  UNROLL for (int r = 0; r < BAND_ROWS; ++r, target += frame.y.target_stride) {
+    UNROLL for (int c = 0; c < BAND_COLUMNS; ++c)
+      if (own + r < height && 32 * c < width) target[target_column(frame, 32 * c)] = sums[r][c];
   }
 }
 
 // A thread block owns SPAN columns of one row, and each thread RUN_COLUMNS neighbouring ones. Shared memory holds up
 // to CHUNK weights of a run, and then the values under them. A thread slides a window of registers over those.
 // RUN_COLUMNS is an odd multiple of 4, so that the threads' reads of four values fall into different banks.
-constexpr int SPAN = THREADS * RUN_COLUMNS;
+constexpr int SPAN = RUN_THREADS * RUN_COLUMNS;
+// After so many steps of four, each value of the window is back in its register, so that none has to be moved.
+constexpr int WINDOW_STEPS = RUN_COLUMNS / 4 + 1;
 
 struct __align__(16) Four {
   Real values[4];
@@ -51,26 +114,34 @@ struct Place {
   i64 down, left, count, at, stride;
 };
 
+// Adds the first `taps` of four weights, and slides the window on by four columns.
+INLINE void add_four(const Real* ahead, const Real* weights, int taps, Real (&window)[RUN_COLUMNS + 4],
+                     Real (&sums)[RUN_COLUMNS]) {
+  const Four next = *(const Four*)ahead, factors = *(const Four*)weights;
+  UNROLL for (int i = 0; i < 4; ++i) window[RUN_COLUMNS + i] = next.values[i];
+  UNROLL for (int i = 0; i < 4; ++i) if (i < taps) {
+    UNROLL for (int c = 0; c < RUN_COLUMNS; ++c) sums[c] += factors.values[i] * window[c + i];
+  }
+  UNROLL for (int c = 0; c < RUN_COLUMNS; ++c) window[c] = window[c + 4];
+}
+
 INLINE void add_chunk(const Real* line, const Real* weights, int count, Real scale, Real (&sums)[RUN_COLUMNS]) {
   Real part[RUN_COLUMNS] = {}, window[RUN_COLUMNS + 4];
   UNROLL for (int c = 0; c < RUN_COLUMNS; c += 4) {
     const Four next = *(const Four*)(line + c);
     UNROLL for (int i = 0; i < 4; ++i) window[c + i] = next.values[i];
   }
-#pragma unroll 4
-  for (int k = 0; k < count; k += 4) {
-    const Four next = *(const Four*)(line + k + RUN_COLUMNS), factors = *(const Four*)(weights + k);
-    UNROLL for (int i = 0; i < 4; ++i) window[RUN_COLUMNS + i] = next.values[i];
-    UNROLL for (int i = 0; i < 4; ++i) if (k + i < count) {
-      UNROLL for (int c = 0; c < RUN_COLUMNS; ++c) part[c] += factors.values[i] * window[c + i];
-    }
-    UNROLL for (int c = 0; c < RUN_COLUMNS; ++c) window[c] = window[c + 4];
-  }
+  const int rest = count & 3, whole = count - rest;
+#pragma unroll WINDOW_STEPS
+  for (int k = 0; k < whole; k += 4) add_four(line + RUN_COLUMNS + k, weights + k, 4, window, part);
+  if (rest) add_four(line + RUN_COLUMNS + whole, weights + whole, rest, window, part);
   UNROLL for (int c = 0; c < RUN_COLUMNS; ++c) sums[c] += scale * part[c];
 }
 
 // The same for weights that lie a multiple of 4 columns apart.
-INLINE void add_comb(const Real* line, const Real* weights, int count, int stride, Real scale, Real (&sums)[RUN_COLUMNS]) {
+INLINE void add_comb(const Real* line, const Real* weights, int count, int stride, Real scale,
+                     Real (&sums)[RUN_COLUMNS]) {
+#pragma unroll 2
   for (int k = 0; k < count; ++k) {
     const Real factor = scale * weights[k];
     UNROLL for (int c = 0; c < RUN_COLUMNS; c += 4) {
@@ -80,46 +151,65 @@ INLINE void add_comb(const Real* line, const Real* weights, int count, int strid
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// Starts to copy `length` values of the source's row y, from the column `left` on. They may lie beyond the faces.
+INLINE void fetch_line(const Frame& frame, const Source* sheet, i64 y, i64 left, int length, Real* line) {
+  if (frame.y.is_constant(y)) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < length; i += RUN_THREADS) line[i] = frame.cval;
+    return;
+  }
+  const Stretch columns(frame.x, left, length);
+  const Source* row = sheet + frame.y.fold(y) * frame.y.source_stride;
+  const Source* from = row + source_column(frame, left + columns.start + threadIdx.x);
+#pragma unroll 4
+  for (int i = columns.start + threadIdx.x; i < columns.stop; i += RUN_THREADS) {
+    fetch(line + i, from);
+    from += source_column(frame, RUN_THREADS);
+  }
+#pragma unroll 1
+  for (int j = threadIdx.x; j < columns.beyond; j += RUN_THREADS) {
+    const int i = columns.outer(j);
+    if (frame.x.constant) line[i] = frame.cval;
+    else fetch(line + i, row + source_column(frame, frame.x.fold(left + i)));
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(RUN_THREADS)
     sum_runs(const Source* __restrict__ source, Real* __restrict__ target, const i64* __restrict__ starts,
              const Place* __restrict__ places, const Real* __restrict__ scales, const Real* __restrict__ weights,
              PARAMETER Frame frame, PARAMETER Divisor spans, PARAMETER Divisor rows) {
   Real* chunk = (Real*)shared_memory;
   Real* line = chunk + CHUNK;
   unsigned unit = blockIdx.x;
-  const i64 first = (i64)spans.peel(unit) * SPAN, row = rows.peel(unit);
+  const i64 first = (i64)spans.peel(unit) * SPAN;
+  // The rows are taken from both ends inward, so that the long runs near a pole don't come last and finish alone.
+  const unsigned turn = rows.peel(unit);
+  const i64 row = turn % 2 ? rows.value - 1 - turn / 2 : turn / 2;
   const Offsets sheet = frame.sheet(unit);
   const int width = min((i64)SPAN, frame.x.target_size - first), own = threadIdx.x * RUN_COLUMNS;
   Real sums[RUN_COLUMNS] = {};
-  for (i64 run = starts[row]; run < starts[row + 1]; ++run) {
+  for (i64 run = starts[row], end = starts[row + 1]; run < end; ++run) {
     const Place place = places[run];
-    const i64 y = row + place.down + frame.y.shift;
-    const bool is_beyond = frame.y.is_constant(y);
-    const Source* values = source + sheet.source + frame.y.fold(y) * frame.y.source_stride;
-    const int stride = place.stride, most = CHUNK / stride;
-    for (i64 done = 0; done < place.count; done += most) {
-      const int count = min((i64)most, place.count - done), length = width + (count - 1) * stride;
-      const i64 left = first + frame.x.shift + place.left + done * stride;
-      for (int i = threadIdx.x; i < count; i += THREADS) chunk[i] = weights[place.at + done + i];
-      // The values within the row are copied apart from the others, so that several loads are under way at once.
-      const int start = is_beyond ? length : max(min(-left, (i64)length), 0LL);
-      const int stop = max(min(frame.x.source_size - left, (i64)length), (i64)start);
-#pragma unroll 8
-      for (int i = start + threadIdx.x; i < stop; i += THREADS) line[i] = widen(values[(left + i) * frame.x.source_stride]);
-      for (int j = threadIdx.x; j < length - (stop - start); j += THREADS) {
-        const int i = j < start ? j : j + stop - start;
-        const bool is_constant = is_beyond || frame.x.is_constant(left + i);
-        line[i] = is_constant ? frame.cval : widen(values[frame.x.fold(left + i) * frame.x.source_stride]);
-      }
+    const Real scale = scales[run];
+    const int stride = place.stride, taps = place.count, most = stride == 1 ? CHUNK : CHUNK / (unsigned)stride;
+    for (int done = 0; done < taps; done += most) {
+      const int count = min(most, taps - done), length = width + (count - 1) * stride;
+      const i64 left = first + frame.x.shift + place.left + (i64)done * stride;
+      fetch_line(frame, source + sheet.source, row + place.down + frame.y.shift, left, length, line);
+#pragma unroll 1
+      for (int i = threadIdx.x; i < count; i += RUN_THREADS) fetch(chunk + i, weights + place.at + done + i);
+      await_fetches();
       __syncthreads();
-      if (own < width && stride == 1) add_chunk(line + own, chunk, count, scales[run], sums);
-      if (own < width && stride > 1) add_comb(line + own, chunk, count, stride, scales[run], sums);
+      if (own < width && stride == 1) add_chunk(line + own, chunk, count, scale, sums);
+      if (own < width && stride > 1) add_comb(line + own, chunk, count, stride, scale, sums);
       __syncthreads();
     }
   }
   // The sums pass through shared memory, so that neighbouring threads store neighbouring values.
-  UNROLL for (int c = 0; c < RUN_COLUMNS; ++c) line[own + c] = sums[c];
+  UNROLL for (int c = 0; c < RUN_COLUMNS; c += 4)
+    *(Four*)(line + own + c) = {sums[c], sums[c + 1], sums[c + 2], sums[c + 3]};
   __syncthreads();
-  Real* out = target + sheet.target + row * frame.y.target_stride + first * frame.x.target_stride;
-  for (int i = threadIdx.x; i < width; i += THREADS) out[i * frame.x.target_stride] = line[i];
+  target += sheet.target + row * frame.y.target_stride + target_column(frame, first + threadIdx.x);
+  UNROLL for (int x = 0; x < SPAN; x += RUN_THREADS)
+    if (x < width - (int)threadIdx.x) target[target_column(frame, x)] = line[x + threadIdx.x];
 }
