@@ -107,10 +107,16 @@ def test_pixel_features(client, rng):
 
 def test_flat_field(client, rng):
     make_zarr("raw.zarr", x := rng.poisson(110, (3, 90, 100)).astype("u2"), (1, 32, 32), dimension_names=list("zyx"))
-    tifffile.imwrite("flat.tif", flat := rng.uniform(0.8, 1.2, (90, 100)).astype("f4"))
+    flat = rng.uniform(0.8, 1.2, (90, 100)).astype("f4")
+    flat[20, 30], flat[60, 70] = 0, 1e-12
+    tifffile.imwrite("flat.tif", flat)
     hc.run(example("flat_field"), client)
-    even = np.maximum(x - 100.0, 0) / flat
-    assert_close(read("corrected.zarr"), even - scipy.ndimage.gaussian_filter(even, [0, 20, 20]))
+    is_live = flat > 0.5
+    even = np.maximum(x - 100.0, 0) / np.where(is_live, flat, np.inf)
+    background = scipy.ndimage.gaussian_filter(even, [0, 20, 20]) / scipy.ndimage.gaussian_filter(is_live * 1.0, 20)
+    corrected = read("corrected.zarr")
+    assert_close(corrected[:, is_live], (even - background)[:, is_live])
+    assert np.isnan(corrected[:, ~is_live]).all()
 
 
 def test_vessels(client):

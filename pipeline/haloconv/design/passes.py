@@ -88,6 +88,8 @@ class Halving(Work):
     volume: Shape
     hole: float | None
     """The value that is left out of the mean."""
+    has_declared_holes: bool = True
+    """Whether the input or a filter's `nan` says that there are holes. Floats can also hold them unannounced."""
 
     def reaches(self) -> tuple[Reach, ...]:
         return tuple(Reach(factor, 0, 0) for factor in self.factors)
@@ -165,6 +167,10 @@ class Pass:
     def halves_holes(self) -> bool:
         """Whether it makes a level of a pyramid, and leaves holes out of the means."""
         return isinstance(self.work, Halving) and self.work.hole is not None
+
+    @property
+    def halves_declared_holes(self) -> bool:
+        return isinstance(self.work, Halving) and self.halves_holes and self.work.has_declared_holes
 
     def output_bytes(self, block: Shape) -> int:
         return math.prod(self.arrangement.result_shape(block)) * self.target.dtype.itemsize

@@ -28,6 +28,13 @@ _GUESS_OF_TAG = {
 """Tags that name an axis without moving it: it stays where the numbers with unknown tags stand."""
 _SHORT_FOR_POSITION = ("p", "s", "m", "f")
 """These stand for position, stage, mosaic tile and field beside other tags. Alone, they may count planes."""
+_TIME_UNITS = ("msec", "msecabs", "ms", "sec", "min")
+_LATTICE_STAMP = re.compile(r"[0-9]msec")
+"""A lattice light-sheet microscope stamps each name with the time, and counts the times as stacks or iterations."""
+_WELL = re.compile(r"[A-P](0?[1-9]|1[0-9]|2[0-4])")
+_SITE_OR_WAVELENGTH = re.compile(r"_[sw][0-9]")
+"""What follows the well in the names that an ImageXpress gives."""
+_ROWS_THAT_ARE_TAGS = set("CFMP")
 _ORDER = ("t", "position", "c", None, "z")
 _SEPARATORS = re.compile(r"[-_. /]+")
 _NUMBER = re.compile(r"([0-9]+)")
@@ -48,11 +55,11 @@ class Token(NamedTuple):
     values: Sequence[Number] | Sequence[str]
     """One for each file."""
     guess: str | None = None
-    """The likely axis, where the tag is not one of the sure ones."""
+    """The likely axis, where the tag is not a sure one. It names the axis, and `axis` still gives its place."""
 
     @property
     def meaning(self) -> str | None:
-        return self.axis or self.guess
+        return self.guess or self.axis
 
     @property
     def distinct(self) -> list[Number | str]:
@@ -89,11 +96,26 @@ def natural_order(names: Sequence[str]) -> list[int]:
     return list(range(len(names))) if is_plain else sorted(range(len(names)), key=keys.__getitem__)
 
 
-def _guess(tag: str, example: str) -> str | None:
-    """The axis that a tag is likely to stand for, in a name like `example`."""
+def _are_wells(words: Sequence[str], example: str) -> bool:
+    """Whether the words that vary at one place in names like `example` are a plate's wells, such as A01 and B12."""
+    if len(set(words)) < 2 or not all(map(_WELL.fullmatch, words)):
+        return False
+    rows = {word[0] for word in words}
+    is_padded = all(len(word) == len("A01") for word in words)
+    return len(rows) > 1 or bool(_SITE_OR_WAVELENGTH.search(example)) or (is_padded and not rows & _ROWS_THAT_ARE_TAGS)
+
+
+def _guess(tag: str, unit: str, example: str) -> str | None:
+    """The axis that a number is likely to count, from the text before and after it in a name like `example`."""
+    if tag in _AXIS_OF_TAG:
+        return None
+    if unit in _TIME_UNITS or (tag in ("stack", "iter") and _LATTICE_STAMP.search(example)):
+        return "t"
     tags = set(re.findall(r"([a-z]+)[-_ ]?[0-9]", example.lower()))
     # The Opera Phenix and the Operetta name an image as r01c01f01p01, by its field and its plane.
     is_plane = tag == "p" and "f" in tags
+    if tag == "r" and tags >= {"c", "f"}:
+        return "position"
     if tag in _SHORT_FOR_POSITION and not is_plane and tags & _AXIS_OF_TAG.keys():
         return "position"
     return _GUESS_OF_TAG.get(tag)
@@ -106,7 +128,10 @@ def _tokens(names: Sequence[str]) -> Iterator[Token]:
     before = ""
     for words in zip(*split):
         pieces = [MARKED_NUMBER.split(word) for word in (words if len(set(words)) > 1 else words[:1])]
-        if len({tuple(parts[::2]) for parts in pieces}) > 1:
+        has_several_texts = len({tuple(parts[::2]) for parts in pieces}) > 1
+        if _are_wells(words, names[0]):
+            yield Token("c" if has_several_texts else _AXIS_OF_TAG.get(words[0][0].lower()), words, "well")
+        elif has_several_texts:
             yield Token("c", list(map(unmarked, words)))
         else:
             # Text and numbers alternate. A number's tag is the text before it, which may be a word of its own.
@@ -114,7 +139,7 @@ def _tokens(names: Sequence[str]) -> Iterator[Token]:
                 tag = (pieces[0][i - 1] or before).lower()
                 numbers = [value_of(parts[i]) for parts in pieces]
                 if len(set(numbers)) > 1:
-                    yield Token(_AXIS_OF_TAG.get(tag), numbers, _guess(tag, names[0]))
+                    yield Token(_AXIS_OF_TAG.get(tag), numbers, _guess(tag, pieces[0][i + 1].lower(), names[0]))
         before = words[0]
 
 
@@ -132,7 +157,7 @@ def _independent(tokens: Sequence[Token]) -> list[Token]:
 
 def _check_words(names: Sequence[str], tokens: Sequence[Token]) -> None:
     """Numbered planes with one stray name among them are not a set of channels."""
-    if len(tokens) == 1 and isinstance(tokens[0].values[0], str):
+    if len(tokens) == 1 and isinstance(tokens[0].values[0], str) and tokens[0].guess != "well":
         forms = {_NUMBER.sub("0", str(word)) for word in tokens[0].values}
         if len(forms) < len(names):
             raise _stray(names)
@@ -145,7 +170,7 @@ def _check_complete(names: Sequence[str], tokens: Sequence[Token]) -> None:
             raise ValueError(f"{other} and {name} have the same numbers. Move one away")
     if len(seen) < math.prod(len(token.distinct) for token in tokens):
         absent = next(found for found in itertools.product(*(t.distinct for t in tokens)) if found not in seen)
-        where = ", ".join(f"{token.axis or 'number'} {value}" for token, value in zip(tokens, absent))
+        where = ", ".join(f"{token.meaning or 'number'} {value}" for token, value in zip(tokens, absent))
         raise MissingFileError(
             f"no file has {where}, in names like {names[0]}. Restore it, or match fewer with a pattern"
         )

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from haloconv.inputs.image import Image
+from haloconv.steps.hole_free import is_free_of_holes
 from haloconv.steps.quantity import Quantity, given_numbers, only_averages
 from haloconv_workers.core.layout import Array
 from haloconv_workers.program import Program
@@ -70,6 +71,8 @@ def choose_nodata(
         if storable(asked, dtype) is None:
             raise ValueError(f"{dtype} can't hold {asked}. Give a value from {limits.min} to {limits.max}.")
         return Nodata(asked, asked)
+    if is_free_of_holes(program):
+        asked = "none"
     hole = None if asked else _inherited(image, program, quantity)
     if hole is None and expects_holes and not asked:
         hole = limits.max if dtype.kind == "u" else limits.min
@@ -81,7 +84,7 @@ def choose_nodata(
 def could_swap(nodata: Nodata, image: Image, program: Program) -> bool:
     """Whether a release that let results take the nodata value may have stored a valid result as a hole."""
     if nodata.reserved is None:
-        return False
+        return program.output.kind in "iu" and bool(image.unpack.nodata) and is_free_of_holes(program)
     limits = np.iinfo(program.output)
     is_at_an_end = nodata.reserved in (limits.min, limits.max)
     if nodata.hole is None:

@@ -40,7 +40,8 @@ def halve(runtime: Runtime, x: Array, factors: Shape, hole: float | None, out: A
         return
     dtype = x.dtype if x.dtype.kind == "c" else arithmetic_dtype(x.dtype, None)
     with np.errstate(invalid="ignore"):
-        if hole is None:
+        # On the CPU, looking for NaN takes less time than leaving it out.
+        if hole is None or (runtime.device.kind == "cpu" and math.isnan(hole) and not np.isnan(x).any()):
             means = _pair_means(x, factors, dtype)
         else:
             valid = x == x if math.isnan(hole) else x != hole

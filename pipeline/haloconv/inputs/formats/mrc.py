@@ -12,6 +12,7 @@ import numpy as np
 
 from haloconv.base import limits, patterns
 from haloconv.base.axes import Axes, Axis
+from haloconv.base.doubtful_sizes import ObliqueSize
 from haloconv.base.extras import require
 from haloconv.base.units import Quantity
 from haloconv.inputs.description import Description, OwnHeader
@@ -32,6 +33,8 @@ _SUFFIXES = (".mrc", ".map", ".rec", ".ccp4", *_STACK_SUFFIXES)
 _HEADER_BYTES = 1024
 _NSYMBT_BYTES = slice(92, 96)
 """Where the header gives the length of the extended header."""
+_NEARLY_SQUARE = 1.2
+"""The degrees by which a cell's angle may differ from a right one. Distances are then true to about 1%."""
 _IMOD_STAMP = 1146047817
 _IMOD_WORDS = slice(38, 40)
 """Where IMOD keeps its stamp and its flags, among the header's 32-bit words."""
@@ -112,6 +115,17 @@ def _axes(header: Any) -> Axes:
     return tuple(Axis(name, spacing=voxel_size(sizes.get(name), "angstrom")) for name in names)
 
 
+def _with_oblique_marked(header: Any, axes: Axes) -> Axes:
+    """Each of the cell's three angles lies between two axes. Some programs leave the angles at zero."""
+    space = {axis.name for axis in axes if axis.kind == "space"}
+    pairs = zip(("yz", "xz", "xy"), header.cellb.item())
+    skewed = "".join(pair for pair, angle in pairs if angle and abs(angle - 90) > _NEARLY_SQUARE and set(pair) <= space)
+    return tuple(
+        axis.with_spacing(ObliqueSize(*axis.spacing)) if axis.spacing and axis.name in set(skewed) else axis
+        for axis in axes
+    )
+
+
 def _is_image_stack(header: Any, path: str) -> bool:
     """Space group 0 is the standard's mark, but older programs give it to tomograms too."""
     is_named_so = path.lower().removesuffix(".gz").endswith(_STACK_SUFFIXES)
@@ -136,8 +150,7 @@ def _open_dataset(spec: Input) -> Dataset:
     notes = notes if spec.axes is None else []
     if dtype == np.uint8:
         notes.append(f"The bytes of {path} are taken as unsigned, as its header's IMOD flags or its maximum show.")
-    if any(angle not in (0, 90) for angle in header.cellb.item()):
-        notes.append(f"The cell of {path} is oblique. Sizes with units are measured along its axes.")
+    axes = _with_oblique_marked(header, axes)
     extras = origin_entry(_origin(header, axes)) | _extended_entry(path, header)
     description = Description(patterns.stem(path), own_header=OwnHeader("MRC", np.array(header)), extras=extras)
     image = Image(array, axes, description=description)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 
 from haloconv.array_io.nodes import read_node
 from haloconv.array_io.sharing import parsed_once
 from haloconv.base import limits
+from haloconv.base.doubtful_sizes import with_placeholders_marked
 from haloconv.base.regular_files import check_regular, open_regular
 from haloconv.base.units import format_shape
 from haloconv.inputs.formats import (
@@ -73,13 +75,18 @@ def _reporting_damage(path: str) -> Iterator[None]:
         raise ValueError(f"{path} is damaged or cut short ({error!r}). Copy it again.") from error
 
 
+def _with_placeholders_marked(dataset: Dataset) -> Dataset:
+    images = (dataclasses.replace(image, axes=with_placeholders_marked(image.axes)) for image in dataset.images)
+    return dataclasses.replace(dataset, images=tuple(images))
+
+
 def open_file(spec: Input) -> Dataset:
     """Raises ValueError or OSError."""
     found = parsed_once(("format", spec.path), lambda: file_format(spec.path))
     if found is None:
         raise ValueError(f"{spec.path} is not Zarr, a zipped Zarr, or one of {NAMES}. Convert it to one of them.")
     with _reporting_damage(spec.path):
-        return found.open(spec)
+        return _with_placeholders_marked(found.open(spec))
 
 
 def _with_checked_chunks(dataset: Dataset) -> Dataset:
@@ -100,6 +107,6 @@ def open_in_store(store: Store, spec: Input) -> Dataset:
         check_regular(store.name)
     others = () if read_node(store) else STORE_FORMATS
     if (found := next((entry for entry in others if entry.recognises(store)), None)) is None:
-        return _with_checked_chunks(open_zarr(store, spec))
+        return _with_placeholders_marked(_with_checked_chunks(open_zarr(store, spec)))
     with _reporting_damage(store.name):
-        return _with_checked_chunks(found.open(store, spec))
+        return _with_placeholders_marked(_with_checked_chunks(found.open(store, spec)))

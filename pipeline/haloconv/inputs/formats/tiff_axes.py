@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from haloconv.base.axes import Axes, Axis
+from haloconv.base.doubtful_sizes import AssumedSize
 from haloconv.base.units import Quantity, lookup_unit
 from haloconv_workers.core.region import Shape
 
@@ -91,7 +92,9 @@ def series_axes(file: Any, series: Any, full: Shape, pixels: Any) -> Axes:
         )
         meant = "Z" if is_stack else letter
         factor = max(1, round(full[i] / n))
-        axis = axis.with_spacing(_spacing(sizes, meant, factor))
+        spacing = _spacing(sizes, meant, factor)
+        is_assumed = meant == "Z" and pixels is None and implies_z_step(file)
+        axis = axis.with_spacing(AssumedSize(*spacing) if spacing and is_assumed else spacing)
         if letter in _NOT_SPACE and "YX" in letters:
             # Whoever calls tifffile may mean something else by a letter.
             assumed = "of its letter" if series.kind == "shaped" else None

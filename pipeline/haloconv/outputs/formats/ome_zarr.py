@@ -67,7 +67,7 @@ def _with_windows(images: Sequence[OutputImage]) -> Sequence[OutputImage]:
         return images
     kinds = [axis["type"] for axis in wanting[0].metadata["multiscales"][0]["axes"]]
     channel_axis = kinds.index("channel") if "channel" in kinds else None
-    windows = sampled_windows([output.levels[0].array for output in wanting], channel_axis)
+    windows = sampled_windows([output.levels[0] for output in wanting], channel_axis)
 
     def with_windows(output: OutputImage) -> OutputImage:
         count = 1 if channel_axis is None else output.levels[0].array.shape[channel_axis]
@@ -90,6 +90,16 @@ def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[Node]:
     zarr_format = images[0].levels[0].layout.zarr_format
     keys = sorted(attributes, key=len, reverse=True)
     return [Node.group(key, zarr_format, ome_metadata.versioned(attributes[key], zarr_format)) for key in keys]
+
+
+def suits_ome_zarr(request: ImageRequest) -> bool:
+    """Whether OME-Zarr is worth suggesting: it can hold the result's axes, and the image is no map of Earth or sky."""
+    description = request.selected.description
+    try:
+        ome_metadata.axis_order(request.result_axes)
+    except ValueError:
+        return False
+    return not (description.georeference or description.coordinates or description.fits)
 
 
 class OmeZarr(ZarrFormat):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from haloconv.array_io.array import IoResources, Reader
-from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.array_io.array import IoResources
 from haloconv.array_io.zarr_reader import careful_reader
+from haloconv.outputs.image import Level
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, ceil_div
 
@@ -33,21 +33,24 @@ def _window(values: Array) -> Window:
     return {"min": low, "max": high, "start": start, "end": end}
 
 
-def _sample(array: ZarrArray, read: Reader, channel_axis: int | None, channel: int, rng: np.random.Generator) -> Array:
-    """The finite values of part of one chunk."""
+def _sample(level: Level, io: IoResources, channel_axis: int | None, channel: int, rng: np.random.Generator) -> Array:
+    """The finite values of part of one chunk, without its holes."""
+    array = level.array
     spans = []
     for axis, (length, size) in enumerate(zip(array.shape, array.chunks)):
         start = size * int(rng.integers(ceil_div(length, size)))
         spans.append((channel, channel + 1) if axis == channel_axis else (start, min(length, start + size)))
     region = Region.of(spans)
-    read(region, values := np.empty(region.shape, array.dtype))
+    careful_reader(array, io)(region, values := np.empty(region.shape, array.dtype))
     values = values.ravel()[:: values.size // _VALUES_A_CHUNK | 1]
+    values = values if level.hole is None else values[values != level.hole]
     values = (np.abs(values) if values.dtype.kind == "c" else values).astype(np.float64)
     return values[np.isfinite(values)]
 
 
-def sampled_windows(arrays: Sequence[ZarrArray], channel_axis: int | None) -> list[Window]:
+def sampled_windows(levels: Sequence[Level], channel_axis: int | None) -> list[Window]:
     """One for each channel of arrays whose chunks are written. The fields of a plate share them."""
+    arrays = [level.array for level in levels]
     channels = max(1 if channel_axis is None else array.shape[channel_axis] for array in arrays)
     affordable = max(1, _SAMPLED_BYTES // arrays[0].chunk_bytes)
     # If there are too many channels, each shares the window of one before it.
@@ -57,8 +60,8 @@ def sampled_windows(arrays: Sequence[ZarrArray], channel_axis: int | None) -> li
     rng = np.random.default_rng(0)
     windows = []
     for channel in range(0, channels, stride):
-        having = [array for array in arrays if channel_axis is None or channel < array.shape[channel_axis]]
+        having = [level for level in levels if channel_axis is None or channel < level.array.shape[channel_axis]]
         chosen = [having[int(rng.integers(len(having)))] for _ in range(count)]
-        samples = [_sample(array, careful_reader(array, io), channel_axis, channel, rng) for array in chosen]
+        samples = [_sample(level, io, channel_axis, channel, rng) for level in chosen]
         windows += [_window(np.concatenate(samples))] * stride
     return windows[:channels]

@@ -1,0 +1,23 @@
+"""Pairs the channels of an image with those of a flat field or a PSF, by their names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def channel_order(names: Sequence[str], other_names: Sequence[str], remedy: str) -> list[int] | None:
+    """For each channel of an image, the index of the other file's channel of that name. Raises ValueError.
+
+    The result is None if the names say nothing against pairing by index: they are unrelated, or agree in their places.
+    """
+    own, other = ([name.strip().casefold() for name in listed] for listed in (names, other_names))
+    is_complete = all(other.count(name) == 1 for name in own)
+    is_in_place = all(other[index : index + 1] == [name] for index, name in enumerate(own) if name in other)
+    if is_in_place and (len(own) == len(other) or not is_complete):
+        return None
+    if not is_complete:
+        raise ValueError(
+            f"its channels are {', '.join(other_names)}, and the input's are {', '.join(names)}. Only some of the "
+            f"names match, and in other places. {remedy}"
+        )
+    return [other.index(name) for name in own] if own else None
