@@ -13,7 +13,9 @@ import numpy as np
 from haloconv.base.axes import Axes, named_axes
 from haloconv.base.matching import aligned, check_coordinates, match_axes
 from haloconv.inputs import labelled
+from haloconv.inputs.labelled import mapped
 from haloconv.inputs.packing import declared_packing
+from haloconv.inputs.same_grid import Grid, check_same_place
 from haloconv.steps.build import check_numeric
 from haloconv.steps.syntax import checked_name
 from haloconv_workers.core.errors import JobError
@@ -110,11 +112,17 @@ def aligned_extras(axes: Axes, shape: Shape, given: Mapping[str, Any]) -> dict[s
 
 def check_same_grid(x: Any, given: Mapping[str, Any]) -> None:
     """Refuse an extra DataArray whose coordinates differ from those of the DataArray `x`."""
+    by_index = "pass its .data"
     for name, extra in given.items():
-        for dim in extra.dims if is_instance(extra, "xarray", "DataArray") else ():
-            if dim in x.coords and dim in extra.coords and x.sizes.get(dim) == extra.sizes[dim] > 1:
-                with _blaming(name):
-                    check_coordinates(dim, x[dim].values, extra[dim].values)
+        if not is_instance(extra, "xarray", "DataArray") or not x.size:
+            continue
+        with _blaming(name):
+            for dim in extra.dims:
+                if dim in x.coords and dim in extra.coords and x.sizes.get(dim) == extra.sizes[dim] > 1:
+                    check_coordinates(dim, x[dim].values, extra[dim].values, by_index)
+            matched = match_axes(named_axes(x.dims, x.ndim), x.shape, named_axes(extra.dims, extra.ndim), extra.shape)
+            grids = (Grid(mapped(array)[1], list(map(range, array.shape))) for array in (x, extra))
+            check_same_place(next(grids), next(grids), matched, by_index)
 
 
 def on_host(extra: Array) -> Array:

@@ -33,6 +33,11 @@ _DOUBTFUL: dict[str, AxisKind] = {
     **dict.fromkeys(("number", "position", "scene", "tile", "view", "station"), "channel"),
 }
 """Names that usually, but not always, mean something other than space."""
+_ROUNDED_DECIMALS = range(2, 7)
+_FEWEST_ROUNDED = 8
+"""Fewer coordinates than this may lie near a straight line by chance."""
+_COARSEST_ROUNDING = 1 / 8
+"""As a share of the step."""
 
 
 class Channels(NamedTuple):
@@ -85,10 +90,21 @@ class Axis(NamedTuple):
     """Whether a size in metres is a distance on the Earth. A voxel size in metres from the user turns that off."""
     unmeasured: str | None = None
     """Why distances along the axis can't be known, although it lies on the Earth."""
+    is_on_map: bool = False
+    """Whether it is one of a map's two axes. Physical derivatives are then per metre, whatever its unit."""
+    ground_size: Quantity | None = None
+    """The length of its pixels on the Earth, if it runs along the one parallel that a scalar coordinate names."""
 
     @property
     def spans_globe(self) -> bool:
         return self.meridians is not None and self.meridians.period is not None
+
+    def period_crossed_by(self, indices: Sequence[int], length: int) -> int | None:
+        """The number of columns round the globe, if these indices are neighbours that cross the axis's stored ends."""
+        period = self.meridians and self.meridians._replace(length=length).period
+        if not period or isinstance(indices, range) or len(indices) > period:
+            return None
+        return period if (np.diff(indices) % period == 1).all() else None
 
     @property
     def is_single(self) -> bool:
@@ -122,7 +138,7 @@ class Axis(NamedTuple):
     def with_voxel_size(self, size: Quantity | None) -> Axis:
         """The axis with a voxel size that the user gives. A length holds everywhere, whatever the coordinates say."""
         if size is not None and size.in_units_of(Quantity(1, "m")):
-            return self._replace(spacing=size, is_on_earth=False, unmeasured=None)
+            return self._replace(spacing=size, is_on_earth=False, unmeasured=None, ground_size=None)
         return self.with_spacing(size)
 
     def renamed(self, name: str) -> Axis:
@@ -242,11 +258,27 @@ def find_axis(axes: Axes, key: int | str) -> int:
     return int(key) % len(axes)
 
 
+def _step_before_rounding(values: Array, noise: float) -> float | None:
+    """The step of even coordinates that were rounded to a few decimals. `noise` is the rounding of their dtype."""
+    if values.size < _FEWEST_ROUNDED or not np.isfinite(values).all():
+        return None
+    decimals = next((n for n in _ROUNDED_DECIMALS if np.abs(values - values.round(n)).max() <= noise), None)
+    if decimals is None:
+        return None
+    offsets = np.arange(values.size) - (values.size - 1) / 2
+    centred = values - values.mean()
+    step = float(offsets @ centred / (offsets @ offsets))
+    is_straight = np.ptp(centred - step * offsets) <= 10.0**-decimals + 2 * noise
+    return step if is_straight and 10.0**-decimals + noise <= _COARSEST_ROUNDING * abs(step) else None
+
+
 def even_step(coordinates: Array) -> float | None:
-    """The step of coordinates, if it is even to within 0.1% and the rounding of single precision."""
+    """The step of coordinates, if it is even to within 0.1%, or but for rounding to single precision or to decimals."""
     if coordinates.dtype.kind not in "iuf" or coordinates.size < 2:
         return None
     rounding = float(np.abs(coordinates).max()) * 2.0**-23 if coordinates.dtype.kind == "f" else 0.0
     steps = np.diff(coordinates.astype(np.float64))
     step = float(steps.mean())
-    return step if step and np.allclose(steps, step, rtol=1e-3, atol=min(rounding, abs(step) / 10)) else None
+    if step and np.allclose(steps, step, rtol=1e-3, atol=min(rounding, abs(step) / 10)):
+        return step
+    return _step_before_rounding(coordinates.astype(np.float64), rounding) if rounding else None

@@ -20,6 +20,8 @@ def _why_unmeasured(axes: Axes, index: int) -> str | None:
     axis = axes[index]
     if axis.unmeasured:
         return axis.unmeasured
+    if axis.ground_size:
+        return None
     if not axis.is_on_earth:
         is_angle = axis.spacing and axis.spacing.in_units_of(_DEGREE)
         return "it has no coordinates" if is_angle and str(axis.name).lower() in _GEOGRAPHIC_NAMES else None

@@ -47,8 +47,11 @@ def aligned(array: Array, matched: Sequence[int | None], ndim: int) -> Array:
     return array[(*(slice(None) if axis in present else None for axis in range(ndim)), ...)]
 
 
-def check_coordinates(name: str, values: Array, extra_values: Array) -> None:
-    """Raise ValueError if an axis has other coordinates in an extra input than in the input."""
+def check_coordinates(name: str, values: Array, extra_values: Array, by_index: str) -> None:
+    """Raise ValueError if an axis has other coordinates in an extra input than in the input.
+
+    `by_index` tells the user how to pair the values all the same.
+    """
     if values.dtype.kind in "iuf" and extra_values.dtype.kind in "iuf":
         step = np.abs(np.diff(values.astype(np.float64))).min()
         agree = np.allclose(values, extra_values, rtol=1e-6, atol=step / 100, equal_nan=True)
@@ -57,5 +60,5 @@ def check_coordinates(name: str, values: Array, extra_values: Array) -> None:
     if not agree:
         raise ValueError(
             f"its coordinates along {name} differ from the input's, so values would be paired wrongly. Put it on the "
-            "input's grid, in the same order."
+            f"input's grid, in the same order. To pair the values as they are, {by_index}."
         )

@@ -110,6 +110,8 @@ def in_pixels(axes: Axes, axis: int, size: float | Quantity, volume: str) -> flo
                 "a disk or an annulus to convolve with can follow that. Give this size in pixels."
             )
         spacing = Quantity(float(f"{metres:.6g}"), "m")
+    elif size.in_units_of(ground.METRE):
+        spacing = axes[axis].ground_size or spacing
     if spacing is None:
         raise ValueError(
             f'"{size}" needs a voxel size, and {volume} has none for axis {label(axes, axis)}. Give the size in pixels.'

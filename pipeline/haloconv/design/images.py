@@ -47,8 +47,9 @@ def _program(job: Job, image: Image, extras: Sequence[ExtraInput], steps: Fitted
     program = steps.program(dtypes, job.output.dtype, lambda key: job.place(key.replace("dtype", "output.dtype")))
     halo = program.halo(len(image.axes))
     for axis in image.view.picks:
-        if halo[axis] or axis in notes.position_axes:
-            cause = "this axis is filtered" if halo[axis] else "the weights vary along this axis"
+        is_filtered = halo[axis] and axis not in image.turned
+        if is_filtered or axis in notes.position_axes:
+            cause = "this axis is filtered" if is_filtered else "the weights vary along this axis"
             raise JobError(
                 f"{job.place(f'input.select.{label(image.axes, axis)}')}: {cause}, so its selection "
                 'can have no gaps. Give an index, or a range such as "10:20".'
@@ -78,7 +79,10 @@ def _needed(image: Image, program: Program) -> Needed:
     needed: list[Sequence[int]] = []
     spans = image.window.grown(program.halo(len(image.axes))).spans
     for axis, ((start, stop), length) in enumerate(zip(spans, image.array.shape)):
-        if axis in image.view.picks:
+        if columns := image.turned.get(axis):
+            near = range(start, min(stop, start + len(columns)))
+            needed.append(sorted(columns[index % len(columns)] for index in near))
+        elif axis in image.view.picks:
             needed.append(image.indices(axis))
         elif program.wraps(len(spans))[axis] and (start < 0 or stop > length):
             needed.append(range(length))

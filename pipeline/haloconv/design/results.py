@@ -26,12 +26,15 @@ from haloconv_workers.steps.unpack import Unpack
 
 def _check_fractions(job: Job, image: Image, program: Program, quantity: Quantity) -> None:
     """Refuse to round a packed input's quantity more coarsely than the input has it."""
-    step = abs(image.unpack.scale)
+    scale, offset = image.unpack.scale, image.unpack.offset
+    step = abs(scale)
     if program.output.kind in "iu" and quantity != "other" and 0 < step < 1:
+        shifted = f"(x {'-' if offset > 0 else '+'} {abs(offset):.12g})" if offset else "x"
         raise JobError(
             f"{job.place('output.dtype')}: the input is packed in steps of {step:g}, and the result is not packed "
             f"again, so {program.output} would lose its fractions. Use float32. For integers, add a last step that "
-            f'says what they count: "compute: x / {step:g}" for such steps, or "compute: (x + 0.5) // 1" for units.'
+            f'says what they count: "compute: {shifted} / {scale:.12g}" for the input\'s stored numbers, or '
+            '"compute: (x + 0.5) // 1" for units.'
         )
 
 

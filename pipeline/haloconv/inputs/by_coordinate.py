@@ -61,16 +61,34 @@ def _dates(values: Array, calendar: Calendar, ends: list[str]) -> Array:
     return np.flatnonzero((nudged >= start) & (nudged < stop))
 
 
+def _longitudes_between(values: Array, low: float, high: float, slack: float) -> Array:
+    """The columns from `low` eastward to `high`, each meridian once. They keep their stored direction."""
+    unwrapped = np.unwrap(values, period=_TURN)
+    step = abs(unwrapped[-1] - unwrapped[0]) / (values.size - 1)
+    falls = unwrapped[-1] < unwrapped[0]
+    is_whole_turn = abs(high - low) >= _TURN
+    if falls or is_whole_turn:
+        low, high = sorted((low, high))
+    is_as_typed = (values >= low - slack) & (values <= high + slack)
+    if is_whole_turn and (is_as_typed.all() or step * (values.size + 0.5) < _TURN):
+        return np.arange(values.size)
+    east = (values - low + slack) % _TURN
+    inside = np.flatnonzero(east <= (_TURN if is_whole_turn else (high - low) % _TURN + 2 * slack))
+    if step * (values.size - 0.5) > _TURN:
+        # Of a meridian that is stored twice, the copy is kept whose longitude lies in the range as it was typed.
+        inside = inside[np.argsort(~is_as_typed[inside], kind="stable")]
+        inside = inside[np.unique(inside % round(_TURN / step), return_index=True)[1]]
+    return inside[np.argsort(-east[inside] if falls else east[inside], kind="stable")]
+
+
 def _between(positions: Positions, first: str, last: str) -> Array:
     """Both ends are included, and they may come in either order. Longitudes go east from the first."""
     values = positions.values.astype(np.float64)
     slack = _rounding(positions.values)
     low = _in_own_unit(positions, first, last) if first else -math.inf
     high = _in_own_unit(positions, last, first) if last else math.inf
-    if positions.is_longitude and values[0] < values[-1] and abs(high - low) < _TURN:
-        east = (values - low + slack) % _TURN
-        inside = np.flatnonzero(east <= (high - low) % _TURN + 2 * slack)
-        return inside[np.argsort(east[inside], kind="stable")]
+    if positions.is_longitude and first and last and values.size > 1:
+        return _longitudes_between(values, low, high, slack)
     return np.flatnonzero((values >= min(low, high) - slack) & (values <= max(low, high) + slack))
 
 

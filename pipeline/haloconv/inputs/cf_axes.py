@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from haloconv.inputs.description import Coordinate, Description, Georeference
 from haloconv.inputs.image import Image
 from haloconv.inputs.packing import decoded
 from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Shape
 
 _GEOGRAPHIC = {
     "X": (re.compile(r"degrees?_?e(ast)?", re.IGNORECASE), ("lon", "longitude", "grid_longitude", "rlon")),
@@ -25,6 +26,8 @@ _GEOGRAPHIC = {
 }
 """The units and the names of longitude and latitude."""
 _NOT_SPACE = ("time", "frequency", "pressure")
+_SMALLEST_MAP_UNIT = 0.3
+"""In metres. Coordinates in feet, metres or kilometres are a map's, and those in millimetres are not."""
 
 
 def _geographic(name: str, attributes: Mapping[str, Any]) -> str | None:
@@ -52,13 +55,16 @@ def _holds_dates(values: Array) -> bool:
     return values.dtype.kind in "Mm" or (is_object and any(hasattr(values[0], name) for name in ("year", "days")))
 
 
+def _is_rotated(coordinate: Coordinate) -> bool:
+    return coordinate.name == "rlat" or coordinate.attributes.get("standard_name") == "grid_latitude"
+
+
 def _on_earth(axis: Axis, coordinate: Coordinate, values: Array, mapping: Mapping[str, Any]) -> Axis:
     """The axis with its place on the Earth, if its coordinate is a latitude or a longitude."""
     unit = unit_of(coordinate) or ""
     direction = _geographic(coordinate.name, coordinate.attributes)
     if direction == "Y":
-        is_rotated = coordinate.name == "rlat" or coordinate.attributes.get("standard_name") == "grid_latitude"
-        return earth.as_latitude(axis, values, unit, earth.cf_ellipsoid(mapping, is_rotated))
+        return earth.as_latitude(axis, values, unit, earth.cf_ellipsoid(mapping, _is_rotated(coordinate)))
     return earth.as_longitude(axis, values, unit) if direction == "X" else axis
 
 
@@ -120,6 +126,37 @@ def _direction(description: Description, axis: int) -> str | None:
         if is_projected or letter in (attributes.get("axis"), name.upper(), _geographic(name, attributes)):
             return letter
     return None
+
+
+class MapCoordinates(NamedTuple):
+    """The positions of a map's rows and columns, which may be uneven. They are in degrees or in metres."""
+
+    axes: tuple[int, int]
+    y: Array
+    x: Array
+    is_geographic: bool
+    """Whether they are true latitudes and longitudes, and not those about a rotated pole."""
+
+
+def map_coordinates(description: Description) -> MapCoordinates | None:
+    """The coordinates along x and y, if they are a map's by their names or units."""
+    directions = [_direction(description, axis) for axis in range(len(description.dimensions))]
+    if directions.count("X") != 1 or directions.count("Y") != 1:
+        return None
+    axes = directions.index("Y"), directions.index("X")
+    found = []
+    is_geographic = True
+    for axis in axes:
+        if (own := description.along(axis)) is None:
+            return None
+        measure, size = lookup_unit(unit_of(own) or "") or (None, 0.0)
+        is_angle = measure == "angle" and _geographic(own.name, own.attributes) is not None
+        values = decoded(own.read(), own.attributes)
+        if not (is_angle or (measure == "length" and size >= _SMALLEST_MAP_UNIT)) or values.dtype.kind not in "iuf":
+            return None
+        found.append(values.astype(np.float64) * size)
+        is_geographic &= is_angle and not _is_rotated(own)
+    return MapCoordinates(axes, found[0], found[1], is_geographic)
 
 
 def _grid_mapping(description: Description, attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,22 +225,42 @@ def _georeference(description: Description, attributes: Mapping[str, Any]) -> Ge
     return Georeference(rows, columns, crs, transform) if transform else None
 
 
+def _at_scalar_latitude(axes: Axes, description: Description, mapping: Mapping[str, Any]) -> Axes:
+    """The axes of a section along a parallel, whose latitude is a coordinate without a dimension."""
+    latitudes = [own for own in description.coordinates if _geographic(own.name, own.attributes) == "Y"]
+    if len(latitudes) != 1 or (own := latitudes[0]).shape:
+        return axes
+    latitude = np.asarray(decoded(np.asarray(own.read()).reshape(1), own.attributes))
+    ellipsoid = earth.cf_ellipsoid(mapping, _is_rotated(own))
+    return tuple(earth.along_one_parallel(axis, latitude, unit_of(own) or "", ellipsoid) for axis in axes)
+
+
+def with_scale_checked(
+    axes: Axes, description: Description, attributes: Mapping[str, Any], indices: Sequence[Sequence[int]]
+) -> Axes:
+    """The axes without distances, if the map's metres are far from the ground's anywhere among these indices."""
+    return earth.with_scale_checked(axes, description.georeference, _grid_mapping(description, attributes), indices)
+
+
 def mapped_axes(
-    axes: Axes, description: Description, attributes: Mapping[str, Any]
+    axes: Axes, shape: Shape, description: Description, attributes: Mapping[str, Any]
 ) -> tuple[Axes, Georeference | None]:
     """The axes and the map that a variable's coordinates and attributes mean. Raises ValueError."""
     axes = _coordinate_axes(axes, description, attributes)
     if place := _georeference(description, attributes):
-        axes = georeferencing.with_pixel_sizes(axes, place, _grid_mapping(description, attributes))
+        axes = georeferencing.with_pixel_sizes(axes, place, shape, _grid_mapping(description, attributes))
         axes = apart_from_map(axes, {place.row_axis, place.column_axis}, "a map's axes")
+    if found := map_coordinates(description):
+        axes = tuple(axis._replace(is_on_map=True) if i in found.axes else axis for i, axis in enumerate(axes))
     horizontal = _map_axes(axes, description)
     unplaced = {i for i in horizontal if not (axes[i].spacing or axes[i].is_on_earth or axes[i].unmeasured)}
-    return earth.unmeasured(axes, unplaced, "it has no latitudes or longitudes of its own"), place
+    axes = earth.unmeasured(axes, unplaced, "it has no latitudes or longitudes of its own")
+    return _at_scalar_latitude(axes, description, _grid_mapping(description, attributes)), place
 
 
 def with_coordinates(image: Image) -> Image:
     """The image with the axes and the map that its coordinates and attributes mean. Raises ValueError."""
-    axes, place = mapped_axes(image.axes, image.description, image.attributes)
+    axes, place = mapped_axes(image.axes, image.array.shape, image.description, image.attributes)
     description = dataclasses.replace(image.description, georeference=place)
     return dataclasses.replace(image, axes=axes, description=description)
 

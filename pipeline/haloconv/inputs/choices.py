@@ -11,6 +11,7 @@ from haloconv.array_io.array import StoredArray
 from haloconv.base import limits, placement
 from haloconv.base.axes import Axes, Axis, find_axis, sure_where_single
 from haloconv.base.units import format_shape
+from haloconv.inputs.cf_axes import with_scale_checked
 from haloconv.inputs.cropping import follow_selection
 from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.selection import selected_indices
@@ -64,6 +65,7 @@ def _customised(image: Image, spec: Input, place: Place) -> Image:
             if not len(spec.axes) == len(set(spec.axes)) == len(axes):
                 raise ValueError(f"{array.name} has {len(axes)} dimensions. Give that many different names.")
             axes = tuple(map(Axis.renamed, axes, spec.axes))
+    sizes = {}
     with blaming(place("input.voxel_size")):
         if spec.voxel_size is not None:
             chosen = placement.axes_of_sizes(axes, spec.voxel_size, None)
@@ -89,6 +91,9 @@ def _customised(image: Image, spec: Input, place: Place) -> Image:
     with blaming(place("input")):
         _check_channels(array, axes)
     image = dataclasses.replace(image, selected=selected)
+    indices = list(map(image.indices, range(len(axes))))
+    checked = with_scale_checked(axes, image.description, image.attributes, indices)
+    axes = tuple(axis if sizes.get(i) else checked[i] for i, axis in enumerate(axes))
     return dataclasses.replace(image, axes=sure_where_single(axes, image.window.shape))
 
 

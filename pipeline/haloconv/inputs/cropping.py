@@ -15,6 +15,8 @@ from haloconv.base.units import Quantity
 from haloconv.inputs import georeferencing, wcs_cropping
 from haloconv.inputs.description import Card, Coordinate, Description, FitsHeader
 from haloconv.inputs.image import Image
+from haloconv.inputs.packing import PACKING, decoded
+from haloconv.inputs.positions import turns_added
 from haloconv_workers.core.layout import Array
 
 
@@ -37,8 +39,13 @@ def _evenly(indices: Sequence[int]) -> range | None:
     return None if steps or not step else range(indices[0], indices[-1] + step, step)
 
 
-def _axis(axis: Axis, indices: Sequence[int]) -> Axis:
-    even = _evenly(indices)
+def _selected_range(image: Image, axis: int) -> range | None:
+    """The selected indices, if they are even. Across the stored ends of a longitude, they count on past the last."""
+    chosen = image.indices(axis)
+    return range(chosen[0], chosen[0] + len(chosen)) if axis in image.turned else _evenly(chosen)
+
+
+def _axis(axis: Axis, indices: Sequence[int], even: range | None) -> Axis:
     spacing = Quantity(axis.spacing.value * abs(even.step), axis.spacing.unit) if axis.spacing and even else None
     return axis._replace(spacing=spacing, labels=tuple(axis.labels[i] for i in indices) if axis.labels else ())
 
@@ -59,6 +66,30 @@ def _coordinate(coordinate: Coordinate, picks: dict[str, Sequence[int]], names: 
         {key: value for key, value in coordinate.attributes.items() if not own or key != "actual_range"},
         functools.partial(_take, coordinate.read, own),
     )
+
+
+def _add_turns(coordinate: Coordinate, dimension: str, turns: Array) -> Array:
+    values = decoded(coordinate.read(), coordinate.attributes)
+    along = turns.reshape([-1 if name == dimension else 1 for name in coordinate.dimensions])
+    # The shortest decimals are taken, so that 359.9 in single precision becomes -0.1 and not -0.100006.
+    moved = values.astype(str).astype(np.float64) + along
+    return moved.astype(values.dtype if values.dtype.kind == "f" else np.float64)
+
+
+def _with_turns(description: Description, axis: int, turns: Array) -> Description:
+    """The description with whole turns added to the longitudes along an axis, and to their bounds."""
+    if (longitude := description.along(axis)) is None:
+        return description
+    coordinates = tuple(
+        own._replace(
+            attributes={key: value for key, value in own.attributes.items() if key not in (*PACKING, "actual_range")},
+            read=functools.partial(_add_turns, own, longitude.name, turns),
+        )
+        if own.name in (longitude.name, longitude.attributes.get("bounds"))
+        else own
+        for own in description.coordinates
+    )
+    return dataclasses.replace(description, coordinates=coordinates)
 
 
 def _with_coordinates(image: Image) -> Description:
@@ -82,13 +113,18 @@ def with_values(header: FitsHeader, values: dict[str, Any]) -> FitsHeader:
 
 
 def follow_selection(image: Image) -> Selected:
-    """No value of the image or of a coordinate is read."""
+    """No value of the image is read, and of its coordinates at most the longitudes."""
     ndim = len(image.axes)
-    axes = tuple(_axis(axis, image.selected[i]) if i in image.selected else axis for i, axis in enumerate(image.axes))
-    ranges = {axis: _evenly(indices) for axis, indices in image.selected.items()}
+    ranges = {axis: _selected_range(image, axis) for axis in image.selected}
+    axes = tuple(
+        _axis(axis, image.selected[i], ranges[i]) if i in ranges else axis for i, axis in enumerate(image.axes)
+    )
     uneven = ", ".join(label(image.axes, axis) for axis, indices in ranges.items() if indices is None)
     attributes = dict(image.attributes)
     description = _with_coordinates(image)
+    turns = {axis: added for axis in image.turned if (added := turns_added(image, axis)) is not None}
+    for axis, added in turns.items():
+        description = _with_turns(description, axis, added)
     warnings = []
 
     if description.fits and ranges:
@@ -105,9 +141,12 @@ def follow_selection(image: Image) -> Selected:
             )
 
     if (place := description.georeference) and {place.row_axis, place.column_axis} & ranges.keys():
-        rows = _evenly(image.indices(place.row_axis))
-        columns = _evenly(image.indices(place.column_axis))
+        rows = _selected_range(image, place.row_axis)
+        columns = _selected_range(image, place.column_axis)
         moved = georeferencing.moved(place, rows, columns) if rows and columns else None
+        if moved and moved.transform and place.column_axis in turns:
+            a, b, west, *rest = moved.transform
+            moved = moved._replace(transform=(a, b, west + float(turns[place.column_axis][0]), *rest))
         shape = len(image.indices(place.row_axis)), len(image.indices(place.column_axis))
         restated = functools.partial(georeferencing.restated, place=moved, shape=shape)
         attributes = restated(attributes)

@@ -12,9 +12,12 @@ from haloconv.base.axes import label
 from haloconv.base.matching import aligned, check_coordinates, match_axes
 from haloconv.inputs.image import Dataset, Image, View
 from haloconv.inputs.packing import decoded
+from haloconv.inputs.same_grid import Grid, check_same_place
 from haloconv.settings.input import Input
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
+
+_BY_INDEX = "give this extra input pair_by: index"
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,17 @@ def _coordinate(image: Image, axis: int) -> Array | None:
     return None if along is None else decoded(along.read(), along.attributes)
 
 
+def _check_grid(image: Image, extra: Image, matched: Sequence[int | None]) -> None:
+    indices = list(map(extra.indices, range(len(extra.axes))))
+    for position, axis in enumerate(matched):
+        if axis is not None:
+            own, other = _coordinate(image, axis), _coordinate(extra, position)
+            if own is not None and other is not None:
+                check_coordinates(label(image.axes, axis), own, other[np.array(indices[position])], _BY_INDEX)
+    whole = Grid(image.description, list(map(range, image.array.shape)))
+    check_same_place(whole, Grid(extra.description, indices), matched, _BY_INDEX)
+
+
 def match_extra(image: Image, extra: Dataset, spec: Input) -> ExtraInput:
     """The extra input's own selection comes first, and the image's is applied to that. Raises ValueError."""
     if len(extra.images) > 1:
@@ -59,15 +73,14 @@ def match_extra(image: Image, extra: Dataset, spec: Input) -> ExtraInput:
     own = extra.images[0]
     indices = list(map(own.indices, range(len(own.axes))))
     matched = match_axes(image.axes, image.array.shape, own.axes, tuple(map(len, indices)))
+    if spec.pair_by == "position":
+        _check_grid(image, own, matched)
+    followed = image.view.picks
     picks = {}
     for position, axis in enumerate(matched):
         chosen = indices[position]
-        if axis is not None:
-            coordinates = _coordinate(image, axis), _coordinate(own, position)
-            if coordinates[0] is not None and coordinates[1] is not None:
-                check_coordinates(label(image.axes, axis), coordinates[0], coordinates[1][np.array(chosen)])
-            if axis in image.view.picks:
-                chosen = tuple(chosen[index] for index in image.view.picks[axis])
+        if axis is not None and axis in followed:
+            chosen = tuple(chosen[index] for index in followed[axis])
         if chosen != range(own.array.shape[position]):
             picks[position] = tuple(chosen)
     return ExtraInput(View(own.array, picks), matched, spec.missing_chunks == "error")

@@ -13,6 +13,7 @@ from haloconv.base.units import Quantity
 from haloconv.inputs.description import ControlPoint, Georeference
 from haloconv.inputs.earth import on_map
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.region import Shape
 
 _EXTENTS = ("geospatial_lat_", "geospatial_lon_", "geospatial_bounds")
 """ACDD's summaries of a whole file."""
@@ -95,10 +96,10 @@ def _with_spacings(axes: Axes, place: Georeference) -> Axes:
     )
 
 
-def with_pixel_sizes(axes: Axes, place: Georeference, mapping: Mapping[str, Any] | None = None) -> Axes:
+def with_pixel_sizes(axes: Axes, place: Georeference, shape: Shape, mapping: Mapping[str, Any] | None = None) -> Axes:
     """The axes with their sizes on the map and on the Earth. `mapping` is a CF grid mapping's attributes."""
     has_sizes = mapping is not None and axes[place.row_axis].spacing and axes[place.column_axis].spacing
-    return on_map(axes if has_sizes else _with_spacings(axes, place), place, mapping or {})
+    return on_map(axes if has_sizes else _with_spacings(axes, place), place, mapping or {}, shape)
 
 
 def gdal_text(transform: tuple[float, ...]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ class View:
 
     array: StoredArray
     picks: dict[int, Shape] = field(default_factory=dict)
+    turned: tuple[int, ...] = ()
+    """The axes whose picks are all the columns of the globe in their order, but from another start."""
 
     @property
     def shape(self) -> Shape:
@@ -70,7 +73,10 @@ class Image:
     levels: tuple[Shape, ...] = ()
     """The shapes of the pyramid that it is one level of."""
     selected: dict[int, range | Shape] = field(default_factory=dict)
-    """By axis. A range with step 1 is a window onto the whole axis; other indices are picked out before filtering."""
+    """By axis. A range with step 1 is a window onto the whole axis; other indices are picked out before filtering.
+
+    Columns that follow each other across the stored ends of a longitude are a window too: see `turned`.
+    """
     description: Description = field(default_factory=Description)
     """Of the whole stored array, as `axes` and `attributes` are. `cropping.follow_selection` gives the output's."""
     hole_notes: tuple[str, ...] = ()
@@ -92,15 +98,34 @@ class Image:
             for i, (axis, n) in enumerate(zip(self.axes, self.array.shape))
         )
 
+    @functools.cached_property
+    def turned(self) -> dict[int, Shape]:
+        """The stored columns of the whole globe with the selection in their middle, if that crosses the stored ends."""
+        turned = {}
+        for axis, chosen in self.selected.items():
+            if period := self.axes[axis].period_crossed_by(chosen, self.array.shape[axis]):
+                margin = (period - len(chosen)) // 2
+                before = (index % period for index in range(chosen[0] - margin, chosen[0]))
+                after = (index % period for index in range(chosen[0] + len(chosen), chosen[0] + period - margin))
+                turned[axis] = (*before, *chosen, *after)
+        return turned
+
     @property
     def view(self) -> View:
-        return View(self.array, {axis: tuple(s) for axis, s in self.selected.items() if not _is_window(s)})
+        picks = {axis: tuple(s) for axis, s in self.selected.items() if not _is_window(s)}
+        return View(self.array, picks | self.turned, tuple(self.turned))
 
     @property
     def window(self) -> Region:
         """The part of the view that the output holds."""
-        chosen = map(self.indices, range(len(self.axes)))
-        return Region.of([(s[0], s[-1] + 1) if _is_window(s) and s else (0, len(s)) for s in chosen])
+        spans = []
+        for axis in range(len(self.axes)):
+            chosen = self.indices(axis)
+            start = chosen[0] if _is_window(chosen) and chosen else 0
+            if axis in self.turned:
+                start = self.turned[axis].index(chosen[0])
+            spans.append((start, start + len(chosen)))
+        return Region.of(spans)
 
 
 def _is_window(indices: range | Shape) -> bool:

@@ -13,7 +13,7 @@ from haloconv.array_io.array import StoredArray
 from haloconv.base.axes import Axes, Axis, sure_where_single
 from haloconv.base.extras import require
 from haloconv.inputs import packing
-from haloconv.inputs.cf_axes import mapped_axes, plain_attributes, with_coordinates
+from haloconv.inputs.cf_axes import mapped_axes, plain_attributes, with_coordinates, with_scale_checked
 from haloconv.inputs.description import Coordinate, Description
 from haloconv.inputs.image import Image
 from haloconv_workers.steps.unpack import Unpack
@@ -45,13 +45,24 @@ def _declared_axes(x: Any) -> Axes:
     )
 
 
-def axes_of(x: Any) -> Axes:
-    """Raises ValueError."""
+def _grid_mapping(x: Any) -> dict[str, Any]:
+    return {"grid_mapping": x.encoding["grid_mapping"]} if "grid_mapping" in x.encoding else {}
+
+
+def mapped(x: Any) -> tuple[Axes, Description]:
+    """The axes of a DataArray, and its coordinates with the map that they mean. Raises ValueError."""
     coordinates = tuple(_coordinate(name, variable, variable.attrs) for name, variable in x.coords.variables.items())
     description = Description(None, tuple(map(str, x.dims)), coordinates)
-    mapping = {"grid_mapping": x.encoding["grid_mapping"]} if "grid_mapping" in x.encoding else {}
-    axes, _ = mapped_axes(_declared_axes(x), description, mapping | x.attrs)
-    return sure_where_single(axes, x.shape)
+    axes, place = mapped_axes(_declared_axes(x), x.shape, description, _grid_mapping(x) | x.attrs)
+    return sure_where_single(axes, x.shape), dataclasses.replace(description, georeference=place)
+
+
+def axes_of(x: Any) -> Axes:
+    """The axes for filtering all of a DataArray. Raises ValueError."""
+    axes, description = mapped(x)
+    return (
+        with_scale_checked(axes, description, _grid_mapping(x) | x.attrs, list(map(range, x.shape))) if x.size else axes
+    )
 
 
 def has_doubtful_range(x: Any) -> bool:
@@ -102,8 +113,7 @@ def image_of(x: Any, array: StoredArray) -> Image:
         with contextlib.suppress(NotImplementedError):
             coordinates.append(_encoded(name, variable))
     description = Description(None if x.name is None else str(x.name), tuple(map(str, x.dims)), tuple(coordinates))
-    mapping = {"grid_mapping": x.encoding["grid_mapping"]} if "grid_mapping" in x.encoding else {}
-    image = Image(array, axes_of(x), mapping | value_attributes(x), description=description)
+    image = Image(array, mapped(x)[0], _grid_mapping(x) | value_attributes(x), description=description)
     image = packing.with_packing(image, has_default_fill=_has_default_fill(x))
     if has_doubtful_range(x):
         image = dataclasses.replace(image, hole_notes=(DOUBTFUL_RANGE,))

@@ -121,6 +121,9 @@ def open_sources(spec: Input, extra_specs: Mapping[str, Input], place: Place, by
     def extra_place(name: str) -> Place:
         return lambda key: place(f"extra_inputs.{name}{key.removeprefix('input')}")
 
+    with blaming(place("input.pair_by")):
+        if spec.pair_by == "index":
+            raise ValueError("this key is for an extra input. Move it to the one that lies on another grid.")
     extras = {name: open_input(extra, extra_place(name)) for name, extra in extra_specs.items()}
     if any(extra.array is not None for extra in extra_specs.values()):
         extras = _with_cache_correction(extras)

@@ -16,6 +16,8 @@ from haloconv.inputs.image import Image
 from haloconv.inputs.packing import decoded
 from haloconv_workers.core.layout import Array
 
+_TURN = 360
+
 
 class Positions(NamedTuple):
     values: Array
@@ -64,6 +66,19 @@ def _placed(image: Image, axis: int, indices: Array) -> Positions | None:
         stretch = spacing.value / abs(scale) if spacing else 1
         return Positions((image.placement.translation[axis] + scale * indices) * stretch, spacing and spacing.unit)
     return Positions(spacing.value * indices, spacing.unit) if spacing else None
+
+
+def turns_added(image: Image, axis: int) -> Array | None:
+    """The degrees to add to each selected longitude, so that they run on evenly across the axis's stored ends.
+
+    The result stays under 360 degrees: a selection from 331 to 29 runs from -29 to 29.
+    """
+    positions = positions_along(image, axis) if axis in image.turned else None
+    if positions is None or not positions.is_longitude:
+        return None
+    stored = positions.values[list(image.indices(axis))].astype(np.float64)
+    unwrapped = np.unwrap(stored, period=_TURN)
+    return _TURN * (np.round((unwrapped - stored) / _TURN) - (unwrapped.max() >= _TURN))
 
 
 def positions_along(image: Image, axis: int) -> Positions | None:

@@ -12,6 +12,8 @@ from haloconv.design.passes import Pass, Reach
 from haloconv_workers.core.region import Shape, ceil_div
 
 _SAMPLED_PIECES = 2048
+_CHUNKS_FOR_A_TURN = 2
+"""On a turned axis, a piece may touch so many more chunks, since it is shifted and may cross the stored ends."""
 
 
 class _AlongAxis(NamedTuple):
@@ -45,14 +47,19 @@ class Traffic:
     def __init__(self, array_pass: Pass, piece: Shape, halo: bool = True) -> None:
         array = array_pass.source.array
         reaches = [reach._replace(halo=(reach.halo if halo else 0)) for reach in array_pass.work.reaches()]
-        chunks = [1 if axis in array_pass.source.picks else n for axis, n in enumerate(array.chunks)]
+        turned = array_pass.source.turned
+        scattered = array_pass.source.picks.keys() - set(turned)
+        chunks = [1 if axis in scattered else n for axis, n in enumerate(array.chunks)]
         rest = list(zip(array_pass.shape, array_pass.source.shape, chunks, reaches))
         self._axes = [_along(min(size, args[0]), *args) for size, args in zip(piece, rest)]
+        for axis in turned:
+            own = self._axes[axis]
+            self._axes[axis] = own._replace(touched=own.touched + _CHUNKS_FOR_A_TURN * chunks[axis])
         self._once = math.prod(
             _along(length, length, volume, chunk, reach._replace(wraps=False)).total
             for length, volume, chunk, reach in rest
         )
-        self._picked = math.prod(array.chunks[axis] for axis in array_pass.source.picks)
+        self._picked = math.prod(array.chunks[axis] for axis in scattered)
         self._itemsize = array.dtype.itemsize
 
     @property

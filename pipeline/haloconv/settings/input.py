@@ -129,6 +129,8 @@ class Input(AtPath):
     """Whether an object that a server denies (403) stops the job or counts as absent, where no listing can tell."""
     missing_files: Annotated[Literal["error", "skip"], AnyCase] = "error"
     """Whether a gap in the numbers of a set of files stops the job, or the files are stacked without the gap."""
+    pair_by: Annotated[Literal["position", "index"], AnyCase] = "position"
+    """For an extra input: whether its pixels must lie where the input's do, or are paired wherever they lie."""
     assume_unchanged: bool = False
     """Continue an output, or take it as finished, even where no listing shows that this input is still the same."""
 

@@ -16,7 +16,7 @@ from haloconv.inputs.image import Image
 from haloconv.steps.context import Context, Notes
 from haloconv.steps.graph import Built, Graph, Result, Several
 from haloconv.steps.input_beams import check_spectral_filters
-from haloconv.steps.longitudes import note_mercator, with_seams
+from haloconv.steps.longitudes import note_cylindrical, with_seams
 from haloconv.steps.resolution import Resolution
 from haloconv.steps.scope import Binding, Scope
 from haloconv.steps.syntax import parse_reference
@@ -155,7 +155,7 @@ def fit_steps(
     names, values = zip(*result.flattened()) if isinstance(result, Several) else ((), (result,))
     kept, nodes, outputs = graph.pruned(values)
     nodes = with_seams(nodes, axes, graph)
-    note_mercator(steps, axes, graph)
+    note_cylindrical(steps, axes, graph)
     first_nodes = [bisect.bisect_left(kept, number) for number in first_nodes]
     meanings = [step.meaning for step in built]
     resolution = context.resolution(values)

@@ -42,8 +42,9 @@ def _quantities(settings: object) -> Iterator[Quantity]:
             yield from _quantities(item)
 
 
-def note_mercator(steps: Sequence[Model], axes: Axes, graph: Graph) -> None:
-    """Say that earlier releases took Mercator's metres for distances, if the steps have any distance."""
-    is_mercator = any(axis.is_on_earth and axis.parallels and axis.parallels.mercator is not None for axis in axes)
-    if is_mercator and any(size.in_units_of(METRE) for size in _quantities(tuple(steps))):
-        graph.corrects("0.3.0", "sizes in Mercator were in the map's metres, not in those on the ground")
+def note_cylindrical(steps: Sequence[Model], axes: Axes, graph: Graph) -> None:
+    """Say that earlier releases took a cylindrical projection's metres for distances, if the steps have any."""
+    spacings = [axis.spacing for axis in axes if axis.is_on_earth and axis.parallels and axis.spacing]
+    is_projected = any(spacing.in_units_of(METRE) for spacing in spacings)
+    if is_projected and any(size.in_units_of(METRE) for size in _quantities(tuple(steps))):
+        graph.corrects("0.3.0", "sizes in a cylindrical projection, such as Mercator, were not those on the ground")

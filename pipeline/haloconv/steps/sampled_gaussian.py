@@ -39,7 +39,7 @@ def _pixels_a_unit(context: Context, chosen: Sequence[int], in_metres: bool) -> 
                 f"physical needs a voxel size, and {context.volume} has none for axis {label(context.axes, axis)}. "
                 "Give input.voxel_size, or use pixel or normalized."
             )
-        spacings[axis] = spacing
+        spacings[axis] = (in_metres and context.axes[axis].ground_size) or spacing
     units = [ground.METRE] * in_metres + [Quantity(1, spacing.unit) for spacing in reversed(spacings.values())]
     return {
         axis: next(filter(None, (unit.in_units_of(spacing) for unit in units))) for axis, spacing in spacings.items()
@@ -109,7 +109,8 @@ class FittedGaussian(NamedTuple):
             is_normalized = self.derivatives == "normalized"
             return {axis: sigma if is_normalized else 1.0 for axis, sigma in zip(self.axes, self.sigma)}
         own = self.context.axes
-        in_metres = any(own[axis].is_on_earth and sigma for axis, sigma in zip(self.axes, self.sigma))
+        smoothed = [own[axis] for axis, sigma in zip(self.axes, self.sigma) if sigma]
+        in_metres = any(axis.is_on_earth or axis.is_on_map for axis in smoothed)
         measured = [axis for axis in self.axes if axis in axes or own[axis].spacing]
         with self.context.at("derivatives"):
             scales = _pixels_a_unit(self.context, measured, in_metres)

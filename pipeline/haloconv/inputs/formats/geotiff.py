@@ -187,7 +187,8 @@ def _described(image: Image, source: Any, letters: str, spec: Input) -> Image:
     rows, columns = letters.index("Y"), letters.index("X")
     axes = image.axes
     if place := _georeference(source, rows, columns, image.array.shape):
-        axes = apart_from_map(georeferencing.with_pixel_sizes(axes, place), {rows, columns}, "a map's axes")
+        axes = georeferencing.with_pixel_sizes(axes, place, image.array.shape)
+        axes = apart_from_map(axes, {rows, columns}, "a map's axes")
     if all(source.descriptions):
         axes = tuple(axis._replace(labels=source.descriptions) if a == "S" else axis for a, axis in zip(letters, axes))
     name = source.descriptions[0] if source.count == 1 else None

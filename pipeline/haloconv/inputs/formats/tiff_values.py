@@ -39,7 +39,17 @@ class Colours(FileArray):
     def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
         read = self.indices.opened(files)
         palette = np.array(self.palette, self.dtype)
-        return lambda region: palette.take(read(Region.of(region.spans[:-1])), axis=0)
+
+        def colours(region: Region) -> Array:
+            indices = read(Region.of(region.spans[:-1]))
+            if indices.dtype.kind != "f":
+                return palette.take(indices, axis=0)
+            # Indices that have a mask are read as floats, with NaN for its holes.
+            values = palette.take(np.nan_to_num(indices).astype(np.intp), axis=0)
+            values[np.isnan(indices)] = np.nan
+            return values
+
+        return colours
 
 
 def _is_ramp(palette: Array) -> bool:
@@ -57,7 +67,9 @@ def _in_colours(image: Image, palette: Array, holes: list[float]) -> Image:
         palette = palette.astype(np.uint8)
     elif not (palette % 257).any() or not (palette % 256).any():
         palette = (palette >> 8).astype(np.uint8)
-    if holes := [index for index in holes if 0 <= index < len(palette)]:
+    holes = [index for index in holes if 0 <= index < len(palette)]
+    is_masked = array.dtype.kind == "f"
+    if holes or is_masked:
         palette = palette.astype(np.float32)
         palette[np.array(holes, int)] = np.nan
     colours = Colours(
@@ -65,12 +77,12 @@ def _in_colours(image: Image, palette: Array, holes: list[float]) -> Image:
         (*array.shape, 3),
         palette.dtype,
         (*array.chunks, 3),
-        math.nan if holes else 0,
+        math.nan if holes or is_masked else 0,
         array.member,
         f"{array.description}, palette",
         array,
         tuple(map(tuple, palette.tolist())),
-        reading=f"colours but {holes}" if holes else "colours",
+        reading=(f"colours but {holes}" if holes else "colours") + (", masked" if is_masked else ""),
     )
     name = "s" if any(axis.name == "c" for axis in image.axes) else "c"
     axes = (*image.axes, Axis(name, "channel", labels=("red", "green", "blue")))

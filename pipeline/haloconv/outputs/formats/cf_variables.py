@@ -17,7 +17,7 @@ from haloconv.inputs import cf, georeferencing
 from haloconv.inputs.cropping import Selected
 from haloconv.inputs.description import Coordinate, Georeference
 from haloconv.inputs.grid_mappings import grid_mapping_of
-from haloconv.inputs.positions import Positions, positions_along
+from haloconv.inputs.positions import Positions, positions_along, turns_added
 from haloconv.outputs.formats.cf_references import without_dangling
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
@@ -73,7 +73,9 @@ def _derived(request: ImageRequest, dimensions: Sequence[str]) -> Iterator[Coord
             with contextlib.suppress(ValueError):
                 if positions := positions_along(image, axis):
                     attributes = _position_attributes(positions, axis, image.description.georeference)
-                    yield Coordinate.of(name, (name,), positions.values[list(image.indices(axis))], attributes)
+                    values = positions.values[list(image.indices(axis))]
+                    turns = turns_added(image, axis)
+                    yield Coordinate.of(name, (name,), values if turns is None else values + turns, attributes)
 
 
 def _grid_mapping(request: ImageRequest) -> Coordinate | None:
