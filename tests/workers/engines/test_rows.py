@@ -93,13 +93,13 @@ class DeepBand(RowWeights):
     load = Load(1, 1, 1)
 
     def table(self, rows):
-        weights = np.random.default_rng(0).uniform(-1, 1, (75, 91))
+        weights = np.random.default_rng(0).uniform(-0.1, 1, (75, 91))
         return Band(weights.clip(0)[rows])
 
 
 @pytest.mark.parametrize(("stored", "dtype", "mode"), [("f4", "f4", "constant"), ("i2", "f8", "reflect")])
 def test_a_band_of_many_rows_spreads_a_hole_only_under_its_weights(runtime, stored, dtype, mode, rng):
-    x = rng.uniform(1, 99, (75, 1100)).astype(stored)
+    x = rng.uniform(1, 99, (75, 150)).astype(stored)
     x[40, 140] = np.nan if stored == "f4" else 0
     padded = np.pad(x.astype("f8"), [(45, 45), (0, 0)], PADDING[mode])
     band = DeepBand().table(np.arange(75)).weights

@@ -15,7 +15,7 @@ from haloconv_workers.core.stencil import narrow
 
 _SECONDS_PER_TAP_BYTE = 0.009e-9
 _SECONDS_PER_COPIED_BYTE = 0.15e-9
-_BYTES_PER_POSITION = 48
+_BYTES_PER_POSITION = 64
 """For the indices and buffers of one position along a row or a column."""
 
 
