@@ -126,12 +126,12 @@ def test_a_job_matches_named_weights_too(client, folder, rng):
         assert run(client, convolution(same), "in.nc")["state"] == "already finished"
 
 
-def test_weights_whose_names_are_customary_keep_their_order_with_a_warning(folder):
+def test_weights_whose_customary_names_are_in_another_order_are_refused(folder):
     xr.DataArray(np.ones((8, 9)), dims=("x", "y"), name="v").to_netcdf("in.nc")
     tifffile.imwrite("w.tif", np.ones((3, 5)))
-    planned = plan(convolution("w.tif"), "in.nc")
-    assert planned["halo"] == [1, 2]
-    assert "dims: [y, x]" in " ".join(planned["warnings"])
+    with pytest.raises(hc.JobError, match=r"dims: \[y, x\]"):
+        plan(convolution("w.tif"), "in.nc")
+    assert plan(convolution("w.tif", axes=["x", "y"]), "in.nc")["halo"] == [1, 2]
     assert plan(convolution({"path": "w.tif", "dims": ["y", "x"]}), "in.nc")["halo"] == [2, 1]
 
 
