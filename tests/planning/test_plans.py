@@ -30,7 +30,7 @@ def test_a_hundred_terabytes():
     assert (found["halos"], found["halo"], found["output"]["bytes"]) == ("read", [8] * 3, 2 * 10**14)
     assert found["tasks"] == found["blocks"] > 10**6
     assert found["decodes"] < 1.5
-    assert "overlap is estimated to cost" in found["halos_reason"]
+    assert found["halos_reason"] == "the default"
     assert "free" in found["warnings"][0]
 
 

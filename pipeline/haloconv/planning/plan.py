@@ -29,7 +29,6 @@ class Plan(Summary):
     design: Design
     resources: Resources
     sizings: tuple[Sizing, ...]
-    route_reason: str
     action: Action
     done: int
 
@@ -186,7 +185,7 @@ class Plan(Summary):
             "halo": [reach.halo for reach in first.array_pass.work.reaches()],
             "work": round(self.work, 3),
             "halos": first.route,
-            "halos_reason": self.route_reason,
+            "halos_reason": "the default" if self.design.job.run.halos == "auto" else "as asked",
             "decodes": round(first.decodes, 3),
             "codecs": {
                 side: {"on": "gpu" if route.on_gpu else "cpu", "reason": route.reason}

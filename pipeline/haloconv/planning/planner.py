@@ -24,10 +24,6 @@ from haloconv_workers.core.device import Gpu
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape
 
-_DECODE_SECONDS_A_BYTE = 1.2e-9
-_COPY_SECONDS_A_BYTE = 0.4e-9
-_TASK_SECONDS = 2e-3
-
 
 def _asked_block(design: Design, array_pass: Pass) -> Shape | None:
     job = design.job
@@ -39,21 +35,6 @@ def _asked_block(design: Design, array_pass: Pass) -> Shape | None:
     except ValueError as error:
         raise JobError(f"{job.place('run.block')}: {error}") from None
     return tuple(1 if isinstance(job.run.block, int) and axis.kind != "space" else n for n, axis in zip(sizes, axes))
-
-
-def _route_seconds(sizing: Sizing) -> float:
-    """Core-seconds to bring every block its input."""
-    array_pass = sizing.array_pass
-    grid = sizing.grid
-    volume = (
-        math.prod(grid.shape)
-        * math.prod(r.scale for r in array_pass.work.reaches())
-        * array_pass.source.array.dtype.itemsize
-    )
-    seconds = volume * sizing.decodes * _DECODE_SECONDS_A_BYTE + sizing.tasks * _TASK_SECONDS
-    if sizing.route == "overlap":
-        seconds += grid.size * sizing.block_bytes[0] * _COPY_SECONDS_A_BYTE * min(3, 1 + sizing.resources.workers)
-    return seconds
 
 
 def _too_thin(sizing: Sizing) -> bool:
@@ -131,42 +112,26 @@ def _size_route(design: Design, array_pass: Pass, resources: Resources, route: R
     return sizing
 
 
-def _size(design: Design, array_pass: Pass, resources: Resources, grid: Grid | None) -> tuple[Sizing, str]:
+def _size(design: Design, array_pass: Pass, resources: Resources, grid: Grid | None) -> Sizing:
+    """Size a pass, or refuse it. Its blocks read their own halos, unless the job asks for map_overlap."""
     job = design.job
-    peers = len(design.product.images)
-    # All the passes of a stage take one route, and a plate's fields may differ.
-    only_read = array_pass.stage or (job.run.halos == "auto" and (array_pass.decoding.on_gpu or peers > 1))
-    asked: tuple[Route, ...] = ("read", "overlap") if job.run.halos == "auto" else (job.run.halos,)
-    routes: tuple[Route, ...] = ("read",) if only_read else asked
-    options = [_size_route(design, array_pass, resources, route, grid) for route in routes]
-    if options[0].route == "overlap" and _too_thin(options[0]):
+    route: Route = "overlap" if job.run.halos == "overlap" and not array_pass.stage else "read"
+    sizing = _size_route(design, array_pass, resources, route, grid)
+    if route == "overlap" and _too_thin(sizing):
         raise JobError(
             f"{job.place('run.halos')}: the unfinished output's blocks are thinner than the halo. Use halos: read."
         )
-    usable = sorted((s for s in options if s.fits and (s.route == "read" or not _too_thin(s))), key=_route_seconds)
-    if not usable:
-        raise _refusal(design, options[0], grid is not None)
-    if len(asked) == 1:
-        return usable[0], "as asked"
-    if only_read:
-        return usable[
-            0
-        ], "the GPU decodes each block's own chunks" if array_pass.decoding.on_gpu else "there are many images"
-    if len(usable) == 1:
-        return usable[0], "the only route that fits"
-    best, other = usable
-    return best, (
-        f"{other.route} is estimated to cost {_route_seconds(other) / _route_seconds(best):.1f} times as much, "
-        f"with {other.decodes:.2f} decodes a chunk and {other.tasks:,} tasks"
-    )
+    if not sizing.fits:
+        raise _refusal(design, sizing, grid is not None)
+    return sizing
 
 
 def _size_image(
     design: Design, passes: Sequence[Pass], resources: Resources, grids: Sequence[Grid | None]
-) -> tuple[list[Sizing], str]:
-    """Size an image's full level and the rest of its pyramid. Also returns the reason for the first's halo route."""
+) -> list[Sizing]:
+    """Size an image's full level and the rest of its pyramid."""
     peers = len(design.product.images)
-    first, reason = _size(design, passes[0], resources, grids[0])
+    first = _size(design, passes[0], resources, grids[0])
     if grids[0] is None and design.job.run.block is None:
         route = first.route
         first = reshaped_for_levels(
@@ -175,8 +140,8 @@ def _size_image(
     levels = []
     for level, grid, block in itertools.zip_longest(passes[1:], grids[1:], blocks_of_levels(first, passes[1:])):
         lined_up = size_pass(level, resources, "read", block, None, peers) if block and not grid else None
-        levels.append(lined_up if lined_up and lined_up.fits else _size(design, level, resources, grid)[0])
-    return [with_writing_behind(sizing) for sizing in (with_levels(first, levels), *levels)], reason
+        levels.append(lined_up if lined_up and lined_up.fits else _size(design, level, resources, grid))
+    return [with_writing_behind(sizing) for sizing in (with_levels(first, levels), *levels)]
 
 
 def _routed_like(array_pass: Pass, like: Pass, levels: Sequence[Pass]) -> Pass:
@@ -203,7 +168,7 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
         resources = resources._replace(device=dataclasses.replace(resources.device, scratch=scratch))
     grids = [Grid.from_json(grid) if grid else None for grid in claim.grids] if claim else [None] * len(design.passes)
     # The fields of a plate are mostly alike.
-    known: dict[Hashable, tuple[list[Sizing], str]] = {}
+    known: dict[Hashable, list[Sizing]] = {}
     members: dict[int, tuple[Hashable, list[Pass]]] = {}
     for indices in design.pyramids:
         passes = [routed(design.job, design.passes[index], resources) for index in indices]
@@ -213,14 +178,14 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
             known[key] = _size_image(design, passes, resources, own_grids)
         members |= dict.fromkeys(indices, (key, passes))
     if len(design.pyramids) > 1:
-        _fit_stages(design, [pyramid for pyramid, _ in known.values()], resumed=claim is not None)
+        _fit_stages(design, list(known.values()), resumed=claim is not None)
     sizings = []
     for index, (key, passes) in sorted(members.items()):
         stage = design.passes[index].stage
-        like = known[key][0][stage]
+        like = known[key][stage]
         sizings.append(dataclasses.replace(like, array_pass=_routed_like(passes[stage], like.array_pass, passes[1:])))
     done = len(ledger.read_progress(design.product.store, claim).done) if claim else 0
-    return Plan(design, resources, tuple(sizings), next(iter(known.values()))[1], action, done)
+    return Plan(design, resources, tuple(sizings), action, done)
 
 
 def look(design: Design, keep_finished: bool = False) -> tuple[destination.Action, ledger.Claim | None]:
