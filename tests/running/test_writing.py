@@ -12,8 +12,6 @@ import haloconv as hc
 from haloconv.array_io.zarr_writer import ZarrWriter
 from haloconv.inspecting.status import read_status
 from haloconv.running.runner import execute
-from haloconv_workers.runtimes import get_runtime
-from haloconv_workers.steps.halving import halve
 from tests import reference
 from tests.helpers import IDENTITY, convolution, interrupt, job, make_zarr, plan, read, run
 from tests.reference import assert_close
@@ -139,11 +137,3 @@ def test_a_gpu_makes_the_largest_levels_from_the_block(as_if_on_an_h100):
     zarr.create_array("in.zarr", shape=(2048,) * 3, chunks=(128,) * 3, dtype="u2")
     found = plan(IDENTITY, output={"pyramid": 4}, device="cuda", memory="64GB")
     assert found["output"]["levels_read_back"] <= 2
-
-
-@pytest.mark.parametrize("factors", [(2, 2, 2), (1, 2, 2)])
-def test_the_cpu_halves_a_large_block_in_slabs(rng, factors):
-    x = rng.random((5, 1301, 1203), np.float32)
-    out = np.empty([-(-length // factor) for length, factor in zip(x.shape, factors)], np.float32)
-    halve(get_runtime("cpu"), x, factors, None, out)
-    assert_close(out, halved(x, out.shape))

@@ -1,6 +1,7 @@
 """Runs a program on one block. The array API and both halo routes come through here.
 
-Each result is computed once, over the box around all that its readers need, and freed after the last of them.
+`volume` and `held` lie on the inputs' grid, and `wanted` on the output's. Each result is computed once, over
+the box around all that its readers need, and freed after the last of them.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ class _Schedule:
 
     def __init__(self, program: Program, volume: Shape, inputs: Sequence[Slab], target: Slab) -> None:
         self._program = program
-        self._volume = volume
+        self._grids = program.grids(volume)
         ndim = len(volume)
         layout = target.layout
         self.output = Slab(target.region, Layout(layout.shape[-ndim:], layout.strides[-ndim:], layout.dtype))
@@ -69,7 +70,7 @@ class _Schedule:
         ).items():
             if value.node == INPUT:
                 continue
-            needs_no_conversion = dtype == layout.dtype and program.nodata is None
+            needs_no_conversion = dtype == layout.dtype and program.follows_nodata(value)
             if value in places and needs_no_conversion and regions[value.node] == target.region:
                 self.in_target[value] = places[value]
                 self.slabs[value] = self.output
@@ -113,25 +114,31 @@ class _Schedule:
         outputs = enumerate(self._program.outputs)
         return [(value, place) for place, value in outputs if value in values and self.in_target.get(value) != place]
 
+    def _volume_of(self, stage: _Stage) -> Shape:
+        """The shape of the grid that a stage's sources lie on."""
+        return self._grids[stage.sources[0].node].shape
+
     def _shared(self, stage: _Stage, device: Device) -> Schedule:
         steps = (self._program.nodes[number].step for number in stage.nodes)
         branches = [
             Branch(step, self.slabs[value]) for step, value in zip(steps, stage.results) if isinstance(step, Linear)
         ]
-        return schedule(device, self._volume, self.slabs[stage.sources[0]], branches)
+        return schedule(device, self._volume_of(stage), self.slabs[stage.sources[0]], branches)
 
     def _slabs_of(self, stage: _Stage) -> tuple[list[Slab], list[Slab]]:
         return [self.slabs[value] for value in stage.sources], [self.slabs[value] for value in stage.results]
 
     def bind(self, stage: _Stage, runtime: Runtime) -> Call:
         if len(stage.nodes) == 1:
-            return self._program.nodes[stage.nodes[0]].step.bind(runtime, self._volume, *self._slabs_of(stage))
+            step = self._program.nodes[stage.nodes[0]].step
+            return step.bind(runtime, self._volume_of(stage), *self._slabs_of(stage))
         fill = self._shared(stage, runtime.device).bind(runtime)
         return lambda x, *outs: fill(x, outs)
 
     def estimate(self, stage: _Stage, device: Device) -> Estimate:
         if len(stage.nodes) == 1:
-            return self._program.nodes[stage.nodes[0]].step.estimate(device, self._volume, *self._slabs_of(stage))
+            step = self._program.nodes[stage.nodes[0]].step
+            return step.estimate(device, self._volume_of(stage), *self._slabs_of(stage))
         return self._shared(stage, device).estimate
 
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from haloconv_workers.core.grid import GridMap, Reach
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.base import Step, common_constant
+from haloconv_workers.steps.binning import Bin
 from haloconv_workers.steps.unpack import Unpack
 
 INPUT = -1
@@ -32,9 +35,21 @@ class Node(NamedTuple):
     sources: tuple[Value, ...]
 
 
+def _common_grid(grids: dict[int, GridMap], values: Iterable[Value]) -> GridMap:
+    first, *rest = (grids[value.node] for value in values)
+    for other in rest:
+        if other != first:
+            raise ValueError(f"A program combines values that lie on different grids: {first} and {other}.")
+    return first
+
+
 @dataclass(frozen=True)
 class Program:
-    """Each node reads inputs and earlier nodes, and each contributes to an output."""
+    """A graph of steps. Each node reads inputs and earlier nodes, and each contributes to an output.
+
+    Each value has its own grid. The inputs share one, whose shape is called `volume`. So do the sources of each node,
+    and so do the outputs. Shapes go forward from the inputs, and regions go backward from the outputs.
+    """
 
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
@@ -49,7 +64,39 @@ class Program:
     """The message with which NaN stops the job, if the output has no value that is declared for it."""
 
     def result_shape(self, shape: Shape) -> Shape:
+        """The shape of the array that holds all outputs over a region of this shape."""
         return (len(self.names), *shape) if self.names else shape
+
+    def grids(self, volume: Shape) -> dict[int, GridMap]:
+        """By node, and for the inputs: how the grid of its values lies on the inputs' grid."""
+        grids = {INPUT: GridMap.identity(volume)}
+        for number, (step, sources) in enumerate(self.nodes):
+            source = _common_grid(grids, sources)
+            grids[number] = source.then(step.grid_map(source.shape))
+        return grids
+
+    def output_grid(self, volume: Shape) -> GridMap:
+        """How the outputs' grid lies on the inputs' grid."""
+        return _common_grid(self.grids(volume), self.outputs)
+
+    def reaches(self, volume: Shape) -> tuple[Reach, ...]:
+        """For each axis, what a block of the output reads of the inputs at most: along the longest path.
+
+        Raises ValueError unless each voxel of the output covers a box of whole voxels of the inputs.
+        """
+        ndim = len(volume)
+        grids = self.grids(volume)
+        halos: dict[int, tuple[float, ...]] = {INPUT: (0,) * ndim}
+        for number, (step, sources) in enumerate(self.nodes):
+            longest = map(max, zip(*(halos[source.node] for source in sources)))
+            own = map(operator.mul, step.reach(ndim), grids[sources[0].node].scales)
+            halos[number] = tuple(map(operator.add, longest, own))
+        halo = map(max, zip(*(halos[output.node] for output in self.outputs)))
+        grid = _common_grid(grids, self.outputs)
+        if any(number % 1 for number in (*grid.scales, *grid.offset)):
+            raise ValueError(f"The voxels of a program's output cover fractions of its input's voxels: {grid}.")
+        axes = zip(grid.scales, grid.offset, halo, self.wraps(ndim))
+        return tuple(Reach(int(scale), int(offset), math.ceil(width), wraps) for scale, offset, width, wraps in axes)
 
     def halo(self, ndim: int) -> Shape:
         """How far a block's inputs reach beyond it on each axis, at most: along the longest path."""
@@ -65,9 +112,10 @@ class Program:
 
     def regions(self, wanted: Region, volume: Shape) -> dict[int, Region]:
         """By node, and for the inputs: the box around all that its readers need, derived backwards from `wanted`."""
+        grids = self.grids(volume)
         regions = {output.node: wanted for output in self.outputs}
         for number, (step, sources) in reversed(list(enumerate(self.nodes))):
-            needed = step.needs(regions[number], volume)
+            needed = step.needs(regions[number], grids[sources[0].node].shape)
             for source in sources:
                 regions[source.node] = needed.hull(regions.get(source.node, needed))
         return regions
@@ -83,7 +131,14 @@ class Program:
         return nodes, self.outputs, bool(self.names), self.arithmetic, self.output
 
     def needs(self, wanted: Region, volume: Shape) -> Region:
+        """The region of the inputs that a region of the output needs."""
         return self.regions(wanted, volume)[INPUT]
+
+    def follows_nodata(self, value: Value) -> bool:
+        """Whether a value already marks its holes as the output does, or the output has no nodata value."""
+        if self.nodata is None:
+            return True
+        return value.node != INPUT and self.nodes[value.node].step.result_nodata == self.nodata
 
     def of_constant(self, value: float) -> float | None:
         """The result, before conversion, if the first input is `value` everywhere. None where it isn't known."""
@@ -99,7 +154,14 @@ class Program:
             results.append(step.of_constants(known) if len(known) == len(sources) else None)
         result = common_constant(map(constant, self.outputs))
         # A valid result on the nodata value is stored as another.
-        return None if result == self.nodata else result
+        return None if result == self.nodata and not all(map(self.follows_nodata, self.outputs)) else result
+
+
+def binning_program(factors: Shape, dtype: DType, hole: float | None) -> Program:
+    """A program that bins an array and keeps its dtype and its holes, as a level of a pyramid does."""
+    step = Bin(factors, hole, stored=dtype)
+    nodes = (Node(step, (Value(INPUT),)),)
+    return Program(nodes, (Value(0),), (), arithmetic_dtype(dtype, None), dtype, step.result_nodata)
 
 
 def program_arithmetic(nodes: Sequence[Node], source: DType, output: DType | None) -> DType:

@@ -12,6 +12,7 @@ import numpy as np
 
 from haloconv_workers.core.device import Device
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import DType, Layout, Operation
 from haloconv_workers.core.region import Region, Shape, round_up
 from haloconv_workers.core.runtime import Runtime
@@ -86,12 +87,30 @@ def common_constant(values: Iterable[float | None]) -> float | None:
     return first if all(repr(value) == repr(first) for value in rest) else None
 
 
+def cut_at_faces(region: Region, lengths: Sequence[int | None]) -> list[Region]:
+    """Cut a region that runs over several copies of a volume at their faces. An axis with no length is not cut."""
+    cuts = []
+    for (start, stop), length in zip(region.spans, lengths):
+        faces = range((start // length + 1) * length, stop, length) if length else ()
+        cuts.append(list(itertools.pairwise([start, *faces, stop])))
+    if math.prod(map(len, cuts)) > _MOST_PIECES:
+        raise JobError(
+            f"a step in wrap mode reaches over more than {_MOST_PIECES:,} copies of the volume, and follows a step "
+            "in another mode. Use smaller weights, or run the two as separate jobs."
+        )
+    return list(map(Region.of, itertools.product(*cuts)))
+
+
 class Step(ABC):
-    """One node of a program. Steps are immutable and picklable, and hold nothing of a device."""
+    """One node of a program. Steps are immutable and picklable, and hold nothing of a device.
+
+    In every method, `volume` is the shape of the grid that the step's sources share. The results lie on that grid too,
+    unless the step overrides `grid_map`, and with it `needs`.
+    """
 
     @property
     def results(self) -> int:
-        """How many arrays it makes. All have the volume's shape and one dtype."""
+        """How many arrays the step makes. All have one grid and one dtype."""
         return 1
 
     @property
@@ -107,12 +126,21 @@ class Step(ABC):
     def cost_class(self) -> CostClass:
         return CostClass(self)
 
+    @property
+    def result_nodata(self) -> int | None:
+        """For a step that writes integers itself: the value that marks its holes, and that valid results avoid."""
+        return None
+
     def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
         """The dtype that it writes, when the arithmetic is `real`."""
         return np.result_type(real, np.complex64) if any(source.kind == "c" for source in sources) else real
 
+    def grid_map(self, volume: Shape) -> GridMap:
+        """How the grid of the step's results lies on that of its sources."""
+        return GridMap.identity(volume)
+
     def reach(self, ndim: int) -> Shape:
-        """How far an output looks along each axis, on either side."""
+        """How many voxels of its source a result reads beyond those that it covers, on either side of each axis."""
         return (0,) * ndim
 
     def wraps(self, ndim: int) -> tuple[bool, ...]:
@@ -145,16 +173,8 @@ class Step(ABC):
     def pieces(self, wanted: Region, volume: Shape) -> list[Region]:
         """Cut `wanted` at the faces where the step has a boundary. They lie inside it when a later step wraps."""
         ndim = len(volume)
-        cuts = []
-        for (start, stop), length, reach, wraps in zip(wanted.spans, volume, self.reach(ndim), self.wraps(ndim)):
-            faces = range((start // length + 1) * length, stop, length) if reach and not wraps else ()
-            cuts.append(list(itertools.pairwise([start, *faces, stop])))
-        if math.prod(map(len, cuts)) > _MOST_PIECES:
-            raise JobError(
-                f"a step in wrap mode reaches over more than {_MOST_PIECES:,} copies of the volume, and follows a step "
-                "in another mode. Use smaller weights, or run the two as separate jobs."
-            )
-        return list(map(Region.of, itertools.product(*cuts)))
+        axes = zip(volume, self.reach(ndim), self.wraps(ndim))
+        return cut_at_faces(wanted, [length if reach and not wraps else None for length, reach, wraps in axes])
 
 
 class UnaryStep(Step):
