@@ -303,7 +303,7 @@ def test_a_distance_that_can_not_be_known_is_refused(rng):
         "no latitudes or longitudes of its own": curvilinear,
         "longitudes are uneven": x.isel(lon=[0, 1, 2, 5, 9]),
         "not in order": x.isel(lat=[0, 2, 1, 3]),
-        "one axis of latitudes": x.isel(lat=3),
+        "one axis of latitudes": x.isel(lat=3, drop=True),
     }
     for cause, grid in grids.items():
         for keys in [{"sigma": "500km"}, {"sigma": 1, "order": 1, "derivatives": "physical"}]:
