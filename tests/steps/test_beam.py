@@ -8,6 +8,7 @@ import zarr
 from astropy.io import fits
 
 import haloconv as hc
+from haloconv.design.design import design_job
 from haloconv.inputs.beams import Beam
 from haloconv.steps.common_beam import common_beam
 from tests.helpers import job, plan, run, write
@@ -176,10 +177,10 @@ def test_only_values_per_beam_are_rescaled(client, unit, options, peak):
 
 
 def save_model(name="model.fits"):
-    """A source of 1 Jy, in Jy/pixel."""
+    """A source of 1 Jy, in Jy/pixel. It has beam cards, as WSClean's models do."""
     values = np.zeros((61, 71), np.float32)
     values[30, 35] = 1
-    fits.writeto(name, values, header(unit="JY/PIXEL"))
+    fits.writeto(name, values, header((6, 4, 30), "JY/PIXEL"))
     return name
 
 
@@ -191,12 +192,21 @@ def test_a_model_becomes_an_image_in_jansky_per_beam(client, steps):
     assert radio_beam.Beam.from_fits_header("out.fits") == as_radio_beam((9, 7, 70))
 
 
-def test_a_model_is_restored_into_its_residual(client, rng):
+def test_values_per_pixel_keep_their_beam_if_the_job_says_so(client):
+    fits.writeto("in.fits", point((5, 5, 0)), header((5, 5, 0), "Jy/pixel"))
+    run(client, [step(10, per_beam=False)], "in.fits", {"path": "out.fits"})
+    np.testing.assert_allclose(fits.getdata("out.fits"), point((10, 10, 0)) / 4, atol=3e-6)
+    assert fits.getval("out.fits", "BUNIT") == "Jy/pixel"
+
+
+@pytest.mark.parametrize("cards", [header((6, 4, 30)), header(unit="")], ids=["WSClean", "CASA"])
+def test_a_model_is_restored_into_its_residual(client, rng, cards):
     residual = rng.normal(size=(61, 71)).astype(np.float32)
-    fits.writeto("in.fits", residual, header((6, 4, 30)))
+    fits.writeto("in.fits", residual, cards)
     steps = [step(6, 4, 30) | {"of": "model"}, {"compute": "input + x"}]
     hc.run(job(steps, "in.fits", {"path": "out.fits"}) | {"extra_inputs": {"model": save_model()}}, client)
     np.testing.assert_allclose(fits.getdata("out.fits"), residual + point((6, 4, 30)), atol=3e-6)
+    assert fits.getval("out.fits", "BUNIT").lower() == "jy/beam"
     assert radio_beam.Beam.from_fits_header("out.fits") == as_radio_beam((6, 4, 30))
 
 
@@ -239,14 +249,74 @@ def test_the_common_beam_leaves_out_channels_over_the_cutoff(client, device):
     write(client, steps, "in.fits", "verified.fits")
 
 
+def test_the_common_beam_of_one_plane_is_its_own(client):
+    source = {"path": save_cube("in.fits", [(7, 4, 0), (5, 4, 20)]), "select": {"freq": 1}}
+    run(client, [{"beam": {"major": "common"}}], source, {"path": "out.fits"})
+    np.testing.assert_allclose(fits.getdata("out.fits")[0], point((5, 4, 20)), atol=1e-6)
+    assert radio_beam.Beam.from_fits_header("out.fits") == as_radio_beam((5, 4, 20))
+
+
+def combining(steps, other):
+    """A job on an image in Jy/beam, and on the extra input `o` with this header."""
+    fits.writeto("in.fits", point((6, 4, 30)), header((6, 4, 30)))
+    steps = [{"compute": entry} if isinstance(entry, str) else entry for entry in steps]
+    if other is None:
+        return job(steps, "in.fits")
+    fits.writeto("o.fits", point((8, 8, 0)), other)
+    return job(steps, "in.fits") | {"extra_inputs": {"o": "o.fits"}}
+
+
+@pytest.mark.parametrize(
+    ("steps", "other", "major", "unit"),
+    [
+        ([{"gaussian": {"sigma": 20}}, "input - x"], None, 6, "Jy/beam"),
+        ([{"uniform": {"size": 41}}, "input - x", step(9)], None, 9, "Jy/beam"),
+        ([{"gaussian": {"sigma": 4}}, "input - x"], None, None, None),
+        ([{"gaussian": {"sigma": 20}}, "input - 50 * x"], None, None, None),
+        ([{"gaussian": {"sigma": 2}}, "where(x > 0.1, input, 0)"], None, 6, "Jy/beam"),
+        (["x - 0.001"], None, 6, "Jy/beam"),
+        (["1000 * x"], None, 6, None),
+        (["x / where(o > 0.2, o, nan)"], header((8, 8, 0), ""), 6, "Jy/beam"),
+        (["x / o"], header((6, 4, 30)), 6, None),
+        (["x / o"], header((8, 8, 0)), None, None),
+        (["(x + o) / 2"], header((6.001, 4, 30), "JY/BEAM"), 6, "Jy/beam"),
+        (["(x + o) / 2"], header((8, 8, 0)), None, None),
+        (["x + o"], header((8, 8, 0), None), None, None),
+        ([step(8), "x + o"], header((8, 8, 0)), 8, "Jy/beam"),
+        (["x + o / 1000"], header((6, 4, 30), "mJy/beam"), 6, "Jy/beam"),
+        (["o"], header((8, 8, 0), "mJy/beam"), 8, "mJy/beam"),
+    ],
+)
+def test_arithmetic_keeps_the_beam_and_the_unit_where_they_hold(steps, other, major, unit):
+    (output,) = design_job(hc.Job.load(combining(steps, other))).product.images
+    cards = output.levels[0].node.attributes["fits_header"]
+    assert (cards.get("BMAJ"), cards.get("BUNIT")) == (major and pytest.approx(major * PIXEL), unit)
+
+
+@pytest.mark.parametrize(
+    ("steps", "other", "message"),
+    [
+        (["(x + o) / 2", step(12)], header((8, 8, 0)), "mixed images whose beams differ"),
+        (["x + o"], header(unit="Jy/pixel"), "in Jy/beam and values in Jy/pixel.*step beam"),
+        ([step(6, 4, 30) | {"of": "o"}, "input + x"], header(unit="mJy/pixel"), "term in mJy/beam by 0.001"),
+    ],
+)
+def test_sums_that_mix_units_or_beams_are_refused(steps, other, message):
+    with pytest.raises(hc.JobError, match=message):
+        hc.plan(combining(steps, other))
+
+
 def test_a_filter_along_frequency_needs_one_beam(client):
     along = {"uniform": {"size": {"freq": 3}}}
     save_cube("in.fits", [(7, 4, 0), (5, 4, 0), (6, 6, 0), (5, 5, 0)])
     for steps in ([along], [along, step(8)]):
         with pytest.raises(hc.JobError, match="along freq would mix channels 0 and 1.*major: common"):
             plan(steps, "in.fits")
-    with pytest.raises(hc.JobError, match="beyond the selection"):
-        plan([step(8), along], {"path": "in.fits", "select": {"freq": "1:3"}})
+    for selection, count in (("1:3", 2), (2, 1)):
+        write(client, [step(8), along], {"path": "in.fits", "select": {"freq": selection}}, f"{count}.fits")
+        np.testing.assert_allclose(fits.getdata(f"{count}.fits"), [point((8, 8, 0))] * count, atol=3e-6)
+    with pytest.raises(hc.JobError, match="beam of channel 0, 7x4.*A later filter reads that channel"):
+        plan([step(6.5), along], {"path": "in.fits", "select": {"freq": "1:3"}})
     write(client, [step(8), along], "in.fits", "out.fits")
     np.testing.assert_allclose(fits.getdata("out.fits"), [point((8, 8, 0))] * 4, atol=3e-6)
     drifting = save_cube("drifting.fits", [(6 + channel / 200, 5, 0) for channel in range(20)])
@@ -259,7 +329,7 @@ def test_a_filter_along_frequency_needs_one_beam(client):
         ({}, [step(5)], "its beam, 6x4 arcsec at 30 deg, doesn't fit within 5x5"),
         ({"BMAJ": None}, [step(8)], "states no beam. Add BMAJ"),
         ({"BUNIT": None}, [step(8)], "no BUNIT.*per_beam: true"),
-        ({}, [{"beam": {"major": "common"}}], "it has one beam"),
+        ({"BUNIT": "Jy/pixel"}, [{"beam": {"major": "common"}}], "it is a model"),
         ({}, [step(8, cutoff="5arcsec")], "over the cutoff"),
         ({"BMAJ": 0.0}, [step(8)], "its beam has no size"),
         ({"CASAMBM": True}, [step(8)], "not their table"),

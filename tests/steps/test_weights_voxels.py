@@ -102,3 +102,22 @@ def test_a_psf_that_would_spoil_a_deconvolution_is_refused(rng, kind):
     assert_close(deconvolved(shifted, center="middle")[10:-10, 8:-14], deconvolved(psf)[10:-10, 11:-11], 1e-3)
     assert np.isfinite(deconvolved(lifted, background=0)).all()
     assert np.isfinite(deconvolved(shifted + np.roll(psf, -3, 1) * 0.99)).all()
+
+
+@pytest.mark.parametrize("center", [None, "peak", "centroid"])
+@pytest.mark.parametrize("middle", [39.5, 40])
+def test_an_even_oversampled_psf_shifts_no_star(middle, center):
+    profile = np.exp(-0.5 * ((np.arange(80) - middle) / 4) ** 2)
+    fits.writeto("kernel.fits", np.outer(profile, profile), fits.Header({"PIXELSCL": 0.1}))
+    star = response({"path": "kernel.fits", "center": center})
+    assert_close(star, np.flip(star))
+
+
+@pytest.mark.parametrize(
+    "cards", [{"OVERSAMP": 4}, {"PSF_SAMP": 0.25}, {"OVERSAMP": 2, "DET_SAMP": 4}, {"OVERSAMP": 2, "PIXELSCL": 0.1}]
+)
+def test_a_kernel_may_state_its_scale_relative_to_the_image(cards):
+    fits.writeto("kernel.fits", bell(8, 40), fits.Header(cards))
+    assert_close(response("kernel.fits"), bell(2, 40), 0.02)
+    if "PIXELSCL" not in cards:
+        assert_close(hc.convolve(np.pad([[1.0]], 40), "kernel.fits", device="cpu"), bell(2, 40), 0.02)

@@ -58,10 +58,13 @@ def is_per_beam(header: FitsHeader) -> bool:
 
 
 def is_model(header: FitsHeader) -> bool:
-    """Whether an image is a model of the sky itself: its values are per pixel, and it has no beam."""
-    beam = header_beam(header)
-    is_smoothed = header.has_beam_table or (beam is not None and beam.major > 0)
-    return not is_smoothed and bool(_PER_PIXEL.search(str(header.by_keyword().get("BUNIT", ""))))
+    """Whether an image is a model of the sky itself, in values per pixel. WSClean gives even those beam cards."""
+    return not is_per_beam(header) and bool(_PER_PIXEL.search(str(header.by_keyword().get("BUNIT", ""))))
+
+
+def restored_unit(unit: str) -> str:
+    """The unit that a model has once it is restored."""
+    return _PER_PIXEL.sub("beam", unit)
 
 
 def has_beam(header: FitsHeader) -> bool:
@@ -123,14 +126,16 @@ def _restated(selected: Selected, header: FitsHeader, cards: dict[str, Any]) -> 
     return selected._replace(description=description, attributes=attributes)
 
 
-def with_beam(selected: Selected, beam: Beam) -> Selected:
-    """The description of an image that has been brought to this resolution."""
+def with_beam(selected: Selected, beam: Beam, unit: str) -> Selected:
+    """The description of an image that has been brought to this resolution. `unit` is empty if it isn't known."""
     header = selected.description.fits
     if header is None:
         return selected
     cards: dict[str, Any] = dict(zip(_KEYWORDS, beam))
-    if is_model(header):
-        cards["BUNIT"] = _PER_PIXEL.sub("beam", header.by_keyword()["BUNIT"])
+    if unit:
+        cards["BUNIT"] = unit
+    elif is_model(header):
+        cards["BUNIT"] = None
     return _restated(selected, header, cards)
 
 

@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,6 +131,16 @@ def _sampled(array_pass: Pass, block: Shape, count: int, rng: np.random.Generato
             start = min(max(0, int(centre) - size // 2), n - size)
             spans.append((start, start + size))
         yield Region.of(spans)
+
+
+def _cheaper(array_pass: Pass, sampled: list[Region]) -> Iterator[Region]:
+    """The sampled regions, or all of the output where their halos overlap so much that it takes under half the work."""
+    budget = sum(array_pass.work.needs(region).size for region in sampled) / 2
+    whole = Region.whole(array_pass.shape)
+    box = _box(array_pass, _PIECE_VALUES)
+    if whole.size < budget and sum(array_pass.work.needs(piece).size for piece in whole.split(box)) < budget:
+        return whole.split(box)
+    return iter(sampled)
 
 
 def _as_exact(stored: Array) -> Exact:
@@ -315,16 +325,17 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
     def regions(array_pass: Pass) -> Iterator[Region]:
         if samples is None:
             return Region.whole(array_pass.shape).split(_box(array_pass, _PIECE_VALUES))
-        return _sampled(
+        sampled = _sampled(
             array_pass,
             block if not array_pass.stage and len(block) == len(array_pass.shape) else array_pass.unit,
             ceil_div(samples, peers[array_pass.stage] * (1 + 3 * array_pass.stage)),
             rng,
         )
+        return _cheaper(array_pass, list(sampled))
 
     cores = machine_cores()
     io = IoResources(cores, 256 << 20)
-    waiting = collections.deque[Future[_Finding]]()
+    waiting = collections.deque[AsyncResult[_Finding]]()
     work = (
         (checker, region)
         for array_pass in design.passes
@@ -332,15 +343,16 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
         for checker in [_Checker(array_pass, published, io, design.notes)]
         for region in regions(array_pass)
     )
-    with ThreadPoolExecutor(min(cores, 16)) as pool:
+    # Unlike an executor, this pool lets a signal end the process without waiting for the regions under way.
+    with ThreadPool(min(cores, 16)) as pool:
         for checker, region in itertools.takewhile(lambda _: len(verdict.problems) < _MOST_PROBLEMS, work):
-            waiting.append(pool.submit(checker.check, region))
+            waiting.append(pool.apply_async(checker.check, (region,)))
             verdict.regions += 1
             verdict.values += region.size
             if len(waiting) > min(cores, 16):
-                verdict.add(waiting.popleft().result())
+                verdict.add(waiting.popleft().get())
         for future in waiting:
-            verdict.add(future.result())
+            verdict.add(future.get())
     # A sample may miss a lost chunk that a listing shows.
     for index, publication in enumerate(() if verdict.problems else design.product.publications):
         if damage := design.destination.damage(index):

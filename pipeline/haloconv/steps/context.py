@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from haloconv.base import limits, placement
-from haloconv.base.axes import Axes, spatial
+from haloconv.base.axes import Axes
 from haloconv.base.placement import is_list
-from haloconv.inputs.beams import Beam
 from haloconv.inputs.description import FitsHeader
 from haloconv.inputs.image import Image
 from haloconv.inputs.reads import Read
 from haloconv.settings.fields import Model
 from haloconv.steps.graph import Graph, Result
-from haloconv.steps.resolution import Resolution, resolution_of
+from haloconv.steps.resolution import Resolution, Restored
 from haloconv.steps.scope import Scope
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.syntax import Reference
@@ -83,15 +82,22 @@ class Context:
     header: FitsHeader | None = None
     extra_images: Sequence[Image] = ()
     """The extra inputs of a job, in their order."""
-    beams: dict[Value, Beam] = field(default_factory=dict)
+    unit: str = ""
+    """The unit of the input's values, if it states one."""
+    beams: dict[Value, Restored] = field(default_factory=dict)
     """The results that have been brought to a resolution."""
+    beam_extensions: dict[Value, Callable[[Sequence[int]], None]] = field(default_factory=dict)
+    """For each of those, a function that makes its step treat these channels beyond the selection too."""
 
     def fits_header(self) -> FitsHeader | None:
         self.notes.reads_header = True
         return self.header
 
-    def resolution(self, values: Iterable[Value]) -> Resolution:
-        return resolution_of(values, self.graph.nodes, self.beams, spatial(self.axes), len(self.axes))
+    def resolution(self, values: Sequence[Value]) -> Resolution:
+        from haloconv.steps.input_beams import result_resolution
+
+        self.unit = str(self.header.by_keyword().get("BUNIT") or "").strip() if self.header else ""
+        return result_resolution(self, values)
 
     def build_each(self, items: Iterable[T], build: Callable[[T], R]) -> list[R]:
         """Raises one JobError for all the items that are wrong."""

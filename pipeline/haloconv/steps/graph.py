@@ -48,6 +48,7 @@ class Built(NamedTuple):
 class Graph:
     def __init__(self) -> None:
         self._numbers: dict[Node, int] = {}
+        self._nodes: list[Node] = []
         self.corrections: list[Correction] = []
 
     def corrects(self, release: str, fault: str, needs_nan: bool = False) -> None:
@@ -55,21 +56,28 @@ class Graph:
         self.corrections.append(Correction(release, fault, needs_nan))
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return len(self._nodes)
 
     @property
     def nodes(self) -> list[Node]:
-        return list(self._numbers)
+        return list(self._nodes)
 
     def add_several(self, step: Step, *sources: Value) -> tuple[Value, ...]:
         """The step's results. An equal step on the same sources is computed once."""
-        number = self._numbers.setdefault(Node(step, sources), len(self._numbers))
+        number = self._numbers.setdefault(Node(step, sources), len(self._nodes))
+        if number == len(self._nodes):
+            self._nodes.append(Node(step, sources))
         return tuple(Value(number, position) for position in range(step.results))
 
     def add(self, step: Step, *sources: Value) -> Value:
         """The same for a step with one result."""
         (result,) = self.add_several(step, *sources)
         return result
+
+    def replace(self, result: Value, step: Step) -> None:
+        """Compute a result with another step, from the same sources."""
+        self._numbers.pop(self._nodes[result.node], None)
+        self._nodes[result.node] = Node(step, self._nodes[result.node].sources)
 
     def pruned(self, outputs: Sequence[Value]) -> tuple[list[int], tuple[Node, ...], tuple[Value, ...]]:
         """The numbers of the nodes that the outputs need; and those nodes and the outputs, numbered afresh."""

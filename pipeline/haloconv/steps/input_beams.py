@@ -1,9 +1,10 @@
-"""The beams that the channels of a job's inputs have, and the check that no filter mixes different ones."""
+"""The beams that the channels of a job's inputs have, and the beam and unit of what is computed from them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from haloconv.inputs.beams import Beam
 from haloconv.inputs.description import FitsHeader
 from haloconv.inputs.fits_axes import spectral_and_stokes
 from haloconv.steps.context import Context
-from haloconv.steps.resolution import inputs_of
+from haloconv.steps.resolution import PointSource, Resolution, Restored, ancestors_of, beam_of, inputs_of
+from haloconv.steps.sums import follow_units, stated_unit
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.program import INPUT, Value
 
 Planes = dict[tuple[int, int], Beam]
 """Beams by the volume's stored channel and polarisation."""
@@ -85,6 +88,87 @@ def has_size(beam: Beam, least: float) -> bool:
     return all(map(math.isfinite, beam)) and min(beam.major, beam.minor) > least
 
 
+def _is_same(first: Beam, second: Beam) -> bool:
+    own = first.covariance()
+    return bool(np.abs(own - second.covariance()).max() <= _SAME_BEAM * np.trace(own) / 2)
+
+
+def _stated_beams(context: Context, position: int) -> Planes:
+    """The beams that an input states for its selected planes. One beam for all has the key (0, 0) alone."""
+    header = header_of(context, position)
+    if header is None or beams.is_model(header):
+        return {}
+    try:
+        planes = table_planes(context, position, wanted_along(context, channel_axes(context)[0]))
+    except ValueError:
+        # Only a step that needs each channel's beam refuses a table that doesn't give it.
+        planes = None
+    planes = planes or ({(0, 0): beam} if (beam := beams.header_beam(header)) else {})
+    return {key: beam for key, beam in planes.items() if has_size(beam, _LEAST_DEGREES)}
+
+
+def _agree(first: Planes, second: Planes) -> bool:
+    """Whether two images state beams, and those are the same in each plane."""
+    if len(first) > 1 and len(second) > 1:
+        return all(_is_same(beam, second[key]) for key, beam in first.items() if key in second)
+    return bool(first and second) and all(_is_same(a, b) for a in first.values() for b in second.values())
+
+
+def _unit_of(context: Context, position: int) -> str:
+    return stated_unit(context.extra_images[position - 1]) if position else context.unit or _bunit(context)
+
+
+def beam_of_values(context: Context, values: Sequence[Value], origin: int = 0) -> Beam | Literal["input", "unknown"]:
+    """The beam that all these values have. "input" stands for the beams of the input at the position `origin`."""
+    header = context.header
+    has_beam = header is not None and beams.has_beam(header)
+    if header and (has_beam or context.extra_images):
+        context.notes.reads_header = True
+    own = _stated_beams(context, origin) if origin or has_beam else {}
+    used = ancestors_of(values, context.graph.nodes, context.beams)
+    known = [result.beam for value, result in context.beams.items() if value in used]
+
+    def shown(planes: Planes) -> PointSource:
+        """Beams that differ only by rounding get one name."""
+        width = max(beam.major for beam in planes.values())
+        if same := next((beam for beam in known if _agree(planes, {(0, 0): beam})), None):
+            return PointSource(same, width)
+        if _agree(planes, own):
+            return PointSource("input", width)
+        if len(distinct := set(planes.values())) > 1:
+            return PointSource("unknown", width)
+        known.extend(distinct)
+        return PointSource(known[-1], width)
+
+    given = {value: PointSource(result.beam, result.beam.major) for value, result in context.beams.items()}
+    # CASA's residual states neither a beam nor a unit.
+    beamless = PointSource("input" if has_beam or _unit_of(context, origin) else "unstated")
+    given[Value(INPUT, origin)] = shown(own) if own else beamless
+    for position in sorted({*range(1, 1 + len(context.extra_images))} - {origin}):
+        if planes := _stated_beams(context, position):
+            role: Literal["image", "factor"] = "image" if _unit_of(context, position) else "factor"
+            given[Value(INPUT, position)] = shown(planes)._replace(role=role)
+        elif own and (other := header_of(context, position)) and beams.is_model(other):
+            given[Value(INPUT, position)] = PointSource("unknown", role="factor")
+    return beam_of(values, context.graph.nodes, given, context.axes)
+
+
+def units_of(context: Context) -> dict[Value, str]:
+    """The unit of each value so far, where it is known. Raises JobError for a sum of different units."""
+    stated = {Value(INPUT, position): _unit_of(context, position) for position in range(1 + len(context.extra_images))}
+    return follow_units(context.graph.nodes, stated | {value: own.unit for value, own in context.beams.items()})
+
+
+def result_resolution(context: Context, values: Sequence[Value]) -> Resolution:
+    """The beam and the unit of a job's results. Raises JobError for a sum of different units."""
+    units = units_of(context)
+    beam = beam_of_values(context, values)
+    if not isinstance(beam, Beam):
+        return beam
+    found = {units.get(value, "") for value in values}
+    return Restored(beam, found.pop() if len(found) == 1 else "")
+
+
 def _first_mixed(planes: Planes, reach: int) -> tuple[int, int] | None:
     """Two channels with different beams that a filter of this reach would combine."""
     for polarisation in {polarisation for _, polarisation in planes}:
@@ -99,41 +183,62 @@ def _first_mixed(planes: Planes, reach: int) -> tuple[int, int] | None:
     return None
 
 
-def _check_filter(context: Context, position: int, axis: int, reach: int, is_matched: bool) -> None:
-    """Refuse one filter along the spectral axis of one input. `is_matched` says that `beam` comes before it."""
+def _near_selection(context: Context, axis: int, reach: int, wraps: bool) -> list[int]:
+    """The stored channels within this reach of the selected ones."""
     channels = context.axes[axis].channels
-    if channels is None or (is_matched and len(channels.wanted) == len(channels.stored)):
-        return
-    wanted = channels.wanted
-    read = [channel for channel in channels.stored if min(wanted) - reach <= channel <= max(wanted) + reach]
-    planes = table_planes(context, position, read) or {}
-    # beam treats the channels beyond a selection as it does the first one.
-    if (mixed := _first_mixed(planes, len(read) if is_matched else reach)) is None:
-        return
-    remedy = (
-        "The step beam leaves out the channels beyond the selection, so run it as a job of its own."
-        if is_matched
-        else "Bring them to one first, with the step beam: {major: common}."
-    )
-    raise ValueError(
-        f"a filter along {label(context.axes, axis)} would mix channels {mixed[0]} and {mixed[1]}, whose beams differ. "
-        f"{remedy}"
-    )
+    assert channels is not None
+    near = range(min(channels.wanted) - reach, max(channels.wanted) + reach + 1)
+    return sorted({index % len(channels.names) if wraps else index for index in near} & set(channels.stored))
 
 
-def check_spectral_filters(context: Context) -> None:
-    """Refuse a filter along the spectral axis of a cube whose channels have different beams. Raises JobError."""
+def _check_filter(context: Context, position: int, axis: int, reach: int, wraps: bool) -> None:
+    """Refuse one filter along the spectral axis of an input that has not been brought to one beam."""
+    if (header := header_of(context, position)) is None or beams.is_model(header):
+        return
+    planes = table_planes(context, position, _near_selection(context, axis, reach, wraps)) or {}
+    if mixed := _first_mixed(planes, reach):
+        raise ValueError(
+            f"a filter along {label(context.axes, axis)} would mix channels {mixed[0]} and {mixed[1]}, whose beams "
+            "differ. Bring them to one first, with the step beam: {major: common}."
+        )
+
+
+def fit_spectral_filters(context: Context) -> None:
+    """Make sure that each filter along the spectral axis reads channels of one beam. Raises JobError.
+
+    A `beam` step before such a filter is extended to the channels beyond the selection that the filter reads.
+    """
     ndim = len(context.axes)
     nodes = context.graph.nodes
-    for step, sources in nodes:
+    margins = [0] * len(nodes)
+    wraps = False
+    spectral = None
+    for number, (step, sources) in reversed(list(enumerate(nodes))):
         reach = step.reach(ndim)
+        margin = margins[number]
         filtered = [axis for axis in range(ndim) if reach[axis] and context.axes[axis].channels]
-        if not filtered or (spectral := channel_axes(context)[0]) not in filtered:
-            continue
-        unmatched = inputs_of(sources, nodes, context.beams)
-        for position in sorted(inputs_of(sources, nodes)):
-            try:
-                _check_filter(context, position, spectral, reach[spectral], position not in unmatched)
-            except ValueError as error:
-                name = context.extra_images[position - 1].array.name if position else context.volume
-                raise JobError(f"{context.place('steps')}: {name}: {error}") from None
+        if filtered and (axis := channel_axes(context)[0]) is not None and axis in filtered:
+            spectral = axis
+            margin += reach[axis]
+            wraps |= step.wraps(ndim)[axis]
+            for position in sorted(inputs_of(sources, nodes, context.beams)):
+                try:
+                    _check_filter(context, position, axis, reach[axis], wraps)
+                except ValueError as error:
+                    name = context.extra_images[position - 1].array.name if position else context.volume
+                    raise JobError(f"{context.place('steps')}: {name}: {error}") from None
+        for source in sources:
+            if source.node != INPUT:
+                margins[source.node] = max(margins[source.node], margin)
+    for result, extend in context.beam_extensions.items():
+        if spectral is not None and margins[result.node]:
+            near = _near_selection(context, spectral, margins[result.node], wraps)
+            if beyond := sorted(set(near) - set(wanted_along(context, spectral))):
+                extend(beyond)
+
+
+def _bunit(context: Context) -> str:
+    return str(context.header.by_keyword().get("BUNIT") or "").strip() if context.header else ""
+
+
+check_spectral_filters = fit_spectral_filters

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from haloconv.steps.arithmetic import COMPARISONS, Rules
 from haloconv_workers.program import INPUT, Program, Value
 from haloconv_workers.steps.base import Step, UnaryStep
-from haloconv_workers.steps.combination import Combination
 from haloconv_workers.steps.deconvolution.counts import Counts
 from haloconv_workers.steps.deconvolution.step import Deconvolution
 from haloconv_workers.steps.expression import Expression, Tree
@@ -30,12 +30,14 @@ Quantity = Literal["stored", "same", "same units", "other"]
 
 _GAIN_TOLERANCE = 0.01
 """Weights that were typed with a few digits, or cut off at their tails, sum to 1 only roughly."""
-_COMPARISONS = ("less", "less_equal", "equal", "not_equal", "isnan")
 
 
 class _Measure(NamedTuple):
-    kind: Literal["number", "units", "scaled", "extra", "other"]
-    """A plain number; in the input's units; proportional to the input; from an extra input alone; or none of these."""
+    kind: Literal["number", "units", "scaled", "extra", "ratio", "other"]
+    """A plain number; in the input's units; proportional to the input; from an extra input alone; or none of these.
+
+    A ratio comes from an extra input that has no unit, such as a primary beam.
+    """
     gain: float = math.nan
     """The value itself for a number, and else the result for an input of 1 everywhere. NaN if it isn't known."""
 
@@ -44,13 +46,14 @@ _OTHER = _Measure("other")
 _EXTRA = _Measure("extra")
 
 
-def _is_one(gain: float) -> bool:
+def is_one(gain: float) -> bool:
+    """Whether a filter with this gain keeps the level of its source."""
     return abs(gain - 1) <= _GAIN_TOLERANCE
 
 
 def _times(measure: _Measure, factor: float) -> _Measure:
     """Any factor but 1 and -1 may be a change of units, until the product is added to a value whose units are known."""
-    is_scaled = measure.kind == "units" and not _is_one(abs(factor))
+    is_scaled = measure.kind == "units" and not is_one(abs(factor))
     return _Measure("scaled" if is_scaled else measure.kind, measure.gain * factor)
 
 
@@ -76,7 +79,7 @@ def _either(choices: Sequence[_Measure]) -> _Measure:
 def _operation(operation: str, operands: Sequence[_Measure]) -> _Measure:
     first, last = operands[0], operands[-1]
     match operation:
-        case _ if operation in _COMPARISONS:
+        case _ if operation in COMPARISONS:
             # As a factor, a comparison masks a value or leaves it as it is.
             return _Measure("number", 1.0)
         case "add":
@@ -91,6 +94,10 @@ def _operation(operation: str, operands: Sequence[_Measure]) -> _Measure:
             return _times(first, last.gain)
         case "divide" if last.kind == "number" and last.gain:
             return _times(first, 1 / last.gain)
+        case "multiply" | "divide" if last.kind == "ratio" and first.kind != "number":
+            return first._replace(gain=math.nan)
+        case "multiply" if first.kind == "ratio":
+            return last._replace(gain=math.nan)
         case "where":
             return _either(operands[1:])
         case "min" | "max":
@@ -123,29 +130,11 @@ def given_numbers(step: Step) -> Iterator[float]:
             pending += tree.operands[2:] if _restores_holes(tree) else tree.operands
 
 
-def _expression(step: Expression, sources: Sequence[_Measure]) -> list[_Measure]:
-    # A tree may use one branch many times over.
-    known: dict[int, _Measure] = {}
-
-    def measure(tree: Tree) -> _Measure:
-        if tree.operation == "source":
-            return sources[int(tree.value.real)]
-        if tree.operation == "number":
-            return _Measure("number", math.nan if tree.value.imag else tree.value.real)
-        if _restores_holes(tree):
-            return measure(tree.operands[2])
-        if id(tree) not in known:
-            known[id(tree)] = _operation(tree.operation, list(map(measure, tree.operands)))
-        return known[id(tree)]
-
-    return list(map(measure, step.trees))
-
-
 def _common_gain(steps: Sequence[Step]) -> float | None:
     gains = list(map(gain_of, steps))
     if None in gains:
         return None
-    return 1.0 if all(gain is not None and _is_one(gain) for gain in gains) else math.nan
+    return 1.0 if all(gain is not None and is_one(gain) for gain in gains) else math.nan
 
 
 @functools.singledispatch
@@ -168,28 +157,46 @@ for _kind in (Unpack, Counts, Deconvolution, RichardsonLucy):
     gain_of.register(_kind, lambda step: 1.0)
 
 
-def _results(step: Step, sources: Sequence[_Measure], follows_beam: bool) -> list[_Measure]:
-    if isinstance(step, Expression):
-        return _expression(step, sources)
-    if isinstance(step, Combination):
-        if step.magnitude:
-            return [_operation("hypot", sources)]
-        return [_sum([_times(source, factor.real) for source, factor in zip(sources, step.coefficients)])]
-    gain = 1.0 if follows_beam and not isinstance(step, PointwiseStep) else gain_of(step)
-    return [_OTHER if gain is None else _times(sources[0], gain)] * step.results
+class Radio(NamedTuple):
+    """What is known of a job whose result is a radio image with a beam."""
+
+    is_restored: bool
+    """Whether its filters bring the image to a beam, and so rescale values per beam to stay true."""
+    ratios: Collection[int]
+    """The positions of the extra inputs that have no unit."""
+    peers: Collection[int]
+    """The positions of the inputs that have the input's unit."""
 
 
-def quantity_of(program: Program, follows_beam: bool = False) -> Quantity:
-    """What holds for all of a program's results.
+class _MeasureRules(Rules[_Measure]):
+    def __init__(self, radio: Radio | None) -> None:
+        self._radio = radio
 
-    `follows_beam` says that its only filters bring the image to a beam, and so rescale values per beam to stay true.
-    """
-    measures = {Value(INPUT): _Measure("units", 1.0)}
-    for number, (step, sources) in enumerate(program.nodes):
-        results = _results(step, [measures.get(source, _EXTRA) for source in sources], follows_beam)
-        measures |= {Value(number, position): result for position, result in enumerate(results)}
+    def of_number(self, value: complex) -> _Measure:
+        return _Measure("number", math.nan if value.imag else value.real)
+
+    def of_operation(self, operation: str, operands: Sequence[_Measure]) -> _Measure:
+        # No unit of brightness differs from another by an offset.
+        if self._radio and operation in ("add", "subtract") and {o.kind for o in operands} == {"units", "number"}:
+            return _Measure("units")
+        return _operation(operation, operands)
+
+    def of_filter(self, step: Step, sources: Sequence[_Measure]) -> _Measure:
+        is_rescaled = self._radio and self._radio.is_restored and not isinstance(step, PointwiseStep)
+        gain = 1.0 if is_rescaled else gain_of(step)
+        return _OTHER if gain is None else _times(sources[0], gain)
+
+    def simplified(self, tree: Tree) -> Tree:
+        return tree.operands[2] if _restores_holes(tree) else tree
+
+
+def quantity_of(program: Program, radio: Radio | None = None) -> Quantity:
+    """What holds for all of a program's results."""
+    given = {Value(INPUT, position): _Measure("units", 1.0) for position in (0, *(radio.peers if radio else ()))}
+    given |= {Value(INPUT, position): _Measure("ratio") for position in (radio.ratios if radio else ())}
+    measures = _MeasureRules(radio).follow(program.nodes, given, _EXTRA)
     outputs = [measures.get(output, _EXTRA) for output in program.outputs]
-    if all(output.kind in ("units", "scaled") and _is_one(output.gain) for output in outputs):
+    if all(output.kind in ("units", "scaled") and is_one(output.gain) for output in outputs):
         return "same" if program.nodes else "stored"
     return "same units" if all(output.kind == "units" for output in outputs) else "other"
 

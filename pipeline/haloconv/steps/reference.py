@@ -27,11 +27,15 @@ from haloconv_workers.steps.unpack import Unpack
 _DIRECT_TAPS = 64
 _NUDGE = 1e-5
 """The rounding of a value, as a share of its size."""
+_LEAST_WEIGHT_SIZE = float(np.finfo(np.float32).tiny) / _NUDGE
 _REMEMBERED_REGIONS = 32
+_GATHERED_VALUES = 1 << 18
 _FFT_RANGE = 1e8
 """An FFT in float64 is accurate enough for values down to the largest over this."""
 FFT_ALLOWANCE = 100 / 3
 """An FFT's rounding stays under a thousandth of a result's size, which is so many times the usual allowance."""
+_DOUBLE_GAIN = 1e7
+"""The usual allowance is so many times smaller in float64, but the bound on an FFT's rounding is the same."""
 
 
 class Exact(NamedTuple):
@@ -84,33 +88,49 @@ def _typical(sizes: Array) -> float:
     return float(np.quantile(sizes[sizes > 0], 0.5, method="lower")) if sizes.any() else 0.0
 
 
-def _by_fft(x: Array, weights: Array) -> Array:
+def _by_fft(x: Array, weights: Array, keeps_faint: bool) -> Array:
     """As `correlated_within`. Values far above the typical one are filtered apart, and add only where they reach."""
-    import scipy.signal
+    import scipy.fft
 
     def transformed(values: Array, factors: Array) -> Array:
         axes = [axis for axis, k in enumerate(weights.shape) if k > 1]
-        return scipy.signal.fftconvolve(values, np.flip(factors), "valid", axes)
+        is_real = not (np.iscomplexobj(values) or np.iscomplexobj(factors))
+        forward, back = (scipy.fft.rfftn, scipy.fft.irfftn) if is_real else (scipy.fft.fftn, scipy.fft.ifftn)
+        # What wraps round spoils only the results for which the weights reach beyond the values.
+        lengths = [scipy.fft.next_fast_len(values.shape[axis], is_real) for axis in axes]
+        spectrum = forward(values, lengths, axes)
+        spectrum *= forward(np.flip(factors), lengths, axes)
+        within = tuple(slice(k - 1, n) for n, k in zip(values.shape, weights.shape))
+        result: Array = back(spectrum, lengths, axes, overwrite_x=True)[within]
+        return result
 
     sizes = np.abs(x)
     top = float(sizes.max()) or 1.0
     is_huge = sizes > top / _FFT_RANGE
-    if 2 * np.count_nonzero(is_huge) >= np.count_nonzero(sizes):
+    is_even = is_huge.all() if keeps_faint else 2 * np.count_nonzero(is_huge) >= np.count_nonzero(sizes)
+    if is_even or not is_huge.any():
         return transformed(x / top, weights) * top
     huge = np.where(is_huge, x / top, 0)
     reached = transformed(is_huge * 1.0, (weights != 0) * 1.0) > 0.5
     total = np.where(reached, transformed(huge, weights), 0)
     is_faint = transformed(np.abs(huge), np.abs(weights)) < np.abs(weights).max() / _FFT_RANGE**1.25
-    for index in np.argwhere(reached & is_faint):
-        total[tuple(index)] = (huge[tuple(slice(i, i + k) for i, k in zip(index, weights.shape))] * weights).sum()
-    return total * top + _by_fft(np.where(is_huge, 0, x), weights)
+    windows = np.lib.stride_tricks.sliding_window_view(huge, weights.shape)
+    faint = np.argwhere(reached & is_faint)
+    count = max(1, _GATHERED_VALUES // weights.size)
+    for start in range(0, len(faint), count):
+        index = tuple(faint[start : start + count].T)
+        total[index] = np.einsum("ij,j", windows[index].reshape(-1, weights.size), weights.ravel())
+    return total * top + _by_fft(np.where(is_huge, 0, x), weights, keeps_faint)
 
 
-def correlated_within(x: Array, weights: Array) -> Array:
-    """The correlation of finite values, wherever the weights lie wholly within them."""
+def correlated_within(x: Array, weights: Array, keeps_faint: bool = False) -> Array:
+    """The correlation of finite values, wherever the weights lie wholly within them.
+
+    With `keeps_faint`, even the results far below a typical value's are accurate, and zeros are exact.
+    """
     shape = [n - k + 1 for n, k in zip(x.shape, weights.shape)]
     if np.count_nonzero(weights) > _DIRECT_TAPS and max(weights.shape) < weights.size:
-        return _by_fft(x, weights)
+        return _by_fft(x, weights, keeps_faint)
     total = np.zeros(shape, np.result_type(x, weights))
     for index in np.argwhere(weights):
         total += weights[tuple(index)] * x[tuple(slice(k, k + n) for k, n in zip(index, shape))]
@@ -128,8 +148,10 @@ def correlated(x: Exact, passes: Sequence[Array], by_fft: bool = True) -> Exact:
     least = _typical(size) if by_fft else 0.0
     for weights in passes:
         least *= np.abs(weights).sum()
-        values = correlated_within(values, weights)
-        size = np.abs(correlated_within(size, np.abs(weights)))
+        values = correlated_within(values, weights, not by_fft)
+        # The engines raise a weight that would underflow to the least normal number.
+        weight_sizes = np.where(weights != 0, np.maximum(np.abs(weights), _LEAST_WEIGHT_SIZE), 0)
+        size = np.abs(correlated_within(size, weight_sizes, not by_fft))
     size = np.maximum(size, least)
     if holes.any():
         for weights in passes:
@@ -171,7 +193,11 @@ def with_fft_rounding(source: Sampler, region: Region) -> Exact:
     values, size = source(region)
     if isinstance(source, ValueSampler) and source.is_stored:
         return Exact(values, size)
-    return Exact(values, size + np.minimum(np.max(size, initial=0, where=np.isfinite(size)) / 30, FFT_ALLOWANCE * size))
+    is_double = isinstance(source, ValueSampler) and source.dtype in (np.float64, np.complex128)
+    # A value under the least normal number has lost digits.
+    size = size + (size > 0) * (float(np.finfo(np.float64 if is_double else np.float32).tiny) / _NUDGE)
+    allowance = FFT_ALLOWANCE * (_DOUBLE_GAIN if is_double else 1)
+    return Exact(values, size + np.minimum(np.max(size, initial=0, where=np.isfinite(size)) / 30, allowance * size))
 
 
 def through(function: Callable[..., Array], operands: Sequence[Exact], may_jump: bool = False) -> Exact:

@@ -2,46 +2,131 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from haloconv.inputs.beams import Beam, loses_beam, with_beam, without_beam
+import numpy as np
+
+from haloconv.base.axes import Axes, spatial
+from haloconv.base.units import Quantity
+from haloconv.inputs.beams import SIGMA_A_FWHM, Beam, loses_beam, with_beam, without_beam
 from haloconv.inputs.cropping import Selected
 from haloconv.inputs.image import Image
+from haloconv.steps.arithmetic import COMPARISONS, Rules
+from haloconv.steps.quantity import gain_of, is_one
 from haloconv_workers.program import INPUT, Node, Value
+from haloconv_workers.steps.base import Step
+from haloconv_workers.steps.gaps import Gaps
+from haloconv_workers.steps.linear import Linear
 
-Resolution = Beam | Literal["input", "unknown"]
-
-
-def resolution_of(
-    values: Iterable[Value],
-    nodes: Sequence[Node],
-    beams: Mapping[Value, Beam],
-    space: Sequence[int],
-    ndim: int,
-    origin: int = 0,
-) -> Resolution:
-    """The resolution that all these values have.
-
-    `beams` has the results of `beam` steps, and `space` the spatial axes. `origin` is the position of the input whose
-    beam counts. Any other input, such as a mask or a primary beam, has a say only once it has been brought to a beam.
-    """
-    found: dict[Value, set[Resolution]] = {Value(INPUT, origin): {"input"}}
-
-    def joined(sources: Iterable[Value]) -> set[Resolution]:
-        return {one for source in sources for one in ({beams[source]} if source in beams else found.get(source, ()))}
-
-    for number, (step, sources) in enumerate(nodes):
-        own = joined(sources)
-        if own and any(step.reach(ndim)[axis] for axis in space):
-            own = {"unknown"}
-        found |= {Value(number, position): own for position in range(step.results)}
-    resolutions = joined(values)
-    return resolutions.pop() if len(resolutions) == 1 else "unknown"
+_BACKGROUND_PEAK = 0.05
+"""A smoothed term is a background if it holds less than this share of a point source's peak."""
 
 
-def inputs_of(values: Iterable[Value], nodes: Sequence[Node], ends: Container[Value] = ()) -> set[int]:
-    """The positions of the inputs that these values are computed from, other than by way of the values in `ends`."""
+class Restored(NamedTuple):
+    """The beam of a result that doesn't simply have the input's."""
+
+    beam: Beam
+    unit: str = ""
+    """The unit of its values, if that is known."""
+
+
+Resolution = Restored | Literal["input", "unknown"]
+
+
+class PointSource(NamedTuple):
+    """What a point source looks like in one value of a program."""
+
+    beam: Beam | Literal["input", "unstated", "unknown"] | None = None
+    """None for a value that shows no sources, such as a primary beam. An unstated beam agrees with any other."""
+    width: float = math.inf
+    """The major axis in degrees."""
+    peak: float = 1.0
+    """Its height, as a share of that in the input. NaN if that isn't known. For a number, the number's size."""
+    role: Literal["image", "factor", "mask", "number"] = "image"
+    """A factor has no unit, and may be a primary beam that has an image's header. Its beam counts only in a sum."""
+
+
+def _joined(operands: Sequence[PointSource]) -> PointSource:
+    """A point source in a result that these operands all shape. A mask counts only if no image does."""
+    shown = [operand for operand in operands if operand.beam]
+    shown = [operand for operand in shown if operand.role != "mask"] or shown
+    if not shown:
+        return PointSource(peak=math.nan)
+    stated = [operand for operand in shown if operand.beam != "unstated"] or shown
+    peak = sum(operand.peak for operand in shown)
+    if len({operand.beam for operand in stated}) > 1:
+        return PointSource("unknown", peak=peak)
+    return max(stated, key=lambda operand: operand.role == "image")._replace(peak=peak)
+
+
+def _is_background(term: PointSource, others: Sequence[PointSource]) -> bool:
+    return term.beam == "unknown" and any(o.beam and term.peak < _BACKGROUND_PEAK * o.peak for o in others)
+
+
+class _PointSourceRules(Rules[PointSource]):
+    def __init__(self, axes: Axes) -> None:
+        self._axes = axes
+
+    def of_number(self, value: complex) -> PointSource:
+        return PointSource(peak=abs(value), role="number")
+
+    def of_operation(self, operation: str, operands: Sequence[PointSource]) -> PointSource:
+        first, last = operands[0], operands[-1]
+        match operation:
+            case "add" | "subtract":
+                return _joined([term for term in operands if not _is_background(term, operands)])
+            case "multiply" if "number" in (first.role, last.role):
+                return _joined(operands)._replace(peak=first.peak * last.peak)
+            case "divide" if last.role == "number" and last.peak:
+                return first._replace(peak=first.peak / last.peak)
+            case "multiply" | "divide" if len(images := [o for o in operands if o.beam and o.role == "image"]) == 1:
+                return images[0]
+            case "where":
+                return _joined([first._replace(role="mask"), *operands[1:]])
+            case "min" | "max" | "negative":
+                return _joined(operands)
+        joined = _joined(operands)._replace(peak=math.nan)
+        return joined._replace(role="mask") if operation in COMPARISONS else joined
+
+    def _kept_peak(self, step: Step, width: float) -> float:
+        """A bound on the share of a point source's peak that a filter keeps."""
+        linear = step.linear if isinstance(step, Gaps) else step
+        if not isinstance(linear, Linear):
+            return math.nan
+        stencil = linear.stencil
+        sizes = [np.abs(part) for part in stencil.parts]
+        covered = 1.0
+        for axis, length in zip(stencil.axes, stencil.shape):
+            spacing = self._axes[axis].spacing
+            pixels = (spacing and Quantity(width, "deg").in_units_of(spacing)) or math.inf
+            covered *= min(length, max(1.0, math.sqrt(2 * math.pi) * SIGMA_A_FWHM * pixels))
+        largest, total = (math.prod(float(measure(size)) for size in sizes) for measure in (np.max, np.sum))
+        return min(covered * largest, total)
+
+    def of_filter(self, step: Step, sources: Sequence[PointSource]) -> PointSource:
+        own = _joined(sources)
+        if not own.beam:
+            return own
+        reach = step.reach(len(self._axes))
+        if any(reach[axis] for axis in spatial(self._axes)):
+            return PointSource("unknown", peak=own.peak * self._kept_peak(step, own.width), role=own.role)
+        return own if is_one(gain_of(step) or 0) else own._replace(peak=math.nan)
+
+
+def beam_of(
+    values: Iterable[Value], nodes: Sequence[Node], given: Mapping[Value, PointSource], axes: Axes
+) -> Beam | Literal["input", "unknown"]:
+    """The beam that all these values have. `given` has the inputs and the results of `beam` steps."""
+    found = _PointSourceRules(axes).follow(nodes, given, PointSource())
+    beams = {found.get(value, PointSource()).beam for value in values} - {None}
+    beam = beams.pop() if len(beams) == 1 else None
+    return "input" if beam == "unstated" else beam or "unknown"
+
+
+def ancestors_of(values: Iterable[Value], nodes: Sequence[Node], ends: Container[Value] = ()) -> set[Value]:
+    """These values and all that they are computed from, other than by way of the values in `ends`."""
     pending = list(values)
     seen = set(pending)
     while pending:
@@ -49,13 +134,18 @@ def inputs_of(values: Iterable[Value], nodes: Sequence[Node], ends: Container[Va
         if value.node != INPUT and value not in ends:
             pending += set(nodes[value.node].sources) - seen
             seen.update(nodes[value.node].sources)
-    return {value.position for value in seen if value.node == INPUT}
+    return seen
+
+
+def inputs_of(values: Iterable[Value], nodes: Sequence[Node], ends: Container[Value] = ()) -> set[int]:
+    """The positions of the inputs among the ancestors of these values."""
+    return {value.position for value in ancestors_of(values, nodes, ends) if value.node == INPUT}
 
 
 def follow_resolution(selected: Selected, resolution: Resolution) -> Selected:
     """The description of a result that has this resolution."""
-    if isinstance(resolution, Beam):
-        return with_beam(selected, resolution)
+    if isinstance(resolution, Restored):
+        return with_beam(selected, *resolution)
     return without_beam(selected) if resolution == "unknown" else selected
 
 
@@ -64,6 +154,6 @@ def resolution_warnings(image: Image, resolution: Resolution) -> list[str]:
     if resolution != "unknown" or not loses_beam(image.description.fits, image.axes):
         return []
     return [
-        "The steps change the resolution, so the output states no beam, and no unit per beam. To smooth a radio image "
-        "and keep those, use the step beam."
+        "The steps change the resolution or mix beams, so the output states no beam, and no unit per beam. To keep "
+        "those, smooth each radio image with the step beam."
     ]

@@ -180,7 +180,8 @@ class _Translator:
     def _condition(self, node: ast.expr) -> Tree:
         if not _is_condition(node):
             raise ValueError(
-                f"&, | and ~ join comparisons, and {shown(ast.unparse(node))} is none. Write as in (x > 1) & (x < 5)."
+                f"&, | and ~ join comparisons, and {shown(ast.unparse(node))} is none. Write as in (x > 1) & (x < 5). "
+                "To test bits, write dq % 2 == 1 for dq & 1, and dq // 4 % 2 == 1 for dq & 4."
             )
         return self.tree(node)
 

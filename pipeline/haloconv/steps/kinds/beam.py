@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema, model_validator
 
 from haloconv.base import limits
-from haloconv.base.axes import spatial
 from haloconv.base.units import format_shape
 from haloconv.inputs import beams, fits_axes
 from haloconv.inputs.beams import Beam
@@ -22,14 +21,23 @@ from haloconv.steps.channels import per_channel
 from haloconv.steps.common_beam import common_beam
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
-from haloconv.steps.input_beams import Planes, channel_axes, has_size, header_of, table_planes, wanted_along
+from haloconv.steps.input_beams import (
+    Planes,
+    beam_of_values,
+    channel_axes,
+    has_size,
+    header_of,
+    table_planes,
+    units_of,
+    wanted_along,
+)
 from haloconv.steps.kind import StepKind
 from haloconv.steps.linear import across_holes, filter_meaning, plain_linear
-from haloconv.steps.resolution import inputs_of, resolution_of
+from haloconv.steps.resolution import Restored, inputs_of
 from haloconv.steps.settings import FilterSettings
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.stencil import Stencil
-from haloconv_workers.program import INPUT, Value
+from haloconv_workers.program import Value
 from haloconv_workers.steps.base import UnaryStep
 from haloconv_workers.steps.unpack import Unpack
 
@@ -65,7 +73,10 @@ class BeamSettings(FilterSettings):
     cutoff: Angle | None = None
     """Channels whose beam has a longer major axis than this become holes."""
     per_beam: bool | None = None
-    """Whether the values are per beam, as Jy/beam is, and so are rescaled. By default BUNIT says so."""
+    """Whether the values are per beam, as Jy/beam is, and so are rescaled. By default BUNIT says so.
+
+    With false, values per pixel are not a model, and have the beam that their header states.
+    """
     nan: Annotated[Literal["propagate", "interpolate", "preserve"], AnyCase] = "preserve"
     """By default blanked pixels stay blank, and don't spread."""
 
@@ -110,44 +121,43 @@ def _input_beams(context: Context, origin: int, header: FitsHeader) -> Planes:
         return planes
     if header.by_keyword().get("CASAMBM") is True:
         raise ValueError("it has a beam for each channel, but not their table. Give the FITS file that has it.")
-    if (beam := _POINT if beams.is_model(header) else beams.header_beam(header)) is None:
+    if (beam := beams.header_beam(header)) is None:
         raise ValueError("its header states no beam. Add BMAJ, BMIN and BPA in degrees. A model needs BUNIT Jy/pixel.")
     return {(0, 0): beam}
 
 
 def _usable(own: Planes, cutoff: float | None, least: float) -> dict[Beam, int]:
-    """The beams that have a size and are within the cutoff, each with one of its channels. Raises ValueError."""
-    sized = {beam: channel for (channel, _), beam in own.items() if has_size(beam, least)}
-    if not sized:
-        raise ValueError("its beam has no size. Correct BMAJ and BMIN.")
+    """The beams that have a size and are within the cutoff, each with one of its channels."""
     # Tables hold their beams in float32.
-    usable = {beam: channel for beam, channel in sized.items() if beam.major <= (cutoff or math.inf) * (1 + 1e-6)}
-    if not usable:
+    longest = (cutoff or math.inf) * (1 + 1e-6)
+    return {beam: channel for (channel, _), beam in own.items() if has_size(beam, least) and beam.major <= longest}
+
+
+def _check_any_usable(own: Planes, cutoff: float | None, least: float) -> None:
+    if not (sized := _usable(own, None, least)):
+        raise ValueError("its beam has no size. Correct BMAJ and BMIN.")
+    if not _usable(own, cutoff, least):
         raise ValueError(f"even its smallest beam, {min(sized)}, is over the cutoff. Raise that.")
-    return usable
 
 
-def _target(spec: BeamSettings, own: Planes, usable: dict[Beam, int]) -> Beam:
+def _target(spec: BeamSettings, usable: dict[Beam, int]) -> Beam:
     if spec.major != "common":
         return Beam(spec.major, spec.minor or spec.major, spec.angle)
-    if len(own) == 1:
-        raise ValueError(
-            "it has one beam, and major: common is for a cube with a table of several. To bring several files to one "
-            "beam, give its size."
-        )
+    if _POINT in usable:
+        raise ValueError("it is a model, so it has no beam for major: common to keep. Give the size of one.")
     return common_beam(usable)
 
 
 def _rescales(spec: BeamSettings, header: FitsHeader) -> bool:
-    """Whether the values are per beam, or become so. Raises ValueError."""
+    """Whether the values are per beam. Raises ValueError."""
     if spec.per_beam is not None:
-        return spec.per_beam or beams.is_model(header)
+        return spec.per_beam
     if not str(header.by_keyword().get("BUNIT") or "").strip():
         raise ValueError(
             "its header has no BUNIT to say whether the values are per beam. Give per_beam: true for Jy/beam, or false "
             "for K or MJy/sr."
         )
-    return beams.is_per_beam(header) or beams.is_model(header)
+    return beams.is_per_beam(header)
 
 
 def _area_ratio(target: Beam, own: Beam, to_degrees: Array) -> float:
@@ -157,29 +167,33 @@ def _area_ratio(target: Beam, own: Beam, to_degrees: Array) -> float:
     return target.major * target.minor / (own.major * own.minor)
 
 
-def _by_index(context: Context, axis: int | None, step_of: Callable[[int], UnaryStep]) -> UnaryStep:
-    steps = {index: step_of(index) for index in wanted_along(context, axis)}
+def _by_index(
+    context: Context, axis: int | None, indices: Sequence[int], step_of: Callable[[int], UnaryStep]
+) -> UnaryStep:
+    steps = {index: step_of(index) for index in indices}
     if axis is None or len(set(steps.values())) == 1:
         return next(iter(steps.values()))
     return per_channel(context, axis, steps)
 
 
-def _weights(target: Beam, usable: dict[Beam, int], to_pixels: Array, has_table: bool) -> dict[Beam, Array]:
-    """The weights that turn each usable beam into the target. Raises ValueError."""
+def _weights(target: Beam, usable: dict[Beam, int], to_pixels: Array, others: str) -> dict[Beam, Array]:
+    """The weights that turn each usable beam into the target. Raises ValueError.
+
+    `others` names further remedies for a channel whose beam is too large. It is empty for an image with one beam.
+    """
     differences = {}
     for beam, channel in usable.items():
         difference = _difference(_covariance(target, to_pixels), _covariance(beam, to_pixels))
         if difference is None:
-            which = f"the beam of channel {channel}" if has_table else "its beam"
+            which = f"the beam of channel {channel}" if others else "its beam"
             widest = math.ceil(360_000 * max(max(other[:2]) for other in usable)) / 100
-            others = " So would major: common, or a cutoff to leave such channels out." if has_table else ""
             raise ValueError(
                 f"{which}, {beam}, doesn't fit within {target}, and smoothing can't sharpen it. A round beam with "
                 f"major: {widest:g}arcsec would do.{others}"
             )
         differences[beam] = difference
     shapes = list(map(band_limited_shape, differences.values()))
-    if max(map(math.prod, shapes)) > limits.WEIGHTS or sum(map(math.prod, shapes)) > limits.JOB_WEIGHTS:
+    if max(map(math.prod, shapes), default=0) > limits.WEIGHTS or sum(map(math.prod, shapes)) > limits.JOB_WEIGHTS:
         raise ValueError(
             f"{target} needs {len(shapes):,} sets of up to {format_shape(max(shapes))} weights, which is over the "
             "limit. Check the unit, or select fewer channels."
@@ -197,55 +211,84 @@ def _note_blank_channels(context: Context, own: Planes, usable: dict[Beam, int])
         )
 
 
-def _note_input_has(context: Context, target: Beam) -> None:
-    """An extra input that is brought to the input's own beam can be combined with it, and the beam still holds."""
-    header = context.fits_header()
-    if header and not header.has_beam_table and (own := beams.header_beam(header)):
-        difference = _difference(target.covariance(), own.covariance())
-        if difference is not None and not difference.any():
-            context.beams.setdefault(Value(INPUT), target)
+def _is_model(spec: BeamSettings, header: FitsHeader) -> bool:
+    stated = beams.header_beam(header)
+    is_smoothed = spec.per_beam is False and (header.has_beam_table or (stated is not None and stated.major > 0))
+    return beams.is_model(header) and not is_smoothed
 
 
 def _build(context: Context, spec: BeamSettings) -> Built:
     source = context.source()
-    ndim = len(context.axes)
     with context.at(""):
         origin = _origin(context, source)
         name = context.extra_images[origin - 1].array.name if origin else context.volume
         if (header := header_of(context, origin)) is None:
             raise ValueError(f"{name} has no FITS header to state its beam. Use convolve with a gaussian.")
-        resolution = resolution_of([source], context.graph.nodes, context.beams, spatial(context.axes), ndim, origin)
+        resolution = beam_of_values(context, [source], origin)
         if resolution == "unknown":
-            raise ValueError("an earlier step has changed the resolution. Put beam before the filters.")
+            raise ValueError(
+                "an earlier step has changed the resolution, or has mixed images whose beams differ. Bring each image "
+                "to the beam first, and then filter or combine them."
+            )
         try:
             # An extra input lies on the input's grid.
-            sky, to_degrees = fits_axes.sky_matrix((context.fits_header() or header).by_keyword(), ndim)
+            sky, to_degrees = fits_axes.sky_matrix((context.fits_header() or header).by_keyword(), len(context.axes))
             to_pixels = np.linalg.inv(to_degrees)
-            own = {(0, 0): resolution} if isinstance(resolution, Beam) else _input_beams(context, origin, header)
-            is_model = resolution == "input" and beams.is_model(header)
-            usable = {_POINT: 0} if is_model else _usable(own, spec.cutoff, _LEAST_PIXELS / np.abs(to_pixels).max())
-            target = _target(spec, own, usable)
-            weights = _weights(target, usable, to_pixels, len(own) > 1)
-            rescales = _rescales(spec, header)
+            least = _LEAST_PIXELS / np.abs(to_pixels).max()
+            was_model = _is_model(spec, header)
+            if is_model := was_model and resolution == "input":
+                own, usable = {(0, 0): _POINT}, {_POINT: 0}
+            else:
+                own = {(0, 0): resolution} if isinstance(resolution, Beam) else _input_beams(context, origin, header)
+                _check_any_usable(own, spec.cutoff, least)
+                usable = _usable(own, spec.cutoff, least)
+            target = _target(spec, usable)
+            others = " So would major: common, or a cutoff to leave such channels out." if len(own) > 1 else ""
+            weights = _weights(target, usable, to_pixels, others)
+            rescales = was_model or _rescales(spec, header)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
 
     boundary = context.boundary(spec, sky)
-    steps = {}
-    for beam, values in weights.items():
-        stencil = Stencil.convolution(values * (_area_ratio(target, beam, to_degrees) if rescales else 1), sky, [0, 0])
-        steps[beam] = across_holes(context, spec, plain_linear(context, spec, stencil, boundary))
     spectral, stokes = channel_axes(context)
+    wanted = wanted_along(context, spectral)
+    steps: dict[Beam, UnaryStep] = {}
 
-    def plane(channel: int, polarisation: int) -> UnaryStep:
-        return steps.get(own[channel, polarisation] if len(own) > 1 else next(iter(own.values())), _BLANK)
+    def add_steps(weights: dict[Beam, Array]) -> None:
+        for beam, values in weights.items():
+            scale = _area_ratio(target, beam, to_degrees) if rescales else 1
+            stencil = Stencil.convolution(values * scale, sky, [0, 0])
+            steps[beam] = across_holes(context, spec, plain_linear(context, spec, stencil, boundary))
 
-    step = _by_index(context, stokes, lambda p: _by_index(context, spectral, lambda channel: plane(channel, p)))
+    def whole_step(planes: Planes, channels: Sequence[int]) -> UnaryStep:
+        def of_polarisation(polarisation: int) -> UnaryStep:
+            def of_channel(channel: int) -> UnaryStep:
+                return steps.get(planes.get((channel, polarisation)) or planes[0, 0], _BLANK)
+
+            return _by_index(context, spectral, channels, of_channel)
+
+        return _by_index(context, stokes, wanted_along(context, stokes), of_polarisation)
+
+    def extend(channels: Sequence[int]) -> None:
+        with context.at(""):
+            beyond = table_planes(context, origin, channels) or {}
+            sized = _usable(beyond, spec.cutoff, least)
+            remedy = " A later filter reads that channel, so select it too, or give a cutoff to leave it out."
+            add_steps(_weights(target, {beam: sized[beam] for beam in sized if beam not in steps}, to_pixels, remedy))
+        _note_blank_channels(context, beyond, sized)
+        if len(set((own | beyond).values())) > 1:
+            context.graph.corrects("0.3.0", "channels beyond the selection were smoothed as if they had another's beam")
+            context.graph.replace(result, whole_step(own | beyond, [*wanted, *channels]))
+
+    add_steps(weights)
     _note_blank_channels(context, own, usable)
-    result = context.graph.add(step, source)
-    context.beams[result] = target
-    if origin:
-        _note_input_has(context, target)
+    if is_model and beams.has_beam(header):
+        context.graph.corrects("0.3.0", "a model in values per pixel was taken to have its header's beam")
+    result = context.graph.add(whole_step(own, wanted), source)
+    unit = units_of(context).get(source, "")
+    context.beams[result] = Restored(target, beams.restored_unit(unit) if was_model else unit)
+    if header.has_beam_table and resolution == "input" and not is_model:
+        context.beam_extensions[result] = extend
     digest = hashlib.sha256(repr((sorted(own.items()), to_degrees.round(15).tolist())).encode()).hexdigest()
     meaning = {"axes": sorted(sky), "beam": str(target), "degrees": list(target), "rescaled": rescales}
     if spec.cutoff is not None:

@@ -15,6 +15,8 @@ from haloconv.steps.channels import by_stored_channel, per_channel
 from haloconv.steps.context import Context, TreatedWeights
 from haloconv.steps.single_times import check_several_times
 from haloconv.steps.weights import psf
+from haloconv.steps.weights.assumed_sizes import resampling_in_words, without_assumed_sizes
+from haloconv.steps.weights.channel_sets import channels_in_image_order, check_no_channels
 from haloconv.steps.weights.load import Loaded, load_weights, treated_digest
 from haloconv.steps.weights.matching import check_order, matched_by_name
 from haloconv.steps.weights.named import draw_weights
@@ -41,10 +43,18 @@ _TREATMENTS = ("background", "center", "resample", "voxel_size", "crop", "normal
 _UNTREATED = (None, False, "middle")
 
 
-def _treated(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: list[int]) -> tuple[Weights, list[str]]:
+def _resampled(context: Context, spec: WeightsSettings, values: Weights, ratios: list[float]) -> Weights:
+    middle = psf.middle_of(values) if spec.center in (None, "middle") else psf.centre_of(values, spec.center)
+    if any(ratio != 1 and place != n // 2 for ratio, place, n in zip(ratios, middle, values.shape)):
+        context.graph.corrects("0.3.0", "resampled weights lay off centre by up to half of one of their voxels")
+    return psf.resampled(values, ratios, middle)
+
+
+def _treated(
+    context: Context, spec: WeightsSettings, loaded: Loaded, chosen: list[int], ratios: list[float] | None
+) -> tuple[Weights, list[str]]:
     """The weights after each treatment, and the faults that they then have as a PSF."""
     values = loaded.values
-    ratios = resampling_ratios(context, spec, loaded, chosen)
     with context.at(""):
         if values.dtype.kind == "c" and (spec.background is not None or spec.center or ratios or spec.beads):
             raise ValueError("beads, background, center and resample need real weights. Leave them out.")
@@ -65,7 +75,7 @@ def _treated(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: li
     if ratios:
         measured_voxels /= math.prod(ratios)
         with context.at("resample"):
-            values = psf.resampled(values, ratios)
+            values = _resampled(context, spec, values, ratios)
     if spec.crop is not None:
         sizes = context.pixels(spec, "crop", chosen, limits.WEIGHTS_LENGTH)
         values = psf.cropped(values, tuple(max(1, round(size)) for size in sizes))
@@ -91,6 +101,8 @@ def _placed(
     """`role` says which channel or position the weights are for."""
     with context.at(""):
         loaded, listed = matched_by_name(loaded, context.axes, listed)
+        if listed is None:
+            check_no_channels(context, loaded)
         chosen, kept = placement.axes_of_weights(context.axes, loaded.values.shape, listed)
         values = loaded.values.reshape([loaded.values.shape[i] for i in kept])
         loaded = loaded._replace(values=values, axes=tuple(loaded.axes[i] for i in kept))
@@ -98,13 +110,16 @@ def _placed(
         check_several_times(context.axes, [axis for axis, n in zip(chosen, values.shape) if n > 1], context.volume)
         if listed is None:
             check_order(loaded, context.axes, chosen)
-        values, faults = _treated(context, spec, loaded, chosen)
+        loaded = without_assumed_sizes(context, spec, loaded, chosen)
+        ratios = resampling_ratios(context, spec, loaded, chosen)
+        values, faults = _treated(context, spec, loaded, chosen, ratios)
         if faults and is_psf:
             raise ValueError(" ".join(faults))
     # A convolution with such weights is still the one that was asked for.
     context.notes.warnings += [f"{context.place('')}: {fault}" for fault in faults]
     axes = tuple(label(context.axes, axis) for axis in chosen)
-    treated = TreatedWeights(f"{context.place('')}{role}: {loaded.name}", axes, values)
+    resampling = resampling_in_words(context, loaded, chosen, ratios)
+    treated = TreatedWeights(f"{context.place('')}{role}: {loaded.name}{resampling}", axes, values)
     context.notes.used_weights.setdefault(treated_digest(values), treated)
     context.notes.weights_by_name[treated.name] = treated
     treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in _UNTREATED}
@@ -164,10 +179,9 @@ def _by_channel(
         loaded = _load(context, spec, listed)
         axis = find_axis(loaded.axes, spec.channel_axis)
         rest = loaded.axes[:axis] + loaded.axes[axis + 1 :]
-        each = {
-            i: (spec, loaded._replace(values=values, axes=rest))
-            for i, values in enumerate(np.moveaxis(loaded.values, axis, 0))
-        }
+        sets = np.moveaxis(loaded.values, axis, 0)
+        order = channels_in_image_order(context, loaded.axes[axis], len(sets))
+        each = {i: (spec, loaded._replace(values=sets[own], axes=rest)) for i, own in enumerate(order)}
     else:
         entries = spec.channels.items() if isinstance(spec.channels, Mapping) else enumerate(spec.channels)
         each = {key: (entry.inheriting(spec), None) for key, entry in entries}

@@ -46,6 +46,17 @@ def with_kernel_scale(axes: Axes, header: FitsHeader | None) -> Axes:
     return (*others, y.with_spacing(height), x.with_spacing(width)) if x.kind == y.kind == "space" else axes
 
 
+def oversampling(header: FitsHeader | None) -> float | None:
+    """How many of a FITS kernel's pixels make one of the image's, if its header says so.
+
+    WebbPSF's DET_SAMP comes first, since its OVERSAMP may be that of an earlier stage. PSFEx's PSF_SAMP is the inverse.
+    """
+    cards = header.by_keyword() if header else {}
+    step = _number(cards, "PSF_SAMP")
+    factors = _number(cards, "DET_SAMP"), _number(cards, "OVERSAMP"), step and 1 / step
+    return next((factor for factor in factors if factor > 0), None)
+
+
 def with_steps(axes: Axes, steps: Sequence[str | None] | None) -> Axes:
     """The axes with these voxel sizes, each a number, a space and a unit."""
     sized = list(axes)

@@ -21,7 +21,7 @@ from haloconv.inputs.opening import find_images
 from haloconv.inputs.packing import unpacked
 from haloconv.inputs.reads import Read, paths_of
 from haloconv.settings.input import Input
-from haloconv.steps.weights.kernel_scale import with_kernel_scale, with_steps
+from haloconv.steps.weights.kernel_scale import oversampling, with_kernel_scale, with_steps
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv.steps.weights.text import parse_matrix
 from haloconv_workers.core.errors import HaloconvError
@@ -42,6 +42,8 @@ class Loaded(NamedTuple):
     """Whether someone named their axes, as in xarray, so that they are matched to the volume's by name."""
     paths: tuple[str, ...] = ()
     """The files and stores that the weights were read from."""
+    oversampling: float | None = None
+    """How many of their pixels make one of the image's along their last two axes, if their file says so."""
 
     @property
     def digest(self) -> str:
@@ -94,7 +96,8 @@ def _from_image(spec: WeightsSettings, name: str) -> Loaded:
     values = unpacked(read_region(image.array, Region.whole(image.array.shape)), image.unpack)
     has_own_names = bool(image.description.dimensions)
     axes = with_kernel_scale(image.axes, image.description.fits)
-    return Loaded(_checked(values), axes, name, has_own_names=has_own_names, paths=paths_of(dataset, image))
+    loaded = Loaded(_checked(values), axes, name, has_own_names=has_own_names, paths=paths_of(dataset, image))
+    return loaded._replace(oversampling=oversampling(image.description.fits))
 
 
 def _from_file(spec: WeightsSettings, path: str) -> Loaded:

@@ -39,23 +39,43 @@ def _centroid(weights: Weights) -> list[float]:
     return [float(np.average(np.arange(n), weights=weights.sum(rest))) for n, rest in zip(weights.shape, others)]
 
 
+def centre_of(weights: Weights, on: str) -> list[float]:
+    """The position of the peak or of the centroid."""
+    return (_peak if on == "peak" else _centroid)(weights)
+
+
+def middle_of(weights: Weights) -> list[float]:
+    """The position that stands for no shift.
+
+    An even length has two customs: voxel n // 2, as in an FFT, or the edge before it, as in an oversampled PSF. The
+    one that is nearer to the bright part of the weights holds.
+    """
+    sizes = np.abs(weights)
+    bright = _centroid(np.maximum(sizes - sizes.max() / 2, 0)) if sizes.any() else weights.shape
+    return [(n - 1) / 2 if place < n // 2 - 0.25 else n // 2 for place, n in zip(bright, weights.shape)]
+
+
 def centred(weights: Weights, on: str) -> Weights:
     """Padded with zeros to odd lengths, with the voxel nearest the peak or centroid in the middle."""
-    centre = [math.floor(c + 0.5) for c in (_peak if on == "peak" else _centroid)(weights)]
+    centre = [math.floor(c + 0.5) for c in centre_of(weights, on)]
     widths = [(max(0, n - 1 - 2 * c), max(0, 2 * c - n + 1)) for c, n in zip(centre, weights.shape)]
     check_size(tuple(n + sum(width) for n, width in zip(weights.shape, widths)))
     return np.pad(weights, widths)
 
 
-def resampled(weights: Weights, ratios: Sequence[float]) -> Weights:
-    """Resample to voxels `ratios` times as long. Each gets the weight that falls in it, so the sum is kept."""
+def resampled(weights: Weights, ratios: Sequence[float], middle: Sequence[float]) -> Weights:
+    """Resample to voxels `ratios` times as long. Each gets the weight that falls in it, so the sum is kept.
+
+    The position `middle` comes to lie in the centre of the middle voxel.
+    """
     from scipy.interpolate import PchipInterpolator
 
-    halves = [math.ceil((n // 2 + 0.5) / ratio - 0.5 - 1e-9) for n, ratio in zip(weights.shape, ratios)]
+    reaches = [max(place, n - 1 - place) + 0.5 for place, n in zip(middle, weights.shape)]
+    halves = [math.ceil(reach / ratio - 0.5 - 1e-9) for reach, ratio in zip(reaches, ratios)]
     check_size(tuple(max(n, 2 * half + 1) for n, half in zip(weights.shape, halves)))
     for axis, (n, ratio, half) in enumerate(zip(weights.shape, ratios, halves)):
         if ratio != 1 and n > 1:
-            edges = np.arange(n + 1) - n // 2 - 0.5
+            edges = np.arange(n + 1) - middle[axis] - 0.5
             running = np.insert(np.cumsum(weights, axis), 0, 0, axis)
             wanted = np.clip((np.arange(-half, half + 2) - 0.5) * ratio, edges[0], edges[-1])
             shares = np.diff(PchipInterpolator(edges, running, axis)(wanted), axis=axis)

@@ -57,12 +57,14 @@ def resampling_ratios(
     if spec.resample is False:
         return None
     given = context.line_up(spec, "voxel_size", chosen, None)
-    ratios = []
+    ratios: list[float] = []
     with context.at("resample"):
         for axis, size, own, length in zip(chosen, given, loaded.axes, loaded.values.shape):
             name = label(context.axes, axis)
             size = size or own.spacing
             ratio = 1.0 if length == 1 else _ratio(loaded.name, name, size, context.axes[axis].spacing)
+            if ratio is None and len(ratios) >= len(chosen) - 2:
+                ratio = loaded.oversampling
             if ratio is None and spec.resample:
                 whose, key = (context.volume, "input.voxel_size") if size else (loaded.name, "its voxel_size")
                 raise ValueError(f"{whose} has no voxel size for axis {name}. Give {key}.")
