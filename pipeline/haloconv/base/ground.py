@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from haloconv.base.axes import Axes, label
+from haloconv.base.doubtful_sizes import ObliqueSize
 from haloconv.base.units import Quantity
 from haloconv_workers.core.graticule import POLE, Parallels
 from haloconv_workers.core.layout import Array
@@ -37,6 +38,11 @@ def _why_unmeasured(axes: Axes, index: int) -> str | None:
 
 def is_on_earth(axes: Axes, index: int) -> bool:
     """Whether a distance along an axis is one on the Earth. It raises if so, but the distance can't be known."""
+    if isinstance(axes[index].spacing, ObliqueSize):
+        raise ValueError(
+            f"the cell is oblique, so lengths along axis {label(axes, index)} don't give distances in space. Resample "
+            "the map onto a square grid, or work in pixels. To measure along the cell's axes, give input.voxel_size."
+        )
     if reason := _why_unmeasured(axes, index):
         raise ValueError(
             f"distances on the Earth along axis {label(axes, index)} can't be known, because {reason}. Regrid to "

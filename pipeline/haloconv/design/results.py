@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from haloconv.base.version import Correction
+from haloconv.design.passes import Pass
 from haloconv.inputs.cropping import Selected
 from haloconv.inputs.image import Image
 from haloconv.job.model import Job
+from haloconv.outputs.formats.ome_zarr import OmeZarr, suits_ome_zarr
 from haloconv.outputs.formats.protocol import OutputFormat
 from haloconv.outputs.formats.table import FILE_FORMATS
 from haloconv.outputs.formats.xarray_store import XarrayZarr
@@ -79,8 +81,18 @@ def result_corrections(images: Sequence[Image], program: Program, nodata: Nodata
         yield Correction("0.3.0", "an input lost digits as it was unpacked in float32")
 
 
+def pyramid_corrections(images: Sequence[Image], program: Program, passes: Sequence[Pass]) -> Iterator[Correction]:
+    """Earlier releases left holes out of a pyramid's means only if the input's fill value or a filter declared them."""
+    is_given_nan = any(math.isnan(number) for step, _ in program.nodes for number in given_numbers(step))
+    were_averaged = any(each.halves_holes and not each.halves_declared_holes for each in passes)
+    if were_averaged and (is_given_nan or any(map(declares_holes, images))):
+        yield Correction("0.3.0", "holes grew at each level of a pyramid")
+
+
 def _other_formats(request: ImageRequest) -> Iterator[tuple[str, Selected]]:
     """For each format that could take the result, how a job chooses it and what it would hold."""
+    if suits_ome_zarr(request):
+        yield "end the path in .ome.zarr", OmeZarr().held(request)
     suffixes = set()
     for entry in FILE_FORMATS:
         suffix = entry.suffixes[0]

@@ -9,7 +9,9 @@ import numpy as np
 
 from haloconv.array_io.array import Reader
 from haloconv.base.axes import label
+from haloconv.base.channel_names import channel_order
 from haloconv.base.matching import aligned, check_coordinates, match_axes
+from haloconv.base.version import Correction
 from haloconv.inputs.image import Dataset, Image, View
 from haloconv.inputs.packing import decoded
 from haloconv.inputs.same_grid import Grid, check_same_place
@@ -18,6 +20,7 @@ from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 
 _BY_INDEX = "give this extra input pair_by: index"
+_CHANNELS_BY_INDEX = Correction("0.3.0", "an extra input's channels were paired by index, against their names")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class ExtraInput:
     """For each of its axes, the input's axis, or None where it has length 1."""
     strict: bool
     """Whether a missing chunk is an error."""
+    corrections: tuple[Correction, ...] = ()
 
     def region(self, of_input: Region) -> Region:
         """The part of its view that goes with a region of the input's view."""
@@ -77,10 +81,16 @@ def match_extra(image: Image, extra: Dataset, spec: Input) -> ExtraInput:
         _check_grid(image, own, matched)
     followed = image.view.picks
     picks = {}
+    corrections: tuple[Correction, ...] = ()
     for position, axis in enumerate(matched):
         chosen = indices[position]
+        if axis is not None and spec.pair_by != "index" and (labels := own.axes[position].labels):
+            remedy = f"Rename them. To pair the channels as they are, {_BY_INDEX}."
+            if order := channel_order(image.axes[axis].labels, [labels[index] for index in chosen], remedy):
+                chosen = tuple(chosen[index] for index in order)
+                corrections = (_CHANNELS_BY_INDEX,)
         if axis is not None and axis in followed:
             chosen = tuple(chosen[index] for index in followed[axis])
         if chosen != range(own.array.shape[position]):
             picks[position] = tuple(chosen)
-    return ExtraInput(View(own.array, picks), matched, spec.missing_chunks == "error")
+    return ExtraInput(View(own.array, picks), matched, spec.missing_chunks == "error", corrections)

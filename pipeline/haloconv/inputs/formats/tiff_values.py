@@ -114,9 +114,9 @@ def with_calibration(image: Image, file: Any) -> Noted:
     if notes.get("cf", _NO_FUNCTION) == _NO_FUNCTION or image.array.dtype.kind != "u":
         return image, ()
     if notes["cf"] != _STRAIGHT_LINE:
-        return image, (
-            f"{image.array.name} has an ImageJ calibration that is not a straight line, so its stored values are "
-            "filtered. To filter the calibrated ones, convert it to 32 bits in ImageJ.",
+        raise ValueError(
+            f"{image.array.name} has an ImageJ calibration that is not a straight line. In ImageJ, choose Image > Type "
+            "> 32-bit to filter the calibrated values, or Analyze > Calibrate > None for the stored ones, and save it."
         )
     unpack = dataclasses.replace(image.unpack, scale=float(notes.get("c1", 1)), offset=float(notes.get("c0", 0)))
     return dataclasses.replace(image, unpack=unpack), ()
