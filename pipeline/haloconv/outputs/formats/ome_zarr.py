@@ -93,13 +93,14 @@ def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[Node]:
 
 
 def suits_ome_zarr(request: ImageRequest) -> bool:
-    """Whether OME-Zarr is worth suggesting: it can hold the result's axes, and the image is no map of Earth or sky."""
+    """Whether OME-Zarr is worth suggesting: the result has calibrated axes that it can hold, and is no map."""
     description = request.selected.description
     try:
         ome_metadata.axis_order(request.result_axes)
     except ValueError:
         return False
-    return not (description.georeference or description.coordinates or description.fits)
+    is_calibrated = any(axis.spacing or axis.labels for axis in request.selected.axes)
+    return is_calibrated and not (description.georeference or description.coordinates or description.fits)
 
 
 class OmeZarr(ZarrFormat):
