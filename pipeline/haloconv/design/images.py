@@ -8,11 +8,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from haloconv.base.axes import label
+from haloconv.base.value_units import conversion_factor
 from haloconv.design.fft_fault import fft_corrections
 from haloconv.design.passes import Filtering, Halving, Pass
 from haloconv.design.results import output_warnings, result_corrections, result_nodata, storing
 from haloconv.inputs.axis_tags import order_corrections
-from haloconv.inputs.beams import Beam
+from haloconv.inputs.beams import has_beam
 from haloconv.inputs.extra import ExtraInput, match_extra
 from haloconv.inputs.image import Dataset, Image, View
 from haloconv.inputs.opening import Sources
@@ -24,8 +25,9 @@ from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.nodata import Nodata
 from haloconv.steps.build import FittedSteps, check_numeric, fit_steps
 from haloconv.steps.context import Notes
-from haloconv.steps.quantity import quantity_of
-from haloconv.steps.resolution import resolution_warnings
+from haloconv.steps.quantity import Radio, quantity_of
+from haloconv.steps.resolution import Resolution, Restored, resolution_warnings
+from haloconv.steps.sums import stated_unit
 from haloconv.stores.store import WritableStore
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.program import Program
@@ -64,6 +66,18 @@ def _keeps_scale(program: Program, image: Image) -> bool:
         result is not None and level is not None and math.isclose(result, level, rel_tol=0.1)
         for result, level in levels
     )
+
+
+def _radio(inputs: Sequence[Image], resolution: Resolution) -> Radio | None:
+    """What the rules of units may assume of a radio image. `inputs` has the input and the extra ones."""
+    header = inputs[0].description.fits
+    is_restored = isinstance(resolution, Restored)
+    if not is_restored and not (resolution == "input" and header and has_beam(header)):
+        return None
+    units = list(map(stated_unit, inputs))
+    ratios = [position for position, unit in enumerate(units) if position and unit in ("", "1")]
+    peers = [position for position, unit in enumerate(units) if conversion_factor(unit, units[0]) == 1]
+    return Radio(is_restored, ratios, peers)
 
 
 def _hole_value(notes: Notes, output: OutputImage) -> float | None:
@@ -136,7 +150,8 @@ class ImageDesigner:
     def _fit(self, image: Image) -> tuple[FittedSteps, Notes]:
         """The notes have this image's own weights, and share their lists with the job's."""
         job = self._job
-        key = image.selected_axes, image.unpack
+        unit = stated_unit(image)
+        key = image.selected_axes, image.unpack, unit
         if key in self._fitted:
             return self._fitted[key]
         extras = {name: extra.images[0].unpack for name, extra in self._opened.extras.items()}
@@ -144,7 +159,9 @@ class ImageDesigner:
         notes = dataclasses.replace(self._notes, used_weights={}, seam=0.0)
         header = image.description.fits
         others = [extra.images[0] for extra in self._opened.extras.values()]
-        steps = fit_steps(job.steps, image.selected_axes, image.array.name, job.place, notes, unpacks, header, others)
+        steps = fit_steps(
+            job.steps, image.selected_axes, image.array.name, job.place, notes, unpacks, header, others, unit
+        )
         self._notes.used_weights |= notes.used_weights
         self._notes.keeps_holes |= notes.keeps_holes
         self._notes.seam = max(self._notes.seam, notes.seam)
@@ -160,7 +177,7 @@ class ImageDesigner:
         steps, notes = self._fit(image)
         program = _program(job, image, extras, steps, notes)
         inputs = [image, *(extra.images[0] for extra in self._opened.extras.values())]
-        quantity = quantity_of(program, isinstance(steps.resolution, Beam))
+        quantity = quantity_of(program, _radio(inputs, steps.resolution))
         nodata = result_nodata(job, inputs, program, quantity, notes.keeps_holes, output_format)
         request = ImageRequest(
             job.output,

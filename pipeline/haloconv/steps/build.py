@@ -15,7 +15,7 @@ from haloconv.inputs.description import FitsHeader
 from haloconv.inputs.image import Image
 from haloconv.steps.context import Context, Notes
 from haloconv.steps.graph import Built, Graph, Result, Several
-from haloconv.steps.input_beams import check_spectral_filters
+from haloconv.steps.input_beams import fit_spectral_filters, result_resolution
 from haloconv.steps.longitudes import note_cylindrical, with_seams
 from haloconv.steps.resolution import Resolution
 from haloconv.steps.scope import Binding, Scope
@@ -132,8 +132,9 @@ def fit_steps(
     inputs: Mapping[str, Unpack],
     header: FitsHeader | None = None,
     extra_images: Sequence[Image] = (),
+    unit: str = "",
 ) -> FittedSteps:
-    """`volume` is what messages call it.
+    """`volume` is what messages call it, and `unit` is the unit of its values.
 
     `inputs` has `input` and then each extra input, with what turns its stored values into those that the steps see.
     """
@@ -143,14 +144,16 @@ def fit_steps(
         stored = Value(INPUT, position)
         bindings[name] = Binding(stored if unpack == Unpack() else graph.add(unpack, stored))
     scope = Scope({"x": bindings["input"], **bindings})
-    context = Context(axes, volume, place, _build_chain, scope, notes, graph, header=header, extra_images=extra_images)
+    context = Context(
+        axes, volume, place, _build_chain, scope, notes, graph, header=header, extra_images=extra_images, unit=unit
+    )
     first_nodes: list[int] = []
     places = [context.within(f"steps[{index}]") for index in range(len(steps))]
     built = _build_steps(places, steps, first_nodes) if steps else []
     if unread := [name for name, binding in bindings.items() if name != "input" and not binding.is_read]:
         raise JobError(f"{place(f'extra_inputs.{unread[0]}')}: no step reads it. Remove it, or use it in a compute.")
 
-    check_spectral_filters(context)
+    fit_spectral_filters(context)
     result = built[-1].result if built else context.source()
     names, values = zip(*result.flattened()) if isinstance(result, Several) else ((), (result,))
     kept, nodes, outputs = graph.pruned(values)
@@ -158,7 +161,7 @@ def fit_steps(
     note_cylindrical(steps, axes, graph)
     first_nodes = [bisect.bisect_left(kept, number) for number in first_nodes]
     meanings = [step.meaning for step in built]
-    resolution = context.resolution(values)
+    resolution = result_resolution(context, values)
     return FittedSteps(nodes, outputs, names, meanings, first_nodes, resolution, tuple(graph.corrections))
 
 

@@ -16,7 +16,7 @@ from haloconv.inputs.image import Image
 from haloconv.inputs.reads import Read
 from haloconv.settings.fields import Model
 from haloconv.steps.graph import Graph, Result
-from haloconv.steps.resolution import Resolution, Restored
+from haloconv.steps.resolution import Restored
 from haloconv.steps.scope import Scope
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.syntax import Reference
@@ -92,12 +92,6 @@ class Context:
     def fits_header(self) -> FitsHeader | None:
         self.notes.reads_header = True
         return self.header
-
-    def resolution(self, values: Sequence[Value]) -> Resolution:
-        from haloconv.steps.input_beams import result_resolution
-
-        self.unit = str(self.header.by_keyword().get("BUNIT") or "").strip() if self.header else ""
-        return result_resolution(self, values)
 
     def build_each(self, items: Iterable[T], build: Callable[[T], R]) -> list[R]:
         """Raises one JobError for all the items that are wrong."""

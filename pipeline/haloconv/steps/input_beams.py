@@ -115,7 +115,7 @@ def _agree(first: Planes, second: Planes) -> bool:
 
 
 def _unit_of(context: Context, position: int) -> str:
-    return stated_unit(context.extra_images[position - 1]) if position else context.unit or _bunit(context)
+    return stated_unit(context.extra_images[position - 1]) if position else context.unit
 
 
 def beam_of_values(context: Context, values: Sequence[Value], origin: int = 0) -> Beam | Literal["input", "unknown"]:
@@ -235,10 +235,3 @@ def fit_spectral_filters(context: Context) -> None:
             near = _near_selection(context, spectral, margins[result.node], wraps)
             if beyond := sorted(set(near) - set(wanted_along(context, spectral))):
                 extend(beyond)
-
-
-def _bunit(context: Context) -> str:
-    return str(context.header.by_keyword().get("BUNIT") or "").strip() if context.header else ""
-
-
-check_spectral_filters = fit_spectral_filters
