@@ -55,6 +55,8 @@ def test_a_packed_variable_gives_an_xarray_store(client, rng, source_format, zar
     before, after = xr.open_zarr("in.zarr").sst.load(), xr.open_zarr("out.zarr", consolidated=True)
     expected = before.copy(data=reference.convolve(before.values, WEIGHTS)).isel(band=[2, 1], lat=slice(15))
     assert_close(after.sst.values, expected.values)
+    # The weights don't sum to 1, so the result is not in kelvins.
+    del expected.attrs["units"]
     xr.testing.assert_identical(after.sst.copy(data=expected.values), expected)
     assert (list(after.data_vars), after.attrs["title"]) == (["sst"], "sea")
 

@@ -147,6 +147,8 @@ HDF5_FILTERS = {
 @pytest.mark.parametrize("dtype", ["<u2", ">i4", "<f4"])
 @pytest.mark.parametrize("name", HDF5_FILTERS)
 def test_hdf5_filters(name, dtype):
+    # If netCDF4 was imported first, h5py has found that library's Blosc filter, with which it can only read.
+    hdf5plugin.register("blosc", force=True)
     with h5py.File("in.h5", "w") as file:
         file.create_dataset("a/b", data=sample((5, 37, 43), dtype), **HDF5_FILTERS[name])
     with h5py.File("in.h5") as file:
