@@ -11,7 +11,7 @@ from haloconv.base.axes import label
 from haloconv.base.value_units import conversion_factor
 from haloconv.design.fft_fault import fft_corrections
 from haloconv.design.passes import Filtering, Halving, Pass
-from haloconv.design.results import output_warnings, result_corrections, result_nodata, storing
+from haloconv.design.results import output_warnings, pyramid_corrections, result_corrections, result_nodata, storing
 from haloconv.inputs.axis_tags import order_corrections
 from haloconv.inputs.beams import has_beam
 from haloconv.inputs.extra import ExtraInput, match_extra
@@ -80,12 +80,11 @@ def _radio(inputs: Sequence[Image], resolution: Resolution) -> Radio | None:
     return Radio(is_restored, ratios, peers)
 
 
-def _hole_value(notes: Notes, output: OutputImage) -> float | None:
-    """What marks a hole in the output, if the input or the steps declare holes."""
+def _has_declared_holes(notes: Notes, output: OutputImage) -> bool:
     array = output.levels[0].array
     if array.dtype.kind in "iu":
-        return output.hole
-    return math.nan if array.fill != array.fill or notes.keeps_holes else None
+        return output.hole is not None
+    return bool(array.fill != array.fill) or notes.keeps_holes
 
 
 def _needed(image: Image, program: Program) -> Needed:
@@ -113,8 +112,9 @@ def _passes(
     work = Filtering(program, image.view.shape, image.window.start)
     strict = job.input.missing_chunks == "error"
     yield Pass(0, image.view, work, first, output.arrangement, image.window.shape, strict, extras)
+    hole = math.nan if first.dtype.kind in "fc" else output.hole
     for stage, (finer, level) in enumerate(zip(output.levels, output.levels[1:]), 1):
-        halving = Halving(level.halving, finer.array.shape, _hole_value(notes, output))
+        halving = Halving(level.halving, finer.array.shape, hole, _has_declared_holes(notes, output))
         yield Pass(
             stage,
             View(finer.array),
@@ -206,6 +206,8 @@ class ImageDesigner:
         notes.warnings += resolution_warnings(image, steps.resolution)
         passes = tuple(_passes(job, output, extras, storing(job, program, nodata), notes))
         corrections = *steps.corrections, *result_corrections(inputs, program, nodata), *fft_corrections(passes)
+        corrections += tuple(correction for extra in extras for correction in extra.corrections)
+        corrections += tuple(pyramid_corrections(inputs, program, passes))
         steps = steps._replace(corrections=corrections)
         functions = [function for _, function in notes.functions]
         return ImageDesign(output, steps, frozenset(notes.used_weights), passes, _needed(image, program), functions)
