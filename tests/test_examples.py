@@ -15,6 +15,7 @@ import tifffile
 import xarray as xr
 import yaml
 from astropy.io import fits
+from pydantic.json_schema import SkipJsonSchema
 
 import haloconv as hc
 from haloconv.inspecting.verify import verify_job
@@ -63,7 +64,8 @@ def test_every_job_key_is_documented():
         WeightsSettings,
         *(kind for kind in kinds if hasattr(kind, "model_fields")),
     )
-    keys = {key for model in models for key in model.model_json_schema()["properties"]}
+    fields = [item for model in models for item in model.model_fields.items()]
+    keys = {key for key, field in fields if SkipJsonSchema not in map(type, field.metadata)}
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 
