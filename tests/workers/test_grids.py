@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from haloconv.steps.reference import Exact, ValueSampler, evaluate
 from haloconv_workers import executor
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.grid import GridMap, Reach
@@ -80,6 +81,17 @@ def test_filters_around_bins_give_the_whole_array_answer_in_any_blocks(rng, last
         program, expected = random_chain(rng, x, last_mode)
         for block in (expected.shape, rng.integers(2, 6, 2).tolist()):
             assert_close(in_blocks(program, x, block), expected)
+
+
+def test_the_float64_reference_follows_the_grids(rng):
+    x = rng.random((37, 50))
+    x[:3, :7] = 9
+    sampler = ValueSampler(lambda region: Exact(x[region.slices()], x[region.slices()]), DOUBLE, True)
+    chains = [random_chain(rng, x, mode) for mode in MODES]
+    with_holes = binning_program((3, 4), DOUBLE, 9), binned(np.where(x == 9, np.nan, x), (3, 4))
+    for program, expected in [*chains, with_holes]:
+        for region in Region.whole(expected.shape).split((4, 3)):
+            assert_close(evaluate(program, [sampler], x.shape, region).values, expected[region.slices()])
 
 
 def test_branches_that_are_binned_apart_can_be_combined(rng, device):

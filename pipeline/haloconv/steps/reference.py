@@ -20,6 +20,7 @@ from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.program import INPUT, Program, Value, result_dtypes
 from haloconv_workers.steps.base import Step
+from haloconv_workers.steps.binning import Bin
 from haloconv_workers.steps.combination import Combination
 from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.unpack import Unpack
@@ -226,13 +227,14 @@ def through(function: Callable[..., Array], operands: Sequence[Exact], may_jump:
 
 
 def evaluate(program: Program, inputs: Sequence[ValueSampler], volume: Shape, region: Region) -> Exact:
-    """A region of a program's result."""
+    """A region of a program's result. `volume` is the shape of its inputs."""
+    grids = program.grids(volume)
     dtypes = result_dtypes(program.nodes, [source.dtype for source in inputs], program.arithmetic)
 
     @functools.lru_cache(maxsize=_REMEMBERED_REGIONS)
     def of_node(number: int, part: Region) -> Sequence[Exact]:
         step, sources = program.nodes[number]
-        return exact_results(step, list(map(field_of, sources)), volume, part)
+        return exact_results(step, list(map(field_of, sources)), grids[sources[0].node].shape, part)
 
     @functools.cache
     def field_of(value: Value) -> Sampler:
@@ -275,6 +277,23 @@ def _unpack(step: Unpack, sources: Sequence[Sampler], volume: Shape, region: Reg
     values, size = sources[0](region)
     values = np.where(step.holes(values), np.nan, values * step.scale + step.offset)
     return [Exact(values, size * abs(step.scale) + abs(step.offset))]
+
+
+@exact_results.register
+def _bin(step: Bin, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    def sums(values: Array) -> Array:
+        for axis, factor in enumerate(step.factors):
+            values = np.add.reduceat(values, range(0, values.shape[axis], factor), axis)
+        return values
+
+    axes = zip(region.spans, step.factors, volume)
+    values, size = sources[0](Region.of([(a * factor, min(b * factor, length)) for (a, b), factor, length in axes]))
+    valid = np.ones(values.shape, bool) if step.hole is None else ~np.isnan(values) & (values != step.hole)
+    counts = sums(valid * 1.0)
+    with np.errstate(invalid="ignore"):
+        return [
+            Exact(sums(np.where(valid, values, 0)) / counts, sums(np.where(valid, size, 0)) / np.maximum(counts, 1))
+        ]
 
 
 @exact_results.register
