@@ -103,7 +103,7 @@ def test_a_job_whose_file_crosses_by_chunk(client, rng):
     description = job(
         convolution(weights, mode="wrap"), source, {"chunks": 256}, device="cuda", halos="read", block=512
     )
-    assert hc.run(description, client).plan.sizings[0].array_pass.decoding.by_chunk
+    assert hc.run(description, client).plan.sizings[0].planned.decoding.by_chunk
     assert_close(read("out.zarr"), reference.convolve(x, weights, "wrap")[:, 7:])
 
 
@@ -231,7 +231,7 @@ def test_a_job_gives_the_same_values_on_both_routes(client, rng):
 )
 def test_whole_chunks_cross_the_link_where_that_suits(as_if_on_an_h100, chunk, compressors, options, by_chunk):
     zarr.create_array("in.zarr", shape=(1024,) * 3, chunks=(chunk,) * 3, dtype="f4", compressors=compressors)
-    one = hc.plan(job(IDENTITY, device="cuda", codecs="cpu", memory="64GB", **options)).sizings[0].array_pass
+    one = hc.plan(job(IDENTITY, device="cuda", codecs="cpu", memory="64GB", **options)).sizings[0].planned
     assert one.decoding.by_chunk == by_chunk
 
 
@@ -244,7 +244,7 @@ def test_a_job_whose_chunks_cross_whole_and_are_decoded_on_the_cpu(client, rng, 
     source, output = {"path": "in.zarr", "select": {"c": [2, 0], "y": "7:"}}, {"pyramid": 2, "shards": 512}
     options = {"device": "cuda", "codecs": "cpu", "halos": halos, "block": 512}
     description = job(convolution(weights, mode="wrap"), source, output, **options)
-    one = hc.run(description, client).plan.sizings[0].array_pass
+    one = hc.run(description, client).plan.sizings[0].planned
     assert one.decoding.by_chunk == (halos == "read")
     assert_close(read("out.zarr/0"), reference.convolve(x, weights, "wrap")[[2, 0], 7:])
     chunk = Path("in.zarr/c/1/2/2")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from haloconv.outputs.arrangement import Arrangement
 from haloconv_workers import executor
 from haloconv_workers.core.device import Device
 from haloconv_workers.core.layout import Array, DType
-from haloconv_workers.core.region import Region, Shape, ceil_div, round_up
+from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.executor import BlockCost, Tally
 from haloconv_workers.program import Program
@@ -108,20 +108,6 @@ class Halving(Work):
         return value
 
 
-class CodecRoute(NamedTuple):
-    on_gpu: bool = False
-    reason: str = ""
-    by_chunk: bool = False
-    """Whether whole chunks are copied to or from the GPU, and the GPU assembles or cuts up the block.
-
-    Always so if `on_gpu`.
-    """
-
-    def on_host(self, why: str) -> CodecRoute:
-        """The route that asks nothing of a GPU. `why` explains it if the codec has to move."""
-        return CodecRoute(False, why if self.on_gpu else self.reason)
-
-
 @dataclass(frozen=True)
 class Pass:
     stage: int
@@ -135,10 +121,6 @@ class Pass:
     strict: bool = False
     """Whether a missing input chunk is an error."""
     extras: tuple[ExtraInput, ...] = ()
-    decoding: CodecRoute = CodecRoute()
-    encoding: CodecRoute = CodecRoute()
-    levels: tuple[Pass, ...] = ()
-    """The next passes of its pyramid, if each of its blocks makes one of theirs from its own result."""
 
     @property
     def input_dtypes(self) -> list[DType]:
@@ -146,22 +128,8 @@ class Pass:
 
     @property
     def unit(self) -> Shape:
-        """The least that one task may write: whole objects of its own array, and of its levels."""
-        stored = self.target.objects
-        whole = tuple(map(round_up, self.target.shape, stored))
-        scale = (1,) * len(stored)
-        for level in self.levels:
-            scale = tuple(k * reach.scale for k, reach in zip(scale, level.work.reaches()))
-            stored = tuple(min(n, math.lcm(a, b * k)) for n, a, b, k in zip(whole, stored, level.unit, scale))
-        return self.arrangement.covering(stored)
-
-    def level_blocks(self, block: Region) -> Iterator[tuple[Pass, Region]]:
-        """Each of `levels`, with what a block covers of it."""
-        region = self.arrangement.stored(block)
-        for level in self.levels:
-            spans = zip(region.spans, level.work.reaches())
-            region = Region.of([(a // reach.scale, ceil_div(b, reach.scale)) for (a, b), reach in spans])
-            yield level, region
+        """The smallest block that covers whole objects of the target."""
+        return self.arrangement.covering(self.target.objects)
 
     @property
     def halves_holes(self) -> bool:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 from haloconv.array_io.array import StoredArray
 from haloconv.array_io.file_array import FileArray
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.cluster.resources import Resources
-from haloconv.design.passes import CodecRoute, Pass
+from haloconv.design.passes import Pass
 from haloconv.gpu_io.staging import NVCOMP_CODECS
 from haloconv.job.model import Job
+from haloconv.planning.planned_pass import CodecRoute, PlannedPass
 from haloconv_workers.codecs.chunks import MOST_AXES
 from haloconv_workers.core.errors import JobError
 
@@ -63,7 +63,8 @@ def _encoding_obstacle(job: Job, array: ZarrArray) -> str | None:
     return _obstacle(array)
 
 
-def routed(job: Job, array_pass: Pass, resources: Resources) -> Pass:
+def with_codec_routes(job: Job, array_pass: Pass, resources: Resources) -> PlannedPass:
+    """Choose where a pass decodes its input and encodes its result, before memory is considered."""
     asked = job.run.codecs
     absent = "the workers have no GPU" if resources.device.kind == "cpu" else resources.nvcomp_missing
     if asked == "gpu" and absent:
@@ -84,7 +85,7 @@ def routed(job: Job, array_pass: Pass, resources: Resources) -> Pass:
         return CodecRoute(True, "as asked" if asked == "gpu" else "it is faster", True)
 
     source = array_pass.source.array
-    return dataclasses.replace(
+    return PlannedPass(
         array_pass,
         decoding=route(
             source, _decoding_obstacle(job, source), resources.device.kind == "cuda" and _decodes_by_chunk(source)

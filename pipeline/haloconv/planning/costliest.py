@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from haloconv.design.passes import Filtering, Pass, Reach, Work
 from haloconv.planning.grid import Grid
+from haloconv.planning.planned_pass import PlannedPass
 from haloconv_workers.core.device import Device
 from haloconv_workers.core.region import Region, Shape, ceil_div
 from haloconv_workers.cpu.runtime import SPECTRA_BYTES
@@ -61,15 +62,16 @@ def pickled_array_bytes(works: Iterable[Work]) -> int:
     return sum(memoryview(buffer).nbytes for buffer in buffers)
 
 
-def likeness(array_pass: Pass) -> Hashable:
+def likeness(planned: PlannedPass) -> Hashable:
     """All of a pass that its memory depends on. Passes that are alike, as a plate's fields mostly are, share a plan."""
+    array_pass = planned.array_pass
     work = array_pass.work
     arithmetic = work.program.cost_class if isinstance(work, Filtering) else array_pass.halves_holes
     views = array_pass.source, *(extra.view for extra in array_pass.extras)
     reading = tuple((view.shape, view.array.chunks, view.array.dtype, tuple(view.picks)) for view in views)
     target = array_pass.target
     writing = array_pass.shape, array_pass.unit, array_pass.arrangement, target.dtype, target.chunks
-    return arithmetic, work.reaches(), reading, writing, array_pass.decoding, array_pass.encoding
+    return arithmetic, work.reaches(), reading, writing, planned.decoding, planned.encoding
 
 
 class BlockCosts:

@@ -10,6 +10,7 @@ from haloconv.cluster.resources import Resources
 from haloconv.design.passes import Filtering, Pass
 from haloconv.planning.costliest import BlockCosts, pickled_array_bytes
 from haloconv.planning.grid import Grid
+from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.sizing import IDLE_WORKER, Route, Shared, Sizing
 from haloconv.planning.traffic import Traffic
 from haloconv_workers.core.region import Shape, ceil_div, even_share, round_up
@@ -22,6 +23,35 @@ _GOOD_CHUNKWISE_BLOCK = 64 << 20
 _GOOD_CODEC_BLOCK = 128 << 20
 """nvCOMP needs thousands of frames in a call to fill the GPU."""
 _SMALL_BLOCK = 1 << 20
+"""Values in a block that is quick enough to be taken even if threads then stay idle."""
+_NEARLY_GOOD = 0.7
+"""A block stops growing at this share of the good size, since doubling it would overshoot."""
+_NOTABLE_HALO = 1.5
+"""A block with its halo, over the block, from which the block grows beyond the good size."""
+_MOST_GROWTH_FOR_HALO = 16
+"""The multiple of the good size at which even a block with a notable halo stops growing."""
+_MOSTLY_HALO = 2
+"""A block with its halo, over the block, beyond which larger blocks matter more than a cache or an even load."""
+_HALO_FOR_FEWER_THREADS = 3
+"""A block with its halo, over the block, beyond which a GPU tries half the threads with larger blocks."""
+_HALO_WORTH_THREADS = 0.8
+"""Half the threads are taken if the larger blocks bring that ratio under this share of what it was."""
+_CRAMPED_SHARE = 0.25
+"""Under this share of the good size, a block starves nvCOMP."""
+_GROWTH_WORTH_THREADS = 2
+"""Half the threads are taken if nvCOMP's blocks then grow by more than this factor."""
+_DECODING_WEIGHT = 0.2
+"""The cost of decoding a value once more, where computing on it costs 1."""
+_BLOCKS_A_THREAD = 4
+"""With at least so many blocks for each thread, the threads finish at about the same time."""
+_CODEC_BLOCKS_A_THREAD = 2
+"""nvCOMP gains more from large blocks than from an even load, so it needs only so many for each thread."""
+_WORTH_A_WIDER_WINDOW = 0.995
+"""A wider window must bring the decodes under this share of what they were."""
+_WORTH_SMALLER_BLOCKS = 0.9
+"""Fewer or smaller blocks on a GPU must bring the decodes under this share of what they were."""
+_FEWER_GPU_THREADS = (2, 3, 4, 6)
+"""The thread counts that a small GPU tries. With one thread, it would wait for every read and write."""
 _MOST_CACHE = 4 << 30
 _MOST_GPU_CACHE = 12 << 30
 """A GPU's blocks are larger, and so is a layer of them."""
@@ -53,12 +83,13 @@ def _climb(start: Sizing, options: Callable[[Sizing], Iterable[Sizing]]) -> Sizi
 
 
 def _grow_block(start: Sizing, peers: int) -> Sizing:
+    planned = start.planned
     array_pass = start.array_pass
     resources = start.resources
     slots = resources.workers * start.threads / peers
     scale = math.prod(reach.scale for reach in array_pass.work.reaches())
-    gpu_codecs = array_pass.decoding.on_gpu or array_pass.encoding.on_gpu
-    usual = _GOOD_CHUNKWISE_BLOCK if array_pass.decoding.by_chunk else _GOOD_BLOCK[resources.device.kind]
+    gpu_codecs = planned.has_gpu_codec
+    usual = _GOOD_CHUNKWISE_BLOCK if planned.decoding.by_chunk else _GOOD_BLOCK[resources.device.kind]
     good = (_GOOD_CODEC_BLOCK if gpu_codecs else usual) / math.sqrt(array_pass.arrangement.bank or 1)
 
     def values(sizing: Sizing) -> int:
@@ -68,17 +99,20 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
         return Traffic(array_pass, sizing.grid.block).held / values(sizing)
 
     def waste(sizing: Sizing) -> float:
-        return overhead(sizing) + 0.2 * Traffic(array_pass, sizing.grid.block).decodes
+        return overhead(sizing) + _DECODING_WEIGHT * Traffic(array_pass, sizing.grid.block).decodes
 
     def options(sizing: Sizing) -> Iterator[Sizing]:
         """Larger blocks, the least wasteful first. Each is estimated only when it is asked for, as that is slow."""
-        if values(sizing) >= good * (0.7 if overhead(sizing) < 1.5 else 16):
+        has_small_halo = overhead(sizing) < _NOTABLE_HALO
+        if values(sizing) >= good * (_NEARLY_GOOD if has_small_halo else _MOST_GROWTH_FOR_HALO):
             return
-        grown = map(sizing.with_block, _doublings(sizing.grid.block, array_pass.shape, array_pass.unit))
+        grown = map(sizing.with_block, _doublings(sizing.grid.block, array_pass.shape, planned.unit))
+        is_mostly_halo = overhead(sizing) > _MOSTLY_HALO
         # Half of the memory is left for sharing chunks, unless blocks are mostly halo or the GPU keeps the chunks.
-        whole = overhead(sizing) > 2 or array_pass.decoding.by_chunk
+        whole = is_mostly_halo or planned.decoding.by_chunk
         room = resources.memory if whole else (resources.memory + IDLE_WORKER[resources.device.kind]) / 2
-        enough = slots if overhead(sizing) > 2 else (2 if gpu_codecs else 4) * slots
+        blocks_a_thread = _CODEC_BLOCKS_A_THREAD if gpu_codecs else _BLOCKS_A_THREAD
+        enough = slots if is_mostly_halo else blocks_a_thread * slots
         for option in sorted(grown, key=waste):
             if (values(option) <= _SMALL_BLOCK or option.grid.size >= enough) and option.host_bytes <= room:
                 yield option
@@ -86,11 +120,12 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
     grown = _climb(start, options)
     # More threads give a GPU no more arithmetic, so where blocks are mostly halo, fewer and larger ones are quicker.
     # The same holds where memory keeps nvCOMP's blocks small, since a small call takes as long as a full one.
-    cramped = gpu_codecs and values(grown) < good / 4 and any(options(grown))
-    if resources.device.kind == "cuda" and start.threads > 1 and (cramped or overhead(grown) > 3):
+    cramped = gpu_codecs and values(grown) < good * _CRAMPED_SHARE and any(options(grown))
+    if resources.device.kind == "cuda" and start.threads > 1 and (cramped or overhead(grown) > _HALO_FOR_FEWER_THREADS):
         larger = _grow_block(dataclasses.replace(grown, threads=start.threads // 2), peers)
-        better = values(larger) > 2 * values(grown) if cramped else overhead(larger) < 0.8 * overhead(grown)
-        return larger if better else grown
+        if cramped:
+            return larger if values(larger) > _GROWTH_WORTH_THREADS * values(grown) else grown
+        return larger if overhead(larger) < _HALO_WORTH_THREADS * overhead(grown) else grown
     return grown
 
 
@@ -110,8 +145,8 @@ def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
         if sizing.decodes <= _GOOD_DECODES:
             return []
         shares = [s for s in grown if math.prod(map(ceil_div, s.grid.counts, s.window)) >= resources.workers]
-        most = _MOST_GPU_CACHE if sizing.array_pass.decoding.by_chunk else _MOST_CACHE
-        return [s for s in shares if s.decodes < 0.995 * sizing.decodes and s.cache_bytes <= most]
+        most = _MOST_GPU_CACHE if sizing.planned.decoding.by_chunk else _MOST_CACHE
+        return [s for s in shares if s.decodes < _WORTH_A_WIDER_WINDOW * sizing.decodes and s.cache_bytes <= most]
 
     if keep_bricks and start.route == "read":
         # The order of blocks is fixed, so the cache helps along the brick's faster axes first.
@@ -127,26 +162,30 @@ def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
 def _smaller_blocks(sizing: Sizing) -> Iterator[Sizing]:
     """The block itself, and then its longest axis halved again and again, while the halo stays small."""
     array_pass = sizing.array_pass
-    block = tuple(map(min, sizing.grid.block, map(round_up, array_pass.shape, array_pass.unit)))
+    units = sizing.planned.unit
+    block = tuple(map(min, sizing.grid.block, map(round_up, array_pass.shape, units)))
     while Traffic(array_pass, block).held <= _SMALL_HALO * math.prod(block):
         yield sizing.with_block(block)
-        if not (long := [axis for axis, unit in enumerate(array_pass.unit) if block[axis] > unit]):
+        if not (long := [axis for axis, unit in enumerate(units) if block[axis] > unit]):
             return
         axis = max(long, key=block.__getitem__)
-        block = (*block[:axis], round_up(ceil_div(block[axis], 2), array_pass.unit[axis]), *block[axis + 1 :])
+        block = (*block[:axis], round_up(ceil_div(block[axis], 2), units[axis]), *block[axis + 1 :])
 
 
 def _with_room_for_chunks(start: Sizing) -> Sizing:
     """On a small GPU, blocks can leave no room to keep decoded chunks. Fewer or smaller ones then save decoding."""
     first = _grow_window(start, keep_bricks=False)
-    if first.decodes <= _BEARABLE_DECODES or not start.array_pass.decoding.by_chunk:
+    if first.decodes <= _BEARABLE_DECODES or not start.planned.decoding.by_chunk:
         return first
-    # With one thread, the GPU would wait for every read and write.
-    counts = {count for count in (2, 3, 4, 6, start.resources.threads) if count <= start.resources.threads} or {1}
+    most = start.resources.threads
+    counts = {count for count in (*_FEWER_GPU_THREADS, most) if count <= most} or {1}
     variants = [dataclasses.replace(smaller, threads=count) for smaller in _smaller_blocks(start) for count in counts]
     best = first
     for variant in sorted(variants, key=lambda s: (s.threads * math.prod(s.grid.block), s.threads), reverse=True):
-        if variant.fits and (grown := _grow_window(variant, keep_bricks=False)).decodes < 0.9 * best.decodes:
+        if (
+            variant.fits
+            and (grown := _grow_window(variant, keep_bricks=False)).decodes < _WORTH_SMALLER_BLOCKS * best.decodes
+        ):
             best = grown
         if best.decodes <= _BEARABLE_DECODES:
             break
@@ -154,20 +193,21 @@ def _with_room_for_chunks(start: Sizing) -> Sizing:
 
 
 def size_pass(
-    array_pass: Pass, resources: Resources, route: Route, block: Shape | None, grid: Grid | None, peers: int
+    planned: PlannedPass, resources: Resources, route: Route, block: Shape | None, grid: Grid | None, peers: int
 ) -> Sizing:
     """The best sizing that fits, or else the smallest there is. A given `block` or `grid` is kept.
 
     `peers` passes, this one included, run at the same time.
     """
+    array_pass = planned.array_pass
     ones = (1,) * len(array_pass.shape)
     least = [max(1, (reach.halo if route == "overlap" else 0)) for reach in array_pass.work.reaches()]
     smallest = tuple(
-        round_up(min(n, max(k, m)), u) for n, k, m, u in zip(array_pass.shape, block or ones, least, array_pass.unit)
+        round_up(min(n, max(k, m)), u) for n, k, m, u in zip(array_pass.shape, block or ones, least, planned.unit)
     )
     first = grid or Grid(array_pass.shape, smallest, ones)
     costs = BlockCosts(array_pass, resources.device)
-    sizing = Sizing(array_pass, resources, route, first, min(resources.threads, first.size * peers), ones, costs)
+    sizing = Sizing(planned, resources, route, first, min(resources.threads, first.size * peers), ones, costs)
     while sizing.threads > 1 and not sizing.fits:
         sizing = dataclasses.replace(sizing, threads=sizing.threads - 1)
     if not sizing.fits:

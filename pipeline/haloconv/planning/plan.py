@@ -21,6 +21,13 @@ from haloconv.planning.sizing import Sizing
 from haloconv.planning.traffic import Traffic
 from haloconv.planning.wording import plan_rows
 
+_MANY_DECODES = 3
+"""A plan warns if it decodes each input chunk more often than this."""
+_FEW_BLOCKS = 64
+"""A job of up to so many blocks is too short for repeated decoding to matter."""
+_MUCH_WORK = 3
+"""A plan warns if it deconvolves each voxel more often than this, counting the halos."""
+
 
 @dataclass(frozen=True, repr=False)
 class Plan(Summary):
@@ -36,15 +43,15 @@ class Plan(Summary):
     def numbering(self) -> Numbering:
         return Numbering([sizing.grid for sizing in self.sizings])
 
-    def level_blocks(self, number: int) -> Iterator[tuple[int, int]]:
-        """The stage and the number of each block of the pyramid that is made from a block of the full level."""
+    def fused_blocks(self, number: int) -> Iterator[tuple[int, int]]:
+        """The stage and the number of each block of a fused pass that is computed together with this block."""
         index = self.numbering.pass_of(number)
-        levels = self.sizings[index].array_pass.level_blocks(self.numbering.region(number))
+        blocks = self.sizings[index].planned.fused_blocks(self.numbering.region(number))
         # The first passes are those of the images' full levels, in order.
-        for (level, region), level_index in zip(levels, self.design.pyramids[index][1:]):
-            grid = self.numbering.grids[level_index]
+        for (fused, region), follower in zip(blocks, self.design.pyramids[index][1:]):
+            grid = self.numbering.grids[follower]
             position = [start // size for start, size in zip(region.start, grid.block)]
-            yield level.stage, self.numbering.of_pass(level_index).start + grid.number(position)
+            yield fused.array_pass.stage, self.numbering.of_pass(follower).start + grid.number(position)
 
     @property
     def output_bytes(self) -> int:
@@ -88,10 +95,10 @@ class Plan(Summary):
             )
         warnings += self.resources.warnings
         warnings += self.design.identity.resuming_warnings()
-        if first.decodes > 3 and first.grid.size > 64:
+        if first.decodes > _MANY_DECODES and first.grid.size > _FEW_BLOCKS:
             warnings.append(f"Each input chunk is decoded {first.decodes:.1f} times. More run.memory would lower that.")
         halos = self.design.notes.iterative_halos
-        if halos and self.work > 3:
+        if halos and self.work > _MUCH_WORK:
             remedy = (
                 "Consider deconvolve with halo: auto"
                 if "exact" in halos
@@ -173,7 +180,7 @@ class Plan(Summary):
                 "dtype": layout.dtype.name,
                 **self._storage(),
                 "levels": [list(level.layout.shape) for level in output.levels],
-                "levels_read_back": len(output.levels) - 1 - len(first.array_pass.levels),
+                "levels_read_back": len(output.levels) - 1 - len(first.planned.fused),
                 "bytes": self.output_bytes,
             },
             "action": self.action,
@@ -189,7 +196,7 @@ class Plan(Summary):
             "decodes": round(first.decodes, 3),
             "codecs": {
                 side: {"on": "gpu" if route.on_gpu else "cpu", "reason": route.reason}
-                for side, route in (("input", first.array_pass.decoding), ("output", first.array_pass.encoding))
+                for side, route in (("input", first.planned.decoding), ("output", first.planned.encoding))
             },
             "blocks": self.numbering.size,
             "blocks_done": self.numbering.size if self.action == "nothing" else self.done,

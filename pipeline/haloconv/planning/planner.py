@@ -13,16 +13,24 @@ from haloconv.cluster.resources import Resources
 from haloconv.design.design import Design
 from haloconv.design.passes import Pass
 from haloconv.outputs import destination, ledger
-from haloconv.planning.codec_routes import routed
+from haloconv.planning.codec_routes import with_codec_routes
 from haloconv.planning.costliest import likeness
 from haloconv.planning.fitting import on_the_same_workers, size_pass, with_writing_behind
+from haloconv.planning.fusing import blocks_of_followers, reshaped_for_fusing, with_fused
 from haloconv.planning.grid import Grid
-from haloconv.planning.levels import blocks_of_levels, reshaped_for_levels, with_levels
 from haloconv.planning.plan import Plan
+from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.sizing import Route, Sizing
 from haloconv_workers.core.device import Gpu
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape
+
+_MANY_CHUNKS_IN_A_SHARD = 10_000
+"""Beyond so many, the bookkeeping for a shard's chunks is a likely cause of a block that doesn't fit."""
+_LARGE_CHUNK_SHARE = 0.25
+"""An input chunk over this share of what a block needs is a likely cause of a block that doesn't fit."""
+_GPU_MEMORY_FOR_SCRATCH = 8
+"""A GPU worker has at least so many times the scratch memory of all its threads."""
 
 
 def _asked_block(design: Design, array_pass: Pass) -> Shape | None:
@@ -53,14 +61,16 @@ def _other_remedy(design: Design, sizing: Sizing, needed: int, resumed: bool) ->
     job = design.job
     array_pass = sizing.array_pass
     chunk = array_pass.source.array.chunk_bytes
+    has_crowded_shards = _chunks_in_a_shard(array_pass) > _MANY_CHUNKS_IN_A_SHARD
+    is_chunk_large = chunk > _LARGE_CHUNK_SHARE * needed
     return (
         "the unfinished output fixes the blocks, so otherwise remove it and start again" if resumed
-        else "or set run.codecs to auto" if array_pass.decoding.on_gpu or array_pass.encoding.on_gpu
+        else "or set run.codecs to auto" if sizing.planned.has_gpu_codec
         else "or use deconvolve with halo: auto" if "exact" in design.notes.iterative_halos
         else "or give deconvolve a larger seam, or crop its PSF" if design.notes.seam
-        else "or use a smaller run.block" if job.run.block is not None and sizing.grid.block != array_pass.unit
-        else "or use larger output chunks, or fewer in a shard" if _chunks_in_a_shard(array_pass) > 10_000
-        else f"or rewrite the input, whose chunks decode to {format_bytes(chunk)} each" if 4 * chunk > needed
+        else "or use a smaller run.block" if job.run.block is not None and sizing.grid.block != sizing.planned.unit
+        else "or use larger output chunks, or fewer in a shard" if has_crowded_shards
+        else f"or rewrite the input, whose chunks decode to {format_bytes(chunk)} each" if is_chunk_large
         else "or use fewer workers, smaller output shards and chunks, or smaller weights"
     )  # fmt: skip
 
@@ -86,37 +96,32 @@ def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
     )
 
 
-def _size_route(design: Design, array_pass: Pass, resources: Resources, route: Route, grid: Grid | None) -> Sizing:
+def _size_route(design: Design, planned: PlannedPass, resources: Resources, route: Route, grid: Grid | None) -> Sizing:
     """Size a pass for one halo route. It keeps its codec routes, unless only the host has room for its chunks."""
     job = design.job
     if route == "overlap":
-        array_pass = dataclasses.replace(
-            array_pass, decoding=array_pass.decoding.on_host("map_overlap exchanges decoded values")
-        )
-    block = _asked_block(design, array_pass)
+        decoding = planned.decoding.on_host("map_overlap exchanges decoded values")
+        planned = dataclasses.replace(planned, decoding=decoding)
+    block = _asked_block(design, planned.array_pass)
     peers = len(design.product.images)
     try:
-        sizing = size_pass(array_pass, resources, route, block, grid, peers)
+        sizing = size_pass(planned, resources, route, block, grid, peers)
     except JobError as error:
         raise JobError(f"{job.place('steps')}: {error}") from None
-    insisted = job.run.codecs == "gpu" and (array_pass.decoding.on_gpu or array_pass.encoding.on_gpu)
+    insisted = job.run.codecs == "gpu" and planned.has_gpu_codec
     crowded = not sizing.fits and not insisted
-    if (array_pass.decoding.by_chunk or array_pass.encoding.by_chunk) and (
-        crowded or sizing.too_long_for_chunk_kernels
-    ):
+    moves_chunks = planned.decoding.by_chunk or planned.encoding.by_chunk
+    if moves_chunks and (crowded or sizing.too_long_for_chunk_kernels):
         why = "the GPU's codecs would not fit in memory" if crowded else "a block has over 2^31 values"
-        array_pass = dataclasses.replace(
-            array_pass, decoding=array_pass.decoding.on_host(why), encoding=array_pass.encoding.on_host(why)
-        )
-        return _size_route(design, array_pass, resources, route, grid)
+        return _size_route(design, planned.on_host(why), resources, route, grid)
     return sizing
 
 
-def _size(design: Design, array_pass: Pass, resources: Resources, grid: Grid | None) -> Sizing:
+def _size(design: Design, planned: PlannedPass, resources: Resources, grid: Grid | None) -> Sizing:
     """Size a pass, or refuse it. Its blocks read their own halos, unless the job asks for map_overlap."""
     job = design.job
-    route: Route = "overlap" if job.run.halos == "overlap" and not array_pass.stage else "read"
-    sizing = _size_route(design, array_pass, resources, route, grid)
+    route: Route = "overlap" if job.run.halos == "overlap" and not planned.array_pass.stage else "read"
+    sizing = _size_route(design, planned, resources, route, grid)
     if route == "overlap" and _too_thin(sizing):
         raise JobError(
             f"{job.place('run.halos')}: the unfinished output's blocks are thinner than the halo. Use halos: read."
@@ -126,27 +131,27 @@ def _size(design: Design, array_pass: Pass, resources: Resources, grid: Grid | N
     return sizing
 
 
-def _size_image(
-    design: Design, passes: Sequence[Pass], resources: Resources, grids: Sequence[Grid | None]
+def _size_chain(
+    design: Design, chain: Sequence[PlannedPass], resources: Resources, grids: Sequence[Grid | None]
 ) -> list[Sizing]:
-    """Size an image's full level and the rest of its pyramid."""
+    """Size a pass and its followers, and fuse as many of those to it as pays."""
     peers = len(design.product.images)
-    first = _size(design, passes[0], resources, grids[0])
+    followers = chain[1:]
+    first = _size(design, chain[0], resources, grids[0])
     if grids[0] is None and design.job.run.block is None:
         route = first.route
-        first = reshaped_for_levels(
-            first, passes[1:], lambda more: size_pass(more, resources, route, None, None, peers)
-        )
-    levels = []
-    for level, grid, block in itertools.zip_longest(passes[1:], grids[1:], blocks_of_levels(first, passes[1:])):
-        lined_up = size_pass(level, resources, "read", block, None, peers) if block and not grid else None
-        levels.append(lined_up if lined_up and lined_up.fits else _size(design, level, resources, grid))
-    return [with_writing_behind(sizing) for sizing in (with_levels(first, levels), *levels)]
+        first = reshaped_for_fusing(first, followers, lambda more: size_pass(more, resources, route, None, None, peers))
+    later = []
+    for follower, grid, block in itertools.zip_longest(followers, grids[1:], blocks_of_followers(first, followers)):
+        lined_up = size_pass(follower, resources, "read", block, None, peers) if block and not grid else None
+        later.append(lined_up if lined_up and lined_up.fits else _size(design, follower, resources, grid))
+    return [with_writing_behind(sizing) for sizing in (with_fused(first, later), *later)]
 
 
-def _routed_like(array_pass: Pass, like: Pass, levels: Sequence[Pass]) -> Pass:
-    carried = tuple(_routed_like(level, its_like, ()) for level, its_like in zip(levels, like.levels))
-    return dataclasses.replace(array_pass, decoding=like.decoding, encoding=like.encoding, levels=carried)
+def _planned_like(like: PlannedPass, chain: Sequence[Pass]) -> PlannedPass:
+    """The choices that were made for `like`, for the first pass of a chain that is alike."""
+    fused = tuple(dataclasses.replace(own, array_pass=follower) for own, follower in zip(like.fused, chain[1:]))
+    return dataclasses.replace(like, array_pass=chain[0], fused=fused)
 
 
 def _fit_stages(design: Design, pyramids: Sequence[list[Sizing]], resumed: bool) -> None:
@@ -164,18 +169,20 @@ def _fit_stages(design: Design, pyramids: Sequence[list[Sizing]], resumed: bool)
 def make_plan(design: Design, resources: Resources, action: destination.Action, claim: ledger.Claim | None) -> Plan:
     """Fit a design to workers. If it continues a claim, the claim's grids are kept."""
     if isinstance(resources.device, Gpu) and resources.device_memory:
-        scratch = min(resources.device.scratch, resources.device_memory // (8 * resources.threads))
+        share = resources.device_memory // (_GPU_MEMORY_FOR_SCRATCH * resources.threads)
+        scratch = min(resources.device.scratch, share)
         resources = resources._replace(device=dataclasses.replace(resources.device, scratch=scratch))
     grids = [Grid.from_json(grid) if grid else None for grid in claim.grids] if claim else [None] * len(design.passes)
     # The fields of a plate are mostly alike.
     known: dict[Hashable, list[Sizing]] = {}
     members: dict[int, tuple[Hashable, list[Pass]]] = {}
     for indices in design.pyramids:
-        passes = [routed(design.job, design.passes[index], resources) for index in indices]
+        passes = [design.passes[index] for index in indices]
+        planned = [with_codec_routes(design.job, array_pass, resources) for array_pass in passes]
         own_grids = [grids[index] for index in indices]
-        key: Hashable = *map(likeness, passes), *own_grids
+        key: Hashable = *map(likeness, planned), *own_grids
         if key not in known:
-            known[key] = _size_image(design, passes, resources, own_grids)
+            known[key] = _size_chain(design, planned, resources, own_grids)
         members |= dict.fromkeys(indices, (key, passes))
     if len(design.pyramids) > 1:
         _fit_stages(design, list(known.values()), resumed=claim is not None)
@@ -183,7 +190,7 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
     for index, (key, passes) in sorted(members.items()):
         stage = design.passes[index].stage
         like = known[key][stage]
-        sizings.append(dataclasses.replace(like, array_pass=_routed_like(passes[stage], like.array_pass, passes[1:])))
+        sizings.append(dataclasses.replace(like, planned=_planned_like(like.planned, passes[stage:])))
     done = len(ledger.read_progress(design.product.store, claim).done) if claim else 0
     return Plan(design, resources, tuple(sizings), action, done)
 

@@ -11,10 +11,11 @@ from typing import Literal, NamedTuple
 from haloconv.array_io.array import LEAST_UNIT_BYTES
 from haloconv.cluster.processes import KEPT_BY_AN_ARENA
 from haloconv.cluster.resources import Resources
-from haloconv.design.passes import CodecRoute, Pass
+from haloconv.design.passes import Pass
 from haloconv.gpu_io.staging import ENCODING_BLOCKS, READING_BLOCKS, STAGING_BYTES, WRITING_BLOCKS, run_bytes
 from haloconv.planning.costliest import BlockCosts, Demand
 from haloconv.planning.grid import Grid
+from haloconv.planning.planned_pass import CodecRoute, PlannedPass
 from haloconv.planning.traffic import Traffic
 from haloconv.stores.store import REQUESTS
 from haloconv_workers.codecs.chunks import MOST_VALUES
@@ -42,6 +43,12 @@ _ZSTD_CONTEXT_A_BYTE = 20
 _SLACK = 4096
 _CORE_BATCH = 16 * _MB
 _MOST_EXTRA_CACHE = 256 * _MB
+_LEAST_CACHE_GAIN = 1.02
+"""A cache is kept only if chunks would be decoded at least so many times as often without it."""
+_CACHE_MARGIN = 1.05
+"""The size of the cache, over the bytes of the chunks that it must hold."""
+_MEMORY_FOR_A_BUFFER = 32
+"""A worker has at least so many times the bytes of its chunks under way, and of its cache for extra inputs."""
 _UNRETURNED_SHARE = 0.15
 """The share by which a CPU worker's resident size may exceed the arrays that it holds."""
 _MOST_UNRETURNED_OF_BLOCKS = 2 * KEPT_BY_AN_ARENA
@@ -87,7 +94,7 @@ class Shared(NamedTuple):
 class Sizing:
     """One way to run a pass. Bytes are for one worker."""
 
-    array_pass: Pass
+    planned: PlannedPass
     resources: Resources
     route: Route
     grid: Grid
@@ -102,6 +109,10 @@ class Sizing:
     """Whether only the typical block is counted, to compare many shapes of block quickly. No plan has such a sizing."""
     shared: Shared | None = None
     """What the workers hold for all the passes of its stage, if those differ."""
+
+    @property
+    def array_pass(self) -> Pass:
+        return self.planned.array_pass
 
     @property
     def cost(self) -> BlockCost:
@@ -139,7 +150,8 @@ class Sizing:
         """A layer of blocks across the window, with the blocks that are under way in the next."""
         if self.shared:
             return self.shared.cache
-        if self.route == "overlap" or Traffic(self.array_pass, self.grid.block).decodes < 1.02 * self.decodes:
+        uncached_decodes = Traffic(self.array_pass, self.grid.block).decodes
+        if self.route == "overlap" or uncached_decodes < _LEAST_CACHE_GAIN * self.decodes:
             return 0
         slowest = next(axis for axis in self.grid.order if self.window[axis] > 1)
         layer = math.prod(self.window) // self.window[slowest]
@@ -148,7 +160,8 @@ class Sizing:
             self.array_pass, self._extent(tuple(depth if a == slowest else n for a, n in enumerate(self.window)))
         )
         whole = Traffic(self.array_pass, self._extent(self.window))
-        return int(1.05 * min(whole.touched_bytes, touched.touched_bytes * (1 + min(1, self.threads / layer) / 2)))
+        with_next_layer = touched.touched_bytes * (1 + min(1, self.threads / layer) / 2)
+        return int(_CACHE_MARGIN * min(whole.touched_bytes, with_next_layer))
 
     @functools.cached_property
     def block_bytes(self) -> tuple[int, int]:
@@ -161,7 +174,7 @@ class Sizing:
         """Enough chunks under way to keep the cores busy. Beside a GPU, any two threads must be able to fill them."""
         sharers = min(2, self.threads) if self.resources.device.kind == "cuda" else self.threads
         wanted = ceil_div(_CORE_BATCH * self.resources.cores, sharers)
-        return min(wanted, max(_MB, self.resources.memory // (32 * self.threads)))
+        return min(wanted, max(_MB, self.resources.memory // (_MEMORY_FOR_A_BUFFER * self.threads)))
 
     @functools.cached_property
     def _sides(self) -> list[_Side]:
@@ -171,14 +184,14 @@ class Sizing:
         touched = Traffic(self.array_pass, self.grid.block).touched_bytes
         unit = math.prod(array_pass.target.objects) * array_pass.target.dtype.itemsize
         return [
-            _Side(array_pass.decoding, held, touched, array_pass.source.array.chunk_bytes),
-            _Side(array_pass.encoding, out, out, unit),
+            _Side(self.planned.decoding, held, touched, array_pass.source.array.chunk_bytes),
+            _Side(self.planned.encoding, out, out, unit),
         ]
 
     @property
     def extra_cache_bytes(self) -> int:
         """Decoded chunks of the extra inputs that a worker keeps."""
-        return min(_MOST_EXTRA_CACHE, self.resources.memory // 32)
+        return min(_MOST_EXTRA_CACHE, self.resources.memory // _MEMORY_FOR_A_BUFFER)
 
     @property
     def _extra_bytes(self) -> int:
@@ -197,7 +210,7 @@ class Sizing:
     def _encoder_bytes(self) -> int:
         """What tensorstore holds for a thread's write, beside the values."""
         target = self.array_pass.target
-        if self.array_pass.encoding.on_gpu:
+        if self.planned.encoding.on_gpu:
             return 0
         writing = self._sides[1]
         chunks = ceil_div(max(writing.least, min(self.batch_bytes, writing.chunks)), target.chunk_bytes)
@@ -212,9 +225,9 @@ class Sizing:
     @property
     def _staged_bytes(self) -> int:
         """The buffers through which whole chunks reach the GPU."""
-        if self.array_pass.decoding.on_gpu:
+        if self.planned.decoding.on_gpu:
             return min(self.threads, READING_BLOCKS) * self._sides[0].buffer
-        pooled = max(self.resources.cores, REQUESTS) if self.array_pass.decoding.by_chunk else 0
+        pooled = max(self.resources.cores, REQUESTS) if self.planned.decoding.by_chunk else 0
         return pooled * run_bytes(self.array_pass.source.array.chunk_bytes)
 
     @property
@@ -234,18 +247,18 @@ class Sizing:
         return _WEIGHTS_COPIES * weights + spectra
 
     @functools.cached_property
-    def _level_bytes(self) -> int:
-        """The levels of the pyramid that a block makes."""
-        levels = self.array_pass.level_blocks(self.grid.region(0))
-        return sum(level.output_bytes(region.shape) for level, region in levels)
+    def _fused_bytes(self) -> int:
+        """The bytes of the results that the fused passes make from one block."""
+        blocks = self.planned.fused_blocks(self.grid.region(0))
+        return sum(fused.array_pass.output_bytes(region.shape) for fused, region in blocks)
 
     @functools.cached_property
     def _peak(self) -> int:
-        """On the device, while a block is computed or its levels are made."""
+        """The most bytes on the device while a block is computed, for its own pass or for a fused one."""
         peaks = [self.demand.peak]
-        for level, region in self.array_pass.level_blocks(self.grid.region(0)):
-            halving = level.work.estimate(self.resources.device, level.input_dtypes, region)
-            peaks.append(halving.peak + self._level_bytes)
+        for fused, region in self.planned.fused_blocks(self.grid.region(0)):
+            cost = fused.array_pass.work.estimate(self.resources.device, fused.array_pass.input_dtypes, region)
+            peaks.append(cost.peak + self._fused_bytes)
         return max(peaks)
 
     @property
@@ -257,7 +270,7 @@ class Sizing:
     @property
     def pinned_bytes(self) -> int:
         held, out = self.buffer_bytes
-        results = (self.threads + self.behind) * (out + self._level_bytes)
+        results = (self.threads + self.behind) * (out + self._fused_bytes)
         return self.threads * held + results + self._staged_bytes + self._download_bytes
 
     def _unreturned_bytes(self, block_bytes: int) -> int:
@@ -279,14 +292,14 @@ class Sizing:
         each += self._extra_bytes
         if kind == "cuda":
             each += self.demand.host_scratch
-        writing = self._encoder_bytes + self._level_bytes
+        writing = self._encoder_bytes + self._fused_bytes
         if array_pass.arrangement.merged_into is not None:
             writing += out
         each += writing
         waiting = writing + self.buffer_bytes[1] + self._sides[1].under_way(self.batch_bytes)
         # A chunk that a core decodes may also be in the codec's own memory.
-        shared = 0 if array_pass.decoding.by_chunk else self.cache_bytes
-        shared += self._staged_bytes if array_pass.decoding.on_gpu else 3 * self._staged_bytes // 2
+        shared = 0 if self.planned.decoding.by_chunk else self.cache_bytes
+        shared += self._staged_bytes if self.planned.decoding.on_gpu else 3 * self._staged_bytes // 2
         shared += self._kept_weights_bytes
         if array_pass.extras:
             shared += self.extra_cache_bytes
@@ -314,7 +327,7 @@ class Sizing:
             if (compression := self.array_pass.target.common) and compression.name.endswith("zstd"):
                 encoder += _ENCODER_SCRATCH * self.resources.device.multiprocessors
             shared += min(self.threads, ENCODING_BLOCKS) * encoder
-            shared += self.behind * writing.chunks + (self.threads + self.behind) * self._level_bytes
+            shared += self.behind * writing.chunks + (self.threads + self.behind) * self._fused_bytes
         if reading.route.on_gpu:
             each = max(each, reading.values + _DECODING_COPIES * reading.chunks)
         return CUDA_CONTEXT + self.threads * each + shared

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from haloconv.design.passes import Pass
 from haloconv.planning.grid import Numbering
+from haloconv.planning.planned_pass import PlannedPass
 from haloconv_workers.core.device import DeviceRequest
 from haloconv_workers.executor import Tally
 
@@ -24,13 +24,13 @@ class Outcome(NamedTuple):
     device: str
     counters: dict[str, int]
     """The worker's running totals for this run."""
-    levels: tuple[int, ...] = ()
-    """For each level of the pyramid that was made from the block and is durable too, the objects left out."""
+    fused: tuple[int, ...] = ()
+    """For each fused pass whose block is durable too, the number of objects that it left out."""
 
 
 @dataclass(repr=False)
 class Assignment:
-    passes: tuple[Pass, ...]
+    passes: tuple[PlannedPass, ...]
     numbering: Numbering
     token: str
     stale_objects: bool

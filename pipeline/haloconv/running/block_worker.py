@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +26,7 @@ from haloconv.gpu_io.nvcomp_reader import NvcompReader
 from haloconv.gpu_io.protocols import DeviceReader, PendingWrite
 from haloconv.gpu_io.staging import Buffer, Staging
 from haloconv.outputs.liveness import Process
+from haloconv.planning.planned_pass import PlannedPass
 from haloconv.running.assignment import Assignment, Outcome
 from haloconv.running.block_writer import BlockWriter
 from haloconv.running.memory_monitor import MemoryMonitor
@@ -45,7 +45,7 @@ class _Computed(NamedTuple):
     """A block that is yet to be written."""
 
     finish: Callable[[], list[int]]
-    """It makes the block and its levels durable, and returns how many objects each has left out."""
+    """It makes the block and those of the fused passes durable, and returns how many objects each has left out."""
     skipped: bool = False
     tally: Tally = Tally()
 
@@ -84,17 +84,18 @@ class BlockWorker:
         self._blocks_done_alone = 0
 
     def _reader(self, index: int) -> Reader:
-        return self._readers.get(index, lambda: open_reader(self._assignment.passes[index].source.array, self._io))
+        array = self._assignment.passes[index].array_pass.source.array
+        return self._readers.get(index, lambda: open_reader(array, self._io))
 
     def _device_reader(self, index: int) -> DeviceReader:
-        array_pass = self._assignment.passes[index]
-        array = array_pass.source.array
+        planned = self._assignment.passes[index]
+        array = planned.array_pass.source.array
         staging = self._staging
         assert staging is not None
         if isinstance(array, FileArray):
             return self._device_readers.get(index, functools.partial(FileReader, array, staging))
         assert isinstance(array, ZarrArray)
-        kind = NvcompReader if array_pass.decoding.on_gpu else GpuReader
+        kind = NvcompReader if planned.decoding.on_gpu else GpuReader
         return self._device_readers.get(index, lambda: kind(array, staging))
 
     def _within_memory(self, work: Callable[[Buffer, bool], T], what: str) -> T:
@@ -111,7 +112,7 @@ class BlockWorker:
 
     def read_piece(self, index: int, piece: Region, needed: Region) -> Array:
         """For map_overlap: `piece` of the input, with zeros where no block needs it."""
-        source = self._assignment.passes[index].source
+        source = self._assignment.passes[index].array_pass.source
         part = piece.intersection(needed)
         start = time.perf_counter()
         values = np.zeros(piece.shape, source.array.dtype)
@@ -129,15 +130,15 @@ class BlockWorker:
         """
         index = self._assignment.numbering.pass_of(number)
         block = self._assignment.numbering.region(number)
-        array_pass = self._assignment.passes[index]
+        planned = self._assignment.passes[index]
 
         def work(buffer: Buffer, alone: bool) -> Future[Outcome]:
             with contextlib.ExitStack() as room:
                 outputs = room.enter_context(self._writer.rooms.take(alone))
                 watch = Stopwatch()
                 self._writer.check_claim()
-                if self._is_empty(array_pass, block):
-                    computed = self._skip(array_pass, block)
+                if self._is_empty(planned.array_pass, block):
+                    computed = self._skip(planned, block)
                 else:
                     computed = self._compute(index, block, given, buffer, outputs, watch)
                 return self._writer.behind(lambda: self._finish(number, computed, watch), room.pop_all())
@@ -146,7 +147,7 @@ class BlockWorker:
 
     def _finish(self, number: int, computed: _Computed, watch: Stopwatch) -> Outcome:
         runtime = self._runtime
-        left_out, *left_out_of_levels = computed.finish()
+        left_out, *left_out_of_fused = computed.finish()
         if not computed.skipped:
             watch.lap("write")
             self._memory.note()
@@ -162,7 +163,7 @@ class BlockWorker:
         }
         worker = repr(Process.current())
         details = dict(watch.seconds), worker, runtime.device.name, counters
-        return Outcome(number, computed.tally, computed.skipped, left_out, *details, tuple(left_out_of_levels))
+        return Outcome(number, computed.tally, computed.skipped, left_out, *details, tuple(left_out_of_fused))
 
     def _is_empty(self, array_pass: Pass, block: Region) -> bool:
         """Whether the block's input is absent and its result the fill value, so that nothing need be written."""
@@ -176,10 +177,13 @@ class BlockWorker:
             array.check_unchanged(part)
         return True
 
-    def _skip(self, array_pass: Pass, block: Region) -> _Computed:
-        empty = itertools.takewhile(lambda level: level[0].leaves_fill, array_pass.level_blocks(block))
-        keys = [array_pass.target.keys_in(array_pass.arrangement.stored(block))]
-        keys += [level.target.keys_in(region) for level, region in empty]
+    def _skip(self, planned: PlannedPass, block: Region) -> _Computed:
+        """Leave out a block that is all fill value, and the blocks of the fused passes for as long as they are too."""
+        keys = []
+        for own, region in ((planned, block), *planned.fused_blocks(block)):
+            if not own.array_pass.leaves_fill:
+                break
+            keys.append(own.array_pass.target.keys_in(own.array_pass.arrangement.stored(region)))
         return _Computed(functools.partial(self._writer.leave_out, keys), skipped=True)
 
     def _compute(
@@ -191,10 +195,11 @@ class BlockWorker:
         outputs: Sequence[Buffer],
         watch: Stopwatch,
     ) -> _Computed:
-        array_pass = self._assignment.passes[index]
+        planned = self._assignment.passes[index]
+        array_pass = planned.array_pass
         runtime = self._runtime
         x, held = self._load(index, block, given, buffer, watch)
-        result = self._writer.result_for(array_pass, block, outputs[0])
+        result = self._writer.result_for(planned, block, outputs[0])
         inputs = [x]
         if array_pass.extras:
             # map_overlap may bring more than the block needs.
@@ -205,23 +210,24 @@ class BlockWorker:
         runtime.wait()
         del x, inputs
         watch.lap("compute")
-        writes = [self._writer.take_over(array_pass, block, result, outputs[0], watch)]
-        if array_pass.levels:
-            writes += self._make_levels(array_pass, block, result, outputs[1:], watch)
+        writes = [self._writer.take_over(planned, block, result, outputs[0], watch)]
+        if planned.fused:
+            writes += self._compute_fused(planned, block, result, outputs[1:], watch)
         return _Computed(functools.partial(self._writer.write, writes), False, tally)
 
-    def _make_levels(
-        self, array_pass: Pass, block: Region, result: Array, outputs: Sequence[Buffer], watch: Stopwatch
+    def _compute_fused(
+        self, planned: PlannedPass, block: Region, result: Array, outputs: Sequence[Buffer], watch: Stopwatch
     ) -> Iterator[PendingWrite]:
-        """Each level of the pyramid from the one before, while that is on the device."""
-        finer = array_pass.arrangement.values(result)
-        for (level, region), output in zip(array_pass.level_blocks(block), outputs):
-            halved = self._writer.result_for(level, region, output)
-            level.work.compute(self._runtime, [finer], level.work.needs(region), region, halved)
+        """Compute each fused pass from the result of the pass before it, while that is on the device."""
+        source = planned.array_pass.arrangement.values(result)
+        for (fused, region), output in zip(planned.fused_blocks(block), outputs):
+            array_pass = fused.array_pass
+            result = self._writer.result_for(fused, region, output)
+            array_pass.work.compute(self._runtime, [source], array_pass.work.needs(region), region, result)
             self._runtime.wait()
             watch.lap("compute")
-            yield self._writer.take_over(level, region, halved, output, watch)
-            finer = halved
+            yield self._writer.take_over(fused, region, result, output, watch)
+            source = result
 
     def _load_extras(self, array_pass: Pass, needed: Region, watch: Stopwatch) -> list[Array]:
         """Each block reads its own, on either halo route."""
@@ -242,10 +248,11 @@ class BlockWorker:
         self, index: int, block: Region, given: tuple[Array, Region] | None, buffer: Buffer, watch: Stopwatch
     ) -> tuple[Array, Region]:
         """A block's input on the device, and the region that it holds."""
-        array_pass = self._assignment.passes[index]
+        planned = self._assignment.passes[index]
+        array_pass = planned.array_pass
         runtime = self._runtime
         data, held = given or (None, array_pass.work.needs(block))
-        if array_pass.decoding.by_chunk:
+        if planned.decoding.by_chunk:
             x = runtime.empty(held.shape, array_pass.source.array.dtype)
             array_pass.source.read(lambda part, out: self._device_reader(index).read(part, out, watch), held, x)
             return x, held

@@ -12,11 +12,11 @@ from haloconv.array_io.array import IoResources, Writer
 from haloconv.array_io.zarr_writer import ZarrWriter
 from haloconv.base.slots import Slots
 from haloconv.base.stopwatch import Stopwatch
-from haloconv.design.passes import Pass
 from haloconv.gpu_io.nvcomp_writer import NvcompWriter
 from haloconv.gpu_io.protocols import DeviceWriter, PendingWrite
 from haloconv.gpu_io.staging import Buffer, Staging
 from haloconv.outputs import fence
+from haloconv.planning.planned_pass import PlannedPass
 from haloconv.running.assignment import Assignment
 from haloconv.stores.store import WritableStore
 from haloconv_workers.core.cache import Cache
@@ -36,15 +36,15 @@ class BlockWriter:
         self._io = io
         self._staging = staging
         count = assignment.threads + assignment.behind
-        levels = max(len(array_pass.levels) for array_pass in assignment.passes)
-        sizes = [assignment.buffer_bytes[1], *[0] * levels]
+        fused = max(len(planned.fused) for planned in assignment.passes)
+        sizes = [assignment.buffer_bytes[1], *[0] * fused]
         self.rooms = Slots([[Buffer(runtime, size) for size in sizes] for _ in range(count)])
-        """Each has a host buffer for a block's result, and one for each level that is made from it."""
+        """Each has a host buffer for a block's result, and one for each fused pass."""
         self._pool = ThreadPoolExecutor(count, "haloconv-write")
         # By array. A plate has thousands, of which a few are in use at a time.
         self._writers: Cache[Writer] = Cache(2 * count * len(sizes))
         self._device_writers: Cache[DeviceWriter] = Cache(2 * count * len(sizes))
-        store = assignment.passes[0].target.store
+        store = assignment.passes[0].array_pass.target.store
         assert isinstance(store, WritableStore)
         self._store = store
         self._fence = fence.Fence(store, assignment.token)
@@ -52,20 +52,21 @@ class BlockWriter:
     def check_claim(self) -> None:
         fence.check_token(self._store, self._assignment.token)
 
-    def result_for(self, array_pass: Pass, block: Region, buffer: Buffer) -> Array:
+    def result_for(self, planned: PlannedPass, block: Region, buffer: Buffer) -> Array:
         """An array on the device to compute a block into. On the CPU it is the buffer itself."""
+        array_pass = planned.array_pass
         shape = array_pass.arrangement.result_shape(block.shape)
-        if array_pass.encoding.on_gpu:
+        if planned.encoding.on_gpu:
             return self._runtime.empty(shape, array_pass.target.dtype)
         return self._runtime.device_buffer_for(buffer.array(shape, array_pass.target.dtype))
 
     def take_over(
-        self, array_pass: Pass, block: Region, result: Array, buffer: Buffer, watch: Stopwatch
+        self, planned: PlannedPass, block: Region, result: Array, buffer: Buffer, watch: Stopwatch
     ) -> PendingWrite:
         """Encode a result on the GPU, or bring it into the buffer."""
-        target = array_pass.target
-        arrangement = array_pass.arrangement
-        if array_pass.encoding.on_gpu:
+        target = planned.array_pass.target
+        arrangement = planned.array_pass.arrangement
+        if planned.encoding.on_gpu:
             staging = self._staging
             assert staging is not None
             device_writer = self._device_writers.get(target.name, functools.partial(NvcompWriter, target, staging))

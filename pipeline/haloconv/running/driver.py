@@ -16,12 +16,12 @@ from typing import Any
 
 from haloconv.array_io.listing import Listing
 from haloconv.cluster.connecting import Connection
-from haloconv.design.passes import Pass
 from haloconv.inputs.image import View
 from haloconv.outputs.lease import Lease
 from haloconv.outputs.ledger import Claim
 from haloconv.outputs.ranges import Ranges
 from haloconv.planning.plan import Plan
+from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.sizing import CUDA_CONTEXT
 from haloconv.running.assignment import Assignment, Outcome
 from haloconv.running.feeds import Feed, OverlapFeed, ReadFeed
@@ -43,15 +43,17 @@ def _listed(view: View, listing: Listing | None) -> View:
     return dataclasses.replace(view, array=array)
 
 
-def _with_listings(array_pass: Pass, listings: Sequence[Listing | None]) -> Pass:
+def _with_listings(planned: PlannedPass, listings: Sequence[Listing | None]) -> PlannedPass:
     """`listings` has that of the source and those of the extra inputs, or nothing."""
     if not listings:
-        return array_pass
+        return planned
+    array_pass = planned.array_pass
     extras = (
         dataclasses.replace(extra, view=_listed(extra.view, listing))
         for extra, listing in zip(array_pass.extras, listings[1:])
     )
-    return dataclasses.replace(array_pass, source=_listed(array_pass.source, listings[0]), extras=tuple(extras))
+    listed = dataclasses.replace(array_pass, source=_listed(array_pass.source, listings[0]), extras=tuple(extras))
+    return dataclasses.replace(planned, array_pass=listed)
 
 
 def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Sequence[Listing | None]]) -> Assignment:
@@ -61,7 +63,7 @@ def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Seq
     planned = max(sizing.host_bytes for sizing in sizings)
     return Assignment(
         passes=tuple(
-            _with_listings(sizing.array_pass, listings.get(index, ())) for index, sizing in enumerate(plan.sizings)
+            _with_listings(sizing.planned, listings.get(index, ())) for index, sizing in enumerate(plan.sizings)
         ),
         numbering=plan.numbering,
         token=claim.token,
@@ -191,9 +193,9 @@ class Driver:
             tally = Tally() if outcome.number in tallied else outcome.tally
             recorder.add(outcome.number, stage, tally, outcome.left_out)
             self._report.add(outcome, stage, self._plan.numbering.region(outcome.number).size)
-            level_blocks = self._plan.level_blocks(outcome.number) if outcome.levels else ()
-            for left_out, (level, number) in zip(outcome.levels, level_blocks):
-                recorder.add(number, level, Tally(), left_out)
+            fused_blocks = self._plan.fused_blocks(outcome.number) if outcome.fused else ()
+            for left_out, (fused_stage, number) in zip(outcome.fused, fused_blocks):
+                recorder.add(number, fused_stage, Tally(), left_out)
                 self._report.count(number, outcome.skipped, self._plan.numbering.region(number).size)
         recorder.save_if_due()
         for result in results:

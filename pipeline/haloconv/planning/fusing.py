@@ -1,0 +1,83 @@
+"""Fuses passes, so that one block also computes the blocks that read only its result, and nothing is read back::
+
+    as designed:  input -> pass 0 -> array 0 -> pass 1 -> array 1
+
+    fused:        input -> pass 0 -> pass 1
+                             |         |
+                          array 0   array 1
+
+A fused pass keeps its own block numbers in the ledger. Any of its blocks that is missing when its stage begins is
+computed from the stored array, as if nothing were fused. The `followers` of a pass are the chain of passes that could
+be fused to it, in order.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from haloconv.planning.planned_pass import PlannedPass
+from haloconv.planning.sizing import Sizing
+from haloconv.planning.traffic import Traffic
+from haloconv_workers.core.region import Shape
+
+_MOST_GROWTH = 2
+"""The factor by which a block may have to grow, to cover whole objects of the fused passes."""
+_MOST_EXTRA_WORK = 1.2
+"""The factor by which the reshaped blocks may read and decode more than the plain ones."""
+
+
+def _values(block: Shape, planned: PlannedPass) -> int:
+    return math.prod(map(min, block, planned.array_pass.shape))
+
+
+def _work(sizing: Sizing) -> float:
+    return Traffic(sizing.array_pass, sizing.grid.block).held_in_all * max(1.0, sizing.decodes)
+
+
+def _fuse(planned: PlannedPass, followers: Sequence[PlannedPass]) -> PlannedPass:
+    """A fused pass encodes on the GPU only if the plan has room for the encoder already."""
+    if not planned.encoding.on_gpu:
+        followers = [dataclasses.replace(follower, encoding=planned.encoding) for follower in followers]
+    return dataclasses.replace(planned, fused=tuple(followers))
+
+
+def reshaped_for_fusing(
+    plain: Sizing, followers: Sequence[PlannedPass], size: Callable[[PlannedPass], Sizing]
+) -> Sizing:
+    """The sizing whose blocks cover whole objects of the most followers, if that costs little beside the plain one."""
+    most_values = _MOST_GROWTH * _values(plain.grid.block, plain.planned)
+    enough_blocks = min(plain.grid.size, plain.threads * plain.resources.workers)
+    for count in range(len(followers), 0, -1):
+        planned = _fuse(plain.planned, followers[:count])
+        if _values(planned.unit, planned) > most_values:
+            continue
+        sizing = size(planned)
+        is_as_parallel = sizing.threads >= plain.threads and sizing.grid.size >= enough_blocks
+        if sizing.fits and is_as_parallel and _work(sizing) <= _MOST_EXTRA_WORK * _work(plain):
+            return sizing
+    return plain
+
+
+def blocks_of_followers(sizing: Sizing, followers: Sequence[PlannedPass]) -> Iterator[Shape]:
+    """The shape that one block covers of each follower, for as long as that is whole objects."""
+    for count in range(1, len(followers) + 1):
+        planned = _fuse(sizing.planned, followers[:count])
+        axes = zip(sizing.grid.block, sizing.array_pass.shape, planned.unit)
+        if any(size < length and size % unit for size, length, unit in axes):
+            return
+        *_, (_, region) = planned.fused_blocks(sizing.grid.region(0))
+        yield region.shape
+
+
+def with_fused(sizing: Sizing, followers: Sequence[Sizing]) -> Sizing:
+    """Fuse those followers whose blocks line up with the pass's own, as far as there is memory for them."""
+    passes = [follower.planned for follower in followers]
+    found = dataclasses.replace(sizing, planned=_fuse(sizing.planned, []))
+    for count, (follower, block) in enumerate(zip(followers, blocks_of_followers(sizing, passes)), 1):
+        more = dataclasses.replace(sizing, planned=_fuse(sizing.planned, passes[:count]))
+        if follower.grid.region(0).shape != block or not more.fits:
+            break
+        found = more
+    return found
