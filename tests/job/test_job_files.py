@@ -10,6 +10,7 @@ import yaml
 
 import haloconv as hc
 from haloconv.job.schema import job_schema
+from haloconv.settings import files
 from tests.conftest import ROOT
 from tests.helpers import convolution, make_zarr, plan
 
@@ -77,7 +78,7 @@ def test_all_errors_come_at_once_with_their_places():
         )
     assert str(caught.value).splitlines() == [
         "job.yaml, input: this key is given twice. Keep one.",
-        'job.yaml, steps[0].gausian: unknown key. Did you mean "gaussian"?',
+        'job.yaml, steps[0].gausian: unknown step. Did you mean "gaussian"?',
         'job.yaml, steps[1].gaussian.sigma: "1,5" is not a number like 2 or 0.4um. '
         "Use a decimal point, and brackets round a list.",
         'job.yaml, steps[1].gaussian.mod: unknown key. Did you mean "mode"?',
@@ -85,6 +86,33 @@ def test_all_errors_come_at_once_with_their_places():
         "job.yaml, run.device: expected 'auto', 'cpu' or 'cuda', got \"gpu\".",
         "job.yaml, run.memory: 8 is under 1 MB. Give a unit, as in 8GB.",
     ]
+
+
+@pytest.mark.parametrize("steps", ["[{}: {{}}]", "[bank: {{a: {{{}: {{}}}}}}]", "[bank: {{a: [{}: {{}}]}}]"])
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("Gauss", 'Did you mean "gaussian"'),
+        ("deconvolved", 'Did you mean "deconvolve"'),
+        ("median", "The steps are bank, beam, .* use the step function"),
+        ("dilate", "The steps are bank, beam, .* use the step function"),
+    ],
+)
+def test_a_step_is_suggested_only_if_its_name_is_close(steps, name, advice):
+    with pytest.raises(hc.JobError, match=f"{name}: unknown step. {advice}"):
+        load(f"input: a\noutput: b\nsteps: {steps.format(name)}")
+
+
+def test_names_that_look_like_numbers_stay_text():
+    names = ["001", "0x1F", "2024_01_05", "2024-01-05", "10:20", "no", "="]
+    assert files.overridden({}, [f"a=[{', '.join(names)}]"]) == {"a": names}
+    assert files.overridden({}, ["a=[0, -10, 1e-3, 01.5, True, ~]"]) == {"a": [0, -10, 0.001, 1.5, True, None]}
+
+
+def test_a_mapping_merges_another_and_overrides_its_keys():
+    steps = "[gaussian: &first {sigma: 1, mode: wrap}, gaussian: {<<: *first, sigma: 2}]"
+    second = load(f"input: a\noutput: b\nsteps: {steps}").steps[1].gaussian
+    assert (second.sigma, second.mode) == (2, "wrap")
 
 
 LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(30))

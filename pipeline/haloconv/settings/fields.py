@@ -34,6 +34,8 @@ from haloconv_workers.core.errors import JobError
 M = TypeVar("M", bound="Model")
 
 _MOST_ERRORS = 30
+_LEAST_KEY_SIMILARITY = 0.5
+"""A known key is suggested for an unknown one if difflib finds them this similar."""
 _LONGEST_URL = 2000
 """Only so much of a value is searched for credentials. A message shows far less of it."""
 _SECRET_KEYS = ("storage_options", "arguments")
@@ -64,6 +66,13 @@ class Model(BaseModel):
         more = [f"and {len(faults) - _MOST_ERRORS} more."] if len(faults) > _MOST_ERRORS else []
         raise JobError("\n".join(lines + more))
 
+    @classmethod
+    def explain_unknown_key(cls, key: str) -> str:
+        """The message for a key that this model doesn't have."""
+        known = list(cls.model_fields)
+        close = difflib.get_close_matches(key.lower(), known, 1, _LEAST_KEY_SIMILARITY)
+        return "unknown key. " + (f'Did you mean "{close[0]}"?' if close else f"The keys here are {', '.join(known)}.")
+
 
 def paths_in(value: Any) -> Iterator[str]:
     """The paths at any depth in parsed settings."""
@@ -85,9 +94,7 @@ def _unknown_key(model: type[Model], keys: tuple[int | str, ...]) -> str:
     for key in keys[:-1]:
         if isinstance(key, str) and key in model.model_fields:
             model = _nested(model.model_fields[key].annotation) or model
-    known = list(model.model_fields)
-    close = difflib.get_close_matches(str(keys[-1]).lower(), known, 1, 0.5)
-    return "unknown key. " + (f'Did you mean "{close[0]}"?' if close else f"The keys here are {', '.join(known)}.")
+    return model.explain_unknown_key(str(keys[-1]))
 
 
 def _explained(model: type[Model], error: ValidationError) -> Iterator[tuple[str, str]]:

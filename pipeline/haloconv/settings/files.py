@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import yaml
+import yamlcore  # type: ignore[import-untyped]
 
 from haloconv.base import limits
 from haloconv.base.text import decode, encoding_of
@@ -23,6 +24,8 @@ else:
 
 _TAG = "tag:yaml.org,2002:"
 _TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map", "merge"))}
+_STAYS_TEXT = re.compile(r"[-+]?(0[0-9]+|0[ox]\w+|[0-9]{101,}|\.[a-zA-Z]+)")
+"""A job keeps these numbers of YAML 1.2 as text, such as `001`, `0x1F` and `.nan`, since they may be names."""
 
 
 class _Mapping(dict[Any, Any]):
@@ -38,9 +41,21 @@ class _Mapping(dict[Any, Any]):
 
 
 class _Loader(_Base):
-    """Scalars as in YAML 1.2. YAML 1.1 reads `10:20` as 620, `010` as 8, `no` as false and `1e-3` as text."""
+    """A loader that reads scalars by the core schema of YAML 1.2, and merges mappings at the key `<<`.
 
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    YAML 1.1 reads `10:20` as 620, `no` as false, `2024_01_05` as a number and `1e-3` as text.
+    """
+
+    yaml_implicit_resolvers = yamlcore.CoreLoader.yaml_implicit_resolvers
+
+    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+        """The tag that a node without one is taken to have."""
+        is_unquoted = kind is yaml.ScalarNode and implicit[0]
+        if is_unquoted and value == "<<":
+            return f"{_TAG}merge"
+        if is_unquoted and _STAYS_TEXT.fullmatch(value):
+            return f"{_TAG}str"
+        return str(super().resolve(kind, value, implicit))  # type: ignore[no-untyped-call]
 
     def construct_job_mapping(self, node: yaml.Node) -> _Mapping:
         if not isinstance(node, yaml.MappingNode):
@@ -55,14 +70,6 @@ class _Loader(_Base):
         return mapping
 
 
-for _name, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9]{0,99})",
-    "float": r"[-+]?((\.[0-9]+|[0-9]+\.[0-9]*)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(_TAG + _name, re.compile(rf"(?:{_pattern})\Z"), None)
 _Loader.add_constructor(f"{_TAG}map", _Loader.construct_job_mapping)
 
 _TOO_DEEP = f"it nests more than {limits.JOB_NESTING} levels deep. Flatten it."

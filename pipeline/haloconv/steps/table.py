@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -48,6 +49,11 @@ KINDS: dict[str, StepKind] = {
     "function": function.FUNCTION,
     "bank": bank.BANK,
 }
+_LEAST_NAME_SIMILARITY = 0.7
+"""A step is suggested for an unknown one if difflib finds their names this similar.
+
+A slip of the keyboard scores more. Another filter's name scores less: "median" and "hessian" have 0.62.
+"""
 
 
 def _checked_reference(text: str) -> str:
@@ -80,6 +86,15 @@ class BaseStep(Model):
                 f"Start each step with a dash, and put its settings inside it, {example}."
             )
         return labels | {key: {} if value is None else value for key, value in kinds.items()}
+
+    @classmethod
+    def explain_unknown_key(cls, key: str) -> str:
+        if close := difflib.get_close_matches(key.lower(), KINDS, 1, _LEAST_NAME_SIMILARITY):
+            return f'unknown step. Did you mean "{close[0]}"?'
+        return (
+            f"unknown step. The steps are {', '.join(sorted(KINDS))}. For any other filter, use the step function, "
+            "which runs a Python function on each block."
+        )
 
     @property
     def kind(self) -> str:
