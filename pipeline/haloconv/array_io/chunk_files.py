@@ -6,14 +6,12 @@ here are in the reverse order.
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import math
 import re
 import zlib
 from abc import abstractmethod
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,29 +20,17 @@ import numpy as np
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.chunk_keys import GridKeys, KeyEncoding
 from haloconv.array_io.listing import ObjectGrid
-from haloconv.array_io.scattered import Loader, ScatteredArray, spread
+from haloconv.array_io.sampling import ObjectSampler, spread_over_grid
+from haloconv.array_io.scattered import Loader, ScatteredArray
 from haloconv.stores.archive import Archive
 from haloconv.stores.folder import Folder
-from haloconv.stores.store import REQUESTS, Entry, Store, join
+from haloconv.stores.store import Entry, Store, join
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
 SAMPLED_OBJECTS = 64
-_SAMPLED_BYTES = 256 << 10
+SAMPLER = ObjectSampler(head_bytes=256 << 10, tail_bytes=0)
 _CHUNK_NAME = re.compile(r"(-?\d+)--?\d+_(-?\d+)--?\d+_(-?\d+)--?\d+(\.gz|\.br|\.zstd|\.xz|\.bz2)?")
-
-
-def sample_of(store: Store, keys: list[str]) -> list[str | None]:
-    """The size of each object, and a digest of its start."""
-
-    def sample(key: str) -> str | None:
-        if (size := store.size(key)) is None:
-            return None
-        start = store.read(key, 0, min(size, _SAMPLED_BYTES)) if size else b""
-        return f"{size}:{hashlib.sha256(start or b'').hexdigest()}"
-
-    with ThreadPoolExecutor(REQUESTS) as pool:
-        return list(pool.map(sample, keys))
 
 
 def open_decoder(spec: dict[str, Any], objects: dict[str, bytes], context: Any = None) -> Any:
@@ -95,8 +81,7 @@ class ChunkFiles(ScatteredArray):
 
     def _sampled_keys(self) -> list[str]:
         counts = list(map(ceil_div, self.shape, self.chunks))
-        numbers = spread(math.prod(counts), SAMPLED_OBJECTS)
-        return [self.key(tuple(map(int, np.unravel_index(number, counts)))) for number in numbers]
+        return [self.key(index) for index in spread_over_grid(counts, SAMPLED_OBJECTS)]
 
     def _check_stored_size(self, key: str) -> None:
         """Raise JobError if a chunk in a zip file would inflate to far more than its values can take."""
@@ -106,12 +91,12 @@ class ChunkFiles(ScatteredArray):
     def identity(self) -> Any:
         for key in self._sampled_keys():
             self._check_stored_size(key)
-        sample = sample_of(self.store, self._sampled_keys())
+        sample = SAMPLER.sample(self.store, self._sampled_keys())
         return {"metadata": self.metadata, "shape": self.shape, "member": self.member, "sample": sample}
 
     def is_sampled_whole(self) -> bool:
         is_few = math.prod(map(ceil_div, self.shape, self.chunks)) <= SAMPLED_OBJECTS
-        return is_few and all((self.store.size(key) or 0) <= _SAMPLED_BYTES for key in self._sampled_keys())
+        return is_few and SAMPLER.reads_whole(self.store, self._sampled_keys())
 
     def _exists(self, index: Shape) -> bool:
         return self.listing.has(index) if self.listing else self.store.size(self.key(index)) is not None

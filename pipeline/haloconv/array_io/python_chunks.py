@@ -13,7 +13,7 @@ import numpy as np
 from dask.local import get_sync
 from dask.optimization import cull
 
-from haloconv.array_io.scattered import spread
+from haloconv.array_io.sampling import spread_over_grid
 from haloconv.base.python_arrays import library_of
 from haloconv.base.units import format_shape
 from haloconv_workers.core.layout import Array, DType
@@ -71,8 +71,7 @@ class PythonChunks:
         return values
 
     def _sampled(self) -> list[Shape]:
-        numbers = spread(math.prod(self.counts), SAMPLED_CHUNKS)
-        return [tuple(map(int, np.unravel_index(number, self.counts))) for number in numbers]
+        return spread_over_grid(self.counts, SAMPLED_CHUNKS)
 
     def sample(self) -> str:
         """A digest of a few chunks."""

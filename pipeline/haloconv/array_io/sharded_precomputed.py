@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from haloconv.array_io.array import IoResources
-from haloconv.array_io.chunk_files import SAMPLED_OBJECTS, sample_of
+from haloconv.array_io.chunk_files import SAMPLED_OBJECTS, SAMPLER
 from haloconv.array_io.listing import ObjectGrid
 from haloconv.array_io.scattered import Loader, ScatteredArray, spread
 from haloconv.stores.store import Entry, Store, join
@@ -59,7 +59,7 @@ class ShardedPrecomputed(ScatteredArray):
     def identity(self) -> Any:
         bits = self.metadata["scale_metadata"]["sharding"]["shard_bits"]
         names = [f"{number:0{ceil_div(bits, 4)}x}.shard" for number in spread(1 << bits, SAMPLED_OBJECTS)]
-        return {"metadata": self.metadata, "sample": sample_of(self.store, [join(self.member, n) for n in names])}
+        return {"metadata": self.metadata, "sample": SAMPLER.sample(self.store, [join(self.member, n) for n in names])}
 
     def is_sampled_whole(self) -> bool:
         return False

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import itertools
 import json
 import math
@@ -12,7 +11,6 @@ import operator
 import socket
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -22,20 +20,19 @@ from haloconv.array_io import codecs
 from haloconv.array_io.array import StoredArray, cells_in, changed_during_run
 from haloconv.array_io.chunk_keys import GridKeys, KeyEncoding
 from haloconv.array_io.listing import Listing, ObjectGrid
+from haloconv.array_io.sampling import ObjectSampler, spread_over_grid
 from haloconv.array_io.shards import ABSENT, Sharding
 from haloconv.stores.archive import Archive
 from haloconv.stores.folder import Folder
 from haloconv.stores.remote import Remote
-from haloconv.stores.store import REQUESTS, Store, join
+from haloconv.stores.store import Store, join
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.errors import HaloconvError, InputError, JobError
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
 _SAMPLED_OBJECTS = 64
-_SAMPLING_THREADS = 4
-_SAMPLED_BYTES = 128 << 10
-"""Read from each end of a sampled object."""
+_SAMPLER = ObjectSampler(head_bytes=128 << 10, tail_bytes=128 << 10)
 
 
 def in_memory(metadata: Mapping[str, Any], objects: Mapping[str, bytes]) -> Any:
@@ -226,32 +223,29 @@ class ZarrArray(StoredArray):
     def first_missing(self, region: Region) -> str | None:
         return next(map(self.chunk_name, itertools.filterfalse(Chunks(self).exists, self.chunks_in(region))), None)
 
+    @property
+    def _object_counts(self) -> Shape:
+        return tuple(map(ceil_div, self.shape, self.objects))
+
+    def _sampled_keys(self) -> list[str]:
+        # Stored fingerprints were made with one object fewer where the array has too many to sample them all.
+        has_few = math.prod(self._object_counts) <= _SAMPLED_OBJECTS
+        most = _SAMPLED_OBJECTS if has_few else _SAMPLED_OBJECTS - 1
+        return [self.object_key(index) for index in spread_over_grid(self._object_counts, most)]
+
     def identity(self) -> Any:
-        counts = [ceil_div(n, size) for n, size in zip(self.shape, self.objects)]
-        total = math.prod(counts)
-        # Multiples of the golden ratio spread over every axis, where even steps might follow one face.
-        spread = {0, total - 1, *(i * 2654435769 % 2**32 * total >> 32 for i in range(_SAMPLED_OBJECTS - 2))}
-        picks = range(total) if total <= _SAMPLED_OBJECTS else sorted(spread)
-        with ThreadPoolExecutor(_SAMPLING_THREADS if self.store.local_path() else REQUESTS) as pool:
-            sample = list(pool.map(lambda i: self._sample(tuple(map(int, np.unravel_index(i, counts)))), picks))
+        keys = self._sampled_keys()
+        for key in keys:
+            self.check_stored_size(key)
+        sample = _SAMPLER.sample(self.store, keys)
         # Sparse arrays may all look alike, so the name must tell them apart.
-        name = self.name.rpartition("/")[2] if 2 * sample.count(None) > len(sample) and total > len(sample) else None
+        is_sparse = 2 * sample.count(None) > len(sample) and math.prod(self._object_counts) > len(sample)
+        name = self.name.rpartition("/")[2] if is_sparse else None
         return {"metadata": self.metadata, "sample": sample, "name": name}
 
     def is_sampled_whole(self) -> bool:
-        if math.prod(map(ceil_div, self.shape, self.objects)) > _SAMPLED_OBJECTS:
-            return False
-        indices = itertools.product(*map(range, map(ceil_div, self.shape, self.objects)))
-        return all((self.store.size(self.object_key(index)) or 0) <= 2 * _SAMPLED_BYTES for index in indices)
-
-    def _sample(self, index: Shape) -> str | None:
-        key = self.object_key(index)
-        self.check_stored_size(key)
-        if (size := self.store.size(key)) is None:
-            return None
-        head = self.store.read(key, 0, min(size, _SAMPLED_BYTES)) if size else b""
-        tail = self.store.read(key, max(_SAMPLED_BYTES, size - _SAMPLED_BYTES), size) if size > _SAMPLED_BYTES else b""
-        return f"{size}:{hashlib.sha256((head or b'') + (tail or b'')).hexdigest()}"
+        has_few = math.prod(self._object_counts) <= _SAMPLED_OBJECTS
+        return has_few and _SAMPLER.reads_whole(self.store, self._sampled_keys())
 
 
 class Chunks:
