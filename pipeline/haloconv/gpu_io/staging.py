@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from haloconv.array_io.array import IoResources, finish_all
 from haloconv.base.slots import Slots
 from haloconv.stores.store import REQUESTS, Store
 from haloconv_workers.codecs.chunks import Decoded
+from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape, ceil_div
 from haloconv_workers.core.runtime import Runtime
@@ -80,36 +80,11 @@ class Buffer:
         return self.array((count,), np.dtype(np.uint8))
 
 
-class DecodedChunks:
-    """The chunks most recently asked for, each decoded by the first thread that wants it."""
+class DeviceChunk(NamedTuple):
+    """A chunk that is on the GPU, or that a thread is bringing there. It is None if the store doesn't have it."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._lock = threading.Lock()
-        self._entries: collections.OrderedDict[tuple[str, Shape], Future[Decoded | None]] = collections.OrderedDict()
-
-    def get(
-        self, name: str, indices: Sequence[Shape], nbytes: int, decode: Callable[[list[Shape]], dict[Shape, Decoded]]
-    ) -> list[Decoded | None]:
-        with self._lock:
-            mine = {index: Future[Decoded | None]() for index in indices if (name, index) not in self._entries}
-            futures = [mine.get(index) or self._entries.pop((name, index)) for index in indices]
-            self._entries.update({(name, index): future for index, future in zip(indices, futures)})
-            while len(self._entries) * nbytes > self._limit:
-                self._entries.popitem(last=False)
-        try:
-            decoded = decode(list(mine)) if mine else {}
-            for index, future in mine.items():
-                future.set_result(decoded.get(index))
-        except BaseException as error:
-            self.clear()
-            for future in mine.values():
-                future.set_exception(error)
-        return [future.result() for future in futures]
-
-    def clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
+    decoded: Future[Decoded | None]
+    nbytes: int
 
 
 class Staging:
@@ -118,7 +93,7 @@ class Staging:
     def __init__(self, runtime: CudaRuntime, io: IoResources) -> None:
         self.runtime = runtime
         self.io = io
-        self.decoded = DecodedChunks(io.cache_bytes)
+        self.decoded: Cache[DeviceChunk] = Cache(io.cache_bytes, lambda chunk: chunk.nbytes)
         self.too_unusual = 0
         """Chunks that were meant for nvCOMP, and decoded on the CPU instead."""
         self.reading = Slots([Buffer(runtime) for _ in range(READING_BLOCKS)])

@@ -26,3 +26,15 @@ def test_a_failed_build_is_tried_again():
     with pytest.raises(ZeroDivisionError):
         cache.get("key", lambda: 1 / 0)
     assert cache.get("key", lambda: 2) == 2
+
+
+def test_a_batch_finds_its_old_values_before_its_new_ones_evict_them():
+    cache = Cache(2)
+    cache.get_many("ab", str.upper)
+    assert cache.get_many("cab", str.lower) == ["c", "A", "B"]
+    assert cache.get_many("ab", str.lower) == ["A", "B"]
+
+
+def test_a_batch_leaves_nothing_over_the_limit():
+    cache = Cache(0)
+    assert (cache.get_many("ab", str.upper), len(cache)) == (["A", "B"], 0)

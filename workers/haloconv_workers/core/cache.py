@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
+K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 
 class Cache(Generic[T]):
-    """Builds each value once, also when threads race for it. The newest value stays even if it is over the limit."""
+    """A cache builds each value once, also when threads race for it."""
 
     def __init__(self, limit: int, weigh: Callable[[Any], int] = lambda _: 1) -> None:
         self.limit = limit
@@ -27,6 +28,7 @@ class Cache(Generic[T]):
         return len(self._entries)
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        """The value of a key. The newest value stays in the cache even if it alone is over the limit."""
         with self._lock:
             if (entry := self._touch(key)) is not None:
                 return entry[0]
@@ -37,10 +39,28 @@ class Cache(Generic[T]):
                     return entry[0]
             try:
                 value = build()
-                self._add(key, value)
+                weight = self._weigh(value)
+                with self._lock:
+                    self._add(key, value, weight)
+                    self._evict(least_entries=1)
             finally:
                 self._building.pop(key, None)
         return value
+
+    def get_many(self, keys: Sequence[K], build: Callable[[K], T]) -> list[T]:
+        """The values of several keys at once, so that a new one can't evict another before that is looked up.
+
+        Other threads wait while `build` runs, so it should only make a future. Nothing over the limit stays.
+        """
+        values = []
+        with self._lock:
+            for key in keys:
+                if self._touch(key) is None:
+                    value = build(key)
+                    self._add(key, value, self._weigh(value))
+                values.append(self._entries[key][0])
+            self._evict(least_entries=0)
+        return values
 
     def clear(self) -> None:
         with self._lock:
@@ -54,11 +74,11 @@ class Cache(Generic[T]):
             self.hits += 1
         return entry
 
-    def _add(self, key: Hashable, value: T) -> None:
-        weight = self._weigh(value)
-        with self._lock:
-            self.misses += 1
-            self.weight += weight - self._entries.pop(key, (value, 0))[1]
-            self._entries[key] = (value, weight)
-            while self.weight > self.limit and len(self._entries) > 1:
-                self.weight -= self._entries.popitem(last=False)[1][1]
+    def _add(self, key: Hashable, value: T, weight: int) -> None:
+        self.misses += 1
+        self.weight += weight - self._entries.pop(key, (value, 0))[1]
+        self._entries[key] = (value, weight)
+
+    def _evict(self, least_entries: int) -> None:
+        while self.weight > self.limit and len(self._entries) > least_entries:
+            self.weight -= self._entries.popitem(last=False)[1][1]
