@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from haloconv.base import limits
-from haloconv.inputs.description import Coordinate
+from haloconv.inputs.description import Coordinate, Description
 from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Shape
 
 UNLIMITED = "unlimited dimension"
 """The key in `Description.extras` of the numbers of the axes along which a netCDF file can grow."""
@@ -57,9 +58,14 @@ def data_variables(candidates: dict[str, str], describing: Set[str], asked: str 
     return {key: what for key, what in candidates.items() if key not in describing or key == asked} or candidates
 
 
-def joined_characters(characters: Array) -> Array:
-    """netCDF's classic formats keep text as single characters, along one more dimension."""
-    rows = np.ascontiguousarray(np.atleast_1d(characters))
+def coordinate_values(stored: Array) -> Array:
+    """A netCDF coordinate's numbers in native byte order, or its text.
+
+    The classic formats keep text as single characters, along one more dimension.
+    """
+    if stored.dtype.kind != "S":
+        return stored.astype(stored.dtype.newbyteorder("="))
+    rows = np.ascontiguousarray(np.atleast_1d(stored))
     return np.char.decode(rows.view(f"S{rows.shape[-1]}")[..., 0], "utf-8", "replace")
 
 
@@ -76,3 +82,20 @@ def usable(found: Iterable[Coordinate], lengths: Mapping[str, int]) -> tuple[tup
     """The coordinates that can go with a variable, and a note for each of the others."""
     judged = [(coordinate, why_unusable(coordinate, lengths)) for coordinate in found]
     return tuple(coordinate for coordinate, note in judged if not note), tuple(note for _, note in judged if note)
+
+
+def describe_variable(
+    name: str,
+    dimensions: tuple[str, ...],
+    shape: Shape,
+    found: Iterable[Coordinate],
+    file_attributes: dict[str, Any],
+    unlimited: tuple[int, ...],
+) -> tuple[Description, tuple[str, ...]]:
+    """A variable's description with its usable coordinates, and a note for each of the other coordinates.
+
+    `unlimited` has the numbers of the axes along which the file can grow.
+    """
+    coordinates, notes = usable(found, dict(zip(dimensions, shape)))
+    extras = {UNLIMITED: unlimited} if unlimited else {}
+    return Description(name, dimensions, coordinates, file_attributes=file_attributes, extras=extras), notes

@@ -19,7 +19,7 @@ from haloconv.base.extras import require
 from haloconv.base.units import format_shape
 from haloconv.inputs import cf
 from haloconv.inputs.cf_axes import plain_attributes, with_coordinates
-from haloconv.inputs.description import Coordinate, Description
+from haloconv.inputs.description import Coordinate
 from haloconv.inputs.formats.netcdf_header import check_header
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.image import Dataset, Image, choose_variable
@@ -60,7 +60,7 @@ class NetcdfArray(FileArray):
 def _read_coordinate(path: str, name: str) -> Array:
     with NETCDF_LOCK, shared(("netCDF", path), lambda: _open(path)) as file:
         values = np.asarray(file.variables[name][...])
-    return cf.joined_characters(values) if values.dtype.kind == "S" else values.astype(values.dtype.newbyteorder("="))
+    return cf.coordinate_values(values)
 
 
 def _coordinate(path: str, file: Any, name: str) -> Coordinate | None:
@@ -105,14 +105,9 @@ def _open_dataset(spec: Input) -> Dataset:
         found = cf.coordinates_of(
             name, variable.dimensions, attributes, functools.partial(_coordinate, spec.path, file)
         )
-        coordinates, notes = cf.usable(found, dict(zip(variable.dimensions, variable.shape)))
         unlimited = tuple(axis for axis, dimension in enumerate(variable.get_dims()) if dimension.isunlimited())
-        description = Description(
-            name,
-            variable.dimensions,
-            coordinates,
-            file_attributes=plain_attributes(file.__dict__),
-            extras={cf.UNLIMITED: unlimited} if unlimited else {},
+        description, notes = cf.describe_variable(
+            name, variable.dimensions, variable.shape, found, plain_attributes(file.__dict__), unlimited
         )
         image = Image(array, named_axes(variable.dimensions, variable.ndim), attributes, description=description)
     return Dataset(

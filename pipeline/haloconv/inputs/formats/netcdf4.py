@@ -14,7 +14,7 @@ import numpy as np
 from haloconv.array_io.hdf5_file import load_filters, open_hdf5
 from haloconv.inputs import cf
 from haloconv.inputs.cf_axes import plain_attributes, with_coordinates
-from haloconv.inputs.description import Coordinate, Description
+from haloconv.inputs.description import Coordinate
 from haloconv.inputs.image import Image
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
@@ -51,7 +51,7 @@ def _read_coordinate(path: str, member: str) -> Array:
         if dataset.dtype.kind == "O" or (dataset.dtype.kind == "S" and dataset.dtype.itemsize > 1):
             return np.asarray(dataset.asstr(errors="replace")[()], str)
         values = np.asarray(dataset[()])
-    return cf.joined_characters(values) if values.dtype.kind == "S" else values.astype(values.dtype.newbyteorder("="))
+    return cf.coordinate_values(values)
 
 
 def _coordinate(path: str, datasets: Mapping[str, Any], variable: str, name: str) -> Coordinate | None:
@@ -93,9 +93,7 @@ def described(image: Image, file: Any, datasets: Mapping[str, Any], member: str)
     unlimited = tuple(axis for axis, most in enumerate(datasets[member].maxshape) if most is None)
     records = {dimensions[axis]: image.array.shape[axis] for axis in unlimited}
     found = [_up_to(own, records) for own in cf.coordinates_of(name, dimensions, image.attributes, find)]
-    coordinates, notes = cf.usable(found, dict(zip(dimensions, image.array.shape)))
     file_attributes = attributes_of(file) | attributes_of(datasets[member].parent)
-    extras = {cf.UNLIMITED: unlimited} if unlimited else {}
-    description = Description(name, dimensions, coordinates, file_attributes=file_attributes, extras=extras)
+    description, notes = cf.describe_variable(name, dimensions, image.array.shape, found, file_attributes, unlimited)
     attributes = image.attributes | cf.nan_marker(datasets[member].attrs.get("_FillValue"))
     return with_coordinates(dataclasses.replace(image, attributes=attributes, description=description)), notes
