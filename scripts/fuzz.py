@@ -217,7 +217,7 @@ def weights():
         "[1 2; 3 4]",
         '"1","2"\n"3","4"',
     ]
-    return text_target([lambda text: parse_matrix(decode(encoded(text)))], *examples)
+    return text_target([lambda text: parse_matrix(decode(encoded(text)).text)], *examples)
 
 
 def selections():

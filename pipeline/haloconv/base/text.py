@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import io
+from typing import NamedTuple
 
-_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
-_CODE_PAGE = "cp1252"
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
 
 
-def encoding_of(data: bytes) -> str:
-    """The encoding of a text: UTF-8, -16 or -32, or Windows-1252. Raises ValueError."""
+class Decoded(NamedTuple):
+    text: str
+    """The text, with every line ending turned into a newline."""
+    is_unicode: bool
+    """Whether the file is Unicode. Any other file is read as Windows-1252, which may be the wrong alphabet."""
+
+
+def decode(data: bytes) -> Decoded:
+    """The text of a file, in the encoding that chardet finds. Raises ValueError if the file is not text."""
     import chardet
 
     # DOS programs end a text with Ctrl-Z, which is no part of it.
-    data = data.removesuffix(b"\x1a")
-    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=[*_UNICODE, _CODE_PAGE])["encoding"]
-    if encoding is None:
+    found = chardet.detect(data.removesuffix(b"\x1a"), max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    if (encoding := found["encoding"]) is None:
         raise ValueError("it is not a text file, or is cut short. Save it as UTF-8 text.")
-    return encoding
-
-
-def decode(data: bytes) -> str:
-    """The text, with any line ending turned into a newline. Raises ValueError."""
-    return (
-        io.TextIOWrapper(io.BytesIO(data), encoding_of(data), "replace")
-        .read()
-        .replace("\ufeff", "")
-        .removesuffix("\x1a")
-    )
+    text = io.TextIOWrapper(io.BytesIO(data), encoding, "replace").read()
+    return Decoded(text.replace("\ufeff", "").removesuffix("\x1a"), encoding.lower().startswith("utf"))

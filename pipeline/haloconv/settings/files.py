@@ -13,7 +13,7 @@ import yaml
 import yamlcore  # type: ignore[import-untyped]
 
 from haloconv.base import limits
-from haloconv.base.text import decode, encoding_of
+from haloconv.base.text import decode
 from haloconv.base.units import format_bytes, parse_length
 from haloconv_workers.core.errors import JobError
 
@@ -192,11 +192,12 @@ def read(path: str) -> tuple[Any, list[tuple[str, str]]]:
             raise ValueError(
                 f"it is over the limit of {format_bytes(limits.JOB_FILE_BYTES)}. Put large weights in a file."
             )
-        data = _parse(decode(content), path.rpartition(".")[2].lower())
+        text, is_unicode = decode(content)
+        data = _parse(text, path.rpartition(".")[2].lower())
         if not isinstance(data, dict):
             raise ValueError("it is not a job. Give the keys input, steps and output.")
         faults = list(_faults(data))
-        if not encoding_of(content).lower().startswith("utf"):
+        if not is_unicode:
             _check_letters(data)
         return data, faults
     except OSError as error:

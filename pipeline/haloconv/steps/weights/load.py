@@ -113,7 +113,7 @@ def _from_file(spec: WeightsSettings, path: str) -> Loaded:
             f"it is over the limit of {format_bytes(limits.WEIGHTS_TEXT_BYTES)} for text. Save it as .npy."
         )
     try:
-        text = decode(content)
+        text = decode(content).text
     except ValueError:
         raise ValueError(f"it is not Zarr, text, or one of {table.NAMES}. Save it as one of them.") from None
     return Loaded(_checked(parse_matrix(text)), named_axes(None, 2), name, paths=(path,))
