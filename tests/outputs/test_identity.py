@@ -13,7 +13,7 @@ import xarray as xr
 import zarr
 
 import haloconv as hc
-from haloconv.array_io.scattered import spread
+from haloconv.array_io.sampling import spread
 from haloconv.inspecting.status import read_status
 from tests import reference
 from tests.helpers import convolution, job, make_zarr, read, run, snapshot, wait_until_idle

@@ -19,7 +19,8 @@ import numpy as np
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.file_array import FileArray
 from haloconv.array_io.listing import ObjectGrid
-from haloconv.array_io.scattered import Loader, ScatteredArray, spread
+from haloconv.array_io.sampling import spread
+from haloconv.array_io.scattered import Loader, ScatteredArray
 from haloconv.base.regular_files import check_mode
 from haloconv.stores.store import REQUESTS, Entry, batched, with_retries
 from haloconv_workers.core.cache import Cache

@@ -13,11 +13,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from haloconv.array_io.scattered import spread
 from haloconv.stores.store import REQUESTS, Store
 from haloconv_workers.core.region import Shape
 
 _LOCAL_THREADS = 4
+
+
+def spread(total: int, count: int) -> list[int]:
+    """Up to `count` numbers below `total`, with the first and the last.
+
+    Multiples of the golden ratio reach every axis of a grid, where even steps might follow one face.
+    """
+    if total <= count:
+        return list(range(total))
+    return sorted({0, total - 1, *(i * 2654435769 % 2**32 * total >> 32 for i in range(count - 1))})
 
 
 def spread_over_grid(counts: Sequence[int], most: int) -> list[Shape]:

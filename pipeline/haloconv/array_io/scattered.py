@@ -20,16 +20,6 @@ Loader = Callable[[Region], Array | None]
 """Given one chunk's region, its values. None stands for the fill value. Safe on several threads."""
 
 
-def spread(total: int, count: int) -> list[int]:
-    """Up to `count` numbers below `total`, with the first and the last.
-
-    Multiples of the golden ratio reach every axis of a grid, where even steps might follow one face.
-    """
-    if total <= count:
-        return list(range(total))
-    return sorted({0, total - 1, *(i * 2654435769 % 2**32 * total >> 32 for i in range(count - 1))})
-
-
 @dataclass(frozen=True)
 class ScatteredArray(StoredArray):
     """Each object is a box of the shape `objects`."""

@@ -11,7 +11,8 @@ from typing import Any
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.chunk_files import SAMPLED_OBJECTS, SAMPLER
 from haloconv.array_io.listing import ObjectGrid
-from haloconv.array_io.scattered import Loader, ScatteredArray, spread
+from haloconv.array_io.sampling import spread
+from haloconv.array_io.scattered import Loader, ScatteredArray
 from haloconv.stores.store import Entry, Store, join
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div

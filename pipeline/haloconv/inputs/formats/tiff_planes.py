@@ -13,7 +13,7 @@ import numpy as np
 
 from haloconv.array_io.file_array import FileArray, unchunked_shape
 from haloconv.array_io.file_stack import FileStack
-from haloconv.array_io.scattered import spread
+from haloconv.array_io.sampling import spread
 from haloconv.base import limits, patterns
 from haloconv.base.axes import Axis
 from haloconv.base.units import format_shape
