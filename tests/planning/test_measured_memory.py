@@ -114,14 +114,14 @@ def traced_peak():
 def run_blocks(sizing, runtime, blocks):
     array_pass = sizing.array_pass
     for block in blocks:
-        held = array_pass.work.needs(block)
+        held = array_pass.needs(block)
         values = runtime.xp.full(held.shape, 7, array_pass.source.array.dtype)
         if values.dtype.kind == "f":
             # Values that aren't finite are the costliest for an FFT.
             values.ravel()[::100_003] = np.nan
             values.ravel()[50_000::100_003] = np.inf
-        out = runtime.empty(array_pass.arrangement.result_shape(block.shape), array_pass.target.dtype)
-        array_pass.work.compute(runtime, [values], held, block, out)
+        out = runtime.empty(array_pass.sink.arrangement.result_shape(block.shape), array_pass.sink.array.dtype)
+        array_pass.compute(runtime, [values], held, block, out)
         del values, out
 
 
@@ -175,7 +175,7 @@ def test_no_block_of_a_grid_costs_more_than_the_plan_s(request, kind, step):
     sizing = sizing_of([step], (1100, 930), "f4", output={"chunks": 200}, block=200, device=kind)
     array_pass = sizing.array_pass
     peaks = [
-        array_pass.work.estimate(sizing.resources.device, array_pass.input_dtypes, block).peak
+        array_pass.estimate(sizing.resources.device, block).peak
         for block in Region.whole(array_pass.shape).split(sizing.grid.block)
     ]
     assert len(peaks) == 30

@@ -16,7 +16,6 @@ from haloconv.base.summary import Summary
 from haloconv.base.units import format_bytes
 from haloconv.cluster.resources import machine_cores
 from haloconv.design.design import Design, design_job
-from haloconv.design.passes import Filtering
 from haloconv.inputs.image import Image
 from haloconv.inspecting.picture import save_png, side_by_side
 from haloconv.job.model import Job, JobLike
@@ -108,37 +107,37 @@ def _preview(job: Job, select: Mapping[Any, Any]) -> Preview:
     image = design.product.images[0].image
     runtime = get_runtime(design.job.run.device)
     (plane, shown) = _plane(image, chosen)
-    work = array_pass.work
     array = image.array
-    assert isinstance(work, Filtering)
     if plane.size > _MOST_PIXELS:
         raise JobError(f"select: a plane of {plane.size:,} pixels is too large to draw. Choose at most 4096x4096.")
-    needed = work.estimate(runtime.device, array_pass.input_dtypes, plane).peak
+    needed = array_pass.estimate(runtime.device, plane).peak
     free = getattr(runtime.device, "memory", psutil.virtual_memory().available)
     if needed > free:
         raise JobError(
             f"The plane with its halo needs {format_bytes(needed)}, and there is {format_bytes(free)}. "
             "Select less, or use a smaller halo."
         )
-    held = work.needs(plane)
-    wanted = plane.moved(work.corner)
+    held = array_pass.needs(plane)
+    wanted = array_pass.wanted(plane)
     array_pass.source.read(
         open_reader(array, IoResources(machine_cores())), held, data := np.empty(held.shape, array.dtype)
     )
     io = IoResources(machine_cores())
     extras = [extra.read(open_reader(extra.view.array, io), held) for extra in array_pass.extras]
-    unpacked = np.result_type(work.program.arithmetic, np.complex64 if array.dtype.kind == "c" else np.float32)
+    unpacked = np.result_type(array_pass.program.arithmetic, np.complex64 if array.dtype.kind == "c" else np.float32)
     results = []
-    unpacking = Program((Node(image.unpack, (Value(INPUT),)),), (Value(0),), (), work.program.arithmetic, unpacked)
-    for program in (unpacking, work.program):
+    unpacking = Program(
+        (Node(image.unpack, (Value(INPUT),)),), (Value(0),), (), array_pass.program.arithmetic, unpacked
+    )
+    for program in (unpacking, array_pass.program):
         out = np.empty(program.result_shape(plane.shape), program.output)
-        executor.run_block(program, runtime, work.volume, [data, *extras], held, wanted, out)
+        executor.run_block(program, runtime, array_pass.source.shape, [data, *extras], held, wanted, out)
         results.append(out.reshape(program.result_shape((1, 1, *(plane.shape[axis] for axis in shown))[-2:])))
     where = {}
     for axis, (a, b) in enumerate(plane.spans):
         indices = image.indices(axis)[a:b]
         where[label(image.axes, axis)] = f"{indices[0]}:{indices[-1] + 1}" if axis in shown else indices[0]
-    return Preview(results[0], results[1], work.program.names, where)
+    return Preview(results[0], results[1], array_pass.program.names, where)
 
 
 def _iterating(steps: Any) -> Iterator[dict[str, Any]]:

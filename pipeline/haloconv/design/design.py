@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-import functools
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from haloconv.array_io.sharing import sharing
 from haloconv.base import limits
 from haloconv.base.version import VERSION
 from haloconv.design.fingerprint import identity_of
+from haloconv.design.graph import PassGraph
 from haloconv.design.images import ImageDesign, ImageDesigner
 from haloconv.design.members import Member, member_folders, members_of
 from haloconv.design.passes import Pass
@@ -45,7 +45,7 @@ class Design:
     product: Product
     fitted: tuple[FittedSteps, ...]
     """The steps as they are fitted to the first image of each publication."""
-    passes: tuple[Pass, ...]
+    graph: PassGraph
     destination: Destination
     notes: Notes
 
@@ -53,11 +53,9 @@ class Design:
     def steps(self) -> FittedSteps:
         return self.fitted[0]
 
-    @functools.cached_property
-    def pyramids(self) -> list[list[int]]:
-        """For each image, the indices of its passes, from the full level on."""
-        by_name = {array_pass.target.name: index for index, array_pass in enumerate(self.passes)}
-        return [[by_name[level.array.name] for level in image.levels] for image in self.product.images]
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return self.graph.passes
 
     @property
     def output_name(self) -> str:
@@ -155,13 +153,13 @@ def design_job(job: Job) -> Design:
     folders = member_folders(job, opened.main, store)
     publications, grouped = zip(*(_publication(member, designer, folder) for member, folder in zip(members, folders)))
     images = [image for group in grouped for image in group]
-    passes = sorted((array_pass for image in images for array_pass in image.passes), key=lambda found: found.stage)
+    graph = PassGraph([image.passes for image in images])
     reads = list_reads(job, opened, images, notes)
     exported_paths = [member.job.output.path for member in members] if is_exported else []
     check_paths_apart(job, [*exported_paths, store.name], reads)
     _check_functions(notes)
     _check_size(job, "input", _input_objects(reads))
-    targets = [array_pass.target for array_pass in passes]
+    targets = [array_pass.sink.array for array_pass in graph.passes]
     _check_size(job, "output", sum(_count_objects(target, [range(n) for n in target.shape]) for target in targets))
 
     read_whole = [read for read in reads if read.image is None]
@@ -176,4 +174,4 @@ def design_job(job: Job) -> Design:
         assert isinstance(store, Folder)
         alone = identify if job.by_name else None
         target = Exports(store, target.identity, target.sources, target.arrays, publications, alone)
-    return Design(job, product, tuple(group[0].steps for group in grouped), tuple(passes), target, notes)
+    return Design(job, product, tuple(group[0].steps for group in grouped), graph, target, notes)

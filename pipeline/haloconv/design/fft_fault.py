@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from haloconv.base.version import Correction
-from haloconv.design.passes import Filtering, Pass
+from haloconv.design.passes import Pass
 from haloconv_workers.program import INPUT, Program
 from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.unpack import Unpack
@@ -64,8 +64,5 @@ def _is_affected(program: Program, dtypes: Sequence[np.dtype]) -> bool:
 
 def fft_corrections(passes: Sequence[Pass]) -> list[Correction]:
     """The correction for one image's passes, if they need it."""
-    is_affected = any(
-        isinstance(array_pass.work, Filtering) and _is_affected(array_pass.work.program, array_pass.input_dtypes)
-        for array_pass in passes
-    )
+    is_affected = any(_is_affected(array_pass.program, array_pass.input_dtypes) for array_pass in passes)
     return [_CORRECTION] if is_affected else []

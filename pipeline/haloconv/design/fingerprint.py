@@ -42,7 +42,7 @@ def identity_of(job: Job, opened: Sources, images: Sequence[ImageDesign], reads:
                 (level.node.key, level.node.metadata | nodata) for image in images for level in image.output.levels
             ],
             file=file,
-            halves_holes=any(each.halves_declared_holes for image in images for each in image.passes),
+            halves_holes=any(image.bins_declared_holes for image in images),
             corrections=tuple(dict.fromkeys(corrections)),
         )
         return Identity(recipe, recipe.fingerprint, image_reads(opened, images), hidden_code)

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from haloconv.base.axes import label
 from haloconv.base.value_units import conversion_factor
 from haloconv.design.fft_fault import fft_corrections
-from haloconv.design.passes import Filtering, Halving, Pass
+from haloconv.design.passes import Pass
+from haloconv.design.pyramids import bins_declared_holes, level_passes
 from haloconv.design.results import output_warnings, pyramid_corrections, result_corrections, result_nodata, storing
+from haloconv.design.sinks import ArraySink
 from haloconv.inputs.axis_tags import order_corrections
 from haloconv.inputs.beams import has_beam
 from haloconv.inputs.extra import ExtraInput, match_extra
-from haloconv.inputs.image import Dataset, Image, View
+from haloconv.inputs.image import Dataset, Image
 from haloconv.inputs.opening import Sources
 from haloconv.inputs.reads import Needed
 from haloconv.job.model import Job
-from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.formats.protocol import OutputFormat
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.nodata import Nodata
@@ -42,14 +43,15 @@ class ImageDesign(NamedTuple):
     needed: Needed
     functions: Sequence[Callable[..., Any]]
     """The user's functions that the job calls, in this image or in those before it."""
+    bins_declared_holes: bool
 
 
 def _program(job: Job, image: Image, extras: Sequence[ExtraInput], steps: FittedSteps, notes: Notes) -> Program:
     dtypes = [image.array.dtype, *(extra.view.array.dtype for extra in extras)]
     program = steps.program(dtypes, job.output.dtype, lambda key: job.place(key.replace("dtype", "output.dtype")))
-    halo = program.halo(len(image.axes))
+    reaches = program.reaches(image.view.shape)
     for axis in image.view.picks:
-        is_filtered = halo[axis] and axis not in image.turned
+        is_filtered = reaches[axis].halo and axis not in image.turned
         if is_filtered or axis in notes.position_axes:
             cause = "this axis is filtered" if is_filtered else "the weights vary along this axis"
             raise JobError(
@@ -80,49 +82,22 @@ def _radio(inputs: Sequence[Image], resolution: Resolution) -> Radio | None:
     return Radio(is_restored, ratios, peers)
 
 
-def _has_declared_holes(notes: Notes, output: OutputImage) -> bool:
-    array = output.levels[0].array
-    if array.dtype.kind in "iu":
-        return output.hole is not None
-    return bool(array.fill != array.fill) or notes.keeps_holes
-
-
 def _needed(image: Image, program: Program) -> Needed:
     """Along each axis, the stored indices that any block may read."""
     needed: list[Sequence[int]] = []
-    spans = image.window.grown(program.halo(len(image.axes))).spans
+    reaches = program.reaches(image.view.shape)
+    spans = image.window.grown([reach.halo for reach in reaches]).spans
     for axis, ((start, stop), length) in enumerate(zip(spans, image.array.shape)):
         if columns := image.turned.get(axis):
             near = range(start, min(stop, start + len(columns)))
             needed.append(sorted(columns[index % len(columns)] for index in near))
         elif axis in image.view.picks:
             needed.append(image.indices(axis))
-        elif program.wraps(len(spans))[axis] and (start < 0 or stop > length):
+        elif reaches[axis].wraps and (start < 0 or stop > length):
             needed.append(range(length))
         else:
             needed.append(range(max(0, start), min(length, stop)))
     return needed
-
-
-def _passes(
-    job: Job, output: OutputImage, extras: tuple[ExtraInput, ...], program: Program, notes: Notes
-) -> Iterator[Pass]:
-    image = output.image
-    first = output.levels[0].array
-    work = Filtering(program, image.view.shape, image.window.start)
-    strict = job.input.missing_chunks == "error"
-    yield Pass(0, image.view, work, first, output.arrangement, image.window.shape, strict, extras)
-    hole = math.nan if first.dtype.kind in "fc" else output.hole
-    for stage, (finer, level) in enumerate(zip(output.levels, output.levels[1:]), 1):
-        halving = Halving(level.halving, finer.array.shape, hole, _has_declared_holes(notes, output))
-        yield Pass(
-            stage,
-            View(finer.array),
-            halving,
-            level.array,
-            Arrangement(tuple(range(len(level.halving)))),
-            level.array.shape,
-        )
 
 
 def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
@@ -204,10 +179,15 @@ class ImageDesigner:
         notes.warnings += output.selected.warnings
         notes.warnings += output_warnings(request, output_format, output)
         notes.warnings += resolution_warnings(image, steps.resolution)
-        passes = tuple(_passes(job, output, extras, storing(job, program, nodata), notes))
+        strict = job.input.missing_chunks == "error"
+        sink = ArraySink(output.levels[0].array, output.arrangement)
+        first = Pass(image.view, storing(job, program, nodata), image.window, extras, strict, sink=sink)
+        passes = first, *level_passes(output)
         corrections = *steps.corrections, *result_corrections(inputs, program, nodata), *fft_corrections(passes)
         corrections += tuple(correction for extra in extras for correction in extra.corrections)
-        corrections += tuple(pyramid_corrections(inputs, program, passes))
+        corrections += tuple(pyramid_corrections(inputs, program, output, notes.keeps_holes))
         steps = steps._replace(corrections=corrections)
         functions = [function for _, function in notes.functions]
-        return ImageDesign(output, steps, frozenset(notes.used_weights), passes, _needed(image, program), functions)
+        weights = frozenset(notes.used_weights)
+        bins_holes = bins_declared_holes(output, notes.keeps_holes)
+        return ImageDesign(output, steps, weights, passes, _needed(image, program), functions, bins_holes)

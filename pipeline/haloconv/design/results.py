@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from haloconv.base.version import Correction
-from haloconv.design.passes import Pass
+from haloconv.design.pyramids import bins_undeclared_holes
 from haloconv.inputs.cropping import Selected
 from haloconv.inputs.image import Image
 from haloconv.job.model import Job
@@ -81,10 +81,12 @@ def result_corrections(images: Sequence[Image], program: Program, nodata: Nodata
         yield Correction("0.3.0", "an input lost digits as it was unpacked in float32")
 
 
-def pyramid_corrections(images: Sequence[Image], program: Program, passes: Sequence[Pass]) -> Iterator[Correction]:
+def pyramid_corrections(
+    images: Sequence[Image], program: Program, output: OutputImage, keeps_holes: bool
+) -> Iterator[Correction]:
     """Earlier releases left holes out of a pyramid's means only if the input's fill value or a filter declared them."""
     is_given_nan = any(math.isnan(number) for step, _ in program.nodes for number in given_numbers(step))
-    were_averaged = any(each.halves_holes and not each.halves_declared_holes for each in passes)
+    were_averaged = bins_undeclared_holes(output, keeps_holes)
     if were_averaged and (is_given_nan or any(map(declares_holes, images))):
         yield Correction("0.3.0", "holes grew at each level of a pyramid")
 

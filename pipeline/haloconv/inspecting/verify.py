@@ -16,23 +16,21 @@ import numpy as np
 
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.readers import open_reader
-from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.base.summary import Summary
 from haloconv.base.urls import redacted
 from haloconv.cluster.resources import machine_cores
 from haloconv.design.design import Design, design_job
-from haloconv.design.passes import Filtering, Halving, Pass
+from haloconv.design.graph import FromJob
+from haloconv.design.passes import Pass
 from haloconv.inputs.image import View
 from haloconv.inspecting.published import Published, published_arrays
 from haloconv.job.model import Job
 from haloconv.outputs import destination
 from haloconv.outputs.nodata import is_stored_right
 from haloconv.steps import reference
-from haloconv.steps.context import Notes
 from haloconv.steps.reference import Exact, Sampler, ValueSampler
 from haloconv_workers.core.errors import RunError
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
 _SAMPLE_VALUES = 1 << 15
@@ -110,7 +108,7 @@ class Verdict(Summary):
 def _box(array_pass: Pass, values: int) -> Shape:
     """A shape of about so many values, long on the axes that have a halo."""
     box = [1] * len(array_pass.shape)
-    halos = [reach.halo for reach in array_pass.work.reaches()]
+    halos = [reach.halo for reach in array_pass.reaches]
     while math.prod(box) < values and (room := [a for a, n in enumerate(array_pass.shape) if box[a] < n]):
         axis = min(reversed(room), key=lambda a: box[a] / (halos[a] + 1))
         box[axis] = min(array_pass.shape[axis], 2 * box[axis])
@@ -135,10 +133,10 @@ def _sampled(array_pass: Pass, block: Shape, count: int, rng: np.random.Generato
 
 def _cheaper(array_pass: Pass, sampled: list[Region]) -> Iterator[Region]:
     """The sampled regions, or all of the output where their halos overlap so much that it takes under half the work."""
-    budget = sum(array_pass.work.needs(region).size for region in sampled) / 2
+    budget = sum(array_pass.needs(region).size for region in sampled) / 2
     whole = Region.whole(array_pass.shape)
     box = _box(array_pass, _PIECE_VALUES)
-    if whole.size < budget and sum(array_pass.work.needs(piece).size for piece in whole.split(box)) < budget:
+    if whole.size < budget and sum(array_pass.needs(piece).size for piece in whole.split(box)) < budget:
         return whole.split(box)
     return iter(sampled)
 
@@ -149,17 +147,20 @@ def _as_exact(stored: Array) -> Exact:
 
 
 class _Checker:
-    def __init__(self, array_pass: Pass, published: Mapping[str, Published], io: IoResources, notes: Notes) -> None:
-        """`published` has the output's arrays by key."""
-        self._has_seams = bool(notes.seam) and not array_pass.stage
+    def __init__(self, design: Design, index: int, published: Mapping[str, Published], io: IoResources) -> None:
+        """Prepare to check the pass with this index. `published` has the output's arrays by key."""
+        array_pass = design.passes[index]
+        notes = design.notes
+        origin = design.graph.origins[index][0]
+        self._has_seams = bool(notes.seam) and isinstance(origin, FromJob)
         self._approximate = self._has_seams or "auto" in notes.iterative_halos
         self._extra_readers = [open_reader(extra.view.array, io) for extra in array_pass.extras]
         self._pass = array_pass
         source = array_pass.source.array
-        # A level of a pyramid is checked against the published level before it.
-        finer = published.get(source.key) if array_pass.stage and isinstance(source, ZarrArray) else None
-        self._input = finer.reader(io) if finer else open_reader(source, io)
-        self._published = published[array_pass.target.key]
+        # A pass that reads another's sink is checked against that array as it was published.
+        stored = None if isinstance(origin, FromJob) else published.get(design.passes[origin.index].sink.array.key)
+        self._input = stored.reader(io) if stored else open_reader(source, io)
+        self._published = published[array_pass.sink.array.key]
         self._output = self._published.reader(io)
 
     def _source(self, region: Region) -> Exact:
@@ -179,31 +180,28 @@ class _Checker:
         return [ValueSampler(sampler, dtype, True) for sampler, dtype in zip(samplers, self._pass.input_dtypes)]
 
     def _expected(self, region: Region) -> Exact:
-        work = self._pass.work
+        array_pass = self._pass
+        volume = array_pass.source.shape
         with np.errstate(all="ignore"):
-            if isinstance(work, Halving):
-                return reference.halved(self._source(work.needs(region)), work.factors, work.hole)
-            assert isinstance(work, Filtering)
-            result = reference.evaluate(work.program, self._samplers(), work.volume, region.moved(work.corner))
-            return Exact(*map(self._pass.arrangement.values, result))
+            result = reference.evaluate(array_pass.program, self._samplers(), volume, array_pass.wanted(region))
+            return Exact(*map(self._pass.sink.arrangement.values, result))
 
     def _pieces_near(self, region: Region) -> Iterator[Region]:
         """All that an FFT patch could have held with the region."""
         array_pass = self._pass
-        halos = [reach.halo for reach in array_pass.work.reaches()]
+        halos = [reach.halo for reach in array_pass.reaches]
         reaches = iter(_PATCH_REACH.get(sum(map(bool, halos)), ()))
         around = region.grown([(next(reaches, 0) if halo else 0) for halo in halos])
         return around.intersection(Region.whole(array_pass.shape)).split(_box(array_pass, _PIECE_VALUES))
 
     def _contrast(self, region: Region) -> float:
         """How many times the largest input near a region exceeds the mean size of that in it."""
-        work = self._pass.work
-        if not isinstance(work, Filtering):
+        if any(reach.scale > 1 for reach in self._pass.reaches):
             return math.inf
         ratios = []
         for sample in self._samplers():
-            largest = max(_largest(sample(piece.moved(work.corner)).size) for piece in self._pieces_near(region))
-            usual = float(sample(region.moved(work.corner)).size.mean())
+            largest = max(_largest(sample(self._pass.wanted(piece)).size) for piece in self._pieces_near(region))
+            usual = float(sample(self._pass.wanted(region)).size.mean())
             ratios.append(largest / usual if usual else math.inf)
         return max(ratios)
 
@@ -221,34 +219,26 @@ class _Checker:
 
     def _wrong(self, stored: Array, expected: Exact, largest: float) -> Array:
         array_pass = self._pass
-        dtype = array_pass.target.dtype
-        arithmetic = (
-            array_pass.work.program.arithmetic
-            if isinstance(array_pass.work, Filtering)
-            else arithmetic_dtype(dtype, None)
-        )
-        accuracy = 1e-12 if arithmetic == np.float64 and not self._approximate else 1e-5
+        dtype = array_pass.sink.array.dtype
+        accuracy = 1e-12 if array_pass.program.arithmetic == np.float64 and not self._approximate else 1e-5
         values = expected.values
         # The seams of an iteration are not bound by each result's own size.
         most = math.inf if self._approximate else _FFT_ERROR * expected.size
         allowed = 3 * accuracy * expected.size + np.minimum(accuracy * largest / 5, most)
         with np.errstate(all="ignore"):
             if dtype.kind in "iu":
-                work = array_pass.work
-                hole = work.hole if isinstance(work, Halving) else None
-                nodata = work.program.nodata if isinstance(work, Filtering) else hole
-                return ~is_stored_right(stored, values, allowed, nodata) & np.isfinite(allowed)
+                return ~is_stored_right(stored, values, allowed, array_pass.program.nodata) & np.isfinite(allowed)
             floats = np.finfo(dtype)
             close = np.abs(stored - values) <= allowed + floats.eps * np.abs(values) + floats.tiny
             return ~np.where(np.abs(values) <= floats.max, close, ~np.isfinite(stored)) & np.isfinite(allowed)
 
     def _stored(self, region: Region) -> Array:
-        place = self._pass.arrangement.stored(region)
-        self._output(place, stored := np.empty(place.shape, self._pass.target.dtype))
+        place = self._pass.sink.arrangement.stored(region)
+        self._output(place, stored := np.empty(place.shape, self._pass.sink.array.dtype))
         return stored
 
     def _peak_near(self, region: Region) -> float:
-        around = region.grown([reach.halo for reach in self._pass.work.reaches()])
+        around = region.grown([reach.halo for reach in self._pass.reaches])
         return _largest(np.abs(self._stored(around.intersection(Region.whole(self._pass.shape))).astype(np.float64)))
 
     def _difference(self, stored: Array, values: Array) -> float:
@@ -259,7 +249,7 @@ class _Checker:
 
     def check(self, region: Region) -> _Finding:
         array_pass = self._pass
-        place = array_pass.arrangement.stored(region)
+        place = array_pass.sink.arrangement.stored(region)
         try:
             stored = self._stored(region)
             peak = self._peak_near(region) if self._has_seams else 0.0
@@ -269,7 +259,7 @@ class _Checker:
         expected = self._expected(region)
         wrong = self._wrong(stored, expected, _largest(expected.size))
         # What is allowed for seams is far more than an FFT's rounding.
-        if not self._has_seams and (stored[wrong] != array_pass.target.fill).any():
+        if not self._has_seams and (stored[wrong] != array_pass.sink.array.fill).any():
             wrong = self._wrong_beyond_fft_rounding(stored, expected, region)
         finite = np.isfinite(expected.values) & np.isfinite(stored) & np.isfinite(expected.size)
         squares = (float(np.square(np.abs(array[finite])).sum()) for array in (stored - expected.values, expected.size))
@@ -320,15 +310,16 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
             return verdict
         block = tuple(design.destination.provenance()["block"])
         published, verdict.problems = published_arrays(design.product)
-    peers = collections.Counter(array_pass.stage for array_pass in design.passes)
 
-    def regions(array_pass: Pass) -> Iterator[Region]:
+    def regions(index: int) -> Iterator[Region]:
+        array_pass = design.passes[index]
+        stage = design.graph.stage_of[index]
         if samples is None:
             return Region.whole(array_pass.shape).split(_box(array_pass, _PIECE_VALUES))
         sampled = _sampled(
             array_pass,
-            block if not array_pass.stage and len(block) == len(array_pass.shape) else array_pass.unit,
-            ceil_div(samples, peers[array_pass.stage] * (1 + 3 * array_pass.stage)),
+            block if stage == 0 and len(block) == len(array_pass.shape) else array_pass.sink.unit,
+            ceil_div(samples, len(design.graph.stages[stage]) * (1 + 3 * stage)),
             rng,
         )
         return _cheaper(array_pass, list(sampled))
@@ -338,10 +329,10 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
     waiting = collections.deque[AsyncResult[_Finding]]()
     work = (
         (checker, region)
-        for array_pass in design.passes
-        if array_pass.target.key in published
-        for checker in [_Checker(array_pass, published, io, design.notes)]
-        for region in regions(array_pass)
+        for index, array_pass in enumerate(design.passes)
+        if array_pass.sink.array.key in published
+        for checker in [_Checker(design, index, published, io)]
+        for region in regions(index)
     )
     # Unlike an executor, this pool lets a signal end the process without waiting for the regions under way.
     with ThreadPool(min(cores, 16)) as pool:

@@ -27,8 +27,8 @@ from haloconv.outputs.ledger import Claim
 from haloconv.settings.input import Input
 from haloconv_workers.core.errors import JobError, RunError
 
-PYRAMID = -1
-"""Among the changed entries of the input's state, this one makes only the levels of a pyramid stale."""
+LATER_STAGES = -1
+"""Among the changed entries of the input's state, this one makes stale only the passes that read other passes."""
 
 _PROVENANCE_DIGESTS = 16
 
@@ -252,7 +252,9 @@ class Identity:
         if past.state is None:
             return Comparison(())
         comparison = self._compare_input(past.state, finished=False)
-        return comparison._replace(changed=comparison.changed | {PYRAMID}) if past.has_wrong_pyramid else comparison
+        if past.has_wrong_pyramid:
+            return comparison._replace(changed=comparison.changed | {LATER_STAGES})
+        return comparison
 
     def _restored(self, stored: InputState) -> frozenset[int]:
         """The entries that have been written in place. Empty unless the listing would show every such write."""

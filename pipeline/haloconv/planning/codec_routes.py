@@ -8,7 +8,7 @@ from haloconv.array_io.array import StoredArray
 from haloconv.array_io.file_array import FileArray
 from haloconv.array_io.zarr_array import ZarrArray
 from haloconv.cluster.resources import Resources
-from haloconv.design.passes import Pass
+from haloconv.design.design import Design
 from haloconv.gpu_io.staging import NVCOMP_CODECS
 from haloconv.job.model import Job
 from haloconv.planning.planned_pass import CodecRoute, PlannedPass
@@ -63,8 +63,10 @@ def _encoding_obstacle(job: Job, array: ZarrArray) -> str | None:
     return _obstacle(array)
 
 
-def with_codec_routes(job: Job, array_pass: Pass, resources: Resources) -> PlannedPass:
+def with_codec_routes(design: Design, index: int, resources: Resources) -> PlannedPass:
     """Choose where a pass decodes its input and encodes its result, before memory is considered."""
+    job = design.job
+    array_pass = design.passes[index]
     asked = job.run.codecs
     absent = "the workers have no GPU" if resources.device.kind == "cpu" else resources.nvcomp_missing
     if asked == "gpu" and absent:
@@ -86,9 +88,10 @@ def with_codec_routes(job: Job, array_pass: Pass, resources: Resources) -> Plann
 
     source = array_pass.source.array
     return PlannedPass(
+        index,
         array_pass,
         decoding=route(
             source, _decoding_obstacle(job, source), resources.device.kind == "cuda" and _decodes_by_chunk(source)
         ),
-        encoding=route(array_pass.target, _encoding_obstacle(job, array_pass.target)),
+        encoding=route(array_pass.sink.array, _encoding_obstacle(job, array_pass.sink.array)),
     )

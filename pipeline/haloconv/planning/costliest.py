@@ -14,13 +14,15 @@ import pickle
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from haloconv.design.passes import Filtering, Pass, Reach, Work
+from haloconv.design.passes import Pass
 from haloconv.planning.grid import Grid
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv_workers.core.device import Device
+from haloconv_workers.core.grid import Reach
 from haloconv_workers.core.region import Region, Shape, ceil_div
 from haloconv_workers.cpu.runtime import SPECTRA_BYTES
 from haloconv_workers.executor import BlockCost
+from haloconv_workers.program import Program
 
 _MOST_ESTIMATES = 256
 """Kinds of block times the nodes of the program, up to which every kind is tried. Three axes give at most 216 kinds."""
@@ -55,23 +57,20 @@ def _kinds_along(size: int, length: int, volume: int, reach: Reach) -> list[int]
     return [kinds[kind] for kind in sorted(kinds, reverse=True)]
 
 
-def pickled_array_bytes(works: Iterable[Work]) -> int:
-    """The bytes of the weights and other arrays that travel to each worker with these passes' arithmetic."""
+def pickled_array_bytes(programs: Iterable[Program]) -> int:
+    """The bytes of the weights and other arrays that travel to each worker with these programs."""
     buffers: list[pickle.PickleBuffer] = []
-    pickle.dumps(list(works), protocol=5, buffer_callback=buffers.append)
+    pickle.dumps(list(programs), protocol=5, buffer_callback=buffers.append)
     return sum(memoryview(buffer).nbytes for buffer in buffers)
 
 
 def likeness(planned: PlannedPass) -> Hashable:
     """All of a pass that its memory depends on. Passes that are alike, as a plate's fields mostly are, share a plan."""
     array_pass = planned.array_pass
-    work = array_pass.work
-    arithmetic = work.program.cost_class if isinstance(work, Filtering) else array_pass.halves_holes
-    views = array_pass.source, *(extra.view for extra in array_pass.extras)
-    reading = tuple((view.shape, view.array.chunks, view.array.dtype, tuple(view.picks)) for view in views)
-    target = array_pass.target
-    writing = array_pass.shape, array_pass.unit, array_pass.arrangement, target.dtype, target.chunks
-    return arithmetic, work.reaches(), reading, writing, planned.decoding, planned.encoding
+    reading = tuple((view.shape, view.array.chunks, view.array.dtype, tuple(view.picks)) for view in array_pass.inputs)
+    target = array_pass.sink.array
+    writing = array_pass.shape, array_pass.sink.unit, array_pass.sink.arrangement, target.dtype, target.chunks
+    return array_pass.program.cost_class, array_pass.reaches, reading, writing, planned.decoding, planned.encoding
 
 
 class BlockCosts:
@@ -85,23 +84,22 @@ class BlockCosts:
 
     @functools.cached_property
     def weights_bytes(self) -> int:
-        return pickled_array_bytes([self._pass.work])
+        return pickled_array_bytes([self._pass.program])
 
     def _cost(self, grid: Grid, position: Shape) -> BlockCost:
         block = grid.covering(Region(position, tuple(index + 1 for index in position)))
         if block not in self._costs:
-            self._costs[block] = self._pass.work.estimate(self._device, self._pass.input_dtypes, block)
+            self._costs[block] = self._pass.estimate(self._device, block)
         return self._costs[block]
 
     def _kinds(self, grid: Grid) -> list[list[int]]:
-        axes = zip(grid.block, grid.shape, self._pass.source.shape, self._pass.work.reaches())
+        axes = zip(grid.block, grid.shape, self._pass.source.shape, self._pass.reaches)
         return list(itertools.starmap(_kinds_along, axes))
 
     def _candidates(self, grid: Grid) -> Iterator[BlockCost]:
         """The cost of every kind of block. Where that would take long, the costliest is sought axis by axis."""
         kinds = self._kinds(grid)
-        work = self._pass.work
-        nodes = len(work.program.nodes) if isinstance(work, Filtering) else 1
+        nodes = len(self._pass.program.nodes)
         if nodes * math.prod(map(len, kinds)) <= _MOST_ESTIMATES:
             yield from (self._cost(grid, position) for position in itertools.product(*kinds))
             return

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from haloconv.cluster.resources import Resources
-from haloconv.design.passes import Filtering, Pass
+from haloconv.design.passes import Pass
 from haloconv.planning.costliest import BlockCosts, pickled_array_bytes
 from haloconv.planning.grid import Grid
 from haloconv.planning.planned_pass import PlannedPass
@@ -87,10 +87,10 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
     array_pass = start.array_pass
     resources = start.resources
     slots = resources.workers * start.threads / peers
-    scale = math.prod(reach.scale for reach in array_pass.work.reaches())
+    scale = math.prod(reach.scale for reach in array_pass.reaches)
     gpu_codecs = planned.has_gpu_codec
     usual = _GOOD_CHUNKWISE_BLOCK if planned.decoding.by_chunk else _GOOD_BLOCK[resources.device.kind]
-    good = (_GOOD_CODEC_BLOCK if gpu_codecs else usual) / math.sqrt(array_pass.arrangement.bank or 1)
+    good = (_GOOD_CODEC_BLOCK if gpu_codecs else usual) / math.sqrt(array_pass.sink.arrangement.bank or 1)
 
     def values(sizing: Sizing) -> int:
         return math.prod(map(min, sizing.grid.block, array_pass.shape)) * scale
@@ -201,7 +201,7 @@ def size_pass(
     """
     array_pass = planned.array_pass
     ones = (1,) * len(array_pass.shape)
-    least = [max(1, (reach.halo if route == "overlap" else 0)) for reach in array_pass.work.reaches()]
+    least = [max(1, (reach.halo if route == "overlap" else 0)) for reach in array_pass.reaches]
     smallest = tuple(
         round_up(min(n, max(k, m)), u) for n, k, m, u in zip(array_pass.shape, block or ones, least, planned.unit)
     )
@@ -236,12 +236,12 @@ def on_the_same_workers(sizings: Sequence[Sizing], passes: Sequence[Pass]) -> li
     held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
     spectra = max(sizing.demand.spectra for sizing in sizings)
     # Images may have weights of their own, as FITS files have beams.
-    programs = {array_pass.work.program.nodes for array_pass in passes if isinstance(array_pass.work, Filtering)}
+    programs = {array_pass.program.nodes for array_pass in passes}
     spectra = max(spectra, min(SPECTRA_BYTES, spectra * max(len(programs), len(sizings))))
     shared = Shared(
         cache=max(sizing.cache_bytes for sizing in sizings),
         buffers=(max(held), max(out)),
-        weights=pickled_array_bytes(array_pass.work for array_pass in passes),
+        weights=pickled_array_bytes(array_pass.program for array_pass in passes),
         spectra=spectra,
     )
     threads = min(sizing.threads for sizing in sizings)

@@ -17,15 +17,39 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from haloconv.design.graph import FromPass, PassGraph
+from haloconv.design.passes import Pass
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.sizing import Sizing
 from haloconv.planning.traffic import Traffic
-from haloconv_workers.core.region import Shape
+from haloconv_workers.core.region import Region, Shape
 
 _MOST_GROWTH = 2
 """The factor by which a block may have to grow, to cover whole objects of the fused passes."""
 _MOST_EXTRA_WORK = 1.2
 """The factor by which the reshaped blocks may read and decode more than the plain ones."""
+
+
+def _reads_only_its_block(array_pass: Pass) -> bool:
+    """Whether the blocks of a pass cut its one input into boxes that don't overlap, and are stored as they are."""
+    if array_pass.extras or array_pass.source.picks or not array_pass.sink.keeps_axes:
+        return False
+    is_whole = array_pass.window == Region.whole(array_pass.program.output_grid(array_pass.source.shape).shape)
+    return is_whole and not any(reach.halo or reach.offset for reach in array_pass.reaches)
+
+
+def chains(graph: PassGraph) -> list[list[int]]:
+    """Cut the graph into chains of passes, by index. Each pass in a chain could be fused to the one before it."""
+    found: list[list[int]] = []
+    by_last_pass: dict[int, list[int]] = {}
+    for index, (array_pass, (origin, *_)) in enumerate(zip(graph.passes, graph.origins)):
+        if isinstance(origin, FromPass) and origin.index in by_last_pass and _reads_only_its_block(array_pass):
+            chain = by_last_pass.pop(origin.index)
+        else:
+            found.append(chain := [])
+        chain.append(index)
+        by_last_pass[index] = chain
+    return found
 
 
 def _values(block: Shape, planned: PlannedPass) -> int:

@@ -43,19 +43,29 @@ class Plan(Summary):
     def numbering(self) -> Numbering:
         return Numbering([sizing.grid for sizing in self.sizings])
 
-    def fused_blocks(self, number: int) -> Iterator[tuple[int, int]]:
-        """The stage and the number of each block of a fused pass that is computed together with this block."""
-        index = self.numbering.pass_of(number)
-        blocks = self.sizings[index].planned.fused_blocks(self.numbering.region(number))
-        # The first passes are those of the images' full levels, in order.
-        for (fused, region), follower in zip(blocks, self.design.pyramids[index][1:]):
-            grid = self.numbering.grids[follower]
+    def blocks_of_stage(self, stage: int) -> range:
+        """The numbers of the blocks of all passes in a stage."""
+        indices = self.design.graph.stages[stage]
+        return range(self.numbering.of_pass(indices[0]).start, self.numbering.of_pass(indices[-1]).stop)
+
+    def stage_of_block(self, number: int) -> int:
+        return self.design.graph.stage_of[self.numbering.pass_of(number)]
+
+    def sizings_of_stage(self, stage: int) -> list[Sizing]:
+        """One sizing for each kind of pass in a stage."""
+        return [sizing for sizing in self.distinct_sizings if self.design.graph.stage_of[sizing.planned.index] == stage]
+
+    def fused_blocks(self, number: int) -> Iterator[int]:
+        """The number of each block of a fused pass that is computed together with this block."""
+        planned = self.sizings[self.numbering.pass_of(number)].planned
+        for fused, region in planned.fused_blocks(self.numbering.region(number)):
+            grid = self.numbering.grids[fused.index]
             position = [start // size for start, size in zip(region.start, grid.block)]
-            yield fused.array_pass.stage, self.numbering.of_pass(follower).start + grid.number(position)
+            yield self.numbering.of_pass(fused.index).start + grid.number(position)
 
     @property
     def output_bytes(self) -> int:
-        return sum(array_pass.output_bytes(array_pass.shape) for array_pass in self.design.passes)
+        return sum(array_pass.sink.block_bytes(array_pass.shape) for array_pass in self.design.passes)
 
     @functools.cached_property
     def distinct_sizings(self) -> list[Sizing]:
@@ -189,7 +199,7 @@ class Plan(Summary):
             "workers": resources.workers,
             "threads": first.threads,
             "block": list(map(min, first.grid.block, first.grid.shape)),
-            "halo": [reach.halo for reach in first.array_pass.work.reaches()],
+            "halo": [reach.halo for reach in first.array_pass.reaches],
             "work": round(self.work, 3),
             "halos": first.route,
             "halos_reason": "the default" if self.design.job.run.halos == "auto" else "as asked",

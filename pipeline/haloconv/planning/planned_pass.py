@@ -32,11 +32,16 @@ class CodecRoute(NamedTuple):
 class PlannedPass:
     """How workers run one pass. The pass itself is the design's own, and no plan changes it."""
 
+    index: int
+    """The position of the pass among the design's passes."""
     array_pass: Pass
     decoding: CodecRoute
     encoding: CodecRoute
     fused: tuple[PlannedPass, ...] = ()
-    """Later passes that each block also computes, each from the result of the one before while that is in memory."""
+    """Later passes that each block also computes, each from the result of the one before while that is in memory.
+
+    Their sinks are then further sinks of this pass's blocks.
+    """
 
     @property
     def has_gpu_codec(self) -> bool:
@@ -49,19 +54,19 @@ class PlannedPass:
     @property
     def unit(self) -> Shape:
         """The smallest block, which covers whole objects of the pass's own array and of the fused passes' arrays."""
-        target = self.array_pass.target
+        target = self.array_pass.sink.array
         stored = target.objects
         whole = tuple(map(round_up, target.shape, stored))
         scale = (1,) * len(stored)
         for fused in self.fused:
-            scale = tuple(k * reach.scale for k, reach in zip(scale, fused.array_pass.work.reaches()))
+            scale = tuple(k * reach.scale for k, reach in zip(scale, fused.array_pass.reaches))
             stored = tuple(min(n, math.lcm(a, b * k)) for n, a, b, k in zip(whole, stored, fused.unit, scale))
-        return self.array_pass.arrangement.covering(stored)
+        return self.array_pass.sink.arrangement.covering(stored)
 
     def fused_blocks(self, block: Region) -> Iterator[tuple[PlannedPass, Region]]:
         """Each fused pass, with its block that is computed from this `block`."""
-        region = self.array_pass.arrangement.stored(block)
+        region = self.array_pass.sink.arrangement.stored(block)
         for fused in self.fused:
-            spans = zip(region.spans, fused.array_pass.work.reaches())
+            spans = zip(region.spans, fused.array_pass.reaches)
             region = Region.of([(a // reach.scale, ceil_div(b, reach.scale)) for (a, b), reach in spans])
             yield fused, region

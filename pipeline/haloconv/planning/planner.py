@@ -16,7 +16,7 @@ from haloconv.outputs import destination, ledger
 from haloconv.planning.codec_routes import with_codec_routes
 from haloconv.planning.costliest import likeness
 from haloconv.planning.fitting import on_the_same_workers, size_pass, with_writing_behind
-from haloconv.planning.fusing import blocks_of_followers, reshaped_for_fusing, with_fused
+from haloconv.planning.fusing import blocks_of_followers, chains, reshaped_for_fusing, with_fused
 from haloconv.planning.grid import Grid
 from haloconv.planning.plan import Plan
 from haloconv.planning.planned_pass import PlannedPass
@@ -33,10 +33,11 @@ _GPU_MEMORY_FOR_SCRATCH = 8
 """A GPU worker has at least so many times the scratch memory of all its threads."""
 
 
-def _asked_block(design: Design, array_pass: Pass) -> Shape | None:
+def _asked_block(design: Design, index: int) -> Shape | None:
+    """The block that run.block gives. It applies to the first stage, whose passes read the job's input."""
     job = design.job
     axes = design.product.images[0].image.axes
-    if job.run.block is None or array_pass.stage:
+    if job.run.block is None or design.graph.stage_of[index] > 0:
         return None
     try:
         sizes = line_up(axes, range(len(axes)), job.run.block, 1)
@@ -47,13 +48,11 @@ def _asked_block(design: Design, array_pass: Pass) -> Shape | None:
 
 def _too_thin(sizing: Sizing) -> bool:
     grid = sizing.grid
-    return any(
-        count > 1 and n < r.halo for count, n, r in zip(grid.counts, grid.block, sizing.array_pass.work.reaches())
-    )
+    return any(count > 1 and n < r.halo for count, n, r in zip(grid.counts, grid.block, sizing.array_pass.reaches))
 
 
 def _chunks_in_a_shard(array_pass: Pass) -> int:
-    return math.prod(array_pass.target.sharding.counts) if array_pass.target.sharding else 1
+    return math.prod(array_pass.sink.array.sharding.counts) if array_pass.sink.array.sharding else 1
 
 
 def _other_remedy(design: Design, sizing: Sizing, needed: int, resumed: bool) -> str:
@@ -102,7 +101,7 @@ def _size_route(design: Design, planned: PlannedPass, resources: Resources, rout
     if route == "overlap":
         decoding = planned.decoding.on_host("map_overlap exchanges decoded values")
         planned = dataclasses.replace(planned, decoding=decoding)
-    block = _asked_block(design, planned.array_pass)
+    block = _asked_block(design, planned.index)
     peers = len(design.product.images)
     try:
         sizing = size_pass(planned, resources, route, block, grid, peers)
@@ -120,7 +119,8 @@ def _size_route(design: Design, planned: PlannedPass, resources: Resources, rout
 def _size(design: Design, planned: PlannedPass, resources: Resources, grid: Grid | None) -> Sizing:
     """Size a pass, or refuse it. Its blocks read their own halos, unless the job asks for map_overlap."""
     job = design.job
-    route: Route = "overlap" if job.run.halos == "overlap" and not planned.array_pass.stage else "read"
+    is_in_first_stage = design.graph.stage_of[planned.index] == 0
+    route: Route = "overlap" if job.run.halos == "overlap" and is_in_first_stage else "read"
     sizing = _size_route(design, planned, resources, route, grid)
     if route == "overlap" and _too_thin(sizing):
         raise JobError(
@@ -148,22 +148,48 @@ def _size_chain(
     return [with_writing_behind(sizing) for sizing in (with_fused(first, later), *later)]
 
 
-def _planned_like(like: PlannedPass, chain: Sequence[Pass]) -> PlannedPass:
-    """The choices that were made for `like`, for the first pass of a chain that is alike."""
-    fused = tuple(dataclasses.replace(own, array_pass=follower) for own, follower in zip(like.fused, chain[1:]))
-    return dataclasses.replace(like, array_pass=chain[0], fused=fused)
+def _sized_like(like: Sizing, chain: Sequence[PlannedPass]) -> Sizing:
+    """Give the first pass of a chain all the choices that were made for `like`, whose chain is alike."""
+    first, *fused = (
+        dataclasses.replace(chosen, index=own.index, array_pass=own.array_pass)
+        for chosen, own in zip((like.planned, *like.planned.fused), chain)
+    )
+    return dataclasses.replace(like, planned=dataclasses.replace(first, fused=tuple(fused)))
 
 
-def _fit_stages(design: Design, pyramids: Sequence[list[Sizing]], resumed: bool) -> None:
-    """Change the sizings of each kind of image, in place, so that the passes of each stage can share workers."""
-    for stage in range(max(map(len, pyramids))):
-        taking_part = [pyramid for pyramid in pyramids if stage < len(pyramid)]
-        passes = [array_pass for array_pass in design.passes if array_pass.stage == stage]
-        together = on_the_same_workers([pyramid[stage] for pyramid in taking_part], passes)
-        for pyramid, sizing in zip(taking_part, together):
+def _fit_stages(design: Design, sized: dict[int, Sizing], resumed: bool) -> dict[int, Sizing]:
+    """Fit the unlike passes of each stage together, so that they can share workers. Sizings are by the pass's index."""
+    fitted = {}
+    for indices in design.graph.stages:
+        unlike = [sized[index] for index in indices if index in sized]
+        for sizing in on_the_same_workers(unlike, [design.passes[index] for index in indices]):
             if not sizing.fits:
                 raise _refusal(design, sizing, resumed)
-            pyramid[stage] = sizing
+            fitted[sizing.planned.index] = sizing
+    return fitted
+
+
+def _size_all(design: Design, resources: Resources, grids: Sequence[Grid | None], resumed: bool) -> tuple[Sizing, ...]:
+    """Size every pass. Of chains that are alike, as a plate's fields mostly are, the first is the model for all."""
+    models: dict[Hashable, list[int]] = {}
+    sized: dict[int, Sizing] = {}
+    chains_with_models = []
+    for indices in chains(design.graph):
+        chain = [with_codec_routes(design, index, resources) for index in indices]
+        own_grids = [grids[index] for index in indices]
+        key: Hashable = design.graph.stage_of[indices[0]], *map(likeness, chain), *own_grids
+        model = models.setdefault(key, indices)
+        if model is indices:
+            sized |= zip(indices, _size_chain(design, chain, resources, own_grids))
+        chains_with_models.append((chain, model))
+    if len(chains_with_models) > 1:
+        sized = _fit_stages(design, sized, resumed)
+    sizings = [
+        _sized_like(sized[like], chain[position:])
+        for chain, model in chains_with_models
+        for position, like in enumerate(model)
+    ]
+    return tuple(sorted(sizings, key=lambda sizing: sizing.planned.index))
 
 
 def make_plan(design: Design, resources: Resources, action: destination.Action, claim: ledger.Claim | None) -> Plan:
@@ -173,26 +199,9 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
         scratch = min(resources.device.scratch, share)
         resources = resources._replace(device=dataclasses.replace(resources.device, scratch=scratch))
     grids = [Grid.from_json(grid) if grid else None for grid in claim.grids] if claim else [None] * len(design.passes)
-    # The fields of a plate are mostly alike.
-    known: dict[Hashable, list[Sizing]] = {}
-    members: dict[int, tuple[Hashable, list[Pass]]] = {}
-    for indices in design.pyramids:
-        passes = [design.passes[index] for index in indices]
-        planned = [with_codec_routes(design.job, array_pass, resources) for array_pass in passes]
-        own_grids = [grids[index] for index in indices]
-        key: Hashable = *map(likeness, planned), *own_grids
-        if key not in known:
-            known[key] = _size_chain(design, planned, resources, own_grids)
-        members |= dict.fromkeys(indices, (key, passes))
-    if len(design.pyramids) > 1:
-        _fit_stages(design, list(known.values()), resumed=claim is not None)
-    sizings = []
-    for index, (key, passes) in sorted(members.items()):
-        stage = design.passes[index].stage
-        like = known[key][stage]
-        sizings.append(dataclasses.replace(like, planned=_planned_like(like.planned, passes[stage:])))
+    sizings = _size_all(design, resources, grids, resumed=claim is not None)
     done = len(ledger.read_progress(design.product.store, claim).done) if claim else 0
-    return Plan(design, resources, tuple(sizings), action, done)
+    return Plan(design, resources, sizings, action, done)
 
 
 def look(design: Design, keep_finished: bool = False) -> tuple[destination.Action, ledger.Claim | None]:

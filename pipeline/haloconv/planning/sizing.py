@@ -140,9 +140,7 @@ class Sizing:
     @property
     def tasks(self) -> int:
         """map_overlap slices a piece from each neighbour, joins them, and has a few tasks more."""
-        neighbours = math.prod(
-            3 for reach, n in zip(self.array_pass.work.reaches(), self.grid.counts) if reach.halo and n > 1
-        )
+        neighbours = math.prod(3 for reach, n in zip(self.array_pass.reaches, self.grid.counts) if reach.halo and n > 1)
         return self.grid.size * (1 if self.route == "read" else neighbours + 2)
 
     @functools.cached_property
@@ -167,7 +165,7 @@ class Sizing:
     def block_bytes(self) -> tuple[int, int]:
         """The bytes of a block's input and of its output."""
         held = Traffic(self.array_pass, self.grid.block).held * self.array_pass.source.array.dtype.itemsize
-        return held, self.array_pass.output_bytes(tuple(map(min, self.grid.block, self.grid.shape)))
+        return held, self.array_pass.sink.block_bytes(tuple(map(min, self.grid.block, self.grid.shape)))
 
     @property
     def batch_bytes(self) -> int:
@@ -182,7 +180,7 @@ class Sizing:
         array_pass = self.array_pass
         (held, out) = self.block_bytes
         touched = Traffic(self.array_pass, self.grid.block).touched_bytes
-        unit = math.prod(array_pass.target.objects) * array_pass.target.dtype.itemsize
+        unit = math.prod(array_pass.sink.array.objects) * array_pass.sink.array.dtype.itemsize
         return [
             _Side(self.planned.decoding, held, touched, array_pass.source.array.chunk_bytes),
             _Side(self.planned.encoding, out, out, unit),
@@ -209,7 +207,7 @@ class Sizing:
     @property
     def _encoder_bytes(self) -> int:
         """What tensorstore holds for a thread's write, beside the values."""
-        target = self.array_pass.target
+        target = self.array_pass.sink.array
         if self.planned.encoding.on_gpu:
             return 0
         writing = self._sides[1]
@@ -250,14 +248,14 @@ class Sizing:
     def _fused_bytes(self) -> int:
         """The bytes of the results that the fused passes make from one block."""
         blocks = self.planned.fused_blocks(self.grid.region(0))
-        return sum(fused.array_pass.output_bytes(region.shape) for fused, region in blocks)
+        return sum(fused.array_pass.sink.block_bytes(region.shape) for fused, region in blocks)
 
     @functools.cached_property
     def _peak(self) -> int:
         """The most bytes on the device while a block is computed, for its own pass or for a fused one."""
         peaks = [self.demand.peak]
         for fused, region in self.planned.fused_blocks(self.grid.region(0)):
-            cost = fused.array_pass.work.estimate(self.resources.device, fused.array_pass.input_dtypes, region)
+            cost = fused.array_pass.estimate(self.resources.device, region)
             peaks.append(cost.peak + self._fused_bytes)
         return max(peaks)
 
@@ -293,7 +291,7 @@ class Sizing:
         if kind == "cuda":
             each += self.demand.host_scratch
         writing = self._encoder_bytes + self._fused_bytes
-        if array_pass.arrangement.merged_into is not None:
+        if array_pass.sink.arrangement.merged_into is not None:
             writing += out
         each += writing
         waiting = writing + self.buffer_bytes[1] + self._sides[1].under_way(self.batch_bytes)
@@ -324,7 +322,7 @@ class Sizing:
         if writing.route.on_gpu:
             each += _ENCODING_COPIES * writing.chunks
             encoder = 2 * writing.chunks
-            if (compression := self.array_pass.target.common) and compression.name.endswith("zstd"):
+            if (compression := self.array_pass.sink.array.common) and compression.name.endswith("zstd"):
                 encoder += _ENCODER_SCRATCH * self.resources.device.multiprocessors
             shared += min(self.threads, ENCODING_BLOCKS) * encoder
             shared += self.behind * writing.chunks + (self.threads + self.behind) * self._fused_bytes

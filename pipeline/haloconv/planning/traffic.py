@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haloconv.design.passes import Pass, Reach
+from haloconv.design.passes import Pass
+from haloconv_workers.core.grid import Reach
 from haloconv_workers.core.region import Shape, ceil_div
 
 _SAMPLED_PIECES = 2048
@@ -46,7 +47,7 @@ class Traffic:
 
     def __init__(self, array_pass: Pass, piece: Shape, halo: bool = True) -> None:
         array = array_pass.source.array
-        reaches = [reach._replace(halo=(reach.halo if halo else 0)) for reach in array_pass.work.reaches()]
+        reaches = [reach._replace(halo=(reach.halo if halo else 0)) for reach in array_pass.reaches]
         turned = array_pass.source.turned
         scattered = array_pass.source.picks.keys() - set(turned)
         chunks = [1 if axis in scattered else n for axis, n in enumerate(array.chunks)]

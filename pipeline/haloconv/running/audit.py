@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from haloconv.array_io.listing import Listing
-from haloconv.outputs.identity import PYRAMID
+from haloconv.design.graph import FromJob
+from haloconv.outputs.identity import LATER_STAGES
 from haloconv.outputs.ledger import Claim, Progress
 from haloconv.outputs.ranges import Ranges
 from haloconv.planning.grid import Grid, Numbering
@@ -33,19 +34,20 @@ class PlannedBlocks(NamedTuple):
         assert inventory is not None
 
         def is_stale(number: int) -> bool:
-            # The first passes are those of the input's images, in order. A pyramid is made again as a whole.
             index = numbering.pass_of(number)
+            images = [origin.image for origin in design.graph.origins[index] if isinstance(origin, FromJob)]
             array_pass = design.passes[index]
-            if array_pass.stage > 0:
+            # A pass that reads what another has stored is done again as a whole.
+            if len(images) < len(array_pass.inputs):
                 return True
-            needed = array_pass.work.needs(numbering.region(number))
-            read = [(index, stored) for _, stored in array_pass.source.parts(needed)]
-            for image, extra in enumerate(array_pass.extras, len(design.product.images)):
+            needed = array_pass.needs(numbering.region(number))
+            read = [(images[0], stored) for _, stored in array_pass.source.parts(needed)]
+            for image, extra in zip(images[1:], array_pass.extras):
                 read += [(image, stored) for stored in extra.stored_parts(needed)]
             return any(changed & inventory.entries_of(*part) for part in read)
 
         stale = Ranges.of(filter(is_stale, done))
-        if stale and changed != {PYRAMID}:
+        if stale and changed != {LATER_STAGES}:
             logger.warning(
                 f"Part of {design.identity.sources.roots} has been written since the last run, so {len(stale):,} "
                 "finished blocks are done again."
@@ -60,25 +62,27 @@ class Audit(NamedTuple):
     """The listings of the stage's arrays, by name."""
 
 
-def _list_targets(plan: Plan, stage: int) -> Iterator[tuple[str, Listing]]:
-    for target in (array_pass.target for array_pass in plan.design.passes if array_pass.stage == stage):
-        listing = target.list_objects([range(n) for n in target.shape])
+def _list_sinks(plan: Plan, stage: int) -> Iterator[tuple[str, Listing]]:
+    for index in plan.design.graph.stages[stage]:
+        sink = plan.design.passes[index].sink
         # Another run of the job may write the same objects again.
-        yield target.name, dataclasses.replace(listing, newest=None)
+        yield sink.array.name, dataclasses.replace(sink.list_objects(), newest=None)
 
 
-def audit_stage(plan: Plan, progress: Progress, stage: int, numbers: range) -> Audit:
-    """List the output of the stage whose blocks have these numbers. Raises OSError.
+def audit_stage(plan: Plan, progress: Progress, stage: int) -> Audit:
+    """List the sinks of a stage, and find which of its recorded blocks are whole. Raises OSError.
 
-    An object that holds only the fill value isn't stored, so an absent one may be in order. Each run records how many
-    it left out. If its blocks lack another number, those that lack any can't be trusted.
+    Objects that hold only the fill value are not stored, and each run records how many it left out. If the listing
+    shows another number, objects were lost. We can't tell which, so every block of that run with an absent object is
+    computed again.
     """
-    listings = dict(_list_targets(plan, stage))
+    listings = dict(_list_sinks(plan, stage))
     numbering = plan.numbering
+    numbers = plan.blocks_of_stage(stage)
 
     def absent_in(number: int) -> int:
-        array_pass = plan.design.passes[numbering.pass_of(number)]
-        return listings[array_pass.target.name].absent_in(array_pass.arrangement.stored(numbering.region(number)))
+        sink = plan.design.passes[numbering.pass_of(number)].sink
+        return sink.absent_in(listings[sink.array.name], numbering.region(number))
 
     if not any(listing.absent for listing in listings.values()):
         return Audit(progress.done.within(numbers), listings)

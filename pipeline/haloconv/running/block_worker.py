@@ -168,7 +168,7 @@ class BlockWorker:
     def _is_empty(self, array_pass: Pass, block: Region) -> bool:
         """Whether the block's input is absent and its result the fill value, so that nothing need be written."""
         array = array_pass.source.array
-        parts = [stored for _, stored in array_pass.source.parts(array_pass.work.needs(block))]
+        parts = [stored for _, stored in array_pass.source.parts(array_pass.needs(block))]
         if array_pass.strict:
             _refuse_missing(array, parts)
         if not array_pass.leaves_fill or not all(map(array.is_absent, parts)):
@@ -183,7 +183,7 @@ class BlockWorker:
         for own, region in ((planned, block), *planned.fused_blocks(block)):
             if not own.array_pass.leaves_fill:
                 break
-            keys.append(own.array_pass.target.keys_in(own.array_pass.arrangement.stored(region)))
+            keys.append(own.array_pass.sink.keys_in(region))
         return _Computed(functools.partial(self._writer.leave_out, keys), skipped=True)
 
     def _compute(
@@ -203,10 +203,10 @@ class BlockWorker:
         inputs = [x]
         if array_pass.extras:
             # map_overlap may bring more than the block needs.
-            needed = array_pass.work.needs(block)
+            needed = array_pass.needs(block)
             inputs = [x[needed.slices(held)], *self._load_extras(array_pass, needed, watch)]
             held = needed
-        tally = array_pass.work.compute(runtime, inputs, held, block, result)
+        tally = array_pass.compute(runtime, inputs, held, block, result)
         runtime.wait()
         del x, inputs
         watch.lap("compute")
@@ -219,11 +219,11 @@ class BlockWorker:
         self, planned: PlannedPass, block: Region, result: Array, outputs: Sequence[Buffer], watch: Stopwatch
     ) -> Iterator[PendingWrite]:
         """Compute each fused pass from the result of the pass before it, while that is on the device."""
-        source = planned.array_pass.arrangement.values(result)
+        source = planned.array_pass.sink.arrangement.values(result)
         for (fused, region), output in zip(planned.fused_blocks(block), outputs):
             array_pass = fused.array_pass
             result = self._writer.result_for(fused, region, output)
-            array_pass.work.compute(self._runtime, [source], array_pass.work.needs(region), region, result)
+            array_pass.compute(self._runtime, [source], array_pass.needs(region), region, result)
             self._runtime.wait()
             watch.lap("compute")
             yield self._writer.take_over(fused, region, result, output, watch)
@@ -251,7 +251,7 @@ class BlockWorker:
         planned = self._assignment.passes[index]
         array_pass = planned.array_pass
         runtime = self._runtime
-        data, held = given or (None, array_pass.work.needs(block))
+        data, held = given or (None, array_pass.needs(block))
         if planned.decoding.by_chunk:
             x = runtime.empty(held.shape, array_pass.source.array.dtype)
             array_pass.source.read(lambda part, out: self._device_reader(index).read(part, out, watch), held, x)

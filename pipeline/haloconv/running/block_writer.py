@@ -44,7 +44,7 @@ class BlockWriter:
         # By array. A plate has thousands, of which a few are in use at a time.
         self._writers: Cache[Writer] = Cache(2 * count * len(sizes))
         self._device_writers: Cache[DeviceWriter] = Cache(2 * count * len(sizes))
-        store = assignment.passes[0].array_pass.target.store
+        store = assignment.passes[0].array_pass.sink.array.store
         assert isinstance(store, WritableStore)
         self._store = store
         self._fence = fence.Fence(store, assignment.token)
@@ -55,17 +55,17 @@ class BlockWriter:
     def result_for(self, planned: PlannedPass, block: Region, buffer: Buffer) -> Array:
         """An array on the device to compute a block into. On the CPU it is the buffer itself."""
         array_pass = planned.array_pass
-        shape = array_pass.arrangement.result_shape(block.shape)
+        shape = array_pass.sink.arrangement.result_shape(block.shape)
         if planned.encoding.on_gpu:
-            return self._runtime.empty(shape, array_pass.target.dtype)
-        return self._runtime.device_buffer_for(buffer.array(shape, array_pass.target.dtype))
+            return self._runtime.empty(shape, array_pass.sink.array.dtype)
+        return self._runtime.device_buffer_for(buffer.array(shape, array_pass.sink.array.dtype))
 
     def take_over(
         self, planned: PlannedPass, block: Region, result: Array, buffer: Buffer, watch: Stopwatch
     ) -> PendingWrite:
         """Encode a result on the GPU, or bring it into the buffer."""
-        target = planned.array_pass.target
-        arrangement = planned.array_pass.arrangement
+        target = planned.array_pass.sink.array
+        arrangement = planned.array_pass.sink.arrangement
         if planned.encoding.on_gpu:
             staging = self._staging
             assert staging is not None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import dataclasses
-import itertools
 import pickle
 import queue
 import sys
@@ -58,7 +57,7 @@ def _with_listings(planned: PlannedPass, listings: Sequence[Listing | None]) -> 
 
 def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Sequence[Listing | None]]) -> Assignment:
     job = plan.design.job
-    sizings = [s for s in plan.distinct_sizings if s.array_pass.stage == stage]
+    sizings = plan.sizings_of_stage(stage)
     held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
     planned = max(sizing.host_bytes for sizing in sizings)
     return Assignment(
@@ -119,13 +118,6 @@ class Driver:
         self._tick = tick
         self._workers: list[str] = []
         self._looked = 0.0
-
-    def stages(self) -> list[range]:
-        """The block numbers of each stage."""
-        numbering = self._plan.numbering
-        passes = self._plan.design.passes
-        groups = [list(group) for _, group in itertools.groupby(range(len(passes)), lambda i: passes[i].stage)]
-        return [range(numbering.of_pass(group[0]).start, numbering.of_pass(group[-1]).stop) for group in groups]
 
     def _look_around(self, progressed: bool) -> None:
         self._connection.tend(progressed)
@@ -194,8 +186,8 @@ class Driver:
             recorder.add(outcome.number, stage, tally, outcome.left_out)
             self._report.add(outcome, stage, self._plan.numbering.region(outcome.number).size)
             fused_blocks = self._plan.fused_blocks(outcome.number) if outcome.fused else ()
-            for left_out, (fused_stage, number) in zip(outcome.fused, fused_blocks):
-                recorder.add(number, fused_stage, Tally(), left_out)
+            for left_out, number in zip(outcome.fused, fused_blocks):
+                recorder.add(number, self._plan.stage_of_block(number), Tally(), left_out)
                 self._report.count(number, outcome.skipped, self._plan.numbering.region(number).size)
         recorder.save_if_due()
         for result in results:

@@ -28,14 +28,10 @@ class Feed(ABC):
         self._plan = plan
         self._assignment = assignment
         self._pending = collections.deque(pending)
-        sizings = [sizing for sizing in plan.sizings if sizing.array_pass.stage == self._stage]
+        sizings = plan.sizings_of_stage(plan.stage_of_block(pending[0].start))
         self._threads = min(sizing.threads for sizing in sizings)
         self._behind = min(sizing.behind for sizing in sizings)
         self._name = uuid.uuid4().hex
-
-    @property
-    def _stage(self) -> int:
-        return self._plan.design.passes[self._plan.numbering.pass_of(self._pending[0].start)].stage
 
     @abstractmethod
     def top_up(self, workers: Sequence[str]) -> list[Any]:
@@ -124,22 +120,22 @@ class _Window:
     """
 
     def __init__(self, plan: Plan, index: int, positions: Region) -> None:
-        work = plan.design.passes[index].work
+        array_pass = plan.design.passes[index]
         self._grid = plan.sizings[index].grid
         self._index = index
         self._first = plan.numbering.of_pass(index).start
         self._positions = positions
         covered = self._grid.covering(positions)
-        reaches = work.reaches()
+        reaches = array_pass.reaches
         # Blocks at the faces wrap round, although the whole axis alone would not need to.
         round_faces = [
             reach.halo if reach.wraps and count > 1 else 0 for reach, count in zip(reaches, self._grid.counts)
         ]
-        self._needed = work.needs(covered).hull(covered.moved([reach.offset for reach in reaches]).grown(round_faces))
+        self._needed = array_pass.needs(covered).hull(array_pass.wanted(covered).grown(round_faces))
         self.edges = []
         self._margins = []
         for (a, b), (low, high), size, (_, offset, halo, _) in zip(
-            covered.spans, self._needed.spans, self._grid.block, work.reaches()
+            covered.spans, self._needed.spans, self._grid.block, reaches
         ):
             edges = [*range(a + offset, b + offset, size), b + offset]
             self._margins.append(int(low < edges[0]))
@@ -150,7 +146,7 @@ class _Window:
             if low < edges[0]:
                 edges.insert(0, edges[0] - halo)
             self.edges.append(edges)
-        self.depth = tuple((reach.halo if len(edges) > 2 else 0) for reach, edges in zip(work.reaches(), self.edges))
+        self.depth = tuple((reach.halo if len(edges) > 2 else 0) for reach, edges in zip(reaches, self.edges))
 
     def cells(self) -> Iterator[tuple[int, Shape]]:
         """Each block's number, and its index among the chunks."""

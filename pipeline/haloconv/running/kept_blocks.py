@@ -23,7 +23,7 @@ def record_members(design: Design, claim: Claim) -> None:
     for index, publication in enumerate(design.product.publications):
         identity = design.destination.identity_of(index)
         identities[publication.folder] = {"version": PROVENANCE_VERSION, **identity.for_provenance()}
-    grids = {array_pass.target.key: grid for array_pass, grid in zip(design.passes, claim.grids)}
+    grids = {array_pass.sink.array.key: grid for array_pass, grid in zip(design.passes, claim.grids)}
     write_members(store, claim.token, MemberRecord(grids, identities), design.job.run.fsync)
 
 
@@ -35,7 +35,7 @@ def _shifts(design: Design, record: MemberRecord, continued: Claim, claim: Claim
     shifts = []
     for index, array_pass in enumerate(design.passes):
         if continued.grids[index] == claim.grids[index]:
-            numbers = old_numbers[array_pass.target.key]
+            numbers = old_numbers[array_pass.sink.array.key]
             shifts.append((numbers, new_numbering.of_pass(index).start - numbers.start))
     return shifts
 

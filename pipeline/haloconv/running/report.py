@@ -14,7 +14,7 @@ from haloconv.planning.plan import Plan
 from haloconv.running.assignment import Outcome
 from haloconv_workers.executor import Tally
 
-_STAGES = ("read", "decode", "upload", "compute", "download", "encode", "write")
+_ACTIVITIES = ("read", "decode", "upload", "compute", "download", "encode", "write")
 _BOUNDS = {
     "startup": "start-up",
     "read": "reading and decoding the input",
@@ -44,7 +44,7 @@ class Report(Summary):
         self._working_since: float | None = None
         """When the first block began."""
         self._ended: float | None = None
-        self._stages: collections.Counter[str] = collections.Counter()
+        self._seconds: collections.Counter[str] = collections.Counter()
         self._latest: dict[tuple[str, int], Outcome] = {}
         """The latest outcome, by worker and stage."""
 
@@ -62,7 +62,7 @@ class Report(Summary):
         self.pending = len(self._expected)
 
     def count(self, number: int, skipped: bool, voxels: int) -> None:
-        """A block of a pyramid may come unexpected, with the block that it is made from."""
+        """Count a finished block. A block of a fused pass may come unexpected, with the block that it is made from."""
         if skipped:
             self.skipped += 1
         else:
@@ -76,7 +76,7 @@ class Report(Summary):
         began = max(self._started, time.perf_counter() - sum(outcome.seconds.values()))
         self._working_since = min(began, self._working_since or began)
         self.count(outcome.number, outcome.skipped, voxels)
-        self._stages.update(outcome.seconds)
+        self._seconds.update(outcome.seconds)
         self._latest[outcome.worker, stage] = outcome
 
     def end(self, state: str) -> Report:
@@ -132,7 +132,7 @@ class Report(Summary):
             return None
         if self._startup_seconds > self.voxels / self.rate:
             return "startup"
-        return max(_STAGES, key=lambda stage: self._stages[stage])
+        return max(_ACTIVITIES, key=self._seconds.__getitem__)
 
     def to_dict(self) -> dict[str, Any]:
         counters: collections.Counter[str] = collections.Counter()
@@ -161,7 +161,7 @@ class Report(Summary):
             "warnings": self.warnings,
             "devices": sorted({outcome.device for outcome in latest}),
             "workers_used": len({outcome.worker for outcome in latest}),
-            "stage_seconds": {stage: round(self._stages[stage], 3) for stage in _STAGES},
+            "stage_seconds": {name: round(self._seconds[name], 3) for name in _ACTIVITIES},
             "bound_by": self._bound_by,
             "counters": dict(counters),
             **peaks,
@@ -181,9 +181,11 @@ class Report(Summary):
             where = f" on {', '.join(report['devices'])}, at {format_rate(self.rate)}" if self.done else ""
             rows.append(("Blocks", f"{self.computed:,} computed{''.join(others)}{where}"))
         if self.computed:
-            total = sum(self._stages.values())
+            total = sum(self._seconds.values())
             shares = ", ".join(
-                f"{stage} {self._stages[stage] / total:.0%}" for stage in _STAGES if self._stages[stage] >= total / 200
+                f"{name} {self._seconds[name] / total:.0%}"
+                for name in _ACTIVITIES
+                if self._seconds[name] >= total / 200
             )
             device = (
                 f", and {format_bytes(report['peak_device_bytes'])} on its GPU" if report["peak_device_bytes"] else ""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from haloconv.array_io.listing import Listing
-from haloconv.design.passes import Filtering
+from haloconv.design.graph import FromJob, Origin
 from haloconv.outputs.exports import Exports
 from haloconv.outputs.formats.protocol import ZarrFormat
 from haloconv.outputs.lease import Lease
@@ -30,7 +30,7 @@ class Stages:
         self._driver = driver
         self._lease = lease
         self._report = report
-        self._numbers = driver.stages()
+        self._numbers = [plan.blocks_of_stage(stage) for stage in range(len(plan.design.graph.stages))]
         inventory = plan.design.identity.inventory
         assert inventory is not None
         self._input_listings = inventory.listings
@@ -51,7 +51,7 @@ class Stages:
             else:
                 self._unpublished.append(index)
         for index, array_pass in enumerate(design.passes):
-            if array_pass.target.key.partition("/")[0] in folders:
+            if array_pass.sink.array.key.partition("/")[0] in folders:
                 numbers = self._plan.numbering.of_pass(index)
                 self._published_blocks.add(numbers.start, numbers.stop)
 
@@ -66,16 +66,17 @@ class Stages:
     def _done(self) -> Ranges:
         return self._lease.progress().done | self._published_blocks
 
+    def _listing(self, origin: Origin) -> Listing | None:
+        if isinstance(origin, FromJob):
+            return self._input_listings[origin.image]
+        return self._output_listings[self._plan.design.passes[origin.index].sink.array.name]
+
     def _compute(self, stage: int, pending: list[range]) -> None:
         """Readers are told what is stored, so that they don't take a chunk that vanishes for the fill value."""
         if not pending:
             return
-        listings: dict[int, list[Listing | None]] = {}
-        of_extras = self._input_listings[len(self._plan.design.product.images) :]
-        for index, array_pass in enumerate(self._plan.design.passes):
-            if array_pass.stage == stage:
-                name = array_pass.source.array.name
-                listings[index] = [self._output_listings[name]] if stage else [self._input_listings[index], *of_extras]
+        graph = self._plan.design.graph
+        listings = {index: list(map(self._listing, graph.origins[index])) for index in graph.stages[stage]}
         self._driver.run_stage(stage, pending, listings)
 
     def _pending(self, stage: int, numbers: range) -> list[range]:
@@ -83,7 +84,7 @@ class Stages:
         progress = self._lease.progress()
         if numbers and not progress.done.within(numbers):
             return self._published_blocks.gaps(numbers)
-        audit = audit_stage(self._plan, progress, stage, self._numbers[stage])
+        audit = audit_stage(self._plan, progress, stage)
         self._output_listings |= audit.listings
         return (audit.intact | self._published_blocks).gaps(numbers)
 
@@ -128,7 +129,7 @@ class Stages:
                 report.tally = lease.recorder.tally
                 return False
         stages = range(len(self._numbers))
-        # Each level of a pyramid is made from a whole one before it, which may have lost chunks again by the end.
+        # A later stage reads the whole arrays of earlier ones, which may have lost chunks again by the end.
         if self._has_lost_outputs() or len(stages) > 1:
             for stage in stages:
                 self._complete(stage)
@@ -144,8 +145,8 @@ class Stages:
 
     def _check_holes(self) -> None:
         """Refuse to publish holes that have no nodata value. Only the blocks of an earlier release can hold any."""
-        works = [array_pass.work for array_pass in self._plan.design.passes]
-        refusals = [work.program.hole_refusal for work in works if isinstance(work, Filtering)]
+        graph = self._plan.design.graph
+        refusals = [graph.passes[index].program.hole_refusal for index in graph.stages[0]]
         if self._report.tally.filled and all(refusals):
             raise DataError(refusals[0])
 
