@@ -97,7 +97,8 @@ def test_every_kernel_compiles(capability):
     units = {kernel.unit for kernel in runtime.kernels}
     deconvolved(runtime, np.ones((30, 40, 40), np.uint16), np.ones((9, 9, 9)))
     finishing = {kernel.unit for kernel in runtime.kernels if ("FINISH", 1) in kernel.unit.macros}
-    assert len(finishing) == 2
+    # No kernel runs, so the counts stay NaN. The ratio and the update are then bound both without and with holes.
+    assert len(finishing) == 4
     units |= finishing
     units |= {rows_unit(np.dtype("i2"), np.dtype("f4"), 360, True), rows_unit(*[np.dtype("f8")] * 2, 4320, False)}
     assert {unit.file for unit in units} == {path.name for path in KERNELS.glob("*.cu")}
