@@ -26,6 +26,12 @@ def test_a_preview_is_a_plane_of_the_result(device, rng):
     assert os.listdir() == ["in.zarr"]
 
 
+def test_a_preview_does_not_open_the_output(rng, monkeypatch):
+    make_zarr("in.zarr", x := rng.random((20, 30)).astype("f4"), (8, 8))
+    monkeypatch.delattr("haloconv.outputs.destination.open_output")
+    assert_close(hc.preview(job([{"compute": "2 * x"}])).after, 2 * x)
+
+
 def test_the_command_draws_a_bank_on_a_huge_volume():
     zarr.create_array("in.zarr", shape=(20_000, 50_000, 50_000), chunks=(64,) * 3, dtype="u2")
     path = save(job([{"bank": {"$x^": {"gaussian": {"sigma": 1}}, "b": {"log": {"sigma": 1}}}}]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,14 +12,20 @@ import psutil
 
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.readers import open_reader
+from haloconv.array_io.sharing import sharing
 from haloconv.base.axes import find_axis, label, spatial
 from haloconv.base.summary import Summary
 from haloconv.base.units import format_bytes
 from haloconv.cluster.resources import machine_cores
-from haloconv.design.design import Design, design_job
+from haloconv.design.computing import ImageFitter
+from haloconv.design.passes import Computation
+from haloconv.design.results import result_nodata, storing
 from haloconv.inputs.image import Image
+from haloconv.inputs.opening import Sources, open_sources
 from haloconv.inspecting.picture import save_png, side_by_side
 from haloconv.job.model import Job, JobLike
+from haloconv.outputs.formats.table import choose_format
+from haloconv.steps.context import Notes
 from haloconv_workers import executor
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
@@ -86,58 +93,70 @@ def _plane(image: Image, chosen: set[int]) -> tuple[Region, list[int]]:
     return Region.of(spans), shown
 
 
-def _design(job: Job, select: Mapping[Any, Any]) -> tuple[Design, set[int]]:
-    design = design_job(job)
+def _opened(job: Job) -> Sources:
+    return open_sources(job.input, job.extra_inputs, job.place, job.by_name)
+
+
+def _with_selection(job: Job, select: Mapping[Any, Any]) -> tuple[Job, set[int]]:
+    """The job with `select` laid over its input's own selection, and the axes that `select` names."""
     if not select:
-        return design, set()
-    axes = design.product.images[0].image.axes
+        return job, set()
+    axes = _opened(job).main.images[0].axes
     try:
         chosen = {find_axis(axes, key): value for key, value in select.items()}
     except ValueError as error:
         raise JobError(f"select: {error}") from None
     merged = {find_axis(axes, key): value for key, value in job.input.select.items()} | chosen
     keys = {**job.input.model_dump(), "select": {label(axes, axis): value for axis, value in merged.items()}}
-    output = job.output.model_copy(update={"pyramid": job.output.pyramid and 1})
-    return design_job(job.model_copy(update={"input": type(job.input).parse(keys, str), "output": output})), set(chosen)
+    return job.model_copy(update={"input": type(job.input).parse(keys, str)}), set(chosen)
+
+
+@sharing()
+def _first_computation(job: Job) -> tuple[Image, Computation]:
+    """The job's first image, and what is computed from it. Holes become what the output's format would store."""
+    opened = _opened(job)
+    inputs, _, notes, computation, quantity = ImageFitter(job, opened, Notes()).fit(opened.main.images[0])
+    output_format = choose_format(job.output, opened.main)
+    nodata = result_nodata(job, inputs, computation.program, quantity, notes.keeps_holes, output_format)
+    return inputs[0], dataclasses.replace(computation, program=storing(job, computation.program, nodata))
 
 
 def _preview(job: Job, select: Mapping[Any, Any]) -> Preview:
-    design, chosen = _design(job, select)
-    array_pass = design.passes[0]
-    image = design.product.images[0].image
-    runtime = get_runtime(design.job.run.device)
-    (plane, shown) = _plane(image, chosen)
+    job, chosen = _with_selection(job, select)
+    image, computation = _first_computation(job)
+    runtime = get_runtime(job.run.device)
+    plane, shown = _plane(image, chosen)
     array = image.array
     if plane.size > _MOST_PIXELS:
         raise JobError(f"select: a plane of {plane.size:,} pixels is too large to draw. Choose at most 4096x4096.")
-    needed = array_pass.estimate(runtime.device, plane).peak
+    needed = computation.estimate(runtime.device, plane).peak
     free = getattr(runtime.device, "memory", psutil.virtual_memory().available)
     if needed > free:
         raise JobError(
             f"The plane with its halo needs {format_bytes(needed)}, and there is {format_bytes(free)}. "
             "Select less, or use a smaller halo."
         )
-    held = array_pass.needs(plane)
-    wanted = array_pass.wanted(plane)
-    array_pass.source.read(
+    held = computation.needs(plane)
+    wanted = computation.wanted(plane)
+    computation.source.read(
         open_reader(array, IoResources(machine_cores())), held, data := np.empty(held.shape, array.dtype)
     )
     io = IoResources(machine_cores())
-    extras = [extra.read(open_reader(extra.view.array, io), held) for extra in array_pass.extras]
-    unpacked = np.result_type(array_pass.program.arithmetic, np.complex64 if array.dtype.kind == "c" else np.float32)
+    extras = [extra.read(open_reader(extra.view.array, io), held) for extra in computation.extras]
+    unpacked = np.result_type(computation.program.arithmetic, np.complex64 if array.dtype.kind == "c" else np.float32)
     results = []
     unpacking = Program(
-        (Node(image.unpack, (Value(INPUT),)),), (Value(0),), (), array_pass.program.arithmetic, unpacked
+        (Node(image.unpack, (Value(INPUT),)),), (Value(0),), (), computation.program.arithmetic, unpacked
     )
-    for program in (unpacking, array_pass.program):
+    for program in (unpacking, computation.program):
         out = np.empty(program.result_shape(plane.shape), program.output)
-        executor.run_block(program, runtime, array_pass.source.shape, [data, *extras], held, wanted, out)
+        executor.run_block(program, runtime, computation.source.shape, [data, *extras], held, wanted, out)
         results.append(out.reshape(program.result_shape((1, 1, *(plane.shape[axis] for axis in shown))[-2:])))
     where = {}
     for axis, (a, b) in enumerate(plane.spans):
         indices = image.indices(axis)[a:b]
         where[label(image.axes, axis)] = f"{indices[0]}:{indices[-1] + 1}" if axis in shown else indices[0]
-    return Preview(results[0], results[1], array_pass.program.names, where)
+    return Preview(results[0], results[1], computation.program.names, where)
 
 
 def _iterating(steps: Any) -> Iterator[dict[str, Any]]:
@@ -163,7 +182,7 @@ def _with_iterations(job: Job, count: int) -> Job:
 def preview(
     job: JobLike, select: Mapping[Any, Any] | None = None, *, iterations: Sequence[int] | None = None
 ) -> Preview:
-    """Compute one plane of a job's result, with its true neighbours as the halo. Nothing is written.
+    """Compute one plane of a job's result, with its true neighbours as the halo. The output is not opened.
 
     Parameters
     ----------

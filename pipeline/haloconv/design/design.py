@@ -14,9 +14,10 @@ from haloconv.array_io.listing import ObjectGrid
 from haloconv.array_io.sharing import sharing
 from haloconv.base import limits
 from haloconv.base.version import VERSION
+from haloconv.design.computing import ImageFitter
 from haloconv.design.fingerprint import identity_of
 from haloconv.design.graph import PassGraph
-from haloconv.design.images import ImageDesign, ImageDesigner
+from haloconv.design.images import ImageDesign, design_image
 from haloconv.design.members import Member, member_folders, members_of
 from haloconv.design.passes import Pass
 from haloconv.design.reads import list_reads
@@ -35,6 +36,7 @@ from haloconv.outputs.provenance import PROVENANCE_VERSION
 from haloconv.steps.build import FittedSteps
 from haloconv.steps.context import Notes
 from haloconv.stores.folder import Folder
+from haloconv.stores.store import WritableStore
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.executor import Tally
 
@@ -128,10 +130,14 @@ def _check_functions(notes: Notes) -> None:
             ) from error
 
 
-def _publication(member: Member, designer: ImageDesigner, folder: str) -> tuple[Publication, list[ImageDesign]]:
+def _publication(
+    member: Member, fitter: ImageFitter, store: WritableStore, folder: str
+) -> tuple[Publication, list[ImageDesign]]:
     job, dataset = member
     output_format = choose_format(job.output, dataset)
-    images = [designer.design(dataset, image, output_format, folder) for image in dataset.images]
+    images = [
+        design_image(fitter.job, fitter.fit(image), dataset, output_format, store, folder) for image in dataset.images
+    ]
     outputs = tuple(image.output for image in images)
     try:
         output_format.check_together(outputs)
@@ -149,9 +155,11 @@ def design_job(job: Job) -> Design:
     members = members_of(job, opened.main, store)
 
     notes = Notes(list(opened.main.notes))
-    designer = ImageDesigner(job, opened, store, notes)
+    fitter = ImageFitter(job, opened, notes)
     folders = member_folders(job, opened.main, store)
-    publications, grouped = zip(*(_publication(member, designer, folder) for member, folder in zip(members, folders)))
+    publications, grouped = zip(
+        *(_publication(member, fitter, store, folder) for member, folder in zip(members, folders))
+    )
     images = [image for group in grouped for image in group]
     graph = PassGraph([image.passes for image in images])
     reads = list_reads(job, opened, images, notes)
