@@ -89,14 +89,14 @@ class Program:
         halos: dict[int, tuple[float, ...]] = {INPUT: (0,) * ndim}
         for number, (step, sources) in enumerate(self.nodes):
             longest = map(max, zip(*(halos[source.node] for source in sources)))
-            own = map(operator.mul, step.reach(ndim), grids[sources[0].node].scales)
+            own = (reach * axis.scale for reach, axis in zip(step.reach(ndim), grids[sources[0].node].axes))
             halos[number] = tuple(map(operator.add, longest, own))
         halo = map(max, zip(*(halos[output.node] for output in self.outputs)))
         grid = _common_grid(grids, self.outputs)
-        if any(number % 1 for number in (*grid.scales, *grid.offset)):
+        if any(number % 1 for axis in grid.axes for number in axis):
             raise ValueError(f"The voxels of a program's output cover fractions of its input's voxels: {grid}.")
-        axes = zip(grid.scales, grid.offset, halo, self.wraps(ndim))
-        return tuple(Reach(int(scale), int(offset), math.ceil(width), wraps) for scale, offset, width, wraps in axes)
+        axes = zip(grid.axes, halo, self.wraps(ndim))
+        return tuple(Reach(int(axis.scale), int(axis.offset), math.ceil(width), wraps) for axis, width, wraps in axes)
 
     def halo(self, ndim: int) -> Shape:
         """How far a block's inputs reach beyond it on each axis, at most: along the longest path."""

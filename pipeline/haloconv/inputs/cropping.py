@@ -1,11 +1,14 @@
-"""Keeps what is known of an image true for the part that a job selects. What can't be kept true is dropped."""
+"""Keeps what is known of an image true on another grid, such as the part that a job selects.
+
+What can't be kept true is dropped.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +16,13 @@ import numpy as np
 from haloconv.base.axes import Axes, Axis, label
 from haloconv.base.units import Quantity
 from haloconv.inputs import georeferencing, wcs_cropping
-from haloconv.inputs.description import Card, Coordinate, Description, FitsHeader
+from haloconv.inputs.description import Card, Coordinate, Description, FitsHeader, Georeference
 from haloconv.inputs.image import Image
 from haloconv.inputs.packing import PACKING, decoded
 from haloconv.inputs.positions import turns_added
+from haloconv_workers.core.grid import AxisMap
 from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Shape
 
 
 class Selected(NamedTuple):
@@ -39,15 +44,20 @@ def _evenly(indices: Sequence[int]) -> range | None:
     return None if steps or not step else range(indices[0], indices[-1] + step, step)
 
 
-def _selected_range(image: Image, axis: int) -> range | None:
-    """The selected indices, if they are even. Across the stored ends of a longitude, they count on past the last."""
+def _selection_map(image: Image, axis: int) -> AxisMap | None:
+    """The map of the selected indices, if they are even. Across the stored ends of a longitude, they count on."""
     chosen = image.indices(axis)
-    return range(chosen[0], chosen[0] + len(chosen)) if axis in image.turned else _evenly(chosen)
+    even = range(chosen[0], chosen[0] + len(chosen)) if axis in image.turned else _evenly(chosen)
+    return None if even is None else AxisMap.of_indices(even)
 
 
-def _axis(axis: Axis, indices: Sequence[int], even: range | None) -> Axis:
-    spacing = Quantity(axis.spacing.value * abs(even.step), axis.spacing.unit) if axis.spacing and even else None
-    return axis._replace(spacing=spacing, labels=tuple(axis.labels[i] for i in indices) if axis.labels else ())
+def _with_labels(axis: Axis, indices: Sequence[int]) -> Axis:
+    return axis._replace(labels=tuple(axis.labels[i] for i in indices)) if axis.labels else axis
+
+
+def _with_spacing(axis: Axis, grid: AxisMap | None) -> Axis:
+    spacing = Quantity(axis.spacing.value * abs(grid.scale), axis.spacing.unit) if axis.spacing and grid else None
+    return axis._replace(spacing=spacing)
 
 
 def _take(read: Callable[[], Array], picks: dict[int, Sequence[int]]) -> Array:
@@ -112,53 +122,90 @@ def with_values(header: FitsHeader, values: dict[str, Any]) -> FitsHeader:
     return header._replace(cards=(*kept, *added))
 
 
-def follow_selection(image: Image) -> Selected:
-    """No value of the image is read, and of its coordinates at most the longitudes."""
-    ndim = len(image.axes)
-    ranges = {axis: _selected_range(image, axis) for axis in image.selected}
-    axes = tuple(
-        _axis(axis, image.selected[i], ranges[i]) if i in ranges else axis for i, axis in enumerate(image.axes)
-    )
-    uneven = ", ".join(label(image.axes, axis) for axis, indices in ranges.items() if indices is None)
-    attributes = dict(image.attributes)
-    description = _with_coordinates(image)
-    turns = {axis: added for axis in image.turned if (added := turns_added(image, axis)) is not None}
-    for axis, added in turns.items():
-        description = _with_turns(description, axis, added)
-    warnings = []
+def _uneven_axes(axes: Axes, maps: Mapping[int, AxisMap | None]) -> str:
+    return ", ".join(label(axes, axis) for axis, grid in maps.items() if grid is None)
 
-    if description.fits and ranges:
-        by_number = {ndim - axis: indices for axis, indices in ranges.items()}
-        values, lost = wcs_cropping.moved_header(description.fits.by_keyword(), by_number, ndim)
-        description = dataclasses.replace(description, fits=with_values(description.fits, values))
-        if isinstance(attributes.get("fits_header"), dict):
-            attributes["fits_header"] = wcs_cropping.moved_header(attributes["fits_header"], by_number, ndim)[0]
-        if lost:
-            names = ", ".join(label(image.axes, ndim - number) for number in sorted(lost))
-            warnings.append(
-                f"A FITS header can't describe this selection, so the output's has no world coordinates along {names}."
-                + (f" Select evenly spaced indices of {uneven} to keep them." if uneven else "")
-            )
 
-    if (place := description.georeference) and {place.row_axis, place.column_axis} & ranges.keys():
-        rows = _selected_range(image, place.row_axis)
-        columns = _selected_range(image, place.column_axis)
-        moved = georeferencing.moved(place, rows, columns) if rows and columns else None
-        if moved and moved.transform and place.column_axis in turns:
-            a, b, west, *rest = moved.transform
-            moved = moved._replace(transform=(a, b, west + float(turns[place.column_axis][0]), *rest))
-        shape = len(image.indices(place.row_axis)), len(image.indices(place.column_axis))
-        restated = functools.partial(georeferencing.restated, place=moved, shape=shape)
-        attributes = restated(attributes)
-        description = dataclasses.replace(
-            description,
-            georeference=moved,
-            file_attributes=restated(description.file_attributes),
-            coordinates=tuple(c._replace(attributes=restated(c.attributes)) for c in description.coordinates),
+def _follow_fits(known: Selected, maps: Mapping[int, AxisMap | None]) -> Selected:
+    header = known.description.fits
+    if not header or not maps:
+        return known
+    ndim = len(known.axes)
+    by_number = {ndim - axis: grid for axis, grid in maps.items()}
+    values, lost = wcs_cropping.moved_header(header.by_keyword(), by_number, ndim)
+    description = dataclasses.replace(known.description, fits=with_values(header, values))
+    attributes = dict(known.attributes)
+    if isinstance(attributes.get("fits_header"), dict):
+        attributes["fits_header"] = wcs_cropping.moved_header(attributes["fits_header"], by_number, ndim)[0]
+    warnings = known.warnings
+    if lost:
+        names = ", ".join(label(known.axes, ndim - number) for number in sorted(lost))
+        uneven = _uneven_axes(known.axes, maps)
+        warnings += (
+            f"A FITS header can't describe this selection, so the output's has no world coordinates along {names}."
+            + (f" Select evenly spaced indices of {uneven} to keep them." if uneven else ""),
         )
-        if moved is None:
-            warnings.append(
-                f"The selection of {uneven} is not evenly spaced, so the output has no map transform. "
-                "Select a range to keep it."
-            )
-    return Selected(axes, attributes, description, tuple(warnings))
+    return Selected(known.axes, attributes, description, warnings)
+
+
+def _with_georeference(known: Selected, place: Georeference | None, plane: tuple[int, int]) -> Selected:
+    """The metadata with this georeference, also wherever its attributes restate one. `plane` is the map's shape."""
+    restated = functools.partial(georeferencing.restated, place=place, shape=plane)
+    description = dataclasses.replace(
+        known.description,
+        georeference=place,
+        file_attributes=restated(known.description.file_attributes),
+        coordinates=tuple(c._replace(attributes=restated(c.attributes)) for c in known.description.coordinates),
+    )
+    return known._replace(attributes=restated(known.attributes), description=description)
+
+
+def _follow_georeference(known: Selected, shape: Shape, maps: Mapping[int, AxisMap | None]) -> Selected:
+    place = known.description.georeference
+    if not place or not {place.row_axis, place.column_axis} & maps.keys():
+        return known
+    plane = shape[place.row_axis], shape[place.column_axis]
+    rows = maps.get(place.row_axis, AxisMap())
+    columns = maps.get(place.column_axis, AxisMap())
+    if rows and columns:
+        return _with_georeference(known, georeferencing.moved(place, rows, columns), plane)
+    warning = (
+        f"The selection of {_uneven_axes(known.axes, maps)} is not evenly spaced, so the output has no map transform. "
+        "Select a range to keep it."
+    )
+    return _with_georeference(known._replace(warnings=(*known.warnings, warning)), None, plane)
+
+
+def follow_grid(known: Selected, shape: Shape, maps: Mapping[int, AxisMap | None]) -> Selected:
+    """An image's voxel sizes, FITS world coordinates and georeference, moved to another grid of this shape.
+
+    `maps` has the map of each axis that changes, or None for an axis whose new voxels are not evenly spaced. Labels
+    and arrays of coordinates have a value for each voxel, so the caller must make those for the new grid.
+    """
+    axes = tuple(_with_spacing(axis, maps[i]) if i in maps else axis for i, axis in enumerate(known.axes))
+    return _follow_georeference(_follow_fits(known._replace(axes=axes), maps), shape, maps)
+
+
+def _follow_turns(known: Selected, shape: Shape, axis: int, turns: Array) -> Selected:
+    """The metadata with whole turns added to the longitudes along an axis, and to the map's western edge."""
+    known = known._replace(description=_with_turns(known.description, axis, turns))
+    place = known.description.georeference
+    if not place or not place.transform or place.column_axis != axis:
+        return known
+    a, b, west, *rest = place.transform
+    turned = place._replace(transform=(a, b, west + float(turns[0]), *rest))
+    return _with_georeference(known, turned, (shape[place.row_axis], shape[axis]))
+
+
+def follow_selection(image: Image) -> Selected:
+    """The metadata of an image's selected part. No voxel is read, and of the coordinates at most the longitudes."""
+    shape = tuple(len(image.indices(axis)) for axis in range(len(image.axes)))
+    axes = tuple(
+        _with_labels(axis, image.selected[i]) if i in image.selected else axis for i, axis in enumerate(image.axes)
+    )
+    picked = Selected(axes, dict(image.attributes), _with_coordinates(image), ())
+    known = follow_grid(picked, shape, {axis: _selection_map(image, axis) for axis in image.selected})
+    for axis in image.turned:
+        if (turns := turns_added(image, axis)) is not None:
+            known = _follow_turns(known, shape, axis, turns)
+    return known

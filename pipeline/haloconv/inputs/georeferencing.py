@@ -1,4 +1,4 @@
-"""Map transforms: how attributes state them, and how they follow a selection."""
+"""Map transforms: how attributes state them, and how they follow a change of grid."""
 
 from __future__ import annotations
 
@@ -10,26 +10,22 @@ from typing import Any
 from haloconv.base.axes import Axes
 from haloconv.base.extras import require
 from haloconv.base.units import Quantity
-from haloconv.inputs.description import ControlPoint, Georeference
+from haloconv.inputs.description import Georeference
 from haloconv.inputs.earth import on_map
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.grid import AxisMap
 from haloconv_workers.core.region import Shape
 
 _EXTENTS = ("geospatial_lat_", "geospatial_lon_", "geospatial_bounds")
 """ACDD's summaries of a whole file."""
 
 
-def _corner(indices: range) -> float:
-    """Where the first selected pixel begins, if it keeps its centre and is as wide as the step."""
-    return indices.start + (1 - indices.step) / 2
-
-
-def _moved_rpcs(rpcs: dict[str, Any], rows: range, columns: range) -> dict[str, Any]:
-    """These count from the centre of the first pixel."""
+def _moved_rpcs(rpcs: dict[str, Any], rows: AxisMap, columns: AxisMap) -> dict[str, Any]:
+    """Rational polynomial coefficients count from the centre of the first pixel."""
     moved = dict(rpcs)
-    for name, indices in (("line", rows), ("samp", columns)):
-        moved[f"{name}_off"] = (rpcs[f"{name}_off"] - indices.start) / indices.step
-        moved[f"{name}_scale"] = rpcs[f"{name}_scale"] / indices.step
+    for name, axis in (("line", rows), ("samp", columns)):
+        moved[f"{name}_off"] = axis.index_of(rpcs[f"{name}_off"])
+        moved[f"{name}_scale"] = rpcs[f"{name}_scale"] / axis.scale
     return moved
 
 
@@ -38,38 +34,21 @@ def shifted(transform: tuple[float, ...], row: float, column: float) -> tuple[fl
     return a, b, c + a * column + b * row, d, e, f + d * column + e * row
 
 
-def moved(place: Georeference, rows: range, columns: range) -> Georeference:
-    top = _corner(rows)
-    left = _corner(columns)
+def moved(place: Georeference, rows: AxisMap, columns: AxisMap) -> Georeference:
+    """The georeference of another grid on the same ground, such as a selection or an overview."""
+    if rows == columns == AxisMap():
+        return place
     transform = None
     if place.transform:
-        a, b, c, d, e, f = shifted(place.transform, top, left)
-        transform = a * columns.step, b * rows.step, c, d * columns.step, e * rows.step, f
+        a, b, c, d, e, f = shifted(place.transform, rows.offset, columns.offset)
+        transform = a * columns.scale, b * rows.scale, c, d * columns.scale, e * rows.scale, f
     points = tuple(
-        ControlPoint((point.row - top) / rows.step, (point.column - left) / columns.step, point.x, point.y, point.z)
+        point._replace(row=rows.position_of(point.row), column=columns.position_of(point.column))
         for point in place.control_points
     )
     return place._replace(
         transform=transform, control_points=points, rpcs=place.rpcs and _moved_rpcs(place.rpcs, rows, columns)
     )
-
-
-def coarsened(place: Georeference, down: float, across: float) -> Georeference:
-    """For an overview, each of whose pixels covers so many rows and columns."""
-    if (down, across) == (1, 1):
-        return place
-    transform = None
-    if place.transform:
-        a, b, c, d, e, f = place.transform
-        transform = a * across, b * down, c, d * across, e * down, f
-    points = tuple(point._replace(row=point.row / down, column=point.column / across) for point in place.control_points)
-    rpcs = place.rpcs and dict(place.rpcs)
-    for name, factor in (("line", down), ("samp", across)):
-        if rpcs:
-            # The polynomials count from the centre of the first pixel.
-            rpcs[f"{name}_off"] = (rpcs[f"{name}_off"] + 0.5) / factor - 0.5
-            rpcs[f"{name}_scale"] /= factor
-    return place._replace(transform=transform, control_points=points, rpcs=rpcs)
 
 
 def crs_unit(crs: str) -> Quantity | None:

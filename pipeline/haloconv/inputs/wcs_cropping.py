@@ -1,4 +1,4 @@
-"""Moves the world coordinates of a FITS header to a selection.
+"""Moves the world coordinates of a FITS header to another grid, such as a selection.
 
 The header's own keywords are changed, so that it keeps its form: CD, PC or CROTA, with any alternate descriptions.
 Axes are numbered as FITS does it, from 1.
@@ -9,6 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from typing import Any
+
+from haloconv_workers.core.grid import AxisMap
 
 _OF_AXIS = re.compile(r"(CTYPE|CUNIT|CRVAL|CRPIX|CDELT|CROTA|CNAME|CRDER|CSYER)(\d+)([A-Z]?)")
 _OF_PAIR = re.compile(r"(CD|PC|PV|PS)0*(\d+)_0*(\d+)([A-Z]?)")
@@ -31,7 +33,7 @@ def _matrix(header: Header, version: str) -> dict[tuple[str, int, int], str]:
     return {(m[1], int(m[2]), int(m[3])): m[0] for m in matches if m and m[1] in ("CD", "PC") and m[4] == version}
 
 
-def _stretch(header: Header, version: str, axis: int, step: int) -> None:
+def _stretch(header: Header, version: str, axis: int, step: float) -> None:
     """Multiply one pixel axis's column of the matrix."""
     matrix = _matrix(header, version)
     column = {(name, i): key for (name, i, j), key in matrix.items() if j == axis}
@@ -48,26 +50,27 @@ def _stretch(header: Header, version: str, axis: int, step: int) -> None:
         header[key] = _number(header, key, 1.0) * step
 
 
-def _moved_pixel(pixel: float, indices: range) -> float:
-    return pixel - indices.start if indices.step == 1 else (pixel - 1 - indices.start) / indices.step + 1
+def _moved_pixel(pixel: float, grid: AxisMap) -> float:
+    """A pixel coordinate on the new grid. FITS gives the first pixel's centre the coordinate 1."""
+    return pixel - grid.first_centre if grid.scale == 1 else (pixel - 1 - grid.first_centre) / grid.scale + 1
 
 
-def _move(header: Header, axis: int, indices: range) -> None:
+def _move(header: Header, axis: int, grid: AxisMap) -> None:
     matches = (_OF_AXIS.fullmatch(key) for key in list(header))
     for version in sorted({match[3] for match in matches if match and int(match[2]) == axis}):
         reference = f"CRPIX{axis}{version}"
-        header[reference] = _moved_pixel(_number(header, reference, 0.0), indices)
-        if indices.step != 1:
-            _stretch(header, version, axis, indices.step)
+        header[reference] = _moved_pixel(_number(header, reference, 0.0), grid)
+        if grid.scale != 1:
+            _stretch(header, version, axis, grid.scale)
     # IRAF's detector coordinates, and the corner of a Digitized Sky Survey plate.
     if f"LTV{axis}" in header:
-        header[f"LTV{axis}"] = _moved_pixel(_number(header, f"LTV{axis}", 0.0), indices)
-        header[f"LTM{axis}_{axis}"] = _number(header, f"LTM{axis}_{axis}", 1.0) / indices.step
+        header[f"LTV{axis}"] = _moved_pixel(_number(header, f"LTV{axis}", 0.0), grid)
+        header[f"LTM{axis}_{axis}"] = _number(header, f"LTM{axis}_{axis}", 1.0) / grid.scale
     if f"CNPIX{axis}" in header:
-        header[f"CNPIX{axis}"] = _number(header, f"CNPIX{axis}", 0) + indices.start
+        header[f"CNPIX{axis}"] = _number(header, f"CNPIX{axis}", 0) + grid.first_centre
 
 
-def _stretch_distortion(header: Header, along_x: int, along_y: int) -> None:
+def _stretch_distortion(header: Header, along_x: float, along_y: float) -> None:
     """SIP's polynomials take and give pixels."""
     for key in header:
         if term := _SIP_TERM.fullmatch(key):
@@ -91,10 +94,10 @@ def _describes(keyword: str, axes: set[int]) -> bool:
     return bool(axes & {1, 2} and _SIP.fullmatch(keyword))
 
 
-def moved_header(values: Mapping[str, Any], selected: Mapping[int, range | None], ndim: int) -> tuple[Header, set[int]]:
-    """The new header, and the axes that lost their coordinates. None stands for uneven indices."""
+def moved_header(values: Mapping[str, Any], maps: Mapping[int, AxisMap | None], ndim: int) -> tuple[Header, set[int]]:
+    """The new header, and the axes that lost their coordinates. `maps` has None for an uneven selection."""
     header = dict(values)
-    uneven = {axis for axis, indices in selected.items() if indices is None}
+    uneven = {axis for axis, grid in maps.items() if grid is None}
     described = {axis for axis in uneven if any(_describes(keyword, {axis}) for keyword in header)}
     lost = _with_partners(header, described, ndim)
     has_cd = any(name == "CD" for name, _, _ in _matrix(header, ""))
@@ -102,10 +105,10 @@ def moved_header(values: Mapping[str, Any], selected: Mapping[int, range | None]
     if has_cd:
         # An absent element of CD is 0, which would make the matrix singular.
         header |= {f"CD{axis}_{axis}": 1.0 for axis in lost}
-    even = {axis: indices for axis, indices in selected.items() if indices is not None and axis not in lost}
-    for axis, indices in even.items():
-        _move(header, axis, indices)
-    along_x, along_y = (even[axis].step if axis in even else 1 for axis in (1, 2))
+    even = {axis: grid for axis, grid in maps.items() if grid is not None and axis not in lost}
+    for axis, grid in even.items():
+        _move(header, axis, grid)
+    along_x, along_y = (even.get(axis, AxisMap()).scale for axis in (1, 2))
     if (along_x, along_y) != (1, 1):
         _stretch_distortion(header, along_x, along_y)
     return header, lost

@@ -16,6 +16,32 @@ def _dot(row: Sequence[float], column: Sequence[float]) -> float:
     return sum(map(operator.mul, row, column))
 
 
+class AxisMap(NamedTuple):
+    """One axis of a `GridMap`: position `p` lies at `scale * p + offset` on the source's axis."""
+
+    scale: float = 1
+    offset: float = 0
+
+    @classmethod
+    def of_indices(cls, indices: range) -> AxisMap:
+        """The map of a selection. Each selected voxel keeps its centre, and becomes as wide as the step."""
+        return cls(indices.step, indices.start + (1 - indices.step) / 2)
+
+    @property
+    def first_centre(self) -> float:
+        """The index on the source's axis at which voxel 0 has its centre. It is an int if it is a whole number."""
+        centre = self.offset + (self.scale - 1) / 2
+        return centre if centre % 1 else int(centre)
+
+    def position_of(self, source_position: float) -> float:
+        """Where a position on the source's axis lies on this one. Both count from the first voxel's corner."""
+        return (source_position - self.offset) / self.scale
+
+    def index_of(self, source_index: float) -> float:
+        """Where an index on the source's axis lies on this one. Both count from the first voxel's centre."""
+        return source_index - self.offset if self.scale == 1 else self.position_of(source_index + 0.5) - 0.5
+
+
 class GridMap(NamedTuple):
     """A grid of `shape` voxels, whose position `p` lies at `matrix @ p + offset` on its source's grid.
 
@@ -50,12 +76,12 @@ class GridMap(NamedTuple):
         return GridMap.of_boxes(shape, (1,) * len(shape))
 
     @property
-    def scales(self) -> Vector:
-        """How many voxels of the source one voxel spans along each axis. Raises ValueError if the map mixes axes."""
+    def axes(self) -> tuple[AxisMap, ...]:
+        """The map of each axis. Raises ValueError if the matrix mixes axes."""
         scales = tuple(row[axis] for axis, row in enumerate(self.matrix))
         if self != self.along_axes(self.shape, scales, self.offset):
-            raise ValueError(f"The matrix {self.matrix} shears or rotates, so its axes have no scales of their own.")
-        return scales
+            raise ValueError(f"The matrix {self.matrix} shears or rotates, so its axes have no maps of their own.")
+        return tuple(map(AxisMap, scales, self.offset))
 
     def source_position(self, position: Sequence[float]) -> Vector:
         """Where a position on this grid lies on the source's grid."""

@@ -25,6 +25,7 @@ from haloconv.inputs.formats.tiff_values import Noted
 from haloconv.inputs.image import Image
 from haloconv.settings.input import Input
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.grid import AxisMap
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, round_up
 from haloconv_workers.steps.unpack import Unpack, storable
@@ -122,7 +123,7 @@ def _georeference(source: Any, rows: int, columns: int, shape: Shape) -> Georefe
     place = Georeference(
         rows, columns, crs.to_wkt() if crs else None, transform, controls, source.rpcs and source.rpcs.to_dict()
     )
-    return georeferencing.coarsened(place, source.height / shape[rows], source.width / shape[columns])
+    return georeferencing.moved(place, AxisMap(source.height / shape[rows]), AxisMap(source.width / shape[columns]))
 
 
 def _gdal_array(image: Image, letters: str, is_masked: bool, bands: tuple[Unpack, ...]) -> GdalArray:

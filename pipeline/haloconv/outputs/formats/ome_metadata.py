@@ -16,6 +16,7 @@ from haloconv.base.units import Quantity, lookup_unit
 from haloconv.inputs.image import Image
 from haloconv.inputs.origins import stored_origin
 from haloconv.inputs.scales import CHANNEL_NAME
+from haloconv_workers.core.grid import AxisMap
 from haloconv_workers.core.region import Shape
 
 VERSIONS = {2: "0.4", 3: "0.5"}
@@ -27,12 +28,17 @@ _COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
 
 
 class Ruler(NamedTuple):
-    """One axis of an output's full level: voxel `i` lies at `translation + scale * i`."""
+    """One axis of an output: voxel `i` lies at `translation + scale * i`."""
 
     axis: Axis
     unit: str | None = None
     scale: float = 1.0
     translation: float = 0.0
+
+    def moved(self, grid: AxisMap) -> Ruler:
+        """The ruler of another grid in the same space, such as a selection or a level of a pyramid."""
+        translation = self.translation + self.scale * grid.first_centre
+        return self._replace(scale=self.scale * grid.scale, translation=translation)
 
 
 def _ome_unit(spacing: Quantity) -> str | None:
@@ -55,7 +61,7 @@ def rulers(image: Image) -> list[Ruler]:
             shift = stored_origin(image, i) * scale
         indices = image.indices(i)
         start, step = (0, 1) if axis.holds_channels else (indices[0], getattr(indices, "step", 1))
-        found.append(Ruler(axis, unit, scale * step, shift + scale * start))
+        found.append(Ruler(axis, unit, scale, shift).moved(AxisMap.of_indices(range(start, start + step, step))))
     return found
 
 
@@ -142,8 +148,9 @@ def image_metadata(
     ]
     datasets = []
     for level, factor in enumerate(factors):
-        scale = [scales[i].scale * factor[i] for i in order]
-        shift = [scales[i].translation + scales[i].scale * (factor[i] - 1) / 2 for i in order]
+        level_rulers = [scales[i].moved(AxisMap(factor[i])) for i in order]
+        scale = [ruler.scale for ruler in level_rulers]
+        shift = [ruler.translation for ruler in level_rulers]
         transforms = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": shift}]
         datasets.append(
             {
