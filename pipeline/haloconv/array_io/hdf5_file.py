@@ -26,6 +26,10 @@ def open_hdf5(path: str) -> Any:
 
 def load_filters(dataset: Any) -> None:
     """Lets h5py decode a data set that uses LZ4 or another plugin. Raises ValueError if there is none for it."""
+    if dataset.dtype.kind == "O":
+        # netCDF never filters strings of variable length. HDF5 can crash when it is asked for their settings, if
+        # they are open through one handle and were last read through another that has since been closed.
+        return
     is_available = require("h5py", "hdf5", "An HDF5 file").h5z.filter_avail
     settings = dataset.id.get_create_plist()
     for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
