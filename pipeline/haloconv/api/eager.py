@@ -44,6 +44,10 @@ def _check_out(program: Program, x: Array, out: Array, kind: Any) -> None:
         )
 
 
+def _halo(program: Program, shape: Shape) -> Shape:
+    return tuple(reach.halo for reach in program.reaches(shape))
+
+
 def _halve(block: list[int], halo: Shape) -> None:
     """Along the axis where that adds the least halo."""
     axis = max(range(len(block)), key=lambda axis: (block[axis] - 1) / (halo[axis] + 1))
@@ -53,7 +57,6 @@ def _halve(block: list[int], halo: Shape) -> None:
 def _block(program: Program, inputs: Sequence[Array], gpu: Gpu) -> Shape:
     shape = inputs[0].shape
     block = list(shape)
-    halo = program.halo(len(shape))
 
     def is_too_large(wanted: Region) -> bool:
         if wanted.size * program.arithmetic.itemsize * (1 + len(program.names)) * _CARD_SHARE > gpu.memory:
@@ -64,15 +67,15 @@ def _block(program: Program, inputs: Sequence[Array], gpu: Gpu) -> Shape:
         return 2 * executor.estimate(program, gpu, shape, slabs, wanted).peak > gpu.memory
 
     while max(block, default=1) > 1 and is_too_large(Region.whole(block)):
-        _halve(block, halo)
+        _halve(block, _halo(program, shape))
     return tuple(block)
 
 
 def _block_for_cores(program: Program, shape: Shape, cores: int) -> Shape:
     """Blocks that the cores can share evenly, unless they would be small or mostly halo."""
     block = list(shape)
-    halo = program.halo(len(shape))
     while cores > 1 and math.prod(block) >= 2 * _LEAST_BLOCK:
+        halo = _halo(program, shape)
         count = math.prod(map(ceil_div, shape, block))
         held = math.prod(min(n, size + 2 * reach) for n, size, reach in zip(shape, block, halo))
         is_even = count % cores == 0 or count >= 4 * cores

@@ -144,7 +144,7 @@ class Prepared:
         axes = axes_of(x)
         with warnings.catch_warnings(action="ignore"):
             program = self._program(axes, x, aligned_extras(axes, x.shape, given), unpacks_of(x, given))
-        return {dim for dim, reach in zip(x.dims, program.halo(x.ndim)) if reach}
+        return {dim for dim, reach in zip(x.dims, program.reaches(x.shape)) if reach.halo}
 
     def _filter(
         self,

@@ -303,17 +303,3 @@ def _combination(step: Combination, sources: Sequence[Sampler], volume: Shape, r
     if step.magnitude:
         return [Exact(np.sqrt(sum(term.values**2 for term in terms)), size)]
     return [Exact(sum(factor * term.values for factor, term in zip(step.coefficients, terms)), size)]
-
-
-def halved(x: Exact, factors: Shape, hole: float | None) -> Exact:
-    def mean(values: Array) -> Array:
-        widths = [(0, -n % k) for n, k in zip(values.shape, factors)]
-        values = np.pad(values, widths, "edge")
-        pairs = [size for n, k in zip(values.shape, factors) for size in (n // k, k)]
-        return values.reshape(pairs).mean(tuple(range(1, len(pairs), 2)))
-
-    if hole is None:
-        return Exact(*map(mean, x))
-    valid = ~np.isnan(x.values) & (x.values != hole)
-    share = mean(valid * 1.0)
-    return Exact(mean(np.where(valid, x.values, 0)) / share, np.nan_to_num(mean(x.size * valid) / share))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ Vector = tuple[float, ...]
 
 
 def _dot(row: Sequence[float], column: Sequence[float]) -> float:
-    return sum(map(operator.mul, row, column))
+    return sum(a * b for a, b in zip(row, column))
 
 
 class AxisMap(NamedTuple):
