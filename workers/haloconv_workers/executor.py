@@ -63,7 +63,7 @@ class _Schedule:
         self.slabs = {Value(INPUT, position): slab for position, slab in enumerate(inputs)}
         self.in_target: dict[Value, int] = {}
         """The values that are written straight into the target, with their places among the outputs."""
-        regions = program.regions(target.region, volume)
+        regions = program.regions(target.region, self._grids)
         places = {value: place for place, value in enumerate(program.outputs)}
         for value, dtype in result_dtypes(
             program.nodes, [slab.layout.dtype for slab in inputs], program.arithmetic

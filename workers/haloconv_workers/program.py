@@ -110,9 +110,8 @@ class Program:
         """For each axis, whether any step looks round its faces."""
         return tuple(map(any, zip((False,) * ndim, *(node.step.wraps(ndim) for node in self.nodes))))
 
-    def regions(self, wanted: Region, volume: Shape) -> dict[int, Region]:
+    def regions(self, wanted: Region, grids: dict[int, GridMap]) -> dict[int, Region]:
         """By node, and for the inputs: the box around all that its readers need, derived backwards from `wanted`."""
-        grids = self.grids(volume)
         regions = {output.node: wanted for output in self.outputs}
         for number, (step, sources) in reversed(list(enumerate(self.nodes))):
             needed = step.needs(regions[number], grids[sources[0].node].shape)
@@ -132,7 +131,7 @@ class Program:
 
     def needs(self, wanted: Region, volume: Shape) -> Region:
         """The region of the inputs that a region of the output needs."""
-        return self.regions(wanted, volume)[INPUT]
+        return self.regions(wanted, self.grids(volume))[INPUT]
 
     def follows_nodata(self, value: Value) -> bool:
         """Whether a value already marks its holes as the output does, or the output has no nodata value."""
