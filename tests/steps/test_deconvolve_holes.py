@@ -81,15 +81,16 @@ def test_the_exact_halo_hides_the_blocks(device, rng, algorithm, options):
     np.testing.assert_allclose(blocked(x, steps, device, 15), hc.apply(x, steps, device="cpu"), 1e-4)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS[:3])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("share", [0.05, 0.6])
 def test_seams_stay_bounded_on_layers_with_holes(rng, algorithm, share):
     psf = stacks.psf_of("widefield").sum((1, 2))[None]
     scene = np.concatenate([rng.random((20, 500)) ** 8 + 0.02, np.repeat(rng.random((20, 20)), 25, 1)])
     x = reference.convolve(scene, psf).astype(np.float32)
     x[(rng.random(x.shape) < share) | np.repeat(rng.random((40, 25)) < 0.15, 20, 1)] = np.nan
-    whole = hc.apply(x, step(psf, algorithm), device="cpu")
-    assert 0 < np.nanmax(np.abs(blocked(x, step(psf, algorithm), "cpu", (40, 250)) - whole)) < 0.001 * np.nanmax(whole)
+    steps = step(psf, algorithm, halo="auto")
+    whole = hc.apply(x, steps, device="cpu")
+    assert 0 < np.nanmax(np.abs(blocked(x, steps, "cpu", (40, 250)) - whole)) < 0.001 * np.nanmax(whole)
 
 
 @pytest.mark.parametrize("algorithm", ["accelerated", "wiener_butterworth", "richardson_lucy", "varying"])

@@ -1,11 +1,15 @@
 import numpy as np
 import pytest
+import scipy.ndimage
 import skimage.restoration
 import tifffile
 import zarr
 
 import haloconv as hc
 from haloconv.inspecting.verify import verify_job
+from haloconv_workers.engines.cuda import block_fft
+from haloconv_workers.engines.cuda.finish import FinishedStore
+from scripts import stacks
 from tests import reference
 from tests.helpers import job, make_zarr, plan, read
 from tests.reference import MODES, assert_close
@@ -75,6 +79,59 @@ def test_the_automatic_halo_keeps_seams_small(data, stack, psf):
     assert np.abs(parts - whole).max() < 1e-3 * whole.max()
 
 
+@pytest.mark.parametrize(
+    ("mode", "cval"), [*((mode, 0) for mode in MODES), ("constant", 100), ("constant", -1), ("constant", np.nan)]
+)
+@pytest.mark.parametrize("iterations", [2, 20])
+def test_the_automatic_halo_bounds_the_seams_of_layers_in_every_mode(rng, mode, cval, iterations):
+    psf = stacks.psf_of("widefield").sum((1, 2))[None]
+    x = reference.convolve(np.repeat(rng.random((20, 80)), 25, 1), psf).astype(np.float32)
+    steps = step(psf, iterations, mode=mode, cval=cval, halo="auto")
+    whole, parts = (y[:, 900:1100] for y in (hc.apply(x, steps, device="cpu"), blocked(x, steps, "cpu", (20, 1000))))
+    assert np.abs(parts - whole).max() < 1e-3 * whole.max()
+
+
+@pytest.mark.parametrize("cval", [0, 300])
+def test_the_constant_mode_starts_from_a_flat_half(engine, rng, cval):
+    x, psf = rng.random((20, 30), np.float32) * 900, random_weights(rng, (5, 3), engine)
+    psf = psf / psf.sum()
+    expected = np.full(x.shape, 0.5)
+    for _ in range(4):
+        ratio = x / scipy.ndimage.convolve(expected, psf, mode="constant", cval=cval)
+        expected *= scipy.ndimage.correlate(ratio, psf, mode="constant", cval=float(cval != 0))
+    assert_close(deconvolved(x, psf, engine, mode="constant", cval=cval), expected)
+
+
+def test_an_infinite_value_spoils_only_what_it_reaches(engine, rng):
+    x, psf = 1 + rng.random((40, 50), np.float32), random_weights(rng, (3, 3), engine)
+    expected = deconvolved(x, psf, engine, iterations=2)
+    x[20, 20] = np.inf
+    result = deconvolved(x, psf, engine, iterations=2)
+    assert not np.isfinite(result[19:22, 19:22]).any()
+    result[17:24, 17:24] = expected[17:24, 17:24]
+    assert_close(result, expected)
+
+
+@pytest.mark.parametrize(("mode", "has_holes"), [("wrap", False), ("constant", True)])
+def test_emulated_kernels_apply_the_formulas_as_they_store(emulator, rng, monkeypatch, mode, has_holes):
+    x, steps = 1 + rng.random((40, 50), np.float32), step(rng.random((5, 4)), 3, mode=mode)
+    x[:9, :7] = np.nan if has_holes else 0
+    expected = hc.apply(x, steps, device="cpu")
+    runtime, stores = emulator(multiprocessors=2), []
+    monkeypatch.setattr("haloconv.api.eager.get_runtime", lambda _: runtime)
+    monkeypatch.setattr(block_fft, "FinishedStore", lambda *given: stores.append(given) or FinishedStore(*given))
+    steps["richardson_lucy"]["method"] = "block_fft"
+    np.testing.assert_allclose(hc.apply(x, steps, device="cuda"), expected, 1e-4, 1e-4)
+    assert stores
+
+
+@pytest.mark.parametrize("halo", ["exact", "auto"])
+def test_only_older_jobs_with_the_automatic_halo_are_corrected(folder, rng, halo):
+    make_zarr("in.zarr", rng.integers(0, 999, (64, 64), np.uint16), (32, 32))
+    corrections = hc.plan(job([step(rng.random((9, 9)), halo=halo)])).design.identity.recipe.corrections
+    assert ["halo: auto" in correction.fault for correction in corrections] == [True] * (halo == "auto")
+
+
 def test_plans_and_provenance_say_what_the_halo_does(client, rng, folder):
     zarr.create_array("big.zarr", shape=(4096,) * 3, chunks=(128,) * 3, dtype="u2")
     with pytest.raises(hc.JobError, match="halo: auto"):
@@ -82,10 +139,10 @@ def test_plans_and_provenance_say_what_the_halo_does(client, rng, folder):
     warnings = plan([step(np.ones((11,) * 3), 10)], "big.zarr", memory="8GB")["warnings"]
     assert "Consider deconvolve with halo: auto" in " ".join(warnings)
     make_zarr("in.zarr", rng.random((128, 128), np.float32), (32, 32))
-    for halo, voxels in (("exact", 40), ("auto", 11)):
+    for halo, voxels in (("exact", 40), ("auto", 19)):
         description = job([step(np.ones((5, 5)), 10, halo=halo)], output={"overwrite": True}, block=64)
         found = hc.run(description, client).to_dict()["plan"]
-        assert (found["halo"], "lets blocks change" in " ".join(found["warnings"])) == ([voxels] * 2, halo == "auto")
+        assert found["halo"] == [voxels] * 2
         assert zarr.open_array("out.zarr").attrs["haloconv"]["steps"][0]["richardson_lucy"]["halo"] == halo
         assert verify_job(hc.Job.load(description), None).problems == []
     assert read("out.zarr").min() >= 0

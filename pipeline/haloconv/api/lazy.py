@@ -99,7 +99,8 @@ def _warn_of_wide_halo(program: Program, chunks: tuple[Shape, ...], depth: Shape
     task = tuple(min(sum(sizes), max(sizes) + 2 * reach) for sizes, reach in zip(chunks, depth))
     is_mostly_halo = math.prod(task) > _MOST_WORK * math.prod(map(max, chunks))
     steps = [member for step, _ in program.nodes for member in getattr(step, "steps", [step])]
-    if math.prod(task) > _LARGE_TASK and is_mostly_halo and any(isinstance(step, RichardsonLucy) for step in steps):
+    has_exact_halo = any(isinstance(step, RichardsonLucy) and not step.deconvolution.seam for step in steps)
+    if math.prod(task) > _LARGE_TASK and is_mostly_halo and has_exact_halo:
         warnings.warn(
             f"richardson_lucy's halo of {format_shape(depth)} makes tasks of {format_shape(task)} values. Use "
             "deconvolve, whose halo is far smaller.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from haloconv_workers.core.formula import OPERATIONS, Formula
 from haloconv_workers.core.layout import Array, DType
-from haloconv_workers.core.region import Region, Shape, slab_shape
+from haloconv_workers.core.region import Shape, slab_shape
 
 STRIP_VALUES = 1 << 15
 
@@ -27,19 +28,29 @@ def _last_uses(formula: Formula) -> list[list[int]]:
     return spent
 
 
+def _ends_in_its_result(formula: Formula) -> bool:
+    """Whether the last instruction gives the only result, and NumPy can write that into a given array."""
+    is_last = formula.results == (len(formula.instructions) - 1,)
+    return is_last and isinstance(OPERATIONS.get(formula.instructions[-1].operation), np.ufunc)
+
+
 def bind_formula(formula: Formula, sources: int, shape: Shape, dtype: DType) -> Callable[..., None]:
     """The result takes the sources and then the targets, all of this shape. `dtype` is the arithmetic's."""
     with np.errstate(over="ignore"):
         constants = np.array(formula.constants, dtype)
     strip = slab_shape(shape, STRIP_VALUES)
+    cuts = [[slice(start, start + step) for start in range(0, length, step)] for length, step in zip(shape, strip)]
     spent = _last_uses(formula)
+    ends_in_result = _ends_in_its_result(formula)
 
     def run(*arrays: Array) -> None:
+        # The last instruction then writes into the target itself, which saves a copy.
+        writes_directly = ends_in_result and arrays[sources].dtype == dtype
+        instructions = formula.instructions[:-1] if writes_directly else formula.instructions
         with np.errstate(all="ignore"):
-            for part in Region.whole(shape).split(strip):
-                window = part.slices()
+            for window in itertools.product(*cuts, [...]):
                 values: list[Any] = []
-                for (operation, arguments), unused in zip(formula.instructions, spent):
+                for (operation, arguments), unused in zip(instructions, spent):
                     if operation == "source":
                         value = arrays[arguments[0]][window]
                     elif operation == "constant":
@@ -49,6 +60,10 @@ def bind_formula(formula: Formula, sources: int, shape: Shape, dtype: DType) -> 
                     values.append(value.astype(dtype, copy=False))
                     for position in unused:
                         values[position] = None
+                if writes_directly:
+                    operation, arguments = formula.instructions[-1]
+                    OPERATIONS[operation](*[values[argument] for argument in arguments], out=arrays[sources][window])
+                    continue
                 for target, result in zip(arrays[sources:], formula.results):
                     target[window] = values[result]
 

@@ -12,8 +12,9 @@ from haloconv_workers.steps.linear import Linear
 
 
 def bind_finished(runtime: Runtime, step: UnaryStep, source: Slab, region: Region, finish: Finish) -> Call:
-    """Filter `region` of a finite source that is a whole volume. Where the engine can, it applies the formula too.
+    """Filter `region` of a source that is a whole volume, and apply the formula to the result.
 
+    If the source is known to be finite, an engine may apply the formula as it stores.
     The call takes the source, the operands and the results. A result may be one of the operands, but not the source.
     """
     volume = source.region.shape
@@ -21,7 +22,7 @@ def bind_finished(runtime: Runtime, step: UnaryStep, source: Slab, region: Regio
     filtered = Slab.contiguous(region, dtype)
     if isinstance(step, Linear):
         ((held, _, problem),) = step.problems(volume, source, filtered)
-        if fused := finished_correlator(runtime, problem, step.method, finish):
+        if not problem.may_have_holes and (fused := finished_correlator(runtime, problem, step.method, finish)):
             return lambda x, *arrays: fused(x[held.slices()], *arrays)
     apply = step.bind_unary(runtime, volume, source, filtered)
     compute = runtime.pointwise(finish.formula, [filtered.layout, *finish.operands], finish.results, dtype)

@@ -7,6 +7,8 @@ need most of that halo, and beads and filaments about half.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from haloconv.steps.weights.psf import reach_beyond
@@ -16,6 +18,8 @@ from haloconv_workers.steps.deconvolution.algorithm import Algorithm, sets_of
 from haloconv_workers.steps.deconvolution.frame import plane_sums
 from haloconv_workers.steps.linear import Linear
 
+DEFAULT_SEAM = 0.001
+"""The most, as a share of the peak, by which blocks may change a result."""
 _BEYOND_MARGIN = 0.05
 """The share of a PSF that may reach beyond the margin, where the estimate's edge stands in for what is there."""
 _SAFETY = 3
@@ -36,11 +40,20 @@ def _spectrum(linear: Linear, axis: int, length: int) -> Array:
     return np.fft.rfft(np.roll(np.pad(planes, (0, length - len(planes))), -anchor))
 
 
+def _plain_spectrum(blur: Array, adjoint: Array, iterations: int) -> Array:
+    """The spectrum after plain iterations. They sum a geometric series, so 100,000 cost no more than one."""
+    gain = np.clip((blur * adjoint).real, np.finfo(float).tiny, np.nextafter(1, 0))
+    return adjoint * (-np.expm1(iterations * np.log1p(-gain)) / gain)
+
+
 def _response(algorithm: Algorithm, number: int, axis: int, length: int) -> Array:
-    """That of one set of weights, with distance 0 in the middle."""
+    """The linearised iterations' response to a point, for one set of weights. Distance 0 is in the middle."""
     rules = {algorithm.plain, algorithm.rule(1)}
     blur = _spectrum(sets_of(algorithm.blur)[number], axis, length)
     backs = {rule: _spectrum(sets_of(rule.back)[number], axis, length) for rule in rules}
+    if not algorithm.unmatched and not algorithm.has_momentum:
+        spectrum = _plain_spectrum(blur, backs[algorithm.plain], algorithm.iterations)
+        return np.fft.fftshift(np.fft.irfft(spectrum, length))
     extrapolated = previous = np.zeros_like(blur)
     for iteration in range(1, algorithm.iterations + 1):
         result = extrapolated + backs[algorithm.rule(iteration)] * (1 - blur * extrapolated)
@@ -59,10 +72,18 @@ def _distance(algorithm: Algorithm, response: Array, seam: float) -> int:
 
 
 def bounded_halo(algorithm: Algorithm, ndim: int, seam: float) -> Shape:
+    """The halo that keeps the seams between blocks under this share of the peak."""
+    modes, cval = algorithm.estimate_boundary(ndim)
+    if not 0 <= cval < math.inf:
+        # Such a constant may give NaN at the ends of a halo, and NaN doesn't fade as it spreads.
+        return algorithm.exact_halo(ndim)
     halo = []
     for axis, (reach, exact) in enumerate(zip(algorithm.blur.reach(ndim), algorithm.exact_halo(ndim))):
         length = 2 * min(exact + 1, max(_LONGEST_RESPONSE, 16 * reach))
         responses = (_response(algorithm, number, axis, length) for number in range(len(sets_of(algorithm.blur))))
         needed = max(_distance(algorithm, response, seam) for response in responses)
+        if modes[axis] == "constant":
+            # The constant also lies beyond the ends of the halo, and spoils all that the PSF reaches from there.
+            needed += reach
         halo.append(min(max(needed, reach), exact))
     return tuple(halo)

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import Field, model_validator
 
 from haloconv.base import limits
@@ -27,9 +26,8 @@ from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.problem import Method
 from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.steps.base import UnaryStep
-from haloconv_workers.steps.deconvolution.algorithm import Algorithm, Projector, Rule
+from haloconv_workers.steps.deconvolution.algorithm import Algorithm, Projector, Rule, plain_rule
 from haloconv_workers.steps.deconvolution.counts import Counts
-from haloconv_workers.steps.deconvolution.holes import LONGEST_STEP
 from haloconv_workers.steps.deconvolution.step import Deconvolution
 from haloconv_workers.steps.deconvolution.total_variation import LARGEST_WEIGHT
 from haloconv_workers.steps.varying import SetGrid, Varying
@@ -56,7 +54,7 @@ class DeconvolveSettings(Model):
     """The Wiener term. Less is sharper and noisier. By default 0.05 for wiener_butterworth, and 0.01 for wiener."""
     tv: Annotated[Number, Field(ge=0, le=LARGEST_WEIGHT)] = 0.0
     """The weight of total variation, which smooths noise and keeps edges. Try 0.002."""
-    seam: Annotated[Number, Field(ge=1e-5, le=0.1)] = 0.001
+    seam: Annotated[Number, Field(ge=1e-5, le=0.1)] = seams.DEFAULT_SEAM
     """The most, as a share of the peak, by which blocks may change the result."""
     halo: Annotated[Literal["auto", "exact"], AnyCase] = "auto"
     """Auto follows from seam. Exact is 2 x radius x iterations, and leaves no seam."""
@@ -104,16 +102,14 @@ def _counts(context: Context, spec: DeconvolveSettings) -> tuple[UnaryStep, Any]
 
 def _algorithm(spec: DeconvolveSettings, blurs: Sequence[Stencil], projector: Callable[..., Projector]) -> Algorithm:
     adjoints = [blur.flipped() for blur in blurs]
-    # Far above any true ratio. It stops an FFT's rounding from being divided by.
-    largest_ratio = max(100 / float(np.square(blur.dense).sum()) for blur in blurs)
-    plain = Rule(projector(adjoints), longest_step=LONGEST_STEP, least_factor=0, largest_ratio=largest_ratio)
+    blur = projector(blurs, spreads=True)
+    plain = plain_rule(blur, projector(adjoints))
     unmatched = None
     if spec.algorithm == "wiener_butterworth":
         # Its negative weights would carry one large ratio, or one long step, to the neighbours.
         back = projector([filters.wiener_butterworth(adjoint, spec.wiener_term) for adjoint in adjoints])
         unmatched = Rule(back, longest_step=2, least_factor=0.1, largest_ratio=2)
-    blur = projector(blurs, spreads=True)
-    return Algorithm(blur, plain, unmatched, spec.iteration_count, spec.algorithm == "accelerated", spec.tv)
+    return Algorithm(blur, plain, spec.iteration_count, unmatched, spec.algorithm == "accelerated", spec.tv)
 
 
 def _build(context: Context, spec: DeconvolveSettings) -> Built:

@@ -5,6 +5,8 @@ where nothing is observed (Bertero and Boccacci 2005)::
 
     estimate   |margin|       block       |  halo  |
     observed          |                            |
+
+An algorithm with a boundary has no margin.
 """
 
 from __future__ import annotations
@@ -15,12 +17,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haloconv_workers.core.boundary import Boundary, Mode
+from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.steps.base import Slab
-from haloconv_workers.steps.deconvolution.algorithm import Projector, sets_of
+from haloconv_workers.steps.deconvolution.algorithm import Algorithm, Projector, sets_of
 from haloconv_workers.steps.deconvolution.holes import nearby_mean
 from haloconv_workers.steps.gaps import Gaps
 from haloconv_workers.steps.linear import Linear
@@ -44,15 +46,18 @@ class BlockFrame(NamedTuple):
     """The whole of an array, which is a volume of its own."""
     observed: Region
     """Within the estimate."""
+    is_finite: bool
+    """Whether the estimate is known to stay finite."""
 
     @classmethod
-    def around(cls, held: Region, volume: Shape, margin: Shape, dtype: DType) -> BlockFrame:
+    def around(cls, held: Region, volume: Shape, margin: Shape, dtype: DType, is_finite: bool) -> BlockFrame:
         """`held` is what is observed, and lies within the volume."""
         before = [width if start == 0 else 0 for width, start in zip(margin, held.start)]
         after = [width if stop == length else 0 for width, stop, length in zip(margin, held.stop, volume)]
         shape = [a + length + b for a, length, b in zip(before, held.shape, after)]
         corner = tuple(start - a for start, a in zip(held.start, before))
-        return cls(corner, Slab.contiguous(Region.whole(shape), dtype), Region.whole(held.shape).moved(before))
+        estimate = Slab.contiguous(Region.whole(shape), dtype)
+        return cls(corner, estimate, Region.whole(held.shape).moved(before), is_finite)
 
     @property
     def shape(self) -> Shape:
@@ -62,18 +67,19 @@ class BlockFrame(NamedTuple):
     def dtype(self) -> DType:
         return self.estimate.layout.dtype
 
-    def placed(self, projector: Projector, mode: Mode) -> Projector:
-        """A projector for the estimate's array, with this mode at its edges."""
-        boundary = Boundary.everywhere(mode, len(self.corner))
+    def placed(self, projector: Projector, boundary: Boundary) -> Projector:
+        """A projector for the estimate's array, with this boundary at its edges."""
+        sets = tuple(
+            dataclasses.replace(linear, boundary=boundary, reads_finite=self.is_finite) for linear in sets_of(projector)
+        )
         if isinstance(projector, Linear):
-            return dataclasses.replace(projector, boundary=boundary, reads_finite=True)
-        sets = tuple(dataclasses.replace(linear, boundary=boundary, reads_finite=True) for linear in projector.sets)
+            return sets[0]
         return Varying(sets, projector.grid.moved(tuple(-start for start in self.corner)), projector.spreads)
 
-    def fill_mean(self, blur: Projector) -> Gaps:
+    def fill_mean(self, algorithm: Algorithm) -> Gaps:
         """The filter that fills holes for the first estimate."""
         ndim = len(self.shape)
-        return nearby_mean(blur.reach(ndim), Boundary.everywhere("nearest", ndim))
+        return nearby_mean(algorithm.blur.reach(ndim), algorithm.estimate_boundary(ndim))
 
     def steps(self, blur: Projector, axis: int, longest: float) -> Profile:
         """Along an axis, 1 over the share of each position's light that is observed.

@@ -7,21 +7,36 @@ from typing import NamedTuple
 
 import numpy as np
 
+from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.formula import Formula, Operand, Term, call, fold_terms, record_formula
-from haloconv_workers.core.layout import Array, Layout
+from haloconv_workers.core.layout import Array, Layout, Operation
 from haloconv_workers.core.problem import Finish
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.steps.base import Call
-from haloconv_workers.steps.deconvolution.algorithm import LEAST_EXTRAPOLATION, LEAST_START, Algorithm, Rule
+from haloconv_workers.steps.deconvolution.algorithm import (
+    FLAT_START,
+    LEAST_EXTRAPOLATION,
+    LEAST_START,
+    Algorithm,
+    Projector,
+    Rule,
+)
 from haloconv_workers.steps.deconvolution.frame import BlockFrame
 from haloconv_workers.steps.deconvolution.holes import bind_fill
 from haloconv_workers.steps.deconvolution.total_variation import bind_total_variation
 from haloconv_workers.steps.finishing import bind_finished
 
 
-def _residual_formula(rule: Rule, tiny: float, has_holes: bool) -> Formula:
+def _baseline(algorithm: Algorithm, has_holes: bool) -> float:
+    """What is subtracted from each ratio before the back projection: 1 if some positions are not observed, else 0."""
+    return 1.0 if algorithm.boundary is None or has_holes else 0.0
+
+
+def _residual_formula(algorithm: Algorithm, rule: Rule, tiny: float, has_holes: bool) -> Formula:
     def residual(blurred: Term, observed: Term) -> list[Term]:
-        value = observed / call("max", blurred, observed * (1 / rule.largest_ratio) + tiny) - 1.0
+        value = observed / call("max", blurred, observed * (1 / rule.largest_ratio) + tiny)
+        if baseline := _baseline(algorithm, has_holes):
+            value = value - baseline
         return [call("where", call("isnan", observed), 0.0, value) if has_holes else value]
 
     return record_formula(2, residual)
@@ -40,7 +55,9 @@ def _update_formula(algorithm: Algorithm, rule: Rule, axes: int, has_holes: bool
             lost = others[axes + bool(algorithm.tv)]
             seen = -lost + (call("divide", 1.0, step) if axes else 1.0)
             step = call("divide", 1.0, call("max", seen, 1 / rule.longest_step))
-        result = estimate * call("max", projected * step + 1.0, rule.least_factor)
+        baseline = _baseline(algorithm, has_holes)
+        factor = projected * step + baseline if baseline else projected
+        result = estimate * call("max", factor, rule.least_factor)
         if algorithm.tv:
             result = result / others[axes]
         if not algorithm.has_momentum:
@@ -51,16 +68,44 @@ def _update_formula(algorithm: Algorithm, rule: Rule, axes: int, has_holes: bool
     return record_formula(2 + axes + bool(algorithm.tv) + has_holes + (2 if algorithm.has_momentum else 0), update)
 
 
+def _bind_projector(runtime: Runtime, frame: BlockFrame, projector: Projector, boundary: Boundary) -> Operation:
+    return frame.placed(projector, boundary).bind_unary(runtime, frame.shape, frame.estimate, frame.estimate)
+
+
+def _bind_flat_start(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame) -> Operation:
+    """The first iteration in the constant mode, where a flat estimate doesn't stay flat when it is blurred."""
+    xp = runtime.xp
+    ndim = len(frame.shape)
+    blur = _bind_projector(runtime, frame, algorithm.blur, algorithm.estimate_boundary(ndim))
+    # Beside a face, a one-sided PSF may blur the estimate to zero. The ratio there is then infinite.
+    back = _bind_projector(
+        runtime, frame._replace(is_finite=False), algorithm.plain.back, algorithm.back_boundary(ndim, 0.0)
+    )
+    tiny = float(np.finfo(frame.dtype).tiny)
+
+    def run(observed: Array, estimate: Array) -> None:
+        ratios = runtime.empty(frame.shape, frame.dtype)
+        estimate[...] = FLAT_START
+        blur(estimate, ratios)
+        xp.maximum(ratios, tiny, out=ratios)
+        xp.divide(observed, ratios, out=ratios)
+        back(ratios, estimate)
+        estimate *= FLAT_START
+
+    return run
+
+
 def _bind_start(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame, has_holes: bool) -> Callable[[Array], Array]:
     """The result makes the first estimate from what is observed."""
     whole = frame.estimate
-    projections = [
-        frame.placed(rule.back, "nearest").bind_unary(runtime, frame.shape, whole, whole)
-        for rule in dict.fromkeys([algorithm.plain, algorithm.rule(1)])
-    ]
+    # In the constant mode, nothing beyond a face is a hole.
+    boundary = algorithm.estimate_boundary(len(frame.shape)).with_cval(0.0)
+    rules = dict.fromkeys([algorithm.plain, algorithm.rule(1)])
+    projections = [_bind_projector(runtime, frame, rule.back, boundary) for rule in rules]
+    first_iterations = [_bind_flat_start(runtime, algorithm, frame)] if algorithm.has_constant else projections
     formula = record_formula(2, lambda plain, own: [call("max", call("max", plain * LEAST_START, own), 0.0)])
     combine = runtime.pointwise(formula, [whole.layout] * 2, [whole.layout], frame.dtype)
-    fill = bind_fill(runtime, frame.fill_mean(algorithm.blur), whole) if has_holes else None
+    fill = bind_fill(runtime, frame.fill_mean(algorithm), whole) if has_holes else None
 
     def run(observed: Array) -> Array:
         padded = runtime.empty(frame.shape, frame.dtype)
@@ -71,9 +116,9 @@ def _bind_start(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame, has_h
             planes[stop:] = planes[stop - 1 : stop]
         unfilled = fill(padded) if fill else None
         projected = []
-        for project in projections:
+        for iterate, project in zip(first_iterations, projections, strict=True):
             projected.append(runtime.empty(frame.shape, frame.dtype))
-            project(padded, projected[-1])
+            iterate(padded, projected[-1])
             if unfilled is not None:
                 # Each position's own value stands in for the holes that nothing filled.
                 stand_in = runtime.empty(frame.shape, frame.dtype)
@@ -89,8 +134,8 @@ def _bind_start(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame, has_h
 
 def _bind_lost_light(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame) -> Callable[[Array], Array]:
     """A function of what is observed. It gives the share of each position's light that falls on holes."""
-    whole = frame.estimate
-    project = frame.placed(algorithm.plain.back, "constant").bind_unary(runtime, frame.shape, whole, whole)
+    boundary = algorithm.back_boundary(len(frame.shape), 0.0).with_cval(0.0)
+    project = _bind_projector(runtime, frame, algorithm.plain.back, boundary)
 
     def run(observed: Array) -> Array:
         holes = runtime.xp.zeros(frame.shape, frame.dtype)
@@ -127,10 +172,12 @@ def _bind_rule(
     if algorithm.has_momentum:
         operands += [whole.layout, scalar]
         results.append(whole.layout)
-    blur = frame.placed(algorithm.blur, "nearest")
-    back = frame.placed(rule.back, "constant")
+    ndim = len(frame.shape)
+    blur = frame.placed(algorithm.blur, algorithm.estimate_boundary(ndim))
+    back = frame.placed(rule.back, algorithm.back_boundary(ndim, _baseline(algorithm, has_holes)))
     tiny = float(np.finfo(frame.dtype).tiny)
-    residual = Finish(_residual_formula(rule, tiny, has_holes), (observed,), (whole.part(frame.observed).layout,))
+    residual_formula = _residual_formula(algorithm, rule, tiny, has_holes)
+    residual = Finish(residual_formula, (observed,), (whole.part(frame.observed).layout,))
     update = Finish(_update_formula(algorithm, rule, len(steps), has_holes), tuple(operands), tuple(results))
     return _BoundRule(
         bind_finished(runtime, blur, whole, frame.observed, residual),
@@ -145,8 +192,10 @@ def bind_iterations(
     xp = runtime.xp
     axes = [axis for axis, reach in enumerate(algorithm.blur.reach(len(frame.shape))) if reach]
     later = range(2, algorithm.iterations + 1)
+    # With a boundary, no light is lost at the faces, and so the steps there are no longer.
+    open_axes = axes if algorithm.boundary is None else []
     profiles = {
-        rule: [frame.steps(algorithm.blur, axis, rule.longest_step) for axis in axes]
+        rule: [frame.steps(algorithm.blur, axis, rule.longest_step) for axis in open_axes]
         for rule in set(map(algorithm.rule, later))
     }
     bound = {

@@ -21,7 +21,7 @@ from haloconv_workers.steps.linear import Linear
 
 @dataclass(frozen=True)
 class Deconvolution(UnaryStep):
-    """The source is nowhere negative or infinite. Its holes are not observed, and are holes of the result."""
+    """Deconvolves a source that is nowhere negative. Its holes are not observed, and are holes of the result."""
 
     algorithm: Algorithm
     margin: Shape
@@ -29,6 +29,8 @@ class Deconvolution(UnaryStep):
     """Like the margin, for each axis of the volume."""
     seam: float
     """The share of the peak by which this halo lets blocks change the result. It is 0 for the exact halo."""
+    reads_finite: bool = True
+    """Whether the source is known to be finite apart from its holes. If not, NaN spreads from an infinite value."""
 
     takes_complex = False
     hides_blocks = False
@@ -36,9 +38,13 @@ class Deconvolution(UnaryStep):
     def reach(self, ndim: int) -> Shape:
         return self.halo
 
+    def wraps(self, ndim: int) -> tuple[bool, ...]:
+        modes = self.algorithm.estimate_boundary(ndim).modes
+        return tuple(mode == "wrap" and reach > 0 for mode, reach in zip(modes, self.halo))
+
     def _bind_piece(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab, piece: Region) -> Operation:
         held = self.needs(piece, volume)
-        frame = BlockFrame.around(held.folded(volume), volume, self.margin, target.layout.dtype)
+        frame = BlockFrame.around(held.folded(volume), volume, self.margin, target.layout.dtype, self.reads_finite)
         bind = functools.partial(bind_iterations, runtime, self.algorithm, frame, source.part(held).layout)
         iterate = bind(has_holes=False)
         # Most data has no holes, so the kernels for them are compiled only once one appears.
@@ -57,7 +63,10 @@ class Deconvolution(UnaryStep):
         return run
 
     def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
-        pieces = [part for piece in self.pieces(target.region, volume) for part in piece.split(volume)]
+        pieces = self.pieces(target.region, volume)
+        if self.algorithm.boundary is None:
+            # A margin, and a PSF that varies, need each piece to lie within one copy of the volume.
+            pieces = [part for piece in pieces for part in piece.split(volume)]
         operations = [self._bind_piece(runtime, volume, source, target, piece) for piece in pieces]
 
         def run(x: Array, out: Array) -> None:
@@ -67,23 +76,31 @@ class Deconvolution(UnaryStep):
         return run
 
     def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+        return self.cost(device, volume, target, may_have_holes=True)
+
+    def cost(self, device: Device, volume: Shape, target: Slab, may_have_holes: bool) -> Estimate:
+        """The cost of one block. Filling holes may take more memory than iterating does."""
         algorithm = self.algorithm
         held = self.needs(target.region, volume)
-        frame = BlockFrame.around(held, volume, self.margin, target.layout.dtype)
+        frame = BlockFrame.around(held, volume, self.margin, target.layout.dtype, self.reads_finite)
         whole = frame.estimate
         observed = Slab.contiguous(frame.observed, frame.dtype)
-        blur = frame.placed(algorithm.blur, "nearest").estimate_unary(device, frame.shape, whole, observed)
+        blur_boundary = algorithm.estimate_boundary(len(volume))
+        back_boundary = algorithm.back_boundary(len(volume), 0.0)
+        blur = frame.placed(algorithm.blur, blur_boundary).estimate_unary(device, frame.shape, whole, observed)
         rules = filter(None, (algorithm.plain, algorithm.unmatched))
         backs = [
-            frame.placed(rule.back, "constant").estimate_unary(device, frame.shape, whole, whole) for rule in rules
+            frame.placed(rule.back, back_boundary).estimate_unary(device, frame.shape, whole, whole) for rule in rules
         ]
         # The estimate, the residuals, a projection, the light that holes lose, and the arrays of the options.
         iterating = 4 + algorithm.has_momentum + bool(algorithm.tv)
         # The filled values, the unfilled holes, their projection, and a projection for each rule.
         starting = 3 + len(backs)
         cost = Estimate.in_turn([blur, *backs], max(iterating, starting) * whole.layout.nbytes)
-        cost = Estimate.in_turn([cost, estimate_fill(device, frame.fill_mean(algorithm.blur), whole)])
+        if may_have_holes:
+            cost = Estimate.in_turn([cost, estimate_fill(device, frame.fill_mean(algorithm), whole)])
         return cost._replace(choices=blur.choices, seconds=(2 * algorithm.iterations - 1) * blur.seconds)
 
     def of_constant(self, value: float) -> float | None:
-        return value if value == 0 or math.isnan(value) or isinstance(self.algorithm.blur, Linear) else None
+        stays_flat = isinstance(self.algorithm.blur, Linear) and not self.algorithm.has_constant
+        return value if value == 0 or math.isnan(value) or stays_flat else None
