@@ -132,6 +132,16 @@ def test_only_older_jobs_with_the_automatic_halo_are_corrected(folder, rng, halo
     assert ["halo: auto" in correction.fault for correction in corrections] == [True] * (halo == "auto")
 
 
+@pytest.mark.parametrize(("mode", "cval"), [("wrap", 0), ("constant", 0), ("constant", 0.3)])
+def test_verify_agrees_in_each_mode(client, folder, rng, mode, cval):
+    x = rng.random((40, 30), np.float32) - 0.1
+    x[:7, :9] = np.nan
+    make_zarr("in.zarr", x, (10, 30))
+    description = job([step(rng.random((3, 4)), 3, mode=mode, cval=cval)], block=[10, 30])
+    hc.run(description, client)
+    assert verify_job(hc.Job.load(description), None).problems == []
+
+
 def test_plans_and_provenance_say_what_the_halo_does(client, rng, folder):
     zarr.create_array("big.zarr", shape=(4096,) * 3, chunks=(128,) * 3, dtype="u2")
     with pytest.raises(hc.JobError, match="halo: auto"):

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from haloconv.steps.reference import Exact, Sampler, correlated_within, exact_result, exact_results
+from haloconv.steps.reference import Exact, Sampler, correlated_within, exact_result, exact_results, padded
 from haloconv.steps.weights.varying import shares_of
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.deconvolution.algorithm import (
+    FLAT_START,
     LEAST_EXTRAPOLATION,
     LEAST_START,
     Algorithm,
@@ -26,6 +28,7 @@ from haloconv_workers.steps.deconvolution.step import Deconvolution
 from haloconv_workers.steps.deconvolution.total_variation import SMOOTHING
 from haloconv_workers.steps.gaps import Gaps
 from haloconv_workers.steps.linear import Linear
+from haloconv_workers.steps.richardson_lucy import RichardsonLucy
 
 _WIDER = 1.5
 """The reference's halo over the step's."""
@@ -33,15 +36,17 @@ _ALLOWANCE = 3e-5
 """What `verify` allows, as a share of a value's size."""
 
 
-def _filtered(linear: Linear, values: Array, edges: str) -> Array:
+def _filtered(linear: Linear, values: Array, edges: str | Boundary) -> Array:
+    if isinstance(edges, Boundary):
+        return _applied(dataclasses.replace(linear, boundary=edges), values)
     taps = linear.stencil.spread(linear.stencil.shape, values.ndim, 1)
     anchor = linear.stencil.spread(linear.stencil.anchor, values.ndim, 0)
     extended = np.pad(values, [(a, n - 1 - a) for a, n in zip(anchor, taps)], edges)  # type: ignore[call-overload]
     return correlated_within(extended, linear.stencil.dense.reshape(taps))
 
 
-def _projected(projector: Projector, values: Array, region: Region, edges: str) -> Array:
-    """`values` holds `region`, and `edges` is how `numpy.pad` continues them."""
+def _projected(projector: Projector, values: Array, region: Region, edges: str | Boundary) -> Array:
+    """`values` holds `region`, and `edges` says how they continue: a boundary, or a mode of `numpy.pad`."""
     if isinstance(projector, Linear):
         return _filtered(projector, values, edges)
     total = np.zeros(values.shape)
@@ -53,7 +58,7 @@ def _projected(projector: Projector, values: Array, region: Region, edges: str) 
     return total
 
 
-def applied(step: Linear | Gaps, values: Array) -> Array:
+def _applied(step: Linear | Gaps, values: Array) -> Array:
     """A filter's result on an array that is a whole volume."""
 
     def field(part: Region) -> Exact:
@@ -62,16 +67,18 @@ def applied(step: Linear | Gaps, values: Array) -> Array:
     return exact_result(step, field, values.shape, Region.whole(values.shape)).values
 
 
-def filled(mean: Gaps, values: Array) -> tuple[Array, Array]:
+def _filled(mean: Gaps, values: Array) -> tuple[Array, Array]:
     """The values with each hole filled by the mean, and an array that is 1 where there was none and 0 was used."""
     if np.isnan(values).any():
-        values = np.where(np.isnan(values), applied(mean, values), values)
+        values = np.where(np.isnan(values), _applied(mean, values), values)
     return np.where(np.isnan(values), 0, values), np.isnan(values) * 1.0
 
 
 def _step_lengths(algorithm: Algorithm, rule: Rule, is_observed: Array) -> Array:
     """From the least share of a position's light that is observed, with the faces of each axis taken alone."""
     lengths = np.ones([1] * is_observed.ndim)
+    if algorithm.boundary is not None:
+        return lengths
     for axis, reach in enumerate(algorithm.blur.reach(is_observed.ndim)):
         others = tuple(other for other in range(is_observed.ndim) if other != axis)
         line = is_observed.any(others, keepdims=True) * 1.0
@@ -101,23 +108,39 @@ def _tv_divisor(x: Array, axes: Sequence[int], weight: float) -> Array:
     return divisor
 
 
+def _from_flat_start(algorithm: Algorithm, boundary: Boundary, observed: Array, region: Region) -> Array:
+    """The textbook's first iteration. It is the plain back projection in every mode but the constant one."""
+    blurred = _projected(algorithm.blur, np.full(observed.shape, FLAT_START), region, boundary)
+    ratios = observed / np.maximum(blurred, 1e-300)
+    return FLAT_START * _projected(algorithm.plain.back, ratios, region, boundary.with_cval(float(boundary.cval != 0)))
+
+
 @functools.lru_cache(maxsize=2)
 def _deconvolved(step: Deconvolution, source: Sampler, volume: Shape, held: Region) -> Array:
     algorithm = step.algorithm
     widths = [(m * (start == 0), m * (stop == n)) for m, (start, stop), n in zip(step.margin, held.spans, volume)]
     region = Region.of([(start - a, stop + b) for (start, stop), (a, b) in zip(held.spans, widths)])
-    observed = np.pad(source(held).values, widths, "edge")
+    values = padded(source, held, volume, Boundary.everywhere("wrap", len(volume))).values
+    observed = np.pad(np.maximum(values, 0), widths, "edge")
     is_observed = np.pad(np.ones(held.shape, bool), widths)
     axes = [axis for axis, width in enumerate(step.margin) if width]
 
+    boundary = algorithm.boundary
+    estimate_edges = boundary or "edge"
+    start_edges = boundary.with_cval(0.0) if boundary else "edge"
+    hole_edges = boundary.with_cval(0.0) if boundary else "constant"
+    residual_edges = boundary.with_cval(0.0 if boundary.cval else -1.0) if boundary else "constant"
+
     holes = np.isnan(observed) & is_observed
-    mean = nearby_mean(algorithm.blur.reach(len(volume)), Boundary.everywhere("nearest", len(volume)))
-    observed, unfilled = filled(mean, observed)
-    lost = _projected(algorithm.plain.back, holes * 1.0, region, "constant") if holes.any() else 0
+    mean = nearby_mean(algorithm.blur.reach(len(volume)), boundary or Boundary.everywhere("nearest", len(volume)))
+    observed, unfilled = _filled(mean, observed)
+    lost = _projected(algorithm.plain.back, holes * 1.0, region, hole_edges) if holes.any() else 0
 
     def start(rule: Rule) -> Array:
-        stand_in = observed * _projected(rule.back, unfilled, region, "edge") if unfilled.any() else 0
-        return _projected(rule.back, observed, region, "edge") + stand_in
+        stand_in = observed * _projected(rule.back, unfilled, region, start_edges) if unfilled.any() else 0
+        if boundary:
+            return _from_flat_start(algorithm, boundary, observed, region) + stand_in
+        return _projected(rule.back, observed, region, start_edges) + stand_in
 
     estimate = np.maximum(start(algorithm.plain), 0)
     if algorithm.rule(1) is not algorithm.plain:
@@ -125,10 +148,12 @@ def _deconvolved(step: Deconvolution, source: Sampler, volume: Shape, held: Regi
     previous = estimate
     for iteration in range(2, algorithm.iterations + 1):
         rule = algorithm.rule(iteration)
-        blurred = np.maximum(_projected(algorithm.blur, estimate, region, "edge"), observed / rule.largest_ratio)
+        blurred = np.maximum(
+            _projected(algorithm.blur, estimate, region, estimate_edges), observed / rule.largest_ratio
+        )
         residuals = np.where(is_observed & ~holes, observed / np.maximum(blurred, 1e-300) - 1, 0)
         seen = np.maximum(1 / _step_lengths(algorithm, rule, is_observed) - lost, 1 / rule.longest_step)
-        change = _projected(rule.back, residuals, region, "constant") / seen
+        change = _projected(rule.back, residuals, region, residual_edges) / seen
         result = estimate * np.maximum(1 + change, rule.least_factor)
         if algorithm.tv:
             result /= _tv_divisor(estimate, axes, algorithm.tv)
@@ -138,17 +163,34 @@ def _deconvolved(step: Deconvolution, source: Sampler, volume: Shape, held: Regi
     return np.where(holes, np.nan, previous)[held.slices(region)]
 
 
-@exact_results.register
-def _deconvolution(step: Deconvolution, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
-    """Deconvolve the region with a wider halo than its block had."""
+def _values_and_peak(step: Deconvolution, source: Sampler, volume: Shape, region: Region) -> tuple[Array, float]:
+    """Deconvolve the region with a wider halo than its block had. The peak is that of the region with this halo."""
     exact = step.algorithm.exact_halo(len(volume))
     halo = [min(round(_WIDER * own), most) for own, most in zip(step.halo, exact)]
-    held = region.grown(halo).intersection(Region.whole(volume))
-    estimate = _deconvolved(step, sources[0], volume, held)
-    values = estimate[region.slices(held)]
-    peak = np.max(estimate, initial=0, where=~np.isnan(estimate))
+    spans = []
+    for (start, stop), length, wraps in zip(region.grown(halo).spans, volume, step.wraps(len(volume))):
+        span = (start, stop) if wraps else (max(0, start), min(length, stop))
+        spans.append((0, length) if span[1] - span[0] >= length else span)
+    held = Region.of(spans)
+    estimate = _deconvolved(step, source, volume, held)
+    return estimate[region.slices(held)], float(np.max(estimate, initial=0, where=np.isfinite(estimate)))
+
+
+@exact_results.register
+def _deconvolution(step: Deconvolution, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    values, peak = _values_and_peak(step, sources[0], volume, region)
     rounding = step.algorithm.iterations * (np.nan_to_num(values) + peak / 30)
     return [Exact(values, rounding + step.seam * peak / _ALLOWANCE)]
+
+
+@exact_results.register
+def _richardson_lucy(
+    step: RichardsonLucy, sources: Sequence[Sampler], volume: Shape, region: Region
+) -> Sequence[Exact]:
+    deconvolution = step.deconvolution
+    values, peak = _values_and_peak(deconvolution, sources[0], volume, region)
+    rounding = deconvolution.algorithm.iterations * values
+    return [Exact(values, rounding + deconvolution.seam * peak / _ALLOWANCE)]
 
 
 @exact_results.register
