@@ -121,7 +121,7 @@ def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequ
         raise JobError("device: CuPy blocks never leave their GPU. Convert them to NumPy to filter on the CPU.")
     if not x.size:
         return da.empty(program.result_shape(x.shape), dtype=program.output)
-    halo = program.halo(x.ndim)
+    halo = tuple(reach.halo for reach in program.reaches(x.shape))
     chunks = tuple(_thickened(sizes, max(1, reach)) for sizes, reach in zip(x.chunks, halo))
     depth = tuple(reach if len(sizes) > 1 else 0 for sizes, reach in zip(chunks, halo))
     _warn_of_wide_halo(program, chunks, depth)
