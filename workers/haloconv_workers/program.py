@@ -98,14 +98,6 @@ class Program:
         axes = zip(grid.axes, halo, self.wraps(ndim))
         return tuple(Reach(int(axis.scale), int(axis.offset), math.ceil(width), wraps) for axis, width, wraps in axes)
 
-    def halo(self, ndim: int) -> Shape:
-        """How far a block's inputs reach beyond it on each axis, at most: along the longest path."""
-        halos = {INPUT: (0,) * ndim}
-        for number, (step, sources) in enumerate(self.nodes):
-            longest = map(max, zip(*(halos[source.node] for source in sources)))
-            halos[number] = tuple(map(operator.add, longest, step.reach(ndim)))
-        return tuple(map(max, zip(*(halos[output.node] for output in self.outputs))))
-
     def wraps(self, ndim: int) -> tuple[bool, ...]:
         """For each axis, whether any step looks round its faces."""
         return tuple(map(any, zip((False,) * ndim, *(node.step.wraps(ndim) for node in self.nodes))))
