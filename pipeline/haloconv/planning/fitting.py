@@ -121,11 +121,13 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
     # More threads give a GPU no more arithmetic, so where blocks are mostly halo, fewer and larger ones are quicker.
     # The same holds where memory keeps nvCOMP's blocks small, since a small call takes as long as a full one.
     cramped = gpu_codecs and values(grown) < good * _CRAMPED_SHARE and any(options(grown))
-    if resources.device.kind == "cuda" and start.threads > 1 and (cramped or overhead(grown) > _HALO_FOR_FEWER_THREADS):
+    has_wide_halo = overhead(grown) > _HALO_FOR_FEWER_THREADS
+    if resources.device.kind == "cuda" and start.threads > 1 and (cramped or has_wide_halo):
         larger = _grow_block(dataclasses.replace(grown, threads=start.threads // 2), peers)
-        if cramped:
-            return larger if values(larger) > _GROWTH_WORTH_THREADS * values(grown) else grown
-        return larger if overhead(larger) < _HALO_WORTH_THREADS * overhead(grown) else grown
+        helps_codecs = cramped and values(larger) > _GROWTH_WORTH_THREADS * values(grown)
+        saves_halo = has_wide_halo and overhead(larger) < _HALO_WORTH_THREADS * overhead(grown)
+        if helps_codecs or saves_halo:
+            return larger
     return grown
 
 
