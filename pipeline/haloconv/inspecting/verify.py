@@ -153,7 +153,6 @@ class _Checker:
         notes = design.notes
         origin = design.graph.origins[index][0]
         self._has_seams = bool(notes.seam) and isinstance(origin, FromJob)
-        self._approximate = self._has_seams or "auto" in notes.iterative_halos
         self._extra_readers = [open_reader(extra.view.array, io) for extra in array_pass.extras]
         self._pass = array_pass
         source = array_pass.source.array
@@ -220,10 +219,10 @@ class _Checker:
     def _wrong(self, stored: Array, expected: Exact, largest: float) -> Array:
         array_pass = self._pass
         dtype = array_pass.sink.array.dtype
-        accuracy = 1e-12 if array_pass.program.arithmetic == np.float64 and not self._approximate else 1e-5
+        accuracy = 1e-12 if array_pass.program.arithmetic == np.float64 and not self._has_seams else 1e-5
         values = expected.values
         # The seams of an iteration are not bound by each result's own size.
-        most = math.inf if self._approximate else _FFT_ERROR * expected.size
+        most = math.inf if self._has_seams else _FFT_ERROR * expected.size
         allowed = 3 * accuracy * expected.size + np.minimum(accuracy * largest / 5, most)
         with np.errstate(all="ignore"):
             if dtype.kind in "iu":
