@@ -122,12 +122,12 @@ def test_images_that_differ_only_in_dtype_are_planned_for_the_costlier(order):
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
 def test_images_that_differ_only_in_their_weights_are_planned_for_the_costlier(order):
-    """Both beams give one halo, but only the round one gives separable weights."""
+    """The box gives both images one halo, but only the smaller beam needs weights that are worth an FFT."""
     sky = {"CTYPE1": "RA---SIN", "CTYPE2": "DEC--SIN", "CDELT1": -1 / 3600, "CDELT2": 1 / 3600, "BUNIT": "Jy/beam"}
-    for name, (major, minor, angle) in zip(order, ((4, 4, 0), (4.01, 3.99, 45))):
+    for name, (major, minor, angle) in zip(order, ((8, 8, 0), (4.1, 3.9, 45))):
         beam = {"BMAJ": major / 3600, "BMIN": minor / 3600, "BPA": angle}
         fits.writeto(f"{name}.fits", np.zeros((1500, 1500), "f4"), fits.Header(sky | beam))
-    steps = [{"beam": {"major": "8arcsec"}}]
+    steps = [{"bank": {"common": {"beam": {"major": "8arcsec"}}, "box": {"uniform": {"size": 41}}}}]
     options = {"block": 1500, "threads": 1, "halos": "read"}
     light, heavy = (planned_bytes(steps, f"{name}.fits", "alone.fits", **options) for name in order)
     assert light < heavy <= planned_bytes(steps, "?.fits", "out/{name}.fits", **options)
