@@ -7,6 +7,7 @@ import pytest
 import rasterio
 import tifffile
 import xarray as xr
+import zarr
 from astropy.io import fits
 from astropy.wcs import WCS
 
@@ -162,3 +163,16 @@ def test_a_list_of_fits_channels():
     assert even["CRVAL3"] + even["CDELT3"] * (np.arange(1, 4) - even["CRPIX3"]) == pytest.approx([99, 100.5, 102])
     assert "CRVAL3" not in followed("in.fits", freq=[1, 2, 7]).description.fits.by_keyword()
     assert "no world coordinates along freq" in notes({"path": "in.fits", "select": {"freq": [1, 2, 7]}})
+
+
+@pytest.mark.parametrize("planes", [[2, 4, 6], "2:7:2"])
+def test_an_even_list_of_planes_lies_where_their_range_does(client, planes):
+    make_zarr("in.zarr", np.ones((8, 4, 4), np.float32), dimension_names=list("zyx"))
+    source = {"path": "in.zarr", "voxel_size": {"z": "3um", "y": "1um", "x": "1um"}, "select": {"z": planes}}
+    run(client, [], source, {"path": "out.ome.zarr"})
+    scale, shift = zarr.open_group("out.ome.zarr").attrs["ome"]["multiscales"][0]["datasets"][0][
+        "coordinateTransformations"
+    ]
+    assert (scale["scale"][0], shift["translation"][0]) == (6, 6)
+    run(client, [], source, {"path": "out.fits"})
+    assert list(WCS("out.fits").sub([3]).wcs_pix2world([0, 1, 2], 0)[0]) == pytest.approx([6, 12, 18])

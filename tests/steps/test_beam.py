@@ -10,7 +10,9 @@ from astropy.io import fits
 import haloconv as hc
 from haloconv.design.design import design_job
 from haloconv.inputs.beams import Beam
+from haloconv.steps.band_limited import band_limited_gaussian
 from haloconv.steps.common_beam import common_beam
+from haloconv_workers.core.stencil import Stencil
 from tests.helpers import job, plan, run, write
 from tests.reference import assert_close
 
@@ -349,3 +351,9 @@ def test_refusals(cards, steps, message):
 def test_an_array_has_no_beam():
     with pytest.raises(hc.JobError, match="no FITS header"):
         hc.apply(np.ones((9, 9)), step(8))
+
+
+@pytest.mark.parametrize("variances", [(0.3, 0.3), (9, 4)])
+def test_a_beam_along_the_axes_is_separable(variances):
+    weights = band_limited_gaussian(np.diag(variances))
+    assert Stencil.correlation(weights, (0, 1), (0, 0)).factors(np.dtype(np.float32))

@@ -44,6 +44,12 @@ def _evenly(indices: Sequence[int]) -> range | None:
     return None if steps or not step else range(indices[0], indices[-1] + step, step)
 
 
+def selected_step(image: Image, axis: int) -> int:
+    """How many stored voxels lie between the selected ones, in a range or an even list. 1 for any other list."""
+    even = _evenly(image.indices(axis))
+    return even.step if even and even.step > 0 else 1
+
+
 def _selection_map(image: Image, axis: int) -> AxisMap | None:
     """The map of the selected indices, if they are even. Across the stored ends of a longitude, they count on."""
     chosen = image.indices(axis)

@@ -50,6 +50,9 @@ def band_limited_gaussian(covariance: Array) -> Array:
     spread = covariance[0, 0] * u**2 + 2 * covariance[0, 1] * u * v + covariance[1, 1] * v**2
     weights = np.fft.ifft2(np.exp(-2 * math.pi**2 * spread)).real[np.ix_(*offsets)]
     weights[np.abs(weights) < _NOISE * weights.max()] = 0
+    if abs(covariance[0, 1]) <= _NOISE * covariance.trace():
+        # A beam along the axes is separable, and its weights must be so exactly for the quick method to apply.
+        weights = np.outer(weights[:, shape[1] // 2], weights[shape[0] // 2])
     if _has_tail(covariance):
         weights *= np.outer(_taper(offsets[0]), _taper(offsets[1]))
     return weights / weights.sum()

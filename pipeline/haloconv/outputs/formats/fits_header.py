@@ -8,6 +8,7 @@ from typing import Any
 
 from haloconv.base.axes import Axis
 from haloconv.base.units import Quantity, lookup_unit
+from haloconv.inputs.cropping import selected_step
 from haloconv.inputs.description import Card, FitsHeader
 from haloconv.inputs.fits_extensions import PROVENANCE_PREFIX
 from haloconv.outputs.image import ImageRequest
@@ -54,7 +55,7 @@ def _axis_cards(number: int, axis: Axis, first: float) -> list[Card]:
 def _made_cards(request: ImageRequest, order: Sequence[int]) -> list[Card]:
     image = request.image
     firsts = [0.0] * (len(order) - len(image.axes))
-    firsts += [indices[0] / getattr(indices, "step", 1) for indices in map(image.indices, range(len(image.axes)))]
+    firsts += [image.indices(axis)[0] / selected_step(image, axis) for axis in range(len(image.axes))]
     cards = []
     for number, axis in enumerate(reversed(order), 1):
         cards += _axis_cards(number, request.result_axes[axis], firsts[axis])

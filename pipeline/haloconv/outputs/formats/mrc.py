@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from haloconv.base.axes import spatial
-from haloconv.inputs.cropping import Selected
+from haloconv.inputs.cropping import Selected, selected_step
 from haloconv.inputs.formats.mrc import SYMMETRY_RECORDS, read_extended_text, read_header
 from haloconv.inputs.origins import ORIGIN, has_origin_in_lengths
 from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, check_length, write_values
@@ -131,12 +131,12 @@ def _moved(request: ImageRequest, planes: Planes, fields: dict[str, Any], world:
     moved: dict[str, Any] = {}
     for letter, key, world_axis in zip("XYZ", _STARTS, world):
         for axis in planes.groups[letter][-1:]:
-            indices = request.image.indices(axis - added)
-            steps = indices[0] / getattr(indices, "step", 1)
+            step = selected_step(request.image, axis - added)
+            steps = request.image.indices(axis - added)[0] / step
             if has_origin:
                 origin[world_axis] += steps * (planes.size_in(letter, "angstrom") or 0)
             else:
-                moved[key] = round(int(fields.get(key, 0)) / getattr(indices, "step", 1) + steps)
+                moved[key] = round(int(fields.get(key, 0)) / step + steps)
     return moved | {"origin": tuple(origin)}
 
 

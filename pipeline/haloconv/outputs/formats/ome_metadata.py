@@ -13,6 +13,7 @@ import numpy as np
 from haloconv.base import limits
 from haloconv.base.axes import Axes, Axis, spatial
 from haloconv.base.units import Quantity, lookup_unit
+from haloconv.inputs.cropping import selected_step
 from haloconv.inputs.image import Image
 from haloconv.inputs.origins import stored_origin
 from haloconv.inputs.scales import CHANNEL_NAME
@@ -60,7 +61,7 @@ def rulers(image: Image) -> list[Ruler]:
         if not placement:
             shift = stored_origin(image, i) * scale
         indices = image.indices(i)
-        start, step = (0, 1) if axis.holds_channels else (indices[0], getattr(indices, "step", 1))
+        start, step = (0, 1) if axis.holds_channels else (indices[0], selected_step(image, i))
         found.append(Ruler(axis, unit, scale, shift).moved(AxisMap.of_indices(range(start, start + step, step))))
     return found
 
