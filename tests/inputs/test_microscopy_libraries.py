@@ -132,6 +132,8 @@ def test_hyperstacks(kind, letters, compression):
     assert geometry(image, "um") == {"z": (1.5, 0), "y": (0.5, 0), "x": (0.25, 0)}
 
 
+# If netCDF4 was imported first, h5py has found that library's Blosc filter, with which it can only read.
+hdf5plugin.register("blosc", force=True)
 HDF5_FILTERS = {
     "contiguous": {},
     "chunked": {"chunks": (2, 8, 16)},
@@ -147,8 +149,6 @@ HDF5_FILTERS = {
 @pytest.mark.parametrize("dtype", ["<u2", ">i4", "<f4"])
 @pytest.mark.parametrize("name", HDF5_FILTERS)
 def test_hdf5_filters(name, dtype):
-    # If netCDF4 was imported first, h5py has found that library's Blosc filter, with which it can only read.
-    hdf5plugin.register("blosc", force=True)
     with h5py.File("in.h5", "w") as file:
         file.create_dataset("a/b", data=sample((5, 37, 43), dtype), **HDF5_FILTERS[name])
     with h5py.File("in.h5") as file:
