@@ -171,15 +171,22 @@ def test_verify_computes_once_where_the_halos_of_samples_overlap(client, rng):
 def test_an_interrupt_ends_verify_without_waiting_for_a_region(client, monkeypatch):
     make_zarr("in.zarr", np.ones((8, 8), "f4"))
     hc.run(description := job([{"gaussian": {"sigma": 1}}]), client)
-    released, finished = threading.Event(), threading.Event()
+    interrupted, released, finished = threading.Event(), threading.Event(), threading.Event()
+
+    def interrupt_once(*_):
+        if not interrupted.is_set():
+            interrupted.set()
+            raise KeyboardInterrupt
 
     def slow_check(*_):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        # Python misses a signal that comes just as the main thread begins to wait, so this one is repeated.
+        while not interrupted.wait(0.05):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
         released.wait(20)
         finished.set()
 
     monkeypatch.setattr(verify._Checker, "check", slow_check)
-    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    earlier = signal.signal(signal.SIGUSR1, interrupt_once)
     try:
         with pytest.raises(KeyboardInterrupt):
             verify.verify_job(hc.Job.load(description), 1)
