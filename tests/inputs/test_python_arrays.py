@@ -14,8 +14,9 @@ import zarr
 
 import haloconv as hc
 from haloconv.base import limits
+from haloconv.running.runner import execute
 from tests import reference
-from tests.helpers import IDENTITY, convolution, interrupt, job, make_zarr, plan, read, run, snapshot
+from tests.helpers import IDENTITY, convolution, interrupt, job, make_zarr, plan, read, run, snapshot, wait_until_idle
 from tests.inputs.reading import WEIGHTS, assert_filters, assert_holds, axes, notes, opened
 from tests.reference import assert_close
 
@@ -187,3 +188,24 @@ def test_a_chunk_that_fails_in_a_run_is_named(client, values):
 
     with pytest.raises(hc.RunError, match=r"chunk \[0, 1\] of <dask Array> can't be computed \(IndexError"):
         run(client, IDENTITY, da.from_array(values, 8).map_blocks(fail_once, dtype=float))
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_part_keeps_no_block_from_chunks_that_were_gone_for_a_while(client, rng, is_sparse):
+    x = rng.random((32, 32))
+    x[24:, 24:] *= not is_sparse
+    make_zarr("in.zarr", x, (8, 8))
+
+    def description():
+        return job(convolution([2]), da.from_zarr("in.zarr") + 1, {"chunks": 8}, block=8)
+
+    def hide_chunks(report):
+        if report.plan and not os.path.exists("away"):
+            os.rename("in.zarr/c", "away")
+
+    with pytest.raises(hc.RunError, match="changed during the run" if is_sparse else "missing"):
+        execute(hc.Job.load(description()), client, "1/2", hide_chunks)
+    wait_until_idle(client)
+    os.rename("away", "in.zarr/c")
+    hc.run(description(), client)
+    assert_close(read("out.zarr"), 2 * (x + 1))

@@ -6,7 +6,9 @@ import contextlib
 import functools
 import hashlib
 import io
+import pickle
 import re
+from collections.abc import Set
 from typing import Any
 
 import cloudpickle
@@ -79,6 +81,25 @@ def pack(values: Any, name: str, strict: bool) -> bytes:
             "that."
         ) from error
     return file.getvalue()
+
+
+class _Watcher(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, paths: Set[str]) -> None:
+        super().__init__(file)
+        self._paths = paths
+
+    def reducer_override(self, value: Any) -> Any:
+        location = location_in(value.store, value.path) if isinstance(value, StorePath) else None
+        if location and location.path in self._paths:
+            return strict_store_path, (value.store, value.path, None)
+        return super().reducer_override(value)
+
+
+def watching(values: Any, paths: Set[str]) -> Any:
+    """A copy of an array in which a missing object of the Zarr arrays at these paths is an error."""
+    file = io.BytesIO()
+    _Watcher(file, paths).dump(values)
+    return pickle.loads(file.getvalue())
 
 
 class _Namer(cloudpickle.Pickler):  # type: ignore[misc]

@@ -18,7 +18,7 @@ import numpy as np
 from haloconv.array_io.array import IoResources, Reader, StoredArray, finish_all
 from haloconv.array_io.file_array import unchunked_shape
 from haloconv.array_io.listing import DIGEST_MODULUS, Listing, ObjectGrid
-from haloconv.array_io.parcel import digest_of, pack, zarr_array_at
+from haloconv.array_io.parcel import digest_of, pack, watching, zarr_array_at
 from haloconv.array_io.python_chunks import SAMPLED_CHUNKS, PythonChunks
 from haloconv.array_io.python_sources import PythonSources, find_sources
 from haloconv.base import limits
@@ -80,6 +80,8 @@ class _SourcesListing(Listing):
 
     absent_objects: int
     """How many chunks or shards its Zarr sources lack, whether or not it needs that part of them."""
+    complete: frozenset[str]
+    """The paths of its Zarr sources that lack none. An object that is missing from one of these has vanished."""
 
     @property
     def absent(self) -> int:
@@ -169,20 +171,24 @@ class PythonArray(StoredArray):
 
     def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
         size = absent = 0
+        complete = set()
         version = _digest(self.sources.held) if self.sources.held else 0
         for number, source in enumerate(self.sources.locations):
             array = None if os.path.isfile(source.path) else zarr_array_at(source)
             counts = tuple(map(ceil_div, array.shape, array.objects)) if array else ()
-            absent += math.prod(counts) if counts else 0
+            lacking = math.prod(counts) if counts else 0
             for entry in _entries(source):
                 size += entry.size
                 version = (version + _digest((number, entry))) % DIGEST_MODULUS
                 if array and (index := array.key_encoding.parse(entry.key)) and len(index) == len(counts):
-                    absent -= all(map(operator.lt, index, counts))
+                    lacking -= all(map(operator.lt, index, counts))
+            absent += lacking
+            if counts and not lacking:
+                complete.add(source.path)
         grid = ObjectGrid.holding(indices, self.shape)
         listing = Listing.of(grid, [((0,) * len(self.shape), Entry("", size, version))])
         fields = {field.name: getattr(listing, field.name) for field in dataclasses.fields(listing)}
-        return _SourcesListing(**fields, absent_objects=absent)
+        return _SourcesListing(**fields, absent_objects=absent, complete=frozenset(complete))
 
     def _check_visible(self) -> None:
         """Zarr would read the chunks that it doesn't find as the fill value."""
@@ -195,7 +201,10 @@ class PythonArray(StoredArray):
 
     def reader(self, io: IoResources) -> Reader:
         self._check_visible()
-        chunks = PythonChunks(pickle.loads(self.pickled), self.chunks, self.computed_dtype)
+        array = pickle.loads(self.pickled)
+        if isinstance(self.listing, _SourcesListing) and self.listing.complete:
+            array = watching(array, self.listing.complete)
+        chunks = PythonChunks(array, self.chunks, self.computed_dtype)
 
         def load(index: Shape) -> Array:
             try:

@@ -126,6 +126,10 @@ class Stages:
             # Saved before the others' are read, so that of two parts that end together, one sees both.
             lease.recorder.save()
             if self._done.gaps(first):
+                # Workers can't notice every change to what an array from Python reads, and it may be undone later.
+                job = self._plan.design.job
+                if any(spec.array is not None for spec in (job.input, *job.extra_inputs.values())):
+                    lease.check_input()
                 report.tally = lease.recorder.tally
                 return False
         stages = range(len(self._numbers))
