@@ -62,7 +62,7 @@ KINDS = {
         last_steps=({"compute": "x / flat"},),
         extra_inputs={"flat": "scan2.zarr"},
     ),
-    "array": _to(ZARR_OUTPUT, command=(sys.executable, "-c", FROM_PYTHON)),
+    "array": _to(ZARR_OUTPUT, {"chunks": 32}, command=(sys.executable, "-c", FROM_PYTHON)),
     "function": _to(ZARR_OUTPUT, changing="helper.py", last_steps=({"function": {"call": "own:scale", "halo": 0}},)),
 }
 
