@@ -14,7 +14,7 @@ import xarray as xr
 
 from haloconv.api.arguments import unpacks_of
 from haloconv.api.prepared import Prepared
-from haloconv.inputs.labelled import axes_of
+from haloconv.inputs.conventions.labelled import axes_of
 from haloconv_workers import executor
 from haloconv_workers.core.layout import Layout
 from haloconv_workers.core.region import Region

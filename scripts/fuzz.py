@@ -39,11 +39,11 @@ import zarr
 from astropy.io import fits
 
 import haloconv as hc
-from haloconv.array_io import codecs
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.readers import open_reader
-from haloconv.array_io.shards import Sharding
-from haloconv.base import units
+from haloconv.array_io.zarr import codecs
+from haloconv.array_io.zarr.shards import Sharding
+from haloconv.axes import units
 from haloconv.base.text import decode
 from haloconv.inputs.opening import open_input
 from haloconv.inspecting.info import read_info

@@ -28,7 +28,7 @@ def test_a_preview_is_a_plane_of_the_result(device, rng):
 
 def test_a_preview_does_not_open_the_output(rng, monkeypatch):
     make_zarr("in.zarr", x := rng.random((20, 30)).astype("f4"), (8, 8))
-    monkeypatch.delattr("haloconv.outputs.destination.open_output")
+    monkeypatch.delattr("haloconv.publishing.destination.open_output")
     assert_close(hc.preview(job([{"compute": "2 * x"}])).after, 2 * x)
 
 

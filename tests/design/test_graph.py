@@ -8,7 +8,7 @@ import zarr
 import haloconv as hc
 from haloconv.design.design import design_job
 from haloconv.design.graph import FromJob, FromPass, PassGraph
-from haloconv.inputs.image import View
+from haloconv.inputs.model.image import View
 from haloconv.planning.fusing import chains
 from tests.helpers import job
 

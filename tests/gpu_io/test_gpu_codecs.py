@@ -13,8 +13,8 @@ import zarr
 
 import haloconv as hc
 from haloconv.array_io.array import IoResources
-from haloconv.array_io.codecs import Compression
-from haloconv.array_io.nodes import Node, encode, read_node
+from haloconv.array_io.zarr.codecs import Compression
+from haloconv.array_io.zarr.nodes import Node, encode, read_node
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io.file_reader import FileReader
 from haloconv.gpu_io.gpu_reader import GpuReader
@@ -83,7 +83,7 @@ def test_reading(runtime, rng, reader, dtype, form):
 
 @pytest.mark.parametrize("form", ["plain", "big-endian", "Fortran", "wide rows", "tiles"])
 def test_reading_a_file(runtime, rng, monkeypatch, form):
-    monkeypatch.setattr("haloconv.array_io.file_array._SLAB_BYTES", 64 << 10)
+    monkeypatch.setattr("haloconv.array_io.files.array._SLAB_BYTES", 64 << 10)
     x = rng.integers(0, 60000, (2, 3, 20000) if form == "wide rows" else (5, 200, 300), np.uint16)
     if form == "tiles":
         tifffile.imwrite(path := "in.tif", x, tile=(64, 128), compression="zlib", photometric="minisblack")

@@ -5,8 +5,8 @@ import numpy as np
 import haloconv as hc
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.readers import open_reader
+from haloconv.inputs.conventions.packing import unpacked
 from haloconv.inputs.opening import open_input
-from haloconv.inputs.packing import unpacked
 from haloconv_workers.core.region import Region
 from tests import reference
 from tests.helpers import IDENTITY, convolution, job, read, run

@@ -8,8 +8,8 @@ from astropy.io import fits
 from astropy.wcs import WCS
 from astropy.wcs.utils import proj_plane_pixel_scales
 
-from haloconv.base.units import Quantity
-from haloconv.inputs.positions import positions_along
+from haloconv.axes.units import Quantity
+from haloconv.inputs.selection.positions import positions_along
 from tests.helpers import run
 from tests.inputs.reading import meant, opened
 

@@ -9,7 +9,7 @@ import xarray as xr
 import zarr
 
 from haloconv.array_io.readers import read_region
-from haloconv.inputs.packing import decoded
+from haloconv.inputs.conventions.packing import decoded
 from haloconv_workers.core.region import Region
 from tests.inputs.reading import meant, notes, opened
 from tests.inputs.test_cf import saved

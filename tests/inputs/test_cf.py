@@ -11,7 +11,7 @@ import xarray as xr
 import zarr
 
 import haloconv as hc
-from haloconv.inputs.cropping import follow_selection
+from haloconv.inputs.selection.regridding import follow_selection
 from tests import reference
 from tests.helpers import IDENTITY, convolution, make_zarr, plan, read, run
 from tests.inputs.reading import WEIGHTS, assert_filters, axes, meant, notes, opened

@@ -11,9 +11,9 @@ import xarray as xr
 import haloconv as hc
 from haloconv.base import patterns
 from haloconv.inputs.described import describe_inputs
+from haloconv.inputs.model.reads import Read
 from haloconv.inputs.opening import open_sources
-from haloconv.inputs.reads import Read
-from haloconv.outputs.overlap import check_paths_apart
+from haloconv.publishing.overlap import check_paths_apart
 from tests.helpers import IDENTITY, job
 
 pytestmark = pytest.mark.usefixtures("folder")

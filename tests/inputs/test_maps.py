@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import haloconv as hc
-from haloconv.base.axes import even_step
+from haloconv.axes.axis import even_step
 from haloconv.design.design import design_job
 from haloconv_workers.core.errors import JobError
 from tests.helpers import job, plan, read, run, write

@@ -14,9 +14,9 @@ import zarr
 
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.readers import open_reader
-from haloconv.base.units import Quantity
-from haloconv.inputs.origins import selected_origin
-from haloconv.inputs.packing import unpacked
+from haloconv.axes.units import Quantity
+from haloconv.inputs.conventions.origins import selected_origin
+from haloconv.inputs.conventions.packing import unpacked
 from haloconv_workers.core.region import Region
 from tests.inputs.reading import opened
 from tests.inputs.test_n5_and_precomputed import SHARDING, save_n5, save_precomputed

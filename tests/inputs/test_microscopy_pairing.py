@@ -11,8 +11,8 @@ import tifffile
 import zarr
 
 import haloconv as hc
-from haloconv.base.channel_names import channel_order
-from haloconv.inputs.file_names import arrange
+from haloconv.axes.channel_names import channel_order
+from haloconv.inputs.formats.file_names import arrange
 from haloconv.inspecting import verify
 from tests.helpers import convolution, job, make_zarr, plan, read, run, write
 

@@ -6,10 +6,10 @@ import rasterio.transform
 from astropy.io import fits
 from astropy.wcs import WCS
 
-from haloconv.base.axes import Axis
-from haloconv.base.units import Quantity
-from haloconv.inputs.cropping import Selected, follow_grid
-from haloconv.inputs.description import Card, ControlPoint, Description, FitsHeader, Georeference
+from haloconv.axes.axis import Axis
+from haloconv.axes.units import Quantity
+from haloconv.inputs.model.description import Card, ControlPoint, Description, FitsHeader, Georeference, Selected
+from haloconv.inputs.selection.regridding import follow_grid
 from haloconv_workers.core.grid import AxisMap, GridMap
 
 ROWS, COLUMNS = np.mgrid[:3, :4].reshape(2, -1)

@@ -12,7 +12,7 @@ from astropy.io import fits
 from astropy.wcs import WCS
 
 import haloconv as hc
-from haloconv.inputs.cropping import follow_selection
+from haloconv.inputs.selection.regridding import follow_selection
 from tests.helpers import convolution, make_zarr, run
 from tests.inputs.reading import WEIGHTS, notes, opened
 from tests.reference import assert_close

@@ -8,8 +8,7 @@ import zarr
 
 import haloconv as hc
 from haloconv.design.design import design_job
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.description import Description
+from haloconv.inputs.model.description import Description, Selected
 from haloconv.outputs.losses import holding, loss_warnings
 from tests.helpers import convolution, job, make_zarr, plan, run
 

@@ -11,7 +11,7 @@ import haloconv as hc
 from haloconv_workers.core.layout import Layout
 from haloconv_workers.runtimes import get_runtime
 from tests.helpers import job, make_zarr, plan, read, run, write
-from tests.outputs.test_released import actions, extract
+from tests.publishing.test_released import actions, extract
 
 pytestmark = pytest.mark.usefixtures("folder")
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import haloconv as hc
-from haloconv.outputs.ranges import Ranges
 from haloconv.planning.grid import Grid
+from haloconv.publishing.ranges import Ranges
 from tests.helpers import plan
 
 pytestmark = pytest.mark.usefixtures("folder")

@@ -171,7 +171,7 @@ class Mishaps(RuleBasedStateMachine):
 def test_any_order_of_runs_and_mishaps(request, client, folder, monkeypatch, store):
     monkeypatch.setattr(Remote, "rewrite_seconds", 0.0)
     # The input then has more chunks than its fingerprint samples.
-    monkeypatch.setattr("haloconv.array_io.zarr_array._SAMPLED_OBJECTS", 3)
+    monkeypatch.setattr("haloconv.array_io.zarr.array._SAMPLED_OBJECTS", 3)
     roots = (f"mishaps-{i}" for i in itertools.count())
 
     def machine():

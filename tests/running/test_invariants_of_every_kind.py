@@ -177,7 +177,7 @@ class Mishaps(RuleBasedStateMachine):
 @pytest.mark.parametrize("kind", range(len(KINDS)), ids=["-".join(kind) for kind in KINDS])
 def test_any_order_of_runs_and_mishaps(client, folder, monkeypatch, kind):
     # The inputs then have more chunks than their fingerprints sample.
-    monkeypatch.setattr("haloconv.array_io.zarr_array._SAMPLED_OBJECTS", 3)
+    monkeypatch.setattr("haloconv.array_io.zarr.array._SAMPLED_OBJECTS", 3)
     roots = (f"kind{kind}_example{i}" for i in itertools.count())
     examples = int(os.environ.get("HALOCONV_EXAMPLES", 3))
     run_state_machine_as_test(

@@ -13,7 +13,7 @@ import pytest
 import zarr
 
 import haloconv as hc
-from haloconv.array_io.zarr_writer import ZarrWriter
+from haloconv.array_io.zarr.writer import ZarrWriter
 from haloconv.inspecting.status import read_status
 from haloconv.running.runner import execute
 from haloconv.stores.folder import Folder
@@ -57,7 +57,7 @@ def during_run(client, description, action):
 
 def unsampled_chunk(path="in.zarr"):
     """The index of a chunk that the first blocks read, and that the fingerprint doesn't sample."""
-    from haloconv.array_io.nodes import read_node
+    from haloconv.array_io.zarr.nodes import read_node
 
     sampled, store = [], Folder(os.path.abspath(path))
     array = read_node(store).array(store)
@@ -248,7 +248,7 @@ def test_a_write_that_stalls_keeps_the_next_job_out(x, monkeypatch):
             raise Stop
 
     monkeypatch.setattr(ZarrWriter, "write", stall_once)
-    monkeypatch.setattr("haloconv.outputs.lease._PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("haloconv.publishing.lease._PATIENCE_SECONDS", 0.3)
     options = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with Client(processes=False, protocol="tcp://", set_as_default=False, **options) as own:
         try:
@@ -274,7 +274,7 @@ def test_the_heartbeat_goes_on_while_an_old_output_is_cleared(client, monkeypatc
             beats.add(json.loads(next(Path("out.zarr/.haloconv").glob("run-*")).read_text())["updated"])
         remove(self, keys)
 
-    monkeypatch.setattr("haloconv.outputs.liveness.HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr("haloconv.publishing.liveness.HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(Folder, "remove", wait_for_two_beats)
     run(client, STEPS, output=OVERWRITE)
     assert len(beats) == 3

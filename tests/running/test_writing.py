@@ -9,7 +9,7 @@ import pytest
 import zarr
 
 import haloconv as hc
-from haloconv.array_io.zarr_writer import ZarrWriter
+from haloconv.array_io.zarr.writer import ZarrWriter
 from haloconv.inspecting.status import read_status
 from haloconv.running.runner import execute
 from tests import reference

@@ -9,7 +9,7 @@ from astropy.io import fits
 
 import haloconv as hc
 from haloconv.design.design import design_job
-from haloconv.inputs.beams import Beam
+from haloconv.inputs.conventions.beams import Beam
 from haloconv.steps.band_limited import band_limited_gaussian
 from haloconv.steps.common_beam import common_beam
 from haloconv_workers.core.stencil import Stencil

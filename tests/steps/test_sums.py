@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import haloconv as hc
-from haloconv.base.value_units import conversion_factor
+from haloconv.axes.value_units import conversion_factor
 from tests.helpers import job, make_zarr
 
 pytestmark = pytest.mark.usefixtures("folder")

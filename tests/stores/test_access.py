@@ -16,8 +16,8 @@ import pytest
 import tensorstore as ts
 
 import haloconv as hc
-from haloconv.array_io.nodes import read_node
-from haloconv.array_io.zarr_array import Chunks
+from haloconv.array_io.zarr.array import Chunks
+from haloconv.array_io.zarr.nodes import read_node
 from haloconv.base.urls import redacted, with_urls_redacted
 from haloconv.gpu_io import extents
 from haloconv.inspecting.verify import verify_job

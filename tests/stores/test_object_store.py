@@ -11,7 +11,7 @@ import zarr
 
 import haloconv as hc
 from haloconv.array_io.array import IoResources
-from haloconv.array_io.nodes import read_node
+from haloconv.array_io.zarr.nodes import read_node
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io.gpu_reader import GpuReader
 from haloconv.gpu_io.nvcomp_reader import NvcompReader
@@ -189,7 +189,7 @@ def test_no_key_is_written_more_than_once_a_second(client, quirky_s3, rng):
 
 
 def test_a_large_array_is_listed_a_prefix_at_a_time(s3, fs, rng, monkeypatch):
-    monkeypatch.setattr("haloconv.array_io.chunk_keys._OBJECTS_A_PREFIX", 2)
+    monkeypatch.setattr("haloconv.array_io.zarr.chunk_keys._OBJECTS_A_PREFIX", 2)
     x = rng.random((96, 16))
     x[8:16, :8] = x[88:] = 0
     put_array(fs, "prefixes", x)

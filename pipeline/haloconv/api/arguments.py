@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.base.axes import Axes, named_axes
-from haloconv.base.matching import aligned, check_coordinates, match_axes
-from haloconv.inputs import labelled
-from haloconv.inputs.labelled import mapped
-from haloconv.inputs.packing import declared_packing
-from haloconv.inputs.same_grid import Grid, check_same_place
+from haloconv.axes.axis import Axes, named_axes
+from haloconv.axes.matching import aligned, check_coordinates, match_axes
+from haloconv.inputs.conventions import labelled
+from haloconv.inputs.conventions.labelled import mapped
+from haloconv.inputs.conventions.packing import declared_packing
+from haloconv.inputs.selection.same_grid import Grid, check_same_place
 from haloconv.steps.build import check_numeric
 from haloconv.steps.syntax import checked_name
 from haloconv_workers.core.errors import JobError

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from haloconv.base.axes import bank_axis_name
-from haloconv.inputs import cf
-from haloconv.inputs.labelled import axes_of
-from haloconv.inputs.packing import PACKING
+from haloconv.axes.axis import bank_axis_name
+from haloconv.inputs.conventions import cf
+from haloconv.inputs.conventions.labelled import axes_of
+from haloconv.inputs.conventions.packing import PACKING
 from haloconv.outputs.inherited import true_attributes
 from haloconv.steps.quantity import Quantity
 from haloconv_workers.core.errors import JobError

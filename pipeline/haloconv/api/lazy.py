@@ -15,7 +15,7 @@ from dask.delayed import delayed
 from dask.tokenize import tokenize
 
 from haloconv.api.zarr_chunks import ZarrChunks
-from haloconv.base.units import format_shape
+from haloconv.axes.units import format_shape
 from haloconv_workers import executor
 from haloconv_workers.core.device import DeviceRequest
 from haloconv_workers.core.errors import JobError

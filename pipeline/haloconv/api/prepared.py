@@ -18,8 +18,8 @@ from haloconv.api.arguments import (
     plain_array,
     unpacks_of,
 )
-from haloconv.base.axes import Axes, named_axes, sure_where_single
-from haloconv.inputs.labelled import DOUBTFUL_RANGE, axes_of, has_doubtful_range
+from haloconv.axes.axis import Axes, named_axes, sure_where_single
+from haloconv.inputs.conventions.labelled import DOUBTFUL_RANGE, axes_of, has_doubtful_range
 from haloconv.settings.fields import AnyCase, DTypeName, Model, paths_in
 from haloconv.steps.build import check_numeric, fit_steps
 from haloconv.steps.context import Notes

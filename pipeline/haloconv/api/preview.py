@@ -11,16 +11,16 @@ import numpy as np
 import psutil
 
 from haloconv.array_io.array import IoResources
+from haloconv.array_io.files.sharing import sharing
 from haloconv.array_io.readers import open_reader
-from haloconv.array_io.sharing import sharing
-from haloconv.base.axes import find_axis, label, spatial
+from haloconv.axes.axis import find_axis, label, spatial
+from haloconv.axes.units import format_bytes
 from haloconv.base.summary import Summary
-from haloconv.base.units import format_bytes
 from haloconv.cluster.resources import machine_cores
 from haloconv.design.computing import ImageFitter
 from haloconv.design.passes import Computation
 from haloconv.design.results import result_nodata, storing
-from haloconv.inputs.image import Image
+from haloconv.inputs.model.image import Image
 from haloconv.inputs.opening import Sources, open_sources
 from haloconv.inspecting.picture import save_png, side_by_side
 from haloconv.job.model import Job, JobLike

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from haloconv.array_io.array import IoResources, Reader, StoredArray
-from haloconv.array_io.zarr_array import ZarrArray
-from haloconv.array_io.zarr_reader import zarr_reader
+from haloconv.array_io.zarr.array import ZarrArray
+from haloconv.array_io.zarr.reader import zarr_reader
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 

@@ -1,1 +1,1 @@
-"""Axes, units, URLs and limits: what every other layer may use."""
+"""URLs, limits, text and small helpers, which every other layer may use."""

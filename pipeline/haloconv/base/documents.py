@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from haloconv.base import limits
+from haloconv_workers.core.errors import JobError
 
 _TOO_DEEP = f"it nests more than {limits.METADATA_NESTING} levels deep"
 
@@ -27,3 +28,11 @@ def parse_json(content: bytes | str) -> Any:
         if not level:
             return document
     raise ValueError(_TOO_DEEP)
+
+
+def check_version(document: Any, name: str, newest: int) -> None:
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise JobError(f"{name} is damaged: it has no valid version. Restore it, or remove the output.")
+    if version > newest:
+        raise JobError(f"{name} has version {version}, from a later haloconv. Upgrade this one.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NamedTuple
 
-from haloconv.base.units import format_bytes
+from haloconv.axes.units import format_bytes
 from haloconv.base.urls import is_url
 from haloconv.job.model import Job
 from haloconv_workers.core.device import TYPICAL_GPU, Cpu, Device, DeviceRequest, Gpu

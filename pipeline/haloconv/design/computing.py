@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from haloconv.base.axes import label
-from haloconv.base.value_units import conversion_factor
+from haloconv.axes.axis import label
+from haloconv.axes.value_units import conversion_factor
 from haloconv.design.passes import Computation
-from haloconv.inputs.beams import has_beam
-from haloconv.inputs.extra import ExtraInput, match_extra
-from haloconv.inputs.image import Image
+from haloconv.inputs.conventions.beams import has_beam
+from haloconv.inputs.model.image import Image
 from haloconv.inputs.opening import Sources
+from haloconv.inputs.selection.extra import ExtraInput, match_extra
 from haloconv.job.model import Job
 from haloconv.steps.build import FittedSteps, check_numeric, fit_steps
 from haloconv.steps.context import Notes

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from haloconv.array_io.array import StoredArray
+from haloconv.array_io.files.sharing import sharing
 from haloconv.array_io.listing import ObjectGrid
-from haloconv.array_io.sharing import sharing
 from haloconv.base import limits
 from haloconv.base.version import VERSION
 from haloconv.design.computing import ImageFitter
@@ -22,17 +22,17 @@ from haloconv.design.members import Member, member_folders, members_of
 from haloconv.design.passes import Pass
 from haloconv.design.reads import list_reads
 from haloconv.design.recording import recorded
+from haloconv.inputs.model.reads import Needed, Read
 from haloconv.inputs.opening import open_sources
-from haloconv.inputs.reads import Needed, Read
 from haloconv.job.model import Job
-from haloconv.outputs import destination
-from haloconv.outputs.destination import Destination
-from haloconv.outputs.exports import Exports
 from haloconv.outputs.formats.table import choose_format, file_formats
-from haloconv.outputs.identity import Identity
-from haloconv.outputs.overlap import check_paths_apart
 from haloconv.outputs.product import Product, Publication
 from haloconv.outputs.provenance import PROVENANCE_VERSION
+from haloconv.publishing import destination
+from haloconv.publishing.destination import Destination
+from haloconv.publishing.exports import Exports
+from haloconv.publishing.identity import Identity
+from haloconv.publishing.overlap import check_paths_apart
 from haloconv.steps.build import FittedSteps
 from haloconv.steps.context import Notes
 from haloconv.stores.folder import Folder

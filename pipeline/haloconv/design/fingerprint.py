@@ -9,12 +9,12 @@ from haloconv.design.images import ImageDesign
 from haloconv.design.reads import image_reads
 from haloconv.inputs.described import take_samples
 from haloconv.inputs.inventory import digest
+from haloconv.inputs.model.reads import Read
 from haloconv.inputs.opening import Sources
-from haloconv.inputs.reads import Read
 from haloconv.job.model import Job
-from haloconv.outputs.fingerprint import Recipe
 from haloconv.outputs.formats.table import file_formats
-from haloconv.outputs.identity import Identity, reading_input
+from haloconv.publishing.fingerprint import Recipe
+from haloconv.publishing.identity import Identity, reading_input
 
 
 def identity_of(job: Job, opened: Sources, images: Sequence[ImageDesign], reads: Sequence[Read]) -> Identity:

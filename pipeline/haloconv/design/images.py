@@ -12,9 +12,9 @@ from haloconv.design.passes import Pass
 from haloconv.design.pyramids import bins_declared_holes, level_passes
 from haloconv.design.results import output_warnings, pyramid_corrections, result_corrections, result_nodata, storing
 from haloconv.design.sinks import ArraySink
-from haloconv.inputs.axis_tags import order_corrections
-from haloconv.inputs.image import Dataset, Image
-from haloconv.inputs.reads import Needed
+from haloconv.inputs.conventions.axis_tags import order_corrections
+from haloconv.inputs.model.image import Dataset, Image
+from haloconv.inputs.model.reads import Needed
 from haloconv.job.model import Job
 from haloconv.outputs.formats.protocol import OutputFormat
 from haloconv.outputs.image import ImageRequest, OutputImage

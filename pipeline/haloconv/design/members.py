@@ -7,15 +7,15 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from haloconv.array_io.nodes import read_node
+from haloconv.array_io.zarr.nodes import read_node
 from haloconv.inputs.collection import Collection, files_by_stem, variables_by_name
-from haloconv.inputs.image import Dataset
+from haloconv.inputs.model.image import Dataset
 from haloconv.job.model import NAME, Job
-from haloconv.outputs import ledger, migration
-from haloconv.outputs.destination import inspect, looking_at
 from haloconv.outputs.formats.ome_zarr import OmeZarr
 from haloconv.outputs.formats.table import choose_format, file_formats
 from haloconv.outputs.pyramid import inherited_levels, without_pyramid
+from haloconv.publishing import ledger, migration
+from haloconv.publishing.destination import inspect, looking_at
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store, join
 from haloconv_workers.core.errors import JobError

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from haloconv.design.sinks import ArraySink
-from haloconv.inputs.extra import ExtraInput
-from haloconv.inputs.image import View
+from haloconv.inputs.model.image import View
+from haloconv.inputs.selection.extra import ExtraInput
 from haloconv_workers import executor
 from haloconv_workers.core.device import Device
 from haloconv_workers.core.grid import Reach

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from haloconv.design.passes import Pass
 from haloconv.design.sinks import ArraySink
-from haloconv.inputs.image import View
+from haloconv.inputs.model.image import View
 from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.image import OutputImage
 from haloconv_workers.core.region import Region

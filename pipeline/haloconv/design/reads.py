@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from haloconv.design.images import ImageDesign
 from haloconv.inputs.collection import Collection
-from haloconv.inputs.image import Dataset
+from haloconv.inputs.model.image import Dataset
+from haloconv.inputs.model.reads import Needed, Read, paths_of
 from haloconv.inputs.opening import Sources
-from haloconv.inputs.reads import Needed, Read, paths_of
 from haloconv.job.model import Job
 from haloconv.settings.fields import paths_in
 from haloconv.steps.context import Notes

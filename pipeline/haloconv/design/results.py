@@ -9,8 +9,8 @@ from typing import Literal
 
 from haloconv.base.version import Correction
 from haloconv.design.pyramids import bins_undeclared_holes
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.image import Image
+from haloconv.inputs.model.description import Selected
+from haloconv.inputs.model.image import Image
 from haloconv.job.model import Job
 from haloconv.outputs.formats.ome_zarr import OmeZarr, suits_ome_zarr
 from haloconv.outputs.formats.protocol import OutputFormat

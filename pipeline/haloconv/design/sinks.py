@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from haloconv.array_io.listing import Listing
-from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.outputs.arrangement import Arrangement
 from haloconv_workers.core.region import Region, Shape
 

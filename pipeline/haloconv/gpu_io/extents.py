@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haloconv.array_io import codecs
-from haloconv.array_io.zarr_array import Chunks
+from haloconv.array_io.zarr import codecs
+from haloconv.array_io.zarr.array import Chunks
 from haloconv_workers.core.layout import Array, Numbers
 from haloconv_workers.core.region import Shape
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from haloconv.array_io.array import finish_all
-from haloconv.array_io.file_array import FileArray
+from haloconv.array_io.files.array import FileArray
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io.assembling import read_by_chunk
 from haloconv.gpu_io.staging import Staging, chunks_in_a_run, run_bytes

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 
-from haloconv.array_io import codecs
 from haloconv.array_io.array import finish_all
-from haloconv.array_io.zarr_array import Chunks, ZarrArray
+from haloconv.array_io.zarr import codecs
+from haloconv.array_io.zarr.array import Chunks, ZarrArray
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io import extents
 from haloconv.gpu_io.assembling import read_by_chunk

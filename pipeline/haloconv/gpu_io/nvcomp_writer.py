@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haloconv.array_io import codecs
-from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.array_io.zarr import codecs
+from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io.protocols import PendingWrite
 from haloconv.gpu_io.staging import NVCOMP_CODECS, Buffer, Staging, batches

@@ -9,7 +9,7 @@ from typing import Literal
 
 from haloconv.base import limits, patterns
 from haloconv.base.urls import redacted
-from haloconv.inputs.image import Dataset
+from haloconv.inputs.model.image import Dataset
 from haloconv.stores.store import join
 
 NamedBy = Literal["file", "variable", "series"]

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.file_array import FileArray
-from haloconv.base.axes import Axis
-from haloconv.inputs.description import Coordinate
-from haloconv.inputs.image import Dataset, Image
+from haloconv.array_io.files.array import FileArray
+from haloconv.axes.axis import Axis
+from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.inventory import digest
+from haloconv.inputs.model.description import Coordinate
+from haloconv.inputs.model.image import Dataset, Image
 from haloconv.inputs.opening import Sources
-from haloconv.inputs.origins import ORIGIN
 
 _SAMPLED_IMAGES = 8
 _STATISTICS_SIDECAR = ".aux.xml"

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from haloconv.array_io.array import StoredArray
-from haloconv.array_io.chunk_files import ChunkFiles
+from haloconv.array_io.files.chunk_files import ChunkFiles
 from haloconv.array_io.listing import DIGEST_MODULUS, Listing, ObjectGrid
-from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.base.json_checks import whole_numbers
-from haloconv.inputs.reads import Needed, Read
+from haloconv.inputs.model.reads import Needed, Read
 from haloconv.stores.store import REQUESTS, Unlistable
 from haloconv_workers.core.region import Region
 

@@ -8,14 +8,14 @@ import os
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from haloconv.array_io.sharing import sharing
+from haloconv.array_io.files.sharing import sharing
 from haloconv.base.patterns import is_pattern
 from haloconv.base.urls import redacted
 from haloconv.base.version import Correction
-from haloconv.inputs.choices import Place, blaming, with_choices
 from haloconv.inputs.collection import collect, files_by_stem, variables_by_name
 from haloconv.inputs.formats.table import open_file, open_in_store
-from haloconv.inputs.image import Ambiguous, Dataset, Image
+from haloconv.inputs.model.image import Ambiguous, Dataset, Image
+from haloconv.inputs.selection.choices import Place, blaming, with_choices
 from haloconv.settings.input import Input
 from haloconv.stores.archive import Archive
 from haloconv.stores.opening import store_of
@@ -104,7 +104,7 @@ class Sources(NamedTuple):
 def _with_cache_correction(extras: dict[str, Dataset]) -> dict[str, Dataset]:
     """Mark the extra inputs from Python that have the same bytes in different shapes. Release 0.2 confused them."""
     # Imported here, since a job with paths has no use for Dask's arrays.
-    from haloconv.array_io.python_array import PythonArray
+    from haloconv.array_io.python.array import PythonArray
 
     forms: dict[Hashable, Hashable] = {}
     for name, extra in extras.items():

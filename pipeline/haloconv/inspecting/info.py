@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from haloconv.axes.units import format_bytes, format_shape
 from haloconv.base.summary import Summary
-from haloconv.base.units import format_bytes, format_shape
 from haloconv.base.urls import redacted
-from haloconv.inputs.image import Ambiguous, Dataset
+from haloconv.inputs.model.image import Ambiguous, Dataset
 from haloconv.inputs.opening import open_input
 from haloconv.inspecting.status import spec_of
 from haloconv_workers.core.errors import JobError

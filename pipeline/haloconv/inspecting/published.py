@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from haloconv.array_io.array import IoResources, Reader
-from haloconv.array_io.nodes import read_node
 from haloconv.array_io.readers import open_reader
-from haloconv.array_io.zarr_array import ZarrArray
-from haloconv.array_io.zarr_reader import careful_reader
-from haloconv.base.units import format_shape
-from haloconv.inputs.image import Image
+from haloconv.array_io.zarr.array import ZarrArray
+from haloconv.array_io.zarr.nodes import read_node
+from haloconv.array_io.zarr.reader import careful_reader
+from haloconv.axes.units import format_shape
+from haloconv.inputs.model.image import Image
 from haloconv.inputs.opening import find_images
 from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.outputs.image import Level

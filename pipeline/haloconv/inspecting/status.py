@@ -10,12 +10,12 @@ from typing import Any
 from haloconv.base.summary import Summary
 from haloconv.base.urls import is_url
 from haloconv.job.model import NAME
-from haloconv.outputs import destination, fence, ledger
-from haloconv.outputs.exports import file_provenance, is_of_format
 from haloconv.outputs.formats.table import file_formats
-from haloconv.outputs.hidden_store import hidden_store
-from haloconv.outputs.ledger import Claim
-from haloconv.outputs.wholeness import file_damage, store_damage
+from haloconv.publishing import destination, fence, ledger
+from haloconv.publishing.exports import file_provenance, is_of_format
+from haloconv.publishing.hidden_store import hidden_store
+from haloconv.publishing.ledger import Claim
+from haloconv.publishing.wholeness import file_damage, store_damage
 from haloconv.settings import files
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder

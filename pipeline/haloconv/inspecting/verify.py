@@ -22,11 +22,11 @@ from haloconv.cluster.resources import machine_cores
 from haloconv.design.design import Design, design_job
 from haloconv.design.graph import FromJob
 from haloconv.design.passes import Pass
-from haloconv.inputs.image import View
+from haloconv.inputs.model.image import View
 from haloconv.inspecting.published import Published, published_arrays
 from haloconv.job.model import Job
-from haloconv.outputs import destination
 from haloconv.outputs.nodata import is_stored_right
+from haloconv.publishing import destination
 from haloconv.steps import reference
 from haloconv.steps.reference import Exact, Sampler, ValueSampler
 from haloconv_workers.core.errors import RunError

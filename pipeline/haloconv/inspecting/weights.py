@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from haloconv.axes.units import format_shape
 from haloconv.base.summary import Summary
-from haloconv.base.units import format_shape
 from haloconv.design.design import design_job
 from haloconv.inspecting.picture import save_png, side_by_side
 from haloconv.job.model import Job

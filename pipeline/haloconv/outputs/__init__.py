@@ -1,1 +1,1 @@
-"""The output: its layout and metadata, and the ledger that keeps it safe until it is complete."""
+"""What an output looks like: its arrays, their layout and its metadata, in each format."""

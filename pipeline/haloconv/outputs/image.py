@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from haloconv.array_io.nodes import Node
-from haloconv.array_io.zarr_array import ZarrArray
-from haloconv.base.axes import Axes, Axis, bank_axis_name
-from haloconv.inputs.cropping import Selected, follow_selection
-from haloconv.inputs.image import Dataset, Image
-from haloconv.inputs.packing import PACKING
+from haloconv.array_io.zarr.array import ZarrArray
+from haloconv.array_io.zarr.nodes import Node
+from haloconv.axes.axis import Axes, Axis, bank_axis_name
+from haloconv.inputs.conventions.packing import PACKING
+from haloconv.inputs.model.description import Selected
+from haloconv.inputs.model.image import Dataset, Image
+from haloconv.inputs.selection.regridding import follow_selection
 from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.inherited import follow_steps
 from haloconv.outputs.layout import StorageLayout, choose_layout

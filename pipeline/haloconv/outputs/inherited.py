@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from haloconv.inputs.cropping import Selected
+from haloconv.inputs.model.description import Selected
 from haloconv.steps.quantity import Quantity
 
 _STATISTICS = r"""

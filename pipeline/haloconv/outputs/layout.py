@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from haloconv.array_io import codecs
-from haloconv.array_io.codecs import Compression
-from haloconv.array_io.shards import Sharding
-from haloconv.array_io.zarr_array import ZarrArray
-from haloconv.base.axes import Axes, spatial
-from haloconv.base.placement import line_up
-from haloconv.base.units import format_bytes, format_shape
-from haloconv.inputs.image import Image
+from haloconv.array_io.zarr import codecs
+from haloconv.array_io.zarr.array import ZarrArray
+from haloconv.array_io.zarr.codecs import Compression
+from haloconv.array_io.zarr.shards import Sharding
+from haloconv.axes.axis import Axes, spatial
+from haloconv.axes.per_axis import line_up
+from haloconv.axes.units import format_bytes, format_shape
+from haloconv.inputs.model.image import Image
 from haloconv.settings.output import Output
 from haloconv.stores.store import Store
 from haloconv_workers.core.errors import JobError

@@ -6,11 +6,10 @@ import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from haloconv.array_io.zarr_array import ZarrArray
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.description import Description
-from haloconv.inputs.image import Image
-from haloconv.inputs.packing import PACKING
+from haloconv.array_io.zarr.array import ZarrArray
+from haloconv.inputs.conventions.packing import PACKING
+from haloconv.inputs.model.description import Description, Selected
+from haloconv.inputs.model.image import Image
 from haloconv.outputs.image import OutputImage
 from haloconv.outputs.provenance import PROVENANCE
 

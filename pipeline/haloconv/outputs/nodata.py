@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from haloconv.inputs.image import Image
+from haloconv.inputs.model.image import Image
 from haloconv.steps.hole_free import is_free_of_holes
 from haloconv.steps.quantity import Quantity, given_numbers, only_averages
 from haloconv_workers.core.layout import Array

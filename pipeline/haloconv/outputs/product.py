@@ -7,7 +7,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from haloconv.inputs.image import Dataset
+from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.formats.protocol import OutputFormat, ZarrFormat
 from haloconv.outputs.image import OutputImage
 from haloconv.outputs.provenance import PROVENANCE

@@ -7,8 +7,8 @@ import os
 import sys
 from typing import Any
 
+from haloconv.base.documents import check_version
 from haloconv.base.json_checks import of_type, whole_numbers
-from haloconv.outputs.ledger import check_version
 from haloconv_workers.core.errors import JobError
 
 PROVENANCE = "haloconv"

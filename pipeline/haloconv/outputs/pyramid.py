@@ -6,8 +6,8 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from haloconv.base.axes import Axes, Axis, spatial
-from haloconv.inputs.image import Image
+from haloconv.axes.axis import Axes, Axis, spatial
+from haloconv.inputs.model.image import Image
 from haloconv_workers.core.region import Shape, ceil_div
 
 _SMALLEST = 256

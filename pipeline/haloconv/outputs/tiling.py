@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from haloconv.array_io import codecs
-from haloconv.base.axes import Axes
+from haloconv.array_io.zarr import codecs
+from haloconv.axes.axis import Axes
 from haloconv.outputs.layout import StorageLayout, grown_chunks
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Region, Shape, ceil_div, round_up, slab_shape

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from haloconv.array_io.array import StoredArray
-from haloconv.array_io.file_array import FileArray
-from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.array_io.files.array import FileArray
+from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.cluster.resources import Resources
 from haloconv.design.design import Design
 from haloconv.gpu_io.staging import NVCOMP_CODECS

@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from haloconv.axes.units import format_bytes
 from haloconv.base.summary import Summary
-from haloconv.base.units import format_bytes
 from haloconv.cluster.connecting import LocalWorkers
 from haloconv.cluster.resources import Resources
 from haloconv.design.design import Design
-from haloconv.outputs.destination import Action
 from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.planning.grid import Numbering
 from haloconv.planning.sizing import Sizing
 from haloconv.planning.traffic import Traffic
 from haloconv.planning.wording import plan_rows
+from haloconv.publishing.destination import Action
 
 _MANY_DECODES = 3
 """A plan warns if it decodes each input chunk more often than this."""

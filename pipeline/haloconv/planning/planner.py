@@ -7,12 +7,11 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 
-from haloconv.base.placement import line_up
-from haloconv.base.units import format_bytes, format_shape
+from haloconv.axes.per_axis import line_up
+from haloconv.axes.units import format_bytes, format_shape
 from haloconv.cluster.resources import Resources
 from haloconv.design.design import Design
 from haloconv.design.passes import Pass
-from haloconv.outputs import destination, ledger
 from haloconv.planning.codec_routes import with_codec_routes
 from haloconv.planning.costliest import likeness
 from haloconv.planning.fitting import on_the_same_workers, size_pass, with_writing_behind
@@ -21,6 +20,7 @@ from haloconv.planning.grid import Grid
 from haloconv.planning.plan import Plan
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.sizing import Route, Sizing
+from haloconv.publishing import destination, ledger
 from haloconv_workers.core.device import Gpu
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape

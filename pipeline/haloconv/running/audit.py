@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from haloconv.array_io.listing import Listing
 from haloconv.design.graph import FromJob
-from haloconv.outputs.identity import LATER_STAGES
-from haloconv.outputs.ledger import Claim, Progress
-from haloconv.outputs.ranges import Ranges
 from haloconv.planning.grid import Grid, Numbering
 from haloconv.planning.plan import Plan
+from haloconv.publishing.identity import LATER_STAGES
+from haloconv.publishing.ledger import Claim, Progress
+from haloconv.publishing.ranges import Ranges
 
 logger = logging.getLogger("haloconv")
 

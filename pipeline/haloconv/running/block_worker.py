@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from haloconv.array_io.array import IoResources, Reader, StoredArray, missing_chunk
-from haloconv.array_io.file_array import FileArray
+from haloconv.array_io.files.array import FileArray
 from haloconv.array_io.readers import open_reader
-from haloconv.array_io.zarr_array import ZarrArray
+from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.base import limits
 from haloconv.base.slots import Slots
 from haloconv.base.stopwatch import Stopwatch
@@ -25,8 +25,8 @@ from haloconv.gpu_io.gpu_reader import GpuReader
 from haloconv.gpu_io.nvcomp_reader import NvcompReader
 from haloconv.gpu_io.protocols import DeviceReader, PendingWrite
 from haloconv.gpu_io.staging import Buffer, Staging
-from haloconv.outputs.liveness import Process
 from haloconv.planning.planned_pass import PlannedPass
+from haloconv.publishing.liveness import Process
 from haloconv.running.assignment import Assignment, Outcome
 from haloconv.running.block_writer import BlockWriter
 from haloconv.running.memory_monitor import MemoryMonitor

@@ -9,14 +9,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from haloconv.array_io.array import IoResources, Writer
-from haloconv.array_io.zarr_writer import ZarrWriter
+from haloconv.array_io.zarr.writer import ZarrWriter
 from haloconv.base.slots import Slots
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io.nvcomp_writer import NvcompWriter
 from haloconv.gpu_io.protocols import DeviceWriter, PendingWrite
 from haloconv.gpu_io.staging import Buffer, Staging
-from haloconv.outputs import fence
 from haloconv.planning.planned_pass import PlannedPass
+from haloconv.publishing import fence
 from haloconv.running.assignment import Assignment
 from haloconv.stores.store import WritableStore
 from haloconv_workers.core.cache import Cache

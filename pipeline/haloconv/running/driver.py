@@ -15,13 +15,13 @@ from typing import Any
 
 from haloconv.array_io.listing import Listing
 from haloconv.cluster.connecting import Connection
-from haloconv.inputs.image import View
-from haloconv.outputs.lease import Lease
-from haloconv.outputs.ledger import Claim
-from haloconv.outputs.ranges import Ranges
+from haloconv.inputs.model.image import View
 from haloconv.planning.plan import Plan
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.sizing import CUDA_CONTEXT
+from haloconv.publishing.lease import Lease
+from haloconv.publishing.ledger import Claim
+from haloconv.publishing.ranges import Ranges
 from haloconv.running.assignment import Assignment, Outcome
 from haloconv.running.feeds import Feed, OverlapFeed, ReadFeed
 from haloconv.running.report import Report

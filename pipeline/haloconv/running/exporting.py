@@ -13,17 +13,18 @@ import numpy as np
 
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.listing import Listing
-from haloconv.array_io.zarr_reader import careful_reader
+from haloconv.array_io.zarr.reader import careful_reader
 from haloconv.cluster.resources import machine_cores
-from haloconv.outputs import fence, tiling
-from haloconv.outputs.exports import Exports
+from haloconv.outputs import tiling
 from haloconv.outputs.formats.file_format import Content, FileFormat, Piece
-from haloconv.outputs.hidden_store import new_draft, remove_draft, remove_drafts
 from haloconv.outputs.image import Level
-from haloconv.outputs.lease import Lease
 from haloconv.outputs.product import Publication
-from haloconv.outputs.replacing import place_file, place_store, sidecars
-from haloconv.outputs.wholeness import file_damage
+from haloconv.publishing import fence
+from haloconv.publishing.exports import Exports
+from haloconv.publishing.hidden_store import new_draft, remove_draft, remove_drafts
+from haloconv.publishing.lease import Lease
+from haloconv.publishing.replacing import place_file, place_store, sidecars
+from haloconv.publishing.wholeness import file_damage
 from haloconv.running.report import Report
 from haloconv.stores.folder import Folder, sync
 from haloconv.stores.store import write_failure

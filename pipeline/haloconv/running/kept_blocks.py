@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 
 from haloconv.design.design import Design
-from haloconv.outputs import ledger
-from haloconv.outputs.ledger import Claim
-from haloconv.outputs.member_record import MemberRecord, read_members, write_members
 from haloconv.outputs.provenance import PROVENANCE_VERSION
-from haloconv.outputs.ranges import Ranges
 from haloconv.planning.grid import Grid, Numbering
+from haloconv.publishing import ledger
+from haloconv.publishing.ledger import Claim
+from haloconv.publishing.member_record import MemberRecord, read_members, write_members
+from haloconv.publishing.ranges import Ranges
 from haloconv.stores.store import LEDGER
 
 

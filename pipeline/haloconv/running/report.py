@@ -7,10 +7,10 @@ import math
 import time
 from typing import Any
 
+from haloconv.axes.units import format_bytes, format_duration
 from haloconv.base.summary import Summary
-from haloconv.base.units import format_bytes, format_duration
-from haloconv.outputs.ranges import Ranges
 from haloconv.planning.plan import Plan
+from haloconv.publishing.ranges import Ranges
 from haloconv.running.assignment import Outcome
 from haloconv_workers.executor import Tally
 

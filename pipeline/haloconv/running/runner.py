@@ -14,9 +14,9 @@ from haloconv.cluster.local import warm_up
 from haloconv.cluster.processes import WorkerProcesses
 from haloconv.design.design import Design, design_job
 from haloconv.job.model import Job
-from haloconv.outputs import destination
-from haloconv.outputs.lease import Lease
 from haloconv.planning.planner import look, make_plan
+from haloconv.publishing import destination
+from haloconv.publishing.lease import Lease
 from haloconv.running.audit import PlannedBlocks
 from haloconv.running.driver import Driver
 from haloconv.running.kept_blocks import carry_blocks_over, record_members

@@ -7,12 +7,12 @@ from typing import Any
 
 from haloconv.array_io.listing import Listing
 from haloconv.design.graph import FromJob, Origin
-from haloconv.outputs.exports import Exports
 from haloconv.outputs.formats.protocol import ZarrFormat
-from haloconv.outputs.lease import Lease
-from haloconv.outputs.ranges import Ranges
-from haloconv.outputs.wholeness import STORED, stored_objects
 from haloconv.planning.plan import Plan
+from haloconv.publishing.exports import Exports
+from haloconv.publishing.lease import Lease
+from haloconv.publishing.ranges import Ranges
+from haloconv.publishing.wholeness import STORED, stored_objects
 from haloconv.running.audit import audit_stage
 from haloconv.running.driver import Driver
 from haloconv.running.exporting import Exporter
@@ -152,7 +152,7 @@ class Stages:
         graph = self._plan.design.graph
         refusals = [graph.passes[index].program.hole_refusal for index in graph.stages[0]]
         if self._report.tally.filled and all(refusals):
-            raise DataError(refusals[0])
+            raise DataError(str(refusals[0]))
 
     def publish(self, release_workers: Callable[[], None], tick: Callable[[], None]) -> None:
         design = self._plan.design

@@ -26,8 +26,8 @@ from pydantic import (
     model_validator,
 )
 
-from haloconv.base.placement import is_list
-from haloconv.base.units import Quantity, lookup_unit, parse_bytes, parse_length
+from haloconv.axes.per_axis import is_list
+from haloconv.axes.units import Quantity, lookup_unit, parse_bytes, parse_length
 from haloconv.base.urls import is_url, with_urls_redacted
 from haloconv_workers.core.errors import JobError
 

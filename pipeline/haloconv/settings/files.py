@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import yaml
 import yamlcore  # type: ignore[import-untyped]
 
+from haloconv.axes.units import format_bytes, parse_length
 from haloconv.base import limits
 from haloconv.base.text import decode
-from haloconv.base.units import format_bytes, parse_length
 from haloconv_workers.core.errors import JobError
 
 if TYPE_CHECKING:

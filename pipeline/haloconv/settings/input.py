@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from haloconv.base.placement import is_list
+from haloconv.axes.per_axis import is_list
 from haloconv.base.python_arrays import GivenArray, is_array, library_of, zarr_location
 from haloconv.settings.fields import (
     AnyCase,

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.base.axes import Axes
+from haloconv.axes.axis import Axes
 from haloconv.base.version import Correction
-from haloconv.inputs.description import FitsHeader
-from haloconv.inputs.image import Image
+from haloconv.inputs.model.description import FitsHeader
+from haloconv.inputs.model.image import Image
 from haloconv.steps.context import Context, Notes
 from haloconv.steps.graph import Built, Graph, Result, Several
 from haloconv.steps.input_beams import fit_spectral_filters, result_resolution

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from haloconv.inputs.beams import SIGMA_A_FWHM, Beam
+from haloconv.inputs.conventions.beams import SIGMA_A_FWHM, Beam
 from haloconv_workers.core.layout import Array
 
 _SEARCHES = 3

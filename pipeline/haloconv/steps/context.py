@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from haloconv.base import limits, placement
-from haloconv.base.axes import Axes
-from haloconv.base.placement import is_list
-from haloconv.inputs.description import FitsHeader
-from haloconv.inputs.image import Image
-from haloconv.inputs.reads import Read
+from haloconv.axes import per_axis
+from haloconv.axes.axis import Axes
+from haloconv.axes.per_axis import is_list
+from haloconv.base import limits
+from haloconv.inputs.model.description import FitsHeader
+from haloconv.inputs.model.image import Image
+from haloconv.inputs.model.reads import Read
 from haloconv.settings.fields import Model
 from haloconv.steps.graph import Graph, Result
 from haloconv.steps.resolution import Restored
@@ -143,16 +144,16 @@ class Context:
 
     def listed(self, spec: FilterSettings) -> list[int] | None:
         with self.at("axes"):
-            return None if spec.axes is None else placement.listed_axes(self.axes, spec.axes)
+            return None if spec.axes is None else per_axis.listed_axes(self.axes, spec.axes)
 
     def line_up(self, spec: Model, key: str, chosen: Sequence[int], default: Any = 0) -> list[Any]:
         with self.at(key):
-            return placement.line_up(self.axes, chosen, getattr(spec, key), default)
+            return per_axis.line_up(self.axes, chosen, getattr(spec, key), default)
 
     def pixels(self, spec: Model, key: str, chosen: Sequence[int], default: float = 0) -> list[float]:
         sizes = self.line_up(spec, key, chosen, default)
         with self.at(key):
-            return [float(placement.in_pixels(self.axes, a, size, self.volume)) for a, size in zip(chosen, sizes)]
+            return [float(per_axis.in_pixels(self.axes, a, size, self.volume)) for a, size in zip(chosen, sizes)]
 
     def boundary(self, spec: FilterSettings, chosen: Sequence[int]) -> Boundary:
         """The boundary of a step that filters the `chosen` axes. An axis with no mode takes its default."""

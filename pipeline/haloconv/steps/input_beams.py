@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from haloconv.base.axes import label
-from haloconv.inputs import beams
-from haloconv.inputs.beams import Beam
-from haloconv.inputs.description import FitsHeader
-from haloconv.inputs.fits_axes import spectral_and_stokes
+from haloconv.axes.axis import label
+from haloconv.inputs.conventions import beams
+from haloconv.inputs.conventions.beams import Beam
+from haloconv.inputs.conventions.fits_axes import spectral_and_stokes
+from haloconv.inputs.model.description import FitsHeader
 from haloconv.steps.context import Context
 from haloconv.steps.resolution import PointSource, Resolution, Restored, ancestors_of, beam_of, inputs_of
 from haloconv.steps.sums import follow_units, stated_unit

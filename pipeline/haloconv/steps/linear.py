@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.base import ground, limits, placement
-from haloconv.base.axes import assumptions
-from haloconv.base.units import Quantity, format_shape
+from haloconv.axes import ground, per_axis
+from haloconv.axes.axis import assumptions
+from haloconv.axes.units import Quantity, format_shape
+from haloconv.base import limits
 from haloconv.steps.context import Context
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.single_times import check_several_times
@@ -72,7 +73,7 @@ def _in_pixels(context: Context, axis: int, size: float | Quantity, none: float)
     own = context.axes[axis]
     if isinstance(size, Quantity) and own.is_single and (own.spacing is None or own.is_on_earth):
         return none
-    return float(placement.in_pixels(context.axes, axis, size, context.volume))
+    return float(per_axis.in_pixels(context.axes, axis, size, context.volume))
 
 
 class Sizes(NamedTuple):
@@ -89,7 +90,7 @@ def fitted_sizes(context: Context, spec: FilterSettings, key: str, none: float =
     """`none` is the size that leaves an axis alone."""
     listed = context.listed(spec)
     with context.at(key):
-        chosen = placement.axes_of_sizes(context.axes, getattr(spec, key), listed, none)
+        chosen = per_axis.axes_of_sizes(context.axes, getattr(spec, key), listed, none)
     if listed is None and not isinstance(getattr(spec, key), Mapping):
         guesses = assumptions(context.axes, chosen)
         context.notes.assumptions += guesses

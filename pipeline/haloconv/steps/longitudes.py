@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from haloconv.base.axes import Axes
-from haloconv.base.ground import METRE
-from haloconv.base.units import Quantity
+from haloconv.axes.axis import Axes
+from haloconv.axes.ground import METRE
+from haloconv.axes.units import Quantity
 from haloconv.settings.fields import Model
 from haloconv.steps import sphere_reference  # noqa: F401
 from haloconv.steps.graph import Graph

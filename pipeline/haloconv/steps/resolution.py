@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from haloconv.base.axes import Axes, spatial
-from haloconv.base.units import Quantity
-from haloconv.inputs.beams import SIGMA_A_FWHM, Beam, loses_beam, with_beam, without_beam
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.image import Image
+from haloconv.axes.axis import Axes, spatial
+from haloconv.axes.units import Quantity
+from haloconv.inputs.conventions.beams import SIGMA_A_FWHM, Beam, loses_beam, with_beam, without_beam
+from haloconv.inputs.model.description import Selected
+from haloconv.inputs.model.image import Image
 from haloconv.steps.arithmetic import COMPARISONS, Rules
 from haloconv.steps.quantity import gain_of, is_one
 from haloconv_workers.program import INPUT, Node, Value

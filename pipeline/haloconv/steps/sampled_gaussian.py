@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.base import ground, placement
-from haloconv.base.axes import label
-from haloconv.base.units import Quantity
+from haloconv.axes import ground, per_axis
+from haloconv.axes.axis import label
+from haloconv.axes.units import Quantity
 from haloconv.steps.context import Context
 from haloconv.steps.gaussian_factor import gaussian_factor
 from haloconv.steps.linear import filter_meaning, fitted_sizes, linear_step, plain_linear
@@ -72,7 +72,7 @@ class FittedGaussian(NamedTuple):
         for axis, size in zip(chosen, context.line_up(spec, "radius", chosen, None)):
             with context.at("radius"):
                 if axis not in distances:
-                    radius.append(size and placement.in_pixels(context.axes, axis, size, context.volume))
+                    radius.append(size and per_axis.in_pixels(context.axes, axis, size, context.volume))
                     continue
                 metres = ground.in_metres(context.axes, axis, size)
                 if size is not None and metres is None:
@@ -127,7 +127,7 @@ class FittedGaussian(NamedTuple):
                 order = along.count(axis) if sigma else 0
                 factor = gaussian_factor(sigma, order, self.spec.truncate, radius, self.zero_sum)
                 factors.append(factor * np.float64(scales[axis]) ** order if order else factor)
-            placement.check_rank(self.context.axes, self.axes, [factor.size for factor in factors])
+            per_axis.check_rank(self.context.axes, self.axes, [factor.size for factor in factors])
         return Stencil.product(factors, self.axes, [0] * len(self.axes))
 
     def _on_earth(self, source: Value, boundary: Boundary, widths: Mapping[int, Width]) -> Value:

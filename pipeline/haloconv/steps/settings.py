@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, ValidationError, WithJsonSchema, model_validator
 
-from haloconv.base.placement import is_list
+from haloconv.axes.per_axis import is_list
 from haloconv.settings.fields import AnyCase, Model, Number, OptionalLengths, axis_key, per_axis, shown
 from haloconv_workers.core.problem import Method
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from haloconv.base.axes import Axes, label
+from haloconv.axes.axis import Axes, label
 
 JOIN_TIMES = (
     "join the files into one first, as cdo mergetime or ncrcat do, or give xarray.open_mfdataset's array as the "

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from haloconv.base import ground, limits
+from haloconv.axes import ground
+from haloconv.base import limits
 from haloconv.steps.context import Context
 from haloconv.steps.settings import FilterSettings
 from haloconv_workers.core.boundary import Boundary

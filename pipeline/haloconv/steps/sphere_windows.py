@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from haloconv.base import ground
-from haloconv.base.axes import spatial
+from haloconv.axes import ground
+from haloconv.axes.axis import spatial
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
 from haloconv.steps.linear import filter_meaning

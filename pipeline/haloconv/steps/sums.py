@@ -7,8 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from haloconv.base.value_units import conversion_factor, is_temperature
-from haloconv.inputs.image import Image
+from haloconv.axes.value_units import conversion_factor, is_temperature
+from haloconv.inputs.model.image import Image
 from haloconv.steps.arithmetic import COMPARISONS, Rules
 from haloconv.steps.quantity import gain_of, is_one
 from haloconv_workers.core.errors import JobError

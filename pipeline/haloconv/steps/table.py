@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, create_model, model_validator
 
+from haloconv.axes.per_axis import is_list
 from haloconv.base import limits
-from haloconv.base.placement import is_list
 from haloconv.settings.fields import Model, shown
 from haloconv.steps.kind import StepKind
 from haloconv.steps.kinds import (

@@ -102,8 +102,8 @@ def _live_modules(names: Iterable[str], modules: UserModules) -> dict[str, types
 def _data_files(values: Any) -> tuple[tuple[str, ...], list[str] | None]:
     """The paths of the files and stores that some values lead to, and their states if all can be looked at."""
     # Imported here, since a job without a function has no use for Dask's arrays.
-    from haloconv.array_io.python_array import source_paths, source_state
-    from haloconv.array_io.python_sources import find_sources
+    from haloconv.array_io.python.array import source_paths, source_state
+    from haloconv.array_io.python.sources import find_sources
 
     sources = find_sources(values)
     paths = tuple(source_paths(sources))

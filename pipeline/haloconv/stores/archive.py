@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from haloconv.axes.units import format_bytes
 from haloconv.base import limits
-from haloconv.base.units import format_bytes
 from haloconv.stores.inflating import InflatedStream
 from haloconv.stores.store import METADATA, Entry, KeyFilter, Store, join
 from haloconv_workers.core.cache import Cache

@@ -7,7 +7,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haloconv.array_io.shards import ABSENT, Sharding
+from haloconv.array_io.zarr.shards import ABSENT, Sharding
 from haloconv_workers.codecs.containers import BloscForm, leave_shuffled, parse_blosc, parse_zstd
 from tests.emulator.streams import decode_stream, encode_stream
 

@@ -1,8 +1,31 @@
-"""The failures that haloconv expects. Each message names the place, the cause and the remedy."""
+"""The failures that haloconv expects. Each has three fields: where it is, its cause and its remedy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Self
 
 
 class HaloconvError(Exception):
-    """Base of every expected failure."""
+    """The base of every expected failure. Its message is "where: cause remedy"."""
+
+    def __init__(self, cause: str, remedy: str = "", where: str = "") -> None:
+        super().__init__(cause, remedy, where)
+        self.cause = cause
+        """What is wrong, in whole sentences."""
+        self.remedy = remedy
+        """What the user can do about it, in whole sentences."""
+        self.where = where
+        """The key, file or argument that is at fault. It is empty if the cause names that itself."""
+
+    def __str__(self) -> str:
+        sentences = f"{self.cause} {self.remedy}" if self.remedy else self.cause
+        return f"{self.where}: {sentences}" if self.where else sentences
+
+    def with_remedy(self, remedy: str) -> Self:
+        """The same failure with another remedy, for a caller that knows better what the user can do."""
+        return type(self)(self.cause, remedy, self.where)
 
 
 class JobError(HaloconvError, ValueError):
@@ -23,3 +46,27 @@ class RunError(HaloconvError, RuntimeError):
 
 class InputError(RunError):
     """Part of the input is damaged, missing or changing. Once it is restored, the same job continues."""
+
+
+class JobErrors(JobError):
+    """Several faults of one request, with one line for each. The fields are those of the first."""
+
+    def __init__(self, errors: Sequence[JobError]) -> None:
+        super().__init__(errors[0].cause, errors[0].remedy, errors[0].where)
+        self.errors = tuple(errors)
+        self.args = (self.errors,)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.errors))
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Say where the fault is, for a JobError that doesn't know yet and for a library's ValueError."""
+    try:
+        yield
+    except JobError as error:
+        error.where = error.where or where
+        raise
+    except ValueError as error:
+        raise JobError(str(error), where=where) from None

@@ -15,19 +15,19 @@ from typing import Any, Protocol
 import numpy as np
 
 from haloconv.array_io.array import StoredArray
-from haloconv.array_io.hdf5_file import open_hdf5
-from haloconv.array_io.sharing import parsed_once
-from haloconv.base.axes import Axis
-from haloconv.base.units import Quantity
-from haloconv.inputs.description import Description
+from haloconv.array_io.files.hdf5_file import open_hdf5
+from haloconv.array_io.files.sharing import parsed_once
+from haloconv.axes.axis import Axis
+from haloconv.axes.units import Quantity
+from haloconv.inputs.conventions.origins import VOXELS, level_shift, origin_entry
+from haloconv.inputs.conventions.scales import CHANNEL_NAME, choose_level
+from haloconv.inputs.conventions.spim_data import Setup, SpimData, read_spim_data
 from haloconv.inputs.formats import hdf5, hdf5_volumes, n5
 from haloconv.inputs.formats.hdf5_volumes import Volume
 from haloconv.inputs.formats.protocol import InputFormat, StoreFormat
-from haloconv.inputs.image import Dataset, Image, choose
-from haloconv.inputs.origins import VOXELS, level_shift, origin_entry
-from haloconv.inputs.scales import CHANNEL_NAME, choose_level
-from haloconv.inputs.spim_data import Setup, SpimData, read_spim_data
-from haloconv.inputs.xml_root import root_name
+from haloconv.inputs.formats.xml_root import root_name
+from haloconv.inputs.model.description import Description
+from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store

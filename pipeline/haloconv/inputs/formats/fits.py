@@ -14,18 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.bzipped import BZIP2_MAGIC
-from haloconv.array_io.file_array import FileArray, unchunked_shape
+from haloconv.array_io.files.array import FileArray, unchunked_shape
+from haloconv.array_io.files.bzipped import BZIP2_MAGIC
+from haloconv.axes.units import format_shape
 from haloconv.base.extras import require
-from haloconv.base.units import format_shape
 from haloconv.base.version import Correction
-from haloconv.inputs import beams, fits_axes
-from haloconv.inputs.description import Card, Description, FitsHeader
-from haloconv.inputs.fits_extensions import EXTENSIONS, PROVENANCE_PREFIX, list_extensions
+from haloconv.inputs.conventions import beams, fits_axes
+from haloconv.inputs.conventions.fits_extensions import EXTENSIONS, PROVENANCE_PREFIX, list_extensions
 from haloconv.inputs.formats.fits_headers import checked_headers
 from haloconv.inputs.formats.plain_or_gzipped import raw_values
 from haloconv.inputs.formats.protocol import InputFormat
-from haloconv.inputs.image import Dataset, Image, choose
+from haloconv.inputs.model.description import Card, Description, FitsHeader
+from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
 from haloconv.stores.inflating import GZIP_MAGIC
 from haloconv_workers.core.layout import Array, DType

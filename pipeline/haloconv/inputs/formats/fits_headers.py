@@ -13,8 +13,8 @@ import math
 import re
 from typing import Any
 
+from haloconv.axes.units import format_bytes
 from haloconv.base import limits
-from haloconv.base.units import format_bytes
 from haloconv.inputs.formats.plain_or_gzipped import greatest_content_bytes, open_content
 
 _BLOCK_BYTES = 2880

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.array_io.file_array import FileArray
-from haloconv.base.axes import apart_from_map
+from haloconv.array_io.files.array import FileArray
+from haloconv.axes.axis import apart_from_map
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
 from haloconv.base.version import Correction
-from haloconv.inputs import cf, georeferencing
-from haloconv.inputs.description import ControlPoint, Georeference
+from haloconv.inputs.conventions import cf, georeferencing
 from haloconv.inputs.formats.tiff_values import Noted
-from haloconv.inputs.image import Image
+from haloconv.inputs.model.description import ControlPoint, Georeference
+from haloconv.inputs.model.image import Image
 from haloconv.settings.input import Input
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.grid import AxisMap

@@ -12,21 +12,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.array_io.file_array import FileArray, RawArray, unchunked_shape
-from haloconv.array_io.hdf5_file import load_filters, open_hdf5
-from haloconv.array_io.sharing import shared
+from haloconv.array_io.files.array import FileArray, RawArray, unchunked_shape
+from haloconv.array_io.files.hdf5_file import load_filters, open_hdf5
+from haloconv.array_io.files.sharing import shared
+from haloconv.axes.axis import Axes, Axis, named_axes
+from haloconv.axes.units import Quantity, format_shape
 from haloconv.base import limits
-from haloconv.base.axes import Axes, Axis, named_axes
 from haloconv.base.extras import require
 from haloconv.base.regular_files import open_regular
-from haloconv.base.units import Quantity, format_shape
 from haloconv.base.version import Correction
-from haloconv.inputs import cf
-from haloconv.inputs.axis_tags import tagged_axes
+from haloconv.inputs.conventions import cf
+from haloconv.inputs.conventions.axis_tags import tagged_axes
+from haloconv.inputs.conventions.cf import choose_variable
+from haloconv.inputs.conventions.packing import with_packing
 from haloconv.inputs.formats import netcdf4
 from haloconv.inputs.formats.protocol import InputFormat
-from haloconv.inputs.image import Dataset, Image, choose_variable
-from haloconv.inputs.packing import with_packing
+from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region

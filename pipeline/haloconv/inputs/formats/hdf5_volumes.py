@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.file_array import FileArray, unchunked_shape
-from haloconv.array_io.file_stack import FileStack
-from haloconv.array_io.hdf5_file import load_filters, open_hdf5
-from haloconv.base.units import format_shape
-from haloconv.inputs.image import Dataset
+from haloconv.array_io.files.array import FileArray, unchunked_shape
+from haloconv.array_io.files.hdf5_file import load_filters, open_hdf5
+from haloconv.array_io.files.stack import FileStack
+from haloconv.axes.units import format_shape
+from haloconv.inputs.model.image import Dataset
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape
 

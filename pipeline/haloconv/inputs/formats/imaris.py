@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.hdf5_file import open_hdf5
-from haloconv.base.axes import Axes, Axis
-from haloconv.base.units import Quantity
-from haloconv.inputs.description import Description
+from haloconv.array_io.files.hdf5_file import open_hdf5
+from haloconv.axes.axis import Axes, Axis
+from haloconv.axes.units import Quantity
+from haloconv.inputs.conventions.origins import origin_entry, position
+from haloconv.inputs.conventions.scales import CHANNEL_NAME, choose_level, voxel_size
 from haloconv.inputs.formats import hdf5, hdf5_volumes
 from haloconv.inputs.formats.hdf5_volumes import Volume
 from haloconv.inputs.formats.protocol import InputFormat
-from haloconv.inputs.image import Dataset, Image, choose
-from haloconv.inputs.origins import origin_entry, position
-from haloconv.inputs.scales import CHANNEL_NAME, choose_level, voxel_size
+from haloconv.inputs.model.description import Description
+from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
 from haloconv_workers.core.region import Shape
 

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from haloconv.axes.axis import Axes, Axis
+from haloconv.axes.doubtful_sizes import ObliqueSize
+from haloconv.axes.units import Quantity
 from haloconv.base import limits, patterns
-from haloconv.base.axes import Axes, Axis
-from haloconv.base.doubtful_sizes import ObliqueSize
 from haloconv.base.extras import require
-from haloconv.base.units import Quantity
-from haloconv.inputs.description import Description, OwnHeader
+from haloconv.inputs.conventions.origins import VOXELS, origin_entry, position
+from haloconv.inputs.conventions.scales import voxel_size
 from haloconv.inputs.formats.plain_or_gzipped import content_start, open_content, raw_values
 from haloconv.inputs.formats.protocol import InputFormat
-from haloconv.inputs.image import Dataset, Image
-from haloconv.inputs.origins import VOXELS, origin_entry, position
-from haloconv.inputs.scales import voxel_size
+from haloconv.inputs.model.description import Description, OwnHeader
+from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
 from haloconv_workers.core.layout import DType
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.chunk_files import N5Array, open_decoder
-from haloconv.base.axes import Axes, Axis
-from haloconv.base.units import Quantity, format_shape
-from haloconv.inputs.description import Description
+from haloconv.array_io.files.chunk_files import N5Array, open_decoder
+from haloconv.axes.axis import Axes, Axis
+from haloconv.axes.units import Quantity, format_shape
+from haloconv.inputs.conventions.origins import VOXELS, level_shift, origin_entry, position
+from haloconv.inputs.conventions.scales import choose_level, voxel_size
 from haloconv.inputs.formats.protocol import StoreFormat
-from haloconv.inputs.image import Dataset, Image, choose
-from haloconv.inputs.origins import VOXELS, level_shift, origin_entry, position
-from haloconv.inputs.scales import choose_level, voxel_size
+from haloconv.inputs.model.description import Description
+from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
 from haloconv.stores.opening import store_of
 from haloconv.stores.store import Store, join

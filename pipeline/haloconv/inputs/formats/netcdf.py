@@ -12,18 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.array_io.file_array import FileArray, unchunked_shape
-from haloconv.array_io.sharing import shared
-from haloconv.base.axes import named_axes
+from haloconv.array_io.files.array import FileArray, unchunked_shape
+from haloconv.array_io.files.sharing import shared
+from haloconv.axes.axis import named_axes
+from haloconv.axes.units import format_shape
 from haloconv.base.extras import require
-from haloconv.base.units import format_shape
-from haloconv.inputs import cf
-from haloconv.inputs.cf_axes import plain_attributes, with_coordinates
-from haloconv.inputs.description import Coordinate
+from haloconv.inputs.conventions import cf
+from haloconv.inputs.conventions.cf import choose_variable
+from haloconv.inputs.conventions.cf_axes import plain_attributes, with_coordinates
+from haloconv.inputs.conventions.packing import with_packing
 from haloconv.inputs.formats.netcdf_header import check_header
 from haloconv.inputs.formats.protocol import InputFormat
-from haloconv.inputs.image import Dataset, Image, choose_variable
-from haloconv.inputs.packing import with_packing
+from haloconv.inputs.model.description import Coordinate
+from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.hdf5_file import load_filters, open_hdf5
-from haloconv.inputs import cf
-from haloconv.inputs.cf_axes import plain_attributes, with_coordinates
-from haloconv.inputs.description import Coordinate
-from haloconv.inputs.image import Image
+from haloconv.array_io.files.hdf5_file import load_filters, open_hdf5
+from haloconv.inputs.conventions import cf
+from haloconv.inputs.conventions.cf_axes import plain_attributes, with_coordinates
+from haloconv.inputs.model.description import Coordinate
+from haloconv.inputs.model.image import Image
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 

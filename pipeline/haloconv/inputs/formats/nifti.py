@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from haloconv.axes.axis import Axis
+from haloconv.axes.units import format_bytes
 from haloconv.base import limits, patterns
-from haloconv.base.axes import Axis
 from haloconv.base.extras import require
-from haloconv.base.units import format_bytes
-from haloconv.inputs.description import Description
+from haloconv.inputs.conventions.origins import origin_entry, position
+from haloconv.inputs.conventions.scales import voxel_size
 from haloconv.inputs.formats.plain_or_gzipped import content_start, open_content, raw_values
 from haloconv.inputs.formats.protocol import InputFormat
-from haloconv.inputs.image import Dataset, Image
-from haloconv.inputs.origins import origin_entry, position
-from haloconv.inputs.scales import voxel_size
+from haloconv.inputs.model.description import Description
+from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
 from haloconv_workers.steps.unpack import Unpack
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from haloconv.array_io.file_array import RawArray
-from haloconv.base.axes import named_axes
+from haloconv.array_io.files.array import RawArray
+from haloconv.axes.axis import named_axes
 from haloconv.inputs.formats.protocol import InputFormat
-from haloconv.inputs.image import Dataset, Image
+from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
 
 

@@ -8,8 +8,8 @@ import io
 import os
 from typing import Literal
 
-from haloconv.array_io import bzipped, gzipped
-from haloconv.array_io.file_array import FileArray, RawArray
+from haloconv.array_io.files import bzipped, gzipped
+from haloconv.array_io.files.array import FileArray, RawArray
 from haloconv.base.regular_files import open_regular
 from haloconv.stores.inflating import GREATEST_RATIO, GZIP_MAGIC
 from haloconv_workers.core.layout import DType

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from haloconv.array_io.array import StoredArray
-from haloconv.array_io.chunk_files import PrecomputedArray, open_decoder
-from haloconv.array_io.sharded_precomputed import ShardedPrecomputed
-from haloconv.base.axes import Axis
-from haloconv.base.units import Quantity
-from haloconv.inputs.description import Description
+from haloconv.array_io.files.chunk_files import PrecomputedArray, open_decoder
+from haloconv.array_io.files.sharded_precomputed import ShardedPrecomputed
+from haloconv.axes.axis import Axis
+from haloconv.axes.units import Quantity
+from haloconv.inputs.conventions.origins import VOXELS, level_shift, origin_entry
+from haloconv.inputs.conventions.scales import choose_level, voxel_size
 from haloconv.inputs.formats.protocol import StoreFormat
-from haloconv.inputs.image import Dataset, Image
-from haloconv.inputs.origins import VOXELS, level_shift, origin_entry
-from haloconv.inputs.scales import choose_level, voxel_size
+from haloconv.inputs.model.description import Description
+from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.remote import Remote

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from haloconv.inputs.image import Dataset
+from haloconv.inputs.model.image import Dataset
 from haloconv.settings.input import Input
 from haloconv.stores.store import Store
 

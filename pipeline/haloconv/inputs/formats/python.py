@@ -7,16 +7,16 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from haloconv.array_io.parcel import UUID
-from haloconv.array_io.python_array import PythonArray, source_paths
-from haloconv.array_io.python_sources import find_sources
-from haloconv.base.axes import named_axes
+from haloconv.array_io.python.array import PythonArray, source_paths
+from haloconv.array_io.python.parcel import UUID
+from haloconv.array_io.python.sources import find_sources
+from haloconv.axes.axis import named_axes
+from haloconv.axes.units import format_shape
 from haloconv.base.python_arrays import library_of
-from haloconv.base.units import format_shape
-from haloconv.inputs import labelled
-from haloconv.inputs.cf_axes import plain_attributes
-from haloconv.inputs.image import Dataset, Image, choose
-from haloconv.inputs.packing import with_packing
+from haloconv.inputs.conventions import labelled
+from haloconv.inputs.conventions.cf_axes import plain_attributes
+from haloconv.inputs.conventions.packing import with_packing
+from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
 
 _NOTED_REPETITION = 30

@@ -7,12 +7,12 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from haloconv.array_io.nodes import read_node
-from haloconv.array_io.sharing import parsed_once
+from haloconv.array_io.files.sharing import parsed_once
+from haloconv.array_io.zarr.nodes import read_node
+from haloconv.axes.doubtful_sizes import with_placeholders_marked
+from haloconv.axes.units import format_shape
 from haloconv.base import limits
-from haloconv.base.doubtful_sizes import with_placeholders_marked
 from haloconv.base.regular_files import check_regular, open_regular
-from haloconv.base.units import format_shape
 from haloconv.inputs.formats import (
     bigdataviewer,
     fits,
@@ -29,7 +29,7 @@ from haloconv.inputs.formats import (
 )
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.formats.zarr_stores import open_zarr
-from haloconv.inputs.image import Dataset
+from haloconv.inputs.model.image import Dataset
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store

@@ -6,16 +6,16 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from haloconv.array_io.sharing import parsed_once, shared
+from haloconv.array_io.files.sharing import parsed_once, shared
+from haloconv.axes.units import format_shape
 from haloconv.base.regular_files import open_regular
-from haloconv.base.units import format_shape
-from haloconv.inputs.description import Description
 from haloconv.inputs.formats import geotiff, lerc, tiff_positions, tiff_sets, tiff_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.formats.tiff_arrays import ALL_PAGES, open_tiff, series_array
 from haloconv.inputs.formats.tiff_axes import series_axes
 from haloconv.inputs.formats.tiff_sets import OmeFiles
-from haloconv.inputs.image import Dataset, Image, choose
+from haloconv.inputs.model.description import Description
+from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
 from haloconv_workers.steps.unpack import Unpack
 

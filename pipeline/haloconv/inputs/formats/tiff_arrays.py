@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.file_array import FileArray, RawArray
-from haloconv.array_io.sharing import shared
+from haloconv.array_io.files.array import FileArray, RawArray
+from haloconv.array_io.files.sharing import shared
+from haloconv.axes.units import format_shape
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
-from haloconv.base.units import format_shape
 from haloconv.inputs.formats import lerc
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from haloconv.base.axes import Axes, Axis
-from haloconv.base.doubtful_sizes import AssumedSize
-from haloconv.base.units import Quantity, lookup_unit
+from haloconv.axes.axis import Axes, Axis
+from haloconv.axes.doubtful_sizes import AssumedSize
+from haloconv.axes.units import Quantity, lookup_unit
 from haloconv_workers.core.region import Shape
 
 _NOT_SPACE = "RMPAHLVJK"

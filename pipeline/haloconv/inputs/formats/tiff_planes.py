@@ -11,22 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.file_array import FileArray, unchunked_shape
-from haloconv.array_io.file_stack import FileStack
+from haloconv.array_io.files.array import FileArray, unchunked_shape
+from haloconv.array_io.files.stack import FileStack
 from haloconv.array_io.sampling import spread
+from haloconv.axes.axis import Axis
+from haloconv.axes.units import format_shape
 from haloconv.base import limits, patterns
-from haloconv.base.axes import Axis
-from haloconv.base.units import format_shape
 from haloconv.base.version import Correction
-from haloconv.inputs import file_names
-from haloconv.inputs.description import Description, Georeference
-from haloconv.inputs.file_names import MissingFileError, Token
-from haloconv.inputs.formats import tiff
+from haloconv.inputs.conventions.origins import ORIGIN
+from haloconv.inputs.conventions.scales import CHANNEL_NAME
+from haloconv.inputs.formats import file_names, tiff
+from haloconv.inputs.formats.file_names import MissingFileError, Token
 from haloconv.inputs.formats.protocol import StoreFormat
 from haloconv.inputs.formats.tiff_positions import STAGE_POSITIONS
-from haloconv.inputs.image import Dataset, Image
-from haloconv.inputs.origins import ORIGIN
-from haloconv.inputs.scales import CHANNEL_NAME
+from haloconv.inputs.model.description import Description, Georeference
+from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store

@@ -6,13 +6,13 @@ import dataclasses
 import math
 from typing import Any
 
-from haloconv.base.axes import Axes
-from haloconv.base.units import Quantity
+from haloconv.axes.axis import Axes
+from haloconv.axes.units import Quantity
 from haloconv.base.version import Correction
+from haloconv.inputs.conventions.origins import VOXELS, level_shift, origin_entry, position
+from haloconv.inputs.conventions.scales import CHANNEL_NAME
 from haloconv.inputs.formats.tiff_axes import counts_per_centimetre, implies_z_step
-from haloconv.inputs.image import Image
-from haloconv.inputs.origins import VOXELS, level_shift, origin_entry, position
-from haloconv.inputs.scales import CHANNEL_NAME
+from haloconv.inputs.model.image import Image
 from haloconv.settings.input import Input
 
 STAGE_POSITIONS = "stage positions"

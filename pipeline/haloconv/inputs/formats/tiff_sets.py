@@ -9,11 +9,11 @@ import os
 from typing import Any
 from xml.etree import ElementTree
 
-from haloconv.array_io.file_array import unchunked_shape
-from haloconv.array_io.file_stack import FileStack
+from haloconv.array_io.files.array import unchunked_shape
+from haloconv.array_io.files.stack import FileStack
 from haloconv.base import limits
 from haloconv.inputs.formats.tiff_arrays import TiffPageArray, check_readable, chunk_shape, encoding_of, open_tiff
-from haloconv.inputs.xml_root import root_name
+from haloconv.inputs.formats.xml_root import root_name
 from haloconv_workers.core.region import round_up
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.file_array import FileArray
-from haloconv.base.axes import Axis
-from haloconv.inputs.image import Image
+from haloconv.array_io.files.array import FileArray
+from haloconv.axes.axis import Axis
+from haloconv.inputs.model.image import Image
 from haloconv.settings.input import Input
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region

@@ -7,15 +7,15 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from haloconv.array_io.nodes import Node, children, read_node
-from haloconv.base.axes import named_axes
-from haloconv.base.units import format_shape
-from haloconv.inputs import cf, fits_axes, ome, xarray_stores
-from haloconv.inputs.axis_tags import tagged_axes
-from haloconv.inputs.cf_axes import with_coordinates
-from haloconv.inputs.description import Card, Description, FitsHeader
-from haloconv.inputs.image import Dataset, Image, choose
-from haloconv.inputs.packing import with_packing
+from haloconv.array_io.zarr.nodes import Node, children, read_node
+from haloconv.axes.axis import named_axes
+from haloconv.axes.units import format_shape
+from haloconv.inputs.conventions import cf, fits_axes, ome, xarray_stores
+from haloconv.inputs.conventions.axis_tags import tagged_axes
+from haloconv.inputs.conventions.cf_axes import with_coordinates
+from haloconv.inputs.conventions.packing import with_packing
+from haloconv.inputs.model.description import Card, Description, FitsHeader
+from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
 from haloconv.stores.opening import store_of
 from haloconv.stores.store import LEDGER, Store

@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Mapping, Set
 from typing import Any
 
-from haloconv.inputs import cf
+from haloconv.inputs.conventions import cf
 
 _LISTS = ("coordinates", "ancillary_variables")
 """Attributes whose names each stand on their own."""

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.base.axes import Axes, spatial
-from haloconv.inputs import cf, georeferencing
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.description import Coordinate, Georeference
-from haloconv.inputs.grid_mappings import grid_mapping_of
-from haloconv.inputs.positions import Positions, positions_along, turns_added
+from haloconv.axes.axis import Axes, spatial
+from haloconv.inputs.conventions import cf, georeferencing
+from haloconv.inputs.conventions.grid_mappings import grid_mapping_of
+from haloconv.inputs.model.description import Coordinate, Georeference, Selected
+from haloconv.inputs.selection.positions import Positions, positions_along, turns_added
 from haloconv.outputs.formats.cf_references import without_dangling
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding

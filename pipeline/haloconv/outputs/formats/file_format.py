@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from haloconv.base.extras import require
-from haloconv.inputs.image import Dataset
+from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.formats.protocol import OutputFormat
 from haloconv.outputs.image import ImageRequest, Level, OutputImage
 from haloconv.settings.output import Output

@@ -8,9 +8,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.description import Card
-from haloconv.inputs.fits_extensions import PROVENANCE_PREFIX
+from haloconv.inputs.conventions.fits_extensions import PROVENANCE_PREFIX
+from haloconv.inputs.model.description import Card, Selected
 from haloconv.outputs.formats import fits_header
 from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, write_values
 from haloconv.outputs.formats.fits_extensions import from_other_hdus, with_kept_extensions

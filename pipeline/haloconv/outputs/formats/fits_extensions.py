@@ -8,12 +8,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haloconv.inputs import beams
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.description import Card
-from haloconv.inputs.fits_axes import spectral_and_stokes
-from haloconv.inputs.fits_extensions import EXTENSIONS, Extension, extensions_of
+from haloconv.inputs.conventions import beams
+from haloconv.inputs.conventions.fits_axes import spectral_and_stokes
+from haloconv.inputs.conventions.fits_extensions import EXTENSIONS, Extension, extensions_of
 from haloconv.inputs.formats.plain_or_gzipped import open_content
+from haloconv.inputs.model.description import Card, Selected
 from haloconv.outputs.image import ImageRequest
 from haloconv_workers.core.errors import InputError
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from haloconv.base.axes import Axis
-from haloconv.base.units import Quantity, lookup_unit
-from haloconv.inputs.cropping import selected_step
-from haloconv.inputs.description import Card, FitsHeader
-from haloconv.inputs.fits_extensions import PROVENANCE_PREFIX
+from haloconv.axes.axis import Axis
+from haloconv.axes.units import Quantity, lookup_unit
+from haloconv.inputs.conventions.fits_extensions import PROVENANCE_PREFIX
+from haloconv.inputs.model.description import Card, FitsHeader
+from haloconv.inputs.selection.regridding import selected_step
 from haloconv.outputs.image import ImageRequest
 
 _OF_OLD_VALUES = re.compile(r"DATA(MIN|MAX|MEAN|MEDN|RMS|SKEW|KURT|P\d\d)|NEXTEND|INHERIT")

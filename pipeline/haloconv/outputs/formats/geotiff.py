@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.description import Georeference
+from haloconv.inputs.conventions.grid_mappings import placed_by_grid_mapping, stated_grid_mapping
+from haloconv.inputs.conventions.packing import PACKING
 from haloconv.inputs.formats.geotiff import COLOURS
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
-from haloconv.inputs.grid_mappings import placed_by_grid_mapping, stated_grid_mapping
-from haloconv.inputs.image import Dataset
-from haloconv.inputs.packing import PACKING
+from haloconv.inputs.model.description import Georeference, Selected
+from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, is_utf8
 from haloconv.outputs.formats.geotiff_colours import Colouring, colouring
 from haloconv.outputs.formats.planes import merged_labels

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from haloconv.inputs.cropping import Selected
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
+from haloconv.inputs.model.description import Selected
 from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, is_utf8, write_values
 from haloconv.outputs.formats.planes import Planes, held_extras
 from haloconv.outputs.image import ImageRequest, OutputImage

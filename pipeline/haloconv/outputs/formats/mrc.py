@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.base.axes import spatial
-from haloconv.inputs.cropping import Selected, selected_step
+from haloconv.axes.axis import spatial
+from haloconv.inputs.conventions.origins import ORIGIN, has_origin_in_lengths
 from haloconv.inputs.formats.mrc import SYMMETRY_RECORDS, read_extended_text, read_header
-from haloconv.inputs.origins import ORIGIN, has_origin_in_lengths
+from haloconv.inputs.model.description import Selected
+from haloconv.inputs.selection.regridding import selected_step
 from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, check_length, write_values
 from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from haloconv.base.extras import require
-from haloconv.inputs import cf
-from haloconv.inputs.cropping import Selected
+from haloconv.inputs.conventions import cf
+from haloconv.inputs.conventions.packing import DEFAULT_FILLS
 from haloconv.inputs.formats.netcdf import NETCDF_LOCK
-from haloconv.inputs.packing import DEFAULT_FILLS
+from haloconv.inputs.model.description import Selected
 from haloconv.outputs.formats.cf_variables import (
     CONVENTIONS,
     cf_variable,

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from haloconv.axes.axis import Axes, Axis, spatial
+from haloconv.axes.units import Quantity, lookup_unit
 from haloconv.base import limits
-from haloconv.base.axes import Axes, Axis, spatial
-from haloconv.base.units import Quantity, lookup_unit
-from haloconv.inputs.cropping import selected_step
-from haloconv.inputs.image import Image
-from haloconv.inputs.origins import stored_origin
-from haloconv.inputs.scales import CHANNEL_NAME
+from haloconv.inputs.conventions.origins import stored_origin
+from haloconv.inputs.conventions.scales import CHANNEL_NAME
+from haloconv.inputs.model.image import Image
+from haloconv.inputs.selection.regridding import selected_step
 from haloconv_workers.core.grid import AxisMap
 from haloconv_workers.core.region import Shape
 

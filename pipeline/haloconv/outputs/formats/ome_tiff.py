@@ -10,11 +10,11 @@ from types import MappingProxyType
 from typing import Any
 from xml.etree import ElementTree
 
+from haloconv.axes.axis import spatial
 from haloconv.base import limits
-from haloconv.base.axes import spatial
-from haloconv.inputs.cropping import Selected
+from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
-from haloconv.inputs.origins import ORIGIN
+from haloconv.inputs.model.description import Selected
 from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, check_length
 from haloconv.outputs.formats.planes import Planes, held_extras
 from haloconv.outputs.image import ImageRequest, OutputImage

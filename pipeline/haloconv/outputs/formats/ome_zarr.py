@@ -8,12 +8,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from haloconv.array_io.nodes import Node
+from haloconv.array_io.zarr.nodes import Node
 from haloconv.inputs.collection import Collection
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.image import Dataset
-from haloconv.inputs.origins import ORIGIN
-from haloconv.inputs.scales import CHANNEL_NAME
+from haloconv.inputs.conventions.origins import ORIGIN
+from haloconv.inputs.conventions.scales import CHANNEL_NAME
+from haloconv.inputs.model.description import Selected
+from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.arrangement import Arrangement
 from haloconv.outputs.formats import ome_metadata
 from haloconv.outputs.formats.ome_metadata import Ruler

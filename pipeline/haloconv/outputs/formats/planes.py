@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from haloconv.base.axes import Axes, Axis, spatial
-from haloconv.base.units import Quantity
-from haloconv.inputs.origins import ORIGIN, has_origin_in_lengths, selected_origin
-from haloconv.inputs.scales import CHANNEL_NAME
+from haloconv.axes.axis import Axes, Axis, spatial
+from haloconv.axes.units import Quantity
+from haloconv.inputs.conventions.origins import ORIGIN, has_origin_in_lengths, selected_origin
+from haloconv.inputs.conventions.scales import CHANNEL_NAME
 from haloconv.outputs.image import ImageRequest
 from haloconv_workers.core.region import Shape
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from haloconv.array_io.nodes import Node, encode
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.image import Dataset
+from haloconv.array_io.zarr.nodes import Node, encode
+from haloconv.inputs.model.description import Selected
+from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.settings.output import Output

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from haloconv.inputs.image import Dataset
+from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.outputs.formats.fits import Fits
 from haloconv.outputs.formats.geotiff import GeoTiff

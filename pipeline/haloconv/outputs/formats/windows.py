@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from haloconv.array_io.array import IoResources
-from haloconv.array_io.zarr_reader import careful_reader
+from haloconv.array_io.zarr.reader import careful_reader
 from haloconv.outputs.image import Level
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, ceil_div

@@ -10,10 +10,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haloconv.array_io.nodes import Node, encode
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.description import Coordinate
-from haloconv.inputs.image import Dataset
+from haloconv.array_io.zarr.nodes import Node, encode
+from haloconv.inputs.model.description import Coordinate, Selected
+from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.formats.cf_variables import (
     CONVENTIONS,
     cf_variable,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from haloconv.array_io.nodes import Node
-from haloconv.inputs.cropping import Selected
-from haloconv.inputs.image import Dataset
+from haloconv.array_io.zarr.nodes import Node
+from haloconv.inputs.model.description import Selected
+from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.formats.protocol import ZarrFormat, documents_of
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import gdal_warnings, has_map_in_attributes, holding

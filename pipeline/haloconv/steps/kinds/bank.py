@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainSerializer, ValidationError, WrapValidator
 
+from haloconv.axes.per_axis import is_list
 from haloconv.base import limits
-from haloconv.base.placement import is_list
 from haloconv.settings.fields import dumped
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built, Several

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema, model_validator
 
+from haloconv.axes.units import format_shape
 from haloconv.base import limits
-from haloconv.base.units import format_shape
-from haloconv.inputs import beams, fits_axes
-from haloconv.inputs.beams import Beam
-from haloconv.inputs.description import FitsHeader
+from haloconv.inputs.conventions import beams, fits_axes
+from haloconv.inputs.conventions.beams import Beam
+from haloconv.inputs.model.description import FitsHeader
 from haloconv.settings.fields import Angle, AnyCase, degrees
 from haloconv.steps.band_limited import band_limited_gaussian, band_limited_shape
 from haloconv.steps.channels import per_channel

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from haloconv.axes.per_axis import is_list
 from haloconv.base import limits
-from haloconv.base.placement import is_list
 from haloconv.settings.fields import AnyCase, Count, Model, Number, number, per_axis, shown
 from haloconv.steps.channels import by_stored_channel, per_channel
 from haloconv.steps.context import Context

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.base import placement
-from haloconv.base.units import Quantity
+from haloconv.axes import per_axis
+from haloconv.axes.units import Quantity
 from haloconv.settings.fields import Lengths
 from haloconv.steps.context import Context
 from haloconv.steps.derivative import derivative, without_single_axes
@@ -32,7 +32,7 @@ class StructureTensorSettings(GaussianWidthSettings):
 def matrix_axes(gaussian: FittedGaussian) -> list[int]:
     axes = sorted(gaussian.smoothed_axes())
     with gaussian.context.at(gaussian.key):
-        placement.check_rank(gaussian.context.axes, axes, [2] * len(axes))
+        per_axis.check_rank(gaussian.context.axes, axes, [2] * len(axes))
     return axes
 
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter, WithJsonSchema
 
+from haloconv.axes.per_axis import is_list
 from haloconv.base import limits
-from haloconv.base.placement import is_list
 from haloconv.settings.fields import Lengths, Positive, from_foreign, plain
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built

@@ -11,9 +11,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, field_serializer
 
-from haloconv.base import limits, placement
-from haloconv.base.placement import is_list
-from haloconv.base.units import Quantity
+from haloconv.axes import per_axis
+from haloconv.axes.per_axis import is_list
+from haloconv.axes.units import Quantity
+from haloconv.base import limits
 from haloconv.settings.fields import AnyCase, Lengths, Model, shown
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
@@ -58,11 +59,11 @@ def _halo(context: Context, spec: FunctionSettings) -> Shape:
     everything = range(len(context.axes))
     is_for_all = is_list(spec.halo) and len(spec.halo) == len(everything)
     with context.at("halo"):
-        chosen = placement.axes_of_sizes(context.axes, spec.halo, everything if is_for_all else None)
+        chosen = per_axis.axes_of_sizes(context.axes, spec.halo, everything if is_for_all else None)
     given = dict(zip(chosen, context.line_up(spec, "halo", chosen)))
     with context.at("halo"):
         sizes = {
-            axis: placement.in_pixels(context.axes, axis, size, context.volume)
+            axis: per_axis.in_pixels(context.axes, axis, size, context.volume)
             for axis, size in given.items()
             # An axis of length 1 needs no voxel size, as it has no neighbours.
             if not (isinstance(size, Quantity) and context.axes[axis].is_single and not context.axes[axis].spacing)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.base import placement
+from haloconv.axes import per_axis
 from haloconv.settings.fields import Lengths, Offsets
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
@@ -61,7 +61,7 @@ def _build(context: Context, spec: UniformSettings) -> Built:
         for given in context.line_up(spec, "size", chosen, 1):
             if isinstance(given, float) and not given.is_integer():
                 raise ValueError(f"{given:g} is not a whole number of pixels. Round it, or give it a unit.")
-        placement.check_rank(context.axes, chosen, size)
+        per_axis.check_rank(context.axes, chosen, size)
     flat = [1 if axis in distances else length for axis, length in zip(chosen, size)]
     with context.at("origin"):
         if any(shift and axis in distances for axis, shift in zip(chosen, context.line_up(spec, "origin", chosen))):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from haloconv.base.axes import label
-from haloconv.base.doubtful_sizes import AssumedSize, PlaceholderSize
-from haloconv.base.units import Quantity, format_shape
+from haloconv.axes.axis import label
+from haloconv.axes.doubtful_sizes import AssumedSize, PlaceholderSize
+from haloconv.axes.units import Quantity, format_shape
 from haloconv.steps.context import Context
 from haloconv.steps.weights.load import Loaded
 from haloconv.steps.weights.settings import WeightsSettings

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from haloconv.base.axes import Axis, label, spatial
-from haloconv.base.channel_names import channel_order
+from haloconv.axes.axis import Axis, label, spatial
+from haloconv.axes.channel_names import channel_order
 from haloconv.steps.context import Context
 from haloconv.steps.weights.load import Loaded
 

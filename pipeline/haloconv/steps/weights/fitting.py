@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.base import limits, placement
-from haloconv.base.axes import find_axis, label
+from haloconv.axes import per_axis
+from haloconv.axes.axis import find_axis, label
+from haloconv.base import limits
 from haloconv.settings.fields import plain
 from haloconv.steps.channels import by_stored_channel, per_channel
 from haloconv.steps.context import Context, TreatedWeights
@@ -103,10 +104,10 @@ def _placed(
         loaded, listed = matched_by_name(loaded, context.axes, listed)
         if listed is None:
             check_no_channels(context, loaded)
-        chosen, kept = placement.axes_of_weights(context.axes, loaded.values.shape, listed)
+        chosen, kept = per_axis.axes_of_weights(context.axes, loaded.values.shape, listed)
         values = loaded.values.reshape([loaded.values.shape[i] for i in kept])
         loaded = loaded._replace(values=values, axes=tuple(loaded.axes[i] for i in kept))
-        placement.check_rank(context.axes, chosen, values.shape)
+        per_axis.check_rank(context.axes, chosen, values.shape)
         check_several_times(context.axes, [axis for axis, n in zip(chosen, values.shape) if n > 1], context.volume)
         if listed is None:
             check_order(loaded, context.axes, chosen)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from haloconv.base.axes import Axes
-from haloconv.base.units import Quantity
-from haloconv.inputs.description import FitsHeader
+from haloconv.axes.axis import Axes
+from haloconv.axes.units import Quantity
+from haloconv.inputs.model.description import FitsHeader
 
 _ARCSECOND_KEYWORDS = ("PIXSCALE", "PIXELSCL", "SECPIX")
 

@@ -10,16 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from haloconv.array_io.readers import read_region
+from haloconv.axes.axis import Axes, named_axes
+from haloconv.axes.units import format_bytes, format_shape
 from haloconv.base import limits
-from haloconv.base.axes import Axes, named_axes
 from haloconv.base.text import decode
-from haloconv.base.units import format_bytes, format_shape
 from haloconv.base.urls import is_url, redacted
+from haloconv.inputs.conventions.packing import unpacked
 from haloconv.inputs.formats import table
 from haloconv.inputs.formats.table import file_format
+from haloconv.inputs.model.reads import Read, paths_of
 from haloconv.inputs.opening import find_images
-from haloconv.inputs.packing import unpacked
-from haloconv.inputs.reads import Read, paths_of
 from haloconv.settings.input import Input
 from haloconv.steps.weights.kernel_scale import oversampling, with_kernel_scale, with_steps
 from haloconv.steps.weights.settings import WeightsSettings

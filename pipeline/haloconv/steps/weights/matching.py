@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from haloconv.base.axes import Axes
+from haloconv.axes.axis import Axes
 from haloconv.steps.weights.load import Loaded
 
 

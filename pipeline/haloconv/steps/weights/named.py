@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from haloconv.base import limits, placement
-from haloconv.base.axes import label, named_axes, spatial
-from haloconv.base.units import Quantity
+from haloconv.axes import per_axis
+from haloconv.axes.axis import label, named_axes, spatial
+from haloconv.axes.units import Quantity
+from haloconv.base import limits
 from haloconv.steps.context import Context
 from haloconv.steps.sampled_gaussian import FWHM_IN_SIGMAS
 from haloconv.steps.weights.load import Loaded, check_size
@@ -26,7 +27,7 @@ Size = float | Quantity
 
 
 def _pixels(context: Context, chosen: Sequence[int], size: Size) -> list[float]:
-    return [placement.in_pixels(context.axes, axis, size, context.volume) for axis in chosen]
+    return [per_axis.in_pixels(context.axes, axis, size, context.volume) for axis in chosen]
 
 
 def _offsets(reaches: Sequence[float]) -> list[Array]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
-from haloconv.base.units import Quantity
+from haloconv.axes.units import Quantity
 from haloconv.settings.fields import AnyCase, Length, Model, Positive, length, per_axis
 
 MICROMETRE = Quantity(1, "um")

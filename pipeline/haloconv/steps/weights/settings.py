@@ -12,10 +12,10 @@ import numpy as np
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter, ValidationInfo, WithJsonSchema, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from haloconv.axes.per_axis import is_list
+from haloconv.axes.units import Quantity
 from haloconv.base import limits
-from haloconv.base.placement import is_list
 from haloconv.base.python_arrays import is_array, mapped_file
-from haloconv.base.units import Quantity
 from haloconv.settings.fields import (
     Angle,
     AnyCase,
@@ -64,7 +64,7 @@ def _sources(value: Any) -> dict[str, Any]:
 def _coordinate_steps(labelled: Any) -> dict[str, Any]:
     """The key for a DataArray's voxel sizes, if it has any."""
     # Imported here, since most weights are no DataArray.
-    from haloconv.inputs.labelled import axes_of
+    from haloconv.inputs.conventions.labelled import axes_of
 
     spacings = [axis.spacing for axis in axes_of(labelled)] if hasattr(labelled, "coords") else []
     return {"coordinate_steps": tuple(size and str(size) for size in spacings)} if any(spacings) else {}

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from haloconv.base import placement
-from haloconv.base.axes import label
+from haloconv.axes import per_axis
+from haloconv.axes.axis import label
 from haloconv.steps.context import Context
 from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
 from haloconv.steps.weights.settings import WeightsSettings
@@ -20,10 +20,10 @@ from haloconv_workers.steps.varying import SetGrid, Varying
 
 def set_grid(context: Context, spec: WeightsSettings) -> SetGrid:
     with context.at("positions"):
-        axes = placement.listed_axes(context.axes, list(spec.positions))
+        axes = per_axis.listed_axes(context.axes, list(spec.positions))
         positions = []
         for axis, given in zip(axes, spec.positions.values()):
-            pixels = tuple(float(placement.in_pixels(context.axes, axis, place, context.volume)) for place in given)
+            pixels = tuple(float(per_axis.in_pixels(context.axes, axis, place, context.volume)) for place in given)
             if any(a >= b for a, b in itertools.pairwise(pixels)):
                 raise ValueError(f"those along {label(context.axes, axis)} don't ascend. Sort them, with their sets.")
             positions.append(pixels)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from haloconv.base.axes import label
-from haloconv.base.units import Quantity, lookup_unit
+from haloconv.axes.axis import label
+from haloconv.axes.units import Quantity, lookup_unit
 from haloconv.steps.context import Context
 from haloconv.steps.weights.load import Loaded
 from haloconv.steps.weights.settings import WeightsSettings

@@ -1,0 +1,1 @@
+"""Reads arrays that a job is given from Python."""

@@ -1,0 +1,227 @@
+"""An array from Python. Each worker gets a copy of the object, and computes the chunks that its blocks need."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import math
+import operator
+import os
+import pickle
+import socket
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from haloconv.array_io.array import IoResources, Reader, StoredArray, finish_all
+from haloconv.array_io.files.array import unchunked_shape
+from haloconv.array_io.listing import DIGEST_MODULUS, Listing, ObjectGrid
+from haloconv.array_io.python.chunks import SAMPLED_CHUNKS, PythonChunks
+from haloconv.array_io.python.parcel import digest_of, pack, watching, zarr_array_at
+from haloconv.array_io.python.sources import PythonSources, find_sources
+from haloconv.base import limits
+from haloconv.base.python_arrays import Location, library_of
+from haloconv.base.urls import is_url, redacted
+from haloconv.settings.input import Input
+from haloconv.stores.opening import open_store
+from haloconv.stores.store import Entry, Unlistable
+from haloconv_workers.core.errors import InputError
+from haloconv_workers.core.layout import Array, DType
+from haloconv_workers.core.region import Region, Shape, ceil_div
+
+_HASHED_BYTES = 256 << 20
+
+
+def _entries(source: Location) -> Iterator[Entry]:
+    if os.path.isfile(source.path):
+        status = os.stat(source.path)
+        yield Entry("", status.st_size, status.st_mtime_ns)
+        return
+    store = open_store(source.path, source.storage_options)
+    entries = iter(store.walk())
+    if (first := next(entries, None)) is not None:
+        yield first
+        yield from entries
+    elif is_url(source.path):
+        raise Unlistable(f"nothing is listed under {store.name}")
+
+
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=6).digest())
+
+
+def _outermost(source: Location) -> str:
+    """The path of a source, or that of the zip file that holds it."""
+    if is_url(source.path):
+        return redacted(source.path)
+    if os.path.exists(source.path):
+        return source.path
+    return str(getattr(open_store(source.path, {}), "file", source.path))
+
+
+def source_paths(sources: PythonSources) -> list[str]:
+    """The paths that no output may overlap."""
+    return [*map(_outermost, sources.locations), *sources.mentioned]
+
+
+def source_state(source: Location) -> str:
+    """A digest that changes when a file or store does: of a small file's content, or else of sizes and dates."""
+    if os.path.isfile(source.path) and os.path.getsize(source.path) <= _HASHED_BYTES:
+        with open(source.path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return hex(sum(map(_digest, _entries(source))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SourcesListing(Listing):
+    """The listing of an array from Python, which is one object that is always there."""
+
+    absent_objects: int
+    """How many chunks or shards its Zarr sources lack, whether or not it needs that part of them."""
+    complete: frozenset[str]
+    """The paths of its Zarr sources that lack none. An object that is missing from one of these has vanished."""
+
+    @property
+    def absent(self) -> int:
+        return self.absent_objects
+
+
+def _failure(what: str, error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    return f"{what} can't be computed ({type(error).__name__}: {error}). Correct the array, or restore what it reads."
+
+
+@dataclass(frozen=True)
+class PythonArray(StoredArray):
+    """It counts as one object, which changes when any file or store that it reads does."""
+
+    pickled: bytes = field(repr=False)
+    sources: PythonSources = field(repr=False)
+    computed_dtype: DType
+    """It differs from `dtype` in its sign if attributes say so."""
+    sample: str
+    token: str | None
+    """Dask's name for it, which follows from its graph, or else a digest of the object. None if all is sampled."""
+    repetition: float
+    """About how often a run repeats each of Dask's tasks."""
+
+    @classmethod
+    def of(cls, name: str, values: Any, spec: Input, chunks: Shape | None = None) -> PythonArray:
+        """Prepare an array for the workers. Raises ValueError.
+
+        `chunks` are those that it is stored in, if it is not a Dask array.
+        """
+        is_dask = library_of(values) == "dask"
+        # tensorstore has dtypes of its own.
+        dtype = getattr(values.dtype, "numpy_dtype", values.dtype)
+        if not isinstance(dtype, np.dtype) or dtype.kind not in "biufc":
+            raise ValueError(f"{name} holds {dtype}, not numbers of NumPy's. Choose a numeric array.")
+        dtype = dtype.newbyteorder("=")
+        if any(map(math.isnan, values.shape)):
+            raise ValueError(f"{name} has chunks of unknown size. Call its compute_chunk_sizes() first.")
+        if is_dask and len(values.dask) > limits.DASK_TASKS:
+            raise ValueError(
+                f"{name} has {len(values.dask):,} tasks, over the limit of {limits.DASK_TASKS:,}. Use larger chunks."
+            )
+        shape = tuple(map(int, values.shape))
+        if not shape or 0 in shape:
+            raise ValueError(f"{name} has the shape {list(shape)}, so there is nothing to filter.")
+        chunks = tuple(map(int, values.chunksize if is_dask else chunks or unchunked_shape(shape, dtype.itemsize)))
+        strict = spec.missing_chunks == "error"
+        pickled = pack(values, name, strict)
+        declared = None if spec.reads is None else [Location(path, spec.storage_options) for path in spec.reads]
+        sources = find_sources(values, declared)
+        if strict and sources.unguarded:
+            raise ValueError(
+                f"a missing chunk of {name} would go unnoticed, since {sources.unguarded}. Read each store with "
+                "dask.array.from_zarr, or set missing_chunks to fill."
+            )
+        try:
+            # From the copy, as a worker will have it.
+            computed = PythonChunks(pickle.loads(pickled), chunks, dtype)
+            sample = computed.sample()
+        except Exception as error:
+            raise ValueError(_failure(name, error)) from error
+        is_whole = math.prod(computed.counts) <= SAMPLED_CHUNKS
+        token = None if is_whole else values.name if is_dask else digest_of(values)
+        return cls(name, shape, dtype, chunks, 0, pickled, sources, dtype, sample, token, computed.repetition())
+
+    def viewed_as(self, dtype: DType) -> Self:
+        # Copying a chunk into a block keeps the bits.
+        return dataclasses.replace(self, dtype=dtype)
+
+    def encoding(self) -> str:
+        return "from Python"
+
+    @property
+    def unseen(self) -> str | None:
+        return self.sources.unseen
+
+    def paths(self) -> list[str]:
+        return source_paths(self.sources)
+
+    def is_sampled_whole(self) -> bool:
+        return self.token is None
+
+    def identity(self) -> Any:
+        return {"shape": self.shape, "dtype": self.dtype.name, "token": self.token, "sample": self.sample}
+
+    def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
+        size = absent = 0
+        complete = set()
+        version = _digest(self.sources.held) if self.sources.held else 0
+        for number, source in enumerate(self.sources.locations):
+            array = None if os.path.isfile(source.path) else zarr_array_at(source)
+            counts = tuple(map(ceil_div, array.shape, array.objects)) if array else ()
+            lacking = math.prod(counts) if counts else 0
+            for entry in _entries(source):
+                size += entry.size
+                version = (version + _digest((number, entry))) % DIGEST_MODULUS
+                if array and (index := array.key_encoding.parse(entry.key)) and len(index) == len(counts):
+                    lacking -= all(map(operator.lt, index, counts))
+            absent += lacking
+            if counts and not lacking:
+                complete.add(source.path)
+        grid = ObjectGrid.holding(indices, self.shape)
+        listing = Listing.of(grid, [((0,) * len(self.shape), Entry("", size, version))])
+        fields = {field.name: getattr(listing, field.name) for field in dataclasses.fields(listing)}
+        return _SourcesListing(**fields, absent_objects=absent, complete=frozenset(complete))
+
+    def _check_visible(self) -> None:
+        """Zarr would read the chunks that it doesn't find as the fill value."""
+        for path in map(_outermost, self.sources.locations):
+            if not is_url(path) and not os.path.exists(path):
+                raise InputError(
+                    f"A worker on {socket.gethostname()} doesn't find {path}, which {self.name} reads. Keep it in "
+                    "place, on a file system that all workers share."
+                )
+
+    def reader(self, io: IoResources) -> Reader:
+        self._check_visible()
+        array = pickle.loads(self.pickled)
+        if isinstance(self.listing, _SourcesListing) and self.listing.complete:
+            array = watching(array, self.listing.complete)
+        chunks = PythonChunks(array, self.chunks, self.computed_dtype)
+
+        def load(index: Shape) -> Array:
+            try:
+                return chunks.compute(index)
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise InputError(_failure(f"The chunk {list(index)} of {self.name}", error)) from error
+
+        def copy(index: Shape, region: Region, out: Array) -> None:
+            values = io.chunks.get((self.cache_name, index), lambda: load(index))
+            assert values is not None
+            held = chunks.region(index)
+            part = held.intersection(region)
+            out[part.slices(region)] = values[part.slices(held)]
+
+        def read(region: Region, out: Array) -> None:
+            finish_all([io.pool.submit(copy, index, region, out) for index in chunks.touching(region)])
+
+        return read

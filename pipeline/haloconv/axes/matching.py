@@ -1,0 +1,64 @@
+"""Matches the axes of an extra input to those of the input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from haloconv.axes.axis import Axes, label
+from haloconv.axes.units import format_shape
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Shape
+
+
+def _pairs(axes: Axes, extra: Axes) -> list[int | None]:
+    """By name if both have names and share any, and otherwise from the right."""
+    names = [axis.name and axis.name.lower() for axis in axes]
+    own = [axis.name and axis.name.lower() for axis in extra]
+    if all(names) and all(own) and not set(own).isdisjoint(names):
+        return [names.index(name) if name in names else None for name in own]
+    return [position if position >= 0 else None for position in range(len(axes) - len(extra), len(axes))]
+
+
+def _in_words(axes: Axes, shape: Shape) -> str:
+    names = f" ({', '.join(str(axis.name) for axis in axes)})" if any(axis.name for axis in axes) else ""
+    return f"{format_shape(shape)}{names}"
+
+
+def match_axes(axes: Axes, shape: Shape, extra_axes: Axes, extra_shape: Shape) -> tuple[int | None, ...]:
+    """For each axis of the extra input, the input's axis, or None if it has length 1. Raises ValueError."""
+    pairs = [None if length == 1 else axis for axis, length in zip(_pairs(axes, extra_axes), extra_shape)]
+    for position, (axis, length) in enumerate(zip(pairs, extra_shape)):
+        if length != 1 and (axis is None or shape[axis] != length or pairs.count(axis) > 1):
+            raise ValueError(
+                f"it is {_in_words(extra_axes, extra_shape)} and the input is {_in_words(axes, shape)}, so its axis "
+                f"{label(extra_axes, position)} has no match. Each of its axes must have the length of the input's "
+                "whole axis, or 1. If the names differ, rename its axes."
+            )
+    return tuple(pairs)
+
+
+def aligned(array: Array, matched: Sequence[int | None], ndim: int) -> Array:
+    """A view with the input's order of axes, and length 1 on those that it lacks."""
+    array = array[(*(0 if axis is None else slice(None) for axis in matched), ...)]
+    present = [axis for axis in matched if axis is not None]
+    array = array.transpose(sorted(range(len(present)), key=present.__getitem__))
+    return array[(*(slice(None) if axis in present else None for axis in range(ndim)), ...)]
+
+
+def check_coordinates(name: str, values: Array, extra_values: Array, by_index: str) -> None:
+    """Raise ValueError if an axis has other coordinates in an extra input than in the input.
+
+    `by_index` tells the user how to pair the values all the same.
+    """
+    if values.dtype.kind in "iuf" and extra_values.dtype.kind in "iuf":
+        step = np.abs(np.diff(values.astype(np.float64))).min()
+        agree = np.allclose(values, extra_values, rtol=1e-6, atol=step / 100, equal_nan=True)
+    else:
+        agree = values.tolist() == extra_values.tolist()
+    if not agree:
+        raise ValueError(
+            f"its coordinates along {name} differ from the input's, so values would be paired wrongly. Put it on the "
+            f"input's grid, in the same order. To pair the values as they are, {by_index}."
+        )

@@ -1,0 +1,111 @@
+"""Applies a job's choices to each image of its input: names, voxel sizes, a missing value and a selection."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+
+from haloconv.array_io.array import StoredArray
+from haloconv.axes import per_axis
+from haloconv.axes.axis import Axes, Axis, find_axis, sure_where_single
+from haloconv.axes.units import format_shape
+from haloconv.base import limits
+from haloconv.inputs.conventions.cf_axes import with_scale_checked
+from haloconv.inputs.model.image import Dataset, Image
+from haloconv.inputs.selection.regridding import follow_selection
+from haloconv.inputs.selection.select import selected_indices
+from haloconv.settings.input import Input
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.steps.unpack import storable
+
+Place = Callable[[str], str]
+
+
+@contextlib.contextmanager
+def blaming(place: str, name: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JobError(
+            f"{place}: can't read {name}: {error.strerror or error}. Check the path and its access."
+        ) from error
+    except ValueError as error:
+        raise JobError(f"{place}: {error}") from error
+
+
+def _check_shape(array: StoredArray) -> None:
+    shape = array.shape
+    if len(shape) > limits.AXES or max(shape) > limits.AXIS_LENGTH or math.prod(shape) > limits.VOXELS:
+        raise ValueError(
+            f"{array.name} is {format_shape(shape)}, over the limit of {limits.AXES} axes, 2^40 voxels along one and "
+            "2^60 in all. Check its metadata."
+        )
+
+
+def _check_channels(array: StoredArray, axes: Axes) -> None:
+    for axis, length in zip(axes, array.shape):
+        if axis.kind == "channel" and length > limits.CHANNELS:
+            raise ValueError(
+                f"{array.name} has {length:,} channels, over the limit of {limits.CHANNELS:,}. If {axis.name} is not "
+                "a channel axis, give it another name in input.axes."
+            )
+
+
+def _customised(image: Image, spec: Input, place: Place) -> Image:
+    axes = image.axes
+    array = image.array
+    unpack = image.unpack
+    with blaming(place("input")):
+        if not array.shape or 0 in array.shape:
+            raise ValueError(f"{array.name} has the shape {list(array.shape)}, so there is nothing to filter.")
+        _check_shape(array)
+    with blaming(place("input.axes")):
+        if spec.axes is not None:
+            if not len(spec.axes) == len(set(spec.axes)) == len(axes):
+                raise ValueError(f"{array.name} has {len(axes)} dimensions. Give that many different names.")
+            axes = tuple(map(Axis.renamed, axes, spec.axes))
+    sizes = {}
+    with blaming(place("input.voxel_size")):
+        if spec.voxel_size is not None:
+            chosen = per_axis.axes_of_sizes(axes, spec.voxel_size, None)
+            sizes = dict(zip(chosen, per_axis.line_up(axes, chosen, spec.voxel_size, None)))
+            axes = tuple(axis.with_voxel_size(sizes[i]) if i in sizes else axis for i, axis in enumerate(axes))
+    with blaming(place("input.nodata")):
+        if spec.nodata == "none":
+            unpack = dataclasses.replace(unpack, nodata=(), valid=None)
+        elif spec.nodata is not None and spec.nodata == spec.nodata:
+            if (value := storable(spec.nodata, array.dtype)) is None:
+                raise ValueError(
+                    f"{array.name} holds {array.dtype}, which can't be {spec.nodata:g}. Give a stored value."
+                )
+            unpack = dataclasses.replace(unpack, nodata=tuple(dict.fromkeys((*unpack.nodata, value))))
+    image = dataclasses.replace(image, axes=axes, unpack=unpack)
+    selected = {}
+    for key, selection in spec.select.items():
+        with blaming(place(f"input.select.{key}")):
+            axis = find_axis(axes, key)
+            if axis in selected:
+                raise ValueError("this axis is selected twice. Keep one.")
+            selected[axis] = selected_indices(image, axis, selection)
+    with blaming(place("input")):
+        _check_channels(array, axes)
+    image = dataclasses.replace(image, selected=selected)
+    indices = list(map(image.indices, range(len(axes))))
+    checked = with_scale_checked(axes, image.description, image.attributes, indices)
+    axes = tuple(axis if sizes.get(i) else checked[i] for i, axis in enumerate(axes))
+    return dataclasses.replace(image, axes=sure_where_single(axes, image.window.shape))
+
+
+def _notes(image: Image, spec: Input) -> Iterator[str]:
+    if spec.nodata != "none":
+        yield from image.hole_notes
+    yield from follow_selection(image).warnings
+
+
+def with_choices(dataset: Dataset, spec: Input, place: Place) -> Dataset:
+    """Its notes gain what was assumed, and what a selection loses."""
+    images = tuple(_customised(image, spec, place) for image in dataset.images)
+    notes = [note for image in images for note in _notes(image, spec)]
+    return dataclasses.replace(dataset, images=images, notes=tuple(dict.fromkeys((*dataset.notes, *notes))))

@@ -1,0 +1,251 @@
+"""What lies at the paths of an exported output, and whether a job may put its own there.
+
+Each file, or with `{name}` each Zarr store, is finished on its own, and has the provenance of a job for it alone.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from haloconv.base.documents import parse_json
+from haloconv.outputs.formats.file_format import FileFormat, is_utf8
+from haloconv.outputs.product import Publication
+from haloconv.outputs.provenance import check_provenance, provenance_text
+from haloconv.publishing import contents, destination, ledger
+from haloconv.publishing.destination import Action, Decision, Destination
+from haloconv.publishing.hidden_store import remove_hidden_store
+from haloconv.publishing.identity import Identity
+from haloconv.publishing.member_record import read_members
+from haloconv.publishing.overlap import check_paths_apart, check_replaceable
+from haloconv.publishing.replacing import sidecars
+from haloconv.publishing.wholeness import damage_refusal, file_damage
+from haloconv.stores.folder import Folder
+from haloconv.stores.store import LEDGER
+from haloconv_workers.core.errors import JobError
+
+_HEAD_BYTES = 1024
+
+
+def is_of_format(path: str, file_format: FileFormat) -> bool:
+    """A link or a folder never is."""
+    if not stat.S_ISREG(os.lstat(path).st_mode):
+        return False
+    with open(path, "rb") as file:
+        return file_format.recognises(file.read(_HEAD_BYTES))
+
+
+def _is_empty_file(path: str) -> bool:
+    status = os.lstat(path)
+    return stat.S_ISREG(status.st_mode) and not status.st_size
+
+
+def file_provenance(path: str, file_format: FileFormat) -> dict[str, Any]:
+    """Empty for a file that another program wrote, or that is too damaged to say."""
+    file_format.module()
+    try:
+        found = parse_json(file_format.read_provenance(path) or "{}")
+    except Exception:  # each library has errors of its own for a damaged file
+        return {}
+    if not isinstance(found, dict) or "version" not in found:
+        return {}
+    check_provenance(found, path)
+    return found
+
+
+def _version(path: str) -> tuple[int, ...]:
+    status = os.lstat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _check_name(place: str, publication: Publication) -> None:
+    """Refuse a path that the file system or the format's library would refuse only after all the work."""
+    path = publication.path
+    own = publication.format
+    if isinstance(own, FileFormat) and own.needs_utf8_path and not is_utf8(path):
+        raise JobError(f"{place}: {own.title} is written only to paths in UTF-8, and {path!a} is not. Rename it.")
+    if not os.path.isdir(folder := Folder(os.path.dirname(path)).nearest_existing()):
+        raise JobError(f"{place}: {folder} is a file or a broken link, and must be a folder. Choose another path.")
+    longest = os.pathconf(folder, "PC_NAME_MAX")
+    for name in path.split(os.sep):
+        if len(os.fsencode(name)) > longest:
+            raise JobError(f"{place}: the name {name} is over the file system's limit of {longest} bytes. Shorten it.")
+
+
+@dataclass(frozen=True)
+class Exports(Destination):
+    """Its store is the hidden one, which has the ledger and is never published itself."""
+
+    store: Folder
+    publications: tuple[Publication, ...]
+    identify: Callable[[int], Identity] | None
+    """With `{name}`: gives the identity of a job for one of the publications alone."""
+    _identities: dict[int, Identity] = field(default_factory=dict, init=False)
+    _provenances: dict[tuple[int, ...], dict[str, Any]] = field(default_factory=dict, init=False)
+
+    def identity_of(self, index: int) -> Identity:
+        if self.identify is None:
+            return self.identity
+        if index not in self._identities:
+            alone = self.identify(index)
+            self._identities[index] = alone.listed() if self.identity.inventory else alone
+        return self._identities[index]
+
+    def provenance(self, index: int = 0) -> dict[str, Any]:
+        path = self.publications[index].path
+        output_format = self.publications[index].format
+        if not os.path.lexists(path):
+            return {}
+        if not isinstance(output_format, FileFormat):
+            return destination.inspect(Folder(path)).provenance
+        if (version := _version(path)) not in self._provenances:
+            is_readable = is_of_format(path, output_format)
+            self._provenances[version] = file_provenance(path, output_format) if is_readable else {}
+        return self._provenances[version]
+
+    def damage(self, index: int = 0) -> str | None:
+        publication = self.publications[index]
+        if not isinstance(publication.format, FileFormat):
+            return self._store_damage(Folder(publication.path), self.provenance(index))
+        key = publication.path, repr(_version(publication.path))
+        damage = None if key in self.found_whole else file_damage(publication.path, publication.format)
+        if not damage:
+            self.found_whole.add(key)
+        return damage
+
+    def note_written(self, index: int, provenance: dict[str, Any]) -> None:
+        publication = self.publications[index]
+        if isinstance(publication.format, FileFormat):
+            version = _version(publication.path)
+            self._provenances[version] = parse_json(provenance_text(provenance))
+            self.found_whole.add((publication.path, repr(version)))
+        else:
+            self.found_whole.add((publication.path, repr(self.provenance(index))))
+
+    def is_own(self, index: int = 0, token: str | None = None) -> bool:
+        provenance = self.provenance(index)
+        if not provenance or token not in (None, provenance.get("claim")):
+            return False
+        return not self.identity_of(index).compare_finished(provenance).differences
+
+    def is_published(self, token: str | None = None) -> bool:
+        return all(self.is_finished(index, token) for index in range(len(self.publications)))
+
+    def recomputes(self, action: Action) -> bool:
+        return self.identity.job.output.overwrite
+
+    def _store_action(self, index: int, keep_finished: bool, thorough: bool) -> Action:
+        store = Folder(self.publications[index].path)
+        alone = Destination(store, self.identity_of(index), self.sources, frozenset(), found_whole=self.found_whole)
+        if os.path.islink(alone.store.name) or not os.path.isdir(alone.store.name):
+            raise JobError(f"{alone.place} is a file or a link, not a Zarr store. Move it away.")
+        decision = alone.decide(keep_finished, thorough)
+        if decision.state.claim and not decision.state.published:
+            raise JobError(
+                f"{alone.place} is the unfinished output of a job without {{name}}. Finish it, or remove it."
+            )
+        if decision.action != "nothing":
+            # The whole folder is replaced, so a file that a store in place could leave alone is in the way here.
+            ledger_keys = set(ledger.own_keys(store))
+            for entry in store.walk("" if decision.action == "start" else LEDGER):
+                key = entry.key if decision.action == "start" else f"{LEDGER}/{entry.key}"
+                alone.refuse_stranger(None if key in ledger_keys else key)
+        return decision.action
+
+    def _check_sidecars(self, path: str) -> None:
+        """Refuse a file's path if putting the file there would remove a sidecar that has to stay."""
+        job = self.identity.job
+        for sidecar in sidecars(path):
+            # A run that is killed as it moves its file into place may leave its own sidecar there.
+            may_remove = job.output.overwrite or ledger.read_claim(self.store)
+            if os.path.isdir(sidecar) or not may_remove:
+                raise JobError(
+                    f"{job.place('output')}: {sidecar} exists, and GDAL would read it as part of the new file. "
+                    "Remove it, or choose another path."
+                )
+
+    def action_for(self, index: int, keep_finished: bool, thorough: bool) -> Action:
+        """What is to be done with one of the paths. Raises JobError if what lies there may not be replaced."""
+        publication = self.publications[index]
+        job = self.identity.job
+        place = f"{job.place('output')}: {publication.path}"
+        if not os.path.lexists(publication.path):
+            _check_name(job.place("output"), publication)
+            if isinstance(publication.format, FileFormat):
+                self._check_sidecars(publication.path)
+            return "start"
+        if not isinstance(publication.format, FileFormat):
+            return self._store_action(index, keep_finished, thorough)
+        if not _is_empty_file(publication.path) and not is_of_format(publication.path, publication.format):
+            what = "a link" if os.path.islink(publication.path) else f"no {publication.format.title} file"
+            raise JobError(f"{place} exists, and is {what}. Even overwrite won't replace it: move it away.")
+        if self.is_finished(index) and (keep_finished or not job.output.overwrite):
+            return "nothing"
+        if job.output.overwrite:
+            _check_name(job.place("output"), publication)
+            self._check_sidecars(publication.path)
+            check_replaceable(job, publication.path, self.sources)
+            return "replace"
+        damage = self.damage(index)
+        if damage and self.is_own(index):
+            raise damage_refusal(place, damage)
+        what = f"exists already, and may be damaged ({damage})" if damage else "exists already"
+        if provenance := self.provenance(index):
+            differences = self.identity_of(index).compare_finished(provenance).differences
+            what = f"is the finished output of another job, which differs in {' and '.join(differences)}"
+        raise JobError(f"{place} {what}. Remove it, choose another path, or set output.overwrite to replace it.")
+
+    def _with_other_members(self) -> Decision | None:
+        """How to go on from an unfinished `{name}` job that had other outputs, but shares some with this one.
+
+        The shared outputs keep their blocks, and the arrays of all others are removed from the hidden store.
+        """
+        if self.identify is None:
+            return None
+        state = destination.inspect(self.store)
+        claim = state.claim
+        if not claim or not claim.ready or claim.fingerprint == self.identity.fingerprint:
+            return None
+        progress = ledger.read_progress(self.store, claim)
+        # Blocks of a run whose input changed under it may come from either state of the input.
+        if progress.input_failed or not (record := read_members(self.store, claim.token)):
+            return None
+        kept = {
+            array
+            for index, publication in enumerate(self.publications)
+            if (identity := record.identities.get(publication.folder))
+            and not self.identity_of(index).compare_finished(identity).differences
+            for array in publication.arrays
+        }
+        if not kept:
+            return None
+        if progress.live:
+            raise JobError(f"{self.place} is being written by {progress.live[0]}. Run this job when that has ended.")
+        survey = contents.survey(self.store, claim, None)
+        self.refuse_stranger(survey.stranger)
+        # Passes are in the order of their levels, and then of their images.
+        images = [output for publication in self.publications for output in publication.images]
+        levels = sorted((pair for output in images for pair in enumerate(output.levels)), key=lambda pair: pair[0])
+        kept_keys = {key for key, _ in kept}
+        grids = [record.grids.get(level.array.key, {}) if level.array.key in kept_keys else {} for _, level in levels]
+        return Decision("replace", state, arrays=survey.arrays - kept, continued=claim._replace(grids=grids))
+
+    def decide(self, keep_finished: bool, thorough: bool) -> Decision:
+        actions = {self.action_for(index, keep_finished, thorough) for index in range(len(self.publications))}
+        if actions == {"nothing"}:
+            return Decision("nothing", destination.inspect(self.store))
+        if found := [sidecar for publication in self.publications for sidecar in sidecars(publication.path)]:
+            check_paths_apart(self.identity.job, found, self.sources)
+        decision = self._with_other_members() or super().decide(keep_finished, thorough)
+        # Old files stay until the new ones are whole. In the hidden store there is then nothing to remove.
+        return decision._replace(action="replace") if decision.action == "start" and "replace" in actions else decision
+
+    def clean_up(self, token: str | None = None) -> None:
+        """A job that is to replace these files may have begun in the hidden store, which then stays."""
+        claim = ledger.read_claim(self.store)
+        own = (self.provenance(index).get("claim") for index in range(len(self.publications)))
+        if claim is None or claim.token == token or claim.token in own:
+            remove_hidden_store(self.store, claim)

@@ -1,0 +1,68 @@
+"""Puts a checked file or Zarr store at its path, in the place of an old one. Its functions raise OSError."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import stat
+from collections.abc import Sequence
+
+from haloconv.publishing import contents
+from haloconv.stores.folder import Folder
+
+_SIDECARS = (".aux.xml", ".ovr", ".ovr.aux.xml", ".msk", ".msk.aux.xml", ".msk.ovr")
+"""What GDAL adds to a file's whole name for its statistics and CRS, its overviews and its mask."""
+
+
+def sidecars(path: str) -> list[str]:
+    """The files beside a file that GDAL reads as part of it."""
+    return [path + suffix for suffix in _SIDECARS if os.path.lexists(path + suffix)]
+
+
+def _copy_access(old: str, new: str) -> None:
+    """Give `new` the mode and the group of `old`. A group that can't be kept passes its rights to no other."""
+    status = os.stat(old)
+    mode = stat.S_IMODE(status.st_mode)
+    if status.st_gid != os.stat(new).st_gid:
+        try:
+            os.chown(new, -1, status.st_gid)
+        except PermissionError:
+            mode &= ~stat.S_IRWXG
+    if mode != stat.S_IMODE(os.stat(new).st_mode):
+        os.chmod(new, mode)
+
+
+def _rename_all(moves: Sequence[tuple[str, str]]) -> None:
+    """Make these renames in order. If one fails, those before it are undone."""
+    with contextlib.ExitStack() as undo:
+        for source, target in moves:
+            os.replace(source, target)
+            undo.callback(os.replace, target, source)
+        undo.pop_all()
+
+
+def place_file(draft: str, path: str) -> None:
+    """Move a file with its sidecars to `path`. The old file's sidecars move into the draft's folder.
+
+    The file itself goes last, so it is never seen with another file's sidecars.
+    """
+    new_sidecars = sidecars(draft)
+    if os.path.lexists(path):
+        for new in (draft, *new_sidecars):
+            _copy_access(path, new)
+    old_moves = [(old, f"{draft}-old{old.removeprefix(path)}") for old in sidecars(path)]
+    new_moves = [(new, path + new.removeprefix(draft)) for new in (*new_sidecars, draft)]
+    _rename_all([*old_moves, *new_moves])
+
+
+def place_store(new: str, path: str, aside: str) -> None:
+    """Move a Zarr store to `path`. A folder can't be replaced in one step, so an old one first moves `aside`."""
+    if not os.path.lexists(path):
+        os.rename(new, path)
+        return
+    for key in contents.clutter(Folder(path)):
+        os.makedirs(os.path.dirname(copy := os.path.join(new, key)), exist_ok=True)
+        shutil.copy2(os.path.join(path, key), copy, follow_symlinks=False)
+    _copy_access(path, new)
+    _rename_all([(path, aside), (new, path)])

@@ -1,0 +1,37 @@
+"""Whether the process that left a record is at work, as seen from other processes and containers."""
+
+import json
+import subprocess
+import sys
+import time
+
+from haloconv.publishing.liveness import SILENCE_SECONDS, Process
+from tests.namespaces import container
+
+DESCRIBE = "import json, haloconv.outputs.liveness as m; print(json.dumps(m.Process.current()._asdict()), flush=True)"
+
+
+def long_ago():
+    return time.time() - SILENCE_SECONDS - 1
+
+
+def test_a_process_in_a_container_with_our_host_name_is_judged_by_its_heartbeat():
+    with container() as other:
+        command = other.command(sys.executable, "-c", f"{DESCRIBE}; import sys; sys.stdin.read()")
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as running:
+            process = Process.from_json(json.loads(running.stdout.readline()))
+            assert process.host == Process.current().host
+            assert process.is_alive(time.time())
+            assert not process.is_alive(long_ago())
+
+
+def test_a_process_beside_ours_is_looked_up_unless_its_record_is_too_old_to_say_so():
+    ended = json.loads(subprocess.check_output([sys.executable, "-c", DESCRIBE]))
+    living = Process.current()._asdict()
+    assert not Process.from_json(ended).is_alive(time.time())
+    assert Process.from_json(living).is_alive(long_ago())
+
+    del ended["process_table"], living["process_table"]
+    assert Process.from_json(ended).is_alive(time.time())
+    assert not Process.from_json(ended).is_alive(long_ago())
+    assert Process.from_json(living).is_alive(long_ago())
