@@ -150,7 +150,7 @@ def use_input(source, output="out.zarr"):
     with contextlib.suppress(HaloconvError):
         str(read_info(loaded.input.path, None, ()))
     str(hc.plan(loaded))
-    array = open_input(loaded.input, loaded.place).images[0].array
+    array = open_input(loaded.input, loaded.where).images[0].array
     whole = Region.whole(array.shape)
     if max(whole.size * array.dtype.itemsize, array.chunk_bytes) <= LARGEST_READ_BYTES:
         open_reader(array, IoResources(1))(whole, np.empty(array.shape, array.dtype))
@@ -232,7 +232,7 @@ def selections():
     def case(rng):
         select = {rng.choice(list(coordinates)): damaged_text(rng, rng.choice(examples))}
         loaded = hc.Job.load(job({"path": "grid.zarr", "select": select}))
-        open_input(loaded.input, loaded.place)
+        open_input(loaded.input, loaded.where)
 
     return case
 

@@ -16,7 +16,7 @@ WEIGHTS = np.array([[1.0, 2, 4], [3, 0, 7]])
 
 def opened(source):
     loaded = hc.Job.load(job(IDENTITY, source))
-    return open_input(loaded.input, loaded.place)
+    return open_input(loaded.input, loaded.where)
 
 
 def stored(source):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("folder")
 
 def sources(source, output="out.zarr"):
     loaded = hc.Job.load(job(IDENTITY, source, {"path": output}))
-    return open_sources(loaded.input, {}, loaded.place, loaded.by_name)
+    return open_sources(loaded.input, {}, loaded.where, loaded.by_name)
 
 
 def shapes(source, output="out.zarr"):

@@ -94,7 +94,7 @@ def _plane(image: Image, chosen: set[int]) -> tuple[Region, list[int]]:
 
 
 def _opened(job: Job) -> Sources:
-    return open_sources(job.input, job.extra_inputs, job.place, job.by_name)
+    return open_sources(job.input, job.extra_inputs, job.where, job.by_name)
 
 
 def _with_selection(job: Job, select: Mapping[Any, Any]) -> tuple[Job, set[int]]:
@@ -173,7 +173,7 @@ def _with_iterations(job: Job, count: int) -> Job:
     keys = job.model_dump(exclude_unset=True)
     iterating = list(_iterating(keys["steps"]))
     if not iterating:
-        raise JobError(f"{job.place('steps')}: no step iterates. Leave iterations out.")
+        raise JobError(f"{job.where('steps')}: no step iterates. Leave iterations out.")
     for settings in iterating:
         settings["iterations"] = count
     return job.model_copy(update={"steps": Job.load(keys).steps})

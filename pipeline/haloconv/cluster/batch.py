@@ -104,7 +104,7 @@ def batch_cluster(job: Job, refusals: list[Exception], verbose: bool = False) ->
 
     spec = job.run.cluster
     assert spec is not None
-    place = job.place("run.cluster")
+    place = job.where("run.cluster")
     kind = getattr(_import_jobqueue(), f"{spec.kind.upper()}Cluster")
     with run_key(_shared_folders(job, spec), f"Set {place}.log_directory to a folder of your own.") as key_file:
         try:
@@ -131,7 +131,7 @@ class BatchJobs:
         assert job.run.cluster is not None
         self.cluster = cluster
         self._spec = job.run.cluster
-        self._place = job.place("run.cluster")
+        self._place = job.where("run.cluster")
         self._refusals = refusals
         self._unlisted: set[Submission] = set()
         """The batch jobs that the last look at the queue didn't show."""

@@ -49,7 +49,7 @@ def _connect(job: Job) -> Any:
     from distributed import Client
 
     target = str(job.run.scheduler)
-    place = job.place("run.scheduler")
+    place = job.where("run.scheduler")
     deadline = time.monotonic() + _CONNECT_SECONDS
     while not is_url(target) and not (os.path.isfile(target) and os.path.getsize(target)):
         if time.monotonic() > deadline:
@@ -137,4 +137,4 @@ def expected_resources(job: Job, client: Any) -> Resources:
     with connect(job, client, verbose=False) as connection:
         if found := probed_resources(job, connection.client):
             return found
-    raise JobError(f"{job.place('run.scheduler')}: the cluster has no worker to plan for. Start one, and plan again.")
+    raise JobError(f"{job.where('run.scheduler')}: the cluster has no worker to plan for. Start one, and plan again.")

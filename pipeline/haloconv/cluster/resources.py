@@ -102,7 +102,7 @@ def of_this_machine(job: Job) -> Resources:
     try:
         devices = visible_devices(job.run.device)
     except DeviceError as error:
-        raise DeviceError(f"{job.place('run.device')}: {error}") from None
+        raise DeviceError(f"{job.where('run.device')}: {error}") from None
     cores = machine_cores()
     on_gpu = devices[0].kind == "cuda"
     workers = job.run.workers or (len(devices) if on_gpu else ceil_div(cores, _CORES_A_CPU_WORKER))
@@ -165,7 +165,7 @@ def probe(request: DeviceRequest, dask_worker: Any) -> Probe:
 def of_workers(job: Job, probes: dict[str, Probe]) -> Resources:
     for address, worker in probes.items():
         if worker.device is None:
-            raise DeviceError(f"{job.place('run.device')}: on the worker {address}, {worker.trouble}")
+            raise DeviceError(f"{job.where('run.device')}: on the worker {address}, {worker.trouble}")
     found = list(probes.values())
     on_host = Counter(worker.host for worker in found)
     gpus = [worker.device for worker in found if isinstance(worker.device, Gpu)]

@@ -41,14 +41,14 @@ class FittedImage(NamedTuple):
 
 def _program(job: Job, image: Image, extras: Sequence[ExtraInput], steps: FittedSteps, notes: Notes) -> Program:
     dtypes = [image.array.dtype, *(extra.view.array.dtype for extra in extras)]
-    program = steps.program(dtypes, job.output.dtype, lambda key: job.place(key.replace("dtype", "output.dtype")))
+    program = steps.program(dtypes, job.output.dtype, lambda key: job.where(key.replace("dtype", "output.dtype")))
     reaches = program.reaches(image.view.shape)
     for axis in image.view.picks:
         is_filtered = reaches[axis].halo and axis not in image.turned
         if is_filtered or axis in notes.position_axes:
             cause = "this axis is filtered" if is_filtered else "the weights vary along this axis"
             raise JobError(
-                f"{job.place(f'input.select.{label(image.axes, axis)}')}: {cause}, so its selection "
+                f"{job.where(f'input.select.{label(image.axes, axis)}')}: {cause}, so its selection "
                 'can have no gaps. Give an index, or a range such as "10:20".'
             )
     return program
@@ -69,7 +69,7 @@ def _radio(inputs: Sequence[Image], resolution: Resolution) -> Radio | None:
 def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
     extras = []
     for name, extra in opened.extras.items():
-        place = job.place(f"extra_inputs.{name}")
+        place = job.where(f"extra_inputs.{name}")
         check_numeric(extra.images[0].array.dtype, f"{place}: {extra.root}")
         try:
             extras.append(match_extra(image, extra, job.extra_inputs[name]))
@@ -100,7 +100,7 @@ class ImageFitter:
         header = image.description.fits
         others = [extra.images[0] for extra in self._opened.extras.values()]
         steps = fit_steps(
-            job.steps, image.selected_axes, image.array.name, job.place, notes, unpacks, header, others, unit
+            job.steps, image.selected_axes, image.array.name, job.where, notes, unpacks, header, others, unit
         )
         self._notes.used_weights |= notes.used_weights
         self._notes.keeps_holes |= notes.keeps_holes
@@ -112,7 +112,7 @@ class ImageFitter:
     def fit(self, image: Image) -> FittedImage:
         """Check the steps and the extra inputs against an image, and build its program. Raises JobError."""
         job = self.job
-        check_numeric(image.array.dtype, f"{job.place('input')}: {image.array.name}")
+        check_numeric(image.array.dtype, f"{job.where('input')}: {image.array.name}")
         extras = _extras(job, self._opened, image)
         steps, notes = self._fit_steps(image)
         program = _program(job, image, extras, steps, notes)

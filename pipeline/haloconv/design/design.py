@@ -116,7 +116,7 @@ def _check_size(job: Job, key: str, objects: int) -> None:
     if objects > limits.OBJECTS:
         remedy = "Select part of it" if key == "input" else "Give it larger chunks or shards"
         raise JobError(
-            f"{job.place(key)}: it has {objects:.3g} chunks or shards, over the limit of {limits.OBJECTS:,}. {remedy}."
+            f"{job.where(key)}: it has {objects:.3g} chunks or shards, over the limit of {limits.OBJECTS:,}. {remedy}."
         )
 
 
@@ -142,14 +142,14 @@ def _publication(
     try:
         output_format.check_together(outputs)
     except ValueError as error:
-        raise JobError(f"{job.place('output')}: {error}") from None
+        raise JobError(f"{job.where('output')}: {error}") from None
     return Publication(job.output.path, folder, dataset, output_format, outputs), images
 
 
 @sharing()
 def design_job(job: Job) -> Design:
     """Check all of a job that doesn't depend on its workers or on what the output path holds."""
-    opened = open_sources(job.input, job.extra_inputs, job.place, job.by_name)
+    opened = open_sources(job.input, job.extra_inputs, job.where, job.by_name)
     is_exported = job.by_name or bool(file_formats(job.output.path))
     store = destination.open_output(job, is_exported)
     members = members_of(job, opened.main, store)

@@ -83,7 +83,7 @@ def design_image(
         _keeps_scale(program, image),
         steps.resolution,
         notes,
-        job.place,
+        job.where,
         quantity,
         nodata,
     )

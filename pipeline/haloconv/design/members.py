@@ -47,7 +47,7 @@ def member_folders(job: Job, dataset: Dataset, store: Store) -> list[str]:
     """
     if not job.by_name or not isinstance(dataset, Collection):
         return ["0" if file_formats(job.output.path) else ""]
-    with looking_at(store, job.place("output")):
+    with looking_at(store, job.where("output")):
         claim = ledger.read_claim(store)
     if claim and (numbered := migration.numbered_folders(claim.arrays or (), len(dataset.members))):
         return numbered
@@ -117,18 +117,18 @@ def members_of(job: Job, dataset: Dataset, store: Store) -> list[Member]:
     members = _named_members(job, dataset) if job.by_name else [Member(job, dataset)]
     if not any(_asks_for_ome_zarr_by_name(member) or _inherits_pyramid(member) for member in members):
         return members
-    with looking_at(store, job.place("output")):
+    with looking_at(store, job.where("output")):
         return list(_in_their_forms(members, member_folders(job, dataset, store), store))
 
 
 def _named_members(job: Job, dataset: Dataset) -> list[Member]:
     if not isinstance(dataset, Collection):
-        raise JobError(f"{job.place('output')}: this input has no name to put in the place of {NAME}. Leave that out.")
+        raise JobError(f"{job.where('output')}: this input has no name to put in the place of {NAME}. Leave that out.")
     choices = _choices(job, dataset)
     members = []
     for name, member in dataset.members.items():
         if name.strip(".") == "":
-            raise JobError(f'{job.place("input")}: "{name}" can\'t be part of a path. Write it in a job of its own.')
+            raise JobError(f'{job.where("input")}: "{name}" can\'t be part of a path. Write it in a job of its own.')
         source = job.input.model_copy(update=choices[name])
         output = job.output.model_copy(update={"path": job.output.path.replace(NAME, name)})
         members.append(Member(job.model_copy(update={"input": source, "output": output}), member))

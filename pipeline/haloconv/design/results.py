@@ -33,7 +33,7 @@ def _check_fractions(job: Job, image: Image, program: Program, quantity: Quantit
     if program.output.kind in "iu" and quantity != "other" and 0 < step < 1:
         shifted = f"(x {'-' if offset > 0 else '+'} {abs(offset):.12g})" if offset else "x"
         raise JobError(
-            f"{job.place('output.dtype')}: the input is packed in steps of {step:g}, and the result is not packed "
+            f"{job.where('output.dtype')}: the input is packed in steps of {step:g}, and the result is not packed "
             f"again, so {program.output} would lose its fractions. Use float32. For integers, add a last step that "
             f'says what they count: "compute: {shifted} / {scale:.12g}" for the input\'s stored numbers, or '
             '"compute: (x + 0.5) // 1" for units.'
@@ -58,7 +58,7 @@ def result_nodata(
     try:
         return choose_nodata(asked, images[0], program, quantity, chooses, output.implied_nodata)
     except ValueError as error:
-        raise JobError(f"{job.place('output.nodata')}: {error}") from None
+        raise JobError(f"{job.where('output.nodata')}: {error}") from None
 
 
 def storing(job: Job, program: Program, nodata: Nodata) -> Program:
@@ -66,7 +66,7 @@ def storing(job: Job, program: Program, nodata: Nodata) -> Program:
     if program.output.kind not in "iu" or nodata.hole is not None:
         return dataclasses.replace(program, nodata=nodata.reserved)
     refusal = (
-        f"{job.place('output.dtype')}: the result has holes (NaN), and {program.output} has no value for them. Set "
+        f"{job.where('output.dtype')}: the result has holes (NaN), and {program.output} has no value for them. Set "
         'output.nodata, or use float32, or add the step "compute: where(isnan(x), 0, x)". Then run with overwrite.'
     )
     return dataclasses.replace(program, nodata=nodata.reserved, hole_refusal=refusal)

@@ -15,7 +15,7 @@ from haloconv.base.version import Correction
 from haloconv.inputs.collection import collect, files_by_stem, variables_by_name
 from haloconv.inputs.formats.table import open_file, open_in_store
 from haloconv.inputs.model.image import Ambiguous, Dataset, Image
-from haloconv.inputs.selection.choices import Place, blaming, with_choices
+from haloconv.inputs.selection.choices import Where, blaming, with_choices
 from haloconv.settings.input import Input
 from haloconv.stores.archive import Archive
 from haloconv.stores.opening import store_of
@@ -60,30 +60,30 @@ def _all_series(spec: Input) -> list[int]:
     return [0]
 
 
-def _open_each(spec: Input, place: Place, key: str, choices: Mapping[str, object]) -> dict[str, Dataset]:
-    return {name: open_input(spec.model_copy(update={key: choice}), place) for name, choice in choices.items()}
+def _open_each(spec: Input, where: Where, key: str, choices: Mapping[str, object]) -> dict[str, Dataset]:
+    return {name: open_input(spec.model_copy(update={key: choice}), where) for name, choice in choices.items()}
 
 
-def open_input(spec: Input, place: Place, by_name: bool = False) -> Dataset:
+def open_input(spec: Input, where: Where, by_name: bool = False) -> Dataset:
     """`by_name` says that the output's path has `{name}`. The result is then a Collection."""
-    with blaming(place("input"), redacted(spec.path)), contextlib.ExitStack() as stack:
+    with blaming(where("input"), redacted(spec.path)), contextlib.ExitStack() as stack:
         has_variables = isinstance(spec.variable, tuple)
         has_series = isinstance(spec.series, tuple) or spec.series == "all"
         if by_name and spec.array is not None and not has_variables:
             raise ValueError("an array has no name for {name} in the output's path. Give the output its whole name.")
         if by_name and (is_pattern(spec.path) or not (has_variables or has_series)):
-            return collect(_open_each(spec, place, "path", files_by_stem(spec.path)), "file", redacted(spec.path))
+            return collect(_open_each(spec, where, "path", files_by_stem(spec.path)), "file", redacted(spec.path))
         if has_variables or has_series:
             stack.enter_context(sharing())
         if has_variables:
-            members = _open_each(spec, place, "variable", variables_by_name(spec.variable))
+            members = _open_each(spec, where, "variable", variables_by_name(spec.variable))
             return collect(members, "variable", next(iter(members.values())).root)
         if has_series:
             numbers = _all_series(spec) if spec.series == "all" else spec.series
-            members = _open_each(spec, place, "series", {str(number): number for number in numbers})
+            members = _open_each(spec, where, "series", {str(number): number for number in numbers})
             return collect(members, "series", next(iter(members.values())).root)
         dataset = find_images(spec)
-    return with_choices(dataset, spec, place)
+    return with_choices(dataset, spec, where)
 
 
 class Sources(NamedTuple):
@@ -117,14 +117,14 @@ def _with_cache_correction(extras: dict[str, Dataset]) -> dict[str, Dataset]:
     return extras
 
 
-def open_sources(spec: Input, extra_specs: Mapping[str, Input], place: Place, by_name: bool = False) -> Sources:
-    def extra_place(name: str) -> Place:
-        return lambda key: place(f"extra_inputs.{name}{key.removeprefix('input')}")
+def open_sources(spec: Input, extra_specs: Mapping[str, Input], where: Where, by_name: bool = False) -> Sources:
+    def where_in_extra(name: str) -> Where:
+        return lambda key: where(f"extra_inputs.{name}{key.removeprefix('input')}")
 
-    with blaming(place("input.pair_by")):
+    with blaming(where("input.pair_by")):
         if spec.pair_by == "index":
             raise ValueError("this key is for an extra input. Move it to the one that lies on another grid.")
-    extras = {name: open_input(extra, extra_place(name)) for name, extra in extra_specs.items()}
+    extras = {name: open_input(extra, where_in_extra(name)) for name, extra in extra_specs.items()}
     if any(extra.array is not None for extra in extra_specs.values()):
         extras = _with_cache_correction(extras)
-    return Sources(open_input(spec, place, by_name), extras)
+    return Sources(open_input(spec, where, by_name), extras)

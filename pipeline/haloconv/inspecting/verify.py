@@ -303,7 +303,7 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
     design = design_job(job.model_copy(update={"output": job.output.model_copy(update={"overwrite": False})}))
     rng = np.random.default_rng(seed)
     verdict = Verdict(design.output_name, design.notes.seam)
-    with destination.looking_at(design.product.store, job.place("output")):
+    with destination.looking_at(design.product.store, job.where("output")):
         verdict.problems = _unfinished(design)
         if verdict.problems:
             return verdict

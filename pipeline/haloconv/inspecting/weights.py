@@ -66,7 +66,7 @@ def save_weights(job: Job, folder: str) -> SavedWeights:
     """Files are named by their weights' digest, so that those of different settings lie side by side."""
     notes = design_job(job).notes
     if not notes.used_weights:
-        raise JobError(f"{job.place('steps')}: no step has weights, a psf or a template, so there is nothing to save.")
+        raise JobError(f"{job.where('steps')}: no step has weights, a psf or a template, so there is nothing to save.")
     entries = []
     for digest, weights in notes.used_weights.items():
         stem = os.path.join(folder, f"weights-{digest[:8]}")

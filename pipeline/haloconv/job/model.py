@@ -86,7 +86,7 @@ class Job(Model):
         """Whether each image has an output of its own, with its name in place of `{name}`."""
         return NAME in self.output.path
 
-    def place(self, key: str) -> str:
+    def where(self, key: str) -> str:
         """How messages name a key of this job."""
         return _place(self._file, key)
 

@@ -99,7 +99,7 @@ class ImageRequest:
     resolution: Resolution
     notes: Notes
     """What the steps found out as they were fitted to this image. A format adds its warnings here."""
-    place: Callable[[str], str]
+    where: Callable[[str], str]
     quantity: Quantity
     nodata: Nodata
 
@@ -136,7 +136,7 @@ class ImageRequest:
         """That of the full level, before any reordering."""
         shape = arrangement.output_shape(self.image.window.shape)
         fill = _fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray)
-        return choose_layout(self.spec, self.image, shape, self.axes(arrangement), self.dtype, fill, self.place)
+        return choose_layout(self.spec, self.image, shape, self.axes(arrangement), self.dtype, fill, self.where)
 
     def _attributes(self, layout: StorageLayout, names: Sequence[str | None]) -> dict[str, Any]:
         dropped = ("_ARRAY_DIMENSIONS", PROVENANCE, *PACKING)

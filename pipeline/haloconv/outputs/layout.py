@@ -150,10 +150,10 @@ def _compression(spec: Output, image: Image, zarr_format: int) -> Compression:
     return chosen._replace(checksum=spec.checksum and zarr_format == 3)
 
 
-def _zarr_format(spec: Output, image: Image, place: Callable[[str], str]) -> int:
+def _zarr_format(spec: Output, image: Image, where: Callable[[str], str]) -> int:
     if spec.shards and spec.zarr_format == 2:
         raise JobError(
-            f"{place('output.shards')}: Zarr format 2 has no shards. Use zarr_format 3, or leave shards out."
+            f"{where('output.shards')}: Zarr format 2 has no shards. Use zarr_format 3, or leave shards out."
         )
     return spec.zarr_format or (
         image.array.zarr_format if isinstance(image.array, ZarrArray) and not spec.shards else 3
@@ -161,7 +161,13 @@ def _zarr_format(spec: Output, image: Image, place: Callable[[str], str]) -> int
 
 
 def choose_layout(
-    spec: Output, image: Image, shape: Shape, axes: Axes, dtype: DType, fill: float | None, place: Callable[[str], str]
+    spec: Output,
+    image: Image,
+    shape: Shape,
+    axes: Axes,
+    dtype: DType,
+    fill: float | None,
+    where: Callable[[str], str],
 ) -> StorageLayout:
     # Chunks extend along every axis that a later job may filter.
     axes = tuple(axis.taken_as("space") if axis.may_be_space else axis for axis in axes)
@@ -173,12 +179,12 @@ def choose_layout(
             given = (None, *given) if isinstance(given, tuple) and len(given) == len(image.axes) < len(axes) else given
             sizes = line_up(axes, range(len(axes)), given, None)
         except ValueError as error:
-            raise JobError(f"{place(f'output.{key}')}: {error}") from None
+            raise JobError(f"{where(f'output.{key}')}: {error}") from None
         # One number is meant for the spatial axes.
         single = isinstance(getattr(spec, key), int) and bool(spatial(axes))
         return tuple(d if n is None or (single and a.kind != "space") else n for n, d, a in zip(sizes, default, axes))
 
-    zarr_format = _zarr_format(spec, image, place)
+    zarr_format = _zarr_format(spec, image, where)
     chunks, shards = _inherited(image, shape, axes, dtype.itemsize)
     chunks = asked("chunks", chunks)
     if spec.shards:
@@ -187,7 +193,7 @@ def choose_layout(
             chunks = tuple(next(c for c in range(min(most, s), 0, -1) if s % c == 0) for most, s in zip(chunks, shards))
         if any(s % c for s, c in zip(shards, chunks)):
             raise JobError(
-                f"{place('output.shards')}: {format_shape(shards)} is not a whole number of chunks of "
+                f"{where('output.shards')}: {format_shape(shards)} is not a whole number of chunks of "
                 f"{format_shape(chunks)}. Give a multiple on every axis."
             )
     elif shards and spec.shards is None and zarr_format == 3:
@@ -196,7 +202,7 @@ def choose_layout(
     else:
         shards = None
     if (size := math.prod(chunks) * dtype.itemsize) > _ENCODABLE:
-        raise JobError(f"{place('output.chunks')}: a chunk of {format_bytes(size)} can't be encoded. Stay under 2 GB.")
+        raise JobError(f"{where('output.chunks')}: a chunk of {format_bytes(size)} can't be encoded. Stay under 2 GB.")
     separator = getattr(image.array, "metadata", {}).get("dimension_separator") or "."
     return StorageLayout(
         shape, dtype, chunks, shards, _compression(spec, image, zarr_format), zarr_format, fill, separator

@@ -70,7 +70,7 @@ def with_codec_routes(design: Design, index: int, resources: Resources) -> Plann
     asked = job.run.codecs
     absent = "the workers have no GPU" if resources.device.kind == "cpu" else resources.nvcomp_missing
     if asked == "gpu" and absent:
-        raise JobError(f"{job.place('run.codecs')}: gpu was asked for, but {absent}. Otherwise use auto.")
+        raise JobError(f"{job.where('run.codecs')}: gpu was asked for, but {absent}. Otherwise use auto.")
     general = "as asked" if asked == "cpu" else absent
 
     def route(array: StoredArray, obstacle: str | None, by_chunk: bool = False) -> CodecRoute:

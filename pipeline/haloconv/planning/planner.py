@@ -42,7 +42,7 @@ def _asked_block(design: Design, index: int) -> Shape | None:
     try:
         sizes = line_up(axes, range(len(axes)), job.run.block, 1)
     except ValueError as error:
-        raise JobError(f"{job.place('run.block')}: {error}") from None
+        raise JobError(f"{job.where('run.block')}: {error}") from None
     return tuple(1 if isinstance(job.run.block, int) and axis.kind != "space" else n for n, axis in zip(sizes, axes))
 
 
@@ -89,9 +89,9 @@ def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
             key, remedy = "run.workers", "Use fewer workers"
         else:
             remedy = f"Run the job where there is more; {remedy}"
-        return JobError(f"{job.place(key)}: {need} on a worker, but {resources.memory_bound}. {remedy}.")
+        return JobError(f"{job.where(key)}: {need} on a worker, but {resources.memory_bound}. {remedy}.")
     return JobError(
-        f"{job.place(key)}: {need} on a worker, and it has {format_bytes(allowed)}. Give it more; {remedy}."
+        f"{job.where(key)}: {need} on a worker, and it has {format_bytes(allowed)}. Give it more; {remedy}."
     )
 
 
@@ -106,7 +106,7 @@ def _size_route(design: Design, planned: PlannedPass, resources: Resources, rout
     try:
         sizing = size_pass(planned, resources, route, block, grid, peers)
     except JobError as error:
-        raise JobError(f"{job.place('steps')}: {error}") from None
+        raise JobError(f"{job.where('steps')}: {error}") from None
     insisted = job.run.codecs == "gpu" and planned.has_gpu_codec
     crowded = not sizing.fits and not insisted
     moves_chunks = planned.decoding.by_chunk or planned.encoding.by_chunk
@@ -124,7 +124,7 @@ def _size(design: Design, planned: PlannedPass, resources: Resources, grid: Grid
     sizing = _size_route(design, planned, resources, route, grid)
     if route == "overlap" and _too_thin(sizing):
         raise JobError(
-            f"{job.place('run.halos')}: the unfinished output's blocks are thinner than the halo. Use halos: read."
+            f"{job.where('run.halos')}: the unfinished output's blocks are thinner than the halo. Use halos: read."
         )
     if not sizing.fits:
         raise _refusal(design, sizing, grid is not None)
@@ -206,6 +206,6 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
 
 def look(design: Design, keep_finished: bool = False) -> tuple[destination.Action, ledger.Claim | None]:
     """What a run would do with the output path, and the claim that it would continue."""
-    with destination.looking_at(design.product.store, design.job.place("output")):
+    with destination.looking_at(design.product.store, design.job.where("output")):
         decision = design.destination.decide(keep_finished, thorough=False)
     return ("resume", decision.continued) if decision.continued else (decision.action, None)

@@ -47,7 +47,7 @@ def _check_suffix(place: str, store: Store) -> None:
 def open_output(job: Job, is_exported: bool) -> WritableStore:
     """The store that blocks are written to."""
     path = job.output.path
-    place = job.place("output")
+    place = job.where("output")
     if is_url(path):
         store = Remote(path, job.output.storage_options)
         if store.is_web:
@@ -137,7 +137,7 @@ class Destination:
 
     @property
     def place(self) -> str:
-        return f"{self.identity.job.place('output')}: {self.store.name}"
+        return f"{self.identity.job.where('output')}: {self.store.name}"
 
     def identity_of(self, index: int) -> Identity:
         """That of one of the job's publications. A Zarr store that is written in place is the only one."""

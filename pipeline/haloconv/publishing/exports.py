@@ -163,7 +163,7 @@ class Exports(Destination):
             may_remove = job.output.overwrite or ledger.read_claim(self.store)
             if os.path.isdir(sidecar) or not may_remove:
                 raise JobError(
-                    f"{job.place('output')}: {sidecar} exists, and GDAL would read it as part of the new file. "
+                    f"{job.where('output')}: {sidecar} exists, and GDAL would read it as part of the new file. "
                     "Remove it, or choose another path."
                 )
 
@@ -171,9 +171,9 @@ class Exports(Destination):
         """What is to be done with one of the paths. Raises JobError if what lies there may not be replaced."""
         publication = self.publications[index]
         job = self.identity.job
-        place = f"{job.place('output')}: {publication.path}"
+        place = f"{job.where('output')}: {publication.path}"
         if not os.path.lexists(publication.path):
-            _check_name(job.place("output"), publication)
+            _check_name(job.where("output"), publication)
             if isinstance(publication.format, FileFormat):
                 self._check_sidecars(publication.path)
             return "start"
@@ -185,7 +185,7 @@ class Exports(Destination):
         if self.is_finished(index) and (keep_finished or not job.output.overwrite):
             return "nothing"
         if job.output.overwrite:
-            _check_name(job.place("output"), publication)
+            _check_name(job.where("output"), publication)
             self._check_sidecars(publication.path)
             check_replaceable(job, publication.path, self.sources)
             return "replace"

@@ -101,13 +101,13 @@ class Identity:
         job = self.job
         main = self.sources.main
         if not (isinstance(main, Collection) and main.named_by == "file"):
-            return open_sources(job.input, job.extra_inputs, job.place, job.by_name)
+            return open_sources(job.input, job.extra_inputs, job.where, job.by_name)
         paths = files_by_stem(job.input.path)
         if gone := [name for name in main.members if name not in paths]:
             raise ValueError(f"{gone[0]} no longer matches {self._path}. Put it back.")
         first, *others = (job.input.model_copy(update={"path": paths[name]}) for name in main.members)
-        opened = open_sources(first, job.extra_inputs, job.place)
-        members = [opened.main, *(open_input(spec, job.place) for spec in others)]
+        opened = open_sources(first, job.extra_inputs, job.where)
+        members = [opened.main, *(open_input(spec, job.where) for spec in others)]
         return opened._replace(main=collect(dict(zip(main.members, members)), "file", main.root))
 
     def input_changes(self) -> frozenset[int]:
@@ -270,5 +270,5 @@ def reading_input(job: Job, sources: Sources) -> Iterator[None]:
         yield
     except OSError as error:
         raise JobError(
-            f"{job.place('input')}: can't read {sources.roots}: {error.strerror}. Restore it, or check its access."
+            f"{job.where('input')}: can't read {sources.roots}: {error.strerror}. Restore it, or check its access."
         ) from error

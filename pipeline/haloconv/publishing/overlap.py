@@ -61,7 +61,7 @@ def check_paths_apart(job: Job, outputs: Iterable[str], reads: Iterable[Read]) -
         around = _enclosing(path) if is_url(path) or os.path.islink(path) else enclosing_folder(os.path.dirname(path))
         overlapping = [output_within.get(_identity(path)), *map(output_at.get, around)]
         if output := next(filter(None, overlapping), None):
-            raise JobError(f"{job.place('output')}: {output} overlaps {role}, {path}. Choose a path apart from it.")
+            raise JobError(f"{job.where('output')}: {output} overlaps {role}, {path}. Choose a path apart from it.")
         if patterns.is_pattern(path):
             _check_unmatched(job, outputs, role, path)
 
@@ -70,7 +70,7 @@ def _check_unmatched(job: Job, outputs: Iterable[str], role: str, pattern: str) 
     for output in outputs:
         if not is_url(output) and patterns.would_match(pattern, output):
             raise JobError(
-                f"{job.place('output')}: {output} would become part of {role}, {pattern}. Write to another folder."
+                f"{job.where('output')}: {output} would become part of {role}, {pattern}. Write to another folder."
             )
 
 
@@ -80,7 +80,7 @@ def check_replaceable(job: Job, output: str, reads: Iterable[Read]) -> None:
         if read.unseen and not read.is_code:
             remedy = f"list all that it reads in {read.key}.reads" if read.image else "give it as a NumPy array"
             raise JobError(
-                f"{job.place('output')}: {output} exists, and {read.role} may read it, since {read.unseen}. Even "
+                f"{job.where('output')}: {output} exists, and {read.role} may read it, since {read.unseen}. Even "
                 f"overwrite won't replace it: choose another path, remove it yourself, or {remedy}."
             )
 

@@ -79,7 +79,7 @@ def execute_with(
     action, claim = look(design, keep_finished=share is not None)
     if action == "nothing":
         return _finished_earlier(design, report)
-    with destination.looking_at(store, job.place("output")):
+    with destination.looking_at(store, job.where("output")):
         recompute = design.destination.recomputes(action)
 
     plan = None

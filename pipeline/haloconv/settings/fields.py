@@ -51,7 +51,7 @@ class Model(BaseModel):
     def parse(
         cls: type[M],
         data: Any,
-        place: Callable[[str], str],
+        where: Callable[[str], str],
         base: str | None = None,
         faults: Sequence[tuple[str, str]] = (),
     ) -> M:
@@ -62,7 +62,7 @@ class Model(BaseModel):
                 return parsed
         except ValidationError as error:
             faults = [*faults, *_explained(cls, error)]
-        lines = [f"{place(key)}: {message}" for key, message in faults[:_MOST_ERRORS]]
+        lines = [f"{where(key)}: {message}" for key, message in faults[:_MOST_ERRORS]]
         more = [f"and {len(faults) - _MOST_ERRORS} more."] if len(faults) > _MOST_ERRORS else []
         raise JobError("\n".join(lines + more))
 

@@ -45,7 +45,7 @@ class FittedSteps(NamedTuple):
     corrections: tuple[Correction, ...]
     """The faults that earlier releases had in these steps, on this volume."""
 
-    def program(self, inputs: Sequence[DType], output: str | None, place: Callable[[str], str]) -> Program:
+    def program(self, inputs: Sequence[DType], output: str | None, where: Callable[[str], str]) -> Program:
         """`inputs` has the dtypes of the input and of each extra one. `place` names the keys steps and dtype."""
         asked = None if output is None else np.dtype(output)
         real = program_arithmetic(self.nodes, inputs[0], asked)
@@ -59,13 +59,13 @@ class FittedSteps(NamedTuple):
         for step, sources in nodes:
             if not step.takes_complex and any(dtypes[value].kind == "c" for value in sources):
                 raise JobError(
-                    f"{place('steps')}: the values are complex, but gradient_magnitude, deconvolution, the features, "
+                    f"{where('steps')}: the values are complex, but gradient_magnitude, deconvolution, the features, "
                     "weights that vary and nan other than propagate need real ones. Take their abs, real or imag with "
                     "compute first."
                 )
         result = np.result_type(*(dtypes[value] for value in outputs))
         if result.kind == "c" and asked is not None and asked.kind != "c":
-            raise JobError(f"{place('dtype')}: the result is complex, and {asked} would lose half of it. Use {result}.")
+            raise JobError(f"{where('dtype')}: the result is complex, and {asked} would lose half of it. Use {result}.")
         return Program(nodes, outputs, self.names, real, result if asked is None else asked)
 
 
@@ -103,7 +103,7 @@ def _build_steps(places: Sequence[Context], steps: Sequence[StepSettings], first
         return built
 
     built = places[0].build_each(range(len(steps)), build)
-    if unread := [place.place("") for place, binding in zip(places, bindings[:-1]) if not binding.is_read]:
+    if unread := [place.where("") for place, binding in zip(places, bindings[:-1]) if not binding.is_read]:
         remedy = "no step reads its result. Remove it, or read it with of or in a compute."
         raise JobError("\n".join(f"{place}: {remedy}" for place in unread))
     return built
@@ -114,20 +114,20 @@ def _build_chain(context: Context, steps: StepSettings | tuple[StepSettings, ...
         return _build_step(context, steps)
     if not steps:
         return context.graph.add(_IDENTITY, context.source()), []
-    places = [dataclasses.replace(context, place=_entry_place(context, index)) for index in range(len(steps))]
+    places = [dataclasses.replace(context, where=_entry_place(context, index)) for index in range(len(steps))]
     built = _build_steps(places, steps, [])
     return built[-1].result, [step.meaning for step in built]
 
 
 def _entry_place(context: Context, index: int) -> Callable[[str], str]:
-    return lambda key: f"{context.place('')}[{index}].{key}".rstrip(".")
+    return lambda key: f"{context.where('')}[{index}].{key}".rstrip(".")
 
 
 def fit_steps(
     steps: Sequence[StepSettings],
     axes: Axes,
     volume: str,
-    place: Callable[[str], str],
+    where: Callable[[str], str],
     notes: Notes,
     inputs: Mapping[str, Unpack],
     header: FitsHeader | None = None,
@@ -145,13 +145,13 @@ def fit_steps(
         bindings[name] = Binding(stored if unpack == Unpack() else graph.add(unpack, stored))
     scope = Scope({"x": bindings["input"], **bindings})
     context = Context(
-        axes, volume, place, _build_chain, scope, notes, graph, header=header, extra_images=extra_images, unit=unit
+        axes, volume, where, _build_chain, scope, notes, graph, header=header, extra_images=extra_images, unit=unit
     )
     first_nodes: list[int] = []
     places = [context.within(f"steps[{index}]") for index in range(len(steps))]
     built = _build_steps(places, steps, first_nodes) if steps else []
     if unread := [name for name, binding in bindings.items() if name != "input" and not binding.is_read]:
-        raise JobError(f"{place(f'extra_inputs.{unread[0]}')}: no step reads it. Remove it, or use it in a compute.")
+        raise JobError(f"{where(f'extra_inputs.{unread[0]}')}: no step reads it. Remove it, or use it in a compute.")
 
     fit_spectral_filters(context)
     result = built[-1].result if built else context.source()

@@ -72,7 +72,7 @@ class Context:
     axes: Axes
     volume: str
     """What messages call the volume."""
-    place: Callable[[str], str]
+    where: Callable[[str], str]
     build_chain: Callable[[Context, Any], tuple[Result, Any]]
     """Builds a step or a list of steps on `x`, for a step that holds others. Gives their result and meaning."""
     scope: Scope
@@ -117,15 +117,15 @@ class Context:
         """Count a stencil toward the limit for the whole job."""
         self.weight_counts.append(sum(part.size for part in stencil.parts))
         if len(self.graph) > limits.NODES:
-            raise JobError(f"{self.place('')}: the steps come to over {limits.NODES:,} filters. Split the job.")
+            raise JobError(f"{self.where('')}: the steps come to over {limits.NODES:,} filters. Split the job.")
         if self.is_over_limit:
             raise JobError(
-                f"{self.place('')}: with this step, the job has over {limits.JOB_WEIGHTS:,} weights in all. Use "
+                f"{self.where('')}: with this step, the job has over {limits.JOB_WEIGHTS:,} weights in all. Use "
                 "smaller weights, or split the job."
             )
 
     def within(self, prefix: str) -> Context:
-        return dataclasses.replace(self, place=lambda key: self.place(f"{prefix}.{key}".rstrip(".")))
+        return dataclasses.replace(self, where=lambda key: self.where(f"{prefix}.{key}".rstrip(".")))
 
     @contextlib.contextmanager
     def at(self, key: str) -> Iterator[None]:
@@ -135,7 +135,7 @@ class Context:
         except JobError:
             raise
         except ValueError as error:
-            raise JobError(f"{self.place(key)}: {error}") from None
+            raise JobError(f"{self.where(key)}: {error}") from None
 
     def source(self) -> Value:
         """The one array that a filter reads."""

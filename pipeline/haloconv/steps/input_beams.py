@@ -226,7 +226,7 @@ def fit_spectral_filters(context: Context) -> None:
                     _check_filter(context, position, axis, reach[axis], wraps)
                 except ValueError as error:
                     name = context.extra_images[position - 1].array.name if position else context.volume
-                    raise JobError(f"{context.place('steps')}: {name}: {error}") from None
+                    raise JobError(f"{context.where('steps')}: {name}: {error}") from None
         for source in sources:
             if source.node != INPUT:
                 margins[source.node] = max(margins[source.node], margin)

@@ -20,7 +20,7 @@ from haloconv.settings.input import Input
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.steps.unpack import storable
 
-Place = Callable[[str], str]
+Where = Callable[[str], str]
 
 
 @contextlib.contextmanager
@@ -53,26 +53,26 @@ def _check_channels(array: StoredArray, axes: Axes) -> None:
             )
 
 
-def _customised(image: Image, spec: Input, place: Place) -> Image:
+def _customised(image: Image, spec: Input, where: Where) -> Image:
     axes = image.axes
     array = image.array
     unpack = image.unpack
-    with blaming(place("input")):
+    with blaming(where("input")):
         if not array.shape or 0 in array.shape:
             raise ValueError(f"{array.name} has the shape {list(array.shape)}, so there is nothing to filter.")
         _check_shape(array)
-    with blaming(place("input.axes")):
+    with blaming(where("input.axes")):
         if spec.axes is not None:
             if not len(spec.axes) == len(set(spec.axes)) == len(axes):
                 raise ValueError(f"{array.name} has {len(axes)} dimensions. Give that many different names.")
             axes = tuple(map(Axis.renamed, axes, spec.axes))
     sizes = {}
-    with blaming(place("input.voxel_size")):
+    with blaming(where("input.voxel_size")):
         if spec.voxel_size is not None:
             chosen = per_axis.axes_of_sizes(axes, spec.voxel_size, None)
             sizes = dict(zip(chosen, per_axis.line_up(axes, chosen, spec.voxel_size, None)))
             axes = tuple(axis.with_voxel_size(sizes[i]) if i in sizes else axis for i, axis in enumerate(axes))
-    with blaming(place("input.nodata")):
+    with blaming(where("input.nodata")):
         if spec.nodata == "none":
             unpack = dataclasses.replace(unpack, nodata=(), valid=None)
         elif spec.nodata is not None and spec.nodata == spec.nodata:
@@ -84,12 +84,12 @@ def _customised(image: Image, spec: Input, place: Place) -> Image:
     image = dataclasses.replace(image, axes=axes, unpack=unpack)
     selected = {}
     for key, selection in spec.select.items():
-        with blaming(place(f"input.select.{key}")):
+        with blaming(where(f"input.select.{key}")):
             axis = find_axis(axes, key)
             if axis in selected:
                 raise ValueError("this axis is selected twice. Keep one.")
             selected[axis] = selected_indices(image, axis, selection)
-    with blaming(place("input")):
+    with blaming(where("input")):
         _check_channels(array, axes)
     image = dataclasses.replace(image, selected=selected)
     indices = list(map(image.indices, range(len(axes))))
@@ -104,8 +104,8 @@ def _notes(image: Image, spec: Input) -> Iterator[str]:
     yield from follow_selection(image).warnings
 
 
-def with_choices(dataset: Dataset, spec: Input, place: Place) -> Dataset:
+def with_choices(dataset: Dataset, spec: Input, where: Where) -> Dataset:
     """Its notes gain what was assumed, and what a selection loses."""
-    images = tuple(_customised(image, spec, place) for image in dataset.images)
+    images = tuple(_customised(image, spec, where) for image in dataset.images)
     notes = [note for image in images for note in _notes(image, spec)]
     return dataclasses.replace(dataset, images=images, notes=tuple(dict.fromkeys((*dataset.notes, *notes))))

@@ -51,7 +51,7 @@ class FileFormat(OutputFormat):
         """Whether a file that begins so is of this format."""
 
     @abstractmethod
-    def place(self, request: ImageRequest) -> OutputImage:
+    def arrange_checked(self, request: ImageRequest) -> OutputImage:
         """Arrange an image whose dtype and settings suit the format. Raises ValueError for what it can't hold."""
 
     @abstractmethod
@@ -87,17 +87,17 @@ class FileFormat(OutputFormat):
         for key in _ZARR_KEYS:
             if getattr(spec, key):
                 raise JobError(
-                    f"{request.place(f'output.{key}')}: this key is for Zarr, and the path's suffix asks for "
+                    f"{request.where(f'output.{key}')}: this key is for Zarr, and the path's suffix asks for "
                     f"{self.title}. Leave the key out."
                 )
         if spec.pyramid not in (None, 1) and not self.has_pyramid:
             raise JobError(
-                f"{request.place('output.pyramid')}: {self.title} has no pyramid. Leave the key out, or end the path "
+                f"{request.where('output.pyramid')}: {self.title} has no pyramid. Leave the key out, or end the path "
                 "in .ome.tif or .zarr."
             )
         if spec.compressor and spec.compressor.name not in ("none", *self.compressors):
             raise JobError(
-                f"{request.place('output.compressor')}: {self.title} is not written with {spec.compressor.name}. "
+                f"{request.where('output.compressor')}: {self.title} is not written with {spec.compressor.name}. "
                 f"Use {' or '.join(('none', *self.compressors))}."
             )
         if request.dtype.name not in self.dtypes:
@@ -107,7 +107,7 @@ class FileFormat(OutputFormat):
                 else f"Give one of {', '.join(self.dtypes)}, or choose another format"
             )
             raise JobError(
-                f"{request.place('output.dtype')}: the result is {request.dtype}, which {self.title} can't hold. "
+                f"{request.where('output.dtype')}: the result is {request.dtype}, which {self.title} can't hold. "
                 f"{remedy}."
             )
 
@@ -115,11 +115,11 @@ class FileFormat(OutputFormat):
         self.module()
         self._check_settings(request)
         try:
-            return self.place(request)
+            return self.arrange_checked(request)
         except JobError:
             raise
         except ValueError as error:
-            raise JobError(f"{request.place('output')}: {error}") from None
+            raise JobError(f"{request.where('output')}: {error}") from None
 
     def check_together(self, images: Sequence[OutputImage]) -> None:
         if len(images) > 1 and not self.holds_several:

@@ -80,7 +80,7 @@ class Fits(FileFormat):
         held = holding(request.selected, "fits", "voxel sizes", "channel names")._replace(attributes=units)
         return with_kept_extensions(held, request)
 
-    def place(self, request: ImageRequest) -> OutputImage:
+    def arrange_checked(self, request: ImageRequest) -> OutputImage:
         axes = request.result_axes
         header = request.selected.description.fits
         # A header's axes stay where they are. Otherwise space goes last, where viewers look for it.

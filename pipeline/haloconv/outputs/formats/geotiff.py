@@ -127,7 +127,7 @@ class GeoTiff(FileFormat):
         own = [*map(description.along, range(len(held.axes))), stated_grid_mapping(request.selected)]
         return held._replace(description=dataclasses.replace(held.description, coordinates=tuple(filter(None, own))))
 
-    def place(self, request: ImageRequest) -> OutputImage:
+    def arrange_checked(self, request: ImageRequest) -> OutputImage:
         place = request.selected.description.georeference
         if place is None:
             raise ValueError("a GeoTIFF needs evenly spaced rows and columns. Select ranges, or end the path in .nc.")
@@ -144,7 +144,7 @@ class GeoTiff(FileFormat):
         try:
             overviews = len(plane_halvings(tuple(shape[axis] for axis in plane), request.spec.pyramid or 1))
         except ValueError as error:
-            raise JobError(f"{request.place('output.pyramid')}: {error}") from None
+            raise JobError(f"{request.where('output.pyramid')}: {error}") from None
         is_named = any(request.result_axes[axis].labels or request.selected.description.coordinates for axis in bands)
         descriptions = merged_labels([_labels(request, axis) for axis in bands]) if is_named else []
         if not bands and request.quantity in ("stored", "same") and (name := request.selected.description.name):

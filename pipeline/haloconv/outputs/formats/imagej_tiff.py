@@ -75,7 +75,7 @@ class ImageJTiff(FileFormat):
         own = ["own_header"] if header and header.format == "ImageJ" else []
         return holding(request.selected, "voxel sizes", "channel names", *own, extras=held_extras(request))
 
-    def place(self, request: ImageRequest) -> OutputImage:
+    def arrange_checked(self, request: ImageRequest) -> OutputImage:
         planes = Planes.of(request, "ImageJ")
         if math.prod(planes.shape("YX")) > _PLANE_VALUES or math.prod(planes.shape("TZC")) > _PLANES:
             raise ValueError("ImageJ holds under 2^31 planes, and pixels in a plane. End the path in .ome.tif.")

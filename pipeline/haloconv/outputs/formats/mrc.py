@@ -167,7 +167,7 @@ class Mrc(FileFormat):
         extras += [SYMMETRY_RECORDS] if _symmetry_records(request) else []
         return holding(request.selected, "voxel sizes", *own, extras=extras)
 
-    def place(self, request: ImageRequest) -> OutputImage:
+    def arrange_checked(self, request: ImageRequest) -> OutputImage:
         planes = _planes(request)
         if max(*planes.shape("YX"), math.prod(planes.shape("TCZ"))) > _SIDE:
             raise ValueError("MRC holds under 2^31 columns, rows and sections. End the path in .zarr.")

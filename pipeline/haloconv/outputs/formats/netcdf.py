@@ -134,7 +134,7 @@ class Netcdf(FileFormat):
     def held(self, request: ImageRequest) -> Selected:
         return held_in_cf(request)
 
-    def place(self, request: ImageRequest) -> OutputImage:
+    def arrange_checked(self, request: ImageRequest) -> OutputImage:
         variable = cf_variable(request)
         for name in (variable.name, *variable.dimensions):
             if _NOT_IN_NAMES.search(name):

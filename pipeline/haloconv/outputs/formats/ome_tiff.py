@@ -114,7 +114,7 @@ class OmeTiff(FileFormat):
         extras = [name for name in held_extras(request) if name != ORIGIN or _has_room_for_positions(request)]
         return holding(request.selected, "voxel sizes", "channel names", extras=extras)
 
-    def place(self, request: ImageRequest) -> OutputImage:
+    def arrange_checked(self, request: ImageRequest) -> OutputImage:
         planes = Planes.of(request, self.title)
         if planes.length("C") > limits.OME_CHANNELS or max(planes.shape(_AXES)) > _SIDE:
             raise ValueError(
@@ -125,7 +125,7 @@ class OmeTiff(FileFormat):
         try:
             halvings = plane_halvings(tuple(planes.lengths[axis] for axis in order), request.spec.pyramid or 1)
         except ValueError as error:
-            raise JobError(f"{request.place('output.pyramid')}: {error}") from None
+            raise JobError(f"{request.where('output.pyramid')}: {error}") from None
         return request.for_export(order, {"planes": planes, "ome": _metadata(request, planes)}, halvings)
 
     def write(self, path: str, content: Content) -> None:

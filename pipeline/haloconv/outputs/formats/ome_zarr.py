@@ -133,7 +133,7 @@ class OmeZarr(ZarrFormat):
         except JobError:
             raise
         except ValueError as error:
-            raise JobError(f"{request.place('output.pyramid' if request.spec.pyramid else 'input')}: {error}") from None
+            raise JobError(f"{request.where('output.pyramid' if request.spec.pyramid else 'input')}: {error}") from None
         return OutputImage(
             image, request.selected, arrangement, names, tuple(levels), metadata, _needs_windows(request)
         )

@@ -96,11 +96,11 @@ class XarrayZarr(ZarrFormat):
 
     def arrange(self, request: ImageRequest) -> OutputImage:
         if request.spec.pyramid:
-            raise JobError(f"{request.place('output.pyramid')}: an xarray store has no pyramid. Leave the key out.")
+            raise JobError(f"{request.where('output.pyramid')}: an xarray store has no pyramid. Leave the key out.")
         try:
             variable = cf_variable(request, is_as_stored=request.dataset.is_xarray_store)
         except ValueError as error:
-            raise JobError(f"{request.place('output')}: {error}") from None
+            raise JobError(f"{request.where('output')}: {error}") from None
         output = request.as_one_array(variable.name, variable.dimensions)
         request.notes.warnings += gdal_warnings(output)
         return output._replace(metadata={"variable": variable})

@@ -206,7 +206,7 @@ def _note_blank_channels(context: Context, own: Planes, usable: dict[Beam, int])
         context.notes.keeps_holes = True
         context.graph.corrects("0.3.0", "channels that have no beam were passed off as having the new one")
         context.notes.warnings.append(
-            f"{context.place('')}: {len(blank):,} channels have no beam or are over the cutoff, the first being "
+            f"{context.where('')}: {len(blank):,} channels have no beam or are over the cutoff, the first being "
             f"{blank[0]}. They become holes."
         )
 

@@ -30,7 +30,7 @@ def _build(context: Context, text: str) -> Built:
     parsed = parse_expression(text)
     with context.at(""):
         sources = list(map(context.scope.value, parsed.references))
-    step = Expression((parsed.tree,), place=context.place(""))
+    step = Expression((parsed.tree,), place=context.where(""))
     return Built(context.graph.add(step, *sources), {"expression": parsed.text})
 
 

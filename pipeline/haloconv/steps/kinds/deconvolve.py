@@ -91,7 +91,7 @@ class DeconvolveSettings(Model):
 
 def _counts(context: Context, spec: DeconvolveSettings) -> tuple[UnaryStep, Any]:
     """The step that subtracts the offset, and the offset's meaning."""
-    counts = functools.partial(Counts, place=context.place(""), takes_holes=spec.algorithm != "wiener")
+    counts = functools.partial(Counts, place=context.where(""), takes_holes=spec.algorithm != "wiener")
     if not is_list(spec.offset) and not isinstance(spec.offset, Mapping):
         return counts(spec.offset), spec.offset
     with context.at("offset"):

@@ -77,7 +77,7 @@ def _build(context: Context, spec: FunctionSettings) -> Built:
     with context.at("call"):
         call = UserFunction(spec.call, spec.arguments)
     halo = _halo(context, spec)
-    context.notes.functions.append((context.place("call"), call))
+    context.notes.functions.append((context.where("call"), call))
     around = tuple(index for index, axis in enumerate(context.axes) if halo[index] and axis.spans_globe)
     if around:
         context.graph.corrects("0.3.0", "a longitude that spans the globe was cut at its ends")

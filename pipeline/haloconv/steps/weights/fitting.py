@@ -117,10 +117,10 @@ def _placed(
         if faults and is_psf:
             raise ValueError(" ".join(faults))
     # A convolution with such weights is still the one that was asked for.
-    context.notes.warnings += [f"{context.place('')}: {fault}" for fault in faults]
+    context.notes.warnings += [f"{context.where('')}: {fault}" for fault in faults]
     axes = tuple(label(context.axes, axis) for axis in chosen)
     resampling = resampling_in_words(context, loaded, chosen, ratios)
-    treated = TreatedWeights(f"{context.place('')}{role}: {loaded.name}{resampling}", axes, values)
+    treated = TreatedWeights(f"{context.where('')}{role}: {loaded.name}{resampling}", axes, values)
     context.notes.used_weights.setdefault(treated_digest(values), treated)
     context.notes.weights_by_name[treated.name] = treated
     treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in _UNTREATED}
