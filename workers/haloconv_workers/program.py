@@ -27,10 +27,12 @@ class Value(NamedTuple):
 
     node: int
     position: int = 0
-    """Which of the inputs, or of the node's results."""
+    """The position among the inputs, or among the node's results."""
 
 
 class Node(NamedTuple):
+    """One step of a program, with the values that it reads."""
+
     step: Step
     sources: tuple[Value, ...]
 
@@ -54,9 +56,9 @@ class Program:
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     names: tuple[str, ...]
-    """One for each output, which then lie along a new first axis. Empty for one output with no such axis."""
+    """The names of outputs that lie along a new first axis. A single output without such an axis has no name."""
     arithmetic: DType
-    """Always real."""
+    """The real dtype in which the steps compute."""
     output: DType
     nodata: int | None = None
     """The value of an integer output that NaN becomes and that valid results avoid. Without one, NaN becomes 0."""
@@ -117,7 +119,7 @@ class Program:
 
     @property
     def cost_class(self) -> Hashable:
-        """Programs of one cost class take the same memory on any block."""
+        """A key that is equal for programs that take the same memory on any block."""
         nodes = tuple((step.cost_class, sources) for step, sources in self.nodes)
         return nodes, self.outputs, bool(self.names), self.arithmetic, self.output
 
@@ -126,7 +128,7 @@ class Program:
         return self.regions(wanted, self.grids(volume))[INPUT]
 
     def follows_nodata(self, value: Value) -> bool:
-        """Whether a value already marks its holes as the output does, or the output has no nodata value."""
+        """Tell if a value already marks its holes as the output does, or the output has no nodata value."""
         if self.nodata is None:
             return True
         return value.node != INPUT and self.nodes[value.node].step.result_nodata == self.nodata

@@ -21,7 +21,7 @@ from haloconv.steps.resolution import Resolution
 from haloconv.steps.scope import Binding, Scope
 from haloconv.steps.syntax import parse_reference
 from haloconv.steps.table import KINDS, StepSettings
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, JobErrors
 from haloconv_workers.core.layout import DType
 from haloconv_workers.program import INPUT, Node, Program, Value, program_arithmetic, result_dtypes
 from haloconv_workers.steps.expression import Expression, source_tree
@@ -36,9 +36,9 @@ class FittedSteps(NamedTuple):
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     names: tuple[str, ...]
-    """Those of the outputs, if the last step has several results."""
+    """The names of the outputs, if the last step has several results."""
     meanings: list[dict[str, Any]]
-    """One for each step of the job."""
+    """The meaning of each step of the job."""
     first_nodes: list[int]
     """For each step of the job, the first of the nodes that it added."""
     resolution: Resolution
@@ -46,7 +46,7 @@ class FittedSteps(NamedTuple):
     """The faults that earlier releases had in these steps, on this volume."""
 
     def program(self, inputs: Sequence[DType], output: str | None, where: Callable[[str], str]) -> Program:
-        """`inputs` has the dtypes of the input and of each extra one. `place` names the keys steps and dtype."""
+        """The program for inputs of these dtypes, with the main input's first. `where` locates steps and dtype."""
         asked = None if output is None else np.dtype(output)
         real = program_arithmetic(self.nodes, inputs[0], asked)
         nodes, outputs = self.nodes, self.outputs
@@ -59,20 +59,23 @@ class FittedSteps(NamedTuple):
         for step, sources in nodes:
             if not step.takes_complex and any(dtypes[value].kind == "c" for value in sources):
                 raise JobError(
-                    f"{where('steps')}: the values are complex, but gradient_magnitude, deconvolution, the features, "
-                    "weights that vary and nan other than propagate need real ones. Take their abs, real or imag with "
-                    "compute first."
+                    "the values are complex, but gradient_magnitude, deconvolution, the features, weights that vary "
+                    "and nan other than propagate need real ones.",
+                    "Take their abs, real or imag with compute first.",
+                    where("steps"),
                 )
         result = np.result_type(*(dtypes[value] for value in outputs))
         if result.kind == "c" and asked is not None and asked.kind != "c":
-            raise JobError(f"{where('dtype')}: the result is complex, and {asked} would lose half of it. Use {result}.")
+            raise JobError(
+                f"the result is complex, and {asked} would lose half of it.", f"Use {result}.", where("dtype")
+            )
         return Program(nodes, outputs, self.names, real, result if asked is None else asked)
 
 
 def _build_step(context: Context, step: StepSettings) -> Built:
-    with context.at("name"):
-        if step.name in context.scope.bindings:
-            raise ValueError(f'"{step.name}" already names an earlier result or an extra input. Choose another name.')
+    if step.name in context.scope.bindings:
+        cause = f'"{step.name}" already names an earlier result or an extra input.'
+        raise JobError(cause, "Choose another name.", context.where("name"))
     labels = {"name": step.name} if step.name else {}
     if step.of is not None:
         reference = parse_reference(step.of)
@@ -84,15 +87,18 @@ def _build_step(context: Context, step: StepSettings) -> Built:
     return Built(result, {step.kind: meaning | labels})
 
 
-def _build_steps(places: Sequence[Context], steps: Sequence[StepSettings], first_nodes: list[int]) -> list[Built]:
-    """Each step reads the one before it, and may read any earlier one by name. Appends to `first_nodes`."""
-    scope = places[0].scope
+def _build_steps(contexts: Sequence[Context], steps: Sequence[StepSettings], first_nodes: list[int]) -> list[Built]:
+    """Build a list of steps. Each step reads the one before it, and may read any earlier one by name.
+
+    The number of each step's first node is appended to `first_nodes`.
+    """
+    scope = contexts[0].scope
     bindings = []
 
     def build(index: int) -> Built:
         nonlocal scope
         step = steps[index]
-        context = dataclasses.replace(places[index], scope=scope)
+        context = dataclasses.replace(contexts[index], scope=scope)
         first_nodes.append(len(context.graph))
         bindings.append(binding := Binding(None))
         scope = scope.binding("x", binding)
@@ -102,10 +108,10 @@ def _build_steps(places: Sequence[Context], steps: Sequence[StepSettings], first
         binding.result = built.result
         return built
 
-    built = places[0].build_each(range(len(steps)), build)
-    if unread := [place.where("") for place, binding in zip(places, bindings[:-1]) if not binding.is_read]:
-        remedy = "no step reads its result. Remove it, or read it with of or in a compute."
-        raise JobError("\n".join(f"{place}: {remedy}" for place in unread))
+    built = contexts[0].build_each(range(len(steps)), build)
+    if unread := [context for context, binding in zip(contexts, bindings[:-1]) if not binding.is_read]:
+        remedy = "Remove it, or read it with of or in a compute."
+        raise JobErrors([JobError("no step reads its result.", remedy, context.where("")) for context in unread])
     return built
 
 
@@ -114,12 +120,12 @@ def _build_chain(context: Context, steps: StepSettings | tuple[StepSettings, ...
         return _build_step(context, steps)
     if not steps:
         return context.graph.add(_IDENTITY, context.source()), []
-    places = [dataclasses.replace(context, where=_entry_place(context, index)) for index in range(len(steps))]
-    built = _build_steps(places, steps, [])
+    contexts = [dataclasses.replace(context, where=_entry_locator(context, index)) for index in range(len(steps))]
+    built = _build_steps(contexts, steps, [])
     return built[-1].result, [step.meaning for step in built]
 
 
-def _entry_place(context: Context, index: int) -> Callable[[str], str]:
+def _entry_locator(context: Context, index: int) -> Callable[[str], str]:
     return lambda key: f"{context.where('')}[{index}].{key}".rstrip(".")
 
 
@@ -134,7 +140,7 @@ def fit_steps(
     extra_images: Sequence[Image] = (),
     unit: str = "",
 ) -> FittedSteps:
-    """`volume` is what messages call it, and `unit` is the unit of its values.
+    """Fit a job's steps to a volume. `volume` is its name in messages, and `unit` is the unit of its values.
 
     `inputs` has `input` and then each extra input, with what turns its stored values into those that the steps see.
     """
@@ -148,10 +154,10 @@ def fit_steps(
         axes, volume, where, _build_chain, scope, notes, graph, header=header, extra_images=extra_images, unit=unit
     )
     first_nodes: list[int] = []
-    places = [context.within(f"steps[{index}]") for index in range(len(steps))]
-    built = _build_steps(places, steps, first_nodes) if steps else []
+    contexts = [context.within(f"steps[{index}]") for index in range(len(steps))]
+    built = _build_steps(contexts, steps, first_nodes) if steps else []
     if unread := [name for name, binding in bindings.items() if name != "input" and not binding.is_read]:
-        raise JobError(f"{where(f'extra_inputs.{unread[0]}')}: no step reads it. Remove it, or use it in a compute.")
+        raise JobError("no step reads it.", "Remove it, or use it in a compute.", where(f"extra_inputs.{unread[0]}"))
 
     fit_spectral_filters(context)
     result = built[-1].result if built else context.source()
@@ -166,5 +172,6 @@ def fit_steps(
 
 
 def check_numeric(dtype: DType, volume: str) -> None:
+    """Refuse a volume whose dtype is not a number that the engines can hold."""
     if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
-        raise JobError(f"{volume} holds {dtype}, which can't be filtered. Give numbers of up to 64 bits a part.")
+        raise JobError(f"{volume} holds {dtype}, which can't be filtered.", "Give numbers of up to 64 bits a part.")

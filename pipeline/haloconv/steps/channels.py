@@ -9,6 +9,7 @@ import numpy as np
 
 from haloconv.steps.context import Context
 from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.base import UnaryStep
 from haloconv_workers.steps.per_index import PerIndex
@@ -17,28 +18,33 @@ T = TypeVar("T")
 
 
 def by_stored_channel(context: Context, given: Mapping[Any, T] | Sequence[T], what: str) -> tuple[int, dict[int, T]]:
-    """The volume's channel axis, and the entry of each stored channel that has one. Raises ValueError.
+    """The volume's channel axis, and the entry of each stored channel that has one.
 
     `what` is the entries' name, in the plural.
     """
     found = [i for i, axis in enumerate(context.axes) if axis.channels]
     if len(found) != 1:
-        raise ValueError(f"{what} by channel need one channel axis, and {context.volume} has {len(found)}. Name one c.")
+        raise JobError(
+            f"{what} by channel need one channel axis, and {context.volume} has {len(found)}.",
+            "Name the channel axis c.",
+        )
     channels = context.axes[found[0]].channels
     assert channels is not None
     if not isinstance(given, Mapping):
         if len(given) != len(channels.names):
             counted = "sets of weights" if what == "weights" else what
-            raise ValueError(f"there are {len(given)} {counted} for {len(channels.names)} channels. Give one for each.")
+            raise JobError(
+                f"there are {len(given)} {counted} for {len(channels.names)} channels.", "Give one for each."
+            )
         given = dict(enumerate(given))
     indexed = {channels.find(key): value for key, value in given.items()}
     if missing := [channels.names[i] for i in channels.wanted if i not in indexed]:
-        raise ValueError(f"there are no {what} for the channels {', '.join(missing)}. Add them, or select the others.")
+        raise JobError(f"there are no {what} for the channels {', '.join(missing)}.", "Add them, or select the others.")
     return found[0], indexed
 
 
 def per_channel(context: Context, axis: int, steps: Mapping[int, UnaryStep]) -> PerIndex:
-    """`steps` is by stored channel. One that has none is not in the output."""
+    """The step that applies `steps`, which are by stored channel. A channel without a step is not in the output."""
     channels = context.axes[axis].channels
     assert channels is not None
     first = next(iter(steps.values()))

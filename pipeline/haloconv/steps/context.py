@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,7 +23,7 @@ from haloconv.steps.settings import FilterSettings
 from haloconv.steps.syntax import Reference
 from haloconv.steps.user_code import UserFunction
 from haloconv_workers.core.boundary import Boundary
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, JobErrors, located
 from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.program import Value
 
@@ -35,7 +35,7 @@ class TreatedWeights(NamedTuple):
     """Weights that a step was given, after every treatment."""
 
     name: str
-    """Their place in the job, and their file."""
+    """The key of the weights in the job, and their file."""
     axes: tuple[str, ...]
     values: Weights
 
@@ -46,35 +46,38 @@ class Notes:
 
     warnings: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
-    """Those of the warnings that say which axes were taken not to be space."""
+    """The warnings that say which axes were taken not to be space."""
     used_weights: dict[str, TreatedWeights] = field(default_factory=dict)
-    """By their digests."""
+    """The weights of all steps, by their digests."""
     weights_by_name: dict[str, TreatedWeights] = field(default_factory=dict)
-    """The same, once for each step, channel and position that has them."""
+    """The weights by their names: once for each step, channel and position that has them."""
     iterative_halos: set[str] = field(default_factory=set)
     """The `halo` settings of the steps that deconvolve."""
     seam: float = 0.0
     """The share of the peak by which the steps let blocks change the result."""
     position_axes: set[int] = field(default_factory=set)
-    """Those along which any weights vary."""
+    """The axes along which any weights vary."""
     reads_header: bool = False
-    """Whether the steps depend on the image's FITS header, and so suit no other image."""
+    """True if the steps depend on the image's FITS header, and so suit no other image."""
     keeps_holes: bool = False
-    """Whether any step filters across holes."""
+    """True if any step filters across holes."""
     functions: list[tuple[str, UserFunction]] = field(default_factory=list)
-    """The user's own functions that steps call, each after its place in the job."""
+    """The user's own functions that steps call, each paired with its key in the job."""
     reads: list[Read] = field(default_factory=list)
     """The weights that the steps have read."""
 
 
 @dataclass
 class Context:
+    """All that the builder of one step works with: the axes, the named results and the graph so far."""
+
     axes: Axes
     volume: str
-    """What messages call the volume."""
+    """The name of the volume in messages."""
     where: Callable[[str], str]
+    """A function that gives the location of one of the step's keys, for messages."""
     build_chain: Callable[[Context, Any], tuple[Result, Any]]
-    """Builds a step or a list of steps on `x`, for a step that holds others. Gives their result and meaning."""
+    """A function that builds the inner steps of a step such as `bank`, and gives their result and meaning."""
     scope: Scope
     notes: Notes
     graph: Graph
@@ -88,25 +91,26 @@ class Context:
     beams: dict[Value, Restored] = field(default_factory=dict)
     """The results that have been brought to a resolution."""
     beam_extensions: dict[Value, Callable[[Sequence[int]], None]] = field(default_factory=dict)
-    """For each of those, a function that makes its step treat these channels beyond the selection too."""
+    """For each result in `beams`, a function that makes its step also treat some channels beyond the selection."""
 
     def fits_header(self) -> FitsHeader | None:
+        """The image's FITS header. Asking for it records that the steps suit only this image."""
         self.notes.reads_header = True
         return self.header
 
     def build_each(self, items: Iterable[T], build: Callable[[T], R]) -> list[R]:
-        """Raises one JobError for all the items that are wrong."""
+        """Build each item, and raise the faults of all the items together."""
         built = []
-        faults = []
+        faults: list[JobError] = []
         for item in items:
             try:
                 built.append(build(item))
             except JobError as error:
-                faults.append(str(error))
+                faults += error.errors if isinstance(error, JobErrors) else [error]
                 if self.is_over_limit:
                     break
         if faults:
-            raise JobError("\n".join(faults))
+            raise JobErrors(faults)
         return built
 
     @property
@@ -117,25 +121,21 @@ class Context:
         """Count a stencil toward the limit for the whole job."""
         self.weight_counts.append(sum(part.size for part in stencil.parts))
         if len(self.graph) > limits.NODES:
-            raise JobError(f"{self.where('')}: the steps come to over {limits.NODES:,} filters. Split the job.")
+            raise JobError(f"the steps come to over {limits.NODES:,} filters.", "Split the job.", self.where(""))
         if self.is_over_limit:
             raise JobError(
-                f"{self.where('')}: with this step, the job has over {limits.JOB_WEIGHTS:,} weights in all. Use "
-                "smaller weights, or split the job."
+                f"with this step, the job has over {limits.JOB_WEIGHTS:,} weights in all.",
+                "Use smaller weights, or split the job.",
+                self.where(""),
             )
 
     def within(self, prefix: str) -> Context:
+        """A context whose messages name the keys under `prefix`."""
         return dataclasses.replace(self, where=lambda key: self.where(f"{prefix}.{key}".rstrip(".")))
 
-    @contextlib.contextmanager
-    def at(self, key: str) -> Iterator[None]:
-        """Blame `key` for a ValueError."""
-        try:
-            yield
-        except JobError:
-            raise
-        except ValueError as error:
-            raise JobError(f"{self.where(key)}: {error}") from None
+    def at(self, key: str) -> AbstractContextManager[None]:
+        """Give `key` as the location of any error within that has no location yet."""
+        return located(self.where(key))
 
     def source(self) -> Value:
         """The one array that a filter reads."""
@@ -143,14 +143,17 @@ class Context:
             return self.scope.value(Reference("x"))
 
     def listed(self, spec: FilterSettings) -> list[int] | None:
+        """The axes that the step's key `axes` names, or None if the step doesn't have that key."""
         with self.at("axes"):
             return None if spec.axes is None else per_axis.listed_axes(self.axes, spec.axes)
 
     def line_up(self, spec: Model, key: str, chosen: Sequence[int], default: Any = 0) -> list[Any]:
+        """The value of a key on each of the `chosen` axes."""
         with self.at(key):
             return per_axis.line_up(self.axes, chosen, getattr(spec, key), default)
 
     def pixels(self, spec: Model, key: str, chosen: Sequence[int], default: float = 0) -> list[float]:
+        """The size that a key gives on each of the `chosen` axes, in pixels."""
         sizes = self.line_up(spec, key, chosen, default)
         with self.at(key):
             return [float(per_axis.in_pixels(self.axes, a, size, self.volume)) for a, size in zip(chosen, sizes)]
@@ -158,22 +161,24 @@ class Context:
     def boundary(self, spec: FilterSettings, chosen: Sequence[int]) -> Boundary:
         """The boundary of a step that filters the `chosen` axes. An axis with no mode takes its default."""
         everything = range(len(self.axes))
-        is_for_all = not is_list(spec.mode) or len(spec.mode) == len(everything) != len(chosen)
-        listed = everything if is_for_all else chosen
+        lists_chosen_axes = is_list(spec.mode) and (len(spec.mode) == len(chosen) or len(spec.mode) != len(everything))
+        listed = chosen if lists_chosen_axes else everything
         given = dict(zip(listed, self.line_up(spec, "mode", listed, None)))
         for axis in chosen:
             if given[axis] is None and self.axes[axis].spans_globe:
                 given[axis] = "wrap"
                 self.graph.corrects("0.3.0", "a longitude that spans the globe was reflected at its ends")
             given[axis] = given[axis] or "reflect"
-        # The axes that it doesn't filter follow the first that it does, so that equal steps are equal.
+        # An unfiltered axis takes the mode of the first filtered one, so that equal steps compare as equal.
         modes = tuple(given[axis if axis in chosen else min(chosen)] for axis in everything)
         return Boundary(modes, spec.cval if "constant" in modes else 0.0)
 
     def origin(self, spec: Model, chosen: Sequence[int], lengths: Sequence[int]) -> list[int]:
+        """The step's origin on each of the `chosen` axes, checked against the `lengths` of its weights."""
         origin = self.line_up(spec, "origin", chosen)
-        with self.at("origin"):
-            for o, n in zip(origin, lengths):
-                if not -(n // 2) <= o <= (n - 1) // 2:
-                    raise ValueError(f"{o} lies outside weights of length {n}. Use {-(n // 2)} to {(n - 1) // 2}.")
+        for shift, length in zip(origin, lengths):
+            least, most = -(length // 2), (length - 1) // 2
+            if not least <= shift <= most:
+                cause = f"{shift} lies outside weights of length {length}."
+                raise JobError(cause, f"Use {least} to {most}.", self.where("origin"))
         return origin

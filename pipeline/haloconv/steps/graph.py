@@ -22,7 +22,7 @@ class Several:
         return cls({str(position): value for position, value in enumerate(values)})
 
     def flattened(self) -> Iterator[tuple[str, Value]]:
-        """The members of a member are named as in `hessian_0`."""
+        """Each array with its name. The members of a member are named as in `hessian_0`."""
         for name, member in self.members.items():
             if isinstance(member, Several):
                 yield from ((f"{name}_{inner}", value) for inner, value in member.flattened())
@@ -38,7 +38,7 @@ class Built(NamedTuple):
 
     result: Result
     meaning: dict[str, Any]
-    """What decides the result, in the user's terms. Fingerprints hold it.
+    """The settings that decide the result, in the user's terms. A job's fingerprint includes them.
 
     A new setting appears here only where it differs from what earlier releases did. Otherwise none of their jobs with
     this kind of step would continue.
@@ -46,6 +46,8 @@ class Built(NamedTuple):
 
 
 class Graph:
+    """The nodes of a program that is being built."""
+
     def __init__(self) -> None:
         self._numbers: dict[Node, int] = {}
         self._nodes: list[Node] = []
@@ -63,14 +65,14 @@ class Graph:
         return list(self._nodes)
 
     def add_several(self, step: Step, *sources: Value) -> tuple[Value, ...]:
-        """The step's results. An equal step on the same sources is computed once."""
+        """Add a step, and give its results. An equal step on the same sources is computed once."""
         number = self._numbers.setdefault(Node(step, sources), len(self._nodes))
         if number == len(self._nodes):
             self._nodes.append(Node(step, sources))
         return tuple(Value(number, position) for position in range(step.results))
 
     def add(self, step: Step, *sources: Value) -> Value:
-        """The same for a step with one result."""
+        """Add a step that has one result, and give that result."""
         (result,) = self.add_several(step, *sources)
         return result
 
@@ -80,7 +82,10 @@ class Graph:
         self._nodes[result.node] = Node(step, self._nodes[result.node].sources)
 
     def pruned(self, outputs: Sequence[Value]) -> tuple[list[int], tuple[Node, ...], tuple[Value, ...]]:
-        """The numbers of the nodes that the outputs need; and those nodes and the outputs, numbered afresh."""
+        """The graph without the nodes that the outputs don't need.
+
+        This gives the old numbers of the kept nodes, and then those nodes and the outputs with new numbers.
+        """
         nodes = self.nodes
         needed = {output.node for output in outputs}
         for number in reversed(range(len(nodes))):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from haloconv.steps.arithmetic import COMPARISONS
 from haloconv_workers.program import Program, Value
 from haloconv_workers.steps.expression import Expression, Tree
 from haloconv_workers.steps.linear import Linear
 
-_COMPARISONS = ("less", "less_equal", "equal", "not_equal", "isnan")
 _MAKE_NO_HOLES = ("add", "subtract", "multiply", "negative", "square", "abs", "min", "max")
 
 
@@ -33,13 +33,13 @@ def _free_results(step: Expression, sources: Sequence[bool]) -> list[bool]:
                 return all(map(is_free, operands[1:]))
             case "divide":
                 return operands[1].operation == "number" and operands[1].value != 0 and all(map(is_free, operands))
-        return operation in _COMPARISONS or (operation in _MAKE_NO_HOLES and all(map(is_free, operands)))
+        return operation in COMPARISONS or (operation in _MAKE_NO_HOLES and all(map(is_free, operands)))
 
     return list(map(is_free, step.trees))
 
 
 def is_free_of_holes(program: Program) -> bool:
-    """Whether every result is made of comparisons and numbers alone, by steps that can't give NaN."""
+    """Tell if every result is made of comparisons and numbers alone, by steps that can't give NaN."""
     free: set[Value] = set()
     for number, (step, sources) in enumerate(program.nodes):
         if isinstance(step, Expression):

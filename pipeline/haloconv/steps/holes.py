@@ -20,6 +20,8 @@ from haloconv_workers.steps.linear import Linear
 
 _ANY_WEIGHT = 1e-30
 """A hole is filled if any value lies within reach of it, so that no value's result is lost to a hole near it."""
+_MARGINAL_SHARE = 1e-5
+"""A share of valid weight that is this near to `min_weight` may fall on either side of it by rounding."""
 _HOLE = Tree("number", (), math.nan)
 
 
@@ -28,7 +30,7 @@ def _where_hole(of: int, then: Tree, otherwise: Tree) -> Tree:
 
 
 def may_make_holes(context: Context, value: Value) -> bool:
-    """Whether a value could have NaN although the input stores none. Plain filters of the input make none."""
+    """Tell if a value could have NaN although the input stores none. Plain filters of the input make none."""
     nodes = context.graph.nodes
     while value.node != INPUT:
         step, sources = nodes[value.node]
@@ -71,7 +73,7 @@ def _gaps(step: Gaps, sources: Sequence[Sampler], volume: Shape, region: Region)
     values, size = correlated(Exact(np.where(valid, x.values, 0), np.where(valid, x.size, 0)), passes)
     kept = np.isnan(sources[0](region).values) & step.preserve
     # Where the share is min_weight to within rounding, either answer is right: an infinite size says so.
-    is_marginal = np.abs(share - step.min_weight) < min(1e-5, step.min_weight / 1000)
+    is_marginal = np.abs(share - step.min_weight) < min(_MARGINAL_SHARE, step.min_weight / 1000)
     # An FFT's error in the share doesn't shrink with the share.
     of_share = np.abs(values) if step.linear.method == "separable" else np.abs(values) / share / 10
     size = np.where(is_marginal, np.inf, (size + of_share) / share)

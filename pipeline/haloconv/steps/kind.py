@@ -10,9 +10,11 @@ from haloconv.steps.graph import Built
 
 
 class StepKind(NamedTuple):
+    """One kind of step, such as `gaussian`."""
+
     settings: Any
     """The pydantic model, or annotation, of what a job gives under the kind's name."""
     build: Callable[[Context, Any], Built]
-    """Adds the step's nodes to the context's graph, given its settings. Raises JobError."""
+    """A function that takes the step's settings, and adds its nodes to the context's graph. It raises JobError."""
     description: str | None = None
-    """What the schema of job files says of it."""
+    """The step's description in the schema of job files."""

@@ -17,6 +17,7 @@ from haloconv.steps.settings import FilterSettings
 from haloconv.steps.single_times import check_several_times
 from haloconv.steps.sphere import varying_distances
 from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.steps.base import UnaryStep
 from haloconv_workers.steps.gaps import Gaps
@@ -24,26 +25,30 @@ from haloconv_workers.steps.linear import Linear
 
 
 def plain_linear(context: Context, spec: FilterSettings, stencil: Stencil, boundary: Boundary) -> Linear:
-    """Whatever `spec` says of holes."""
+    """The step that correlates with a stencil and lets holes spread, whatever `spec` says of them."""
     context.hold(stencil)
     if stencil.size <= limits.WEIGHTS:
         return Linear(stencil, boundary, spec.method)
-    with context.at("method"):
-        if spec.method not in ("auto", "separable"):
-            raise ValueError(
-                f"{spec.method} would need all {format_shape(stencil.shape)} weights at once, over the limit of "
-                f"{limits.WEIGHTS:,}. Use method auto."
-            )
+    if spec.method not in ("auto", "separable"):
+        raise JobError(
+            f"{spec.method} would need all {format_shape(stencil.shape)} weights at once, over the limit of "
+            f"{limits.WEIGHTS:,}.",
+            "Use method auto.",
+            context.where("method"),
+        )
     return Linear(stencil, boundary, "separable")
 
 
 def averages(stencil: Stencil) -> bool:
-    """Whether the weights sum to at least half of their absolute sum, so that a result is a kind of mean."""
+    """Tell if the weights sum to at least half of their absolute sum, so that a result is a kind of mean."""
     return stencil.total > 0 and 2 * stencil.total >= math.prod(float(np.abs(part).sum()) for part in stencil.parts)
 
 
 def linear_step(context: Context, spec: FilterSettings, stencil: Stencil, boundary: Boundary) -> UnaryStep:
-    """Weights that average go across holes by themselves. For any others, the caller fills the holes first."""
+    """The step that correlates with a stencil, and treats holes as `spec` says if the weights average.
+
+    For any other weights, the caller fills the holes first.
+    """
     step = plain_linear(context, spec, stencil, boundary)
     return across_holes(context, spec, step) if averages(stencil) else step
 
@@ -57,7 +62,7 @@ def across_holes(context: Context, spec: FilterSettings, step: Linear) -> UnaryS
 
 
 def filter_meaning(context: Context, spec: FilterSettings, chosen: Sequence[int]) -> dict[str, Any]:
-    """What the keys that every filter takes add to its meaning."""
+    """The part of a filter's meaning that comes from the keys that all filters share."""
     modes = [context.boundary(spec, chosen).modes[axis] for axis in chosen]
     meaning = {
         "mode": modes[0] if len(set(modes)) == 1 else modes,
@@ -69,7 +74,7 @@ def filter_meaning(context: Context, spec: FilterSettings, chosen: Sequence[int]
 
 
 def _in_pixels(context: Context, axis: int, size: float | Quantity, none: float) -> float:
-    """An axis of length 1 needs no voxel size, as there is nothing to filter along it."""
+    """A size in pixels. An axis of length 1 needs no voxel size, as there is nothing to filter along it."""
     own = context.axes[axis]
     if isinstance(size, Quantity) and own.is_single and (own.spacing is None or own.is_on_earth):
         return none
@@ -81,13 +86,13 @@ class Sizes(NamedTuple):
 
     axes: list[int]
     pixels: list[float]
-    """Where a size is in `distances`, this is its least number of pixels."""
+    """The sizes in pixels. For a size that is in `distances`, this is its least number of pixels."""
     distances: dict[int, float]
-    """In metres by axis: the sizes on the Earth whose number of pixels differs with the latitude."""
+    """The sizes on the Earth whose number of pixels differs with the latitude, in metres and by axis."""
 
 
 def fitted_sizes(context: Context, spec: FilterSettings, key: str, none: float = 0) -> Sizes:
-    """`none` is the size that leaves an axis alone."""
+    """The axes and sizes that a key such as `sigma` gives. `none` is the size that leaves an axis alone."""
     listed = context.listed(spec)
     with context.at(key):
         chosen = per_axis.axes_of_sizes(context.axes, getattr(spec, key), listed, none)

@@ -33,13 +33,16 @@ _GAIN_TOLERANCE = 0.01
 
 
 class _Measure(NamedTuple):
-    kind: Literal["number", "units", "scaled", "extra", "ratio", "other"]
-    """A plain number; in the input's units; proportional to the input; from an extra input alone; or none of these.
+    """How one value of a program relates to the input."""
 
-    A ratio comes from an extra input that has no unit, such as a primary beam.
+    kind: Literal["number", "units", "scaled", "extra", "ratio", "other"]
+    """The kind of relation.
+
+    `number` is a plain number, `units` is in the input's units, and `scaled` is proportional to the input. `extra`
+    comes from an extra input alone. `ratio` comes from an extra input that has no unit, such as a primary beam.
     """
     gain: float = math.nan
-    """The value itself for a number, and else the result for an input of 1 everywhere. NaN if it isn't known."""
+    """The value that results from an input of 1 everywhere, or NaN if that isn't known. A number's gain is itself."""
 
 
 _OTHER = _Measure("other")
@@ -47,18 +50,21 @@ _EXTRA = _Measure("extra")
 
 
 def is_one(gain: float) -> bool:
-    """Whether a filter with this gain keeps the level of its source."""
+    """Tell if a filter with this gain keeps the level of its source."""
     return abs(gain - 1) <= _GAIN_TOLERANCE
 
 
 def _times(measure: _Measure, factor: float) -> _Measure:
-    """Any factor but 1 and -1 may be a change of units, until the product is added to a value whose units are known."""
+    """The measure of a value times a number.
+
+    Any factor but 1 and -1 may be a change of units, until the product is added to a value whose units are known.
+    """
     is_scaled = measure.kind == "units" and not is_one(abs(factor))
     return _Measure("scaled" if is_scaled else measure.kind, measure.gain * factor)
 
 
 def _sum(terms: Sequence[_Measure]) -> _Measure:
-    """The terms of a sum share their units. A number may be a change of units, as from kelvin to Celsius."""
+    """The measure of a sum, whose terms share their units. A number may change units, as from kelvin to Celsius."""
     kinds = {term.kind for term in terms}
     gain = sum(term.gain for term in terms)
     if len(kinds) == 1:
@@ -108,7 +114,7 @@ def _operation(operation: str, operands: Sequence[_Measure]) -> _Measure:
 
 
 def _restores_holes(tree: Tree) -> bool:
-    """Whether a tree is `where(isnan(a), a, b)`, or the same with `nan` in place of the second `a`."""
+    """Tell if a tree is `where(isnan(a), a, b)`, or the same with `nan` in place of the second `a`."""
     if tree.operation != "where" or tree.operands[0].operation != "isnan":
         return False
     test, then, _ = tree.operands
@@ -161,7 +167,7 @@ class Radio(NamedTuple):
     """What is known of a job whose result is a radio image with a beam."""
 
     is_restored: bool
-    """Whether its filters bring the image to a beam, and so rescale values per beam to stay true."""
+    """True if the job's filters bring the image to a beam, and so rescale values per beam to stay true."""
     ratios: Collection[int]
     """The positions of the extra inputs that have no unit."""
     peers: Collection[int]
@@ -191,7 +197,7 @@ class _MeasureRules(Rules[_Measure]):
 
 
 def quantity_of(program: Program, radio: Radio | None = None) -> Quantity:
-    """What holds for all of a program's results."""
+    """The relation to the input that holds for all of a program's results."""
     given = {Value(INPUT, position): _Measure("units", 1.0) for position in (0, *(radio.peers if radio else ()))}
     given |= {Value(INPUT, position): _Measure("ratio") for position in (radio.ratios if radio else ())}
     measures = _MeasureRules(radio).follow(program.nodes, given, _EXTRA)
@@ -202,7 +208,7 @@ def quantity_of(program: Program, radio: Radio | None = None) -> Quantity:
 
 
 def only_averages(program: Program) -> bool:
-    """Whether each result is sure to lie between the least and the greatest of the input's values."""
+    """Tell if each result is sure to lie between the least and the greatest of the input's values."""
 
     def averages(step: Step) -> bool:
         if isinstance(step, Gaps):

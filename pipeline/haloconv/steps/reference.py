@@ -1,7 +1,7 @@
 """A program's result in float64, by plain means that share no code with the executor or the engines.
 
 Every value comes with a size: the result with absolute values throughout, against which rounding is judged.
-This has the steps that several kinds share.
+This module has the counterparts of the steps that several kinds share.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.unpack import Unpack
 
 _DIRECT_TAPS = 64
+"""Weights with more non-zero values than this are applied by FFT."""
 _NUDGE = 1e-5
 """The rounding of a value, as a share of its size."""
 _LEAST_WEIGHT_SIZE = float(np.finfo(np.float32).tiny) / _NUDGE
@@ -40,12 +41,14 @@ _DOUBLE_GAIN = 1e7
 
 
 class Exact(NamedTuple):
+    """Values in float64, each with the size against which its rounding is judged."""
+
     values: Array
     size: Array
 
 
 Sampler = Callable[[Region], Exact]
-"""Gives any region that lies within the volume."""
+"""A function that gives the values of any region within the volume."""
 
 
 def _index(i: int, n: int, mode: str) -> int:
@@ -61,7 +64,7 @@ def _index(i: int, n: int, mode: str) -> int:
 
 
 def padded(field: Sampler, region: Region, volume: Shape, boundary: Boundary) -> Exact:
-    """A region that may reach beyond the faces."""
+    """The values of a region that may reach beyond the faces, where the boundary gives them."""
     modes, cval = boundary
     axes = list(zip(region.spans, volume, modes))
     indices = [np.array([_index(i, n, mode) for i in range(a, b)]) for (a, b), n, mode in axes]
@@ -70,10 +73,10 @@ def padded(field: Sampler, region: Region, volume: Shape, boundary: Boundary) ->
     for box in itertools.product(*runs):
         part = field(Region.of([(int(run[0]), int(run[-1]) + 1) for run in box]))
         result = result or Exact(np.empty(region.shape, part.values.dtype), np.empty(region.shape))
-        places = [np.flatnonzero((index >= run[0]) & (index <= run[-1])) for index, run in zip(indices, box)]
-        sources = np.ix_(*(index[place] - run[0] for index, place, run in zip(indices, places, box)))
+        targets = [np.flatnonzero((index >= run[0]) & (index <= run[-1])) for index, run in zip(indices, box)]
+        sources = np.ix_(*(index[target] - run[0] for index, target, run in zip(indices, targets, box)))
         for whole, piece in zip(result, part):
-            whole[np.ix_(*places)] = piece[sources]
+            whole[np.ix_(*targets)] = piece[sources]
     assert result is not None
     for axis, ((a, b), n, mode) in enumerate(axes):
         if mode != "constant":
@@ -90,7 +93,7 @@ def _typical(sizes: Array) -> float:
 
 
 def _by_fft(x: Array, weights: Array, keeps_faint: bool) -> Array:
-    """As `correlated_within`. Values far above the typical one are filtered apart, and add only where they reach."""
+    """`correlated_within` by FFT. Values far above the typical one are filtered apart, within their reach."""
     import scipy.fft
 
     def transformed(values: Array, factors: Array) -> Array:
@@ -181,9 +184,9 @@ class ValueSampler:
 
     sample: Sampler
     dtype: DType
-    """That in which the executor holds it."""
+    """The dtype in which the executor holds the value."""
     is_stored: bool
-    """Whether it is an input, and so has no rounding error."""
+    """True if the value is an input, and so has no rounding error."""
 
     def __call__(self, region: Region) -> Exact:
         return self.sample(region)

@@ -39,13 +39,16 @@ class PointSource(NamedTuple):
     """What a point source looks like in one value of a program."""
 
     beam: Beam | Literal["input", "unstated", "unknown"] | None = None
-    """None for a value that shows no sources, such as a primary beam. An unstated beam agrees with any other."""
+    """The beam, or None for a value without sources, such as a primary beam. "unstated" agrees with any beam."""
     width: float = math.inf
     """The major axis in degrees."""
     peak: float = 1.0
-    """Its height, as a share of that in the input. NaN if that isn't known. For a number, the number's size."""
+    """The source's height as a share of its height in the input, or NaN if that isn't known. A number has its size."""
     role: Literal["image", "factor", "mask", "number"] = "image"
-    """A factor has no unit, and may be a primary beam that has an image's header. Its beam counts only in a sum."""
+    """The part that the value plays.
+
+    A factor has no unit, and may be a primary beam that has an image's header. A factor's beam counts only in a sum.
+    """
 
 
 def _joined(operands: Sequence[PointSource]) -> PointSource:
@@ -126,7 +129,7 @@ def beam_of(
 
 
 def ancestors_of(values: Iterable[Value], nodes: Sequence[Node], ends: Container[Value] = ()) -> set[Value]:
-    """These values and all that they are computed from, other than by way of the values in `ends`."""
+    """The given values and all that they are computed from. The search stops at the values in `ends`."""
     pending = list(values)
     seen = set(pending)
     while pending:

@@ -9,13 +9,18 @@ from typing import NamedTuple
 
 from haloconv.steps.graph import Result, Several
 from haloconv.steps.syntax import Reference
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.program import INPUT, Value
+
+_MOST_CHOICES_SHOWN = 12
 
 
 @dataclass(eq=False)
 class Binding:
+    """The result that a name stands for."""
+
     result: Result | None
-    """None if the step that makes it is wrong. Steps that read it are then checked as if it were the input."""
+    """The result is None if its step has a fault. Later steps are then checked as if they read the input."""
     is_read: bool = False
 
 
@@ -24,22 +29,23 @@ def _picked(result: Result, reference: Reference, count: int) -> Result:
     whole = Reference(reference.name, reference.picks[:count])
     pick = reference.picks[count]
     if not isinstance(result, Several):
-        raise ValueError(f"{whole} is a single array, so there is nothing to pick from. Leave the brackets out.")
+        raise JobError(f"{whole} is a single array, so there is nothing to pick from.", "Leave the brackets out.")
     members = list(result.members.values())
     if isinstance(pick, int) and -len(members) <= pick < len(members):
         return members[pick]
     if isinstance(pick, str) and pick in result.members:
         return result.members[pick]
-    raise ValueError(f"{whole} has no result {pick!r}. Pick one of {_choices(whole, result)}.")
+    raise JobError(f"{whole} has no result {pick!r}.", f"Pick one of {_choices(whole, result)}.")
 
 
 def _choices(whole: Reference, result: Several) -> str:
     picks = (position if name == str(position) else name for position, name in enumerate(result.members))
-    return ", ".join(str(Reference(whole.name, (*whole.picks, pick))) for pick in itertools.islice(picks, 12))
+    shown = itertools.islice(picks, _MOST_CHOICES_SHOWN)
+    return ", ".join(str(Reference(whole.name, (*whole.picks, pick))) for pick in shown)
 
 
 class Scope(NamedTuple):
-    """Its methods raise ValueError."""
+    """The names that one step can use."""
 
     bindings: Mapping[str, Binding]
 
@@ -48,10 +54,11 @@ class Scope(NamedTuple):
         return Scope({**self.bindings, name: value})
 
     def result(self, reference: Reference) -> Result:
+        """The result that a reference names, which then counts as read."""
         if reference.name not in self.bindings:
-            raise ValueError(
-                f'"{reference.name}" is neither an earlier step\'s name nor an extra input. The names here are '
-                f"{', '.join(self.bindings)}."
+            raise JobError(
+                f'"{reference.name}" is neither an earlier step\'s name nor an extra input.',
+                f"The names here are {', '.join(self.bindings)}.",
             )
         found = self.bindings[reference.name]
         found.is_read = True
@@ -62,11 +69,10 @@ class Scope(NamedTuple):
         return result
 
     def value(self, reference: Reference) -> Value:
-        """A single array."""
+        """The single array that a reference names."""
         if isinstance(result := self.result(reference), Several):
-            raise ValueError(
-                f"{reference} has {len(result.members)} results, and one is needed here. Pick it, in compute or with "
-                "of: "
-                f"{_choices(reference, result)}."
+            raise JobError(
+                f"{reference} has {len(result.members)} results, and one is needed here.",
+                f"Pick it, in compute or with of: {_choices(reference, result)}.",
             )
         return result

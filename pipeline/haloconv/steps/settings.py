@@ -9,6 +9,7 @@ from pydantic import Field, PlainValidator, ValidationError, WithJsonSchema, mod
 
 from haloconv.axes.per_axis import is_list
 from haloconv.settings.fields import AnyCase, Model, Number, OptionalLengths, axis_key, per_axis, shown
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.problem import Method
 
 _MODE_ALIASES = {"grid-mirror": "reflect", "grid-wrap": "wrap", "grid-constant": "constant"}
@@ -18,13 +19,13 @@ _MODES = ["reflect", "mirror", "nearest", "wrap", "constant", *_MODE_ALIASES]
 def _mode(value: Any) -> str:
     name = value.strip().lower() if isinstance(value, str) else None
     if name not in _MODES:
-        raise ValueError(f"expected 'reflect', 'mirror', 'nearest', 'wrap' or 'constant', got {shown(value)}.")
+        raise JobError(f"expected 'reflect', 'mirror', 'nearest', 'wrap' or 'constant', got {shown(value)}.")
     return _MODE_ALIASES.get(name, name)
 
 
 def _axis_list(value: Any) -> tuple[int | str, ...] | None:
     if value is not None and is_list(value) and len(value) == 0:
-        raise ValueError("the list is empty. Name at least one axis, or leave the key out.")
+        raise JobError("the list is empty.", "Name at least one axis, or leave the key out.")
     return None if value is None else tuple(map(axis_key, value if is_list(value) else [value]))
 
 
@@ -44,29 +45,31 @@ class FilterSettings(Model):
     axes: AxisList = None
     """The axes to filter, by name or position."""
     method: Annotated[Method, AnyCase] = "auto"
-    """Changes the speed, not the answer."""
+    """How the filter is computed. The method changes the speed, and not the answer."""
     nan: Annotated[Literal["propagate", "interpolate", "preserve"], AnyCase] = "propagate"
-    """Whether NaN spreads, is filled in from its neighbours, or is left out of them and kept."""
+    """What happens to NaN: it spreads, it is filled in from its neighbours, or it is left out and kept."""
     min_weight: Annotated[Number, Field(gt=0, le=1)] = 0.01
     """With interpolate or preserve, an output is NaN where less of the weight than this is valid."""
 
 
 class SmoothSettings(FilterSettings):
+    """The keys of the filters whose weights have tails."""
+
     truncate: Annotated[Number, Field(ge=0, allow_inf_nan=False)] = 4.0
     """Where the weights end, in sigmas."""
     radius: OptionalLengths = None
-    """Where the weights end, in pixels or with a unit. It takes the place of `truncate`."""
+    """Where the weights end, in pixels or with a unit. It overrides `truncate`."""
 
 
 class GaussianWidthSettings(SmoothSettings):
     """The keys of the steps that take a Gaussian's derivatives."""
 
     sigma: OptionalLengths = None
-    """In pixels or with a unit: one value, a list, or a mapping from axis names."""
+    """The standard deviation, in pixels or with a unit: one value, a list, or a mapping from axis names."""
     fwhm: OptionalLengths = None
-    """The full width at half maximum, in place of `sigma`."""
+    """The full width at half maximum, as an alternative to `sigma`."""
     derivatives: Annotated[Literal["pixel", "physical", "normalized"], AnyCase] = "pixel"
-    """Whether a derivative is per pixel, per unit of length, or per sigma."""
+    """The scale of a derivative: per pixel, per unit of length, or per sigma."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -75,7 +78,7 @@ class GaussianWidthSettings(SmoothSettings):
         if not isinstance(data, Mapping) or (data.get("sigma") is None) != (data.get("fwhm") is None):
             return validate(data)
         if data.get("sigma") is not None:
-            raise ValueError("sigma and fwhm both give the width. Keep one.")
+            raise JobError("sigma and fwhm both give the width.", "Keep one.")
         faults: list[Any] = [{"type": "missing", "loc": ("sigma",), "input": data}]
         try:
             validate(data)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from haloconv.axes.axis import Axes, label
+from haloconv_workers.core.errors import JobError
 
 JOIN_TIMES = (
     "join the files into one first, as cdo mergetime or ncrcat do, or give xarray.open_mfdataset's array as the "
@@ -14,10 +15,11 @@ JOIN_TIMES = (
 
 
 def check_several_times(axes: Axes, filtered: Iterable[int], volume: str) -> None:
-    """Raise ValueError if one of the `filtered` axes is a time axis of length 1."""
+    """Refuse a time axis of length 1 among the `filtered` axes."""
     for axis in filtered:
         if axes[axis].kind == "time" and axes[axis].is_single:
-            raise ValueError(
+            raise JobError(
                 f"{volume} has only one entry along {label(axes, axis)}, so a filter along that axis has nothing to "
-                f"combine. Leave the axis out. To filter across several files, {JOIN_TIMES}."
+                "combine.",
+                f"Leave the axis out. To filter across several files, {JOIN_TIMES}.",
             )

@@ -1,4 +1,4 @@
-"""Parses the expressions of `compute` and `of`. Raises ValueError.
+"""Parses the expressions of `compute` and `of`.
 
 Python's parser gives the syntax tree, of which only what is listed here is accepted. Nothing is evaluated as Python.
 """
@@ -20,6 +20,7 @@ import numpy as np
 
 from haloconv.base import limits
 from haloconv.settings.fields import shown
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.formula import OPERATIONS
 from haloconv_workers.steps.expression import Tree, source_tree
 
@@ -28,7 +29,7 @@ FUNCTIONS: dict[str, int] = {
     **dict.fromkeys(("min", "max", "hypot", "arctan2"), 2),
     **dict.fromkeys(("clip", "where"), 3),
 }
-"""With their numbers of arguments. `min`, `max` and `hypot` also take more."""
+"""The functions, with their numbers of arguments. `min`, `max` and `hypot` also take more."""
 CONSTANTS = {"nan": math.nan, "pi": math.pi, "inf": math.inf}
 _ARITHMETIC: dict[type[ast.AST], str] = {
     ast.Add: "add",
@@ -48,7 +49,7 @@ _COMPARISONS: dict[type[ast.AST], tuple[str, bool]] = {
     ast.Eq: ("equal", False),
     ast.NotEq: ("not_equal", False),
 }
-"""The operation, and whether its operands change places."""
+"""For each comparison: its operation, and True if the operands are swapped."""
 _HINTS: dict[type[ast.AST], str] = {
     ast.BitXor: "Write a power as **.",
     ast.IfExp: "Use where(condition, a, b).",
@@ -70,22 +71,20 @@ class Reference(NamedTuple):
 
 class ParsedExpression(NamedTuple):
     text: str
-    """With Python's usual spacing."""
+    """The expression, with Python's usual spacing."""
     tree: Tree
     references: tuple[Reference, ...]
-    """What the tree's sources stand for."""
+    """The results that the tree's sources stand for."""
 
 
 def _syntax_tree(text: str) -> ast.expr:
     if len(text) > limits.EXPRESSION_LENGTH:
-        raise ValueError(f"it has over {limits.EXPRESSION_LENGTH:,} characters. Split it into several steps.")
+        raise JobError(f"it has over {limits.EXPRESSION_LENGTH:,} characters.", "Split it into several steps.")
     try:
         with warnings.catch_warnings(action="ignore"):
             root = ast.parse(text.translate(_PLAIN).strip(), mode="eval").body
     except SyntaxError as error:
-        raise ValueError(
-            f"{shown(text)} is not an expression: {error.msg}, at character {error.offset or 1}."
-        ) from None
+        raise JobError(f"{shown(text)} is not an expression: {error.msg}, at character {error.offset or 1}.") from None
     except (RecursionError, MemoryError):
         root = None
     level: list[ast.AST] = [] if root is None else [root]
@@ -95,9 +94,9 @@ def _syntax_tree(text: str) -> ast.expr:
         depth += 1
         level = [child for node in level for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
     if root is None or parts > limits.EXPRESSION_PARTS or depth > limits.EXPRESSION_DEPTH:
-        raise ValueError(
-            f"it has over {limits.EXPRESSION_PARTS} parts, or nests over {limits.EXPRESSION_DEPTH} deep. Split it into "
-            "several steps."
+        raise JobError(
+            f"it has over {limits.EXPRESSION_PARTS} parts, or nests over {limits.EXPRESSION_DEPTH} deep.",
+            "Split it into several steps.",
         )
     return root
 
@@ -110,8 +109,8 @@ def _reference(node: ast.expr) -> Reference:
             if type(pick := ast.literal_eval(node.slice)) in (int, str):
                 name, picks = _reference(node.value)
                 return Reference(name, (*picks, pick))
-    raise ValueError(
-        f'{shown(ast.unparse(node))} names no result. Give a name, or pick among results as in x[0] or x["edges"].'
+    raise JobError(
+        f"{shown(ast.unparse(node))} names no result.", 'Give a name, or pick among results as in x[0] or x["edges"].'
     )
 
 
@@ -124,7 +123,7 @@ def _number(value: complex) -> Tree:
 
 
 def _operation(name: str, *operands: Tree) -> Tree:
-    """Real numbers alone are worked out here, in float64."""
+    """The tree of one operation. An operation on real numbers alone is worked out at once, in float64."""
     if name in OPERATIONS and all(operand.operation == "number" and not operand.value.imag for operand in operands):
         with np.errstate(all="ignore"):
             return _number(float(OPERATIONS[name](*(np.float64(operand.value.real) for operand in operands))))
@@ -151,7 +150,7 @@ class _Translator:
                 try:
                     return _number(complex(value) if value.imag else float(value.real))
                 except OverflowError:
-                    raise ValueError("a number in it is too large. Check its digits.") from None
+                    raise JobError("a number in it is too large.", "Check its digits.") from None
             case ast.Name(id=name) if name in CONSTANTS:
                 return _number(CONSTANTS[name])
             case ast.Name() | ast.Subscript():
@@ -175,13 +174,14 @@ class _Translator:
                 return self._call(name, node.args)
         culprit = node.func if isinstance(node, ast.Call) else getattr(node, "op", node)
         hint = _HINTS.get(type(culprit), f"Use arithmetic, comparisons and {', '.join(FUNCTIONS)}.")
-        raise ValueError(f"{shown(ast.unparse(node))} is not allowed in an expression. {hint}")
+        raise JobError(f"{shown(ast.unparse(node))} is not allowed in an expression.", hint)
 
     def _condition(self, node: ast.expr) -> Tree:
         if not _is_condition(node):
-            raise ValueError(
-                f"&, | and ~ join comparisons, and {shown(ast.unparse(node))} is none. Write as in (x > 1) & (x < 5). "
-                "To test bits, write dq % 2 == 1 for dq & 1, and dq // 4 % 2 == 1 for dq & 4."
+            raise JobError(
+                f"&, | and ~ join comparisons, and {shown(ast.unparse(node))} is none.",
+                "Write as in (x > 1) & (x < 5). "
+                "To test bits, write dq % 2 == 1 for dq & 1, and dq // 4 % 2 == 1 for dq & 4.",
             )
         return self.tree(node)
 
@@ -194,14 +194,14 @@ class _Translator:
 
     def _call(self, name: str, arguments: list[ast.expr]) -> Tree:
         if name not in FUNCTIONS:
-            raise ValueError(f'there is no function "{name}". The functions are {", ".join(FUNCTIONS)}.')
+            raise JobError(f'there is no function "{name}".', f"The functions are {', '.join(FUNCTIONS)}.")
         operands = list(map(self.tree, arguments))
         if name in ("min", "max", "hypot") and len(operands) >= 2:
             return functools.reduce(functools.partial(_operation, name), operands)
         if len(operands) != FUNCTIONS[name]:
-            raise ValueError(
-                f"{name} works value by value, and takes {FUNCTIONS[name]} here, not {len(operands)}. Give that many "
-                "arguments."
+            raise JobError(
+                f"{name} works value by value, and takes {FUNCTIONS[name]} here, not {len(operands)}.",
+                "Give that many arguments.",
             )
         if name == "clip":
             return _operation("min", _operation("max", *operands[:2]), operands[2])
@@ -213,16 +213,17 @@ def parse_expression(text: str) -> ParsedExpression:
     translator = _Translator()
     tree = translator.tree(root)
     if not 1 <= len(translator.references) <= limits.EXPRESSION_OPERANDS:
-        raise ValueError(
-            f"it reads {len(translator.references)} arrays. Use between 1 and {limits.EXPRESSION_OPERANDS}, such as x."
+        raise JobError(
+            f"it reads {len(translator.references)} arrays.",
+            f"Use between 1 and {limits.EXPRESSION_OPERANDS}, such as x.",
         )
     return ParsedExpression(ast.unparse(root), tree, tuple(translator.references))
 
 
 def checked_name(name: str) -> str:
-    """A name for a result or an extra input."""
+    """Check that a name suits a result or an extra input, and return it."""
     if not name.isidentifier() or keyword.iskeyword(name) or unicodedata.normalize("NFKC", name) != name:
-        raise ValueError(f"{shown(name)} can't stand in an expression. Use plain letters, digits and _.")
+        raise JobError(f"{shown(name)} can't stand in an expression.", "Use plain letters, digits and _.")
     if name in ("x", "input", *FUNCTIONS, *CONSTANTS):
-        raise ValueError(f'"{name}" already has a meaning in expressions. Choose another name.')
+        raise JobError(f'"{name}" already has a meaning in expressions.', "Choose another name.")
     return name

@@ -53,7 +53,7 @@ class GridMap(NamedTuple):
 
     shape: Shape
     matrix: tuple[Vector, ...]
-    """One row for each axis of the source."""
+    """The matrix has one row for each axis of the source."""
     offset: Vector
 
     @classmethod
@@ -101,4 +101,4 @@ class Reach(NamedTuple):
     offset: int
     halo: int
     wraps: bool = False
-    """Whether the halo goes on round the faces."""
+    """True if the halo goes on round the faces."""

@@ -19,6 +19,7 @@ from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.choice import Choice
 
 _MOST_PIECES = 4096
+"""A region may run over so many copies of a volume that wraps."""
 
 
 class Slab(NamedTuple):
@@ -39,7 +40,7 @@ class Estimate(NamedTuple):
     """What a step costs on one block.
 
     The memory must also hold for every other block of that shape which lies alike toward the volume's faces. So a step
-    whose weights depend on the place counts the costliest weights, wherever they apply.
+    whose weights depend on the position counts the costliest weights, wherever they apply.
     """
 
     choices: tuple[Choice, ...]
@@ -47,7 +48,7 @@ class Estimate(NamedTuple):
     scratch: int
     """Bytes of temporary memory on the device."""
     host_scratch: int = 0
-    """The same on the host, for a step that leaves the device."""
+    """Bytes of temporary memory on the host, for a step that leaves the device."""
     spectra: int = 0
     """Bytes of transformed weights that the step may leave in the CPU's cache."""
 
@@ -58,7 +59,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def in_turn(cls, parts: Sequence[Estimate], held: int = 0) -> Estimate:
-        """Parts that run one after another, while `held` bytes stay allocated."""
+        """The cost of parts that run one after another, while `held` bytes stay allocated."""
         choices = tuple(choice for part in parts for choice in part.choices)
         return cls(
             choices,
@@ -96,7 +97,8 @@ def cut_at_faces(region: Region, lengths: Sequence[int | None]) -> list[Region]:
     if math.prod(map(len, cuts)) > _MOST_PIECES:
         raise JobError(
             f"a step in wrap mode reaches over more than {_MOST_PIECES:,} copies of the volume, and follows a step "
-            "in another mode. Use smaller weights, or run the two as separate jobs."
+            "in another mode.",
+            "Use smaller weights, or run the two as separate jobs.",
         )
     return list(map(Region.of, itertools.product(*cuts)))
 
@@ -119,7 +121,7 @@ class Step(ABC):
 
     @property
     def hides_blocks(self) -> bool:
-        """Whether it surely gives the same result in blocks as on a whole volume."""
+        """True if the step surely gives the same result in blocks as on a whole volume."""
         return True
 
     @property
@@ -132,7 +134,7 @@ class Step(ABC):
         return None
 
     def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
-        """The dtype that it writes, when the arithmetic is `real`."""
+        """The dtype that the step writes, when the arithmetic is `real`."""
         return np.result_type(real, np.complex64) if any(source.kind == "c" for source in sources) else real
 
     def grid_map(self, volume: Shape) -> GridMap:
@@ -153,14 +155,14 @@ class Step(ABC):
 
     @abstractmethod
     def estimate(self, device: Device, volume: Shape, sources: Sequence[Slab], targets: Sequence[Slab]) -> Estimate:
-        """What `bind` would choose, and its cost."""
+        """The methods that `bind` would choose, and their cost."""
 
     @abstractmethod
     def of_constants(self, values: Sequence[float]) -> float | None:
         """For sources that each have one value everywhere: the value of all results, if that is known."""
 
     def needs(self, wanted: Region, volume: Shape) -> Region:
-        """What `wanted` needs of each source. It stops at a face, unless the step must wrap round it."""
+        """The region of each source that `wanted` needs. It stops at a face, unless the step must wrap round it."""
         ndim = len(volume)
         spans = []
         for (start, stop), length, reach, wraps in zip(wanted.spans, volume, self.reach(ndim), self.wraps(ndim)):
@@ -171,7 +173,7 @@ class Step(ABC):
         return Region.of(spans)
 
     def pieces(self, wanted: Region, volume: Shape) -> list[Region]:
-        """Cut `wanted` at the faces where the step has a boundary. They lie inside it when a later step wraps."""
+        """Cut `wanted` at the faces where the step has a boundary. `wanted` has faces inside if a later step wraps."""
         ndim = len(volume)
         axes = zip(volume, self.reach(ndim), self.wraps(ndim))
         return cut_at_faces(wanted, [length if reach and not wraps else None for length, reach, wraps in axes])

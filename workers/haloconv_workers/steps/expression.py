@@ -104,12 +104,14 @@ _IN_WORDS = {"less": "< and >", "less_equal": "<= and >=", "floor_divide": "//",
 
 @dataclass(frozen=True)
 class Expression(PointwiseStep):
+    """A step that computes each of its results from its sources, voxel by voxel."""
+
     trees: tuple[Tree, ...]
-    """One for each result."""
+    """The expression of each result."""
     wide: bool = False
-    """Whether the results are float64 whatever the program's arithmetic is."""
-    place: str = field(default="steps", compare=False)
-    """How messages name it."""
+    """True if the results are float64 whatever the program's arithmetic is."""
+    where: str = field(default="steps", compare=False)
+    """The step's location in the job, for messages."""
 
     @property
     def results(self) -> int:
@@ -147,7 +149,8 @@ class Expression(PointwiseStep):
             return Scalar(call(operation, *(operand.real for operand in operands)))
         if operation not in _COMPLEX:
             raise JobError(
-                f"{self.place}: {_IN_WORDS.get(operation, operation)} can't take complex values. Take their abs, real "
-                "or imag first."
+                f"{_IN_WORDS.get(operation, operation)} can't take complex values.",
+                "Take their abs, real or imag first.",
+                self.where,
             )
         return _COMPLEX[operation](*operands)

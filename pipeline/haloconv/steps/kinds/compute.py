@@ -14,6 +14,7 @@ from haloconv.steps.graph import Built
 from haloconv.steps.kind import StepKind
 from haloconv.steps.reference import Exact, Sampler, exact_results, through, with_fft_rounding
 from haloconv.steps.syntax import parse_expression
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.formula import OPERATIONS
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.expression import Expression, Tree
@@ -21,7 +22,8 @@ from haloconv_workers.steps.expression import Expression, Tree
 
 def _text(value: Any) -> str:
     if not isinstance(value, str):
-        raise ValueError(f'expected an expression as text, as in "x / flat", got {shown(value)}. Put quotes round it.')
+        cause = f'expected an expression as text, as in "x / flat", got {shown(value)}.'
+        raise JobError(cause, "Put quotes round it.")
     parse_expression(value)
     return value
 
@@ -30,16 +32,18 @@ def _build(context: Context, text: str) -> Built:
     parsed = parse_expression(text)
     with context.at(""):
         sources = list(map(context.scope.value, parsed.references))
-    step = Expression((parsed.tree,), place=context.where(""))
+    step = Expression((parsed.tree,), where=context.where(""))
     return Built(context.graph.add(step, *sources), {"expression": parsed.text})
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {**OPERATIONS, "square": np.square, "real": np.real, "imag": np.imag}
 _JUMPS = ("less", "less_equal", "equal", "not_equal", "floor_divide", "remainder")
+_DOUBTFUL_CONDITION = 1e-4
+"""A condition may be zero but for rounding if it is under this share of its size."""
 
 
 def _exact(tree: Tree, sources: Sequence[Exact]) -> Exact:
-    """With NumPy's own complex arithmetic."""
+    """The float64 value of a tree, by NumPy's own complex arithmetic."""
     if tree.operation == "source":
         return sources[int(tree.value.real)]
     if tree.operation == "number":
@@ -48,7 +52,7 @@ def _exact(tree: Tree, sources: Sequence[Exact]) -> Exact:
     if tree.operation == "where":
         condition, chosen, other = operands
         is_true = condition.values != 0
-        unsure = (np.abs(condition.values) < 1e-4 * condition.size) | np.isinf(condition.size)
+        unsure = (np.abs(condition.values) < _DOUBTFUL_CONDITION * condition.size) | np.isinf(condition.size)
         size = np.where(unsure, np.inf, np.where(is_true, chosen.size, other.size))
         return Exact(np.where(is_true, chosen.values, other.values), size)
     function = _FUNCTIONS[tree.operation]
