@@ -15,6 +15,9 @@ from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.core.stencil import Stencil
 
 Method = Literal["auto", "direct", "separable", "fft", "patch_fft", "block_fft"]
+"""The ways to correlate."""
+RankMethod = Literal["auto", "network", "histogram", "bisection", "running"]
+"""The ways to compute a rank filter: sorting networks, a sliding histogram, bisection, and running extremes."""
 
 
 class Problem(NamedTuple):
@@ -82,7 +85,7 @@ class Finish(NamedTuple):
 class Scheme:
     """One way to solve a problem, costed without touching the device."""
 
-    method: Method
+    method: Method | RankMethod
     detail: str
     seconds: float
     scratch: int

@@ -54,23 +54,32 @@ def offers(device: Device, problem: Problem, method: Method) -> Iterator[Scheme]
             )
 
 
-@functools.lru_cache(maxsize=256)
-def choose(device: Device, problem: Problem, method: Method) -> Choice:
-    """The scheme with the least estimated time."""
-    best: dict[Method, Scheme] = {}
-    for scheme in sorted(offers(device, problem, method), key=lambda scheme: scheme.seconds):
+def quickest(schemes: Iterable[Scheme]) -> Choice | None:
+    """The scheme with the least estimated time, or None if there are no schemes."""
+    best: dict[str, Scheme] = {}
+    for scheme in sorted(schemes, key=lambda scheme: scheme.seconds):
         best.setdefault(scheme.method, scheme)
     if not best:
-        size = "x".join(map(str, problem.stencil.shape))
-        raise JobError(
-            f"method {method} needs {_NEEDS.get(method, 'smaller weights')}; these are {size} weights in "
-            f"{problem.dtype} on {device.name}. Use method auto."
-        )
+        return None
     first, *others = best.values()
     if not others:
         return Choice(first, "as asked")
     rivals = ", ".join(f"{scheme.method} {scheme.seconds / first.seconds:.1f}x" for scheme in others)
     return Choice(first, f"least estimated time ({rivals} as long)")
+
+
+@functools.lru_cache(maxsize=256)
+def choose(device: Device, problem: Problem, method: Method) -> Choice:
+    """The quickest scheme for a correlation that `method` allows."""
+    choice = quickest(offers(device, problem, method))
+    if choice is None:
+        size = "x".join(map(str, problem.stencil.shape))
+        raise JobError(
+            f"method {method} needs {_NEEDS.get(method, 'smaller weights')}; these are {size} weights in "
+            f"{problem.dtype} on {device.name}.",
+            "Use method auto.",
+        )
+    return choice
 
 
 def correlator(runtime: Runtime, problem: Problem, method: Method) -> Operation:
