@@ -26,6 +26,7 @@ from haloconv.steps.context import Notes
 from haloconv.steps.quantity import Quantity
 from haloconv.steps.resolution import Resolution, follow_resolution
 from haloconv.stores.store import WritableStore, join
+from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape, ceil_div
 from haloconv_workers.steps.unpack import storable
@@ -102,6 +103,12 @@ class ImageRequest:
     where: Callable[[str], str]
     quantity: Quantity
     nodata: Nodata
+    grid: GridMap | None = None
+    """How the result's grid lies on the input's selection. By default it is the selection's own grid."""
+    statistics: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """Each statistic that binned or reduced the result, in order, with the axes that it was taken along."""
+    name: str | None = None
+    """The result's name, if the output's `of` gives one and the result has an array of its own."""
 
     @functools.cached_property
     def selected(self) -> Selected:

@@ -14,63 +14,86 @@ from haloconv.base.extras import require
 from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.formats.protocol import OutputFormat
 from haloconv.outputs.image import ImageRequest, Level, OutputImage
+from haloconv.outputs.tables import Table
 from haloconv.settings.output import Output
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 
 Piece = tuple[Region, Array]
+"""A box of an array, with its values."""
 
 _ZARR_KEYS = ("chunks", "shards", "zarr_format", "format")
 
 
-class Content(NamedTuple):
+class FileContent(NamedTuple):
     """All that goes into one file."""
 
     spec: Output
     images: Sequence[OutputImage]
     provenance: dict[str, Any]
     pieces: Callable[[Level], Iterator[Piece]]
-    """An array's values, a few megabytes at a time. `tiling.pieces_of` says in what order."""
+    """Gives an array's values, a few megabytes at a time, in the order of `tiling.pieces_of`."""
+    table: Table | None = None
+    """The table, in a file that has no images."""
+
+
+Content = FileContent
 
 
 class FileFormat(OutputFormat):
+    """A format whose output is a single file."""
+
     title: str
     suffixes: tuple[str, ...]
     library: tuple[str, str]
-    """The module that writes it, and the extra that installs that."""
+    """The module that writes the format, and the extra that installs that module."""
     dtypes: tuple[str, ...]
     compressors: Mapping[str, str] = MappingProxyType({})
-    """Its library's name for each compressor that it has."""
+    """The library's name for each compressor that the format has."""
     has_pyramid = False
     holds_several = False
+    """True if one file can hold the results of several input images."""
     needs_utf8_path = False
+    sidecar_suffixes: tuple[str, ...] = (".aux.xml", ".ovr", ".ovr.aux.xml", ".msk", ".msk.aux.xml", ".msk.ovr")
+    """The endings that, after a file's whole name, give the names of the files that readers take as part of it.
+
+    The default has GDAL's, for statistics and a CRS, for overviews and for a mask.
+    """
 
     @abstractmethod
     def recognises(self, head: bytes) -> bool:
-        """Whether a file that begins so is of this format."""
+        """Tell from a file's first bytes if it is of this format."""
 
     @abstractmethod
-    def arrange_checked(self, request: ImageRequest) -> OutputImage:
-        """Arrange an image whose dtype and settings suit the format. Raises ValueError for what it can't hold."""
+    def arrange_in_file(self, request: ImageRequest) -> OutputImage:
+        """Put a result's axes in the file's order, and prepare its header.
+
+        The dtype and the settings are known to suit the format. Raises JobError for whatever else it can't hold.
+        """
 
     @abstractmethod
-    def write(self, path: str, content: Content) -> None:
-        """Write a new file, with memory that doesn't grow with it."""
+    def write(self, path: str, content: FileContent) -> None:
+        """Write a new file, with memory that doesn't grow with the file."""
 
     @abstractmethod
     def check_whole(self, path: str) -> None:
-        """Raise an error that says why, unless the file holds all that its headers promise. No value is read."""
+        """Raise an error that says why, unless the file holds all that its headers promise. No voxel is read."""
 
     @abstractmethod
     def read_provenance(self, path: str) -> str | None:
         """The JSON that `write` put into a file of this format."""
+
+    def is_own_sidecar(self, sidecar: str) -> bool:
+        """Tell if a sidecar is only haloconv's record of a file, so that nothing is lost when it is replaced."""
+        return False
 
     def input_keys(self, images: Sequence[OutputImage], image: int, level: int) -> dict[str, Any]:
         """The keys of a job's `input` that choose one array of the file."""
         return {}
 
     def module(self) -> Any:
+        """The library that writes the format. Raises JobError if it is not installed."""
         return require(*self.library, f"Writing {self.title}")
 
     def is_chosen(self, spec: Output, dataset: Dataset) -> bool:
@@ -80,52 +103,46 @@ class FileFormat(OutputFormat):
         return f"{self.title} file"
 
     def compression(self, spec: Output) -> str | None:
+        """The library's name for the job's compressor, if the job asks for one."""
         return self.compressors.get(spec.compressor.name) if spec.compressor else None
 
-    def _check_settings(self, request: ImageRequest) -> None:
-        spec = request.spec
+    def check_settings(self, spec: Output, where: Callable[[str], str]) -> None:
+        """Raise JobError for a key of the output that the format has no use for."""
         for key in _ZARR_KEYS:
             if getattr(spec, key):
-                raise JobError(
-                    f"{request.where(f'output.{key}')}: this key is for Zarr, and the path's suffix asks for "
-                    f"{self.title}. Leave the key out."
-                )
+                cause = f"this key is for Zarr, and the path's suffix asks for {self.title}."
+                raise JobError(cause, "Leave the key out.", where(f"output.{key}"))
         if spec.pyramid not in (None, 1) and not self.has_pyramid:
-            raise JobError(
-                f"{request.where('output.pyramid')}: {self.title} has no pyramid. Leave the key out, or end the path "
-                "in .ome.tif or .zarr."
-            )
-        if spec.compressor and spec.compressor.name not in ("none", *self.compressors):
-            raise JobError(
-                f"{request.where('output.compressor')}: {self.title} is not written with {spec.compressor.name}. "
-                f"Use {' or '.join(('none', *self.compressors))}."
-            )
-        if request.dtype.name not in self.dtypes:
-            remedy = (
-                "Take its abs, real or imag with compute, or end the path in .zarr"
-                if request.dtype.kind == "c" and "complex64" not in self.dtypes
-                else f"Give one of {', '.join(self.dtypes)}, or choose another format"
-            )
-            raise JobError(
-                f"{request.where('output.dtype')}: the result is {request.dtype}, which {self.title} can't hold. "
-                f"{remedy}."
-            )
+            remedy = "Leave the key out, or end the path in .ome.tif or .zarr."
+            raise JobError(f"{self.title} has no pyramid.", remedy, where("output.pyramid"))
+        choices = ("none", *self.compressors)
+        if spec.compressor and spec.compressor.name not in choices:
+            cause = f"{self.title} is not written with {spec.compressor.name}."
+            raise JobError(cause, f"Use {' or '.join(choices)}.", where("output.compressor"))
+
+    def _check_dtype(self, request: ImageRequest) -> None:
+        if request.dtype.name in self.dtypes:
+            return
+        remedy = f"Give one of {', '.join(self.dtypes)}, or choose another format."
+        if request.dtype.kind == "c" and "complex64" not in self.dtypes:
+            remedy = "Take its abs, real or imag with compute, or end the path in .zarr."
+        cause = f"the result is {request.dtype}, which {self.title} can't hold."
+        raise JobError(cause, remedy, request.where("output.dtype"))
 
     def arrange(self, request: ImageRequest) -> OutputImage:
         self.module()
-        self._check_settings(request)
-        try:
-            return self.arrange_checked(request)
-        except JobError:
-            raise
-        except ValueError as error:
-            raise JobError(f"{request.where('output')}: {error}") from None
+        self.check_settings(request.spec, request.where)
+        self._check_dtype(request)
+        with located(request.where("output")):
+            return self.arrange_in_file(request)
 
     def check_together(self, images: Sequence[OutputImage]) -> None:
-        if len(images) > 1 and not self.holds_several:
-            raise ValueError(
-                f"the input has {len(images):,} images, and one {self.title} file is written from one. Put {{name}} "
-                "in the path to give each variable or series a file, or end the path in .ome.tif, .nc or .zarr."
+        count = len({id(output.image) for output in images})
+        if count > 1 and not self.holds_several:
+            raise JobError(
+                f"the input has {count:,} images, and one {self.title} file is written from one.",
+                "Put {name} in the path to give each variable or series a file, or end the path in .ome.tif, .nc or "
+                ".zarr.",
             )
 
 
@@ -136,7 +153,7 @@ def check_length(path: str, needed: int) -> None:
 
 
 def is_utf8(text: str) -> bool:
-    """Whether text can be stored as UTF-8. Python keeps the bytes of a name in another encoding as surrogates."""
+    """Tell if text can be stored as UTF-8. Python keeps the bytes of a name in another encoding as surrogates."""
     return text.encode(errors="replace").decode() == text
 
 
@@ -146,7 +163,8 @@ def write_values(path: str, offset: int, shape: Shape, pieces: Iterable[Piece]) 
         for region, values in pieces:
             first = int(np.ravel_multi_index(region.start, shape))
             has_whole_rows = region.shape[-1] == shape[-1]
-            stretches = np.ascontiguousarray(values).reshape(-1, values.size if has_whole_rows else region.shape[-1])
+            stretch_length = values.size if has_whole_rows else region.shape[-1]
+            stretches = np.ascontiguousarray(values).reshape(-1, stretch_length)
             for row, stretch in enumerate(stretches):
                 file.seek(offset + (first + row * shape[-1]) * values.itemsize)
                 file.write(stretch.view(np.uint8).data)

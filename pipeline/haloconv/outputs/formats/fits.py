@@ -11,7 +11,7 @@ from typing import Any
 from haloconv.inputs.conventions.fits_extensions import PROVENANCE_PREFIX
 from haloconv.inputs.model.description import Card, Selected
 from haloconv.outputs.formats import fits_header
-from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, write_values
+from haloconv.outputs.formats.file_format import FileContent, FileFormat, check_length, write_values
 from haloconv.outputs.formats.fits_extensions import from_other_hdus, with_kept_extensions
 from haloconv.outputs.formats.fits_header import printable
 from haloconv.outputs.image import ImageRequest, OutputImage
@@ -71,6 +71,7 @@ class Fits(FileFormat):
     suffixes = (".fits", ".fit", ".fts")
     library = ("astropy.io.fits", "fits")
     dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
+    keeps_results_apart = True
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith(b"SIMPLE  =")
@@ -80,7 +81,7 @@ class Fits(FileFormat):
         held = holding(request.selected, "fits", "voxel sizes", "channel names")._replace(attributes=units)
         return with_kept_extensions(held, request)
 
-    def arrange_checked(self, request: ImageRequest) -> OutputImage:
+    def arrange_in_file(self, request: ImageRequest) -> OutputImage:
         axes = request.result_axes
         header = request.selected.description.fits
         # A header's axes stay where they are. Otherwise space goes last, where viewers look for it.
@@ -96,7 +97,7 @@ class Fits(FileFormat):
             text = "".join(_card_image(fits, card) for card in (*cards, *inherited))
         return request.for_export(order, {"shape": tuple(shape), "header": text, "extensions": extensions})
 
-    def write(self, path: str, content: Content) -> None:
+    def write(self, path: str, content: FileContent) -> None:
         fits = self.module()
         output = content.images[0]
         first = "".join(_card_image(fits, card) for card in _storage_cards(output, output.metadata["shape"]))

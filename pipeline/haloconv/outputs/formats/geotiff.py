@@ -19,7 +19,7 @@ from haloconv.inputs.formats.geotiff import COLOURS
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.model.description import Georeference, Selected
 from haloconv.inputs.model.image import Dataset
-from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, is_utf8
+from haloconv.outputs.formats.file_format import FileContent, FileFormat, check_length, is_utf8
 from haloconv.outputs.formats.geotiff_colours import Colouring, colouring
 from haloconv.outputs.formats.planes import merged_labels
 from haloconv.outputs.image import ImageRequest, OutputImage
@@ -127,7 +127,7 @@ class GeoTiff(FileFormat):
         own = [*map(description.along, range(len(held.axes))), stated_grid_mapping(request.selected)]
         return held._replace(description=dataclasses.replace(held.description, coordinates=tuple(filter(None, own))))
 
-    def arrange_checked(self, request: ImageRequest) -> OutputImage:
+    def arrange_in_file(self, request: ImageRequest) -> OutputImage:
         place = request.selected.description.georeference
         if place is None:
             raise ValueError("a GeoTIFF needs evenly spaced rows and columns. Select ranges, or end the path in .nc.")
@@ -163,7 +163,7 @@ class GeoTiff(FileFormat):
             request = dataclasses.replace(request, nodata=Nodata(0, 0))
         return request.for_export([*bands, *plane], metadata)
 
-    def _options(self, content: Content) -> dict[str, Any]:
+    def _options(self, content: FileContent) -> dict[str, Any]:
         output = content.images[0]
         *bands, rows, columns = output.layout.shape
         dtype = output.layout.dtype
@@ -177,7 +177,7 @@ class GeoTiff(FileFormat):
             options |= {"compress": compression, level: max(1, compressor.level), "num_threads": "all_cpus"}
         return options | dict(output.metadata["placement"])
 
-    def _describe(self, file: Any, content: Content) -> None:
+    def _describe(self, file: Any, content: FileContent) -> None:
         output = content.images[0]
         tags = _tags(output.selected.description.file_attributes | output.selected.attributes)
         tags["history"] = extended_history(tags.get("history"), content.provenance)
@@ -194,7 +194,7 @@ class GeoTiff(FileFormat):
         if "units" in tags:
             file.units = [tags["units"]] * file.count
 
-    def write(self, path: str, content: Content) -> None:
+    def write(self, path: str, content: FileContent) -> None:
         rasterio = self.module()
         output = content.images[0]
         outer = output.layout.shape[:-2]

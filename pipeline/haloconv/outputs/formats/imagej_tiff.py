@@ -7,7 +7,7 @@ from typing import Any
 
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.model.description import Selected
-from haloconv.outputs.formats.file_format import Content, FileFormat, check_length, is_utf8, write_values
+from haloconv.outputs.formats.file_format import FileContent, FileFormat, check_length, is_utf8, write_values
 from haloconv.outputs.formats.planes import Planes, held_extras
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
@@ -75,7 +75,7 @@ class ImageJTiff(FileFormat):
         own = ["own_header"] if header and header.format == "ImageJ" else []
         return holding(request.selected, "voxel sizes", "channel names", *own, extras=held_extras(request))
 
-    def arrange_checked(self, request: ImageRequest) -> OutputImage:
+    def arrange_in_file(self, request: ImageRequest) -> OutputImage:
         planes = Planes.of(request, "ImageJ")
         if math.prod(planes.shape("YX")) > _PLANE_VALUES or math.prod(planes.shape("TZC")) > _PLANES:
             raise ValueError("ImageJ holds under 2^31 planes, and pixels in a plane. End the path in .ome.tif.")
@@ -88,7 +88,7 @@ class ImageJTiff(FileFormat):
             raise ValueError("a channel's name is not valid Unicode. Correct it in the input.")
         return request.for_export(planes.order(_AXES), {"planes": planes})
 
-    def write(self, path: str, content: Content) -> None:
+    def write(self, path: str, content: FileContent) -> None:
         output = content.images[0]
         planes: Planes = output.metadata["planes"]
         layout = output.layout

@@ -13,7 +13,7 @@ from haloconv.inputs.conventions.origins import ORIGIN, has_origin_in_lengths
 from haloconv.inputs.formats.mrc import SYMMETRY_RECORDS, read_extended_text, read_header
 from haloconv.inputs.model.description import Selected
 from haloconv.inputs.selection.regridding import selected_step
-from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, check_length, write_values
+from haloconv.outputs.formats.file_format import FileContent, FileFormat, Piece, check_length, write_values
 from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
@@ -167,14 +167,14 @@ class Mrc(FileFormat):
         extras += [SYMMETRY_RECORDS] if _symmetry_records(request) else []
         return holding(request.selected, "voxel sizes", *own, extras=extras)
 
-    def arrange_checked(self, request: ImageRequest) -> OutputImage:
+    def arrange_in_file(self, request: ImageRequest) -> OutputImage:
         planes = _planes(request)
         if max(*planes.shape("YX"), math.prod(planes.shape("TCZ"))) > _SIDE:
             raise ValueError("MRC holds under 2^31 columns, rows and sections. End the path in .zarr.")
         metadata = {"fields": _fields(request, planes), "symmetry": _symmetry_records(request)}
         return request.for_export(planes.order("TCZYX"), metadata)
 
-    def write(self, path: str, content: Content) -> None:
+    def write(self, path: str, content: FileContent) -> None:
         mrcfile = self.module()
         output = content.images[0]
         layout = output.layout

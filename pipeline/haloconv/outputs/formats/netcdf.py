@@ -28,7 +28,7 @@ from haloconv.outputs.formats.cf_variables import (
     variable_attributes,
     variable_of,
 )
-from haloconv.outputs.formats.file_format import Content, FileFormat
+from haloconv.outputs.formats.file_format import FileContent, FileFormat
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
 from haloconv_workers.core.layout import DType
@@ -100,7 +100,7 @@ def _try_attributes(holder: Any, attributes: Mapping[str, Any]) -> None:
                 holder.setncatts({name: value})
 
 
-def _write_coordinates(path: str, content: Content) -> None:
+def _write_coordinates(path: str, content: FileContent) -> None:
     """xarray knows how netCDF keeps dates, text and truth values."""
     xarray = require("xarray", "netcdf", "Writing netCDF")
     variables = {}
@@ -126,6 +126,7 @@ class Netcdf(FileFormat):
     compressors = MappingProxyType({"gzip": "zlib"})
     implied_nodata = DEFAULT_FILLS
     holds_several = True
+    keeps_results_apart = True
     needs_utf8_path = True
 
     def recognises(self, head: bytes) -> bool:
@@ -134,7 +135,7 @@ class Netcdf(FileFormat):
     def held(self, request: ImageRequest) -> Selected:
         return held_in_cf(request)
 
-    def arrange_checked(self, request: ImageRequest) -> OutputImage:
+    def arrange_in_file(self, request: ImageRequest) -> OutputImage:
         variable = cf_variable(request)
         for name in (variable.name, *variable.dimensions):
             if _NOT_IN_NAMES.search(name):
@@ -160,7 +161,7 @@ class Netcdf(FileFormat):
                     variable = file.createVariable(name, "f8", (name,) if name in dimensions else ())
                 _try_attributes(variable, attributes)
 
-    def _create(self, file: Any, output: OutputImage, attributes: Mapping[str, Any], content: Content) -> Any:
+    def _create(self, file: Any, output: OutputImage, attributes: Mapping[str, Any], content: FileContent) -> Any:
         variable = variable_of(output)
         layout = output.layout
         for name, length in zip(variable.dimensions, layout.shape):
@@ -177,7 +178,7 @@ class Netcdf(FileFormat):
         )
         return created
 
-    def write(self, path: str, content: Content) -> None:
+    def write(self, path: str, content: FileContent) -> None:
         _write_coordinates(path, content)
         with NETCDF_LOCK:
             file = self.module().Dataset(path, "a")

@@ -15,7 +15,7 @@ from haloconv.base import limits
 from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.model.description import Selected
-from haloconv.outputs.formats.file_format import Content, FileFormat, Piece, check_length
+from haloconv.outputs.formats.file_format import FileContent, FileFormat, Piece, check_length
 from haloconv.outputs.formats.planes import Planes, held_extras
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
@@ -114,7 +114,7 @@ class OmeTiff(FileFormat):
         extras = [name for name in held_extras(request) if name != ORIGIN or _has_room_for_positions(request)]
         return holding(request.selected, "voxel sizes", "channel names", extras=extras)
 
-    def arrange_checked(self, request: ImageRequest) -> OutputImage:
+    def arrange_in_file(self, request: ImageRequest) -> OutputImage:
         planes = Planes.of(request, self.title)
         if planes.length("C") > limits.OME_CHANNELS or max(planes.shape(_AXES)) > _SIDE:
             raise ValueError(
@@ -128,7 +128,7 @@ class OmeTiff(FileFormat):
             raise JobError(f"{request.where('output.pyramid')}: {error}") from None
         return request.for_export(order, {"planes": planes, "ome": _metadata(request, planes)}, halvings)
 
-    def write(self, path: str, content: Content) -> None:
+    def write(self, path: str, content: FileContent) -> None:
         compressor = content.spec.compressor
         compression = self.compression(content.spec)
         options: dict[str, Any] = {"compression": compression, "photometric": "minisblack", "buffersize": _BUFFER_BYTES}

@@ -85,6 +85,8 @@ def _consolidated(root: Node, members: Sequence[Node]) -> dict[str, Any]:
 
 
 class XarrayZarr(ZarrFormat):
+    keeps_results_apart = True
+
     def held(self, request: ImageRequest) -> Selected:
         return held_in_cf(request)
 
