@@ -140,7 +140,7 @@ def test_one_image_s_cache_leaves_room_for_another_s_blocks():
     options = {"workers": 1, "threads": 1, "memory": "1.1GB", "halos": "read"}
     steps = [{"gaussian": {"sigma": 2}}]
     cached, cube = (hc.plan(job(steps, f"{name}.zarr", **options)).sizings[0] for name in "ab")
-    cube_without_cache = dataclasses.replace(cube, behind=0).host_bytes - cube.cache_bytes
+    cube_without_cache = dataclasses.replace(cube, queued_writes=0).host_bytes - cube.cache_bytes
     assert cached.cache_bytes + cube_without_cache > 1.1e9
     both = hc.plan(job(steps, "?.zarr", {"path": "out/{name}.zarr"}, **options))
     cache = max(sizing.cache_bytes for sizing in both.sizings)

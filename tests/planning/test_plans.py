@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import haloconv as hc
-from haloconv.planning.grid import Grid
+from haloconv.planning.grid import BlockGrid
 from haloconv.publishing.ranges import Ranges
 from tests.helpers import plan
 
@@ -77,6 +77,23 @@ def test_a_small_gpu_keeps_room_for_decoded_chunks(as_if_on_an_h100, device_memo
     assert found["threads"] > 1
 
 
+@pytest.mark.parametrize(
+    ("kind", "halo", "advice"),
+    [
+        ("richardson_lucy", "exact", "give richardson_lucy halo: auto"),
+        ("richardson_lucy", "auto", "crop the PSF of richardson_lucy"),
+        ("deconvolve", "exact", "give deconvolve halo: auto"),
+        ("deconvolve", "auto", "give deconvolve a larger seam, or crop its PSF"),
+    ],
+)
+def test_advice_on_a_wide_halo_names_keys_that_the_step_has(kind, halo, advice):
+    step = {kind: {"psf": np.ones((9, 9)), "iterations": 10, "halo": halo}}
+    warnings = planned((512, 512), (8, 8), steps=[{"bank": {"only": [step]}}], block=8)["warnings"]
+    assert warnings[-1].endswith(f"more memory, or {advice}.")
+    with pytest.raises(hc.JobError, match=f"Give it more, or {advice}.$"):
+        planned((8192, 8192), (64, 64), steps=[step], block=8192, memory="400MB")
+
+
 def test_a_plan_shows_as_html_with_its_text_escaped():
     zarr.create_array("<b>.zarr", shape=(9, 9), dtype="uint8")
     html = hc.plan({"input": "<b>.zarr", "steps": GAUSSIAN, "output": "out.zarr"})._repr_html_()
@@ -86,7 +103,7 @@ def test_a_plan_shows_as_html_with_its_text_escaped():
 
 @given(st.lists(st.tuples(st.integers(1, 12), st.integers(1, 5), st.integers(1, 4)), min_size=1, max_size=3))
 def test_blocks_tile_the_volume_brick_by_brick(axes):
-    grid = Grid(*zip(*axes))
+    grid = BlockGrid(*zip(*axes))
     covered = np.zeros(grid.shape, int)
     for number in range(grid.size):
         covered[grid.region(number).slices()] += 1

@@ -147,7 +147,7 @@ def test_plans_and_provenance_say_what_the_halo_does(client, rng, folder):
     with pytest.raises(hc.JobError, match="halo: auto"):
         plan([step(np.ones((31,) * 3), 50)], "big.zarr", memory="8GB")
     warnings = plan([step(np.ones((11,) * 3), 10)], "big.zarr", memory="8GB")["warnings"]
-    assert "Consider deconvolve with halo: auto" in " ".join(warnings)
+    assert "give richardson_lucy halo: auto" in " ".join(warnings)
     make_zarr("in.zarr", rng.random((128, 128), np.float32), (32, 32))
     for halo, voxels in (("exact", 40), ("auto", 19)):
         description = job([step(np.ones((5, 5)), 10, halo=halo)], output={"overwrite": True}, block=64)

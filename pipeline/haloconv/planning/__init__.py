@@ -1,1 +1,1 @@
-"""Fits a design to workers: blocks, routes and memory. Nothing here touches the output."""
+"""Fits a design to workers: its blocks, its codec routes and its memory. No module here touches the output."""

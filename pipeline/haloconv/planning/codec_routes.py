@@ -15,32 +15,39 @@ from haloconv.planning.planned_pass import CodecRoute, PlannedPass
 from haloconv_workers.codecs.chunks import MOST_AXES
 from haloconv_workers.core.errors import JobError
 
-_WORTHWHILE_BYTES = 256 << 20
-_LEAST_CHUNK = 32 << 10
-_MOST_FRAME = 16 << 20
-_POOLED_CHUNKS = range(256 << 10, (32 << 20) + 1)
-"""Chunk sizes in bytes. Smaller ones would each cost too much Python, and larger ones too much memory."""
+_LEAST_VOLUME_BYTES = 256 << 20
+"""On a smaller volume, the GPU's codecs take longer to start than they save."""
+_LEAST_CHUNK_BYTES = 32 << 10
+"""On smaller chunks, the GPU's codecs are no faster than the CPU's."""
+_MOST_FRAME_BYTES = 16 << 20
+"""The largest zstd frame that nvCOMP takes."""
+_MOST_VALUE_BYTES = 8
+"""The widest dtype that the GPU's chunk kernels take."""
+_POOLED_CHUNK_BYTES = range(256 << 10, (32 << 20) + 1)
+"""The sizes of chunk that the CPU decodes into pinned memory. Smaller ones cost too much time in Python."""
 
 
 def _suits_kernels(array: StoredArray) -> bool:
-    return len(array.shape) <= MOST_AXES and array.dtype.itemsize <= 8
+    return len(array.shape) <= MOST_AXES and array.dtype.itemsize <= _MOST_VALUE_BYTES
 
 
 def _decodes_by_chunk(array: StoredArray) -> bool:
-    """Whether to decode straight into pinned memory on the CPU, and leave the rest to the GPU."""
+    """True if the CPU should decode chunks straight into pinned memory, and the GPU assemble blocks from them."""
     common = array.common if isinstance(array, ZarrArray) else None
-    quick = common is not None and (common.is_blosc or common.name in ("zstd", "none"))
-    return (quick or isinstance(array, FileArray)) and _suits_kernels(array) and array.chunk_bytes in _POOLED_CHUNKS
+    has_quick_codec = common is not None and (common.is_blosc or common.name in ("zstd", "none"))
+    has_reader = has_quick_codec or isinstance(array, FileArray)
+    return has_reader and _suits_kernels(array) and array.chunk_bytes in _POOLED_CHUNK_BYTES
 
 
 def _obstacle(array: StoredArray) -> str | None:
+    """The reason why the GPU can neither decode nor encode an array's chunks, if there is one."""
     common = array.common if isinstance(array, ZarrArray) else None
     if not common or common.name not in NVCOMP_CODECS or common.shuffle == "bit":
         return f"the GPU handles zstd, Blosc zstd and Blosc lz4 without bit shuffle, not {array.encoding()}"
     if not _suits_kernels(array):
-        return f"the GPU handles up to {MOST_AXES} dimensions and 8 bytes a value"
-    if not common.is_blosc and array.chunk_bytes > _MOST_FRAME:
-        return "its zstd chunks are over 16 MiB"
+        return f"the GPU handles up to {MOST_AXES} dimensions and {_MOST_VALUE_BYTES} bytes a value"
+    if not common.is_blosc and array.chunk_bytes > _MOST_FRAME_BYTES:
+        return f"its zstd chunks are over {_MOST_FRAME_BYTES >> 20} MiB"
     return None
 
 
@@ -56,7 +63,7 @@ def _decoding_obstacle(job: Job, array: StoredArray) -> str | None:
 
 
 def _encoding_obstacle(job: Job, array: ZarrArray) -> str | None:
-    """nvCOMP has no levels. One that is only inherited from the input doesn't hold the output to the CPU."""
+    """The reason why the GPU can't encode an output. nvCOMP has no levels, so a level that the job asks for is one."""
     asked = job.output.compressor
     if asked and asked.level != 1 and not _obstacle(array):
         return f"the GPU compresses as level 1 does, and output.compressor asks for level {asked.level}"
@@ -70,20 +77,15 @@ def with_codec_routes(design: Design, index: int, resources: Resources) -> Plann
     asked = job.run.codecs
     absent = "the workers have no GPU" if resources.device.kind == "cpu" else resources.nvcomp_missing
     if asked == "gpu" and absent:
-        raise JobError(f"{job.where('run.codecs')}: gpu was asked for, but {absent}. Otherwise use auto.")
-    general = "as asked" if asked == "cpu" else absent
+        raise JobError(f"gpu was asked for, but {absent}.", "Use auto instead.", job.where("run.codecs"))
+    reason_for_all = "as asked" if asked == "cpu" else absent
 
     def route(array: StoredArray, obstacle: str | None, by_chunk: bool = False) -> CodecRoute:
-        small = (
-            math.prod(array_pass.shape) * array.dtype.itemsize < _WORTHWHILE_BYTES or array.chunk_bytes < _LEAST_CHUNK
-        )
-        why = (
-            general
-            or obstacle
-            or ("the volume or its chunks are too small to gain" if small and asked == "auto" else None)
-        )
-        if why:
-            return CodecRoute(False, why, by_chunk)
+        if reason := reason_for_all or obstacle:
+            return CodecRoute(False, reason, by_chunk)
+        volume_bytes = math.prod(array_pass.shape) * array.dtype.itemsize
+        if asked == "auto" and (volume_bytes < _LEAST_VOLUME_BYTES or array.chunk_bytes < _LEAST_CHUNK_BYTES):
+            return CodecRoute(False, "the volume or its chunks are too small to gain", by_chunk)
         return CodecRoute(True, "as asked" if asked == "gpu" else "it is faster", True)
 
     source = array_pass.source.array

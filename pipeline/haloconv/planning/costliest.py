@@ -15,7 +15,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from haloconv.design.passes import Pass
-from haloconv.planning.grid import Grid
+from haloconv.planning.grid import BlockGrid
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv_workers.core.device import Device
 from haloconv_workers.core.grid import Reach
@@ -25,17 +25,18 @@ from haloconv_workers.executor import BlockCost
 from haloconv_workers.program import Program
 
 _MOST_ESTIMATES = 256
-"""Kinds of block times the nodes of the program, up to which every kind is tried. Three axes give at most 216 kinds."""
+"""Every kind of block is tried if the kinds times the program's nodes are at most this. Three axes give 216 kinds."""
 
 
 class Demand(NamedTuple):
-    """The most that any of some blocks asks of a worker. Sizes are in bytes."""
+    """The most memory that any one of a set of blocks needs on a worker. Sizes are in bytes."""
 
     peak: int
-    """On the device, with the block's input and result."""
+    """The memory on the device, including the block's input and result."""
     host_scratch: int
+    """The temporary memory on the host, for steps that leave the device."""
     spectra: int
-    """Transformed weights that stay in the CPU's cache, which all threads share."""
+    """The transformed weights that stay in the CPU's cache, which all threads share."""
 
 
 def _kinds_along(size: int, length: int, volume: int, reach: Reach) -> list[int]:
@@ -65,7 +66,7 @@ def pickled_array_bytes(programs: Iterable[Program]) -> int:
 
 
 def likeness(planned: PlannedPass) -> Hashable:
-    """All of a pass that its memory depends on. Passes that are alike, as a plate's fields mostly are, share a plan."""
+    """A key of all that a pass's memory depends on. Passes with equal keys, such as a plate's fields, share a plan."""
     array_pass = planned.array_pass
     reading = tuple((view.shape, view.array.chunks, view.array.dtype, tuple(view.picks)) for view in array_pass.inputs)
     target = array_pass.sink.array
@@ -86,17 +87,17 @@ class BlockCosts:
     def weights_bytes(self) -> int:
         return pickled_array_bytes([self._pass.program])
 
-    def _cost(self, grid: Grid, position: Shape) -> BlockCost:
+    def _cost(self, grid: BlockGrid, position: Shape) -> BlockCost:
         block = grid.covering(Region(position, tuple(index + 1 for index in position)))
         if block not in self._costs:
             self._costs[block] = self._pass.estimate(self._device, block)
         return self._costs[block]
 
-    def _kinds(self, grid: Grid) -> list[list[int]]:
+    def _kinds(self, grid: BlockGrid) -> list[list[int]]:
         axes = zip(grid.block, grid.shape, self._pass.source.shape, self._pass.reaches)
         return list(itertools.starmap(_kinds_along, axes))
 
-    def _candidates(self, grid: Grid) -> Iterator[BlockCost]:
+    def _candidates(self, grid: BlockGrid) -> Iterator[BlockCost]:
         """The cost of every kind of block. Where that would take long, the costliest is sought axis by axis."""
         kinds = self._kinds(grid)
         nodes = len(self._pass.program.nodes)
@@ -111,15 +112,15 @@ class BlockCosts:
             best = positions[peaks.index(max(peaks))]
             yield from costs
 
-    def typical(self, grid: Grid) -> BlockCost:
+    def typical(self, grid: BlockGrid) -> BlockCost:
         """The cost of a block that holds the most input. Most blocks of a large volume are like it."""
         return self._cost(grid, tuple(indices[0] for indices in self._kinds(grid)))
 
-    def of_typical(self, grid: Grid) -> Demand:
-        """The demand of the typical block alone, which is quick to find and at most that of the costliest."""
+    def of_typical(self, grid: BlockGrid) -> Demand:
+        """The typical block's demand. It is quick to find, and never exceeds the costliest block's demand."""
         return _demand([self.typical(grid)])
 
-    def of_costliest(self, grid: Grid) -> Demand:
+    def of_costliest(self, grid: BlockGrid) -> Demand:
         if grid.block not in self._demands:
             self._demands[grid.block] = _demand(list(self._candidates(grid)))
         return self._demands[grid.block]

@@ -1,4 +1,8 @@
-"""Chooses a pass's blocks, cache and threads within the workers' memory."""
+"""Chooses a pass's blocks, cache and threads within the workers' memory.
+
+The *halo ratio* is the number of values in a block with its halo, divided by the number in the block. *Decodes* is how
+often each input chunk is decoded, on average.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from haloconv.cluster.resources import Resources
 from haloconv.design.passes import Pass
 from haloconv.planning.costliest import BlockCosts, pickled_array_bytes
-from haloconv.planning.grid import Grid
+from haloconv.planning.grid import BlockGrid
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.sizing import IDLE_WORKER, Route, Shared, Sizing
 from haloconv.planning.traffic import Traffic
@@ -17,27 +21,27 @@ from haloconv_workers.core.region import Shape, ceil_div, even_share, round_up
 from haloconv_workers.cpu.runtime import SPECTRA_BYTES
 
 _GOOD_BLOCK = {"cpu": 8 << 20, "cuda": 32 << 20}
-"""Values in a block. Larger blocks are no faster, and make the start and the end of a run less parallel."""
+"""The number of values that a block aims for, by device. Larger blocks are no faster, and run less in parallel."""
 _GOOD_CHUNKWISE_BLOCK = 64 << 20
-"""A block's input then takes no host memory, and its chunks give every core a queue."""
+"""The same where the GPU assembles a block from chunks. So many chunks keep every core decoding."""
 _GOOD_CODEC_BLOCK = 128 << 20
-"""nvCOMP needs thousands of frames in a call to fill the GPU."""
+"""The same where the GPU decodes or encodes. nvCOMP needs thousands of frames in a call to fill the GPU."""
 _SMALL_BLOCK = 1 << 20
-"""Values in a block that is quick enough to be taken even if threads then stay idle."""
+"""A block of up to so many values is so quick that it is chosen even if some threads then stay idle."""
 _NEARLY_GOOD = 0.7
 """A block stops growing at this share of the good size, since doubling it would overshoot."""
 _NOTABLE_HALO = 1.5
-"""A block with its halo, over the block, from which the block grows beyond the good size."""
+"""From this halo ratio on, a block grows beyond the good size."""
 _MOST_GROWTH_FOR_HALO = 16
 """The multiple of the good size at which even a block with a notable halo stops growing."""
 _MOSTLY_HALO = 2
-"""A block with its halo, over the block, beyond which larger blocks matter more than a cache or an even load."""
+"""Beyond this halo ratio, larger blocks matter more than a cache or an even load."""
 _HALO_FOR_FEWER_THREADS = 3
-"""A block with its halo, over the block, beyond which a GPU tries half the threads with larger blocks."""
+"""Beyond this halo ratio, a GPU tries half the threads with larger blocks."""
 _HALO_WORTH_THREADS = 0.8
-"""Half the threads are taken if the larger blocks bring that ratio under this share of what it was."""
+"""Half the threads are taken if the larger blocks bring the halo ratio under this share of what it was."""
 _CRAMPED_SHARE = 0.25
-"""Under this share of the good size, a block starves nvCOMP."""
+"""A block under this share of the good size has too few frames to keep nvCOMP busy."""
 _GROWTH_WORTH_THREADS = 2
 """Half the threads are taken if nvCOMP's blocks then grow by more than this factor."""
 _DECODING_WEIGHT = 0.2
@@ -53,20 +57,25 @@ _WORTH_SMALLER_BLOCKS = 0.9
 _FEWER_GPU_THREADS = (2, 3, 4, 6)
 """The thread counts that a small GPU tries. With one thread, it would wait for every read and write."""
 _MOST_CACHE = 4 << 30
+"""The most bytes of decoded chunks that a worker keeps on the host."""
 _MOST_GPU_CACHE = 12 << 30
-"""A GPU's blocks are larger, and so is a layer of them."""
+"""The same on a GPU, whose blocks are larger."""
 _MOST_WINDOW = 256
-"""Blocks in one map_overlap graph."""
+"""The most blocks in one map_overlap graph."""
 _GOOD_DECODES = 1.15
+"""The cache stops growing once the decodes are down to this."""
 _BEARABLE_DECODES = 1.5
-"""Beyond this, a GPU's blocks give up room for decoded chunks."""
+"""Beyond so many decodes, a GPU's blocks shrink to leave memory for decoded chunks."""
 _LEAST_CACHE = 1 << 20
+"""A cache that must shrink below so many bytes is given up."""
+_CACHE_SHRINKAGE = 0.75
+"""The share of its size that a cache keeps each time that it must shrink."""
 _SMALL_HALO = 1.4
-"""A block with its halo, over the block, up to which arithmetic costs less than decoding does."""
+"""Up to this halo ratio, the arithmetic on the halo costs less than decoding chunks again would."""
 
 
 def _doublings(sizes: Shape, limits: Shape, unit: Shape) -> list[Shape]:
-    """`sizes` about doubled along each axis that has room, the last axis first, and cutting it into even parts."""
+    """The shapes that about double `sizes` along one axis, last axis first. Each cuts that axis into even parts."""
     options = []
     for axis in reversed(range(len(sizes))):
         if sizes[axis] < limits[axis]:
@@ -76,13 +85,14 @@ def _doublings(sizes: Shape, limits: Shape, unit: Shape) -> list[Shape]:
 
 
 def _climb(start: Sizing, options: Callable[[Sizing], Iterable[Sizing]]) -> Sizing:
-    """Keep taking the first option that fits."""
+    """Replace a sizing by the first of its options that fits, until none does."""
     while (better := next((option for option in options(start) if option.fits), None)) is not None:
         start = better
     return start
 
 
 def _grow_block(start: Sizing, peers: int) -> Sizing:
+    """Double the block until it has a good size, memory is full, or too few blocks are left for the threads."""
     planned = start.planned
     array_pass = start.array_pass
     resources = start.resources
@@ -95,43 +105,45 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
     def values(sizing: Sizing) -> int:
         return math.prod(map(min, sizing.grid.block, array_pass.shape)) * scale
 
-    def overhead(sizing: Sizing) -> float:
+    def halo_ratio(sizing: Sizing) -> float:
         return Traffic(array_pass, sizing.grid.block).held / values(sizing)
 
     def waste(sizing: Sizing) -> float:
-        return overhead(sizing) + _DECODING_WEIGHT * Traffic(array_pass, sizing.grid.block).decodes
+        return halo_ratio(sizing) + _DECODING_WEIGHT * Traffic(array_pass, sizing.grid.block).decodes
 
     def options(sizing: Sizing) -> Iterator[Sizing]:
         """Larger blocks, the least wasteful first. Each is estimated only when it is asked for, as that is slow."""
-        has_small_halo = overhead(sizing) < _NOTABLE_HALO
+        has_small_halo = halo_ratio(sizing) < _NOTABLE_HALO
         if values(sizing) >= good * (_NEARLY_GOOD if has_small_halo else _MOST_GROWTH_FOR_HALO):
             return
         grown = map(sizing.with_block, _doublings(sizing.grid.block, array_pass.shape, planned.unit))
-        is_mostly_halo = overhead(sizing) > _MOSTLY_HALO
+        is_mostly_halo = halo_ratio(sizing) > _MOSTLY_HALO
         # Half of the memory is left for sharing chunks, unless blocks are mostly halo or the GPU keeps the chunks.
-        whole = is_mostly_halo or planned.decoding.by_chunk
-        room = resources.memory if whole else (resources.memory + IDLE_WORKER[resources.device.kind]) / 2
+        takes_all = is_mostly_halo or planned.decoding.by_chunk
+        room = resources.memory if takes_all else (resources.memory + IDLE_WORKER[resources.device.kind]) / 2
         blocks_a_thread = _CODEC_BLOCKS_A_THREAD if gpu_codecs else _BLOCKS_A_THREAD
         enough = slots if is_mostly_halo else blocks_a_thread * slots
         for option in sorted(grown, key=waste):
-            if (values(option) <= _SMALL_BLOCK or option.grid.size >= enough) and option.host_bytes <= room:
+            is_parallel_enough = values(option) <= _SMALL_BLOCK or option.grid.size >= enough
+            if is_parallel_enough and option.host_bytes <= room:
                 yield option
 
     grown = _climb(start, options)
     # More threads give a GPU no more arithmetic, so where blocks are mostly halo, fewer and larger ones are quicker.
     # The same holds where memory keeps nvCOMP's blocks small, since a small call takes as long as a full one.
     cramped = gpu_codecs and values(grown) < good * _CRAMPED_SHARE and any(options(grown))
-    has_wide_halo = overhead(grown) > _HALO_FOR_FEWER_THREADS
+    has_wide_halo = halo_ratio(grown) > _HALO_FOR_FEWER_THREADS
     if resources.device.kind == "cuda" and start.threads > 1 and (cramped or has_wide_halo):
         larger = _grow_block(dataclasses.replace(grown, threads=start.threads // 2), peers)
         helps_codecs = cramped and values(larger) > _GROWTH_WORTH_THREADS * values(grown)
-        saves_halo = has_wide_halo and overhead(larger) < _HALO_WORTH_THREADS * overhead(grown)
+        saves_halo = has_wide_halo and halo_ratio(larger) < _HALO_WORTH_THREADS * halo_ratio(grown)
         if helps_codecs or saves_halo:
             return larger
     return grown
 
 
 def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
+    """Widen the box of blocks that share decoded chunks, for as long as that saves decoding and fits."""
     resources = start.resources
     ones = (1,) * len(start.window)
     limits = tuple(map(min, start.grid.brick, start.grid.counts)) if keep_bricks else start.grid.counts
@@ -139,16 +151,18 @@ def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
     def options(sizing: Sizing) -> list[Sizing]:
         grown = [sizing.with_window(window, keep_bricks) for window in _doublings(sizing.window, limits, ones)]
         if sizing.route == "overlap":
-            return [
-                s
-                for s in grown
-                if math.prod(s.window) <= _MOST_WINDOW and s.host_bytes - start.host_bytes <= _MOST_CACHE
-            ]
+            few = [option for option in grown if math.prod(option.window) <= _MOST_WINDOW]
+            return [option for option in few if option.host_bytes - start.host_bytes <= _MOST_CACHE]
         if sizing.decodes <= _GOOD_DECODES:
             return []
-        shares = [s for s in grown if math.prod(map(ceil_div, s.grid.counts, s.window)) >= resources.workers]
         most = _MOST_GPU_CACHE if sizing.planned.decoding.by_chunk else _MOST_CACHE
-        return [s for s in shares if s.decodes < _WORTH_A_WIDER_WINDOW * sizing.decodes and s.cache_bytes <= most]
+        return [
+            option
+            for option in grown
+            if math.prod(map(ceil_div, option.grid.counts, option.window)) >= resources.workers
+            and option.decodes < _WORTH_A_WIDER_WINDOW * sizing.decodes
+            and option.cache_bytes <= most
+        ]
 
     if keep_bricks and start.route == "read":
         # The order of blocks is fixed, so the cache helps along the brick's faster axes first.
@@ -162,7 +176,7 @@ def _grow_window(start: Sizing, keep_bricks: bool) -> Sizing:
 
 
 def _smaller_blocks(sizing: Sizing) -> Iterator[Sizing]:
-    """The block itself, and then its longest axis halved again and again, while the halo stays small."""
+    """The sizing itself, and then sizings whose longest axis is halved again and again, while the halo stays small."""
     array_pass = sizing.array_pass
     units = sizing.planned.unit
     block = tuple(map(min, sizing.grid.block, map(round_up, array_pass.shape, units)))
@@ -175,7 +189,7 @@ def _smaller_blocks(sizing: Sizing) -> Iterator[Sizing]:
 
 
 def _with_room_for_chunks(start: Sizing) -> Sizing:
-    """On a small GPU, blocks can leave no room to keep decoded chunks. Fewer or smaller ones then save decoding."""
+    """Choose the window. If blocks leave a small GPU no memory for decoded chunks, use fewer or smaller blocks."""
     first = _grow_window(start, keep_bricks=False)
     if first.decodes <= _BEARABLE_DECODES or not start.planned.decoding.by_chunk:
         return first
@@ -184,10 +198,10 @@ def _with_room_for_chunks(start: Sizing) -> Sizing:
     variants = [dataclasses.replace(smaller, threads=count) for smaller in _smaller_blocks(start) for count in counts]
     best = first
     for variant in sorted(variants, key=lambda s: (s.threads * math.prod(s.grid.block), s.threads), reverse=True):
-        if (
-            variant.fits
-            and (grown := _grow_window(variant, keep_bricks=False)).decodes < _WORTH_SMALLER_BLOCKS * best.decodes
-        ):
+        if not variant.fits:
+            continue
+        grown = _grow_window(variant, keep_bricks=False)
+        if grown.decodes < _WORTH_SMALLER_BLOCKS * best.decodes:
             best = grown
         if best.decodes <= _BEARABLE_DECODES:
             break
@@ -195,7 +209,7 @@ def _with_room_for_chunks(start: Sizing) -> Sizing:
 
 
 def size_pass(
-    planned: PlannedPass, resources: Resources, route: Route, block: Shape | None, grid: Grid | None, peers: int
+    planned: PlannedPass, resources: Resources, route: Route, block: Shape | None, grid: BlockGrid | None, peers: int
 ) -> Sizing:
     """The best sizing that fits, or else the smallest there is. A given `block` or `grid` is kept.
 
@@ -207,7 +221,7 @@ def size_pass(
     smallest = tuple(
         round_up(min(n, max(k, m)), u) for n, k, m, u in zip(array_pass.shape, block or ones, least, planned.unit)
     )
-    first = grid or Grid(array_pass.shape, smallest, ones)
+    first = grid or BlockGrid(array_pass.shape, smallest, ones)
     costs = BlockCosts(array_pass, resources.device)
     sizing = Sizing(planned, resources, route, first, min(resources.threads, first.size * peers), ones, costs)
     while sizing.threads > 1 and not sizing.fits:
@@ -222,10 +236,10 @@ def size_pass(
     return _grow_window(sizing, keep_bricks=grid is not None)
 
 
-def with_writing_behind(sizing: Sizing) -> Sizing:
-    """Memory that is left over goes to blocks that wait for the disk. One for every two threads hides its delays."""
+def with_queued_writes(sizing: Sizing) -> Sizing:
+    """Give the memory that is left to blocks that wait to be written. One for two threads hides the disk's delays."""
     most = min(ceil_div(sizing.threads, 2), sizing.grid.size)
-    options = (dataclasses.replace(sizing, behind=count) for count in range(most, 0, -1))
+    options = (dataclasses.replace(sizing, queued_writes=count) for count in range(most, 0, -1))
     return next((option for option in options if option.fits), sizing)
 
 
@@ -233,7 +247,7 @@ def on_the_same_workers(sizings: Sequence[Sizing], passes: Sequence[Pass]) -> li
     """Fit the unlike sizings of one stage together. `passes` are all that the stage has.
 
     A worker keeps the largest cache and buffers that any of them needs, also while it computes another's block. If that
-    is too much, writing behind goes first, then the cache, and then threads. The result may still not fit.
+    is too much, it gives up queued writes first, then the cache, and then threads. The result may still not fit.
     """
     held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
     spectra = max(sizing.demand.spectra for sizing in sizings)
@@ -247,15 +261,17 @@ def on_the_same_workers(sizings: Sequence[Sizing], passes: Sequence[Pass]) -> li
         spectra=spectra,
     )
     threads = min(sizing.threads for sizing in sizings)
-    behind = min(sizing.behind for sizing in sizings)
+    queued = min(sizing.queued_writes for sizing in sizings)
     while True:
-        together = [dataclasses.replace(sizing, threads=threads, behind=behind, shared=shared) for sizing in sizings]
+        together = [
+            dataclasses.replace(sizing, threads=threads, queued_writes=queued, shared=shared) for sizing in sizings
+        ]
         if all(sizing.fits for sizing in together):
             return together
-        if behind:
-            behind -= 1
+        if queued:
+            queued -= 1
         elif shared.cache:
-            shared = shared._replace(cache=3 * shared.cache // 4 if shared.cache > _LEAST_CACHE else 0)
+            shared = shared._replace(cache=int(_CACHE_SHRINKAGE * shared.cache) if shared.cache > _LEAST_CACHE else 0)
         elif threads > 1:
             threads -= 1
         else:

@@ -31,7 +31,7 @@ _MOST_EXTRA_WORK = 1.2
 
 
 def _reads_only_its_block(array_pass: Pass) -> bool:
-    """Whether the blocks of a pass cut its one input into boxes that don't overlap, and are stored as they are."""
+    """True if the blocks of a pass cut its one input into boxes that don't overlap, and are stored as they are."""
     if array_pass.extras or array_pass.source.picks or not array_pass.sink.keeps_axes:
         return False
     is_whole = array_pass.window == Region.whole(array_pass.program.output_grid(array_pass.source.shape).shape)

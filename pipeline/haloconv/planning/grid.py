@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
 
-class Grid(NamedTuple):
-    """Blocks are numbered brick by brick, so that a run of numbers is a compact piece of the volume::
+class BlockGrid(NamedTuple):
+    """The blocks of one pass. They are numbered brick by brick, so that consecutive blocks lie close together::
 
         0  3  6  9 | 12 15      Two bricks of up to 3 x 4 blocks. Within a brick, the axis on which it is longest
         1  4  7 10 | 13 16      varies slowest: a worker then needs to keep only one thin layer of decoded chunks.
@@ -24,7 +24,7 @@ class Grid(NamedTuple):
     shape: Shape
     block: Shape
     brick: Shape
-    """In blocks."""
+    """The shape of a brick, in blocks."""
 
     @property
     def counts(self) -> Shape:
@@ -36,7 +36,7 @@ class Grid(NamedTuple):
 
     @property
     def order(self) -> list[int]:
-        """Axes within a brick, slowest first."""
+        """The axes in the order in which numbers run through a brick, slowest first."""
         return sorted(range(len(self.shape)), key=lambda a: -self.brick[a] * self.block[a] if self.brick[a] > 1 else 0)
 
     def brick_of(self, number: int) -> tuple[int, Region]:
@@ -85,14 +85,14 @@ class Grid(NamedTuple):
         return {key: list(value) for key, value in self._asdict().items()}
 
     @classmethod
-    def from_json(cls, document: dict[str, Any]) -> Grid:
+    def from_json(cls, document: dict[str, Any]) -> BlockGrid:
         return cls(*(tuple(document[key]) for key in cls._fields))
 
 
 class Numbering:
-    """One run of numbers for the blocks of all passes."""
+    """Numbers the blocks of all passes consecutively, pass after pass."""
 
-    def __init__(self, grids: Sequence[Grid]) -> None:
+    def __init__(self, grids: Sequence[BlockGrid]) -> None:
         self.grids = tuple(grids)
         self._starts = [0, *itertools.accumulate(grid.size for grid in grids)]
 

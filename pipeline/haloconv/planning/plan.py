@@ -1,4 +1,4 @@
-"""A plan, and how it reads."""
+"""A plan says how a job would run on given workers."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from haloconv.cluster.resources import Resources
 from haloconv.design.design import Design
 from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.planning.grid import Numbering
+from haloconv.planning.halo_advice import halo_advice
 from haloconv.planning.sizing import Sizing
 from haloconv.planning.traffic import Traffic
 from haloconv.planning.wording import plan_rows
@@ -78,7 +79,7 @@ class Plan(Summary):
 
     @property
     def local_workers(self) -> LocalWorkers:
-        """The workers to start for it on this machine."""
+        """The workers to start for this plan on this machine."""
         threads = max(sizing.threads for sizing in self.sizings)
         return LocalWorkers(self.resources._replace(threads=threads), self.host_bytes)
 
@@ -107,19 +108,17 @@ class Plan(Summary):
         warnings += self.design.identity.resuming_warnings()
         if first.decodes > _MANY_DECODES and first.grid.size > _FEW_BLOCKS:
             warnings.append(f"Each input chunk is decoded {first.decodes:.1f} times. More run.memory would lower that.")
-        halos = self.design.notes.iterative_halos
-        if halos and self.work > _MUCH_WORK:
-            remedy = (
-                "Consider deconvolve with halo: auto"
-                if "exact" in halos
-                else "A larger seam, or more memory for each worker, would lower that"
+        advice = halo_advice(self.design.steps.meanings)
+        if advice and self.work > _MUCH_WORK:
+            warnings.append(
+                f"Counting the halos, each voxel is deconvolved {self.work:.1f} times. "
+                f"To lower that, give each worker more memory, or {advice}."
             )
-            warnings.append(f"Counting the halos, each voxel is deconvolved {self.work:.1f} times. {remedy}.")
         return warnings
 
     @property
     def work(self) -> float:
-        """The voxels in all blocks with their halos, over those of the output."""
+        """The number of voxels in all blocks with their halos, divided by the output's."""
         first = self.sizings[0]
         return Traffic(first.array_pass, first.grid.block).held_in_all / math.prod(first.grid.shape)
 
@@ -139,7 +138,7 @@ class Plan(Summary):
         return steps
 
     def _storage(self) -> dict[str, Any]:
-        """A file has no chunks that a job could choose."""
+        """The output's chunks, shards and encoding. A single file has no chunks that a job could choose."""
         publication = self.design.product.publications[0]
         level = publication.images[0].levels[0]
         if isinstance(publication.format, FileFormat):

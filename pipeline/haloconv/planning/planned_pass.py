@@ -18,7 +18,7 @@ class CodecRoute(NamedTuple):
     on_gpu: bool = False
     reason: str = ""
     by_chunk: bool = False
-    """Whether whole chunks are copied to or from the GPU, and the GPU assembles or cuts up the block.
+    """True if whole chunks are copied to or from the GPU, and the GPU assembles or cuts up the block.
 
     That is always so if `on_gpu`.
     """

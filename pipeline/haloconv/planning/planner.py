@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Hashable, Sequence
 
 from haloconv.axes.per_axis import line_up
-from haloconv.axes.units import format_bytes, format_shape
 from haloconv.cluster.resources import Resources
 from haloconv.design.design import Design
-from haloconv.design.passes import Pass
 from haloconv.planning.codec_routes import with_codec_routes
 from haloconv.planning.costliest import likeness
-from haloconv.planning.fitting import on_the_same_workers, size_pass, with_writing_behind
+from haloconv.planning.fitting import on_the_same_workers, size_pass, with_queued_writes
 from haloconv.planning.fusing import blocks_of_followers, chains, reshaped_for_fusing, with_fused
-from haloconv.planning.grid import Grid
+from haloconv.planning.grid import BlockGrid
 from haloconv.planning.plan import Plan
 from haloconv.planning.planned_pass import PlannedPass
+from haloconv.planning.refusals import memory_refusal
 from haloconv.planning.sizing import Route, Sizing
 from haloconv.publishing import destination, ledger
 from haloconv_workers.core.device import Gpu
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.region import Shape
 
-_MANY_CHUNKS_IN_A_SHARD = 10_000
-"""Beyond so many, the bookkeeping for a shard's chunks is a likely cause of a block that doesn't fit."""
-_LARGE_CHUNK_SHARE = 0.25
-"""An input chunk over this share of what a block needs is a likely cause of a block that doesn't fit."""
 _GPU_MEMORY_FOR_SCRATCH = 8
 """A GPU worker has at least so many times the scratch memory of all its threads."""
 
@@ -39,63 +33,20 @@ def _asked_block(design: Design, index: int) -> Shape | None:
     axes = design.product.images[0].image.axes
     if job.run.block is None or design.graph.stage_of[index] > 0:
         return None
-    try:
+    with located(job.where("run.block")):
         sizes = line_up(axes, range(len(axes)), job.run.block, 1)
-    except ValueError as error:
-        raise JobError(f"{job.where('run.block')}: {error}") from None
     return tuple(1 if isinstance(job.run.block, int) and axis.kind != "space" else n for n, axis in zip(sizes, axes))
 
 
 def _too_thin(sizing: Sizing) -> bool:
+    """True if a block is thinner than the halo, which map_overlap can't handle."""
     grid = sizing.grid
     return any(count > 1 and n < r.halo for count, n, r in zip(grid.counts, grid.block, sizing.array_pass.reaches))
 
 
-def _chunks_in_a_shard(array_pass: Pass) -> int:
-    return math.prod(array_pass.sink.array.sharding.counts) if array_pass.sink.array.sharding else 1
-
-
-def _other_remedy(design: Design, sizing: Sizing, needed: int, resumed: bool) -> str:
-    """What would make a block fit, apart from more memory."""
-    job = design.job
-    array_pass = sizing.array_pass
-    chunk = array_pass.source.array.chunk_bytes
-    has_crowded_shards = _chunks_in_a_shard(array_pass) > _MANY_CHUNKS_IN_A_SHARD
-    is_chunk_large = chunk > _LARGE_CHUNK_SHARE * needed
-    return (
-        "the unfinished output fixes the blocks, so otherwise remove it and start again" if resumed
-        else "or set run.codecs to auto" if sizing.planned.has_gpu_codec
-        else "or use deconvolve with halo: auto" if "exact" in design.notes.iterative_halos
-        else "or give deconvolve a larger seam, or crop its PSF" if design.notes.seam
-        else "or use a smaller run.block" if job.run.block is not None and sizing.grid.block != sizing.planned.unit
-        else "or use larger output chunks, or fewer in a shard" if has_crowded_shards
-        else f"or rewrite the input, whose chunks decode to {format_bytes(chunk)} each" if is_chunk_large
-        else "or use fewer workers, smaller output shards and chunks, or smaller weights"
-    )  # fmt: skip
-
-
-def _refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:
-    job = design.job
-    resources = sizing.resources
-    if sizing.host_bytes > resources.memory:
-        key, kind, needed, allowed = "run.memory", "memory", sizing.host_bytes, resources.memory
-    else:
-        key, kind = "run.device_memory", "GPU memory"
-        needed, allowed = sizing.device_bytes, resources.device_memory or 0
-    need = f"one block of {format_shape(sizing.grid.block)} with its halo needs {format_bytes(needed)} of {kind}"
-    remedy = _other_remedy(design, sizing, needed, resumed)
-    if key == "run.memory" and resources.memory_bound:
-        if resources.workers == job.run.workers and resources.workers > 1:
-            key, remedy = "run.workers", "Use fewer workers"
-        else:
-            remedy = f"Run the job where there is more; {remedy}"
-        return JobError(f"{job.where(key)}: {need} on a worker, but {resources.memory_bound}. {remedy}.")
-    return JobError(
-        f"{job.where(key)}: {need} on a worker, and it has {format_bytes(allowed)}. Give it more; {remedy}."
-    )
-
-
-def _size_route(design: Design, planned: PlannedPass, resources: Resources, route: Route, grid: Grid | None) -> Sizing:
+def _size_route(
+    design: Design, planned: PlannedPass, resources: Resources, route: Route, grid: BlockGrid | None
+) -> Sizing:
     """Size a pass for one halo route. It keeps its codec routes, unless only the host has room for its chunks."""
     job = design.job
     if route == "overlap":
@@ -103,12 +54,10 @@ def _size_route(design: Design, planned: PlannedPass, resources: Resources, rout
         planned = dataclasses.replace(planned, decoding=decoding)
     block = _asked_block(design, planned.index)
     peers = len(design.product.images)
-    try:
+    with located(job.where("steps")):
         sizing = size_pass(planned, resources, route, block, grid, peers)
-    except JobError as error:
-        raise JobError(f"{job.where('steps')}: {error}") from None
-    insisted = job.run.codecs == "gpu" and planned.has_gpu_codec
-    crowded = not sizing.fits and not insisted
+    insists_on_gpu = job.run.codecs == "gpu" and planned.has_gpu_codec
+    crowded = not sizing.fits and not insists_on_gpu
     moves_chunks = planned.decoding.by_chunk or planned.encoding.by_chunk
     if moves_chunks and (crowded or sizing.too_long_for_chunk_kernels):
         why = "the GPU's codecs would not fit in memory" if crowded else "a block has over 2^31 values"
@@ -116,23 +65,22 @@ def _size_route(design: Design, planned: PlannedPass, resources: Resources, rout
     return sizing
 
 
-def _size(design: Design, planned: PlannedPass, resources: Resources, grid: Grid | None) -> Sizing:
+def _size(design: Design, planned: PlannedPass, resources: Resources, grid: BlockGrid | None) -> Sizing:
     """Size a pass, or refuse it. Its blocks read their own halos, unless the job asks for map_overlap."""
     job = design.job
     is_in_first_stage = design.graph.stage_of[planned.index] == 0
     route: Route = "overlap" if job.run.halos == "overlap" and is_in_first_stage else "read"
     sizing = _size_route(design, planned, resources, route, grid)
     if route == "overlap" and _too_thin(sizing):
-        raise JobError(
-            f"{job.where('run.halos')}: the unfinished output's blocks are thinner than the halo. Use halos: read."
-        )
+        cause = "the unfinished output's blocks are thinner than the halo."
+        raise JobError(cause, "Use halos: read.", job.where("run.halos"))
     if not sizing.fits:
-        raise _refusal(design, sizing, grid is not None)
+        raise memory_refusal(design, sizing, grid is not None)
     return sizing
 
 
 def _size_chain(
-    design: Design, chain: Sequence[PlannedPass], resources: Resources, grids: Sequence[Grid | None]
+    design: Design, chain: Sequence[PlannedPass], resources: Resources, grids: Sequence[BlockGrid | None]
 ) -> list[Sizing]:
     """Size a pass and its followers, and fuse as many of those to it as pays."""
     peers = len(design.product.images)
@@ -145,7 +93,7 @@ def _size_chain(
     for follower, grid, block in itertools.zip_longest(followers, grids[1:], blocks_of_followers(first, followers)):
         lined_up = size_pass(follower, resources, "read", block, None, peers) if block and not grid else None
         later.append(lined_up if lined_up and lined_up.fits else _size(design, follower, resources, grid))
-    return [with_writing_behind(sizing) for sizing in (with_fused(first, later), *later)]
+    return [with_queued_writes(sizing) for sizing in (with_fused(first, later), *later)]
 
 
 def _sized_like(like: Sizing, chain: Sequence[PlannedPass]) -> Sizing:
@@ -164,13 +112,15 @@ def _fit_stages(design: Design, sized: dict[int, Sizing], resumed: bool) -> dict
         unlike = [sized[index] for index in indices if index in sized]
         for sizing in on_the_same_workers(unlike, [design.passes[index] for index in indices]):
             if not sizing.fits:
-                raise _refusal(design, sizing, resumed)
+                raise memory_refusal(design, sizing, resumed)
             fitted[sizing.planned.index] = sizing
     return fitted
 
 
-def _size_all(design: Design, resources: Resources, grids: Sequence[Grid | None], resumed: bool) -> tuple[Sizing, ...]:
-    """Size every pass. Of chains that are alike, as a plate's fields mostly are, the first is the model for all."""
+def _size_all(
+    design: Design, resources: Resources, grids: Sequence[BlockGrid | None], resumed: bool
+) -> tuple[Sizing, ...]:
+    """Size every pass. Chains that are alike, as a plate's fields mostly are, copy the first one's sizings."""
     models: dict[Hashable, list[int]] = {}
     sized: dict[int, Sizing] = {}
     chains_with_models = []
@@ -198,14 +148,16 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
         share = resources.device_memory // (_GPU_MEMORY_FOR_SCRATCH * resources.threads)
         scratch = min(resources.device.scratch, share)
         resources = resources._replace(device=dataclasses.replace(resources.device, scratch=scratch))
-    grids = [Grid.from_json(grid) if grid else None for grid in claim.grids] if claim else [None] * len(design.passes)
+    grids = (
+        [BlockGrid.from_json(grid) if grid else None for grid in claim.grids] if claim else [None] * len(design.passes)
+    )
     sizings = _size_all(design, resources, grids, resumed=claim is not None)
     done = len(ledger.read_progress(design.product.store, claim).done) if claim else 0
     return Plan(design, resources, sizings, action, done)
 
 
 def look(design: Design, keep_finished: bool = False) -> tuple[destination.Action, ledger.Claim | None]:
-    """What a run would do with the output path, and the claim that it would continue."""
+    """Inspect the output path. Returns what a run would do there, and the claim that it would continue."""
     with destination.looking_at(design.product.store, design.job.where("output")):
         decision = design.destination.decide(keep_finished, thorough=False)
     return ("resume", decision.continued) if decision.continued else (decision.action, None)

@@ -1,4 +1,4 @@
-"""What a pass takes of a worker's memory, with given blocks, cache and threads."""
+"""Adds up the memory that a worker needs for a pass, with given blocks, cache and threads."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from haloconv.cluster.resources import Resources
 from haloconv.design.passes import Pass
 from haloconv.gpu_io.staging import ENCODING_BLOCKS, READING_BLOCKS, STAGING_BYTES, WRITING_BLOCKS, run_bytes
 from haloconv.planning.costliest import BlockCosts, Demand
-from haloconv.planning.grid import Grid
+from haloconv.planning.grid import BlockGrid
 from haloconv.planning.planned_pass import CodecRoute, PlannedPass
 from haloconv.planning.traffic import Traffic
 from haloconv.stores.store import REQUESTS
@@ -27,26 +27,31 @@ Route = Literal["read", "overlap"]
 
 _MB = 1 << 20
 IDLE_WORKER = {"cpu": 290 * _MB, "cuda": 750 * _MB}
-"""A worker process with its libraries loaded."""
+"""The bytes of a worker process that has loaded its libraries."""
 CUDA_CONTEXT = 700 * _MB
-"""What a worker takes of a GPU beside its arrays."""
+"""The bytes that a worker takes of a GPU apart from its arrays."""
 _DECODING_COPIES = 6
+"""To decode, a GPU holds so many times a block's chunks: encoded, decoded, and as nvCOMP's scratch memory."""
 _ENCODING_COPIES = 4
-"""On the GPU: a block's chunks, encoded and plain, and nvCOMP's scratch memory for decoding."""
+"""To encode, a GPU holds so many times a block's chunks, plain and encoded."""
 _ENCODER_SCRATCH = 9 * _MB
 """nvCOMP's scratch memory for zstd, by multiprocessor. It also asks for up to twice the bytes that it is given."""
 _BYTES_A_CHUNK = 3200
-"""tensorstore's bookkeeping, however small the chunk."""
+"""tensorstore's bookkeeping for each chunk, however small the chunk is."""
 _ZSTD_CONTEXTS = ((3, 0), (9, 16 * _MB), (19, 96 * _MB), (20, 200 * _MB), (21, 400 * _MB), (22, 800 * _MB))
-"""By level, the most that each encoding core holds beyond what an idle worker is allowed."""
+"""Pairs of a zstd level, and the most bytes that each encoding core holds up to that level."""
 _ZSTD_CONTEXT_A_BYTE = 20
-_SLACK = 4096
+"""A zstd context is at most so many times as large as the chunk that it encodes."""
+_BUFFER_SLACK = 4096
+"""The bytes by which encoded chunks may exceed their plain size."""
 _CORE_BATCH = 16 * _MB
+"""The bytes of chunks in progress that keep one core busy."""
 _MOST_EXTRA_CACHE = 256 * _MB
+"""The most bytes of decoded chunks that a worker keeps for the extra inputs."""
 _LEAST_CACHE_GAIN = 1.02
 """A cache is kept only if chunks would be decoded at least so many times as often without it."""
 _CACHE_MARGIN = 1.05
-"""The size of the cache, over the bytes of the chunks that it must hold."""
+"""The cache is so many times as large as the chunks that it must hold."""
 _MEMORY_FOR_A_BUFFER = 32
 """A worker has at least so many times the bytes of its chunks under way, and of its cache for extra inputs."""
 _UNRETURNED_SHARE = 0.15
@@ -62,20 +67,21 @@ class _Side(NamedTuple):
 
     route: CodecRoute
     values: int
+    """The bytes of the block's values."""
     chunks: int
     """The bytes of the whole chunks that hold those values."""
     least: int
-    """What must be coded at once."""
+    """The bytes that must be decoded or encoded at once."""
 
     @property
     def buffer(self) -> int:
-        """On the host. Encoded chunks may not have compressed at all."""
+        """The bytes of the host buffer. It allows for chunks that have not compressed at all."""
         if self.route.on_gpu:
-            return max(self.least, min(self.chunks, STAGING_BYTES)) + _SLACK
+            return max(self.least, min(self.chunks, STAGING_BYTES)) + _BUFFER_SLACK
         return self.values
 
     def under_way(self, batch: int) -> int:
-        """Encoded and decoded copies on the host, beside the buffer."""
+        """The bytes of encoded and decoded chunks on the host, apart from the buffer."""
         decoded = max(self.least, min(batch, self.chunks))
         return 0 if self.route.by_chunk else decoded + min(decoded, max(self.least, _CORE_BATCH))
 
@@ -85,7 +91,7 @@ class Shared(NamedTuple):
 
     cache: int
     buffers: tuple[int, int]
-    """For each block's input and result."""
+    """The host buffers for a block's input and for its result."""
     weights: int
     spectra: int
 
@@ -97,16 +103,16 @@ class Sizing:
     planned: PlannedPass
     resources: Resources
     route: Route
-    grid: Grid
+    grid: BlockGrid
     threads: int
     window: Shape
-    """Blocks that share decoded chunks: through the cache, or in one map_overlap graph."""
+    """The box of blocks that share decoded chunks, through the cache or in one map_overlap graph. It counts blocks."""
     costs: BlockCosts = dataclasses.field(compare=False, repr=False)
-    """Shared by the variants of one sizing, most of which keep its block."""
-    behind: int = 0
-    """Blocks that may still be being written while every thread computes another."""
+    """The estimates so far. All variants of a sizing share them, since most variants keep the block."""
+    queued_writes: int = 0
+    """How many blocks may wait to be written while every thread computes another."""
     is_rough: bool = False
-    """Whether only the typical block is counted, to compare many shapes of block quickly. No plan has such a sizing."""
+    """True if only the typical block is counted, to compare shapes of block quickly. No plan has such a sizing."""
     shared: Shared | None = None
     """What the workers hold for all the passes of its stage, if those differ."""
 
@@ -128,6 +134,7 @@ class Sizing:
 
     @functools.cached_property
     def decodes(self) -> float:
+        """How often each input chunk is decoded, on average."""
         shared = Traffic(self.array_pass, self._extent(self.window)).decodes
         if self.route == "read":
             return shared
@@ -139,13 +146,13 @@ class Sizing:
 
     @property
     def tasks(self) -> int:
-        """map_overlap slices a piece from each neighbour, joins them, and has a few tasks more."""
+        """The number of Dask tasks. For each block, map_overlap has one for each neighbour and two more."""
         neighbours = math.prod(3 for reach, n in zip(self.array_pass.reaches, self.grid.counts) if reach.halo and n > 1)
         return self.grid.size * (1 if self.route == "read" else neighbours + 2)
 
     @functools.cached_property
     def cache_bytes(self) -> int:
-        """A layer of blocks across the window, with the blocks that are under way in the next."""
+        """The size of the cache. It holds the chunks of one layer of the window, and of blocks begun in the next."""
         if self.shared:
             return self.shared.cache
         uncached_decodes = Traffic(self.array_pass, self.grid.block).decodes
@@ -169,7 +176,7 @@ class Sizing:
 
     @property
     def batch_bytes(self) -> int:
-        """Enough chunks under way to keep the cores busy. Beside a GPU, any two threads must be able to fill them."""
+        """The bytes of chunks that one read or write has in progress. With a GPU, two threads must fill all cores."""
         sharers = min(2, self.threads) if self.resources.device.kind == "cuda" else self.threads
         wanted = ceil_div(_CORE_BATCH * self.resources.cores, sharers)
         return min(wanted, max(_MB, self.resources.memory // (_MEMORY_FOR_A_BUFFER * self.threads)))
@@ -188,7 +195,7 @@ class Sizing:
 
     @property
     def extra_cache_bytes(self) -> int:
-        """Decoded chunks of the extra inputs that a worker keeps."""
+        """The bytes of the extra inputs' decoded chunks that a worker keeps."""
         return min(_MOST_EXTRA_CACHE, self.resources.memory // _MEMORY_FOR_A_BUFFER)
 
     @property
@@ -263,12 +270,12 @@ class Sizing:
     def _download_bytes(self) -> int:
         """The buffers through which encoded chunks leave the GPU."""
         writing = self._sides[1]
-        return min(self.threads + self.behind, WRITING_BLOCKS) * writing.buffer if writing.route.on_gpu else 0
+        return min(self.threads + self.queued_writes, WRITING_BLOCKS) * writing.buffer if writing.route.on_gpu else 0
 
     @property
     def pinned_bytes(self) -> int:
         held, out = self.buffer_bytes
-        results = (self.threads + self.behind) * (out + self._fused_bytes)
+        results = (self.threads + self.queued_writes) * (out + self._fused_bytes)
         return self.threads * held + results + self._staged_bytes + self._download_bytes
 
     def _unreturned_bytes(self, block_bytes: int) -> int:
@@ -305,7 +312,7 @@ class Sizing:
             window = Traffic(array_pass, self._extent(self.window)).held * array_pass.source.array.dtype.itemsize
             each = each + held
             shared = shared + window // min(self.resources.workers, math.prod(self.window))
-        blocks = self.threads * each + self.behind * waiting
+        blocks = self.threads * each + self.queued_writes * waiting
         return IDLE_WORKER[kind] + shared + self._download_bytes + blocks + self._unreturned_bytes(blocks)
 
     @property
@@ -325,7 +332,7 @@ class Sizing:
             if (compression := self.array_pass.sink.array.common) and compression.name.endswith("zstd"):
                 encoder += _ENCODER_SCRATCH * self.resources.device.multiprocessors
             shared += min(self.threads, ENCODING_BLOCKS) * encoder
-            shared += self.behind * writing.chunks + (self.threads + self.behind) * self._fused_bytes
+            shared += self.queued_writes * writing.chunks + (self.threads + self.queued_writes) * self._fused_bytes
         if reading.route.on_gpu:
             each = max(each, reading.values + _DECODING_COPIES * reading.chunks)
         return CUDA_CONTEXT + self.threads * each + shared

@@ -1,4 +1,4 @@
-"""How much input the pieces of a pass touch, and how often they decode it."""
+"""Counts how much input the blocks of a pass read, and how often they decode it."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from haloconv_workers.core.grid import Reach
 from haloconv_workers.core.region import Shape, ceil_div
 
 _SAMPLED_PIECES = 2048
+"""Along an axis, the first so many pieces stand for all."""
 _CHUNKS_FOR_A_TURN = 2
-"""On a turned axis, a piece may touch so many more chunks, since it is shifted and may cross the stored ends."""
+"""On a longitude that is read from another start, a piece may touch so many more chunks."""
 
 
 class _AlongAxis(NamedTuple):
@@ -23,7 +24,7 @@ class _AlongAxis(NamedTuple):
     touched: int
     """That stretch, widened to whole chunks."""
     total: float
-    """Whole chunks' length, summed over all pieces."""
+    """The widened stretches of all pieces, summed."""
     held_total: float
     """The stretches that the pieces need, summed."""
 
@@ -43,7 +44,7 @@ def _along(size: int, length: int, volume: int, chunk: int, reach: Reach) -> _Al
 
 
 class Traffic:
-    """What is read by pieces of one shape that tile a pass's output, each read with its halo."""
+    """The reading of a pass whose output is cut into pieces of one shape. A piece is a block or a box of blocks."""
 
     def __init__(self, array_pass: Pass, piece: Shape, halo: bool = True) -> None:
         array = array_pass.source.array
@@ -69,12 +70,12 @@ class Traffic:
 
     @property
     def held(self) -> int:
-        """Values that one piece needs."""
+        """The most input values that one piece needs."""
         return math.prod(self.held_shape)
 
     @property
     def held_in_all(self) -> float:
-        """Values that the pieces need, summed over them."""
+        """The input values that the pieces need, summed over all pieces."""
         return math.prod(axis.held_total for axis in self._axes)
 
     @property

@@ -1,4 +1,4 @@
-"""A plan's content, in words."""
+"""Words a plan's content as the rows that `haloconv plan` prints."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ _ACTIONS = {
     "resume": "continues an unfinished output",
 }
 _DEFAULTS = {"cval": "0.0", "method": "auto", "nan": "propagate", "truncate": 4.0, "tv": 0, "offset": 0}
+"""A step's setting is not printed if it has this value."""
 _UNSAID = ("filters", "channels", "sets", "high_axes", "outer_axes", "modes", "scales", "degrees", "_sha256")
+"""A step's setting is not printed if its key ends with one of these."""
 _LISTED_WEIGHTS = 12
 
 

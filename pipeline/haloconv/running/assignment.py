@@ -1,4 +1,4 @@
-"""What workers are told of a run. It is sent once, and tasks carry only their blocks' numbers."""
+"""The messages between the client and the workers: an assignment for each stage, and an outcome for each block."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
     tally: Tally
     skipped: bool
     left_out: int
-    """How many of its objects hold only the fill value, and aren't stored."""
+    """How many of the block's objects hold only the fill value, and aren't stored."""
     seconds: dict[str, float]
     worker: str
     device: str
@@ -30,23 +30,25 @@ class Outcome(NamedTuple):
 
 @dataclass(repr=False)
 class Assignment:
+    """All that a worker needs for one stage. It is sent once, and tasks carry only their blocks' numbers."""
+
     passes: tuple[PlannedPass, ...]
     numbering: Numbering
     token: str
     stale_objects: bool
-    """Whether the output may hold objects from before the input changed, where a block now leaves them out."""
+    """True if the input has changed since an earlier run. A block must then remove the objects that it leaves out."""
     device: DeviceRequest
     scratch: int | None
     host_bytes: int
-    """Beyond this, a worker gives freed memory back."""
+    """A worker whose resident size exceeds this returns freed memory to the system."""
     pinned_bytes: int
     device_bytes: int
     array_limit: int
-    """What a GPU's arrays may take of its budget."""
+    """The most bytes that arrays may take on a GPU."""
     cores: int
     threads: int
-    behind: int
-    """Blocks that may still be being written while every thread computes another."""
+    queued_writes: int
+    """How many blocks may wait to be written while every thread computes another."""
     cache_bytes: int
     extra_cache_bytes: int
     batch_bytes: int

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from haloconv.array_io.listing import Listing
 from haloconv.design.graph import FromJob
-from haloconv.planning.grid import Grid, Numbering
+from haloconv.planning.grid import BlockGrid, Numbering
 from haloconv.planning.plan import Plan
 from haloconv.publishing.identity import LATER_STAGES
 from haloconv.publishing.ledger import Claim, Progress
@@ -19,7 +19,7 @@ logger = logging.getLogger("haloconv")
 
 
 class PlannedBlocks(NamedTuple):
-    """A plan's blocks, as a lease asks about them."""
+    """Answers a lease's questions about a plan's blocks."""
 
     plan: Plan
 
@@ -28,8 +28,9 @@ class PlannedBlocks(NamedTuple):
         return [grid.to_json() for grid in numbering.grids], numbering.size
 
     def stale(self, claim: Claim, done: Ranges, changed: frozenset[int]) -> Ranges:
+        """The finished blocks that have read any of the `changed` entries of the input's inventory."""
         design = self.plan.design
-        numbering = Numbering([Grid.from_json(grid) for grid in claim.grids])
+        numbering = Numbering([BlockGrid.from_json(grid) for grid in claim.grids])
         inventory = design.identity.inventory
         assert inventory is not None
 
@@ -56,6 +57,8 @@ class PlannedBlocks(NamedTuple):
 
 
 class Audit(NamedTuple):
+    """What the listings of one stage's sinks show."""
+
     intact: Ranges
     """The recorded blocks whose objects are all there."""
     listings: dict[str, Listing]

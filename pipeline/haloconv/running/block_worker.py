@@ -45,7 +45,7 @@ class _Computed(NamedTuple):
     """A block that is yet to be written."""
 
     finish: Callable[[], list[int]]
-    """It makes the block and those of the fused passes durable, and returns how many objects each has left out."""
+    """Makes the block and those of the fused passes durable, and counts the objects left out of each."""
     skipped: bool = False
     tally: Tally = Tally()
 
@@ -71,7 +71,7 @@ class BlockWorker:
         self._io = IoResources(assignment.cores, assignment.cache_bytes, assignment.batch_bytes, assignment.durable)
         self._extra_io = IoResources(assignment.cores, assignment.extra_cache_bytes, assignment.batch_bytes)
         self._extra_readers: Cache[Reader] = Cache(limits.EXTRA_INPUTS)
-        # By pass. A plate has thousands, of which a few are in use at a time.
+        # A plate has thousands of passes, so only the latest readers stay open.
         self._readers: Cache[Reader] = Cache(2 * assignment.threads)
         self._device_readers: Cache[DeviceReader] = Cache(2 * assignment.threads)
         self._staging = Staging(runtime, self._io) if isinstance(runtime, CudaRuntime) else None
@@ -99,7 +99,7 @@ class BlockWorker:
         return self._device_readers.get(index, lambda: kind(array, staging))
 
     def _within_memory(self, work: Callable[[Buffer, bool], T], what: str) -> T:
-        """Work that runs out of memory is done again with the worker to itself. Its second argument says so."""
+        """Call `work`. If memory runs out, call it again with no other block running, and with `alone` set."""
         runtime = self._runtime
         with runtime.limited(self._assignment.array_limit):
             with contextlib.suppress(MemoryError), self._slots.take() as buffer, runtime.own_stream():
@@ -111,37 +111,37 @@ class BlockWorker:
                 return runtime.with_memory_retries(lambda: work(buffer, True), what)
 
     def read_piece(self, index: int, piece: Region, needed: Region) -> Array:
-        """For map_overlap: `piece` of the input, with zeros where no block needs it."""
+        """Read a piece of the input for map_overlap. It is zero outside `needed`."""
         source = self._assignment.passes[index].array_pass.source
         part = piece.intersection(needed)
         start = time.perf_counter()
         values = np.zeros(piece.shape, source.array.dtype)
         if part.size:
-            with self._slots.take(), self._writer.rooms.take():
+            with self._slots.take(), self._writer.result_buffers.take():
                 source.read(self._reader(index), part, values[part.slices(piece)])
         with self._lock:
             self._reading += time.perf_counter() - start
         return values
 
     def start(self, number: int, given: tuple[Array, Region] | None = None) -> Future[Outcome]:
-        """Compute a block. The future ends when it is durable.
+        """Compute a block. The future ends when the block is durable.
 
-        `given` is its input and the region that this holds, if map_overlap brought it.
+        If map_overlap has brought the input, `given` is that array and the region that it holds.
         """
         index = self._assignment.numbering.pass_of(number)
         block = self._assignment.numbering.region(number)
         planned = self._assignment.passes[index]
 
         def work(buffer: Buffer, alone: bool) -> Future[Outcome]:
-            with contextlib.ExitStack() as room:
-                outputs = room.enter_context(self._writer.rooms.take(alone))
+            with contextlib.ExitStack() as held_buffers:
+                outputs = held_buffers.enter_context(self._writer.result_buffers.take(alone))
                 watch = Stopwatch()
                 self._writer.check_claim()
                 if self._is_empty(planned.array_pass, block):
                     computed = self._skip(planned, block)
                 else:
                     computed = self._compute(index, block, given, buffer, outputs, watch)
-                return self._writer.behind(lambda: self._finish(number, computed, watch), room.pop_all())
+                return self._writer.queue(lambda: self._finish(number, computed, watch), held_buffers.pop_all())
 
         return self._within_memory(work, f"the block {block}")
 
@@ -166,7 +166,7 @@ class BlockWorker:
         return Outcome(number, computed.tally, computed.skipped, left_out, *details, tuple(left_out_of_fused))
 
     def _is_empty(self, array_pass: Pass, block: Region) -> bool:
-        """Whether the block's input is absent and its result the fill value, so that nothing need be written."""
+        """True if the block's input is absent and its result the fill value, so that nothing need be written."""
         array = array_pass.source.array
         parts = [stored for _, stored in array_pass.source.parts(array_pass.needs(block))]
         if array_pass.strict:
@@ -230,7 +230,7 @@ class BlockWorker:
             source = result
 
     def _load_extras(self, array_pass: Pass, needed: Region, watch: Stopwatch) -> list[Array]:
-        """Each block reads its own, on either halo route."""
+        """Read a block's extra inputs onto the device. Both halo routes do so."""
         arrays = []
         for position, extra in enumerate(array_pass.extras):
             array = extra.view.array

@@ -28,20 +28,20 @@ T = TypeVar("T")
 
 
 class BlockWriter:
-    """A block holds one of `rooms` from its start until it is durable. That bounds what waits to be written."""
+    """Writes blocks durably. A block holds one set of `result_buffers` until then, which bounds the queue."""
 
     def __init__(self, assignment: Assignment, runtime: Runtime, io: IoResources, staging: Staging | None) -> None:
         self._assignment = assignment
         self._runtime = runtime
         self._io = io
         self._staging = staging
-        count = assignment.threads + assignment.behind
+        count = assignment.threads + assignment.queued_writes
         fused = max(len(planned.fused) for planned in assignment.passes)
         sizes = [assignment.buffer_bytes[1], *[0] * fused]
-        self.rooms = Slots([[Buffer(runtime, size) for size in sizes] for _ in range(count)])
-        """Each has a host buffer for a block's result, and one for each fused pass."""
+        self.result_buffers = Slots([[Buffer(runtime, size) for size in sizes] for _ in range(count)])
+        """Each set has a host buffer for a block's result, and one for each fused pass."""
         self._pool = ThreadPoolExecutor(count, "haloconv-write")
-        # By array. A plate has thousands, of which a few are in use at a time.
+        # A plate has thousands of arrays, so only the latest writers stay open.
         self._writers: Cache[Writer] = Cache(2 * count * len(sizes))
         self._device_writers: Cache[DeviceWriter] = Cache(2 * count * len(sizes))
         store = assignment.passes[0].array_pass.sink.array.store
@@ -82,7 +82,7 @@ class BlockWriter:
         return write
 
     def write(self, writes: Sequence[PendingWrite]) -> list[int]:
-        """Returns when all are durable, with the number of objects that each has left out."""
+        """Make these writes durable. Returns the number of objects that each has left out."""
         with self._fence.writing():
             left_out = [write() for write in writes]
         return self.leave_out(left_out)
@@ -94,11 +94,11 @@ class BlockWriter:
                 self._store.remove([key for some in keys for key in some])
         return list(map(len, keys))
 
-    def behind(self, finish: Callable[[], T], room: contextlib.ExitStack) -> Future[T]:
-        """Call `finish` on a writing thread, and then give up the block's room."""
+    def queue(self, finish: Callable[[], T], held_buffers: contextlib.ExitStack) -> Future[T]:
+        """Call `finish` on a writing thread, and then release the block's buffers."""
 
         def finish_and_leave() -> T:
-            with room:
+            with held_buffers:
                 return finish()
 
         return self._pool.submit(finish_and_leave)

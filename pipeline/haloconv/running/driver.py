@@ -30,12 +30,16 @@ from haloconv_workers.core.errors import DataError, HaloconvError, InputError, R
 from haloconv_workers.executor import Tally
 
 _TICK_SECONDS = 0.25
+"""The longest that the driver waits for a task before it reports progress again."""
+_TICK_SECONDS_WITHOUT_WORKERS = 0.02
+_WORKER_POLL_SECONDS = 1
+"""Once all planned workers have joined, the driver asks the scheduler for its workers so often."""
 _Result = list[Outcome] | BaseException
 """What a task ended with."""
 
 
 def _listed(view: View, listing: Listing | None) -> View:
-    """Workers have no use for the digests."""
+    """The view with a listing of its array. The listing's digests are dropped, since workers don't use them."""
     if listing is None:
         return view
     array = dataclasses.replace(view.array, listing=dataclasses.replace(listing, sizes=(), versions=()))
@@ -43,7 +47,7 @@ def _listed(view: View, listing: Listing | None) -> View:
 
 
 def _with_listings(planned: PlannedPass, listings: Sequence[Listing | None]) -> PlannedPass:
-    """`listings` has that of the source and those of the extra inputs, or nothing."""
+    """The pass with a listing for each of its inputs, the source first. With no listings it stays as it is."""
     if not listings:
         return planned
     array_pass = planned.array_pass
@@ -76,7 +80,7 @@ def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Seq
         array_limit=(plan.resources.device_memory or sys.maxsize) - CUDA_CONTEXT,
         cores=plan.resources.cores,
         threads=min(sizing.threads for sizing in sizings),
-        behind=min(sizing.behind for sizing in sizings),
+        queued_writes=min(sizing.queued_writes for sizing in sizings),
         cache_bytes=max(sizing.cache_bytes for sizing in sizings),
         extra_cache_bytes=sizings[0].extra_cache_bytes,
         batch_bytes=min(sizing.batch_bytes for sizing in sizings),
@@ -85,46 +89,61 @@ def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Seq
     )
 
 
+def with_note(error: HaloconvError, note: str, kind: type[HaloconvError] | None = None) -> HaloconvError:
+    """The same failure, with a note on a line of its own after the remedy. `kind` gives it another class."""
+    kind = kind or type(error)
+    if error.remedy:
+        return kind(error.cause, f"{error.remedy}\n{note}", error.where)
+    return kind(f"{error.cause}\n{note}", where=error.where)
+
+
 def _failure(error: BaseException) -> HaloconvError:
+    """The error to show the user for one that a task or the scheduler raised."""
     from distributed import KilledWorker
 
     failure: HaloconvError
     if isinstance(error, DataError):
-        failure = DataError(f"{error}\nSet output.overwrite for the corrected job, to replace what this one wrote.")
+        failure = with_note(error, "Set output.overwrite for the corrected job, to replace what this one wrote.")
     elif isinstance(error, HaloconvError):
-        failure = (InputError if isinstance(error, InputError) else RunError)(str(error))
+        kind = InputError if isinstance(error, InputError) else RunError
+        failure = kind(error.cause, error.remedy, error.where)
     elif isinstance(error, KilledWorker):
         failure = RunError(
-            "Several workers died on the same block. If they ran out of memory, lower run.memory; if their GPU "
-            "failed, their logs or --verbose say how."
+            "Several workers died on the same block.",
+            "If they ran out of memory, lower run.memory; if their GPU failed, their logs or --verbose say how.",
         )
     elif isinstance(error, concurrent.futures.CancelledError | OSError):
-        failure = RunError(f"The scheduler was lost, or dropped the run's tasks ({error}). Check that it is running.")
+        cause = f"The scheduler was lost, or dropped the run's tasks ({error})."
+        failure = RunError(cause, "Check that it is running.")
     else:
-        failure = RunError(f"A worker failed with {type(error).__name__}: {error}. See where with --verbose.")
+        failure = RunError(f"A worker failed with {type(error).__name__}: {error}.", "See where with --verbose.")
     failure.__cause__ = error
     return failure
 
 
 class Driver:
+    """Submits the blocks of a stage to the workers, and records those that are durable."""
+
     def __init__(
         self, plan: Plan, connection: Connection, lease: Lease, report: Report, tick: Callable[[], None]
     ) -> None:
-        """`tick` is called several times a second, and may raise to stop the run."""
+        """The driver calls `tick` several times a second. What `tick` raises stops the run."""
         self._plan = plan
         self._connection = connection
         self._lease = lease
         self._report = report
         self._tick = tick
         self._workers: list[str] = []
-        self._looked = 0.0
+        self._workers_polled = 0.0
 
-    def _look_around(self, progressed: bool) -> None:
+    def _attend(self, progressed: bool) -> None:
+        """Do what is due between tasks: tend the cluster, list its workers, save the ledger and report progress."""
         self._connection.tend(progressed)
-        if len(self._workers) < self._plan.resources.workers or time.monotonic() - self._looked > 1:
+        is_poll_due = time.monotonic() - self._workers_polled > _WORKER_POLL_SECONDS
+        if is_poll_due or len(self._workers) < self._plan.resources.workers:
             try:
                 self._workers = sorted(self._connection.client.nthreads())
-                self._looked = time.monotonic()
+                self._workers_polled = time.monotonic()
             except (OSError, RuntimeError, AttributeError, concurrent.futures.CancelledError) as error:
                 raise _failure(ConnectionError(error)) from error
             self._report.workers = len(self._workers)
@@ -132,7 +151,7 @@ class Driver:
         self._tick()
 
     def run_stage(self, stage: int, pending: Sequence[range], listings: Mapping[int, Sequence[Listing | None]]) -> None:
-        """Return when all these blocks are recorded. `listings` has what each of the stage's passes reads."""
+        """Compute and record the `pending` blocks. `listings` has, by pass, a listing of each input."""
         plan = self._plan
         client = self._connection.client
         left = sum(map(len, pending))
@@ -145,7 +164,7 @@ class Driver:
         route = plan.sizings[plan.numbering.pass_of(pending[0].start)].route
         feed = (OverlapFeed if route == "overlap" else ReadFeed)(client, plan, assignment, pending)
         ended: queue.SimpleQueue[tuple[Any, _Result]] = queue.SimpleQueue()
-        flying = {}
+        in_flight = {}
         results: list[tuple[Any, _Result]] = []
 
         async def fetch(future: Any) -> None:
@@ -156,24 +175,24 @@ class Driver:
 
         try:
             while left:
-                self._look_around(progressed=bool(results))
+                self._attend(progressed=bool(results))
                 for future in feed.top_up(self._workers):
                     self._report.begin()
-                    flying[future.key] = future
+                    in_flight[future.key] = future
                     client.loop.add_callback(fetch, future)
                 results = []
                 with contextlib.suppress(queue.Empty):
-                    results.append(ended.get(timeout=_TICK_SECONDS if self._workers else 0.02))
+                    results.append(ended.get(timeout=_TICK_SECONDS if self._workers else _TICK_SECONDS_WITHOUT_WORKERS))
                     while True:
                         results.append(ended.get_nowait())
                 for key, _ in results:
-                    flying.pop(key).release()
+                    in_flight.pop(key).release()
                 left -= self._record([result for _, result in results], feed, stage, tallied)
             # An audit or an export follows, and may take long.
             self._lease.recorder.save_if_new()
             self._tick()
         finally:
-            for future in (*flying.values(), assignment):
+            for future in (*in_flight.values(), assignment):
                 future.release()
 
     def _record(self, results: Sequence[_Result], feed: Feed, stage: int, tallied: Ranges) -> int:

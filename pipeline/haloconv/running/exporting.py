@@ -16,7 +16,7 @@ from haloconv.array_io.listing import Listing
 from haloconv.array_io.zarr.reader import careful_reader
 from haloconv.cluster.resources import machine_cores
 from haloconv.outputs import tiling
-from haloconv.outputs.formats.file_format import Content, FileFormat, Piece
+from haloconv.outputs.formats.file_format import FileContent, FileFormat, Piece
 from haloconv.outputs.image import Level
 from haloconv.outputs.product import Publication
 from haloconv.publishing import fence
@@ -36,7 +36,7 @@ _PROBE_BYTES = 64 << 10
 
 
 class _Stopped(BaseException):
-    """Carries what the watcher raised through the library that writes the file."""
+    """Carries the watcher's exception through the library that writes the file, which might otherwise catch it."""
 
 
 def _check_room(draft: str) -> None:
@@ -48,7 +48,7 @@ def _check_room(draft: str) -> None:
 
 
 def _write_failure(path: str, draft: str, error: Exception) -> RunError:
-    """The error for a file that its library could not write, with the disk's own word if the disk is the cause."""
+    """The error for a file that its library could not write, which names the disk's fault if there is one."""
     try:
         _check_room(draft)
     except OSError as disk_error:
@@ -58,14 +58,17 @@ def _write_failure(path: str, draft: str, error: Exception) -> RunError:
         os.truncate(draft, 0)
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         return write_failure(Folder(path), error)
-    return RunError(f"Can't write {path}: {error.__cause__ or error}. If that happens again, choose another format.")
+    cause = f"Can't write {path}: {error.__cause__ or error}."
+    return RunError(cause, "If that happens again, choose another format.")
 
 
 class Exporter:
+    """Writes each file, or moves each Zarr store, from the hidden store to its path."""
+
     def __init__(
         self, exports: Exports, lease: Lease, listings: Mapping[str, Listing], report: Report, tick: Callable[[], None]
     ) -> None:
-        """`listings` has those of the hidden arrays by name, so that a chunk that vanishes is an error."""
+        """`listings` has the listing of each hidden array by its name. A chunk that vanishes is then an error."""
         self._exports = exports
         self._lease = lease
         self._listings = listings
@@ -96,7 +99,7 @@ class Exporter:
                 sync(folder)
 
     def _check_all_there(self) -> None:
-        """An export is long enough for an output to be removed or cut after it was put in place."""
+        """Check every output again, since a long export leaves time for an early one to be removed or damaged."""
         exports = self._exports
         for index, publication in enumerate(exports.publications):
             if not exports.provenance(index) or exports.damage(index):
@@ -117,7 +120,7 @@ class Exporter:
             # A long run gives others time to put something at the path.
             action = exports.action_for(index, keep_finished=False, thorough=True)
         except JobError as error:
-            raise RunError(str(error)) from None
+            raise RunError(error.cause, error.remedy, error.where) from None
         fence.check_token(exports.store, self._lease.claim.token)
         os.makedirs(os.path.dirname(publication.path), exist_ok=True)
         if is_file:
@@ -129,7 +132,7 @@ class Exporter:
 
     def _write_file(self, publication: Publication, draft: str, provenance: dict[str, Any]) -> None:
         assert isinstance(publication.format, FileFormat)
-        content = Content(self._exports.identity.job.output, publication.images, provenance, self._pieces)
+        content = FileContent(self._exports.identity.job.output, publication.images, provenance, self._pieces)
         try:
             publication.format.write(draft, content)
             _check_room(draft)
@@ -138,7 +141,9 @@ class Exporter:
         except _Stopped as stopped:
             raise stopped.args[0] from None
         except InputError as error:
-            raise RunError(str(error).replace("Restore it from its source", "Delete that file")) from error
+            # The chunk is in the hidden store, so the job can make it again.
+            remedy = "If the chunk is damaged, delete its file; otherwise check the access to it."
+            raise RunError(error.cause, remedy, error.where) from error
         except HaloconvError:
             raise
         except Exception as error:
@@ -148,7 +153,7 @@ class Exporter:
                 sync(path)
 
     def _pieces(self, level: Level) -> Iterator[Piece]:
-        """The next piece is read while the caller writes one."""
+        """The pieces of a level, in the order of the file. The next piece is read while the caller writes one."""
         array = dataclasses.replace(level.array, listing=self._listings[level.array.name])
         read = careful_reader(array, self._io)
 

@@ -1,4 +1,4 @@
-"""The two halo routes, as sources of tasks. Each keeps only a bounded number of them on the cluster."""
+"""A feed submits the tasks of one halo route. It keeps only a bounded number of tasks on the cluster."""
 
 from __future__ import annotations
 
@@ -18,31 +18,36 @@ from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
 _TASKS_A_SECOND = 60
-"""A task takes about 5 ms of the client's time, with a scheduler in its process."""
+"""The most tasks to aim for. A task takes about 5 ms of the client's time, with a scheduler in its process."""
+_LAST_TASKS_A_WORKER = 4
+"""Tasks shrink toward the end, so that each worker has at least so many of them left."""
 
 
 class Feed(ABC):
+    """A source of tasks for the pending blocks of one stage."""
+
     def __init__(self, client: Any, plan: Plan, assignment: Any, pending: Sequence[range]) -> None:
-        """`assignment` is the future that holds it."""
+        """`assignment` is the Dask future that holds the stage's `Assignment`."""
         self._client = client
         self._plan = plan
         self._assignment = assignment
         self._pending = collections.deque(pending)
         sizings = plan.sizings_of_stage(plan.stage_of_block(pending[0].start))
         self._threads = min(sizing.threads for sizing in sizings)
-        self._behind = min(sizing.behind for sizing in sizings)
+        self._queued_writes = min(sizing.queued_writes for sizing in sizings)
         self._name = uuid.uuid4().hex
 
     @abstractmethod
     def top_up(self, workers: Sequence[str]) -> list[Any]:
-        """Submit what there is room for. Each future gives a list of `Outcome`s."""
+        """Submit as many tasks as the workers should have. Each future gives a list of `Outcome`s."""
 
     @abstractmethod
-    def finished(self, number: int) -> None: ...
+    def finished(self, number: int) -> None:
+        """Note that a block has ended."""
 
 
 class ReadFeed(Feed):
-    """Each block reads its own halo. A worker gets consecutive blocks, and so finds their shared chunks in its cache.
+    """The feed for blocks that read their own halos. A worker gets consecutive blocks, which share cached chunks.
 
     A task is one block, until blocks end faster than the client and the scheduler can handle tasks. Then it is several.
     """
@@ -57,13 +62,15 @@ class ReadFeed(Feed):
         """When each block of the last second ended."""
 
     def _task_size(self, workers: int) -> int:
-        """It is at most what a worker does in a second, and shrinks toward the end so that all finish together."""
+        """The number of blocks for a task. It is at most what a worker does in a second."""
         while self._recent and self._recent[0] < time.monotonic() - 1:
             self._recent.popleft()
         rate = len(self._recent)
-        return max(1, min(ceil_div(rate, _TASKS_A_SECOND), rate // workers, self._not_given // (4 * workers)))
+        toward_end = self._not_given // (_LAST_TASKS_A_WORKER * workers)
+        return max(1, min(ceil_div(rate, _TASKS_A_SECOND), rate // workers, toward_end))
 
     def _next_for(self, worker: str, count: int) -> range:
+        """A worker's next blocks: from its own brick, from a new brick, or else from the busiest worker's brick."""
         if not self._own.get(worker):
             if self._pending:
                 run = self._pending.popleft()
@@ -100,7 +107,7 @@ class ReadFeed(Feed):
                 self._pending.appendleft(orphaned)
         size = self._task_size(max(1, len(workers)))
         # Enough that a worker doesn't wait for the client when its blocks end together.
-        wanted = 2 * (self._threads + size - 1) + self._behind
+        wanted = 2 * (self._threads + size - 1) + self._queued_writes
         futures = []
         while self._not_given and (hungry := [worker for worker in workers if self._load[worker] < wanted]):
             for worker in hungry:
@@ -168,7 +175,7 @@ class _Window:
 
 
 class OverlapFeed(Feed):
-    """`map_overlap`, on one window of blocks after another so that neither graph nor memory grows with the volume."""
+    """The feed for `map_overlap`. It takes one window of blocks at a time, so that graphs and memory stay bounded."""
 
     def __init__(self, client: Any, plan: Plan, assignment: Any, pending: Sequence[range]) -> None:
         super().__init__(client, plan, assignment, pending)
@@ -195,7 +202,7 @@ class OverlapFeed(Feed):
         import dask.array as da
 
         futures = []
-        while len(self._window_of) <= len(workers) * (self._threads + self._behind) and (
+        while len(self._window_of) <= len(workers) * (self._threads + self._queued_writes) and (
             graph := next(self._graphs, None)
         ):
             serial, (index, window, cells) = graph

@@ -6,7 +6,7 @@ import hashlib
 
 from haloconv.design.design import Design
 from haloconv.outputs.provenance import PROVENANCE_VERSION
-from haloconv.planning.grid import Grid, Numbering
+from haloconv.planning.grid import BlockGrid, Numbering
 from haloconv.publishing import ledger
 from haloconv.publishing.ledger import Claim
 from haloconv.publishing.member_record import MemberRecord, read_members, write_members
@@ -29,8 +29,8 @@ def record_members(design: Design, claim: Claim) -> None:
 
 def _shifts(design: Design, record: MemberRecord, continued: Claim, claim: Claim) -> list[tuple[range, int]]:
     """For each pass that is kept, the old numbers of its blocks and what to add to get the new ones."""
-    old_numbering = Numbering([Grid.from_json(grid) for grid in record.grids.values()])
-    new_numbering = Numbering([Grid.from_json(grid) for grid in claim.grids])
+    old_numbering = Numbering([BlockGrid.from_json(grid) for grid in record.grids.values()])
+    new_numbering = Numbering([BlockGrid.from_json(grid) for grid in claim.grids])
     old_numbers = {key: old_numbering.of_pass(index) for index, key in enumerate(record.grids)}
     shifts = []
     for index, array_pass in enumerate(design.passes):

@@ -20,7 +20,7 @@ def _high_water() -> int:
 
 
 class MemoryMonitor:
-    """glibc keeps freed memory for reuse, also that of earlier runs. Beyond `allowed` it must give it back."""
+    """Records a worker's peak memory. Beyond `allowed` bytes, it makes glibc return freed memory to the system."""
 
     def __init__(self, runtime: Runtime, allowed: int) -> None:
         self._runtime = runtime
@@ -30,16 +30,16 @@ class MemoryMonitor:
         self.host_peak = 0
         self.device_peak = 0
         self._earlier = _high_water()
-        self._look()
+        self._resident_bytes()
 
-    def _look(self) -> int:
+    def _resident_bytes(self) -> int:
         size = int(self._process.memory_info().rss)
         if size > self._allowed:
             self._trim(ctypes.c_size_t(0))
         return size
 
     def note(self) -> None:
-        """A peak between two notes is known only if it is the highest that the process has had."""
+        """Update the peaks. A peak between two calls is seen only if it is the process's highest so far."""
         highest = _high_water()
-        self.host_peak = max(self.host_peak, self._look(), (highest if highest > self._earlier else 0))
+        self.host_peak = max(self.host_peak, self._resident_bytes(), (highest if highest > self._earlier else 0))
         self.device_peak = max(self.device_peak, self._runtime.reserved_bytes())

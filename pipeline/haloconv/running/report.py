@@ -15,6 +15,8 @@ from haloconv.running.assignment import Outcome
 from haloconv_workers.executor import Tally
 
 _ACTIVITIES = ("read", "decode", "upload", "compute", "download", "encode", "write")
+_LEAST_SHARE_SHOWN = 0.005
+"""An activity that took a smaller share of the time is not printed."""
 _BOUNDS = {
     "startup": "start-up",
     "read": "reading and decoding the input",
@@ -37,7 +39,7 @@ class Report(Summary):
         self.tally = Tally()
         self.workers = self.computed = self.skipped = self.earlier = self.pending = self.voxels = 0
         self.exported = self._to_export = 0
-        """Voxels of the output's files."""
+        """The voxels that have been written to the output's files, and that are to be."""
         self._expected = Ranges()
         self._exporting_since: float | None = None
         self._started = time.perf_counter()
@@ -57,7 +59,7 @@ class Report(Summary):
         self._exporting_since = time.perf_counter()
 
     def expect(self, blocks: list[range]) -> None:
-        """These are left to do."""
+        """Note the blocks that are left to do."""
         self._expected = Ranges((run.start, run.stop) for run in blocks)
         self.pending = len(self._expected)
 
@@ -86,17 +88,17 @@ class Report(Summary):
 
     @property
     def done(self) -> int:
-        """Blocks that this run has finished."""
+        """The number of blocks that this run has finished."""
         return self.computed + self.skipped
 
     @property
     def counts(self) -> tuple[int, int]:
-        """Blocks that any run has finished, and all blocks."""
+        """The number of blocks that any run has finished, and the number of all blocks."""
         return self.earlier + self.done, self.earlier + self.done + self.pending
 
     @property
     def rate(self) -> float:
-        """Output voxels a second, from the first block's start."""
+        """The output voxels a second, counted from the first block's start."""
         now = self._exporting_since or self._ended or time.perf_counter()
         return self.voxels / (now - self._working_since) if self._working_since and self.voxels else 0.0
 
@@ -116,7 +118,7 @@ class Report(Summary):
 
     @property
     def warnings(self) -> list[str]:
-        """The plan keeps a job within run.memory, but a worker that it didn't start may hold more from other work."""
+        """A warning if a worker exceeded run.memory, as one that holds data from other work can."""
         peak = max((outcome.counters["peak_host_bytes"] for outcome in self._latest.values()), default=0)
         if not self.plan or peak <= (self.plan.design.job.run.memory or math.inf):
             return []
@@ -185,7 +187,7 @@ class Report(Summary):
             shares = ", ".join(
                 f"{name} {self._seconds[name] / total:.0%}"
                 for name in _ACTIVITIES
-                if self._seconds[name] >= total / 200
+                if self._seconds[name] >= _LEAST_SHARE_SHOWN * total
             )
             device = (
                 f", and {format_bytes(report['peak_device_bytes'])} on its GPU" if report["peak_device_bytes"] else ""

@@ -18,7 +18,7 @@ from haloconv.planning.planner import look, make_plan
 from haloconv.publishing import destination
 from haloconv.publishing.lease import Lease
 from haloconv.running.audit import PlannedBlocks
-from haloconv.running.driver import Driver
+from haloconv.running.driver import Driver, with_note
 from haloconv.running.kept_blocks import carry_blocks_over, record_members
 from haloconv.running.report import Report
 from haloconv.running.stages import Stages
@@ -30,19 +30,20 @@ if TYPE_CHECKING:
     from distributed import Client
 
 Watcher = Callable[[Report], None]
-"""Called several times a second while a job runs. What it raises stops the run."""
+"""A function that is called several times a second while a job runs. What it raises stops the run."""
 
 logger = logging.getLogger("haloconv")
 
 
 def parse_part(part: str | None) -> tuple[int, int] | None:
-    """A share's index from 0, and the number of shares. Batch systems count from 0 or from 1, so 0 means n."""
+    """Parse "i/n" into an index from 0, and n. Batch systems count from 0 or from 1, so 0/n means n/n."""
     if part is None:
         return None
     match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", part)
-    if not match or not 0 <= int(match[1]) <= int(match[2]) or not int(match[2]):
-        raise JobError(f'part: "{part}" is not i/n with i from 1 to n. Give one such as 3/8.')
-    return (int(match[1]) - 1) % int(match[2]), int(match[2])
+    position, count = map(int, match.groups()) if match else (0, 0)
+    if not count or position > count:
+        raise JobError(f'"{part}" is not i/n with i from 1 to n.', "Give one such as 3/8.", "part")
+    return (position - 1) % count, count
 
 
 def _finished_earlier(design: Design, report: Report) -> Report:
@@ -63,7 +64,7 @@ def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher)
 def execute_with(
     processes: WorkerProcesses, job: Job, client: Client | None, part: str | None, watcher: Watcher
 ) -> Report:
-    """`processes` become the workers, if the job runs locally. One may have been started already."""
+    """Run a job. If it runs locally, `processes` become its workers, and one of them may have started already."""
     share = parse_part(part)
     report = Report(redacted(job.output.path))
     is_local = connecting.runs_locally(job, client)
@@ -125,7 +126,7 @@ def execute_with(
                 if lease.is_published():
                     return report.end("finished")
             failure = write_failure(store, error) if isinstance(error, OSError) else error
-            raise RunError(f"{failure}\nFinished blocks are kept: run the job again to continue.") from error
+            raise with_note(failure, "Finished blocks are kept: run the job again to continue.", RunError) from error
         finally:
             lease.end()
         return report.end("finished")

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from haloconv.array_io.listing import Listing
 from haloconv.design.graph import FromJob, Origin
-from haloconv.outputs.formats.protocol import ZarrFormat
 from haloconv.planning.plan import Plan
-from haloconv.publishing.exports import Exports
 from haloconv.publishing.lease import Lease
 from haloconv.publishing.ranges import Ranges
-from haloconv.publishing.wholeness import STORED, stored_objects
 from haloconv.running.audit import audit_stage
 from haloconv.running.driver import Driver
-from haloconv.running.exporting import Exporter
+from haloconv.running.publishing import Publisher
 from haloconv.running.report import Report
 from haloconv_workers.core.errors import DataError, RunError
 
 _ATTEMPTS = 3
+"""How often a stage computes the blocks that its audit misses, before the run gives up."""
 
 
 class Stages:
-    """Brings an output from what its ledger records to published."""
+    """Computes the blocks that the ledger lacks, stage by stage, and then publishes the output."""
 
     def __init__(self, plan: Plan, driver: Driver, lease: Lease, report: Report) -> None:
         self._plan = plan
@@ -35,36 +32,11 @@ class Stages:
         assert inventory is not None
         self._input_listings = inventory.listings
         self._output_listings: dict[str, Listing] = {}
-        self._unpublished: list[int] = []
-        self._published_blocks = Ranges()
-        self._find_published()
-
-    def _find_published(self) -> None:
-        """The blocks of a file that is already in place are needed no more."""
-        design = self._plan.design
-        folders = set()
-        self._unpublished = []
-        self._published_blocks = Ranges()
-        for index, publication in enumerate(design.product.publications):
-            if design.product.is_exported and self._lease.is_finished(index):
-                folders.add(publication.folder)
-            else:
-                self._unpublished.append(index)
-        for index, array_pass in enumerate(design.passes):
-            if array_pass.sink.array.key.partition("/")[0] in folders:
-                numbers = self._plan.numbering.of_pass(index)
-                self._published_blocks.add(numbers.start, numbers.stop)
-
-    def _has_lost_outputs(self) -> bool:
-        """Look again at the outputs that were in place when the run began. Any that has gone is to be made again."""
-        before = set(self._unpublished)
-        self._plan.design.destination.found_whole.clear()
-        self._find_published()
-        return not before.issuperset(self._unpublished)
+        self._publisher = Publisher(plan, lease, report)
 
     @property
     def _done(self) -> Ranges:
-        return self._lease.progress().done | self._published_blocks
+        return self._lease.progress().done | self._publisher.unneeded_blocks
 
     def _listing(self, origin: Origin) -> Listing | None:
         if isinstance(origin, FromJob):
@@ -72,7 +44,7 @@ class Stages:
         return self._output_listings[self._plan.design.passes[origin.index].sink.array.name]
 
     def _compute(self, stage: int, pending: list[range]) -> None:
-        """Readers are told what is stored, so that they don't take a chunk that vanishes for the fill value."""
+        """Compute blocks. Readers get listings, so that they don't take a chunk that vanishes for the fill value."""
         if not pending:
             return
         graph = self._plan.design.graph
@@ -83,10 +55,10 @@ class Stages:
         """The blocks among `numbers` that aren't recorded, or whose objects are gone."""
         progress = self._lease.progress()
         if numbers and not progress.done.within(numbers):
-            return self._published_blocks.gaps(numbers)
+            return self._publisher.unneeded_blocks.gaps(numbers)
         audit = audit_stage(self._plan, progress, stage)
         self._output_listings |= audit.listings
-        return (audit.intact | self._published_blocks).gaps(numbers)
+        return (audit.intact | self._publisher.unneeded_blocks).gaps(numbers)
 
     def _complete(self, stage: int) -> None:
         """Return when a listing shows every block of the stage to be whole."""
@@ -96,9 +68,8 @@ class Stages:
             self._expect(stage, pending)
             self._compute(stage, pending)
         if self._pending(stage, self._numbers[stage]):
-            raise RunError(
-                f"Chunks keep vanishing from {self._plan.design.product.store.name}. Stop whatever removes them."
-            )
+            store = self._plan.design.product.store
+            raise RunError(f"Chunks keep vanishing from {store.name}.", "Stop whatever removes them.")
 
     def _expect(self, stage: int, pending: list[range]) -> None:
         """Tell the report what is left: these blocks, and those of later stages."""
@@ -107,7 +78,7 @@ class Stages:
         self._report.expect(pending + later)
 
     def compute(self, part: tuple[int, int] | None) -> bool:
-        """Returns whether every block is done. If not, the rest is left to the other parts."""
+        """Compute the blocks of the job or of one part. Returns False if blocks are left to other parts."""
         first = self._numbers[0]
         lease = self._lease
         report = self._report
@@ -134,11 +105,11 @@ class Stages:
                 return False
         stages = range(len(self._numbers))
         # A later stage reads the whole arrays of earlier ones, which may have lost chunks again by the end.
-        if self._has_lost_outputs() or len(stages) > 1:
+        if self._publisher.has_lost_outputs() or len(stages) > 1:
             for stage in stages:
                 self._complete(stage)
         # What the provenances say of the input is taken before the input is checked.
-        for unpublished in self._unpublished:
+        for unpublished in self._publisher.unpublished:
             self._plan.design.destination.identity_of(unpublished)
         lease.check_input()
         for stage in stages:
@@ -155,23 +126,4 @@ class Stages:
             raise DataError(str(refusals[0]))
 
     def publish(self, release_workers: Callable[[], None], tick: Callable[[], None]) -> None:
-        design = self._plan.design
-        report = self._report
-        # Another run of the job may yet write a chunk again, with other rounding and so with another size.
-        is_alone = len(self._lease.progress().live) == 1
-        provenances = {index: self._provenance(index, is_alone) for index in self._unpublished}
-        if isinstance(design.destination, Exports):
-            release_workers()
-            Exporter(design.destination, self._lease, self._output_listings, report, tick).run(provenances)
-        else:
-            self._lease.publish(design.product.publications[0].objects(provenances[0]))
-            design.destination.note_written(0, provenances[0])
-
-    def _provenance(self, index: int, is_alone: bool) -> dict[str, Any]:
-        design = self._plan.design
-        block = self._plan.sizings[design.product.first_images[index]].grid.block
-        provenance = design.provenance(index, list(block), self._report.tally)
-        publication = design.product.publications[index]
-        if isinstance(publication.format, ZarrFormat):
-            provenance[STORED] = stored_objects(publication, self._output_listings, with_sizes=is_alone)
-        return provenance | {"claim": self._lease.claim.token} if design.product.is_exported else provenance
+        self._publisher.publish(self._output_listings, release_workers, tick)

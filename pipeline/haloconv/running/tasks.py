@@ -31,7 +31,7 @@ class Received:
         self.assignment = assignment
         self._worker: BlockWorker | None = None
         self.pool = ThreadPoolExecutor(assignment.threads, "haloconv-block")
-        """It takes the blocks of all tasks in order, so that those under way are neighbours and share chunks."""
+        """These threads take the blocks of all tasks in order, so that blocks in progress share chunks."""
 
     def __reduce__(self) -> tuple[type[Received], tuple[Assignment]]:
         return Received, (self.assignment,)
@@ -57,7 +57,7 @@ def _will_be_restarted() -> bool:
 
 
 def _restarting_if_gpu_fails(received: Received, process: Callable[[], T]) -> T:
-    """A GPU that has failed for good needs a new process, to which the scheduler then gives the block."""
+    """Call `process`. If the GPU has failed for good, end this worker, so that a new one gets the block."""
     try:
         return process()
     except HaloconvError:
@@ -67,12 +67,12 @@ def _restarting_if_gpu_fails(received: Received, process: Callable[[], T]) -> T:
             raise
         if _will_be_restarted():
             print(f"The GPU failed: {error}", flush=True)
-            os._exit(70)
-        raise RunError(f"A worker's GPU failed ({error}). Restart that worker.") from error
+            os._exit(os.EX_SOFTWARE)
+        raise RunError(f"A worker's GPU failed ({error}).", "Restart that worker.") from error
 
 
 def _when_durable(received: Received, writes: list[Future[Outcome]]) -> list[Outcome]:
-    """The task leaves the worker's thread pool, so that Dask starts the next one while this waits for the disk."""
+    """Wait for these writes. The task leaves the worker's thread pool meanwhile, so that Dask starts the next."""
     from distributed import secede
 
     secede()
@@ -85,7 +85,10 @@ def filter_block(received: Received, number: int, given: tuple[Array, Region] | 
 
 
 def filter_blocks(received: Received, numbers: range) -> list[Outcome]:
-    """If one fails, none is reported, and those that haven't begun are dropped. No write outlasts the task."""
+    """Compute several blocks in one task. No write outlasts the task.
+
+    If a block fails, none is reported, and the blocks that haven't begun are dropped.
+    """
     if len(numbers) == 1:
         return filter_block(received, numbers[0])
     starts = [received.pool.submit(lambda number: received.worker.start(number), number) for number in numbers]
