@@ -19,7 +19,7 @@ from haloconv.steps.context import Notes
 from haloconv.steps.quantity import Quantity, Radio, quantity_of
 from haloconv.steps.resolution import Resolution, Restored
 from haloconv.steps.sums import stated_unit
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.program import Program
 
 
@@ -48,8 +48,9 @@ def _program(job: Job, image: Image, extras: Sequence[ExtraInput], steps: Fitted
         if is_filtered or axis in notes.position_axes:
             cause = "this axis is filtered" if is_filtered else "the weights vary along this axis"
             raise JobError(
-                f"{job.where(f'input.select.{label(image.axes, axis)}')}: {cause}, so its selection "
-                'can have no gaps. Give an index, or a range such as "10:20".'
+                f"{cause}, so its selection can have no gaps.",
+                'Give an index, or a range such as "10:20".',
+                job.where(f"input.select.{label(image.axes, axis)}"),
             )
     return program
 
@@ -69,12 +70,9 @@ def _radio(inputs: Sequence[Image], resolution: Resolution) -> Radio | None:
 def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
     extras = []
     for name, extra in opened.extras.items():
-        place = job.where(f"extra_inputs.{name}")
-        check_numeric(extra.images[0].array.dtype, f"{place}: {extra.root}")
-        try:
+        with located(job.where(f"extra_inputs.{name}")):
+            check_numeric(extra.images[0].array.dtype, extra.root)
             extras.append(match_extra(image, extra, job.extra_inputs[name]))
-        except ValueError as error:
-            raise JobError(f"{place}: {error}") from None
     return tuple(extras)
 
 
@@ -88,7 +86,7 @@ class ImageFitter:
         self._fitted: dict[Hashable, tuple[FittedSteps, Notes]] = {}
 
     def _fit_steps(self, image: Image) -> tuple[FittedSteps, Notes]:
-        """The notes have this image's own weights, and share their lists with the job's."""
+        """Fit the steps to an image. The returned notes have its own weights, and share their lists with the job's."""
         job = self.job
         unit = stated_unit(image)
         key = image.selected_axes, image.unpack, unit
@@ -112,7 +110,8 @@ class ImageFitter:
     def fit(self, image: Image) -> FittedImage:
         """Check the steps and the extra inputs against an image, and build its program. Raises JobError."""
         job = self.job
-        check_numeric(image.array.dtype, f"{job.where('input')}: {image.array.name}")
+        with located(job.where("input")):
+            check_numeric(image.array.dtype, image.array.name)
         extras = _extras(job, self._opened, image)
         steps, notes = self._fit_steps(image)
         program = _program(job, image, extras, steps, notes)

@@ -1,4 +1,4 @@
-"""What a job computes and stores, whatever runs it."""
+"""A design says what a job computes and stores. It doesn't depend on the workers that run the job."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from haloconv.design.graph import PassGraph
 from haloconv.design.images import ImageDesign, design_image
 from haloconv.design.members import Member, member_folders, members_of
 from haloconv.design.passes import Pass
-from haloconv.design.reads import list_reads
+from haloconv.design.reads import image_reads, other_reads
 from haloconv.design.recording import recorded
 from haloconv.inputs.model.reads import Needed, Read
 from haloconv.inputs.opening import open_sources
@@ -37,7 +37,7 @@ from haloconv.steps.build import FittedSteps
 from haloconv.steps.context import Notes
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import WritableStore
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.executor import Tally
 
 
@@ -77,7 +77,7 @@ class Design:
 
     @property
     def missing_chunks(self) -> int | None:
-        """How many of the input's chunks or shards aren't stored, if that is known."""
+        """The number of the input's chunks or shards that aren't stored, if that is known."""
         is_seen = not any(read.unseen for read in self.reads if read.image)
         return self.identity.inventory.absent if self.identity.inventory and is_seen else None
 
@@ -114,19 +114,20 @@ def _input_objects(reads: Sequence[Read]) -> int:
 
 def _check_size(job: Job, key: str, objects: int) -> None:
     if objects > limits.OBJECTS:
-        remedy = "Select part of it" if key == "input" else "Give it larger chunks or shards"
-        raise JobError(
-            f"{job.where(key)}: it has {objects:.3g} chunks or shards, over the limit of {limits.OBJECTS:,}. {remedy}."
-        )
+        remedy = "Select part of it." if key == "input" else "Give it larger chunks or shards."
+        cause = f"it has {objects:.3g} chunks or shards, over the limit of {limits.OBJECTS:,}."
+        raise JobError(cause, remedy, job.where(key))
 
 
 def _check_functions(notes: Notes) -> None:
-    for place, function in notes.functions:
+    for where, function in notes.functions:
         try:
             pickle.dumps(function)
         except Exception as error:
             raise JobError(
-                f"{place}: the function can't be sent to workers ({error}). Make what it can't take along inside it."
+                f"the function can't be sent to workers ({error}).",
+                "Create locks, open files and the like inside the function.",
+                where,
             ) from error
 
 
@@ -139,10 +140,8 @@ def _publication(
         design_image(fitter.job, fitter.fit(image), dataset, output_format, store, folder) for image in dataset.images
     ]
     outputs = tuple(image.output for image in images)
-    try:
+    with located(job.where("output")):
         output_format.check_together(outputs)
-    except ValueError as error:
-        raise JobError(f"{job.where('output')}: {error}") from None
     return Publication(job.output.path, folder, dataset, output_format, outputs), images
 
 
@@ -162,7 +161,9 @@ def design_job(job: Job) -> Design:
     )
     images = [image for group in grouped for image in group]
     graph = PassGraph([image.passes for image in images])
-    reads = list_reads(job, opened, images, notes)
+    read_in_blocks = image_reads(opened, images)
+    read_whole = other_reads(job, notes)
+    reads = read_in_blocks + read_whole
     exported_paths = [member.job.output.path for member in members] if is_exported else []
     check_paths_apart(job, [*exported_paths, store.name], reads)
     _check_functions(notes)
@@ -170,14 +171,13 @@ def design_job(job: Job) -> Design:
     targets = [array_pass.sink.array for array_pass in graph.passes]
     _check_size(job, "output", sum(_count_objects(target, [range(n) for n in target.shape]) for target in targets))
 
-    read_whole = [read for read in reads if read.image is None]
-
     def identify(index: int) -> Identity:
         alone = opened._replace(main=members[index].dataset)
-        return identity_of(members[index].job, alone, grouped[index], read_whole)
+        own_reads = image_reads(alone, grouped[index]) + read_whole
+        return identity_of(members[index].job, alone, grouped[index], own_reads)
 
     product = Product(store, opened.main, publications)
-    target = Destination(store, identity_of(job, opened, images, read_whole), reads, product.arrays)
+    target = Destination(store, identity_of(job, opened, images, reads), reads, product.arrays)
     if is_exported:
         assert isinstance(store, Folder)
         alone = identify if job.by_name else None

@@ -18,7 +18,7 @@ from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.unpack import Unpack
 
 _FEWEST_FFT_TAPS = 35
-"""With fewer weights in its longest pass, a filter was quicker without an FFT on the devices that we tried."""
+"""With fewer weights in its longest pass, a filter was quicker without an FFT on every device that was measured."""
 _CORRECTION = Correction("0.3.0", "an FFT's rounding could spoil the results around very large values")
 
 
@@ -42,6 +42,10 @@ def _could_use_fft(step: Linear) -> bool:
     return (max(stencil.shape) if is_separable else stencil.size) >= _FEWEST_FFT_TAPS
 
 
+def _is_short_integer(dtype: np.dtype) -> bool:
+    return dtype.kind in "biu" and dtype.itemsize <= 2
+
+
 def _is_affected(program: Program, dtypes: Sequence[np.dtype]) -> bool:
     read = {source.node for node in program.nodes for source in node.sources}
     for number, (step, sources) in enumerate(program.nodes):
@@ -53,16 +57,12 @@ def _is_affected(program: Program, dtypes: Sequence[np.dtype]) -> bool:
         for source in sources:
             if source.node != INPUT and isinstance(program.nodes[source.node].step, Unpack):
                 (source,) = program.nodes[source.node].sources
-            if (
-                source.node != INPUT
-                or dtypes[source.position].kind not in "biu"
-                or dtypes[source.position].itemsize > 2
-            ):
+            if source.node != INPUT or not _is_short_integer(dtypes[source.position]):
                 return True
     return False
 
 
 def fft_corrections(passes: Sequence[Pass]) -> list[Correction]:
-    """The correction for one image's passes, if they need it."""
+    """The correction that one image's passes need, or an empty list."""
     is_affected = any(_is_affected(array_pass.program, array_pass.input_dtypes) for array_pass in passes)
     return [_CORRECTION] if is_affected else []

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from haloconv.design.fft_fault import fft_corrections
 from haloconv.design.images import ImageDesign
-from haloconv.design.reads import image_reads
 from haloconv.inputs.described import take_samples
 from haloconv.inputs.inventory import digest
 from haloconv.inputs.model.reads import Read
@@ -18,7 +16,7 @@ from haloconv.publishing.identity import Identity, reading_input
 
 
 def identity_of(job: Job, opened: Sources, images: Sequence[ImageDesign], reads: Sequence[Read]) -> Identity:
-    """`reads` is the job's list of reads. Weights and code count by their content, unless part of that is hidden."""
+    """The identity of a job that has these reads. Weights and code count by their content, if all of it can be seen."""
     hidden_code = [read for read in reads if read.unseen and read.is_code]
     file = None
     if formats := file_formats(job.output.path):
@@ -27,7 +25,6 @@ def identity_of(job: Job, opened: Sources, images: Sequence[ImageDesign], reads:
     corrections = [correction for image in images for correction in image.steps.corrections]
     corrections = [correction for correction in corrections if may_hold_nan or not correction.needs_nan]
     corrections += [correction for image in opened.images for correction in image.corrections]
-    corrections += [fault for image in images for fault in fft_corrections(image.passes)]
     # A nodata of 0 has the same Zarr metadata as none, but gives another result.
     nodata = {} if job.output.nodata is None else {"nodata": job.output.nodata}
     with reading_input(job, opened):
@@ -45,4 +42,4 @@ def identity_of(job: Job, opened: Sources, images: Sequence[ImageDesign], reads:
             halves_holes=any(image.bins_declared_holes for image in images),
             corrections=tuple(dict.fromkeys(corrections)),
         )
-        return Identity(recipe, recipe.fingerprint, image_reads(opened, images), hidden_code)
+        return Identity(recipe, recipe.fingerprint, [read for read in reads if read.image], hidden_code)

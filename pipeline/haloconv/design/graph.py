@@ -24,7 +24,7 @@ class FromJob:
     """An input of a pass that is one of the job's inputs."""
 
     image: int
-    """Its position among the images of the job's input, which the extra inputs follow."""
+    """The position of the input among the images of the job's input, which the extra inputs follow."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class PassGraph:
     """A job's passes in the order in which they run, with where each input comes from."""
 
     def __init__(self, passes_by_image: Sequence[Sequence[Pass]]) -> None:
-        """Each image's passes come after those whose sinks they read."""
+        """Order the passes. In each image's list, a pass must come after the passes whose sinks it reads."""
         found: list[tuple[int, int, Pass]] = []
         # An input is matched with a sink as the same object, since two stores may show the same name.
         stage_of_array: dict[int, int] = {}

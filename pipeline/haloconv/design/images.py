@@ -24,12 +24,17 @@ from haloconv.steps.resolution import resolution_warnings
 from haloconv.stores.store import WritableStore
 from haloconv_workers.program import Program
 
+_SAME_LEVEL = 0.1
+"""The relative change of a flat image's level within which a result keeps the input's scale."""
+
 
 class ImageDesign(NamedTuple):
+    """How the result of one image is computed and stored."""
+
     output: OutputImage
     steps: FittedSteps
     weights: frozenset[str]
-    """The digests of the weights that its steps use."""
+    """The digests of the weights that the image's steps use."""
     passes: tuple[Pass, ...]
     needed: Needed
     functions: Sequence[Callable[..., Any]]
@@ -38,16 +43,16 @@ class ImageDesign(NamedTuple):
 
 
 def _keeps_scale(program: Program, image: Image) -> bool:
-    """Whether a flat image keeps its level, as under a blur. The result then suits the input's display window."""
+    """True if a flat image keeps its level, as under a blur. The result then suits the input's display window."""
     levels = [(program.of_constant(stored), image.unpack.of_constant(stored)) for stored in (1.0, 100.0)]
     return not program.names and all(
-        result is not None and level is not None and math.isclose(result, level, rel_tol=0.1)
+        result is not None and level is not None and math.isclose(result, level, rel_tol=_SAME_LEVEL)
         for result, level in levels
     )
 
 
 def _needed(image: Image, program: Program) -> Needed:
-    """Along each axis, the stored indices that any block may read."""
+    """The stored indices along each axis that any block may read."""
     needed: list[Sequence[int]] = []
     reaches = program.reaches(image.view.shape)
     spans = image.window.grown([reach.halo for reach in reaches]).spans

@@ -32,7 +32,7 @@ class Member(NamedTuple):
 
 
 def _choices(job: Job, collection: Collection) -> dict[str, dict[str, Any]]:
-    """For each name, the keys of `input` that choose it."""
+    """The keys of `input` that choose each member of a collection, by the member's name."""
     if collection.named_by == "file":
         return {name: {"path": path} for name, path in files_by_stem(job.input.path).items()}
     if collection.named_by == "variable":
@@ -55,7 +55,7 @@ def member_folders(job: Job, dataset: Dataset, store: Store) -> list[str]:
 
 
 def _begun_in_another_form(member: Member, store: Store, folder: str, claim: ledger.Claim | None) -> bool:
-    """Whether an output that is to be kept or continued lies at the member's path, and is not OME-Zarr."""
+    """True if an output that is to be kept or continued lies at the member's path, and is not OME-Zarr."""
     job, dataset = member
     published = inspect(Folder(job.output.path) if folder else store).published
     if published and not job.output.overwrite:
@@ -68,7 +68,7 @@ def _begun_in_another_form(member: Member, store: Store, folder: str, claim: led
 
 
 def _begun_with_one_level(member: Member, store: Store, folder: str, claim: ledger.Claim | None) -> bool:
-    """Whether an OME-Zarr output that is to be kept or continued lies at the member's path, and has no pyramid."""
+    """True if an OME-Zarr output that is to be kept or continued lies at the member's path, and has no pyramid."""
     job, dataset = member
     image = dataset.images[0]
     key = image.key if isinstance(dataset, Collection) or image.placement else ""
@@ -96,9 +96,10 @@ def _inherits_pyramid(member: Member) -> bool:
 
 
 def _in_their_forms(members: list[Member], folders: list[str], store: Store) -> Iterator[Member]:
-    """A path that ends in .ome.zarr asks for OME-Zarr, and an input with a pyramid for a pyramid.
+    """Give each member the form of Zarr store that it is written in.
 
-    A store that is there already keeps its form.
+    A path that ends in .ome.zarr asks for OME-Zarr, and an input with a pyramid asks for a pyramid. But a store
+    that is there already keeps its form.
     """
     claim = ledger.read_claim(store)
     for asked, folder in zip(members, folders):
@@ -123,12 +124,12 @@ def members_of(job: Job, dataset: Dataset, store: Store) -> list[Member]:
 
 def _named_members(job: Job, dataset: Dataset) -> list[Member]:
     if not isinstance(dataset, Collection):
-        raise JobError(f"{job.where('output')}: this input has no name to put in the place of {NAME}. Leave that out.")
+        raise JobError(f"this input has no name to put in for {NAME}.", f"Leave {NAME} out.", job.where("output"))
     choices = _choices(job, dataset)
     members = []
     for name, member in dataset.members.items():
         if name.strip(".") == "":
-            raise JobError(f'{job.where("input")}: "{name}" can\'t be part of a path. Write it in a job of its own.')
+            raise JobError(f'"{name}" can\'t be part of a path.', "Write it in a job of its own.", job.where("input"))
         source = job.input.model_copy(update=choices[name])
         output = job.output.model_copy(update={"path": job.output.path.replace(NAME, name)})
         members.append(Member(job.model_copy(update={"input": source, "output": output}), member))

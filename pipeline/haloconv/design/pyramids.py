@@ -26,7 +26,7 @@ def level_passes(output: OutputImage) -> Iterator[Pass]:
 
 
 def bins_declared_holes(output: OutputImage, keeps_holes: bool) -> bool:
-    """Whether an image has a pyramid, and holes that its nodata value, its fill value or a filter's `nan` declares."""
+    """True if an image has a pyramid, and its nodata value, its fill value or a filter's `nan` declares holes."""
     if len(output.levels) == 1:
         return False
     array = output.levels[0].array
@@ -36,6 +36,6 @@ def bins_declared_holes(output: OutputImage, keeps_holes: bool) -> bool:
 
 
 def bins_undeclared_holes(output: OutputImage, keeps_holes: bool) -> bool:
-    """Whether an image has a pyramid of floats, in which nothing declares the NaN that it may hold."""
+    """True if an image has a pyramid of floats, in which nothing declares the NaN that it may hold."""
     has_float_levels = len(output.levels) > 1 and output.layout.dtype.kind in "fc"
     return has_float_levels and not bins_declared_holes(output, keeps_holes)

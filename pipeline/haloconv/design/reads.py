@@ -15,7 +15,7 @@ from haloconv.steps.context import Notes
 
 
 def _all_needed(images: Sequence[ImageDesign]) -> list[Needed]:
-    """What is read of each image, and then of each extra input."""
+    """The part that is read of each image, and then of each extra input."""
     needed = [image.needed for image in images]
     # The fields of a plate share each extra input, and may need different parts of it.
     shared = needed[0] if len(needed) == 1 else [range(length) for length in images[0].output.image.array.shape]
@@ -49,9 +49,9 @@ def _function_reads(notes: Notes) -> Iterator[Read]:
         yield Read("steps", "what a function reads", function.data_paths)
 
 
-def list_reads(job: Job, opened: Sources, images: Sequence[ImageDesign], notes: Notes) -> tuple[Read, ...]:
-    """All that a job reads. `notes` are those that its steps were fitted with."""
+def other_reads(job: Job, notes: Notes) -> tuple[Read, ...]:
+    """The reads of all but the images: weights, code and the job file. `notes` are those of the fitted steps."""
     # A job may name weights that it doesn't load, such as those of a channel that it doesn't select.
     named_weights = Read("steps", "the weights", tuple(paths_in(job.steps)))
     job_file = [Read("", "the job file", (job.file,))] if job.file else []
-    return *image_reads(opened, images), *dict.fromkeys(notes.reads), named_weights, *_function_reads(notes), *job_file
+    return *dict.fromkeys(notes.reads), named_weights, *_function_reads(notes), *job_file

@@ -1,4 +1,4 @@
-"""A job as its output's provenance records it."""
+"""Turns a job into the JSON that its output's provenance records."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from haloconv.steps.kinds.function import FunctionSettings
 from haloconv.steps.user_code import callable_name
 
 _INLINE_WEIGHTS = 1024
-"""Provenance repeats inline weights up to this many values. It always has their digest."""
+"""Provenance repeats inline weights up to this many values. Their digest is always there."""
 _HIDDEN = "..."
 
 

@@ -20,7 +20,7 @@ from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import loss_warnings
 from haloconv.outputs.nodata import Nodata, choose_nodata, could_swap, declares_holes
 from haloconv.steps.quantity import Quantity, given_numbers
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.program import Program
 from haloconv_workers.steps.unpack import Unpack
@@ -33,10 +33,11 @@ def _check_fractions(job: Job, image: Image, program: Program, quantity: Quantit
     if program.output.kind in "iu" and quantity != "other" and 0 < step < 1:
         shifted = f"(x {'-' if offset > 0 else '+'} {abs(offset):.12g})" if offset else "x"
         raise JobError(
-            f"{job.where('output.dtype')}: the input is packed in steps of {step:g}, and the result is not packed "
-            f"again, so {program.output} would lose its fractions. Use float32. For integers, add a last step that "
-            f'says what they count: "compute: {shifted} / {scale:.12g}" for the input\'s stored numbers, or '
-            '"compute: (x + 0.5) // 1" for units.'
+            f"the input is packed in steps of {step:g}, and the result is not packed again, so {program.output} would "
+            "lose its fractions.",
+            f'Use float32. For integers, add a last step that says what they count: "compute: {shifted} / '
+            f'{scale:.12g}" for the input\'s stored numbers, or "compute: (x + 0.5) // 1" for units.',
+            job.where("output.dtype"),
         )
 
 
@@ -55,14 +56,12 @@ def result_nodata(
         or any(math.isnan(number) for step, _ in program.nodes for number in given_numbers(step))
     )
     chooses = expects_holes and output.declares_nodata
-    try:
+    with located(job.where("output.nodata")):
         return choose_nodata(asked, images[0], program, quantity, chooses, output.implied_nodata)
-    except ValueError as error:
-        raise JobError(f"{job.where('output.nodata')}: {error}") from None
 
 
 def storing(job: Job, program: Program, nodata: Nodata) -> Program:
-    """The program with the rules for holes of its output."""
+    """The program, set to store holes as its output does, or to refuse them if the output can't mark them."""
     if program.output.kind not in "iu" or nodata.hole is not None:
         return dataclasses.replace(program, nodata=nodata.reserved)
     refusal = (
@@ -84,7 +83,10 @@ def result_corrections(images: Sequence[Image], program: Program, nodata: Nodata
 def pyramid_corrections(
     images: Sequence[Image], program: Program, output: OutputImage, keeps_holes: bool
 ) -> Iterator[Correction]:
-    """Earlier releases left holes out of a pyramid's means only if the input's fill value or a filter declared them."""
+    """The fault that earlier releases had in a pyramid with holes.
+
+    They left holes out of the means only if the input's fill value or a filter declared them.
+    """
     is_given_nan = any(math.isnan(number) for step, _ in program.nodes for number in given_numbers(step))
     were_averaged = bins_undeclared_holes(output, keeps_holes)
     if were_averaged and (is_given_nan or any(map(declares_holes, images))):
@@ -92,7 +94,7 @@ def pyramid_corrections(
 
 
 def _other_formats(request: ImageRequest) -> Iterator[tuple[str, Selected]]:
-    """For each format that could take the result, how a job chooses it and what it would hold."""
+    """The formats that could take the result: how a job chooses each, and what it would hold."""
     if suits_ome_zarr(request):
         yield "end the path in .ome.zarr", OmeZarr().held(request)
     suffixes = set()

@@ -1,4 +1,4 @@
-"""A job: what the user wants, the same from Python and from a file."""
+"""The model of a job, which is the same whether it comes from Python or from a file."""
 
 from __future__ import annotations
 
@@ -6,18 +6,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    PrivateAttr,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr
 
 from haloconv.base import limits
 from haloconv.settings import files
-from haloconv.settings.fields import (
-    Model,
-)
+from haloconv.settings.fields import Model
 from haloconv.settings.input import Input
 from haloconv.settings.output import Output
 from haloconv.settings.run import Run
@@ -25,7 +18,7 @@ from haloconv.steps.syntax import checked_name
 from haloconv.steps.table import Steps
 
 NAME = "{name}"
-"""In an output's path, it stands for the name of each file, variable or series of the input."""
+"""The placeholder in an output's path for the name of each file, variable or series of the input."""
 
 
 class Job(Model):
@@ -73,7 +66,7 @@ class Job(Model):
         if isinstance(data, Mapping):
             data = {key: value for key, value in data.items() if key != "$schema"}
         base = path and os.path.dirname(os.path.abspath(path))
-        loaded = cls.parse(data, lambda key: _place(path, key), base, faults)
+        loaded = cls.parse(data, lambda key: _where(path, key), base, faults)
         loaded._file = path
         return loaded
 
@@ -83,16 +76,16 @@ class Job(Model):
 
     @property
     def by_name(self) -> bool:
-        """Whether each image has an output of its own, with its name in place of `{name}`."""
+        """True if each image has an output of its own, whose path has the image's name for `{name}`."""
         return NAME in self.output.path
 
     def where(self, key: str) -> str:
-        """How messages name a key of this job."""
-        return _place(self._file, key)
+        """The text by which messages name a key of this job."""
+        return _where(self._file, key)
 
 
 JobLike = Job | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def _place(file: str | None, key: str) -> str:
+def _where(file: str | None, key: str) -> str:
     return ", ".join(filter(None, (file, key.removesuffix(".values")))) or "job"

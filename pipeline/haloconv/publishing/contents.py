@@ -14,18 +14,20 @@ from haloconv.stores.store import LEDGER, METADATA, Entry, Store, WritableStore,
 from haloconv_workers.core.errors import JobError, RunError
 
 CLUTTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.nfs\w+")
-"""What file managers and NFS leave in any folder. It is neither in the way nor removed."""
+"""The names of the files that file managers and NFS leave in any folder. They are neither in the way nor removed."""
 _DRAFT_SUFFIX = re.compile(r"(\.__lock|\.\w+\.partial)$")
 """The suffixes of the files that tensorstore and zarr-python leave when they are killed."""
 _CHUNK_KEY = re.compile(r"(?:c[./])?([0-9]+(?:[./][0-9]+)*)")
 _OME_XML = re.compile(r"(.*/)?OME/METADATA\.ome\.xml")
-_KEYS_A_REQUEST = 1000
+_KEYS_PER_REQUEST = 1000
 
 
 class Survey(NamedTuple):
+    """What a listing of an output has found."""
+
     arrays: Arrays
     """The arrays that have metadata or chunks in the output."""
-    stranger: str | None
+    foreign_key: str | None
     """The key of something that is neither Zarr data nor part of the ledger."""
 
 
@@ -46,14 +48,14 @@ def _is_metadata(key: str) -> bool:
 
 
 def _is_zarr_data(entry: Entry, arrays: Arrays) -> bool:
-    """A symbolic link never is Zarr data: what it leads to lies outside the output."""
+    """True for metadata and for a chunk of these arrays. False for a link, whose target lies outside the output."""
     key = _DRAFT_SUFFIX.sub("", entry.key)
     is_known = _is_metadata(key) or _OME_XML.fullmatch(key) or not arrays.isdisjoint(_holders(key))
     return bool(is_known) and not entry.is_link
 
 
 def _objects(store: Store) -> Iterator[Entry]:
-    """All but the ledger and clutter."""
+    """The objects of a store, without the ledger and clutter."""
     for entry in store.walk():
         if not entry.key.startswith(f"{LEDGER}/") and not CLUTTER.fullmatch(entry.key.rpartition("/")[2]):
             yield entry
@@ -78,7 +80,7 @@ def first_object(store: Store, folder: str = "") -> str | None:
 
 
 def survey(store: Store, claim: Claim | None, most: int | None) -> Survey:
-    """Look at every object at any depth, or at no more than `most`."""
+    """Find the arrays and any foreign object in an output. With `most`, no more objects than that are looked at."""
     arrays = set(claim.arrays or ()) if claim else set()
     for entry in itertools.islice(_objects(store), most):
         if _is_metadata(entry.key):
@@ -113,7 +115,9 @@ def _claimable(key: str, claim: Claim) -> list[tuple[str, int]]:
 
 
 def not_removed(store: Store, key: str) -> RunError:
-    return RunError(f"{store.label(key)} is still there after it was removed. Allow deleting, or choose another path.")
+    return RunError(
+        f"{store.label(key)} is still there after it was removed.", "Allow deleting, or choose another path."
+    )
 
 
 def clear(store: WritableStore, arrays: Arrays) -> None:
@@ -130,10 +134,10 @@ def clear(store: WritableStore, arrays: Arrays) -> None:
             raise not_removed(store, left)
 
     metadata = sorted(filter(_is_metadata, zarr_data()), key=len)
-    for keys in batched(metadata, _KEYS_A_REQUEST):
+    for keys in batched(metadata, _KEYS_PER_REQUEST):
         store.remove(keys)
         check_gone(key for key in keys if store.size(key) is not None)
-    for keys in batched(zarr_data(), _KEYS_A_REQUEST):
+    for keys in batched(zarr_data(), _KEYS_PER_REQUEST):
         store.remove(keys)
     check_gone(zarr_data())
     store.remove_empty_folders()

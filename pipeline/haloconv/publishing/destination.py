@@ -1,4 +1,4 @@
-"""What lies at the output path, and whether a job may write there. Nothing here changes anything."""
+"""Finds out what lies at the output path, and whether a job may write there. Nothing here changes anything."""
 
 from __future__ import annotations
 
@@ -23,56 +23,69 @@ from haloconv.publishing.wholeness import added_arrays, damage_refusal, store_da
 from haloconv.stores.folder import Folder
 from haloconv.stores.remote import Remote
 from haloconv.stores.store import LEDGER, METADATA, Store, WritableStore
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 
 Action = Literal["start", "resume", "replace", "nothing"]
 
+_MOVE_IT_AWAY = "Even overwrite won't remove it: move it away, or choose another path."
 _QUICK_LOOK = 20_000
-"""Objects that a plan looks at, of an earlier output and of each source."""
+"""The number of objects that a plan looks at, of an earlier output and of each source."""
 
 
-def _check_suffix(place: str, store: Store) -> None:
+def _check_suffix(where: str, store: Store) -> None:
     """Refuse a name that promises a format other than Zarr, unless a store is there already."""
     if not is_named_for_unwritten_format(store.name):
         return
-    with looking_at(store, place):
+    with looking_at(store, where):
         holds_zarr = not {LEDGER, *METADATA}.isdisjoint(store.names())
     if not holds_zarr:
         raise JobError(
-            f"{place}: haloconv doesn't write the format that {os.path.basename(store.name)} is named for. End the "
-            f"path in .zarr, or in one of {', '.join(SUFFIXES)}."
+            f"haloconv doesn't write the format that {os.path.basename(store.name)} is named for.",
+            f"End the path in .zarr, or in one of {', '.join(SUFFIXES)}.",
+            where,
         )
+
+
+def nearest_folder(folder: Folder) -> str:
+    """The folder itself, or the nearest one above it that exists. Raises JobError if a file is in the way."""
+    nearest = folder.nearest_existing()
+    if not os.path.isdir(nearest):
+        raise JobError(f"{nearest} is a file or a broken link, and must be a folder.", "Choose another path.")
+    return nearest
 
 
 def open_output(job: Job, is_exported: bool) -> WritableStore:
     """The store that blocks are written to."""
     path = job.output.path
-    place = job.where("output")
+    where = job.where("output")
     if is_url(path):
         store = Remote(path, job.output.storage_options)
         if store.is_web:
             raise JobError(
-                f"{place}: {store.name} is on a web server, which can only be read. Use a path, s3:// or gs://."
+                f"{store.name} is on a web server, which can only be read.", "Use a path, s3:// or gs://.", where
             )
         if is_exported:
             raise JobError(
-                f"{place}: a bucket takes only one Zarr store a job. Write {store.name.rpartition('/')[2]} to a local "
-                "or shared disk, and upload it."
+                "a bucket takes only one Zarr store a job.",
+                f"Write {store.name.rpartition('/')[2]} to a local or shared disk, and upload it.",
+                where,
             )
-        _check_suffix(place, store)
+        _check_suffix(where, store)
         return store
     folder = hidden_store(path) if is_exported else Folder(path)
-    if not os.path.isdir(nearest := folder.nearest_existing()):
-        raise JobError(f"{place}: {nearest} is a file or a broken link, and must be a folder. Choose another path.")
-    _check_suffix(place, Folder(path))
+    with located(where):
+        nearest_folder(folder)
+    _check_suffix(where, Folder(path))
     return folder
 
 
 class State(NamedTuple):
+    """What lies at the path of a Zarr output."""
+
     published: Node | None
     claim: Claim | None
     stranger: str | None
-    """A name there, if there is neither Zarr metadata nor a claim."""
+    """The key of an object that lies there, if there is neither Zarr metadata nor a claim."""
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -91,14 +104,13 @@ def _look(store: Store) -> State:
 
 
 @contextlib.contextmanager
-def looking_at(store: Store, place: str) -> Iterator[None]:
-    """Blame `place` if the store can't be read."""
+def looking_at(store: Store, where: str) -> Iterator[None]:
+    """Turn a failure to read the store into a JobError at `where`."""
     try:
         yield
     except OSError as error:
-        raise JobError(
-            f"{place}: can't look at {store.name}: {error.strerror}. Check the path and its access."
-        ) from error
+        cause = f"can't look at {store.name}: {error.strerror}."
+        raise JobError(cause, "Check the path and its access.", where) from error
 
 
 def inspect(store: Store) -> State:
@@ -120,13 +132,15 @@ class Decision(NamedTuple):
     arrays: Arrays = frozenset()
     """For `replace`: the arrays to remove."""
     waits: bool = False
-    """Whether another run of this job is already clearing the output."""
+    """True if another run of this job is already clearing the output."""
     continued: Claim | None = None
     """The claim whose blocks a run keeps, with a grid for each of the job's passes. A new pass has an empty one."""
 
 
 @dataclass(frozen=True)
 class Destination:
+    """A Zarr output that is written in place, and the job that wants to write it."""
+
     store: WritableStore
     identity: Identity
     sources: tuple[Read, ...]
@@ -136,15 +150,20 @@ class Destination:
     """The outputs that need not be checked again, each by its path and its state."""
 
     @property
-    def place(self) -> str:
-        return f"{self.identity.job.where('output')}: {self.store.name}"
+    def where(self) -> str:
+        """The text by which messages name the output's key in the job."""
+        return self.identity.job.where("output")
+
+    def refusal(self, fault: str, remedy: str) -> JobError:
+        """The error for a store that the job may not write. `fault` follows the store's name in a sentence."""
+        return JobError(f"{self.store.name} {fault}", remedy, self.where)
 
     def identity_of(self, index: int) -> Identity:
-        """That of one of the job's publications. A Zarr store that is written in place is the only one."""
+        """The identity of one of the job's publications. A Zarr store that is written in place is the only one."""
         return self.identity
 
     def provenance(self, index: int = 0) -> dict[str, Any]:
-        """That of whatever is published at one of the job's paths, or nothing."""
+        """The provenance of whatever is published at one of the job's paths. It is empty if there is none."""
         return inspect(self.store).provenance
 
     def _store_damage(self, store: Store, provenance: dict[str, Any]) -> str | None:
@@ -155,7 +174,7 @@ class Destination:
         return damage
 
     def damage(self, index: int = 0) -> str | None:
-        """What is wrong with the output at one of the job's paths, in words, or None if it is whole."""
+        """The damage to the output at one of the job's paths, in words, or None if it is whole."""
         return self._store_damage(self.store, self.provenance())
 
     def note_written(self, index: int, provenance: dict[str, Any]) -> None:
@@ -163,23 +182,23 @@ class Destination:
         self.found_whole.add((self.store.name, repr(self.provenance(index))))
 
     def is_own(self, index: int = 0, token: str | None = None) -> bool:
-        """Whether this job made the output at one of its paths, whole or not.
+        """True if this job made the output at one of its paths, whole or not.
 
-        An exported output stays in place while it is computed again. With `token`, only that claim's counts.
+        An exported output stays in place while it is computed again. With `token`, only that claim's output counts.
         """
         provenance = self.provenance()
         return bool(provenance) and not self.identity.compare_finished(provenance).differences
 
     def is_finished(self, index: int = 0, token: str | None = None) -> bool:
-        """Whether one of the job's paths has this job's output, and that is whole."""
+        """True if one of the job's paths has this job's output, and that is whole."""
         return self.is_own(index, token) and not self.damage(index)
 
     def is_published(self, token: str | None = None) -> bool:
-        """Whether every path of the job has its finished output."""
+        """True if every path of the job has its finished output."""
         return self.is_finished()
 
     def recomputes(self, action: Action) -> bool:
-        """Whether a run that found this to do is to replace the job's own finished output."""
+        """True if a run with this action is to replace the job's own finished output."""
         return action == "replace" and self.is_published()
 
     def clean_up(self, token: str | None = None) -> None:
@@ -192,7 +211,7 @@ class Destination:
             ledger.remove_ledger(self.store)
 
     def decide(self, keep_finished: bool, thorough: bool) -> Decision:
-        """Raises JobError or OSError.
+        """Decide what a run would do with the output path. Raises JobError or OSError.
 
         With `keep_finished`, this job's finished output stays even with `overwrite`. Unless it is `thorough`, this
         looks at a bounded number of objects, so its `replace` is no proof that they may all be removed.
@@ -209,13 +228,13 @@ class Destination:
     def _decide(self, state: State, keep_finished: bool, most: int | None) -> Decision:
         job = self.identity.job
         claim = state.claim
-        self.refuse_stranger(state.stranger)
+        self.refuse_foreign(state.stranger)
         finished = self.identity.compare_finished(state.provenance) if state.provenance else None
         if finished and not finished.differences and (keep_finished or not job.output.overwrite):
             if not (damage := self._store_damage(self.store, state.provenance)):
                 return Decision("nothing", state)
             if not job.output.overwrite:
-                raise damage_refusal(self.place, damage)
+                raise damage_refusal(self.store.name, damage, self.where)
         if not claim and not state.published:
             return Decision("start", state)
 
@@ -227,47 +246,41 @@ class Destination:
         if claim and progress and unfinished and is_own:
             if claim.ready and not state.published:
                 if unfinished.changed and progress.live:
-                    raise JobError(
-                        f"{self.place} is being written by {progress.live[0]}, and the input has changed since that "
-                        "began. Stop it first."
+                    raise self.refusal(
+                        f"is being written by {progress.live[0]}, and the input has changed since that began.",
+                        "Stop it first.",
                     )
                 return Decision("resume", state, unfinished.changed, continued=claim)
             if not claim.ready and progress.live:
                 return Decision("replace" if state.published else "start", state, waits=True)
 
         survey = contents.survey(self.store, claim, most)
-        self.refuse_stranger(survey.stranger)
+        self.refuse_foreign(survey.foreign_key)
         # A run of this job may have been stopped while it cleared the output.
         if not job.output.overwrite and (state.published or not is_own):
-            raise JobError(
-                f"{self.place} already holds {_in_words(state, finished or unfinished)}. Choose another path, or set "
-                "output.overwrite to replace it."
+            raise self.refusal(
+                f"already holds {_in_words(state, finished or unfinished)}.",
+                "Choose another path, or set output.overwrite to replace it.",
             )
         if progress and progress.live and not is_own:
-            raise JobError(
-                f"{self.place} is being written by another job ({progress.live[0]}). Stop that first, or choose "
-                "another path."
+            raise self.refusal(
+                f"is being written by another job ({progress.live[0]}).", "Stop that first, or choose another path."
             )
         if added := added_arrays(state.provenance, survey.arrays):
-            raise JobError(
-                f"{self.place} holds the array {added[0]}, which was added after haloconv wrote it. Even overwrite "
-                "won't remove it: move it away, or choose another path."
-            )
+            raise self.refusal(f"holds the array {added[0]}, which was added after haloconv wrote it.", _MOVE_IT_AWAY)
         if state.published:
             check_replaceable(job, self.store.name, self.sources)
         check_links(job, self.store, self.sources, most)
         return Decision("replace", state, arrays=survey.arrays)
 
-    def refuse_stranger(self, key: str | None) -> None:
+    def refuse_foreign(self, key: str | None) -> None:
+        """Raise JobError if there is a key, which is that of an object that haloconv may not remove."""
         if key is not None:
             path = self.store.local_path(key)
             what = (
                 "a link" if path and os.path.islink(path) else "part of neither a Zarr store nor an unfinished output"
             )
-            raise JobError(
-                f"{self.place} holds {key}, which is {what}. Even overwrite won't remove it: move it away, or choose "
-                "another path."
-            )
+            raise self.refusal(f"holds {key}, which is {what}.", _MOVE_IT_AWAY)
 
 
 def _version_of(state: State) -> Any:

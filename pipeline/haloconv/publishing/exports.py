@@ -1,4 +1,4 @@
-"""What lies at the paths of an exported output, and whether a job may put its own there.
+"""Finds out what lies at the paths of an exported output, and whether a job may put its own there.
 
 Each file, or with `{name}` each Zarr store, is finished on its own, and has the provenance of a job for it alone.
 """
@@ -25,13 +25,13 @@ from haloconv.publishing.replacing import sidecars
 from haloconv.publishing.wholeness import damage_refusal, file_damage
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import LEDGER
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 
 _HEAD_BYTES = 1024
 
 
 def is_of_format(path: str, file_format: FileFormat) -> bool:
-    """A link or a folder never is."""
+    """True if a path holds a regular file that begins as this format's files do."""
     if not stat.S_ISREG(os.lstat(path).st_mode):
         return False
     with open(path, "rb") as file:
@@ -44,7 +44,7 @@ def _is_empty_file(path: str) -> bool:
 
 
 def file_provenance(path: str, file_format: FileFormat) -> dict[str, Any]:
-    """Empty for a file that another program wrote, or that is too damaged to say."""
+    """The provenance of a file. It is empty for a file that another program wrote or that is too damaged."""
     file_format.module()
     try:
         found = parse_json(file_format.read_provenance(path) or "{}")
@@ -61,28 +61,27 @@ def _version(path: str) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _check_name(place: str, publication: Publication) -> None:
+def _check_name(publication: Publication) -> None:
     """Refuse a path that the file system or the format's library would refuse only after all the work."""
     path = publication.path
     own = publication.format
     if isinstance(own, FileFormat) and own.needs_utf8_path and not is_utf8(path):
-        raise JobError(f"{place}: {own.title} is written only to paths in UTF-8, and {path!a} is not. Rename it.")
-    if not os.path.isdir(folder := Folder(os.path.dirname(path)).nearest_existing()):
-        raise JobError(f"{place}: {folder} is a file or a broken link, and must be a folder. Choose another path.")
+        raise JobError(f"{own.title} is written only to paths in UTF-8, and {path!a} is not.", "Rename it.")
+    folder = destination.nearest_folder(Folder(os.path.dirname(path)))
     longest = os.pathconf(folder, "PC_NAME_MAX")
     for name in path.split(os.sep):
         if len(os.fsencode(name)) > longest:
-            raise JobError(f"{place}: the name {name} is over the file system's limit of {longest} bytes. Shorten it.")
+            raise JobError(f"the name {name} is over the file system's limit of {longest} bytes.", "Shorten it.")
 
 
 @dataclass(frozen=True)
 class Exports(Destination):
-    """Its store is the hidden one, which has the ledger and is never published itself."""
+    """Outputs that are put in place from a hidden store. `store` is that one, and holds the ledger."""
 
     store: Folder
     publications: tuple[Publication, ...]
     identify: Callable[[int], Identity] | None
-    """With `{name}`: gives the identity of a job for one of the publications alone."""
+    """With `{name}`, a function that gives the identity of a job for one of the publications alone."""
     _identities: dict[int, Identity] = field(default_factory=dict, init=False)
     _provenances: dict[tuple[int, ...], dict[str, Any]] = field(default_factory=dict, init=False)
 
@@ -141,18 +140,16 @@ class Exports(Destination):
         store = Folder(self.publications[index].path)
         alone = Destination(store, self.identity_of(index), self.sources, frozenset(), found_whole=self.found_whole)
         if os.path.islink(alone.store.name) or not os.path.isdir(alone.store.name):
-            raise JobError(f"{alone.place} is a file or a link, not a Zarr store. Move it away.")
+            raise alone.refusal("is a file or a link, not a Zarr store.", "Move it away.")
         decision = alone.decide(keep_finished, thorough)
         if decision.state.claim and not decision.state.published:
-            raise JobError(
-                f"{alone.place} is the unfinished output of a job without {{name}}. Finish it, or remove it."
-            )
+            raise alone.refusal("is the unfinished output of a job without {name}.", "Finish it, or remove it.")
         if decision.action != "nothing":
             # The whole folder is replaced, so a file that a store in place could leave alone is in the way here.
             ledger_keys = set(ledger.own_keys(store))
             for entry in store.walk("" if decision.action == "start" else LEDGER):
                 key = entry.key if decision.action == "start" else f"{LEDGER}/{entry.key}"
-                alone.refuse_stranger(None if key in ledger_keys else key)
+                alone.refuse_foreign(None if key in ledger_keys else key)
         return decision.action
 
     def _check_sidecars(self, path: str) -> None:
@@ -163,17 +160,20 @@ class Exports(Destination):
             may_remove = job.output.overwrite or ledger.read_claim(self.store)
             if os.path.isdir(sidecar) or not may_remove:
                 raise JobError(
-                    f"{job.where('output')}: {sidecar} exists, and GDAL would read it as part of the new file. "
-                    "Remove it, or choose another path."
+                    f"{sidecar} exists, and GDAL would read it as part of the new file.",
+                    "Remove it, or choose another path.",
                 )
 
     def action_for(self, index: int, keep_finished: bool, thorough: bool) -> Action:
-        """What is to be done with one of the paths. Raises JobError if what lies there may not be replaced."""
+        """The action for one of the paths. Raises JobError if what lies there may not be replaced."""
+        with located(self.where):
+            return self._action_for(index, keep_finished, thorough)
+
+    def _action_for(self, index: int, keep_finished: bool, thorough: bool) -> Action:
         publication = self.publications[index]
         job = self.identity.job
-        place = f"{job.where('output')}: {publication.path}"
         if not os.path.lexists(publication.path):
-            _check_name(job.where("output"), publication)
+            _check_name(publication)
             if isinstance(publication.format, FileFormat):
                 self._check_sidecars(publication.path)
             return "start"
@@ -181,25 +181,29 @@ class Exports(Destination):
             return self._store_action(index, keep_finished, thorough)
         if not _is_empty_file(publication.path) and not is_of_format(publication.path, publication.format):
             what = "a link" if os.path.islink(publication.path) else f"no {publication.format.title} file"
-            raise JobError(f"{place} exists, and is {what}. Even overwrite won't replace it: move it away.")
+            raise JobError(
+                f"{publication.path} exists, and is {what}.", "Even overwrite won't replace it: move it away."
+            )
         if self.is_finished(index) and (keep_finished or not job.output.overwrite):
             return "nothing"
         if job.output.overwrite:
-            _check_name(job.where("output"), publication)
+            _check_name(publication)
             self._check_sidecars(publication.path)
             check_replaceable(job, publication.path, self.sources)
             return "replace"
         damage = self.damage(index)
         if damage and self.is_own(index):
-            raise damage_refusal(place, damage)
+            raise damage_refusal(publication.path, damage, self.where)
         what = f"exists already, and may be damaged ({damage})" if damage else "exists already"
         if provenance := self.provenance(index):
             differences = self.identity_of(index).compare_finished(provenance).differences
             what = f"is the finished output of another job, which differs in {' and '.join(differences)}"
-        raise JobError(f"{place} {what}. Remove it, choose another path, or set output.overwrite to replace it.")
+        raise JobError(
+            f"{publication.path} {what}.", "Remove it, choose another path, or set output.overwrite to replace it."
+        )
 
     def _with_other_members(self) -> Decision | None:
-        """How to go on from an unfinished `{name}` job that had other outputs, but shares some with this one.
+        """The decision for an unfinished `{name}` job that had other outputs, but shares some with this job.
 
         The shared outputs keep their blocks, and the arrays of all others are removed from the hidden store.
         """
@@ -223,9 +227,9 @@ class Exports(Destination):
         if not kept:
             return None
         if progress.live:
-            raise JobError(f"{self.place} is being written by {progress.live[0]}. Run this job when that has ended.")
+            raise self.refusal(f"is being written by {progress.live[0]}.", "Run this job when that has ended.")
         survey = contents.survey(self.store, claim, None)
-        self.refuse_stranger(survey.stranger)
+        self.refuse_foreign(survey.foreign_key)
         # Passes are in the order of their levels, and then of their images.
         images = [output for publication in self.publications for output in publication.images]
         levels = sorted((pair for output in images for pair in enumerate(output.levels)), key=lambda pair: pair[0])
@@ -244,7 +248,7 @@ class Exports(Destination):
         return decision._replace(action="replace") if decision.action == "start" and "replace" in actions else decision
 
     def clean_up(self, token: str | None = None) -> None:
-        """A job that is to replace these files may have begun in the hidden store, which then stays."""
+        """Remove the hidden store, unless a job that is to replace these files has begun in it."""
         claim = ledger.read_claim(self.store)
         own = (self.provenance(index).get("claim") for index in range(len(self.publications)))
         if claim is None or claim.token == token or claim.token in own:

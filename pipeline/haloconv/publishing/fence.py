@@ -21,6 +21,7 @@ from haloconv.stores.store import LEDGER, Store, WritableStore, write_failure
 from haloconv_workers.core.errors import RunError
 
 _RETRY_SECONDS = 0.5
+_POLL_SECONDS = 0.1
 
 
 def token_key(token: str) -> str:
@@ -28,7 +29,7 @@ def token_key(token: str) -> str:
 
 
 def check_token(store: Store, token: str) -> None:
-    """Raises RunError unless the claim with this token still holds the output."""
+    """Raise RunError unless the claim with this token still holds the output."""
     try:
         if store.size(token_key(token)) is not None:
             return
@@ -41,7 +42,7 @@ def check_token(store: Store, token: str) -> None:
 
 
 def _remove_marker(store: WritableStore, key: str) -> None:
-    """Keeps trying while the store refuses: a marker holds up other jobs for as long as its process lives."""
+    """Remove a marker, and keep trying while the store refuses, since a living process's marker holds up other jobs."""
     try:
         store.remove([key])
         # A write that outlasts the publishing is the last thing in the ledger's folder.
@@ -63,7 +64,7 @@ class Fence:
         self._marker = contextlib.ExitStack()
 
     def _leave_marker(self) -> contextlib.ExitStack:
-        """Closing the result removes it."""
+        """Write a marker into the ledger. Closing the returned stack removes the marker."""
         store = self._store
         key = f"{LEDGER}/writer-{uuid.uuid4().hex}.json"
 
@@ -93,7 +94,7 @@ class Fence:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Every change to an output's data is made within this. Raises RunError, also for an OSError within."""
+        """The context for every change to an output's data. Raises RunError, also for an OSError within it."""
         try:
             with self._marked():
                 check_token(self._store, self._token)
@@ -130,5 +131,5 @@ def wait_for_writers(
         if time.monotonic() > deadline:
             return others[0]
         tick()
-        time.sleep(0.1)
+        time.sleep(_POLL_SECONDS)
     return None

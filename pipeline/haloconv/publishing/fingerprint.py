@@ -40,11 +40,11 @@ _WORDS = {
     "layouts": "its output settings",
     "file": "its output settings",
 }
-"""What a message calls each part."""
+"""The words by which a message names each part."""
 
 
 def _plain(value: Any) -> Any:
-    """A value as strict JSON gives it back."""
+    """The value as it would be after writing and reading it as strict JSON."""
     if isinstance(value, np.ndarray | np.generic):
         return _plain(value.tolist())
     if isinstance(value, Mapping):
@@ -90,7 +90,7 @@ class Recipe:
     samples: Sequence[Any]
     """A sample of each image of `sources`."""
     meanings: Sequence[Any]
-    """For each image of the input, its steps in pixels."""
+    """The meanings of the steps, with sizes in pixels, for each image of the input."""
     weights: str
     """A digest of the weights as the steps use them, after every treatment."""
     functions: Sequence[Callable[..., Any]]
@@ -98,15 +98,15 @@ class Recipe:
     layouts: Sequence[tuple[str, dict[str, Any]]]
     """The key and the Zarr metadata of each array that the job writes, without attributes."""
     file: tuple[str, Any, Any] | None
-    """For a single file: its usual suffix, its compression, and the levels of its pyramid."""
+    """The usual suffix, the compression and the number of levels of an output that is a single file."""
     halves_holes: bool
-    """Whether the pyramid leaves holes out of its means."""
+    """True if the pyramid leaves holes out of its means."""
     corrections: Sequence[Correction]
     """The faults that earlier releases had in this job."""
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
-        """Reading it for the first time may raise OSError."""
+        """The short form of the recipe. Reading it for the first time may raise OSError."""
         own = {"steps": self.meanings, "weights": self.weights}
         output = {"layouts": self.layouts, "file": self.file}
         return {"release": VERSION, **_abridged(own), **input_parts(self.sources, self.samples), **_abridged(output)}

@@ -1,4 +1,4 @@
-"""Where the blocks of an exported output are written: a folder beside it, which is removed in the end."""
+"""The hidden store takes the blocks of an exported output. It lies beside the output, and is removed in the end."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _PATIENCE_SECONDS = 10.0
 
 
 def hidden_store(path: str) -> Folder:
-    """`out/.a.tif.haloconv` for `out/a.tif`, and `out/.{name}_a.tif.haloconv` for `out/{name}/a.tif`."""
+    """The hidden store of an output.
+
+    It is `out/.a.tif.haloconv` for `out/a.tif`, and `out/.{name}_a.tif.haloconv` for `out/{name}/a.tif`.
+    """
     folder = os.path.dirname(path.partition(NAME)[0])
     name = os.path.relpath(path, folder).replace(os.sep, "_")
     return Folder(os.path.join(folder, f".{name}{LEDGER}"))
@@ -43,7 +46,10 @@ def remove_drafts(store: Folder) -> None:
 
 
 def remove_hidden_store(store: Folder, claim: Claim | None) -> None:
-    """The ledger goes last, so that a later run recognises whatever a kill leaves. Raises OSError."""
+    """Remove a hidden store. Raises OSError.
+
+    The ledger goes last, so that a later run recognises whatever a kill leaves.
+    """
     if claim:
         store.remove(ledger.own_keys(store, "token-"))
         if fence.wait_for_writers(store, None, _PATIENCE_SECONDS, lambda: None):

@@ -28,14 +28,18 @@ from haloconv.settings.input import Input
 from haloconv_workers.core.errors import JobError, RunError
 
 LATER_STAGES = -1
-"""Among the changed entries of the input's state, this one makes stale only the passes that read other passes."""
+"""A changed entry of the input's state that makes stale only the passes that read other passes."""
 
 _PROVENANCE_DIGESTS = 16
+"""The number of digests into which a provenance folds the listing of the input."""
+_UNCHECKED = "The input can't be checked before publishing"
 
 
 class Comparison(NamedTuple):
+    """How a job compares with the one that wrote an output."""
+
     differences: tuple[str, ...]
-    """Each follows the words "which differs in". There are none if it is the same job."""
+    """The differences, as they follow the words "which differs in". There are none if it is the same job."""
     changed: frozenset[int] = frozenset()
     """For the same job, the entries of the input's state that have changed. Blocks that read them are stale."""
 
@@ -52,7 +56,7 @@ class _Gap(NamedTuple):
 
 @dataclass(frozen=True)
 class Identity:
-    """What tells this job from any other."""
+    """The identity of a job tells it from any other: its fingerprint, and the listing of its input."""
 
     recipe: Recipe
     fingerprint: Fingerprint
@@ -61,7 +65,7 @@ class Identity:
     hidden_code: Sequence[Read] = ()
     """The reads of the user's code that the fingerprint may not cover in full."""
     inventory: Inventory | None = None
-    """None until the input is listed. Only the fingerprint is compared then."""
+    """The listing of the input. Until that is taken it is None, and only the fingerprint is compared."""
     run: str = field(default_factory=lambda: uuid.uuid4().hex)
     """A random name, by which a run knows its own output where nothing else shows that the input is the same."""
 
@@ -85,6 +89,7 @@ class Identity:
         }
 
     def listed(self) -> Identity:
+        """This identity with a listing of the inputs as they are now."""
         with reading_input(self.job, self.sources):
             inventory = Inventory.take(self._path, self.reads, sampled_images(self.sources), self.run)
         if self.hidden_code:
@@ -104,7 +109,7 @@ class Identity:
             return open_sources(job.input, job.extra_inputs, job.where, job.by_name)
         paths = files_by_stem(job.input.path)
         if gone := [name for name in main.members if name not in paths]:
-            raise ValueError(f"{gone[0]} no longer matches {self._path}. Put it back.")
+            raise JobError(f"{gone[0]} no longer matches {self._path}.", "Put it back.")
         first, *others = (job.input.model_copy(update={"path": paths[name]}) for name in main.members)
         opened = open_sources(first, job.extra_inputs, job.where)
         members = [opened.main, *(open_input(spec, job.where) for spec in others)]
@@ -125,14 +130,16 @@ class Identity:
                     return everything
                 reads = [dataclasses.replace(read, image=image) for read, image in zip(self.reads, sources.images)]
                 now = Inventory.take(self._path, reads, sampled_images(sources), self.run).state
-        except (JobError, OSError, ValueError) as error:
-            raise RunError(f"The input can't be checked before publishing. {error}") from error
+        except JobError as error:
+            raise RunError(f"{_UNCHECKED}: {error.cause}", error.remedy, error.where) from error
+        except (OSError, ValueError) as error:
+            raise RunError(f"{_UNCHECKED}: {error}") from error
         changed = before.changes(now)
         is_explained = changed and self._listing_tells_all()
         return everything if parts and not is_explained else changed
 
     def _listing_tells_all(self) -> bool:
-        """Whether any change to the inputs' values shows in the listing. An array from Python is also its code."""
+        """True if the listing shows any change to the inputs' values. An array from Python also depends on code."""
         assert self.inventory is not None
         is_stored = all(spec.array is None for spec in self._specs.values())
         return is_stored and all(found.objects for found in self.inventory.evidence)
@@ -159,8 +166,9 @@ class Identity:
         """Raise JobError unless each part of a run can tell that the other parts read the same input."""
         if gaps := self._gaps():
             raise JobError(
-                f"part: the parts can't check that they read the same data: {gaps[0].cause}. Run the job whole, or "
-                f"{gaps[0].remedy}."
+                f"the parts can't check that they read the same data: {gaps[0].cause}.",
+                f"Run the job whole, or {gaps[0].remedy}.",
+                "part",
             )
 
     def _is_here(self, path: str) -> bool:
@@ -169,7 +177,7 @@ class Identity:
         return "\0" not in path and os.path.realpath(path) == os.path.realpath(self._path)
 
     def _doubt(self, stored: InputState, now: InputState) -> str | None:
-        """Why the two states can't show that the input is the same, with the remedy."""
+        """The reason, with its remedy, why two states can't show that the input is the same. None if they can."""
         if stored.unchecked == now.unchecked:
             return None
         if gaps := self._gaps():
@@ -210,7 +218,7 @@ class Identity:
         return in_words(parts)
 
     def resuming_warnings(self) -> list[str]:
-        """Say before a run that it could not be continued. The inputs must have been listed."""
+        """The warning, if any, that a run could not be continued. The inputs must have been listed."""
         gaps = self._gaps()[:1] if self.inventory else []
         return [f"If this run stops, it can't be continued: {gap.cause}. To allow that, {gap.remedy}." for gap in gaps]
 
@@ -222,6 +230,7 @@ class Identity:
         )
 
     def compare_finished(self, provenance: dict[str, Any]) -> Comparison:
+        """Compare this job with the one that a provenance records."""
         try:
             past = migration.finished_job(provenance, self.recipe, self.inventory)
             differences = self._corrections(past.fingerprint) + past.faults
@@ -233,7 +242,10 @@ class Identity:
         return self._compare_input(past.state, finished=True)
 
     def compare_unfinished(self, claim: Claim, input_failed: bool, began: float | None) -> Comparison:
-        """`input_failed` says that a run stopped on damaged input, and `began` is when the claim's first run began."""
+        """Compare this job with the one that made a claim.
+
+        `input_failed` says that a run stopped on damaged input, and `began` is when the claim's first run began.
+        """
         if not claim.fingerprint or claim.input is None:
             return _DAMAGED_LEDGER
         past = migration.unfinished_job(claim.fingerprint, claim.input, began, self.recipe, self.inventory)
@@ -266,9 +278,9 @@ class Identity:
 
 @contextlib.contextmanager
 def reading_input(job: Job, sources: Sources) -> Iterator[None]:
+    """Turn a failure to read the input into a JobError."""
     try:
         yield
     except OSError as error:
-        raise JobError(
-            f"{job.where('input')}: can't read {sources.roots}: {error.strerror}. Restore it, or check its access."
-        ) from error
+        cause = f"can't read {sources.roots}: {error.strerror}."
+        raise JobError(cause, "Restore it, or check its access.", job.where("input")) from error

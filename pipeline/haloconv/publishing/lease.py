@@ -1,4 +1,4 @@
-"""One run's hold on an output: from claiming it, through recording blocks, to publishing it."""
+"""A lease is one run's right to write an output. It claims the output, records blocks, and publishes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from haloconv.publishing.liveness import SILENCE_SECONDS
 from haloconv.publishing.ranges import Ranges
 from haloconv_workers.core.errors import InputError, JobError, RunError
 
+_POLL_SECONDS = 0.2
 _PATIENCE_SECONDS = 10.0
 """How long a run waits for the last writes of a stopped one before it refuses to start."""
 
@@ -48,7 +49,7 @@ class Lease:
     def take(cls, target: Destination, blocks: Blocks, recompute: bool, tick: Callable[[], None]) -> Lease | None:
         """Join the job's claim, whose grids may differ from those of `blocks`, or make one.
 
-        Returns None if the job is finished, unless it is to `recompute` that. `tick` is called during any wait, and
+        Returns None if the job is finished and `recompute` is false. `tick` is called during any wait, and
         may raise.
         """
         while True:
@@ -57,13 +58,13 @@ class Lease:
                 return None
             if decision.waits:
                 tick()
-                time.sleep(0.2)
+                time.sleep(_POLL_SECONDS)
                 continue
             claim = _claim_for(target, decision, blocks)
             if writer := fence.wait_for_writers(target.store, claim.token, _PATIENCE_SECONDS, tick):
-                raise JobError(
-                    f"{target.place} is still being written by a worker of an earlier run ({writer.process}). Wait "
-                    "for that write to end, or stop the worker."
+                raise target.refusal(
+                    f"is still being written by a worker of an earlier run ({writer.process}).",
+                    "Wait for that write to end, or stop the worker.",
                 )
             lease = cls(target, claim, recompute)
             try:
@@ -75,7 +76,7 @@ class Lease:
             lease._abandon()
 
     def _acquire(self, decision: Decision, own_arrays: ledger.Arrays, tick: Callable[[], None]) -> bool:
-        """False if another run got in between the decision and the claim.
+        """Make or join the claim. Returns False if another run has changed the output since the decision.
 
         The record is saved before the claim is read or made. So of a run that joins a claim and one that supersedes
         it, at least one sees the other.
@@ -95,7 +96,9 @@ class Lease:
         if left := set(ledger.own_keys(store, "token-")) - {fence.token_key(self.claim.token)}:
             raise contents.not_removed(store, left.pop())
         if writer := fence.wait_for_writers(store, self.claim.token, SILENCE_SECONDS + _PATIENCE_SECONDS, tick):
-            raise RunError(f"A write by {writer.process} to {store.name} doesn't end. Stop that worker, and run again.")
+            raise RunError(
+                f"A write by {writer.process} to {store.name} doesn't end.", "Stop that worker, and run again."
+            )
         if decision.action == "replace":
             contents.clear(store, decision.arrays)
         # A purge of old files may have taken the token of a claim that is joined.
@@ -132,17 +135,17 @@ class Lease:
             self._store.remove([self.recorder.key])
 
     def progress(self) -> Progress:
-        """What all runs have recorded, with this run's latest blocks whether they are saved or not."""
+        """The progress that all runs have recorded, with this run's latest blocks whether they are saved or not."""
         saved = ledger.read_progress(self._store, self.claim).records
         others = [record for record in saved if record.key != self.recorder.key]
         return Progress(self.claim, [*others, self.recorder.record])
 
     def is_published(self) -> bool:
-        """Whether this or another run of the job has finished it."""
+        """True if this or another run of the job has finished it."""
         return self._target.is_published(self._required_token)
 
     def is_finished(self, index: int) -> bool:
-        """Whether that holds for one of the job's publications."""
+        """True if this or another run of the job has finished one of the job's publications."""
         return self._target.is_finished(index, self._required_token)
 
     def check_input(self) -> None:
@@ -152,8 +155,8 @@ class Lease:
             assert self.claim.input is not None
             self._rewrite_claim(self.claim._replace(input=self.claim.input.distrusting(changed)))
             raise InputError(
-                f"{self._identity.sources.roots} changed during the run, so {self._store.name} is not published. Let "
-                "whatever writes the input finish first."
+                f"{self._identity.sources.roots} changed during the run, so {self._store.name} is not published.",
+                "Let whatever writes the input finish first.",
             )
 
     def publish(self, objects: dict[str, bytes]) -> None:

@@ -37,7 +37,10 @@ _OWN_NAME = re.compile(
 )
 
 _DAMAGE = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
-"""What reading a damaged document raises."""
+"""The errors that reading a damaged document raises."""
+_EMPTY_CLAIM_READS = 10
+"""How often an empty claim is read before it counts as damaged. Its run may still be writing it."""
+_EMPTY_CLAIM_PAUSE_SECONDS = 0.1
 _LARGEST = 1 << 62
 _LATEST_TIME = 1 << 35
 _TOKEN = re.compile(r"[0-9a-f]{32}")
@@ -46,7 +49,7 @@ Arrays = frozenset[tuple[str, int]]
 """Zarr arrays, each by its key and its number of dimensions."""
 
 _open_records: set[str] = set()
-"""The records of this process's runs. One that ended on a full disk could not say so in the ledger."""
+"""The keys of this process's live records. A run that ended on a full disk could not say so in the ledger."""
 
 
 def _ranges(runs: Any) -> Ranges:
@@ -68,18 +71,18 @@ def _count_blocks(grid: Any) -> int:
 
 
 class Claim(NamedTuple):
-    """Made by the run that starts a job. The highest generation counts."""
+    """A claim says which job owns an output. The job's first run makes it, and the highest generation counts."""
 
     generation: int
     token: str
     fingerprint: Fingerprint
-    """Empty if the claim is damaged."""
+    """The job's fingerprint. It is empty if the claim is damaged."""
     grids: list[dict[str, Any]]
     blocks: int
     ready: bool
     """False while an earlier output is being removed."""
     input: InputState | None = None
-    """None if the claim is damaged."""
+    """The state of the job's input, or None if the claim is damaged."""
     arrays: Arrays | None = None
     """The arrays whose chunks may lie in the output with no metadata."""
     earlier: Mapping[str, Ranges] = MappingProxyType({})
@@ -122,15 +125,15 @@ class Claim(NamedTuple):
 
 
 def read_claim(store: Store) -> Claim | None:
-    """A claim that can't be read belongs to no job, and only `overwrite` gets past it."""
+    """The latest claim, if any. One that can't be read belongs to no job, and only `overwrite` gets past it."""
     numbers = [int(match[1]) for name in store.names(LEDGER) if (match := re.fullmatch(r"claim-(\d+)\.json", name))]
     if not numbers:
         return None
     unknown = Claim(max(numbers), "", {}, [], 0, False)
-    for _ in range(10):
+    for _ in range(_EMPTY_CLAIM_READS):
         if (content := store.read(unknown.key)) != b"":
             break
-        time.sleep(0.1)
+        time.sleep(_EMPTY_CLAIM_PAUSE_SECONDS)
     try:
         document = parse_json(content or b"")
         check_version(document, store.label(unknown.key), VERSION)
@@ -143,7 +146,7 @@ def read_claim(store: Store) -> Claim | None:
 
 
 class Record(NamedTuple):
-    """What one run has done."""
+    """A record holds the blocks that one run has finished."""
 
     key: str
     token: str
@@ -155,7 +158,7 @@ class Record(NamedTuple):
     left_out: Mapping[int, int] | None
     """By stage, how many objects of its blocks hold only the fill value and aren't stored. None if unknown."""
     input_failed: bool
-    """Whether it stopped on input that was damaged or missing."""
+    """True if the run stopped on input that was damaged or missing."""
 
     @classmethod
     def from_json(cls, key: str, document: Any) -> Record:
@@ -196,7 +199,7 @@ class Record(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """What all the runs of one job have recorded."""
+    """The records of all the runs of one job."""
 
     claim: Claim
     records: list[Record]
@@ -228,7 +231,7 @@ class Progress(NamedTuple):
 
     @property
     def began(self) -> float | None:
-        """When the process of the first run started."""
+        """The time at which the process of the first run started."""
         return min((record.process.process_started for record in self.records), default=None)
 
     @property
@@ -237,7 +240,7 @@ class Progress(NamedTuple):
 
 
 def read_progress(store: Store, claim: Claim) -> Progress:
-    """A record that can't be read is left out, and its blocks are computed again."""
+    """Read a claim's records. A record that can't be read is left out, and its blocks are computed again."""
     records = []
     for key in (f"{LEDGER}/{name}" for name in store.names(LEDGER) if name.startswith("run-")):
         with contextlib.suppress(*_DAMAGE):
@@ -248,7 +251,7 @@ def read_progress(store: Store, claim: Claim) -> Progress:
 
 
 def own_keys(store: Store, prefix: str = "") -> list[str]:
-    """The ledger's objects whose names start so. Anything else in its folder is not ours."""
+    """The keys of the ledger's objects whose names have this prefix. Other files in its folder are left out."""
     return [f"{LEDGER}/{name}" for name in store.names(LEDGER) if name.startswith(prefix) and _OWN_NAME.fullmatch(name)]
 
 
@@ -260,7 +263,7 @@ def remove_ledger(store: WritableStore) -> None:
     store.remove_folder_if_empty(LEDGER)
 
 
-_PAUSE_A_WRITE = 20
+_PAUSE_FACTOR = 20
 """A record is saved again after so many times as long as saving it took, or after `_LONGEST_PAUSE` seconds."""
 _LONGEST_PAUSE = 2.0
 
@@ -285,7 +288,7 @@ class Recorder:
         self._heartbeat = Heartbeat(self.save)
 
     def add(self, block: int, stage: int, tally: Tally, left_out: int) -> None:
-        """Only for a block whose data is durable."""
+        """Record a block. Its data must be durable already."""
         with self._lock:
             if block not in self._done:
                 self._done.add(block, block + 1)
@@ -308,19 +311,19 @@ class Recorder:
             self._unsaved = False
             now = time.monotonic()
             self._next_write = now + self._store.rewrite_seconds
-            self._next_due = now + min(_LONGEST_PAUSE, _PAUSE_A_WRITE * (now - start))
+            self._next_due = now + min(_LONGEST_PAUSE, _PAUSE_FACTOR * (now - start))
 
     def save_if_new(self) -> None:
-        """If there is anything new, and the store takes another write without a wait."""
+        """Save the record if it has anything new, and the store takes another write without a wait."""
         if self._unsaved and time.monotonic() >= self._next_write:
             self.save()
 
     def save_if_due(self) -> None:
-        """The same with pauses, so that saving takes a small share of the caller's time even on a busy disk."""
+        """Save anything new, with pauses that keep saving to a small share of the caller's time on a busy disk."""
         if time.monotonic() >= self._next_due:
             self.save_if_new()
 
     def close(self) -> None:
-        """The run no longer counts as live. A last `save` tells other processes."""
+        """Stop counting the run as live. A last `save` tells other processes."""
         self._heartbeat.stop()
         _open_records.discard(self.key)

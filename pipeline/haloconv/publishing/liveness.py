@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+_START_TOLERANCE_SECONDS = 2
+"""Two start times of a process id that differ by less than this are those of one process."""
 HEARTBEAT_SECONDS = 20.0
 SILENCE_SECONDS = 90.0
 """A process that can't be looked up counts as ended when its last heartbeat is this old."""
@@ -57,7 +59,7 @@ class Process(NamedTuple):
         return f"process {self.pid} on {self.host}"
 
     def is_alive(self, heartbeat: float) -> bool:
-        """Whether the process may still be at work. `heartbeat` is the time of its last sign of life."""
+        """True if the process may still be at work. `heartbeat` is the time of its last sign of life."""
         has_our_host_name = self.host == socket.gethostname()
         if has_our_host_name and self.process_table == _process_table():
             return self._exists()
@@ -69,7 +71,10 @@ class Process(NamedTuple):
     def _exists(self) -> bool:
         try:
             process = psutil.Process(self.pid)
-            return abs(process.create_time() - self.process_started) < 2 and process.status() != psutil.STATUS_ZOMBIE
+            return (
+                abs(process.create_time() - self.process_started) < _START_TOLERANCE_SECONDS
+                and process.status() != psutil.STATUS_ZOMBIE
+            )
         except psutil.Error:
             return False
 
@@ -89,6 +94,6 @@ class Heartbeat:
                 beat()
 
     def stop(self) -> None:
-        """No beat is under way when this returns."""
+        """Stop the heartbeat. No beat is under way when this returns."""
         self._stopped.set()
         self._thread.join()

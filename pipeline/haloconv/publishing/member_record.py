@@ -19,7 +19,7 @@ class MemberRecord(NamedTuple):
     grids: dict[str, dict[str, Any]]
     """The grid of each pass by the key of its array, in the order in which the claim numbers their blocks."""
     identities: dict[str, dict[str, Any]]
-    """By its folder in the hidden store, the part of each output's provenance that identifies its job."""
+    """The part of each output's provenance that identifies its job, by the output's folder in the hidden store."""
 
 
 def _key(token: str) -> str:

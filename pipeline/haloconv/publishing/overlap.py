@@ -17,9 +17,9 @@ from haloconv_workers.core.errors import JobError
 
 
 def _identity(path: str) -> Hashable | None:
-    """Equal for all paths of one thing, also through links and bind mounts, and where a file system ignores case.
+    """A key for the file or folder at a path, or None if nothing is there.
 
-    None if nothing is there.
+    All its paths have the same key, also through links and bind mounts, and where a file system ignores case.
     """
     if is_url(path):
         return re.sub("/+", "/", path).replace("gcs:", "gs:", 1).rstrip("/")
@@ -36,7 +36,7 @@ def _enclosing(path: str) -> set[Hashable]:
         url = Path(str(_identity(path)))
         return set(map(str, (url, *url.parents)))
     real = Path(os.path.realpath(path))
-    return {_identity(str(place)) for place in (real, *real.parents, *Path(path).parents)} - {None}
+    return {_identity(str(folder)) for folder in (real, *real.parents, *Path(path).parents)} - {None}
 
 
 def _roles(reads: Iterable[Read]) -> dict[str, str]:
@@ -61,7 +61,7 @@ def check_paths_apart(job: Job, outputs: Iterable[str], reads: Iterable[Read]) -
         around = _enclosing(path) if is_url(path) or os.path.islink(path) else enclosing_folder(os.path.dirname(path))
         overlapping = [output_within.get(_identity(path)), *map(output_at.get, around)]
         if output := next(filter(None, overlapping), None):
-            raise JobError(f"{job.where('output')}: {output} overlaps {role}, {path}. Choose a path apart from it.")
+            raise JobError(f"{output} overlaps {role}, {path}.", "Choose a path apart from it.", job.where("output"))
         if patterns.is_pattern(path):
             _check_unmatched(job, outputs, role, path)
 
@@ -70,7 +70,7 @@ def _check_unmatched(job: Job, outputs: Iterable[str], role: str, pattern: str) 
     for output in outputs:
         if not is_url(output) and patterns.would_match(pattern, output):
             raise JobError(
-                f"{job.where('output')}: {output} would become part of {role}, {pattern}. Write to another folder."
+                f"{output} would become part of {role}, {pattern}.", "Write to another folder.", job.where("output")
             )
 
 
@@ -80,8 +80,9 @@ def check_replaceable(job: Job, output: str, reads: Iterable[Read]) -> None:
         if read.unseen and not read.is_code:
             remedy = f"list all that it reads in {read.key}.reads" if read.image else "give it as a NumPy array"
             raise JobError(
-                f"{job.where('output')}: {output} exists, and {read.role} may read it, since {read.unseen}. Even "
-                f"overwrite won't replace it: choose another path, remove it yourself, or {remedy}."
+                f"{output} exists, and {read.role} may read it, since {read.unseen}.",
+                f"Even overwrite won't replace it: choose another path, remove it yourself, or {remedy}.",
+                job.where("output"),
             )
 
 
@@ -104,7 +105,7 @@ def _links(root: str, most: int | None) -> Iterator[str]:
 
 
 def check_links(job: Job, store: Store, reads: Iterable[Read], most: int | None) -> None:
-    """Before anything is removed: refuse an output that a link inside a source leads into."""
+    """Refuse an output that a link inside a source leads into. Call this before anything is removed."""
     if store.local_path() is None:
         return
     roles = {path: role for path, role in _roles(reads).items() if not is_url(path) and os.path.isdir(path)}

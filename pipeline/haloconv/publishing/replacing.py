@@ -1,4 +1,4 @@
-"""Puts a checked file or Zarr store at its path, in the place of an old one. Its functions raise OSError."""
+"""Puts a checked file or Zarr store at its path, where it may replace an old one. Its functions raise OSError."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from haloconv.publishing import contents
 from haloconv.stores.folder import Folder
 
 _SIDECARS = (".aux.xml", ".ovr", ".ovr.aux.xml", ".msk", ".msk.aux.xml", ".msk.ovr")
-"""What GDAL adds to a file's whole name for its statistics and CRS, its overviews and its mask."""
+"""The suffixes that GDAL adds to a file's whole name for its statistics and CRS, its overviews and its mask."""
 
 
 def sidecars(path: str) -> list[str]:

@@ -25,7 +25,7 @@ STORED = "stored"
 
 
 def file_damage(path: str, file_format: FileFormat) -> str | None:
-    """What is wrong with a file, in words, or None if it holds all that its headers promise."""
+    """The damage to a file, in words, or None if it holds all that its headers promise."""
     file_format.module()
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -77,7 +77,7 @@ def _array_damage(store: Store, key: str, count: int, nbytes: int | None) -> str
 
 
 def store_damage(store: Store, provenance: Mapping[str, Any]) -> str | None:
-    """What a published Zarr store has lost, in words, or None if its listing is as its provenance records.
+    """The damage to a published Zarr store, in words, or None if its listing is as its provenance records.
 
     A provenance before version 3 has no such record. An absent chunk may then be one that holds only the fill value.
     """
@@ -99,9 +99,10 @@ def added_arrays(provenance: Mapping[str, Any], arrays: Arrays) -> list[str]:
     ]
 
 
-def damage_refusal(place: str, damage: str) -> JobError:
-    """A damaged output is not replaced unasked, since a user's own edit looks the same."""
+def damage_refusal(output: str, damage: str, where: str) -> JobError:
+    """The error for a damaged output. It is not replaced unasked, since a user's own edit looks the same."""
     return JobError(
-        f"{place} is damaged, or was changed after it was written: {damage}. Remove it, or set output.overwrite to "
-        "compute it again."
+        f"{output} is damaged, or was changed after it was written: {damage}.",
+        "Remove it, or set output.overwrite to compute it again.",
+        where,
     )

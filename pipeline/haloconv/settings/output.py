@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BeforeValidator,
     Field,
+    JsonValue,
     PlainValidator,
     WithJsonSchema,
     WrapValidator,
@@ -26,10 +27,12 @@ from haloconv.settings.fields import (
 )
 
 _OTHER_NAMES = {"blosc": "blosc-zstd", "deflate": "gzip", "zlib": "gzip"}
+_HIGHEST_LEVEL = 9
+"""The highest level of every compressor but zstd."""
 
 
 class Compressor(Model):
-    """A name, or these keys."""
+    """The compressor of an output. Give its name alone, or these keys."""
 
     name: Annotated[
         Literal["none", "zstd", "gzip", "blosc-zstd", "blosc-lz4", "blosc-lz4hc", "blosc-zlib", "blosc-blosclz"],
@@ -47,8 +50,8 @@ class Compressor(Model):
 
     @model_validator(mode="after")
     def _level_exists(self) -> Self:
-        if self.level > 9 and self.name != "zstd":
-            raise ValueError(f"{self.name} has no level {self.level}. Use 0 to 9.")
+        if self.level > _HIGHEST_LEVEL and self.name != "zstd":
+            raise ValueError(f"{self.name} has no level {self.level}. Use 0 to {_HIGHEST_LEVEL}.")
         return self
 
 
@@ -75,22 +78,24 @@ def _nodata(value: Any) -> int | str | None:
 
 
 class Output(AtPath):
-    """A path, or these keys. Those left out follow the input."""
+    """An output of a job. Give its path alone, or these keys. Keys that are left out follow the input."""
 
     format: Annotated[Literal["ome-zarr", "xarray"], AnyCase] | None = None
     """The form of a Zarr output. By default it is the input's. A file's format is given by the path's suffix."""
     dtype: DTypeName | None = None
-    """By default float32, or float64 for float64 and wide integers."""
+    """The type of the stored values. By default it is float32, or float64 for float64 and wide integers."""
     nodata: Annotated[Any, PlainValidator(_nodata), WithJsonSchema({"type": ["integer", "string", "null"]})] = None
     """The stored value for a hole in an integer output, or "none". A valid result never takes it."""
+    attributes: dict[str, JsonValue] = Field(default_factory=dict)
+    """Metadata to set, such as units. Under the name of a result in `of`, they are for that result alone."""
     chunks: Extents = None
     shards: Annotated[Extents, WrapValidator(_or_none)] = None
-    """A multiple of the chunks, or "none"."""
+    """The shape of a shard, which is a multiple of the chunks' shape, or "none"."""
     compressor: Compressor | None = None
     zarr_format: Annotated[Literal[2, 3], BeforeValidator(integer)] | None = None
     checksum: bool = True
-    """Whether chunks in format 3 carry a CRC32C."""
+    """Give each chunk in Zarr format 3 a CRC32C."""
     pyramid: Annotated[Any, PlainValidator(_levels), WithJsonSchema({"type": ["integer", "string"]})] = None
-    """The number of levels with the full one, or "auto". A Zarr output is then OME-Zarr."""
+    """The number of levels, counting the full one, or "auto". A Zarr output is then OME-Zarr."""
     overwrite: bool = False
     """Replace another job's output, or compute a finished one again."""
