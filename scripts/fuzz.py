@@ -44,6 +44,7 @@ from haloconv.array_io.readers import open_reader
 from haloconv.array_io.zarr import codecs
 from haloconv.array_io.zarr.shards import Sharding
 from haloconv.axes import units
+from haloconv.base import amounts
 from haloconv.base.text import decode
 from haloconv.inputs.opening import open_input
 from haloconv.inspecting.info import read_info
@@ -206,7 +207,7 @@ def expressions():
 
 
 def sizes():
-    return text_target([units.parse_length, units.parse_bytes], "0.4um", " 1.5e3 arcsec", "8 GiB", "2PB", "12")
+    return text_target([units.parse_length, amounts.parse_bytes], "0.4um", " 1.5e3 arcsec", "8 GiB", "2PB", "12")
 
 
 def weights():

@@ -54,7 +54,7 @@ def test_every_shared_file_is_the_same_matrix(data):
         "[[1, 2.5, -3], [0.004, 5, 6]]",
         "[1 2.5 -3; 0.004 5 6]",
         ",1,2.5,-3\n,0.004,5,6",
-        "1\xa02.5\xa0–3\n0.004 5 6\x1a",
+        "1\xa02.5\xa0–3\n0.004 5 6",
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16-le", "utf-32", "cp1252"])

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,10 @@ from haloconv.axes.matching import aligned, check_coordinates, match_axes
 from haloconv.inputs.conventions import labelled
 from haloconv.inputs.conventions.labelled import mapped
 from haloconv.inputs.conventions.packing import declared_packing
-from haloconv.inputs.selection.same_grid import Grid, check_same_place
+from haloconv.inputs.selection.same_grid import Grid, check_same_location
 from haloconv.steps.build import check_numeric
 from haloconv.steps.syntax import checked_name
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape
 from haloconv_workers.runtimes import get_runtime
@@ -32,13 +31,15 @@ def is_instance(x: object, module: str, name: str) -> bool:
 
 def _check_is_array(x: Any, what: str) -> None:
     if isinstance(x, str | os.PathLike):
-        raise JobError(f"{what} is a path, and this function takes arrays. Open it first, or give it to haloconv.run.")
+        raise JobError(
+            f"{what} is a path, and this function takes arrays.", "Open it first, or give it to haloconv.run."
+        )
     if isinstance(x, Mapping) or is_instance(x, "zarr", "Group") or is_instance(x, "astropy.io.fits", "HDUList"):
         names = [hdu.name for hdu in x] if isinstance(x, list) else list(x.keys())
         example = f", such as x[{names[0]!r}]" if names else ""
-        raise JobError(f"{what} is a {type(x).__name__}, which holds several things. Give one array{example}.")
+        raise JobError(f"{what} is a {type(x).__name__}, which holds several things.", f"Give one array{example}.")
     if isinstance(x, np.ma.MaskedArray):
-        raise JobError(f"{what} is masked, and its mask would be lost. Pass x.astype(float).filled(nan).")
+        raise JobError(f"{what} is masked, and its mask would be lost.", "Pass x.astype(float).filled(nan).")
 
 
 def _with_holes(x: Any) -> Array:
@@ -54,13 +55,11 @@ def _with_holes(x: Any) -> Array:
 
 def packing_of(x: Any, what: str) -> tuple[DType | None, Unpack]:
     """What the attributes of a DataArray or a Zarr array say: its values' true dtype, and what they stand for."""
-    try:
+    with located(what):
         if is_instance(x, "xarray", "DataArray"):
             return labelled.unpack_of(x)
         if is_instance(x, "zarr", "Array"):
             return declared_packing(x.attrs.asdict(), x.dtype)
-    except ValueError as error:
-        raise JobError(f"{what}: {error}") from None
     return None, Unpack()
 
 
@@ -87,22 +86,14 @@ def plain_array(x: Any, what: str) -> tuple[Array, Sequence[object] | None]:
     return array if dtype == array.dtype else array.astype(dtype), names
 
 
-@contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise JobError(f"extra_inputs.{name}: {error}") from None
-
-
 def aligned_extras(axes: Axes, shape: Shape, given: Mapping[str, Any]) -> dict[str, Array]:
     """Each with the input's order of axes, and length 1 on those that it lacks."""
     extras = {}
     for name, value in given.items():
-        with _blaming(name):
+        with located(f"extra_inputs.{name}"):
             checked_name(str(name))
             if isinstance(value, str | os.PathLike | Mapping):
-                raise ValueError("this takes arrays. Open the file first, or run a job.")
+                raise JobError("this takes arrays.", "Open the file first, or run a job.")
             array, names = plain_array(value, "it")
             check_numeric(array.dtype, "it")
             matched = match_axes(axes, shape, named_axes(names, array.ndim), array.shape)
@@ -116,13 +107,13 @@ def check_same_grid(x: Any, given: Mapping[str, Any]) -> None:
     for name, extra in given.items():
         if not is_instance(extra, "xarray", "DataArray") or not x.size:
             continue
-        with _blaming(name):
+        with located(f"extra_inputs.{name}"):
             for dim in extra.dims:
                 if dim in x.coords and dim in extra.coords and x.sizes.get(dim) == extra.sizes[dim] > 1:
                     check_coordinates(dim, x[dim].values, extra[dim].values, by_index)
             matched = match_axes(named_axes(x.dims, x.ndim), x.shape, named_axes(extra.dims, extra.ndim), extra.shape)
             grids = (Grid(mapped(array)[1], list(map(range, array.shape))) for array in (x, extra))
-            check_same_place(next(grids), next(grids), matched, by_index)
+            check_same_location(next(grids), next(grids), matched, by_index)
 
 
 def on_host(extra: Array) -> Array:

@@ -27,7 +27,7 @@ def _is_in_dask_task() -> bool:
 def _allowed() -> int:
     if asked := os.environ.get("HALOCONV_THREADS", "").strip():
         if not asked.isdecimal() or not int(asked):
-            raise JobError(f'HALOCONV_THREADS is "{asked}". Set it to a number from 1, or unset it.')
+            raise JobError(f'HALOCONV_THREADS is "{asked}".', "Set it to a number from 1, or unset it.")
         return int(asked)
     # A worker's other threads have tasks of their own.
     if _is_in_dask_task():

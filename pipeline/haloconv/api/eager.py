@@ -39,8 +39,9 @@ def _check_out(program: Program, x: Array, out: Array, kind: Any) -> None:
     if not isinstance(out, kind) or out.shape != program.result_shape(x.shape) or out.dtype != program.output:
         got = f"{type(out).__module__} {getattr(out, 'dtype', '')} {getattr(out, 'shape', '')}"
         raise JobError(
-            f"out: expected {kind.__module__} {program.output} {program.result_shape(x.shape)}, got {got}. "
-            "Give such an array, or prepare the steps with another dtype."
+            f"expected {kind.__module__} {program.output} {program.result_shape(x.shape)}, got {got}.",
+            "Give such an array, or prepare the steps with another dtype.",
+            where="out",
         )
 
 
@@ -182,7 +183,9 @@ def bind_on_gpu(program: Program, x: Array, out: Array | None, *extras: Array) -
         if out is None:
             out = empty(shape, dtype)
         elif out.data.device_id != index:
-            raise JobError(f"out: it is on GPU {out.data.device_id}, and x is on GPU {index}. Put both on one.")
+            raise JobError(
+                f"it is on GPU {out.data.device_id}, and x is on GPU {index}.", "Put both on one.", where="out"
+            )
         elif source_low - target_high < out.data.ptr - x.data.ptr < source_high - target_low or (
             extras and any(cupy.may_share_memory(extra, out) for extra in extras)
         ):

@@ -49,7 +49,7 @@ class Handle:
         except _Cancelled:
             self.report.end("cancelled")
             self._result.set_exception(
-                RunError("The run was cancelled. Finished blocks are kept: run the job again to continue.")
+                RunError("The run was cancelled.", "Finished blocks are kept: run the job again to continue.")
             )
         except BaseException as error:
             self.report.end("failed")

@@ -58,14 +58,14 @@ def each_variable(dataset: Any, reached_by: Callable[[Any], set[Any]], apply: Ca
     """
     images = _images(dataset)
     if not images:
-        raise JobError("The Dataset has no numeric variable with a dimension. Give one that has.")
+        raise JobError("The Dataset has no numeric variable with a dimension.", "Give one that has.")
     reached = {}
     faults = {}
     for x in images:
         try:
             reached[x.name] = reached_by(x)
         except JobError as error:
-            faults[x.name] = JobError(f"The variable {x.name}: {error}")
+            faults[x.name] = error.within(f"The variable {x.name}")
     if not reached:
         raise faults[images[0].name]
     filtered = next(iter(reached.values()))

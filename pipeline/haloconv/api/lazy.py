@@ -15,7 +15,7 @@ from dask.delayed import delayed
 from dask.tokenize import tokenize
 
 from haloconv.api.zarr_chunks import ZarrChunks
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv_workers import executor
 from haloconv_workers.core.device import DeviceRequest
 from haloconv_workers.core.errors import JobError
@@ -114,11 +114,13 @@ def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequ
     `stored` is the Zarr array that `x` reads, if there is one.
     """
     if any(map(math.isnan, x.shape)):
-        raise JobError("The Dask array's chunk sizes are unknown. Call compute_chunk_sizes() first.")
+        raise JobError("The Dask array's chunk sizes are unknown.", "Call compute_chunk_sizes() first.")
     if isinstance(x._meta, np.ma.MaskedArray):
-        raise JobError("The array is masked, and its mask would be lost. Fill it with NaN first.")
+        raise JobError("The array is masked, and its mask would be lost.", "Fill it with NaN first.")
     if device == "cpu" and hasattr(x._meta, "__cuda_array_interface__"):
-        raise JobError("device: CuPy blocks never leave their GPU. Convert them to NumPy to filter on the CPU.")
+        raise JobError(
+            "CuPy blocks never leave their GPU.", "Convert them to NumPy to filter on the CPU.", where="device"
+        )
     if not x.size:
         return da.empty(program.result_shape(x.shape), dtype=program.output)
     halo = tuple(reach.halo for reach in program.reaches(x.shape))

@@ -66,7 +66,7 @@ class Prepared:
         """`function` is the public function that made the only step. Messages then name its arguments."""
         self._function = function
         self._extra_inputs = dict(extra_inputs or {})
-        self._request = _Request.parse({"steps": steps, "dtype": dtype, "device": device}, self._place)
+        self._request = _Request.parse({"steps": steps, "dtype": dtype, "device": device}, self._where)
         self.reads_files = any(paths_in(self._request.steps))
         self._latest: tuple[Any, Any, Any] = None, None, None
         self._programs: Cache[tuple[Program, list[str]]] = Cache(16)
@@ -86,7 +86,7 @@ class Prepared:
         """About how much memory the weights hold on to."""
         return 5 * _inline_bytes(self._request)
 
-    def _place(self, path: str) -> str:
+    def _where(self, path: str) -> str:
         if self._function is None:
             return path
         return f"{self._function}, {path.split('.', 2)[-1].removesuffix('.values')}"
@@ -98,9 +98,9 @@ class Prepared:
         def build() -> tuple[Program, list[str]]:
             check_numeric(x.dtype, "The array")
             if not axes:
-                raise JobError("The array has no dimensions. Give one with at least one.")
+                raise JobError("The array has no dimensions.", "Give one with at least one.")
             notes = Notes()
-            fitted = fit_steps(self._request.steps, axes, "the array", self._place, notes, unpacks)
+            fitted = fit_steps(self._request.steps, axes, "the array", self._where, notes, unpacks)
             return fitted.program(dtypes, self._request.dtype, lambda key: self._function or key), notes.assumptions
 
         program, assumptions = self._programs.get((axes, dtypes, tuple(unpacks.items())), build)
@@ -120,7 +120,11 @@ class Prepared:
     def _apply(self, x: Any, out: Any, given: Mapping[str, Any]) -> Any:
         if is_instance(x, "xarray", "Dataset"):
             if out is not None:
-                raise JobError("out: a Dataset gives a new Dataset. Leave out away, or give one variable.")
+                raise JobError(
+                    "a Dataset gives a new Dataset.",
+                    "Call it without the argument out, or give one variable.",
+                    where="out",
+                )
             return labelled.each_variable(
                 x, lambda one: self._reached(one, given), lambda one: self._apply(one, None, given)
             )
@@ -158,7 +162,9 @@ class Prepared:
         """The result, and the names of its parts if it has several. `stored` is the Zarr array that `x` reads."""
         if is_instance(x, "cupy", "ndarray"):
             if self._request.device == "cpu":
-                raise JobError("device: a CuPy array never leaves its GPU. Pass x.get() to filter it on the CPU.")
+                raise JobError(
+                    "a CuPy array never leaves its GPU.", "Pass x.get() to filter it on the CPU.", where="device"
+                )
             return self._on_gpu(x, out, axes, given, unpacks)
         axes = axes or named_axes(None, x.ndim)
         extras = aligned_extras(axes, x.shape, given)
@@ -168,7 +174,9 @@ class Prepared:
 
             if out is not None:
                 raise JobError(
-                    "out: a lazy result can't be written into an array. Leave out away, and store the result."
+                    "a lazy result can't be written into an array.",
+                    "Call it without the argument out, and store the result.",
+                    where="out",
                 )
             return lazy.filtered(x, list(extras.values()), program, self._request.device, stored), program.names
         inputs = [x, *map(on_host, extras.values())]

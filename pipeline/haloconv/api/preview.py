@@ -14,7 +14,7 @@ from haloconv.array_io.array import IoResources
 from haloconv.array_io.files.sharing import sharing
 from haloconv.array_io.readers import open_reader
 from haloconv.axes.axis import find_axis, label, spatial
-from haloconv.axes.units import format_bytes
+from haloconv.base.amounts import format_bytes
 from haloconv.base.summary import Summary
 from haloconv.cluster.resources import machine_cores
 from haloconv.design.computing import ImageFitter
@@ -27,7 +27,7 @@ from haloconv.job.model import Job, JobLike
 from haloconv.outputs.formats.table import choose_format
 from haloconv.steps.context import Notes
 from haloconv_workers import executor
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 from haloconv_workers.program import INPUT, Node, Program, Value
@@ -102,10 +102,8 @@ def _with_selection(job: Job, select: Mapping[Any, Any]) -> tuple[Job, set[int]]
     if not select:
         return job, set()
     axes = _opened(job).main.images[0].axes
-    try:
+    with located("select"):
         chosen = {find_axis(axes, key): value for key, value in select.items()}
-    except ValueError as error:
-        raise JobError(f"select: {error}") from None
     merged = {find_axis(axes, key): value for key, value in job.input.select.items()} | chosen
     keys = {**job.input.model_dump(), "select": {label(axes, axis): value for axis, value in merged.items()}}
     return job.model_copy(update={"input": type(job.input).parse(keys, str)}), set(chosen)
@@ -128,13 +126,15 @@ def _preview(job: Job, select: Mapping[Any, Any]) -> Preview:
     plane, shown = _plane(image, chosen)
     array = image.array
     if plane.size > _MOST_PIXELS:
-        raise JobError(f"select: a plane of {plane.size:,} pixels is too large to draw. Choose at most 4096x4096.")
+        raise JobError(
+            f"a plane of {plane.size:,} pixels is too large to draw.", "Choose at most 4096x4096.", where="select"
+        )
     needed = computation.estimate(runtime.device, plane).peak
     free = getattr(runtime.device, "memory", psutil.virtual_memory().available)
     if needed > free:
         raise JobError(
-            f"The plane with its halo needs {format_bytes(needed)}, and there is {format_bytes(free)}. "
-            "Select less, or use a smaller halo."
+            f"The plane with its halo needs {format_bytes(needed)}, and there is {format_bytes(free)}.",
+            "Select less, or use a smaller halo.",
         )
     held = computation.needs(plane)
     wanted = computation.wanted(plane)
@@ -173,7 +173,7 @@ def _with_iterations(job: Job, count: int) -> Job:
     keys = job.model_dump(exclude_unset=True)
     iterating = list(_iterating(keys["steps"]))
     if not iterating:
-        raise JobError(f"{job.where('steps')}: no step iterates. Leave iterations out.")
+        raise JobError("no step iterates.", "Leave iterations out.", where=job.where("steps"))
     for settings in iterating:
         settings["iterations"] = count
     return job.model_copy(update={"steps": Job.load(keys).steps})
@@ -210,7 +210,9 @@ def preview(
     if iterations is None:
         return _preview(loaded, select or {})
     if not 1 <= len(iterations) <= _MOST_COUNTS:
-        raise JobError(f"iterations: there are {len(iterations)} counts. Give between 1 and {_MOST_COUNTS}.")
+        raise JobError(
+            f"there are {len(iterations)} counts.", f"Give between 1 and {_MOST_COUNTS}.", where="iterations"
+        )
     jobs = [_with_iterations(loaded, count) for count in iterations]
     previews = [_preview(variant, select or {}) for variant in jobs]
     first = previews[0]

@@ -15,7 +15,7 @@ from typing import Any, Protocol, Self
 from haloconv.array_io.listing import Listing
 from haloconv.stores.store import REQUESTS, Store
 from haloconv_workers.core.cache import Cache
-from haloconv_workers.core.errors import InputError
+from haloconv_workers.core.errors import InputError, JobError
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
@@ -109,7 +109,7 @@ class StoredArray(ABC):
 
     def viewed_as(self, dtype: DType) -> Self:
         """The same integers with the other sign. It has another `identity`."""
-        raise ValueError(f"{self.name} holds {self.dtype} that is marked as {dtype}. Convert it to {dtype} first.")
+        raise JobError(f"{self.name} holds {self.dtype} that is marked as {dtype}.", f"Convert it to {dtype} first.")
 
     @abstractmethod
     def identity(self) -> Any:
@@ -144,11 +144,11 @@ class StoredArray(ABC):
 
 
 def changed_during_run(name: str) -> InputError:
-    return InputError(f"{name} was written during the run. Let whatever writes the input finish first.")
+    return InputError(f"{name} was written during the run.", "Let whatever writes the input finish first.")
 
 
 def missing_chunk(name: str) -> InputError:
-    return InputError(f"The {name} is missing. Restore it, or set its input's missing_chunks to fill.")
+    return InputError(f"The {name} is missing.", "Restore it, or set its input's missing_chunks to fill.")
 
 
 def finish_all(futures: list[Future[Any]]) -> list[Any]:

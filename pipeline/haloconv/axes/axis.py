@@ -9,11 +9,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from haloconv.axes.units import Quantity, lookup_unit
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.graticule import Meridians, Parallels
 from haloconv_workers.core.layout import Array
 
 AxisKind = Literal["space", "time", "channel"]
-"""An axis of positions, members or wavelengths counts as one of channels: its planes are filtered apart."""
+"""An axis of positions, members or wavelengths counts as a channel axis, so each plane is filtered on its own."""
 
 _KINDS: dict[str, AxisKind] = {"t": "time", "time": "time", "c": "channel", "channel": "channel", "band": "channel"}
 """The names and types that declare an axis not to be space."""
@@ -32,12 +33,16 @@ _DOUBTFUL: dict[str, AxisKind] = {
     **dict.fromkeys(("step", "frame", "frames"), "time"),
     **dict.fromkeys(("number", "position", "scene", "tile", "view", "station"), "channel"),
 }
-"""Names that usually, but not always, mean something other than space."""
+"""The names that usually, but not always, mean something other than space."""
 _ROUNDED_DECIMALS = range(2, 7)
+"""The numbers of decimals that files commonly round their coordinates to."""
 _FEWEST_ROUNDED = 8
 """Fewer coordinates than this may lie near a straight line by chance."""
 _COARSEST_ROUNDING = 1 / 8
-"""As a share of the step."""
+"""The largest rounding, as a share of the step, at which coordinates still count as even."""
+_EVEN_WITHIN = 1e-3
+"""Steps count as even if they differ from their mean by no more than this share."""
+_SINGLE_PRECISION = 2.0**-23
 
 
 class Channels(NamedTuple):
@@ -50,50 +55,53 @@ class Channels(NamedTuple):
     """The stored channels that are in the output."""
 
     def find(self, key: int | str) -> int:
+        """The stored index of a channel that is given by name or by index. Raises JobError."""
         if isinstance(key, str) and self.names.count(key) == 1:
             return self.names.index(key)
         if not str(key).isdecimal() or int(key) >= len(self.names):
-            raise ValueError(
-                f'"{key}" is not exactly one of the channels {", ".join(self.names)}. Use a name or an index.'
+            raise JobError(
+                f'"{key}" is not exactly one of the channels {", ".join(self.names)}.', "Use a name or an index."
             )
         return int(key)
 
 
 class Axis(NamedTuple):
+    """One axis of a volume, with all that its file and the job say about it."""
+
     name: str | None = None
     kind: AxisKind = "space"
     spacing: Quantity | None = None
     labels: tuple[str, ...] = ()
     """The names of a channel axis's entries."""
     channels: Channels | None = None
-    """Set on a channel axis once a step is fitted to the volume."""
+    """The channels of a channel axis. They are set once a step is fitted to the volume."""
     is_inferred: bool = False
-    """Whether only a convention says that the axis is not space, as for a depth beside latitude and longitude.
+    """True if only a convention says that the axis is not space, as for a depth beside latitude and longitude.
 
     A step leaves such an axis alone by default, but filters it if the step has a size or weights for it.
     """
     declared: str | None = None
-    """An OME type other than space, time and channel."""
+    """The axis's OME type, if that is other than space, time and channel."""
     assumed: str | None = None
-    """Why it is taken not to be space, where that is unsure."""
+    """The reason for taking the axis not to be space, if that is only a guess."""
     rest: Quantity | None = None
     """The rest frequency or wavelength of a spectral axis, by which a width in velocity converts."""
     length: int | None = None
-    """The whole volume's length along the axis. Set once a step is fitted to the volume."""
+    """The whole volume's length along the axis. It is set once a step is fitted to the volume."""
     falls: bool = False
-    """Whether its coordinate falls as the index rises."""
+    """True if the axis's coordinate falls as the index rises."""
     parallels: Parallels | None = None
-    """Set if the axis runs from south to north, or back."""
+    """The latitudes, if the axis runs from south to north, or back."""
     meridians: Meridians | None = None
-    """Set if the axis runs from west to east, or back."""
+    """The longitudes, if the axis runs from west to east, or back."""
     is_on_earth: bool = False
-    """Whether a size in metres is a distance on the Earth. A voxel size in metres from the user turns that off."""
+    """True if a size in metres is a distance on the Earth. A voxel size in metres from the user turns that off."""
     unmeasured: str | None = None
-    """Why distances along the axis can't be known, although it lies on the Earth."""
+    """The reason why distances along an axis on the Earth can't be known. It ends in a full stop."""
     is_on_map: bool = False
-    """Whether it is one of a map's two axes. Physical derivatives are then per metre, whatever its unit."""
+    """True for each of a map's two axes. Physical derivatives are then per metre, whatever its unit."""
     ground_size: Quantity | None = None
-    """The length of its pixels on the Earth, if it runs along the one parallel that a scalar coordinate names."""
+    """The length of a pixel on the Earth, if the axis runs along one parallel that a scalar coordinate names."""
 
     @property
     def spans_globe(self) -> bool:
@@ -112,7 +120,7 @@ class Axis(NamedTuple):
 
     @property
     def holds_channels(self) -> bool:
-        """Whether OME-Zarr would call it the channel axis."""
+        """True for an axis that OME-Zarr would call the channel axis."""
         return self.kind == "channel" and not self.declared
 
     @property
@@ -149,7 +157,10 @@ class Axis(NamedTuple):
         )
 
     def with_channels(self, length: int, stored: Sequence[int], wanted: Sequence[int]) -> Axis:
-        """The axis as steps see it. Of its `length` stored indices, they read `stored`, and the output has `wanted`."""
+        """The axis as steps see it.
+
+        The file has `length` indices along it. The steps read those in `stored`, and the output has those in `wanted`.
+        """
         axis = self._replace(length=len(stored))
         if self.meridians:
             axis = axis._replace(meridians=self.meridians._replace(length=len(stored)))
@@ -165,7 +176,7 @@ class Axis(NamedTuple):
 
     @classmethod
     def named(cls, name: object, declared: object = None) -> Axis:
-        """An axis is spatial unless its declared type or its name says otherwise."""
+        """Make an axis from its name. It is spatial unless its declared type or its name says otherwise."""
         word = str(name).lower()
         kind = _KINDS.get(str(declared).lower()) or _KINDS.get(word, "space")
         axis = cls(None if name is None else str(name), kind)
@@ -179,7 +190,7 @@ class Axis(NamedTuple):
 
 
 def kind_of_name(name: object) -> AxisKind | None:
-    """What the name of a dimension, or a CF standard name, surely means."""
+    """The kind of axis that a dimension's name or a CF standard name means, or None if that is unsure."""
     word = str(name).lower()
     return _KINDS.get(word) or ("time" if _TIME.fullmatch(word) else "channel" if _NOT_SPACE.fullmatch(word) else None)
 
@@ -197,6 +208,7 @@ def bank_axis_name(taken: Sequence[object]) -> str:
 
 
 def label(axes: Axes, index: int) -> str:
+    """An axis's name for messages, or its index if it has no name."""
     return axes[index].name or str(index)
 
 
@@ -212,7 +224,10 @@ def filterable(axes: Axes) -> list[int]:
 
 
 def apart_from_map(axes: Axes, horizontal: Set[int], words: str) -> Axes:
-    """Levels and depths are no neighbours of the kind that the pixels of a map are."""
+    """Make channel axes of all spatial axes but a map's two, so that no step filters across depth by default.
+
+    `words` names the map's axes in the warning about that.
+    """
     return tuple(
         axis.taken_as("channel")._replace(assumed=f"it stands beside {words}")
         if axis.kind == "space" and i not in horizontal
@@ -222,7 +237,7 @@ def apart_from_map(axes: Axes, horizontal: Set[int], words: str) -> Axes:
 
 
 def sure_where_single(axes: Axes, lengths: Sequence[int]) -> Axes:
-    """Along an axis of length 1, no guess matters."""
+    """Drop the note that an axis's kind is a guess where its length is 1, since the guess changes nothing there."""
     return tuple(axis._replace(assumed=None) if length == 1 else axis for axis, length in zip(axes, lengths))
 
 
@@ -240,7 +255,7 @@ def assumptions(axes: Axes, filtered: Sequence[int]) -> list[str]:
 
 
 def find_axis(axes: Axes, key: int | str) -> int:
-    """An axis by name or by position. Raises ValueError."""
+    """The index of an axis that is given by name or by position. Raises JobError."""
     names = [axis.name for axis in axes]
     if isinstance(key, str):
         if key in names:
@@ -249,12 +264,11 @@ def find_axis(axes: Axes, key: int | str) -> int:
         if len(alike) == 1:
             return alike[0]
         if not key.removeprefix("-").isdecimal():
-            known = (
-                f"The axes are {', '.join(map(str, names))}" if any(names) else "The axes have no names: use numbers"
-            )
-            raise ValueError(f'there is no axis "{key}". {known}.')
+            known = f"The axes are {', '.join(map(str, names))}."
+            remedy = known if any(names) else "The axes have no names: use numbers."
+            raise JobError(f'there is no axis "{key}".', remedy)
     if not -len(axes) <= int(key) < len(axes):
-        raise ValueError(f"there is no axis {key} in {len(axes)} dimensions. Use 0 to {len(axes) - 1}.")
+        raise JobError(f"there is no axis {key} in {len(axes)} dimensions.", f"Use 0 to {len(axes) - 1}.")
     return int(key) % len(axes)
 
 
@@ -273,12 +287,15 @@ def _step_before_rounding(values: Array, noise: float) -> float | None:
 
 
 def even_step(coordinates: Array) -> float | None:
-    """The step of coordinates, if it is even to within 0.1%, or but for rounding to single precision or to decimals."""
+    """The step of evenly spaced coordinates, or None if they are uneven.
+
+    Coordinates that were rounded to single precision or to a few decimals still count as even.
+    """
     if coordinates.dtype.kind not in "iuf" or coordinates.size < 2:
         return None
-    rounding = float(np.abs(coordinates).max()) * 2.0**-23 if coordinates.dtype.kind == "f" else 0.0
+    rounding = float(np.abs(coordinates).max()) * _SINGLE_PRECISION if coordinates.dtype.kind == "f" else 0.0
     steps = np.diff(coordinates.astype(np.float64))
     step = float(steps.mean())
-    if step and np.allclose(steps, step, rtol=1e-3, atol=min(rounding, abs(step) / 10)):
+    if step and np.allclose(steps, step, rtol=_EVEN_WITHIN, atol=min(rounding, abs(step) / 10)):
         return step
     return _step_before_rounding(coordinates.astype(np.float64), rounding) if rounding else None

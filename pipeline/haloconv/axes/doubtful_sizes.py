@@ -9,7 +9,7 @@ from haloconv.axes.axis import Axes
 from haloconv.axes.units import Quantity
 
 _PLACEHOLDERS = (Quantity(1, "um"), Quantity(1, "angstrom"))
-"""What programs for light and for electron microscopy write for an image that has no calibration."""
+"""The sizes that programs for light and for electron microscopy write for an image that has no calibration."""
 
 
 class AssumedSize(Quantity):
@@ -25,6 +25,7 @@ class ObliqueSize(Quantity):
 
 
 def with_placeholders_marked(axes: Axes) -> Axes:
+    """Mark the spatial voxel sizes as placeholders if all are exactly 1 um, or all are exactly 1 angstrom."""
     sizes = {i: axis.spacing for i, axis in enumerate(axes) if axis.kind == "space" and axis.spacing}
     is_placeholder = any(all(size.in_units_of(unit) == 1 for size in sizes.values()) for unit in _PLACEHOLDERS)
     if not is_placeholder or any(isinstance(size, ObliqueSize) for size in sizes.values()):

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from haloconv.axes.axis import Axes, label
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Shape
 
 
 def _pairs(axes: Axes, extra: Axes) -> list[int | None]:
-    """By name if both have names and share any, and otherwise from the right."""
+    """Pair an extra input's axes with the input's: by name if they share any names, and otherwise from the last."""
     names = [axis.name and axis.name.lower() for axis in axes]
     own = [axis.name and axis.name.lower() for axis in extra]
     if all(names) and all(own) and not set(own).isdisjoint(names):
@@ -27,20 +28,21 @@ def _in_words(axes: Axes, shape: Shape) -> str:
 
 
 def match_axes(axes: Axes, shape: Shape, extra_axes: Axes, extra_shape: Shape) -> tuple[int | None, ...]:
-    """For each axis of the extra input, the input's axis, or None if it has length 1. Raises ValueError."""
+    """The input's axis for each axis of an extra input, or None for an axis of length 1. Raises JobError."""
     pairs = [None if length == 1 else axis for axis, length in zip(_pairs(axes, extra_axes), extra_shape)]
     for position, (axis, length) in enumerate(zip(pairs, extra_shape)):
         if length != 1 and (axis is None or shape[axis] != length or pairs.count(axis) > 1):
-            raise ValueError(
+            raise JobError(
                 f"it is {_in_words(extra_axes, extra_shape)} and the input is {_in_words(axes, shape)}, so its axis "
                 f"{label(extra_axes, position)} has no match. Each of its axes must have the length of the input's "
-                "whole axis, or 1. If the names differ, rename its axes."
+                "whole axis, or 1.",
+                "If the names differ, rename its axes.",
             )
     return tuple(pairs)
 
 
 def aligned(array: Array, matched: Sequence[int | None], ndim: int) -> Array:
-    """A view with the input's order of axes, and length 1 on those that it lacks."""
+    """A view of an extra input with the input's order of axes, and with length 1 on each axis that it lacks."""
     array = array[(*(0 if axis is None else slice(None) for axis in matched), ...)]
     present = [axis for axis in matched if axis is not None]
     array = array.transpose(sorted(range(len(present)), key=present.__getitem__))
@@ -48,7 +50,7 @@ def aligned(array: Array, matched: Sequence[int | None], ndim: int) -> Array:
 
 
 def check_coordinates(name: str, values: Array, extra_values: Array, by_index: str) -> None:
-    """Raise ValueError if an axis has other coordinates in an extra input than in the input.
+    """Raise JobError if an axis has other coordinates in an extra input than in the input.
 
     `by_index` tells the user how to pair the values all the same.
     """
@@ -58,7 +60,7 @@ def check_coordinates(name: str, values: Array, extra_values: Array, by_index: s
     else:
         agree = values.tolist() == extra_values.tolist()
     if not agree:
-        raise ValueError(
-            f"its coordinates along {name} differ from the input's, so values would be paired wrongly. Put it on the "
-            f"input's grid, in the same order. To pair the values as they are, {by_index}."
+        raise JobError(
+            f"its coordinates along {name} differ from the input's, so values would be paired wrongly.",
+            f"Put it on the input's grid, in the same order. To pair the values as they are, {by_index}.",
         )

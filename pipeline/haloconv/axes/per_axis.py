@@ -1,4 +1,4 @@
-"""Decides which axes a step filters, and lines its per-axis settings up with them. All raise ValueError."""
+"""Decides which axes a step filters, and lines its per-axis settings up with them. Faults are JobErrors."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ import numpy as np
 
 from haloconv.axes import ground
 from haloconv.axes.axis import Axes, filterable, find_axis, label, spatial
-from haloconv.axes.units import Quantity, format_shape, in_steps
+from haloconv.axes.units import Quantity, in_steps
 from haloconv.base import limits
+from haloconv.base.amounts import format_shape
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape
 
 
@@ -27,21 +29,25 @@ def _names(axes: Axes, chosen: Sequence[int]) -> str:
 def listed_axes(axes: Axes, keys: Sequence[int | str]) -> list[int]:
     chosen = [find_axis(axes, key) for key in keys]
     if len(set(chosen)) < len(chosen):
-        raise ValueError(f"an axis is named twice in {_names(axes, chosen)}. Name each once.")
+        raise JobError(f"an axis is named twice in {_names(axes, chosen)}.", "Name each once.")
     return chosen
 
 
 def _keep_to_space(axes: Axes, chosen: Sequence[int], reaches: Sequence[bool]) -> None:
+    """Refuse to filter across time or channels. `reaches` is true for each chosen axis that is really filtered."""
     for axis, reach in zip(chosen, reaches):
         if reach and axis not in filterable(axes):
-            raise ValueError(
-                f"this would filter across the {axes[axis].kind} axis {label(axes, axis)}. "
-                f"If you mean that, give axes: [{_names(axes, chosen)}]."
+            raise JobError(
+                f"this would filter across the {axes[axis].kind} axis {label(axes, axis)}.",
+                f"If you mean that, give axes: [{_names(axes, chosen)}].",
             )
 
 
 def axes_of_weights(axes: Axes, shape: Shape, listed: Sequence[int] | None) -> tuple[list[int], list[int]]:
-    """The volume's axes that the weights filter, and the weights' axis for each. Their other axes have length 1."""
+    """The volume's axes that the weights filter, and the weights' axis for each of them.
+
+    The other axes of the weights have length 1. `listed` has the axes that the step names, if it names any.
+    """
     space = spatial(axes) if len(shape) <= len(spatial(axes)) else filterable(axes)
     everything = list(range(len(shape)))
     if listed is not None:
@@ -58,7 +64,7 @@ def axes_of_weights(axes: Axes, shape: Shape, listed: Sequence[int] | None) -> t
             kept.remove(axis)
     if len(kept) != len(chosen):
         have = f"axes lists {len(chosen)}" if listed is not None else f"the array has {len(axes)} dimensions"
-        raise ValueError(f"the weights are {format_shape(shape)}, but {have}. Make the two agree.")
+        raise JobError(f"the weights are {format_shape(shape)}, but {have}.", "Make the two agree.")
     if listed is None:
         _keep_to_space(axes, chosen, [shape[i] > 1 for i in kept])
     return chosen, kept
@@ -70,7 +76,7 @@ def axes_of_sizes(axes: Axes, sizes: Any, listed: Sequence[int] | None, none: fl
         return list(listed)
     if isinstance(sizes, Mapping):
         if not sizes:
-            raise ValueError("no axis is named. Name at least one.")
+            raise JobError("no axis is named.", "Name at least one.")
         return listed_axes(axes, list(sizes))
     if is_list(sizes) and len(sizes) == len(axes):
         _keep_to_space(axes, range(len(axes)), [size != none for size in sizes])
@@ -78,27 +84,28 @@ def axes_of_sizes(axes: Axes, sizes: Any, listed: Sequence[int] | None, none: fl
     if is_list(sizes) and len(sizes) == len(filterable(axes)) > 0:
         return filterable(axes)
     if not spatial(axes):
-        raise ValueError("the array has no spatial axis. Say which to filter with axes.")
+        raise JobError("the array has no spatial axis.", "Say which to filter with axes.")
     return spatial(axes)
 
 
 def line_up(axes: Axes, chosen: Sequence[int], setting: Any, default: Any) -> list[Any]:
-    """One value for each chosen axis, from one for all, a list, or a mapping that may leave axes out."""
+    """A setting's value for each chosen axis. The setting is one value, a list, or a mapping by axis."""
     if isinstance(setting, Mapping):
         named = dict(zip(listed_axes(axes, list(setting)), setting.values()))
         if extra := [axis for axis in named if axis not in chosen]:
-            raise ValueError(
-                f"{_names(axes, extra)} is not among the axes here ({_names(axes, chosen)}). Leave it out."
+            raise JobError(
+                f"{_names(axes, extra)} is not among the axes here ({_names(axes, chosen)}).", "Leave it out."
             )
         return [named.get(axis, default) for axis in chosen]
     if not is_list(setting):
         return [setting] * len(chosen)
     if len(setting) != len(chosen):
-        raise ValueError(f"there are {len(setting)} values for the axes {_names(axes, chosen)}. Give one for each.")
+        raise JobError(f"there are {len(setting)} values for the axes {_names(axes, chosen)}.", "Give one for each.")
     return list(setting)
 
 
 def in_pixels(axes: Axes, axis: int, size: float | Quantity, volume: str) -> float:
+    """A size along an axis as a number of pixels. `volume` names the array in messages."""
     if not isinstance(size, Quantity):
         return size
     if not size.value:
@@ -106,26 +113,32 @@ def in_pixels(axes: Axes, axis: int, size: float | Quantity, volume: str) -> flo
     spacing = axes[axis].spacing
     if ground.in_metres(axes, axis, size):
         if (metres := ground.one_pixel_size(axes, axis)) is None:
-            raise ValueError(
+            raise JobError(
                 f'"{size}" is a different number of pixels at each latitude of {volume}. Only Gaussians, uniform, and '
-                "a disk or an annulus to convolve with can follow that. Give this size in pixels."
+                "a disk or an annulus to convolve with can follow that.",
+                "Give this size in pixels.",
             )
         spacing = Quantity(float(f"{metres:.6g}"), "m")
     elif size.in_units_of(ground.METRE):
         spacing = axes[axis].ground_size or spacing
     if spacing is None:
-        raise ValueError(
-            f'"{size}" needs a voxel size, and {volume} has none for axis {label(axes, axis)}. Give the size in pixels.'
+        raise JobError(
+            f'"{size}" needs a voxel size, and {volume} has none for axis {label(axes, axis)}.',
+            "Give the size in pixels.",
         )
     if (pixels := in_steps(size, spacing, axes[axis].rest)) is None:
-        raise ValueError(f'"{size}" does not convert to the {spacing.unit} of axis {label(axes, axis)}. Use that unit.')
+        raise JobError(
+            f'"{size}" does not convert to the {spacing.unit} of axis {label(axes, axis)}.', "Use that unit."
+        )
     return pixels
 
 
 def check_rank(axes: Axes, chosen: Sequence[int], lengths: Sequence[int]) -> None:
+    """Refuse weights of these lengths if they filter more axes than the limit allows."""
     filtered = [axis for axis, n in zip(chosen, lengths) if n > 1]
     if len(filtered) > limits.FILTERED_AXES:
-        raise ValueError(
+        raise JobError(
             f"this would filter {len(filtered)} axes ({_names(axes, filtered)}), and the most is "
-            f"{limits.FILTERED_AXES}. Say which to filter with axes."
+            f"{limits.FILTERED_AXES}.",
+            "Say which to filter with axes.",
         )

@@ -1,13 +1,15 @@
-"""Byte counts, lengths and durations, as people write and read them."""
+"""Sizes along an axis, such as lengths, angles and times, and the units that people write them in."""
 
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
-_NUMBER = re.compile(r"\s*+([+-]?(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d++)?)\s*+([^\d\s.,+-]*+)\s*")
+from haloconv.base.amounts import format_bytes as format_bytes
+from haloconv.base.amounts import format_duration as format_duration
+from haloconv.base.amounts import format_shape as format_shape
+from haloconv.base.amounts import split_number
+from haloconv_workers.core.errors import JobError
 
 _PREFIXES = {"k": ("kilo", 1e3), "": ("", 1.0), "c": ("centi", 1e-2), "m": ("milli", 1e-3), "u": ("micro", 1e-6),
              "n": ("nano", 1e-9), "p": ("pico", 1e-12)}  # fmt: skip
@@ -44,21 +46,23 @@ _UNITS: dict[str, tuple[str, float]] = {
     **dict.fromkeys(("m/s", "m s-1"), ("speed", 1.0)),
     **dict.fromkeys(("km/s", "km s-1"), ("speed", 1e3)),
 }
-"""By their names in lower case. Old headers write MM and MHZ, and people write mhz."""
+"""Each unit's dimension and size, by its name in lower case. Old headers write MM and MHZ, and people write mhz."""
 
 _CASED_UNITS = {"Mm": ("length", 1e6), "Ms": ("time", 1e6), "mHz": ("frequency", 1e-3)}
 """The SI symbols that stand for another unit in lower case."""
 
 LIGHT_SPEED = 299_792_458.0
-"""In metres per second."""
+"""The speed of light in metres per second."""
 
 
 class Quantity(NamedTuple):
+    """A number with its unit."""
+
     value: float
     unit: str
 
     def in_units_of(self, other: Quantity) -> float | None:
-        """How many of `other` this is. None if they measure different things."""
+        """This quantity divided by `other`, or None if the two measure different things."""
         mine = lookup_unit(self.unit)
         theirs = lookup_unit(other.unit)
         if not mine or not theirs or mine[0] != theirs[0]:
@@ -72,7 +76,7 @@ class Quantity(NamedTuple):
 
 
 def lookup_unit(unit: str) -> tuple[str, float] | None:
-    """What a unit measures, and its size in degrees or in SI units."""
+    """A unit's dimension and its size in degrees or in SI units, or None if the unit is unknown."""
     if unit.strip() in _CASED_UNITS:
         return _CASED_UNITS[unit.strip()]
     name = unit.strip().casefold().replace("μ", "u").replace("metre", "meter").replace(" / ", "/")
@@ -80,7 +84,7 @@ def lookup_unit(unit: str) -> tuple[str, float] | None:
 
 
 def in_steps(width: Quantity, step: Quantity, rest: Quantity | None) -> float | None:
-    """How many steps of an axis a width is, or None if their units don't convert.
+    """A width as a number of an axis's steps, or None if their units don't convert.
 
     `rest` is a spectral line's frequency or wavelength. A width in velocity is the same share of the speed of light as
     one in those units is of `rest`. That is the radio convention for a frequency, and the optical one for a wavelength.
@@ -95,50 +99,12 @@ def in_steps(width: Quantity, step: Quantity, rest: Quantity | None) -> float | 
     return None
 
 
-def split_number(text: str, example: str) -> tuple[float, str]:
-    if not (match := _NUMBER.fullmatch(text)):
-        hint = " Use a decimal point, and brackets round a list." if "," in text else ""
-        raise ValueError(f'"{text}" is not a number like {example}.{hint}')
-    if math.isinf(value := float(match[1])):
-        raise ValueError(f'"{text[:40]}" is too large a number. Check its exponent.')
-    return value, match[2]
-
-
 def parse_length(text: str) -> float | Quantity:
-    """A number of pixels, or a physical size."""
+    """The number of pixels, or the physical size, in a text such as "2" or "0.4um". Raises JobError."""
     value, unit = split_number(text, "2 or 0.4um")
     if unit and not lookup_unit(unit):
-        raise ValueError(
-            f'"{text}" has an unknown unit. Use nm, um, mm, m, km, ms, s, h, d, deg, arcsec, mas, MHz or km/s, or '
-            "none for pixels."
+        raise JobError(
+            f'"{text}" has an unknown unit.',
+            "Use nm, um, mm, m, km, ms, s, h, d, deg, arcsec, mas, MHz or km/s, or none for pixels.",
         )
     return Quantity(value, unit) if unit and lookup_unit(unit) != _UNITS["px"] else value
-
-
-def parse_bytes(text: str) -> int:
-    import dask.utils
-
-    value, unit = split_number(text, "8GB or 8 GiB")
-    try:
-        return int(max(-1e30, min(value, 1e30)) * dask.utils.parse_bytes(f"1{unit}"))
-    except ValueError:
-        raise ValueError(f'"{text}" has an unknown unit. Use MB, GB, MiB or GiB.') from None
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} PB"
-
-
-def format_duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-
-
-def format_shape(shape: Iterable[int]) -> str:
-    return "x".join(map(str, shape))

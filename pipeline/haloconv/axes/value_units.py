@@ -21,7 +21,7 @@ _NAMES = {
     "sr": ("sr", 1.0),
     "kpa": ("pressure", 1e3),
 }
-"""By their names in lower case."""
+"""Each unit's dimension and size, by its name in lower case."""
 _DERIVED = {"speed": {"length": 1, "time": -1}, "frequency": {"time": -1}}
 _DEGREES = re.compile(r"(?:°|deg(?:rees?)?)[\s_]*(?=(?:[CFK]|celsius|fahrenheit)\b)", re.IGNORECASE)
 _FACTOR = re.compile(r"\s*([/.*]?)\s*([^\W\d_]+)(?:\*\*|\^)?([+-]?\d)?\s*")
@@ -52,5 +52,5 @@ def conversion_factor(unit: str, target: str) -> float | None:
 
 
 def is_temperature(unit: str) -> bool:
-    """Whether adding a number to values in this unit may give them another."""
+    """Tell whether a unit is one of temperature, which adding a number may change, as from kelvin to Celsius."""
     return (parsed := _parsed(unit)) is not None and parsed[0] in _TEMPERATURES

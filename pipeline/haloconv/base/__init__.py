@@ -1,1 +1,1 @@
-"""URLs, limits, text and small helpers, which every other layer may use."""
+"""URLs, limits, byte counts, text and small helpers, which every other layer may use."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Compiled code, and then that of each function and class that it defines."""
+    """Yield a code object, and then the code of each function and class that it defines."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

@@ -21,6 +21,7 @@ def parse_json(content: bytes | str) -> Any:
         document = json.loads(content)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+    # Each round goes one level deeper, and keeps only the lists and objects there.
     level = [document] if isinstance(document, dict | list) else []
     for _ in range(limits.METADATA_NESTING):
         members = (parent.values() if isinstance(parent, dict) else parent for parent in level)
@@ -31,8 +32,9 @@ def parse_json(content: bytes | str) -> Any:
 
 
 def check_version(document: Any, name: str, newest: int) -> None:
+    """Raise JobError unless a stored document has a version from 1 to `newest`."""
     version = document.get("version")
     if type(version) is not int or version < 1:
-        raise JobError(f"{name} is damaged: it has no valid version. Restore it, or remove the output.")
+        raise JobError(f"{name} is damaged: it has no valid version.", "Restore it, or remove the output.")
     if version > newest:
-        raise JobError(f"{name} has version {version}, from a later haloconv. Upgrade this one.")
+        raise JobError(f"{name} has version {version}, from a later haloconv.", "Upgrade haloconv.")

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from haloconv.base import limits
 from haloconv.base.urls import is_url
+from haloconv_workers.core.errors import JobError
 
 _WRAPPERS = (".gz", ".bz2", ".fz", ".zip")
 _STORES = (".zarr", ".n5")
 
 
 def _split(path: str) -> tuple[str, str]:
-    """The longest start of an absolute path that exists, and the rest. What exists is never read as a pattern."""
+    """Split an absolute path into its longest start that exists, and the rest. Only the rest can be a pattern."""
     folder = next(filter(os.path.lexists, (Path(path), *Path(path).parents)))
     return str(folder), path[len(str(folder)) :].lstrip(os.sep)
 
@@ -27,13 +28,13 @@ def is_pattern(path: str) -> bool:
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
-    """Sorts z2 before z10."""
+    """A key for sorting names by the values of their numbers, so that z2 comes before z10."""
     parts = re.split(r"([0-9]+)", name.casefold())
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
 
 
 class _FolderSearch:
-    """Finds the folders that `**` stands for. It follows links, and raises ValueError where they would never end."""
+    """Finds the folders that `**` stands for. It follows links, and raises JobError where they would never end."""
 
     def __init__(self) -> None:
         self.found: set[str] = set()
@@ -49,16 +50,16 @@ class _FolderSearch:
             status = os.stat(folder)
             inode = status.st_dev, status.st_ino
             if inode in ancestors:
-                raise ValueError(
-                    f"{folder} leads back to a folder above it, so ** would never end. Remove that link, or write * "
-                    "for each level of folders."
+                raise JobError(
+                    f"{folder} leads back to a folder above it, so ** would never end.",
+                    "Remove that link, or write * for each level of folders.",
                 )
             self.found.add(folder)
             self._seen.add(inode)
             if len(self.found) - len(self._seen) > limits.REPEATED_FOLDERS:
-                raise ValueError(
-                    f"links below {root} lead to the same folders more than {limits.REPEATED_FOLDERS:,} times. Remove "
-                    "them, or write * for each level of folders."
+                raise JobError(
+                    f"links below {root} lead to the same folders more than {limits.REPEATED_FOLDERS:,} times.",
+                    "Remove them, or write * for each level of folders.",
                 )
             inner_ancestors = ancestors | {inode}
             pending += [(os.path.join(folder, name[:-1]), inner_ancestors) for name in glob.glob("*/", root_dir=folder)]
@@ -78,22 +79,25 @@ def _matches(folder: str, parts: Sequence[str]) -> set[str]:
 
 
 def expand(pattern: str) -> list[str]:
-    """The matches, in natural order. As in a shell, a wildcard doesn't match a hidden name. Raises ValueError."""
+    """The paths that match a pattern, in natural order. As in a shell, no wildcard matches a hidden name.
+
+    Raises JobError if nothing matches.
+    """
     folder, rest = _split(pattern)
     if not (found := _matches(folder, Path(rest).parts)):
-        raise ValueError(
-            f"{pattern} does not exist, and matches no file. Check the path, which is relative to the job file."
+        raise JobError(
+            f"{pattern} does not exist, and matches no file.", "Check the path, which is relative to the job file."
         )
     return sorted(found, key=natural_key)
 
 
 def would_match(pattern: str, path: str) -> bool:
-    """Whether `expand` would find a path, or a folder above it, once that exists."""
+    """Tell whether `expand` would find a path, or a folder above it, once that exists."""
     folder, rest = _split(pattern)
     parent, name = os.path.split(path)
     names = Path(os.path.relpath(os.path.join(os.path.realpath(parent), name), os.path.realpath(folder))).parts
     parts = Path(rest).parts
-    # How many of the names the parts so far can stand for.
+    # Each count is a number of leading names that the pattern's parts so far can match.
     counts = {0}
     for part in (*parts, "*") if parts[-1:] == ("**",) else parts:
         if part == "**":

@@ -12,6 +12,8 @@ _URL_SCHEMES = {"s3", "gs", "gcs", "http", "https"}
 
 
 class Location(NamedTuple):
+    """A path or a URL, with the options that its store is opened with."""
+
     path: str
     storage_options: dict[str, Any]
 
@@ -23,7 +25,7 @@ def library_of(value: object) -> str:
 
 
 def is_array(value: object) -> bool:
-    """Also for an xarray Dataset and a Zarr group."""
+    """Tell whether a value is an array that can be sliced, an xarray Dataset or a Zarr group."""
     is_sliced = all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__"))
     return is_sliced or library_of(value) == "xarray" or (library_of(value) == "zarr" and hasattr(value, "store_path"))
 
@@ -40,7 +42,7 @@ def mapped_file(values: object) -> str | None:
 
 
 def _file_mapped_at(address: int) -> str | None:
-    """astropy maps a FITS file with `mmap`, which keeps no path. The system knows it."""
+    """The file that the system has mapped at an address. astropy maps files with `mmap`, which keeps no path."""
     import psutil
 
     for region in psutil.Process().memory_maps(grouped=False):
@@ -51,12 +53,12 @@ def _file_mapped_at(address: int) -> str | None:
 
 
 def zarr_location(node: Any) -> Location | None:
-    """Where a Zarr array or group lies, if it has a path or a URL."""
+    """The location of a Zarr array or group, or None if it has no path or URL."""
     return location_in(node.store_path.store, node.store_path.path)
 
 
 def location_in(store: Any, key: str) -> Location | None:
-    """Where a key of one of zarr-python's stores lies, if the store has a path or a URL."""
+    """The location of a key in one of zarr-python's stores, or None if the store has no path or URL."""
     from zarr.storage import FsspecStore, LocalStore, ZipStore
 
     if isinstance(store, LocalStore):
@@ -74,7 +76,7 @@ def location_in(store: Any, key: str) -> Location | None:
 
 
 class GivenArray:
-    """Keeps an array from being copied, compared or printed with the rest of a job."""
+    """A wrapper that keeps an array from being copied, compared or printed with the rest of a job."""
 
     def __init__(self, values: Any) -> None:
         self.library = library_of(values)

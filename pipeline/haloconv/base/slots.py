@@ -1,6 +1,6 @@
 """A pool of a few objects that many threads take turns with.
 
-Waiting for one keeps a worker within the plan's memory.
+A thread waits when all of them are taken, which keeps a worker within the plan's memory.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class Slots(Generic[T]):
 
     @contextlib.contextmanager
     def take(self, alone: bool = False) -> Iterator[T]:
-        """With `alone`, wait until every slot is free, and keep the others unused."""
+        """Lend one slot. With `alone`, wait until every slot is free, and keep the others unused meanwhile."""
         with self._taking:
             taken = [self._free.get() for _ in range(self._count if alone else 1)]
         try:

@@ -7,12 +7,14 @@ import time
 
 
 class Stopwatch:
+    """The seconds that one thread has spent on each activity."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self._last = time.perf_counter()
 
-    def lap(self, stage: str) -> None:
-        """Charge the time since the last lap to a stage."""
+    def lap(self, activity: str) -> None:
+        """Charge the time since the last lap to an activity, such as reading."""
         now = time.perf_counter()
-        self.seconds[stage] += now - self._last
+        self.seconds[activity] += now - self._last
         self._last = now

@@ -8,14 +8,16 @@ from typing import Any
 
 
 def printable(text: str) -> str:
-    """Text from users and files, with no control character that a terminal would obey."""
+    """Escape the control characters in a user's or a file's text, so that a terminal won't obey them."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 class Summary(ABC):
+    """A result that is shown as a table, with a name and a text in each row."""
+
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """The result as the data that `--json` prints."""
 
     @abstractmethod
     def _rows(self) -> list[tuple[str, str]]: ...

@@ -7,7 +7,7 @@ import re
 BUCKET_SCHEMES = ("s3", "gs", "gcs")
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+]+(?:::[A-Za-z0-9+]+)*://"
-"""This also matches a chain of fsspec's, such as `simplecache::s3://`."""
+"""A pattern for a URL's scheme. It also matches a chain of schemes in fsspec's form, such as `simplecache::s3://`."""
 _WEB_HOST = re.compile(r"(?:[^/?#]*@)?(?:\[[^\]]*\]|[^/?#:@]*)(?::\d*)?(?:[/?#]|$)")
 
 
@@ -16,7 +16,7 @@ def is_url(path: str) -> bool:
 
 
 def has_unusable_credentials(url: str) -> bool:
-    """Whether a URL has keys before a bucket's name, or a password with a bare `/`, `?` or `#` before a host's."""
+    """Tell whether a URL has keys before a bucket's name, or a password with an unescaped `/`, `?` or `#`."""
     scheme, _, rest = url.partition("://")
     if "@" not in rest:
         return False

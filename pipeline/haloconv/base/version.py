@@ -1,4 +1,4 @@
-"""The release, and how a step or a reader says that earlier releases got a job wrong."""
+"""The number of this release, and the record of a fault that gave wrong results in earlier ones."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ def release_number(release: str) -> tuple[int, ...]:
 
 
 class Correction(NamedTuple):
-    """A fault that gave one job a wrong result. What earlier releases stored for that job doesn't count."""
+    """A fault that gave one job a wrong result. Blocks that earlier releases stored for it are not trusted."""
 
     release: str
     """The first release without the fault."""
     fault: str
-    """What was wrong, as a clause: "derivatives were inexact for a sigma under one voxel"."""
+    """The fault, as a clause: "derivatives were inexact for a sigma under one voxel"."""
     needs_nan: bool = False
-    """Whether the fault showed only where the stored input is NaN, so that an input of integers was spared."""
+    """True if the fault showed only where the stored input is NaN, so that an input of integers was spared."""
 
     def affects(self, release: str) -> bool:
         return release_number(release) < release_number(self.release)

@@ -73,7 +73,9 @@ def _counts(text: str) -> list[int]:
     try:
         return [int(count) for count in text.replace(",", " ").split()]
     except ValueError:
-        raise JobError(f'--iterations: "{text}" is not a list of counts. Give one such as 5,10,20.') from None
+        raise JobError(
+            f'"{text}" is not a list of counts.', "Give one such as 5,10,20.", where="--iterations"
+        ) from None
 
 
 def _version(asked: bool) -> None:

@@ -21,7 +21,7 @@ from haloconv.cluster.local import dask_log_level
 from haloconv.cluster.queues import Submission, cancel_arguments, not_queued, submission_of
 from haloconv.job.model import Job
 from haloconv.settings.run import Cluster
-from haloconv_workers.core.errors import JobError, RunError
+from haloconv_workers.core.errors import JobError, RunError, cause_of
 
 _REPLACEMENTS = 3
 """How often each batch job is replaced while no block gets finished."""
@@ -104,9 +104,9 @@ def batch_cluster(job: Job, refusals: list[Exception], verbose: bool = False) ->
 
     spec = job.run.cluster
     assert spec is not None
-    place = job.where("run.cluster")
+    where = job.where("run.cluster")
     kind = getattr(_import_jobqueue(), f"{spec.kind.upper()}Cluster")
-    with run_key(_shared_folders(job, spec), f"Set {place}.log_directory to a folder of your own.") as key_file:
+    with run_key(_shared_folders(job, spec), f"Set {where}.log_directory to a folder of your own.") as key_file:
         try:
             cluster = kind(
                 job_cls=_job_class(kind.job_cls, spec, refusals),
@@ -117,8 +117,10 @@ def batch_cluster(job: Job, refusals: list[Exception], verbose: bool = False) ->
                 silence_logs=dask_log_level(verbose),
                 **jobqueue_options(spec),
             )
+        except JobError as error:
+            raise error.within(where) from error
         except (OSError, RuntimeError, ValueError) as error:
-            raise JobError(f"{place}: {error}") from error
+            raise JobError(cause_of(error), where=where) from error
         with cluster:
             yield cluster
 
@@ -131,7 +133,7 @@ class BatchJobs:
         assert job.run.cluster is not None
         self.cluster = cluster
         self._spec = job.run.cluster
-        self._place = job.where("run.cluster")
+        self._where = job.where("run.cluster")
         self._refusals = refusals
         self._unlisted: set[Submission] = set()
         """The batch jobs that the last look at the queue didn't show."""
@@ -145,7 +147,9 @@ class BatchJobs:
         if progressed:
             self._ended = 0
         if len(self._refusals) >= self._spec.jobs and not self._connected():
-            raise RunError(f"{self._place}: {self._spec.kind} took no job. Check the section.\n{self._refusals[-1]}")
+            raise RunError(
+                f"{self._spec.kind} took no job.", f"Check the section.\n{self._refusals[-1]}", where=self._where
+            )
         if time.monotonic() >= self._next_poll:
             self._drop_ended()
             self._next_poll = time.monotonic() + self._interval
@@ -180,8 +184,9 @@ class BatchJobs:
             folder = self._spec.log_directory or os.getcwd()
             last = max(int(submission.number) for submission in ended)
             raise RunError(
-                f"{self._place}: {self._ended} batch jobs in a row ended before their workers did any work. See why in "
-                f"the log of job {last}, in {folder}. A failing prologue is a common cause."
+                f"{self._ended} batch jobs in a row ended before their workers did any work.",
+                f"See why in the log of job {last}, in {folder}. A failing prologue is a common cause.",
+                where=self._where,
             )
         if ended:
             self.cluster.sync(self.cluster.scale_down, [waiting[submission] for submission in ended])

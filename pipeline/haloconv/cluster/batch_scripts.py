@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from haloconv.settings.run import Cluster
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import ceil_div
 
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
@@ -38,10 +39,10 @@ def _sge_directives(spec: Cluster) -> list[str]:
 
 
 def jobqueue_options(spec: Cluster) -> dict[str, Any]:
-    """The arguments of a dask-jobqueue cluster. Raises ValueError."""
+    """The arguments of a dask-jobqueue cluster. Raises JobError."""
     if spec.log_directory and shlex.quote(spec.log_directory) != spec.log_directory:
-        raise ValueError(
-            f"log_directory {spec.log_directory} would not stay plain text in a batch script. Use a plainer path."
+        raise JobError(
+            f"log_directory {spec.log_directory} would not stay plain text in a batch script.", "Use a plainer path."
         )
     return {
         "cores": spec.cores,

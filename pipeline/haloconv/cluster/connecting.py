@@ -49,18 +49,20 @@ def _connect(job: Job) -> Any:
     from distributed import Client
 
     target = str(job.run.scheduler)
-    place = job.where("run.scheduler")
+    where = job.where("run.scheduler")
     deadline = time.monotonic() + _CONNECT_SECONDS
     while not is_url(target) and not (os.path.isfile(target) and os.path.getsize(target)):
         if time.monotonic() > deadline:
-            raise JobError(f"{place}: there is no scheduler file {target}. Start the scheduler with --scheduler-file.")
+            raise JobError(
+                f"there is no scheduler file {target}.", "Start the scheduler with --scheduler-file.", where=where
+            )
         time.sleep(0.1)
     try:
         where = {"address" if is_url(target) else "scheduler_file": target}
         return Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, KeyError) as error:
         raise JobError(
-            f"{place}: no Dask scheduler answers at {target} ({error}). Check that it is running."
+            f"no Dask scheduler answers at {target} ({error}).", "Check that it is running.", where=where
         ) from error
 
 
@@ -104,7 +106,7 @@ def probed_resources(job: Job, client: Any) -> Resources | None:
     for address, answer in answers.items():
         if isinstance(answer, ImportError | AttributeError):
             raise JobError(
-                f"The worker {address} can't run haloconv ({answer}). Install this version of it on every worker."
+                f"The worker {address} can't run haloconv ({answer}).", "Install this version of it on every worker."
             )
     probes = {address: answer for address, answer in answers.items() if isinstance(answer, resources.Probe)}
     return resources.of_workers(job, probes) if probes else None
@@ -137,4 +139,6 @@ def expected_resources(job: Job, client: Any) -> Resources:
     with connect(job, client, verbose=False) as connection:
         if found := probed_resources(job, connection.client):
             return found
-    raise JobError(f"{job.where('run.scheduler')}: the cluster has no worker to plan for. Start one, and plan again.")
+    raise JobError(
+        "the cluster has no worker to plan for.", "Start one, and plan again.", where=job.where("run.scheduler")
+    )

@@ -91,8 +91,8 @@ class WorkerProcesses:
             self._restarts += 1
             if self._restarts > _MOST_RESTARTS * len(self._processes):
                 raise RunError(
-                    f"Workers keep ending, the last with status {process.returncode}{self._last_log_line()}. "
-                    "See why with --verbose."
+                    f"Workers keep ending, the last with status {process.returncode}{self._last_log_line()}.",
+                    "See why with --verbose.",
                 )
             process.communicate()
             self._processes[index] = self._start(index)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NamedTuple
 
-from haloconv.axes.units import format_bytes
+from haloconv.base.amounts import format_bytes
 from haloconv.base.urls import is_url
 from haloconv.job.model import Job
 from haloconv_workers.core.device import TYPICAL_GPU, Cpu, Device, DeviceRequest, Gpu
-from haloconv_workers.core.errors import DeviceError
+from haloconv_workers.core.errors import DeviceError, located
 from haloconv_workers.core.region import ceil_div
 from haloconv_workers.cuda import nvcomp
 from haloconv_workers.runtimes import current_device, passed_over, visible_devices
@@ -99,10 +99,8 @@ def _resources(
 
 
 def of_this_machine(job: Job) -> Resources:
-    try:
+    with located(job.where("run.device")):
         devices = visible_devices(job.run.device)
-    except DeviceError as error:
-        raise DeviceError(f"{job.where('run.device')}: {error}") from None
     cores = machine_cores()
     on_gpu = devices[0].kind == "cuda"
     workers = job.run.workers or (len(devices) if on_gpu else ceil_div(cores, _CORES_A_CPU_WORKER))
@@ -129,7 +127,7 @@ class Probe(NamedTuple):
     """What a worker says of itself."""
 
     device: Device | None
-    trouble: str
+    trouble: DeviceError | None
     host: str
     cores: int
     threads: int
@@ -144,10 +142,10 @@ def probe(request: DeviceRequest, dask_worker: Any) -> Probe:
 
     try:
         device = current_device(request)
-        trouble = ""
+        trouble = None
     except DeviceError as error:
         device = None
-        trouble = str(error)
+        trouble = error
     limit = dask_worker.memory_manager.memory_limit or 0
     return Probe(
         device,
@@ -164,8 +162,9 @@ def probe(request: DeviceRequest, dask_worker: Any) -> Probe:
 
 def of_workers(job: Job, probes: dict[str, Probe]) -> Resources:
     for address, worker in probes.items():
-        if worker.device is None:
-            raise DeviceError(f"{job.where('run.device')}: on the worker {address}, {worker.trouble}")
+        if worker.trouble:
+            cause = f"on the worker {address}, {worker.trouble.cause}"
+            raise DeviceError(cause, worker.trouble.remedy, job.where("run.device"))
     found = list(probes.values())
     on_host = Counter(worker.host for worker in found)
     gpus = [worker.device for worker in found if isinstance(worker.device, Gpu)]

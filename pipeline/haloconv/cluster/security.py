@@ -102,7 +102,7 @@ def run_key(folders: Sequence[str], remedy: str) -> Iterator[str]:
             else:
                 yield path
                 return
-    raise JobError(f"The key that protects the run's workers can't be kept {' or '.join(faults)}. {remedy}")
+    raise JobError(f"The key that protects the run's workers can't be kept {' or '.join(faults)}.", remedy)
 
 
 def mutual_tls(key_file: str) -> Security:

@@ -132,7 +132,7 @@ class NvcompWriter:
         """Where each object lies in the packed bytes, and where each chunk begins."""
         members: dict[str, dict[Shape, int]] = {}
         for i, index in enumerate(indices):
-            key, inner = self._array.place(index)
+            key, inner = self._array.key_and_position(index)
             members.setdefault(key, {})[inner] = i
         objects = []
         starts = np.empty_like(sizes)
@@ -140,13 +140,13 @@ class NvcompWriter:
         sharding = self._array.sharding
         for key, chunks in members.items():
             start = at
-            places = {}
+            locations = {}
             for inner, i in chunks.items():
                 starts[i] = at
-                places[inner] = (at - start, int(sizes[i]))
+                locations[inner] = (at - start, int(sizes[i]))
                 at += int(sizes[i])
             at += sharding.index_bytes if sharding else 0
-            objects.append(_Object(key, start, at, list(chunks.values()), places))
+            objects.append(_Object(key, start, at, list(chunks.values()), locations))
         return objects, starts
 
     def _put(self, objects: list[_Object], host: Array, first: int, part: slice) -> None:

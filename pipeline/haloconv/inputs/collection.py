@@ -1,4 +1,4 @@
-"""Several images in one job: variables, series, or the files that a pattern matches. Raises ValueError."""
+"""Several images in one job: variables, series, or the files that a pattern matches. Raises JobError."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from haloconv.base import limits, patterns
 from haloconv.base.urls import redacted
 from haloconv.inputs.model.image import Dataset
 from haloconv.stores.store import join
+from haloconv_workers.core.errors import JobError
 
 NamedBy = Literal["file", "variable", "series"]
 
@@ -50,15 +51,15 @@ def files_by_stem(path: str) -> dict[str, str]:
     """What a pattern matches, or else the path itself."""
     paths = patterns.expand(path) if patterns.is_pattern(path) else [path]
     if len(paths) > limits.IMAGES:
-        raise ValueError(f"{path} matches {len(paths):,} files, over the limit of {limits.IMAGES:,}. Match fewer.")
+        raise JobError(f"{path} matches {len(paths):,} files, over the limit of {limits.IMAGES:,}.", "Match fewer.")
     by_stem: dict[str, str] = {}
     # Some file systems ignore case.
     by_folded_stem: dict[str, str] = {}
     for found in paths:
         stem = patterns.stem(redacted(found))
         if (other := by_folded_stem.setdefault(stem.casefold(), found)) != found:
-            raise ValueError(
-                f'{other} and {found} would both be written as "{stem}". Rename one, or match them in separate jobs.'
+            raise JobError(
+                f'{other} and {found} would both be written as "{stem}".', "Rename one, or match them in separate jobs."
             )
         by_stem[stem] = found
     return by_stem
@@ -70,4 +71,4 @@ def variables_by_name(variables: Sequence[str]) -> dict[str, str]:
     for names in ([path.rpartition("/")[2] for path in paths], [path.replace("/", "_") for path in paths]):
         if len(set(names)) == len(paths):
             return dict(zip(names, paths))
-    raise ValueError("two of these variables have the same name. List each once.")
+    raise JobError("two of these variables have the same name.", "List each once.")

@@ -15,10 +15,11 @@ from haloconv.base.version import Correction
 from haloconv.inputs.collection import collect, files_by_stem, variables_by_name
 from haloconv.inputs.formats.table import open_file, open_in_store
 from haloconv.inputs.model.image import Ambiguous, Dataset, Image
-from haloconv.inputs.selection.choices import Where, blaming, with_choices
+from haloconv.inputs.selection.choices import Where, reading, with_choices
 from haloconv.settings.input import Input
 from haloconv.stores.archive import Archive
 from haloconv.stores.opening import store_of
+from haloconv_workers.core.errors import JobError, located
 
 _CHOICES = ("series", "level", "hdu", "variable")
 _SHARED_CACHE = Correction("0.3.0", "two extra inputs with the same bytes were taken for each other")
@@ -31,7 +32,9 @@ def _open_dataset(spec: Input) -> Dataset:
 
         return open_array(spec)
     if spec.reads is not None:
-        raise ValueError(f"reads is for an array from Python, and {redacted(spec.path)} is a path. Leave that key out.")
+        raise JobError(
+            f"reads is for an array from Python, and {redacted(spec.path)} is a path.", "Leave that key out."
+        )
     store = store_of(spec)
     if isinstance(store, Archive):
         return dataclasses.replace(open_in_store(store, spec), root=store.file)
@@ -39,12 +42,12 @@ def _open_dataset(spec: Input) -> Dataset:
 
 
 def find_images(spec: Input) -> Dataset:
-    """What the path holds, as stored. Raises ValueError or OSError."""
+    """What the path holds, as stored. Raises JobError or OSError."""
     dataset = _open_dataset(spec)
     for key in _CHOICES:
         if getattr(spec, key) not in (None, 0) and key not in dataset.chosen_by:
             name = redacted(spec.path)
-            raise ValueError(f"{name} is of the kind {dataset.kind}, which has no {key}. Leave that key out.")
+            raise JobError(f"{name} is of the kind {dataset.kind}, which has no {key}.", "Leave that key out.")
     return dataset
 
 
@@ -66,11 +69,11 @@ def _open_each(spec: Input, where: Where, key: str, choices: Mapping[str, object
 
 def open_input(spec: Input, where: Where, by_name: bool = False) -> Dataset:
     """`by_name` says that the output's path has `{name}`. The result is then a Collection."""
-    with blaming(where("input"), redacted(spec.path)), contextlib.ExitStack() as stack:
+    with reading(where("input"), redacted(spec.path)), contextlib.ExitStack() as stack:
         has_variables = isinstance(spec.variable, tuple)
         has_series = isinstance(spec.series, tuple) or spec.series == "all"
         if by_name and spec.array is not None and not has_variables:
-            raise ValueError("an array has no name for {name} in the output's path. Give the output its whole name.")
+            raise JobError("an array has no name for {name} in the output's path.", "Give the output its whole name.")
         if by_name and (is_pattern(spec.path) or not (has_variables or has_series)):
             return collect(_open_each(spec, where, "path", files_by_stem(spec.path)), "file", redacted(spec.path))
         if has_variables or has_series:
@@ -121,9 +124,9 @@ def open_sources(spec: Input, extra_specs: Mapping[str, Input], where: Where, by
     def where_in_extra(name: str) -> Where:
         return lambda key: where(f"extra_inputs.{name}{key.removeprefix('input')}")
 
-    with blaming(where("input.pair_by")):
+    with located(where("input.pair_by")):
         if spec.pair_by == "index":
-            raise ValueError("this key is for an extra input. Move it to the one that lies on another grid.")
+            raise JobError("this key is for an extra input.", "Move it to the one that lies on another grid.")
     extras = {name: open_input(extra, where_in_extra(name)) for name, extra in extra_specs.items()}
     if any(extra.array is not None for extra in extra_specs.values()):
         extras = _with_cache_correction(extras)

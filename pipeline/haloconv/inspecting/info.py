@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from haloconv.axes.units import format_bytes, format_shape
+from haloconv.base.amounts import format_bytes, format_shape
 from haloconv.base.summary import Summary
 from haloconv.base.urls import redacted
 from haloconv.inputs.model.image import Ambiguous, Dataset
 from haloconv.inputs.opening import open_input
 from haloconv.inspecting.status import spec_of
-from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Region
 
 
@@ -95,7 +94,7 @@ def read_info(path: str, options: str | None = None, overrides: Sequence[str] = 
     spec = spec_of(path, options, tuple(overrides))
     try:
         return Info(redacted(spec.path), open_input(spec, lambda key: key.removeprefix("input.")))
-    except JobError as error:
-        if isinstance(error.__cause__, Ambiguous) and getattr(spec, error.__cause__.key) is None:
-            return Candidates(redacted(spec.path), error.__cause__)
+    except Ambiguous as error:
+        if getattr(spec, error.key) is None:
+            return Candidates(redacted(spec.path), error)
         raise

@@ -47,7 +47,7 @@ def save_png(picture: bytes, path: str | os.PathLike[str]) -> None:
         if os.path.exists(path):
             with open_regular(os.fspath(path)) as old:
                 if old.read(4) not in (b"", b"\x89PNG"):
-                    raise JobError(f"{path} exists and is not a PNG. Choose another name.")
+                    raise JobError(f"{path} exists and is not a PNG.", "Choose another name.")
         Path(path).write_bytes(picture)
     except OSError as error:
-        raise JobError(f"Can't write {path}: {error.strerror}. Choose another place.") from error
+        raise JobError(f"Can't write {path}: {error.strerror}.", "Choose another path.") from error

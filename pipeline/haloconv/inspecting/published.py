@@ -15,7 +15,7 @@ from haloconv.array_io.readers import open_reader
 from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.array_io.zarr.nodes import read_node
 from haloconv.array_io.zarr.reader import careful_reader
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv.inputs.model.image import Image
 from haloconv.inputs.opening import find_images
 from haloconv.outputs.formats.file_format import FileFormat
@@ -23,6 +23,7 @@ from haloconv.outputs.image import Level
 from haloconv.outputs.product import Product, Publication
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
+from haloconv_workers.core.errors import cause_of
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 
@@ -100,7 +101,7 @@ def _in_file(publication: Publication, file_format: FileFormat) -> Iterator[tupl
             try:
                 image = find_images(Input.parse(keys, str)).images[0]
             except ValueError as error:
-                yield level, f"{str(error).removesuffix(' Copy it again.')} {_REMEDY}"
+                yield level, f"{cause_of(error)} {_REMEDY}"
                 continue
             if math.prod(image.array.shape) == math.prod(level.layout.shape):
                 yield level, InFile(image, level)

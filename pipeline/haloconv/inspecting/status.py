@@ -58,7 +58,7 @@ class Status(Summary):
 
 def _ledger_status(store: Store, name: str, claim: Claim) -> Status:
     if not claim.fingerprint:
-        raise JobError(f"The ledger of {name} is damaged. Run its job with output.overwrite to start again.")
+        raise JobError(f"The ledger of {name} is damaged.", "Run its job with output.overwrite to start again.")
     progress = ledger.read_progress(store, claim)
     writers = fence.live_writers(store)
     updated = progress.updated and datetime.datetime.fromtimestamp(progress.updated, datetime.UTC).isoformat(
@@ -71,7 +71,7 @@ def _ledger_status(store: Store, name: str, claim: Claim) -> Status:
 
 
 def _not_an_output(name: str) -> JobError:
-    return JobError(f"{name} is not an output of haloconv. See what it holds with haloconv info.")
+    return JobError(f"{name} is not an output of haloconv.", "See what it holds with haloconv info.")
 
 
 def _finished_or_damaged(damage: str | None) -> dict[str, str]:

@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 import os
-import re
 from collections.abc import Iterator, Mapping
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any, NamedTuple
@@ -29,7 +28,7 @@ from haloconv.outputs.nodata import is_stored_right
 from haloconv.publishing import destination
 from haloconv.steps import reference
 from haloconv.steps.reference import Exact, Sampler, ValueSampler
-from haloconv_workers.core.errors import RunError
+from haloconv_workers.core.errors import DamageError, RunError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
@@ -232,8 +231,8 @@ class _Checker:
             return ~np.where(np.abs(values) <= floats.max, close, ~np.isfinite(stored)) & np.isfinite(allowed)
 
     def _stored(self, region: Region) -> Array:
-        place = self._pass.sink.arrangement.stored(region)
-        self._output(place, stored := np.empty(place.shape, self._pass.sink.array.dtype))
+        stored_region = self._pass.sink.arrangement.stored(region)
+        self._output(stored_region, stored := np.empty(stored_region.shape, self._pass.sink.array.dtype))
         return stored
 
     def _peak_near(self, region: Region) -> float:
@@ -248,13 +247,14 @@ class _Checker:
 
     def check(self, region: Region) -> _Finding:
         array_pass = self._pass
-        place = array_pass.sink.arrangement.stored(region)
+        stored_region = array_pass.sink.arrangement.stored(region)
         try:
             stored = self._stored(region)
             peak = self._peak_near(region) if self._has_seams else 0.0
+        except DamageError as error:
+            return _Finding(problem=str(error.with_remedy("Run the job again with overwrite.")))
         except RunError as error:
-            remedy = "Run the job again with overwrite"
-            return _Finding(problem=re.sub("Restore (it|the file) from its source", remedy, str(error)))
+            return _Finding(problem=str(error))
         expected = self._expected(region)
         wrong = self._wrong(stored, expected, _largest(expected.size))
         # What is allowed for seams is far more than an FFT's rounding.
@@ -265,7 +265,7 @@ class _Checker:
         problem = None
         if wrong.any():
             index = np.unravel_index(np.argmax(wrong), wrong.shape)
-            position = [int(a + i) for a, i in zip(place.start, index)]
+            position = [int(a + i) for a, i in zip(stored_region.start, index)]
             problem = (
                 f"{self._published.blame(tuple(position))}: {position} is "
                 f"{stored[index]:.7g}, and should be {expected.values[index]:.7g}. Run the job again with overwrite."
@@ -351,7 +351,7 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
             )
     if any("is wrong" in problem for problem in verdict.problems):
         verdict.problems += [
-            f"{place}: this check gave the function a wider halo. If its own is too small, raise that first."
-            for place, _ in design.notes.functions
+            f"{where}: this check gave the function a wider halo. If its own is too small, raise that first."
+            for where, _ in design.notes.functions
         ]
     return verdict

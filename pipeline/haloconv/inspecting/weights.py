@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv.base.summary import Summary
 from haloconv.design.design import design_job
 from haloconv.inspecting.picture import save_png, side_by_side
@@ -57,16 +57,18 @@ def _save_array(values: Array, path: str) -> None:
         if not os.path.lexists(path):
             Path(path).write_bytes(content.getvalue())
         elif not os.path.isfile(path) or Path(path).read_bytes() != content.getvalue():
-            raise JobError(f"{path} exists and holds something else. Remove it, or choose another folder.")
+            raise JobError(f"{path} exists and holds something else.", "Remove it, or choose another folder.")
     except OSError as error:
-        raise JobError(f"Can't write {path}: {error.strerror}. Choose another folder.") from error
+        raise JobError(f"Can't write {path}: {error.strerror}.", "Choose another folder.") from error
 
 
 def save_weights(job: Job, folder: str) -> SavedWeights:
     """Files are named by their weights' digest, so that those of different settings lie side by side."""
     notes = design_job(job).notes
     if not notes.used_weights:
-        raise JobError(f"{job.where('steps')}: no step has weights, a psf or a template, so there is nothing to save.")
+        raise JobError(
+            "no step has weights, a psf or a template, so there is nothing to save.", where=job.where("steps")
+        )
     entries = []
     for digest, weights in notes.used_weights.items():
         stem = os.path.join(folder, f"weights-{digest[:8]}")

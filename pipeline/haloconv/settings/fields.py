@@ -27,9 +27,10 @@ from pydantic import (
 )
 
 from haloconv.axes.per_axis import is_list
-from haloconv.axes.units import Quantity, lookup_unit, parse_bytes, parse_length
+from haloconv.axes.units import Quantity, lookup_unit, parse_length
+from haloconv.base.amounts import parse_bytes
 from haloconv.base.urls import is_url, with_urls_redacted
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, JobErrors
 
 M = TypeVar("M", bound="Model")
 
@@ -53,18 +54,22 @@ class Model(BaseModel):
         data: Any,
         where: Callable[[str], str],
         base: str | None = None,
-        faults: Sequence[tuple[str, str]] = (),
+        faults: Sequence[JobError] = (),
     ) -> M:
-        """Validate `data`, raising one JobError for all its faults and those given. Relative paths start at `base`."""
+        """Validate `data`, and raise JobErrors for its faults. Relative paths start at `base`.
+
+        `faults` were found earlier, and are reported too. Each has a key as its `where`.
+        """
         try:
             parsed = cls.model_validate(data, context={"base": base})
             if not faults:
                 return parsed
         except ValidationError as error:
             faults = [*faults, *_explained(cls, error)]
-        lines = [f"{where(key)}: {message}" for key, message in faults[:_MOST_ERRORS]]
-        more = [f"and {len(faults) - _MOST_ERRORS} more."] if len(faults) > _MOST_ERRORS else []
-        raise JobError("\n".join(lines + more))
+        errors = [JobError(fault.cause, fault.remedy, where(fault.where)) for fault in faults[:_MOST_ERRORS]]
+        if len(faults) > _MOST_ERRORS:
+            errors.append(JobError(f"and {len(faults) - _MOST_ERRORS} more."))
+        raise JobErrors(errors)
 
     @classmethod
     def explain_unknown_key(cls, key: str) -> str:
@@ -97,21 +102,27 @@ def _unknown_key(model: type[Model], keys: tuple[int | str, ...]) -> str:
     return model.explain_unknown_key(str(keys[-1]))
 
 
-def _explained(model: type[Model], error: ValidationError) -> Iterator[tuple[str, str]]:
+def _explained(model: type[Model], error: ValidationError) -> Iterator[JobError]:
+    """Pydantic's faults, each with its key as its `where`."""
     for fault in error.errors(include_url=False):
-        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"]).lstrip(".")
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
         if fault["type"] in ("extra_forbidden", "invalid_key"):
-            message = _unknown_key(model, fault["loc"])
+            yield JobError(_unknown_key(model, fault["loc"]), where=key)
         elif fault["type"] == "missing":
-            message = "this key is required. Add it."
+            yield JobError("this key is required.", "Add it.", key)
         elif fault["type"] == "value_error":
-            message = str(fault["ctx"]["error"])
+            raised = fault["ctx"]["error"]
+            if isinstance(raised, JobError):
+                cause = f"{raised.where}: {raised.cause}" if raised.where else raised.cause
+                yield JobError(cause, raised.remedy, key)
+            else:
+                yield JobError(str(raised), where=key)
         else:
             expected = {"model_type": "keys and values", "tuple_type": "a list"}.get(fault["type"])
-            message = f"expected {expected}" if expected else fault["msg"].replace("Input should be", "expected")
-            may_be_secret = any(key in _SECRET_KEYS for key in fault["loc"])
-            message += "." if may_be_secret else f", got {shown(fault['input'])}."
-        yield path, message
+            cause = f"expected {expected}" if expected else fault["msg"].replace("Input should be", "expected")
+            may_be_secret = any(part in _SECRET_KEYS for part in fault["loc"])
+            cause += "." if may_be_secret else f", got {shown(fault['input'])}."
+            yield JobError(cause, where=key)
 
 
 def shown(value: object) -> str:
@@ -152,23 +163,23 @@ def number(value: Any) -> float:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise ValueError(f"expected a number, got {shown(str(value) if isinstance(value, Quantity) else value)}.")
+        raise JobError(f"expected a number, got {shown(str(value) if isinstance(value, Quantity) else value)}.")
     try:
         return float(value)
     except OverflowError:
-        raise ValueError("the number is too large.") from None
+        raise JobError("the number is too large.") from None
 
 
 def integer(value: Any) -> int:
     if not number(value).is_integer():
-        raise ValueError(f"expected a whole number, got {shown(value)}.")
+        raise JobError(f"expected a whole number, got {shown(value)}.")
     return int(value) if isinstance(value, numbers.Integral) else int(number(value))
 
 
 def at_least(least: int) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         if integer(value) < least:
-            raise ValueError(f"expected {least} or more, got {shown(value)}.")
+            raise JobError(f"expected {least} or more, got {shown(value)}.")
         return integer(value)
 
     return parse
@@ -193,21 +204,21 @@ def from_foreign(value: Any) -> Any:
     for known in ("m", "deg", "s", "Hz", "m/s"):
         with contextlib.suppress(TypeError, ValueError):
             return from_foreign(value.to(known))
-    raise ValueError(f"{value} is no length, angle, time, frequency or speed. Give one of those, or pixels.")
+    raise JobError(f"{value} is no length, angle, time, frequency or speed.", "Give one of those, or pixels.")
 
 
 def length(value: Any) -> float | Quantity:
     value = from_foreign(value)
     parsed = value if isinstance(value, Quantity) else parse_length(value) if isinstance(value, str) else number(value)
     if not 0 <= (parsed.value if isinstance(parsed, Quantity) else parsed) < math.inf:
-        raise ValueError(f"expected a finite size of 0 or more, got {shown(value)}.")
+        raise JobError(f"expected a finite size of 0 or more, got {shown(value)}.")
     return parsed
 
 
 def spacing(value: Any) -> Quantity:
     size = length(value)
     if not isinstance(size, Quantity) or not size.value:
-        raise ValueError(f"expected a size with a unit, as in 0.4um, got {shown(value)}.")
+        raise JobError(f"expected a size with a unit, as in 0.4um, got {shown(value)}.")
     return size
 
 
@@ -216,7 +227,7 @@ def degrees(value: Any) -> float:
     angle = parse_length(value) if isinstance(value, str) else value
     size = angle.in_units_of(Quantity(1, "deg")) if isinstance(angle, Quantity) else 0.0 if angle == 0 else None
     if size is None or not math.isfinite(size):
-        raise ValueError(f"expected an angle with its unit, as in 30deg, got {shown(value)}.")
+        raise JobError(f"expected an angle with its unit, as in 30deg, got {shown(value)}.")
     return size
 
 
@@ -243,18 +254,18 @@ def per_axis(
 
 
 def _check_url(url: str) -> None:
-    """Raise ValueError for a URL with no host. The message leaves the URL out, since it may hold a password."""
+    """Raise JobError for a URL with no host. The message leaves the URL out, since it may hold a password."""
     try:
         host = urllib.parse.urlsplit(url).hostname
     except ValueError:
         host = None
     if not host:
-        raise ValueError("the URL names no valid bucket or host. Write it as in s3://bucket/volume.zarr.")
+        raise JobError("the URL names no valid bucket or host.", "Write it as in s3://bucket/volume.zarr.")
 
 
 def location(value: Any, info: ValidationInfo) -> str:
     if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)).strip() or "\0" in path:
-        raise ValueError(f"expected a path, got {shown(value)}. Put quotes round a name that looks like a number.")
+        raise JobError(f"expected a path, got {shown(value)}.", "Put quotes round a name that looks like a number.")
     path = path.removeprefix("file://")
     if is_url(path):
         _check_url(path)
@@ -268,7 +279,7 @@ def location(value: Any, info: ValidationInfo) -> str:
 def _byte_count(value: Any) -> int:
     count = parse_bytes(value) if isinstance(value, str) else integer(value)
     if count < 1_000_000:
-        raise ValueError(f"{shown(value)} is under 1 MB. Give a unit, as in 8GB.")
+        raise JobError(f"{shown(value)} is under 1 MB.", "Give a unit, as in 8GB.")
     return count
 
 
@@ -278,8 +289,8 @@ def _dtype(value: Any) -> str:
     except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
     if dtype.kind not in "iufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
-        raise ValueError(
-            f"{shown(value)} is not an output dtype. Use an integer, float or complex type, as in uint16 or float32."
+        raise JobError(
+            f"{shown(value)} is not an output dtype.", "Use an integer, float or complex type, as in uint16 or float32."
         )
     return dtype.name
 

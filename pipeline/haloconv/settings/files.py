@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import yaml
 import yamlcore  # type: ignore[import-untyped]
 
-from haloconv.axes.units import format_bytes, parse_length
+from haloconv.axes.units import parse_length
 from haloconv.base import limits
+from haloconv.base.amounts import format_bytes
 from haloconv.base.text import decode
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 
 if TYPE_CHECKING:
     _Base = yaml.SafeLoader
@@ -72,8 +73,8 @@ class _Loader(_Base):
 
 _Loader.add_constructor(f"{_TAG}map", _Loader.construct_job_mapping)
 
-_TOO_DEEP = f"it nests more than {limits.JOB_NESTING} levels deep. Flatten it."
-_TOO_MANY = f"it holds more than {limits.JOB_VALUES:,} values, with aliases expanded. Put large weights in a file."
+_TOO_DEEP = f"it nests more than {limits.JOB_NESTING} levels deep.", "Flatten it."
+_TOO_MANY = f"it holds more than {limits.JOB_VALUES:,} values, with aliases expanded.", "Put large weights in a file."
 _DEEP_TOML_KEY = re.compile(
     rf"""(?:^|[\[{{,])[ \t]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{limits.JOB_NESTING}}}""",
     re.MULTILINE,
@@ -90,7 +91,7 @@ def _check_size(text: str) -> None:
     for event in yaml.parse(text, _Loader):
         if getattr(event, "tag", None) not in _TAGS:
             line = event.start_mark.line + 1 if event.start_mark else 1
-            raise ValueError(f"line {line}: a job has no use for the tag {getattr(event, 'tag', '')}. Remove it.")
+            raise JobError(f"line {line}: a job has no use for the tag {getattr(event, 'tag', '')}.", "Remove it.")
         if isinstance(event, yaml.CollectionStartEvent):
             sizes.pop(event.anchor, None)
             opened.append((event.anchor, count))
@@ -99,12 +100,12 @@ def _check_size(text: str) -> None:
             sizes[anchor] = count - start
         elif isinstance(event, yaml.AliasEvent):
             if any(event.anchor == anchor for anchor, _ in opened):
-                raise ValueError(f"the alias *{event.anchor} lies inside itself. Remove it.")
+                raise JobError(f"the alias *{event.anchor} lies inside itself.", "Remove it.")
             count += sizes.get(event.anchor, 0)
         if isinstance(event, yaml.NodeEvent):
             count += 1
         if count > limits.JOB_VALUES or len(opened) > limits.JOB_NESTING:
-            raise ValueError(_TOO_MANY if count > limits.JOB_VALUES else _TOO_DEEP)
+            raise JobError(*(_TOO_MANY if count > limits.JOB_VALUES else _TOO_DEEP))
 
 
 def _yaml(text: str) -> Any:
@@ -114,35 +115,35 @@ def _yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         if "nesting depth" in str(error.problem):
-            raise ValueError(_TOO_DEEP) from None
+            raise JobError(*_TOO_DEEP) from None
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         line = "".join(text.split("\n")[mark.line : mark.line + 1]) if mark else ""
         hint = "Indent with spaces, not tabs." if "\t" in line else "Check the indentation, quotes and brackets there."
-        raise ValueError(f"{where}{error.problem}. {hint}") from None
+        raise JobError(f"{where}{error.problem}.", hint) from None
     except LookupError:
-        raise ValueError("a value doesn't suit the tag before it, such as !!bool or !!int. Remove the tag.") from None
+        raise JobError("a value doesn't suit the tag before it, such as !!bool or !!int.", "Remove the tag.") from None
     except yaml.YAMLError as error:
-        raise ValueError(f"it is not YAML ({str(error).splitlines()[0]}). Save it as plain text.") from None
+        raise JobError(f"it is not YAML ({str(error).splitlines()[0]}).", "Save it as plain text.") from None
 
 
-def _faults(data: Any) -> Iterator[tuple[str, str]]:
-    """Repeated keys, by their place. Raises ValueError beyond the limits."""
+def _faults(data: Any) -> Iterator[JobError]:
+    """A fault for each repeated key, with that key as its `where`. Raises JobError beyond the limits."""
     pending = [(data, "", 1)]
     count = 0
     while pending:
         value, path, depth = pending.pop()
         count += len(value)
         if count > limits.JOB_VALUES or depth > limits.JOB_NESTING:
-            raise ValueError(_TOO_MANY if count > limits.JOB_VALUES else _TOO_DEEP)
+            raise JobError(*(_TOO_MANY if count > limits.JOB_VALUES else _TOO_DEEP))
         for key in getattr(value, "repeated", ()):
-            yield f"{path}.{key}".lstrip("."), "this key is given twice. Keep one."
+            yield JobError("this key is given twice.", "Keep one.", f"{path}.{key}".lstrip("."))
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(item, dict | list):
                 pending.append((item, f"{path}.{key}" if isinstance(value, dict) else f"{path}[{key}]", depth + 1))
 
 
 def _check_letters(data: Any) -> None:
-    """Refuse the names in a file that is not Unicode, if they depend on its code page. Raises ValueError.
+    """Refuse the names in a file that is not Unicode, if they depend on its code page. Raises JobError.
 
     Such a file doesn't state its code page, and a few letters are too little to tell it by. A size such as 0.4µm is
     safe, since its unit is known or refused.
@@ -155,9 +156,9 @@ def _check_letters(data: Any) -> None:
             parse_length(data)
         except ValueError:
             shown = re.sub(r"[^ -~]", "?", data[:_SHOWN_KEY_LENGTH])
-            raise ValueError(
-                f'it is not saved as Unicode, so the letters marked ? in "{shown}" could be of any alphabet. Save it '
-                "as UTF-8."
+            raise JobError(
+                f'it is not saved as Unicode, so the letters marked ? in "{shown}" could be of any alphabet.',
+                "Save it as UTF-8.",
             ) from None
 
 
@@ -165,15 +166,15 @@ def _parse(text: str, suffix: str) -> Any:
     # Windows keyboards and word processors put in spaces that don't break.
     text = text.replace("\xa0", " ")
     if suffix == "toml" and _DEEP_TOML_KEY.search(text):
-        raise ValueError(_TOO_DEEP)
+        raise JobError(*_TOO_DEEP)
     try:
         if suffix == "json":
             return json.loads(text, object_pairs_hook=_Mapping)
         return tomllib.loads(text) if suffix == "toml" else _yaml(text)
     except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
-        raise ValueError(f"it is not valid {suffix.upper()}: {error}. Correct that line.") from None
+        raise JobError(f"it is not valid {suffix.upper()}: {error}.", "Correct that line.") from None
     except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+        raise JobError(*_TOO_DEEP) from None
 
 
 def _open_without_waiting(path: str, flags: int) -> int:
@@ -183,27 +184,26 @@ def _open_without_waiting(path: str, flags: int) -> int:
     return descriptor
 
 
-def read(path: str) -> tuple[Any, list[tuple[str, str]]]:
+def read(path: str) -> tuple[Any, list[JobError]]:
     """A file's data, and the faults in it that don't stop it from being validated."""
-    try:
-        with open(path, "rb", opener=_open_without_waiting) as file:
-            content = file.read(limits.JOB_FILE_BYTES + 1)
+    with located(path):
+        try:
+            with open(path, "rb", opener=_open_without_waiting) as file:
+                content = file.read(limits.JOB_FILE_BYTES + 1)
+        except OSError as error:
+            raise JobError(f"{error.strerror}.", "Give the path of a job file.") from None
         if len(content) > limits.JOB_FILE_BYTES:
-            raise ValueError(
-                f"it is over the limit of {format_bytes(limits.JOB_FILE_BYTES)}. Put large weights in a file."
+            raise JobError(
+                f"it is over the limit of {format_bytes(limits.JOB_FILE_BYTES)}.", "Put large weights in a file."
             )
         text, is_unicode = decode(content)
         data = _parse(text, path.rpartition(".")[2].lower())
         if not isinstance(data, dict):
-            raise ValueError("it is not a job. Give the keys input, steps and output.")
+            raise JobError("it is not a job.", "Give the keys input, steps and output.")
         faults = list(_faults(data))
         if not is_unicode:
             _check_letters(data)
         return data, faults
-    except OSError as error:
-        raise JobError(f"{path}: {error.strerror}. Give the path of a job file.") from None
-    except ValueError as error:
-        raise JobError(f"{path}: {error}") from None
 
 
 def _replaced(data: Any, keys: Sequence[str], value: Any, parent: str = "") -> Any:
@@ -212,7 +212,7 @@ def _replaced(data: Any, keys: Sequence[str], value: Any, parent: str = "") -> A
     key, *rest = keys
     if isinstance(data, list | tuple):
         if not key.isdecimal() or int(key) >= len(data):
-            raise ValueError(f"there is no entry {key} in a list of {len(data)}. Count from 0.")
+            raise JobError(f"there is no entry {key} in a list of {len(data)}.", "Count from 0.")
         return [_replaced(item, rest, value) if i == int(key) else item for i, item in enumerate(data)]
     if not isinstance(data, Mapping):
         data = {} if data is None else {"name" if parent == "compressor" else "path": data}
@@ -223,13 +223,11 @@ def overridden(data: Any, overrides: Sequence[str]) -> Any:
     """A copy of `data` with each `key.key[index]=value` applied. Values are YAML."""
     for override in overrides:
         path, equals, text = override.partition("=")
-        try:
+        with located(f"--set {path[:_SHOWN_KEY_LENGTH]}"):
             if not equals or not path.strip():
-                raise ValueError("expected key=value, as in run.workers=4 or steps[0].gaussian.sigma=3.")
+                raise JobError("expected key=value, as in run.workers=4 or steps[0].gaussian.sigma=3.")
             keys = re.findall(r"[^.\[\]\s]+", path)
             if len(keys) > limits.JOB_NESTING:
-                raise ValueError(_TOO_DEEP)
+                raise JobError(*_TOO_DEEP)
             data = _replaced(data, keys, _yaml(text))
-        except ValueError as error:
-            raise JobError(f"--set {path[:_SHOWN_KEY_LENGTH]}: {error}") from None
     return data

@@ -30,6 +30,7 @@ from haloconv.settings.fields import (
     number,
     shown,
 )
+from haloconv_workers.core.errors import JobError
 
 
 def _axis_names(value: Any) -> Any:
@@ -54,7 +55,7 @@ def _range(value: slice) -> str:
     if all(re.fullmatch(r"-?\d*", bound) for bound in bounds):
         return ":".join(bounds)
     if value.step is not None:
-        raise ValueError("a range of coordinates has no step. Leave it out, or give indices.")
+        raise JobError("a range of coordinates has no step.", "Leave it out, or give indices.")
     return "..".join(bounds[:2])
 
 
@@ -72,7 +73,7 @@ def _nodata(value: Any) -> float | str | None:
 
 def _variable(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int):
-        raise ValueError(f"expected a name, or a list of names, got {shown(value)}.")
+        raise JobError(f"expected a name, or a list of names, got {shown(value)}.")
     return str(value)
 
 
@@ -81,7 +82,7 @@ def _one_or_several(parse: Callable[[Any], Any], value: Any) -> Any:
         return None if value is None else parse(value)
     items = tuple(map(parse, value))
     if not items or len(set(items)) < len(items):
-        raise ValueError("the list is empty, or has an entry twice. List each once.")
+        raise JobError("the list is empty, or has an entry twice.", "List each once.")
     return items
 
 
@@ -144,7 +145,7 @@ class Input(AtPath):
         others = {key: value for key, value in keys.items() if key != "array"}
         if not isinstance(array, GivenArray):
             if not is_array(array) or "path" in keys:
-                raise ValueError("array takes an array from Python, in place of path. Give one of the two.")
+                raise JobError("array takes an array from Python, in place of path.", "Give one of the two.")
             if library_of(array) == "zarr" and (location := zarr_location(array)):
                 return parse(location._asdict() | others)
             array = GivenArray(array)

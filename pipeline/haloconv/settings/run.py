@@ -24,19 +24,20 @@ from haloconv.settings.fields import (
     shown,
 )
 from haloconv_workers.core.device import DeviceRequest
+from haloconv_workers.core.errors import JobError
 
 
 def _word(text: str) -> str:
     if not re.fullmatch(r"[\w.,:@+=/-]+", text):
-        raise ValueError(
-            f"{shown(text)} would not stay plain text in a batch script. Use letters, digits and .,:@+=/-_"
+        raise JobError(
+            f"{shown(text)} would not stay plain text in a batch script.", "Use letters, digits and .,:@+=/-_."
         )
     return text
 
 
 def _line(text: str) -> str:
     if not text.isprintable():
-        raise ValueError(f"{shown(text)} is not one line of text. Give each directive as its own entry.")
+        raise JobError(f"{shown(text)} is not one line of text.", "Give each directive as its own entry.")
     return text
 
 
@@ -96,5 +97,5 @@ class Run(Model):
     @model_validator(mode="after")
     def _one_cluster(self) -> Self:
         if self.scheduler and self.cluster:
-            raise ValueError("scheduler and cluster both say where to run. Keep one.")
+            raise JobError("scheduler and cluster both say where to run.", "Keep one.")
         return self

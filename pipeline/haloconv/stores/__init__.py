@@ -1,1 +1,1 @@
-"""Places that hold objects under keys: folders, zip files, buckets and web servers."""
+"""Stores, which hold objects under keys: folders, zip files, buckets and web servers."""

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from haloconv.axes.units import format_bytes
 from haloconv.base import limits
+from haloconv.base.amounts import format_bytes
 from haloconv.stores.inflating import InflatedStream
 from haloconv.stores.store import METADATA, Entry, KeyFilter, Store, join
 from haloconv_workers.core.cache import Cache
@@ -114,8 +114,8 @@ class Archive(Store):
     def _refuse_over(self, key: str, most: int, what: str) -> None:
         if (size := self.size(key) or 0) > most:
             raise JobError(
-                f"{self.label(key)} would inflate to {format_bytes(size)}, far too much for {what}. Check what wrote "
-                "the zip file."
+                f"{self.label(key)} would inflate to {format_bytes(size)}, far too much for {what}.",
+                "Check what wrote the zip file.",
             )
 
     def check_inflated_size(self, key: str, values: int) -> None:
@@ -146,6 +146,6 @@ def find(location: str) -> Archive | None:
     for path in (Path(location), *Path(location).parents):
         if os.path.isfile(path) and (path.suffix.lower() in (".zip", ".ozx") or zipfile.is_zipfile(path)):
             if not zipfile.is_zipfile(path):
-                raise JobError(f"{path} is not a zip file, or is cut short. Copy it again.")
+                raise JobError(f"{path} is not a zip file, or is cut short.", "Copy it again.")
             return Archive(str(path), location[len(str(path)) + 1 :])
     return None

@@ -68,13 +68,13 @@ class Remote(WritableStore):
     def __init__(self, url: str, options: Mapping[str, Any], denied_chunks: str | None = None) -> None:
         self._scheme = url.partition("://")[0].lower()
         if self._scheme not in _LIBRARIES:
-            raise JobError(f"{self._scheme}:// is not a known kind of store. Use a path, s3://, gs:// or https://.")
+            raise JobError(f"{self._scheme}:// is not a known kind of store.", "Use a path, s3://, gs:// or https://.")
         require(*_LIBRARIES[self._scheme], f"A {self._scheme}:// store")
         self.name = redacted(url)
         self.is_web = self._scheme not in BUCKET_SCHEMES
         if has_unusable_credentials(url):
-            remedy = "Write / ? and # in them as %2F, %3F and %23" if self.is_web else "Put them in storage_options"
-            raise JobError(f"The URL of {self.name} has credentials that can't be used there. {remedy}.")
+            remedy = "Write / ? and # in them as %2F, %3F and %23." if self.is_web else "Put them in storage_options."
+            raise JobError(f"The URL of {self.name} has credentials that can't be used there.", remedy)
         self._parts = urllib.parse.urlsplit(url)
         self._denied_chunks = denied_chunks
         self._options = dict(options)
@@ -86,7 +86,7 @@ class Remote(WritableStore):
             pool = {"max_pool_connections": 2 * REQUESTS}
             self._options["config_kwargs"] = pool | dict(options.get("config_kwargs") or {})
         if not self.is_web and "?versionId=" in url:
-            raise JobError(f"{self.name} names a version, which only a single object has. Leave ?versionId= out.")
+            raise JobError(f"{self.name} names a version, which only a single object has.", "Leave ?versionId= out.")
 
     def _path(self, key: str) -> str:
         """What the library calls an object: a URL on the web, and otherwise `bucket/key`."""

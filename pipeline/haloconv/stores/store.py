@@ -1,4 +1,4 @@
-"""A place that holds objects under keys: a folder, a zip file or an object store."""
+"""A store holds objects under keys: a folder, a zip file or an object store."""
 
 from __future__ import annotations
 
@@ -128,13 +128,15 @@ class Store(ABC):
         try:
             return None if content is None else parse_json(content)
         except ValueError as error:
-            raise JobError(f"{self.label(key)} is not valid JSON ({error}). Restore it from its source.") from None
+            raise JobError(f"{self.label(key)} is not valid JSON ({error}).", "Restore it from its source.") from None
 
     def inside(self, key: object, named_by: str) -> str:
         """Check a key that came from the store's own metadata."""
         parts = str(key).replace("\\", "/").split("/")
         if not isinstance(key, str) or ".." in parts or not parts[0] or ":" in parts[0] or "%" in key or "\0" in key:
-            raise JobError(f'{self.label(named_by)} names the path "{key}", which leads outside the store. Correct it.')
+            raise JobError(
+                f'{self.label(named_by)} names the path "{key}", which leads outside the store.', "Correct it."
+            )
         return join(*(part for part in parts if part != "."))
 
 
@@ -171,6 +173,5 @@ class WritableStore(Store):
 
 def write_failure(store: Store, error: OSError) -> RunError:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return RunError(
-        f"Can't write to {store.name}: {error.strerror}. {'Free some space' if full else 'Make it writable'}."
-    )
+    remedy = "Free some space." if full else "Make it writable."
+    return RunError(f"Can't write to {store.name}: {error.strerror}.", remedy)

@@ -27,6 +27,10 @@ class HaloconvError(Exception):
         """The same failure with another remedy, for a caller that knows better what the user can do."""
         return type(self)(self.cause, remedy, self.where)
 
+    def within(self, outer: str) -> Self:
+        """The same failure with a wider location, such as a file or a variable, before its own."""
+        return type(self)(self.cause, self.remedy, f"{outer}: {self.where}" if self.where else outer)
+
 
 class JobError(HaloconvError, ValueError):
     """The request is wrong, and nothing was touched."""
@@ -48,6 +52,10 @@ class InputError(RunError):
     """Part of the input is damaged, missing or changing. Once it is restored, the same job continues."""
 
 
+class DamageError(InputError):
+    """Stored values can't be decoded."""
+
+
 class JobErrors(JobError):
     """Several faults of one request, with one line for each. The fields are those of the first."""
 
@@ -59,6 +67,17 @@ class JobErrors(JobError):
     def __str__(self) -> str:
         return "\n".join(map(str, self.errors))
 
+    def with_remedy(self, remedy: str) -> Self:
+        return type(self)([error.with_remedy(remedy) for error in self.errors])
+
+    def within(self, outer: str) -> Self:
+        return type(self)([error.within(outer) for error in self.errors])
+
+
+def cause_of(error: Exception) -> str:
+    """The cause of one of our errors, or else a library's message, with a full stop."""
+    return error.cause if isinstance(error, HaloconvError) else f"{str(error).rstrip('.')}."
+
 
 @contextmanager
 def located(where: str) -> Iterator[None]:
@@ -66,7 +85,8 @@ def located(where: str) -> Iterator[None]:
     try:
         yield
     except JobError as error:
-        error.where = error.where or where
+        for fault in (error, *getattr(error, "errors", ())):
+            fault.where = fault.where or where
         raise
     except ValueError as error:
-        raise JobError(str(error), where=where) from None
+        raise JobError(str(error), where=where) from error

@@ -18,7 +18,7 @@ import numpy as np
 from haloconv.array_io.array import IoResources, Reader, StoredArray, changed_during_run, chunk_reader
 from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.stores.store import Entry, with_retries
-from haloconv_workers.core.errors import InputError
+from haloconv_workers.core.errors import DamageError, JobError, cause_of
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape, ceil_div, slab_shape
 
@@ -86,8 +86,8 @@ class FileArray(StoredArray):
             except MemoryError:
                 raise
             except Exception as error:
-                raise InputError(
-                    f"Can't read {region} of {self.name}: {error}. Restore the file from its source."
+                raise DamageError(
+                    f"Can't read {region} of {self.name}: {cause_of(error)}", "Restore the file from its source."
                 ) from error
 
         weakref.finalize(load, files.close)
@@ -132,7 +132,7 @@ class RawArray(FileArray):
         needed = offset + math.prod(shape) * dtype.itemsize
         size = os.path.getsize(path)
         if size < needed:
-            raise ValueError(f"{path} is cut short: it has {size:,} bytes, and needs {needed:,}. Copy it again.")
+            raise JobError(f"{path} is cut short: it has {size:,} bytes, and needs {needed:,}.", "Copy it again.")
         order = -1 if fortran else 1
         # Pieces of rows would each need a read of their own, so wide rows are cut less than they are stacked.
         chunks = _tile(shape[::order], dtype.itemsize)[::order]

@@ -9,9 +9,10 @@ import threading
 from dataclasses import dataclass
 
 from haloconv.array_io.files.compressed_stream import ByteReader, CompressedStreamArray
-from haloconv.axes.units import format_bytes
+from haloconv.base.amounts import format_bytes
 from haloconv.base.extras import require
 from haloconv.stores.inflating import GREATEST_RATIO
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape
 
@@ -32,9 +33,10 @@ class BzippedArray(CompressedStreamArray):
         require("indexed_bzip2", "fits", "A file that ends in .bz2")
         needed = offset + math.prod(shape) * dtype.itemsize
         if needed > (limit := greatest_content_bytes(path)):
-            raise ValueError(
+            raise JobError(
                 f"{path} claims to hold {format_bytes(needed)}, over the limit of {format_bytes(limit)} for a bzip2 "
-                "file of its size. Unpack it with bunzip2."
+                "file of its size.",
+                "Unpack it with bunzip2.",
             )
         return cls.in_stream(path, member, f"{kind}, bzip2", shape, dtype, offset)
 

@@ -48,7 +48,7 @@ def open_decoder(spec: dict[str, Any], objects: dict[str, bytes], context: Any =
 class ChunkFiles(ScatteredArray):
     store: Store
     metadata: dict[str, Any]
-    """The spec for tensorstore, without a place."""
+    """The spec for tensorstore, without a kvstore."""
 
     @abstractmethod
     def key(self, index: Shape) -> str: ...

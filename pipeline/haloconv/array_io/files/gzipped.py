@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from haloconv.array_io.files.compressed_stream import ByteReader, CompressedStreamArray
 from haloconv.stores.inflating import GREATEST_RATIO, GZIP, InflatedStream
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape
 
@@ -29,7 +30,7 @@ class GzippedArray(CompressedStreamArray):
     def at(cls, path: str, member: object, kind: str, shape: Shape, dtype: DType, offset: int) -> GzippedArray:
         needed = offset + math.prod(shape) * dtype.itemsize
         if needed > GREATEST_RATIO * (size := os.path.getsize(path)):
-            raise ValueError(f"{path} is cut short: its {size:,} bytes can't inflate to {needed:,}. Copy it again.")
+            raise JobError(f"{path} is cut short: its {size:,} bytes can't inflate to {needed:,}.", "Copy it again.")
         return cls.in_stream(path, member, f"{kind}, gzip", shape, dtype, offset)
 
     def open_stream(self, files: contextlib.ExitStack) -> ByteReader:

@@ -6,6 +6,7 @@ from typing import Any
 
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
+from haloconv_workers.core.errors import JobError
 
 
 def open_hdf5(path: str) -> Any:
@@ -25,7 +26,7 @@ def open_hdf5(path: str) -> Any:
 
 
 def load_filters(dataset: Any) -> None:
-    """Lets h5py decode a data set that uses LZ4 or another plugin. Raises ValueError if there is none for it."""
+    """Lets h5py decode a data set that uses LZ4 or another plugin. Raises JobError if there is none for it."""
     if dataset.dtype.kind == "O":
         # netCDF never filters strings of variable length. HDF5 can crash when it is asked for their settings, if
         # they are open through one handle and were last read through another that has since been closed.
@@ -36,7 +37,7 @@ def load_filters(dataset: Any) -> None:
         if not is_available(number):
             require("hdf5plugin", "hdf5", f"The HDF5 filter {number} of {dataset.file.filename}")
         if not is_available(number):
-            raise ValueError(
-                f"{dataset.file.filename} is compressed with the HDF5 filter {number}, which isn't installed. Set "
-                "HDF5_PLUGIN_PATH to its folder, or save the file with gzip."
+            raise JobError(
+                f"{dataset.file.filename} is compressed with the HDF5 filter {number}, which isn't installed.",
+                "Set HDF5_PLUGIN_PATH to its folder, or save the file with gzip.",
             )

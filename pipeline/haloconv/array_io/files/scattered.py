@@ -12,12 +12,17 @@ from typing import Any
 from haloconv.array_io.array import IoResources, Reader, StoredArray, cells_in, changed_during_run, chunk_reader
 from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.stores.store import Entry
-from haloconv_workers.core.errors import HaloconvError, InputError
+from haloconv_workers.core.errors import DamageError, HaloconvError, InputError, cause_of
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 
 Loader = Callable[[Region], Array | None]
 """Given one chunk's region, its values. None stands for the fill value. Safe on several threads."""
+
+
+def _library_message(error: Exception) -> str:
+    """A library's message as a sentence, without the lines of source code that tensorstore appends."""
+    return str(error).partition(" [source locations")[0].rstrip(".") + "."
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,8 @@ class ScatteredArray(StoredArray):
     def gone(self, index: Shape) -> InputError:
         return InputError(
             f"{self.object_name(index)} was there when the run began, and a worker on {socket.gethostname()} doesn't "
-            "find it. Keep the input in place, where all workers can read it."
+            "find it.",
+            "Keep the input in place, where all workers can read it.",
         )
 
     def reader(self, io: IoResources) -> Reader:
@@ -68,8 +74,8 @@ class ScatteredArray(StoredArray):
                 raise
             except Exception as error:
                 name = self.object_name(next(cells_in(region, self.objects)))
-                cause = str(error).partition(" [source locations")[0].rstrip(".")
-                raise InputError(f"Can't read {name}: {cause}. Restore it from its source.") from error
+                cause = cause_of(error) if isinstance(error, HaloconvError) else _library_message(error)
+                raise DamageError(f"Can't read {name}: {cause}", "Restore it from its source.") from error
 
         pool: Executor = io.pool if self.is_local else io.waiting_pool
         return chunk_reader(self, io, pool, load)

@@ -26,8 +26,8 @@ class ShardedPrecomputed(ScatteredArray):
 
     store: Store
     metadata: dict[str, Any]
-    """The spec for tensorstore, without a place."""
-    place: str
+    """The spec for tensorstore, without a kvstore."""
+    kvstore: str
     """The volume's URL for tensorstore."""
 
     @property
@@ -69,7 +69,7 @@ class ShardedPrecomputed(ScatteredArray):
         import tensorstore as ts
 
         context = ts.Context({"cache_pool": {"total_bytes_limit": _INDEX_CACHE_BYTES}}, parent)
-        spec = {**self.metadata, "kvstore": self.place, "recheck_cached_data": False}
+        spec = {**self.metadata, "kvstore": self.kvstore, "recheck_cached_data": False}
         return ts.open(spec, open=True, read=True, context=context).result().T.translate_to[0]
 
     def first_missing(self, region: Region) -> str | None:

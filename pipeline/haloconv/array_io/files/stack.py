@@ -37,14 +37,14 @@ class FileStack(ScatteredArray):
     """Each part is one object. The parts differ from the first only in their file and member."""
 
     first: FileArray
-    places: tuple[tuple[str, Any], ...]
+    locations: tuple[tuple[str, Any], ...]
     """Each part's file and member, in C order."""
 
     @classmethod
-    def of(cls, name: str, counts: Shape, first: FileArray, places: Sequence[tuple[str, Any]]) -> FileStack:
+    def of(cls, name: str, counts: Shape, first: FileArray, locations: Sequence[tuple[str, Any]]) -> FileStack:
         """`counts` has the lengths of the new axes."""
         chunks = (1,) * len(counts) + first.chunks
-        return cls(name, counts + first.shape, first.dtype, chunks, first.fill, first, tuple(places))
+        return cls(name, counts + first.shape, first.dtype, chunks, first.fill, first, tuple(locations))
 
     @property
     def _counts(self) -> Shape:
@@ -62,17 +62,17 @@ class FileStack(ScatteredArray):
         return functools.reduce(lambda number, pair: number * pair[1] + pair[0], zip(index, self._counts), 0)
 
     def _part(self, number: int) -> FileArray:
-        name, member = self.places[number]
+        name, member = self.locations[number]
         return dataclasses.replace(self.first, name=name, member=member)
 
     def encoding(self) -> str:
         return self.first.encoding()
 
     def paths(self) -> list[str]:
-        return list(dict.fromkeys(name for name, _ in self.places))
+        return list(dict.fromkeys(name for name, _ in self.locations))
 
     def object_name(self, index: Shape) -> str:
-        return self.places[self._number(index)][0]
+        return self.locations[self._number(index)][0]
 
     def version(self, index: Shape) -> int | None:
         with contextlib.suppress(FileNotFoundError):
@@ -93,16 +93,16 @@ class FileStack(ScatteredArray):
                 yield from described
 
     def identity(self) -> Any:
-        places = [(os.path.basename(name), member) for name, member in self.places]
+        locations = [(os.path.basename(name), member) for name, member in self.locations]
         return {
             "shape": self.shape,
             "dtype": self.dtype.name,
-            "places": hashlib.sha256(repr(places).encode()).hexdigest(),
-            "sample": [self._part(number).identity() for number in spread(len(places), _SAMPLED_PARTS)],
+            "places": hashlib.sha256(repr(locations).encode()).hexdigest(),
+            "sample": [self._part(number).identity() for number in spread(len(locations), _SAMPLED_PARTS)],
         }
 
     def is_sampled_whole(self) -> bool:
-        numbers = range(len(self.places))
+        numbers = range(len(self.locations))
         return len(numbers) <= _SAMPLED_PARTS and all(self._part(number).is_sampled_whole() for number in numbers)
 
     def _opened(self, number: int) -> Callable[[Region], Array]:

@@ -27,7 +27,7 @@ from haloconv.base.urls import is_url, redacted
 from haloconv.settings.input import Input
 from haloconv.stores.opening import open_store
 from haloconv.stores.store import Entry, Unlistable
-from haloconv_workers.core.errors import InputError
+from haloconv_workers.core.errors import InputError, JobError
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
@@ -88,10 +88,12 @@ class _SourcesListing(Listing):
         return self.absent_objects
 
 
-def _failure(what: str, error: Exception) -> str:
+def _failure(what: str, error: Exception) -> tuple[str, str]:
+    """The cause and the remedy for an error in computing an array or a chunk."""
     if isinstance(error, InputError):
-        return str(error)
-    return f"{what} can't be computed ({type(error).__name__}: {error}). Correct the array, or restore what it reads."
+        return error.cause, error.remedy
+    cause = f"{what} can't be computed ({type(error).__name__}: {error})."
+    return cause, "Correct the array, or restore what it reads."
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class PythonArray(StoredArray):
 
     @classmethod
     def of(cls, name: str, values: Any, spec: Input, chunks: Shape | None = None) -> PythonArray:
-        """Prepare an array for the workers. Raises ValueError.
+        """Prepare an array for the workers. Raises JobError.
 
         `chunks` are those that it is stored in, if it is not a Dask array.
         """
@@ -118,33 +120,33 @@ class PythonArray(StoredArray):
         # tensorstore has dtypes of its own.
         dtype = getattr(values.dtype, "numpy_dtype", values.dtype)
         if not isinstance(dtype, np.dtype) or dtype.kind not in "biufc":
-            raise ValueError(f"{name} holds {dtype}, not numbers of NumPy's. Choose a numeric array.")
+            raise JobError(f"{name} holds {dtype}, not numbers of NumPy's.", "Choose a numeric array.")
         dtype = dtype.newbyteorder("=")
         if any(map(math.isnan, values.shape)):
-            raise ValueError(f"{name} has chunks of unknown size. Call its compute_chunk_sizes() first.")
+            raise JobError(f"{name} has chunks of unknown size.", "Call its compute_chunk_sizes() first.")
         if is_dask and len(values.dask) > limits.DASK_TASKS:
-            raise ValueError(
-                f"{name} has {len(values.dask):,} tasks, over the limit of {limits.DASK_TASKS:,}. Use larger chunks."
+            raise JobError(
+                f"{name} has {len(values.dask):,} tasks, over the limit of {limits.DASK_TASKS:,}.", "Use larger chunks."
             )
         shape = tuple(map(int, values.shape))
         if not shape or 0 in shape:
-            raise ValueError(f"{name} has the shape {list(shape)}, so there is nothing to filter.")
+            raise JobError(f"{name} has the shape {list(shape)}, so there is nothing to filter.")
         chunks = tuple(map(int, values.chunksize if is_dask else chunks or unchunked_shape(shape, dtype.itemsize)))
         strict = spec.missing_chunks == "error"
         pickled = pack(values, name, strict)
         declared = None if spec.reads is None else [Location(path, spec.storage_options) for path in spec.reads]
         sources = find_sources(values, declared)
         if strict and sources.unguarded:
-            raise ValueError(
-                f"a missing chunk of {name} would go unnoticed, since {sources.unguarded}. Read each store with "
-                "dask.array.from_zarr, or set missing_chunks to fill."
+            raise JobError(
+                f"a missing chunk of {name} would go unnoticed, since {sources.unguarded}.",
+                "Read each store with dask.array.from_zarr, or set missing_chunks to fill.",
             )
         try:
             # From the copy, as a worker will have it.
             computed = PythonChunks(pickle.loads(pickled), chunks, dtype)
             sample = computed.sample()
         except Exception as error:
-            raise ValueError(_failure(name, error)) from error
+            raise JobError(*_failure(name, error)) from error
         is_whole = math.prod(computed.counts) <= SAMPLED_CHUNKS
         token = None if is_whole else values.name if is_dask else digest_of(values)
         return cls(name, shape, dtype, chunks, 0, pickled, sources, dtype, sample, token, computed.repetition())
@@ -195,8 +197,8 @@ class PythonArray(StoredArray):
         for path in map(_outermost, self.sources.locations):
             if not is_url(path) and not os.path.exists(path):
                 raise InputError(
-                    f"A worker on {socket.gethostname()} doesn't find {path}, which {self.name} reads. Keep it in "
-                    "place, on a file system that all workers share."
+                    f"A worker on {socket.gethostname()} doesn't find {path}, which {self.name} reads.",
+                    "Keep it in place, on a file system that all workers share.",
                 )
 
     def reader(self, io: IoResources) -> Reader:
@@ -212,7 +214,7 @@ class PythonArray(StoredArray):
             except MemoryError:
                 raise
             except Exception as error:
-                raise InputError(_failure(f"The chunk {list(index)} of {self.name}", error)) from error
+                raise InputError(*_failure(f"The chunk {list(index)} of {self.name}", error)) from error
 
         def copy(index: Shape, region: Region, out: Array) -> None:
             values = io.chunks.get((self.cache_name, index), lambda: load(index))

@@ -14,7 +14,7 @@ from dask.local import get_sync
 from dask.optimization import cull
 
 from haloconv.array_io.sampling import spread_over_grid
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv.base.python_arrays import library_of
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape

@@ -18,8 +18,8 @@ from zarr.storage import LocalStore, StorePath
 from haloconv.array_io.python.strict_store import strict_store_path
 from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.array_io.zarr.nodes import read_node
-from haloconv.axes.units import format_bytes
 from haloconv.base import limits
+from haloconv.base.amounts import format_bytes
 from haloconv.base.python_arrays import Location, location_in
 from haloconv.stores.opening import open_store
 from haloconv_workers.core.errors import JobError
@@ -27,8 +27,8 @@ from haloconv_workers.core.errors import JobError
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-class _Refused(ValueError):
-    pass
+class _Refused(JobError):
+    """The array holds something that no worker should be sent."""
 
 
 def zarr_array_at(location: Location) -> ZarrArray | None:
@@ -49,7 +49,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         self.check_size(value.nbytes if isinstance(value, np.ndarray) else 0)
         if type(value).__module__ == "distributed.client":
-            raise _Refused("it was persisted on a cluster. Give it as it was before persist(), or save it to Zarr")
+            raise _Refused("it was persisted on a cluster.", "Give it as it was before persist(), or save it to Zarr.")
         if self._strict and isinstance(value, StorePath):
             location = location_in(value.store, value.path)
             return strict_store_path, (value.store, value.path, location and zarr_array_at(location))
@@ -61,24 +61,24 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def check_size(self, coming: int) -> None:
         if self._file.tell() + coming > limits.SENT_BYTES:
             raise _Refused(
-                f"it holds over {format_bytes(limits.SENT_BYTES)} in memory, which each worker would be sent. Filter "
-                "it with haloconv.apply, or save it and give the path"
+                f"it holds over {format_bytes(limits.SENT_BYTES)} in memory, which each worker would be sent.",
+                "Filter it with haloconv.apply, or save it and give the path.",
             )
 
 
 def pack(values: Any, name: str, strict: bool) -> bytes:
-    """Pickle an array. With `strict`, a Zarr chunk that the copy finds missing is an error. Raises ValueError."""
+    """Pickle an array. With `strict`, a Zarr chunk that the copy finds missing is an error. Raises JobError."""
     file = io.BytesIO()
     packer = _Packer(file, strict)
     try:
         packer.dump(values)
         packer.check_size(0)
     except _Refused as error:
-        raise ValueError(f"{name} can't be a job's input: {error}.") from None
+        raise JobError(f"{name} can't be a job's input: {error.cause}", error.remedy) from None
     except Exception as error:
-        raise ValueError(
-            f"{name} can't be sent to workers ({error}). Give the path of its file, or a Dask array whose tasks open "
-            "that."
+        raise JobError(
+            f"{name} can't be sent to workers ({error}).",
+            "Give the path of its file, or a Dask array whose tasks open that.",
         ) from error
     return file.getvalue()
 

@@ -69,7 +69,7 @@ def _captured(function: types.FunctionType) -> list[Any]:
     """The values that a function carries along: its defaults, and the variables of enclosing functions."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
-        # A variable that has no value yet raises ValueError.
+        # A variable that has no value yet raises JobError.
         with contextlib.suppress(ValueError):
             values.append(cell.cell_contents)
     return values
@@ -229,7 +229,7 @@ def _declared(location: Location) -> list[Location]:
 def find_sources(values: Any, declared: Sequence[Location] | None = None) -> PythonSources:
     """Find what an array reads. `declared` is the user's word for all that its own code reads.
 
-    Raises ValueError if a declared path does not exist.
+    Raises JobError if a declared path does not exist.
     """
     walk = _Walk()
     walk.through(values)

@@ -27,7 +27,7 @@ from haloconv.stores.folder import Folder
 from haloconv.stores.remote import Remote
 from haloconv.stores.store import Store, join
 from haloconv_workers.core.cache import Cache
-from haloconv_workers.core.errors import HaloconvError, InputError, JobError
+from haloconv_workers.core.errors import DamageError, HaloconvError, InputError, JobError, cause_of
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
@@ -66,12 +66,13 @@ class ZarrArray(StoredArray):
         name = store.label(key)
         metadata = _tidied(metadata)
         if "pickle" in json.dumps([metadata.get(key) for key in ("compressor", "filters", "codecs")]).lower():
-            raise JobError(f"{name} is encoded with pickle, which could run any code. Save it with another codec.")
+            raise JobError(f"{name} is encoded with pickle, which could run any code.", "Save it with another codec.")
         try:
             if unknown := codecs.first_unknown(metadata):
                 raise JobError(
-                    f"{name} is encoded with the codec {unknown}, which isn't installed. Install the package that "
-                    "provides it, here and on the workers, or save the array with another codec."
+                    f"{name} is encoded with the codec {unknown}, which isn't installed.",
+                    "Install the package that provides it, here and on the workers, or save the array with another "
+                    "codec.",
                 )
             with warnings.catch_warnings(action="ignore"):
                 view = in_memory(metadata, {})
@@ -81,7 +82,7 @@ class ZarrArray(StoredArray):
             sharding = None
             if numeric and dtype.kind not in "biufc":
                 raise JobError(
-                    f"{name} holds {metadata.get('data_type') or dtype}, not numbers. Choose a numeric array."
+                    f"{name} holds {metadata.get('data_type') or dtype}, not numbers.", "Choose a numeric array."
                 )
             first, settings = codecs.named(metadata["codecs"][0]) if "codecs" in metadata else ("", {})
             if first == "sharding_indexed" and len(metadata["codecs"]) == 1:
@@ -92,7 +93,7 @@ class ZarrArray(StoredArray):
         except HaloconvError:
             raise
         except Exception as error:
-            raise JobError(f"{name}: its Zarr metadata can't be used ({error}). Check what wrote it.") from None
+            raise JobError(f"{name}: its Zarr metadata can't be used ({error}).", "Check what wrote it.") from None
         fill = 0 if view.fill_value is None or not numeric else view.fill_value.item()
         return cls(
             name, shape, np.dtype(dtype.name) if numeric else dtype, chunks, fill, store, key, metadata, sharding
@@ -150,7 +151,7 @@ class ZarrArray(StoredArray):
         """The index of the object that holds a chunk."""
         return tuple(map(operator.floordiv, chunk, self.sharding.counts)) if self.sharding else chunk
 
-    def place(self, chunk: Shape) -> tuple[str, Shape]:
+    def key_and_position(self, chunk: Shape) -> tuple[str, Shape]:
         """A chunk's object, and its index within a shard."""
         if not self.sharding:
             return self.object_key(chunk), ()
@@ -158,7 +159,7 @@ class ZarrArray(StoredArray):
         return self.object_key(shard), inner
 
     def chunk_name(self, chunk: Shape) -> str:
-        key, inner = self.place(chunk)
+        key, inner = self.key_and_position(chunk)
         return f"chunk {list(inner)} of shard {self.store.label(key)}" if inner else f"chunk {self.store.label(key)}"
 
     def keys_in(self, region: Region) -> list[str]:
@@ -173,8 +174,8 @@ class ZarrArray(StoredArray):
     def _check_metadata(self) -> None:
         if self.store.size(join(self.key, "zarr.json" if self.zarr_format == 3 else ".zarray")) is None:
             raise InputError(
-                f"A worker on {socket.gethostname()} doesn't find {self.name}. Keep the input in place, on a file "
-                "system that all workers share."
+                f"A worker on {socket.gethostname()} doesn't find {self.name}.",
+                "Keep the input in place, on a file system that all workers share.",
             )
 
     def check_absent(self, index: Shape) -> None:
@@ -186,8 +187,8 @@ class ZarrArray(StoredArray):
         if self.listing.newest is not None:
             self._check_metadata()
         raise InputError(
-            f"{self.store.label(key)} was there when the run began, and is gone. Restore it if it is input, and stop "
-            "whatever removes files there."
+            f"{self.store.label(key)} was there when the run began, and is gone.",
+            "Restore it if it is input, and stop whatever removes files there.",
         )
 
     def check_stored_size(self, key: str) -> None:
@@ -265,12 +266,12 @@ class Chunks:
         except Exception as error:
             name = self.array.chunk_name(chunk)
             if isinstance(error, OSError) and error.errno:
-                raise InputError(f"Can't read {name}: {error.strerror}. Restore access to it.") from error
-            raise InputError(f"The {name} is damaged: {error}. Restore it from its source.") from error
+                raise InputError(f"Can't read {name}: {error.strerror}.", "Restore access to it.") from error
+            raise DamageError(f"The {name} is damaged: {cause_of(error)}", "Restore it from its source.") from error
 
     def locate(self, chunk: Shape) -> tuple[str, int, int | None] | None:
         """The key and byte range. None if a shard is known to lack the chunk."""
-        (key, inner) = self.array.place(chunk)
+        (key, inner) = self.array.key_and_position(chunk)
         self.array.check_stored_size(key)
         sharding = self.array.sharding
         if not sharding:
@@ -294,15 +295,15 @@ class Chunks:
         if listing and not self.array.sharding:
             return True
         with self.blaming(chunk):
-            place = self.locate(chunk)
-            return place is not None and (place[2] is not None or self.array.store.size(place[0]) is not None)
+            location = self.locate(chunk)
+            return location is not None and (location[2] is not None or self.array.store.size(location[0]) is not None)
 
     def fetch(self, chunk: Shape) -> bytes | None:
         """Call it within `blaming`."""
-        if (place := self.locate(chunk)) is None:
+        if (location := self.locate(chunk)) is None:
             return None
-        content = self.array.store.read(*place)
-        (_, start, stop) = place
+        content = self.array.store.read(*location)
+        (_, start, stop) = location
         if stop is not None and len(content or b"") != stop - start:
             raise ValueError("the shard ends before the chunk does")
         if content is None:

@@ -60,7 +60,7 @@ def read_node(store: Store, key: str = "") -> Node | None:
             continue
         if not isinstance(metadata, dict) or metadata.get("zarr_format") not in (2, 3):
             raise JobError(
-                f"{store.label(join(key, name))} is not Zarr metadata of format 2 or 3. Check what wrote it."
+                f"{store.label(join(key, name))} is not Zarr metadata of format 2 or 3.", "Check what wrote it."
             )
         attributes = metadata.pop("attributes", None) if name == "zarr.json" else store.read_json(join(key, ".zattrs"))
         return Node(key, metadata, attributes if isinstance(attributes, dict) else {})

@@ -51,7 +51,7 @@ def careful_reader(array: ZarrArray, io: IoResources) -> Reader:
 
 
 def _check_blosc_headers(array: ZarrArray, region: Region) -> None:
-    """tensorstore allocates whatever a Blosc header says. Raises ValueError."""
+    """tensorstore allocates whatever a Blosc header says. Raises JobError."""
     if array.common and array.common.is_blosc and not array.sharding:
         for key in array.keys_in(region):
             codecs.check_expansion("blosc", array.store.read(key, 0, 8) or b"", array.chunk_bytes)

@@ -47,9 +47,9 @@ class Sharding(NamedTuple):
             raise ValueError("its index is not valid")
         return table.reshape(*self.counts, 2)
 
-    def encode_index(self, places: Mapping[Shape, tuple[int, int]]) -> bytes:
+    def encode_index(self, locations: Mapping[Shape, tuple[int, int]]) -> bytes:
         """The index for these chunks' offsets and lengths."""
         table = np.full((*self.counts, 2), ABSENT, "<u8")
-        for inner, place in places.items():
-            table[inner] = place
+        for inner, location in locations.items():
+            table[inner] = location
         return table.tobytes() + (codecs.checksum(table.tobytes()) if self.checksum else b"")

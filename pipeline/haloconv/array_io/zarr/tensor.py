@@ -19,8 +19,8 @@ def key_values(array: ZarrArray, io: IoResources) -> ts.KvStore:
     return ts.KvStore.open(spec, context=io.tensorstore[0]).result()
 
 
-def open_array(array: ZarrArray, io: IoResources, place: ts.KvStore, cached: bool = False) -> Any:
-    """The array's metadata need not be stored. Raises ValueError for what tensorstore doesn't support."""
+def open_array(array: ZarrArray, io: IoResources, kvstore: ts.KvStore, cached: bool = False) -> Any:
+    """The array's metadata need not be stored. Raises JobError for what tensorstore doesn't support."""
     metadata = array.metadata
     if array.dtype.kind == "f" and type(metadata["fill_value"]) is int:
         # JavaScript writes 1e20 as an integer, and tensorstore takes none of over 64 bits.
@@ -32,7 +32,7 @@ def open_array(array: ZarrArray, io: IoResources, place: ts.KvStore, cached: boo
     }
     return ts.open(
         spec,
-        kvstore=place / f"{array.key}/" if array.key else place,
+        kvstore=kvstore / f"{array.key}/" if array.key else kvstore,
         open=True,
         assume_metadata=True,
         context=io.tensorstore[cached],

@@ -8,17 +8,18 @@ from typing import Any
 from haloconv.axes.axis import Axes, Axis
 from haloconv.base.documents import parse_json
 from haloconv.base.version import Correction
+from haloconv_workers.core.errors import JobError
 
 
 def tagged_axes(attributes: Mapping[str, Any], unnamed: Axes) -> Axes:
-    """The axes with their names, if the attribute has one for each. Raises ValueError."""
+    """The axes with their names, if the attribute has one for each. Raises JobError."""
     if (tags := attributes.get("axistags")) is None:
         return unnamed
     try:
         entries = (parse_json(tags) if isinstance(tags, str) else tags)["axes"]
         axes = tuple(Axis.named(entry["key"]).with_spacing(axis.spacing) for entry, axis in zip(entries, unnamed))
     except (LookupError, TypeError, ValueError):
-        raise ValueError("its attribute axistags can't be read. Correct it, or remove it.") from None
+        raise JobError("its attribute axistags can't be read.", "Correct it, or remove it.") from None
     return axes if len(entries) == len(unnamed) else unnamed
 
 

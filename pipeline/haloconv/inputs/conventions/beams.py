@@ -15,6 +15,7 @@ from haloconv.axes.units import Quantity
 from haloconv.base.extras import require
 from haloconv.inputs.conventions.fits_extensions import EXTENSIONS, extensions_of
 from haloconv.inputs.model.description import Card, FitsHeader, Selected, with_values
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
 TABLE = "BEAMS"
@@ -98,14 +99,14 @@ def row_indices(table: Any) -> list[tuple[int, int]]:
 
 
 def table_beams(table: Any) -> dict[tuple[int, int], Beam]:
-    """By channel and polarisation. Raises ValueError."""
+    """By channel and polarisation. Raises JobError."""
     columns = []
     for name, usual_unit in zip(_KEYWORDS, ("arcsec", "arcsec", "deg")):
         if name not in map(str.upper, table.columns.names):
-            raise ValueError(f"its table {TABLE} has no column {name}. Add it.")
+            raise JobError(f"its table {TABLE} has no column {name}.", "Add it.")
         unit = table.columns[name].unit or usual_unit
         if (degrees := Quantity(1, unit).in_units_of(Quantity(1, "deg"))) is None:
-            raise ValueError(f'its table {TABLE} gives {name} in "{unit}", which is no angle. Correct its TUNIT.')
+            raise JobError(f'its table {TABLE} gives {name} in "{unit}", which is no angle.', "Correct its TUNIT.")
         columns.append([degrees * value for value in table.data[name].tolist()])
     return dict(zip(row_indices(table), map(Beam, *columns)))
 

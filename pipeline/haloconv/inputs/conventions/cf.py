@@ -103,7 +103,7 @@ def describe_variable(
 
 
 def choose_variable(name: str, candidates: dict[str, str], describing: Set[str], asked: str | None) -> str:
-    """The variable that was asked for, or the only one that doesn't describe others. Raises ValueError."""
+    """The variable that was asked for, or the only one that doesn't describe others. Raises JobError."""
     if asked in candidates:
         return str(asked)
     return choose(name, "variable", data_variables(candidates, describing, asked), asked)

@@ -60,7 +60,7 @@ def _is_rotated(coordinate: Coordinate) -> bool:
 
 
 def _on_earth(axis: Axis, coordinate: Coordinate, values: Array, mapping: Mapping[str, Any]) -> Axis:
-    """The axis with its place on the Earth, if its coordinate is a latitude or a longitude."""
+    """The axis with its position on the Earth, if its coordinate is a latitude or a longitude."""
     unit = unit_of(coordinate) or ""
     direction = _geographic(coordinate.name, coordinate.attributes)
     if direction == "Y":
@@ -109,7 +109,7 @@ def _map_axes(axes: Axes, description: Description) -> set[int]:
 
 
 def _coordinate_axes(axes: Axes, description: Description, attributes: Mapping[str, Any]) -> Axes:
-    """The axes with the kinds and voxel sizes that their coordinates give them. Raises ValueError."""
+    """The axes with the kinds and voxel sizes that their coordinates give them. Raises JobError."""
     mapping = _grid_mapping(description, attributes)
     axes = tuple(_axis(axis, own, mapping) if (own := description.along(i)) else axis for i, axis in enumerate(axes))
     if horizontal := _map_axes(axes, description):
@@ -245,23 +245,23 @@ def with_scale_checked(
 def mapped_axes(
     axes: Axes, shape: Shape, description: Description, attributes: Mapping[str, Any]
 ) -> tuple[Axes, Georeference | None]:
-    """The axes and the map that a variable's coordinates and attributes mean. Raises ValueError."""
+    """The axes and the map that a variable's coordinates and attributes mean. Raises JobError."""
     axes = _coordinate_axes(axes, description, attributes)
-    if place := _georeference(description, attributes):
-        axes = georeferencing.with_pixel_sizes(axes, place, shape, _grid_mapping(description, attributes))
-        axes = apart_from_map(axes, {place.row_axis, place.column_axis}, "a map's axes")
+    if georeference := _georeference(description, attributes):
+        axes = georeferencing.with_pixel_sizes(axes, georeference, shape, _grid_mapping(description, attributes))
+        axes = apart_from_map(axes, {georeference.row_axis, georeference.column_axis}, "a map's axes")
     if found := map_coordinates(description):
         axes = tuple(axis._replace(is_on_map=True) if i in found.axes else axis for i, axis in enumerate(axes))
     horizontal = _map_axes(axes, description)
     unplaced = {i for i in horizontal if not (axes[i].spacing or axes[i].is_on_earth or axes[i].unmeasured)}
-    axes = earth.unmeasured(axes, unplaced, "it has no latitudes or longitudes of its own")
-    return _at_scalar_latitude(axes, description, _grid_mapping(description, attributes)), place
+    axes = earth.unmeasured(axes, unplaced, "it has no latitudes or longitudes of its own.")
+    return _at_scalar_latitude(axes, description, _grid_mapping(description, attributes)), georeference
 
 
 def with_coordinates(image: Image) -> Image:
-    """The image with the axes and the map that its coordinates and attributes mean. Raises ValueError."""
-    axes, place = mapped_axes(image.axes, image.array.shape, image.description, image.attributes)
-    description = dataclasses.replace(image.description, georeference=place)
+    """The image with the axes and the map that its coordinates and attributes mean. Raises JobError."""
+    axes, georeference = mapped_axes(image.axes, image.array.shape, image.description, image.attributes)
+    description = dataclasses.replace(image.description, georeference=georeference)
     return dataclasses.replace(image, axes=axes, description=description)
 
 

@@ -1,4 +1,4 @@
-"""Dates as people write them, in the numbers of a CF time coordinate. Raises ValueError."""
+"""Dates as people write them, in the numbers of a CF time coordinate. Raises JobError."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 from haloconv.axes.axis import even_step
 from haloconv.axes.units import Quantity, lookup_unit
 from haloconv.base.extras import require
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
 DATE = re.compile(
@@ -42,12 +43,12 @@ class Calendar(NamedTuple):
     def period(self, text: str) -> tuple[float, float]:
         """Where the year, month, day or moment that a text names begins, and where the next one does."""
         if not (match := DATE.fullmatch(text.strip())):
-            raise ValueError(f'"{text}" is not a date. Write one as in 2020-01, 2020-01-31 or 2020-01-31T06:00.')
+            raise JobError(f'"{text}" is not a date.', "Write one as in 2020-01, 2020-01-31 or 2020-01-31T06:00.")
         parts = [int(match[name]) for name in _PARTS if match[name]]
         try:
             start = _cftime().datetime(*parts, *(1, 1)[len(parts) - 1 :], calendar=self.name)
         except ValueError:
-            raise ValueError(f'there is no "{text}" in the {self.name} calendar. Correct the date.') from None
+            raise JobError(f'there is no "{text}" in the {self.name} calendar.', "Correct the date.") from None
         if len(parts) <= 2:
             months = start.month - 1 + (12 if len(parts) == 1 else 1)
             end = start.replace(year=start.year + months // 12, month=months % 12 + 1)

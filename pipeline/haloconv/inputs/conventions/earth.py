@@ -142,30 +142,30 @@ def _graticule(crs: str, transform: tuple[float, ...], rows: int) -> tuple[Paral
     return Parallels(ellipsoid, at_origin + first * per_unit, height * per_unit, e), meridians
 
 
-def _crs(axes: Axes, place: Georeference, mapping: Mapping[str, Any]) -> str | None:
+def _crs(axes: Axes, georeference: Georeference, mapping: Mapping[str, Any]) -> str | None:
     """The CRS that a map states, or else its CF grid mapping's. Raises JobError."""
-    spacing = axes[place.column_axis].spacing
+    spacing = axes[georeference.column_axis].spacing
     metres_per_unit = spacing and Quantity(1, spacing.unit).in_units_of(METRE)
-    crs = place.crs or projections.cf_projection(mapping, metres_per_unit or 1.0)
+    crs = georeference.crs or projections.cf_projection(mapping, metres_per_unit or 1.0)
     if not crs and mapping.get("grid_mapping_name") in ("mercator", "lambert_cylindrical_equal_area", "sinusoidal"):
-        raise JobError("its grid mapping is incomplete")
+        raise JobError("its grid mapping is incomplete.")
     return crs
 
 
 def with_scale_checked(
-    axes: Axes, place: Georeference | None, mapping: Mapping[str, Any], indices: Sequence[Sequence[int]]
+    axes: Axes, georeference: Georeference | None, mapping: Mapping[str, Any], indices: Sequence[Sequence[int]]
 ) -> Axes:
     """The axes without distances, if the map's metres are far from the ground's anywhere among these indices."""
-    if not place or not place.transform:
+    if not georeference or not georeference.transform:
         return axes
-    chosen = place.row_axis, place.column_axis
+    chosen = georeference.row_axis, georeference.column_axis
     sizes = [axes[i].spacing for i in chosen]
     if any(axes[i].is_on_earth for i in chosen) or not all(size and size.in_units_of(METRE) for size in sizes):
         return axes
     spans = [(own[0], own[-1]) if isinstance(own := indices[i], range) else (min(own), max(own)) for i in chosen]
     try:
-        crs = _crs(axes, place, mapping)
-        error = projections.scale_error(crs, place.transform, *spans) if crs else 0.0
+        crs = _crs(axes, georeference, mapping)
+        error = projections.scale_error(crs, georeference.transform, *spans) if crs else 0.0
     except JobError:
         # `on_map` has dealt with a projection that can't be read.
         return axes
@@ -173,39 +173,39 @@ def with_scale_checked(
         return axes
     reason = (
         f"the map's scale is up to {error:.0%} off in this region. To use the map's own metres all the same, set "
-        f"input.voxel_size to [{sizes[0]}, {sizes[1]}]"
+        f"input.voxel_size to [{sizes[0]}, {sizes[1]}]."
     )
     return unmeasured(axes, set(chosen), reason)
 
 
-def on_map(axes: Axes, place: Georeference, mapping: Mapping[str, Any], shape: Shape) -> Axes:
+def on_map(axes: Axes, georeference: Georeference, mapping: Mapping[str, Any], shape: Shape) -> Axes:
     """The axes with what a map's transform and projection say of them. `mapping` is a CF grid mapping's attributes."""
-    if not place.transform:
+    if not georeference.transform:
         return axes
-    rows, columns = place.row_axis, place.column_axis
-    width, shear, _, tilt, height, _ = place.transform
-    if place.crs or mapping:
+    rows, columns = georeference.row_axis, georeference.column_axis
+    width, shear, _, tilt, height, _ = georeference.transform
+    if georeference.crs or mapping:
         axes = tuple(axis._replace(is_on_map=True) if i in (rows, columns) else axis for i, axis in enumerate(axes))
     changed = list(axes)
     if not (shear or tilt):
         changed[rows] = axes[rows]._replace(falls=height < 0)
         changed[columns] = axes[columns]._replace(falls=width < 0)
     axes = tuple(changed)
-    if axes[rows].parallels and place.crs in (None, "EPSG:4326"):
+    if axes[rows].parallels and georeference.crs in (None, "EPSG:4326"):
         return axes
     try:
-        crs = _crs(axes, place, mapping)
-        found = _graticule(crs, place.transform, shape[rows]) if crs else None
+        crs = _crs(axes, georeference, mapping)
+        found = _graticule(crs, georeference.transform, shape[rows]) if crs else None
     except JobError as error:
         spacing = axes[rows].spacing
         is_in_degrees = spacing and (lookup_unit(spacing.unit) or "?")[0] == "angle" and not axes[rows].parallels
-        name = place.crs or str(mapping.get("grid_mapping_name"))
+        name = georeference.crs or str(mapping.get("grid_mapping_name"))
         is_curved = is_in_degrees or _MERCATOR.search(name) or _FOR_THE_WORLD.search(name)
-        return unmeasured(axes, {rows, columns}, str(error).rstrip(".")) if is_curved else axes
+        return unmeasured(axes, {rows, columns}, f"{error.cause} {error.remedy}".strip()) if is_curved else axes
     if found is None or width * height == shear * tilt:
         return axes
     if shear or tilt:
-        return unmeasured(axes, {rows, columns}, "its rows don't run along parallels")
+        return unmeasured(axes, {rows, columns}, "its rows don't run along parallels.")
     changed[rows] = axes[rows]._replace(parallels=found[0], is_on_earth=True)
     changed[columns] = axes[columns]._replace(meridians=found[1], is_on_earth=True)
     return tuple(changed)

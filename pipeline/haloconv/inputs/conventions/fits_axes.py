@@ -172,12 +172,12 @@ def understood_axes(axes: Axes, header: Header) -> Axes:
 
 
 def world_values(header: Header, number: int, indices: Array) -> tuple[Array, str | None] | None:
-    """The world coordinates of these indices along one axis, with their unit. Raises ValueError."""
+    """The world coordinates of these indices along one axis, with their unit. Raises JobError."""
     cards, count = _scale_cards(header)
     others = (other for other in range(1, count + 1) if other != number)
     is_mixed = any(cards.get(f"{name}{number}_{other}") for other in others for name in ("CD", "PC"))
     if is_mixed or _is_celestial(header, number):
-        raise ValueError("the world coordinates of this axis also vary along another. Select by index.")
+        raise JobError("the world coordinates of this axis also vary along another.", "Select by index.")
     if not _is_scaled(header, number):
         return None
     own = {f"{name}1": f"{name}{number}" for name in ("CTYPE", "CUNIT", "CRVAL", "CRPIX", "CDELT")}
@@ -193,11 +193,11 @@ def world_values(header: Header, number: int, indices: Array) -> tuple[Array, st
 def sky_matrix(header: Header, ndim: int) -> tuple[list[int], Array]:
     """The image's two axes on the sky, and how many degrees east and north a pixel along each leads.
 
-    The matrix has a row for east and one for north, and a column for each axis. Raises ValueError.
+    The matrix has a row for east and one for north, and a column for each axis. Raises JobError.
     """
     numbers = [number for number in range(1, ndim + 1) if _is_celestial(header, number)]
     if len(numbers) != 2 or not all(_is_scaled(header, number) for number in numbers):
-        raise ValueError("its header doesn't give two celestial axes with their pixel sizes. Add CTYPE and CDELT.")
+        raise JobError("its header doesn't give two celestial axes with their pixel sizes.", "Add CTYPE and CDELT.")
     wcs = require("astropy.wcs", "fits", "A FITS header")
     cards = {key: value for key, value in header.items() if value is not None}
     # wcslib refuses DEGREE, which old programs write. Degrees are the default.

@@ -27,11 +27,11 @@ def list_extensions(hdus: Any, used: set[int]) -> dict[str, Extension]:
     counts = collections.Counter(hdu.name for hdu in hdus)
     found = {}
     for number, hdu in enumerate(hdus):
-        place = hdu.fileinfo()
-        if number not in used and place["datSpan"]:
+        location = hdu.fileinfo()
+        if number not in used and location["datSpan"]:
             label = hdu.name if hdu.name and counts[hdu.name] == 1 else f"{hdu.name} in HDU {number}".strip()
-            stop = place["datLoc"] + place["datSpan"]
-            found[label] = Extension(number, hdu.name.upper(), hdu.header["BITPIX"], place["hdrLoc"], stop)
+            stop = location["datLoc"] + location["datSpan"]
+            found[label] = Extension(number, hdu.name.upper(), hdu.header["BITPIX"], location["hdrLoc"], stop)
     return found
 
 

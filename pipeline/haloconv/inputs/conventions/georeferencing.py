@@ -34,20 +34,22 @@ def shifted(transform: tuple[float, ...], row: float, column: float) -> tuple[fl
     return a, b, c + a * column + b * row, d, e, f + d * column + e * row
 
 
-def moved(place: Georeference, rows: AxisMap, columns: AxisMap) -> Georeference:
+def moved(georeference: Georeference, rows: AxisMap, columns: AxisMap) -> Georeference:
     """The georeference of another grid on the same ground, such as a selection or an overview."""
     if rows == columns == AxisMap():
-        return place
+        return georeference
     transform = None
-    if place.transform:
-        a, b, c, d, e, f = shifted(place.transform, rows.offset, columns.offset)
+    if georeference.transform:
+        a, b, c, d, e, f = shifted(georeference.transform, rows.offset, columns.offset)
         transform = a * columns.scale, b * rows.scale, c, d * columns.scale, e * rows.scale, f
     points = tuple(
         point._replace(row=rows.position_of(point.row), column=columns.position_of(point.column))
-        for point in place.control_points
+        for point in georeference.control_points
     )
-    return place._replace(
-        transform=transform, control_points=points, rpcs=place.rpcs and _moved_rpcs(place.rpcs, rows, columns)
+    return georeference._replace(
+        transform=transform,
+        control_points=points,
+        rpcs=georeference.rpcs and _moved_rpcs(georeference.rpcs, rows, columns),
     )
 
 
@@ -64,21 +66,23 @@ def crs_unit(crs: str) -> Quantity | None:
     return None
 
 
-def _with_spacings(axes: Axes, place: Georeference) -> Axes:
-    if not place.transform or not place.crs or not (unit := crs_unit(place.crs)):
+def _with_spacings(axes: Axes, georeference: Georeference) -> Axes:
+    if not georeference.transform or not georeference.crs or not (unit := crs_unit(georeference.crs)):
         return axes
-    a, b, _, d, e, _ = place.transform
-    sizes = {place.column_axis: math.hypot(a, d), place.row_axis: math.hypot(b, e)}
+    a, b, _, d, e, _ = georeference.transform
+    sizes = {georeference.column_axis: math.hypot(a, d), georeference.row_axis: math.hypot(b, e)}
     return tuple(
         axis.with_spacing(Quantity(sizes[i] * unit.value, unit.unit)) if sizes.get(i) else axis
         for i, axis in enumerate(axes)
     )
 
 
-def with_pixel_sizes(axes: Axes, place: Georeference, shape: Shape, mapping: Mapping[str, Any] | None = None) -> Axes:
+def with_pixel_sizes(
+    axes: Axes, georeference: Georeference, shape: Shape, mapping: Mapping[str, Any] | None = None
+) -> Axes:
     """The axes with their sizes on the map and on the Earth. `mapping` is a CF grid mapping's attributes."""
-    has_sizes = mapping is not None and axes[place.row_axis].spacing and axes[place.column_axis].spacing
-    return on_map(axes if has_sizes else _with_spacings(axes, place), place, mapping or {}, shape)
+    has_sizes = mapping is not None and axes[georeference.row_axis].spacing and axes[georeference.column_axis].spacing
+    return on_map(axes if has_sizes else _with_spacings(axes, georeference), georeference, mapping or {}, shape)
 
 
 def gdal_text(transform: tuple[float, ...]) -> str:
@@ -87,18 +91,20 @@ def gdal_text(transform: tuple[float, ...]) -> str:
     return " ".join(repr(float(value)) for value in (c, a, b, f, d, e))
 
 
-def restated(attributes: Mapping[str, Any], place: Georeference | None, shape: tuple[int, int]) -> dict[str, Any]:
+def restated(
+    attributes: Mapping[str, Any], georeference: Georeference | None, shape: tuple[int, int]
+) -> dict[str, Any]:
     """Attributes with whatever they say of the grid, in GDAL's or GeoZarr's words, made true or left out."""
     stated: dict[str, Any] = {"spatial:shape": list(shape), "proj:shape": list(shape)}
-    if place and place.transform:
+    if georeference and georeference.transform:
         is_node = attributes.get("spatial:registration") == "node"
-        transform = shifted(place.transform, 0.5, 0.5) if is_node else place.transform
+        transform = shifted(georeference.transform, 0.5, 0.5) if is_node else georeference.transform
         last_row, last_column = (length - 1 if is_node else length for length in shape)
         corners = [shifted(transform, row, column) for row in (0, last_row) for column in (0, last_column)]
         xs = [corner[2] for corner in corners]
         ys = [corner[5] for corner in corners]
-        stated["GeoTransform"] = gdal_text(place.transform)
-        stated["transform"] = list(place.transform)
+        stated["GeoTransform"] = gdal_text(georeference.transform)
+        stated["transform"] = list(georeference.transform)
         for prefix in ("spatial", "proj"):
             stated[f"{prefix}:transform"] = list(transform)
             stated[f"{prefix}:bbox"] = [min(xs), min(ys), max(xs), max(ys)]

@@ -11,6 +11,7 @@ from haloconv.axes.units import lookup_unit
 from haloconv.base.extras import require
 from haloconv.inputs.conventions.cf_axes import unit_of
 from haloconv.inputs.model.description import Coordinate, Georeference, Selected
+from haloconv_workers.core.errors import JobError
 
 _WEB_MERCATOR = "Popular Visualisation Pseudo Mercator"
 
@@ -38,7 +39,7 @@ def grid_mapping_of(crs: str) -> dict[str, Any]:
     try:
         system = pyproj.CRS.from_user_input(crs)
     except pyproj.exceptions.CRSError:
-        raise ValueError(f'the input\'s CRS, "{crs[:60]}", is not known. Correct it in the input.') from None
+        raise JobError(f'the input\'s CRS, "{crs[:60]}", is not known.', "Correct it in the input.") from None
     # pyproj warns where CF lacks a parameter. The WKT still has it.
     with warnings.catch_warnings(action="ignore"):
         attributes = system.to_cf()
@@ -53,7 +54,7 @@ def grid_mapping_of(crs: str) -> dict[str, Any]:
 def _crs_of(grid_mapping: Mapping[str, Any], metres_per_unit: float) -> str:
     """The WKT of a grid mapping, whose false easting and northing are in the unit of the coordinates.
 
-    Raises ValueError.
+    Raises JobError.
     """
     pyproj = _pyproj()
     offsets = ("false_easting", "false_northing")
@@ -62,9 +63,9 @@ def _crs_of(grid_mapping: Mapping[str, Any], metres_per_unit: float) -> str:
         with warnings.catch_warnings(action="ignore"):
             return str(pyproj.CRS.from_cf({**grid_mapping, **in_metres}).to_wkt())
     except (pyproj.exceptions.CRSError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f'the input\'s grid mapping "{grid_mapping.get("grid_mapping_name")}" gives no CRS ({error!r}). Correct '
-            "its attributes, or end the path in .nc."
+        raise JobError(
+            f'the input\'s grid mapping "{grid_mapping.get("grid_mapping_name")}" gives no CRS ({error!r}).',
+            "Correct its attributes, or end the path in .nc.",
         ) from None
 
 
@@ -75,18 +76,18 @@ def stated_grid_mapping(selected: Selected) -> Coordinate | None:
     return next((by_name[name] for name in named if name in by_name), None)
 
 
-def placed_by_grid_mapping(place: Georeference, selected: Selected) -> Georeference:
+def placed_by_grid_mapping(georeference: Georeference, selected: Selected) -> Georeference:
     """A map with the CRS of its grid mapping's parameters, if it has no other, and with a transform in that CRS's unit.
 
-    Raises ValueError.
+    Raises JobError.
     """
     mapping = stated_grid_mapping(selected)
-    if not mapping or "grid_mapping_name" not in mapping.attributes or not place.transform:
-        return place
-    across = selected.description.along(place.column_axis)
+    if not mapping or "grid_mapping_name" not in mapping.attributes or not georeference.transform:
+        return georeference
+    across = selected.description.along(georeference.column_axis)
     measure, size = (across and lookup_unit(unit_of(across) or "")) or (None, 1.0)
-    crs = place.crs or _crs_of(mapping.attributes, size if measure == "length" else 1.0)
+    crs = georeference.crs or _crs_of(mapping.attributes, size if measure == "length" else 1.0)
     # A geostationary satellite's coordinates are its scan angles. PROJ counts those times the satellite's height.
     is_scan_angle = measure == "angle" and mapping.attributes["grid_mapping_name"] == "geostationary"
     factor = math.radians(size) * float(mapping.attributes["perspective_point_height"]) if is_scan_angle else 1.0
-    return place._replace(crs=crs, transform=tuple(value * factor for value in place.transform))
+    return georeference._replace(crs=crs, transform=tuple(value * factor for value in georeference.transform))

@@ -50,15 +50,15 @@ def _grid_mapping(x: Any) -> dict[str, Any]:
 
 
 def mapped(x: Any) -> tuple[Axes, Description]:
-    """The axes of a DataArray, and its coordinates with the map that they mean. Raises ValueError."""
+    """The axes of a DataArray, and its coordinates with the map that they mean. Raises JobError."""
     coordinates = tuple(_coordinate(name, variable, variable.attrs) for name, variable in x.coords.variables.items())
     description = Description(None, tuple(map(str, x.dims)), coordinates)
-    axes, place = mapped_axes(_declared_axes(x), x.shape, description, _grid_mapping(x) | x.attrs)
-    return sure_where_single(axes, x.shape), dataclasses.replace(description, georeference=place)
+    axes, georeference = mapped_axes(_declared_axes(x), x.shape, description, _grid_mapping(x) | x.attrs)
+    return sure_where_single(axes, x.shape), dataclasses.replace(description, georeference=georeference)
 
 
 def axes_of(x: Any) -> Axes:
-    """The axes for filtering all of a DataArray. Raises ValueError."""
+    """The axes for filtering all of a DataArray. Raises JobError."""
     axes, description = mapped(x)
     return (
         with_scale_checked(axes, description, _grid_mapping(x) | x.attrs, list(map(range, x.shape))) if x.size else axes
@@ -98,7 +98,7 @@ def _has_default_fill(x: Any) -> bool:
 
 
 def unpack_of(x: Any) -> tuple[np.dtype[Any], Unpack]:
-    """The dtype that its values are meant to have, and what turns them into those to filter. Raises ValueError."""
+    """The dtype that its values are meant to have, and what turns them into those to filter. Raises JobError."""
     attributes = value_attributes(x) if any(key in x.attrs for key in packing.PACKING) else {}
     if _has_default_fill(x) and x.dtype.name in packing.DEFAULT_FILLS:
         attributes["_FillValue"] = packing.DEFAULT_FILLS[x.dtype.name]
@@ -106,7 +106,7 @@ def unpack_of(x: Any) -> tuple[np.dtype[Any], Unpack]:
 
 
 def image_of(x: Any, array: StoredArray) -> Image:
-    """`array` has the values of the DataArray `x`. Raises ValueError."""
+    """`array` has the values of the DataArray `x`. Raises JobError."""
     coordinates = []
     for name, variable in x.coords.variables.items():
         # A MultiIndex can't be stored, though its levels can.

@@ -1,4 +1,4 @@
-"""Reads OME-Zarr leniently: images, bioformats2raw collections and plates, of any version. Raises ValueError."""
+"""Reads OME-Zarr leniently: images, bioformats2raw collections and plates, of any version. Raises JobError."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 from haloconv.array_io.files.sharing import parsed_once
 from haloconv.array_io.zarr.nodes import Node, read_node
 from haloconv.axes.axis import Axes, Axis
-from haloconv.axes.units import Quantity, format_shape, lookup_unit
+from haloconv.axes.units import Quantity, lookup_unit
+from haloconv.base.amounts import format_shape
 from haloconv.inputs.conventions.origins import VOXELS, origin_entry, position
 from haloconv.inputs.conventions.packing import with_packing
 from haloconv.inputs.conventions.scales import CHANNEL_NAME
@@ -16,6 +17,7 @@ from haloconv.inputs.model.description import Description
 from haloconv.inputs.model.image import Dataset, Image, Placement, choose
 from haloconv.settings.input import Input
 from haloconv.stores.store import Store, join
+from haloconv_workers.core.errors import JobError
 
 KEYS = ("ome", "multiscales", "omero", "plate", "well", "bioformats2raw.layout", "image-label", "labels", "series")
 
@@ -29,7 +31,7 @@ def metadata(node: Node) -> dict[str, Any]:
 def _member(store: Store, group: Node, path: object) -> Node:
     key = join(group.key, store.inside(str(path) if isinstance(path, int) else path, group.key))
     if (node := read_node(store, key)) is None:
-        raise ValueError(f"{store.label(group.key)} lists {path}, which isn't there. Copy the whole store.")
+        raise JobError(f"{store.label(group.key)} lists {path}, which isn't there.", "Copy the whole store.")
     return node
 
 
@@ -119,9 +121,9 @@ def image(store: Store, group: Node, level: int | None, key: str = "") -> Image:
         multiscale = ome["multiscales"][0]
         paths = [dataset["path"] for dataset in multiscale["datasets"]]
     except (LookupError, TypeError):
-        raise ValueError(f"{name} has no valid multiscales metadata. Give the path of one of its arrays.") from None
+        raise JobError(f"{name} has no valid multiscales metadata.", "Give the path of one of its arrays.") from None
     if (level or 0) >= len(paths):
-        raise ValueError(f"{name} has {len(paths)} levels, so no level {level}. Count from 0.")
+        raise JobError(f"{name} has {len(paths)} levels, so no level {level}.", "Count from 0.")
     node = _member(store, group, paths[level or 0])
     others = (
         [read_node(store, join(group.key, store.inside(str(path), group.key))) for path in paths] if not key else []
@@ -134,7 +136,7 @@ def image(store: Store, group: Node, level: int | None, key: str = "") -> Image:
         scale, shift = _transform([*transforms, *(multiscale.get("coordinateTransformations") or [])], len(array.shape))
         axes = _axes(multiscale, ome.get("omero"), scale, node)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{name} has OME metadata that can't be read ({error}). Correct it.") from None
+        raise JobError(f"{name} has OME metadata that can't be read ({error}).", "Correct it.") from None
     from_this_level = multiscale | {"datasets": multiscale["datasets"][level or 0 :]}
     placement = Placement(tuple(scale), tuple(shift), from_this_level, ome.get("omero"))
     levels = tuple(tuple(other.metadata["shape"]) for other in others if other and other.is_array)
@@ -177,11 +179,11 @@ def _plate(store: Store, root: Node, spec: Input) -> Dataset:
                 images.append(image(store, field, spec.level, field.key[len(root.key) :].lstrip("/")))
                 groups[images[-1].key] = _own_attributes(field)
     except (LookupError, TypeError) as error:
-        raise ValueError(
-            f"{store.label(root.key)} has plate metadata that can't be read ({error!r}). Correct it."
+        raise JobError(
+            f"{store.label(root.key)} has plate metadata that can't be read ({error!r}).", "Correct it."
         ) from None
     if not images or len({member.key for member in images}) < len(images):
-        raise ValueError(f"{store.label(root.key)} lists no field, or one field twice. Correct its metadata.")
+        raise JobError(f"{store.label(root.key)} lists no field, or one field twice.", "Correct its metadata.")
     notes = _label_notes(store, fields)
     return Dataset(
         "OME-Zarr plate", tuple(images), store.label(root.key), groups, notes=notes, chosen_by=("variable", "level")
@@ -217,8 +219,8 @@ def open_ome(store: Store, root: Node, spec: Input) -> Dataset | None:
     else:
         return None
     if "image-label" in metadata(group):
-        raise ValueError(
-            f"{store.label(group.key)} is a label image, which filtering would ruin. Choose the image itself."
+        raise JobError(
+            f"{store.label(group.key)} is a label image, which filtering would ruin.", "Choose the image itself."
         )
     images = (image(store, group, spec.level),)
     groups = {"": _own_attributes(group)}

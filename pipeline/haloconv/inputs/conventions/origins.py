@@ -28,7 +28,7 @@ def position(value: Any, unit: object) -> Quantity | None:
 def origin_entry(positions: Iterable[Quantity | None]) -> dict[str, Any]:
     """The entry of a description's extras for these positions, one for each axis. An origin of 0 needs none."""
     origin = tuple(positions)
-    return {ORIGIN: origin} if any(place and place.value for place in origin) else {}
+    return {ORIGIN: origin} if any(start and start.value for start in origin) else {}
 
 
 def level_shift(factor: float) -> float:
@@ -39,12 +39,12 @@ def level_shift(factor: float) -> float:
 def stored_origin(image: Image, axis: int) -> float:
     """The first stored voxel's centre along an axis, in units of the voxel size. It is 0 if it is not known."""
     origin = image.description.extras.get(ORIGIN)
-    if not origin or not (place := origin[axis]):
+    if not origin or not (start := origin[axis]):
         return 0.0
-    if place.unit == VOXELS:
-        return float(place.value)
+    if start.unit == VOXELS:
+        return float(start.value)
     spacing = image.axes[axis].spacing
-    return (spacing and place.in_units_of(spacing)) or 0.0
+    return (spacing and start.in_units_of(spacing)) or 0.0
 
 
 def selected_origin(image: Image, axis: int) -> Quantity | None:
@@ -56,5 +56,5 @@ def selected_origin(image: Image, axis: int) -> Quantity | None:
 def has_origin_in_lengths(image: Image) -> bool:
     """Whether an image has an origin, and a length as the voxel size of each axis along which that is not 0."""
     origin = image.description.extras.get(ORIGIN, ())
-    sizes = [axis.spacing for axis, place in zip(image.axes, origin) if place and place.value]
+    sizes = [axis.spacing for axis, start in zip(image.axes, origin) if start and start.value]
     return bool(sizes) and all(size and size.in_units_of(Quantity(1, "m")) for size in sizes)

@@ -1,6 +1,6 @@
 """What the CF and netCDF attributes say of stored values: their sign, their scale and their holes.
 
-Raises ValueError.
+Raises JobError.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import numpy as np
 from haloconv.array_io.array import StoredArray
 from haloconv.array_io.readers import read_region
 from haloconv.inputs.model.image import Image
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, slab_shape
 from haloconv_workers.steps.unpack import Unpack, storable
@@ -61,7 +62,7 @@ def numbers(attributes: Mapping[str, Any], key: str) -> list[float]:
     try:
         return [] if value is None else [_number(item) for item in np.ravel(value).tolist()]
     except (TypeError, ValueError, struct.error):
-        raise ValueError(f"its attribute {key} is {value!r}, not a number. Correct it.") from None
+        raise JobError(f"its attribute {key} is {value!r}, not a number.", "Correct it.") from None
 
 
 def is_packed(attributes: Mapping[str, Any]) -> bool:

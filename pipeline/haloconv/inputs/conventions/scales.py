@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from haloconv.axes.units import Quantity, format_shape, lookup_unit
+from haloconv.axes.units import Quantity, lookup_unit
+from haloconv.base.amounts import format_shape
 from haloconv.inputs.model.image import choose
 from haloconv.settings.input import Input
 from haloconv_workers.core.region import Shape
@@ -27,5 +28,5 @@ def voxel_size(size: Any, unit: object, factor: float = 1) -> Quantity | None:
 
 
 def choose_level(name: str, shapes: Sequence[Shape], spec: Input) -> int:
-    """Raises ValueError."""
+    """Raises JobError."""
     return int(choose(name, "level", {str(i): format_shape(shape) for i, shape in enumerate(shapes)}, spec.level or 0))

@@ -1,4 +1,4 @@
-"""BigDataViewer's XML file, which describes the views of a data set. Raises ValueError."""
+"""BigDataViewer's XML file, which describes the views of a data set. Raises JobError."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from haloconv.axes.units import Quantity
 from haloconv.base import limits
 from haloconv.inputs.conventions.scales import voxel_size
+from haloconv_workers.core.errors import JobError
 
 Affine = tuple[float, ...]
 """A transform from voxels to the world: the rows of a 3x4 matrix, with x first."""
@@ -99,12 +100,12 @@ def _parsed(path: str, content: bytes) -> SpimData:
         root = ElementTree.fromstring(content)
         (sequence,) = root.findall("SequenceDescription")
         (loader,) = sequence.findall("ImageLoader")
-        place = _text(loader, "hdf5") or _text(loader, "n5") or _text(loader, "zarr")
-        place = os.path.join(os.path.dirname(path), _text(root, "BasePath"), place)
+        data_path = _text(loader, "hdf5") or _text(loader, "n5") or _text(loader, "zarr")
+        data_path = os.path.join(os.path.dirname(path), _text(root, "BasePath"), data_path)
         setups = _setups(sequence, _registrations(root))
-        return SpimData(loader.attrib["format"], os.path.normpath(place.replace("\\", "/")), setups)
+        return SpimData(loader.attrib["format"], os.path.normpath(data_path.replace("\\", "/")), setups)
     except (ElementTree.ParseError, LookupError, ValueError) as error:
-        raise ValueError(f"{path} is not valid BigDataViewer XML ({error}). Restore it.") from None
+        raise JobError(f"{path} is not valid BigDataViewer XML ({error}).", "Restore it.") from None
 
 
 def read_spim_data(path: str) -> SpimData:

@@ -31,6 +31,7 @@ from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape
 
 _CELLS = re.compile(r"/?t\d+/s(\d+)/\d+/cells/?")
@@ -178,13 +179,13 @@ def _spim_data(path: str) -> SpimData:
 def _open_xml(spec: Input) -> Dataset:
     described = _spim_data(spec.path)
     if described.loader not in ("bdv.hdf5", "bdv.n5"):
-        raise ValueError(
-            f"{spec.path} uses the image loader {described.loader}, and only bdv.hdf5 and bdv.n5 are read. Give the "
-            "path of the images themselves."
+        raise JobError(
+            f"{spec.path} uses the image loader {described.loader}, and only bdv.hdf5 and bdv.n5 are read.",
+            "Give the path of the images themselves.",
         )
     data_path = hdf5_volumes.check_inside(described.path, os.path.dirname(spec.path), spec.path)
     if not os.path.exists(data_path):
-        raise ValueError(f"{spec.path} names {data_path}, which isn't there. Copy the whole data set.")
+        raise JobError(f"{spec.path} names {data_path}, which isn't there.", "Copy the whole data set.")
     return _open(data_path, described.setups, spec)
 
 

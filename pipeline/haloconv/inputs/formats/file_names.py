@@ -1,4 +1,4 @@
-"""Finds the axes in the names of a set of files, such as `cell_t02_ch1_z017.tif`. Raises ValueError."""
+"""Finds the axes in the names of a set of files, such as `cell_t02_ch1_z017.tif`. Raises JobError."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from haloconv.base.patterns import natural_key
 from haloconv.inputs.formats.name_numbers import MARKED_NUMBER, Number, unmarked, value_of, with_marked_numbers
+from haloconv_workers.core.errors import JobError
 
 _AXIS_OF_TAG = {
     **dict.fromkeys(("t", "tp", "tm", "time", "timepoint", "frame"), "t"),
@@ -43,8 +44,8 @@ _JITTER = 0.2
 """The share by which a step between time stamps, or between months, may exceed the shortest step."""
 
 
-class MissingFileError(ValueError):
-    """The names form a grid, such as of times and planes, and one place in it has no file."""
+class MissingFileError(JobError):
+    """The names form a grid, such as of times and planes, and one point of it has no file."""
 
 
 class Token(NamedTuple):
@@ -55,7 +56,7 @@ class Token(NamedTuple):
     values: Sequence[Number] | Sequence[str]
     """One for each file."""
     guess: str | None = None
-    """The likely axis, where the tag is not a sure one. It names the axis, and `axis` still gives its place."""
+    """The likely axis, where the tag is not a sure one. It names the axis, and `axis` still gives its position."""
 
     @property
     def meaning(self) -> str | None:
@@ -81,7 +82,7 @@ def _stray(names: Sequence[str]) -> ValueError:
         parts[0] if len(set(parts)) == 1 else "?" * len(parts[0]) if len(set(map(len, parts))) == 1 else "[0-9]*"
         for parts in zip(*map(_NUMBER.split, alike))
     )
-    return ValueError(f"{odd} is not named like {alike[0]}. End the path in a pattern such as {pattern}")
+    return JobError(f"{odd} is not named like {alike[0]}.", f"End the path in a pattern such as {pattern}.")
 
 
 def _marked_stems(names: Sequence[str]) -> list[str]:
@@ -97,7 +98,7 @@ def natural_order(names: Sequence[str]) -> list[int]:
 
 
 def _are_wells(words: Sequence[str], example: str) -> bool:
-    """Whether the words that vary at one place in names like `example` are a plate's wells, such as A01 and B12."""
+    """Whether the words that vary at one position in names like `example` are a plate's wells, such as A01 and B12."""
     if len(set(words)) < 2 or not all(map(_WELL.fullmatch, words)):
         return False
     rows = {word[0] for word in words}
@@ -167,12 +168,12 @@ def _check_complete(names: Sequence[str], tokens: Sequence[Token]) -> None:
     seen: dict[tuple[object, ...], str] = {}
     for name, *values in zip(names, *(token.values for token in tokens)):
         if (other := seen.setdefault(tuple(values), name)) != name:
-            raise ValueError(f"{other} and {name} have the same numbers. Move one away")
+            raise JobError(f"{other} and {name} have the same numbers.", "Move one away.")
     if len(seen) < math.prod(len(token.distinct) for token in tokens):
         absent = next(found for found in itertools.product(*(t.distinct for t in tokens)) if found not in seen)
         where = ", ".join(f"{token.meaning or 'number'} {value}" for token, value in zip(tokens, absent))
         raise MissingFileError(
-            f"no file has {where}, in names like {names[0]}. Restore it, or match fewer with a pattern"
+            f"no file has {where}, in names like {names[0]}.", "Restore it, or match fewer with a pattern."
         )
 
 
@@ -188,12 +189,12 @@ def arrange(names: Sequence[str]) -> tuple[list[Token], list[int]]:
     if len({token.axis for token in tokens}) == len(tokens):
         tokens.sort(key=lambda token: _ORDER.index(token.axis))
     ranks = [{value: rank for rank, value in enumerate(token.distinct)} for token in tokens]
-    places = list(zip(*(map(rank.__getitem__, token.values) for rank, token in zip(ranks, tokens))))
-    return tokens, sorted(range(len(names)), key=places.__getitem__)
+    positions = list(zip(*(map(rank.__getitem__, token.values) for rank, token in zip(ranks, tokens))))
+    return tokens, sorted(range(len(names)), key=positions.__getitem__)
 
 
-def _places(numbers: list[Number]) -> list[int]:
-    """Numbers as whole places on a line. Dates such as 20200131 count in days, so that a month's end is no gap."""
+def _positions(numbers: list[Number]) -> list[int]:
+    """Numbers as whole positions on a line. Dates such as 20200131 count in days, so that a month's end is no gap."""
     if numbers and all(_DATE.fullmatch(str(number)) for number in numbers):
         with contextlib.suppress(ValueError):
             return [datetime.date.fromisoformat(str(number)).toordinal() for number in numbers]
@@ -207,7 +208,7 @@ def first_gap(token: Token, is_channel: bool) -> tuple[Number, Number] | None:
     Channels are often named by wavelength, so they have a gap only if every step is a multiple of the shortest.
     """
     numbers = [value for value in token.distinct if not isinstance(value, str)]
-    steps = [after - before for before, after in itertools.pairwise(_places(numbers))]
+    steps = [after - before for before, after in itertools.pairwise(_positions(numbers))]
     shortest = min(steps, default=1)
     if is_channel and any(step % shortest for step in steps):
         return None

@@ -16,7 +16,7 @@ import numpy as np
 
 from haloconv.array_io.files.array import FileArray, unchunked_shape
 from haloconv.array_io.files.bzipped import BZIP2_MAGIC
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv.base.extras import require
 from haloconv.base.version import Correction
 from haloconv.inputs.conventions import beams, fits_axes
@@ -28,6 +28,7 @@ from haloconv.inputs.model.description import Card, Description, FitsHeader
 from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
 from haloconv.stores.inflating import GZIP_MAGIC
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region
 from haloconv_workers.steps.unpack import Unpack, storable
@@ -141,7 +142,7 @@ def _choose(spec: Input, hdus: Any) -> int:
     candidates = {i: f"{hdu.name} {format_shape(hdu.shape)}".strip() for i, hdu in images.items()}
     if len(named) > 1 and spec.hdu is not None and asked not in images:
         choices = "".join(f"\n  hdu: {i}  ({candidates[i]}, version {images[i].ver})" for i in named)
-        raise ValueError(f'{spec.path} has {len(named)} HDUs named "{spec.hdu}". Choose one by its number:{choices}')
+        raise JobError(f'{spec.path} has {len(named)} HDUs named "{spec.hdu}".', f"Choose one by its number:{choices}")
     return int(choose(spec.path, "hdu", candidates, named[0] if len(named) == 1 else spec.hdu))
 
 

@@ -13,9 +13,10 @@ import math
 import re
 from typing import Any
 
-from haloconv.axes.units import format_bytes
 from haloconv.base import limits
+from haloconv.base.amounts import format_bytes
 from haloconv.inputs.formats.plain_or_gzipped import greatest_content_bytes, open_content
+from haloconv_workers.core.errors import JobError
 
 _BLOCK_BYTES = 2880
 _CARD_BYTES = 80
@@ -131,7 +132,7 @@ class _HeadersOnly(io.RawIOBase):
 
 
 def checked_headers(path: str) -> io.RawIOBase:
-    """A FITS file without its data, for astropy to open. Raises ValueError, or gzip's errors for a damaged file."""
+    """A FITS file without its data, for astropy to open. Raises JobError, or gzip's errors for a damaged file."""
     headers: dict[int, bytes] = {}
     offset = 0
     allowed = limits.HEADER_BYTES
@@ -151,7 +152,7 @@ def checked_headers(path: str) -> io.RawIOBase:
             if not headers:
                 raise ValueError("the file is cut short before the END card")
         except ValueError as error:
-            raise ValueError(
-                f"{path} has no valid FITS header in HDU {len(headers)}: {error}. Check what wrote it."
+            raise JobError(
+                f"{path} has no valid FITS header in HDU {len(headers)}: {error}.", "Check what wrote it."
             ) from None
     return _HeadersOnly(headers, offset)

@@ -71,7 +71,7 @@ def _open(path: str, level: int = 0) -> Iterator[Any]:
     # GDAL takes any format as a mask, and some of those lead to other files and to servers.
     with contextlib.suppress(FileNotFoundError), open(f"{path}.msk", "rb") as mask:
         if mask.read(2) not in (b"II", b"MM"):
-            raise ValueError(f"{path}.msk is not a TIFF file. Remove it, or make the mask again.")
+            raise JobError(f"{path}.msk is not a TIFF file.", "Remove it, or make the mask again.")
     overview = {"overview_level": level - 1} if level else {}
     with rasterio.Env(), rasterio.DatasetReader(pathlib.Path(path).absolute(), driver="GTiff", **overview) as source:
         yield source
@@ -120,16 +120,18 @@ def _georeference(source: Any, rows: int, columns: int, shape: Shape) -> Georefe
         return None
     crs = source.crs or points_crs
     controls = tuple(ControlPoint(point.row, point.col, point.x, point.y, point.z or 0.0) for point in points)
-    place = Georeference(
+    georeference = Georeference(
         rows, columns, crs.to_wkt() if crs else None, transform, controls, source.rpcs and source.rpcs.to_dict()
     )
-    return georeferencing.moved(place, AxisMap(source.height / shape[rows]), AxisMap(source.width / shape[columns]))
+    return georeferencing.moved(
+        georeference, AxisMap(source.height / shape[rows]), AxisMap(source.width / shape[columns])
+    )
 
 
 def _gdal_array(image: Image, letters: str, is_masked: bool, bands: tuple[Unpack, ...]) -> GdalArray:
     array = image.array
     if not isinstance(array, FileArray) or letters not in ("YX", "YXS", "SYX") or array.member[0] != 0:
-        raise ValueError(f"{array.name} has several pages with masks or scales. Save each as a file of its own.")
+        raise JobError(f"{array.name} has several pages with masks or scales.", "Save each as a file of its own.")
     chunks = list(array.chunks)
     rows, columns = letters.index("Y"), letters.index("X")
     chunks[columns] = min(array.shape[columns], round_up(math.isqrt(_CHUNK_PIXELS), chunks[columns]))
@@ -187,15 +189,15 @@ def _colours(source: Any, spec: Input) -> BandColours | None:
 def _described(image: Image, source: Any, letters: str, spec: Input) -> Image:
     rows, columns = letters.index("Y"), letters.index("X")
     axes = image.axes
-    if place := _georeference(source, rows, columns, image.array.shape):
-        axes = georeferencing.with_pixel_sizes(axes, place, image.array.shape)
+    if georeference := _georeference(source, rows, columns, image.array.shape):
+        axes = georeferencing.with_pixel_sizes(axes, georeference, image.array.shape)
         axes = apart_from_map(axes, {rows, columns}, "a map's axes")
     if all(source.descriptions):
         axes = tuple(axis._replace(labels=source.descriptions) if a == "S" else axis for a, axis in zip(letters, axes))
     name = source.descriptions[0] if source.count == 1 else None
     extras = image.description.extras | ({COLOURS: colours} if (colours := _colours(source, spec)) else {})
     description = dataclasses.replace(
-        image.description, name=name, georeference=place, file_attributes=source.tags(), extras=extras
+        image.description, name=name, georeference=georeference, file_attributes=source.tags(), extras=extras
     )
     units = {"units": source.units[0]} if source.units[0] and len(set(source.units)) == 1 else {}
     attributes = image.attributes | units | cf.nan_marker(source.nodata)
@@ -203,7 +205,7 @@ def _described(image: Image, source: Any, letters: str, spec: Input) -> Image:
 
 
 def with_gdal_metadata(image: Image, file: Any, series: Any, spec: Input) -> Noted:
-    """Without rasterio, a file is read only if that can't change its values. Raises ValueError."""
+    """Without rasterio, a file is read only if that can't change its values. Raises JobError."""
     path = image.array.name
     image = dataclasses.replace(image, sidecars=_sidecars(path))
     try:
@@ -212,6 +214,6 @@ def with_gdal_metadata(image: Image, file: Any, series: Any, spec: Input) -> Not
         stated = str(file.pages.first.tags.valueof("GDAL_METADATA"))
         if _has_mask(path, file) or 'role="scale"' in stated or 'role="offset"' in stated:
             raise
-        return image, (f"The map is not read. {error}",)
+        return image, (f"The map is not read. {error.cause} {error.remedy}",)
     with warnings.catch_warnings(action="ignore"), _open(path) as source:
         return _with_values(_described(image, source, series.axes, spec), source, series.axes, spec), ()

@@ -16,8 +16,9 @@ from haloconv.array_io.files.array import FileArray, RawArray, unchunked_shape
 from haloconv.array_io.files.hdf5_file import load_filters, open_hdf5
 from haloconv.array_io.files.sharing import shared
 from haloconv.axes.axis import Axes, Axis, named_axes
-from haloconv.axes.units import Quantity, format_shape
+from haloconv.axes.units import Quantity
 from haloconv.base import limits
+from haloconv.base.amounts import format_shape
 from haloconv.base.extras import require
 from haloconv.base.regular_files import open_regular
 from haloconv.base.version import Correction
@@ -29,6 +30,7 @@ from haloconv.inputs.formats import netcdf4
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 
@@ -90,7 +92,7 @@ def _is_contiguous(dataset: Any) -> bool:
 
 def _array(path: str, member: str, dataset: Any) -> FileArray:
     if dataset.external or dataset.is_virtual:
-        raise ValueError(f"{path} keeps {member} in other files, which haloconv doesn't follow. Run h5repack on it.")
+        raise JobError(f"{path} keeps {member} in other files, which haloconv doesn't follow.", "Run h5repack on it.")
     shape = dataset.shape
     dtype = dataset.dtype
     if _is_contiguous(dataset) and not _has_spare_bits(dataset):
@@ -104,7 +106,7 @@ def _array(path: str, member: str, dataset: Any) -> FileArray:
 def _datasets(file: Any) -> dict[str, Any]:
     """Each data set by its first name. Only hard links are followed, so none leads to another file.
 
-    HDF5's own traversal has no limit on depth, and overflows the stack. Raises ValueError.
+    HDF5's own traversal has no limit on depth, and overflows the stack. Raises JobError.
     """
     hard_link = require("h5py", "hdf5", "An HDF5 file").h5l.TYPE_HARD
     found = {}
@@ -112,9 +114,9 @@ def _datasets(file: Any) -> dict[str, Any]:
 
     def search(group: Any, parents: tuple[str, ...]) -> None:
         if len(parents) > limits.METADATA_NESTING:
-            raise ValueError(
-                f"{file.filename} nests groups more than {limits.METADATA_NESTING} levels deep. Copy the data set to "
-                "a file of its own, for example with h5copy."
+            raise JobError(
+                f"{file.filename} nests groups more than {limits.METADATA_NESTING} levels deep.",
+                "Copy the data set to a file of its own, for example with h5copy.",
             )
         for name in sorted(group.id):
             if group.id.links.get_info(name).type != hard_link or (item := group[name]).id in seen:

@@ -14,8 +14,9 @@ import numpy as np
 from haloconv.array_io.files.array import FileArray, unchunked_shape
 from haloconv.array_io.files.hdf5_file import load_filters, open_hdf5
 from haloconv.array_io.files.stack import FileStack
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv.inputs.model.image import Dataset
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape
 
@@ -44,28 +45,28 @@ class Volume(FileArray):
 def check_inside(path: str, folder: str, named_by: str) -> str:
     """Metadata may name other files, but only within its own folder."""
     if os.path.relpath(path, folder).split(os.sep)[0] == os.pardir:
-        raise ValueError(
-            f"{named_by} names {path}, which lies outside its folder. Move it there, and correct the name."
+        raise JobError(
+            f"{named_by} names {path}, which lies outside its folder.", "Move it there, and correct the name."
         )
     return os.path.normpath(path)
 
 
 def dataset_at(file: Any, key: str) -> Any:
-    """It may lie in another file, behind a link. Raises ValueError."""
+    """It may lie in another file, behind a link. Raises JobError."""
     if (dataset := file.get(key)) is None:
-        raise ValueError(f"{file.filename} lacks {key}, or the file that holds it. Copy the whole data set.")
+        raise JobError(f"{file.filename} lacks {key}, or the file that holds it.", "Copy the whole data set.")
     if dataset.external or dataset.is_virtual:
-        raise ValueError(f"{file.filename} keeps {key} in other files, which haloconv doesn't follow. Run h5repack.")
+        raise JobError(f"{file.filename} keeps {key} in other files, which haloconv doesn't follow.", "Run h5repack.")
     return dataset
 
 
 def volume(file: Any, key: str, shape: Shape | None = None, dtype: DType | None = None) -> Volume:
-    """Raises ValueError, also for a compression that h5py lacks."""
+    """Raises JobError, also for a compression that h5py lacks."""
     dataset = dataset_at(file, key)
     path = check_inside(dataset.file.filename, os.path.dirname(file.filename), file.filename)
     shape = shape or dataset.shape
     if len(shape) != dataset.ndim or any(n > stored for n, stored in zip(shape, dataset.shape)):
-        raise ValueError(f"{path} says that {key} is {format_shape(shape)}, which it is not. Save the image again.")
+        raise JobError(f"{path} says that {key} is {format_shape(shape)}, which it is not.", "Save the image again.")
     dtype = np.dtype(dtype or dataset.dtype).newbyteorder("=")
     chunks = dataset.chunks or unchunked_shape(shape, dtype.itemsize)
     load_filters(dataset)
@@ -77,9 +78,10 @@ def stacked(name: str, counts: Shape, volumes: Sequence[Volume]) -> FileStack:
     first = volumes[0]
     for other in volumes:
         if (other.shape, other.dtype) != (first.shape, first.dtype):
-            raise ValueError(
+            raise JobError(
                 f"{other.member[0]} in {other.name} is {format_shape(other.shape)} {other.dtype}, unlike "
-                f"{first.member[0]}. Give the HDF5 file as the path, and one of them as variable."
+                f"{first.member[0]}.",
+                "Give the HDF5 file as the path, and one of them as variable.",
             )
     return FileStack.of(name, counts, first, [(other.name, other.member) for other in volumes])
 

@@ -22,6 +22,7 @@ from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.model.description import Description, OwnHeader
 from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType
 
 SYMMETRY_RECORDS = "symmetry records"
@@ -41,7 +42,7 @@ _IMOD_WORDS = slice(38, 40)
 
 
 def read_header(path: str) -> Any:
-    """An MRC file's header, without the extended header that follows it. Raises ValueError."""
+    """An MRC file's header, without the extended header that follows it. Raises JobError."""
     interpreter = require("mrcfile.mrcinterpreter", "mrc", "An MRC file").MrcInterpreter
     with open_content(path) as file:
         block = bytearray(file.read(_HEADER_BYTES))
@@ -56,7 +57,7 @@ def read_header(path: str) -> Any:
         if min(header.nx, header.ny, header.nz) < 1 or header.nsymbt < 0:
             raise ValueError("a size is not positive")
     except ValueError as error:
-        raise ValueError(f"{path} has no valid MRC header ({error}). Check what wrote it.") from None
+        raise JobError(f"{path} has no valid MRC header ({error}).", "Check what wrote it.") from None
     return header
 
 
@@ -94,9 +95,9 @@ def _dtype(mrcfile: Any, header: Any, path: str) -> DType:
     try:
         dtype: DType = mrcfile.utils.data_dtype_from_header(header)
     except ValueError:
-        raise ValueError(
-            f"{path} has the MRC mode {header.mode}, and only 0, 1, 2, 4, 6 and 12 are read. Convert it, for example "
-            "with IMOD's newstack -mode 2."
+        raise JobError(
+            f"{path} has the MRC mode {header.mode}, and only 0, 1, 2, 4, 6 and 12 are read.",
+            "Convert it, for example with IMOD's newstack -mode 2.",
         ) from None
     if dtype != np.int8:
         return dtype

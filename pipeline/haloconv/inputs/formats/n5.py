@@ -12,7 +12,8 @@ import numpy as np
 
 from haloconv.array_io.files.chunk_files import N5Array, open_decoder
 from haloconv.axes.axis import Axes, Axis
-from haloconv.axes.units import Quantity, format_shape
+from haloconv.axes.units import Quantity
+from haloconv.base.amounts import format_shape
 from haloconv.inputs.conventions.origins import VOXELS, level_shift, origin_entry, position
 from haloconv.inputs.conventions.scales import choose_level, voxel_size
 from haloconv.inputs.formats.protocol import StoreFormat
@@ -55,7 +56,7 @@ def _compression(attributes: Attributes) -> Attributes:
 def _layout(store: Store, key: str) -> Attributes:
     attributes = attributes_of(store, key)
     if not {"dimensions", "blockSize", "dataType"} <= attributes.keys():
-        raise ValueError(f"{store.label(key)} is not an N5 data set, or is missing. Copy the whole container.")
+        raise JobError(f"{store.label(key)} is not an N5 data set, or is missing.", "Copy the whole container.")
     layout = {name: attributes[name] for name in ("dimensions", "blockSize", "dataType")}
     return layout | {"compression": _compression(attributes)}
 
@@ -65,17 +66,17 @@ def stacked(store: Store, name: str, counts: Shape, folders: Sequence[str]) -> N
     layout = _layout(store, folders[0])
     for folder in folders[1:]:
         if _layout(store, folder) != layout:
-            raise ValueError(
-                f"{store.label(folder)} differs from {folders[0]} in its size, blocks, type or compression. Give the "
-                "path of one of them."
+            raise JobError(
+                f"{store.label(folder)} differs from {folders[0]} in its size, blocks, type or compression.",
+                "Give the path of one of them.",
             )
     spec = {"driver": "n5", "metadata": layout}
     try:
         open_decoder(spec, {})
     except ValueError as error:
         cause = str(error).partition(" [")[0]
-        raise ValueError(
-            f"{store.label(folders[0])} can't be read ({cause}). Save it as numbers, with gzip, zstd or Blosc."
+        raise JobError(
+            f"{store.label(folders[0])} can't be read ({cause}).", "Save it as numbers, with gzip, zstd or Blosc."
         ) from None
     shape = counts + tuple(reversed(layout["dimensions"]))
     chunks = (1,) * len(counts) + tuple(reversed(layout["blockSize"]))
@@ -153,11 +154,11 @@ def _origin(attributes: Attributes, names: Sequence[str], units: Sequence[Any]) 
     return [zero and Quantity(-zero.value, VOXELS) for zero in zeros]
 
 
-def _at_level(place: Quantity | None, spacing: Quantity | None, factor: float) -> Quantity | None:
-    """The first centre of a level that is `factor` times as coarse as the one whose first centre is at `place`."""
-    if place is None or place.unit == VOXELS:
-        return Quantity(((place.value if place else 0) + level_shift(factor)) / factor, VOXELS)
-    return spacing and Quantity(place.value + level_shift(factor) * spacing.value / factor, place.unit)
+def _at_level(origin: Quantity | None, spacing: Quantity | None, factor: float) -> Quantity | None:
+    """The first centre of a level that is `factor` times as coarse as the one whose first centre is at `origin`."""
+    if origin is None or origin.unit == VOXELS:
+        return Quantity(((origin.value if origin else 0) + level_shift(factor)) / factor, VOXELS)
+    return spacing and Quantity(origin.value + level_shift(factor) * spacing.value / factor, origin.unit)
 
 
 def _geometry(own: Attributes, inherited: Attributes, level: int) -> tuple[Axes, list[Quantity | None]]:
@@ -215,7 +216,9 @@ def _open_dataset(store: Store, spec: Input) -> Dataset:
         if len(axes) != len(array.shape):
             raise ValueError(f"{len(axes)} axes for {len(array.shape)} dimensions")
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{store.label(first)} has attributes that can't be read ({error!r}). Correct them.") from None
+        raise JobError(
+            f"{store.label(first)} has attributes that can't be read ({error!r}).", "Correct them."
+        ) from None
     notes = []
     if spec.axes is None and any(axis.name == "axis3" for axis in axes):
         notes.append(f"{array.name} doesn't name its axes. The last three are taken as z, y and x: see input.axes.")

@@ -62,7 +62,7 @@ def _marked(match: re.Match[str], is_signed: bool, is_decimal: bool) -> str:
 def with_marked_numbers(stems: Sequence[str], tags: Set[str]) -> list[str]:
     """The names with their signs and decimal points marked, for `MARKED_NUMBER`.
 
-    Numbers in different names are compared if they follow the same one of `tags`, or else by their place from the end.
+    Numbers in different names are paired by the tag that they follow, or else by their position from the end.
     """
     columns = collections.defaultdict(list)
     for index, stem in enumerate(stems):

@@ -15,7 +15,7 @@ import numpy as np
 from haloconv.array_io.files.array import FileArray, unchunked_shape
 from haloconv.array_io.files.sharing import shared
 from haloconv.axes.axis import named_axes
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv.base.extras import require
 from haloconv.inputs.conventions import cf
 from haloconv.inputs.conventions.cf import choose_variable

@@ -57,8 +57,10 @@ def _read_coordinate(path: str, member: str) -> Array:
 def _coordinate(path: str, datasets: Mapping[str, Any], variable: str, name: str) -> Coordinate | None:
     """As in CF, a name is looked for in the variable's group and then in those that enclose it."""
     groups = variable.split("/")[:-1]
-    places = (posixpath.normpath(posixpath.join("/", *groups[:depth], name)) for depth in range(len(groups), -1, -1))
-    dataset = next((datasets[place[1:]] for place in places if place[1:] in datasets), None)
+    candidates = (
+        posixpath.normpath(posixpath.join("/", *groups[:depth], name)) for depth in range(len(groups), -1, -1)
+    )
+    dataset = next((datasets[candidate[1:]] for candidate in candidates if candidate[1:] in datasets), None)
     if dataset is None or dataset.shape is None or dataset.external or dataset.is_virtual:
         return None
     if dataset.dtype.kind not in "biufSO" or np.bytes_(dataset.attrs.get("NAME", b"")).startswith(_BARE_DIMENSION):

@@ -11,6 +11,7 @@ import os
 from typing import BinaryIO, NamedTuple
 
 from haloconv.base import limits
+from haloconv_workers.core.errors import JobError
 
 _TYPE_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 4, 6: 8, 7: 1, 8: 2, 9: 4, 10: 8, 11: 8}
 _DIMENSIONS_TAG = 10
@@ -114,13 +115,13 @@ def _end_of_values(file: BinaryIO) -> int:
 
 
 def check_header(path: str) -> None:
-    """Raise ValueError if a classic netCDF file has a damaged header, or is shorter than that says."""
+    """Raise JobError if a classic netCDF file has a damaged header, or is shorter than that says."""
     try:
         with open(path, "rb") as file:
             is_whole = _end_of_values(file) <= os.path.getsize(path)
     except EOFError:
         is_whole = False
     except ValueError as error:
-        raise ValueError(f"{path} has no valid netCDF header: {error}. Check what wrote it.") from None
+        raise JobError(f"{path} has no valid netCDF header: {error}.", "Check what wrote it.") from None
     if not is_whole:
-        raise ValueError(f"{path} is cut short. Copy it again.")
+        raise JobError(f"{path} is cut short.", "Copy it again.")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from haloconv.axes.axis import Axis
-from haloconv.axes.units import format_bytes
 from haloconv.base import limits, patterns
+from haloconv.base.amounts import format_bytes
 from haloconv.base.extras import require
 from haloconv.inputs.conventions.origins import origin_entry, position
 from haloconv.inputs.conventions.scales import voxel_size
@@ -19,6 +19,7 @@ from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.model.description import Description
 from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.steps.unpack import Unpack
 
 _NAMES = ("x", "y", "z", "t", "c", "axis5", "axis6")
@@ -60,9 +61,9 @@ def _check_extensions(nibabel: Any, path: str) -> None:
     try:
         kind.from_fileobj(io.BytesIO(start), check=False)
     except nibabel.spatialimages.HeaderDataError:
-        raise ValueError(
-            f"{path} has header extensions that are damaged, or over the limit of {format_bytes(limits.HEADER_BYTES)}. "
-            "Check what wrote it."
+        raise JobError(
+            f"{path} has header extensions that are damaged, or over the limit of {format_bytes(limits.HEADER_BYTES)}.",
+            "Check what wrote it.",
         ) from None
 
 
@@ -72,9 +73,9 @@ def _open_dataset(spec: Input) -> Dataset:
     try:
         file = nibabel.load(spec.path, mmap=False)
     except nibabel.filebasedimages.ImageFileError as error:
-        raise ValueError(f"{spec.path} can't be read ({error}). End its name in .nii or .nii.gz.") from None
+        raise JobError(f"{spec.path} can't be read ({error}).", "End its name in .nii or .nii.gz.") from None
     if not isinstance(file, nibabel.Nifti1Pair):
-        raise ValueError(f"{spec.path} is a {type(file).__name__}, whose values lie on no grid. Choose a volume.")
+        raise JobError(f"{spec.path} is a {type(file).__name__}, whose values lie on no grid.", "Choose a volume.")
     stored = file.dataobj
     # A vector at each voxel has the shape x, y, z, 1, n.
     kept = [(axis, n) for i, (axis, n) in enumerate(zip(_axes(file.header), stored.shape)) if i < 3 or n > 1]

@@ -12,6 +12,7 @@ from haloconv.array_io.files import bzipped, gzipped
 from haloconv.array_io.files.array import FileArray, RawArray
 from haloconv.base.regular_files import open_regular
 from haloconv.stores.inflating import GREATEST_RATIO, GZIP_MAGIC
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape
 
@@ -42,9 +43,9 @@ def greatest_content_bytes(path: str) -> int:
 
 
 def raw_values(path: str, kind: str, shape: Shape, dtype: DType, offset: int, member: object = None) -> FileArray:
-    """`offset` is where the values start, once the file is inflated. Raises ValueError."""
+    """`offset` is where the values start, once the file is inflated. Raises JobError."""
     if min(shape, default=0) < 0 or offset < 0:
-        raise ValueError(f"{path} has a negative size in its header. Check what wrote it.")
+        raise JobError(f"{path} has a negative size in its header.", "Check what wrote it.")
     compression = _compression(path)
     if compression == "bzip2":
         return bzipped.BzippedArray.at(path, member, kind, shape, dtype, offset)

@@ -22,6 +22,7 @@ from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.remote import Remote
 from haloconv.stores.store import Store
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape
 
 _SCALE_KEYS = ("size", "encoding", "resolution", "sharding", "compressed_segmentation_block_size")
@@ -29,7 +30,7 @@ _LOOKED_AT = 16
 
 
 def _decoder_spec(store: Store, info: dict[str, Any], scale: dict[str, Any]) -> dict[str, Any]:
-    """Raises ValueError for what tensorstore can't read."""
+    """Raises JobError for what tensorstore can't read."""
     own = {key: scale[key] for key in _SCALE_KEYS if scale.get(key) is not None}
     own["key"] = store.inside(scale["key"], "info")
     own["encoding"] = scale["encoding"]
@@ -54,9 +55,9 @@ def _array(store: Store, spec: Input, decoder: dict[str, Any], channels: Shape) 
         return ShardedPrecomputed(store.name, shape, dtype, chunks, 0, store, decoder, f"{Path(store.name).as_uri()}/")
     if isinstance(store, Remote) and store.is_web and not spec.storage_options and spec.path == store.name:
         return ShardedPrecomputed(store.name, shape, dtype, chunks, 0, store, decoder, f"{store.name}/")
-    raise ValueError(
-        f"{store.name} is sharded, and such a volume is read only from a folder or a public web server. Give its "
-        "https:// address, or copy it to a disk."
+    raise JobError(
+        f"{store.name} is sharded, and such a volume is read only from a folder or a public web server.",
+        "Give its https:// address, or copy it to a disk.",
     )
 
 
@@ -72,18 +73,20 @@ def _origin(scale: dict[str, Any], full: dict[str, Any]) -> list[Quantity]:
 def _open_dataset(store: Store, spec: Input) -> Dataset:
     info = store.read_json("info")
     if info.get("type") == "segmentation":
-        raise ValueError(f"{store.name} is a segmentation, which filtering would ruin. Choose the image itself.")
+        raise JobError(f"{store.name} is a segmentation, which filtering would ruin.", "Choose the image itself.")
     try:
         channels = (info["num_channels"],) if info["num_channels"] > 1 else ()
         shapes = [channels + tuple(reversed(scale["size"])) for scale in info["scales"]]
     except (LookupError, TypeError) as error:
-        raise ValueError(f"{store.label('info')} doesn't describe a volume ({error!r}). Correct it.") from None
+        raise JobError(f"{store.label('info')} doesn't describe a volume ({error!r}).", "Correct it.") from None
     scale = info["scales"][choose_level(store.name, shapes, spec)]
     try:
         decoder = _decoder_spec(store, info, scale)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         cause = str(error).partition(" [")[0]
-        raise ValueError(f"{store.name} can't be read ({cause}). Save it with the encoding raw, jpeg or png.") from None
+        raise JobError(
+            f"{store.name} can't be read ({cause}).", "Save it with the encoding raw, jpeg or png."
+        ) from None
     sizes = [voxel_size(size, "nm") for size in reversed(scale["resolution"])]
     axes = (Axis.named("c"),) * len(channels) + tuple(Axis(name, spacing=size) for name, size in zip("zyx", sizes))
     description = Description(extras=origin_entry([*[None] * len(channels), *_origin(scale, info["scales"][0])]))

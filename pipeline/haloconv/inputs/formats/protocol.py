@@ -18,7 +18,7 @@ class InputFormat(NamedTuple):
     Content counts for more, since names mislead.
     """
     open: Callable[[Input], Dataset]
-    """Raises ValueError or OSError."""
+    """Raises JobError or OSError."""
 
 
 class StoreFormat(NamedTuple):
@@ -27,4 +27,4 @@ class StoreFormat(NamedTuple):
     name: str
     recognises: Callable[[Store], bool]
     open: Callable[[Store, Input], Dataset]
-    """Raises ValueError or OSError."""
+    """Raises JobError or OSError."""

@@ -11,13 +11,14 @@ from haloconv.array_io.python.array import PythonArray, source_paths
 from haloconv.array_io.python.parcel import UUID
 from haloconv.array_io.python.sources import find_sources
 from haloconv.axes.axis import named_axes
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv.base.python_arrays import library_of
 from haloconv.inputs.conventions import labelled
 from haloconv.inputs.conventions.cf_axes import plain_attributes
 from haloconv.inputs.conventions.packing import with_packing
 from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
+from haloconv_workers.core.errors import JobError
 
 _NOTED_REPETITION = 30
 """Halos from `map_overlap` stay below this."""
@@ -72,7 +73,7 @@ def _image(x: Any, spec: Input) -> Image:
     if library_of(x) == "xarray" and hasattr(x, "data_vars"):
         return _from_dataset(x, spec)
     if not hasattr(x, "dtype"):
-        raise ValueError(f"{spec.path} is a group in a store that has no path. Give one of its arrays.")
+        raise JobError(f"{spec.path} is a group in a store that has no path.", "Give one of its arrays.")
     if library_of(x) == "xarray" and hasattr(x, "coords"):
         return _labelled(spec.path, x, spec)
     if library_of(x) == "zarr":
@@ -95,7 +96,7 @@ def _notes(array: PythonArray, x: Any) -> Iterator[str]:
 
 
 def open_array(spec: Input) -> Dataset:
-    """Raises ValueError."""
+    """Raises JobError."""
     x = spec.array.values
     image = _image(x, spec)
     assert isinstance(image.array, PythonArray)

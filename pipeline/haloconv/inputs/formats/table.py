@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from haloconv.array_io.files.sharing import parsed_once
 from haloconv.array_io.zarr.nodes import read_node
 from haloconv.axes.doubtful_sizes import with_placeholders_marked
-from haloconv.axes.units import format_shape
 from haloconv.base import limits
+from haloconv.base.amounts import format_shape
 from haloconv.base.regular_files import check_regular, open_regular
 from haloconv.inputs.formats import (
     bigdataviewer,
@@ -33,7 +33,7 @@ from haloconv.inputs.model.image import Dataset
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store
-from haloconv_workers.core.errors import HaloconvError
+from haloconv_workers.core.errors import HaloconvError, JobError
 
 FORMATS = (
     tiff.TIFF,
@@ -72,7 +72,7 @@ def _reporting_damage(path: str) -> Iterator[None]:
     except (HaloconvError, ValueError, PermissionError):
         raise
     except Exception as error:
-        raise ValueError(f"{path} is damaged or cut short ({error!r}). Copy it again.") from error
+        raise JobError(f"{path} is damaged or cut short ({error!r}).", "Copy it again.") from error
 
 
 def _with_placeholders_marked(dataset: Dataset) -> Dataset:
@@ -81,28 +81,29 @@ def _with_placeholders_marked(dataset: Dataset) -> Dataset:
 
 
 def open_file(spec: Input) -> Dataset:
-    """Raises ValueError or OSError."""
+    """Raises JobError or OSError."""
     found = parsed_once(("format", spec.path), lambda: file_format(spec.path))
     if found is None:
-        raise ValueError(f"{spec.path} is not Zarr, a zipped Zarr, or one of {NAMES}. Convert it to one of them.")
+        raise JobError(f"{spec.path} is not Zarr, a zipped Zarr, or one of {NAMES}.", "Convert it to one of them.")
     with _reporting_damage(spec.path):
         return _with_placeholders_marked(found.open(spec))
 
 
 def _with_checked_chunks(dataset: Dataset) -> Dataset:
-    """Raises ValueError if metadata claims chunks or shards that are larger than any array can be."""
+    """Raises JobError if metadata claims chunks or shards that are larger than any array can be."""
     for image in dataset.images:
         objects = image.array.objects
         if max(objects, default=0) > limits.AXIS_LENGTH or math.prod(objects) > limits.VOXELS:
-            raise ValueError(
+            raise JobError(
                 f"{image.array.name} has chunks or shards of {format_shape(objects)}, over the limit of 2^40 voxels "
-                "along an axis and 2^60 in all. Check its metadata."
+                "along an axis and 2^60 in all.",
+                "Check its metadata.",
             )
     return dataset
 
 
 def open_in_store(store: Store, spec: Input) -> Dataset:
-    """Raises ValueError or OSError. The Zarr reader explains a path that holds nothing known."""
+    """Raises JobError or OSError. The Zarr reader explains a path that holds nothing known."""
     if isinstance(store, Folder):
         check_regular(store.name)
     others = () if read_node(store) else STORE_FORMATS

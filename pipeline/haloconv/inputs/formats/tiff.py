@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from haloconv.array_io.files.sharing import parsed_once, shared
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv.base.regular_files import open_regular
 from haloconv.inputs.formats import geotiff, lerc, tiff_positions, tiff_sets, tiff_values
 from haloconv.inputs.formats.protocol import InputFormat
@@ -17,6 +17,7 @@ from haloconv.inputs.formats.tiff_sets import OmeFiles
 from haloconv.inputs.model.description import Description
 from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.steps.unpack import Unpack
 
 TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -37,7 +38,7 @@ def _was_appended(file: Any) -> bool:
 def _check_length(path: str, file: Any, series: Any) -> None:
     promised = (file.imagej_metadata or {}).get("images", 0) if file.is_imagej else 0
     if promised * series.keyframe.size > series.size and series.kind not in ("imagej", "ome", "mmstack"):
-        raise ValueError(f"{path} is cut short: it should hold {promised} planes. Copy it again.")
+        raise JobError(f"{path} is cut short: it should hold {promised} planes.", "Copy it again.")
 
 
 def _set_notes(path: str, ome: OmeFiles) -> list[str]:

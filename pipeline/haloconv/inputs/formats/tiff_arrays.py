@@ -14,10 +14,11 @@ import numpy as np
 
 from haloconv.array_io.files.array import FileArray, RawArray
 from haloconv.array_io.files.sharing import shared
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
 from haloconv.inputs.formats import lerc
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
@@ -57,9 +58,10 @@ def chunk_shape(page: Any, shape: Shape) -> Shape:
     segment = _segment_shape(page)
     by_axis = {axis: min(segment[i], shape[axis]) for i, axis in _page_axes(page, shape).items()}
     if math.prod(segment) - math.prod(by_axis.values()) > _MOST_PADDING:
-        raise ValueError(
+        raise JobError(
             f"{page.parent.filehandle.path} has tiles of {format_shape(segment[1:4])}, absurdly large for pages of "
-            f"{format_shape(page.shape)}. Check what wrote it."
+            f"{format_shape(page.shape)}.",
+            "Check what wrote it.",
         )
     return tuple(by_axis.get(axis, 1) for axis in range(len(shape)))
 
@@ -153,7 +155,7 @@ def check_readable(array: FileArray) -> None:
 
 
 def _unreadable(path: str, cause: object) -> ValueError:
-    return ValueError(f"{path} can't be read: {cause}. Install the tiff extra, or save the image again.")
+    return JobError(f"{path} can't be read: {cause}.", "Install the tiff extra, or save the image again.")
 
 
 def series_array(path: str, file: Any, series: Any, member: list[Any], fill: float) -> FileArray:

@@ -15,8 +15,8 @@ from haloconv.array_io.files.array import FileArray, unchunked_shape
 from haloconv.array_io.files.stack import FileStack
 from haloconv.array_io.sampling import spread
 from haloconv.axes.axis import Axis
-from haloconv.axes.units import format_shape
 from haloconv.base import limits, patterns
+from haloconv.base.amounts import format_shape
 from haloconv.base.version import Correction
 from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.conventions.scales import CHANNEL_NAME
@@ -29,6 +29,7 @@ from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store
+from haloconv_workers.core.errors import JobError, cause_of
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, round_up
 from haloconv_workers.steps.unpack import Unpack
@@ -114,13 +115,13 @@ def _files(path: str) -> list[str]:
         matches = [os.path.join(path, name) for name in sorted(os.listdir(path), key=patterns.natural_key)]
     files = [match for match in matches if _is_tiff(os.path.basename(match))]
     if not files:
-        raise ValueError(
-            f"{path} matches no TIFF file, and only those are stacked. Give one path, or {_EACH}. To filter across "
-            "the files, as along time, join them into one first, as cdo mergetime or ncrcat do, or give "
-            "xarray.open_mfdataset's array as the input from Python."
+        raise JobError(
+            f"{path} matches no TIFF file, and only those are stacked.",
+            f"Give one path, or {_EACH}. To filter across the files, as along time, join them into one first, as cdo "
+            "mergetime or ncrcat do, or give xarray.open_mfdataset's array as the input from Python.",
         )
     if len(files) > limits.PLANES:
-        raise ValueError(f"{path} has {len(files):,} files, over the limit of {limits.PLANES:,}. Match fewer.")
+        raise JobError(f"{path} has {len(files):,} files, over the limit of {limits.PLANES:,}.", "Match fewer.")
     return files
 
 
@@ -129,18 +130,17 @@ def _opening(path: str, whole: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        cause = str(error).removeprefix(f"{path} ").partition(". ")[0].rstrip(".")
-        raise ValueError(
-            f"{path} can't be stacked with the other files of {whole}: {cause}. Restore it, leave it out with a "
-            f"pattern, or {_EACH}."
+        raise JobError(
+            f"{path} can't be stacked with the other files of {whole}: {cause_of(error)}",
+            f"Restore it, leave it out with a pattern, or {_EACH}.",
         ) from error
 
 
 def _check_alike(array: FileStack, first: Plane) -> None:
     """Opens some of the files. An odd one is most likely the smallest or the largest."""
-    sizes = [os.path.getsize(path) for path, _ in array.places]
+    sizes = [os.path.getsize(path) for path, _ in array.locations]
     for number in {*spread(len(sizes), _CHECKED_FILES), sizes.index(min(sizes)), sizes.index(max(sizes))}:
-        path = array.places[number][0]
+        path = array.locations[number][0]
         with _opening(path, array.name):
             dataclasses.replace(first, name=path).stored()
 
@@ -153,14 +153,14 @@ def _names_of(tokens: Sequence[Token], image: Image) -> list[str]:
 
 
 def _check_gaps(tokens: Sequence[Token], axis_names: Sequence[str], example: str, spec: Input) -> list[str]:
-    """Raise ValueError for a gap in the files' numbers. If the job accepts gaps, return a warning for each."""
+    """Raise JobError for a gap in the files' numbers. If the job accepts gaps, return a warning for each."""
     warnings = []
     for token, name in zip(tokens, axis_names):
         is_channel = name == "file" or Axis.named(name).kind == "channel" or token.meaning == "position"
         if gap := file_names.first_gap(token, is_channel):
             problem = f"The numbers along {name} in names like {example} jump from {gap[0]} to {gap[1]}"
             if spec.missing_files == "error":
-                raise ValueError(f"{problem}. Restore the missing files, or {_SKIP}.")
+                raise JobError(f"{problem}.", f"Restore the missing files, or {_SKIP}.")
             warnings.append(f"{problem}. The files are stacked without the gap.")
     return warnings
 
@@ -176,18 +176,17 @@ def _arrange(names: Sequence[str], image: Image, spec: Input) -> tuple[list[Toke
     try:
         tokens, order = file_names.arrange(names)
         if spec.axes is None and len(set(_names_of(tokens, image))) < len(tokens):
-            raise ValueError(
-                f"{len(tokens)} parts vary in names like {names[0]}, and it is unclear what they count. Name all "
-                f"{len(tokens) + len(own)} axes in input.axes, in the order of those parts"
+            raise JobError(
+                f"{len(tokens)} parts vary in names like {names[0]}, and it is unclear what they count.",
+                f"Name all {len(tokens) + len(own)} axes in input.axes, in the order of those parts.",
             )
-    except ValueError as error:
+    except JobError as error:
+        cause = f"{spec.path}: {error.cause}"
         if not wants_one_axis:
-            raise ValueError(
-                f"{spec.path}: {error}. Or give input.axes {len(own) + 1} names to stack all the files in natural "
-                f"order, or {_EACH}."
-            ) from None
+            stack_all = f"give input.axes {len(own) + 1} names to stack all the files in natural order"
+            raise JobError(cause, f"{error.remedy} Or {stack_all}, or {_EACH}.") from None
         if isinstance(error, MissingFileError) and spec.missing_files == "error":
-            raise ValueError(f"{spec.path}: {error}. Or {_SKIP}.") from None
+            raise JobError(cause, f"{error.remedy} Or {_SKIP}.") from None
         return *in_natural_order, []
     is_each_named = spec.axes is not None and len(spec.axes) == len(own) + len(tokens)
     axis_names = spec.axes if spec.axes and is_each_named else _names_of(tokens, image)
@@ -208,8 +207,10 @@ def _notes(token: Token, axis: Axis, example: str, spec: Input) -> Iterator[str]
         )
 
 
-def _moved(place: Georeference | None, new_axes: int) -> Georeference | None:
-    return place and place._replace(row_axis=place.row_axis + new_axes, column_axis=place.column_axis + new_axes)
+def _moved(georeference: Georeference | None, new_axes: int) -> Georeference | None:
+    return georeference and georeference._replace(
+        row_axis=georeference.row_axis + new_axes, column_axis=georeference.column_axis + new_axes
+    )
 
 
 def _stacked_extras(image: Image, new_axes: Sequence[Axis]) -> dict[str, Any]:
@@ -223,7 +224,7 @@ def _stacked_extras(image: Image, new_axes: Sequence[Axis]) -> dict[str, Any]:
 
 
 def open_planes(spec: Input) -> Dataset:
-    """Raises ValueError or OSError."""
+    """Raises JobError or OSError."""
     files = _files(spec.path)
     with _opening(files[0], spec.path):
         dataset = tiff.TIFF.open(spec.model_copy(update={"path": files[0]}))
@@ -232,7 +233,7 @@ def open_planes(spec: Input) -> Dataset:
     if set(files) <= set(image.array.paths()):
         return dataclasses.replace(dataset, root=spec.path)
     if not isinstance(image.array, FileArray) or len(image.array.paths()) > 1:
-        raise ValueError(f"{spec.path} holds more than the OME-TIFF {files[0]}. Give the path of one file of it.")
+        raise JobError(f"{spec.path} holds more than the OME-TIFF {files[0]}.", "Give the path of one file of it.")
 
     folder = os.path.commonpath(files)
     names = [path[len(folder) :].lstrip(os.sep) for path in files]

@@ -20,7 +20,7 @@ STAGE_POSITIONS = "stage positions"
 
 _MISREAD_RESOLUTION = Correction("0.3.0", "a resolution in pixels per centimetre was read in ImageJ's unit")
 _STAGE_JITTER = 0.5
-"""How many voxels a plane may lie from its place on the grid, since a stage reports where it really stopped."""
+"""How many voxels a plane may lie from its position on the grid, since a stage reports where it really stopped."""
 
 
 def _stage_start(planes: list[Any], letter: str, size: Quantity | None) -> Quantity | None:
@@ -29,8 +29,8 @@ def _stage_start(planes: list[Any], letter: str, size: Quantity | None) -> Quant
     for plane in planes:
         if (value := plane.get(f"Position{letter}")) is None:
             continue
-        place = position(value, plane.get(f"Position{letter}Unit", "reference frame"))
-        if not place or not size or (voxels := place.in_units_of(size)) is None:
+        stated = position(value, plane.get(f"Position{letter}Unit", "reference frame"))
+        if not stated or not size or (voxels := stated.in_units_of(size)) is None:
             if float(value):
                 raise ValueError("the position can't be measured in voxels")
             continue

@@ -1,4 +1,4 @@
-"""An image that lies in several TIFF files: multi-file OME-TIFF, and Micro-Manager's stacks. Raises ValueError."""
+"""An image that lies in several TIFF files: multi-file OME-TIFF, and Micro-Manager's stacks. Raises JobError."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from haloconv.array_io.files.stack import FileStack
 from haloconv.base import limits
 from haloconv.inputs.formats.tiff_arrays import TiffPageArray, check_readable, chunk_shape, encoding_of, open_tiff
 from haloconv.inputs.formats.xml_root import root_name
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import round_up
 
 
@@ -25,7 +26,7 @@ def is_companion(path: str) -> bool:
 def _beside(path: str, name: str) -> str:
     """Metadata may name other files, but only within its own folder."""
     if os.path.isabs(name) or os.pardir in os.path.normpath(name).split(os.sep):
-        raise ValueError(f"{path} names {name}, which lies outside its folder. Move it there, and correct the name.")
+        raise JobError(f"{path} names {name}, which lies outside its folder.", "Move it there, and correct the name.")
     return os.path.normpath(os.path.join(os.path.dirname(path), name))
 
 
@@ -48,7 +49,7 @@ def first_file(companion: str) -> str:
     """The first TIFF file that OME-XML names."""
     names = [uuid.get("FileName") for uuid in _parsed(_xml_in(companion)).iterfind(".//{*}TiffData/{*}UUID")]
     if not names or not names[0]:
-        raise ValueError(f"{companion} is OME-XML that names no TIFF file. Save the image as OME-TIFF.")
+        raise JobError(f"{companion} is OME-XML that names no TIFF file.", "Save the image as OME-TIFF.")
     return _beside(companion, names[0])
 
 
@@ -66,9 +67,9 @@ def _check_plane_counts(path: str, root: Any, page_values: int) -> None:
     # tifffile also divides an image's values among pages, whatever size the XML gives a plane.
     in_pages = math.prod(_count(images[0], f"Size{axis}") for axis in "XYZCT") // max(1, page_values) if images else 0
     if max(in_images, in_runs, in_pages) > limits.OME_PLANES:
-        raise ValueError(
-            f"{path} has OME-XML that claims more than {limits.OME_PLANES:,} planes. Correct the sizes "
-            "of its Pixels, and their PlaneCount."
+        raise JobError(
+            f"{path} has OME-XML that claims more than {limits.OME_PLANES:,} planes.",
+            "Correct the sizes of its Pixels, and their PlaneCount.",
         )
 
 
@@ -141,10 +142,10 @@ def lies_in(series: Any, file: Any) -> bool:
 def stacked_pages(path: str, series: Any, missing: list[str]) -> FileStack:
     pages = list(series)
     if absent := sum(page is None or not page.offset for page in pages):
-        cause = (
-            f"{missing[0]} is missing. Put it there" if missing else "a file is missing or cut short. Copy them again"
-        )
-        raise ValueError(f"{path} lacks {absent:,} of its {len(pages):,} planes: {cause}.")
+        lack = f"{path} lacks {absent:,} of its {len(pages):,} planes"
+        if missing:
+            raise JobError(f"{lack}: {missing[0]} is missing.", "Put it there.")
+        raise JobError(f"{lack}: a file is missing or cut short.", "Copy them again.")
     keyframe = series.keyframe
     shape = tuple(keyframe.shape)
     dtype = series.dtype.newbyteorder("=")
@@ -154,7 +155,7 @@ def stacked_pages(path: str, series: Any, missing: list[str]) -> FileStack:
         chunks = (min(shape[0], round_up(unchunked_shape(shape, dtype.itemsize)[0], chunks[0])), *chunks[1:])
     samples = {page.parent: page for page in pages}
     paths = {parent: _as_named(page, path) for parent, page in samples.items()}
-    places = [(paths[page.parent], page.offset) for page in pages]
-    first = TiffPageArray(places[0][0], shape, dtype, chunks, 0, places[0][1], encoding_of(keyframe))
+    locations = [(paths[page.parent], page.offset) for page in pages]
+    first = TiffPageArray(locations[0][0], shape, dtype, chunks, 0, locations[0][1], encoding_of(keyframe))
     check_readable(first)
-    return FileStack.of(path, tuple(series.shape[: -len(shape)]), first, places)
+    return FileStack.of(path, tuple(series.shape[: -len(shape)]), first, locations)

@@ -15,6 +15,7 @@ from haloconv.array_io.files.array import FileArray
 from haloconv.axes.axis import Axis
 from haloconv.inputs.model.image import Image
 from haloconv.settings.input import Input
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 from haloconv_workers.steps.unpack import Unpack, storable
@@ -61,7 +62,7 @@ def _is_ramp(palette: Array) -> bool:
 def _in_colours(image: Image, palette: Array, holes: list[float]) -> Image:
     array = image.array
     if not isinstance(array, FileArray):
-        raise ValueError(f"{array.name} lies in several files, whose palettes aren't read. Leave input.palette out.")
+        raise JobError(f"{array.name} lies in several files, whose palettes aren't read.", "Leave input.palette out.")
     # TIFF keeps colours in 16 bits, but nearly all were made in 8.
     if palette.max() < 256:
         palette = palette.astype(np.uint8)
@@ -114,9 +115,10 @@ def with_calibration(image: Image, file: Any) -> Noted:
     if notes.get("cf", _NO_FUNCTION) == _NO_FUNCTION or image.array.dtype.kind != "u":
         return image, ()
     if notes["cf"] != _STRAIGHT_LINE:
-        raise ValueError(
-            f"{image.array.name} has an ImageJ calibration that is not a straight line. In ImageJ, choose Image > Type "
-            "> 32-bit to filter the calibrated values, or Analyze > Calibrate > None for the stored ones, and save it."
+        raise JobError(
+            f"{image.array.name} has an ImageJ calibration that is not a straight line.",
+            "In ImageJ, choose Image > Type > 32-bit to filter the calibrated values, or Analyze > Calibrate > None "
+            "for the stored ones, and save it.",
         )
     unpack = dataclasses.replace(image.unpack, scale=float(notes.get("c1", 1)), offset=float(notes.get("c0", 0)))
     return dataclasses.replace(image, unpack=unpack), ()

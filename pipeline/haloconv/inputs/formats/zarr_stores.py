@@ -1,4 +1,4 @@
-"""Finds the image in a Zarr store. Raises ValueError."""
+"""Finds the image in a Zarr store. Raises JobError."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from haloconv.array_io.zarr.nodes import Node, children, read_node
 from haloconv.axes.axis import named_axes
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv.inputs.conventions import cf, fits_axes, ome, xarray_stores
 from haloconv.inputs.conventions.axis_tags import tagged_axes
 from haloconv.inputs.conventions.cf_axes import with_coordinates
@@ -99,10 +99,11 @@ def _root(store: Store) -> Node:
         return root
     names = store.names()
     if LEDGER in names:
-        raise ValueError(f"{store.name} is an unfinished haloconv output. Run its job to the end first.")
+        raise JobError(f"{store.name} is an unfinished haloconv output.", "Run its job to the end first.")
     inner = [name for name in names if name.endswith(".zarr")]
     hint = f"Did you mean {store.label(inner[0])}?" if inner else "Check the path, which is relative to the job file."
-    raise ValueError(f"{store.name} {'holds no Zarr metadata' if names else 'does not exist, or is empty'}. {hint}")
+    state = "holds no Zarr metadata" if names else "does not exist, or is empty"
+    raise JobError(f"{store.name} {state}.", hint)
 
 
 def open_zarr(store: Store, spec: Input) -> Dataset:
@@ -120,5 +121,5 @@ def open_zarr(store: Store, spec: Input) -> Dataset:
         group = read_node(store, node.key.rpartition("/")[0])
         dataset = _array(store, node, (store, group, node) if group else None, in_group=True)
     elif not (dataset := ome.open_ome(store, node, spec)):
-        raise ValueError(f"{store.label(node.key)} is a group. Choose an array in it.")
+        raise JobError(f"{store.label(node.key)} is a group.", "Choose an array in it.")
     return dataclasses.replace(dataset, root=store.name)

@@ -12,6 +12,7 @@ from haloconv.array_io.array import Reader, StoredArray
 from haloconv.axes.axis import Axes
 from haloconv.base.version import Correction
 from haloconv.inputs.model.description import Description
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.unpack import Unpack
@@ -51,6 +52,9 @@ class View:
             reader(stored, out[part.slices(region)])
 
 
+_SHOWN_CANDIDATES = 40
+
+
 class Placement(NamedTuple):
     """Where an OME-Zarr image's voxels lie: `translation + scale * index`, in each axis's unit."""
 
@@ -66,7 +70,7 @@ class Image:
     axes: Axes
     attributes: dict[str, Any] = field(default_factory=dict)
     key: str = ""
-    """Its place in the output: a plate's field, or an xarray store's variable."""
+    """Its key in the output: a plate's field, or an xarray store's variable."""
     unpack: Unpack = field(default_factory=Unpack)
     placement: Placement | None = None
     levels: tuple[Shape, ...] = ()
@@ -146,24 +150,33 @@ class Dataset:
     """The keys of a job's input that can choose among the images of its kind."""
 
 
-class Ambiguous(ValueError):
+class Ambiguous(JobError):
     """A path holds several images, and the job doesn't say which."""
 
-    def __init__(self, name: str, key: str, candidates: dict[str, str], asked: object = None) -> None:
-        self.key = key
-        self.candidates = candidates
-        listed = [f"  {key}: {choice}  ({what})" for choice, what in itertools.islice(candidates.items(), 40)]
-        more = [f"  and {len(candidates) - 40} more"] if len(candidates) > 40 else []
+    key: str
+    """The job's key that chooses an image."""
+    candidates: dict[str, str]
+    """A description of the image for each value of that key."""
+
+    @classmethod
+    def among(cls, name: str, key: str, candidates: dict[str, str], asked: object) -> Ambiguous:
+        shown = itertools.islice(candidates.items(), _SHOWN_CANDIDATES)
+        lines = [f"  {key}: {choice}  ({what})" for choice, what in shown]
+        if len(candidates) > _SHOWN_CANDIDATES:
+            lines.append(f"  and {len(candidates) - _SHOWN_CANDIDATES} more")
         problem = "holds several images" if asked is None else f'has no {key} "{asked}"'
-        super().__init__("\n".join([f"{name} {problem}. Choose one:", *listed, *more]))
+        error = cls(f"{name} {problem}.", "\n".join(["Choose one:", *lines]))
+        error.key = key
+        error.candidates = candidates
+        return error
 
 
 def choose(name: str, key: str, candidates: dict[str, str], asked: object) -> str:
-    """The candidate that was asked for, or the only one. Raises ValueError."""
+    """The candidate that was asked for, or the only one. Raises JobError."""
     if not candidates:
-        raise ValueError(f"{name} holds no numeric array. Check the path.")
+        raise JobError(f"{name} holds no numeric array.", "Check the path.")
     if asked is None and len(candidates) == 1:
         return next(iter(candidates))
     if asked is None or str(asked) not in candidates:
-        raise Ambiguous(name, key, candidates, asked)
+        raise Ambiguous.among(name, key, candidates, asked)
     return str(asked)

@@ -1,4 +1,4 @@
-"""Finds the indices that a coordinate, a date or a range of them means. Raises ValueError."""
+"""Finds the indices that a coordinate, a date or a range of them means. Raises JobError."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import re
 import numpy as np
 
 from haloconv.axes.axis import even_step
-from haloconv.axes.units import Quantity, split_number
+from haloconv.axes.units import Quantity
+from haloconv.base.amounts import split_number
 from haloconv.inputs.conventions.dates import DATE, Calendar
 from haloconv.inputs.selection.positions import Positions
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
 _TWO_DAYS = re.compile(r"(\d{4}-[\d-]+)?\s*:\s*(\d{4}-[\d-]+)?")
@@ -43,9 +45,9 @@ def _in_own_unit(positions: Positions, text: str, other_end: str = "") -> float:
         return value
     if (converted := Quantity(value, unit).in_units_of(Quantity(1, positions.unit or ""))) is None:
         held = f"are in {positions.unit}" if positions.unit else "have no known unit"
-        raise ValueError(
-            f'"{text}" does not convert: the coordinates of this axis {held}. Numbers without a unit, as in '
-            '"10..20", are taken as they are.'
+        raise JobError(
+            f'"{text}" does not convert: the coordinates of this axis {held}.',
+            'Numbers without a unit, as in "10..20", are taken as they are.',
         )
     return converted
 
@@ -54,7 +56,7 @@ def _dates(values: Array, calendar: Calendar, ends: list[str]) -> Array:
     start = calendar.period(ends[0])[0] if ends[0] else -math.inf
     stop = calendar.period(ends[-1])[1] if ends[-1] else math.inf
     if start >= stop:
-        raise ValueError(f"{ends[0]} is after {ends[-1]}. Give the earlier date first.")
+        raise JobError(f"{ends[0]} is after {ends[-1]}.", "Give the earlier date first.")
     # A time that was rounded down still belongs to the day or the minute that it began.
     is_single = values.dtype.itemsize < 8
     nudged = values.astype(np.float64) + (_rounding(values) if is_single else np.abs(values) * 2.0**-50)
@@ -120,10 +122,10 @@ def indices_at(positions: Positions, text: str) -> list[int]:
     if positions.calendar:
         found = _dates(positions.values, positions.calendar, ends)
     elif any("-" in end and DATE.fullmatch(end) for end in ends):
-        raise ValueError(f'"{text}" is a date, but this axis {_extent(positions)}. Give one of those, or an index.')
+        raise JobError(f'"{text}" is a date, but this axis {_extent(positions)}.', "Give one of those, or an index.")
     else:
         found = _between(positions, *ends) if len(ends) == 2 else _nearest(positions, text)
     if not found.size:
-        raise ValueError(f'nothing lies at "{text}": this axis {_extent(positions)}. Choose among those.')
+        raise JobError(f'nothing lies at "{text}": this axis {_extent(positions)}.', "Choose among those.")
     indices: list[int] = found.tolist()
     return indices

@@ -10,46 +10,46 @@ from collections.abc import Callable, Iterator
 from haloconv.array_io.array import StoredArray
 from haloconv.axes import per_axis
 from haloconv.axes.axis import Axes, Axis, find_axis, sure_where_single
-from haloconv.axes.units import format_shape
 from haloconv.base import limits
+from haloconv.base.amounts import format_shape
 from haloconv.inputs.conventions.cf_axes import with_scale_checked
 from haloconv.inputs.model.image import Dataset, Image
 from haloconv.inputs.selection.regridding import follow_selection
 from haloconv.inputs.selection.select import selected_indices
 from haloconv.settings.input import Input
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.steps.unpack import storable
 
 Where = Callable[[str], str]
 
 
 @contextlib.contextmanager
-def blaming(place: str, name: str = "") -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise JobError(
-            f"{place}: can't read {name}: {error.strerror or error}. Check the path and its access."
-        ) from error
-    except ValueError as error:
-        raise JobError(f"{place}: {error}") from error
+def reading(where: str, name: str) -> Iterator[None]:
+    """Locate the faults in opening the input `name`, and turn an OSError into one."""
+    with located(where):
+        try:
+            yield
+        except OSError as error:
+            cause = f"can't read {name}: {error.strerror or error}."
+            raise JobError(cause, "Check the path and its access.") from error
 
 
 def _check_shape(array: StoredArray) -> None:
     shape = array.shape
     if len(shape) > limits.AXES or max(shape) > limits.AXIS_LENGTH or math.prod(shape) > limits.VOXELS:
-        raise ValueError(
+        raise JobError(
             f"{array.name} is {format_shape(shape)}, over the limit of {limits.AXES} axes, 2^40 voxels along one and "
-            "2^60 in all. Check its metadata."
+            "2^60 in all.",
+            "Check its metadata.",
         )
 
 
 def _check_channels(array: StoredArray, axes: Axes) -> None:
     for axis, length in zip(axes, array.shape):
         if axis.kind == "channel" and length > limits.CHANNELS:
-            raise ValueError(
-                f"{array.name} has {length:,} channels, over the limit of {limits.CHANNELS:,}. If {axis.name} is not "
-                "a channel axis, give it another name in input.axes."
+            raise JobError(
+                f"{array.name} has {length:,} channels, over the limit of {limits.CHANNELS:,}.",
+                f"If {axis.name} is not a channel axis, give it another name in input.axes.",
             )
 
 
@@ -57,39 +57,39 @@ def _customised(image: Image, spec: Input, where: Where) -> Image:
     axes = image.axes
     array = image.array
     unpack = image.unpack
-    with blaming(where("input")):
+    with located(where("input")):
         if not array.shape or 0 in array.shape:
-            raise ValueError(f"{array.name} has the shape {list(array.shape)}, so there is nothing to filter.")
+            raise JobError(f"{array.name} has the shape {list(array.shape)}, so there is nothing to filter.")
         _check_shape(array)
-    with blaming(where("input.axes")):
+    with located(where("input.axes")):
         if spec.axes is not None:
             if not len(spec.axes) == len(set(spec.axes)) == len(axes):
-                raise ValueError(f"{array.name} has {len(axes)} dimensions. Give that many different names.")
+                raise JobError(f"{array.name} has {len(axes)} dimensions.", "Give that many different names.")
             axes = tuple(map(Axis.renamed, axes, spec.axes))
     sizes = {}
-    with blaming(where("input.voxel_size")):
+    with located(where("input.voxel_size")):
         if spec.voxel_size is not None:
             chosen = per_axis.axes_of_sizes(axes, spec.voxel_size, None)
             sizes = dict(zip(chosen, per_axis.line_up(axes, chosen, spec.voxel_size, None)))
             axes = tuple(axis.with_voxel_size(sizes[i]) if i in sizes else axis for i, axis in enumerate(axes))
-    with blaming(where("input.nodata")):
+    with located(where("input.nodata")):
         if spec.nodata == "none":
             unpack = dataclasses.replace(unpack, nodata=(), valid=None)
         elif spec.nodata is not None and spec.nodata == spec.nodata:
             if (value := storable(spec.nodata, array.dtype)) is None:
-                raise ValueError(
-                    f"{array.name} holds {array.dtype}, which can't be {spec.nodata:g}. Give a stored value."
+                raise JobError(
+                    f"{array.name} holds {array.dtype}, which can't be {spec.nodata:g}.", "Give a stored value."
                 )
             unpack = dataclasses.replace(unpack, nodata=tuple(dict.fromkeys((*unpack.nodata, value))))
     image = dataclasses.replace(image, axes=axes, unpack=unpack)
     selected = {}
     for key, selection in spec.select.items():
-        with blaming(where(f"input.select.{key}")):
+        with reading(where(f"input.select.{key}"), array.name):
             axis = find_axis(axes, key)
             if axis in selected:
-                raise ValueError("this axis is selected twice. Keep one.")
+                raise JobError("this axis is selected twice.", "Keep one.")
             selected[axis] = selected_indices(image, axis, selection)
-    with blaming(where("input")):
+    with located(where("input")):
         _check_channels(array, axes)
     image = dataclasses.replace(image, selected=selected)
     indices = list(map(image.indices, range(len(axes))))

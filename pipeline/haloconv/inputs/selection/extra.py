@@ -14,8 +14,9 @@ from haloconv.axes.matching import aligned, check_coordinates, match_axes
 from haloconv.base.version import Correction
 from haloconv.inputs.conventions.packing import decoded
 from haloconv.inputs.model.image import Dataset, Image, View
-from haloconv.inputs.selection.same_grid import Grid, check_same_place
+from haloconv.inputs.selection.same_grid import Grid, check_same_location
 from haloconv.settings.input import Input
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 
@@ -67,13 +68,13 @@ def _check_grid(image: Image, extra: Image, matched: Sequence[int | None]) -> No
             if own is not None and other is not None:
                 check_coordinates(label(image.axes, axis), own, other[np.array(indices[position])], _BY_INDEX)
     whole = Grid(image.description, list(map(range, image.array.shape)))
-    check_same_place(whole, Grid(extra.description, indices), matched, _BY_INDEX)
+    check_same_location(whole, Grid(extra.description, indices), matched, _BY_INDEX)
 
 
 def match_extra(image: Image, extra: Dataset, spec: Input) -> ExtraInput:
-    """The extra input's own selection comes first, and the image's is applied to that. Raises ValueError."""
+    """The extra input's own selection comes first, and the image's is applied to that. Raises JobError."""
     if len(extra.images) > 1:
-        raise ValueError(f"{extra.root} has {len(extra.images)} images. Give the path of one.")
+        raise JobError(f"{extra.root} has {len(extra.images)} images.", "Give the path of one.")
     own = extra.images[0]
     indices = list(map(own.indices, range(len(own.axes))))
     matched = match_axes(image.axes, image.array.shape, own.axes, tuple(map(len, indices)))

@@ -14,6 +14,7 @@ from haloconv.inputs.conventions.georeferencing import crs_unit
 from haloconv.inputs.conventions.packing import decoded
 from haloconv.inputs.model.description import Coordinate
 from haloconv.inputs.model.image import Image
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
 _TURN = 360
@@ -44,15 +45,15 @@ def _of_coordinate(coordinate: Coordinate) -> Positions | None:
 
 
 def _on_map(image: Image, axis: int, indices: Array) -> Positions | None:
-    place = image.description.georeference
-    if not place or not place.transform or axis not in (place.row_axis, place.column_axis):
+    georeference = image.description.georeference
+    if not georeference or not georeference.transform or axis not in (georeference.row_axis, georeference.column_axis):
         return None
-    a, b, c, d, e, f = place.transform
+    a, b, c, d, e, f = georeference.transform
     if b or d:
-        raise ValueError("the map is rotated, so its coordinates vary along both axes. Select by index.")
-    is_across = axis == place.column_axis
+        raise JobError("the map is rotated, so its coordinates vary along both axes.", "Select by index.")
+    is_across = axis == georeference.column_axis
     values = c + a * (indices + 0.5) if is_across else f + e * (indices + 0.5)
-    unit = crs_unit(place.crs) if place.crs else None
+    unit = crs_unit(georeference.crs) if georeference.crs else None
     if unit is None or unit.value != 1:
         return Positions(values, None)
     return Positions(values, unit.unit, None, is_across and unit.unit == "degree")
@@ -82,12 +83,12 @@ def turns_added(image: Image, axis: int) -> Array | None:
 
 
 def positions_along(image: Image, axis: int) -> Positions | None:
-    """Raises ValueError."""
+    """Raises JobError."""
     if coordinate := image.description.along(axis):
         return _of_coordinate(coordinate)
     length = image.array.shape[axis]
     if length > limits.COORDINATES:
-        raise ValueError(f"this axis has over {limits.COORDINATES:,} entries. Select by index.")
+        raise JobError(f"this axis has over {limits.COORDINATES:,} entries.", "Select by index.")
     indices = np.arange(length, dtype=np.float64)
     header = image.description.fits
     if header and (world := fits_axes.world_values(header.by_keyword(), len(image.axes) - axis, indices)):

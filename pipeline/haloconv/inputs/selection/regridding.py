@@ -136,12 +136,12 @@ def _follow_fits(known: Selected, maps: Mapping[int, AxisMap | None]) -> Selecte
     return Selected(known.axes, attributes, description, warnings)
 
 
-def _with_georeference(known: Selected, place: Georeference | None, plane: tuple[int, int]) -> Selected:
+def _with_georeference(known: Selected, georeference: Georeference | None, plane: tuple[int, int]) -> Selected:
     """The metadata with this georeference, also wherever its attributes restate one. `plane` is the map's shape."""
-    restated = functools.partial(georeferencing.restated, place=place, shape=plane)
+    restated = functools.partial(georeferencing.restated, georeference=georeference, shape=plane)
     description = dataclasses.replace(
         known.description,
-        georeference=place,
+        georeference=georeference,
         file_attributes=restated(known.description.file_attributes),
         coordinates=tuple(c._replace(attributes=restated(c.attributes)) for c in known.description.coordinates),
     )
@@ -149,14 +149,14 @@ def _with_georeference(known: Selected, place: Georeference | None, plane: tuple
 
 
 def _follow_georeference(known: Selected, shape: Shape, maps: Mapping[int, AxisMap | None]) -> Selected:
-    place = known.description.georeference
-    if not place or not {place.row_axis, place.column_axis} & maps.keys():
+    georeference = known.description.georeference
+    if not georeference or not {georeference.row_axis, georeference.column_axis} & maps.keys():
         return known
-    plane = shape[place.row_axis], shape[place.column_axis]
-    rows = maps.get(place.row_axis, AxisMap())
-    columns = maps.get(place.column_axis, AxisMap())
+    plane = shape[georeference.row_axis], shape[georeference.column_axis]
+    rows = maps.get(georeference.row_axis, AxisMap())
+    columns = maps.get(georeference.column_axis, AxisMap())
     if rows and columns:
-        return _with_georeference(known, georeferencing.moved(place, rows, columns), plane)
+        return _with_georeference(known, georeferencing.moved(georeference, rows, columns), plane)
     warning = (
         f"The selection of {_uneven_axes(known.axes, maps)} is not evenly spaced, so the output has no map transform. "
         "Select a range to keep it."
@@ -177,12 +177,12 @@ def follow_grid(known: Selected, shape: Shape, maps: Mapping[int, AxisMap | None
 def _follow_turns(known: Selected, shape: Shape, axis: int, turns: Array) -> Selected:
     """The metadata with whole turns added to the longitudes along an axis, and to the map's western edge."""
     known = known._replace(description=_with_turns(known.description, axis, turns))
-    place = known.description.georeference
-    if not place or not place.transform or place.column_axis != axis:
+    georeference = known.description.georeference
+    if not georeference or not georeference.transform or georeference.column_axis != axis:
         return known
-    a, b, west, *rest = place.transform
-    turned = place._replace(transform=(a, b, west + float(turns[0]), *rest))
-    return _with_georeference(known, turned, (shape[place.row_axis], shape[axis]))
+    a, b, west, *rest = georeference.transform
+    turned = georeference._replace(transform=(a, b, west + float(turns[0]), *rest))
+    return _with_georeference(known, turned, (shape[georeference.row_axis], shape[axis]))
 
 
 def follow_selection(image: Image) -> Selected:

@@ -51,10 +51,10 @@ class _Map(NamedTuple):
 
 
 def _map_of(description: Description) -> _Map | None:
-    if (place := description.georeference) and (transform := place.transform):
-        is_geographic = bool(re.match(r"GEOG|EPSG:4326$", place.crs or ""))
-        axes = place.row_axis, place.column_axis
-        return _Map(axes, place.crs, is_geographic, lambda *pixels: projections.on_plane(transform, *pixels))
+    if (georeference := description.georeference) and (transform := georeference.transform):
+        is_geographic = bool(re.match(r"GEOG|EPSG:4326$", georeference.crs or ""))
+        axes = georeference.row_axis, georeference.column_axis
+        return _Map(axes, georeference.crs, is_geographic, lambda *pixels: projections.on_plane(transform, *pixels))
     if found := map_coordinates(description):
         crs = "EPSG:4326" if found.is_geographic else None
         return _Map(found.axes, crs, found.is_geographic, lambda rows, columns: (found.x[columns], found.y[rows]))
@@ -99,7 +99,7 @@ def _map_mismatch(image: Grid, extra: Grid, matched: Sequence[int | None]) -> st
     neighbours = own.locate(down, columns), own.locate(rows, across)
     pixel = sum(np.abs(_apart(here, neighbour, own.is_geographic)) for neighbour in neighbours)
     is_near = np.abs(_apart(here, there, own.is_geographic)) <= _SAME_PLACE * pixel
-    # An extra input with one column, such as a zonal mean, has no place along x. The same holds for one row and y.
+    # An extra input with one column, such as a zonal mean, has no position along x. The same holds for one row and y.
     is_compared = [[axis in paired] for axis in reversed(own.axes)]
     wrong = np.flatnonzero((~is_near & is_compared).any(axis=0))
     if not wrong.size:
@@ -117,11 +117,11 @@ def _is_calibration(header: FitsHeader) -> bool:
 
 
 def _sky_system(header: FitsHeader, ndim: int) -> tuple[list[int], Any]:
-    """The image's two axes on the sky, and astropy's WCS for them. Raises ValueError."""
+    """The image's two axes on the sky, and astropy's WCS for them. Raises JobError."""
     cards = {key: value for key, value in header.by_keyword().items() if value is not None}
     numbers = [n for n in range(1, ndim + 1) if CELESTIAL.fullmatch(str(cards.get(f"CTYPE{n}", "")).strip())]
     if len(numbers) != 2:
-        raise ValueError("the header has no two celestial axes.")
+        raise JobError("the header has no two celestial axes.")
     # The standard allows only degrees on these axes, and wcslib refuses some spellings of them.
     cards |= {f"CUNIT{n}": "deg" for n in numbers if str(cards.get(f"CUNIT{n}")).lower().startswith("deg")}
     return [ndim - n for n in numbers], require("astropy.wcs", "fits", "A FITS header").WCS(cards, naxis=numbers)
@@ -162,12 +162,13 @@ def _sky_mismatch(image: Grid, extra: Grid, matched: Sequence[int | None]) -> st
     return f"by the two WCSs, paired pixels lie up to {farthest:.3g} pixels apart on the sky"
 
 
-def check_same_place(image: Grid, extra: Grid, matched: Sequence[int | None], by_index: str) -> None:
-    """Raise ValueError if paired pixels lie apart. `by_index` tells the user how to pair them all the same."""
+def check_same_location(image: Grid, extra: Grid, matched: Sequence[int | None], by_index: str) -> None:
+    """Raise JobError if paired pixels lie apart. `by_index` tells the user how to pair them all the same."""
     with warnings.catch_warnings(action="ignore"):
         mismatch = _map_mismatch(image, extra, matched) or _sky_mismatch(image, extra, matched)
     if mismatch:
-        raise ValueError(
-            f"it lies on another grid than the input: {mismatch}. Put it on the input's grid, in the same order, as "
-            f"rioxarray's reproject_match or the package reproject does. To pair the pixels as they are, {by_index}."
+        raise JobError(
+            f"it lies on another grid than the input: {mismatch}.",
+            "Put it on the input's grid, in the same order, as rioxarray's reproject_match or the package reproject "
+            f"does. To pair the pixels as they are, {by_index}.",
         )

@@ -1,4 +1,4 @@
-"""Applies a job's `select` to an image. Raises ValueError."""
+"""Applies a job's `select` to an image. Raises JobError."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from haloconv.base import limits
 from haloconv.inputs.model.image import Image
 from haloconv.inputs.selection.by_coordinate import indices_at, looks_like_coordinates
 from haloconv.inputs.selection.positions import Positions, positions_along
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape
 
 _RANGE = re.compile(r"\s*+(-?\d+)?\s*+:\s*+(-?\d+)?\s*+(?::\s*+(-?\d+)?\s*+)?")
@@ -22,29 +23,32 @@ def _indices(axis: Axis, length: int, key: int | str, positions: Callable[[], Po
         found = [i for i, label in enumerate(axis.labels) if label == key]
         found = found or [i for i, label in enumerate(axis.labels) if label.lower() == key.lower()]
         if len(found) > 1:
-            raise ValueError(f'"{key}" names the indices {found}. Choose by index.')
+            raise JobError(f'"{key}" names the indices {found}.', "Choose by index.")
         if found:
             return found
         if not key.strip().removeprefix("-").isdecimal():
             if axis.labels:
-                raise ValueError(f'this axis has no entry named "{key}". The names are {", ".join(axis.labels)}.')
+                raise JobError(f'this axis has no entry named "{key}".', f"The names are {', '.join(axis.labels)}.")
             if looks_like_coordinates(key) and (known := positions()):
                 return indices_at(known, key)
             lack = "coordinates or voxel size for" if looks_like_coordinates(key) else "entry named"
-            raise ValueError(f'this axis has no {lack} "{key}". Give an index or a range like "10:20".')
+            raise JobError(f'this axis has no {lack} "{key}".', 'Give an index or a range like "10:20".')
     if not -length <= int(key) < length:
-        raise ValueError(f"index {key} is outside an axis of length {length}. Use 0 to {length - 1}. {_BY_COORDINATE}")
+        raise JobError(
+            f"index {key} is outside an axis of length {length}.", f"Use 0 to {length - 1}. {_BY_COORDINATE}"
+        )
     return [int(key) % length]
 
 
 def _index_range(text: str, bounds: Sequence[str | None], length: int) -> range:
     start, stop, step = (None if part is None else int(part) for part in bounds)
     if any(bound is not None and abs(bound) > length for bound in (start, stop)) or (step is not None and step <= 0):
-        raise ValueError(
-            f'"{text}" does not lie in an axis of length {length}. Use a rising range in 0:{length}. {_BY_COORDINATE}'
+        raise JobError(
+            f'"{text}" does not lie in an axis of length {length}.',
+            f"Use a rising range in 0:{length}. {_BY_COORDINATE}",
         )
     if not (indices := range(length)[start:stop:step]):
-        raise ValueError("this selects nothing. A range's end is not included in it.")
+        raise JobError("this selects nothing.", "A range's end is not included in it.")
     return indices
 
 
@@ -60,10 +64,10 @@ def selected_indices(image: Image, number: int, selection: int | str | tuple[int
         keys = selection if isinstance(selection, tuple) else [selection]
         indices = tuple(index for key in keys for index in _indices(axis, length, key, positions))
     if not indices:
-        raise ValueError("the list is empty. Give at least one entry, or leave this axis out to keep all of it.")
+        raise JobError("the list is empty.", "Give at least one entry, or leave this axis out to keep all of it.")
     run = range(indices[0], indices[0] + len(indices))
     if indices == (run if isinstance(indices, range) else tuple(run)):
         return run
     if len(indices) > limits.CHANNELS:
-        raise ValueError(f"this picks {len(indices):,} indices, over the limit of {limits.CHANNELS:,}. Select fewer.")
+        raise JobError(f"this picks {len(indices):,} indices, over the limit of {limits.CHANNELS:,}.", "Select fewer.")
     return indices
