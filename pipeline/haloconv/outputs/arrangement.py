@@ -1,7 +1,7 @@
-"""How a block's result lies in the stored array.
+"""Says where in the stored array a block's result lies.
 
-Blocks have the input's axes. A bank's result has one more in front, which becomes a new first axis or is merged into
-the channel axis, channel by channel. The axes may then be reordered, as OME-Zarr demands.
+Blocks have the input's axes. Several results, such as a bank's, have one more axis in front. That axis stays
+first, or is merged into the channel axis. The axes may then be reordered, as OME-Zarr demands.
 """
 
 from __future__ import annotations
@@ -17,10 +17,12 @@ class Arrangement(NamedTuple):
     order: Shape
     """The stored axes, as positions among the output's axes."""
     bank: int = 0
-    """The number of a bank's filters."""
+    """The number of results, or 0 for a single result, which has no axis of its own."""
     merged_into: int | None = None
+    """The channel axis, if each of its channels becomes one channel for each result."""
 
     def result_shape(self, block: Shape) -> Shape:
+        """The shape of what a block of this shape computes."""
         return (self.bank, *block) if self.bank else block
 
     def _spans(self, block: Region) -> list[tuple[int, int]]:
@@ -36,11 +38,12 @@ class Arrangement(NamedTuple):
         return Region.of(self._spans(Region.whole(shape))).shape
 
     def stored(self, block: Region) -> Region:
+        """The region of the stored array that a block fills."""
         spans = self._spans(block)
         return Region.of([spans[axis] for axis in self.order])
 
     def values(self, result: Array) -> Array:
-        """A result, as `stored` wants it."""
+        """A block's result, rearranged to fit its region of the stored array."""
         if (axis := self.merged_into) is not None:
             moved = result.transpose([*range(1, axis + 2), 0, *range(axis + 2, result.ndim)])
             result = moved.reshape(self.output_shape(result.shape[1:]))

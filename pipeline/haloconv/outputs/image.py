@@ -33,17 +33,22 @@ from haloconv_workers.steps.unpack import storable
 
 
 class Level(NamedTuple):
+    """One array of an output: the full image, or a coarser level of its pyramid."""
+
     node: Node
-    """Its key counts from the published store, and the array's from the store that blocks are written to."""
+    """The array's metadata. Its key counts from the published store."""
     array: ZarrArray
+    """The array that blocks are written to. Its key counts from the store that they are written to."""
     layout: StorageLayout
     halving: Shape
-    """How it follows from the level before, in the stored order of axes."""
+    """The factor, 1 or 2, by which each stored axis is shorter than in the level before."""
     hole: int | None
     """The stored value of a hole, in an integer array that has one."""
 
 
 class OutputImage(NamedTuple):
+    """A result as its format has arranged it."""
+
     image: Image
     selected: Selected
     """The image's description, as it holds for the output."""
@@ -52,13 +57,13 @@ class OutputImage(NamedTuple):
     """The names of a bank's filters."""
     levels: tuple[Level, ...]
     metadata: dict[str, Any]
-    """What its format has prepared: the attributes of its group, or a file's header."""
+    """What the format has prepared for writing, such as a group's attributes or a file's header."""
     needs_windows: bool = False
-    """Whether viewers' display windows must come from the result itself."""
+    """True if the display windows for viewers must be found from the result's values."""
 
     @property
     def layout(self) -> StorageLayout:
-        """That of the full level."""
+        """The layout of the full level."""
         return self.levels[0].layout
 
     @property
@@ -75,11 +80,12 @@ def _fill_value(image: Image, dtype: DType, hole: int | None, for_xarray: bool) 
     array = image.array
     if dtype.kind in "fc" and (unpack.nodata or for_xarray or array.fill != array.fill):
         return math.nan
-    if dtype.kind == "c" and isinstance(array, ZarrArray) and array.metadata["fill_value"] is not None:
-        return storable(array.fill * unpack.scale + unpack.offset, dtype) or 0
-    if for_xarray or (isinstance(array, ZarrArray) and array.metadata["fill_value"] is None):
+    if not isinstance(array, ZarrArray):
+        return None if for_xarray else storable(0, dtype) or 0
+    if for_xarray or array.metadata["fill_value"] is None:
         return None
-    return storable(array.fill.real * unpack.scale + unpack.offset if isinstance(array, ZarrArray) else 0, dtype) or 0
+    fill = array.fill if dtype.kind == "c" else array.fill.real
+    return storable(fill * unpack.scale + unpack.offset, dtype) or 0
 
 
 @dataclass(frozen=True)
@@ -89,14 +95,14 @@ class ImageRequest:
     spec: Output
     store: WritableStore
     folder: str
-    """Where in the store its arrays lie, before their own keys."""
+    """The folder of the store in which the image's arrays lie."""
     dataset: Dataset
     image: Image
     dtype: DType
     result_names: tuple[str, ...]
     """The names of the results, if there are several."""
     keeps_scale: bool
-    """Whether the result has about the values of the input, as a blur of it does."""
+    """True if the result has about the values of the input, as a blur of it does."""
     resolution: Resolution
     notes: Notes
     """What the steps found out as they were fitted to this image. A format adds its warnings here."""
@@ -121,7 +127,7 @@ class ImageRequest:
         return self.dataset.is_xarray_store or self.spec.format == "xarray"
 
     def axes(self, arrangement: Arrangement) -> Axes:
-        """The output's, before any reordering."""
+        """The output's axes, before any reordering."""
         if not self.result_names or arrangement.merged_into is not None:
             return self.image.axes
         return self.result_axes[0], *self.image.axes
@@ -140,7 +146,7 @@ class ImageRequest:
         return (len(self.result_names), *shape) if self.result_names else shape
 
     def layout(self, arrangement: Arrangement) -> StorageLayout:
-        """That of the full level, before any reordering."""
+        """The layout of the full level, before its axes are reordered."""
         shape = arrangement.output_shape(self.image.window.shape)
         fill = _fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray)
         return choose_layout(self.spec, self.image, shape, self.axes(arrangement), self.dtype, fill, self.where)
@@ -157,7 +163,7 @@ class ImageRequest:
         return attributes
 
     def level(self, key: str, layout: StorageLayout, names: Sequence[str | None], halving: Shape) -> Level:
-        """All arguments are in the stored order of axes."""
+        """One array of the output. The arguments are in the stored order of axes."""
         array = layout.array(self.store, join(self.folder, key), names)
         node = Node(key, array.metadata, self._attributes(layout, names))
         return Level(node, array, layout, halving, self.nodata.hole)

@@ -1,4 +1,7 @@
-"""Drops the metadata of an input that is untrue of a result. A name means the same in attributes, tags and cards."""
+"""Drops the metadata of an input that is untrue of a result.
+
+The same lists of names serve for Zarr and netCDF attributes, TIFF tags and FITS cards.
+"""
 
 from __future__ import annotations
 
@@ -14,19 +17,19 @@ _STATISTICS = r"""
     actual_range | valid_(range|min|max) | STATISTICS_.* | TIFFTAG_(MIN|MAX)SAMPLEVALUE
     | DATA(MIN|MAX|MEAN|MEDN|RMS|SKEW|KURT|P\d\d) | GOOD(MIN|MAX|MEAN)
 """
-"""The range of the input's stored values. A selection, unpacking or another dtype changes that too."""
+"""Names that state the range of the input's stored values. A selection, unpacking or another dtype changes that too."""
 _CODES = r"flag_(values|masks|meanings)"
-"""What single values stand for. A mean of codes is no code."""
+"""Names that say what single values stand for. A mean of such codes stands for nothing."""
 _NAMES = r"""
     standard_name | long_name | positive | cell_methods | ancillary_variables | BTYPE | SATURATE
     | GRIB_(name|shortName|cfName|cfVarName|paramId)
 """
-"""Which quantity the values are."""
+"""Names that say which quantity the values are."""
 _UNITS = r"""
     units? | units_metadata | GRIB_units | UNITTYPE | BUNIT
     | PHOT(FLAM|FNU|MJSR|UJA2) | MAGZERO | MAGZPT? | FLUXMAG0 | FLUXCONV
 """
-"""The units of the values, and the factors that turn those into fluxes."""
+"""Names for the units of the values, and for the factors that turn the values into fluxes."""
 
 _UNTRUE: dict[Quantity, re.Pattern[str]] = {
     "stored": re.compile(_STATISTICS, re.VERBOSE),
@@ -37,12 +40,13 @@ _UNTRUE: dict[Quantity, re.Pattern[str]] = {
 
 
 def is_untrue(name: object, quantity: Quantity) -> bool:
-    """Whether an attribute or a card of the input doesn't hold for a result. GDAL names a variable's as `sst#units`."""
+    """Tell if an attribute or a card of the input is untrue of a result."""
+    # GDAL puts a variable's name before that of its attribute, as in `sst#units`.
     return bool(_UNTRUE[quantity].fullmatch(str(name).rpartition("#")[2]))
 
 
 def true_attributes(attributes: Mapping[Any, Any], quantity: Quantity) -> dict[Any, Any]:
-    """Those of the input's attributes that hold for a result."""
+    """The input's attributes, without those that are untrue of a result."""
     kept = {name: value for name, value in attributes.items() if not is_untrue(name, quantity)}
     if isinstance(kept.get("fits_header"), dict):
         kept["fits_header"] = true_attributes(kept["fits_header"], quantity)
@@ -50,7 +54,7 @@ def true_attributes(attributes: Mapping[Any, Any], quantity: Quantity) -> dict[A
 
 
 def follow_steps(selected: Selected, quantity: Quantity) -> Selected:
-    """The description of a result, from that of the values that it was computed from."""
+    """The description of a result, made from the description of its input."""
     description = selected.description
     header = description.fits
     if header:

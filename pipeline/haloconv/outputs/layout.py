@@ -1,4 +1,4 @@
-"""How an output array is stored. What the job leaves open follows the input, where that is sensible."""
+"""Chooses the chunks, shards and compression of a Zarr output. What the job leaves open follows the input."""
 
 from __future__ import annotations
 
@@ -16,16 +16,22 @@ from haloconv.axes.units import format_bytes, format_shape
 from haloconv.inputs.model.image import Image
 from haloconv.settings.output import Output
 from haloconv.stores.store import Store
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape, ceil_div, round_up
 
 _GOOD_CHUNK = 4 << 20
+"""Chunks grow up to this many bytes, if the input has none to inherit."""
 _TINY_CHUNK = 32 << 10
 _MANY_OBJECTS = 100_000
+"""Inherited chunks grow if they have fewer bytes than `_TINY_CHUNK`, and if there would be more than this many."""
 _LARGE_CHUNK = 128 << 20
+_SHRUNK_CHUNK = 16 << 20
+"""An inherited chunk of more bytes than `_LARGE_CHUNK` is cut down to this many."""
 _LARGE_SHARD = 256 << 20
+"""An inherited shard is cut down to this many bytes."""
 _ENCODABLE = 2**31 - 32
+"""The most bytes that the codecs take at once."""
 
 
 def _json_number(value: float) -> float | str:
@@ -33,6 +39,8 @@ def _json_number(value: float) -> float | str:
 
 
 class StorageLayout(NamedTuple):
+    """All that a Zarr array's metadata says of how its values are stored."""
+
     shape: Shape
     dtype: DType
     chunks: Shape
@@ -41,8 +49,11 @@ class StorageLayout(NamedTuple):
     zarr_format: int
     fill: float | None
     separator: str
+    """The character between the indices in a chunk's key, in format 2."""
 
     def permuted(self, order: Sequence[int]) -> StorageLayout:
+        """This layout with its axes in another order."""
+
         def reorder(values: Shape) -> Shape:
             return tuple(values[axis] for axis in order)
 
@@ -57,6 +68,7 @@ class StorageLayout(NamedTuple):
         return self._replace(shape=shape, chunks=chunks, shards=shards)
 
     def array(self, store: Store, key: str, names: Sequence[str | None]) -> ZarrArray:
+        """The array with this layout at a key of a store. `names` has the names of its axes."""
         sharding = Sharding(tuple(a // b for a, b in zip(self.shards, self.chunks))) if self.shards else None
         parts = self.shape, self.dtype, self.chunks, self.fill or 0
         return ZarrArray(store.label(key), *parts, store, key, self.metadata(names), sharding)
@@ -70,6 +82,7 @@ class StorageLayout(NamedTuple):
         return _json_number(fill)
 
     def metadata(self, names: Sequence[str | None]) -> dict[str, Any]:
+        """The array's Zarr metadata, without attributes. `names` has the names of its axes."""
         common = {"zarr_format": self.zarr_format, "shape": list(self.shape), "fill_value": self._json_fill()}
         if self.zarr_format == 2:
             return {
@@ -97,26 +110,30 @@ class StorageLayout(NamedTuple):
 
 
 def grown_chunks(chunks: Shape, shape: Shape, axes: Axes, itemsize: int) -> Shape:
-    """Double the shortest of the last three spatial axes, and then the others, until a chunk is of a good size."""
+    """Chunks that have been doubled to a good size along the last three spatial axes, the shortest side first.
+
+    A chunk that is still tiny then grows along the other axes too.
+    """
     grown = list(chunks)
     space = spatial(axes)[-3:]
     for group, goal in ((space, _GOOD_CHUNK), (range(len(shape)), _TINY_CHUNK)):
-        while 2 * math.prod(grown) * itemsize <= goal and (room := [a for a in group if grown[a] < shape[a]]):
-            axis = min(reversed(room), key=lambda a: grown[a])
+        while 2 * math.prod(grown) * itemsize <= goal and (movable := [a for a in group if grown[a] < shape[a]]):
+            axis = min(reversed(movable), key=lambda a: grown[a])
             grown[axis] = min(shape[axis], 2 * grown[axis])
     return tuple(grown)
 
 
 def _shrunk(sizes: Shape, unit: Shape, itemsize: int, limit: int) -> Shape:
-    """Halve the longest axis, keeping to multiples of `unit`, until the box fits `limit`."""
+    """Halve the longest axis, keeping to multiples of `unit`, until the box has at most `limit` bytes."""
     shrunk = list(sizes)
-    while math.prod(shrunk) * itemsize > limit and (room := [a for a, n in enumerate(shrunk) if n > unit[a]]):
-        axis = max(room, key=lambda a: shrunk[a])
+    while math.prod(shrunk) * itemsize > limit and (movable := [a for a, n in enumerate(shrunk) if n > unit[a]]):
+        axis = max(movable, key=lambda a: shrunk[a])
         shrunk[axis] = round_up(ceil_div(shrunk[axis], 2), unit[axis])
     return tuple(shrunk)
 
 
 def _inherited(image: Image, shape: Shape, axes: Axes, itemsize: int) -> tuple[Shape, Shape | None]:
+    """The chunks and the shards that an output takes from its input."""
     array = image.array
     ones = (1,) * len(shape)
     if not isinstance(array, ZarrArray):
@@ -126,7 +143,7 @@ def _inherited(image: Image, shape: Shape, axes: Axes, itemsize: int) -> tuple[S
     objects = new_axes + array.objects
     chunks = tuple(c if n >= full else min(c, n) for c, n, full in zip(stored, shape, new_axes + array.shape))
     if math.prod(chunks) * itemsize > _LARGE_CHUNK:
-        chunks = _shrunk(tuple(map(min, chunks, shape)), ones, itemsize, 4 * _GOOD_CHUNK)
+        chunks = _shrunk(tuple(map(min, chunks, shape)), ones, itemsize, _SHRUNK_CHUNK)
     if array.sharding:
         return chunks, objects
     if math.prod(chunks) * itemsize < _TINY_CHUNK and math.prod(map(ceil_div, shape, chunks)) > _MANY_OBJECTS:
@@ -144,20 +161,43 @@ def _compression(spec: Output, image: Image, zarr_format: int) -> Compression:
         chosen = Compression()
     if chosen.name in ("zlib", "gzip"):
         chosen = Compression("gzip" if zarr_format == 3 else chosen.name, chosen.level if chosen.level >= 0 else 6)
-    chosen = (
-        codecs.UNCOMPRESSED if chosen.name == "none" else chosen if chosen.is_blosc else chosen._replace(shuffle="none")
-    )
+    if chosen.name == "none":
+        chosen = codecs.UNCOMPRESSED
+    elif not chosen.is_blosc:
+        chosen = chosen._replace(shuffle="none")
     return chosen._replace(checksum=spec.checksum and zarr_format == 3)
 
 
 def _zarr_format(spec: Output, image: Image, where: Callable[[str], str]) -> int:
     if spec.shards and spec.zarr_format == 2:
         raise JobError(
-            f"{where('output.shards')}: Zarr format 2 has no shards. Use zarr_format 3, or leave shards out."
+            "Zarr format 2 has no shards.", "Use zarr_format 3, or leave shards out.", where("output.shards")
         )
-    return spec.zarr_format or (
-        image.array.zarr_format if isinstance(image.array, ZarrArray) and not spec.shards else 3
-    )
+    if spec.zarr_format:
+        return spec.zarr_format
+    return image.array.zarr_format if isinstance(image.array, ZarrArray) and not spec.shards else 3
+
+
+def _asked(given: Any, default: Shape, axes: Axes, image: Image) -> Shape:
+    """The chunks or shards that a job gives, with the `default` along the axes that it leaves open."""
+    # A list may leave out the axis that a bank adds.
+    if isinstance(given, tuple) and len(given) == len(image.axes) < len(axes):
+        given = (None, *given)
+    sizes = list(line_up(axes, range(len(axes)), given, None))
+    # One number is meant for the spatial axes.
+    if isinstance(given, int) and spatial(axes):
+        sizes = [size if axis.kind == "space" else None for size, axis in zip(sizes, axes)]
+    return tuple(usual if size is None else size for size, usual in zip(sizes, default))
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return next(divisor for divisor in range(min(most, number), 0, -1) if number % divisor == 0)
+
+
+def _fitted_shards(shards: Shape, chunks: Shape, shape: Shape, itemsize: int) -> Shape:
+    """An input's shards as whole numbers of the output's chunks. They are cut where the output fills under half."""
+    cut = (length if length < size // 2 else size for size, length in zip(shards, shape))
+    return _shrunk(tuple(map(round_up, cut, chunks)), chunks, itemsize, _LARGE_SHARD)
 
 
 def choose_layout(
@@ -169,41 +209,27 @@ def choose_layout(
     fill: float | None,
     where: Callable[[str], str],
 ) -> StorageLayout:
+    """The layout of a Zarr output of this shape, from the job's keys and the input. Raises JobError."""
     # Chunks extend along every axis that a later job may filter.
     axes = tuple(axis.taken_as("space") if axis.may_be_space else axis for axis in axes)
-
-    def asked(key: str, default: Shape) -> Shape:
-        try:
-            given = getattr(spec, key)
-            # A list may leave out the axis that a bank adds.
-            given = (None, *given) if isinstance(given, tuple) and len(given) == len(image.axes) < len(axes) else given
-            sizes = line_up(axes, range(len(axes)), given, None)
-        except ValueError as error:
-            raise JobError(f"{where(f'output.{key}')}: {error}") from None
-        # One number is meant for the spatial axes.
-        single = isinstance(getattr(spec, key), int) and bool(spatial(axes))
-        return tuple(d if n is None or (single and a.kind != "space") else n for n, d, a in zip(sizes, default, axes))
-
     zarr_format = _zarr_format(spec, image, where)
     chunks, shards = _inherited(image, shape, axes, dtype.itemsize)
-    chunks = asked("chunks", chunks)
+    with located(where("output.chunks")):
+        chunks = _asked(spec.chunks, chunks, axes, image)
     if spec.shards:
-        shards = asked("shards", chunks)
+        with located(where("output.shards")):
+            shards = _asked(spec.shards, chunks, axes, image)
         if spec.chunks is None:
-            chunks = tuple(next(c for c in range(min(most, s), 0, -1) if s % c == 0) for most, s in zip(chunks, shards))
-        if any(s % c for s, c in zip(shards, chunks)):
-            raise JobError(
-                f"{where('output.shards')}: {format_shape(shards)} is not a whole number of chunks of "
-                f"{format_shape(chunks)}. Give a multiple on every axis."
-            )
+            chunks = tuple(map(_largest_divisor, shards, chunks))
+        if any(shard % chunk for shard, chunk in zip(shards, chunks)):
+            cause = f"{format_shape(shards)} is not a whole number of chunks of {format_shape(chunks)}."
+            raise JobError(cause, "Give a multiple on every axis.", where("output.shards"))
     elif shards and spec.shards is None and zarr_format == 3:
-        rounded = tuple(round_up(min(s, n) if n < s // 2 else s, c) for s, c, n in zip(shards, chunks, shape))
-        shards = _shrunk(rounded, chunks, dtype.itemsize, _LARGE_SHARD)
+        shards = _fitted_shards(shards, chunks, shape, dtype.itemsize)
     else:
         shards = None
     if (size := math.prod(chunks) * dtype.itemsize) > _ENCODABLE:
-        raise JobError(f"{where('output.chunks')}: a chunk of {format_bytes(size)} can't be encoded. Stay under 2 GB.")
+        raise JobError(f"a chunk of {format_bytes(size)} can't be encoded.", "Stay under 2 GB.", where("output.chunks"))
+    compression = _compression(spec, image, zarr_format)
     separator = getattr(image.array, "metadata", {}).get("dimension_separator") or "."
-    return StorageLayout(
-        shape, dtype, chunks, shards, _compression(spec, image, zarr_format), zarr_format, fill, separator
-    )
+    return StorageLayout(shape, dtype, chunks, shards, compression, zarr_format, fill, separator)

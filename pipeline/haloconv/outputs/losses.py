@@ -14,7 +14,7 @@ from haloconv.outputs.image import OutputImage
 from haloconv.outputs.provenance import PROVENANCE
 
 _MOST_NAMES = 5
-"""The members of one part that a message lists."""
+"""The most attributes, coordinates or extensions that a warning lists by name."""
 _NOT_CONTENT = (*PACKING, PROVENANCE, "fits_header", "coordinates", "grid_mapping")
 """Attributes that say how a file is stored, or that only repeat or point to other parts of the description."""
 
@@ -23,12 +23,13 @@ class Fact(NamedTuple):
     """One thing that a description says."""
 
     part: str
+    """The kind of metadata, in a user's words, such as "coordinates"."""
     member: str = ""
-    """Which of the coordinates or the attributes it is."""
+    """The name of the coordinate or the attribute, if the part has several."""
 
 
 def has_map_in_attributes(image: Image) -> bool:
-    """Whether an image has its map in its own attributes, as a GeoZarr array has."""
+    """Tell if an image has its map in its own attributes, as a GeoZarr array has."""
     description = image.description
     return isinstance(image.array, ZarrArray) and bool(description.georeference) and not description.coordinates
 
@@ -95,8 +96,8 @@ def _facts(selected: Selected) -> Iterator[Fact]:
     yield from _attribute_facts("attributes", selected.attributes)
 
 
-def lost_facts(result: Selected, held: Selected) -> list[Fact]:
-    """What the description of a result says, and that of its output doesn't."""
+def _lost_facts(result: Selected, held: Selected) -> list[Fact]:
+    """The facts that a result's description has, and that its output doesn't hold."""
     kept = set(_facts(held))
     description = result.description
     if description.georeference or description.coordinates or description.fits:
@@ -105,7 +106,8 @@ def lost_facts(result: Selected, held: Selected) -> list[Fact]:
     return [fact for fact in _facts(result) if fact not in kept]
 
 
-def in_words(facts: Iterable[Fact]) -> str:
+def _in_words(facts: Iterable[Fact]) -> str:
+    """A list of facts for a warning, such as "origin and extensions (ERR, DQ)"."""
     members: dict[str, list[str]] = {}
     for fact in facts:
         members.setdefault(fact.part, []).extend([fact.member] if fact.member else [])
@@ -117,16 +119,20 @@ def in_words(facts: Iterable[Fact]) -> str:
 
 
 def loss_warnings(kind: str, result: Selected, held: Selected, others: Iterable[tuple[str, Selected]]) -> list[str]:
-    """The warning for an output of this kind. `others` has how to choose each other format, and what that holds."""
-    lost = lost_facts(result, held)
+    """The warning about what an output of this kind drops, which suggests the formats that drop the least.
+
+    `others` has, for each other format, the words that say how to choose it, and the description that it would hold.
+    """
+    lost = _lost_facts(result, held)
     if not lost:
         return []
-    warning = f"The output ({kind}) drops the input's {in_words(lost)}."
-    losses = {choice: set(lost_facts(result, other)) for choice, other in others}
+    warning = f"The output ({kind}) drops the input's {_in_words(lost)}."
+    losses = {choice: set(_lost_facts(result, other)) for choice, other in others}
     fewest = min(map(len, losses.values()), default=len(lost))
     if fewest >= len(lost):
         return [warning]
     first, *rest = (choice for choice, facts in losses.items() if len(facts) == fewest)
     alike = [first, *(choice for choice in rest if losses[choice] == losses[first])]
-    saved = in_words(fact for fact in lost if fact not in losses[first]) if fewest else ""
-    return [f"{warning} To keep {f'the {saved}' if saved else 'that'}, {' or '.join(alike)}."]
+    saved = [fact for fact in lost if fact not in losses[first]]
+    kept = f"the {_in_words(saved)}" if fewest else "that"
+    return [f"{warning} To keep {kept}, {' or '.join(alike)}."]

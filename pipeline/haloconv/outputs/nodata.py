@@ -11,6 +11,7 @@ import numpy as np
 from haloconv.inputs.model.image import Image
 from haloconv.steps.hole_free import is_free_of_holes
 from haloconv.steps.quantity import Quantity, given_numbers, only_averages
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.program import Program
 from haloconv_workers.steps.expression import Expression
@@ -21,14 +22,16 @@ _FAR_FROM_ZERO = 999
 
 
 class Nodata(NamedTuple):
+    """The stored integers that have a special meaning in an output."""
+
     hole: int | None = None
     """The value that holes get and that the output declares. Without one, a hole stops the run."""
     reserved: int | None = None
-    """The value that valid results avoid: `hole`, or else one that the format's readers mask unasked."""
+    """The value that valid results avoid: `hole`, or else one that the format's readers always mask."""
 
 
 def declares_holes(image: Image) -> bool:
-    """Whether an image says that it may have holes. Floats can also hold NaN without saying so."""
+    """Tell if an image says that it may have holes. Floats can also hold NaN without saying so."""
     if image.unpack.nodata or image.unpack.valid:
         return True
     has_marker = any(key in image.attributes for key in ("_FillValue", "missing_value"))
@@ -56,20 +59,20 @@ def choose_nodata(
     expects_holes: bool,
     implied: Mapping[str, float],
 ) -> Nodata:
-    """The output's nodata value. Raises ValueError.
+    """The output's nodata value. Raises JobError.
 
-    `expects_holes` says whether to choose one where the input has none that suits. `implied` has, by dtype, the value
+    With `expects_holes`, a value is chosen even if the input has none that suits. `implied` has, by dtype, the value
     that readers of the output's format take as a hole if none is declared.
     """
     dtype = program.output
     if dtype.kind not in "iu":
         if isinstance(asked, int):
-            raise ValueError(f"holes are NaN in {dtype}. Give an integer output.dtype, or leave nodata out.")
+            raise JobError(f"holes are NaN in {dtype}.", "Give an integer output.dtype, or leave nodata out.")
         return Nodata()
     limits = np.iinfo(dtype)
     if isinstance(asked, int):
         if storable(asked, dtype) is None:
-            raise ValueError(f"{dtype} can't hold {asked}. Give a value from {limits.min} to {limits.max}.")
+            raise JobError(f"{dtype} can't hold {asked}.", f"Give a value from {limits.min} to {limits.max}.")
         return Nodata(asked, asked)
     if is_free_of_holes(program):
         asked = "none"
@@ -82,7 +85,7 @@ def choose_nodata(
 
 
 def could_swap(nodata: Nodata, image: Image, program: Program) -> bool:
-    """Whether a release that let results take the nodata value may have stored a valid result as a hole."""
+    """Tell if an earlier release may have stored a valid result as a hole. Those let a result take the nodata value."""
     if nodata.reserved is None:
         return program.output.kind in "iu" and bool(image.unpack.nodata) and is_free_of_holes(program)
     limits = np.iinfo(program.output)
@@ -96,7 +99,7 @@ def could_swap(nodata: Nodata, image: Image, program: Program) -> bool:
 
 
 def is_stored_right(stored: Array, exact: Array, allowed: Array, nodata: float | None) -> Array:
-    """Where stored integers are right for exact results, each of which may be off by what is `allowed`."""
+    """A mask of the stored integers that agree with the exact results, within the `allowed` error of each."""
     limits = np.iinfo(stored.dtype)
     saturated = np.clip(exact, limits.min, limits.max)
     error = np.abs(stored - saturated)

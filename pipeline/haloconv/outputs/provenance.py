@@ -1,4 +1,4 @@
-"""Where an output records what made it. docs/ledger.md has the format."""
+"""The provenance, in which an output records what made it. docs/ledger.md has the format."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ def check_provenance(provenance: dict[str, Any], output: str) -> None:
         whole_numbers(provenance["block"], 1, sys.maxsize)
         whole_numbers([provenance["clipped"], provenance["filled"]], 0, sys.maxsize)
     except (KeyError, ValueError):
-        raise JobError(f"{name} is damaged. Restore the output, or remove it and run the job again.") from None
+        raise JobError(f"{name} is damaged.", "Restore the output, or remove it and run the job again.") from None
 
 
 def provenance_text(provenance: dict[str, Any]) -> str:
-    """For a file's header: JSON in printable ASCII, with no space and nothing that XML or ImageJ would read."""
+    """The provenance for a file's header: JSON in printable ASCII, with no space and no markup of XML or ImageJ."""
     text = json.dumps(provenance, separators=(",", ":"))
     for character in " <>&=\x7f":
         text = text.replace(character, f"\\u{ord(character):04x}")
@@ -47,4 +47,5 @@ def history_line(provenance: dict[str, Any]) -> str:
 
 
 def extended_history(earlier: object, provenance: dict[str, Any]) -> str:
+    """The history of an input, with a further line for this job."""
     return f"{earlier}\n{history_line(provenance)}" if earlier else history_line(provenance)

@@ -1,4 +1,4 @@
-"""Which axes each level of a pyramid halves."""
+"""Chooses the axes that each level of a pyramid halves."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from collections.abc import Iterator
 
 from haloconv.axes.axis import Axes, Axis, spatial
 from haloconv.inputs.model.image import Image
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape, ceil_div
 
-_SMALLEST = 256
+_COARSEST_SIDE = 256
 """An automatic pyramid ends with the first level that is no longer than this on every spatial axis."""
+_ALIKE_SIZES = math.sqrt(2)
+"""Axes are halved together if their voxel sizes differ by less than this factor."""
 
 
 def inherited_levels(image: Image) -> int:
@@ -31,28 +34,37 @@ def without_pyramid(image: Image) -> Image:
 
 
 def all_halvings(shape: Shape, axes: Axes, sizes: list[float]) -> Iterator[Shape]:
-    """For each level after the first, 2 or 1 by axis. Fine axes are halved first, until voxels are nearly cubes."""
+    """The halving of every possible level after the first: a factor of 2 or 1 for each axis.
+
+    The axes with the finest voxels are halved first, until the voxels are nearly cubes.
+    """
     while long := [a for a in spatial(axes) if shape[a] > 1]:
         finest = min(sizes[a] for a in long)
-        step = tuple(2 if a in long and sizes[a] < finest * math.sqrt(2) else 1 for a in range(len(shape)))
+        step = tuple(2 if a in long and sizes[a] < finest * _ALIKE_SIZES else 1 for a in range(len(shape)))
         yield step
         shape = tuple(map(ceil_div, shape, step))
         sizes = [size * factor for size, factor in zip(sizes, step)]
 
 
 def halvings(shape: Shape, axes: Axes, sizes: list[float], levels: int | str) -> list[Shape]:
-    """The halvings of a pyramid with so many levels, or with "auto". Raises ValueError if there can't be so many."""
+    """The halvings of a pyramid with so many levels, or with "auto". Raises JobError if there can't be so many."""
     steps: list[Shape] = []
     possible = all_halvings(shape, axes, sizes)
-    while max(shape[a] for a in spatial(axes)) > _SMALLEST if levels == "auto" else len(steps) + 1 < int(levels):
+
+    def needs_another() -> bool:
+        if levels == "auto":
+            return max(shape[axis] for axis in spatial(axes)) > _COARSEST_SIDE
+        return len(steps) + 1 < int(levels)
+
+    while needs_another():
         if (step := next(possible, None)) is None:
-            raise ValueError(f"level {len(steps)} is already one voxel. Ask for {len(steps) + 1} levels at most.")
+            raise JobError(f"level {len(steps)} is already one voxel.", f"Ask for {len(steps) + 1} levels at most.")
         steps.append(step)
         shape = tuple(map(ceil_div, shape, step))
     return steps
 
 
 def plane_halvings(shape: Shape, levels: int | str) -> list[Shape]:
-    """For a TIFF, whose levels halve the last two axes and no other."""
+    """The halvings of a TIFF's pyramid, whose levels halve the last two axes and no other. Raises JobError."""
     steps = halvings(shape[-2:], (Axis(), Axis()), [1.0, 1.0], levels)
     return [(1,) * (len(shape) - 2) + step for step in steps]

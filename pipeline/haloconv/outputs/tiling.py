@@ -1,4 +1,4 @@
-"""How the arrays of a hidden store are cut up, so that a file can be written from them front to back.
+"""Lays out the arrays of a hidden store, so that a file can be written from them from front to back.
 
 A chunk is a few tiles of one plane, or a few whole planes. A shard reaches along all spatial axes, so blocks do too.
 """
@@ -17,6 +17,7 @@ from haloconv_workers.core.region import Region, Shape, ceil_div, round_up, slab
 TILE = 256
 """The side of a TIFF's tiles."""
 _PIECE_BYTES = 16 << 20
+"""The size of the pieces in which an array is handed to the writer of its file."""
 
 
 def _chunks(shape: Shape) -> Shape:
@@ -29,6 +30,7 @@ def _chunks(shape: Shape) -> Shape:
 
 
 def hidden_layout(shape: Shape, axes: Axes, dtype: DType, fill: float | None) -> StorageLayout:
+    """The layout of an array from which a file is written."""
     chunks = _chunks(shape)
     shards = tuple(map(round_up, grown_chunks(chunks, shape, axes, dtype.itemsize), chunks))
     compression = codecs.UNCOMPRESSED._replace(checksum=True)
@@ -36,7 +38,7 @@ def hidden_layout(shape: Shape, axes: Axes, dtype: DType, fill: float | None) ->
 
 
 def pieces_of(layout: StorageLayout) -> Iterator[Region]:
-    """Boxes of whole chunks, in the order of a TIFF's tiles. One with whole rows is one stretch of the array."""
+    """The pieces of an array, in the order of a TIFF's tiles. A piece with whole rows is contiguous in the array."""
     counts = tuple(map(ceil_div, layout.shape, layout.chunks))
     slab = slab_shape(counts, _PIECE_BYTES // (math.prod(layout.chunks) * layout.dtype.itemsize))
     size = [count * length for count, length in zip(slab, layout.chunks)]

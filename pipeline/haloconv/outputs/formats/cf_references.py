@@ -1,4 +1,4 @@
-"""Keeps the CF attributes that name other variables true of an output, which may lack some of those variables."""
+"""Removes from CF attributes their references to variables that an output lacks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from haloconv.inputs.conventions import cf
 
 _LISTS = ("coordinates", "ancillary_variables")
-"""Attributes whose names each stand on their own."""
+"""Attributes that list variables, and stay true if one is left out."""
 _WHOLES = ("bounds", "climatology", "grid_mapping")
 """Attributes that mean nothing unless all their variables are there."""
 

@@ -1,4 +1,4 @@
-"""An image as a variable of the CF conventions, for netCDF and xarray stores.
+"""Describes an image as a variable of the CF conventions, for netCDF and xarray stores.
 
 An input without coordinates gets them from what it does have: a map, a FITS header, voxel sizes or channel names.
 """
@@ -20,14 +20,15 @@ from haloconv.inputs.selection.positions import Positions, positions_along, turn
 from haloconv.outputs.formats.cf_references import without_dangling
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
+from haloconv_workers.core.errors import JobError
 
 CONVENTIONS = {"Conventions": "CF-1.11"}
 """The global attribute of an output whose input names no conventions."""
 _GRID_MAPPING = "spatial_ref"
-"""rioxarray's name for it."""
+"""The name that rioxarray gives to a grid mapping."""
 _STATES_A_MAP = {"crs_wkt", "spatial_ref", "grid_mapping_name"}
 _ASSUMED_CRS = "EPSG:4326"
-"""What a latitude and a longitude without a grid mapping are taken to mean."""
+"""The CRS that readers assume for a latitude and a longitude without a grid mapping."""
 
 
 class CfVariable(NamedTuple):
@@ -35,25 +36,31 @@ class CfVariable(NamedTuple):
     dimensions: tuple[str, ...]
     coordinates: tuple[Coordinate, ...]
     attributes: dict[str, Any]
-    """Those that it has beyond the input's."""
+    """The attributes that the variable has in addition to those of the input."""
 
 
 def _dimensions(axes: Axes) -> tuple[str, ...]:
+    """A dimension's name for each axis. Unnamed spatial axes become z, y and x."""
     taken = {axis.name for axis in axes}
     letters = {axis: letter for axis, letter in zip(reversed(spatial(axes)), "xyz") if letter not in taken}
     return tuple((axis.name or letters.get(i, f"dim_{i}")).replace("/", "_") for i, axis in enumerate(axes))
 
 
-def _position_attributes(positions: Positions, axis: int, place: Georeference | None) -> dict[str, Any]:
+def _position_attributes(positions: Positions, axis: int, georeference: Georeference | None) -> dict[str, Any]:
     attributes = {"units": positions.unit} if positions.unit else {}
-    if not place or not place.transform or axis not in (place.row_axis, place.column_axis):
+    if not georeference or not georeference.transform or axis not in (georeference.row_axis, georeference.column_axis):
         return attributes
-    letter, angle, direction = ("X", "longitude", "east") if axis == place.column_axis else ("Y", "latitude", "north")
+    letter, angle, direction = (
+        ("X", "longitude", "east") if axis == georeference.column_axis else ("Y", "latitude", "north")
+    )
     if positions.unit == "degree":
-        if place.crs and grid_mapping_of(place.crs).get("grid_mapping_name") == "rotated_latitude_longitude":
+        if (
+            georeference.crs
+            and grid_mapping_of(georeference.crs).get("grid_mapping_name") == "rotated_latitude_longitude"
+        ):
             return {"units": "degrees", "standard_name": f"grid_{angle}", "axis": letter}
         return {"units": f"degrees_{direction}", "standard_name": angle, "axis": letter}
-    if not positions.unit and place.crs and (unit := georeferencing.crs_unit(place.crs)):
+    if not positions.unit and georeference.crs and (unit := georeferencing.crs_unit(georeference.crs)):
         # A unit such as the US survey foot is a multiple of the metre, which CF's units can state.
         attributes = {"units": f"{unit.value:.15g} {unit.unit}"}
     return attributes | {"standard_name": f"projection_{letter.lower()}_coordinate", "axis": letter}
@@ -80,28 +87,32 @@ def _derived(request: ImageRequest, dimensions: Sequence[str]) -> Iterator[Coord
 def _grid_mapping(request: ImageRequest) -> Coordinate | None:
     """The grid mapping for a map that the input's coordinates don't describe."""
     description = request.selected.description
-    place = description.georeference
-    if not place or not place.transform or any(_STATES_A_MAP & c.attributes.keys() for c in description.coordinates):
+    georeference = description.georeference
+    if (
+        not georeference
+        or not georeference.transform
+        or any(_STATES_A_MAP & c.attributes.keys() for c in description.coordinates)
+    ):
         return None
-    has_coordinates = description.along(place.row_axis) and description.along(place.column_axis)
-    if has_coordinates and place.crs in (None, _ASSUMED_CRS):
+    has_coordinates = description.along(georeference.row_axis) and description.along(georeference.column_axis)
+    if has_coordinates and georeference.crs in (None, _ASSUMED_CRS):
         return None
-    system = grid_mapping_of(place.crs) if place.crs else {}
-    attributes = system | {"GeoTransform": georeferencing.gdal_text(place.transform)}
+    system = grid_mapping_of(georeference.crs) if georeference.crs else {}
+    attributes = system | {"GeoTransform": georeferencing.gdal_text(georeference.transform)}
     return Coordinate.of(_GRID_MAPPING, (), np.array(0, np.int32), attributes)
 
 
 def held_in_cf(request: ImageRequest) -> Selected:
-    """The part of an image's description that a CF variable has. Control points and RPCs are not among it."""
+    """The part of an image's description that a CF variable has. It has no control points and no RPCs."""
     parts = ("georeference", "coordinates", "fits", "file_attributes", "attributes", "voxel sizes", "channel names")
     held = holding(request.selected, *parts, extras=(cf.UNLIMITED,))
-    place = held.description.georeference
-    kept = place._replace(control_points=(), rpcs=None) if place and place.transform else None
+    georeference = held.description.georeference
+    kept = georeference._replace(control_points=(), rpcs=None) if georeference and georeference.transform else None
     return held._replace(description=dataclasses.replace(held.description, georeference=kept))
 
 
 def cf_variable(request: ImageRequest, is_as_stored: bool = False) -> CfVariable:
-    """The variable for an image. With `is_as_stored` it has only the input's own coordinates. Raises ValueError."""
+    """The variable for an image. With `is_as_stored` it has only the input's own coordinates. Raises JobError."""
     description = request.selected.description
     dimensions = _dimensions(request.result_axes)
     coordinates = list(description.coordinates)
@@ -121,7 +132,7 @@ def cf_variable(request: ImageRequest, is_as_stored: bool = False) -> CfVariable
                 f"{', '.join(name for _, name in terms)} from the input."
             )
     if len(set(dimensions)) < len(dimensions) and not is_as_stored:
-        raise ValueError(f"the axes are named {', '.join(dimensions)}. Give each a name of its own in input.axes.")
+        raise JobError(f"the axes are named {', '.join(dimensions)}.", "Give each a name of its own in input.axes.")
     name = (request.image.key or description.name or "data").replace("/", "_").strip(". ") or "data"
     while name in {coordinate.name for coordinate in coordinates}:
         name += "_values"
@@ -134,7 +145,7 @@ def variable_of(output: OutputImage) -> CfVariable:
 
 
 def _names(images: Sequence[OutputImage]) -> set[str]:
-    """The names of all variables that a reference may have: the output's own, and those declared to lie elsewhere."""
+    """The names that an attribute may refer to: the output's variables, and those declared to lie in other files."""
     variables = [variable_of(output) for output in images]
     external = str(images[0].selected.description.file_attributes.get("external_variables", "")).split()
     coordinates = [own.name for variable in variables for own in variable.coordinates]
@@ -148,7 +159,7 @@ def variable_attributes(images: Sequence[OutputImage]) -> list[dict[str, Any]]:
 
 
 def shared_coordinates(images: Sequence[OutputImage]) -> list[Coordinate]:
-    """The coordinates of all the variables, each name once. A result takes the place of a coordinate of its name."""
+    """The coordinates of all the variables, each name once. A result replaces a coordinate of its name."""
     results = {variable_of(output).name for output in images}
     by_name = {own.name: own for output in images for own in variable_of(output).coordinates if own.name not in results}
     names = _names(images)
@@ -156,7 +167,7 @@ def shared_coordinates(images: Sequence[OutputImage]) -> list[Coordinate]:
 
 
 def check_one_grid(images: Sequence[OutputImage]) -> None:
-    """Raise ValueError unless a name means the same dimension and the same coordinate for all the variables."""
+    """Raise JobError unless a name means the same dimension and the same coordinate for all the variables."""
     if len(images) == 1:
         return
     lengths: dict[str, int] = {}
@@ -172,7 +183,8 @@ def check_one_grid(images: Sequence[OutputImage]) -> None:
             if not np.array_equal(first, values, equal_nan=values.dtype.kind == first.dtype.kind == "f"):
                 differing.append(coordinate.name)
         if differing:
-            raise ValueError(
+            raise JobError(
                 f"{variable.name} has another {differing[0]} than the images before it, so they can't be variables "
-                "of one dataset. Put {name} in the path to give each its own."
+                "of one dataset.",
+                "Put {name} in the path to give each its own.",
             )

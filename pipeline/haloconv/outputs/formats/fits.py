@@ -12,7 +12,7 @@ from haloconv.inputs.conventions.fits_extensions import PROVENANCE_PREFIX
 from haloconv.inputs.model.description import Card, Selected
 from haloconv.outputs.formats import fits_header
 from haloconv.outputs.formats.file_format import FileContent, FileFormat, check_length, write_values
-from haloconv.outputs.formats.fits_extensions import from_other_hdus, with_kept_extensions
+from haloconv.outputs.formats.fits_extensions import RECORD_BYTES, from_other_hdus, with_kept_extensions
 from haloconv.outputs.formats.fits_header import printable
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
@@ -20,20 +20,20 @@ from haloconv.outputs.provenance import history_line, provenance_text
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape, round_up
 
-_RECORD_BYTES = 2880
 _HISTORY_LENGTH = 72
+"""The characters that one HISTORY card holds."""
 _EXTENSION = b"XTENSION"
 
 
 def _zero(dtype: DType) -> int:
-    """BZERO. FITS has unsigned bytes and signed wider integers, and stores the others with an offset."""
+    """The BZERO for a dtype. FITS has unsigned bytes and signed wider integers, and offsets the others."""
     if dtype.kind == "f" or (dtype.kind == "u") == (dtype.itemsize == 1):
         return 0
     return -128 if dtype.kind == "i" else 1 << (8 * dtype.itemsize - 1)
 
 
 def _stored(values: Array) -> Array:
-    """Adding or taking the offset flips the highest bit."""
+    """Values as FITS stores them. Subtracting BZERO is the same as flipping the highest bit."""
     zero = _zero(values.dtype)
     return (values ^ values.dtype.type(zero) if zero else values).astype(values.dtype.newbyteorder(">"))
 
@@ -49,7 +49,7 @@ def _storage_cards(output: OutputImage, shape: Shape) -> list[Card]:
 
 
 def _history_cards(provenance: dict[str, Any]) -> Iterator[Card]:
-    # A long line goes on in further cards, and none of those may begin as the provenance's do.
+    # A long line goes on in further cards. With its bars escaped, none of those can begin like a card of provenance.
     yield Card("HISTORY", printable(history_line(provenance)).replace("|", r"\x7c"))
     # radio-beam takes any line of history with BMAJ for AIPS's beam. In JSON, the escape stands for the same letter.
     text = provenance_text(provenance).replace("BMAJ", r"\u0042MAJ")
@@ -84,7 +84,7 @@ class Fits(FileFormat):
     def arrange_in_file(self, request: ImageRequest) -> OutputImage:
         axes = request.result_axes
         header = request.selected.description.fits
-        # A header's axes stay where they are. Otherwise space goes last, where viewers look for it.
+        # The axes of a FITS input keep their order. Otherwise the spatial axes go last, where viewers look for them.
         order = sorted(range(len(axes)), key=lambda axis: header is None and axes[axis].kind == "space")
         shape = [request.result_shape[axis] for axis in order]
         if header and request.result_names:
@@ -103,13 +103,13 @@ class Fits(FileFormat):
         first = "".join(_card_image(fits, card) for card in _storage_cards(output, output.metadata["shape"]))
         last = "".join(_card_image(fits, card) for card in _history_cards(content.provenance))
         header = f"{first}{output.metadata['header']}{last}END".encode("ascii")
-        offset = round_up(len(header), _RECORD_BYTES)
+        offset = round_up(len(header), RECORD_BYTES)
         with open(path, "xb") as file:
             file.write(header.ljust(offset))
         layout = output.layout
         pieces = ((region, _stored(values)) for region, values in content.pieces(output.levels[0]))
         write_values(path, offset, layout.shape, pieces)
-        os.truncate(path, offset + round_up(math.prod(layout.shape) * layout.dtype.itemsize, _RECORD_BYTES))
+        os.truncate(path, offset + round_up(math.prod(layout.shape) * layout.dtype.itemsize, RECORD_BYTES))
         output.metadata["extensions"].append_to(fits, path)
 
     def check_whole(self, path: str) -> None:

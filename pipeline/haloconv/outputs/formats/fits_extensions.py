@@ -1,4 +1,4 @@
-"""What a FITS output takes from the other HDUs of its input."""
+"""Finds what a FITS output takes from the other HDUs of its input: cards, tables and whole extensions."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from haloconv.inputs.conventions.fits_extensions import EXTENSIONS, Extension, e
 from haloconv.inputs.formats.plain_or_gzipped import open_content
 from haloconv.inputs.model.description import Card, Selected
 from haloconv.outputs.image import ImageRequest
-from haloconv_workers.core.errors import InputError
+from haloconv_workers.core.errors import InputError, JobError
 
 _NAMES_A_TABLE = re.compile(r"PS\d+_0[A-Z]?")
 _DISTORTIONS = {"CPDIS": "WCSDVARR", "D2IMDIS": "D2IMARR"}
-"""By the keyword that declares it, the extension that holds a distortion's lookup table."""
+"""The extension that holds a distortion's lookup table, by the keyword that declares the distortion."""
 _STRUCTURAL = re.compile(
     r"SIMPLE|BITPIX|NAXIS\d*|EXTEND|BSCALE|BZERO|BLANK|CHECKSUM|DATASUM|NEXTEND|EXTNAME|EXTVER|COMMENT|HISTORY|"
 )
 _OF_INPUT_VALUES = re.compile(r"(.*[_ .-])?(ERR\w*|UNCERT\w*|I?VAR\w*|STAT|SIGMA|STD\w*|RMS|NOISE|WHT|WEIGHTS?|PSF\w*)")
 """The names of extensions that hold the errors or the PSF of the input's values, and so don't hold for a result."""
-_RECORD_BYTES = 2880
+RECORD_BYTES = 2880
 _COPY_BYTES = 1 << 20
 
 
@@ -36,7 +36,7 @@ class Extensions:
     """astropy's HDUs for the header's tables, which have followed the selection."""
     source: str = ""
     copied: Sequence[Extension] = ()
-    """The HDUs of the file `source` that are copied as they are."""
+    """The HDUs of the file `source` that are copied unchanged."""
 
     def append_to(self, fits: Any, path: str) -> None:
         """Write the HDUs at the end of a file. `fits` is astropy's module."""
@@ -51,8 +51,8 @@ class Extensions:
                     count = min(_COPY_BYTES, extension.stop - start)
                     content = source.read(count)
                     # Some programs leave out the padding of a file's last record.
-                    if len(content) < count and start + len(content) <= extension.stop - _RECORD_BYTES:
-                        raise InputError(f"{self.source} is cut short in HDU {extension.number}. Copy it again.")
+                    if len(content) < count and start + len(content) <= extension.stop - RECORD_BYTES:
+                        raise InputError(f"{self.source} is cut short in HDU {extension.number}.", "Copy it again.")
                     target.write(content.ljust(count, b"\0"))
 
 
@@ -63,18 +63,18 @@ def _needed_extensions(cards: Sequence[Card]) -> set[str]:
 
 
 def _moved(table: Any, request: ImageRequest) -> Any:
-    """A distortion's table is tied to the image's pixels by its CRVAL and CDELT."""
+    """A table of the header, on the result's pixels. CRVAL and CDELT tie a distortion's table to the pixels."""
     for axis, indices in request.image.selected.items():
         number = len(request.image.axes) - axis
         if table.name in _DISTORTIONS.values() and number <= 2:
             if not isinstance(indices, range) or indices.step != 1:
-                raise ValueError("the header's distortion table can't follow a selection with gaps. Select a range.")
+                raise JobError("the header's distortion table can't follow a selection with gaps.", "Select a range.")
             table.header[f"CRVAL{number}"] = table.header.get(f"CRVAL{number}", 0.0) - indices.start
     return table
 
 
 def _inherited(primary: Any, cards: Sequence[Card]) -> list[Card]:
-    """An image in an extension often leaves the telescope and the date to a primary HDU that has no data."""
+    """The cards that an extension inherits from a primary HDU without data, such as the telescope and the date."""
     own = {card.keyword for card in cards}
     header = primary.header
     header_is_shared = not header.get("NAXIS")
@@ -88,7 +88,7 @@ def _inherited(primary: Any, cards: Sequence[Card]) -> list[Card]:
 
 
 def _beam_table(fits: Any, table: Any, request: ImageRequest) -> Any:
-    """The rows of the selected channels and polarisations, numbered afresh."""
+    """The table of beams with only the selected channels and polarisations, numbered afresh."""
     image = request.image
     assert image.description.fits is not None
     axes = spectral_and_stokes(image.description.fits.by_keyword(), len(image.axes))
@@ -117,11 +117,11 @@ def _table_names(request: ImageRequest) -> set[str]:
 
 
 def _can_be_copied(extension: Extension, request: ImageRequest) -> bool:
-    """Whether an HDU is as true beside the result as it was beside the input."""
+    """Tell if an HDU of the input is still true beside the result."""
     image = request.image
     is_whole = all(image.indices(axis) == range(length) for axis, length in enumerate(image.array.shape))
     is_outdated = request.quantity != "stored" and _OF_INPUT_VALUES.fullmatch(extension.name)
-    # The result takes the place of the primary HDU, and readers would apply a MASK of bytes to it.
+    # The result replaces the primary HDU, and readers would apply a MASK of bytes to it.
     is_displaced = extension.number == 0 or (extension.name == "MASK" and extension.bitpix == 8)
     return is_whole and not is_outdated and not is_displaced
 

@@ -1,4 +1,4 @@
-"""The header of a FITS output: the input's, or one made from its axes."""
+"""Makes the header of a FITS output, from the input's header or else from its axes."""
 
 from __future__ import annotations
 
@@ -13,19 +13,21 @@ from haloconv.inputs.model.description import Card, FitsHeader
 from haloconv.inputs.selection.regridding import selected_step
 from haloconv.outputs.image import ImageRequest
 
-_OF_OLD_VALUES = re.compile(r"DATA(MIN|MAX|MEAN|MEDN|RMS|SKEW|KURT|P\d\d)|NEXTEND|INHERIT")
+_OF_INPUT_FILE = ("NEXTEND", "INHERIT")
+"""Keywords that describe how the input's file was put together."""
 _OF_AXIS = re.compile(r"(?:CTYPE|CRVAL|CRPIX|CDELT)(\d)")
 _UNITS = {"length": ("um", "nm", "Angstrom", "mm", "cm", "km", "m"), "time": ("s",), "angle": ("deg",)}
-_NAMED_INDICES = 9999
+_MOST_LABELS = 9999
+"""The keyword of a channel's name has room for four digits."""
 
 
 def printable(text: object) -> str:
-    """FITS allows only printable ASCII."""
+    """The text with escapes for all but printable ASCII, since FITS allows nothing else."""
     return re.sub(r"[^ -~]", lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
 def with_card(cards: Sequence[Card], card: Card) -> list[Card]:
-    """In the place of the card with its keyword, or else at the end."""
+    """The cards with this one added. It replaces any card that has its keyword."""
     if all(old.keyword != card.keyword for old in cards):
         return [*cards, card]
     return [card if old.keyword == card.keyword else old for old in cards]
@@ -41,14 +43,14 @@ def _in_fits_unit(spacing: Quantity) -> Quantity | None:
 
 
 def _axis_cards(number: int, axis: Axis, first: float) -> list[Card]:
-    """A linear axis, whose first pixel lies `first` pixels from the origin."""
+    """The cards of a linear axis, whose first pixel lies `first` pixels from the origin."""
     cards = [Card(f"CNAME{number}", printable(axis.name))] if axis.name else []
     if axis.spacing and (size := _in_fits_unit(axis.spacing)):
         values = {"CUNIT": size.unit, "CRPIX": 1.0 - first, "CRVAL": 0.0, "CDELT": size.value}
         cards += [Card(f"{keyword}{number}", value) for keyword, value in values.items()]
     if axis.kind != "space":
         cards.append(Card(f"CTYPE{number}", "TIME" if axis.kind == "time" else "CHANNEL"))
-    labels = axis.labels if len(axis.labels) <= _NAMED_INDICES else ()
+    labels = axis.labels if len(axis.labels) <= _MOST_LABELS else ()
     return cards + [Card(f"CH{number}_{i}", printable(label)) for i, label in enumerate(labels, 1)]
 
 
@@ -64,7 +66,7 @@ def _made_cards(request: ImageRequest, order: Sequence[int]) -> list[Card]:
 
 
 def world_axes(header: FitsHeader, ndim: int) -> int:
-    """A header may describe more axes than its image has, such as a radio image's frequency."""
+    """The number of axes that a header describes. It may exceed the image's, as for a radio image's frequency."""
     values = header.by_keyword()
     described = [int(match[1]) for keyword in values if (match := _OF_AXIS.fullmatch(keyword))]
     declared = values.get("WCSAXES")
@@ -85,11 +87,11 @@ def _with_results_axis(cards: list[Card], number: int, axis: Axis) -> list[Card]
 
 def _is_outdated(card: Card) -> bool:
     is_provenance = card.keyword == "HISTORY" and str(card.value).startswith(PROVENANCE_PREFIX)
-    return is_provenance or bool(_OF_OLD_VALUES.fullmatch(card.keyword))
+    return is_provenance or card.keyword in _OF_INPUT_FILE
 
 
 def header_cards(request: ImageRequest, order: Sequence[int]) -> list[Card]:
-    """All but the cards that say how the values are stored, and the provenance."""
+    """The cards of a result's header, apart from the provenance and those that say how the values are stored."""
     header = request.selected.description.fits
     if header is None:
         return _made_cards(request, order)

@@ -29,11 +29,11 @@ from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance
 from haloconv.outputs.pyramid import plane_halvings
 from haloconv.outputs.tiling import TILE
 from haloconv.settings.output import Output
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.region import ceil_div
 
-_BANDS = 65535
-_SIDE = 2**31 - 1
+_MOST_BANDS = 65535
+_LONGEST_AXIS = 2**31 - 1
 _GDAL = {"GDAL_CACHEMAX": 64 << 20, "GDAL_PAM_ENABLED": "YES", "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
 """GDAL gets a bounded cache and reads no sidecar. It writes one for a CRS that TIFF keys can't hold."""
 _NOT_TAGS = (
@@ -49,7 +49,7 @@ _NOT_TAGS = (
 
 
 def _labels(request: ImageRequest, axis: int) -> Sequence[str]:
-    """Along one of the result's axes: its names, its coordinates, or its indices."""
+    """A label for each index along one of the result's axes: its name, its coordinate, or else the index."""
     own = request.result_axes[axis]
     length = request.result_shape[axis]
     position = axis - (len(request.result_axes) - len(request.image.axes))
@@ -67,12 +67,12 @@ def _tags(attributes: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _check_text(texts: Mapping[str, str]) -> None:
-    """GDAL refuses text that is not UTF-8, and cuts text off at a NUL."""
+    """Raise JobError for text that is not UTF-8, which GDAL refuses, or that has a NUL, where GDAL would cut it off."""
     for name, text in texts.items():
         if not is_utf8(name + text) or "\0" in name + text:
-            raise ValueError(
-                f"a GeoTIFF can't hold the attribute {name!a}, which has a NUL or is not UTF-8. Correct it in the "
-                "input, or end the path in .zarr."
+            raise JobError(
+                f"a GeoTIFF can't hold the attribute {name!a}, which has a NUL or is not UTF-8.",
+                "Correct it in the input, or end the path in .zarr.",
             )
 
 
@@ -89,15 +89,15 @@ def _tile_spans(file: Any) -> Iterator[tuple[int, int]]:
         yield int(offset or 0), int(size or 0)
 
 
-def _placement(rasterio: Any, place: Georeference) -> dict[str, Any]:
-    """As `rasterio.open` takes it."""
-    options: dict[str, Any] = {"crs": place.crs and rasterio.crs.CRS.from_user_input(place.crs)}
-    if place.transform:
-        options["transform"] = rasterio.Affine(*place.transform)
-    elif place.control_points:
-        options["gcps"] = [rasterio.control.GroundControlPoint(*point) for point in place.control_points]
-    if place.rpcs:
-        options["rpcs"] = rasterio.rpc.RPC(**place.rpcs)
+def _map_options(rasterio: Any, georeference: Georeference) -> dict[str, Any]:
+    """A georeference as arguments of `rasterio.open`."""
+    options: dict[str, Any] = {"crs": georeference.crs and rasterio.crs.CRS.from_user_input(georeference.crs)}
+    if georeference.transform:
+        options["transform"] = rasterio.Affine(*georeference.transform)
+    elif georeference.control_points:
+        options["gcps"] = [rasterio.control.GroundControlPoint(*point) for point in georeference.control_points]
+    if georeference.rpcs:
+        options["rpcs"] = rasterio.rpc.RPC(**georeference.rpcs)
     return options
 
 
@@ -128,30 +128,28 @@ class GeoTiff(FileFormat):
         return held._replace(description=dataclasses.replace(held.description, coordinates=tuple(filter(None, own))))
 
     def arrange_in_file(self, request: ImageRequest) -> OutputImage:
-        place = request.selected.description.georeference
-        if place is None:
-            raise ValueError("a GeoTIFF needs evenly spaced rows and columns. Select ranges, or end the path in .nc.")
-        place = placed_by_grid_mapping(place, request.selected)
+        georeference = request.selected.description.georeference
+        if georeference is None:
+            raise JobError("a GeoTIFF needs evenly spaced rows and columns.", "Select ranges, or end the path in .nc.")
+        georeference = placed_by_grid_mapping(georeference, request.selected)
         shape = request.result_shape
         added = len(shape) - len(request.image.axes)
-        plane = [place.row_axis + added, place.column_axis + added]
+        plane = [georeference.row_axis + added, georeference.column_axis + added]
         bands = [axis for axis in (*range(added, len(shape)), *range(added)) if axis not in plane]
-        if math.prod(shape[axis] for axis in bands) > _BANDS or max(shape) > _SIDE:
-            raise ValueError(
-                f"a GeoTIFF holds up to {_BANDS:,} bands of under 2^31 rows and columns. Select fewer, or end the "
-                "path in .nc."
+        if math.prod(shape[axis] for axis in bands) > _MOST_BANDS or max(shape) > _LONGEST_AXIS:
+            raise JobError(
+                f"a GeoTIFF holds up to {_MOST_BANDS:,} bands of under 2^31 rows and columns.",
+                "Select fewer, or end the path in .nc.",
             )
-        try:
+        with located(request.where("output.pyramid")):
             overviews = len(plane_halvings(tuple(shape[axis] for axis in plane), request.spec.pyramid or 1))
-        except ValueError as error:
-            raise JobError(f"{request.where('output.pyramid')}: {error}") from None
         is_named = any(request.result_axes[axis].labels or request.selected.description.coordinates for axis in bands)
         descriptions = merged_labels([_labels(request, axis) for axis in bands]) if is_named else []
         if not bands and request.quantity in ("stored", "same") and (name := request.selected.description.name):
             descriptions = [name]
         colours = colouring(request)
         metadata = {
-            "placement": _placement(self.module(), place),
+            "map": _map_options(self.module(), georeference),
             "descriptions": descriptions,
             "colours": colours,
             "overviews": [2**level for level in range(1, overviews + 1)],
@@ -175,13 +173,13 @@ class GeoTiff(FileFormat):
         if compressor and (compression := self.compression(content.spec)):
             level = "zlevel" if compression == "deflate" else "zstd_level"
             options |= {"compress": compression, level: max(1, compressor.level), "num_threads": "all_cpus"}
-        return options | dict(output.metadata["placement"])
+        return options | dict(output.metadata["map"])
 
     def _describe(self, file: Any, content: FileContent) -> None:
         output = content.images[0]
         tags = _tags(output.selected.description.file_attributes | output.selected.attributes)
         tags["history"] = extended_history(tags.get("history"), content.provenance)
-        # These two would be taken for arguments.
+        # rasterio would take tags of these two names for its own arguments.
         file.update_tags(**{key: value for key, value in tags.items() if key not in ("bidx", "ns")})
         file.update_tags(**{PROVENANCE: provenance_text(content.provenance)})
         if descriptions := output.metadata["descriptions"]:
@@ -203,9 +201,7 @@ class GeoTiff(FileFormat):
                 self._describe(file, content)
                 for region, values in content.pieces(output.levels[0]):
                     planes = values.reshape(-1, *values.shape[-2:])
-                    first = 1 + sum(
-                        index * math.prod(outer[axis + 1 :]) for axis, index in enumerate(region.start[:-2])
-                    )
+                    first = 1 + int(np.ravel_multi_index((0, *region.start[:-2]), (1, *outer)))
                     file.write(planes, list(range(first, first + len(planes))), window=tuple(region.spans[-2:]))
                 if overviews := output.metadata["overviews"]:
                     file.build_overviews(overviews, rasterio.enums.Resampling.average)
@@ -225,7 +221,7 @@ class GeoTiff(FileFormat):
         spans = np.concatenate(levels)
         offsets, sizes = spans[np.argsort(spans[:, 0])].T
         check_length(path, int(offsets[-1] + sizes[-1]))
-        # After a write that failed, the next tile takes the same place.
+        # After a write that failed, the next tile is written at the same offset.
         if not sizes.all() or (offsets[:-1] + sizes[:-1] > offsets[1:]).any():
             raise ValueError("some of its tiles are not stored")
 

@@ -17,17 +17,17 @@ class Colouring(NamedTuple):
 
     @property
     def photometric(self) -> str:
-        """GDAL's creation option. Programs other than GDAL know the colours only from this."""
+        """The TIFF's photometric interpretation. Programs other than GDAL know the colours only from this."""
         return "palette" if self.palette else "rgb" if self.names[:3] == _RGB else "minisblack"
 
 
 def colouring(request: ImageRequest) -> Colouring:
     """The colours of the selected bands. An alpha band and a palette hold only for values like the input's."""
     image = request.image
-    place = image.description.georeference
-    if place is None or request.result_names:
+    georeference = image.description.georeference
+    if georeference is None or request.result_names:
         return Colouring()
-    bands = [axis for axis in range(len(image.axes)) if axis not in (place.row_axis, place.column_axis)]
+    bands = [axis for axis in range(len(image.axes)) if axis not in (georeference.row_axis, georeference.column_axis)]
     stored: BandColours | None = image.description.extras.get(COLOURS)
     if stored is None:
         return Colouring(_RGB) if [request.selected.axes[axis].labels for axis in bands] == [_RGB] else Colouring()

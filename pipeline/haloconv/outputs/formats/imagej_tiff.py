@@ -12,25 +12,31 @@ from haloconv.outputs.formats.planes import Planes, held_extras
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
+from haloconv_workers.core.errors import JobError
 
 _AXES = "TZCYX"
-_PLANE_VALUES = 2**31 - 1
-_PLANE_BYTES = 2**32 - 1
+_MOST_PLANE_VALUES = 2**31 - 1
+_MOST_PLANE_BYTES = 2**32 - 1
 """A plane is one strip, whose size TIFF keeps in 32 bits."""
-_PLANES = 2**31 - 1
+_MOST_PLANES = 2**31 - 1
 _CLASSIC_BYTES = 2**32 - 2**25
-"""Beyond this, TIFF can't address the later planes. ImageJ lists only the first, and knows that the rest follow."""
+"""TIFF can't address planes beyond this size. ImageJ then lists only the first, and knows that the rest follow."""
 _DIRECTORY_BYTES = 256
-_LABELLED_PLANES = 100_000
+"""An upper bound for the directory of one plane."""
+_MOST_LABELS = 100_000
+"""ImageJ has a label for each plane. A file with more planes than this gets none."""
 _UNITS = {"um": "micron", "nm": "nm", "m": "m", "deg": "deg"}
+_STORABLE_SIZES = 1e-4, 1e4
+"""TIFF holds a resolution as a ratio of 32-bit integers, which is precise for pixel sizes between these."""
 
 
 def _calibration(planes: Planes) -> tuple[dict[str, Any], tuple[float, float] | None]:
-    """ImageJ's notes, and the pixels a unit along x and y. TIFF holds those as ratios of 32-bit integers."""
+    """The entries of ImageJ's description that calibrate an image, and its pixels per unit along x and y."""
     notes: dict[str, Any] = {}
     if seconds := planes.size_in("T", "s"):
         notes["finterval"] = seconds
-    unit = next((unit for unit in _UNITS if 1e-4 <= (planes.size_in("X", unit) or 0) <= 1e4), None)
+    smallest, largest = _STORABLE_SIZES
+    unit = next((unit for unit in _UNITS if smallest <= (planes.size_in("X", unit) or 0) <= largest), None)
     if unit is None:
         return notes, None
     width = planes.size_in("X", unit) or 1
@@ -45,14 +51,14 @@ def _calibration(planes: Planes) -> tuple[dict[str, Any], tuple[float, float] | 
 
 
 def _earlier_info(output: OutputImage) -> list[str]:
-    """What ImageJ's Show Info said of the input."""
+    """The lines that ImageJ's Show Info gives for the input, without an earlier provenance."""
     header = output.selected.description.own_header
     info = header.content.get("Info") if header and header.format == "ImageJ" else None
     return [line for line in str(info or "").splitlines() if not line.startswith(f"{PROVENANCE} = ")]
 
 
 def _directory_bytes(tags: int) -> int:
-    """A TIFF directory has a count, its tags, and the offset of the next directory."""
+    """The size of a TIFF directory, which has a count, its tags, and the offset of the next directory."""
     return 2 + 12 * tags + 4
 
 
@@ -77,15 +83,15 @@ class ImageJTiff(FileFormat):
 
     def arrange_in_file(self, request: ImageRequest) -> OutputImage:
         planes = Planes.of(request, "ImageJ")
-        if math.prod(planes.shape("YX")) > _PLANE_VALUES or math.prod(planes.shape("TZC")) > _PLANES:
-            raise ValueError("ImageJ holds under 2^31 planes, and pixels in a plane. End the path in .ome.tif.")
-        if (plane_bytes := math.prod(planes.shape("YX")) * request.dtype.itemsize) > _PLANE_BYTES:
-            raise ValueError(
-                f"an ImageJ TIFF holds planes of under 4 GiB, and one here has {plane_bytes / 2**30:.1f} GiB. End the "
-                "path in .ome.tif."
+        if math.prod(planes.shape("YX")) > _MOST_PLANE_VALUES or math.prod(planes.shape("TZC")) > _MOST_PLANES:
+            raise JobError("ImageJ holds under 2^31 planes, and pixels in a plane.", "End the path in .ome.tif.")
+        if (plane_bytes := math.prod(planes.shape("YX")) * request.dtype.itemsize) > _MOST_PLANE_BYTES:
+            raise JobError(
+                f"an ImageJ TIFF holds planes of under 4 GiB, and one here has {plane_bytes / 2**30:.1f} GiB.",
+                "End the path in .ome.tif.",
             )
         if not is_utf8("".join(planes.channel_names())):
-            raise ValueError("a channel's name is not valid Unicode. Correct it in the input.")
+            raise JobError("a channel's name is not valid Unicode.", "Correct it in the input.")
         return request.for_export(planes.order(_AXES), {"planes": planes})
 
     def write(self, path: str, content: FileContent) -> None:
@@ -99,7 +105,7 @@ class ImageJTiff(FileFormat):
             f"{PROVENANCE} = {provenance_text(content.provenance)}",
         ]
         notes |= {"axes": _AXES, "Info": "\n".join([*_earlier_info(output), *info])}
-        if (names := planes.channel_names()) and count <= _LABELLED_PLANES:
+        if (names := planes.channel_names()) and count <= _MOST_LABELS:
             notes["Labels"] = names * (count // len(names))
         is_large = _lists_only_first_plane(count, math.prod(planes.shape("YX")) * layout.dtype.itemsize)
         with self.module().TiffWriter(path, imagej=True, byteorder="<") as file:

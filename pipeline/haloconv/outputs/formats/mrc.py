@@ -18,19 +18,21 @@ from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import round_up
 
-_SIDE = 2**31 - 1
-_LABELS = 10
+_LONGEST_AXIS = 2**31 - 1
+_MOST_LABELS = 10
 _LINE = 80
+"""The characters of a label, and of a line of the extended header."""
 _STACK_OF_IMAGES, _VOLUME, _STACK_OF_VOLUMES = 0, 1, 401
-"""Space groups."""
+"""The space groups by which MRC tells these kinds of file apart."""
 _STARTS = ("nxstart", "nystart", "nzstart")
 _KEPT = ("cellb", "mapc", "mapr", "maps", "origin", "nlabl", "label", *_STARTS)
 
 
 class _Statistics:
-    """The header states these, and viewers set their contrast and contour level by them."""
+    """The range, mean and deviation of the values. Viewers set their contrast and contour level by those."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -53,7 +55,7 @@ class _Statistics:
             yield region, values
 
     def fields(self) -> dict[str, float]:
-        """Values that contradict each other mean that they aren't known."""
+        """The header's statistics. In MRC, values that contradict each other mean that none are known."""
         if not self._count:
             return {"dmin": 0, "dmax": -1, "dmean": -2, "rms": -1}
         deviation = math.sqrt(self._squares / self._count)
@@ -61,7 +63,7 @@ class _Statistics:
 
 
 def _planes(request: ImageRequest) -> Planes:
-    """The axes of an MRC input stay in its order, which its header explains."""
+    """The result's planes. The axes of an MRC input stay in their order, which its header explains."""
     planes = Planes.of(request, "MRC")
     if _own_header(request) is None:
         return planes
@@ -80,7 +82,8 @@ def _fields(request: ImageRequest, planes: Planes) -> dict[str, Any]:
     images = planes.length("T") * planes.length("C")
     old = _own_header(request)
     fields = {} if old is None else {key: old[key] for key in _KEPT}
-    group = _STACK_OF_IMAGES if not planes.groups["Z"] else _VOLUME if images == 1 else _STACK_OF_VOLUMES
+    volume_group = _VOLUME if images == 1 else _STACK_OF_VOLUMES
+    group = volume_group if planes.groups["Z"] else _STACK_OF_IMAGES
     fields |= {"nx": columns, "ny": rows, "nz": depth * images, "ispg": group}
     world = [int(fields.get(key, default)) - 1 for default, key in enumerate(("mapc", "mapr", "maps"), 1)]
     world = world if sorted(world) == [0, 1, 2] else [0, 1, 2]
@@ -98,7 +101,7 @@ def _fields(request: ImageRequest, planes: Planes) -> dict[str, Any]:
 
 
 def _keeps_unit_cell(request: ImageRequest) -> bool:
-    """Whether the result is one volume on the grid of an MRC input, so that the input's space group holds for it."""
+    """Tell if the result is one volume on the grid of an MRC input, so that the input's space group holds for it."""
     old = _own_header(request)
     space = spatial(request.result_axes)
     is_one_volume = len(space) == 3 and all(n == 1 for axis, n in enumerate(request.result_shape) if axis not in space)
@@ -106,7 +109,7 @@ def _keeps_unit_cell(request: ImageRequest) -> bool:
 
 
 def _symmetry_records(request: ImageRequest) -> bytes:
-    """The input's records as whole lines, if they hold for the result."""
+    """The input's symmetry records as whole lines, if they hold for the result."""
     records: bytes = request.image.description.extras.get(SYMMETRY_RECORDS, b"") if _keeps_unit_cell(request) else b""
     return records.replace(b"\0", b" ").ljust(round_up(len(records), _LINE))
 
@@ -117,7 +120,7 @@ def _keeps_sampling(request: ImageRequest) -> bool:
 
 
 def _sizes_are_given(request: ImageRequest) -> bool:
-    """Whether the job has put other voxel sizes in the place of the header's."""
+    """Tell if the job has replaced the header's voxel sizes with others."""
     old = _own_header(request)
     stored = sorted(float(old["cella"][axis]) / max(1, int(old[f"m{axis}"])) for axis in "xyz")
     planes = Planes.of(request, "MRC")
@@ -125,7 +128,7 @@ def _sizes_are_given(request: ImageRequest) -> bool:
 
 
 def _moved(request: ImageRequest, planes: Planes, fields: dict[str, Any], world: list[int]) -> dict[str, Any]:
-    """A selection moves the origin if the header has one, and otherwise the starts, as viewers read them."""
+    """The fields that say where the first voxel lies. Viewers read the origin if there is one, and else the starts."""
     added = len(planes.axes) - len(request.image.axes)
     origin = [float(fields["origin"][axis]) for axis in "xyz"] if "origin" in fields else [0.0] * 3
     has_origin = any(origin)
@@ -142,12 +145,12 @@ def _moved(request: ImageRequest, planes: Planes, fields: dict[str, Any], world:
 
 
 def _add_label(header: Any, text: str) -> None:
-    """With no room left, the second label gives way, since the first says where the map came from."""
+    """Add a label. With no room left, the second gives way, since the first says where the map came from."""
     labels = [label for label in header["label"].tolist() if label.strip()]
-    if len(labels) == _LABELS:
+    if len(labels) == _MOST_LABELS:
         del labels[1]
     labels.append(text.encode("ascii", "replace")[:_LINE])
-    header["label"] = [*labels, *[b""] * (_LABELS - len(labels))]
+    header["label"] = [*labels, *[b""] * (_MOST_LABELS - len(labels))]
     header["nlabl"] = len(labels)
 
 
@@ -169,8 +172,8 @@ class Mrc(FileFormat):
 
     def arrange_in_file(self, request: ImageRequest) -> OutputImage:
         planes = _planes(request)
-        if max(*planes.shape("YX"), math.prod(planes.shape("TCZ"))) > _SIDE:
-            raise ValueError("MRC holds under 2^31 columns, rows and sections. End the path in .zarr.")
+        if max(*planes.shape("YX"), math.prod(planes.shape("TCZ"))) > _LONGEST_AXIS:
+            raise JobError("MRC holds under 2^31 columns, rows and sections.", "End the path in .zarr.")
         metadata = {"fields": _fields(request, planes), "symmetry": _symmetry_records(request)}
         return request.for_export(planes.order("TCZYX"), metadata)
 

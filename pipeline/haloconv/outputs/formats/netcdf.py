@@ -31,12 +31,13 @@ from haloconv.outputs.formats.cf_variables import (
 from haloconv.outputs.formats.file_format import FileContent, FileFormat
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType
 from haloconv_workers.steps.unpack import storable
 
 _RESERVED = re.compile(r"_(?!FillValue$|Unsigned$).*|CLASS|NAME|DIMENSION_LIST|REFERENCE_LIST|")
 """Names of attributes that netCDF and HDF5 keep for themselves."""
-_OF_VARIABLES_TYPE = (
+_TYPED_AS_VARIABLE = (
     "missing_value",
     "valid_range",
     "valid_min",
@@ -49,11 +50,14 @@ _OF_VARIABLES_TYPE = (
 _NOT_IN_NAMES = re.compile(r"^\W|[/\x00-\x1f\x7f]|\s$")
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float | np.number) or (type(value) is int and abs(value) <= np.iinfo(np.int64).max)
+
+
 def _attribute(value: Any) -> Any:
-    """netCDF holds numbers, text, and lists of either. Anything else becomes JSON."""
+    """An attribute's value for netCDF, which holds numbers, text, and lists of either. All else becomes JSON."""
     items = value if isinstance(value, list | tuple) else [value]
-    is_numbers = all(isinstance(item, float | np.number) or (type(item) is int and abs(item) < 2**63) for item in items)
-    if items and (is_numbers or all(isinstance(item, str) for item in items)):
+    if items and (all(map(_is_number, items)) or all(isinstance(item, str) for item in items)):
         return value
     return json.dumps(value, default=str)
 
@@ -64,9 +68,9 @@ def _attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _typed(attributes: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
-    """A variable's attributes for netCDF. Those that state its values get its dtype, if that holds them."""
+    """A variable's attributes for netCDF. An attribute such as `valid_range` gets the variable's dtype, if it fits."""
     typed = _attributes(attributes)
-    for key in typed.keys() & _OF_VARIABLES_TYPE if dtype.kind in "iuf" else ():
+    for key in typed.keys() & _TYPED_AS_VARIABLE if dtype.kind in "iuf" else ():
         values = np.ravel(typed[key]).tolist()
         if all(isinstance(value, int | float) and storable(value, dtype) is not None for value in values):
             typed[key] = np.array(values, dtype)
@@ -83,25 +87,24 @@ def _unlimited(images: Sequence[OutputImage]) -> set[str]:
 
 
 @contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    """The netCDF library refuses names and values with errors of many kinds."""
+def _refusing(what: str) -> Iterator[None]:
+    """Raise JobError if the netCDF library refuses `what`, which it does with errors of many kinds."""
     try:
         yield
     except Exception as error:
-        raise ValueError(
-            f"netCDF can't hold {what} ({error}). Correct it in the input, or end the path in .zarr."
-        ) from None
+        remedy = "Correct it in the input, or end the path in .zarr."
+        raise JobError(f"netCDF can't hold {what} ({error}).", remedy) from None
 
 
 def _try_attributes(holder: Any, attributes: Mapping[str, Any]) -> None:
     for name, value in _attributes(attributes).items():
         if name != "_FillValue":
-            with _blaming(f"the attribute {name!a}"):
+            with _refusing(f"the attribute {name!a}"):
                 holder.setncatts({name: value})
 
 
 def _write_coordinates(path: str, content: FileContent) -> None:
-    """xarray knows how netCDF keeps dates, text and truth values."""
+    """Create the file with its coordinates and global attributes. xarray knows how netCDF keeps dates and text."""
     xarray = require("xarray", "netcdf", "Writing netCDF")
     variables = {}
     for coordinate in shared_coordinates(content.images):
@@ -139,7 +142,7 @@ class Netcdf(FileFormat):
         variable = cf_variable(request)
         for name in (variable.name, *variable.dimensions):
             if _NOT_IN_NAMES.search(name):
-                raise ValueError(f'netCDF has no names such as "{name}". Rename it, or end the path in .zarr.')
+                raise JobError(f'netCDF has no names such as "{name}".', "Rename it, or end the path in .zarr.")
         return request.for_export(range(len(variable.dimensions)), {"variable": variable})
 
     def check_together(self, images: Sequence[OutputImage]) -> None:
@@ -153,11 +156,11 @@ class Netcdf(FileFormat):
         dimensions = {name for output in images for name in variable_of(output).dimensions}
         with NETCDF_LOCK, self.module().Dataset(f"{uuid.uuid4().hex}.nc", "w", diskless=True) as file:
             for name in dimensions:
-                with _blaming(f"the name {name!a}"):
+                with _refusing(f"the name {name!a}"):
                     file.createDimension(name, 1)
             _try_attributes(file, images[0].selected.description.file_attributes)
             for name, attributes in variables.items():
-                with _blaming(f"the name {name!a}"):
+                with _refusing(f"the name {name!a}"):
                     variable = file.createVariable(name, "f8", (name,) if name in dimensions else ())
                 _try_attributes(variable, attributes)
 
@@ -170,7 +173,9 @@ class Netcdf(FileFormat):
         options: dict[str, Any] = {"chunksizes": layout.chunks}
         if content.spec.compressor and (compression := self.compression(content.spec)):
             options |= {"compression": compression, "complevel": content.spec.compressor.level}
-        fill = math.nan if layout.dtype.kind == "f" else False if output.hole is None else output.hole
+        # False tells the library to declare no fill value.
+        integer_fill = False if output.hole is None else output.hole
+        fill = math.nan if layout.dtype.kind == "f" else integer_fill
         created = file.createVariable(variable.name, layout.dtype, variable.dimensions, fill_value=fill, **options)
         created.set_auto_maskandscale(False)
         created.setncatts(

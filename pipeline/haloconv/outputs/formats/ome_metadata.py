@@ -17,6 +17,7 @@ from haloconv.inputs.conventions.origins import stored_origin
 from haloconv.inputs.conventions.scales import CHANNEL_NAME
 from haloconv.inputs.model.image import Image
 from haloconv.inputs.selection.regridding import selected_step
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.grid import AxisMap
 from haloconv_workers.core.region import Shape
 
@@ -47,7 +48,7 @@ def _ome_unit(spacing: Quantity) -> str | None:
 
 
 def rulers(image: Image) -> list[Ruler]:
-    """The input's placement, moved to the selection."""
+    """A ruler for each of the input's axes, moved to the selection."""
     found = []
     placement = image.placement
     declared = (placement and placement.multiscale.get("axes")) or [None] * len(image.axes)
@@ -67,24 +68,26 @@ def rulers(image: Image) -> list[Ruler]:
 
 
 def voxel_sizes(scales: Sequence[Ruler]) -> list[float]:
-    """In one unit, as far as the units are known."""
+    """The voxel size along each axis. The sizes share one unit if all spatial axes have known units."""
     units = [lookup_unit(ruler.unit or "") for ruler in scales]
     comparable = all(unit for unit, ruler in zip(units, scales) if ruler.axis.kind == "space")
     return [(abs(ruler.scale) or 1) * (unit[1] if unit and comparable else 1) for unit, ruler in zip(units, scales)]
 
 
 def axis_order(axes: Axes) -> Shape:
-    """OME-Zarr wants time, then channel, then space. Raises ValueError for axes that it can't hold."""
+    """The order that OME-Zarr demands: time, channel, space. Raises JobError for axes that it can't hold."""
     kinds = [axis.kind for axis in axes]
     if not 2 <= kinds.count("space") <= 3 or kinds.count("time") > 1 or sum(axis.holds_channels for axis in axes) > 1:
-        raise ValueError(
+        raise JobError(
             f"OME-Zarr holds two or three spatial axes, with at most one of time and one of channels; here they are "
-            f"{', '.join(kinds)}. Name them in input.axes, as in [c, z, y, x]."
+            f"{', '.join(kinds)}.",
+            "Name them in input.axes, as in [c, z, y, x].",
         )
     return tuple(sorted(range(len(axes)), key=lambda i: ("time", "channel", "space").index(kinds[i])))
 
 
 def axis_names(axes: Axes) -> list[str]:
+    """The name of each axis. Unnamed spatial axes become z, y and x."""
     unnamed = dict(zip(reversed(spatial(axes)), "xyz"))
     return [axis.name or unnamed[i] for i, axis in enumerate(axes)]
 
@@ -92,8 +95,8 @@ def axis_names(axes: Axes) -> list[str]:
 def _channel(entry: dict[str, Any], index: int, image: Image) -> dict[str, Any]:
     """A channel's entry, with the colour and the window that viewers and validators need."""
     dtype = image.array.dtype
-    limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
-    low, high = (value * image.unpack.scale + image.unpack.offset for value in limits)
+    extremes = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
+    low, high = (value * image.unpack.scale + image.unpack.offset for value in extremes)
     window = entry.get("window")
     colour = str(entry.get("color", "")).lstrip("#")
     return {
@@ -109,8 +112,8 @@ def _omero(image: Image, bank: Sequence[str]) -> dict[str, Any] | None:
         len(image.indices(i)) for i, axis in enumerate(image.axes) if axis.holds_channels
     )
     if bank and count > limits.OME_CHANNELS:
-        raise ValueError(
-            f"the output would have {count:,} channels, over the limit of {limits.OME_CHANNELS:,}. Select fewer."
+        raise JobError(
+            f"the output would have {count:,} channels, over the limit of {limits.OME_CHANNELS:,}.", "Select fewer."
         )
     omero = dict((image.placement and image.placement.omero) or {})
     only_name = image.description.extras.get(CHANNEL_NAME)
@@ -137,7 +140,7 @@ def _omero(image: Image, bank: Sequence[str]) -> dict[str, Any] | None:
 def image_metadata(
     image: Image, scales: Sequence[Ruler], order: Shape, factors: Sequence[Shape], bank: Sequence[str]
 ) -> dict[str, Any]:
-    """`factors` says for each level how many full voxels one of its own spans. Its centre lies at their mean."""
+    """The attributes of an image's group. `factors` has each level's voxel size, in voxels of the full level."""
     names = axis_names(tuple(ruler.axis for ruler in scales))
     axes = [
         {

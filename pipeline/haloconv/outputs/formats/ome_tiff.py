@@ -22,26 +22,27 @@ from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
 from haloconv.outputs.pyramid import plane_halvings
 from haloconv.outputs.tiling import TILE
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import round_up
 
 _AXES = "TCZYX"
 _TILE_STEP = 16
-_SIDE = 2**31 - 1
+"""TIFF wants a tile's sides to be multiples of this."""
+_LONGEST_AXIS = 2**31 - 1
 _BUFFER_BYTES = 16 << 20
-_PLACED_PLANES = 100_000
-"""OME-XML has an element for each plane's position. More than these would make the file slow to open."""
+_MOST_POSITIONS = 100_000
+"""OME-XML has an element for each plane's position. More than this many would make the file slow to open."""
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def _text(value: object) -> str:
-    """tifffile escapes markup, but XML has no way to write a control character."""
+    """A value as text without control characters, which XML can't hold. tifffile escapes the markup."""
     return _NOT_IN_XML.sub(" ", str(value))
 
 
 def _colours(request: ImageRequest, count: int) -> list[int] | None:
-    """Those of an OME-Zarr input's selected channels, as OME's signed RGBA numbers."""
+    """The colours of an OME-Zarr input's selected channels, as OME's signed RGBA numbers."""
     image = request.image
     channels = (image.placement and image.placement.omero and image.placement.omero.get("channels")) or []
     kinds = [axis.kind for axis in image.axes]
@@ -55,11 +56,11 @@ def _colours(request: ImageRequest, count: int) -> list[int] | None:
 def _has_room_for_positions(request: ImageRequest) -> bool:
     lengths = request.result_shape
     in_plane = spatial(request.result_axes)[-2:]
-    return math.prod(length for axis, length in enumerate(lengths) if axis not in in_plane) <= _PLACED_PLANES
+    return math.prod(length for axis, length in enumerate(lengths) if axis not in in_plane) <= _MOST_POSITIONS
 
 
 def _positions(planes: Planes) -> dict[str, list[Any]]:
-    """The stage's position for each plane, in tifffile's words."""
+    """The position of each plane in the microscope, under tifffile's keys."""
     count = math.prod(planes.shape("TCZ"))
     positions: dict[str, list[Any]] = {}
     for letter in "XYZ":
@@ -72,7 +73,7 @@ def _positions(planes: Planes) -> dict[str, list[Any]]:
 
 
 def _metadata(request: ImageRequest, planes: Planes) -> dict[str, Any]:
-    """In tifffile's words. OME's default units are micrometres and seconds."""
+    """An image's OME metadata, under tifffile's keys. OME's default units are micrometres and seconds."""
     image = request.image
     name = image.key or image.description.name or (image.placement and image.placement.multiscale.get("name"))
     sizes = {f"PhysicalSize{letter}": planes.size_in(letter, "um") for letter in "XYZ"}
@@ -89,7 +90,7 @@ def _metadata(request: ImageRequest, planes: Planes) -> dict[str, Any]:
 
 
 def _tiles(pieces: Iterable[Piece]) -> Iterator[Array]:
-    """tifffile pads those at the edges."""
+    """The tiles of an array, in the file's order. tifffile pads the tiles at the edges."""
     for _, values in pieces:
         for plane in values.reshape(-1, *values.shape[-2:]):
             for top in range(0, plane.shape[0], TILE):
@@ -116,16 +117,15 @@ class OmeTiff(FileFormat):
 
     def arrange_in_file(self, request: ImageRequest) -> OutputImage:
         planes = Planes.of(request, self.title)
-        if planes.length("C") > limits.OME_CHANNELS or max(planes.shape(_AXES)) > _SIDE:
-            raise ValueError(
+        if planes.length("C") > limits.OME_CHANNELS or max(planes.shape(_AXES)) > _LONGEST_AXIS:
+            raise JobError(
                 f"OME-TIFF is written with up to {limits.OME_CHANNELS:,} channels, and under 2^31 values along an "
-                "axis. Select fewer, or end the path in .zarr."
+                "axis.",
+                "Select fewer, or end the path in .zarr.",
             )
         order = planes.order(_AXES)
-        try:
+        with located(request.where("output.pyramid")):
             halvings = plane_halvings(tuple(planes.lengths[axis] for axis in order), request.spec.pyramid or 1)
-        except ValueError as error:
-            raise JobError(f"{request.where('output.pyramid')}: {error}") from None
         return request.for_export(order, {"planes": planes, "ome": _metadata(request, planes)}, halvings)
 
     def write(self, path: str, content: FileContent) -> None:

@@ -24,12 +24,12 @@ from haloconv.outputs.losses import holding
 from haloconv.outputs.pyramid import all_halvings, halvings, inherited_levels
 from haloconv.settings.output import Output
 from haloconv.stores.store import join
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.region import Shape, ceil_div
 
 
 def _levels(request: ImageRequest, arrangement: Arrangement, rulers: list[Ruler]) -> tuple[list[Level], list[Shape]]:
-    """With, for each level, how many full voxels one of its own spans along each axis."""
+    """The levels of the pyramid, and the size of each level's voxel in voxels of the full level."""
     axes = request.axes(arrangement)
     layout = request.layout(arrangement)._replace(separator="/")
     names = ome_metadata.axis_names(axes)
@@ -54,7 +54,10 @@ def _levels(request: ImageRequest, arrangement: Arrangement, rulers: list[Ruler]
 
 
 def _needs_windows(request: ImageRequest) -> bool:
-    """A result that keeps the input's scale keeps its windows. Without any, an unsigned one shows its whole range."""
+    """Tell if the display windows must be found from the result.
+
+    A result that keeps the input's scale keeps its windows. Without any, unsigned integers show their whole range.
+    """
     placement = request.image.placement
     channels = (placement and placement.omero and placement.omero.get("channels")) or [{}]
     has_windows = all(entry.get("window") for entry in channels)
@@ -93,11 +96,11 @@ def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[Node]:
 
 
 def suits_ome_zarr(request: ImageRequest) -> bool:
-    """Whether OME-Zarr is worth suggesting: the result has calibrated axes that it can hold, and is no map."""
+    """Tell if OME-Zarr is worth suggesting: the result has calibrated axes that it can hold, and is no map."""
     description = request.selected.description
     try:
         ome_metadata.axis_order(request.result_axes)
-    except ValueError:
+    except JobError:
         return False
     is_calibrated = any(axis.spacing or axis.labels for axis in request.selected.axes)
     return is_calibrated and not (description.georeference or description.coordinates or description.fits)
@@ -126,14 +129,10 @@ class OmeZarr(ZarrFormat):
         arrangement = Arrangement((), len(names), channel_axis if names else None)
         axes = request.axes(arrangement)
         rulers = [*map(Ruler, axes[: len(axes) - len(image.axes)]), *ome_metadata.rulers(image)]
-        try:
+        with located(request.where("output.pyramid" if request.spec.pyramid else "input")):
             arrangement = arrangement._replace(order=ome_metadata.axis_order(axes))
             levels, factors = _levels(request, arrangement, rulers)
             metadata = ome_metadata.image_metadata(image, rulers, arrangement.order, factors, names)
-        except JobError:
-            raise
-        except ValueError as error:
-            raise JobError(f"{request.where('output.pyramid' if request.spec.pyramid else 'input')}: {error}") from None
         return OutputImage(
             image, request.selected, arrangement, names, tuple(levels), metadata, _needs_windows(request)
         )

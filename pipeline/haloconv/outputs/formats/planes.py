@@ -12,11 +12,12 @@ from haloconv.axes.units import Quantity
 from haloconv.inputs.conventions.origins import ORIGIN, has_origin_in_lengths, selected_origin
 from haloconv.inputs.conventions.scales import CHANNEL_NAME
 from haloconv.outputs.image import ImageRequest
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape
 
 
 def merged_labels(labels: Sequence[Sequence[str]]) -> list[str]:
-    """The names along several axes that become one."""
+    """The labels of an axis that several axes are merged into, from the labels of each."""
     return [" ".join(filter(None, names)) for names in itertools.product(*labels)]
 
 
@@ -35,11 +36,13 @@ def held_extras(request: ImageRequest) -> list[str]:
 
 
 class Planes(NamedTuple):
+    """A result's axes, sorted into time (T), depth (Z), channels (C), rows (Y) and columns (X)."""
+
     axes: Axes
     lengths: Shape
-    """Those of `axes`."""
+    """The length of each of `axes`."""
     groups: dict[str, list[int]]
-    """By the letters TZCYX, the axes that become that one."""
+    """For each of the letters TZCYX, the axes that are merged into it."""
     origin: tuple[Quantity | None, ...]
     """The first voxel's centre along each of `axes`. It is empty if the input doesn't say where it lies."""
     only_name: str | None
@@ -47,16 +50,16 @@ class Planes(NamedTuple):
 
     @classmethod
     def of(cls, request: ImageRequest, title: str) -> Planes:
-        """Several results become channels, within each channel of the input. Raises ValueError."""
+        """Sort a result's axes. Several results become channels, within each channel of the input. Raises JobError."""
         axes = request.result_axes
         lengths = request.result_shape
         space = spatial(axes)
         if {str(axes[axis].name).lower() for axis in space} <= {"x", "y", "z"}:
             space.sort(key=lambda axis: str(axes[axis].name).lower(), reverse=True)
         if len(space) < 2 or sum(lengths[axis] > 1 for axis in space[:-2]) > 1:
-            raise ValueError(
-                f"{title} holds two or three spatial axes, and here are {len(space)}. Name the others in input.axes, "
-                "as in [t, c, z, y, x], or end the path in .zarr."
+            raise JobError(
+                f"{title} holds two or three spatial axes, and here are {len(space)}.",
+                "Name the others in input.axes, as in [t, c, z, y, x], or end the path in .zarr.",
             )
         times = [i for i, axis in enumerate(axes) if axis.kind == "time"]
         channels = [i for i in range(len(axes)) if i not in space and i not in times]
@@ -80,18 +83,18 @@ class Planes(NamedTuple):
         return self.axes[long[0]].spacing if len(long) == 1 else None
 
     def size_in(self, letter: str, unit: str) -> float | None:
-        """None if there is no voxel size, or if it measures something else."""
+        """The voxel size along a letter's axis. The result is None if there is none that converts to this unit."""
         spacing = self.spacing(letter)
         return spacing.in_units_of(Quantity(1, unit)) if spacing else None
 
     def origin_in(self, letter: str, unit: str) -> float | None:
         """The first voxel's centre along X, Y or Z. The result is None if that is not known."""
         group = self.groups[letter]
-        place = self.origin[max(group, key=self.lengths.__getitem__)] if self.origin and group else None
-        return place.in_units_of(Quantity(1, unit)) if place else None
+        start = self.origin[max(group, key=self.lengths.__getitem__)] if self.origin and group else None
+        return start.in_units_of(Quantity(1, unit)) if start else None
 
     def channel_names(self) -> list[str]:
-        """Empty if no channel has a name."""
+        """The name of each channel. The list is empty if no channel has a name."""
 
         def names(axis: Axis, length: int) -> Sequence[str]:
             return axis.labels or ([str(index) for index in range(length)] if length > 1 else [""])

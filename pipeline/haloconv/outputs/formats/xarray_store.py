@@ -26,12 +26,15 @@ from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import gdal_warnings
 from haloconv.settings.output import Output
 from haloconv.stores.store import METADATA, join
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
+
+_CHUNK_VALUES_LOG2 = 22
+"""A coordinate's chunk holds at most 2 to this power values."""
 
 
 def _fill_attribute(fill: float, dtype_kind: str) -> Any:
-    """`_FillValue` as xarray keeps it in format 3."""
+    """The attribute `_FillValue`, encoded as xarray keeps it in Zarr format 3."""
     return base64.b64encode(struct.pack("<d", fill)).decode() if dtype_kind == "f" else int(fill)
 
 
@@ -46,7 +49,7 @@ def _small_array(
         array = zarr.create_array(
             zarr.storage.MemoryStore(objects),
             shape=values.shape,
-            chunks=tuple(max(1, min(n, 1 << (22 // values.ndim))) for n in values.shape),
+            chunks=tuple(max(1, min(n, 1 << (_CHUNK_VALUES_LOG2 // values.ndim))) for n in values.shape),
             dtype=str if values.dtype.kind in "OT" else values.dtype,
             zarr_format=2 if zarr_format == 2 else 3,
             fill_value=fill,
@@ -58,9 +61,8 @@ def _small_array(
         attributes = {**attributes, "_ARRAY_DIMENSIONS": list(dims)}
     metadata = json.loads(objects["zarr.json" if zarr_format == 3 else ".zarray"].to_bytes())
     metadata.pop("attributes", None)
-    return Node(name, metadata, attributes), {
-        join(name, k): v.to_bytes() for k, v in objects.items() if k not in METADATA
-    }
+    chunks = {join(name, key): content.to_bytes() for key, content in objects.items() if key not in METADATA}
+    return Node(name, metadata, attributes), chunks
 
 
 def _stored_coordinate(coordinate: Coordinate, zarr_format: int) -> tuple[Node, dict[str, bytes]]:
@@ -98,11 +100,9 @@ class XarrayZarr(ZarrFormat):
 
     def arrange(self, request: ImageRequest) -> OutputImage:
         if request.spec.pyramid:
-            raise JobError(f"{request.where('output.pyramid')}: an xarray store has no pyramid. Leave the key out.")
-        try:
+            raise JobError("an xarray store has no pyramid.", "Leave the key out.", request.where("output.pyramid"))
+        with located(request.where("output")):
             variable = cf_variable(request, is_as_stored=request.dataset.is_xarray_store)
-        except ValueError as error:
-            raise JobError(f"{request.where('output')}: {error}") from None
         output = request.as_one_array(variable.name, variable.dimensions)
         request.notes.warnings += gdal_warnings(output)
         return output._replace(metadata={"variable": variable})
