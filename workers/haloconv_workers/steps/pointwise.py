@@ -15,11 +15,8 @@ from haloconv_workers.core.layout import Array, DType, Layout
 from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.runtime import Runtime
-from haloconv_workers.cpu.pointwise import STRIP_VALUES, bind_formula
+from haloconv_workers.cpu.pointwise import TEMPORARY_VALUES, bind_formula
 from haloconv_workers.steps.base import Call, Estimate, Slab, Step, common_constant
-
-_STRIPS = 32
-"""About the most temporaries that the CPU holds at once."""
 
 
 class Scalar(NamedTuple):
@@ -77,7 +74,7 @@ class PointwiseStep(Step):
         )
 
     def estimate(self, device: Device, volume: Shape, sources: Sequence[Slab], targets: Sequence[Slab]) -> Estimate:
-        return Estimate((), 0.0, _STRIPS * 8 * STRIP_VALUES if device.kind == "cpu" else 0)
+        return Estimate((), 0.0, 8 * TEMPORARY_VALUES if device.kind == "cpu" else 0)
 
     def of_constants(self, values: Sequence[float]) -> float | None:
         wide = np.dtype(np.float64)
