@@ -121,3 +121,24 @@ def test_a_kernel_may_state_its_scale_relative_to_the_image(cards):
     assert_close(response("kernel.fits"), bell(2, 40), 0.02)
     if "PIXELSCL" not in cards:
         assert_close(hc.convolve(np.pad([[1.0]], 40), "kernel.fits", device="cpu"), bell(2, 40), 0.02)
+
+
+@pytest.mark.parametrize(
+    ("cards", "sigma"),
+    [
+        ({"EXTNAME": "OVERSAMP", "OVERSAMP": 4, "DET_SAMP": 4}, 2),
+        ({"EXTNAME": "OVERDIST", "OVERSAMP": 1, "DET_SAMP": 4}, 2),
+        ({"EXTNAME": "DET_SAMP", "OVERSAMP": 1, "DET_SAMP": 4, "CALCSAMP": 4}, 8),
+        # A grid of PSFs has neither EXTNAME nor CALCSAMP.
+        ({"OVERSAMP": 1, "DET_SAMP": 4}, 8),
+    ],
+)
+def test_a_psf_that_stpsf_has_binned_to_the_detector_is_not_binned_again(cards, sigma):
+    fits.writeto("kernel.fits", bell(8, 40), fits.Header(cards))
+    assert_close(hc.convolve(np.pad([[1.0]], 40), "kernel.fits", device="cpu"), bell(sigma, 40), 0.02)
+
+
+def test_the_terms_of_a_psfex_polynomial_are_not_taken_for_planes():
+    fits.writeto("kernel.fits", np.stack([bell(2, 4)] * 3), fits.Header({"PSF_SAMP": 0.5, "POLNAXIS": 2}))
+    with pytest.raises(hc.JobError, match=r"kernel\.fits: its planes are the terms of PSFEx's polynomial"):
+        hc.convolve(np.ones((5, 9, 9)), "kernel.fits", device="cpu")

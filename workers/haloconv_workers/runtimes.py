@@ -7,6 +7,7 @@ import importlib.util
 import logging
 import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from haloconv_workers.core.device import OLDEST_CAPABILITY, Cpu, Device, DeviceRequest, Gpu
 from haloconv_workers.core.errors import DeviceError
@@ -23,22 +24,30 @@ _runtimes: dict[int | None, Runtime] = {}
 _lock = threading.Lock()
 
 
+class _Absence(NamedTuple):
+    """Why no GPU can be used."""
+
+    cause: str
+    remedy: str
+
+
 @functools.cache
-def _probe() -> tuple[tuple[Gpu, ...], str]:
-    """The visible GPUs, or why there are none."""
+def _probe() -> tuple[tuple[Gpu, ...], _Absence]:
+    """The visible GPUs, and what to say if there are none."""
     if importlib.util.find_spec("cupy"):
         keep_cupy_importable()
     try:
         from haloconv_workers.cuda import card
     except ImportError as error:
         cause = "CuPy is not installed" if error.name == "cupy" else f"CuPy can't be imported ({error})"
-        return (), f"{cause}. {_INSTALL}"
+        return (), _Absence(cause, _INSTALL)
     try:
-        return card.visible_gpus(), "no GPU is visible. Check CUDA_VISIBLE_DEVICES, or ask for device cpu."
+        return card.visible_gpus(), _Absence("no GPU is visible", "Check CUDA_VISIBLE_DEVICES, or ask for device cpu.")
     except card.CudaRuntimeError as error:
-        return (), (
-            f"no GPU is usable ({error}). Install an NVIDIA driver that suits your CuPy, check nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES, or ask for device cpu."
+        return (), _Absence(
+            f"no GPU is usable ({error})",
+            "Install an NVIDIA driver that suits your CuPy, check nvidia-smi and CUDA_VISIBLE_DEVICES, or ask for "
+            "device cpu.",
         )
 
 
@@ -48,12 +57,12 @@ def _too_old(gpu: Gpu) -> str | None:
     return None
 
 
-def _usable(request: DeviceRequest, gpus: Sequence[Gpu], why_none: str) -> tuple[Device, ...]:
+def _usable(request: DeviceRequest, gpus: Sequence[Gpu], absence: _Absence) -> tuple[Device, ...]:
     if usable := tuple(gpu for gpu in gpus if not _too_old(gpu)):
         return usable
     if request == "cuda":
-        cause = f"{_too_old(gpus[0])}. Use a newer GPU, or ask for device cpu." if gpus else why_none
-        raise DeviceError(f"device cuda was asked for, but {cause}")
+        cause, remedy = (_too_old(gpus[0]), "Use a newer GPU, or ask for device cpu.") if gpus else absence
+        raise DeviceError(f"device cuda was asked for, but {cause}.", remedy)
     return (Cpu(),)
 
 
@@ -75,7 +84,8 @@ def current_device(request: DeviceRequest) -> Device:
         return Cpu()
     from haloconv_workers.cuda import card
 
-    return _usable(request, [_probe()[0][card.current_index()]], "")[0]
+    gpus, absence = _probe()
+    return _usable(request, [gpus[card.current_index()]], absence)[0]
 
 
 def gpu_is_broken(request: DeviceRequest) -> bool:

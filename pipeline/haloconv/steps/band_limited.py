@@ -15,7 +15,7 @@ from haloconv_workers.core.layout import Array
 
 _SIGMAS = 5.5
 _RESOLVED_VARIANCE = 3.3
-"""In square pixels. With this much in every direction, the transform is under 1e-7 at the Nyquist frequency."""
+"""A variance in square pixels. With this much in every direction, the transform is under 1e-7 at Nyquist."""
 _TAPER = 4.0
 """The taper's width, in pixels."""
 _TAIL = 24

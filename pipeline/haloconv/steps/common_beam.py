@@ -11,7 +11,7 @@ from haloconv.inputs.conventions.beams import SIGMA_A_FWHM, Beam
 from haloconv_workers.core.layout import Array
 
 _SEARCHES = 3
-"""A simplex can stall on a ridge, where two beams both touch the ellipse. A fresh one gets on from there."""
+"""How often the search starts afresh. A simplex can stall on a ridge, where two beams both touch the ellipse."""
 _SAME_AREA = 1e-7
 """Areas that differ by less than this share are equal."""
 

@@ -14,7 +14,7 @@ from haloconv_workers.steps.combination import Combination
 
 
 def without_single_axes(gaussian: FittedGaussian, is_gradient: bool = False) -> FittedGaussian:
-    """The Gaussian for derivatives in every direction. An axis of length 1 is no direction."""
+    """The Gaussian without its axes of length 1, which have no derivative."""
     kept = gaussian.smoothed_axes()
     ignored = [axis for axis, sigma in zip(gaussian.axes, gaussian.sigma) if sigma and axis not in kept]
     # Along such an axis, a gradient's part is 0 anyway, unless a constant lies beyond the faces.
@@ -31,7 +31,7 @@ def note_lost_holes(gaussian: FittedGaussian, source: Value) -> None:
         context.graph.corrects("0.3.0", "a gradient had a value at a hole", needs_nan)
 
 
-def _in_place_of_constant(gaussian: FittedGaussian, mode: str) -> FittedGaussian:
+def _with_constant_replaced(gaussian: FittedGaussian, mode: str) -> FittedGaussian:
     modes = {axis: mode if given == "constant" else given for axis, given in enumerate(gaussian.boundary.modes)}
     return gaussian._replace(spec=gaussian.spec.model_copy(update={"mode": modes}))
 
@@ -48,7 +48,7 @@ def _flat_derivative(gaussian: FittedGaussian, source: Value, along: Sequence[in
     if not math.isnan(boundary.cval):
         return gaussian.correlate(whole, along)
     # A plane continues beyond a face as twice the face's value, less the value that mirrors it.
-    terms = [_in_place_of_constant(gaussian, mode).correlate(whole, along) for mode in ("nearest", "mirror")]
+    terms = [_with_constant_replaced(gaussian, mode).correlate(whole, along) for mode in ("nearest", "mirror")]
     return context.graph.add(Combination((2, -1)), *terms)
 
 

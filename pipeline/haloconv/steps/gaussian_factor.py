@@ -8,10 +8,11 @@ import numpy as np
 from numpy.polynomial import hermite_e
 
 from haloconv.base import limits
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.stencil import Weights
 
 _RESOLVED_SIGMA = 1 - 1e-9
-"""In pixels. From here up, samples describe a Gaussian's derivatives. The margin is for the rounding of units."""
+"""The least sigma, in pixels, at which samples describe a Gaussian's derivatives. It allows for rounded units."""
 _FARTHEST_SIGMAS = 4
 """The voxels that a narrow derivative can't do without lie within this many sigmas, so that their weights count."""
 _TOKEN_WEIGHT = 1e-20
@@ -19,7 +20,7 @@ _TOKEN_WEIGHT = 1e-20
 
 
 def is_narrow(sigma: float) -> bool:
-    """Whether a sigma in pixels is above 0, but too small for a sampled Gaussian's derivatives to be right."""
+    """Tell if a sigma in pixels is above 0, but too small for a sampled Gaussian's derivatives to be right."""
     return 0 < sigma < _RESOLVED_SIGMA
 
 
@@ -64,14 +65,15 @@ def gaussian_factor(
         return np.ones(1)
     reach = truncate * sigma if radius is None else radius
     if 2 * reach + 1 > limits.WEIGHTS_LENGTH:
-        raise ValueError(
+        raise JobError(
             f"a sigma of {sigma:g} pixels makes {2 * reach:.3g} weights along an axis, over the limit of "
-            f"{limits.WEIGHTS_LENGTH:,}. Check its unit, or filter a coarser level."
+            f"{limits.WEIGHTS_LENGTH:,}.",
+            "Check its unit, or filter a coarser level.",
         )
     if sigma > limits.AXIS_LENGTH:
-        raise ValueError(f"a sigma of {sigma:g} pixels is longer than any axis can be. Check its unit.")
+        raise JobError(f"a sigma of {sigma:g} pixels is longer than any axis can be.", "Check its unit.")
     if order > limits.DERIVATIVE_ORDER:
-        raise ValueError(f"the order is over the limit of {limits.DERIVATIVE_ORDER}. Use a lower one.")
+        raise JobError(f"the order is over the limit of {limits.DERIVATIVE_ORDER}.", "Use a lower one.")
     half = int(reach + 0.5)
     if not order:
         return _sampled(sigma, 0, half)

@@ -16,7 +16,7 @@ from haloconv.inputs.model.description import FitsHeader
 from haloconv.steps.context import Context
 from haloconv.steps.resolution import PointSource, Resolution, Restored, ancestors_of, beam_of, inputs_of
 from haloconv.steps.sums import follow_units, stated_unit
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.program import INPUT, Value
 
 Planes = dict[tuple[int, int], Beam]
@@ -25,7 +25,7 @@ Planes = dict[tuple[int, int], Beam]
 _SAME_BEAM = 0.01
 """Beams whose variances differ by less than this share count as one. spectral-cube allows their areas as much."""
 _LEAST_DEGREES = 1e-10
-"""A flagged channel has a beam of 0, of NaN or of next to nothing."""
+"""The least width of a real beam. A flagged channel has a beam of 0, of NaN or of next to nothing."""
 
 
 def header_of(context: Context, position: int) -> FitsHeader | None:
@@ -55,7 +55,7 @@ def _own_indices(context: Context, position: int, header: FitsHeader) -> list[Se
 
 
 def table_planes(context: Context, position: int, channels: Sequence[int]) -> Planes | None:
-    """The beams of these channels in each selected polarisation, if the input has a table. Raises ValueError."""
+    """The beams of these channels in each selected polarisation, if the input has a table. Raises JobError."""
     header = header_of(context, position)
     if header is None or (table := beams.read_table(header)) is None:
         return None
@@ -64,7 +64,7 @@ def table_planes(context: Context, position: int, channels: Sequence[int]) -> Pl
     # A table may give one beam for all channels, or for all polarisations.
     varies = [any(key[i] for key in stated) for i in range(2)]
     if any(is_varied and axis is None for is_varied, axis in zip(varies, axes)):
-        raise ValueError("its table of beams has channels or polarisations that the header has no CTYPE for. Add it.")
+        raise JobError("its table of beams has channels or polarisations that the header has no CTYPE for.", "Add it.")
     own = _own_indices(context, position, header)
 
     def row(part: int, index: int) -> int:
@@ -78,13 +78,13 @@ def table_planes(context: Context, position: int, channels: Sequence[int]) -> Pl
         for polarisation in wanted_along(context, axes[1]):
             key = row(0, channel), row(1, polarisation)
             if key not in stated:
-                raise ValueError(f"its table of beams has no row for channel {channel}. Select the others.")
+                raise JobError(f"its table of beams has no row for channel {channel}.", "Select the others.")
             found[channel, polarisation] = stated[key]
     return found
 
 
 def has_size(beam: Beam, least: float) -> bool:
-    """Whether a beam is wider than `least` degrees, and so is not that of a flagged channel."""
+    """Tell if a beam is wider than `least` degrees, and so is not that of a flagged channel."""
     return all(map(math.isfinite, beam)) and min(beam.major, beam.minor) > least
 
 
@@ -108,7 +108,7 @@ def _stated_beams(context: Context, position: int) -> Planes:
 
 
 def _agree(first: Planes, second: Planes) -> bool:
-    """Whether two images state beams, and those are the same in each plane."""
+    """Tell if two images both state beams, and those are the same in each plane."""
     if len(first) > 1 and len(second) > 1:
         return all(_is_same(beam, second[key]) for key, beam in first.items() if key in second)
     return bool(first and second) and all(_is_same(a, b) for a in first.values() for b in second.values())
@@ -129,7 +129,7 @@ def beam_of_values(context: Context, values: Sequence[Value], origin: int = 0) -
     known = [result.beam for value, result in context.beams.items() if value in used]
 
     def shown(planes: Planes) -> PointSource:
-        """Beams that differ only by rounding get one name."""
+        """How a point source looks under these beams. Beams that differ only by rounding count as one."""
         width = max(beam.major for beam in planes.values())
         if same := next((beam for beam in known if _agree(planes, {(0, 0): beam})), None):
             return PointSource(same, width)
@@ -197,9 +197,10 @@ def _check_filter(context: Context, position: int, axis: int, reach: int, wraps:
         return
     planes = table_planes(context, position, _near_selection(context, axis, reach, wraps)) or {}
     if mixed := _first_mixed(planes, reach):
-        raise ValueError(
+        raise JobError(
             f"a filter along {label(context.axes, axis)} would mix channels {mixed[0]} and {mixed[1]}, whose beams "
-            "differ. Bring them to one first, with the step beam: {major: common}."
+            "differ.",
+            "Bring them to one first, with the step beam: {major: common}.",
         )
 
 
@@ -222,11 +223,9 @@ def fit_spectral_filters(context: Context) -> None:
             margin += reach[axis]
             wraps |= step.wraps(ndim)[axis]
             for position in sorted(inputs_of(sources, nodes, context.beams)):
-                try:
+                name = context.extra_images[position - 1].array.name if position else context.volume
+                with located(f"{context.where('steps')}: {name}"):
                     _check_filter(context, position, axis, reach[axis], wraps)
-                except ValueError as error:
-                    name = context.extra_images[position - 1].array.name if position else context.volume
-                    raise JobError(f"{context.where('steps')}: {name}: {error}") from None
         for source in sources:
             if source.node != INPUT:
                 margins[source.node] = max(margins[source.node], margin)

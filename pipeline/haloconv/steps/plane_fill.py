@@ -22,9 +22,9 @@ from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.plane_fill import PlaneFill
 
 _REACH_IN_SIGMAS = 4
-"""Where the Gaussian that weighs a hole's neighbours ends."""
+"""The number of sigmas at which the Gaussian that weighs a hole's neighbours ends."""
 _LEAST_SIGMA = 0.7
-"""In pixels. A narrower Gaussian would all but ignore a hole's diagonal neighbours."""
+"""The least sigma of that Gaussian, in pixels. A narrower one would all but ignore a hole's diagonal neighbours."""
 _SLOPE_MARGIN = 2
 """Slopes are taken from so many voxels farther than heights, since a voxel on a ragged rim may have none."""
 _STENCIL_REACH = 4
@@ -86,7 +86,7 @@ def filled_with_planes(context: Context, source: Value, reach: Shape, boundary: 
 def filled_for_cancelling(
     context: Context, spec: FilterSettings, source: Value, smoothing: Stencil, boundary: Boundary
 ) -> Value:
-    """The same as `filled`, for the user's weights that cancel. Slopes continue where those are differences."""
+    """Fill the source's holes for weights that cancel. Slopes continue into the holes if the weights are short."""
     reach = smoothing.reach(len(context.axes))
     if not 0 < max(reach) <= _STENCIL_REACH:
         return filled(context, spec, source, smoothing, boundary)

@@ -19,25 +19,29 @@ from haloconv.steps.settings import GaussianWidthSettings, SmoothSettings
 from haloconv.steps.sphere import Globe, mean_across_holes
 from haloconv.steps.sphere_gaussian import gaussian_passes, per_metre
 from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.program import Value
 from haloconv_workers.steps.sphere_gaussian import Width
 
 FWHM_IN_SIGMAS = math.sqrt(8 * math.log(2))
 _DIFFERENCING_SIGMA = 1.0
-"""In pixels. Of a Gaussian on the Earth, a flat part this wide takes the derivatives, and the rest only smooths."""
+"""The sigma, in pixels, of the flat part that takes the derivatives of a Gaussian on the Earth.
+
+The rest of that Gaussian only smooths.
+"""
 _MOST_NARROWING = 4
 """Holes are filled for pixels up to this many times narrower than the widest, as they are at 75 degrees."""
 
 
 def _pixels_a_unit(context: Context, chosen: Sequence[int], in_metres: bool) -> dict[int, float]:
-    """By axis, for derivatives per unit of length. Axes that measure the same thing use the last one's unit."""
+    """The pixels in one unit of length, by axis. Axes that measure the same thing use the last one's unit."""
     spacings = {}
     for axis in sorted(chosen):
         if (spacing := context.axes[axis].spacing) is None:
-            raise ValueError(
-                f"physical needs a voxel size, and {context.volume} has none for axis {label(context.axes, axis)}. "
-                "Give input.voxel_size, or use pixel or normalized."
+            raise JobError(
+                f"physical needs a voxel size, and {context.volume} has none for axis {label(context.axes, axis)}.",
+                "Give input.voxel_size, or use pixel or normalized.",
             )
         spacings[axis] = (in_metres and context.axes[axis].ground_size) or spacing
     units = [ground.METRE] * in_metres + [Quantity(1, spacing.unit) for spacing in reversed(spacings.values())]
@@ -55,17 +59,17 @@ class FittedGaussian(NamedTuple):
     """The key of `spec` that gives its width."""
     axes: list[int]
     sigma: list[float]
-    """In pixels. For an axis in `widths`, it is the least number of them."""
+    """The sigmas in pixels. For an axis in `widths`, this is the least sigma at any latitude."""
     radius: list[float | None]
     derivatives: str = "pixel"
     zero_sum: bool = False
-    """Whether second derivatives give exactly 0 on a constant at every sigma."""
+    """True if second derivatives give exactly 0 on a constant at every sigma."""
     widths: Mapping[int, Width] = {}
     """By axis, the sigmas that are distances on the Earth, if their number of pixels differs with the latitude."""
 
     @classmethod
     def of(cls, context: Context, spec: SmoothSettings, key: str, in_sigmas: float = 1.0) -> FittedGaussian:
-        """`in_sigmas` is how many sigmas the size under `key` is."""
+        """Fit the Gaussian whose width is under `key`. That width is `in_sigmas` sigmas."""
         chosen, pixels, distances = fitted_sizes(context, spec, key)
         radius = []
         widths = {}
@@ -76,7 +80,7 @@ class FittedGaussian(NamedTuple):
                     continue
                 metres = ground.in_metres(context.axes, axis, size)
                 if size is not None and metres is None:
-                    raise ValueError("the width is a distance on the Earth. Give the radius as one too, or truncate.")
+                    raise JobError("the width is a distance on the Earth.", "Give the radius as one too, or truncate.")
             sigma = distances[axis] / in_sigmas
             widths[axis] = Width(sigma, metres / sigma if metres else spec.truncate)
             radius.append(None)
@@ -84,7 +88,7 @@ class FittedGaussian(NamedTuple):
 
     @classmethod
     def of_width(cls, context: Context, spec: GaussianWidthSettings) -> FittedGaussian:
-        """From `sigma` or `fwhm`, and `derivatives`."""
+        """Fit the Gaussian that the keys `sigma` or `fwhm`, and `derivatives`, describe."""
         fitted = cls.of(context, spec, "sigma") if spec.fwhm is None else cls.of(context, spec, "fwhm", FWHM_IN_SIGMAS)
         return fitted._replace(derivatives=spec.derivatives)
 
@@ -97,7 +101,7 @@ class FittedGaussian(NamedTuple):
         smoothed = [axis for axis, sigma in zip(self.axes, self.sigma) if sigma > 0]
         with self.context.at(self.key):
             if not smoothed:
-                raise ValueError("a derivative needs a sigma above 0. Give one.")
+                raise JobError("a derivative needs a sigma above 0.", "Give one.")
         return [axis for axis in smoothed if not self.context.axes[axis].is_single] or smoothed
 
     def _with_sigma(self, by_axis: Mapping[int, float]) -> FittedGaussian:
@@ -119,7 +123,7 @@ class FittedGaussian(NamedTuple):
         return {axis: -scale if own[axis].falls else scale for axis, scale in scales.items()}
 
     def stencil(self, along: Sequence[int] = ()) -> Stencil:
-        """With one derivative along each of these axes, which may repeat."""
+        """The Gaussian's stencil, with one derivative along each of these axes, which may repeat."""
         scales = self._scales(along)
         factors = []
         with self.context.at(self.key):
@@ -145,7 +149,7 @@ class FittedGaussian(NamedTuple):
         return self._on_earth(source, boundary, self.widths)
 
     def smooth(self, source: Value, boundary: Boundary) -> Value:
-        """Across holes, if the settings ask for that."""
+        """Smooth the source, across its holes if the settings ask for that."""
         if self.widths:
             return mean_across_holes(self.context, self.spec, source, boundary, self._mean)
         return self.context.graph.add(linear_step(self.context, self.spec, self.stencil(), boundary), source)
@@ -158,7 +162,7 @@ class FittedGaussian(NamedTuple):
     def correlate(self, source: Value, along: Sequence[int] = ()) -> Value:
         """The source under the Gaussian, with one derivative along each of these axes. Holes should be filled first.
 
-        `differentiated` gives a Gaussian that has `widths` no axes here.
+        If the Gaussian has `widths`, `along` must be empty. `differentiated` sees to that.
         """
         if self.widths:
             return self._filling_holes().smooth(source, self.boundary)

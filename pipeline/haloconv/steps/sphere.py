@@ -1,4 +1,4 @@
-"""What the steps share whose sizes are distances on the Earth: their axes, their passes, and holes."""
+"""The parts common to steps whose sizes are distances on the Earth: their axes, their passes, and holes."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from haloconv.base import limits
 from haloconv.steps.context import Context
 from haloconv.steps.settings import FilterSettings
 from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.graticule import Meridians, Parallels
 from haloconv_workers.core.row_weights import RowWeights
 from haloconv_workers.program import Value
@@ -21,13 +22,13 @@ Mean = Callable[[Value, Boundary], Value]
 """Adds the nodes of a weighted mean to the graph. Holes spread through it."""
 
 _LONGEST_DISTANCE = 1e9
-"""In metres."""
+"""The longest size that a step may have, in metres."""
 _ROUNDING = 1e-6
-"""A share of exactly `min_weight` must pass, whichever way it was rounded."""
+"""The allowance by which a share of exactly `min_weight` passes, whichever way it was rounded."""
 
 
 def varying_distances(context: Context, chosen: Sequence[int], sizes: Sequence[Any]) -> dict[int, float]:
-    """The sizes that are distances on the Earth, in metres by axis. Raises ValueError.
+    """The sizes that are distances on the Earth, in metres by axis. Raises JobError.
 
     It is empty if each is the same number of pixels everywhere, so that the grid may be taken as flat.
     """
@@ -37,7 +38,7 @@ def varying_distances(context: Context, chosen: Sequence[int], sizes: Sequence[A
     if all(ground.one_pixel_size(axes, axis) for axis in found):
         return {}
     if max(found.values()) > _LONGEST_DISTANCE:
-        raise ValueError("the size is many times that of the Earth. Check its unit.")
+        raise JobError("the size is many times that of the Earth.", "Check its unit.")
     return found
 
 
@@ -62,12 +63,12 @@ class Globe(NamedTuple):
     def check(self, spec: FilterSettings, key: str, passes: Sequence[RowWeights]) -> None:
         with self.context.at("method"):
             if spec.method.endswith("fft"):
-                raise ValueError(f"{spec.method} needs the same weights at every latitude. Use method auto.")
+                raise JobError(f"{spec.method} needs the same weights at every latitude.", "Use method auto.")
         with self.context.at(key):
             if 2 * max((max(weights.reach) for weights in passes), default=0) >= limits.WEIGHTS_LENGTH:
-                raise ValueError(
-                    f"this reaches over more than {limits.WEIGHTS_LENGTH:,} pixels along an axis. Check its unit, or "
-                    "filter a coarser level."
+                raise JobError(
+                    f"this reaches over more than {limits.WEIGHTS_LENGTH:,} pixels along an axis.",
+                    "Check its unit, or filter a coarser level.",
                 )
 
     def through(self, source: Value, passes: Sequence[RowWeights], boundary: Boundary) -> Value:

@@ -15,9 +15,12 @@ from haloconv_workers.steps.sphere_gaussian import Meridional, Width, Zonal, ear
 from haloconv_workers.steps.sphere_scale import PerMetre
 
 _SIGMA_FOR_COMB = 5.0
-"""In the widest row's pixels. Under this, the extra pass that a comb needs costs more than the comb saves."""
+"""The least sigma, in the widest row's pixels, at which a comb saves more than its extra pass costs.
+
+A comb is a Gaussian that reads only every few pixels, after a narrow one has smoothed between them.
+"""
 _WHOLE_GAUSSIAN = 4.0
-"""In sigmas."""
+"""A Gaussian that reaches this many sigmas has no edge to speak of."""
 
 
 def _late_passes(zonal: Zonal, mode: Mode) -> list[RowWeights]:

@@ -24,10 +24,10 @@ def _dense_weights(step: ByRow, rows: Array) -> Iterator[Array]:
         return
     reach = step.weights.reach[0]
     for start, stop in zip(table.starts, table.starts[1:]):
-        places = table.places[start:stop]
-        half = max(-places[:, 1].min(), (places[:, 1] + (places[:, 2] - 1) * places[:, 4]).max())
+        runs = table.places[start:stop]
+        half = max(-runs[:, 1].min(), (runs[:, 1] + (runs[:, 2] - 1) * runs[:, 4]).max())
         dense = np.zeros((2 * reach + 1, 2 * half + 1))
-        for (down, left, count, at, stride), scale in zip(places, table.scales[start:stop]):
+        for (down, left, count, at, stride), scale in zip(runs, table.scales[start:stop]):
             dense[reach + down, half + left + stride * np.arange(count)] += scale * table.weights[at : at + count]
         yield dense
 

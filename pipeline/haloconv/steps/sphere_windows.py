@@ -10,6 +10,7 @@ from haloconv.steps.linear import filter_meaning
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.sphere import Globe, mean_across_holes, varying_distances
 from haloconv.steps.weights.settings import WeightsSettings
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.steps.sphere_windows import Ring
 
 _WITHOUT_EFFECT = {"disk", "annulus", "normalize"}
@@ -27,20 +28,20 @@ def ring_on_earth(context: Context, spec: FilterSettings, weights: WeightsSettin
             return None
         globe = Globe.of(context)
         if globe.meridians is None or not set(chosen) == set(distances) == {globe.row_axis, globe.column_axis}:
-            raise ValueError("a disk on the Earth lies along latitude and longitude. Give just those two axes.")
+            raise JobError("a disk on the Earth lies along latitude and longitude.", "Give just those two axes.")
         if treatments := sorted(key for key in weights.model_fields_set - _WITHOUT_EFFECT if getattr(weights, key)):
-            raise ValueError(
-                f"a disk on the Earth differs with the latitude, so {treatments[0]} can't apply. Leave it out."
+            raise JobError(
+                f"a disk on the Earth differs with the latitude, so {treatments[0]} can't apply.", "Leave it out."
             )
         hole = ground.in_metres(context.axes, globe.row_axis, inner)
         if hole is None and inner is not None and getattr(inner, "value", inner) != 0:
-            raise ValueError("one radius is a distance and the other is not. Give both in m or km.")
+            raise JobError("one radius is a distance and the other is not.", "Give both in m or km.")
         ring = Ring(globe.parallels, globe.meridians, distances[globe.row_axis], None if inner is None else hole or 0.0)
         globe.check(spec, "weights", [ring])
         if not ring.surveyed_counts.all():
-            raise ValueError(
-                f"at some latitudes, no voxel lies beyond {inner} and within {outer}. Give the inner radius first, or "
-                "widen the ring."
+            raise JobError(
+                f"at some latitudes, no voxel lies beyond {inner} and within {outer}.",
+                "Give the inner radius first, or widen the ring.",
             )
     return ring, chosen
 
@@ -52,7 +53,7 @@ def mean_in_ring(context: Context, spec: FilterSettings, weights: WeightsSetting
     ring, chosen = found
     with context.at("origin"):
         if origin != 0:
-            raise ValueError("a disk on the Earth is centred on its voxel. Leave origin out.")
+            raise JobError("a disk on the Earth is centred on its voxel.", "Leave origin out.")
     globe = Globe.of(context)
     boundary = context.boundary(spec, chosen)
     result = mean_across_holes(

@@ -23,6 +23,7 @@ from haloconv.inputs.inventory import digest
 from haloconv.steps.user_modules import Importer, Module, UserModules, analysed
 from haloconv.steps.user_pickles import Survey, pickled
 from haloconv.stores.store import Unlistable
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
 _SHORTEST_SECRET = 4
@@ -31,9 +32,9 @@ _SHORTEST_SECRET = 4
 
 class NamedFunction(NamedTuple):
     text: str
-    """`module:name`."""
+    """The function's name, as `module:name`."""
     folder: str
-    """Where its module is looked for first."""
+    """The folder in which the function's module is looked for first."""
 
     def __str__(self) -> str:
         return self.text
@@ -71,12 +72,12 @@ def _import(named: NamedFunction, modules: UserModules) -> tuple[Callable[..., A
         with _searching(named.folder), importer.active():
             found = functools.reduce(getattr, name.split("."), importlib.import_module(module_name))
     except (Exception, SystemExit) as error:
-        raise ValueError(
-            f"{named.text} can't be imported ({type(error).__name__}: {error}). Install its module, or put that in "
-            f"{named.folder}."
+        raise JobError(
+            f"{named.text} can't be imported ({type(error).__name__}: {error}).",
+            f"Install its module, or put that in {named.folder}.",
         ) from error
     if not callable(found):
-        raise ValueError(f"{named.text} is not a function. Name one.")
+        raise JobError(f"{named.text} is not a function.", "Name one.")
     return found, importer.loaded
 
 
@@ -90,7 +91,7 @@ def _installed_source(function: Any, modules: UserModules) -> str | None:
 
 
 def _live_modules(names: Iterable[str], modules: UserModules) -> dict[str, types.ModuleType]:
-    """Those of these modules that this process has imported. Workers import any that can't be pickled afresh."""
+    """The named modules that this process has imported and can pickle. Workers import the others afresh."""
     live = {}
     for name in sys.modules.keys() & set(names):
         with contextlib.suppress(Exception):
@@ -165,7 +166,7 @@ class _Call:
 class UserFunction:
     """A function with its arguments. Workers get the user's own modules with it, and need not have them.
 
-    Raises ValueError if a named function can't be imported.
+    Raises JobError if a named function can't be imported.
     """
 
     def __init__(self, call: NamedFunction | Callable[..., Any], arguments: Mapping[str, Any]) -> None:
@@ -173,7 +174,7 @@ class UserFunction:
         self.function, loaded = _import(call, self._modules) if isinstance(call, NamedFunction) else (call, {})
         self.arguments = dict(arguments)
         self.unseen: str | None = None
-        """Why part of the code can't be seen, if so. The digest then doesn't show that it is the same."""
+        """Why part of the code can't be inspected, if so. The digest then can't show that the code is unchanged."""
         survey = Survey(self._modules)
         try:
             survey.dump((self.function, self.arguments))
@@ -203,11 +204,11 @@ class UserFunction:
             self.unseen = "it names a file or store that can't be read or listed"
         installed = _installed_source(self.function, self._modules)
         self.digest = digest([survey.hash.hexdigest(), sources, installed, data_state])
-        """It covers the source of the user's modules, the function and its arguments, and those files and stores."""
+        """A digest of the user's modules, the function, its arguments, and the states of `data_paths`."""
         self.files = tuple(sorted(module.file for module in used.values() if module.file))
         """The files of the user's modules that the digest covers."""
         self.imports_when_called = bool(imported_later)
-        """Whether it has an import statement for one of the user's modules."""
+        """True if the function has an import statement for one of the user's modules."""
         self._parts = (self.function, self.arguments, imported_later, loaded)
         # In this process, a callable from Python finds the modules that its program has loaded.
         self._call = _Call(*self._parts) if isinstance(call, NamedFunction) else _Call(call, arguments, {}, {})

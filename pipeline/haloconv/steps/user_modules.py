@@ -27,7 +27,7 @@ from haloconv.base.compiled_code import nested_code
 _OUR_PACKAGES = ("haloconv", "haloconv_workers")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _LOADERS_BY_VALUE = {"import_module", "__import__", "exec", "run_path", "run_module", "spec_from_file_location"}
-"""These run code that is chosen while the program runs."""
+"""The functions that run code which is chosen while the program runs."""
 
 
 def _top_level(name: str) -> str:
@@ -45,9 +45,9 @@ def _is_installed_path(path: str) -> bool:
 
 
 def _is_installed(spec: ModuleSpec) -> bool:
-    """Whether a module is part of Python or of an installed package. An editable install is the user's own."""
-    places = [spec.origin] if spec.has_location and spec.origin else list(spec.submodule_search_locations or ())
-    return all(map(_is_installed_path, places))
+    """Tell if a module is part of Python or of an installed package. An editable install is the user's own."""
+    paths = [spec.origin] if spec.has_location and spec.origin else list(spec.submodule_search_locations or ())
+    return all(map(_is_installed_path, paths))
 
 
 def _find_in(folders: Iterable[str], name: str) -> ModuleSpec | None:
@@ -76,7 +76,7 @@ def with_packages(name: str) -> list[str]:
 
 
 def chooses_code_as_it_runs(code: types.CodeType) -> bool:
-    """Whether a function may load code that its import statements don't name."""
+    """Tell if a function may load code that its import statements don't name."""
     names = {name for inner in nested_code(code) for name in inner.co_names}
     changes_search_path = {"sys", "path"} <= names and bool({"insert", "append"} & names)
     return changes_search_path or bool(_LOADERS_BY_VALUE & names)
@@ -87,7 +87,7 @@ class Module(NamedTuple):
 
     name: str
     file: str | None
-    """None for a package without `__init__.py`."""
+    """The module's file. None for a package without `__init__.py`."""
     content: bytes
     folders: tuple[str, ...] | None
     """Where a package's modules lie. None for a plain module."""
@@ -164,7 +164,7 @@ class UserModules:
         return self._found[name]
 
     def is_users(self, name: str) -> bool:
-        """Whether a module is the user's, also if no import would find it, as with a script or a notebook."""
+        """Tell if a module is the user's. A script or a notebook is, although no import would find it."""
         if name == "__main__" or name not in sys.modules or self.find(name):
             return True
         if _top_level(name) in _OUR_PACKAGES:

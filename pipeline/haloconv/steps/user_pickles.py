@@ -19,7 +19,7 @@ import numpy as np
 from haloconv.steps.user_modules import UserModules, chooses_code_as_it_runs, imported_names
 
 _registry_lock = threading.RLock()
-"""cloudpickle has one registry of the modules that it pickles by value."""
+"""Guards cloudpickle's one registry of the modules that it pickles by value."""
 _CachedFunction = type(functools.cache(len))
 _BOOKKEEPING = {
     *("__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__", "__warningregistry__"),
@@ -81,7 +81,7 @@ def _may_lead_to_a_file(value: Any) -> bool:
 class Survey(ByValuePickler):
     """Hashes what workers would be sent, without what differs between two processes that run the same code.
 
-    That covers what no file shows: closures, the state of objects, and the code of scripts and notebooks.
+    The hash covers what no file shows: closures, the state of objects, and the code of scripts and notebooks.
     """
 
     def __init__(self, modules: UserModules) -> None:
@@ -122,7 +122,7 @@ class Survey(ByValuePickler):
         return [code, defaults, function.__closure__, vars(function), sorted(used_globals.items())]
 
     def _state(self, value: Any) -> Any:
-        """What counts of a value, or None if its ordinary pickle does."""
+        """The parts of a value that enter the digest, or None if its ordinary pickle does."""
         if isinstance(value, types.CodeType):
             signature = [value.co_argcount, value.co_kwonlyargcount, value.co_varnames, value.co_freevars]
             return [value.co_code, value.co_consts, value.co_names, value.co_exceptiontable, signature]

@@ -54,8 +54,8 @@ class Runtime(Protocol):
                 cause = str(error)
             if not self.shrink():
                 raise RunError(
-                    f"{self.device.name} ran out of memory on {what} ({cause}). "
-                    "Give it more memory, or use smaller blocks."
+                    f"{self.device.name} ran out of memory on {what} ({cause}).",
+                    "Give it more memory, or use smaller blocks.",
                 )
 
     def own_stream(self) -> contextlib.AbstractContextManager[Any]:

@@ -47,7 +47,7 @@ def cubin(unit: Unit, capability: int) -> tuple[bytes, bool]:
     try:
         version = nvrtc.getVersion()
     except RuntimeError as error:
-        raise DeviceError(f"CUDA's compiler NVRTC can't be loaded ({error}). Install CuPy's ctk extra.") from None
+        raise DeviceError(f"CUDA's compiler NVRTC can't be loaded ({error}).", "Install CuPy's ctk extra.") from None
     key = repr((version, unit.file, _options(unit, capability), _sources()))
     if (cache := kernel_cache()) is None:
         return compile_unit(unit, capability), True

@@ -30,7 +30,7 @@ def _library() -> Any:
     try:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cufft").abs_path)
     except pathfinder.DynamicLibNotFoundError as error:
-        raise DeviceError(f"cuFFT can't be loaded ({error}). Install CuPy's ctk extra.") from None
+        raise DeviceError(f"cuFFT can't be loaded ({error}).", "Install CuPy's ctk extra.") from None
 
 
 def _call(name: str, *arguments: Any) -> None:

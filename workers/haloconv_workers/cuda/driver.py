@@ -18,5 +18,5 @@ def device_uuid(index: int) -> str:
     device = ctypes.c_int()
     uuid = ctypes.create_string_buffer(_UUID_BYTES)
     if status := driver.cuDeviceGet(ctypes.pointer(device), index) or driver.cuDeviceGetUuid_v2(uuid, device):
-        raise DeviceError(f"NVIDIA's driver gives no UUID for GPU {index} (CUDA error {status}). Check nvidia-smi.")
+        raise DeviceError(f"NVIDIA's driver gives no UUID for GPU {index} (CUDA error {status}).", "Check nvidia-smi.")
     return uuid.raw.hex()

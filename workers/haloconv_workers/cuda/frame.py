@@ -89,7 +89,9 @@ def _merged(dims: Iterable[Dim]) -> list[Dim]:
         else:
             merged.append(dim)
     if len(merged) > _MAX_BATCH_AXES:
-        raise JobError(f"The array has over {_MAX_BATCH_AXES} batch axes with gaps between them. Make it contiguous.")
+        raise JobError(
+            f"The array has over {_MAX_BATCH_AXES} batch axes with gaps between them.", "Make it contiguous."
+        )
     return merged
 
 

@@ -16,6 +16,7 @@ from haloconv_workers.core.region import round_up
 Codec = Literal["Zstd", "LZ4"]
 """As the names of nvCOMP's functions spell them."""
 
+_INSTALL = "pip install '.[nvcomp13]' (or 12)"
 _MAJOR = "6"
 
 
@@ -33,13 +34,13 @@ def missing() -> str | None:
         version = None
     if version and version.partition(".")[0] == _MAJOR:
         return None
-    return f"nvCOMP {_MAJOR} is missing: in haloconv's source folder, run pip install '.[nvcomp13]' (or 12)"
+    return f"nvCOMP {_MAJOR} is missing: in haloconv's source folder, run {_INSTALL}"
 
 
 @functools.cache
 def _library() -> Any:
-    if why := missing():
-        raise RunError(f"On a worker, {why}.")
+    if missing():
+        raise RunError(f"On a worker, nvCOMP {_MAJOR} is missing.", f"In haloconv's source folder, run {_INSTALL}.")
     importlib.import_module("nvidia.libnvcomp").load_library()
     return ctypes.CDLL(f"libnvcomp.so.{_MAJOR}")
 

@@ -82,7 +82,7 @@ def _launch(
     with np.errstate(over="ignore"):
         values = record(struct(("values", dtype, (len(constants),))), np.array(constants, dtype))
     if 8 * arrays + geometry.nbytes + values.nbytes > _PARAMETER_BYTES:
-        raise JobError("An expression has too many operands and axes for one kernel. Split it into two steps.")
+        raise JobError("An expression has too many operands and axes for one kernel.", "Split it into two steps.")
     return launcher(Kernel(unit, "pointwise", _THREADS), ceil_div(count, _THREADS * each), geometry, values)
 
 

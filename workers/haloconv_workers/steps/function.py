@@ -51,14 +51,16 @@ class Function(UnaryStep):
             raise
         except (Exception, SystemExit) as error:
             raise RunError(
-                f"{self.name} raised {type(error).__name__} on the block {block}: {error}. Correct it or its arguments."
+                f"{self.name} raised {type(error).__name__} on the block {block}: {error}.",
+                "Correct it or its arguments.",
             ) from error
         kinds = "biufc" if values.dtype.kind == "c" else "biuf"
         if getattr(result, "shape", None) != shape or getattr(result.dtype, "kind", "?") not in kinds:
             found = f"{getattr(result, 'dtype', '')} {getattr(result, 'shape', '')} {type(result).__name__}".strip()
             raise RunError(
-                f"{self.name} returned {found} on the block {block}. It must return an array of the shape that it is "
-                f"given, here {shape}, and of real numbers for real ones."
+                f"{self.name} returned {found} on the block {block}.",
+                f"It must return an array of the shape that it is given, here {shape}, and of real numbers for real "
+                "ones.",
             )
         if np.ma.is_masked(result):
             return np.where(np.ma.getmask(result), np.float32(np.nan), np.asarray(result))

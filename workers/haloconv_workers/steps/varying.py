@@ -32,7 +32,7 @@ class SetGrid(NamedTuple):
         moved = (tuple(p + by[axis] for p in positions) for axis, positions in zip(self.axes, self.positions))
         return SetGrid(self.axes, tuple(moved))
 
-    def places(self, region: Region, volume: Shape) -> list[Array]:
+    def coordinates(self, region: Region, volume: Shape) -> list[Array]:
         """Along each of the axes, where each index of the region lies in the grid: 1.5 is between positions 1 and 2."""
         return [
             np.interp(np.arange(*region.spans[axis]) % volume[axis], positions, range(len(positions)))
@@ -40,22 +40,22 @@ class SetGrid(NamedTuple):
         ]
 
     def sets_in(self, region: Region, volume: Shape) -> Iterator[tuple[Shape, Region]]:
-        """Each set that has a share in the region, by its place in the grid, with the box around that share."""
+        """Each set that has a share in the region, by its index in the grid, with the box around that share."""
         choices = []
-        for axis, places in zip(self.axes, self.places(region, volume)):
+        for axis, along in zip(self.axes, self.coordinates(region, volume)):
             start = region.start[axis]
-            candidates = range(math.floor(places.min()), math.ceil(places.max()) + 1)
-            covered = {place: np.flatnonzero(np.abs(places - place) < 1) for place in candidates}
+            candidates = range(math.floor(along.min()), math.ceil(along.max()) + 1)
+            covered = {index: np.flatnonzero(np.abs(along - index) < 1) for index in candidates}
             choices.append([(p, (start + int(at[0]), start + int(at[-1]) + 1)) for p, at in covered.items() if at.size])
         for choice in itertools.product(*choices):
             spans = dict(enumerate(region.spans)) | {axis: span for axis, (_, span) in zip(self.axes, choice)}
-            yield tuple(place for place, _ in choice), Region.of(list(spans.values()))
+            yield tuple(index for index, _ in choice), Region.of(list(spans.values()))
 
-    def shares(self, place: Shape, region: Region, volume: Shape, dtype: DType) -> list[Profile]:
+    def shares(self, index: Shape, region: Region, volume: Shape, dtype: DType) -> list[Profile]:
         """Their product is one set's share in the region."""
         return [
-            Profile(axis, np.maximum(1 - np.abs(places - own), 0).astype(dtype))
-            for axis, own, places in zip(self.axes, place, self.places(region, volume))
+            Profile(axis, np.maximum(1 - np.abs(along - own), 0).astype(dtype))
+            for axis, own, along in zip(self.axes, index, self.coordinates(region, volume))
         ]
 
     def widest_share(self, axis: int, length: int) -> int:
@@ -66,15 +66,15 @@ class SetGrid(NamedTuple):
         ends = [min(0, positions[0]), *positions, max(length, positions[-1])]
         return math.ceil(max(after - before for before, after in zip(ends, ends[2:])))
 
-    def number(self, place: Shape) -> int:
-        return int(np.ravel_multi_index(place, [len(positions) for positions in self.positions]))
+    def number(self, index: Shape) -> int:
+        return int(np.ravel_multi_index(index, [len(positions) for positions in self.positions]))
 
 
 class _Part(NamedTuple):
     """The work for one set."""
 
     linear: Linear
-    place: Shape
+    grid_index: Shape
     reached: Region
     """The part of the target that the set adds to."""
 
@@ -117,8 +117,8 @@ class Varying(UnaryStep):
     def _parts(self, volume: Shape, wanted: Region) -> Iterator[_Part]:
         ndim = len(volume)
         wraps = self.wraps(ndim)
-        for place, box in self.grid.sets_in(self.needs(wanted, volume) if self.spreads else wanted, volume):
-            linear = self.sets[self.grid.number(place)]
+        for index, box in self.grid.sets_in(self.needs(wanted, volume) if self.spreads else wanted, volume):
+            linear = self.sets[self.grid.number(index)]
             reach = linear.reach(ndim)
             reached = box.grown(reach) if self.spreads else box
             spans = reached.intersection(wanted).spans
@@ -127,7 +127,7 @@ class Varying(UnaryStep):
                 if wraps[axis] and wanted.spans[axis] == (0, volume[axis]) and (start < 0 or stop > volume[axis]):
                     spans[axis] = wanted.spans[axis]
             if Region.of(spans).size:
-                yield _Part(linear, place, Region.of(spans))
+                yield _Part(linear, index, Region.of(spans))
 
     def _slabs(self, part: _Part, volume: Shape, source: Slab, dtype: DType) -> tuple[Slab, Slab]:
         """What the set's weights read and write."""
@@ -139,7 +139,7 @@ class Varying(UnaryStep):
         dtype = target.layout.dtype
         read, filtered = self._slabs(part, volume, source, dtype)
         weighed = read.region if self.spreads else part.reached
-        shares = self.grid.shares(part.place, weighed, volume, dtype)
+        shares = self.grid.shares(part.grid_index, weighed, volume, dtype)
         share_layouts = [share.layout(weighed.shape) for share in shares]
         correlate = part.linear.bind_unary(runtime, volume, read, filtered)
         total_layout = target.part(part.reached).layout

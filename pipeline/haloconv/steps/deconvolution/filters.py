@@ -10,6 +10,7 @@ import numpy as np
 
 from haloconv.base import limits
 from haloconv.steps.weights.psf import reach_beyond
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.stencil import Stencil
@@ -21,14 +22,14 @@ _LEAST_WIENER_REACH = 32
 
 
 def _half_width(line: Array) -> float:
-    """How far from its first value a line falls to half of that."""
+    """The distance at which a line has fallen to half of its first value."""
     line = np.append(line, 0.0)
     below = int(np.argmax(line <= line[0] / 2))
     return float(below - (line[0] / 2 - line[below]) / (line[below - 1] - line[below]))
 
 
 def full_widths(psf: Array) -> list[float]:
-    """At half maximum, along each axis through the peak."""
+    """The PSF's full width at half maximum, along each axis through its peak."""
     peak = np.unravel_index(np.argmax(psf), psf.shape)
     lines = [psf[(*peak[:axis], slice(None), *peak[axis + 1 :])] for axis in range(psf.ndim)]
     return [_half_width(line[middle:]) + _half_width(line[middle::-1]) for line, middle in zip(lines, peak)]
@@ -46,12 +47,15 @@ def _grid(least: Sequence[int]) -> Shape:
 
     grid = tuple(scipy.fft.next_fast_len(length, real=True) for length in least)
     if math.prod(grid) > 2 * limits.WEIGHTS:
-        raise ValueError("the PSF is too large to invert. Crop it, or use the algorithm accelerated.")
+        raise JobError("the PSF is too large to invert.", "Crop it, or use the algorithm accelerated.")
     return grid
 
 
 def wiener_butterworth(adjoint: Stencil, alpha: float) -> Stencil:
-    """It has the shape of the PSF's adjoint, and sums to 1. Its cutoff is at 1 over the PSF's full width."""
+    """The Wiener-Butterworth back projector.
+
+    It has the shape of the PSF's adjoint, and sums to 1. Its cutoff is at 1 over the PSF's full width.
+    """
     import scipy.fft
 
     grid = _grid([length + max(length // 2, 32) for length in adjoint.shape])
@@ -63,7 +67,10 @@ def wiener_butterworth(adjoint: Stencil, alpha: float) -> Stencil:
 
 
 def wiener(adjoint: Stencil, alpha: float, tolerance: float) -> Stencil:
-    """It sums to 1, and ends along each axis where a step in the image changes its result by under `tolerance`."""
+    """The Wiener filter, which sums to 1.
+
+    Along each axis, it ends where an edge in the image changes its result by less than `tolerance`.
+    """
     import scipy.fft
 
     reaches = [max(_WIENER_REACHES * (length // 2), _LEAST_WIENER_REACH) for length in adjoint.shape]

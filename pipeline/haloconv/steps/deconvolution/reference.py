@@ -31,7 +31,7 @@ from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.richardson_lucy import RichardsonLucy
 
 _WIDER = 1.5
-"""The reference's halo over the step's."""
+"""How many times as wide as the step's halo the reference's is."""
 _ALLOWANCE = 3e-5
 """What `verify` allows, as a share of a value's size."""
 
@@ -46,7 +46,10 @@ def _filtered(linear: Linear, values: Array, edges: str | Boundary) -> Array:
 
 
 def _projected(projector: Projector, values: Array, region: Region, edges: str | Boundary) -> Array:
-    """`values` holds `region`, and `edges` says how they continue: a boundary, or a mode of `numpy.pad`."""
+    """Apply a projector to `values`, which hold `region`.
+
+    `edges` says how the values continue: it is a boundary, or a mode of `numpy.pad`.
+    """
     if isinstance(projector, Linear):
         return _filtered(projector, values, edges)
     total = np.zeros(values.shape)
@@ -68,14 +71,17 @@ def _applied(step: Linear | Gaps, values: Array) -> Array:
 
 
 def _filled(mean: Gaps, values: Array) -> tuple[Array, Array]:
-    """The values with each hole filled by the mean, and an array that is 1 where there was none and 0 was used."""
+    """Fill each hole with the nearby mean, or else with 0. Also returns an array that is 1 where 0 was used."""
     if np.isnan(values).any():
         values = np.where(np.isnan(values), _applied(mean, values), values)
     return np.where(np.isnan(values), 0, values), np.isnan(values) * 1.0
 
 
 def _step_lengths(algorithm: Algorithm, rule: Rule, is_observed: Array) -> Array:
-    """From the least share of a position's light that is observed, with the faces of each axis taken alone."""
+    """The length of the update at each position, which is longer where less of its light is observed.
+
+    The faces of each axis are taken alone.
+    """
     lengths = np.ones([1] * is_observed.ndim)
     if algorithm.boundary is not None:
         return lengths

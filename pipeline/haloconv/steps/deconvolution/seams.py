@@ -23,7 +23,7 @@ DEFAULT_SEAM = 0.001
 _BEYOND_MARGIN = 0.05
 """The share of a PSF that may reach beyond the margin, where the estimate's edge stands in for what is there."""
 _SAFETY = 3
-"""An image that is dark between its objects is not flat, and carries a change further."""
+"""The bound is divided by this factor, since an image that is dark between its objects carries a change further."""
 _LONGEST_RESPONSE = 1 << 15
 
 

@@ -14,11 +14,12 @@ from haloconv.settings.fields import dumped
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built, Several
 from haloconv.steps.kind import StepKind
+from haloconv_workers.core.errors import JobError
 
 
 def _filters(value: Any) -> Any:
     if isinstance(value, Mapping) and not 1 <= len(value) <= limits.STEPS:
-        raise ValueError(f"there are {len(value)} filters. Name between 1 and {limits.STEPS}.")
+        raise JobError(f"there are {len(value)} filters.", f"Name between 1 and {limits.STEPS}.")
     return {str(name): step for name, step in value.items()} if isinstance(value, Mapping) else value
 
 
@@ -28,14 +29,14 @@ def _build(context: Context, entries: Mapping[str, Any]) -> Built:
     names = [name for name, _ in result.flattened()]
     with context.at(""):
         if len(names) > limits.NODES:
-            raise ValueError(f"it has over {limits.NODES:,} results. Split the job.")
+            raise JobError(f"the bank has over {limits.NODES:,} results.", "Split the job.")
         if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
-            raise ValueError(f'two of its results are named "{repeated[0]}". Rename an entry.')
+            raise JobError(f'two of its results are named "{repeated[0]}".', "Rename an entry.")
     return Built(result, {"names": list(entries), "filters": [meaning for _, meaning in members]})
 
 
 def _entry(value: Any, parse: Callable[[Any], Any]) -> Any:
-    """One step stays as it is, and is not made a list."""
+    """Parse an entry, which is one step or a list of them. One step stays as it is, and is not made a list."""
     if is_list(value):
         return parse(value)
     try:

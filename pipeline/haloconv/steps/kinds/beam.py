@@ -35,6 +35,7 @@ from haloconv.steps.kind import StepKind
 from haloconv.steps.linear import across_holes, filter_meaning, plain_linear
 from haloconv.steps.resolution import Restored, inputs_of
 from haloconv.steps.settings import FilterSettings
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.program import Value
@@ -44,7 +45,7 @@ from haloconv_workers.steps.unpack import Unpack
 _ROUNDING = 1e-4
 """The share of a beam's variance by which headers and people round it."""
 _LEAST_PIXELS = 1e-3
-"""A flagged channel has a beam of 0, of NaN or of next to nothing."""
+"""The least width of a real beam, in pixels. A flagged channel has a beam of 0, of NaN or of next to nothing."""
 _POINT = Beam(0.0, 0.0, 0.0)
 """The beam of a model of the sky."""
 _BLANK = Unpack(valid=(1, 0))
@@ -67,13 +68,13 @@ class BeamSettings(FilterSettings):
     major: _Major
     """The full width at half maximum to reach, with its unit. With "common", the smallest beam that holds all."""
     minor: Angle | None = None
-    """By default the beam is round."""
+    """The full width along the minor axis. By default the beam is round."""
     angle: Angle = 0.0
     """The major axis's position angle, from north through east."""
     cutoff: Angle | None = None
     """Channels whose beam has a longer major axis than this become holes."""
     per_beam: bool | None = None
-    """Whether the values are per beam, as Jy/beam is, and so are rescaled. By default BUNIT says so.
+    """True if the values are per beam, as Jy/beam is, and so are rescaled. By default BUNIT says so.
 
     With false, values per pixel are not a model, and have the beam that their header states.
     """
@@ -83,18 +84,18 @@ class BeamSettings(FilterSettings):
     @model_validator(mode="after")
     def _is_a_beam(self) -> Self:
         if self.axes is not None:
-            raise ValueError("a beam lies on the two celestial axes. Leave axes out.")
+            raise JobError("a beam lies on the two celestial axes.", "Leave axes out.")
         if self.major == "common" and (self.minor is not None or self.angle):
-            raise ValueError("the common beam has its own minor axis and angle. Leave those keys out.")
+            raise JobError("the common beam has its own minor axis and angle.", "Leave those keys out.")
         if any(isinstance(width, float) and width <= 0 for width in (self.major, self.minor, self.cutoff)):
-            raise ValueError("a beam's widths are more than 0. Give them as in 15arcsec.")
+            raise JobError("a beam's widths are more than 0.", "Give them as in 15arcsec.")
         if self.minor and self.minor > self.major:
-            raise ValueError("minor is larger than major. Swap them, and add 90deg to the angle.")
+            raise JobError("minor is larger than major.", "Swap them, and add 90deg to the angle.")
         return self
 
 
 def _covariance(beam: Beam, to_pixels: Array) -> Array:
-    """In square pixels. `to_pixels` takes degrees east and north."""
+    """A beam's covariance in square pixels. The matrix `to_pixels` takes degrees east and north."""
     return to_pixels @ beam.covariance() @ to_pixels.T
 
 
@@ -111,18 +112,20 @@ def _origin(context: Context, source: Value) -> int:
     """The position of the input whose beam the source has: the input itself, or else one extra input."""
     inputs = inputs_of([source], context.graph.nodes)
     if len(inputs) > 1 and 0 not in inputs:
-        raise ValueError("it is given several extra inputs at once. Bring each to the beam, and then combine them.")
+        raise JobError(
+            "the step is given several extra inputs at once.", "Bring each to the beam, and then combine them."
+        )
     return min(inputs, default=0)
 
 
 def _input_beams(context: Context, origin: int, header: FitsHeader) -> Planes:
-    """The beams of the selected planes. One beam for all has the key (0, 0) alone. Raises ValueError."""
+    """The beams of the selected planes. One beam for all has the key (0, 0) alone. Raises JobError."""
     if planes := table_planes(context, origin, wanted_along(context, channel_axes(context)[0])):
         return planes
     if header.by_keyword().get("CASAMBM") is True:
-        raise ValueError("it has a beam for each channel, but not their table. Give the FITS file that has it.")
+        raise JobError("it has a beam for each channel, but not their table.", "Give the FITS file that has it.")
     if (beam := beams.header_beam(header)) is None:
-        raise ValueError("its header states no beam. Add BMAJ, BMIN and BPA in degrees. A model needs BUNIT Jy/pixel.")
+        raise JobError("its header states no beam.", "Add BMAJ, BMIN and BPA in degrees. A model needs BUNIT Jy/pixel.")
     return {(0, 0): beam}
 
 
@@ -135,27 +138,27 @@ def _usable(own: Planes, cutoff: float | None, least: float) -> dict[Beam, int]:
 
 def _check_any_usable(own: Planes, cutoff: float | None, least: float) -> None:
     if not (sized := _usable(own, None, least)):
-        raise ValueError("its beam has no size. Correct BMAJ and BMIN.")
+        raise JobError("its beam has no size.", "Correct BMAJ and BMIN.")
     if not _usable(own, cutoff, least):
-        raise ValueError(f"even its smallest beam, {min(sized)}, is over the cutoff. Raise that.")
+        raise JobError(f"even its smallest beam, {min(sized)}, is over the cutoff.", "Raise the cutoff.")
 
 
 def _target(spec: BeamSettings, usable: dict[Beam, int]) -> Beam:
     if spec.major != "common":
         return Beam(spec.major, spec.minor or spec.major, spec.angle)
     if _POINT in usable:
-        raise ValueError("it is a model, so it has no beam for major: common to keep. Give the size of one.")
+        raise JobError("it is a model, so it has no beam for major: common to keep.", "Give the size of one.")
     return common_beam(usable)
 
 
 def _rescales(spec: BeamSettings, header: FitsHeader) -> bool:
-    """Whether the values are per beam. Raises ValueError."""
+    """Tell if the values are per beam. Raises JobError."""
     if spec.per_beam is not None:
         return spec.per_beam
     if not str(header.by_keyword().get("BUNIT") or "").strip():
-        raise ValueError(
-            "its header has no BUNIT to say whether the values are per beam. Give per_beam: true for Jy/beam, or false "
-            "for K or MJy/sr."
+        raise JobError(
+            "its header has no BUNIT to say whether the values are per beam.",
+            "Give per_beam: true for Jy/beam, or false for K or MJy/sr.",
         )
     return beams.is_per_beam(header)
 
@@ -177,7 +180,7 @@ def _by_index(
 
 
 def _weights(target: Beam, usable: dict[Beam, int], to_pixels: Array, others: str) -> dict[Beam, Array]:
-    """The weights that turn each usable beam into the target. Raises ValueError.
+    """The weights that turn each usable beam into the target. Raises JobError.
 
     `others` names further remedies for a channel whose beam is too large. It is empty for an image with one beam.
     """
@@ -187,16 +190,17 @@ def _weights(target: Beam, usable: dict[Beam, int], to_pixels: Array, others: st
         if difference is None:
             which = f"the beam of channel {channel}" if others else "its beam"
             widest = math.ceil(360_000 * max(max(other[:2]) for other in usable)) / 100
-            raise ValueError(
-                f"{which}, {beam}, doesn't fit within {target}, and smoothing can't sharpen it. A round beam with "
-                f"major: {widest:g}arcsec would do.{others}"
+            raise JobError(
+                f"{which}, {beam}, doesn't fit within {target}, and smoothing can't sharpen it.",
+                f"A round beam with major: {widest:g}arcsec would do.{others}",
             )
         differences[beam] = difference
     shapes = list(map(band_limited_shape, differences.values()))
     if max(map(math.prod, shapes), default=0) > limits.WEIGHTS or sum(map(math.prod, shapes)) > limits.JOB_WEIGHTS:
-        raise ValueError(
+        raise JobError(
             f"{target} needs {len(shapes):,} sets of up to {format_shape(max(shapes))} weights, which is over the "
-            "limit. Check the unit, or select fewer channels."
+            "limit.",
+            "Check the unit, or select fewer channels.",
         )
     return {beam: band_limited_gaussian(difference) for beam, difference in differences.items()}
 
@@ -223,14 +227,14 @@ def _build(context: Context, spec: BeamSettings) -> Built:
         origin = _origin(context, source)
         name = context.extra_images[origin - 1].array.name if origin else context.volume
         if (header := header_of(context, origin)) is None:
-            raise ValueError(f"{name} has no FITS header to state its beam. Use convolve with a gaussian.")
+            raise JobError(f"{name} has no FITS header to state its beam.", "Use convolve with a gaussian.")
         resolution = beam_of_values(context, [source], origin)
         if resolution == "unknown":
-            raise ValueError(
-                "an earlier step has changed the resolution, or has mixed images whose beams differ. Bring each image "
-                "to the beam first, and then filter or combine them."
+            raise JobError(
+                "an earlier step has changed the resolution, or has mixed images whose beams differ.",
+                "Bring each image to the beam first, and then filter or combine them.",
             )
-        try:
+        with located(f"{context.where('')}: {name}"):
             # An extra input lies on the input's grid.
             sky, to_degrees = fits_axes.sky_matrix((context.fits_header() or header).by_keyword(), len(context.axes))
             to_pixels = np.linalg.inv(to_degrees)
@@ -246,8 +250,6 @@ def _build(context: Context, spec: BeamSettings) -> Built:
             others = " So would major: common, or a cutoff to leave such channels out." if len(own) > 1 else ""
             weights = _weights(target, usable, to_pixels, others)
             rescales = was_model or _rescales(spec, header)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
 
     boundary = context.boundary(spec, sky)
     spectral, stokes = channel_axes(context)

@@ -1,4 +1,4 @@
-"""`convolve` and `correlate`: any weights, placed as in `scipy.ndimage`."""
+"""`convolve` and `correlate`: any weights, centred as in `scipy.ndimage`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from haloconv.steps.settings import FilterSettings
 from haloconv.steps.sphere_windows import mean_in_ring
 from haloconv.steps.weights.fitting import Weighted, weighted_step
 from haloconv.steps.weights.settings import WeightsSettings
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.steps.combination import ComplexLinear
@@ -33,7 +34,7 @@ def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
     if on_earth := mean_in_ring(context, spec, spec.weights, spec.origin):
         return on_earth
     source = context.source()
-    place = Stencil.convolution if flip else Stencil.correlation
+    make_stencil = Stencil.convolution if flip else Stencil.correlation
 
     fills_first = False
 
@@ -42,14 +43,14 @@ def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
         origin = context.origin(spec, chosen, weights.shape)
         boundary = context.boundary(spec, chosen)
         if weights.dtype.kind != "c":
-            stencil = place(weights, chosen, origin)
+            stencil = make_stencil(weights, chosen, origin)
             fills_first = fills_first or (spec.nan != "propagate" and not averages(stencil))
             return Weighted(linear_step(context, spec, stencil, boundary), {"origin": origin})
         with context.at("nan"):
             if spec.nan != "propagate":
-                raise ValueError(f"{spec.nan} needs real weights. Fill the holes in an earlier step.")
-        real = plain_linear(context, spec, place(weights.real, chosen, origin), boundary)
-        imaginary = plain_linear(context, spec, place(weights.imag, chosen, origin), boundary)
+                raise JobError(f"{spec.nan} needs real weights.", "Fill the holes in an earlier step.")
+        real = plain_linear(context, spec, make_stencil(weights.real, chosen, origin), boundary)
+        imaginary = plain_linear(context, spec, make_stencil(weights.imag, chosen, origin), boundary)
         # SciPy conjugates the weights when it correlates.
         return Weighted(ComplexLinear(real, imaginary, 1j if flip else -1j), {"origin": origin})
 
@@ -59,12 +60,12 @@ def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
         boundary = context.boundary(spec, chosen)
         with context.at("cval"):
             if flip and boundary.cval:
-                raise ValueError("with weights that vary, only 0 can lie beyond the faces. Use 0, or another mode.")
+                raise JobError("with weights that vary, only 0 can lie beyond the faces.", "Use 0, or another mode.")
         with context.at("weights"):
             if any(weights.dtype.kind == "c" for weights in sets):
-                raise ValueError("weights that vary must be real. Filter with their two parts in a bank.")
+                raise JobError("weights that vary must be real.", "Filter with their two parts in a bank.")
         origins = [context.origin(spec, chosen, weights.shape) for weights in sets]
-        stencils = [place(weights, chosen, origin) for weights, origin in zip(sets, origins)]
+        stencils = [make_stencil(weights, chosen, origin) for weights, origin in zip(sets, origins)]
         linears = tuple(plain_linear(context, spec, stencil, boundary) for stencil in stencils)
         return Weighted(Varying(linears, grid, spreads=flip), {"origin": origins[0]})
 

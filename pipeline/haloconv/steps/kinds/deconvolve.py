@@ -23,6 +23,7 @@ from haloconv.steps.weights import psf
 from haloconv.steps.weights.fitting import Weighted, weighted_step
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.problem import Method
 from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.steps.base import UnaryStep
@@ -38,18 +39,18 @@ _ALPHAS = {"wiener_butterworth": 0.05, "wiener": 0.01}
 
 def _offset(value: Any) -> float:
     if not math.isfinite(number(value)):
-        raise ValueError(f"expected a finite number, got {shown(value)}.")
+        raise JobError(f"expected a finite number, got {shown(value)}.")
     return number(value)
 
 
 class DeconvolveSettings(Model):
     psf: WeightsSettings
-    """It is scaled to sum to 1."""
+    """The point spread function. It is scaled to sum to 1."""
     offset: Annotated[Any, *per_axis(_offset, "number")] = 0.0
     """What the camera adds to every value: one number, a list, or a mapping from channel names."""
     algorithm: Annotated[Literal["accelerated", "wiener_butterworth", "plain", "wiener"], AnyCase] = "accelerated"
     iterations: Annotated[Count, Field(le=limits.DECONVOLVE_ITERATIONS)] | None = None
-    """By default 20 for accelerated, 8 for wiener_butterworth and 50 for plain."""
+    """The number of iterations. By default 20 for accelerated, 8 for wiener_butterworth and 50 for plain."""
     alpha: Annotated[Number, Field(ge=1e-6, le=100)] | None = None
     """The Wiener term. Less is sharper and noisier. By default 0.05 for wiener_butterworth, and 0.01 for wiener."""
     tv: Annotated[Number, Field(ge=0, le=LARGEST_WEIGHT)] = 0.0
@@ -57,27 +58,27 @@ class DeconvolveSettings(Model):
     seam: Annotated[Number, Field(ge=1e-5, le=0.1)] = seams.DEFAULT_SEAM
     """The most, as a share of the peak, by which blocks may change the result."""
     halo: Annotated[Literal["auto", "exact"], AnyCase] = "auto"
-    """Auto follows from seam. Exact is 2 x radius x iterations, and leaves no seam."""
+    """With auto, the halo follows from seam. With exact, it is 2 x radius x iterations, and leaves no seam."""
     axes: AxisList = None
     """The axes to deconvolve, by name or position."""
     method: Annotated[Method, AnyCase] = "auto"
-    """Changes the speed, not the answer."""
+    """The method of convolution. It changes the speed, not the answer."""
 
     @model_validator(mode="before")
     @classmethod
     def _no_boundary_or_holes(cls, data: Any) -> Any:
         if isinstance(data, Mapping) and "nan" in data:
-            raise ValueError("holes are treated as unknown, and stay holes. Leave nan out.")
+            raise JobError("holes are treated as unknown, and stay holes.", "Leave nan out.")
         if isinstance(data, Mapping) and {"mode", "cval"} & data.keys():
-            raise ValueError("what lies beyond the faces is treated as unknown. Leave mode and cval out.")
+            raise JobError("what lies beyond the faces is treated as unknown.", "Leave mode and cval out.")
         return data
 
     @model_validator(mode="after")
     def _keys_suit_the_algorithm(self) -> Self:
         if self.alpha is not None and self.algorithm not in _ALPHAS:
-            raise ValueError(f"alpha is for {' and '.join(_ALPHAS)}. Choose one of them, or leave alpha out.")
+            raise JobError(f"alpha is for {' and '.join(_ALPHAS)}.", "Choose one of them, or leave alpha out.")
         if self.algorithm == "wiener" and (self.iterations not in (None, 1) or self.tv):
-            raise ValueError("wiener doesn't iterate. Leave out iterations and tv, or choose another algorithm.")
+            raise JobError("wiener doesn't iterate.", "Leave out iterations and tv, or choose another algorithm.")
         return self
 
     @property
@@ -91,7 +92,7 @@ class DeconvolveSettings(Model):
 
 def _counts(context: Context, spec: DeconvolveSettings) -> tuple[UnaryStep, Any]:
     """The step that subtracts the offset, and the offset's meaning."""
-    counts = functools.partial(Counts, place=context.where(""), takes_holes=spec.algorithm != "wiener")
+    counts = functools.partial(Counts, where=context.where(""), takes_holes=spec.algorithm != "wiener")
     if not is_list(spec.offset) and not isinstance(spec.offset, Mapping):
         return counts(spec.offset), spec.offset
     with context.at("offset"):

@@ -73,7 +73,7 @@ def _build_structure_tensor(context: Context, spec: StructureTensorSettings) -> 
 
 
 def exact_eigenvalues(entries: Sequence[Exact], size: int) -> list[Exact]:
-    """By LAPACK. No eigenvalue moves by more than the matrix does."""
+    """The eigenvalues by LAPACK, largest first. An eigenvalue's error is at most that of the matrix."""
     matrix = np.empty((*entries[0].values.shape, size, size))
     for (row, column), entry in zip(upper_triangle(size), entries):
         matrix[..., row, column] = matrix[..., column, row] = entry.values

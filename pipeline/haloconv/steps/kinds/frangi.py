@@ -19,6 +19,7 @@ from haloconv.steps.kinds.eigenvalues import exact_eigenvalues, hessian_entries,
 from haloconv.steps.reference import Exact, Sampler, exact_results, through, with_fft_rounding
 from haloconv.steps.sampled_gaussian import FittedGaussian
 from haloconv.steps.settings import SmoothSettings
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.program import Value
@@ -29,7 +30,7 @@ def _scales(value: Any) -> tuple[Any, ...]:
     value = from_foreign(value)
     scales = list(value) if is_list(value) else [value]
     if not 1 <= len(scales) <= limits.SIGMAS:
-        raise ValueError(f"there are {len(scales)} sigmas. Give between 1 and {limits.SIGMAS}.")
+        raise JobError(f"there are {len(scales)} sigmas.", f"Give between 1 and {limits.SIGMAS}.")
     return tuple(map(TypeAdapter(Lengths).validate_python, scales))
 
 
@@ -45,14 +46,14 @@ class FrangiSettings(SmoothSettings):
     beta: Positive = 0.5
     """How sharply a line is told from a blob."""
     bright: bool = True
-    """Whether vessels are brighter than their background."""
+    """True if vessels are brighter than their background."""
 
 
 def _build(context: Context, spec: FrangiSettings) -> Built:
     source = context.source()
     with context.at(""):
         if not 1e-15 < min(spec.alpha, spec.beta) <= max(spec.alpha, spec.beta) < 1e15:
-            raise ValueError("alpha or beta is far from 1. Use values near 0.5.")
+            raise JobError("alpha or beta is far from 1.", "Use values near 0.5.")
     context.graph.corrects("0.3.0", "vesselness depended on the background")
     best: list[Value] = []
     scales = []
@@ -62,7 +63,9 @@ def _build(context: Context, spec: FrangiSettings) -> Built:
         size = len(matrix_axes(gaussian))
         with context.at("sigmas"):
             if size < 2:
-                raise ValueError("a vessel needs two or three axes of a length above 1. Give a sigma above 0 for each.")
+                raise JobError(
+                    "a vessel needs two or three axes of a length above 1.", "Give a sigma above 0 for each."
+                )
         step = Vesselness(size, spec.alpha, spec.beta, spec.gamma, spec.bright)
         best = [context.graph.add(step, *hessian_entries(gaussian, source), *best)]
         scales.append(gaussian.meaning())

@@ -22,6 +22,7 @@ from haloconv.steps.kind import StepKind
 from haloconv.steps.reference import Exact, Sampler, ValueSampler, exact_results, padded, through, with_fft_rounding
 from haloconv.steps.user_code import NamedFunction, UserFunction, callable_name
 from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.runtimes import get_runtime
@@ -35,20 +36,20 @@ def _call(value: Any, info: ValidationInfo) -> Any:
     if callable(value) or isinstance(value, NamedFunction):
         return value
     if not isinstance(value, str) or not re.fullmatch(r"\w[\w.]*:\w[\w.]*", value.strip()):
-        raise ValueError(f'expected module:name, as in "scipy.ndimage:median_filter", got {shown(value)}.')
+        raise JobError(f'expected module:name, as in "scipy.ndimage:median_filter", got {shown(value)}.')
     return NamedFunction(value.strip(), (info.context or {}).get("base") or os.getcwd())
 
 
 class FunctionSettings(Model):
     call: Annotated[Any, PlainValidator(_call), WithJsonSchema({"type": "string"})]
-    """`module:name`, or from Python any callable. It takes an array, and returns one of the same shape."""
+    """The function: `module:name`, or from Python any callable. It takes an array, and returns one of that shape."""
     arguments: dict[str, Any] = Field(default_factory=dict, repr=False)
-    """Keyword arguments for it. Text in them may be a secret, so it is neither stored nor shown."""
+    """Keyword arguments for the function. Text in them may be a secret, so it is neither stored nor shown."""
     halo: Lengths
     """How far a result depends on its neighbours: one size for the spatial axes, a list, or a mapping from axis names.
     """
     on: Annotated[Literal["host", "device"], AnyCase] = "host"
-    """Whether it gets NumPy arrays, or whatever the worker uses."""
+    """With host, the function gets NumPy arrays. With device, it gets the arrays that the worker uses."""
 
     @field_serializer("call")
     def _as_given(self, call: Any) -> Any:

@@ -11,13 +11,14 @@ from haloconv.steps.holes import with_holes_of
 from haloconv.steps.kind import StepKind
 from haloconv.steps.sampled_gaussian import FittedGaussian
 from haloconv.steps.settings import GaussianWidthSettings
+from haloconv_workers.core.errors import JobError
 
 
 class GaussianSettings(GaussianWidthSettings):
     order: Orders = 0
     """The derivative to take along each axis."""
     keep_slopes: bool = False
-    """Whether slopes continue into holes, as they do under derivatives, so that a plane stays a plane beside them."""
+    """With true, slopes continue into holes, as they do under derivatives, so a plane stays a plane beside them."""
 
 
 def _build(context: Context, spec: GaussianSettings) -> Built:
@@ -28,7 +29,7 @@ def _build(context: Context, spec: GaussianSettings) -> Built:
     along = [axis for axis, count in zip(gaussian.axes, counts) for _ in range(count)]
     with context.at("keep_slopes"):
         if spec.keep_slopes and spec.nan == "propagate":
-            raise ValueError("holes spread unless nan says otherwise. Add nan: preserve or nan: interpolate.")
+            raise JobError("holes spread unless nan says otherwise.", "Add nan: preserve or nan: interpolate.")
     if any(count % 2 for count in counts):
         note_lost_holes(gaussian, source)
     if along or spec.keep_slopes:

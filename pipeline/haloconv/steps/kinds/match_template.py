@@ -16,6 +16,7 @@ from haloconv.steps.reference import Exact, Sampler, exact_results
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.weights.fitting import Weighted, weighted_step
 from haloconv.steps.weights.settings import WeightsSettings
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.steps.expression import Expression, Tree, source_tree
@@ -28,14 +29,17 @@ class MatchTemplateSettings(FilterSettings):
 
 
 def _build(context: Context, spec: MatchTemplateSettings) -> Built:
-    """The sums are in float64: a window's variance is a small difference of large ones where the data has an offset."""
+    """Build the score from sums in float64.
+
+    Where the data has an offset, a window's variance is a small difference of large sums.
+    """
     source = context.source()
     windows = set()
 
     def make(template: Weights, chosen: list[int]) -> Weighted:
         with context.at("template"):
             if template.dtype.kind == "c" or template.min() == template.max():
-                raise ValueError("a template must be real, and not flat. Give one that has some structure.")
+                raise JobError("a template must be real, and not flat.", "Give one that has some structure.")
         centred = template - template.mean()
         centred /= np.abs(centred).max()
         origin = [0] * len(chosen)
@@ -47,7 +51,7 @@ def _build(context: Context, spec: MatchTemplateSettings) -> Built:
     correlate, meaning = weighted_step(context.within("template"), spec.template, context.listed(spec), make)
     with context.at("template"):
         if len(windows) > 1:
-            raise ValueError("the channels' templates differ in shape. Crop them to one.")
+            raise JobError("the channels' templates differ in shape.", "Crop them to one.")
     window = windows.pop()
     boundary = context.boundary(spec, meaning["axes"])
     graph = context.graph

@@ -19,6 +19,7 @@ from haloconv.steps.settings import FilterSettings
 from haloconv.steps.weights import psf
 from haloconv.steps.weights.fitting import Weighted, weighted_step
 from haloconv.steps.weights.settings import WeightsSettings
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.steps.deconvolution.algorithm import Algorithm, plain_rule
 from haloconv_workers.steps.deconvolution.step import Deconvolution
@@ -27,10 +28,10 @@ from haloconv_workers.steps.richardson_lucy import RichardsonLucy
 
 class RichardsonLucySettings(FilterSettings):
     psf: WeightsSettings
-    """It is scaled to sum to 1."""
+    """The point spread function. It is scaled to sum to 1."""
     iterations: Annotated[Count, Field(le=limits.ITERATIONS)] = 10
     halo: Annotated[Literal["exact", "auto"], AnyCase] = "exact"
-    """Exact is 2 x radius x iterations. Auto is smaller, and keeps seams under 0.1% of the peak."""
+    """The exact halo is 2 x radius x iterations. The auto halo is smaller, and keeps seams under 0.1% of the peak."""
 
 
 def _build(context: Context, spec: RichardsonLucySettings) -> Built:
@@ -43,7 +44,7 @@ def _build(context: Context, spec: RichardsonLucySettings) -> Built:
             weights = psf.as_psf(weights)
         with context.at("nan"):
             if spec.nan == "interpolate":
-                raise ValueError("holes are treated as unknown, and stay holes. Leave nan out.")
+                raise JobError("holes are treated as unknown, and stay holes.", "Leave nan out.")
         stencil = Stencil.convolution(weights, chosen, [0] * len(chosen))
         blur = plain_linear(context, spec, stencil, context.boundary(spec, chosen))
         adjoint = dataclasses.replace(blur, stencil=stencil.flipped())

@@ -17,6 +17,7 @@ from haloconv.steps.settings import FilterSettings
 from haloconv.steps.sphere import Globe, mean_across_holes
 from haloconv.steps.weights.load import check_size
 from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.row_weights import RowWeights
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.program import Value
@@ -29,7 +30,7 @@ class UniformSettings(FilterSettings):
 
 
 def _passes(globe: Globe, distances: dict[int, float]) -> list[RowWeights]:
-    """Across the rows first, so that a box has the width that suits its middle row."""
+    """The passes of a box on the Earth. The one across the rows is first, so a box's width suits its middle row."""
     passes: list[RowWeights] = []
     if globe.row_axis in distances:
         passes.append(MeridionalBox(globe.parallels, distances[globe.row_axis]))
@@ -39,7 +40,7 @@ def _passes(globe: Globe, distances: dict[int, float]) -> list[RowWeights]:
 
 
 def _on_earth(context: Context, spec: UniformSettings, flat: Stencil, sizes: Sizes) -> Value:
-    """`flat` is the box along the axes whose sizes are not distances."""
+    """Add the mean over a box on the Earth. `flat` is the box along the axes whose sizes are not distances."""
     globe = Globe.of(context)
     passes = _passes(globe, sizes.distances)
     globe.check(spec, "size", passes)
@@ -60,12 +61,12 @@ def _build(context: Context, spec: UniformSettings) -> Built:
         check_size((max(size),))
         for given in context.line_up(spec, "size", chosen, 1):
             if isinstance(given, float) and not given.is_integer():
-                raise ValueError(f"{given:g} is not a whole number of pixels. Round it, or give it a unit.")
+                raise JobError(f"{given:g} is not a whole number of pixels.", "Round it, or give it a unit.")
         per_axis.check_rank(context.axes, chosen, size)
     flat = [1 if axis in distances else length for axis, length in zip(chosen, size)]
     with context.at("origin"):
         if any(shift and axis in distances for axis, shift in zip(chosen, context.line_up(spec, "origin", chosen))):
-            raise ValueError("a box on the Earth is centred on its voxel. Leave origin out.")
+            raise JobError("a box on the Earth is centred on its voxel.", "Leave origin out.")
     origin = context.origin(spec, chosen, flat)
     stencil = Stencil.product([np.full(length, 1 / length) for length in flat], chosen, origin)
     meaning: dict[str, Any] = {"axes": chosen, "size": size, "origin": origin}

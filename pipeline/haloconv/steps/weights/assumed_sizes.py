@@ -10,14 +10,15 @@ from haloconv.axes.units import Quantity, format_shape
 from haloconv.steps.context import Context
 from haloconv.steps.weights.load import Loaded
 from haloconv.steps.weights.settings import WeightsSettings
+from haloconv.steps.weights.voxel_sizes import SAME_SIZE
+from haloconv_workers.core.errors import JobError
 
-_SAME_SIZE = 0.02
 _TOO_COARSE = 4
 """No one samples weights this many times more coarsely than their image, so such a placeholder is surely false."""
 
 
 def without_assumed_sizes(context: Context, spec: WeightsSettings, loaded: Loaded, chosen: Sequence[int]) -> Loaded:
-    """The weights without a placeholder that is surely false. Raises ValueError if resampling would be a guess."""
+    """The weights without a placeholder that is surely false. Raises JobError if resampling would be a guess."""
     if spec.resample is False:
         return loaded
     given = context.line_up(spec, "voxel_size", chosen, None)
@@ -25,7 +26,7 @@ def without_assumed_sizes(context: Context, spec: WeightsSettings, loaded: Loade
     for axis, size, own, length in zip(chosen, given, loaded.axes, loaded.values.shape):
         size, theirs = size or own.spacing, context.axes[axis].spacing
         share = size.in_units_of(theirs) if size and theirs and length > 1 else None
-        if share and abs(share - 1) > _SAME_SIZE:
+        if share and abs(share - 1) > SAME_SIZE:
             differing.append((label(context.axes, axis), size, theirs, share))
     is_false = any(isinstance(size, PlaceholderSize) and share >= _TOO_COARSE for _, size, _, share in differing)
     if is_false and not spec.resample and not any(given):
@@ -36,15 +37,16 @@ def without_assumed_sizes(context: Context, spec: WeightsSettings, loaded: Loade
             is_stated = isinstance(doubted, PlaceholderSize)
             if isinstance(doubted, AssumedSize) and not (is_stated and spec.resample):
                 doubt = "may be a placeholder" if is_stated else "is only assumed, since the file states none"
-                raise ValueError(
-                    f"{loaded.name} has voxels of {size} along {name}, and the image has {theirs}. The size in {whose} "
-                    f"{doubt}. Give {key}, or give resample: false to apply the weights as they are."
+                raise JobError(
+                    f"{loaded.name} has voxels of {size} along {name}, and the image has {theirs}. The size in "
+                    f"{whose} {doubt}.",
+                    f"Give {key}, or give resample: false to apply the weights as they are.",
                 )
     return loaded
 
 
 def resampling_in_words(context: Context, loaded: Loaded, chosen: Sequence[int], ratios: Sequence[float] | None) -> str:
-    """What a plan adds to the name of weights. `ratios` says how many of their voxels make one of the image's."""
+    """The words that a plan adds to the name of resampled weights. `ratios` is from `resampling_ratios`."""
     if not ratios:
         return ""
     sizes = (

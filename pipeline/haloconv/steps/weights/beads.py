@@ -1,4 +1,4 @@
-"""Makes a PSF from a raw image of fluorescent beads. Raises ValueError."""
+"""Makes a PSF from a raw image of fluorescent beads. Raises JobError."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import scipy.spatial
 
 from haloconv.steps.weights.load import check_size
 from haloconv.steps.weights.psf import trimmed
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
 _NORMAL_SPREAD = 1.4826
@@ -40,7 +41,7 @@ def _spots(signal: Array) -> tuple[Array, Array, Array]:
     smooth = scipy.ndimage.gaussian_filter(scipy.ndimage.grey_opening(signal, plane), 0.7)
     smooth -= np.median(smooth)
     if smooth.max() <= _LEAST_SIGNAL * _noise(smooth):
-        raise ValueError("no bead stands out of the noise. Take a brighter image, or leave beads out.")
+        raise JobError("no bead stands out of the noise.", "Take a brighter image, or leave beads out.")
     labels, _ = scipy.ndimage.label(smooth > max(smooth.max() / 4, _LEAST_SIGNAL * _noise(smooth)))
     spots = []
     for number, box in enumerate(scipy.ndimage.find_objects(labels), 1):
@@ -65,8 +66,8 @@ def _chosen_beads(signal: Array) -> tuple[Array, Array, Array]:
     is_whole = ((to_face >= width) | np.equal(signal.shape, 1)).all(axis=1)
     usable = is_whole & (to_others >= _ISOLATION) & (heights < _CLUMP * np.median(heights))
     if not usable.any():
-        raise ValueError(
-            f"none of its {len(centres)} beads lies alone and clear of the faces. Give an image of sparser beads."
+        raise JobError(
+            f"none of its {len(centres)} beads lies alone and clear of the faces.", "Give an image of sparser beads."
         )
     reaches = np.minimum(width * to_others[:, None] / 2, signal.shape)
     if signal.ndim == 3:
@@ -94,9 +95,10 @@ def _mean_bead(signal: Array, centres: Array, reaches: Array) -> tuple[Array, Ar
         nearest = np.rint(centre).astype(int)
         start = np.maximum(nearest - reach, 0)
         stop = np.minimum(nearest + reach + 1, signal.shape)
-        place = tuple(map(slice, start - nearest + middle, stop - nearest + middle))
-        total[place] += scipy.ndimage.shift(signal[tuple(map(slice, start, stop))], nearest - centre, mode="nearest")
-        count[place] += 1
+        window = tuple(map(slice, start - nearest + middle, stop - nearest + middle))
+        bead = signal[tuple(map(slice, start, stop))]
+        total[window] += scipy.ndimage.shift(bead, nearest - centre, mode="nearest")
+        count[window] += 1
     count = np.maximum(count, 1)
     return total / count, count
 

@@ -1,4 +1,4 @@
-"""Pairs the channels in one file of weights with those of the image. Raises ValueError."""
+"""Pairs the channels in one file of weights with those of the image. Raises JobError."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ from haloconv.axes.axis import Axis, label, spatial
 from haloconv.axes.channel_names import channel_order
 from haloconv.steps.context import Context
 from haloconv.steps.weights.load import Loaded
+from haloconv_workers.core.errors import JobError
 
 _REMEDY = "Rename them, or give each channel a file of its own under channels."
 
 
 def channels_in_image_order(context: Context, axis: Axis, length: int) -> list[int]:
-    """For each stored channel of the image, the index of its weights along their `axis`."""
+    """For each stored channel of the image, the index of its weights along the weights' channel `axis`."""
     names = next((own.labels for own in context.axes if own.channels), ())
     order = channel_order(names, axis.labels, _REMEDY)
     if order is None:
@@ -30,7 +31,8 @@ def check_no_channels(context: Context, loaded: Loaded) -> None:
     has_too_many = sum(length > 1 for length in loaded.values.shape) > len(spatial(context.axes))
     for index, (axis, length) in enumerate(zip(loaded.axes, loaded.values.shape)):
         if axis.kind == "channel" and not axis.is_inferred and length > 1 and (axis.labels or has_too_many):
-            raise ValueError(
-                f"{loaded.name} has {length} channels. To filter each channel of the image with its own, give the "
-                f"weights as {{path: ..., channel_axis: {label(loaded.axes, index)}}}."
+            raise JobError(
+                f"{loaded.name} has {length} channels.",
+                "To filter each channel of the image with its own, give the weights as {path: ..., channel_axis: "
+                f"{label(loaded.axes, index)}}}.",
             )

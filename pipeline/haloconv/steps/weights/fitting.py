@@ -1,4 +1,4 @@
-"""Fits a step's weights to a volume: loads them, places them on its axes, and treats them as the job asks."""
+"""Fits a step's weights to a volume: loads them, pairs their axes with its own, and treats them as the job asks."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from haloconv.steps.weights.named import draw_weights
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv.steps.weights.varying import set_grid
 from haloconv.steps.weights.voxel_sizes import resampling_ratios
+from haloconv_workers.core.errors import JobError, JobErrors
 from haloconv_workers.core.stencil import Weights
 from haloconv_workers.steps.base import UnaryStep
 from haloconv_workers.steps.varying import SetGrid
@@ -37,7 +38,7 @@ class Weighted(NamedTuple):
 Maker = Callable[[Weights, list[int]], Weighted]
 """Makes a step from weights and the volume's axis for each of theirs."""
 VaryingMaker = Callable[[list[Weights], list[int], SetGrid], Weighted]
-"""The same from sets of weights, and their positions."""
+"""Makes a step from sets of weights, the volume's axes for them, and the sets' positions."""
 
 _TREATMENTS = ("background", "center", "resample", "voxel_size", "crop", "normalize")
 """The treatments that a step's meaning names, where the job asks for them. A new treatment joins them."""
@@ -46,19 +47,19 @@ _UNTREATED = (None, False, "middle")
 
 def _resampled(context: Context, spec: WeightsSettings, values: Weights, ratios: list[float]) -> Weights:
     middle = psf.middle_of(values) if spec.center in (None, "middle") else psf.centre_of(values, spec.center)
-    if any(ratio != 1 and place != n // 2 for ratio, place, n in zip(ratios, middle, values.shape)):
+    if any(ratio != 1 and position != n // 2 for ratio, position, n in zip(ratios, middle, values.shape)):
         context.graph.corrects("0.3.0", "resampled weights lay off centre by up to half of one of their voxels")
     return psf.resampled(values, ratios, middle)
 
 
 def _treated(
     context: Context, spec: WeightsSettings, loaded: Loaded, chosen: list[int], ratios: list[float] | None
-) -> tuple[Weights, list[str]]:
+) -> tuple[Weights, list[JobError]]:
     """The weights after each treatment, and the faults that they then have as a PSF."""
     values = loaded.values
     with context.at(""):
         if values.dtype.kind == "c" and (spec.background is not None or spec.center or ratios or spec.beads):
-            raise ValueError("beads, background, center and resample need real weights. Leave them out.")
+            raise JobError("beads, background, center and resample need real weights.", "Leave them out.")
     if spec.beads:
         # It imports parts of SciPy that take long to load.
         from haloconv.steps.weights.beads import psf_of_beads
@@ -90,16 +91,16 @@ def _treated(
     return values, faults
 
 
-class _Placed(NamedTuple):
+class _Fitted(NamedTuple):
     values: Weights
     chosen: list[int]
     meaning: dict[str, Any]
 
 
-def _placed(
+def _fitted(
     context: Context, spec: WeightsSettings, loaded: Loaded, listed: list[int] | None, role: str, is_psf: bool
-) -> _Placed:
-    """`role` says which channel or position the weights are for."""
+) -> _Fitted:
+    """Pair the weights' axes with the volume's, and treat the weights. `role` names their channel, for the plan."""
     with context.at(""):
         loaded, listed = matched_by_name(loaded, context.axes, listed)
         if listed is None:
@@ -114,10 +115,12 @@ def _placed(
         loaded = without_assumed_sizes(context, spec, loaded, chosen)
         ratios = resampling_ratios(context, spec, loaded, chosen)
         values, faults = _treated(context, spec, loaded, chosen, ratios)
-        if faults and is_psf:
-            raise ValueError(" ".join(faults))
+    for fault in faults:
+        fault.where = context.where("")
+    if faults and is_psf:
+        raise JobErrors(faults)
     # A convolution with such weights is still the one that was asked for.
-    context.notes.warnings += [f"{context.where('')}: {fault}" for fault in faults]
+    context.notes.warnings += map(str, faults)
     axes = tuple(label(context.axes, axis) for axis in chosen)
     resampling = resampling_in_words(context, loaded, chosen, ratios)
     treated = TreatedWeights(f"{context.where('')}{role}: {loaded.name}{resampling}", axes, values)
@@ -125,7 +128,7 @@ def _placed(
     context.notes.weights_by_name[treated.name] = treated
     treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in _UNTREATED}
     described = {"axes": chosen, "weights_shape": list(values.shape), "weights_sha256": loaded.digest, **treatments}
-    return _Placed(values, chosen, described)
+    return _Fitted(values, chosen, described)
 
 
 class _Fitter(NamedTuple):
@@ -140,7 +143,7 @@ class _Fitter(NamedTuple):
             return self._fit_sets(spec, role)
         with self.context.at(""):
             loaded = loaded or _load(self.context, spec, self.listed)
-        values, chosen, described = _placed(self.context, spec, loaded, self.listed, role, self.is_psf)
+        values, chosen, described = _fitted(self.context, spec, loaded, self.listed, role, self.is_psf)
         step, meaning = self.make(values, chosen)
         return Weighted(step, described | meaning)
 
@@ -148,26 +151,30 @@ class _Fitter(NamedTuple):
         context = self.context
         with context.at("positions"):
             if self.make_varying is None:
-                raise ValueError("only convolve, correlate and deconvolve take weights that vary. Use one of them.")
+                raise JobError("only convolve, correlate and deconvolve take weights that vary.", "Use one of them.")
         grid = set_grid(context, spec)
-        sets: list[_Placed] = []
+        sets: list[_Fitted] = []
         for number, entry in enumerate(spec.sets):
             own = context.within(f"sets[{number}]")
             entry = entry.inheriting(spec)
             with own.at(""):
-                sets.append(_placed(own, entry, _load(own, entry, self.listed), self.listed, role, self.is_psf))
+                sets.append(_fitted(own, entry, _load(own, entry, self.listed), self.listed, role, self.is_psf))
                 if sets[-1].chosen != sets[0].chosen:
-                    raise ValueError("these weights filter other axes than the first set. Give all the same axes.")
-                if sum(placed.values.size for placed in sets) > limits.JOB_WEIGHTS:
-                    raise ValueError(f"the sets come to over {limits.JOB_WEIGHTS:,} weights. Crop them, or give fewer.")
-        step, meaning = self.make_varying([placed.values for placed in sets], sets[0].chosen, grid)
+                    raise JobError("these weights filter other axes than the first set.", "Give all the same axes.")
+                if sum(fitted.values.size for fitted in sets) > limits.JOB_WEIGHTS:
+                    raise JobError(
+                        f"the sets come to over {limits.JOB_WEIGHTS:,} weights.", "Crop them, or give fewer."
+                    )
+        step, meaning = self.make_varying([fitted.values for fitted in sets], sets[0].chosen, grid)
         positions = {label(context.axes, axis): list(pixels) for axis, pixels in zip(*grid)}
-        described = {"axes": sets[0].chosen, "positions": positions, "sets": [placed.meaning for placed in sets]}
+        described = {"axes": sets[0].chosen, "positions": positions, "sets": [fitted.meaning for fitted in sets]}
         return Weighted(step, described | meaning)
 
 
 def _load(context: Context, spec: WeightsSettings, listed: list[int] | None) -> Loaded:
-    return draw_weights(context, spec, listed) if spec.is_named else load_weights(spec, context.notes.reads)
+    if spec.is_named:
+        return draw_weights(context, spec, listed)
+    return load_weights(spec, context.where(""), context.notes.reads)
 
 
 def _by_channel(
@@ -197,7 +204,10 @@ def weighted_step(
     make_varying: VaryingMaker | None = None,
     is_psf: bool = False,
 ) -> Weighted:
-    """`context` names the key that holds the weights. A PSF that would spoil a deconvolution is refused."""
+    """Make a step from the weights that `spec` gives.
+
+    `context` names the key that holds them. With `is_psf`, weights that would spoil a deconvolution are refused.
+    """
     fitter = _Fitter(context, listed, make, make_varying, is_psf)
     if spec.channels is None and spec.channel_axis is None:
         return fitter.fit(spec)
@@ -209,6 +219,6 @@ def weighted_step(
     step = per_channel(context, axis, {index: weighted.step for index, weighted in built.items()})
     with context.at(""):
         if step.reach(len(context.axes))[axis]:
-            raise ValueError("weights by channel can't also reach across channels. Leave that axis out of axes.")
+            raise JobError("weights by channel can't also reach across channels.", "Leave that axis out of axes.")
     meanings = {str(index): weighted.meaning for index, weighted in sorted(built.items())}
     return Weighted(step, {"axes": next(iter(built.values())).meaning["axes"], "channels": meanings})

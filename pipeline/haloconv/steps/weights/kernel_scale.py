@@ -9,6 +9,8 @@ from typing import Any
 from haloconv.axes.axis import Axes
 from haloconv.axes.units import Quantity
 from haloconv.inputs.model.description import FitsHeader
+from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.region import Shape
 
 _ARCSECOND_KEYWORDS = ("PIXSCALE", "PIXELSCL", "SECPIX")
 
@@ -19,7 +21,7 @@ def _number(cards: Mapping[str, Any], keyword: str, default: float = 0.0) -> flo
 
 
 def _pixel_size(cards: Mapping[str, Any], number: int) -> Quantity | None:
-    """The size along the header's axis 1 or 2."""
+    """The pixel size along the header's axis 1 or 2."""
     for keyword in _ARCSECOND_KEYWORDS:
         if _number(cards, keyword) > 0:
             return Quantity(_number(cards, keyword), "arcsec")
@@ -35,7 +37,7 @@ def _pixel_size(cards: Mapping[str, Any], number: int) -> Quantity | None:
 def with_kernel_scale(axes: Axes, header: FitsHeader | None) -> Axes:
     """The axes of a FITS kernel, with pixel sizes where its header has no WCS that gives them.
 
-    Kernels by custom have PIXSCALE in arcseconds, or CD1_1 in degrees. Their pixels are square unless two sizes appear.
+    By custom, a kernel has PIXSCALE in arcseconds or CD1_1 in degrees. With one size, its pixels are square.
     """
     if header is None or len(axes) < 2:
         return axes
@@ -49,12 +51,29 @@ def with_kernel_scale(axes: Axes, header: FitsHeader | None) -> Axes:
 def oversampling(header: FitsHeader | None) -> float | None:
     """How many of a FITS kernel's pixels make one of the image's, if its header says so.
 
-    WebbPSF's DET_SAMP comes first, since its OVERSAMP may be that of an earlier stage. PSFEx's PSF_SAMP is the inverse.
+    POPPY and STPSF (WebbPSF) write that number as DET_SAMP. Their OVERSAMP is the padding of their FFTs, which may
+    differ. When they bin a PSF to the detector's pixels, they set OVERSAMP to 1 and leave DET_SAMP as it was. The
+    extensions that they have not binned are named OVERSAMP and OVERDIST.
+
+    PSFEx's PSF_SAMP is the inverse: the size of the kernel's pixel, in pixels of the image.
     """
     cards = header.by_keyword() if header else {}
+    is_named_oversampled = str(cards.get("EXTNAME")).upper().startswith("OVER")
+    if _number(cards, "OVERSAMP") == 1 and not is_named_oversampled:
+        return 1.0
     step = _number(cards, "PSF_SAMP")
     factors = _number(cards, "DET_SAMP"), _number(cards, "OVERSAMP"), step and 1 / step
     return next((factor for factor in factors if factor > 0), None)
+
+
+def check_no_polynomial(header: FitsHeader | None, shape: Shape) -> None:
+    """Refuse a PSFEx kernel that varies over the field. Its planes are neither depths nor channels."""
+    cards = header.by_keyword() if header else {}
+    if _number(cards, "PSF_SAMP") and _number(cards, "POLNAXIS") and math.prod(shape[:-2]) > 1:
+        raise JobError(
+            "its planes are the terms of PSFEx's polynomial over the field, not weights.",
+            "Evaluate the polynomial at some positions and give those as sets, or run PSFEx with PSFVAR_DEGREES 0.",
+        )
 
 
 def with_steps(axes: Axes, steps: Sequence[str | None] | None) -> Axes:

@@ -1,4 +1,4 @@
-"""Loads and checks weights. Raises ValueError, naming the file."""
+"""Loads and checks weights. Raises JobError, naming the file."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from haloconv.inputs.formats.table import file_format
 from haloconv.inputs.model.reads import Read, paths_of
 from haloconv.inputs.opening import find_images
 from haloconv.settings.input import Input
-from haloconv.steps.weights.kernel_scale import oversampling, with_kernel_scale, with_steps
+from haloconv.steps.weights.kernel_scale import check_no_polynomial, oversampling, with_kernel_scale, with_steps
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv.steps.weights.text import parse_matrix
-from haloconv_workers.core.errors import HaloconvError
+from haloconv_workers.core.errors import HaloconvError, JobError, located
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Weights
@@ -37,13 +37,13 @@ class Loaded(NamedTuple):
     axes: Axes
     name: str
     is_drawn: bool = False
-    """Whether the values were computed here, so that another machine may round them differently."""
+    """True if the values were computed here, so that another machine may round them differently."""
     has_own_names: bool = False
-    """Whether someone named their axes, as in xarray, so that they are matched to the volume's by name."""
+    """True if the user named the weights' axes, as in xarray. They are then matched to the volume's by name."""
     paths: tuple[str, ...] = ()
     """The files and stores that the weights were read from."""
     oversampling: float | None = None
-    """How many of their pixels make one of the image's along their last two axes, if their file says so."""
+    """How many of the weights' pixels make one of the image's along the last two axes, if the file says so."""
 
     @property
     def digest(self) -> str:
@@ -67,85 +67,101 @@ def treated_digest(weights: Weights) -> str:
 
 def check_size(shape: Shape) -> None:
     if not shape or not math.prod(shape):
-        raise ValueError(f"the weights are {'empty' if shape else 'one number'}. Give a list or an array of them.")
+        raise JobError(f"the weights are {'empty' if shape else 'one number'}.", "Give a list or an array of them.")
     if math.prod(shape) > limits.WEIGHTS or max(shape) > limits.WEIGHTS_LENGTH:
-        raise ValueError(
+        raise JobError(
             f"the weights are {format_shape(shape)}, over the limit of {limits.WEIGHTS:,} values and "
-            f"{limits.WEIGHTS_LENGTH:,} along an axis. Use smaller ones."
+            f"{limits.WEIGHTS_LENGTH:,} along an axis.",
+            "Use smaller ones.",
         )
 
 
 def _checked(array: Array) -> Array:
     if array.dtype.kind not in "biufc":
-        raise ValueError(f"the weights are {array.dtype}. Give numbers.")
+        raise JobError(f"the weights are {array.dtype}.", "Give numbers.")
     check_size(array.shape)
     weights: Array = np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64)
     if not np.isfinite(weights).all():
         bad = np.argwhere(~np.isfinite(weights))
-        raise ValueError(
-            f"{len(bad)} of the weights are NaN or infinite, the first at {bad[0].tolist()}. Replace them."
+        raise JobError(
+            f"{len(bad)} of the weights are NaN or infinite, the first at {bad[0].tolist()}.", "Replace them."
         )
     return weights
 
 
 def _from_image(spec: WeightsSettings, name: str) -> Loaded:
-    """Anything that could be a job's input."""
+    """Read weights from anything that could be a job's input. The readers' own errors name the file."""
     dataset = find_images(Input(**spec.model_dump(include={"path", "hdu", "variable", "storage_options"})))
     image = dataset.images[0]
-    check_size(image.array.shape)
+    header = image.description.fits
+    with located(name):
+        check_size(image.array.shape)
+        check_no_polynomial(header, image.array.shape)
     values = unpacked(read_region(image.array, Region.whole(image.array.shape)), image.unpack)
-    has_own_names = bool(image.description.dimensions)
-    axes = with_kernel_scale(image.axes, image.description.fits)
-    loaded = Loaded(_checked(values), axes, name, has_own_names=has_own_names, paths=paths_of(dataset, image))
-    return loaded._replace(oversampling=oversampling(image.description.fits))
+    with located(name):
+        return Loaded(
+            _checked(values),
+            with_kernel_scale(image.axes, header),
+            name,
+            has_own_names=bool(image.description.dimensions),
+            paths=paths_of(dataset, image),
+            oversampling=oversampling(header),
+        )
 
 
-def _from_file(spec: WeightsSettings, path: str) -> Loaded:
-    name = redacted(path)
-    if os.path.exists(path) and not os.path.isdir(path) and not os.path.isfile(path):
-        raise ValueError("it is a pipe or a device, not a file. Save the weights to a file.")
-    if is_url(path) or os.path.isdir(path) or ".zip" in path.lower() or file_format(path):
-        return _from_image(spec, name)
+def _from_text(path: str, name: str) -> Loaded:
     with open(path, "rb") as file:
         content = file.read(limits.WEIGHTS_TEXT_BYTES + 1)
     if len(content) > limits.WEIGHTS_TEXT_BYTES:
-        raise ValueError(
-            f"it is over the limit of {format_bytes(limits.WEIGHTS_TEXT_BYTES)} for text. Save it as .npy."
+        raise JobError(
+            f"it is over the limit of {format_bytes(limits.WEIGHTS_TEXT_BYTES)} for text.", "Save it as .npy."
         )
     try:
         text = decode(content).text
     except ValueError:
-        raise ValueError(f"it is not Zarr, text, or one of {table.NAMES}. Save it as one of them.") from None
+        raise JobError(f"it is not Zarr, text, or one of {table.NAMES}.", "Save it as one of them.") from None
     return Loaded(_checked(parse_matrix(text)), named_axes(None, 2), name, paths=(path,))
+
+
+def _from_file(spec: WeightsSettings, path: str, name: str) -> Loaded:
+    if os.path.exists(path) and not os.path.isdir(path) and not os.path.isfile(path):
+        raise JobError("it is a pipe or a device, not a file.", "Save the weights to a file.", name)
+    if is_url(path) or os.path.isdir(path) or ".zip" in path.lower() or file_format(path):
+        return _from_image(spec, name)
+    with located(name):
+        return _from_text(path, name)
 
 
 def _named(loaded: Loaded, dims: tuple[str, ...] | None) -> Loaded:
     if dims is None:
         return loaded
     if not len(dims) == len({dim.lower() for dim in dims}) == loaded.values.ndim:
-        raise ValueError(f"the weights have {loaded.values.ndim} dimensions. Give that many different names in dims.")
+        raise JobError(f"the weights have {loaded.values.ndim} dimensions.", "Give that many different names in dims.")
     return loaded._replace(
         axes=tuple(axis._replace(name=dim) for axis, dim in zip(loaded.axes, dims)), has_own_names=True
     )
 
 
-def _load(spec: WeightsSettings) -> Loaded:
+def _load(spec: WeightsSettings, where: str) -> Loaded:
     if spec.path is None:
         axes = with_steps(named_axes(None, spec.values.ndim), spec.coordinate_steps)
         return _named(Loaded(_checked(spec.values), axes, "the weights"), spec.dims)
 
     name = redacted(spec.path)
     try:
-        return _named(_from_file(spec, spec.path), spec.dims)
+        loaded = _from_file(spec, spec.path, name)
     except OSError as error:
-        raise ValueError(f"{name}: {error.strerror}. Check the path, which is relative to the job file.") from None
-    except (ValueError, HaloconvError) as error:
-        raise ValueError(str(error) if name in str(error) else f"{name}: {error}") from None
+        remedy = "Check the path, which is relative to the job file."
+        raise JobError(f"{error.strerror}.", remedy, f"{where}: {name}") from None
+    except HaloconvError as error:
+        raise JobError(error.cause, error.remedy, f"{where}: {error.where}" if error.where else where) from None
+    with located(f"{where}: {name}"):
+        return _named(loaded, spec.dims)
 
 
-def load_weights(spec: WeightsSettings, reads: list[Read] | None = None) -> Loaded:
-    """Load weights from their file or their values, and add their sources to `reads`."""
-    loaded = _load(spec)
-    if reads is not None:
-        reads.append(Read("steps", "the weights", (*loaded.paths, *spec.sources), spec.unseen))
+def load_weights(spec: WeightsSettings, where: str, reads: list[Read]) -> Loaded:
+    """Load weights from their file or their values, and add their sources to `reads`. `where` names their key."""
+    with located(where):
+        loaded = _load(spec, where)
+    reads.append(Read("steps", "the weights", (*loaded.paths, *spec.sources), spec.unseen))
     return loaded

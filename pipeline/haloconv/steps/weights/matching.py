@@ -1,9 +1,10 @@
-"""Turns weights whose axes have names, so that each goes with the volume's axis of that name. Raises ValueError."""
+"""Transposes weights whose axes have names, to match the volume's axes of those names. Raises JobError."""
 
 from __future__ import annotations
 
 from haloconv.axes.axis import Axes
 from haloconv.steps.weights.load import Loaded
+from haloconv_workers.core.errors import JobError
 
 
 def _names(axes: Axes) -> list[str]:
@@ -24,9 +25,9 @@ def matched_by_name(loaded: Loaded, axes: Axes, listed: list[int] | None) -> tup
     if any(n > 1 and i not in targets for i, n in enumerate(shape)):
         by_position = dict(zip(reversed(range(len(own))), reversed(range(len(axes)) if listed is None else listed)))
         if listed is None and any(by_position.get(i) != axis for i, axis in targets.items()):
-            raise ValueError(
-                f"the axes of {loaded.name} are {', '.join(own)}, and only some of those are among "
-                f"{', '.join(names)}. Rename them, or give axes to pair them by position."
+            raise JobError(
+                f"the axes of {loaded.name} are {', '.join(own)}, and only some of those are among {', '.join(names)}.",
+                "Rename them, or give axes to pair them by position.",
             )
         return loaded, listed
     if listed is not None and set(listed) != set(targets.values()):
@@ -41,13 +42,13 @@ def matched_by_name(loaded: Loaded, axes: Axes, listed: list[int] | None) -> tup
 def check_order(loaded: Loaded, axes: Axes, chosen: list[int]) -> None:
     """Refuse weights that have the volume's axes in another order.
 
-    Most image formats name their axes by custom, which says too little to turn the weights.
+    Most image formats name their axes only by custom, which is too weak a reason to transpose the weights.
     """
     own = _names(loaded.axes)
     theirs = [_names(axes)[axis] for axis in chosen]
     if own != theirs and sorted(own) == sorted(theirs) and all(own):
-        raise ValueError(
-            f"{loaded.name} has the axes {', '.join(own)}, and the image has {', '.join(theirs)}. To match them by "
-            f"name, give the weights dims: [{', '.join(own)}]. To pair them by position, give the step axes: "
-            f"[{', '.join(theirs)}]."
+        raise JobError(
+            f"{loaded.name} has the axes {', '.join(own)}, and the image has {', '.join(theirs)}.",
+            f"To match them by name, give the weights dims: [{', '.join(own)}]. To pair them by position, give the "
+            f"step axes: [{', '.join(theirs)}].",
         )

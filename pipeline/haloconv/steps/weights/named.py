@@ -1,4 +1,4 @@
-"""Draws named weights on a volume's voxels: a disk, an annulus, a Gaussian, a computed PSF. Raises ValueError."""
+"""Draws named weights on a volume's voxels: a disk, an annulus, a Gaussian, a computed PSF. Raises JobError."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from haloconv.steps.weights.load import Loaded, check_size
 from haloconv.steps.weights.optics import computed_psf
 from haloconv.steps.weights.optics_settings import MICROMETRE, Optics
 from haloconv.steps.weights.settings import EllipticalGaussian, WeightsSettings
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
 _TRUNCATE = 4.0
@@ -31,7 +32,7 @@ def _pixels(context: Context, chosen: Sequence[int], size: Size) -> list[float]:
 
 
 def _offsets(reaches: Sequence[float]) -> list[Array]:
-    """Along each axis, the voxels' distances from the middle, ready to broadcast."""
+    """The voxels' offsets from the middle along each axis, shaped to broadcast."""
     halves = [math.floor(min(reach * (1 + _ON_THE_EDGE), limits.AXIS_LENGTH)) for reach in reaches]
     check_size(tuple(2 * half + 1 for half in halves))
     return list(np.ix_(*(np.arange(-half, half + 1.0) for half in halves)))
@@ -49,22 +50,22 @@ def _ring(context: Context, chosen: Sequence[int], inner: Size | None, outer: Si
     if inner is not None:
         inside &= ~_within(offsets, _pixels(context, chosen, inner))
     if not inside.any():
-        raise ValueError(f"no voxel lies beyond {inner} and within {outer}. Give the inner radius first, or widen it.")
+        raise JobError(f"no voxel lies beyond {inner} and within {outer}.", "Give the inner radius first, or widen it.")
     return inside
 
 
 def _gaussian(context: Context, chosen: Sequence[int], spec: EllipticalGaussian) -> Array:
     if len(chosen) != 2:
-        raise ValueError("a rotated Gaussian lies in a plane. Give two axes.")
+        raise JobError("a rotated Gaussian lies in a plane.", "Give two axes.")
     major, minor = spec.fwhm
     if isinstance(major, Quantity) != isinstance(minor, Quantity):
-        raise ValueError("one width has a unit and the other has none. Give both with units, or both in pixels.")
+        raise JobError("one width has a unit and the other has none.", "Give both with units, or both in pixels.")
     # Each sigma as a number of pixels along y and along x, which differ where pixels aren't square.
     (major_y, major_x), (minor_y, minor_x) = (
         [pixels / FWHM_IN_SIGMAS for pixels in _pixels(context, chosen, width)] for width in spec.fwhm
     )
     if min(major_y, major_x, minor_y, minor_x) < 1e-15:
-        raise ValueError("a width is 0. Give widths above 0.")
+        raise JobError("a width is 0.", "Give widths above 0.")
     cos, sin = math.cos(math.radians(spec.angle)), math.sin(math.radians(spec.angle))
     spreads = math.hypot(major_y * sin, minor_y * cos), math.hypot(major_x * cos, minor_x * sin)
     y, x = _offsets([_TRUNCATE * spread + 0.5 for spread in spreads])
@@ -74,17 +75,17 @@ def _gaussian(context: Context, chosen: Sequence[int], spec: EllipticalGaussian)
 
 
 def _microscope(context: Context, chosen: Sequence[int], optics: Optics) -> Array:
-    """The optical axis is the one named z, or else the first of three."""
+    """A microscope's PSF on the chosen axes. The optical axis is the one named z, or else the first of three."""
     if len(chosen) not in (2, 3):
-        raise ValueError("a computed PSF has two or three axes. Give that many with axes.")
+        raise JobError("a computed PSF has two or three axes.", "Give that many with axes.")
     order = sorted(chosen, key=lambda axis: (str(context.axes[axis].name).lower() != "z", axis))
     voxel = []
     for axis in order:
         spacing = context.axes[axis].spacing
         if not (size := spacing and spacing.in_units_of(MICROMETRE)):
-            raise ValueError(
-                f"optics needs a voxel size, and {context.volume} has no length for axis {label(context.axes, axis)}. "
-                "Give input.voxel_size."
+            raise JobError(
+                f"optics needs a voxel size, and {context.volume} has no length for axis {label(context.axes, axis)}.",
+                "Give input.voxel_size.",
             )
         voxel.append(size)
     extents = dict(zip(chosen, context.within("optics").pixels(optics, "extent", chosen)))
@@ -95,10 +96,13 @@ def _microscope(context: Context, chosen: Sequence[int], optics: Optics) -> Arra
 
 
 def draw_weights(context: Context, spec: WeightsSettings, listed: Sequence[int] | None) -> Loaded:
-    """On the `listed` axes, or else on the last two spatial ones, or three for optics. They sum to 1."""
+    """Draw named weights that sum to 1.
+
+    They lie on the `listed` axes, or else on the last two spatial axes (three for optics).
+    """
     chosen = spatial(context.axes)[-3 if spec.optics else -2 :] if listed is None else listed
     if not chosen:
-        raise ValueError("the array has no spatial axis. Say which to filter with axes.")
+        raise JobError("the array has no spatial axis.", "Say which to filter with axes.")
     if spec.optics is not None:
         values = _microscope(context, chosen, spec.optics)
     elif spec.gaussian is not None:

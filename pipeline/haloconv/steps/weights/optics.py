@@ -1,4 +1,4 @@
-"""Computes a microscope's PSF with the scalar model of Gibson and Lanni (1992). Raises ValueError."""
+"""Computes a microscope's PSF with the scalar model of Gibson and Lanni (1992). Raises JobError."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from haloconv.steps.sampled_gaussian import FWHM_IN_SIGMAS
 from haloconv.steps.weights.load import check_size
 from haloconv.steps.weights.optics_settings import Optics, micrometres
 from haloconv.steps.weights.psf import trimmed
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
 _CORE_INTENSITY = 0.01
@@ -21,7 +22,7 @@ _HAZE_DEPTHS_OF_FIELD = 64
 _HAZE_AIRY_RADII = 64
 _HAZE_SHEETS = 1.5
 _HAZE_VOXELS = 128
-"""By default the haze reaches no further from the peak than any of these four."""
+"""By default the haze ends at the nearest of these four distances from the peak."""
 _BLOCK_REACHES = 12
 """The smallest block of a deconvolution is about so many times as long as the haze reaches, halos included."""
 _MARGIN_REACHES = 4
@@ -40,7 +41,10 @@ _MOST_PLANE_SAMPLES = 1 << 24
 
 
 def _intensity(optics: Optics, wavelength: float, planes: Array, radii: Array) -> Array:
-    """By plane and by distance from the axis, in micrometres. A higher plane is a focus deeper in the sample."""
+    """The intensity by plane and by distance from the axis, both in micrometres.
+
+    A higher plane is a focus deeper in the sample.
+    """
     from scipy.special import j0
 
     depth = micrometres(optics.depth)
@@ -54,7 +58,7 @@ def _intensity(optics: Optics, wavelength: float, planes: Array, radii: Array) -
 
     longest = np.ptp(paths(np.linspace(0, 1, 9)).real, axis=1).max() + optics.na * radii.max()
     if not (rays := 256 + 24 * longest / wavelength) <= _MOST_RAYS:
-        raise ValueError("this PSF spreads over too many wavelengths to compute. Check depth, extent and voxel size.")
+        raise JobError("this PSF spreads over too many wavelengths to compute.", "Check depth, extent and voxel size.")
     pupil = (np.arange(int(rays)) + 0.5) / int(rays)
     waves = np.exp(1j * wavenumber * paths(pupil)) * pupil
     intensity = np.empty((len(planes), len(radii)))
@@ -97,7 +101,7 @@ def _smallest_block(reaches: Sequence[int], volume: Sequence[int]) -> int:
 
 
 def _default_reaches(optics: Optics, core_depth: float, voxel: Sequence[float], volume: Sequence[int]) -> list[int]:
-    """The voxels on either side of the peak. They hold the core, and as much haze as fits the volume and memory.
+    """How many voxels a PSF reaches from its peak: the core, and as much haze as fits the volume and memory.
 
     Every plane of a widefield PSF holds as much light as the focal one. So the PSF is as large as the stack.
     """
@@ -147,7 +151,7 @@ def _in_pixels(profiles: Array, radii: Array, reaches: Sequence[int], pixel: Seq
     # An odd number of samples across each pixel, so that one lies on the axis.
     counts = [min(math.ceil(min(size / detail, 99)) | 1, _MOST_SUBSAMPLES) for size in pixel]
     if math.prod((reach + 1) * count for reach, count in zip(reaches, counts)) > _MOST_PLANE_SAMPLES:
-        raise ValueError("this PSF is too wide to compute. Check the voxel size, or give a smaller extent.")
+        raise JobError("this PSF is too wide to compute.", "Check the voxel size, or give a smaller extent.")
     # One quadrant is computed, and mirrored.
     y, x = np.ix_(*(np.arange((reach + 1) * count) for reach, count in zip(reaches, counts)))
     pixels = y // counts[0] * (reaches[1] + 1) + x // counts[1]
@@ -185,7 +189,7 @@ def computed_psf(
     farthest = min(corner, cone_radius + 2 * _HAZE_AIRY_RADII * airy_radius) + pinhole_radius
     step = airy_radius / _RADII_PER_AIRY_RADIUS
     if farthest / step > _MOST_RADII:
-        raise ValueError("this PSF is too wide to compute. Check the voxel size, or give a smaller extent.")
+        raise JobError("this PSF is too wide to compute.", "Check the voxel size, or give a smaller extent.")
     radii = step * np.arange(math.ceil(farthest / step) + 2)
     profiles = _intensity(optics, micrometres(optics.wavelength), focus + offsets, radii)
     profiles *= _sheet(optics, offsets)[:, None]

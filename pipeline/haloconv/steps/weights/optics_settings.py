@@ -8,13 +8,14 @@ from pydantic import AfterValidator, model_validator
 
 from haloconv.axes.units import Quantity
 from haloconv.settings.fields import AnyCase, Length, Model, Positive, length, per_axis
+from haloconv_workers.core.errors import JobError
 
 MICROMETRE = Quantity(1, "um")
 
 
 def _with_unit_of_length(size: float | Quantity) -> Quantity:
     if not isinstance(size, Quantity) or size.in_units_of(MICROMETRE) is None:
-        raise ValueError(f"{size} is no length. Give it with a unit, as in 520nm.")
+        raise JobError(f"{size} is not a length.", "Give it with a unit, as in 520nm.")
     return size
 
 
@@ -29,14 +30,14 @@ class Optics(Model):
     na: Positive
     """The objective's numerical aperture."""
     wavelength: PhysicalLength
-    """That of the emission."""
+    """The wavelength of the emitted light."""
     index: Positive
     """The refractive index of the immersion medium."""
     kind: Annotated[Literal["widefield", "confocal", "lightsheet"], AnyCase] = "widefield"
     excitation: PhysicalLength | None = None
     """For confocal, the laser's wavelength."""
     pinhole: Positive | None = None
-    """For confocal, its diameter in Airy units of the emission. It is 1 by default."""
+    """For confocal, the pinhole's diameter in Airy units of the emission. It is 1 by default."""
     sheet: PhysicalLength | None = None
     """For lightsheet, the sheet's thickness at half maximum."""
     sample_index: Positive | None = None
@@ -49,16 +50,18 @@ class Optics(Model):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not 0.01 <= self.na < self.index <= 3:
-            raise ValueError("na must be at least 0.01 and under the index, which is 1 for air and 1.518 for oil.")
+            raise JobError(
+                "na must be at least 0.01 and under the index.", "Check both: the index is 1 for air and 1.518 for oil."
+            )
         for key, kind in {"excitation": "confocal", "pinhole": "confocal", "sheet": "lightsheet"}.items():
             if getattr(self, key) is not None and self.kind != kind:
-                raise ValueError(f"{key} is for kind: {kind}. Give that kind, or leave {key} out.")
+                raise JobError(f"{key} is for kind: {kind}.", f"Give that kind, or leave {key} out.")
             if getattr(self, key) is None and self.kind == kind and key != "pinhole":
-                raise ValueError(f"kind: {kind} needs {key}. Give it as a length.")
+                raise JobError(f"kind: {kind} needs {key}.", "Give it as a length.")
         if (self.sample_index is None) != (self.depth is None):
-            raise ValueError("sample_index and depth go together. Give both or neither.")
+            raise JobError("sample_index and depth go together.", "Give both or neither.")
         if any(not 0.1 <= micrometres(light) <= 20 for light in (self.wavelength, self.excitation) if light):
-            raise ValueError("a wavelength lies outside 100nm to 20um. Check its unit.")
+            raise JobError("a wavelength lies outside 100nm to 20um.", "Check its unit.")
         if (self.sheet and micrometres(self.sheet) < 0.01) or (self.pinhole or 1) > 20:
-            raise ValueError("the sheet is under 10nm thick, or the pinhole is over 20 Airy units. Check its unit.")
+            raise JobError("the sheet is under 10nm thick, or the pinhole is over 20 Airy units.", "Check its unit.")
         return self

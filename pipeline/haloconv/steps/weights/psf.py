@@ -1,4 +1,4 @@
-"""What can be done to a measured PSF before it is used, and the faults that it may have. Raises ValueError."""
+"""The treatments of a measured PSF, and the faults that it may have. Raises JobError."""
 
 from __future__ import annotations
 
@@ -8,22 +8,37 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from haloconv.steps.weights.load import check_size
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.stencil import Weights
 
 _MOST_NOISE = 0.25
+"""The largest share of a PSF's sum that may be noise."""
 _MOST_BACKGROUND = 0.5
+"""The largest share of a PSF's sum that may be background."""
+_FEWEST_VOXELS = 25
+"""Smaller weights are not taken for a PSF."""
+_DEEPEST_DIP = 0.1
+"""How far a PSF may fall below zero, as a share of its peak's height."""
+_LEAST_PEAK = 8
+"""A PSF's peak is over this many times its noise."""
+_MOST_BRIGHT = 0.1
+"""The largest share of a PSF's voxels that may lie above half of its peak."""
 
 
 def without_background(weights: Weights, level: float | str) -> tuple[Weights, float]:
-    """What falls below zero becomes zero. Also the sum of the noise that stays, which is as much as that."""
+    """Subtract a background and clip at zero.
+
+    Returns the weights, and an estimate of the sum of the noise in them. The noise that stays above the background is
+    as much as the clipping removed below it.
+    """
     if level == "border":
         inner = np.zeros(weights.shape, bool)
         inner[tuple(slice(1, -1) if n > 2 else slice(None) for n in weights.shape)] = True
         level = float(np.median(weights[~inner] if not inner.all() else weights))
     level = float(np.median(weights) if level == "median" else level)
     if weights.max() <= level:
-        raise ValueError(f"nothing is left of the weights above a background of {level:g}. Give a lower one.")
+        raise JobError(f"nothing is left of the weights above a background of {level:g}.", "Give a lower one.")
     return np.maximum(weights - level, 0), float(np.maximum(min(level, np.median(weights)) - weights, 0).sum())
 
 
@@ -34,7 +49,7 @@ def _peak(weights: Weights) -> list[float]:
 
 def _centroid(weights: Weights) -> list[float]:
     if weights.min() < 0 or not weights.any():
-        raise ValueError("weights with negative values, or none but zero, have no centroid. Use the peak.")
+        raise JobError("weights with negative values, or none but zero, have no centroid.", "Use the peak.")
     others = [tuple(a for a in range(weights.ndim) if a != axis) for axis in range(weights.ndim)]
     return [float(np.average(np.arange(n), weights=weights.sum(rest))) for n, rest in zip(weights.shape, others)]
 
@@ -52,11 +67,11 @@ def middle_of(weights: Weights) -> list[float]:
     """
     sizes = np.abs(weights)
     bright = _centroid(np.maximum(sizes - sizes.max() / 2, 0)) if sizes.any() else weights.shape
-    return [(n - 1) / 2 if place < n // 2 - 0.25 else n // 2 for place, n in zip(bright, weights.shape)]
+    return [(n - 1) / 2 if index < n // 2 - 0.25 else n // 2 for index, n in zip(bright, weights.shape)]
 
 
 def centred(weights: Weights, on: str) -> Weights:
-    """Padded with zeros to odd lengths, with the voxel nearest the peak or centroid in the middle."""
+    """The weights padded with zeros to odd lengths, with the voxel nearest the peak or centroid in the middle."""
     centre = [math.floor(c + 0.5) for c in centre_of(weights, on)]
     widths = [(max(0, n - 1 - 2 * c), max(0, 2 * c - n + 1)) for c, n in zip(centre, weights.shape)]
     check_size(tuple(n + sum(width) for n, width in zip(weights.shape, widths)))
@@ -70,7 +85,7 @@ def resampled(weights: Weights, ratios: Sequence[float], middle: Sequence[float]
     """
     from scipy.interpolate import PchipInterpolator
 
-    reaches = [max(place, n - 1 - place) + 0.5 for place, n in zip(middle, weights.shape)]
+    reaches = [max(index, n - 1 - index) + 0.5 for index, n in zip(middle, weights.shape)]
     halves = [math.ceil(reach / ratio - 0.5 - 1e-9) for reach, ratio in zip(reaches, ratios)]
     check_size(tuple(max(n, 2 * half + 1) for n, half in zip(weights.shape, halves)))
     for axis, (n, ratio, half) in enumerate(zip(weights.shape, ratios, halves)):
@@ -84,7 +99,7 @@ def resampled(weights: Weights, ratios: Sequence[float], middle: Sequence[float]
 
 
 def cropped(weights: Weights, shape: Shape) -> Weights:
-    """The middle, at most `shape`."""
+    """The middle part of the weights, no larger than `shape`."""
     sizes = map(min, shape, weights.shape)
     return weights[tuple(slice(n // 2 - k // 2, n // 2 - k // 2 + k) for n, k in zip(weights.shape, sizes))]
 
@@ -97,7 +112,7 @@ def reach_beyond(sizes: Weights, middle: int, share: float) -> int:
 
 
 def trimmed(weights: Weights, axes: Sequence[int], share: float) -> Weights:
-    """Centred weights without those ends of each of `axes` that together hold at most this share of the sum."""
+    """Cut both ends off each of `axes`, as far as the ends together hold at most this share of the sum."""
     shape = list(weights.shape)
     for axis in axes:
         planes = weights.sum(tuple(other for other in range(weights.ndim) if other != axis))
@@ -107,59 +122,65 @@ def trimmed(weights: Weights, axes: Sequence[int], share: float) -> Weights:
 
 def normalised(weights: Weights) -> Weights:
     if abs(weights.sum()) <= 1e-12 * np.abs(weights).sum():
-        raise ValueError("the weights sum to zero, so they can't be scaled to sum to 1.")
+        raise JobError("the weights sum to zero, so they can't be scaled to sum to 1.", "Leave normalize out.")
     scaled: Weights = weights / weights.sum()
     return scaled
 
 
 def as_psf(weights: Weights) -> Weights:
-    """Scaled to sum to 1. Negative values are refused, unless they are only rounding."""
+    """The weights scaled to sum to 1. Negative values are refused, unless they are only rounding."""
     if weights.dtype.kind == "c" or weights.min() < -1e-6 * weights.max() or weights.max() <= 0:
-        raise ValueError("a PSF must be real, positive somewhere and nowhere negative. Clip it with background: 0.")
+        raise JobError("a PSF must be real, positive somewhere and nowhere negative.", "Clip it with background: 0.")
     return normalised(np.maximum(weights, 0))
 
 
-def noise_faults(weights: Weights, noise: float, name: str) -> Iterator[str]:
-    """`noise` is the sum of what subtracting a background has left of it."""
+def noise_faults(weights: Weights, noise: float, name: str) -> Iterator[JobError]:
+    """Yield a fault if much of a PSF is noise. `noise` is the sum that stayed when the background was subtracted."""
     if noise > _MOST_NOISE * np.abs(weights).sum():
-        yield (
-            f"{name} is about {min(1, noise / weights.sum()):.0%} noise once its background is subtracted. Give "
-            "beads: true in place of background, or a smaller crop."
+        yield JobError(
+            f"{name} is about {min(1, noise / weights.sum()):.0%} noise once its background is subtracted.",
+            "Give beads: true in place of background, or a smaller crop.",
         )
 
 
 def looks_like_psf(weights: Weights) -> bool:
-    """Whether the weights have one peak, well above the rest."""
-    if weights.dtype.kind == "c" or weights.size < 25:
+    """Tell if the weights have one peak, well above the rest."""
+    if weights.dtype.kind == "c" or weights.size < _FEWEST_VOXELS:
         return False
     level = float(np.median(weights))
     rise = weights.max() - level
     noise = float(np.median(np.abs(weights - level)))
-    return bool(weights.min() >= -0.1 * rise and rise > 8 * noise and (weights > level + rise / 2).mean() <= 0.1)
+    is_positive = weights.min() >= -_DEEPEST_DIP * rise
+    is_narrow = (weights > level + rise / 2).mean() <= _MOST_BRIGHT
+    return bool(is_positive and is_narrow and rise > _LEAST_PEAK * noise)
 
 
-def background_faults(weights: Weights, name: str) -> Iterator[str]:
+def background_faults(weights: Weights, name: str) -> Iterator[JobError]:
     level = float(np.median(weights))
     if weights.ndim == 3:
         # A widefield PSF's haze leaves its focal plane dark. A camera's offset doesn't.
         level = min(level, float(np.median(weights[round(_peak(weights)[0])])))
     if (share := level * weights.size / weights.sum()) > _MOST_BACKGROUND:
-        yield (
-            f"{name} is mostly background: its median level of {level:g} is {share:.0%} of its sum. "
-            "Give beads: true for an image of beads, background: median, or background: 0 to use it as it is."
+        yield JobError(
+            f"{name} is mostly background: its median level of {level:g} is {share:.0%} of its sum.",
+            "Give beads: true for an image of beads, background: median, or background: 0 to use it as it is.",
         )
 
 
-def centring_faults(weights: Weights, name: str) -> Iterator[str]:
-    """A ring or a pair of lobes has its peak off centre, but shifts nothing, since its bright part is centred."""
+def centring_faults(weights: Weights, name: str) -> Iterator[JobError]:
+    """Yield a fault if a PSF would shift the result.
+
+    A ring or a pair of lobes has its peak off centre, but shifts nothing, since its bright part is centred.
+    """
 
     def offsets(position: Sequence[float]) -> list[float]:
-        return [place - n // 2 for place, n in zip(position, weights.shape)]
+        return [index - n // 2 for index, n in zip(position, weights.shape)]
 
     of_peak = offsets(_peak(weights))
     of_bright_part = offsets(_centroid(np.maximum(weights - (weights.max() + np.median(weights)) / 2, 0)))
     if min(max(map(abs, of_peak)), max(map(abs, of_bright_part))) > 1:
-        yield (
+        yield JobError(
             f"{name} is off centre: its peak lies [{', '.join(f'{o:g}' for o in of_peak)}] voxels from the middle, "
-            "which shifts the result. Give center: peak, or center: middle to keep the shift."
+            "which shifts the result.",
+            "Give center: peak, or center: middle to keep the shift.",
         )

@@ -35,6 +35,7 @@ from haloconv.settings.fields import (
     shown,
 )
 from haloconv.steps.weights.optics_settings import Optics
+from haloconv_workers.core.errors import JobError
 
 
 def _values(value: Any) -> Any:
@@ -43,7 +44,7 @@ def _values(value: Any) -> Any:
     try:
         array = np.array(value.get() if hasattr(value, "__cuda_array_interface__") else value)
     except ValueError:
-        raise ValueError("the weights are ragged. Give every row the same length.") from None
+        raise JobError("the weights are ragged.", "Give every row the same length.") from None
     if array.dtype.kind in "UO":
         array = np.array([number(item) for item in array.ravel().tolist()]).reshape(array.shape)
     array.flags.writeable = False
@@ -77,14 +78,14 @@ def _background(value: Any) -> float | str | None:
     with contextlib.suppress(ValueError):
         if math.isfinite(number(value)):
             return number(value)
-    raise ValueError(f"expected median, border or a number, got {shown(value)}.")
+    raise JobError(f"expected median, border or a number, got {shown(value)}.")
 
 
 def _channels(value: Any, info: ValidationInfo) -> Any:
     if value is None:
         return None
     if not isinstance(value, Mapping) and not is_list(value):
-        raise ValueError(f"expected a list of weights, or a mapping from channel names, got {shown(value)}.")
+        raise JobError(f"expected a list of weights, or a mapping from channel names, got {shown(value)}.")
     kind = dict[int | str, WeightsSettings] if isinstance(value, Mapping) else tuple[WeightsSettings, ...]
     return TypeAdapter(kind).validate_python(value if isinstance(value, Mapping) else list(value), context=info.context)
 
@@ -93,9 +94,9 @@ def _sets(value: Any, info: ValidationInfo) -> Any:
     if value is None:
         return None
     if not is_list(value):
-        raise ValueError(f"expected a list of weights, got {shown(value)}.")
+        raise JobError(f"expected a list of weights, got {shown(value)}.")
     if len(value) > limits.SETS:
-        raise ValueError(f"there are {len(value):,} sets, over the limit of {limits.SETS:,}. Give fewer.")
+        raise JobError(f"there are {len(value):,} sets, over the limit of {limits.SETS:,}.", "Give fewer.")
     return TypeAdapter(tuple[WeightsSettings, ...]).validate_python(list(value), context=info.context)
 
 
@@ -114,14 +115,14 @@ def _positions(value: Any) -> dict[int | str, tuple[float | Quantity, ...]] | No
         return None
     lists = {key: from_foreign(item) for key, item in value.items()} if isinstance(value, Mapping) else {}
     if not lists or not all(is_list(item) and len(item) for item in lists.values()):
-        raise ValueError(f"expected a list for each axis, as in {{z: [0um, 200um]}}, got {shown(value)}.")
+        raise JobError(f"expected a list for each axis, as in {{z: [0um, 200um]}}, got {shown(value)}.")
     return {axis_key(key): tuple(map(length, item)) for key, item in lists.items()}
 
 
 def _pair(value: Any) -> tuple[float | Quantity, ...]:
     value = from_foreign(value)
     if not is_list(value) or len(value) != 2:
-        raise ValueError(f"expected two sizes, as in [3, 5], got {shown(value)}.")
+        raise JobError(f"expected two sizes, as in [3, 5], got {shown(value)}.")
     return tuple(map(length, value))
 
 
@@ -136,11 +137,11 @@ class EllipticalGaussian(Model):
     ]
     """The full widths at half maximum along the major and the minor axis, or one for both."""
     angle: Angle = 0.0
-    """That of the major axis, from the last array axis (x) toward the one before it (y)."""
+    """The direction of the major axis, from the last array axis (x) toward the one before it (y)."""
 
 
 class WeightsSettings(Model):
-    """A nested list, a path, or these keys."""
+    """Weights are given as a nested list, as a path, or with these keys."""
 
     path: Location | None = None
     """A file that holds the weights."""
@@ -149,7 +150,7 @@ class WeightsSettings(Model):
     sources: SkipJsonSchema[tuple[str, ...]] = ()
     """The paths that an array given as `values` was read from. They are found while it is copied."""
     unseen: SkipJsonSchema[str | None] = None
-    """Why that array may have other sources too."""
+    """Why the array in `values` may have other sources too."""
     dims: tuple[str, ...] | None = None
     """Names for the axes of the weights, which are then matched to the image's by name. A DataArray has its own."""
     coordinate_steps: SkipJsonSchema[tuple[str | None, ...] | None] = None
@@ -211,24 +212,24 @@ class WeightsSettings(Model):
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if sum(origin is not None for origin in (self.path, self.values, self.channels, self.sets, *self._shapes)) != 1:
-            raise ValueError("give exactly one of path, values, channels, sets, disk, annulus, gaussian and optics.")
+            raise JobError("give exactly one of path, values, channels, sets, disk, annulus, gaussian and optics.")
         if (self.positions is None) != (self.sets is None):
-            raise ValueError("positions and sets go together. Give both or neither.")
+            raise JobError("positions and sets go together.", "Give both or neither.")
         if self.sets is not None:
             self._check_sets()
         if self.beads and (self.is_named or self.background is not None):
-            raise ValueError("beads is for a measured image, and finds its background. Leave one of the keys out.")
+            raise JobError("beads is for a measured image, and finds its background.", "Leave one of the keys out.")
         return self
 
     def _check_sets(self) -> None:
         if len(self.sets) != (count := math.prod(map(len, self.positions.values()))):
-            raise ValueError(f"there are {len(self.sets)} sets for {count} positions. Give one for each.")
+            raise JobError(f"there are {len(self.sets)} sets for {count} positions.", "Give one for each.")
         is_nested = any(entry.sets or entry.channels or entry.channel_axis is not None for entry in self.sets)
         if is_nested or self.channel_axis is not None:
-            raise ValueError("each set is one array. Give channels on the outside, and positions for each channel.")
+            raise JobError("each set is one array.", "Give channels on the outside, and positions for each channel.")
 
     def inheriting(self, outer: WeightsSettings) -> WeightsSettings:
-        """With the keys that `outer` gives for all its channels or sets, unless these have their own."""
+        """These settings, with the keys that `outer` gives for all its channels or sets. Their own keys win."""
         inherited = outer.model_fields_set - self.model_fields_set - {"channels", "positions", "sets"}
         return self.model_copy(update={key: getattr(outer, key) for key in inherited})
 
@@ -238,5 +239,5 @@ class WeightsSettings(Model):
 
     @property
     def is_named(self) -> bool:
-        """Whether the weights are a shape that is drawn on the volume's voxels."""
+        """True if the weights are a shape that is drawn on the volume's voxels."""
         return any(shape is not None for shape in self._shapes)

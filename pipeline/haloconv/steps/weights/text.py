@@ -1,4 +1,4 @@
-"""A matrix of weights from text, as programs, spreadsheets and people save it. Raises ValueError."""
+"""Reads a matrix of weights from text, as programs, spreadsheets and people save it. Raises JobError."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haloconv.base import limits
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.stencil import Weights
 
 _NUMBER = re.compile(r"[+-]?((\d++[.,]?\d*+|[.,]\d++)([ed][+-]?\d++)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
@@ -33,10 +34,10 @@ class _Line(NamedTuple):
     text: str
 
 
-def _too_long(line: _Line) -> ValueError:
-    return ValueError(
-        f"line {line.number} is over the limit of {limits.WEIGHTS_LENGTH:,} weights along an axis. Give one row of "
-        "weights on each line."
+def _too_long(line: _Line) -> JobError:
+    return JobError(
+        f"line {line.number} is over the limit of {limits.WEIGHTS_LENGTH:,} weights along an axis.",
+        "Give one row of weights on each line.",
     )
 
 
@@ -50,23 +51,27 @@ def _words(line: _Line) -> list[str]:
 
 
 def _is_title(line: _Line, width: int) -> bool:
-    """A row with one mistyped number is not a title, and neither is a row of missing values."""
+    """Tell if a line is a title, above rows of `width` words.
+
+    A row with one mistyped number is not a title, and neither is a row of missing values.
+    """
     words = _words(line)
     if len(words) == width and all(_MISSING.fullmatch(word) or _NUMBER.fullmatch(word) for word in words):
         return False
     numbers = sum(bool(_NUMBER.fullmatch(word)) for word in words)
     if not any(map(str.isalpha, words[0])) or _NUMBER.fullmatch(words[0]) or words[0][0] in "0123456789+-.":
         return not numbers and not any(map(str.isdigit, line.text))
-    return numbers == 0 or (2 * numbers <= len(words) != width)
+    is_mostly_text = 2 * numbers <= len(words)
+    return numbers == 0 or (is_mostly_text and len(words) != width)
 
 
 def _check_line_count(count: int) -> None:
     if count > limits.WEIGHTS_LENGTH:
-        raise ValueError(f"it has over {limits.WEIGHTS_LENGTH:,} lines or rows. Save the weights as .npy.")
+        raise JobError(f"it has over {limits.WEIGHTS_LENGTH:,} lines or rows.", "Save the weights as .npy.")
 
 
 def _filled_lines(text: str) -> list[_Line]:
-    """Without remarks and brackets. Rows in brackets become lines of their own."""
+    """The lines that hold something, without comments and brackets. Each row in brackets becomes a line."""
     _check_line_count(text.count("\n"))
     lines: list[_Line] = []
     for number, line in enumerate(text.translate(_PLAIN).split("\n"), 1):
@@ -85,13 +90,13 @@ def _data_lines(text: str) -> list[_Line]:
     width = len(_words(filled[-1])) if filled else 0
     rows = list(itertools.dropwhile(lambda line: _is_title(line, width), filled))
     if not rows:
-        raise ValueError("it holds no numbers. Give one row of weights on each line.")
+        raise JobError("it holds no numbers.", "Give one row of weights on each line.")
     gaps = [0, *(i for i in range(1, len(rows)) if rows[i].number > rows[i - 1].number + 1), len(rows)]
     heights = set(np.diff(gaps).tolist())
     if len(gaps) > 2 and len(heights) == 1 and heights != {1}:
-        raise ValueError(
-            f"it has {len(gaps) - 1} equal blocks of rows, which may be planes. Remove the lines between them, or "
-            "save 3-D weights as .npy or TIFF."
+        raise JobError(
+            f"it has {len(gaps) - 1} equal blocks of rows, which may be planes.",
+            "Remove the lines between them, or save 3-D weights as .npy or TIFF.",
         )
     return rows
 
@@ -107,9 +112,9 @@ def _separator(rows: Sequence[_Line]) -> str:
         return ","
     if all(re.fullmatch(r"[+-]?\d+,\d+([eE][+-]?\d+)?", text) for text in bare):
         text = bare[0]
-        raise ValueError(
-            f'line {rows[0].number}: "{text}" could be two numbers, or one with a decimal comma. '
-            f'Write "{text.replace(",", ", ")}" or "{text.replace(",", ".")}".'
+        raise JobError(
+            f'line {rows[0].number}: "{text}" could be two numbers, or one with a decimal comma.',
+            f'Write "{text.replace(",", ", ")}" or "{text.replace(",", ".")}".',
         )
     # Commas are decimal where they all stand between digits, and something else separates the numbers.
     spaced = any(re.search(r"\s", text) for text in bare) or any("," not in text for text in bare)
@@ -149,19 +154,19 @@ def parse_matrix(text: str) -> Weights:
     for row, cells in zip(rows, table):
         if (bad := next((cell for cell in cells if not _NUMBER.fullmatch(cell)), None)) is not None:
             what = f'"{bad[:40]}" is not a number' if bad else "a value is missing"
-            raise ValueError(f"line {row.number}: {what}. Leave only the weights, and start any remark with #.")
+            raise JobError(f"line {row.number}: {what}.", "Leave only the weights, and start any remark with #.")
         if len(cells) != len(table[0]):
-            raise ValueError(
-                f"line {row.number} has {len(cells)} values, and line {rows[0].number} has {len(table[0])}. "
-                "Give every row the same length."
+            raise JobError(
+                f"line {row.number} has {len(cells)} values, and line {rows[0].number} has {len(table[0])}.",
+                "Give every row the same length.",
             )
     with_comma = [(row, cell) for row, cells in zip(rows, table) for cell in cells if "," in cell]
     if with_comma:
         mixed = any("." in cell for cells in table for cell in cells)
         if mixed or (separator != ";" and all(_GROUPED.fullmatch(cell) for _, cell in with_comma)):
             row, cell = with_comma[0]
-            raise ValueError(
-                f'line {row.number}: the comma in "{cell}" could mark decimals or thousands. '
-                "Use decimal points throughout, and no thousands separator."
+            raise JobError(
+                f'line {row.number}: the comma in "{cell}" could mark decimals or thousands.',
+                "Use decimal points throughout, and no thousands separator.",
             )
     return np.array([[float(cell.lower().replace(",", ".").replace("d", "e")) for cell in cells] for cells in table])

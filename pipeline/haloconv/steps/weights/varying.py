@@ -1,4 +1,4 @@
-"""Where the sets of weights that vary with position lie in a volume, and their float64 reference."""
+"""Finds the positions of weights that vary over a volume, and holds their float64 reference."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from haloconv.axes.axis import label
 from haloconv.steps.context import Context
 from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
 from haloconv.steps.weights.settings import WeightsSettings
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.varying import SetGrid, Varying
@@ -23,9 +24,9 @@ def set_grid(context: Context, spec: WeightsSettings) -> SetGrid:
         axes = per_axis.listed_axes(context.axes, list(spec.positions))
         positions = []
         for axis, given in zip(axes, spec.positions.values()):
-            pixels = tuple(float(per_axis.in_pixels(context.axes, axis, place, context.volume)) for place in given)
+            pixels = tuple(float(per_axis.in_pixels(context.axes, axis, one, context.volume)) for one in given)
             if any(a >= b for a, b in itertools.pairwise(pixels)):
-                raise ValueError(f"those along {label(context.axes, axis)} don't ascend. Sort them, with their sets.")
+                raise JobError(f"those along {label(context.axes, axis)} don't ascend.", "Sort them, with their sets.")
             positions.append(pixels)
     context.notes.position_axes.update(axes)
     return SetGrid(tuple(axes), tuple(positions))

@@ -11,8 +11,9 @@ from haloconv.axes.units import Quantity, lookup_unit
 from haloconv.steps.context import Context
 from haloconv.steps.weights.load import Loaded
 from haloconv.steps.weights.settings import WeightsSettings
+from haloconv_workers.core.errors import JobError
 
-_SAME_SIZE = 0.02
+SAME_SIZE = 0.02
 """Voxel sizes that differ by at most this share count as equal, since files round them."""
 _LARGEST_RATIO = 50
 """Voxel sizes that differ by more than this factor are taken for a wrong unit, unless the job asks to resample."""
@@ -28,25 +29,25 @@ def _ratio(name: str, axis_name: str, own: Quantity | None, theirs: Quantity | N
     if not (own := _physical(own)) or not (theirs := _physical(theirs)):
         return None
     if not (share := own.in_units_of(theirs)):
-        raise ValueError(
-            f"{name} has voxels of {own} along {axis_name}, which don't convert to the image's {theirs}. Give the "
-            f"weights' true voxel_size, or {_AS_THEY_ARE}"
+        raise JobError(
+            f"{name} has voxels of {own} along {axis_name}, which don't convert to the image's {theirs}.",
+            f"Give the weights' true voxel_size, or {_AS_THEY_ARE}",
         )
     return 1 / share
 
 
 def _check_unasked(loaded: Loaded, ratios: Sequence[float], background_is_removed: bool) -> None:
-    """Refuse to resample, without being asked, where the result would be a guess."""
+    """Refuse a resampling that the job didn't ask for, if its result would be a guess."""
     factor = max(*ratios, *(1 / ratio for ratio in ratios))
     differs = f"the voxel sizes of {loaded.name} and of the image differ by a factor of {factor:.3g}"
     if factor > _LARGEST_RATIO:
-        raise ValueError(f"{differs}. Correct the voxel_size that is wrong, give resample: true, or {_AS_THEY_ARE}")
+        raise JobError(f"{differs}.", f"Correct the voxel_size that is wrong, give resample: true, or {_AS_THEY_ARE}")
     if loaded.values.dtype.kind == "c":
-        raise ValueError(f"{differs}, and complex weights can't be resampled. Make them anew, or {_AS_THEY_ARE}")
+        raise JobError(f"{differs}, and complex weights can't be resampled.", f"Make them anew, or {_AS_THEY_ARE}")
     if not background_is_removed and 2 * abs(loaded.values.sum()) < np.abs(loaded.values).sum():
-        raise ValueError(
-            f"{differs}. The weights cancel, as a derivative's do, so resampling may change their meaning. Give "
-            f"resample: true, or {_AS_THEY_ARE}"
+        raise JobError(
+            f"{differs}. The weights cancel, as a derivative's do, so resampling may change their meaning.",
+            f"Give resample: true, or {_AS_THEY_ARE}",
         )
 
 
@@ -67,11 +68,11 @@ def resampling_ratios(
                 ratio = loaded.oversampling
             if ratio is None and spec.resample:
                 whose, key = (context.volume, "input.voxel_size") if size else (loaded.name, "its voxel_size")
-                raise ValueError(f"{whose} has no voxel size for axis {name}. Give {key}.")
+                raise JobError(f"{whose} has no voxel size for axis {name}.", f"Give {key}.")
             ratios.append(ratio or 1.0)
         if spec.resample:
             return ratios
-        if all(abs(1 / ratio - 1) <= _SAME_SIZE for ratio in ratios):
+        if all(abs(1 / ratio - 1) <= SAME_SIZE for ratio in ratios):
             return None
         _check_unasked(loaded, ratios, spec.beads or spec.background is not None)
     context.graph.corrects("0.3.0", "weights of another voxel size than the image's were applied as they were")

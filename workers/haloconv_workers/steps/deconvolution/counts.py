@@ -16,9 +16,10 @@ from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 
 _INFINITE = (
-    'is infinite, so it can\'t be deconvolved. Make such values holes in an earlier step, as with compute: "x + 0 * x".'
+    "is infinite, so it can't be deconvolved.",
+    'Make such values holes in an earlier step, as with compute: "x + 0 * x".',
 )
-_MISSING = "is missing, and wiener is one linear filter, which needs every value. Use the algorithm accelerated."
+_MISSING = ("is missing, and wiener is one linear filter, which needs every value.", "Use the algorithm accelerated.")
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,17 @@ class Counts(UnaryStep):
     """`max(x - offset, 0)`. It raises DataError at an infinite value, and at a hole unless `takes_holes`."""
 
     offset: float
-    place: str
+    where: str
     """What messages call the step."""
     takes_holes: bool
 
     takes_complex = False
 
-    def _refuse(self, is_refused: Array, region: Region, volume: Shape, fault: str) -> None:
+    def _refuse(self, is_refused: Array, region: Region, volume: Shape, state: str, remedy: str) -> None:
         if is_refused.any():
             within = np.unravel_index(int(is_refused.argmax()), is_refused.shape)
             position = [int(start + i) % n for start, i, n in zip(region.start, within, volume)]
-            raise DataError(f"{self.place}: the value at {position} {fault}")
+            raise DataError(f"the value at {position} {state}", remedy, self.where)
 
     def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
         formula = record_formula(1, lambda x: [call("max", x - self.offset, 0.0)])
@@ -47,9 +48,9 @@ class Counts(UnaryStep):
             subtract(x[window], out)
             if x.dtype.kind != "f" or math.isfinite(out.max()):
                 return
-            self._refuse(runtime.xp.isinf(out), target.region, volume, _INFINITE)
+            self._refuse(runtime.xp.isinf(out), target.region, volume, *_INFINITE)
             if not self.takes_holes:
-                self._refuse(runtime.xp.isnan(out), target.region, volume, _MISSING)
+                self._refuse(runtime.xp.isnan(out), target.region, volume, *_MISSING)
 
         return run
 
