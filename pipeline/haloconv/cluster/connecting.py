@@ -58,8 +58,8 @@ def _connect(job: Job) -> Any:
             )
         time.sleep(0.1)
     try:
-        where = {"address" if is_url(target) else "scheduler_file": target}
-        return Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
+        address = {"address" if is_url(target) else "scheduler_file": target}
+        return Client(**address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, KeyError) as error:
         raise JobError(
             f"no Dask scheduler answers at {target} ({error}).", "Check that it is running.", where=where
