@@ -33,12 +33,20 @@ class ArraySink:
 
     @property
     def keeps_axes(self) -> bool:
-        """Whether a block lies in the array as it was computed."""
+        """True if a block lies in the array as it was computed."""
         return self.arrangement == Arrangement(tuple(range(len(self.array.shape))))
+
+    def result_shape(self, block: Shape) -> Shape:
+        """The shape of the array that a block of this shape is computed into."""
+        return self.arrangement.result_shape(block)
+
+    def copied_bytes(self, block: Shape) -> int:
+        """The most bytes that storing a block of this shape copies on the host, apart from its encoding."""
+        return 0 if self.arrangement.merged_into is None else self.block_bytes(block)
 
     def block_bytes(self, block: Shape) -> int:
         """The bytes of the result of a block of this shape, before compression."""
-        return math.prod(self.arrangement.result_shape(block)) * self.array.dtype.itemsize
+        return math.prod(self.result_shape(block)) * self.array.dtype.itemsize
 
     def keys_in(self, block: Region) -> list[str]:
         """The keys of a block's objects."""
@@ -53,7 +61,7 @@ class ArraySink:
         return listing.absent_in(self.arrangement.stored(block))
 
     def leaves_out(self, value: float) -> bool:
-        """Whether a block that holds only this value needs no objects, because readers then get the value anyway."""
+        """True if a block that holds only this value needs no objects, because readers then get the value anyway."""
         fill = self.array.fill
         dtype = self.array.dtype
         # Some readers give a format 2 array that has no fill value anything at all for a missing chunk.
