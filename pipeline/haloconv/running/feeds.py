@@ -141,7 +141,7 @@ class _Window:
         self._needed = array_pass.needs(covered).hull(array_pass.wanted(covered).grown(round_faces))
         self.edges = []
         self._margins = []
-        for (a, b), (low, high), size, (_, offset, halo, _) in zip(
+        for (a, b), (low, high), size, (_, offset, halo, *_) in zip(
             covered.spans, self._needed.spans, self._grid.block, reaches
         ):
             edges = [*range(a + offset, b + offset, size), b + offset]
