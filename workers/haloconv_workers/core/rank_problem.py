@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloconv_workers.core.boundary import Boundary
-from haloconv_workers.core.layout import DType, Layout
+from haloconv_workers.core.layout import Array, DType, Layout
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil
 
@@ -28,6 +28,11 @@ MAXIMUM = 100.0
 def rank_among(count: int, percent: float) -> int:
     """The position of a percentile among `count` sorted values, by the rule of `scipy.ndimage.percentile_filter`."""
     return min(int(count * percent / 100.0), count - 1)
+
+
+def holes_in(values: Array, nodata: int | None) -> Array:
+    """A mask of the values that are `nodata`, or without one of those that are NaN. It lies on the values' device."""
+    return values != values if nodata is None else values == values.dtype.type(nodata)
 
 
 class RankProblem(NamedTuple):

@@ -1,0 +1,1 @@
+"""Rank filters on the CPU. `schemes.py` lists the methods."""

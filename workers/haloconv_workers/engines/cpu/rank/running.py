@@ -1,0 +1,79 @@
+"""Minima and maxima from running extremes, whose cost hardly grows with the window.
+
+The extreme of a stretch is that of any shorter stretches that cover it, even if they overlap. So a box takes one pass
+for each factor of `_FAN_IN` in each of its sides. Any other footprint is a set of stretches along the rows, and each
+of those is covered by two stretches whose length is a power of 2.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from haloconv_workers.core.layout import Flags, Numbers
+from haloconv_workers.core.rank_problem import MINIMUM, RankProblem
+from haloconv_workers.core.region import Shape
+from haloconv_workers.engines.cpu.rank.networks import Network, Pick
+from haloconv_workers.engines.cpu.rank.passes import ROW_COST, TILE_BYTES, Pass
+from haloconv_workers.engines.cpu.rank.tiles import Tiling, starts_covering
+
+_FAN_IN = 4
+"""The most stretches that a pass joins into a longer one."""
+_STRETCHES_A_PASS = 16
+"""The most stretches of a footprint that one pass reads."""
+_TOTAL = 2
+"""The array of the work memory that holds the extreme so far. Arrays 0 and 1 hold running extremes in turn."""
+
+
+def _extreme_pass(tiling: Tiling, rows: Sequence[int], shape: Shape, into: int) -> Pass:
+    """A pass that takes the extreme of some rows. Many rows are made up to one number, to spare compiling."""
+    rows = list(rows)
+    if len(rows) > _FAN_IN:
+        rows += rows[-1:] * (_STRETCHES_A_PASS - len(rows))
+    pick: Pick = "min" if tiling.problem.percent == MINIMUM else "max"
+    return Pass(Network.extreme(pick, len(rows)), rows, shape, into)
+
+
+def _box_passes(tiling: Tiling) -> Iterator[Pass]:
+    shape = list(tiling.padded)
+    current = 0
+    for axis, (taps, stride) in enumerate(zip(tiling.problem.taps, tiling.strides.tolist())):
+        covered = 1
+        while covered < taps:
+            longer = min(covered * _FAN_IN, taps)
+            rows = [current * tiling.pitch + start * stride for start in starts_covering(longer, covered)]
+            shape[axis] -= longer - covered
+            current = 1 - current
+            covered = longer
+            yield _extreme_pass(tiling, rows, tuple(shape), current)
+
+
+def _stretches(footprint: Flags, strides: Numbers) -> tuple[Numbers, Numbers]:
+    """The offset and the length of each unbroken stretch of a footprint's rows."""
+    changes = np.argwhere(np.diff(footprint, prepend=False, append=False)) @ strides
+    return changes[::2], changes[1::2] - changes[::2]
+
+
+def _footprint_passes(tiling: Tiling) -> Iterator[Pass]:
+    starts, lengths = _stretches(tiling.footprint(), tiling.strides)
+    total: list[int] = []
+    current = 0
+    for level in range(int(lengths.max()).bit_length()):
+        covered = 1 << level
+        if level:
+            halves = [current * tiling.pitch, current * tiling.pitch + covered // 2]
+            current = 1 - current
+            yield _extreme_pass(tiling, halves, (*tiling.padded[:-1], tiling.padded[-1] - covered + 1), current)
+        is_due = lengths >> level == 1
+        rows = (current * tiling.pitch + np.union1d(starts[is_due], (starts + lengths)[is_due] - covered)).tolist()
+        for first in range(0, len(rows), _STRETCHES_A_PASS - 1):
+            yield _extreme_pass(tiling, total + rows[first : first + _STRETCHES_A_PASS - 1], tiling.shape, _TOTAL)
+            total = [_TOTAL * tiling.pitch]
+
+
+def running_passes(problem: RankProblem) -> tuple[Tiling, list[Pass]]:
+    """The tiles and passes for a minimum or a maximum."""
+    tiling = Tiling.within(problem, TILE_BYTES // 2 // problem.dtype.itemsize, ROW_COST, halos=2)
+    *earlier, last = _box_passes(tiling) if problem.is_box and problem.count > 1 else _footprint_passes(tiling)
+    return tiling, [*earlier, last._replace(into=None)]
