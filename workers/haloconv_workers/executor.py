@@ -1,6 +1,6 @@
 """Runs a program on one block. The array API and both halo routes come through here.
 
-`volume` and `held` lie on the inputs' grid, and `wanted` on the output's. Each result is computed once, over
+`volume` is the shape of the first input, and `wanted` lies on the output's grid. Each result is computed once, over
 the box around all that its readers need, and freed after the last of them.
 """
 
@@ -71,11 +71,11 @@ class _Schedule:
             if value.node == INPUT:
                 continue
             needs_no_conversion = dtype == layout.dtype and program.follows_nodata(value)
-            if value in places and needs_no_conversion and regions[value.node] == target.region:
+            if value in places and needs_no_conversion and regions[value] == target.region:
                 self.in_target[value] = places[value]
                 self.slabs[value] = self.output
             else:
-                self.slabs[value] = Slab.contiguous(regions[value.node], dtype)
+                self.slabs[value] = Slab.contiguous(regions[value], dtype)
         self.stages = self._with_lifetimes(self._stages())
 
     def _stages(self) -> list[_Stage]:
@@ -116,7 +116,7 @@ class _Schedule:
 
     def _volume_of(self, stage: _Stage) -> Shape:
         """The shape of the grid that a stage's sources lie on."""
-        return self._grids[stage.sources[0].node].shape
+        return self._grids[stage.sources[0]].shape
 
     def _shared(self, stage: _Stage, device: Device) -> Schedule:
         steps = (self._program.nodes[number].step for number in stage.nodes)
@@ -216,22 +216,29 @@ def launch(
     runtime: Runtime,
     volume: Shape,
     inputs: Sequence[Array],
-    held: Region,
+    held: Region | Sequence[Region],
     wanted: Region,
     out: Array,
     tally: Array | None = None,
 ) -> None:
     """Start to fill `out` with `wanted` from inputs that hold `held`. All are on the device.
 
-    An input may have length 1 on any axis, and is then broadcast.
+    `held` is one region, or one for each input. An input may have length 1 on any axis, and is then broadcast.
     """
-    inputs = [x if x.shape == held.shape else runtime.xp.broadcast_to(x, held.shape) for x in inputs]
-    slabs = [Slab(held, Layout.of(x)) for x in inputs]
+    regions = [held] * len(inputs) if isinstance(held, Region) else held
+    inputs = [x if x.shape == own.shape else runtime.xp.broadcast_to(x, own.shape) for x, own in zip(inputs, regions)]
+    slabs = [Slab(own, Layout.of(x)) for x, own in zip(inputs, regions)]
     bind(program, runtime, volume, slabs, Slab(wanted, Layout.of(out)), tally)(*inputs, out)
 
 
 def compute(
-    program: Program, runtime: Runtime, volume: Shape, inputs: Sequence[Array], held: Region, wanted: Region, out: Array
+    program: Program,
+    runtime: Runtime,
+    volume: Shape,
+    inputs: Sequence[Array],
+    held: Region | Sequence[Region],
+    wanted: Region,
+    out: Array,
 ) -> Tally:
     """As `launch`, but it waits for the result. Raises DataError for holes that the output can't mark."""
     tally = runtime.upload(np.zeros(2, np.uint64))
@@ -247,7 +254,7 @@ def run_block(
     runtime: Runtime,
     volume: Shape,
     inputs: Sequence[Array],
-    held: Region,
+    held: Region | Sequence[Region],
     wanted: Region,
     out: Array,
     threads: int = 1,

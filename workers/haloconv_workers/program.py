@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,20 +37,52 @@ class Node(NamedTuple):
     sources: tuple[Value, ...]
 
 
-def _common_grid(grids: dict[int, GridMap], values: Iterable[Value]) -> GridMap:
-    first, *rest = (grids[value.node] for value in values)
+def _common_grid(grids: Mapping[Value, GridMap], values: Iterable[Value]) -> GridMap:
+    first, *rest = (grids[value] for value in values)
     for other in rest:
-        if other != first:
+        if not other.is_close(first):
             raise ValueError(f"A program combines values that lie on different grids: {first} and {other}.")
     return first
+
+
+def _results(number: int, step: Step) -> list[Value]:
+    return [Value(number, position) for position in range(step.results)]
+
+
+class Pruned(NamedTuple):
+    """The part of a graph that some outputs need."""
+
+    nodes: tuple[Node, ...]
+    values: dict[Value, Value]
+    """The new name of each value that is kept, by its old name."""
+    kept: list[int]
+    """The old number of each node."""
+
+
+def pruned(nodes: Sequence[Node], outputs: Iterable[Value], inputs: Mapping[Value, int] | None = None) -> Pruned:
+    """Drop the nodes that the outputs don't need. A value in `inputs` is not computed, but read at that position."""
+    values = {value: Value(INPUT, position) for value, position in (inputs or {}).items()}
+    needed = set(outputs) - values.keys()
+    kept = []
+    for number, (step, sources) in reversed(list(enumerate(nodes))):
+        if not needed.isdisjoint(_results(number, step)):
+            kept.append(number)
+            needed.update(source for source in sources if source not in values)
+    kept.reverse()
+    values |= {value: value for value in needed if value.node == INPUT}
+    for new, old in enumerate(kept):
+        for value in _results(old, nodes[old].step):
+            values.setdefault(value, Value(new, value.position))
+    renumbered = (Node(nodes[old].step, tuple(values[source] for source in nodes[old].sources)) for old in kept)
+    return Pruned(tuple(renumbered), values, kept)
 
 
 @dataclass(frozen=True)
 class Program:
     """A graph of steps. Each node reads inputs and earlier nodes, and each contributes to an output.
 
-    Each value has its own grid. The inputs share one, whose shape is called `volume`. So do the sources of each node,
-    and so do the outputs. Shapes go forward from the inputs, and regions go backward from the outputs.
+    Each value has its own grid, and the shape of the first input's is called `volume`. The sources of one node share a
+    grid. Shapes go forward from the inputs, and regions go backward from the outputs.
     """
 
     nodes: tuple[Node, ...]
@@ -64,53 +96,95 @@ class Program:
     """The value of an integer output that NaN becomes and that valid results avoid. Without one, NaN becomes 0."""
     hole_refusal: str | None = None
     """The message with which NaN stops the job, if the output has no value that is declared for it."""
+    input_grids: tuple[GridMap | None, ...] = ()
+    """By position: how an input's own grid lies on the first input's.
+
+    An input with None, or with no entry, shares the first input's grid, and is read in the same region.
+    """
 
     def result_shape(self, shape: Shape) -> Shape:
         """The shape of the array that holds all outputs over a region of this shape."""
         return (len(self.names), *shape) if self.names else shape
 
-    def grids(self, volume: Shape) -> dict[int, GridMap]:
-        """By node, and for the inputs: how the grid of its values lies on the inputs' grid."""
-        grids = {INPUT: GridMap.identity(volume)}
+    @functools.cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        """The inputs, up to the last one that the program reads or has a grid for."""
+        read = [value for values in (self.outputs, *(node.sources for node in self.nodes)) for value in values]
+        count = max(1, len(self.input_grids), *(value.position + 1 for value in read if value.node == INPUT))
+        return tuple(Value(INPUT, position) for position in range(count))
+
+    @functools.cached_property
+    def _own_grids(self) -> dict[Value, GridMap]:
+        return {value: grid for value, grid in zip(self.inputs, self.input_grids) if grid}
+
+    def grids(self, volume: Shape) -> dict[Value, GridMap]:
+        """How the grid of each value lies on the first input's grid."""
+        grids = dict.fromkeys(self.inputs, GridMap.identity(volume)) | self._own_grids
         for number, (step, sources) in enumerate(self.nodes):
             source = _common_grid(grids, sources)
-            grids[number] = source.then(step.grid_map(source.shape))
+            grids |= dict.fromkeys(_results(number, step), source.then(step.grid_map(source.shape)))
         return grids
 
     def output_grid(self, volume: Shape) -> GridMap:
-        """How the outputs' grid lies on the inputs' grid."""
+        """How the grid that the outputs share lies on the first input's grid."""
         return _common_grid(self.grids(volume), self.outputs)
 
     def reaches(self, volume: Shape) -> tuple[Reach, ...]:
-        """For each axis, what a block of the output reads of the inputs at most: along the longest path.
-
-        Raises ValueError unless each voxel of the output covers a box of whole voxels of the inputs.
-        """
+        """For each axis, the most that a block of the output reads of the first input: along the longest path."""
         ndim = len(volume)
         grids = self.grids(volume)
-        halos: dict[int, tuple[float, ...]] = {INPUT: (0,) * ndim}
+        # A halo is infinite where no formula gives it, and minus infinity for a value that doesn't read the input.
+        halos = {value: [-math.inf if value in self._own_grids else 0.0] * ndim for value in self.inputs}
         for number, (step, sources) in enumerate(self.nodes):
-            longest = map(max, zip(*(halos[source.node] for source in sources)))
-            own = (reach * axis.scale for reach, axis in zip(step.reach(ndim), grids[sources[0].node].axes))
-            halos[number] = tuple(map(operator.add, longest, own))
-        halo = map(max, zip(*(halos[output.node] for output in self.outputs)))
+            source = grids[sources[0]]
+            own = step.grid_map(source.shape)
+            halo = list(map(max, zip(*(halos[value] for value in sources))))
+            for axis, (reach, wraps) in enumerate(zip(step.reach(ndim), step.wraps(ndim))):
+                scale = source.matrix[axis][axis]
+                wraps_within = wraps and (source.offset[axis] or source.shape[axis] * scale < volume[axis])
+                if halo[axis] >= 0:
+                    halo[axis] += reach * abs(scale) if own.has_boxes_along(axis) and not wraps_within else math.inf
+            halos |= dict.fromkeys(_results(number, step), halo)
         grid = _common_grid(grids, self.outputs)
-        if any(number % 1 for axis in grid.axes for number in axis):
-            raise ValueError(f"The voxels of a program's output cover fractions of its input's voxels: {grid}.")
-        axes = zip(grid.axes, halo, self.wraps(ndim))
-        return tuple(Reach(int(axis.scale), int(axis.offset), math.ceil(width), wraps) for axis, width, wraps in axes)
+        longest = map(max, zip(*(halos[output] for output in self.outputs)))
+        return tuple(
+            Reach(int(grid.matrix[axis][axis]), int(grid.offset[axis]), math.ceil(width), wraps)
+            if math.isfinite(width)
+            else Reach(1, 0, max(volume[axis], grid.shape[axis]), wraps, is_exact=False)
+            for axis, (width, wraps) in enumerate(zip(longest, self.wraps(ndim)))
+        )
+
+    def filters(self, ndim: int) -> tuple[bool, ...]:
+        """For each axis, True if any step reads the neighbours of a voxel along it."""
+        return tuple(map(any, zip((False,) * ndim, *(node.step.reach(ndim) for node in self.nodes))))
 
     def wraps(self, ndim: int) -> tuple[bool, ...]:
         """For each axis, whether any step looks round its faces."""
         return tuple(map(any, zip((False,) * ndim, *(node.step.wraps(ndim) for node in self.nodes))))
 
-    def regions(self, wanted: Region, grids: dict[int, GridMap]) -> dict[int, Region]:
-        """By node, and for the inputs: the box around all that its readers need, derived backwards from `wanted`."""
-        regions = {output.node: wanted for output in self.outputs}
+    def regions(self, wanted: Region | Mapping[Value, Region], grids: Mapping[Value, GridMap]) -> dict[Value, Region]:
+        """For each value that is needed: the box around all that its readers need, derived backwards.
+
+        `wanted` is one region of all the outputs, or a region for each of some values. The results of a node share one
+        region, and so do the inputs that share the first one's grid. An input that isn't needed gets its first voxel.
+        """
+        regions = dict.fromkeys(self.outputs, wanted) if isinstance(wanted, Region) else dict(wanted)
+
+        def share_hull(values: Sequence[Value]) -> Region | None:
+            if not (asked := [regions[value] for value in values if value in regions]):
+                return None
+            hull = functools.reduce(Region.hull, asked)
+            regions.update(dict.fromkeys(values, hull))
+            return hull
+
         for number, (step, sources) in reversed(list(enumerate(self.nodes))):
-            needed = step.needs(regions[number], grids[sources[0].node].shape)
-            for source in sources:
-                regions[source.node] = needed.hull(regions.get(source.node, needed))
+            if region := share_hull(_results(number, step)):
+                needed = step.needs(region, grids[sources[0]].shape)
+                for source in sources:
+                    regions[source] = needed.hull(regions[source]) if source in regions else needed
+        share_hull([value for value in self.inputs if value not in self._own_grids])
+        for value in self.inputs:
+            regions.setdefault(value, Region.whole((1,) * len(grids[value].shape)))
         return regions
 
     @property
@@ -121,11 +195,16 @@ class Program:
     def cost_class(self) -> Hashable:
         """A key that is equal for programs that take the same memory on any block."""
         nodes = tuple((step.cost_class, sources) for step, sources in self.nodes)
-        return nodes, self.outputs, bool(self.names), self.arithmetic, self.output
+        return nodes, self.outputs, bool(self.names), self.arithmetic, self.output, self.input_grids
 
     def needs(self, wanted: Region, volume: Shape) -> Region:
-        """The region of the inputs that a region of the output needs."""
-        return self.regions(wanted, self.grids(volume))[INPUT]
+        """The region of the first input that a region of the output needs."""
+        return self.input_regions(wanted, volume)[0]
+
+    def input_regions(self, wanted: Region | Mapping[Value, Region], volume: Shape) -> tuple[Region, ...]:
+        """The region of each input that a region of the output needs."""
+        regions = self.regions(wanted, self.grids(volume))
+        return tuple(regions[value] for value in self.inputs)
 
     def follows_nodata(self, value: Value) -> bool:
         """Tell if a value already marks its holes as the output does, or the output has no nodata value."""
@@ -168,7 +247,7 @@ def result_dtypes(nodes: Sequence[Node], inputs: Sequence[DType], arithmetic: DT
     dtypes = {Value(INPUT, position): dtype for position, dtype in enumerate(inputs)}
     from_extras = set(dtypes) - {Value(INPUT)}
     for number, (step, sources) in enumerate(nodes):
-        results = [Value(number, position) for position in range(step.results)]
+        results = _results(number, step)
         source_dtypes = [dtypes[source] for source in sources]
         real = arithmetic
         if from_extras.issuperset(sources):

@@ -2,74 +2,40 @@
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from haloconv.axes.axis import Axes
-from haloconv.base.version import Correction
 from haloconv.inputs.model.description import FitsHeader
 from haloconv.inputs.model.image import Image
 from haloconv.steps.context import Context, Notes
-from haloconv.steps.graph import Built, Graph, Result, Several
+from haloconv.steps.fitted import FittedResult, check_one_grid
+from haloconv.steps.fitted import FittedSteps as FittedSteps
+from haloconv.steps.graph import Built, Graph, Result, Table, named_arrays
 from haloconv.steps.input_beams import fit_spectral_filters, result_resolution
 from haloconv.steps.longitudes import note_cylindrical, with_seams
-from haloconv.steps.resolution import Resolution
 from haloconv.steps.scope import Binding, Scope
-from haloconv.steps.syntax import parse_reference
+from haloconv.steps.syntax import Reference, parse_reference
 from haloconv.steps.table import KINDS, StepSettings
-from haloconv_workers.core.errors import JobError, JobErrors
+from haloconv.steps.value_grid import ValueGrid
+from haloconv_workers.core.errors import JobError, JobErrors, located
 from haloconv_workers.core.layout import DType
-from haloconv_workers.program import INPUT, Node, Program, Value, program_arithmetic, result_dtypes
+from haloconv_workers.core.region import Region
+from haloconv_workers.program import INPUT, Value, pruned
 from haloconv_workers.steps.expression import Expression, source_tree
 from haloconv_workers.steps.unpack import Unpack
 
 _IDENTITY = Expression((source_tree(0),))
 
 
-class FittedSteps(NamedTuple):
-    """A job's steps, fitted to a volume. They suit any dtype."""
+class Wanted(NamedTuple):
+    """A result that a job stores, or that it uses apart from its steps."""
 
-    nodes: tuple[Node, ...]
-    outputs: tuple[Value, ...]
-    names: tuple[str, ...]
-    """The names of the outputs, if the last step has several results."""
-    meanings: list[dict[str, Any]]
-    """The meaning of each step of the job."""
-    first_nodes: list[int]
-    """For each step of the job, the first of the nodes that it added."""
-    resolution: Resolution
-    corrections: tuple[Correction, ...]
-    """The faults that earlier releases had in these steps, on this volume."""
-
-    def program(self, inputs: Sequence[DType], output: str | None, where: Callable[[str], str]) -> Program:
-        """The program for inputs of these dtypes, with the main input's first. `where` locates steps and dtype."""
-        asked = None if output is None else np.dtype(output)
-        real = program_arithmetic(self.nodes, inputs[0], asked)
-        nodes, outputs = self.nodes, self.outputs
-        if not nodes:
-            stored = np.dtype(np.uint8) if inputs[0].kind == "b" else inputs[0].newbyteorder("=")
-            if asked is None or np.can_cast(stored, asked):
-                return Program((), outputs, (), real, stored if asked is None else asked)
-            nodes, outputs = (Node(_IDENTITY, outputs),), (Value(0),)
-        dtypes = result_dtypes(nodes, inputs, real)
-        for step, sources in nodes:
-            if not step.takes_complex and any(dtypes[value].kind == "c" for value in sources):
-                raise JobError(
-                    "the values are complex, but gradient_magnitude, deconvolution, the features, weights that vary "
-                    "and nan other than propagate need real ones.",
-                    "Take their abs, real or imag with compute first.",
-                    where("steps"),
-                )
-        result = np.result_type(*(dtypes[value] for value in outputs))
-        if result.kind == "c" and asked is not None and asked.kind != "c":
-            raise JobError(
-                f"the result is complex, and {asked} would lose half of it.", f"Use {result}.", where("dtype")
-            )
-        return Program(nodes, outputs, self.names, real, result if asked is None else asked)
+    of: str | None = None
+    """The text that names the result, or None for the last step's result."""
+    where: str = ""
+    """The location of that text, for messages."""
 
 
 def _build_step(context: Context, step: StepSettings) -> Built:
@@ -83,24 +49,42 @@ def _build_step(context: Context, step: StepSettings) -> Built:
         with context.at("of"):
             chosen = Binding(context.scope.result(reference))
         context = dataclasses.replace(context, scope=context.scope.binding("x", chosen))
+    source = context.scope.bindings["x"].result
+    context = dataclasses.replace(context, axes=context.graph.grid(source or Value(INPUT)).axes)
     result, meaning = KINDS[step.kind].build(context.within(step.kind), getattr(step, step.kind))
     return Built(result, {step.kind: meaning | labels})
 
 
-def _build_steps(contexts: Sequence[Context], steps: Sequence[StepSettings], first_nodes: list[int]) -> list[Built]:
-    """Build a list of steps. Each step reads the one before it, and may read any earlier one by name.
+class _Chain(NamedTuple):
+    """A list of steps that has been built."""
 
-    The number of each step's first node is appended to `first_nodes`.
-    """
-    scope = contexts[0].scope
+    built: list[Built]
+    first_nodes: list[int]
+    """The number of each step's first node."""
+    scope: Scope
+    """The names after the last step."""
+    earlier: list[tuple[Binding, str]]
+    """The result of each step but the last, with the step's location."""
+
+    def check_all_read(self) -> None:
+        if unread := [where for binding, where in self.earlier if not binding.is_read]:
+            remedy = "Remove it, or read it with of or in a compute."
+            raise JobErrors([JobError("no step reads its result.", remedy, where) for where in unread])
+
+
+def _build_steps(outer: Context, contexts: Sequence[Context], steps: Sequence[StepSettings]) -> _Chain:
+    """Build a list of steps. Each step reads the one before it, and may read any earlier one by name."""
+    scope = outer.scope
     bindings = []
+    first_nodes = []
 
     def build(index: int) -> Built:
         nonlocal scope
         step = steps[index]
         context = dataclasses.replace(contexts[index], scope=scope)
         first_nodes.append(len(context.graph))
-        bindings.append(binding := Binding(None))
+        binding = Binding(None)
+        bindings.append((binding, context.where("")))
         scope = scope.binding("x", binding)
         if step.name:
             scope = scope.binding(step.name, binding)
@@ -108,11 +92,8 @@ def _build_steps(contexts: Sequence[Context], steps: Sequence[StepSettings], fir
         binding.result = built.result
         return built
 
-    built = contexts[0].build_each(range(len(steps)), build)
-    if unread := [context for context, binding in zip(contexts, bindings[:-1]) if not binding.is_read]:
-        remedy = "Remove it, or read it with of or in a compute."
-        raise JobErrors([JobError("no step reads its result.", remedy, context.where("")) for context in unread])
-    return built
+    built = outer.build_each(range(len(steps)), build)
+    return _Chain(built, first_nodes, scope, bindings[:-1])
 
 
 def _build_chain(context: Context, steps: StepSettings | tuple[StepSettings, ...]) -> tuple[Result, Any]:
@@ -121,12 +102,28 @@ def _build_chain(context: Context, steps: StepSettings | tuple[StepSettings, ...
     if not steps:
         return context.graph.add(_IDENTITY, context.source()), []
     contexts = [dataclasses.replace(context, where=_entry_locator(context, index)) for index in range(len(steps))]
-    built = _build_steps(contexts, steps, [])
-    return built[-1].result, [step.meaning for step in built]
+    chain = _build_steps(context, contexts, steps)
+    chain.check_all_read()
+    return chain.built[-1].result, [step.meaning for step in chain.built]
 
 
 def _entry_locator(context: Context, index: int) -> Callable[[str], str]:
     return lambda key: f"{context.where('')}[{index}].{key}".rstrip(".")
+
+
+def _find(context: Context, scope: Scope, wanted: Wanted) -> Result:
+    with located(wanted.where or context.where("steps")):
+        result = scope.result(Reference("x") if wanted.of is None else parse_reference(wanted.of))
+        names, values = named_arrays(result)
+        if names:
+            check_one_grid(dict(zip(names, map(context.graph.grid, values))))
+    return result
+
+
+def _fitted_result(context: Context, result: Result) -> FittedResult:
+    names, values = named_arrays(result)
+    table = result if isinstance(result, Table) else None
+    return FittedResult(values, names, context.graph.grid(result), result_resolution(context, values), table)
 
 
 def fit_steps(
@@ -139,12 +136,18 @@ def fit_steps(
     header: FitsHeader | None = None,
     extra_images: Sequence[Image] = (),
     unit: str = "",
+    *,
+    wanted: Sequence[Wanted] = (Wanted(),),
+    window: Region | None = None,
+    extra_grids: Mapping[str, ValueGrid] | None = None,
 ) -> FittedSteps:
     """Fit a job's steps to a volume. `volume` is its name in messages, and `unit` is the unit of its values.
 
-    `inputs` has `input` and then each extra input, with what turns its stored values into those that the steps see.
+    `inputs` has `input` and then each extra input, with the step that unpacks its stored values. `window` is the part
+    of the volume that the job selects. `extra_grids` has the extra inputs that don't share the input's grid.
     """
-    graph = Graph()
+    input_grid = ValueGrid.of_input(axes, window)
+    graph = Graph([(extra_grids or {}).get(name, input_grid) for name in inputs])
     bindings = {}
     for position, (name, unpack) in enumerate(inputs.items()):
         stored = Value(INPUT, position)
@@ -153,22 +156,21 @@ def fit_steps(
     context = Context(
         axes, volume, where, _build_chain, scope, notes, graph, header=header, extra_images=extra_images, unit=unit
     )
-    first_nodes: list[int] = []
-    contexts = [context.within(f"steps[{index}]") for index in range(len(steps))]
-    built = _build_steps(contexts, steps, first_nodes) if steps else []
+    chain = _build_steps(context, [context.within(f"steps[{index}]") for index in range(len(steps))], steps)
+    found = context.build_each(wanted, lambda one: _find(context, chain.scope, one))
+    chain.check_all_read()
     if unread := [name for name, binding in bindings.items() if name != "input" and not binding.is_read]:
         raise JobError("no step reads it.", "Remove it, or use it in a compute.", where(f"extra_inputs.{unread[0]}"))
 
     fit_spectral_filters(context)
-    result = built[-1].result if built else context.source()
-    names, values = zip(*result.flattened()) if isinstance(result, Several) else ((), (result,))
-    kept, nodes, outputs = graph.pruned(values)
-    nodes = with_seams(nodes, axes, graph)
+    results = {one.of: _fitted_result(context, result) for one, result in zip(wanted, found)}
+    needed = pruned(graph.nodes, [value for result in results.values() for value in result.outputs]).kept
+    nodes = tuple(with_seams(graph, needed))
     note_cylindrical(steps, axes, graph)
-    first_nodes = [bisect.bisect_left(kept, number) for number in first_nodes]
-    meanings = [step.meaning for step in built]
-    resolution = result_resolution(context, values)
-    return FittedSteps(nodes, outputs, names, meanings, first_nodes, resolution, tuple(graph.corrections))
+    meanings = [step.meaning for step in chain.built]
+    corrections = tuple(graph.corrections)
+    whole = FittedSteps(nodes, results, graph.grids, frozenset(graph.stored), meanings, chain.first_nodes, corrections)
+    return whole.with_results(results)
 
 
 def check_numeric(dtype: DType, volume: str) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from haloconv.axes import per_axis
 from haloconv.axes.axis import Axes
 from haloconv.axes.per_axis import is_list
+from haloconv.axes.units import format_shape
 from haloconv.base import limits
 from haloconv.inputs.model.description import FitsHeader
 from haloconv.inputs.model.image import Image
@@ -20,12 +22,16 @@ from haloconv.steps.graph import Graph, Result
 from haloconv.steps.resolution import Restored
 from haloconv.steps.scope import Scope
 from haloconv.steps.settings import FilterSettings
-from haloconv.steps.syntax import Reference
+from haloconv.steps.syntax import Reference, parse_reference
 from haloconv.steps.user_code import UserFunction
+from haloconv.steps.value_grid import ValueGrid
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.errors import JobError, JobErrors, located
+from haloconv_workers.core.region import Region
 from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.program import Value
+from haloconv_workers.steps.broadcast import Broadcast
+from haloconv_workers.steps.crop import Crop
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -67,11 +73,32 @@ class Notes:
     """The weights that the steps have read."""
 
 
+def _mismatch(grids: Mapping[str, ValueGrid], name: str) -> JobError:
+    """The refusal to combine the value of this name with the others."""
+    grid = grids[name]
+    other = next(
+        (key for key, own in grids.items() if not grid.broadcasts_to(own) and not own.broadcasts_to(grid)), name
+    )
+    for stray, fixed in ((name, other), (other, name)):
+        if (error := grids[stray].mismatch) is not None:
+            remedy = f"{error.remedy} To interpolate it, add the step resample: {{like: {fixed}}} with of: {stray}."
+            return error.with_remedy(remedy.strip())
+    shapes = [format_shape(grids[key].shape) for key in (other, name)]
+    detail = (
+        " and ".join(shapes) if shapes[0] != shapes[1] else f"both {shapes[0]}, with their voxels at other positions"
+    )
+    return JobError(
+        f"{other} and {name} lie on different grids ({detail}).",
+        "Bring one onto the other's grid first, with the step resample: {like: NAME}.",
+    )
+
+
 @dataclass
 class Context:
     """All that the builder of one step works with: the axes, the named results and the graph so far."""
 
     axes: Axes
+    """The axes of the step's source, with that grid's lengths and voxel sizes."""
     volume: str
     """The name of the volume in messages."""
     where: Callable[[str], str]
@@ -141,6 +168,38 @@ class Context:
         """The one array that a filter reads."""
         with self.at(""):
             return self.scope.value(Reference("x"))
+
+    def named(self, key: str, text: str) -> Value:
+        """The array that the text of a key such as `like` names: an input, or an earlier result."""
+        with self.at(key):
+            return self.scope.value(parse_reference(text))
+
+    def cropped(self, value: Value, axes: Iterable[int]) -> Value:
+        """A value cut to the job's selection along these axes. A step that changes the grid along them reads this."""
+        grid = self.graph.grid(value)
+        spans = [(0, length) for length in grid.shape]
+        for axis in axes:
+            spans[axis] = grid.window.spans[axis]
+        box = Region.of(spans)
+        return value if box.shape == grid.shape else self.graph.add(Crop(box), value)
+
+    def aligned(self, values: Mapping[str, Value], key: str = "") -> list[Value]:
+        """Values on one grid, with axes of length 1 broadcast. `values` has each under its name in messages."""
+        grids = {name: self.graph.grid(value) for name, value in values.items()}
+        # Of the grids that differ only along axes of length 1, the one with the fewest such axes comes first.
+        common = functools.reduce(
+            ValueGrid.stretched_like, sorted(grids.values(), key=lambda grid: grid.shape.count(1))
+        )
+        aligned = []
+        for name, value in values.items():
+            grid = grids[name]
+            if not grid.map.is_close(common.map):
+                if not grid.broadcasts_to(common):
+                    with self.at(key):
+                        raise _mismatch(grids, name)
+                value = self.graph.add(Broadcast(common.map.relative_to(grid.map)), value, grid=common)
+            aligned.append(value)
+        return aligned
 
     def listed(self, spec: FilterSettings) -> list[int] | None:
         """The axes that the step's key `axes` names, or None if the step doesn't have that key."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from haloconv.base.version import Correction
+from haloconv.steps.value_grid import ValueGrid
+from haloconv_workers.core.errors import JobError
 from haloconv_workers.program import INPUT, Node, Value
 from haloconv_workers.steps.base import Step
 
@@ -26,11 +28,29 @@ class Several:
         for name, member in self.members.items():
             if isinstance(member, Several):
                 yield from ((f"{name}_{inner}", value) for inner, value in member.flattened())
+            elif isinstance(member, Table):
+                raise JobError(f'"{name}" is a table, which can\'t lie beside arrays.', "Make it a step of its own.")
             else:
                 yield name, member
 
 
-Result = Value | Several
+@dataclass(frozen=True)
+class Table:
+    """A result that is a table. A step that makes one subclasses this with what its rows are."""
+
+    arrays: Several
+    """The arrays from which the rows are made. They lie on one grid."""
+
+
+Result = Value | Several | Table
+
+
+def named_arrays(result: Result) -> tuple[tuple[str, ...], tuple[Value, ...]]:
+    """The names and the values of a result's arrays. A single array has no name."""
+    if isinstance(result, Value):
+        return (), (result,)
+    names, values = zip(*(result.arrays if isinstance(result, Table) else result).flattened())
+    return names, values
 
 
 class Built(NamedTuple):
@@ -46,11 +66,14 @@ class Built(NamedTuple):
 
 
 class Graph:
-    """The nodes of a program that is being built."""
+    """The nodes of a program that is being built, with the grid of each value."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Sequence[ValueGrid]) -> None:
+        """`inputs` has the grid of the input, and then that of each extra input."""
         self._numbers: dict[Node, int] = {}
         self._nodes: list[Node] = []
+        self.grids = {Value(INPUT, position): grid for position, grid in enumerate(inputs)}
+        self.stored: set[Value] = set()
         self.corrections: list[Correction] = []
 
     def corrects(self, release: str, fault: str, needs_nan: bool = False) -> None:
@@ -64,37 +87,33 @@ class Graph:
     def nodes(self) -> list[Node]:
         return list(self._nodes)
 
-    def add_several(self, step: Step, *sources: Value) -> tuple[Value, ...]:
-        """Add a step, and give its results. An equal step on the same sources is computed once."""
+    def grid(self, result: Result) -> ValueGrid:
+        """The grid of a value, or of the first array of a result that has several."""
+        return self.grids[named_arrays(result)[1][0]]
+
+    def add_several(self, step: Step, *sources: Value, grid: ValueGrid | None = None) -> tuple[Value, ...]:
+        """Add a step on sources that share a grid, and give its results. An equal step on them is computed once.
+
+        By default the results' `grid` follows from the step's `grid_map`.
+        """
         number = self._numbers.setdefault(Node(step, sources), len(self._nodes))
+        results = tuple(Value(number, position) for position in range(step.results))
         if number == len(self._nodes):
             self._nodes.append(Node(step, sources))
-        return tuple(Value(number, position) for position in range(step.results))
+            own = self.grids[sources[0]]
+            self.grids |= dict.fromkeys(results, grid or own.then(step.grid_map(own.shape)))
+        return results
 
-    def add(self, step: Step, *sources: Value) -> Value:
+    def add(self, step: Step, *sources: Value, grid: ValueGrid | None = None) -> Value:
         """Add a step that has one result, and give that result."""
-        (result,) = self.add_several(step, *sources)
+        (result,) = self.add_several(step, *sources, grid=grid)
         return result
+
+    def store(self, *values: Value) -> None:
+        """Mark values that a job computes in a pass of their own and stores, before any later step reads them."""
+        self.stored.update(values)
 
     def replace(self, result: Value, step: Step) -> None:
         """Compute a result with another step, from the same sources."""
         self._numbers.pop(self._nodes[result.node], None)
         self._nodes[result.node] = Node(step, self._nodes[result.node].sources)
-
-    def pruned(self, outputs: Sequence[Value]) -> tuple[list[int], tuple[Node, ...], tuple[Value, ...]]:
-        """The graph without the nodes that the outputs don't need.
-
-        This gives the old numbers of the kept nodes, and then those nodes and the outputs with new numbers.
-        """
-        nodes = self.nodes
-        needed = {output.node for output in outputs}
-        for number in reversed(range(len(nodes))):
-            if number in needed:
-                needed.update(source.node for source in nodes[number].sources)
-        kept = sorted(needed - {INPUT})
-        numbers = {INPUT: INPUT} | {old: new for new, old in enumerate(kept)}
-
-        def renumbered(values: Sequence[Value]) -> tuple[Value, ...]:
-            return tuple(Value(numbers[value.node], value.position) for value in values)
-
-        return kept, tuple(Node(nodes[old].step, renumbered(nodes[old].sources)) for old in kept), renumbered(outputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from haloconv.axes.axis import Axes
 from haloconv.axes.ground import METRE
@@ -10,26 +10,31 @@ from haloconv.axes.units import Quantity
 from haloconv.settings.fields import Model
 from haloconv.steps import sphere_reference  # noqa: F401
 from haloconv.steps.graph import Graph
-from haloconv.steps.quantity import gain_of
+from haloconv.steps.quantity import effect_of, gain_of
 from haloconv_workers.program import Node
 from haloconv_workers.steps.seam import RepeatedSeam
 
 gain_of.register(RepeatedSeam, lambda seam: gain_of(seam.step))
+effect_of.register(RepeatedSeam, lambda seam: effect_of(seam.step))
 
 
-def with_seams(nodes: Sequence[Node], axes: Axes, graph: Graph) -> tuple[Node, ...]:
-    """The nodes, with those that wrap round the globe made to count a repeated column of longitudes once."""
-    for index, axis in enumerate(axes):
-        if not axis.meridians or not (period := axis.meridians.period) or period == axis.meridians.length:
-            continue
-        repeats = axis.meridians.length - period
-        if any(step.wraps(len(axes))[index] for step, _ in nodes):
-            graph.corrects("0.3.0", "a longitude that is stored twice was counted twice")
-        nodes = [
-            Node(RepeatedSeam(step, index, period, repeats) if step.wraps(len(axes))[index] else step, sources)
-            for step, sources in nodes
-        ]
-    return tuple(nodes)
+def with_seams(graph: Graph, needed: Iterable[int]) -> list[Node]:
+    """The graph's nodes. Each `needed` one that wraps round the globe counts a repeated column of longitudes once."""
+    nodes = graph.nodes
+    has_seam = False
+    for number in needed:
+        step, sources = nodes[number]
+        axes = graph.grid(sources[0]).axes
+        for index, axis in enumerate(axes):
+            if not axis.meridians or not (period := axis.meridians.period) or period == axis.meridians.length:
+                continue
+            if step.wraps(len(axes))[index]:
+                has_seam = True
+                step = RepeatedSeam(step, index, period, axis.meridians.length - period)
+        nodes[number] = Node(step, sources)
+    if has_seam:
+        graph.corrects("0.3.0", "a longitude that is stored twice was counted twice")
+    return nodes
 
 
 def _quantities(settings: object) -> Iterator[Quantity]:

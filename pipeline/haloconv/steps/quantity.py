@@ -14,6 +14,8 @@ from typing import Literal, NamedTuple
 from haloconv.steps.arithmetic import COMPARISONS, Rules
 from haloconv_workers.program import INPUT, Program, Value
 from haloconv_workers.steps.base import Step, UnaryStep
+from haloconv_workers.steps.broadcast import Broadcast
+from haloconv_workers.steps.crop import Crop
 from haloconv_workers.steps.deconvolution.counts import Counts
 from haloconv_workers.steps.deconvolution.step import Deconvolution
 from haloconv_workers.steps.expression import Expression, Tree
@@ -163,6 +165,33 @@ for _kind in (Unpack, Counts, Deconvolution, RichardsonLucy):
     gain_of.register(_kind, lambda step: 1.0)
 
 
+class Effect(NamedTuple):
+    """What a step that is not a linear filter does to the metadata of its first source."""
+
+    quantity: Literal["same", "same units", "other"]
+    """The result is the source's quantity, as a mean is; or it is only in its units, as a deviation is; or neither."""
+    keeps_beam: bool = False
+    """True if a radio image's beam still describes the result."""
+    stays_in_range: bool = False
+    """True if each result lies between the least and the greatest of the source's values."""
+
+
+@functools.singledispatch
+def effect_of(step: Step) -> Effect | None:
+    """A step's effect, if the step's own module has registered one. Otherwise `gain_of` and its reach decide."""
+    return None
+
+
+def keeps_unit(step: Step) -> bool:
+    """Tell if a step's result has the unit of its first source."""
+    effect = effect_of(step)
+    return effect.quantity != "other" if effect else is_one(gain_of(step) or 0)
+
+
+for _copy in (Broadcast, Crop):
+    effect_of.register(_copy, lambda step: Effect("same", keeps_beam=True, stays_in_range=True))
+
+
 class Radio(NamedTuple):
     """What is known of a job whose result is a radio image with a beam."""
 
@@ -188,6 +217,9 @@ class _MeasureRules(Rules[_Measure]):
         return _operation(operation, operands)
 
     def of_filter(self, step: Step, sources: Sequence[_Measure]) -> _Measure:
+        if effect := effect_of(step):
+            in_units = sources[0]._replace(gain=math.nan)
+            return {"same": sources[0], "same units": in_units, "other": _OTHER}[effect.quantity]
         is_rescaled = self._radio and self._radio.is_restored and not isinstance(step, PointwiseStep)
         gain = 1.0 if is_rescaled else gain_of(step)
         return _OTHER if gain is None else _times(sources[0], gain)
@@ -211,6 +243,8 @@ def only_averages(program: Program) -> bool:
     """Tell if each result is sure to lie between the least and the greatest of the input's values."""
 
     def averages(step: Step) -> bool:
+        if effect := effect_of(step):
+            return effect.stays_in_range
         if isinstance(step, Gaps):
             return averages(step.linear)
         if isinstance(step, Expression):

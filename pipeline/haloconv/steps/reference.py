@@ -21,7 +21,9 @@ from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.program import INPUT, Program, Value, result_dtypes
 from haloconv_workers.steps.base import Step
 from haloconv_workers.steps.binning import Bin
+from haloconv_workers.steps.broadcast import Broadcast
 from haloconv_workers.steps.combination import Combination
+from haloconv_workers.steps.crop import Crop
 from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.unpack import Unpack
 
@@ -230,14 +232,14 @@ def through(function: Callable[..., Array], operands: Sequence[Exact], may_jump:
 
 
 def evaluate(program: Program, inputs: Sequence[ValueSampler], volume: Shape, region: Region) -> Exact:
-    """A region of a program's result. `volume` is the shape of its inputs."""
+    """A region of a program's result. `volume` is the shape of its first input."""
     grids = program.grids(volume)
     dtypes = result_dtypes(program.nodes, [source.dtype for source in inputs], program.arithmetic)
 
     @functools.lru_cache(maxsize=_REMEMBERED_REGIONS)
     def of_node(number: int, part: Region) -> Sequence[Exact]:
         step, sources = program.nodes[number]
-        return exact_results(step, list(map(field_of, sources)), grids[sources[0].node].shape, part)
+        return exact_results(step, list(map(field_of, sources)), grids[sources[0]].shape, part)
 
     @functools.cache
     def field_of(value: Value) -> Sampler:
@@ -297,6 +299,17 @@ def _bin(step: Bin, sources: Sequence[Sampler], volume: Shape, region: Region) -
         return [
             Exact(sums(np.where(valid, values, 0)) / counts, sums(np.where(valid, size, 0)) / np.maximum(counts, 1))
         ]
+
+
+@exact_results.register
+def _broadcast(step: Broadcast, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    source = sources[0](Region.of([(0, 1) if length == 1 else span for span, length in zip(region.spans, volume)]))
+    return [Exact(*(np.broadcast_to(array, region.shape) for array in source))]
+
+
+@exact_results.register
+def _crop(step: Crop, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    return [sources[0](region.moved(step.box.start))]
 
 
 @exact_results.register

@@ -14,7 +14,7 @@ from haloconv.inputs.conventions.beams import SIGMA_A_FWHM, Beam, loses_beam, wi
 from haloconv.inputs.model.description import Selected
 from haloconv.inputs.model.image import Image
 from haloconv.steps.arithmetic import COMPARISONS, Rules
-from haloconv.steps.quantity import gain_of, is_one
+from haloconv.steps.quantity import effect_of, gain_of, is_one
 from haloconv_workers.program import INPUT, Node, Value
 from haloconv_workers.steps.base import Step
 from haloconv_workers.steps.gaps import Gaps
@@ -112,8 +112,11 @@ class _PointSourceRules(Rules[PointSource]):
         own = _joined(sources)
         if not own.beam:
             return own
+        effect = effect_of(step)
+        if effect and effect.keeps_beam:
+            return own if effect.quantity == "same" else own._replace(peak=math.nan)
         reach = step.reach(len(self._axes))
-        if any(reach[axis] for axis in spatial(self._axes)):
+        if effect or any(reach[axis] for axis in spatial(self._axes)):
             return PointSource("unknown", peak=own.peak * self._kept_peak(step, own.width), role=own.role)
         return own if is_one(gain_of(step) or 0) else own._replace(peak=math.nan)
 

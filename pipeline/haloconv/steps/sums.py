@@ -10,7 +10,7 @@ from typing import NamedTuple
 from haloconv.axes.value_units import conversion_factor, is_temperature
 from haloconv.inputs.model.image import Image
 from haloconv.steps.arithmetic import COMPARISONS, Rules
-from haloconv.steps.quantity import gain_of, is_one
+from haloconv.steps.quantity import keeps_unit
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.program import Node, Value
 from haloconv_workers.steps.base import Step
@@ -70,7 +70,7 @@ class _UnitRules(Rules[_StatedUnit]):
         return _StatedUnit() if is_shifted and is_temperature(known[0]) else _StatedUnit(known[0])
 
     def of_filter(self, step: Step, sources: Sequence[_StatedUnit]) -> _StatedUnit:
-        return sources[0] if any(source.text for source in sources) and is_one(gain_of(step) or 0) else _StatedUnit()
+        return sources[0] if any(source.text for source in sources) and keeps_unit(step) else _StatedUnit()
 
     def of_step(self, step: Step, sources: Sequence[_StatedUnit]) -> list[_StatedUnit]:
         with located(step.where if isinstance(step, Expression) else "steps"):

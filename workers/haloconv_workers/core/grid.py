@@ -6,13 +6,23 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from haloconv_workers.core.region import Shape, ceil_div
+import numpy as np
+
+from haloconv_workers.core.region import Region, Shape, ceil_div
 
 Vector = tuple[float, ...]
 
+_SAME_POSITION = 1e-3
+"""Two grids are the same if no voxel of one lies further than this share of a voxel from its twin."""
+_ROUNDING = 1e-12
+"""A computed entry of a map is a whole number if it is this near to one, in proportion to its terms."""
+
 
 def _dot(row: Sequence[float], column: Sequence[float]) -> float:
-    return sum(a * b for a, b in zip(row, column))
+    """The dot product. A result that is whole but for rounding is made whole, as that of 49 and 1 / 49 is."""
+    terms = [a * b for a, b in zip(row, column)]
+    total = sum(terms)
+    return round(total) if abs(total - round(total)) <= _ROUNDING * sum(map(abs, terms)) else total
 
 
 class AxisMap(NamedTuple):
@@ -68,6 +78,17 @@ class GridMap(NamedTuple):
         """The grid whose voxels each span `factors` voxels of the source. The last on an axis may be cut short."""
         return cls.along_axes(tuple(map(ceil_div, source, factors)), factors, (0,) * len(source))
 
+    @classmethod
+    def of_region(cls, region: Region) -> GridMap:
+        """The grid of a box that is cut out of the source."""
+        return cls.along_axes(region.shape, (1,) * len(region.shape), region.start)
+
+    @classmethod
+    def by_extent(cls, source: Shape, shape: Shape) -> GridMap:
+        """The grid of this shape whose faces lie on the source's faces."""
+        scales = [old / new if old % new else old // new for old, new in zip(source, shape)]
+        return cls.along_axes(shape, scales, (0,) * len(shape))
+
     @staticmethod
     @functools.lru_cache(maxsize=256)
     def identity(shape: Shape) -> GridMap:
@@ -84,7 +105,7 @@ class GridMap(NamedTuple):
 
     def source_position(self, position: Sequence[float]) -> Vector:
         """Where a position on this grid lies on the source's grid."""
-        return tuple(_dot(row, position) + offset for row, offset in zip(self.matrix, self.offset))
+        return tuple(_dot((*row, offset), (*position, 1)) for row, offset in zip(self.matrix, self.offset))
 
     def then(self, later: GridMap) -> GridMap:
         """How a grid that is made from this one lies on this one's source."""
@@ -92,6 +113,40 @@ class GridMap(NamedTuple):
             return self
         matrix = tuple(tuple(_dot(row, column) for column in zip(*later.matrix)) for row in self.matrix)
         return GridMap(later.shape, matrix, self.source_position(later.offset))
+
+    def inverse(self, source: Shape) -> GridMap:
+        """How the source's grid, which has this shape, lies on this one."""
+        matrix = tuple(map(tuple, np.linalg.inv(np.array(self.matrix, np.float64)).tolist()))
+        return GridMap(source, matrix, tuple(-_dot(row, self.offset) for row in matrix))
+
+    def relative_to(self, other: GridMap) -> GridMap:
+        """How this grid lies on another, if both maps have the same source."""
+        if self == other:
+            return self.identity(self.shape)
+        if other == self.identity(other.shape):
+            return self
+        # No grid has an empty shape, so `then` takes no short cut.
+        return other.inverse(()).then(self)
+
+    def keeps(self, axis: int, source: Shape) -> bool:
+        """Tell if each voxel has the same index along an axis as it has in the source, which has this shape."""
+        drifts = (
+            abs(entry - (column == axis)) * n for column, (entry, n) in enumerate(zip(self.matrix[axis], self.shape))
+        )
+        return self.shape[axis] == source[axis] and abs(self.offset[axis]) + sum(drifts) <= _SAME_POSITION
+
+    def is_close(self, other: GridMap) -> bool:
+        """Tell if two maps of one source give the same grid, but for rounding."""
+        if self == other:
+            return True
+        between = self.relative_to(other)
+        return all(between.keeps(axis, other.shape) for axis in range(len(self.shape)))
+
+    def has_boxes_along(self, axis: int) -> bool:
+        """Tell if each voxel covers a run of whole voxels along an axis of the source, whatever its other indices."""
+        row = self.matrix[axis]
+        is_alone = not any(entry for column, entry in enumerate(row) if column != axis)
+        return is_alone and row[axis] >= 1 and not row[axis] % 1 and not self.offset[axis] % 1
 
 
 class Reach(NamedTuple):
@@ -102,3 +157,8 @@ class Reach(NamedTuple):
     halo: int
     wraps: bool = False
     """True if the halo goes on round the faces."""
+    is_exact: bool = True
+    """False where the grid is sheared, refined or moved by a fraction. The halo then covers the whole axis.
+
+    Only `Program.needs` can tell how little a block reads along such an axis.
+    """

@@ -125,6 +125,11 @@ class Step(ABC):
         return True
 
     @property
+    def is_view(self) -> bool:
+        """True if the result is the region `needs` of the one source, repeated along its axes of length 1."""
+        return False
+
+    @property
     def cost_class(self) -> CostClass:
         return CostClass(self)
 
@@ -160,6 +165,11 @@ class Step(ABC):
     @abstractmethod
     def of_constants(self, values: Sequence[float]) -> float | None:
         """For sources that each have one value everywhere: the value of all results, if that is known."""
+
+    def constant_in(self, wanted: Region, volume: Shape, sources: Sequence[float | None]) -> float | None:
+        """The one value that all results have in `wanted`, if that is known. `sources` has the same for each source."""
+        known = [value for value in sources if value is not None]
+        return self.of_constants(known) if len(known) == len(sources) else None
 
     def needs(self, wanted: Region, volume: Shape) -> Region:
         """The region of each source that `wanted` needs. It stops at a face, unless the step must wrap round it."""

@@ -31,7 +31,8 @@ def _text(value: Any) -> str:
 def _build(context: Context, text: str) -> Built:
     parsed = parse_expression(text)
     with context.at(""):
-        sources = list(map(context.scope.value, parsed.references))
+        named = {str(reference): context.scope.value(reference) for reference in parsed.references}
+    sources = context.aligned(named)
     step = Expression((parsed.tree,), where=context.where(""))
     return Built(context.graph.add(step, *sources), {"expression": parsed.text})
 
