@@ -15,6 +15,7 @@ from haloconv.steps.fitted import FittedSteps as FittedSteps
 from haloconv.steps.graph import Built, Graph, Result, Table, named_arrays
 from haloconv.steps.input_beams import fit_spectral_filters, result_resolution
 from haloconv.steps.longitudes import note_cylindrical, with_seams
+from haloconv.steps.quantity import statistics_of
 from haloconv.steps.scope import Binding, Scope
 from haloconv.steps.syntax import Reference, parse_reference
 from haloconv.steps.table import KINDS, StepSettings
@@ -123,7 +124,9 @@ def _find(context: Context, scope: Scope, wanted: Wanted) -> Result:
 def _fitted_result(context: Context, result: Result) -> FittedResult:
     names, values = named_arrays(result)
     table = result if isinstance(result, Table) else None
-    return FittedResult(values, names, context.graph.grid(result), result_resolution(context, values), table)
+    statistics = statistics_of(values, context.graph.nodes)
+    resolution = result_resolution(context, values)
+    return FittedResult(values, names, context.graph.grid(result), resolution, table, statistics)
 
 
 def fit_steps(

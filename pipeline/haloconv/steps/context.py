@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 from haloconv.axes import per_axis
 from haloconv.axes.axis import Axes
 from haloconv.axes.per_axis import is_list
-from haloconv.axes.units import format_shape
 from haloconv.base import limits
+from haloconv.base.amounts import format_shape
 from haloconv.inputs.model.description import FitsHeader
 from haloconv.inputs.model.image import Image
 from haloconv.inputs.model.reads import Read

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.axes.units import format_shape
+from haloconv.base.amounts import format_shape
 from haloconv.base.version import Correction
 from haloconv.steps.graph import Table
+from haloconv.steps.quantity import Statistic
 from haloconv.steps.resolution import Resolution
 from haloconv.steps.value_grid import ValueGrid
 from haloconv_workers.core.errors import JobError
@@ -29,6 +30,8 @@ class FittedResult(NamedTuple):
     resolution: Resolution
     table: Table | None = None
     """Set if the result is a table. Its arrays are then `outputs`, and the values in the `Table` itself are stale."""
+    statistics: tuple[Statistic, ...] = ()
+    """The statistics that `bin` and `reduce` have taken of the values."""
 
 
 def check_one_grid(grids: Mapping[str, ValueGrid]) -> None:

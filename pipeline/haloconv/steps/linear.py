@@ -10,8 +10,9 @@ import numpy as np
 
 from haloconv.axes import ground, per_axis
 from haloconv.axes.axis import assumptions
-from haloconv.axes.units import Quantity, format_shape
+from haloconv.axes.units import Quantity
 from haloconv.base import limits
+from haloconv.base.amounts import format_shape
 from haloconv.steps.context import Context
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.single_times import check_several_times

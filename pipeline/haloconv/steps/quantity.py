@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from haloconv.steps.arithmetic import COMPARISONS, Rules
-from haloconv_workers.program import INPUT, Program, Value
+from haloconv_workers.program import INPUT, Node, Program, Value
 from haloconv_workers.steps.base import Step, UnaryStep
 from haloconv_workers.steps.broadcast import Broadcast
 from haloconv_workers.steps.crop import Crop
@@ -165,6 +165,13 @@ for _kind in (Unpack, Counts, Deconvolution, RichardsonLucy):
     gain_of.register(_kind, lambda step: 1.0)
 
 
+class Statistic(NamedTuple):
+    """A statistic that was taken along some axes, as CF's `cell_methods` records it."""
+
+    name: str
+    axes: tuple[int, ...]
+
+
 class Effect(NamedTuple):
     """What a step that is not a linear filter does to the metadata of its first source."""
 
@@ -174,6 +181,10 @@ class Effect(NamedTuple):
     """True if a radio image's beam still describes the result."""
     stays_in_range: bool = False
     """True if each result lies between the least and the greatest of the source's values."""
+    makes_holes: bool = False
+    """True if the result may have holes although the source has none."""
+    statistic: Statistic | None = None
+    """Set if each result is a statistic of a box of the source's voxels."""
 
 
 @functools.singledispatch
@@ -186,6 +197,20 @@ def keeps_unit(step: Step) -> bool:
     """Tell if a step's result has the unit of its first source."""
     effect = effect_of(step)
     return effect.quantity != "other" if effect else is_one(gain_of(step) or 0)
+
+
+def statistics_of(values: Sequence[Value], nodes: Sequence[Node]) -> tuple[Statistic, ...]:
+    """The statistics, in order, that were taken on every path from the inputs to these values."""
+    found: dict[int, tuple[Statistic, ...]] = {INPUT: ()}
+
+    def common(values: Sequence[Value]) -> tuple[Statistic, ...]:
+        taken = {found[value.node] for value in values}
+        return taken.pop() if len(taken) == 1 else ()
+
+    for number, (step, sources) in enumerate(nodes):
+        effect = effect_of(step)
+        found[number] = common(sources) + ((effect.statistic,) if effect and effect.statistic else ())
+    return common(values)
 
 
 for _copy in (Broadcast, Crop):
