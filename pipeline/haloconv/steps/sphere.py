@@ -82,21 +82,28 @@ def _number(value: float) -> Tree:
     return Tree("number", (), value)
 
 
-def mean_across_holes(context: Context, spec: FilterSettings, source: Value, boundary: Boundary, mean: Mean) -> Value:
-    """A mean of the values that are there, as `Gaps` takes it on a flat grid, unless holes are to propagate."""
+def mean_across_holes(
+    context: Context, spec: FilterSettings, source: Value, boundary: Boundary, mean: Mean, variance: Mean | None = None
+) -> Value:
+    """A mean of the values that are there, as `Gaps` takes it on a flat grid, unless holes are to propagate.
+
+    If `variance` applies the mean's weights squared, the source holds variances, and the result is the mean's variance.
+    """
+    weighted_sum = variance or mean
     if spec.nan == "propagate":
-        return mean(source, boundary)
+        return weighted_sum(source, boundary)
     context.notes.keeps_holes = True
     graph = context.graph
     is_hole = Tree("isnan", (source_tree(0),))
     trees = (Tree("where", (is_hole, _number(0), kept)) for kept in (source_tree(0), _number(1)))
     values, valid = graph.add_several(Expression(tuple(trees)), source)
     is_valid_beyond = boundary.has_constant and not math.isnan(boundary.cval)
-    total = mean(values, boundary.with_cval(boundary.cval if is_valid_beyond else 0.0))
+    total = weighted_sum(values, boundary.with_cval(boundary.cval if is_valid_beyond else 0.0))
     share = mean(valid, boundary.with_cval(float(is_valid_beyond)))
     least = max(spec.min_weight - _ROUNDING, spec.min_weight / 2)
     is_scarce = Tree("less", (source_tree(2), _number(least)))
-    result = Tree("where", (is_scarce, _number(math.nan), Tree("divide", (source_tree(1), source_tree(2)))))
+    divisor = Tree("square", (source_tree(2),)) if variance else source_tree(2)
+    result = Tree("where", (is_scarce, _number(math.nan), Tree("divide", (source_tree(1), divisor))))
     if spec.nan == "preserve":
         result = Tree("where", (is_hole, _number(math.nan), result))
     return graph.add(Expression((result,)), source, total, share)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from haloconv.settings.fields import Offsets
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
@@ -15,6 +17,7 @@ from haloconv.steps.plane_fill import filled_for_cancelling
 from haloconv.steps.reference import Exact, Sampler, exact_result, exact_results
 from haloconv.steps.settings import FilterSettings
 from haloconv.steps.sphere_windows import mean_in_ring
+from haloconv.steps.variance import check_independent, filtered_variance
 from haloconv.steps.weights.fitting import Weighted, weighted_step
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv_workers.core.errors import JobError
@@ -42,13 +45,19 @@ def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
         nonlocal fills_first
         origin = context.origin(spec, chosen, weights.shape)
         boundary = context.boundary(spec, chosen)
+        if weights.dtype.kind == "c" and spec.nan != "propagate":
+            raise JobError(
+                f"{spec.nan} needs real weights.", "Fill the holes in an earlier step.", context.where("nan")
+            )
+        if spec.weights.squared:
+            # A complex weight multiplies a variance by the square of its size.
+            stencil = make_stencil(np.abs(weights) if weights.dtype.kind == "c" else weights, chosen, origin)
+            check_independent(context, spec, stencil, boundary)
+            return Weighted(plain_linear(context, spec, stencil, boundary), {"origin": origin})
         if weights.dtype.kind != "c":
             stencil = make_stencil(weights, chosen, origin)
             fills_first = fills_first or (spec.nan != "propagate" and not averages(stencil))
             return Weighted(linear_step(context, spec, stencil, boundary), {"origin": origin})
-        with context.at("nan"):
-            if spec.nan != "propagate":
-                raise JobError(f"{spec.nan} needs real weights.", "Fill the holes in an earlier step.")
         real = plain_linear(context, spec, make_stencil(weights.real, chosen, origin), boundary)
         imaginary = plain_linear(context, spec, make_stencil(weights.imag, chosen, origin), boundary)
         # SciPy conjugates the weights when it correlates.
@@ -56,6 +65,13 @@ def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
 
     def make_varying(sets: list[Weights], chosen: list[int], grid: SetGrid) -> Weighted:
         nonlocal fills_first
+        if spec.weights.squared:
+            raise JobError(
+                "weights that vary are blended, and the square of a blend is not the blend of the squares, so the "
+                "variance would be wrong between the positions.",
+                "Use one set of weights, or square the sets yourself if an upper bound will do.",
+                context.where("weights.squared"),
+            )
         fills_first = spec.nan != "propagate"
         boundary = context.boundary(spec, chosen)
         with context.at("cval"):
@@ -69,8 +85,11 @@ def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
         linears = tuple(plain_linear(context, spec, stencil, boundary) for stencil in stencils)
         return Weighted(Varying(linears, grid, spreads=flip), {"origin": origins[0]})
 
-    step, meaning = weighted_step(context.within("weights"), spec.weights, context.listed(spec), make, make_varying)
-    if fills_first:
+    listed = context.listed(spec)
+    step, meaning = weighted_step(context.within("weights"), spec.weights, listed, make, make_varying, can_square=True)
+    if spec.weights.squared:
+        result = filtered_variance(context, spec, step, source, context.boundary(spec, meaning["axes"]))
+    elif fills_first:
         smoothing = smoothing_within(step.reach(len(context.axes)))
         fill = filled if isinstance(step, Varying) else filled_for_cancelling
         whole = fill(context, spec, source, smoothing, context.boundary(spec, meaning["axes"]))

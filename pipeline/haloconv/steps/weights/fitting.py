@@ -40,7 +40,7 @@ Maker = Callable[[Weights, list[int]], Weighted]
 VaryingMaker = Callable[[list[Weights], list[int], SetGrid], Weighted]
 """Makes a step from sets of weights, the volume's axes for them, and the sets' positions."""
 
-_TREATMENTS = ("background", "center", "resample", "voxel_size", "crop", "normalize")
+_TREATMENTS = ("background", "center", "resample", "voxel_size", "crop", "normalize", "squared")
 """The treatments that a step's meaning names, where the job asks for them. A new treatment joins them."""
 _UNTREATED = (None, False, "middle")
 
@@ -123,8 +123,9 @@ def _fitted(
     context.notes.warnings += map(str, faults)
     axes = tuple(label(context.axes, axis) for axis in chosen)
     resampling = resampling_in_words(context, loaded, chosen, ratios)
-    treated = TreatedWeights(f"{context.where('')}{role}: {loaded.name}{resampling}", axes, values)
-    context.notes.used_weights.setdefault(treated_digest(values), treated)
+    applied = np.abs(values) ** 2 if spec.squared else values
+    treated = TreatedWeights(f"{context.where('')}{role}: {loaded.name}{resampling}", axes, applied)
+    context.notes.used_weights.setdefault(treated_digest(applied), treated)
     context.notes.weights_by_name[treated.name] = treated
     treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in _UNTREATED}
     described = {"axes": chosen, "weights_shape": list(values.shape), "weights_sha256": loaded.digest, **treatments}
@@ -203,11 +204,19 @@ def weighted_step(
     make: Maker,
     make_varying: VaryingMaker | None = None,
     is_psf: bool = False,
+    can_square: bool = False,
 ) -> Weighted:
     """Make a step from the weights that `spec` gives.
 
     `context` names the key that holds them. With `is_psf`, weights that would spoil a deconvolution are refused.
+    `make` gets weights that are not yet squared. A caller that then squares them says so with `can_square`.
     """
+    if spec.squared and not can_square:
+        raise JobError(
+            "squared weights give a variance only in convolve and correlate.",
+            "Leave squared out.",
+            context.where("squared"),
+        )
     fitter = _Fitter(context, listed, make, make_varying, is_psf)
     if spec.channels is None and spec.channel_axis is None:
         return fitter.fit(spec)

@@ -194,6 +194,8 @@ class WeightsSettings(Model):
     """Keep at most this much of the middle."""
     normalize: bool = False
     """Scale to a sum of 1."""
+    squared: bool = False
+    """Square each weight, after all other treatments. This turns an image's variances into the filtered image's."""
 
     @model_validator(mode="before")
     @classmethod
@@ -217,6 +219,10 @@ class WeightsSettings(Model):
             raise JobError("positions and sets go together.", "Give both or neither.")
         if self.sets is not None:
             self._check_sets()
+        by_channel = self.channels.values() if isinstance(self.channels, Mapping) else self.channels or ()
+        entries = (*by_channel, *(self.sets or ()))
+        if any(entry.inheriting(self).squared != self.squared for entry in entries):
+            raise JobError("squared applies to all channels or sets at once.", "Give it beside channels or sets.")
         if self.beads and (self.is_named or self.background is not None):
             raise JobError("beads is for a measured image, and finds its background.", "Leave one of the keys out.")
         return self
