@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable
 
 from haloconv.axes.axis import label
@@ -26,6 +25,9 @@ from haloconv_workers.program import Value
 from haloconv_workers.steps.base import UnaryStep
 from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.per_index import PerIndex
+
+_LEAST_SHARE = 1e-12
+"""A smaller `min_weight` asks no more of an FFT than this one, and its inverse square could overflow."""
 
 
 def check_independent(context: Context, spec: FilterSettings, stencil: Stencil, boundary: Boundary) -> None:
@@ -99,7 +101,7 @@ def filtered_variance(
 
         return context.graph.add(_with_each(step, change), value)
 
-    least_share = 1.0 if spec.nan == "propagate" else spec.min_weight
+    least_share = 1.0 if spec.nan == "propagate" else max(spec.min_weight, _LEAST_SHARE)
     mean = functools.partial(filtered, _normalised, least_share)
-    variance = functools.partial(filtered, _squared, max(least_share**2, sys.float_info.min))
+    variance = functools.partial(filtered, _squared, least_share**2)
     return mean_across_holes(context, spec, source, boundary, mean, variance)

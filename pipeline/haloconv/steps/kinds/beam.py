@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema, model_validator
 
-from haloconv.axes.units import format_shape
 from haloconv.base import limits
+from haloconv.base.amounts import format_shape
 from haloconv.inputs.conventions import beams, fits_axes
 from haloconv.inputs.conventions.beams import Beam
 from haloconv.inputs.model.description import FitsHeader

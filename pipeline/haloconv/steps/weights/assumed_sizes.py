@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from haloconv.axes.axis import label
 from haloconv.axes.doubtful_sizes import AssumedSize, PlaceholderSize
-from haloconv.axes.units import Quantity, format_shape
+from haloconv.axes.units import Quantity
+from haloconv.base.amounts import format_shape
 from haloconv.steps.context import Context
 from haloconv.steps.weights.load import Loaded
 from haloconv.steps.weights.settings import WeightsSettings

@@ -11,8 +11,8 @@ import numpy as np
 
 from haloconv.array_io.readers import read_region
 from haloconv.axes.axis import Axes, named_axes
-from haloconv.axes.units import format_bytes, format_shape
 from haloconv.base import limits
+from haloconv.base.amounts import format_bytes, format_shape
 from haloconv.base.text import decode
 from haloconv.base.urls import is_url, redacted
 from haloconv.inputs.conventions.packing import unpacked
@@ -154,7 +154,7 @@ def _load(spec: WeightsSettings, where: str) -> Loaded:
         remedy = "Check the path, which is relative to the job file."
         raise JobError(f"{error.strerror}.", remedy, f"{where}: {name}") from None
     except HaloconvError as error:
-        raise JobError(error.cause, error.remedy, f"{where}: {error.where}" if error.where else where) from None
+        raise JobError(error.cause, error.remedy, error.where).within(where) from None
     with located(f"{where}: {name}"):
         return _named(loaded, spec.dims)
 
