@@ -203,7 +203,7 @@ def test_a_part_keeps_no_block_from_chunks_that_were_gone_for_a_while(client, rn
         if report.plan and not os.path.exists("away"):
             os.rename("in.zarr/c", "away")
 
-    with pytest.raises(hc.RunError, match="changed during the run" if is_sparse else "missing"):
+    with pytest.raises(hc.RunError, match="was there when the run began, and is gone"):
         execute(hc.Job.load(description()), client, "1/2", hide_chunks)
     wait_until_idle(client)
     os.rename("away", "in.zarr/c")

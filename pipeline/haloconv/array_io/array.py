@@ -147,6 +147,13 @@ def changed_during_run(name: str) -> InputError:
     return InputError(f"{name} was written during the run.", "Let whatever writes the input finish first.")
 
 
+def gone_during_run(name: str) -> InputError:
+    return InputError(
+        f"{name} was there when the run began, and is gone.",
+        "Restore it if it is input, and stop whatever removes files there.",
+    )
+
+
 def missing_chunk(name: str) -> InputError:
     return InputError(f"The {name} is missing.", "Restore it, or set its input's missing_chunks to fill.")
 

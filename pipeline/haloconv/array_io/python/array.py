@@ -5,11 +5,9 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
-import operator
 import os
-import pickle
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,9 +16,12 @@ import numpy as np
 from haloconv.array_io.array import IoResources, Reader, StoredArray, finish_all
 from haloconv.array_io.files.array import unchunked_shape
 from haloconv.array_io.listing import DIGEST_MODULUS, Listing, ObjectGrid
+from haloconv.array_io.python.checked_store import ChunkChecks, zarr_array_at
 from haloconv.array_io.python.chunks import SAMPLED_CHUNKS, PythonChunks
-from haloconv.array_io.python.parcel import digest_of, pack, watching, zarr_array_at
+from haloconv.array_io.python.parcel import digest_of, pack, unpack
+from haloconv.array_io.python.source_files import SourceChecker, SourceStates
 from haloconv.array_io.python.sources import PythonSources, find_sources
+from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.base import limits
 from haloconv.base.python_arrays import Location, library_of
 from haloconv.base.urls import is_url, redacted
@@ -78,14 +79,25 @@ def source_state(source: Location) -> str:
 class _SourcesListing(Listing):
     """The listing of an array from Python, which is one object that is always there."""
 
-    absent_objects: int
-    """How many chunks or shards its Zarr sources lack, whether or not it needs that part of them."""
-    complete: frozenset[str]
-    """The paths of its Zarr sources that lack none. An object that is missing from one of these has vanished."""
+    zarr_arrays: Mapping[str, ZarrArray] = field(compare=False)
+    """Its Zarr sources by path, each with the listing of all its objects."""
+    states: SourceStates = field(compare=False)
+    """The states of its other local sources."""
 
     @property
     def absent(self) -> int:
-        return self.absent_objects
+        """The number of chunks or shards that its Zarr sources lack, even in parts that it doesn't need."""
+        return sum(array.listing.absent for array in self.zarr_arrays.values() if array.listing)
+
+
+def _listed_zarr_array(source: Location) -> ZarrArray | None:
+    """The Zarr array at a source, with the listing of all its objects. None if the source is something else."""
+    array = None if os.path.isfile(source.path) else zarr_array_at(source)
+    if not array or not array.shape or not 0 < math.prod(map(ceil_div, array.shape, array.objects)) <= limits.OBJECTS:
+        return None
+    listing = array.list_objects(list(map(range, array.shape)))
+    # Workers have no use for the digests.
+    return dataclasses.replace(array, listing=dataclasses.replace(listing, sizes=(), versions=()))
 
 
 def _failure(what: str, error: Exception) -> tuple[str, str]:
@@ -98,7 +110,7 @@ def _failure(what: str, error: Exception) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class PythonArray(StoredArray):
-    """It counts as one object, which changes when any file or store that it reads does."""
+    """An array from Python. It counts as one object, which changes when any file or store that it reads does."""
 
     pickled: bytes = field(repr=False)
     sources: PythonSources = field(repr=False)
@@ -109,6 +121,8 @@ class PythonArray(StoredArray):
     """Dask's name for it, which follows from its graph, or else a digest of the object. None if all is sampled."""
     repetition: float
     """About how often a run repeats each of Dask's tasks."""
+    strict: bool
+    """True if a Zarr chunk that was never stored is an error."""
 
     @classmethod
     def of(cls, name: str, values: Any, spec: Input, chunks: Shape | None = None) -> PythonArray:
@@ -133,7 +147,7 @@ class PythonArray(StoredArray):
             raise JobError(f"{name} has the shape {list(shape)}, so there is nothing to filter.")
         chunks = tuple(map(int, values.chunksize if is_dask else chunks or unchunked_shape(shape, dtype.itemsize)))
         strict = spec.missing_chunks == "error"
-        pickled = pack(values, name, strict)
+        pickled = pack(values, name)
         declared = None if spec.reads is None else [Location(path, spec.storage_options) for path in spec.reads]
         sources = find_sources(values, declared)
         if strict and sources.unguarded:
@@ -143,13 +157,13 @@ class PythonArray(StoredArray):
             )
         try:
             # From the copy, as a worker will have it.
-            computed = PythonChunks(pickle.loads(pickled), chunks, dtype)
+            computed = PythonChunks(unpack(pickled, ChunkChecks(strict, {})), chunks, dtype)
             sample = computed.sample()
         except Exception as error:
             raise JobError(*_failure(name, error)) from error
         is_whole = math.prod(computed.counts) <= SAMPLED_CHUNKS
         token = None if is_whole else values.name if is_dask else digest_of(values)
-        return cls(name, shape, dtype, chunks, 0, pickled, sources, dtype, sample, token, computed.repetition())
+        return cls(name, shape, dtype, chunks, 0, pickled, sources, dtype, sample, token, computed.repetition(), strict)
 
     def viewed_as(self, dtype: DType) -> Self:
         # Copying a chunk into a block keeps the bits.
@@ -171,26 +185,34 @@ class PythonArray(StoredArray):
     def identity(self) -> Any:
         return {"shape": self.shape, "dtype": self.dtype.name, "token": self.token, "sample": self.sample}
 
+    def _source_states(self, zarr_arrays: Mapping[str, ZarrArray]) -> SourceStates:
+        """The states of the local sources whose chunks can't be checked as they are read."""
+        sources = self.sources
+        unnamed = set()
+        for source in sources.locations:
+            if is_url(source.path) or source.path in sources.named_files:
+                continue
+            outermost = _outermost(source)
+            is_zipped = outermost != source.path
+            if is_zipped or source.path not in zarr_arrays or source.path not in sources.zarr_paths:
+                unnamed.add(outermost)
+        return SourceStates.of(sorted(sources.named_files), unnamed)
+
     def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
-        size = absent = 0
-        complete = set()
+        # What workers check against is taken first. The ledger's digest then has any change made in between.
+        locations = self.sources.locations
+        zarr_arrays = {source.path: array for source in locations if (array := _listed_zarr_array(source))}
+        states = self._source_states(zarr_arrays)
+        size = 0
         version = _digest(self.sources.held) if self.sources.held else 0
-        for number, source in enumerate(self.sources.locations):
-            array = None if os.path.isfile(source.path) else zarr_array_at(source)
-            counts = tuple(map(ceil_div, array.shape, array.objects)) if array else ()
-            lacking = math.prod(counts) if counts else 0
+        for number, source in enumerate(locations):
             for entry in _entries(source):
                 size += entry.size
                 version = (version + _digest((number, entry))) % DIGEST_MODULUS
-                if array and (index := array.key_encoding.parse(entry.key)) and len(index) == len(counts):
-                    lacking -= all(map(operator.lt, index, counts))
-            absent += lacking
-            if counts and not lacking:
-                complete.add(source.path)
         grid = ObjectGrid.holding(indices, self.shape)
         listing = Listing.of(grid, [((0,) * len(self.shape), Entry("", size, version))])
         fields = {field.name: getattr(listing, field.name) for field in dataclasses.fields(listing)}
-        return _SourcesListing(**fields, absent_objects=absent, complete=frozenset(complete))
+        return _SourcesListing(**fields, zarr_arrays=zarr_arrays, states=states)
 
     def _check_visible(self) -> None:
         """Zarr would read the chunks that it doesn't find as the fill value."""
@@ -203,14 +225,18 @@ class PythonArray(StoredArray):
 
     def reader(self, io: IoResources) -> Reader:
         self._check_visible()
-        array = pickle.loads(self.pickled)
-        if isinstance(self.listing, _SourcesListing) and self.listing.complete:
-            array = watching(array, self.listing.complete)
+        listing = self.listing if isinstance(self.listing, _SourcesListing) else None
+        array = unpack(self.pickled, ChunkChecks(self.strict, listing.zarr_arrays if listing else {}))
         chunks = PythonChunks(array, self.chunks, self.computed_dtype)
+        checker = SourceChecker(listing.states) if listing and any(listing.states) else None
 
         def load(index: Shape) -> Array:
             try:
-                return chunks.compute(index)
+                values = chunks.compute(index)
+                # The check comes before the chunk is cached, so that no later block gets values that failed it.
+                if checker:
+                    checker.check(chunks.recipe(index))
+                return values
             except MemoryError:
                 raise
             except Exception as error:

@@ -52,6 +52,10 @@ class PythonChunks:
     def _tasks(self, index: Shape) -> dict[Any, Any]:
         return dict(cull(self._graph, [(self._values.name, *index)])[0])
 
+    def recipe(self, index: Shape) -> Any:
+        """The tasks that compute a chunk, or the whole array if it has no tasks."""
+        return self._values if self._graph is None else self._tasks(index)
+
     def compute(self, index: Shape) -> Array:
         region = self.region(index)
         if self._graph is None:

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import io
 import pickle
 import re
-from collections.abc import Set
 from typing import Any
 
 import cloudpickle
 import numpy as np
 from zarr.storage import LocalStore, StorePath
 
-from haloconv.array_io.python.strict_store import strict_store_path
-from haloconv.array_io.zarr.array import ZarrArray
-from haloconv.array_io.zarr.nodes import read_node
+from haloconv.array_io.python.checked_store import ChunkChecks, checked_store_path
 from haloconv.base import limits
 from haloconv.base.amounts import format_bytes
-from haloconv.base.python_arrays import Location, location_in
-from haloconv.stores.opening import open_store
+from haloconv.base.python_arrays import location_in
 from haloconv_workers.core.errors import JobError
 
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -31,28 +26,17 @@ class _Refused(JobError):
     """The array holds something that no worker should be sent."""
 
 
-def zarr_array_at(location: Location) -> ZarrArray | None:
-    """The Zarr array at a location, or None if there is none that haloconv could read itself. Raises OSError."""
-    with contextlib.suppress(JobError):
-        store = open_store(location.path, location.storage_options)
-        if (node := read_node(store)) and node.is_array:
-            return node.array(store)
-    return None
-
-
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, strict: bool) -> None:
+    def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self._file = file
-        self._strict = strict
 
     def reducer_override(self, value: Any) -> Any:
         self.check_size(value.nbytes if isinstance(value, np.ndarray) else 0)
         if type(value).__module__ == "distributed.client":
             raise _Refused("it was persisted on a cluster.", "Give it as it was before persist(), or save it to Zarr.")
-        if self._strict and isinstance(value, StorePath):
-            location = location_in(value.store, value.path)
-            return strict_store_path, (value.store, value.path, location and zarr_array_at(location))
+        if isinstance(value, StorePath):
+            return checked_store_path, (value.store, value.path, location_in(value.store, value.path))
         if isinstance(value, LocalStore):
             # A worker in another folder would find no chunk, and read the fill value.
             return functools.partial(LocalStore, read_only=True), (value.root.absolute(),)
@@ -66,10 +50,10 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             )
 
 
-def pack(values: Any, name: str, strict: bool) -> bytes:
-    """Pickle an array. With `strict`, a Zarr chunk that the copy finds missing is an error. Raises JobError."""
+def pack(values: Any, name: str) -> bytes:
+    """Pickle an array, for `unpack` to copy. Raises JobError."""
     file = io.BytesIO()
-    packer = _Packer(file, strict)
+    packer = _Packer(file)
     try:
         packer.dump(values)
         packer.check_size(0)
@@ -83,23 +67,19 @@ def pack(values: Any, name: str, strict: bool) -> bytes:
     return file.getvalue()
 
 
-class _Watcher(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, paths: Set[str]) -> None:
-        super().__init__(file)
-        self._paths = paths
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, pickled: bytes, checks: ChunkChecks) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._checks = checks
 
-    def reducer_override(self, value: Any) -> Any:
-        location = location_in(value.store, value.path) if isinstance(value, StorePath) else None
-        if location and location.path in self._paths:
-            return strict_store_path, (value.store, value.path, None)
-        return super().reducer_override(value)
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return functools.partial(found, checks=self._checks) if found is checked_store_path else found
 
 
-def watching(values: Any, paths: Set[str]) -> Any:
-    """A copy of an array in which a missing object of the Zarr arrays at these paths is an error."""
-    file = io.BytesIO()
-    _Watcher(file, paths).dump(values)
-    return pickle.loads(file.getvalue())
+def unpack(pickled: bytes, checks: ChunkChecks) -> Any:
+    """A copy of a packed array, which makes these checks on each Zarr chunk that it reads."""
+    return _Unpacker(pickled, checks).load()
 
 
 class _Namer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -109,7 +89,7 @@ class _Namer(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def digest_of(values: Any) -> str:
-    """Of all that an array holds in memory, and of how it reads the rest."""
+    """A digest of all that an array holds in memory, and of how it reads the rest."""
     file = io.BytesIO()
     _Namer(file).dump(values)
     return hashlib.sha256(file.getbuffer()).hexdigest()

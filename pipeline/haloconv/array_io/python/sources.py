@@ -59,6 +59,10 @@ class PythonSources(NamedTuple):
     """Why a missing chunk might go unnoticed, as a clause. Only reads through zarr-python's arrays can be watched."""
     held: str | None
     """A digest of the values in memory and of the user's functions, which the name of a Dask array may not cover."""
+    named_files: frozenset[str]
+    """The paths among the locations that the array holds as text, and that are files."""
+    zarr_paths: frozenset[str]
+    """The paths among the locations that it reads only through zarr-python's arrays."""
 
 
 def is_store(path: str) -> bool:
@@ -88,7 +92,9 @@ def _is_named_callable(value: Any) -> bool:
     return callable(value) and all(isinstance(name, str) for name in names)
 
 
-class _Discard:
+class Discard:
+    """A file that keeps nothing."""
+
     def write(self, content: bytes) -> None:
         """Only the walk is wanted, not the pickle."""
 
@@ -97,7 +103,7 @@ class _Walk(cloudpickle.Pickler):  # type: ignore[misc]
     """Collects the texts, the Zarr arrays and the code that a value holds."""
 
     def __init__(self) -> None:
-        super().__init__(_Discard())
+        super().__init__(Discard())
         self.texts: set[str] = set()
         self.zarr_arrays: dict[str, Location] = {}
         self.digests: set[bytes] = set()
@@ -259,6 +265,7 @@ def find_sources(values: Any, declared: Sequence[Location] | None = None) -> Pyt
         found = {match.path: match for location in declared for match in _declared(location)} | found
         mentioned.update(location.path for location in declared if patterns.is_pattern(location.path))
     held = hashlib.sha256(b"".join(sorted(walk.digests))).hexdigest() if walk.digests else None
-    return PythonSources(
-        tuple(found[path] for path in sorted(found)), tuple(sorted(mentioned)), unseen, unguarded, held
-    )
+    locations = tuple(found[path] for path in sorted(found))
+    named_files = frozenset(os.path.abspath(text) for text in walk.texts if os.path.isfile(text))
+    zarr_paths = frozenset(walk.zarr_arrays.keys() - paths)
+    return PythonSources(locations, tuple(sorted(mentioned)), unseen, unguarded, held, named_files, zarr_paths)

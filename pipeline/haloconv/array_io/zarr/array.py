@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from haloconv.array_io.array import StoredArray, cells_in, changed_during_run
+from haloconv.array_io.array import StoredArray, cells_in, changed_during_run, gone_during_run
 from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.array_io.sampling import ObjectSampler, spread_over_grid
 from haloconv.array_io.zarr import codecs
@@ -186,10 +186,7 @@ class ZarrArray(StoredArray):
             return
         if self.listing.newest is not None:
             self._check_metadata()
-        raise InputError(
-            f"{self.store.label(key)} was there when the run began, and is gone.",
-            "Restore it if it is input, and stop whatever removes files there.",
-        )
+        raise gone_during_run(self.store.label(key))
 
     def check_stored_size(self, key: str) -> None:
         """Raise JobError if an object in a zip file would inflate to far more than its values can take."""

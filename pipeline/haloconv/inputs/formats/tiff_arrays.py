@@ -18,7 +18,7 @@ from haloconv.base.amounts import format_shape
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
 from haloconv.inputs.formats import lerc
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, cause_of
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
@@ -146,30 +146,30 @@ def encoding_of(page: Any) -> str:
 
 
 def check_readable(array: FileArray) -> None:
-    """Raises ValueError."""
+    """Raises JobError."""
     try:
         with contextlib.ExitStack() as files:
             array.opened(files)(Region.whole(array.chunks))
     except (ValueError, KeyError, ImportError, NotImplementedError) as error:
-        raise _unreadable(array.name, error) from error
+        raise _unreadable(array.name, cause_of(error)) from error
 
 
-def _unreadable(path: str, cause: object) -> ValueError:
-    return JobError(f"{path} can't be read: {cause}.", "Install the tiff extra, or save the image again.")
+def _unreadable(path: str, cause: str) -> JobError:
+    return JobError(f"{path} can't be read: {cause}", "Install the tiff extra, or save the image again.")
 
 
 def series_array(path: str, file: Any, series: Any, member: list[Any], fill: float) -> FileArray:
-    """Raises ValueError."""
+    """Raises JobError."""
     shape = tuple(series.shape)
     page = series.keyframe
     if series.dataoffset is not None:
         return RawArray.at(path, member, "TIFF", shape, series.dtype.newbyteorder(file.byteorder), series.dataoffset)
     if any(series[i] is None for i in {0, len(series) - 1}) or len(series) * page.size != math.prod(shape):
-        raise _unreadable(path, "some of its pages are missing, or lie in other files")
+        raise _unreadable(path, "some of its pages are missing, or lie in other files.")
     try:
         chunks = chunk_shape(page, shape)
     except ValueError as error:
-        raise _unreadable(path, error) from error
+        raise _unreadable(path, cause_of(error)) from error
     array = TiffArray(path, shape, series.dtype.newbyteorder("="), chunks, fill, member, encoding_of(page))
     check_readable(array)
     return array
