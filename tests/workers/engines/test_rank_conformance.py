@@ -14,7 +14,7 @@ from tests import rank_reference
 from tests.rank_reference import disk, noise
 from tests.reference import MODES
 
-CPU_METHODS = []
+CPU_METHODS = ["network", "histogram", "running"]
 CUDA_METHODS = []
 
 DTYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8"]

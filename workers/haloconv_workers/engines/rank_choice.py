@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator
 
-from haloconv_workers.core.device import Cpu, Device, Gpu
+from haloconv_workers.core.device import Device, Gpu
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Operation
 from haloconv_workers.core.problem import RankMethod, Scheme
 from haloconv_workers.core.rank_problem import RankProblem
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.choice import Choice, quickest
+from haloconv_workers.engines.cpu.rank import schemes as cpu_rank
 
-_CPU_ENGINES: dict[RankMethod, Callable[[Cpu, RankProblem], Iterable[Scheme]]] = {}
+_CPU_ENGINES = cpu_rank.ENGINES
 _CUDA_ENGINES: dict[RankMethod, Callable[[Gpu, RankProblem], Iterable[Scheme]]] = {}
 """An engine yields each way in which it can solve a problem on a device. Some engine must take any problem."""
 
