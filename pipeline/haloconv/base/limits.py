@@ -13,6 +13,12 @@ JOB_WEIGHTS = 3 << 25
 """The most values in all the weights of a job. Separable weights count as their factors."""
 WEIGHTS_LENGTH = 1 << 20
 """The most weights along one axis."""
+RANK_WINDOW = 1 << 18
+"""The most voxels in the box around the window of a median or a percentile: a square of 512, or a cube of 64."""
+WINDOW = 1 << 22
+"""The most voxels in the box around the window of `std`, or of a minimum or maximum that is no box."""
+BOX_SIDE = (1 << 16) - 1
+"""The most voxels along one axis of the box of a minimum or a maximum."""
 WEIGHTS_TEXT_BYTES = 16_000_000
 SETS = 1024
 """The most sets of weights in a filter that varies with position."""
