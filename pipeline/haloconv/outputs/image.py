@@ -14,18 +14,20 @@ from haloconv.axes.axis import Axes, Axis, bank_axis_name
 from haloconv.inputs.conventions.packing import PACKING
 from haloconv.inputs.model.description import Selected
 from haloconv.inputs.model.image import Dataset, Image
-from haloconv.inputs.selection.regridding import follow_selection
 from haloconv.outputs.arrangement import Arrangement
-from haloconv.outputs.inherited import follow_steps
+from haloconv.outputs.attributes import GivenAttributes, given_attributes, without_replaced
+from haloconv.outputs.inherited import follow_steps, without_merged_beams
 from haloconv.outputs.layout import StorageLayout, choose_layout
 from haloconv.outputs.nodata import Nodata
 from haloconv.outputs.provenance import PROVENANCE
+from haloconv.outputs.result_grid import ResultGrid
 from haloconv.outputs.tiling import hidden_layout
 from haloconv.settings.output import Output
 from haloconv.steps.context import Notes
 from haloconv.steps.quantity import Quantity
 from haloconv.steps.resolution import Resolution, follow_resolution
 from haloconv.stores.store import WritableStore, join
+from haloconv_workers.core.errors import located
 from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape, ceil_div
@@ -54,10 +56,12 @@ class OutputImage(NamedTuple):
     """The image's description, as it holds for the output."""
     arrangement: Arrangement
     names: tuple[str, ...]
-    """The names of a bank's filters."""
+    """The names of the results, if the image has several as its channels."""
     levels: tuple[Level, ...]
     metadata: dict[str, Any]
     """What the format has prepared for writing, such as a group's attributes or a file's header."""
+    attributes: GivenAttributes
+    """The attributes that the job sets."""
     needs_windows: bool = False
     """True if the display windows for viewers must be found from the result's values."""
 
@@ -117,10 +121,27 @@ class ImageRequest:
     """The result's name, if the output's `of` gives one and the result has an array of its own."""
 
     @functools.cached_property
+    def result_grid(self) -> ResultGrid:
+        return ResultGrid(self.image, self.grid or GridMap.identity(self.image.window.shape))
+
+    @functools.cached_property
+    def attributes(self) -> GivenAttributes:
+        """The attributes that the job sets. Raises JobError."""
+        with located(self.where("output.attributes")):
+            return given_attributes(self.spec, self.name, self.result_names)
+
+    @functools.cached_property
     def selected(self) -> Selected:
-        """The input's description, as it holds for the selection and after the steps."""
-        selected = follow_steps(follow_selection(self.image), self.quantity)
-        return follow_resolution(selected, self.resolution)
+        """The input's description, as it holds on the result's grid and after the steps."""
+        selected = follow_steps(self.result_grid.description(), self.quantity)
+        selected = follow_resolution(selected, self.resolution)
+        selected = without_merged_beams(selected, self.result_grid.changed_axes)
+        return without_replaced(selected, self.attributes)
+
+    def refuse_attributes(self, is_reserved: Callable[[str], object], title: str) -> None:
+        """Raise JobError if the job sets an attribute whose name has a meaning of its own in this format."""
+        with located(self.where("output.attributes")):
+            self.attributes.refuse(is_reserved, title)
 
     @property
     def _for_xarray(self) -> bool:
@@ -142,14 +163,22 @@ class ImageRequest:
     @property
     def result_shape(self) -> Shape:
         """The lengths of `result_axes`."""
-        shape = self.image.window.shape
+        shape = self.result_grid.shape
         return (len(self.result_names), *shape) if self.result_names else shape
+
+    @property
+    def _coarseness(self) -> Shape:
+        """For each of `result_axes`, the number of the input's voxels that one of the result's spans."""
+        coarseness = self.result_grid.coarseness
+        return (1, *coarseness) if self.result_names else coarseness
 
     def layout(self, arrangement: Arrangement) -> StorageLayout:
         """The layout of the full level, before its axes are reordered."""
-        shape = arrangement.output_shape(self.image.window.shape)
+        shape = arrangement.output_shape(self.result_grid.shape)
         fill = _fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray)
-        return choose_layout(self.spec, self.image, shape, self.axes(arrangement), self.dtype, fill, self.where)
+        axes = self.axes(arrangement)
+        coarseness = self._coarseness[-len(shape) :]
+        return choose_layout(self.spec, self.image, shape, axes, self.dtype, fill, self.where, coarseness)
 
     def _attributes(self, layout: StorageLayout, names: Sequence[str | None]) -> dict[str, Any]:
         dropped = ("_ARRAY_DIMENSIONS", PROVENANCE, *PACKING)
@@ -160,7 +189,7 @@ class ImageRequest:
             attributes["_FillValue"] = layout.fill
         if self.result_names:
             attributes["filters"] = list(self.result_names)
-        return attributes
+        return attributes | self.attributes.nested()
 
     def level(self, key: str, layout: StorageLayout, names: Sequence[str | None], halving: Shape) -> Level:
         """One array of the output. The arguments are in the stored order of axes."""
@@ -168,21 +197,27 @@ class ImageRequest:
         node = Node(key, array.metadata, self._attributes(layout, names))
         return Level(node, array, layout, halving, self.nodata.hole)
 
+    def arranged(self, arrangement: Arrangement, levels: Sequence[Level], metadata: dict[str, Any]) -> OutputImage:
+        """The image with the arrays and the metadata that its format has made."""
+        names = self.result_names
+        return OutputImage(self.image, self.selected, arrangement, names, tuple(levels), metadata, self.attributes)
+
     def as_one_array(self, key: str, names: Sequence[str | None]) -> OutputImage:
         """Arrange the image as a Zarr array with the `result_axes`, which get these names."""
         arrangement = Arrangement(tuple(range(len(names))), len(self.result_names))
         level = self.level(key, self.layout(arrangement), names, (1,) * len(names))
-        return OutputImage(self.image, self.selected, arrangement, self.result_names, (level,), {})
+        return self.arranged(arrangement, [level], {})
 
     def for_export(self, order: Sequence[int], metadata: dict[str, Any], halvings: Sequence[Shape] = ()) -> OutputImage:
         """Arrange the image for a file, with the `result_axes` in this order. `halvings` are in that order too."""
         axes = tuple(self.result_axes[axis] for axis in order)
         shape = tuple(self.result_shape[axis] for axis in order)
         fill = _fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray)
+        coarseness = tuple(self._coarseness[axis] for axis in order)
         levels = []
         for number, halving in enumerate([(1,) * len(shape), *halvings]):
             shape = tuple(map(ceil_div, shape, halving))
-            layout = hidden_layout(shape, axes, self.dtype, fill)
-            levels.append(self.level(join(self.image.key, str(number)), layout, [None] * len(shape), halving))
-        arrangement = Arrangement(tuple(order), len(self.result_names))
-        return OutputImage(self.image, self.selected, arrangement, self.result_names, tuple(levels), metadata)
+            layout = hidden_layout(shape, axes, self.dtype, fill, coarseness)
+            key = join(self.image.key, self.name or "", str(number))
+            levels.append(self.level(key, layout, [None] * len(shape), halving))
+        return self.arranged(Arrangement(tuple(order), len(self.result_names)), levels, metadata)

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
+from haloconv.inputs.conventions.beams import without_beam
+from haloconv.inputs.conventions.fits_axes import spectral_and_stokes
 from haloconv.inputs.model.description import Selected
 from haloconv.steps.quantity import Quantity
 
@@ -64,3 +66,17 @@ def follow_steps(selected: Selected, quantity: Quantity) -> Selected:
         attributes=true_attributes(selected.attributes, quantity),
         description=dataclasses.replace(description, fits=header, file_attributes=file_attributes),
     )
+
+
+def without_merged_beams(selected: Selected, changed_axes: Set[int]) -> Selected:
+    """A result's description, without a beam if the steps merged channels that each had their own."""
+    header = selected.description.fits
+    if not header or not header.has_beam_table:
+        return selected
+    if not changed_axes & set(spectral_and_stokes(header.by_keyword(), len(selected.axes))):
+        return selected
+    warning = (
+        "The steps merge channels that each have their own beam, so the output states no beam. To keep one, first "
+        "bring the channels to a common beam with the step beam."
+    )
+    return without_beam(selected)._replace(warnings=(*selected.warnings, warning))

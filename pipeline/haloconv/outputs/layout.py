@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ _SHRUNK_CHUNK = 16 << 20
 """An inherited chunk of more bytes than `_LARGE_CHUNK` is cut down to this many."""
 _LARGE_SHARD = 256 << 20
 """An inherited shard is cut down to this many bytes."""
+_MOST_SPANNED = 1 << 24
+"""The most voxels of the input that one chunk or shard of a coarser result spans by default."""
 _ENCODABLE = 2**31 - 32
 """The most bytes that the codecs take at once."""
 
@@ -132,6 +135,17 @@ def _shrunk(sizes: Shape, unit: Shape, itemsize: int, limit: int) -> Shape:
     return tuple(shrunk)
 
 
+def limited_span(box: Shape, coarseness: Shape) -> Shape:
+    """A chunk or shard of a binned result, cut down until one block can read all the input under it.
+
+    `coarseness` has, for each axis, the number of the input's voxels that one of the result's spans.
+    """
+    if math.prod(coarseness) == 1:
+        return box
+    spanned = _shrunk(tuple(map(operator.mul, box, coarseness)), coarseness, 1, _MOST_SPANNED)
+    return tuple(map(operator.floordiv, spanned, coarseness))
+
+
 def _inherited(image: Image, shape: Shape, axes: Axes, itemsize: int) -> tuple[Shape, Shape | None]:
     """The chunks and the shards that an output takes from its input."""
     array = image.array
@@ -208,12 +222,15 @@ def choose_layout(
     dtype: DType,
     fill: float | None,
     where: Callable[[str], str],
+    coarseness: Shape = (),
 ) -> StorageLayout:
     """The layout of a Zarr output of this shape, from the job's keys and the input. Raises JobError."""
     # Chunks extend along every axis that a later job may filter.
     axes = tuple(axis.taken_as("space") if axis.may_be_space else axis for axis in axes)
     zarr_format = _zarr_format(spec, image, where)
     chunks, shards = _inherited(image, shape, axes, dtype.itemsize)
+    chunks = limited_span(chunks, coarseness)
+    shards = shards and limited_span(shards, coarseness)
     with located(where("output.chunks")):
         chunks = _asked(spec.chunks, chunks, axes, image)
     if spec.shards:

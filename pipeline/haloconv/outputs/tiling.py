@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from haloconv.array_io.zarr import codecs
 from haloconv.axes.axis import Axes
-from haloconv.outputs.layout import StorageLayout, grown_chunks
+from haloconv.outputs.layout import StorageLayout, grown_chunks, limited_span
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Region, Shape, ceil_div, round_up, slab_shape
 
@@ -20,7 +20,8 @@ _PIECE_BYTES = 16 << 20
 """The size of the pieces in which an array is handed to the writer of its file."""
 
 
-def _chunks(shape: Shape) -> Shape:
+def file_chunks(shape: Shape) -> Shape:
+    """The shape of a few tiles of one plane, or of a few whole planes."""
     if len(shape) < 2 or shape[-2] * shape[-1] <= TILE * TILE:
         return slab_shape(shape, TILE * TILE)
     *outer, rows, columns = shape
@@ -29,17 +30,19 @@ def _chunks(shape: Shape) -> Shape:
     return *(1,) * len(outer), min(rows, height), min(columns, width)
 
 
-def hidden_layout(shape: Shape, axes: Axes, dtype: DType, fill: float | None) -> StorageLayout:
-    """The layout of an array from which a file is written."""
-    chunks = _chunks(shape)
-    shards = tuple(map(round_up, grown_chunks(chunks, shape, axes, dtype.itemsize), chunks))
+def hidden_layout(shape: Shape, axes: Axes, dtype: DType, fill: float | None, coarseness: Shape = ()) -> StorageLayout:
+    """The layout of an array from which a file is written. `limited_span` explains `coarseness`."""
+    chunks = limited_span(file_chunks(shape), coarseness)
+    grown = limited_span(grown_chunks(chunks, shape, axes, dtype.itemsize), coarseness)
+    shards = tuple(map(round_up, grown, chunks))
     compression = codecs.UNCOMPRESSED._replace(checksum=True)
     return StorageLayout(shape, dtype, chunks, None if shards == chunks else shards, compression, 3, fill, "/")
 
 
 def pieces_of(layout: StorageLayout) -> Iterator[Region]:
     """The pieces of an array, in the order of a TIFF's tiles. A piece with whole rows is contiguous in the array."""
-    counts = tuple(map(ceil_div, layout.shape, layout.chunks))
-    slab = slab_shape(counts, _PIECE_BYTES // (math.prod(layout.chunks) * layout.dtype.itemsize))
-    size = [count * length for count, length in zip(slab, layout.chunks)]
+    chunks = file_chunks(layout.shape)
+    counts = tuple(map(ceil_div, layout.shape, chunks))
+    slab = slab_shape(counts, _PIECE_BYTES // (math.prod(chunks) * layout.dtype.itemsize))
+    size = [count * length for count, length in zip(slab, chunks)]
     return Region.whole(layout.shape).split(size)

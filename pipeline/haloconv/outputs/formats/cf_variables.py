@@ -16,11 +16,15 @@ from haloconv.axes.axis import Axes, spatial
 from haloconv.inputs.conventions import cf, georeferencing
 from haloconv.inputs.conventions.grid_mappings import grid_mapping_of
 from haloconv.inputs.model.description import Coordinate, Georeference, Selected
+from haloconv.inputs.selection.moved_coordinates import Cells, interpolated
 from haloconv.inputs.selection.positions import Positions, positions_along, turns_added
+from haloconv.outputs.attributes import stated
+from haloconv.outputs.formats.cell_methods import cell_methods
 from haloconv.outputs.formats.cf_references import without_dangling
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import Array
 
 CONVENTIONS = {"Conventions": "CF-1.11"}
 """The global attribute of an output whose input names no conventions."""
@@ -36,7 +40,7 @@ class CfVariable(NamedTuple):
     dimensions: tuple[str, ...]
     coordinates: tuple[Coordinate, ...]
     attributes: dict[str, Any]
-    """The attributes that the variable has in addition to those of the input."""
+    """The attributes that the variable has in addition to those of the input. None removes one of those."""
 
 
 def _dimensions(axes: Axes) -> tuple[str, ...]:
@@ -50,20 +54,30 @@ def _position_attributes(positions: Positions, axis: int, georeference: Georefer
     attributes = {"units": positions.unit} if positions.unit else {}
     if not georeference or not georeference.transform or axis not in (georeference.row_axis, georeference.column_axis):
         return attributes
-    letter, angle, direction = (
-        ("X", "longitude", "east") if axis == georeference.column_axis else ("Y", "latitude", "north")
-    )
+    crs = georeference.crs
+    is_column = axis == georeference.column_axis
+    letter, angle, direction = ("X", "longitude", "east") if is_column else ("Y", "latitude", "north")
     if positions.unit == "degree":
-        if (
-            georeference.crs
-            and grid_mapping_of(georeference.crs).get("grid_mapping_name") == "rotated_latitude_longitude"
-        ):
+        if crs and grid_mapping_of(crs).get("grid_mapping_name") == "rotated_latitude_longitude":
             return {"units": "degrees", "standard_name": f"grid_{angle}", "axis": letter}
         return {"units": f"degrees_{direction}", "standard_name": angle, "axis": letter}
-    if not positions.unit and georeference.crs and (unit := georeferencing.crs_unit(georeference.crs)):
+    if not positions.unit and crs and (unit := georeferencing.crs_unit(crs)):
         # A unit such as the US survey foot is a multiple of the metre, which CF's units can state.
         attributes = {"units": f"{unit.value:.15g} {unit.unit}"}
     return attributes | {"standard_name": f"projection_{letter.lower()}_coordinate", "axis": letter}
+
+
+def _on_result_grid(request: ImageRequest, axis: int, positions: Positions) -> Array:
+    """The positions of a result's voxels along an axis, from those of the stored array's."""
+    image = request.image
+    grid = request.result_grid
+    turns = turns_added(image, axis)
+    values: Array = positions.values[list(image.indices(axis))]
+    if turns is not None:
+        values = values + turns
+    if axis not in grid.changed_axes:
+        return values
+    return interpolated(values, Cells.of(grid.selection_map(axis), grid.shape[axis], len(values), True).centres)
 
 
 def _derived(request: ImageRequest, dimensions: Sequence[str]) -> Iterator[Coordinate]:
@@ -79,20 +93,15 @@ def _derived(request: ImageRequest, dimensions: Sequence[str]) -> Iterator[Coord
             with contextlib.suppress(ValueError):
                 if positions := positions_along(image, axis):
                     attributes = _position_attributes(positions, axis, image.description.georeference)
-                    values = positions.values[list(image.indices(axis))]
-                    turns = turns_added(image, axis)
-                    yield Coordinate.of(name, (name,), values if turns is None else values + turns, attributes)
+                    yield Coordinate.of(name, (name,), _on_result_grid(request, axis, positions), attributes)
 
 
 def _grid_mapping(request: ImageRequest) -> Coordinate | None:
     """The grid mapping for a map that the input's coordinates don't describe."""
     description = request.selected.description
     georeference = description.georeference
-    if (
-        not georeference
-        or not georeference.transform
-        or any(_STATES_A_MAP & c.attributes.keys() for c in description.coordinates)
-    ):
+    is_stated = any(_STATES_A_MAP & coordinate.attributes.keys() for coordinate in description.coordinates)
+    if not georeference or not georeference.transform or is_stated:
         return None
     has_coordinates = description.along(georeference.row_axis) and description.along(georeference.column_axis)
     if has_coordinates and georeference.crs in (None, _ASSUMED_CRS):
@@ -111,18 +120,34 @@ def held_in_cf(request: ImageRequest) -> Selected:
     return held._replace(description=dataclasses.replace(held.description, georeference=kept))
 
 
+def _variable_name(request: ImageRequest, dimensions: Sequence[str], coordinates: Sequence[Coordinate]) -> str:
+    """The name of a result's variable: its own, or else the input's. With several inputs it has both."""
+    taken = {coordinate.name for coordinate in coordinates}
+    inherited = (request.image.key or request.selected.description.name or "data").replace("/", "_").strip(". ")
+    name = inherited or "data"
+    if request.name is None:
+        while name in taken:
+            name += "_values"
+        return name
+    name = f"{name}_{request.name}" if len(request.dataset.images) > 1 else request.name
+    if name in taken or name in dimensions:
+        raise JobError(f'the result "{name}" has the name of an axis or a coordinate.', "Give it another name.")
+    return name
+
+
 def cf_variable(request: ImageRequest, is_as_stored: bool = False) -> CfVariable:
     """The variable for an image. With `is_as_stored` it has only the input's own coordinates. Raises JobError."""
     description = request.selected.description
     dimensions = _dimensions(request.result_axes)
     coordinates = list(description.coordinates)
-    attributes = {}
+    own_dimensions = dimensions[-len(request.image.axes) :]
+    attributes = {"cell_methods": cell_methods(request, own_dimensions)} if request.statistics else {}
     if not is_as_stored:
-        coordinates += _derived(request, dimensions[-len(request.image.axes) :])
+        coordinates += _derived(request, own_dimensions)
         if mapping := _grid_mapping(request):
             coordinates.append(mapping)
             named = f"{request.selected.attributes.get('coordinates', '')} {mapping.name}".strip()
-            attributes = {"grid_mapping": mapping.name, "coordinates": named}
+            attributes |= {"grid_mapping": mapping.name, "coordinates": named}
     if request.result_names:
         coordinates.append(Coordinate.of(dimensions[0], dimensions[:1], np.array(request.result_names, object), {}))
     for coordinate in coordinates:
@@ -133,10 +158,7 @@ def cf_variable(request: ImageRequest, is_as_stored: bool = False) -> CfVariable
             )
     if len(set(dimensions)) < len(dimensions) and not is_as_stored:
         raise JobError(f"the axes are named {', '.join(dimensions)}.", "Give each a name of its own in input.axes.")
-    name = (request.image.key or description.name or "data").replace("/", "_").strip(". ") or "data"
-    while name in {coordinate.name for coordinate in coordinates}:
-        name += "_values"
-    return CfVariable(name, dimensions, tuple(coordinates), attributes)
+    return CfVariable(_variable_name(request, dimensions, coordinates), dimensions, tuple(coordinates), attributes)
 
 
 def variable_of(output: OutputImage) -> CfVariable:
@@ -152,10 +174,18 @@ def _names(images: Sequence[OutputImage]) -> set[str]:
     return {*external, *coordinates, *(variable.name for variable in variables)}
 
 
+def _all_attributes(output: OutputImage) -> dict[str, Any]:
+    """The attributes of an image's array, with those of its variable. What the job sets or removes comes last."""
+    own = variable_of(output).attributes
+    added = {name: value for name, value in own.items() if name not in output.attributes.common}
+    inherited = {name: value for name, value in output.levels[0].node.attributes.items() if name not in added}
+    return inherited | stated(added)
+
+
 def variable_attributes(images: Sequence[OutputImage]) -> list[dict[str, Any]]:
     """All the attributes of each image's variable."""
     names = _names(images)
-    return [without_dangling(own.levels[0].node.attributes | variable_of(own).attributes, names) for own in images]
+    return [without_dangling(_all_attributes(output), names) for output in images]
 
 
 def shared_coordinates(images: Sequence[OutputImage]) -> list[Coordinate]:
@@ -172,8 +202,11 @@ def check_one_grid(images: Sequence[OutputImage]) -> None:
         return
     lengths: dict[str, int] = {}
     first_values: dict[str, Any] = {}
+    names = [variable_of(output).name for output in images]
     for output in images:
         variable = variable_of(output)
+        if names.count(variable.name) > 1:
+            raise JobError(f'two variables would be named "{variable.name}".', "Rename one of them.")
         differing = [
             name for name, n in zip(variable.dimensions, output.layout.shape) if lengths.setdefault(name, n) != n
         ]
@@ -186,5 +219,7 @@ def check_one_grid(images: Sequence[OutputImage]) -> None:
             raise JobError(
                 f"{variable.name} has another {differing[0]} than the images before it, so they can't be variables "
                 "of one dataset.",
-                "Put {name} in the path to give each its own.",
+                "Give each result an output of its own, or bring them to one grid with resample."
+                if output.image is images[0].image
+                else "Put {name} in the path to give each its own.",
             )

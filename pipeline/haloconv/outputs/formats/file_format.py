@@ -38,9 +38,6 @@ class FileContent(NamedTuple):
     """The table, in a file that has no images."""
 
 
-Content = FileContent
-
-
 class FileFormat(OutputFormat):
     """A format whose output is a single file."""
 

@@ -1,28 +1,31 @@
-"""A FITS file, with the result as its primary HDU."""
+"""A FITS file. One result is its primary HDU. Several results are named extensions, after a primary without data."""
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from haloconv.inputs.conventions.fits_extensions import PROVENANCE_PREFIX
 from haloconv.inputs.model.description import Card, Selected
 from haloconv.outputs.formats import fits_header
 from haloconv.outputs.formats.file_format import FileContent, FileFormat, check_length, write_values
-from haloconv.outputs.formats.fits_extensions import RECORD_BYTES, from_other_hdus, with_kept_extensions
-from haloconv.outputs.formats.fits_header import printable
+from haloconv.outputs.formats.fits_cards import commentary, header_text, with_attributes
+from haloconv.outputs.formats.fits_extensions import RECORD_BYTES, Extensions, from_other_hdus, with_kept_extensions
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import history_line, provenance_text
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape, round_up
 
 _HISTORY_LENGTH = 72
 """The characters that one HISTORY card holds."""
 _EXTENSION = b"XTENSION"
+_EMPTY_PRIMARY = Card("SIMPLE", True), Card("BITPIX", 8), Card("NAXIS", 0), Card("EXTEND", True)
 
 
 def _zero(dtype: DType) -> int:
@@ -38,19 +41,42 @@ def _stored(values: Array) -> Array:
     return (values ^ values.dtype.type(zero) if zero else values).astype(values.dtype.newbyteorder(">"))
 
 
-def _storage_cards(output: OutputImage, shape: Shape) -> list[Card]:
+class _Hdu(NamedTuple):
+    """A result's HDU, as far as it is known before the values are."""
+
+    name: str
+    shape: Shape
+    header: str
+    """The cards that describe the result. Those that say how it is stored are added as it is written."""
+    inherited: str
+    """The cards that come from the input's primary HDU. They are in `header` too."""
+    extensions: Extensions
+
+
+def _hdu(output: OutputImage) -> _Hdu:
+    hdu: _Hdu = output.metadata["hdu"]
+    return hdu
+
+
+def _extensions(images: Sequence[OutputImage]) -> Extensions:
+    """The HDUs that follow the last result. Raises JobError."""
+    return functools.reduce(Extensions.shared_with, (_hdu(output).extensions for output in images))
+
+
+def _storage_cards(output: OutputImage, is_primary: bool) -> list[Card]:
     dtype = output.layout.dtype
-    cards = [Card("SIMPLE", True), Card("BITPIX", 8 * dtype.itemsize * (-1 if dtype.kind == "f" else 1))]
+    shape = _hdu(output).shape
+    cards = [Card("SIMPLE", True) if is_primary else Card("XTENSION", "IMAGE")]
+    cards.append(Card("BITPIX", 8 * dtype.itemsize * (-1 if dtype.kind == "f" else 1)))
     cards += [Card("NAXIS", len(shape)), *(Card(f"NAXIS{i}", n) for i, n in enumerate(reversed(shape), 1))]
-    cards.append(Card("EXTEND", True))
+    cards += [Card("EXTEND", True)] if is_primary else [Card("PCOUNT", 0), Card("GCOUNT", 1)]
     if zero := _zero(dtype):
         cards += [Card("BSCALE", 1), Card("BZERO", zero)]
     return cards if output.hole is None else [*cards, Card("BLANK", int(output.hole) - zero)]
 
 
 def _history_cards(provenance: dict[str, Any]) -> Iterator[Card]:
-    # A long line goes on in further cards. With its bars escaped, none of those can begin like a card of provenance.
-    yield Card("HISTORY", printable(history_line(provenance)).replace("|", r"\x7c"))
+    yield commentary("HISTORY", history_line(provenance))
     # radio-beam takes any line of history with BMAJ for AIPS's beam. In JSON, the escape stands for the same letter.
     text = provenance_text(provenance).replace("BMAJ", r"\u0042MAJ")
     room = _HISTORY_LENGTH - len(PROVENANCE_PREFIX)
@@ -58,12 +84,20 @@ def _history_cards(provenance: dict[str, Any]) -> Iterator[Card]:
         yield Card("HISTORY", PROVENANCE_PREFIX + text[start : start + room])
 
 
-def _card_image(fits: Any, card: Card) -> str:
-    is_text = isinstance(card.value, str)
-    value = printable(card.value) if is_text else card.value
-    if isinstance(value, float) and not math.isfinite(value):
-        value = None
-    return str(fits.Card(card.keyword, value, printable(card.comment)).image)
+def _append_header(path: str, text: str) -> int:
+    """Write a header at the end of a file, and return the offset at which its values begin."""
+    header = f"{text}END".encode("ascii")
+    with open(path, "ab") as file:
+        file.write(header.ljust(round_up(len(header), RECORD_BYTES)))
+        return file.tell()
+
+
+def _append_image(path: str, header: str, output: OutputImage, content: FileContent) -> None:
+    offset = _append_header(path, header)
+    layout = output.layout
+    pieces = ((region, _stored(values)) for region, values in content.pieces(output.levels[0]))
+    write_values(path, offset, layout.shape, pieces)
+    os.truncate(path, offset + round_up(math.prod(layout.shape) * layout.dtype.itemsize, RECORD_BYTES))
 
 
 class Fits(FileFormat):
@@ -93,28 +127,44 @@ class Fits(FileFormat):
         fits = self.module()
         cards = fits_header.header_cards(request, order)
         inherited, extensions = from_other_hdus(fits, request, cards)
-        with warnings.catch_warnings(action="ignore"):
-            text = "".join(_card_image(fits, card) for card in (*cards, *inherited))
-        return request.for_export(order, {"shape": tuple(shape), "header": text, "extensions": extensions})
+        with located(request.where("output.attributes")):
+            cards = with_attributes(fits, [*cards, *inherited], request.attributes)
+        name = next((str(card.value).upper() for card in cards if card.keyword == "EXTNAME"), "")
+        hdu = _Hdu(name, tuple(shape), header_text(fits, cards), header_text(fits, inherited), extensions)
+        return request.for_export(order, {"hdu": hdu})
+
+    def check_together(self, images: Sequence[OutputImage]) -> None:
+        super().check_together(images)
+        names = [_hdu(output).name for output in images]
+        tables = [table.name for table in _extensions(images).tables]
+        for name in names:
+            if [*names, *tables].count(name) > 1:
+                cause = f'two extensions would be named "{name}", since FITS has only capital letters.'
+                raise JobError(cause, "Give a result another name.")
 
     def write(self, path: str, content: FileContent) -> None:
         fits = self.module()
-        output = content.images[0]
-        first = "".join(_card_image(fits, card) for card in _storage_cards(output, output.metadata["shape"]))
-        last = "".join(_card_image(fits, card) for card in _history_cards(content.provenance))
-        header = f"{first}{output.metadata['header']}{last}END".encode("ascii")
-        offset = round_up(len(header), RECORD_BYTES)
-        with open(path, "xb") as file:
-            file.write(header.ljust(offset))
-        layout = output.layout
-        pieces = ((region, _stored(values)) for region, values in content.pieces(output.levels[0]))
-        write_values(path, offset, layout.shape, pieces)
-        os.truncate(path, offset + round_up(math.prod(layout.shape) * layout.dtype.itemsize, RECORD_BYTES))
-        output.metadata["extensions"].append_to(fits, path)
+        history = header_text(fits, _history_cards(content.provenance))
+        is_primary = len(content.images) == 1
+        extensions = _extensions(content.images)
+        if not is_primary:
+            count = Card("NEXTEND", len(content.images) + len(extensions.tables) + len(extensions.copied))
+            first = _hdu(content.images[0])
+            _append_header(path, header_text(fits, [*_EMPTY_PRIMARY, count]) + first.inherited + history)
+        for output in content.images:
+            header = header_text(fits, _storage_cards(output, is_primary)) + _hdu(output).header
+            _append_image(path, header + history if is_primary else header, output, content)
+        extensions.append_to(fits, path)
+
+    def input_keys(self, images: Sequence[OutputImage], image: int, level: int) -> dict[str, Any]:
+        return {"hdu": image + 1} if len(images) > 1 else {}
 
     def check_whole(self, path: str) -> None:
         with self.module().open(path, memmap=False) as hdus:
             last = hdus[-1].fileinfo()
+            # A file that ends after a whole extension is valid, so only this count shows that others are missing.
+            if len(hdus) - 1 < (count := hdus[0].header.get("NEXTEND", 0)):
+                raise ValueError(f"it is cut short, with {len(hdus) - 1} of {count} extensions")
         check_length(path, end := last["datLoc"] + last["datSpan"])
         with open(path, "rb") as file:
             file.seek(end)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -13,8 +14,11 @@ from haloconv.inputs.conventions.fits_axes import spectral_and_stokes
 from haloconv.inputs.conventions.fits_extensions import EXTENSIONS, Extension, extensions_of
 from haloconv.inputs.formats.plain_or_gzipped import open_content
 from haloconv.inputs.model.description import Card, Selected
+from haloconv.outputs.attributes import names_in_of
 from haloconv.outputs.image import ImageRequest
+from haloconv.outputs.inherited import is_untrue
 from haloconv_workers.core.errors import InputError, JobError
+from haloconv_workers.core.grid import AxisMap
 
 _NAMES_A_TABLE = re.compile(r"PS\d+_0[A-Z]?")
 _DISTORTIONS = {"CPDIS": "WCSDVARR", "D2IMDIS": "D2IMARR"}
@@ -33,10 +37,21 @@ class Extensions:
     """The HDUs that follow the result."""
 
     tables: Sequence[Any] = ()
-    """astropy's HDUs for the header's tables, which have followed the selection."""
+    """astropy's HDUs for the header's tables, which have followed the result's grid."""
     source: str = ""
     copied: Sequence[Extension] = ()
     """The HDUs of the file `source` that are copied unchanged."""
+
+    def shared_with(self, other: Extensions) -> Extensions:
+        """The HDUs that follow two results: the tables that either needs, and the copies that are true of both."""
+        tables = {(table.name, table.ver): table for table in self.tables}
+        for table in other.tables:
+            first = tables.setdefault((table.name, table.ver), table)
+            if first.header != table.header or first.data.tobytes() != table.data.tobytes():
+                cause = f"the results lie on different grids, and a file has only one table {table.name} for them all."
+                raise JobError(cause, "Give each result an output of its own.")
+        copied = [extension for extension in self.copied if extension in other.copied]
+        return Extensions(list(tables.values()), self.source, copied)
 
     def append_to(self, fits: Any, path: str) -> None:
         """Write the HDUs at the end of a file. `fits` is astropy's module."""
@@ -64,12 +79,26 @@ def _needed_extensions(cards: Sequence[Card]) -> set[str]:
 
 def _moved(table: Any, request: ImageRequest) -> Any:
     """A table of the header, on the result's pixels. CRVAL and CDELT tie a distortion's table to the pixels."""
-    for axis, indices in request.image.selected.items():
-        number = len(request.image.axes) - axis
-        if table.name in _DISTORTIONS.values() and number <= 2:
-            if not isinstance(indices, range) or indices.step != 1:
-                raise JobError("the header's distortion table can't follow a selection with gaps.", "Select a range.")
-            table.header[f"CRVAL{number}"] = table.header.get(f"CRVAL{number}", 0.0) - indices.start
+    if table.name not in _DISTORTIONS.values():
+        return table
+    ndim = len(request.image.axes)
+    axes = {number: ndim - number for number in (1, 2) if number <= ndim}
+    for axis in axes.values():
+        indices = request.image.indices(axis)
+        if not isinstance(indices, range) or indices.step != 1:
+            raise JobError("the header's distortion table can't follow a selection with gaps.", "Select a range.")
+    maps = {number: request.result_grid.stored_map(axis) for number, axis in axes.items()}
+    if not math.isclose(maps[1].scale, maps[len(maps)].scale):
+        cause = "the header's distortion table can't follow pixels that change their shape."
+        raise JobError(cause, "Bin or resample both axes of the sky by the same factor.")
+    header = table.header
+    for number, grid in maps.items():
+        if grid != AxisMap():
+            # FITS counts pixels from 1.
+            header[f"CRVAL{number}"] = grid.index_of(header.get(f"CRVAL{number}", 0.0) - 1) + 1
+            header[f"CDELT{number}"] = header.get(f"CDELT{number}", 1.0) / grid.scale
+    # The table's values are shifts in pixels.
+    table.data = (table.data / maps[1].scale).astype(table.data.dtype)
     return table
 
 
@@ -116,6 +145,11 @@ def _table_names(request: ImageRequest) -> set[str]:
     return _needed_extensions(header.cards) | ({beams.TABLE} if header.has_beam_table else set())
 
 
+def _is_replaced(extension: Extension, request: ImageRequest) -> bool:
+    """Tell if one of the output's results has the name of an HDU of the input."""
+    return extension.name in map(str.upper, names_in_of(request.spec))
+
+
 def _can_be_copied(extension: Extension, request: ImageRequest) -> bool:
     """Tell if an HDU of the input is still true beside the result."""
     image = request.image
@@ -123,7 +157,8 @@ def _can_be_copied(extension: Extension, request: ImageRequest) -> bool:
     is_outdated = request.quantity != "stored" and _OF_INPUT_VALUES.fullmatch(extension.name)
     # The result replaces the primary HDU, and readers would apply a MASK of bytes to it.
     is_displaced = extension.number == 0 or (extension.name == "MASK" and extension.bitpix == 8)
-    return is_whole and not is_outdated and not is_displaced
+    is_on_same_grid = is_whole and not request.result_grid.changed_axes
+    return is_on_same_grid and not (is_outdated or is_displaced or _is_replaced(extension, request))
 
 
 def with_kept_extensions(held: Selected, request: ImageRequest) -> Selected:
@@ -132,7 +167,7 @@ def with_kept_extensions(held: Selected, request: ImageRequest) -> Selected:
     kept = {
         label: extension
         for label, extension in extensions_of(request.selected.description).items()
-        if extension.name in tables or _can_be_copied(extension, request)
+        if extension.name in tables or _is_replaced(extension, request) or _can_be_copied(extension, request)
     }
     return held._replace(description=dataclasses.replace(held.description, extras={EXTENSIONS: kept}))
 
@@ -154,4 +189,6 @@ def from_other_hdus(fits: Any, request: ImageRequest, cards: Sequence[Card]) -> 
             for hdu in (hdus if names else ())
             if hdu.name in names
         ]
-        return _inherited(hdus[0], cards) if inherits else [], Extensions(tables, source.path, copied)
+        inherited = _inherited(hdus[0], cards) if inherits else []
+    true_cards = [card for card in inherited if not is_untrue(card.keyword, request.quantity)]
+    return true_cards, Extensions(tables, source.path, copied)

@@ -10,7 +10,7 @@ from haloconv.axes.axis import Axis
 from haloconv.axes.units import Quantity, lookup_unit
 from haloconv.inputs.conventions.fits_extensions import PROVENANCE_PREFIX
 from haloconv.inputs.model.description import Card, FitsHeader
-from haloconv.inputs.selection.regridding import selected_step
+from haloconv.outputs.formats.fits_cards import printable, with_card
 from haloconv.outputs.image import ImageRequest
 
 _OF_INPUT_FILE = ("NEXTEND", "INHERIT")
@@ -19,18 +19,6 @@ _OF_AXIS = re.compile(r"(?:CTYPE|CRVAL|CRPIX|CDELT)(\d)")
 _UNITS = {"length": ("um", "nm", "Angstrom", "mm", "cm", "km", "m"), "time": ("s",), "angle": ("deg",)}
 _MOST_LABELS = 9999
 """The keyword of a channel's name has room for four digits."""
-
-
-def printable(text: object) -> str:
-    """The text with escapes for all but printable ASCII, since FITS allows nothing else."""
-    return re.sub(r"[^ -~]", lambda match: match[0].encode("unicode_escape").decode(), str(text))
-
-
-def with_card(cards: Sequence[Card], card: Card) -> list[Card]:
-    """The cards with this one added. It replaces any card that has its keyword."""
-    if all(old.keyword != card.keyword for old in cards):
-        return [*cards, card]
-    return [card if old.keyword == card.keyword else old for old in cards]
 
 
 def _in_fits_unit(spacing: Quantity) -> Quantity | None:
@@ -55,9 +43,8 @@ def _axis_cards(number: int, axis: Axis, first: float) -> list[Card]:
 
 
 def _made_cards(request: ImageRequest, order: Sequence[int]) -> list[Card]:
-    image = request.image
-    firsts = [0.0] * (len(order) - len(image.axes))
-    firsts += [image.indices(axis)[0] / selected_step(image, axis) for axis in range(len(image.axes))]
+    maps = [request.result_grid.stored_map(axis) for axis in range(len(request.image.axes))]
+    firsts = [0.0] * (len(order) - len(maps)) + [grid.first_centre / grid.scale for grid in maps]
     cards = []
     for number, axis in enumerate(reversed(order), 1):
         cards += _axis_cards(number, request.result_axes[axis], firsts[axis])
@@ -93,9 +80,7 @@ def _is_outdated(card: Card) -> bool:
 def header_cards(request: ImageRequest, order: Sequence[int]) -> list[Card]:
     """The cards of a result's header, apart from the provenance and those that say how the values are stored."""
     header = request.selected.description.fits
-    if header is None:
-        return _made_cards(request, order)
-    cards = list(header.cards)
-    if request.result_names:
+    cards = [card for card in header.cards if not _is_outdated(card)] if header else _made_cards(request, order)
+    if header and request.result_names:
         cards = _with_results_axis(cards, world_axes(header, len(request.image.axes)) + 1, request.result_axes[0])
-    return [card for card in cards if not _is_outdated(card)]
+    return with_card(cards, Card("EXTNAME", request.name.upper())) if request.name else cards

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import json
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from haloconv.inputs.formats.geotiff import COLOURS
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.model.description import Georeference, Selected
 from haloconv.inputs.model.image import Dataset
+from haloconv.outputs.attributes import UNITS, as_text, stated
 from haloconv.outputs.formats.file_format import FileContent, FileFormat, check_length, is_utf8
 from haloconv.outputs.formats.geotiff_colours import Colouring, colouring
 from haloconv.outputs.formats.planes import merged_labels
@@ -36,6 +36,8 @@ _MOST_BANDS = 65535
 _LONGEST_AXIS = 2**31 - 1
 _GDAL = {"GDAL_CACHEMAX": 64 << 20, "GDAL_PAM_ENABLED": "YES", "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
 """GDAL gets a bounded cache and reads no sidecar. It writes one for a CRS that TIFF keys can't hold."""
+_ARGUMENTS = ("bidx", "ns")
+"""rasterio would take tags of these names for its own arguments."""
 _NOT_TAGS = (
     *PACKING,
     PROVENANCE,
@@ -58,12 +60,22 @@ def _labels(request: ImageRequest, axis: int) -> Sequence[str]:
     if coordinate := request.selected.description.along(position):
         units = coordinate.attributes.get("units", "")
         return [f"{own.name}={value} {units}".strip() for value in coordinate.read().tolist()]
-    return [f"{own.name or axis}={index}" for index in request.image.indices(position)] if length > 1 else [""]
+    indices = request.result_grid.stored_indices(position) or range(length)
+    return [f"{own.name or axis}={index}" for index in indices] if length > 1 else [""]
 
 
 def _tags(attributes: Mapping[str, Any]) -> dict[str, str]:
-    kept = {key: value for key, value in attributes.items() if not key.startswith(_NOT_TAGS)}
-    return {key: value if isinstance(value, str) else json.dumps(value, default=str) for key, value in kept.items()}
+    return {key: as_text(value) for key, value in attributes.items() if not key.startswith(_NOT_TAGS)}
+
+
+def _given_tags(attributes: Mapping[str, Any]) -> dict[str, str]:
+    return {name: as_text(value) for name, value in stated(attributes).items()}
+
+
+def _band_tags(output: OutputImage, count: int) -> list[dict[str, str]]:
+    """The attributes that the job gives to each band's own result. The results alternate from band to band."""
+    names = output.names or ("",)
+    return [_given_tags(output.attributes.by_result.get(names[band % len(names)], {})) for band in range(count)]
 
 
 def _check_text(texts: Mapping[str, str]) -> None:
@@ -147,6 +159,7 @@ class GeoTiff(FileFormat):
         descriptions = merged_labels([_labels(request, axis) for axis in bands]) if is_named else []
         if not bands and request.quantity in ("stored", "same") and (name := request.selected.description.name):
             descriptions = [name]
+        request.refuse_attributes(_ARGUMENTS.__contains__, self.title)
         colours = colouring(request)
         metadata = {
             "map": _map_options(self.module(), georeference),
@@ -178,9 +191,10 @@ class GeoTiff(FileFormat):
     def _describe(self, file: Any, content: FileContent) -> None:
         output = content.images[0]
         tags = _tags(output.selected.description.file_attributes | output.selected.attributes)
+        given = output.attributes.common
+        tags = {name: text for name, text in tags.items() if name not in given} | _given_tags(given)
         tags["history"] = extended_history(tags.get("history"), content.provenance)
-        # rasterio would take tags of these two names for its own arguments.
-        file.update_tags(**{key: value for key, value in tags.items() if key not in ("bidx", "ns")})
+        file.update_tags(**{key: value for key, value in tags.items() if key not in _ARGUMENTS})
         file.update_tags(**{PROVENANCE: provenance_text(content.provenance)})
         if descriptions := output.metadata["descriptions"]:
             file.descriptions = descriptions
@@ -189,8 +203,12 @@ class GeoTiff(FileFormat):
             file.write_colormap(1, colours.palette)
         elif colours.names:
             file.colorinterp = [self.module().enums.ColorInterp[name] for name in colours.names]
-        if "units" in tags:
-            file.units = [tags["units"]] * file.count
+        band_tags = _band_tags(output, file.count)
+        for band, own in enumerate(band_tags, 1):
+            if own:
+                file.update_tags(band, **own)
+        if any(units := [own.get(UNITS, tags.get(UNITS, "")) for own in band_tags]):
+            file.units = units
 
     def write(self, path: str, content: FileContent) -> None:
         rasterio = self.module()

@@ -35,7 +35,9 @@ def colouring(request: ImageRequest) -> Colouring:
     if stored.palette:
         is_valid = keeps_values and request.dtype.name == stored.dtype and not bands
         return Colouring(stored.names, stored.palette) if is_valid else Colouring()
-    if [image.array.shape[axis] for axis in bands] != [len(stored.names)]:
+    if [image.array.shape[axis] for axis in bands] != [len(stored.names)] or bands[
+        0
+    ] in request.result_grid.changed_axes:
         return Colouring()
     keeps_alpha = keeps_values and (request.dtype.name == stored.dtype or request.dtype.kind == "f")
     names = [stored.names[band] for band in image.indices(bands[0])]

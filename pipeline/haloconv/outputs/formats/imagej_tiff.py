@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.model.description import Selected
+from haloconv.outputs.attributes import UNITS
 from haloconv.outputs.formats.file_format import FileContent, FileFormat, check_length, is_utf8, write_values
 from haloconv.outputs.formats.planes import Planes, held_extras
 from haloconv.outputs.image import ImageRequest, OutputImage
@@ -26,6 +28,8 @@ _DIRECTORY_BYTES = 256
 _MOST_LABELS = 100_000
 """ImageJ has a label for each plane. A file with more planes than this gets none."""
 _UNITS = {"um": "micron", "nm": "nm", "m": "m", "deg": "deg"}
+_VALUE_UNIT = re.compile(r"[\w /*^.%()-]+", re.ASCII)
+"""A unit that ImageJ's description holds as it is. Any other unit is only in the Info."""
 _STORABLE_SIZES = 1e-4, 1e4
 """TIFF holds a resolution as a ratio of 32-bit integers, which is precise for pixel sizes between these."""
 
@@ -51,10 +55,11 @@ def _calibration(planes: Planes) -> tuple[dict[str, Any], tuple[float, float] | 
 
 
 def _earlier_info(output: OutputImage) -> list[str]:
-    """The lines that ImageJ's Show Info gives for the input, without an earlier provenance."""
+    """The lines that ImageJ's Show Info gives for the input, less its provenance and what the job sets anew."""
     header = output.selected.description.own_header
     info = header.content.get("Info") if header and header.format == "ImageJ" else None
-    return [line for line in str(info or "").splitlines() if not line.startswith(f"{PROVENANCE} = ")]
+    replaced = tuple(f"{name} = " for name in (PROVENANCE, *output.attributes.common, *output.attributes.flat()))
+    return [line for line in str(info or "").splitlines() if not line.startswith(replaced)]
 
 
 def _directory_bytes(tags: int) -> int:
@@ -101,10 +106,13 @@ class ImageJTiff(FileFormat):
         count = math.prod(planes.shape("TZC"))
         notes, resolution = _calibration(planes)
         info = [
+            *output.attributes.lines(),
             f"history = {history_line(content.provenance)}",
             f"{PROVENANCE} = {provenance_text(content.provenance)}",
         ]
         notes |= {"axes": _AXES, "Info": "\n".join([*_earlier_info(output), *info])}
+        if _VALUE_UNIT.fullmatch(unit := output.attributes.flat().get(UNITS, "")):
+            notes["vunit"] = unit
         if (names := planes.channel_names()) and count <= _MOST_LABELS:
             notes["Labels"] = names * (count // len(names))
         is_large = _lists_only_first_plane(count, math.prod(planes.shape("YX")) * layout.dtype.itemsize)

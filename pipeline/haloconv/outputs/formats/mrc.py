@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from haloconv.axes.axis import spatial
-from haloconv.inputs.conventions.origins import ORIGIN, has_origin_in_lengths
+from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.formats.mrc import SYMMETRY_RECORDS, read_extended_text, read_header
 from haloconv.inputs.model.description import Selected
-from haloconv.inputs.selection.regridding import selected_step
 from haloconv.outputs.formats.file_format import FileContent, FileFormat, Piece, check_length, write_values
 from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
@@ -64,7 +63,7 @@ class _Statistics:
 
 def _planes(request: ImageRequest) -> Planes:
     """The result's planes. The axes of an MRC input stay in their order, which its header explains."""
-    planes = Planes.of(request, "MRC")
+    planes = Planes.of(request, "MRC", turns_projections=False)
     if _own_header(request) is None:
         return planes
     *depth, rows, columns = spatial(planes.axes)
@@ -116,14 +115,15 @@ def _symmetry_records(request: ImageRequest) -> bytes:
 
 def _keeps_sampling(request: ImageRequest) -> bool:
     spacings = [axis.spacing for axis in request.selected.axes]
-    return spacings == [axis.spacing for axis in request.image.axes] and not _sizes_are_given(request)
+    keeps_spacings = spacings == [axis.spacing for axis in request.image.axes]
+    return keeps_spacings and not request.result_grid.changed_axes and not _sizes_are_given(request)
 
 
 def _sizes_are_given(request: ImageRequest) -> bool:
     """Tell if the job has replaced the header's voxel sizes with others."""
     old = _own_header(request)
     stored = sorted(float(old["cella"][axis]) / max(1, int(old[f"m{axis}"])) for axis in "xyz")
-    planes = Planes.of(request, "MRC")
+    planes = Planes.of(request, "MRC", turns_projections=False)
     return not np.allclose(stored, sorted(planes.size_in(letter, "angstrom") or 0.0 for letter in "XYZ"), rtol=1e-5)
 
 
@@ -132,16 +132,32 @@ def _moved(request: ImageRequest, planes: Planes, fields: dict[str, Any], world:
     added = len(planes.axes) - len(request.image.axes)
     origin = [float(fields["origin"][axis]) for axis in "xyz"] if "origin" in fields else [0.0] * 3
     has_origin = any(origin)
+    sizes = [planes.size_in(letter, "angstrom") or 0 for letter in "XYZ"]
+    # The starts are whole voxels, and a binned grid begins between those.
+    needs_origin = bool(request.result_grid.changed_axes) and all(sizes[:2])
     moved: dict[str, Any] = {}
-    for letter, key, world_axis in zip("XYZ", _STARTS, world):
+    for letter, key, world_axis, size in zip("XYZ", _STARTS, world, sizes):
         for axis in planes.groups[letter][-1:]:
-            step = selected_step(request.image, axis - added)
-            steps = request.image.indices(axis - added)[0] / step
+            grid = request.result_grid.stored_map(axis - added)
+            steps = grid.first_centre / grid.scale
+            start = int(fields.get(key, 0)) / grid.scale + steps
             if has_origin:
-                origin[world_axis] += steps * (planes.size_in(letter, "angstrom") or 0)
+                origin[world_axis] += steps * size
+            elif needs_origin:
+                origin[world_axis] = start * size
+                moved[key] = 0
             else:
-                moved[key] = round(int(fields.get(key, 0)) / step + steps)
+                moved[key] = round(start)
     return moved | {"origin": tuple(origin)}
+
+
+def _check_labels(request: ImageRequest) -> None:
+    """Raise JobError unless the job's attributes fit into labels, between the input's first label and the history."""
+    labels = request.attributes.lines()
+    most = _MOST_LABELS - 2
+    if len(labels) > most or any(len(label) > _LINE or not label.isascii() for label in labels):
+        cause = f'MRC holds up to {most} attributes, each as "name = value" in {_LINE} ASCII characters.'
+        raise JobError(cause, "Shorten them, or end the path in .zarr.", request.where("output.attributes"))
 
 
 def _add_label(header: Any, text: str) -> None:
@@ -166,7 +182,7 @@ class Mrc(FileFormat):
 
     def held(self, request: ImageRequest) -> Selected:
         own = [] if _own_header(request) is None else ["own_header"]
-        extras = [ORIGIN] if own or has_origin_in_lengths(request.image) else []
+        extras = [ORIGIN] if own or request.result_grid.has_origin else []
         extras += [SYMMETRY_RECORDS] if _symmetry_records(request) else []
         return holding(request.selected, "voxel sizes", *own, extras=extras)
 
@@ -174,6 +190,7 @@ class Mrc(FileFormat):
         planes = _planes(request)
         if max(*planes.shape("YX"), math.prod(planes.shape("TCZ"))) > _LONGEST_AXIS:
             raise JobError("MRC holds under 2^31 columns, rows and sections.", "End the path in .zarr.")
+        _check_labels(request)
         metadata = {"fields": _fields(request, planes), "symmetry": _symmetry_records(request)}
         return request.for_export(planes.order("TCZYX"), metadata)
 
@@ -194,7 +211,8 @@ class Mrc(FileFormat):
         write_values(path, header.nbytes + len(extended), layout.shape, pieces)
         for key, value in (output.metadata["fields"] | statistics.fields()).items():
             header[key] = value
-        _add_label(header, history_line(content.provenance))
+        for label in (*output.attributes.lines(), history_line(content.provenance)):
+            _add_label(header, label)
         with open(path, "r+b") as file:
             file.write(header.tobytes() + extended)
 

@@ -31,6 +31,7 @@ from haloconv.outputs.formats.cf_variables import (
 from haloconv.outputs.formats.file_format import FileContent, FileFormat
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
+from haloconv.outputs.tiling import file_chunks
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType
 from haloconv_workers.steps.unpack import storable
@@ -139,6 +140,7 @@ class Netcdf(FileFormat):
         return held_in_cf(request)
 
     def arrange_in_file(self, request: ImageRequest) -> OutputImage:
+        request.refuse_attributes(_RESERVED.fullmatch, self.title)
         variable = cf_variable(request)
         for name in (variable.name, *variable.dimensions):
             if _NOT_IN_NAMES.search(name):
@@ -170,7 +172,7 @@ class Netcdf(FileFormat):
         for name, length in zip(variable.dimensions, layout.shape):
             if name not in file.dimensions:
                 file.createDimension(name, None if name in _unlimited(content.images) else length)
-        options: dict[str, Any] = {"chunksizes": layout.chunks}
+        options: dict[str, Any] = {"chunksizes": file_chunks(layout.shape)}
         if content.spec.compressor and (compression := self.compression(content.spec)):
             options |= {"compression": compression, "complevel": content.spec.compressor.level}
         # False tells the library to declare no fill value.

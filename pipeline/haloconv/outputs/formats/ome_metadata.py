@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from haloconv.base import limits
 from haloconv.inputs.conventions.origins import stored_origin
 from haloconv.inputs.conventions.scales import CHANNEL_NAME
 from haloconv.inputs.model.image import Image
-from haloconv.inputs.selection.regridding import selected_step
+from haloconv.outputs.result_grid import ResultGrid
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.grid import AxisMap
 from haloconv_workers.core.region import Shape
@@ -25,7 +24,7 @@ VERSIONS = {2: "0.4", 3: "0.5"}
 
 _UNITS = ("angstrom", "picometer", "nanometer", "micrometer", "millimeter", "centimeter", "meter", "kilometer",
           "picosecond", "nanosecond", "microsecond", "millisecond", "second", "minute", "hour", "day")  # fmt: skip
-_OME_KEYS = ("multiscales", "omero", "plate", "well", "bioformats2raw.layout", "series")
+OME_KEYS = ("multiscales", "omero", "plate", "well", "bioformats2raw.layout", "series")
 _COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
 
 
@@ -47,8 +46,9 @@ def _ome_unit(spacing: Quantity) -> str | None:
     return next((unit for unit in _UNITS if lookup_unit(unit) == lookup_unit(spacing.unit)), None)
 
 
-def rulers(image: Image) -> list[Ruler]:
-    """A ruler for each of the input's axes, moved to the selection."""
+def rulers(grid: ResultGrid) -> list[Ruler]:
+    """A ruler for each of the input's axes, moved to the result's grid."""
+    image = grid.image
     found = []
     placement = image.placement
     declared = (placement and placement.multiscale.get("axes")) or [None] * len(image.axes)
@@ -61,9 +61,7 @@ def rulers(image: Image) -> list[Ruler]:
             unit = _ome_unit(axis.spacing)
         if not placement:
             shift = stored_origin(image, i) * scale
-        indices = image.indices(i)
-        start, step = (0, 1) if axis.holds_channels else (indices[0], selected_step(image, i))
-        found.append(Ruler(axis, unit, scale, shift).moved(AxisMap.of_indices(range(start, start + step, step))))
+        found.append(Ruler(axis, unit, scale, shift).moved(AxisMap() if axis.holds_channels else grid.stored_map(i)))
     return found
 
 
@@ -107,38 +105,47 @@ def _channel(entry: dict[str, Any], index: int, image: Image) -> dict[str, Any]:
     }
 
 
-def _omero(image: Image, bank: Sequence[str]) -> dict[str, Any] | None:
-    count = max(1, len(bank)) * math.prod(
-        len(image.indices(i)) for i, axis in enumerate(image.axes) if axis.holds_channels
-    )
-    if bank and count > limits.OME_CHANNELS:
-        raise JobError(
-            f"the output would have {count:,} channels, over the limit of {limits.OME_CHANNELS:,}.", "Select fewer."
-        )
+def _input_channels(grid: ResultGrid, channel_axis: int | None) -> list[dict[str, Any]]:
+    """The entries of the input's channels that the result has. The list is empty if nothing is known of them."""
+    image = grid.image
+    channels: list[dict[str, Any]] = ((image.placement and image.placement.omero) or {}).get("channels") or []
+    if channel_axis is None:
+        only_name = image.description.extras.get(CHANNEL_NAME)
+        return channels or ([{"label": only_name}] if only_name else [])
+    channels = channels or [{"label": label} for label in image.axes[channel_axis].labels]
+    return [channels[index] for index in grid.stored_indices(channel_axis) if index < len(channels)]
+
+
+def _result_channels(grid: ResultGrid, channel_axis: int | None, names: Sequence[str]) -> list[dict[str, Any]]:
+    """One entry for each of several results, within each channel of the input."""
+    count = 1 if channel_axis is None else grid.shape[channel_axis]
+    if count * len(names) > limits.OME_CHANNELS:
+        cause = f"the output would have {count * len(names):,} channels, over the limit of {limits.OME_CHANNELS:,}."
+        raise JobError(cause, "Select fewer.")
+    if channel_axis is None or count == 1:
+        return [{"label": name} for name in names]
+    indices = grid.stored_indices(channel_axis) or range(count)
+    entries = itertools.chain(_input_channels(grid, channel_axis), itertools.repeat({}))
+    sources = [entry.get("label", index) for index, entry in zip(indices, entries)]
+    return [{"label": f"{source} {name}"} for source in sources for name in names]
+
+
+def _omero(grid: ResultGrid, names: Sequence[str]) -> dict[str, Any] | None:
+    """The settings for viewers: the channels, and the plane to show first. `names` are those of several results."""
+    image = grid.image
     omero = dict((image.placement and image.placement.omero) or {})
-    only_name = image.description.extras.get(CHANNEL_NAME)
-    has_channel_axis = any(axis.holds_channels for axis in image.axes)
-    channels = omero.get("channels") or ([{"label": only_name}] if only_name and not has_channel_axis else [])
-    for i, axis in enumerate(image.axes):
-        if axis.holds_channels:
-            channels = channels or [{"label": label} for label in axis.labels]
-            channels = [channels[k] for k in image.indices(i) if k < len(channels)]
-        elif (key := f"default{str(axis.name).upper()}") in (omero.get("rdefs") or {}) and i in image.selected:
-            omero["rdefs"] = {**omero["rdefs"], key: (len(image.indices(i)) // 2 if axis.kind == "space" else 0)}
     omero.pop("version", None)
-    if bank:
-        inputs = [image.indices(i) for i, axis in enumerate(image.axes) if axis.holds_channels]
-        sources = (
-            [str(channels[k].get("label", i)) if k < len(channels) else str(i) for k, i in enumerate(inputs[0])]
-            if inputs
-            else [""]
-        )
-        channels = [{"label": f"{source} {name}" if len(sources) > 1 else name} for source in sources for name in bank]
+    for i in sorted(image.selected.keys() | grid.changed_axes):
+        axis = image.axes[i]
+        if not axis.holds_channels and (key := f"default{str(axis.name).upper()}") in (omero.get("rdefs") or {}):
+            omero["rdefs"] = {**omero["rdefs"], key: grid.shape[i] // 2 if axis.kind == "space" else 0}
+    channel_axis = next((i for i, axis in enumerate(image.axes) if axis.holds_channels), None)
+    channels = _result_channels(grid, channel_axis, names) if names else _input_channels(grid, channel_axis)
     return {**omero, "channels": [_channel(entry, i, image) for i, entry in enumerate(channels)]} if channels else None
 
 
 def image_metadata(
-    image: Image, scales: Sequence[Ruler], order: Shape, factors: Sequence[Shape], bank: Sequence[str]
+    grid: ResultGrid, scales: Sequence[Ruler], order: Shape, factors: Sequence[Shape], bank: Sequence[str]
 ) -> dict[str, Any]:
     """The attributes of an image's group. `factors` has each level's voxel size, in voxels of the full level."""
     names = axis_names(tuple(ruler.axis for ruler in scales))
@@ -162,14 +169,15 @@ def image_metadata(
                 "coordinateTransformations": transforms if any(shift) or len(factors) > 1 else transforms[:1],
             }
         )
-    name = image.placement and image.placement.multiscale.get("name")
+    placement = grid.image.placement
+    name = placement and placement.multiscale.get("name")
     multiscale = {
         "name": str(name or "image"),
         "axes": axes,
         "datasets": datasets,
         **({"type": "mean"} if len(factors) > 1 else {}),
     }
-    omero = _omero(image, bank)
+    omero = _omero(grid, bank)
     return {"multiscales": [multiscale], **({"omero": omero} if omero else {})}
 
 
@@ -192,7 +200,7 @@ def versioned(attributes: dict[str, Any], zarr_format: int) -> dict[str, Any]:
         bare = {key: value for key, value in item.items() if key != "version"}
         return {**bare, "version": VERSIONS[2]} if zarr_format == 2 else bare
 
-    ome: dict[str, Any] = {key: attributes[key] for key in _OME_KEYS if key in attributes}
+    ome: dict[str, Any] = {key: attributes[key] for key in OME_KEYS if key in attributes}
     rest = {key: value for key, value in attributes.items() if key not in ome}
     ome = {
         key: [*map(stamp, value)] if key == "multiscales" else stamp(value) if key in ("plate", "well") else value

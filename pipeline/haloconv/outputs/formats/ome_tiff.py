@@ -15,6 +15,7 @@ from haloconv.base import limits
 from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.model.description import Selected
+from haloconv.outputs.attributes import as_text
 from haloconv.outputs.formats.file_format import FileContent, FileFormat, Piece, check_length
 from haloconv.outputs.formats.planes import Planes, held_extras
 from haloconv.outputs.image import ImageRequest, OutputImage
@@ -46,7 +47,7 @@ def _colours(request: ImageRequest, count: int) -> list[int] | None:
     image = request.image
     channels = (image.placement and image.placement.omero and image.placement.omero.get("channels")) or []
     kinds = [axis.kind for axis in image.axes]
-    indices = image.indices(kinds.index("channel")) if "channel" in kinds else [0]
+    indices = request.result_grid.stored_indices(kinds.index("channel")) if "channel" in kinds else [0]
     colours = [str(channels[i].get("color", "")).lstrip("#") for i in indices if i < len(channels)]
     if len(colours) != count or not all(re.fullmatch("[0-9A-Fa-f]{6}", colour) for colour in colours):
         return None
@@ -87,6 +88,12 @@ def _metadata(request: ImageRequest, planes: Planes) -> dict[str, Any]:
         "Plane": _has_room_for_positions(request) and _positions(planes),
     }
     return {key: value for key, value in metadata.items() if value}
+
+
+def _attribute_annotations(output: OutputImage) -> list[dict[str, Any]]:
+    """The job's attributes as a map annotation, which OMERO shows as key-value pairs."""
+    pairs = {name: as_text(value) for name, value in output.attributes.flat().items()}
+    return [{"Value": pairs}] if pairs else []
 
 
 def _tiles(pieces: Iterable[Piece]) -> Iterator[Array]:
@@ -135,10 +142,11 @@ class OmeTiff(FileFormat):
         if compressor and compression:
             options["compressionargs"] = {"level": compressor.level}
         history = {"Description": _text(history_line(content.provenance))}
-        provenance = {"MapAnnotation": {"Namespace": PROVENANCE, PROVENANCE: provenance_text(content.provenance)}}
+        provenance = {"Namespace": PROVENANCE, PROVENANCE: provenance_text(content.provenance)}
         with self.module().TiffWriter(path, bigtiff=True, ome=True) as file:
             for index, output in enumerate(content.images):
-                metadata = output.metadata["ome"] | history | (provenance if index == 0 else {})
+                annotations = [*_attribute_annotations(output), *([] if index else [provenance])]
+                metadata = output.metadata["ome"] | history | {"MapAnnotation": annotations}
                 first = {"metadata": metadata, "subifds": len(output.levels) - 1 or None}
                 for number, level in enumerate(output.levels):
                     plane = level.layout.shape[-2:]

@@ -60,7 +60,8 @@ def _needs_windows(request: ImageRequest) -> bool:
     """
     placement = request.image.placement
     channels = (placement and placement.omero and placement.omero.get("channels")) or [{}]
-    has_windows = all(entry.get("window") for entry in channels)
+    merges_channels = any(request.image.axes[axis].holds_channels for axis in request.result_grid.changed_axes)
+    has_windows = all(entry.get("window") for entry in channels) and not merges_channels
     return not request.keeps_scale or (not has_windows and request.dtype.kind != "u")
 
 
@@ -85,7 +86,9 @@ def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[Node]:
     if isinstance(dataset, Collection):
         attributes = {"": {"bioformats2raw.layout": 3}, "OME": {"series": [output.image.key for output in images]}}
     for output in images:
-        attributes[output.image.key] = attributes.get(output.image.key, {}) | output.metadata
+        inherited = attributes.get(output.image.key, {})
+        kept = {name: value for name, value in inherited.items() if name not in output.attributes.common}
+        attributes[output.image.key] = kept | output.attributes.nested() | output.metadata
     for key in list(attributes):
         while key:
             key = key.rpartition("/")[0]
@@ -123,19 +126,18 @@ class OmeZarr(ZarrFormat):
         if not isinstance(request.dataset, Collection) and not request.image.placement:
             # An xarray variable has its name as its key, but one image is the root of its store.
             request = dataclasses.replace(request, image=dataclasses.replace(request.image, key=""))
+        request.refuse_attributes(("ome", *ome_metadata.OME_KEYS).__contains__, "OME-Zarr")
         image = request.image
         names = request.result_names
         channel_axis = next((i for i, axis in enumerate(image.axes) if axis.holds_channels), None)
         arrangement = Arrangement((), len(names), channel_axis if names else None)
         axes = request.axes(arrangement)
-        rulers = [*map(Ruler, axes[: len(axes) - len(image.axes)]), *ome_metadata.rulers(image)]
+        rulers = [*map(Ruler, axes[: len(axes) - len(image.axes)]), *ome_metadata.rulers(request.result_grid)]
         with located(request.where("output.pyramid" if request.spec.pyramid else "input")):
             arrangement = arrangement._replace(order=ome_metadata.axis_order(axes))
             levels, factors = _levels(request, arrangement, rulers)
-            metadata = ome_metadata.image_metadata(image, rulers, arrangement.order, factors, names)
-        return OutputImage(
-            image, request.selected, arrangement, names, tuple(levels), metadata, _needs_windows(request)
-        )
+            metadata = ome_metadata.image_metadata(request.result_grid, rulers, arrangement.order, factors, names)
+        return request.arranged(arrangement, levels, metadata)._replace(needs_windows=_needs_windows(request))
 
     def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
         *groups, root = _groups(dataset, _with_windows(images))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from haloconv.axes.axis import Axes, Axis, spatial
 from haloconv.axes.units import Quantity
-from haloconv.inputs.conventions.origins import ORIGIN, has_origin_in_lengths, selected_origin
+from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.conventions.scales import CHANNEL_NAME
 from haloconv.outputs.image import ImageRequest
 from haloconv_workers.core.errors import JobError
@@ -22,16 +22,16 @@ def merged_labels(labels: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _origin(request: ImageRequest) -> tuple[Quantity | None, ...]:
-    image = request.image
-    if not has_origin_in_lengths(image):
+    grid = request.result_grid
+    if not grid.has_origin:
         return ()
-    own = tuple(selected_origin(image, axis) for axis in range(len(image.axes)))
+    own = tuple(map(grid.origin, range(len(grid.shape))))
     return (None, *own) if request.result_names else own
 
 
 def held_extras(request: ImageRequest) -> list[str]:
     """The extras that the TIFF formats of microscopy hold. Several results give the channels their own names."""
-    origin = [ORIGIN] if has_origin_in_lengths(request.image) else []
+    origin = [ORIGIN] if request.result_grid.has_origin else []
     return origin if request.result_names else [*origin, CHANNEL_NAME]
 
 
@@ -49,13 +49,20 @@ class Planes(NamedTuple):
     """The name of an input's only channel, which has no axis."""
 
     @classmethod
-    def of(cls, request: ImageRequest, title: str) -> Planes:
-        """Sort a result's axes. Several results become channels, within each channel of the input. Raises JobError."""
+    def of(cls, request: ImageRequest, title: str, turns_projections: bool = True) -> Planes:
+        """Sort a result's axes. Several results become channels, within each channel of the input. Raises JobError.
+
+        With `turns_projections`, a reduced axis becomes Z. A projection along y then shows as one image of z and x,
+        and not as a stack of single rows.
+        """
         axes = request.result_axes
         lengths = request.result_shape
         space = spatial(axes)
         if {str(axes[axis].name).lower() for axis in space} <= {"x", "y", "z"}:
             space.sort(key=lambda axis: str(axes[axis].name).lower(), reverse=True)
+        if turns_projections and len(space) > 2:
+            added = len(axes) - len(request.image.axes)
+            space.sort(key=lambda axis: axis - added not in request.result_grid.reduced_axes)
         if len(space) < 2 or sum(lengths[axis] > 1 for axis in space[:-2]) > 1:
             raise JobError(
                 f"{title} holds two or three spatial axes, and here are {len(space)}.",
