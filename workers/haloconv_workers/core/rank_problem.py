@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloconv_workers.core.boundary import Boundary
-from haloconv_workers.core.layout import Array, DType, Layout
+from haloconv_workers.core.layout import Array, DType, Flags, Layout, Numbers
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.stencil import Stencil
 
@@ -30,9 +30,16 @@ def rank_among(count: int, percent: float) -> int:
     return min(int(count * percent / 100.0), count - 1)
 
 
-def holes_in(values: Array, nodata: int | None) -> Array:
+def holes_in(values: Array, nodata: float | None) -> Array:
     """A mask of the values that are `nodata`, or without one of those that are NaN. It lies on the values' device."""
     return values != values if nodata is None else values == values.dtype.type(nodata)
+
+
+def stretches_of(footprint: Flags, axis: int) -> tuple[Numbers, Numbers]:
+    """The first voxel and the length of each unbroken stretch of a footprint along one axis."""
+    changes = np.argwhere(np.diff(np.moveaxis(footprint, axis, -1), prepend=False, append=False))
+    starts, stops = changes[::2], changes[1::2]
+    return np.insert(starts[:, :-1], axis, starts[:, -1], 1), stops[:, -1] - starts[:, -1]
 
 
 class RankProblem(NamedTuple):
@@ -78,7 +85,7 @@ class RankProblem(NamedTuple):
         return math.nan if self.dtype.kind == "f" else self.nodata
 
     @property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]
         """The number of voxels in a window."""
         return self.stencil.nonzero
 

@@ -32,6 +32,24 @@ def slab_shape(shape: Shape, most: int) -> Shape:
     return tuple(slab)
 
 
+def tile_with_halo(shape: Shape, taps: Shape, most: int, row_cost: int = 0) -> Shape:
+    """A tile of an array that has at most so many values with its halo, unless it would then be mostly halo.
+
+    `taps` is the shape of a window. Starting a row of the tile costs as much as `row_cost` values.
+    """
+    tile = list(shape)
+    # Of two axes without a halo, the slower one is halved first.
+    overheads = [length - 1 + 1e-3 * (1 + axis) for axis, length in enumerate(taps)]
+    overheads[-1] += row_cost
+    while math.prod(length + side - 1 for length, side in zip(tile, taps)) > most:
+        axes = [axis for axis, length in enumerate(tile) if length > max(1, 2 * (taps[axis] - 1))]
+        if not axes:
+            break
+        longest = max(axes, key=lambda axis: tile[axis] / overheads[axis])
+        tile[longest] = ceil_div(tile[longest], 2)
+    return tuple(tile)
+
+
 class Region(NamedTuple):
     """A half-open box.
 

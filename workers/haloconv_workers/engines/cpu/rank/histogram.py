@@ -94,7 +94,7 @@ def _tile_filter(tiling: Tiling) -> TileFilter:
 
 
 def histogram_scheme(problem: RankProblem) -> Scheme:
-    tiling = Tiling.within(problem, _TILE_VALUES, row_cost=0, halos=2)
+    tiling = Tiling.within(problem, _TILE_VALUES)
     face_sizes = _face_sizes(tiling.footprint())
     face = min((size for size, length in zip(face_sizes, tiling.shape) if length > 1), default=0)
     sorting = tiling.padded_size * problem.dtype.itemsize * _SECONDS_PER_SORTED_BYTE

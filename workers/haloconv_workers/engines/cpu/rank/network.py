@@ -9,9 +9,9 @@ import numpy as np
 from haloconv_workers.core.rank_problem import RankProblem
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.stencil import Stencil
-from haloconv_workers.engines.cpu.rank.networks import Network, selection_network
 from haloconv_workers.engines.cpu.rank.passes import ROW_COST, TILE_BYTES, Pass
 from haloconv_workers.engines.cpu.rank.tiles import Tiling
+from haloconv_workers.engines.selection_networks import Network, selection_network
 
 _MOST_VOXELS = 232
 _MOST_OPERATIONS = 8000
@@ -43,7 +43,7 @@ def network_passes(problem: RankProblem) -> tuple[Tiling, list[Pass]] | None:
     """The tiles and the one pass for a problem, or None if its network would take too long to compile."""
     if problem.count > _MOST_VOXELS or problem.is_one_of_many:
         return None
-    tiling = Tiling.within(problem, TILE_BYTES // problem.dtype.itemsize, ROW_COST, halos=2)
+    tiling = Tiling.within(problem, TILE_BYTES // problem.dtype.itemsize, ROW_COST)
     group = _group(tiling)
     network, rows = _network(problem.stencil, problem.taps, problem.rank, group)
     if len(network.operations) > _MOST_OPERATIONS:

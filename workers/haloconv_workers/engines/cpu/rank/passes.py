@@ -10,9 +10,9 @@ import numpy as np
 
 from haloconv_workers.core.layout import Array, Layout
 from haloconv_workers.core.region import Shape, ceil_div
-from haloconv_workers.engines.cpu.rank.networks import Network
 from haloconv_workers.engines.cpu.rank.tiles import TileFilter, Tiling, grid_offsets, starts_covering
 from haloconv_workers.engines.cpu.sizes import LINE_BYTES
+from haloconv_workers.engines.selection_networks import Network
 
 TILE_BYTES = 512 << 10
 """A tile with its halo should fit a core's second cache."""

@@ -11,12 +11,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from haloconv_workers.core.layout import Flags, Numbers
-from haloconv_workers.core.rank_problem import MINIMUM, RankProblem
+from haloconv_workers.core.rank_problem import MINIMUM, RankProblem, stretches_of
 from haloconv_workers.core.region import Shape
-from haloconv_workers.engines.cpu.rank.networks import Network, Pick
 from haloconv_workers.engines.cpu.rank.passes import ROW_COST, TILE_BYTES, Pass
 from haloconv_workers.engines.cpu.rank.tiles import Tiling, starts_covering
+from haloconv_workers.engines.selection_networks import Network, Pick
 
 _FAN_IN = 4
 """The most stretches that a pass joins into a longer one."""
@@ -49,14 +48,9 @@ def _box_passes(tiling: Tiling) -> Iterator[Pass]:
             yield _extreme_pass(tiling, rows, tuple(shape), current)
 
 
-def _stretches(footprint: Flags, strides: Numbers) -> tuple[Numbers, Numbers]:
-    """The offset and the length of each unbroken stretch of a footprint's rows."""
-    changes = np.argwhere(np.diff(footprint, prepend=False, append=False)) @ strides
-    return changes[::2], changes[1::2] - changes[::2]
-
-
 def _footprint_passes(tiling: Tiling) -> Iterator[Pass]:
-    starts, lengths = _stretches(tiling.footprint(), tiling.strides)
+    corners, lengths = stretches_of(tiling.footprint(), len(tiling.shape) - 1)
+    starts = corners @ tiling.strides
     total: list[int] = []
     current = 0
     for level in range(int(lengths.max()).bit_length()):
@@ -74,6 +68,6 @@ def _footprint_passes(tiling: Tiling) -> Iterator[Pass]:
 
 def running_passes(problem: RankProblem) -> tuple[Tiling, list[Pass]]:
     """The tiles and passes for a minimum or a maximum."""
-    tiling = Tiling.within(problem, TILE_BYTES // 2 // problem.dtype.itemsize, ROW_COST, halos=2)
+    tiling = Tiling.within(problem, TILE_BYTES // 2 // problem.dtype.itemsize, ROW_COST)
     *earlier, last = _box_passes(tiling) if problem.is_box and problem.count > 1 else _footprint_passes(tiling)
     return tiling, [*earlier, last._replace(into=None)]

@@ -12,7 +12,7 @@ import numpy as np
 from haloconv_workers.core.boundary import Boundary, extend
 from haloconv_workers.core.layout import Array, Flags, Layout, Operation
 from haloconv_workers.core.rank_problem import RankProblem
-from haloconv_workers.core.region import Region, Shape, ceil_div, round_up
+from haloconv_workers.core.region import Region, Shape, ceil_div, round_up, tile_with_halo
 from haloconv_workers.engines.cpu.sizes import LINE_BYTES, aligned_zeros
 
 TileFilter = Callable[[Array, Array], None]
@@ -37,23 +37,9 @@ class Tiling(NamedTuple):
     shape: Shape
 
     @classmethod
-    def within(cls, problem: RankProblem, most_values: int, row_cost: int, halos: int) -> Tiling:
-        """Halve the axis that adds the least work, until a tile with its halo has at most `most_values` values.
-
-        Starting a row costs as much as `row_cost` values. No axis is halved that is at most `halos` halos long.
-        """
-        tiling = cls(problem, problem.target.shape)
-        while tiling.padded_size > most_values:
-            shape, taps = list(tiling.shape), problem.taps
-            axes = [axis for axis, length in enumerate(shape) if length > max(1, halos * (taps[axis] - 1))]
-            if not axes:
-                break
-            overheads = [taps[axis] - 1 + 1e-3 * (1 + axis) for axis in range(len(shape))]
-            overheads[-1] += row_cost
-            longest = max(axes, key=lambda axis: shape[axis] / overheads[axis])
-            shape[longest] = ceil_div(shape[longest], 2)
-            tiling = cls(problem, tuple(shape))
-        return tiling
+    def within(cls, problem: RankProblem, most_values: int, row_cost: int = 0) -> Tiling:
+        """See `tile_with_halo`."""
+        return cls(problem, tile_with_halo(problem.target.shape, problem.taps, most_values, row_cost))
 
     @property
     def size(self) -> int:

@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from haloconv_workers.core.layout import DType
-from haloconv_workers.engines.cpu.rank.networks import Network, Pick
+from haloconv_workers.engines.selection_networks import Network, Pick
 
 _INDEX = ir.IntType(64)
 _POINTER = ir.PointerType()
