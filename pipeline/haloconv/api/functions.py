@@ -5,58 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from haloconv.api.prepared import Prepared
-from haloconv_workers.core.cache import Cache
+from haloconv.api.recent import prepared_steps
 
 AxesLike = int | str | Sequence[int | str] | None
 StepsLike = Sequence[Mapping[str, Any]] | Mapping[str, Any]
-
-_PLAIN = frozenset({str, int, float, bool, type(None), type})
-
-
-class _Content:
-    """An array's values as a key. The hash samples them, and equality compares them all."""
-
-    __slots__ = ("data", "form")
-
-    def __init__(self, array: Any) -> None:
-        self.form = (array.shape, array.dtype)
-        self.data = array.tobytes()
-
-    def __hash__(self) -> int:
-        return hash((self.form, self.data[:: len(self.data) // 251 + 1]))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Content) and self.form == other.form and self.data == other.data
-
-
-def _key(value: Any) -> Any:
-    """A snapshot of arguments. Raises TypeError for those that could change unseen, such as a function's code."""
-    if type(value) in _PLAIN or isinstance(value, np.generic | np.dtype):
-        return repr(value)
-    if isinstance(value, dict) and "function" not in value:
-        return dict, *((key, _key(item)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(_key(item) for item in value)
-    if (type(value) is np.ndarray and not value.dtype.hasobject) or hasattr(value, "__cuda_array_interface__"):
-        return _Content(value if isinstance(value, np.ndarray) else value.get())
-    raise TypeError
-
-
-_recent: Cache[Prepared] = Cache(256 << 20, lambda prepared: (4 << 20) + prepared.nbytes)
-
-
-def _reuse(steps: StepsLike, dtype: DTypeLike | None, device: str, function: str | None = None) -> Prepared:
-    try:
-        key = _key((steps, dtype, device, function))
-    except TypeError:
-        return Prepared(steps, dtype, device, function)
-    prepared = _recent.get(key, lambda: Prepared(steps, dtype, device, function))
-    # A file may have been written again, and a relative path may now lead elsewhere.
-    return Prepared(steps, dtype, device, function) if prepared.reads_files else prepared
 
 
 def prepare(
@@ -75,7 +30,8 @@ def prepare(
     extra_inputs : mapping, optional
         As for `apply`. They are not copied, and a call may give its own in their place.
     dtype : dtype, optional
-        That of the result. By default float32, or float64 for float64 and for 32- and 64-bit integers.
+        The result's dtype. By default it is float32, or float64 for float64 and for 32- and 64-bit integers.
+        The rank filters keep the input's dtype.
     device : str
         `auto`, `cpu` or `cuda`. `cuda` never falls back to the CPU.
 
@@ -108,20 +64,21 @@ def apply(
     Parameters
     ----------
     x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
-        The values to filter. Of a Dataset, each variable that has the filtered dimensions is filtered.
+        The values to filter. In a Dataset, each variable that has the filtered dimensions is filtered.
     steps : sequence of mappings
         As in `[{"gaussian": {"sigma": 2}}, ...]`. A single step needs no list.
     extra_inputs : mapping, optional
         More arrays for the steps to read, by name. Their axes are matched by name, or else from the right.
     dtype : dtype, optional
-        That of the result. By default float32, or float64 for float64 and for 32- and 64-bit integers.
+        The result's dtype. By default it is float32, or float64 for float64 and for 32- and 64-bit integers.
+        The rank filters keep the input's dtype.
     device : str
         `auto`, `cpu` or `cuda`. `cuda` never falls back to the CPU.
 
     Returns
     -------
     array
-        Of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
+        An array of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
         Several results, such as a bank's, lie along a new first axis.
 
     Examples
@@ -130,7 +87,7 @@ def apply(
     >>> hc.apply(np.ones((8, 8)), [{"uniform": {"size": 3}}, {"bank": bank}]).shape
     (2, 8, 8)
     """
-    return _reuse(steps, dtype, device)(x, extra_inputs=extra_inputs)
+    return prepared_steps(steps, dtype, device)(x, extra_inputs=extra_inputs)
 
 
 def convolve(
@@ -151,7 +108,7 @@ def convolve(
     Parameters
     ----------
     x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
-        The values to filter. Of a Dataset, each variable that has the filtered dimensions is filtered.
+        The values to filter. In a Dataset, each variable that has the filtered dimensions is filtered.
     weights : array, nested list or path
         N-D weights filter the last N spatial axes. Their axis `i` goes with `axes[i]`.
     origin : int or sequence
@@ -163,20 +120,20 @@ def convolve(
     cval : float
         The value beyond the faces in the constant mode.
     axes : int, str or sequence, optional
-        The axes to filter, by position or name. By default they are spatial ones, never time or channel.
+        The axes to filter, by position or name. By default they are the spatial axes, never time or channel.
     method : str
         `auto`, `direct`, `separable`, `fft`, `patch_fft` or `block_fft`. It changes the speed, not the answer.
     nan : str
         `propagate` spreads NaN, `interpolate` fills it in from its neighbours, and `preserve` leaves it where it is.
     dtype : dtype, optional
-        That of the result. By default float32, or float64 for float64 and for 32- and 64-bit integers.
+        The result's dtype. By default it is float32, or float64 for float64 and for 32- and 64-bit integers.
     device : str
         `auto`, `cpu` or `cuda`. `cuda` never falls back to the CPU.
 
     Returns
     -------
     array
-        Of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
+        An array of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
 
     Examples
     --------
@@ -184,7 +141,7 @@ def convolve(
     array([0., 1., 2., 3., 0.], dtype=float32)
     """
     step = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes, method=method, nan=nan)
-    return _reuse({"convolve": step}, dtype, device, "convolve")(x)
+    return prepared_steps({"convolve": step}, dtype, device, "convolve")(x)
 
 
 def correlate(
@@ -205,7 +162,7 @@ def correlate(
     Parameters
     ----------
     x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
-        The values to filter. Of a Dataset, each variable that has the filtered dimensions is filtered.
+        The values to filter. In a Dataset, each variable that has the filtered dimensions is filtered.
     weights : array, nested list or path
         As for `convolve`, but they are not flipped. Complex weights are conjugated.
     mode, cval, origin, axes, method, nan, dtype, device
@@ -214,7 +171,7 @@ def correlate(
     Returns
     -------
     array
-        Of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
+        An array of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
 
     Examples
     --------
@@ -222,7 +179,7 @@ def correlate(
     array([0., 3., 2., 1., 0.], dtype=float32)
     """
     step = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes, method=method, nan=nan)
-    return _reuse({"correlate": step}, dtype, device, "correlate")(x)
+    return prepared_steps({"correlate": step}, dtype, device, "correlate")(x)
 
 
 def gaussian_filter(
@@ -247,7 +204,7 @@ def gaussian_filter(
     Parameters
     ----------
     x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
-        The values to filter. Of a Dataset, each variable that has the filtered dimensions is filtered.
+        The values to filter. In a Dataset, each variable that has the filtered dimensions is filtered.
     sigma : float, str, sequence or mapping
         In pixels, or with a unit as in `"0.4um"`: one for all spatial axes, one for each, or a mapping from axis names.
     fwhm : float, str, sequence or mapping, optional
@@ -255,7 +212,7 @@ def gaussian_filter(
     order : int, sequence or mapping
         The derivative to take along each axis.
     derivatives : str
-        Whether that is per `pixel`, per unit of length (`physical`), or per sigma (`normalized`).
+        The unit of that derivative: per `pixel`, per unit of length (`physical`), or per sigma (`normalized`).
     radius : int, str, sequence or mapping, optional
         Where the weights end, in place of `truncate`.
     truncate : float
@@ -266,7 +223,7 @@ def gaussian_filter(
     Returns
     -------
     array
-        Of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
+        An array of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
 
     Examples
     --------
@@ -278,4 +235,4 @@ def gaussian_filter(
     step = dict(sigma=sigma, order=order, truncate=truncate, mode=mode, cval=cval, axes=axes, method=method, nan=nan)
     if fwhm is not None or radius is not None or derivatives != "pixel":
         step |= dict(fwhm=fwhm, radius=radius, derivatives=derivatives)
-    return _reuse({"gaussian": step}, dtype, device, "gaussian_filter")(x)
+    return prepared_steps({"gaussian": step}, dtype, device, "gaussian_filter")(x)
