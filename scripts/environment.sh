@@ -29,7 +29,8 @@ environment() {
       "$python" -m venv "$1"
     fi
     "$1/bin/pip" install --quiet uv
-    "$1/bin/uv" pip install --quiet --native-tls --python "$1/bin/python" --editable ".[$2]" 2>/dev/null ||
+    # uv is several times faster, but only pip reads a site's pip.conf.
+    UV_SYSTEM_CERTS=1 "$1/bin/uv" pip install --quiet --python "$1/bin/python" --editable ".[$2]" ||
       "$1/bin/pip" install --quiet --editable ".[$2]"
     echo "$wanted" >"$1/installed"
   fi
