@@ -87,7 +87,11 @@ def test_a_denied_chunk_is_an_error_in_every_format(client, server, rng, monkeyp
     with pytest.raises(hc.HaloconvError, match="403"):
         verify_job(hc.Job.load(description), None)
     # The sample of a large input may miss the chunk, and then a worker is the first to ask for it.
-    for array in ("zarr_array.ZarrArray", "chunk_files.ChunkFiles", "sharded_precomputed.ShardedPrecomputed"):
+    for array in (
+        "zarr.array.ZarrArray",
+        "files.chunk_files.ChunkFiles",
+        "files.sharded_precomputed.ShardedPrecomputed",
+    ):
         monkeypatch.setattr(f"haloconv.array_io.{array}.identity", lambda _: {})
     with pytest.raises(hc.HaloconvError, match="403"):
         run(client, IDENTITY, f"{server.url}/in", {"path": "second.zarr"})
