@@ -62,5 +62,5 @@ def test_factors_are_astropys(unit, target):
 
 
 def test_the_refusal_of_a_test_of_bits_says_how_to_write_it():
-    with pytest.raises(hc.JobError, match="dq % 2 == 1"):
+    with pytest.raises(hc.JobError, match=r"bits\(dq, 4\)"):
         hc.apply(np.ones(3), {"compute": "where(x & 1, nan, x)"})

@@ -21,7 +21,7 @@ from haloconv.settings.fields import Model
 from haloconv.steps.graph import Graph, Result
 from haloconv.steps.resolution import Restored
 from haloconv.steps.scope import Scope
-from haloconv.steps.settings import FilterSettings
+from haloconv.steps.settings import WindowSettings
 from haloconv.steps.syntax import Reference, parse_reference
 from haloconv.steps.user_code import UserFunction
 from haloconv.steps.value_grid import ValueGrid
@@ -201,7 +201,7 @@ class Context:
             aligned.append(value)
         return aligned
 
-    def listed(self, spec: FilterSettings) -> list[int] | None:
+    def listed(self, spec: WindowSettings) -> list[int] | None:
         """The axes that the step's key `axes` names, or None if the step doesn't have that key."""
         with self.at("axes"):
             return None if spec.axes is None else per_axis.listed_axes(self.axes, spec.axes)
@@ -217,7 +217,7 @@ class Context:
         with self.at(key):
             return [float(per_axis.in_pixels(self.axes, a, size, self.volume)) for a, size in zip(chosen, sizes)]
 
-    def boundary(self, spec: FilterSettings, chosen: Sequence[int]) -> Boundary:
+    def boundary(self, spec: WindowSettings, chosen: Sequence[int]) -> Boundary:
         """The boundary of a step that filters the `chosen` axes. An axis with no mode takes its default."""
         everything = range(len(self.axes))
         lists_chosen_axes = is_list(spec.mode) and (len(spec.mode) == len(chosen) or len(spec.mode) != len(everything))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -11,12 +12,13 @@ import numpy as np
 from haloconv.axes.axis import label
 from haloconv.inputs.conventions import beams
 from haloconv.inputs.conventions.beams import Beam
-from haloconv.inputs.conventions.fits_axes import spectral_and_stokes
+from haloconv.inputs.conventions.fits_axes import sky_matrix, spectral_and_stokes
 from haloconv.inputs.model.description import FitsHeader
 from haloconv.steps.context import Context
 from haloconv.steps.resolution import PointSource, Resolution, Restored, ancestors_of, beam_of, inputs_of
 from haloconv.steps.sums import follow_units, stated_unit
 from haloconv_workers.core.errors import JobError, located
+from haloconv_workers.core.layout import Array
 from haloconv_workers.program import INPUT, Value
 
 Planes = dict[tuple[int, int], Beam]
@@ -202,6 +204,35 @@ def _check_filter(context: Context, position: int, axis: int, reach: int, wraps:
             "differ.",
             "Bring them to one first, with the step beam: {major: common}.",
         )
+
+
+def check_one_beam(context: Context, source: Value, axes: Sequence[int]) -> None:
+    """Refuse to combine the selected channels of a cube along one of these axes, unless they have one beam."""
+    if not any(context.axes[axis].channels for axis in axes) or (axis := channel_axes(context)[0]) not in axes:
+        return
+    on_input = dataclasses.replace(context, axes=context.graph.grid(Value(INPUT)).axes)
+    for position in sorted(inputs_of([source], context.graph.nodes, context.beams)):
+        planes = _stated_beams(on_input, position)
+        first_of_polarisation: dict[int, int] = {}
+        for (channel, polarisation), beam in planes.items():
+            first = first_of_polarisation.setdefault(polarisation, channel)
+            if not _is_same(planes[first, polarisation], beam):
+                raise JobError(
+                    f"it combines channels along {label(context.axes, axis or 0)}, but the beams of channels {first} "
+                    f"and {channel} differ.",
+                    "Bring them to one first, with the step beam: {major: common}.",
+                    context.where(""),
+                )
+
+
+def sky_matrix_of(context: Context, source: Value, header: FitsHeader) -> tuple[list[int], Array]:
+    """A value's two axes on the sky, and the degrees east and north that one of its pixels leads along each.
+
+    `header` describes the input's grid.
+    """
+    sky, to_degrees = sky_matrix(header.by_keyword(), len(context.axes))
+    scales = np.array(context.graph.grid(source).map.matrix)[np.ix_(sky, sky)]
+    return sky, to_degrees if np.array_equal(scales, np.eye(2)) else to_degrees @ scales
 
 
 def fit_spectral_filters(context: Context) -> None:

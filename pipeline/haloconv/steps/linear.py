@@ -14,7 +14,7 @@ from haloconv.axes.units import Quantity
 from haloconv.base import limits
 from haloconv.base.amounts import format_shape
 from haloconv.steps.context import Context
-from haloconv.steps.settings import FilterSettings
+from haloconv.steps.settings import FilterSettings, WindowSettings
 from haloconv.steps.single_times import check_several_times
 from haloconv.steps.sphere import varying_distances
 from haloconv_workers.core.boundary import Boundary
@@ -92,7 +92,7 @@ class Sizes(NamedTuple):
     """The sizes on the Earth whose number of pixels differs with the latitude, in metres and by axis."""
 
 
-def fitted_sizes(context: Context, spec: FilterSettings, key: str, none: float = 0) -> Sizes:
+def fitted_sizes(context: Context, spec: WindowSettings, key: str, none: float = 0) -> Sizes:
     """The axes and sizes that a key such as `sigma` gives. `none` is the size that leaves an axis alone."""
     listed = context.listed(spec)
     with context.at(key):

@@ -20,7 +20,6 @@ from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.program import INPUT, Program, Value, result_dtypes
 from haloconv_workers.steps.base import Step
-from haloconv_workers.steps.binning import Bin
 from haloconv_workers.steps.broadcast import Broadcast
 from haloconv_workers.steps.combination import Combination
 from haloconv_workers.steps.crop import Crop
@@ -282,23 +281,6 @@ def _unpack(step: Unpack, sources: Sequence[Sampler], volume: Shape, region: Reg
     values, size = sources[0](region)
     values = np.where(step.holes(values), np.nan, values * step.scale + step.offset)
     return [Exact(values, size * abs(step.scale) + abs(step.offset))]
-
-
-@exact_results.register
-def _bin(step: Bin, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
-    def sums(values: Array) -> Array:
-        for axis, factor in enumerate(step.factors):
-            values = np.add.reduceat(values, range(0, values.shape[axis], factor), axis)
-        return values
-
-    axes = zip(region.spans, step.factors, volume)
-    values, size = sources[0](Region.of([(a * factor, min(b * factor, length)) for (a, b), factor, length in axes]))
-    valid = np.ones(values.shape, bool) if step.hole is None else ~np.isnan(values) & (values != step.hole)
-    counts = sums(valid * 1.0)
-    with np.errstate(invalid="ignore"):
-        return [
-            Exact(sums(np.where(valid, values, 0)) / counts, sums(np.where(valid, size, 0)) / np.maximum(counts, 1))
-        ]
 
 
 @exact_results.register

@@ -17,6 +17,7 @@ from haloconv.steps.arithmetic import COMPARISONS, Rules
 from haloconv.steps.quantity import effect_of, gain_of, is_one
 from haloconv_workers.program import INPUT, Node, Value
 from haloconv_workers.steps.base import Step
+from haloconv_workers.steps.binning import Bin
 from haloconv_workers.steps.gaps import Gaps
 from haloconv_workers.steps.linear import Linear
 
@@ -93,18 +94,26 @@ class _PointSourceRules(Rules[PointSource]):
         joined = _joined(operands)._replace(peak=math.nan)
         return joined._replace(role="mask") if operation in COMPARISONS else joined
 
+    def _covered(self, axis: int, length: int, width: float) -> float:
+        """The sum of a point source with a peak of 1 along a window of this length, at most."""
+        spacing = self._axes[axis].spacing
+        pixels = (spacing and Quantity(width, "deg").in_units_of(spacing)) or math.inf
+        return min(length, max(1.0, math.sqrt(2 * math.pi) * SIGMA_A_FWHM * pixels))
+
     def _kept_peak(self, step: Step, width: float) -> float:
-        """A bound on the share of a point source's peak that a filter keeps."""
+        """A bound on the share of a point source's peak that a step keeps."""
+        if isinstance(step, Bin) and step.statistic in ("mean", "median"):
+            return math.prod(
+                self._covered(axis, step.factors[axis], width) / step.factors[axis] for axis in spatial(self._axes)
+            )
+        if effect := effect_of(step):
+            return 1.0 if effect.stays_in_range else math.nan
         linear = step.linear if isinstance(step, Gaps) else step
         if not isinstance(linear, Linear):
             return math.nan
         stencil = linear.stencil
         sizes = [np.abs(part) for part in stencil.parts]
-        covered = 1.0
-        for axis, length in zip(stencil.axes, stencil.shape):
-            spacing = self._axes[axis].spacing
-            pixels = (spacing and Quantity(width, "deg").in_units_of(spacing)) or math.inf
-            covered *= min(length, max(1.0, math.sqrt(2 * math.pi) * SIGMA_A_FWHM * pixels))
+        covered = math.prod(self._covered(axis, length, width) for axis, length in zip(stencil.axes, stencil.shape))
         largest, total = (math.prod(float(measure(size)) for size in sizes) for measure in (np.max, np.sum))
         return min(covered * largest, total)
 
@@ -114,7 +123,7 @@ class _PointSourceRules(Rules[PointSource]):
             return own
         effect = effect_of(step)
         if effect and effect.keeps_beam:
-            return own if effect.quantity == "same" else own._replace(peak=math.nan)
+            return own._replace(peak=own.peak * self._kept_peak(step, own.width))
         reach = step.reach(len(self._axes))
         if effect or any(reach[axis] for axis in spatial(self._axes)):
             return PointSource("unknown", peak=own.peak * self._kept_peak(step, own.width), role=own.role)

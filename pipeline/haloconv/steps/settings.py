@@ -32,8 +32,8 @@ def _axis_list(value: Any) -> tuple[int | str, ...] | None:
 AxisList = Annotated[Any, PlainValidator(_axis_list), WithJsonSchema({"type": ["array", "string", "integer"]})]
 
 
-class FilterSettings(Model):
-    """The keys that every filter takes."""
+class WindowSettings(Model):
+    """The keys of every step that reads a window of neighbours."""
 
     mode: Annotated[Any, *per_axis(_mode, "string", optional=True, choices=_MODES)] = None
     """What lies beyond the volume's faces, as in scipy.ndimage: one mode, a list, or a mapping from axis names.
@@ -44,10 +44,15 @@ class FilterSettings(Model):
     """The value beyond the faces in the constant mode."""
     axes: AxisList = None
     """The axes to filter, by name or position."""
-    method: Annotated[Method, AnyCase] = "auto"
-    """How the filter is computed. The method changes the speed, and not the answer."""
     nan: Annotated[Literal["propagate", "interpolate", "preserve"], AnyCase] = "propagate"
     """What happens to NaN: it spreads, it is filled in from its neighbours, or it is left out and kept."""
+
+
+class FilterSettings(WindowSettings):
+    """The keys that every linear filter takes."""
+
+    method: Annotated[Method, AnyCase] = "auto"
+    """How the filter is computed. The method changes the speed, and not the answer."""
     min_weight: Annotated[Number, Field(gt=0, le=1)] = 0.01
     """With interpolate or preserve, an output is NaN where less of the weight than this is valid."""
 

@@ -22,6 +22,7 @@ from haloconv.base import limits
 from haloconv.settings.fields import shown
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.formula import OPERATIONS
+from haloconv_workers.steps.bits import ALL_BITS
 from haloconv_workers.steps.expression import Tree, source_tree
 
 FUNCTIONS: dict[str, int] = {
@@ -69,12 +70,22 @@ class Reference(NamedTuple):
         return self.name + "".join(f"[{json.dumps(pick, ensure_ascii=False)}]" for pick in self.picks)
 
 
+class Operand(NamedTuple):
+    """One array that an expression reads: a result, or some of its bits."""
+
+    reference: Reference
+    mask: int | None = None
+
+    def __str__(self) -> str:
+        return str(self.reference) if self.mask is None else f"bits({self.reference}, {self.mask})"
+
+
 class ParsedExpression(NamedTuple):
     text: str
     """The expression, with Python's usual spacing."""
     tree: Tree
-    references: tuple[Reference, ...]
-    """The results that the tree's sources stand for."""
+    operands: tuple[Operand, ...]
+    """The arrays that the tree's sources stand for."""
 
 
 def _syntax_tree(text: str) -> ast.expr:
@@ -140,9 +151,33 @@ def _is_condition(node: ast.expr) -> bool:
     return isinstance(node, ast.Compare) or (isinstance(node, ast.Call) and ast.unparse(node.func) == "isnan")
 
 
+def _mask(node: ast.expr) -> int:
+    """The exact value of a mask of bits, such as `1 << 40 | 5` or `~4`."""
+    mask = None
+    match node:
+        case ast.Constant(value=int() as number):
+            mask = number
+        case ast.UnaryOp(op=ast.Invert()):
+            mask = ~_mask(node.operand)
+        case ast.BinOp(op=ast.BitOr() | ast.Add()):
+            left, right = _mask(node.left), _mask(node.right)
+            mask = left | right if isinstance(node.op, ast.BitOr) else left + right
+        case ast.BinOp(op=ast.LShift() | ast.Pow()) if 0 <= (count := _mask(node.right)) < ALL_BITS.bit_length():
+            mask = _mask(node.left) << count if isinstance(node.op, ast.LShift) else _mask(node.left) ** count
+    if mask is None or not ~ALL_BITS <= mask <= ALL_BITS:
+        raise JobError(
+            f"{shown(ast.unparse(node))} is not a mask of up to 64 bits.",
+            "Give a whole number, as in bits(dq, 5), bits(dq, 0x10), bits(dq, 1 << 40 | 1) or bits(dq, ~4).",
+        )
+    return mask
+
+
 class _Translator:
     def __init__(self) -> None:
-        self.references: dict[Reference, int] = {}
+        self.operands: dict[Operand, int] = {}
+
+    def _source(self, operand: Operand) -> Tree:
+        return source_tree(self.operands.setdefault(operand, len(self.operands)))
 
     def tree(self, node: ast.expr) -> Tree:
         match node:
@@ -154,7 +189,7 @@ class _Translator:
             case ast.Name(id=name) if name in CONSTANTS:
                 return _number(CONSTANTS[name])
             case ast.Name() | ast.Subscript():
-                return source_tree(self.references.setdefault(_reference(node), len(self.references)))
+                return self._source(Operand(_reference(node)))
             case ast.UnaryOp(op=ast.UAdd()):
                 return self.tree(node.operand)
             case ast.UnaryOp(op=ast.USub()):
@@ -173,15 +208,16 @@ class _Translator:
             case ast.Call(func=ast.Name(id=name)) if not node.keywords:
                 return self._call(name, node.args)
         culprit = node.func if isinstance(node, ast.Call) else getattr(node, "op", node)
-        hint = _HINTS.get(type(culprit), f"Use arithmetic, comparisons and {', '.join(FUNCTIONS)}.")
+        hint = _HINTS.get(type(culprit), f"Use arithmetic, comparisons and {', '.join(FUNCTIONS)}, bits.")
         raise JobError(f"{shown(ast.unparse(node))} is not allowed in an expression.", hint)
 
     def _condition(self, node: ast.expr) -> Tree:
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "bits":
+            return _operation("not_equal", self.tree(node), _number(0))
         if not _is_condition(node):
             raise JobError(
                 f"&, | and ~ join comparisons, and {shown(ast.unparse(node))} is none.",
-                "Write as in (x > 1) & (x < 5). "
-                "To test bits, write dq % 2 == 1 for dq & 1, and dq // 4 % 2 == 1 for dq & 4.",
+                "Write as in (x > 1) & (x < 5). To test bits, write bits(dq, 4) for dq & 4.",
             )
         return self.tree(node)
 
@@ -193,8 +229,12 @@ class _Translator:
         return functools.reduce(functools.partial(_operation, "min"), links)
 
     def _call(self, name: str, arguments: list[ast.expr]) -> Tree:
+        if name == "bits":
+            if len(arguments) != 2 or not isinstance(arguments[0], ast.Name | ast.Subscript):
+                raise JobError("bits takes the name of some flags, and a mask.", "Write as in bits(dq, 5).")
+            return self._source(Operand(_reference(arguments[0]), _mask(arguments[1]) & ALL_BITS))
         if name not in FUNCTIONS:
-            raise JobError(f'there is no function "{name}".', f"The functions are {', '.join(FUNCTIONS)}.")
+            raise JobError(f'there is no function "{name}".', f"The functions are {', '.join(FUNCTIONS)}, bits.")
         operands = list(map(self.tree, arguments))
         if name in ("min", "max", "hypot") and len(operands) >= 2:
             return functools.reduce(functools.partial(_operation, name), operands)
@@ -212,12 +252,12 @@ def parse_expression(text: str) -> ParsedExpression:
     root = _syntax_tree(text)
     translator = _Translator()
     tree = translator.tree(root)
-    if not 1 <= len(translator.references) <= limits.EXPRESSION_OPERANDS:
+    if not 1 <= len(translator.operands) <= limits.EXPRESSION_OPERANDS:
         raise JobError(
-            f"it reads {len(translator.references)} arrays.",
+            f"it reads {len(translator.operands)} arrays.",
             f"Use between 1 and {limits.EXPRESSION_OPERANDS}, such as x.",
         )
-    return ParsedExpression(ast.unparse(root), tree, tuple(translator.references))
+    return ParsedExpression(ast.unparse(root), tree, tuple(translator.operands))
 
 
 def checked_name(name: str) -> str:

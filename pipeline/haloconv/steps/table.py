@@ -15,6 +15,7 @@ from haloconv.steps.kind import StepKind
 from haloconv.steps.kinds import (
     bank,
     beam,
+    bin,
     compute,
     convolve,
     deconvolve,
@@ -45,6 +46,7 @@ KINDS: dict[str, StepKind] = {
     "structure_tensor": eigenvalues.STRUCTURE_TENSOR,
     "frangi": frangi.FRANGI,
     "match_template": match_template.MATCH_TEMPLATE,
+    "bin": bin.BIN,
     "compute": compute.COMPUTE,
     "function": function.FUNCTION,
     "bank": bank.BANK,

@@ -12,7 +12,7 @@ from pydantic import PlainSerializer, PlainValidator, WithJsonSchema, model_vali
 
 from haloconv.base import limits
 from haloconv.base.amounts import format_shape
-from haloconv.inputs.conventions import beams, fits_axes
+from haloconv.inputs.conventions import beams
 from haloconv.inputs.conventions.beams import Beam
 from haloconv.inputs.model.description import FitsHeader
 from haloconv.settings.fields import Angle, AnyCase, degrees
@@ -27,6 +27,7 @@ from haloconv.steps.input_beams import (
     channel_axes,
     has_size,
     header_of,
+    sky_matrix_of,
     table_planes,
     units_of,
     wanted_along,
@@ -221,6 +222,16 @@ def _is_model(spec: BeamSettings, header: FitsHeader) -> bool:
     return beams.is_model(header) and not is_smoothed
 
 
+def _check_stored_channels(context: Context, source: Value) -> None:
+    """Refuse a source whose channels are no longer those that a table of beams describes."""
+    matrix = context.graph.grid(source).map.matrix
+    if any(axis is not None and matrix[axis][axis] != 1 for axis in channel_axes(context)):
+        raise JobError(
+            "an earlier step has combined the channels, so the table of beams doesn't describe them.",
+            "Put the step beam before that step.",
+        )
+
+
 def _build(context: Context, spec: BeamSettings) -> Built:
     source = context.source()
     with context.at(""):
@@ -234,9 +245,10 @@ def _build(context: Context, spec: BeamSettings) -> Built:
                 "an earlier step has changed the resolution, or has mixed images whose beams differ.",
                 "Bring each image to the beam first, and then filter or combine them.",
             )
+        if resolution == "input" and header.has_beam_table:
+            _check_stored_channels(context, source)
         with located(f"{context.where('')}: {name}"):
-            # An extra input lies on the input's grid.
-            sky, to_degrees = fits_axes.sky_matrix((context.fits_header() or header).by_keyword(), len(context.axes))
+            sky, to_degrees = sky_matrix_of(context, source, context.fits_header() or header)
             to_pixels = np.linalg.inv(to_degrees)
             least = _LEAST_PIXELS / np.abs(to_pixels).max()
             was_model = _is_model(spec, header)

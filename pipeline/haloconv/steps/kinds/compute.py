@@ -12,12 +12,16 @@ from haloconv.settings.fields import shown
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
 from haloconv.steps.kind import StepKind
-from haloconv.steps.reference import Exact, Sampler, exact_results, through, with_fft_rounding
-from haloconv.steps.syntax import parse_expression
+from haloconv.steps.quantity import Effect, effect_of
+from haloconv.steps.reference import Exact, Sampler, ValueSampler, exact_results, through, with_fft_rounding
+from haloconv.steps.syntax import Operand, parse_expression
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.formula import OPERATIONS
 from haloconv_workers.core.region import Region, Shape
-from haloconv_workers.steps.expression import Expression, Tree
+from haloconv_workers.program import INPUT, Value
+from haloconv_workers.steps.bits import Bits
+from haloconv_workers.steps.expression import Expression, Tree, source_tree
+from haloconv_workers.steps.unpack import Unpack
 
 
 def _text(value: Any) -> str:
@@ -28,13 +32,44 @@ def _text(value: Any) -> str:
     return value
 
 
+def _operand(context: Context, operand: Operand) -> Value:
+    value = context.scope.value(operand.reference)
+    if operand.mask is None:
+        return value
+    offset = 0
+    if value.node != INPUT:
+        step, sources = context.graph.nodes[value.node]
+        # Unpacking would make floats of the flags, so the stored integers are read instead.
+        if isinstance(step, Unpack) and step.scale == 1 and not step.offset % 1:
+            value, offset = sources[0], int(step.offset)
+    return context.graph.add(Bits(operand.mask, offset, context.where("")), value)
+
+
 def _build(context: Context, text: str) -> Built:
     parsed = parse_expression(text)
     with context.at(""):
-        named = {str(reference): context.scope.value(reference) for reference in parsed.references}
-    sources = context.aligned(named)
-    step = Expression((parsed.tree,), where=context.where(""))
-    return Built(context.graph.add(step, *sources), {"expression": parsed.text})
+        sources = context.aligned({str(operand): _operand(context, operand) for operand in parsed.operands})
+    meaning = {"expression": parsed.text}
+    if parsed.tree == source_tree(0) and parsed.operands[0].mask is not None:
+        return Built(sources[0], meaning)
+    return Built(context.graph.add(Expression((parsed.tree,), where=context.where("")), *sources), meaning)
+
+
+effect_of.register(Bits, lambda step: Effect("other"))
+_EXACT_INTEGERS = 2**53
+"""The reference holds flags in float64, which is exact up to here."""
+
+
+@exact_results.register
+def _bits(step: Bits, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    source = sources[0]
+    assert isinstance(source, ValueSampler)
+    flags, size = source(region)
+    is_exact = np.abs(flags) < _EXACT_INTEGERS
+    whole = np.where(is_exact, flags, 0).astype(np.int64).astype(object)
+    picked = ((whole + step.offset) & step.mask_for(source.dtype)).astype(np.float64)
+    is_unsure = np.isinf(size) | ~(is_exact | np.isnan(flags))
+    return [Exact(np.where(np.isnan(flags), np.nan, picked), np.where(is_unsure, np.inf, 0.0))]
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {**OPERATIONS, "square": np.square, "real": np.real, "imag": np.imag}
