@@ -64,6 +64,10 @@ class Globe(NamedTuple):
         with self.context.at("method"):
             if spec.method.endswith("fft"):
                 raise JobError(f"{spec.method} needs the same weights at every latitude.", "Use method auto.")
+        self.check_reach(key, passes)
+
+    def check_reach(self, key: str, passes: Sequence[RowWeights]) -> None:
+        """Refuse windows that reach over too many pixels."""
         with self.context.at(key):
             if 2 * max((max(weights.reach) for weights in passes), default=0) >= limits.WEIGHTS_LENGTH:
                 raise JobError(

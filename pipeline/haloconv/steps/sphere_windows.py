@@ -7,7 +7,7 @@ from haloconv.axes.axis import spatial
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
 from haloconv.steps.linear import filter_meaning
-from haloconv.steps.settings import FilterSettings
+from haloconv.steps.settings import FilterSettings, WindowSettings
 from haloconv.steps.sphere import Globe, mean_across_holes, varying_distances
 from haloconv.steps.weights.settings import WeightsSettings
 from haloconv_workers.core.errors import JobError
@@ -16,13 +16,18 @@ from haloconv_workers.steps.sphere_windows import Ring
 _WITHOUT_EFFECT = {"disk", "annulus", "normalize"}
 
 
-def ring_on_earth(context: Context, spec: FilterSettings, weights: WeightsSettings) -> tuple[Ring, list[int]] | None:
-    """The window of a `disk` or an `annulus` with its axes, if its pixels differ with the latitude."""
+def ring_on_earth(
+    context: Context, spec: WindowSettings, weights: WeightsSettings, origin: object, key: str
+) -> tuple[Ring, list[int]] | None:
+    """The window of a `disk` or an `annulus` with its axes, if its pixels differ with the latitude.
+
+    `key` is the one that holds the weights.
+    """
     inner, outer = weights.annulus or (None, weights.disk)
     if outer is None:
         return None
     chosen = context.listed(spec) or spatial(context.axes)[-2:]
-    with context.at("weights"):
+    with context.at(key):
         distances = varying_distances(context, chosen, [outer] * len(chosen))
         if not distances:
             return None
@@ -37,24 +42,24 @@ def ring_on_earth(context: Context, spec: FilterSettings, weights: WeightsSettin
         if hole is None and inner is not None and getattr(inner, "value", inner) != 0:
             raise JobError("one radius is a distance and the other is not.", "Give both in m or km.")
         ring = Ring(globe.parallels, globe.meridians, distances[globe.row_axis], None if inner is None else hole or 0.0)
-        globe.check(spec, "weights", [ring])
+        globe.check_reach(key, [ring])
         if not ring.surveyed_counts.all():
             raise JobError(
                 f"at some latitudes, no voxel lies beyond {inner} and within {outer}.",
                 "Give the inner radius first, or widen the ring.",
             )
+    if origin != 0:
+        raise JobError("a disk on the Earth is centred on its voxel.", "Leave origin out.", context.where("origin"))
     return ring, chosen
 
 
 def mean_in_ring(context: Context, spec: FilterSettings, weights: WeightsSettings, origin: object) -> Built | None:
     """A convolution with a `disk` or an `annulus`. None if the same weights serve at every latitude."""
-    if not (found := ring_on_earth(context, spec, weights)):
+    if not (found := ring_on_earth(context, spec, weights, origin, "weights")):
         return None
     ring, chosen = found
-    with context.at("origin"):
-        if origin != 0:
-            raise JobError("a disk on the Earth is centred on its voxel.", "Leave origin out.")
     globe = Globe.of(context)
+    globe.check(spec, "weights", [ring])
     boundary = context.boundary(spec, chosen)
     result = mean_across_holes(
         context, spec, context.source(), boundary, lambda value, beyond: globe.through(value, [ring], beyond)
