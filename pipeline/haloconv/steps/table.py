@@ -26,7 +26,9 @@ from haloconv.steps.kinds import (
     function,
     gaussian,
     match_template,
+    rank,
     richardson_lucy,
+    std,
     uniform,
 )
 from haloconv.steps.syntax import checked_name, parse_reference
@@ -36,6 +38,12 @@ KINDS: dict[str, StepKind] = {
     "correlate": convolve.CORRELATE,
     "gaussian": gaussian.GAUSSIAN,
     "uniform": uniform.UNIFORM,
+    "median": rank.MEDIAN_FILTER,
+    "percentile": rank.PERCENTILE,
+    "minimum": rank.MINIMUM_FILTER,
+    "maximum": rank.MAXIMUM_FILTER,
+    "tophat": rank.TOP_HAT,
+    "std": std.STD,
     "dog": dog.DOG,
     "log": derivatives.LOG,
     "gradient_magnitude": derivatives.GRADIENT_MAGNITUDE,

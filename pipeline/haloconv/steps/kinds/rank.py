@@ -1,0 +1,102 @@
+"""`median`, `percentile`, `minimum`, `maximum` and `tophat`: the rank filters of `scipy.ndimage`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Annotated
+
+from pydantic import Field
+
+from haloconv.base import limits
+from haloconv.settings.fields import AnyCase, Number
+from haloconv.steps import window_reference  # noqa: F401
+from haloconv.steps.context import Context
+from haloconv.steps.graph import Built
+from haloconv.steps.kind import StepKind
+from haloconv.steps.quantity import Effect, effect_of
+from haloconv.steps.windows import FootprintSettings, WindowStatistic, window_step
+from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.problem import RankMethod
+from haloconv_workers.core.rank_problem import MAXIMUM, MEDIAN, MINIMUM
+from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.program import INPUT, Value
+from haloconv_workers.steps.by_latitude import ByLatitude
+from haloconv_workers.steps.rank import Rank
+from haloconv_workers.steps.top_hat import TopHat
+from haloconv_workers.steps.unpack import Unpack
+
+
+class RankSettings(FootprintSettings):
+    method: Annotated[RankMethod, AnyCase] = "auto"
+    """Changes the speed, not the answer."""
+
+
+class PercentileSettings(RankSettings):
+    q: Annotated[Number, Field(ge=0, le=100)]
+    """The percentile, from 0 to 100. The result is always one of the window's values, as in scipy.ndimage."""
+
+
+class TopHatSettings(RankSettings):
+    bright: bool = True
+    """True keeps the bright features that are smaller than the window, and false the dark ones, as positive values."""
+
+
+def _hole_marking(context: Context, value: Value) -> Unpack | None:
+    """The step that makes a value, if all that it does is to turn one nodata value into NaN."""
+    step = None if value.node == INPUT else context.graph.nodes[value.node].step
+    return step if isinstance(step, Unpack) and len(step.nodata) == 1 and step == Unpack(step.nodata) else None
+
+
+def _ranked(context: Context, spec: RankSettings, source: Value, percent: float, is_flipped: bool = False) -> Built:
+    is_extreme = percent in (MINIMUM, MAXIMUM)
+    most_voxels = limits.WINDOW if is_extreme else limits.RANK_WINDOW
+    unpack = _hole_marking(context, source)
+    nodata = unpack.nodata[0] if unpack else None
+
+    def make(stencil: Stencil, boundary: Boundary) -> Rank:
+        nonlocal nodata
+        # A cval that equals the nodata value would count as a hole.
+        if boundary.has_constant:
+            nodata = None
+        return Rank(stencil, boundary, spec.nan, percent=percent, method=spec.method, nodata=nodata)
+
+    step, meaning = window_step(context, spec, WindowStatistic(make, most_voxels, is_extreme, is_flipped))
+    if unpack is None or nodata is None:
+        return Built(context.graph.add(step, source), meaning)
+    # Integers are filtered as they are stored, which is quicker, and their holes become NaN afterwards.
+    (stored,) = context.graph.nodes[source.node].sources
+    return Built(context.graph.add(unpack, context.graph.add(step, stored)), meaning)
+
+
+def _build_rank(context: Context, spec: RankSettings, percent: float) -> Built:
+    return _ranked(context, spec, context.source(), percent)
+
+
+def _build_percentile(context: Context, spec: PercentileSettings) -> Built:
+    result, meaning = _ranked(context, spec, context.source(), spec.q)
+    return Built(result, meaning | {"q": spec.q})
+
+
+def _build_top_hat(context: Context, spec: TopHatSettings) -> Built:
+    """An opening is the maximum of minima, and a closing the minimum of maxima. A maximum's window is mirrored."""
+    source = context.source()
+    first, second = (MINIMUM, MAXIMUM) if spec.bright else (MAXIMUM, MINIMUM)
+    # A window that is centred on a hole may hold few values, and would fit into any feature beside the hole.
+    keeping = spec if spec.nan == "propagate" else spec.model_copy(update={"nan": "preserve"})
+    halfway, _ = _ranked(context, keeping, source, first, is_flipped=first == MAXIMUM)
+    assert isinstance(halfway, Value)
+    background, meaning = _ranked(context, spec, halfway, second, is_flipped=second == MAXIMUM)
+    assert isinstance(background, Value)
+    result = context.graph.add(TopHat(spec.bright, fills_holes=spec.nan == "interpolate"), source, background)
+    return Built(result, meaning | {"bright": spec.bright})
+
+
+effect_of.register(Rank, lambda step: Effect("same", stays_in_range=not step.boundary.has_constant))
+effect_of.register(TopHat, lambda step: Effect("same units"))
+effect_of.register(ByLatitude, lambda step: effect_of(step.step))
+
+MEDIAN_FILTER = StepKind(RankSettings, functools.partial(_build_rank, percent=MEDIAN))
+MINIMUM_FILTER = StepKind(RankSettings, functools.partial(_build_rank, percent=MINIMUM))
+MAXIMUM_FILTER = StepKind(RankSettings, functools.partial(_build_rank, percent=MAXIMUM))
+PERCENTILE = StepKind(PercentileSettings, _build_percentile)
+TOP_HAT = StepKind(TopHatSettings, _build_top_hat)
