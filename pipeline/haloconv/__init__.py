@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from haloconv.api.functions import apply, convolve, correlate, gaussian_filter, prepare
     from haloconv.api.jobs import plan, run, start
     from haloconv.api.preview import preview
+    from haloconv.api.rank_functions import maximum_filter, median_filter, minimum_filter
     from haloconv.job.model import Job
     from haloconv_workers.core.errors import DeviceError, HaloconvError, JobError, RunError
 
@@ -24,6 +25,9 @@ __all__ = [
     "convolve",
     "correlate",
     "gaussian_filter",
+    "maximum_filter",
+    "median_filter",
+    "minimum_filter",
     "plan",
     "prepare",
     "preview",
@@ -31,8 +35,9 @@ __all__ = [
     "start",
 ]
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "haloconv.api.functions": ("apply", "convolve", "correlate", "gaussian_filter", "prepare"),
+    "haloconv.api.rank_functions": ("maximum_filter", "median_filter", "minimum_filter"),
     "haloconv.job.model": ("Job",),
     "haloconv.api.preview": ("preview",),
     "haloconv.api.jobs": ("plan", "run", "start"),
@@ -41,8 +46,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that the command line starts quickly."""
-    for module, names in _HOMES.items():
+    """Import a public name when it is first used, so that the command line starts quickly."""
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return globals().setdefault(name, getattr(importlib.import_module(module), name))
     raise AttributeError(f"module 'haloconv' has no attribute {name!r}")

@@ -1,0 +1,232 @@
+"""The rank filters, the top hat and std as users call them, against SciPy and against sorted windows."""
+
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.ndimage as ndi
+import zarr
+
+import haloconv as hc
+from haloconv.inspecting.verify import verify_job
+from tests import rank_reference
+from tests.helpers import job, make_zarr, read
+from tests.rank_reference import disk, noise
+from tests.reference import MODES
+from tests.steps.test_sphere import R, distances, field
+
+pytestmark = pytest.mark.usefixtures("folder")
+CROSS = disk(1)
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def with_holes(rng, shape):
+    x = rng.normal(100, 10, shape).astype("f4")
+    x[rng.random(shape) < 0.05] = np.nan
+    x[..., 5:12, 8:16] = np.nan
+    return x
+
+
+@pytest.mark.parametrize("name", ["median_filter", "minimum_filter", "maximum_filter"])
+@pytest.mark.parametrize("mode", MODES)
+def test_the_functions_take_scipys_arguments(device, rng, name, mode):
+    x = noise(rng, (7, 20, 33), "u2")
+    ours, theirs = getattr(hc, name), getattr(ndi, name)
+    for arguments, axes in [
+        (((2, 3, 4), None, None, mode, 9, (-1, 1, 1)), None),
+        ((None, [[1, 0, 1, 1], [0, 0, 1, 1]], None, mode, 9, (0, -2)), (0, 2)),
+    ]:
+        assert_same(ours(x, *arguments, axes=axes, device=device), theirs(x, *arguments, axes=axes))
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", ">u2", "i4", "u8", "i8", "f2", ">f4", "f8"])
+def test_results_keep_the_dtype_and_every_bit(device, rng, dtype):
+    native = np.dtype(dtype).newbyteorder("=")
+    x = noise(rng, (11, 40), native)
+    for function, q in [(hc.median_filter, 50), (hc.maximum_filter, 100)]:
+        expected = rank_reference.percentile(x, np.ones((3, 3)), q)
+        assert_same(function(x.astype(dtype), 3, device=device), expected)
+
+
+def test_output_is_a_dtype_or_an_array(rng):
+    x = noise(rng, (11, 40), "u2")
+    expected = ndi.median_filter(x, 3)
+    assert_same(hc.median_filter(x, 3, output=np.float32, device="cpu"), expected.astype("f4"))
+    assert_same(hc.median_filter(x, 3, output="uint8", device="cpu"), np.minimum(expected, 255).astype("u1"))
+    mask = x > 30000
+    assert hc.median_filter(mask, 3, output=mask, device="cpu") is mask
+    assert_same(mask, expected > 30000)
+    assert hc.median_filter(x, 3, output=x, device="cpu") is x
+    assert_same(x, expected)
+
+
+def test_a_cval_that_the_dtype_lacks_gives_floats(device, rng):
+    x = noise(rng, (11, 40), "u2")
+    for cval in (-1.5, np.inf):
+        options = {"mode": "constant", "cval": cval}
+        assert_same(hc.median_filter(x, 3, device=device, **options), ndi.median_filter(x.astype("f4"), 3, **options))
+    wide, options = x.astype("i8") + 2**62, {"mode": "constant", "cval": 2**63 - 1}
+    expected = rank_reference.percentile(wide, np.ones((3, 3)), 50, **options)
+    assert_same(hc.median_filter(wide, 3, device=device, **options), expected)
+
+
+@pytest.mark.parametrize("q", [0, 10, 33.3, 99, 100])
+def test_percentiles(device, rng, q):
+    x = noise(rng, (21, 40), "f4")
+    result = hc.apply(x, {"percentile": {"q": q, "footprint": {"disk": 9}}}, device=device)
+    assert_same(result, ndi.percentile_filter(x, q, footprint=disk(9)))
+
+
+@pytest.mark.parametrize(("bright", "theirs"), [(True, ndi.white_tophat), (False, ndi.black_tophat)])
+@pytest.mark.parametrize("dtype", ["u2", "i2", "f4"])
+def test_top_hats(device, rng, bright, theirs, dtype):
+    """Where SciPy's integers wrap round, ours stop at the end of their range."""
+    x = rng.normal(size=(19, 40)).astype("f4") if dtype == "f4" else noise(rng, (19, 40), dtype)
+    for keys in [{"size": (4, 5)}, {"footprint": rng.random((3, 4)) < 0.7, "origin": (1, -1), "mode": "constant"}]:
+        expected = theirs(x if dtype == "f4" else x.astype("i8"), **keys)
+        if dtype != "f4":
+            expected = np.clip(expected, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+        assert_same(hc.apply(x, {"tophat": keys | {"bright": bright}}, device=device), expected)
+
+
+@pytest.mark.parametrize(("nan", "in_holes"), [("preserve", np.nan), ("interpolate", 0)])
+def test_a_top_hat_keeps_a_spot_beside_a_hole(device, nan, in_holes):
+    x = np.full((20, 20), 100, "f4")
+    x[5:9, 5:9], x[6, 9] = np.nan, 130
+    result = hc.apply(x, {"tophat": {"size": 5, "nan": nan}}, device=device)
+    assert_same(result, np.where(np.isnan(x), np.float32(in_holes), x - 100))
+
+
+@pytest.mark.parametrize("nan", ["propagate", "interpolate", "preserve"])
+@pytest.mark.filterwarnings("ignore:Degrees of freedom")
+def test_std(device, rng, nan):
+    x = with_holes(rng, (4, 21, 30)).astype("f8")
+    for footprint in [np.ones((2, 7, 3)), rng.random((3, 4, 11)) < 0.8, np.ones((1, 5, 1))]:
+        options = {"mode": ["mirror", "constant", "wrap"], "cval": 90, "origin": (0, 1, 0)}
+        windows = rank_reference.windows(x, footprint, **options)
+        expected = np.std(windows, -1) if nan == "propagate" else np.nanstd(windows, -1)
+        expected[np.isnan(x) & (nan == "preserve")] = np.nan
+        result = hc.apply(x, {"std": {"footprint": footprint, "nan": nan} | options}, device=device)
+        np.testing.assert_allclose(result, expected, 1e-12, 1e-12)
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("u2", 65000), ("f4", 2**23), ("f8", 2**40), ("i4", -(2**30))])
+def test_std_under_a_large_offset(device, rng, dtype, offset):
+    """One half has the offset, so that no single level could be taken off."""
+    small = rng.integers(0, 3, (30, 600))
+    small[10:20] = 1
+    x = (small + offset * (np.arange(600) >= 300)).astype(dtype)
+    result = hc.apply(x, {"std": {"size": 5}}, device=device)
+    expected = np.std(rank_reference.windows(small, np.ones((5, 5))), -1)
+    apart = np.r_[:298, 302:600]
+    np.testing.assert_allclose(result[:, apart], expected[:, apart], 1e-3 if dtype == "f8" else 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "wrap", "constant"])
+def test_blocks_change_nothing(device, rng, mode):
+    x = with_holes(rng, (26, 41))
+    shared = {"mode": mode, "nan": "interpolate"}
+    steps = [{"median": {"size": (2, 3), "nan": "preserve"}}, {"tophat": {"footprint": CROSS} | shared}]
+    steps += [{"std": {"size": 4} | shared}]
+    lazy = hc.apply(da.from_array(x, (13, 15)), steps, device=device)
+    assert_same(lazy.compute(scheduler="sync"), hc.apply(x, steps, device=device))
+
+
+@pytest.mark.parametrize("nan", ["propagate", "preserve"])
+@pytest.mark.parametrize("q", [0, 100])
+def test_a_box_much_larger_than_the_volume(rng, q, nan):
+    x = rng.random((9, 10, 11)).astype("f4")
+    if nan == "preserve":
+        x[3, 4, 5] = np.nan
+    result = hc.apply(x, {"percentile": {"q": q, "size": 2001, "nan": nan}}, device="cpu")
+    assert_same(result, np.where(np.isnan(x), x, np.nanmax(x) if q else np.nanmin(x)))
+
+
+def run_and_verify(client, description):
+    hc.run(description, client)
+    assert verify_job(hc.Job.load(description), None).ok
+    return read("out.zarr")
+
+
+def test_a_job_keeps_its_integers_and_takes_sizes_in_units(client, device, rng):
+    make_zarr("in.zarr", x := noise(rng, (12, 40, 50), "u2"), (5, 16, 16), dimension_names=["z", "y", "x"])
+    source = {"path": "in.zarr", "voxel_size": {"z": "1um", "y": "0.6um", "x": "0.75um"}}
+    result = run_and_verify(client, job([{"median": {"size": "3um"}}], source, device=device, block=[5, 16, 16]))
+    assert_same(result, ndi.median_filter(x, (3, 5, 4)))
+
+
+def test_verify_follows_a_chain_and_finds_a_wrong_voxel(client, rng):
+    make_zarr("in.zarr", with_holes(rng, (30, 40)))
+    keep = {"nan": "preserve"}
+    steps = [{"gaussian": {"sigma": 1} | keep}, {"percentile": {"q": 80, "size": 3} | keep}]
+    steps += [{"tophat": {"footprint": CROSS.tolist(), "bright": False} | keep}, {"std": {"size": 4} | keep}]
+    run_and_verify(client, description := job(steps))
+    zarr.open_array("out.zarr")[20, 30] += 0.5
+    assert not verify_job(hc.Job.load(description), None).ok
+
+
+def test_a_footprint_for_each_channel(client, rng):
+    make_zarr("in.zarr", x := noise(rng, (2, 20, 40), "u2"), dimension_names=["c", "y", "x"])
+    result = run_and_verify(client, job([{"minimum": {"footprint": {"channels": [{"disk": 1}, {"disk": 3}]}}}]))
+    assert_same(result, np.stack([ndi.minimum_filter(own, footprint=disk(r)) for own, r in zip(x, (1, 3))]))
+
+
+@pytest.mark.parametrize(("kind", "statistic"), [("median", None), ("maximum", np.nanmax), ("std", np.nanstd)])
+def test_a_disk_on_the_earth(device, rng, kind, statistic):
+    lat, lon = np.arange(-85, 90, 10.0), np.arange(0, 360, 10.0)
+    x = with_holes(rng, (lat.size, lon.size))
+    result = hc.apply(field(x, lat, lon), {kind: {"footprint": {"disk": "2000km"}, "nan": "preserve"}}, device=device)
+    for row, column in np.argwhere(~np.isnan(x)):
+        near = x[distances(lat, lon, row, column) <= 2e6].astype("f8")
+        expected = statistic(near) if statistic else np.sort(near)[np.count_nonzero(~np.isnan(near)) // 2]
+        assert result.values[row, column] == pytest.approx(expected, 1e-12)
+
+
+@pytest.mark.parametrize("order", [("time", "lat", "lon"), ("lon", "time", "lat")])
+def test_a_box_on_the_earth_is_wider_toward_the_poles(device, rng, order):
+    lat, lon = np.arange(-70, 71, 5.0), np.arange(0, 360, 5.0)
+    x = field(rng.random((4, lat.size, lon.size)), lat, lon)
+    step = {"median": {"size": {"time": 2, "lat": "2200km", "lon": "2200km"}}}
+    lazy = hc.apply(x.transpose(*order).chunk(lat=16, lon=40), step, device=device)
+    result = lazy.compute(scheduler="sync").transpose(*x.dims).values
+    for row, latitude in enumerate(lat):
+        width = round(2.2e6 / (R * np.radians(5) * np.cos(np.radians(latitude))))
+        expected = rank_reference.percentile(x.values, np.ones((2, 4, width)), 50, mode=["reflect", "reflect", "wrap"])
+        assert_same(result[:, row], expected[:, row])
+
+
+def test_metadata_stays_true(rng):
+    x = field(rng.random((9, 12)), np.arange(9.0), np.arange(12.0)).assign_attrs(units="K", standard_name="sst")
+    assert hc.median_filter(x, 3, device="cpu").attrs == x.attrs
+    for kind in ("tophat", "std"):
+        assert hc.apply(x, {kind: {"size": 3}}, device="cpu").attrs == {"units": "K"}
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ({"median": {}}, r"steps\[0\].median: the window is missing"),
+        ({"median": {"size": 3, "footprint": [[1]]}}, "size and footprint both"),
+        ({"median": {"size": 65}}, r"median.size: the window spans 65x65x65 voxels, over the limit of 262,144"),
+        ({"std": {"size": 1000}}, "std.size: the window spans"),
+        ({"tophat": {"footprint": {"disk": 1100}}}, "tophat.footprint: the window spans 2201x2201"),
+        ({"minimum": {"size": [1, 1, 70000]}}, "over the limit of 65,535 for a side"),
+        ({"maximum": {"footprint": [[0, 0]]}}, "maximum.footprint: .*zero"),
+        ({"median": {"size": 2.5}}, "not a whole number"),
+        ({"median": {"size": 3, "origin": 2}}, "median.origin"),
+        ({"median": {"size": 3, "method": "running"}}, "method running can't compute"),
+        ({"percentile": {"size": 3, "q": 101}}, "percentile.q"),
+        ({"percentile": {"size": 3}}, "percentile.q"),
+    ],
+)
+def test_a_plan_refuses(step, message):
+    zarr.create_array("in.zarr", shape=(8, 8, 8), dtype="u2")
+    with pytest.raises(hc.JobError, match=message):
+        hc.plan(job([step]))
+
+
+def test_complex_values_have_no_rank():
+    with pytest.raises(hc.JobError, match="complex"):
+        hc.median_filter(np.ones((4, 4), "c8"), 3, device="cpu")
