@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from pydantic import Field
 
+from haloconv.axes.per_axis import is_list
 from haloconv.base import limits
 from haloconv.settings.fields import AnyCase, Number
 from haloconv.steps import window_reference  # noqa: F401
@@ -15,10 +17,8 @@ from haloconv.steps.graph import Built
 from haloconv.steps.kind import StepKind
 from haloconv.steps.quantity import Effect, effect_of
 from haloconv.steps.windows import FootprintSettings, WindowStatistic, window_step
-from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.problem import RankMethod
 from haloconv_workers.core.rank_problem import MAXIMUM, MEDIAN, MINIMUM
-from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.program import INPUT, Value
 from haloconv_workers.steps.by_latitude import ByLatitude
 from haloconv_workers.steps.rank import Rank
@@ -28,7 +28,7 @@ from haloconv_workers.steps.unpack import Unpack
 
 class RankSettings(FootprintSettings):
     method: Annotated[RankMethod, AnyCase] = "auto"
-    """Changes the speed, not the answer."""
+    """How the filter is computed. The method changes the speed, and not the answer."""
 
 
 class PercentileSettings(RankSettings):
@@ -41,35 +41,40 @@ class TopHatSettings(RankSettings):
     """True keeps the bright features that are smaller than the window, and false the dark ones, as positive values."""
 
 
-def _hole_marking(context: Context, value: Value) -> Unpack | None:
-    """The step that makes a value, if all that it does is to turn one nodata value into NaN."""
-    step = None if value.node == INPUT else context.graph.nodes[value.node].step
-    return step if isinstance(step, Unpack) and len(step.nodata) == 1 and step == Unpack(step.nodata) else None
+def _has_constant_face(spec: RankSettings) -> bool:
+    modes = spec.mode.values() if isinstance(spec.mode, Mapping) else spec.mode if is_list(spec.mode) else [spec.mode]
+    return "constant" in modes
 
 
-def _ranked(context: Context, spec: RankSettings, source: Value, percent: float, is_flipped: bool = False) -> Built:
+def _deferred_unpacking(context: Context, spec: RankSettings, source: Value) -> Unpack | None:
+    """The step that unpacks the source, if it gives the same result when it follows the rank filter.
+
+    It must keep the order of the values, and mark holes by one value at most. A `cval` is no stored value.
+    """
+    step = None if source.node == INPUT else context.graph.nodes[source.node].step
+    if not isinstance(step, Unpack) or _has_constant_face(spec):
+        return None
+    return step if step.scale > 0 and step.valid is None and len(step.nodata) <= 1 else None
+
+
+def _ranked(
+    context: Context, spec: RankSettings, source: Value, percent: float, is_flipped: bool = False
+) -> tuple[Value, dict[str, Any]]:
+    """Add a rank filter, and give its result and meaning. It sorts stored integers if it can, which is quicker."""
     is_extreme = percent in (MINIMUM, MAXIMUM)
     most_voxels = limits.WINDOW if is_extreme else limits.RANK_WINDOW
-    unpack = _hole_marking(context, source)
-    nodata = unpack.nodata[0] if unpack else None
-
-    def make(stencil: Stencil, boundary: Boundary) -> Rank:
-        nonlocal nodata
-        # A cval that equals the nodata value would count as a hole.
-        if boundary.has_constant:
-            nodata = None
-        return Rank(stencil, boundary, spec.nan, percent=percent, method=spec.method, nodata=nodata)
-
+    unpack = _deferred_unpacking(context, spec, source)
+    nodata = unpack.nodata[0] if unpack and unpack.nodata else None
+    make = functools.partial(Rank, hole_rule=spec.nan, percent=percent, method=spec.method, nodata=nodata)
     step, meaning = window_step(context, spec, WindowStatistic(make, most_voxels, is_extreme, is_flipped))
-    if unpack is None or nodata is None:
-        return Built(context.graph.add(step, source), meaning)
-    # Integers are filtered as they are stored, which is quicker, and their holes become NaN afterwards.
+    if unpack is None:
+        return context.graph.add(step, source), meaning
     (stored,) = context.graph.nodes[source.node].sources
-    return Built(context.graph.add(unpack, context.graph.add(step, stored)), meaning)
+    return context.graph.add(unpack, context.graph.add(step, stored)), meaning
 
 
 def _build_rank(context: Context, spec: RankSettings, percent: float) -> Built:
-    return _ranked(context, spec, context.source(), percent)
+    return Built(*_ranked(context, spec, context.source(), percent))
 
 
 def _build_percentile(context: Context, spec: PercentileSettings) -> Built:
@@ -84,9 +89,7 @@ def _build_top_hat(context: Context, spec: TopHatSettings) -> Built:
     # A window that is centred on a hole may hold few values, and would fit into any feature beside the hole.
     keeping = spec if spec.nan == "propagate" else spec.model_copy(update={"nan": "preserve"})
     halfway, _ = _ranked(context, keeping, source, first, is_flipped=first == MAXIMUM)
-    assert isinstance(halfway, Value)
     background, meaning = _ranked(context, spec, halfway, second, is_flipped=second == MAXIMUM)
-    assert isinstance(background, Value)
     result = context.graph.add(TopHat(spec.bright, fills_holes=spec.nan == "interpolate"), source, background)
     return Built(result, meaning | {"bright": spec.bright})
 
