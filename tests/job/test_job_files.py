@@ -82,7 +82,6 @@ def test_all_errors_come_at_once_with_their_places():
         'job.yaml, steps[1].gaussian.sigma: "1,5" is not a number like 2 or 0.4um. '
         "Use a decimal point, and brackets round a list.",
         'job.yaml, steps[1].gaussian.mod: unknown key. Did you mean "mode"?',
-        "job.yaml, output: this key is required. Add it.",
         "job.yaml, run.device: expected 'auto', 'cpu' or 'cuda', got \"gpu\".",
         "job.yaml, run.memory: 8 is under 1 MB. Give a unit, as in 8GB.",
     ]

@@ -190,7 +190,7 @@ def test_several_variables_of_an_xarray_store(client, rng):
 
 
 def test_every_block_is_in_the_ledger_when_the_export_begins(client, rng, monkeypatch):
-    monkeypatch.setattr("haloconv.publishing.ledger._PAUSE_A_WRITE", 1e9)
+    monkeypatch.setattr("haloconv.publishing.ledger._PAUSE_FACTOR", 1e9)
     monkeypatch.setattr("haloconv.publishing.ledger._LONGEST_PAUSE", 1e9)
     make_zarr("in.zarr", rng.random((40, 50), np.float32))
     recorded = []

@@ -27,7 +27,7 @@ class Handle:
     """A job that is running in the background. In a notebook it shows live progress."""
 
     def __init__(self, job: Job, client: Client | None, part: str | None) -> None:
-        self.report = Report(redacted(job.output.path))
+        self.report = Report(redacted(job.first_output.path))
         """The progress so far, and in the end the result."""
         self._result: Future[Report] = Future()
         self._cancelled = threading.Event()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,15 +16,12 @@ from haloconv.axes.axis import find_axis, label, spatial
 from haloconv.base.amounts import format_bytes
 from haloconv.base.summary import Summary
 from haloconv.cluster.resources import machine_cores
-from haloconv.design.computing import ImageFitter
 from haloconv.design.passes import Computation
-from haloconv.design.results import result_nodata, storing
+from haloconv.design.unstored import unstored_result
 from haloconv.inputs.model.image import Image
 from haloconv.inputs.opening import Sources, open_sources
 from haloconv.inspecting.picture import save_png, side_by_side
 from haloconv.job.model import Job, JobLike
-from haloconv.outputs.formats.table import choose_format
-from haloconv.steps.context import Notes
 from haloconv_workers import executor
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
@@ -112,11 +108,8 @@ def _with_selection(job: Job, select: Mapping[Any, Any]) -> tuple[Job, set[int]]
 @sharing()
 def _first_computation(job: Job) -> tuple[Image, Computation]:
     """The job's first image, and what is computed from it. Holes become what the output's format would store."""
-    opened = _opened(job)
-    inputs, _, notes, computation, quantity = ImageFitter(job, opened, Notes()).fit(opened.main.images[0])
-    output_format = choose_format(job.output, opened.main)
-    nodata = result_nodata(job, inputs, computation.program, quantity, notes.keeps_holes, output_format)
-    return inputs[0], dataclasses.replace(computation, program=storing(job, computation.program, nodata))
+    fitted, result = unstored_result(job, _opened(job))
+    return fitted.image, result.computation
 
 
 def _preview(job: Job, select: Mapping[Any, Any]) -> Preview:

@@ -55,7 +55,7 @@ def _import_jobqueue() -> Any:
 
 def _shared_folders(job: Job, spec: Cluster) -> list[str]:
     """The folders that workers are likely to see, the surest first: they must see the output in any case."""
-    paths = [] if is_url(job.output.path) else [Path(job.output.path).absolute().parent]
+    paths = [Path(output.path).absolute().parent for output in job.outputs if not is_url(output.path)]
     paths.append(Path(spec.log_directory or ".").absolute())
     existing = (next(folder for folder in (path, *path.parents) if os.path.isdir(folder)) for path in paths)
     return list(dict.fromkeys(map(str, existing)))

@@ -87,7 +87,7 @@ def _resources(
     run = job.run
     card = int(0.85 * device.memory / sharers) if isinstance(device, Gpu) else None
     # A block waits for a server several times, and other blocks use the cores meanwhile.
-    busy = 2 * cores + 2 if is_url(job.input.path) or is_url(job.output.path) else cores + on_gpu
+    busy = 2 * cores + 2 if any(is_url(spec.path) for spec in (job.input, *job.outputs)) else cores + on_gpu
     threads = min(threads, run.threads or (min(_GPU_THREADS, busy) if on_gpu else busy))
     device_memory = card and min(card, run.device_memory or card)
     wanted = run.memory or memory.default

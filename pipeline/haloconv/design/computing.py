@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from haloconv.axes.axis import label
 from haloconv.axes.value_units import conversion_factor
@@ -14,45 +16,60 @@ from haloconv.inputs.model.image import Image
 from haloconv.inputs.opening import Sources
 from haloconv.inputs.selection.extra import ExtraInput, match_extra
 from haloconv.job.model import Job
-from haloconv.steps.build import FittedSteps, check_numeric, fit_steps
+from haloconv.steps.build import Wanted, check_numeric, fit_steps
 from haloconv.steps.context import Notes
+from haloconv.steps.fitted import FittedSteps
 from haloconv.steps.quantity import Quantity, Radio, quantity_of
 from haloconv.steps.resolution import Resolution, Restored
 from haloconv.steps.sums import stated_unit
+from haloconv.steps.syntax import parse_reference
 from haloconv_workers.core.errors import JobError, located
-from haloconv_workers.program import Program
+from haloconv_workers.core.layout import DType
+from haloconv_workers.program import program_arithmetic
+
+
+class ImageResult(NamedTuple):
+    """One result of an image: an array, several arrays side by side, or a table."""
+
+    steps: FittedSteps
+    """The steps that this result needs."""
+    computation: Computation
+    """The result as one program on the job's inputs."""
+    quantity: Quantity
 
 
 class FittedImage(NamedTuple):
-    """What a job computes from one image."""
+    """A job's steps and extra inputs, fitted to one image."""
 
     inputs: tuple[Image, ...]
     """The image, and then each extra input."""
     steps: FittedSteps
+    """The steps, with every result that the job's outputs name."""
     notes: Notes
     """What the steps found out as they were fitted to this image."""
-    computation: Computation
-    quantity: Quantity
+    extras: tuple[ExtraInput, ...]
+    arithmetic: DType
+    """The precision of all the image's results. They share it, so that they can share their work."""
 
     @property
     def image(self) -> Image:
         return self.inputs[0]
 
+    def computation(self, job: Job, steps: FittedSteps, dtype: str | None) -> Computation:
+        """The computation of the one result of `steps`, as this dtype or else as its own."""
+        dtypes = [image.array.dtype for image in self.inputs]
+        program = steps.program(dtypes, dtype, lambda key: job.where(key.replace("dtype", "output.dtype")))
+        program = dataclasses.replace(program, arithmetic=np.result_type(program.arithmetic, self.arithmetic))
+        return Computation(
+            self.image.view, program, steps.grid.window, self.extras, job.input.missing_chunks == "error"
+        )
 
-def _program(job: Job, image: Image, extras: Sequence[ExtraInput], steps: FittedSteps, notes: Notes) -> Program:
-    dtypes = [image.array.dtype, *(extra.view.array.dtype for extra in extras)]
-    program = steps.program(dtypes, job.output.dtype, lambda key: job.where(key.replace("dtype", "output.dtype")))
-    reaches = program.reaches(image.view.shape)
-    for axis in image.view.picks:
-        is_filtered = reaches[axis].halo and axis not in image.turned
-        if is_filtered or axis in notes.position_axes:
-            cause = "this axis is filtered" if is_filtered else "the weights vary along this axis"
-            raise JobError(
-                f"{cause}, so its selection can have no gaps.",
-                'Give an index, or a range such as "10:20".',
-                job.where(f"input.select.{label(image.axes, axis)}"),
-            )
-    return program
+    def result(self, job: Job, of: Sequence[str | None], dtype: str | None) -> ImageResult:
+        """The result with one of the wanted names, or several side by side. Raises JobError."""
+        with located(job.where("output.of")):
+            steps = self.steps.only(*of)
+        computation = self.computation(job, steps, dtype)
+        return ImageResult(steps, computation, quantity_of(computation.program, _radio(self.inputs, steps.resolution)))
 
 
 def _radio(inputs: Sequence[Image], resolution: Resolution) -> Radio | None:
@@ -67,6 +84,20 @@ def _radio(inputs: Sequence[Image], resolution: Resolution) -> Radio | None:
     return Radio(is_restored, ratios, peers)
 
 
+def _check_gaps(job: Job, image: Image, steps: FittedSteps, notes: Notes) -> None:
+    """Refuse a selection with gaps along an axis on which the steps need a voxel's true neighbours or position."""
+    ndim = len(image.axes)
+    for axis in image.view.picks:
+        is_filtered = axis not in image.turned and any(step.reach(ndim)[axis] for step, _ in steps.nodes)
+        if is_filtered or axis in notes.position_axes:
+            cause = "this axis is filtered" if is_filtered else "the weights vary along this axis"
+            raise JobError(
+                f"{cause}, so its selection can have no gaps.",
+                'Give an index, or a range such as "10:20".',
+                job.where(f"input.select.{label(image.axes, axis)}"),
+            )
+
+
 def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
     extras = []
     for name, extra in opened.extras.items():
@@ -76,30 +107,60 @@ def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
     return tuple(extras)
 
 
+def _named_by_outputs(job: Job) -> Iterator[Wanted]:
+    """The results that a job's outputs store, and those that they use as masks."""
+    for index, spec in enumerate(job.outputs):
+        where = job.for_output(index).where
+        yield from (Wanted(of, where("output.of")) for of in spec.results)
+        if spec.where is not None:
+            yield Wanted(spec.where, where("output.where"))
+
+
+def _check_last_step_read(job: Job) -> None:
+    """Refuse a job whose outputs all leave out its last step. The builder does the same for the other steps."""
+    if not job.steps or not job.outputs:
+        return
+    names = {"x" if wanted.of is None else parse_reference(wanted.of).name for wanted in _named_by_outputs(job)}
+    if names.isdisjoint({"x", job.steps[-1].name}):
+        remedy = "Remove it, or add an output without of, which stores the last step's result."
+        raise JobError("no output stores its result.", remedy, job.where(f"steps[{len(job.steps) - 1}]"))
+
+
 class ImageFitter:
     """Fits a job's steps to one image after another. Images with the same axes and packing share their fitted steps."""
 
-    def __init__(self, job: Job, opened: Sources, notes: Notes) -> None:
-        self.job = job
+    def __init__(self, job: Job, opened: Sources, notes: Notes, also: Sequence[Wanted] = ()) -> None:
+        """`also` has results that the caller wants beside those that the job's outputs name."""
+        self._job = job
         self._opened = opened
         self._notes = notes
+        self._wanted = [*_named_by_outputs(job), *also]
         self._fitted: dict[Hashable, tuple[FittedSteps, Notes]] = {}
 
     def _fit_steps(self, image: Image) -> tuple[FittedSteps, Notes]:
         """Fit the steps to an image. The returned notes have its own weights, and share their lists with the job's."""
-        job = self.job
+        job = self._job
         unit = stated_unit(image)
-        key = image.selected_axes, image.unpack, unit
+        key = image.selected_axes, image.unpack, unit, image.window
         if key in self._fitted:
             return self._fitted[key]
-        extras = {name: extra.images[0].unpack for name, extra in self._opened.extras.items()}
-        unpacks = {"input": image.unpack} | extras
+        others = {name: extra.images[0] for name, extra in self._opened.extras.items()}
+        unpacks = {name: own.unpack for name, own in ({"input": image} | others).items()}
         notes = dataclasses.replace(self._notes, used_weights={}, seam=0.0)
-        header = image.description.fits
-        others = [extra.images[0] for extra in self._opened.extras.values()]
         steps = fit_steps(
-            job.steps, image.selected_axes, image.array.name, job.where, notes, unpacks, header, others, unit
+            job.steps,
+            image.selected_axes,
+            image.array.name,
+            job.where,
+            notes,
+            unpacks,
+            image.description.fits,
+            list(others.values()),
+            unit,
+            wanted=self._wanted,
+            window=image.window,
         )
+        _check_last_step_read(job)
         self._notes.used_weights |= notes.used_weights
         self._notes.keeps_holes |= notes.keeps_holes
         self._notes.seam = max(self._notes.seam, notes.seam)
@@ -108,15 +169,14 @@ class ImageFitter:
         return steps, notes
 
     def fit(self, image: Image) -> FittedImage:
-        """Check the steps and the extra inputs against an image, and build its program. Raises JobError."""
-        job = self.job
+        """Check the steps and the extra inputs against an image. Raises JobError."""
+        job = self._job
         with located(job.where("input")):
             check_numeric(image.array.dtype, image.array.name)
         extras = _extras(job, self._opened, image)
         steps, notes = self._fit_steps(image)
-        program = _program(job, image, extras, steps, notes)
+        _check_gaps(job, image, steps, notes)
         inputs = image, *(extra.images[0] for extra in self._opened.extras.values())
-        quantity = quantity_of(program, _radio(inputs, steps.resolution))
-        strict = job.input.missing_chunks == "error"
-        computation = Computation(image.view, program, image.window, extras, strict)
-        return FittedImage(inputs, steps, notes, computation, quantity)
+        asked = [np.dtype(spec.dtype) if spec.dtype else None for spec in job.outputs] or [None]
+        arithmetic = np.result_type(*(program_arithmetic(steps.nodes, image.array.dtype, dtype) for dtype in asked))
+        return FittedImage(inputs, steps, notes, extras, arithmetic)

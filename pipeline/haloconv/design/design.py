@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import functools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +15,18 @@ from haloconv.array_io.files.sharing import sharing
 from haloconv.array_io.listing import ObjectGrid
 from haloconv.base import limits
 from haloconv.base.version import VERSION
-from haloconv.design.computing import ImageFitter
+from haloconv.design.collisions import check_outputs_apart
+from haloconv.design.computing import FittedImage, ImageFitter
 from haloconv.design.fingerprint import identity_of
 from haloconv.design.graph import PassGraph
-from haloconv.design.images import ImageDesign, design_image
-from haloconv.design.members import Member, member_folders, members_of
+from haloconv.design.images import ImageDesign, PassRole, design_image
+from haloconv.design.members import Member, members_of
 from haloconv.design.passes import Pass
 from haloconv.design.reads import image_reads, other_reads
 from haloconv.design.recording import recorded
+from haloconv.design.storing import Target
 from haloconv.inputs.model.reads import Needed, Read
-from haloconv.inputs.opening import open_sources
+from haloconv.inputs.opening import Sources, open_sources
 from haloconv.job.model import Job
 from haloconv.outputs.formats.table import choose_format, file_formats
 from haloconv.outputs.product import Product, Publication
@@ -33,8 +36,9 @@ from haloconv.publishing.destination import Destination
 from haloconv.publishing.exports import Exports
 from haloconv.publishing.identity import Identity
 from haloconv.publishing.overlap import check_paths_apart
-from haloconv.steps.build import FittedSteps
+from haloconv.settings.output import Output
 from haloconv.steps.context import Notes
+from haloconv.steps.fitted import FittedSteps
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import WritableStore
 from haloconv_workers.core.errors import JobError, located
@@ -43,25 +47,52 @@ from haloconv_workers.executor import Tally
 
 @dataclass(frozen=True)
 class Design:
+    """All that follows from a job and its inputs: the passes, what they store, and where that is published."""
+
     job: Job
     product: Product
-    fitted: tuple[FittedSteps, ...]
-    """The steps as they are fitted to the first image of each publication."""
+    images: tuple[FittedImage, ...]
+    """The images of the job's input, each with the steps as they are fitted to it."""
     graph: PassGraph
+    roles: tuple[PassRole, ...]
+    """The role of each pass."""
     destination: Destination
     notes: Notes
 
     @property
     def steps(self) -> FittedSteps:
-        return self.fitted[0]
+        """The steps as they are fitted to the first image."""
+        return self.images[0].steps
 
     @property
     def passes(self) -> tuple[Pass, ...]:
         return self.graph.passes
 
+    @functools.cached_property
+    def _passes_by_publication(self) -> dict[int | None, list[int]]:
+        found: dict[int | None, list[int]] = {}
+        for index, role in enumerate(self.roles):
+            found.setdefault(role.publication, []).append(index)
+        return found
+
+    def first_pass_of(self, publication: int) -> int:
+        """The index of the first pass that stores a part of a publication."""
+        return self._passes_by_publication[publication][0]
+
+    def passes_for(self, publications: Iterable[int]) -> set[int]:
+        """The indices of all the passes that these publications need, with those that fill hidden arrays."""
+        return self.graph.with_earlier(index for own in publications for index in self._passes_by_publication[own])
+
+    def spec_of(self, index: int) -> Output | None:
+        """The settings of the output that a pass stores, or None if the pass fills a hidden array."""
+        publication = self.roles[index].publication
+        return None if publication is None else self.product.publications[publication].spec
+
     @property
     def output_name(self) -> str:
-        return self.job.output.path if self.product.is_exported else self.product.store.name
+        """The path of the job's output, or those of all its outputs."""
+        paths = ", ".join(spec.path for spec in self.job.outputs)
+        return paths if self.product.is_exported else self.product.store.name
 
     @property
     def identity(self) -> Identity:
@@ -89,16 +120,16 @@ class Design:
     def provenance(self, index: int, blocks: list[int], tally: Tally) -> dict[str, Any]:
         """The provenance of one publication."""
         identity = self.destination.identity_of(index)
-        sections = (
-            ("input", "extra_inputs", "steps", "output") if self.job.extra_inputs else ("input", "steps", "output")
-        )
+        job = identity.job
+        inputs = {"input": job.input, "extra_inputs": job.extra_inputs} if job.extra_inputs else {"input": job.input}
+        image = self.roles[self.first_pass_of(index)].image
         return {
             "version": PROVENANCE_VERSION,
             "software": f"haloconv {VERSION}",
             "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             **identity.for_provenance(),
-            "job": {key: recorded(getattr(identity.job, key)) for key in sections},
-            "steps": self.fitted[index].meanings,
+            "job": recorded({**inputs, "steps": job.steps, "output": job.first_output}),
+            "steps": self.images[image].steps.meanings,
             "block": blocks,
             **tally._asdict(),
         }
@@ -131,55 +162,99 @@ def _check_functions(notes: Notes) -> None:
             ) from error
 
 
-def _publication(
-    member: Member, fitter: ImageFitter, store: WritableStore, folder: str
-) -> tuple[Publication, list[ImageDesign]]:
-    job, dataset = member
-    output_format = choose_format(job.output, dataset)
+def _open_store(job: Job) -> tuple[WritableStore, Output]:
+    """The store that takes the job's blocks, and the output that it is or lies beside.
+
+    Of several outputs that is the first Zarr store, whose blocks then only have to be renamed.
+    """
+    jobs = [job.for_output(index) for index in range(len(job.outputs))]
+    jobs.sort(key=lambda alone: bool(file_formats(alone.first_output.path)))
+    stores = [destination.open_output(alone, _is_exported(job)) for alone in jobs]
+    return stores[0], jobs[0].first_output
+
+
+def _is_exported(job: Job) -> bool:
+    """True unless the job's blocks are written straight into its one Zarr store."""
+    return job.by_name or len(job.outputs) > 1 or bool(file_formats(job.first_output.path))
+
+
+def _design_images(
+    job: Job, opened: Sources, members: Sequence[Member], store: WritableStore, notes: Notes
+) -> tuple[list[ImageDesign], tuple[Publication, ...]]:
+    """The design of each image of the input, and the publication of each member."""
+    formats = [choose_format(member.job.first_output, member.dataset) for member in members]
+    targets: list[list[Target]] = [[] for _ in opened.main.images]
+    for index, (member, output_format) in enumerate(zip(members, formats)):
+        for number, image in enumerate(member.dataset.images, member.first_image):
+            targets[number].append(Target(index, member, output_format, image))
+    fitter = ImageFitter(job, opened, notes)
     images = [
-        design_image(fitter.job, fitter.fit(image), dataset, output_format, store, folder) for image in dataset.images
+        design_image(number, fitter.fit(image), targets[number], store)
+        for number, image in enumerate(opened.main.images)
     ]
-    outputs = tuple(image.output for image in images)
-    with located(job.where("output")):
-        output_format.check_together(outputs)
-    return Publication(job.output.path, folder, dataset, output_format, outputs), images
+    publications = []
+    for index, (member, output_format) in enumerate(zip(members, formats)):
+        results = [result for image in member.among(images) for result in image.results_in(index)]
+        outputs = tuple(result.output for result in results if result.output)
+        tables = [result.table for result in results if result.table]
+        with located(member.job.where("output")):
+            if len(tables) > 1:
+                cause = f"the input has {len(tables):,} images, and a table is made from one."
+                raise JobError(cause, "Put {name} in the path to give each a table, or choose one in input.")
+            output_format.check_together(outputs)
+        publications.append(Publication(member.job, member.folder, member.dataset, output_format, outputs, *tables))
+    return images, tuple(publications)
+
+
+def _check_paths(job: Job, product: Product, reads: Sequence[Read]) -> None:
+    """Refuse an output that overlaps what the job reads, or another of its outputs."""
+    for index in range(len(job.outputs)):
+        alone = job.for_output(index)
+        paths = [own.path for own in product.publications if own.key == alone.output_key and product.is_exported]
+        check_paths_apart(alone, [*paths, product.store.name] if index == len(job.outputs) - 1 else paths, reads)
+    if len(job.outputs) > 1:
+        check_outputs_apart(product.publications, product.store.name)
 
 
 @sharing()
 def design_job(job: Job) -> Design:
     """Check all of a job that doesn't depend on its workers or on what the output path holds."""
+    is_exported = _is_exported(job)
     opened = open_sources(job.input, job.extra_inputs, job.where, job.by_name)
-    is_exported = job.by_name or bool(file_formats(job.output.path))
-    store = destination.open_output(job, is_exported)
+    store, main_output = _open_store(job)
     members = members_of(job, opened.main, store)
-
     notes = Notes(list(opened.main.notes))
-    fitter = ImageFitter(job, opened, notes)
-    folders = member_folders(job, opened.main, store)
-    publications, grouped = zip(
-        *(_publication(member, fitter, store, folder) for member, folder in zip(members, folders))
-    )
-    images = [image for group in grouped for image in group]
-    graph = PassGraph([image.passes for image in images])
-    read_in_blocks = image_reads(opened, images)
+    images, publications = _design_images(job, opened, members, store, notes)
+    product = Product(store, opened.main, publications)
+    extras = [[extra.view for extra in image.fitted.extras] for image in images]
+    graph = PassGraph([image.passes for image in images], extras)
+    roles = {id(array_pass): role for image in images for array_pass, role in zip(image.passes, image.roles)}
+
     read_whole = other_reads(job, notes)
-    reads = read_in_blocks + read_whole
-    exported_paths = [member.job.output.path for member in members] if is_exported else []
-    check_paths_apart(job, [*exported_paths, store.name], reads)
+    reads = image_reads(opened, images) + read_whole
+    _check_paths(job, product, reads)
     _check_functions(notes)
     _check_size(job, "input", _input_objects(reads))
-    targets = [array_pass.sink.array for array_pass in graph.passes]
-    _check_size(job, "output", sum(_count_objects(target, [range(n) for n in target.shape]) for target in targets))
+    sinks = [array_pass.sink.array for array_pass in graph.passes]
+    _check_size(job, "output", sum(_count_objects(array, [range(n) for n in array.shape]) for array in sinks))
+
+    identity = identity_of(job, opened, images, dict(enumerate(publications)), reads)
 
     def identify(index: int) -> Identity:
-        alone = opened._replace(main=members[index].dataset)
-        own_reads = image_reads(alone, grouped[index]) + read_whole
-        return identity_of(members[index].job, alone, grouped[index], own_reads)
+        member = members[index]
+        own = {index: publications[index]}
+        if not job.by_name:
+            return identity_of(member.job, opened, images, own, reads, identity.recipe.samples)
+        alone = opened._replace(main=member.dataset)
+        own_images = member.among(images)
+        return identity_of(member.job, alone, own_images, own, image_reads(alone, own_images) + read_whole)
 
-    product = Product(store, opened.main, publications)
-    target = Destination(store, identity_of(job, opened, images, reads), reads, product.arrays)
+    arrays = product.arrays | {(array.key, len(array.shape)) for array in sinks}
+    target = Destination(store, identity, reads, arrays, overwrite=main_output.overwrite)
     if is_exported:
         assert isinstance(store, Folder)
-        alone = identify if job.by_name else None
-        target = Exports(store, target.identity, target.sources, target.arrays, publications, alone)
-    return Design(job, product, tuple(group[0].steps for group in grouped), graph, target, notes)
+        alone = identify if job.by_name or len(job.outputs) > 1 else None
+        keys = [array.key for array in sinks]
+        target = Exports(store, identity, reads, arrays, publications, alone, keys, overwrite=target.overwrite)
+    fitted = tuple(image.fitted for image in images)
+    return Design(job, product, fitted, graph, tuple(roles[id(own)] for own in graph.passes), target, notes)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from haloconv.base.version import Correction
-from haloconv.design.passes import Pass
+from haloconv.design.passes import Computation
 from haloconv_workers.program import INPUT, Program
 from haloconv_workers.steps.linear import Linear
 from haloconv_workers.steps.unpack import Unpack
@@ -62,7 +62,7 @@ def _is_affected(program: Program, dtypes: Sequence[np.dtype]) -> bool:
     return False
 
 
-def fft_corrections(passes: Sequence[Pass]) -> list[Correction]:
-    """The correction that one image's passes need, or an empty list."""
-    is_affected = any(_is_affected(array_pass.program, array_pass.input_dtypes) for array_pass in passes)
+def fft_corrections(computations: Sequence[Computation]) -> list[Correction]:
+    """The correction that these computations need, or an empty list."""
+    is_affected = any(_is_affected(own.program, own.input_dtypes) for own in computations)
     return [_CORRECTION] if is_affected else []

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from haloconv.design.images import ImageDesign
 from haloconv.inputs.described import take_samples
@@ -11,35 +12,61 @@ from haloconv.inputs.model.reads import Read
 from haloconv.inputs.opening import Sources
 from haloconv.job.model import Job
 from haloconv.outputs.formats.table import file_formats
+from haloconv.outputs.product import Publication
 from haloconv.publishing.fingerprint import Recipe
 from haloconv.publishing.identity import Identity, reading_input
+from haloconv.settings.output import Output
+
+_RESULT_KEYS = ("nodata", "of", "where", "attributes")
+"""The keys that decide an output, but that its Zarr metadata doesn't show. A nodata of 0 has the metadata of none."""
 
 
-def identity_of(job: Job, opened: Sources, images: Sequence[ImageDesign], reads: Sequence[Read]) -> Identity:
-    """The identity of a job that has these reads. Weights and code count by their content, if all of it can be seen."""
+def _file_settings(spec: Output) -> tuple[str, Any, Any] | None:
+    formats = file_formats(spec.path)
+    return (formats[0].suffixes[0], formats[0].compression(spec), spec.pyramid or 1) if formats else None
+
+
+def _layouts(publication: Publication, with_folder: bool) -> list[tuple[str, dict[str, Any]]]:
+    """The key of each array of a publication, with all that decides its content beside the steps and the input."""
+    settings = {key: value for key in _RESULT_KEYS if (value := getattr(publication.spec, key)) not in (None, {})}
+    if table := publication.table:
+        columns = [[column.name, column.dtype.name, column.unit] for column in table.columns]
+        return [(table.array.key if with_folder else "", table.array.metadata | settings | {"columns": columns})]
+    levels = (level for output in publication.images for level in output.levels)
+    return [(level.array.key if with_folder else level.node.key, level.node.metadata | settings) for level in levels]
+
+
+def identity_of(
+    job: Job,
+    opened: Sources,
+    images: Sequence[ImageDesign],
+    publications: Mapping[int, Publication],
+    reads: Sequence[Read],
+    samples: Sequence[Any] | None = None,
+) -> Identity:
+    """The identity of a job that has these publications, by their indices, and these reads.
+
+    Weights and code count by their content, if all of it can be seen. `samples` spares sampling the inputs again.
+    """
     hidden_code = [read for read in reads if read.unseen and read.is_code]
-    file = None
-    if formats := file_formats(job.output.path):
-        file = formats[0].suffixes[0], formats[0].compression(job.output), job.output.pyramid or 1
+    results = [result for image in images for result in image.results if result.publication in publications]
     may_hold_nan = any(image.array.dtype.kind == "f" for image in opened.images)
-    corrections = [correction for image in images for correction in image.steps.corrections]
+    corrections = [correction for result in results for correction in result.corrections]
     corrections = [correction for correction in corrections if may_hold_nan or not correction.needs_nan]
     corrections += [correction for image in opened.images for correction in image.corrections]
-    # A nodata of 0 has the same Zarr metadata as none, but gives another result.
-    nodata = {} if job.output.nodata is None else {"nodata": job.output.nodata}
+    is_list = len(job.outputs) > 1
     with reading_input(job, opened):
         recipe = Recipe(
             job=job,
             sources=opened,
-            samples=take_samples(opened),
-            meanings=[image.steps.meanings for image in images],
-            weights=digest(sorted({used for image in images for used in image.weights})),
-            functions=images[-1].functions,
-            layouts=[
-                (level.node.key, level.node.metadata | nodata) for image in images for level in image.output.levels
-            ],
-            file=file,
-            halves_holes=any(image.bins_declared_holes for image in images),
+            samples=take_samples(opened) if samples is None else samples,
+            meanings=[image.fitted.steps.meanings for image in images],
+            weights=digest(sorted({used for image in images for used in image.fitted.notes.used_weights})),
+            functions=[function for _, function in images[-1].fitted.notes.functions],
+            layouts=[layout for publication in publications.values() for layout in _layouts(publication, is_list)],
+            file=list(map(_file_settings, job.outputs)) if is_list else _file_settings(job.first_output),
+            halves_holes=any(result.bins_declared_holes for result in results),
             corrections=tuple(dict.fromkeys(corrections)),
+            hidden_arrays=[key for image in images for key in image.hidden_arrays],
         )
         return Identity(recipe, recipe.fingerprint, [read for read in reads if read.image], hidden_code)

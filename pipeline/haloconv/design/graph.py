@@ -13,10 +13,11 @@ stages, so this order must not change.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from haloconv.design.passes import Pass
+from haloconv.inputs.model.image import View
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,11 @@ Origin = FromJob | FromPass
 class PassGraph:
     """A job's passes in the order in which they run, with where each input comes from."""
 
-    def __init__(self, passes_by_image: Sequence[Sequence[Pass]]) -> None:
-        """Order the passes. In each image's list, a pass must come after the passes whose sinks it reads."""
+    def __init__(self, passes_by_image: Sequence[Sequence[Pass]], extras: Sequence[Sequence[View]] = ()) -> None:
+        """Order the passes. In each image's list, a pass must come after the passes whose sinks it reads.
+
+        `extras` has the views of the job's extra inputs for each image.
+        """
         found: list[tuple[int, int, Pass]] = []
         # An input is matched with a sink as the same object, since two stores may show the same name.
         stage_of_array: dict[int, int] = {}
@@ -61,6 +65,17 @@ class PassGraph:
         """For each pass, the origin of each of its inputs."""
         writers = {id(array_pass.sink.array): FromPass(index) for index, array_pass in enumerate(self.passes)}
         for _, image, array_pass in found:
-            positions = itertools.chain([image], itertools.count(len(passes_by_image)))
-            inputs = zip(array_pass.inputs, positions)
-            self.origins.append(tuple(writers.get(id(view.array)) or FromJob(number) for view, number in inputs))
+            numbered = enumerate(extras[image] if extras else (), len(passes_by_image))
+            numbers = {id(view): number for number, view in numbered}
+            inputs = array_pass.inputs
+            self.origins.append(
+                tuple(writers.get(id(view.array)) or FromJob(numbers.get(id(view), image)) for view in inputs)
+            )
+
+    def with_earlier(self, indices: Iterable[int]) -> set[int]:
+        """These passes, and all those whose sinks they read directly or through others."""
+        found = set(indices)
+        for index in reversed(range(len(self.passes))):
+            if index in found:
+                found.update(origin.index for origin in self.origins[index] if isinstance(origin, FromPass))
+        return found

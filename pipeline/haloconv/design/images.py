@@ -1,123 +1,139 @@
-"""Decides how the result of each image is stored: its arrays in the output's format, and the passes that fill them."""
+"""Gives the results of one image their passes: for hidden arrays, for the outputs, and for their pyramids."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import bisect
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from haloconv.design.computing import FittedImage
-from haloconv.design.fft_fault import fft_corrections
-from haloconv.design.passes import Pass
-from haloconv.design.pyramids import bins_declared_holes, level_passes
-from haloconv.design.results import output_warnings, pyramid_corrections, result_corrections, result_nodata, storing
-from haloconv.design.sinks import ArraySink
-from haloconv.inputs.conventions.axis_tags import order_corrections
-from haloconv.inputs.model.image import Dataset, Image
+from haloconv.design.hidden_arrays import HiddenArrays, UncutResult
+from haloconv.design.passes import Computation, Pass
+from haloconv.design.pyramids import level_passes
+from haloconv.design.results import makes_holes
+from haloconv.design.storing import StoredResult, Target, stored_results
+from haloconv.inputs.model.image import Image
 from haloconv.inputs.model.reads import Needed
-from haloconv.job.model import Job
-from haloconv.outputs.formats.protocol import OutputFormat
-from haloconv.outputs.image import ImageRequest, OutputImage
-from haloconv.outputs.nodata import Nodata
-from haloconv.steps.build import FittedSteps
-from haloconv.steps.resolution import resolution_warnings
+from haloconv.outputs.nodata import declares_holes
+from haloconv.steps.fitted import FittedSteps
 from haloconv.stores.store import WritableStore
-from haloconv_workers.program import Program
+from haloconv_workers.core.grid import GridMap
+from haloconv_workers.core.region import Region
 
-_SAME_LEVEL = 0.1
-"""The relative change of a flat image's level within which a result keeps the input's scale."""
+ADDED = -1
+"""In a role's `nodes`, a node that no step of the job has made."""
+
+
+class PassRole(NamedTuple):
+    """What one pass does for its job."""
+
+    image: int
+    """The position of the pass's image in the job's input."""
+    publication: int | None
+    """The index of the publication that the pass stores a part of, or None if it fills a hidden array."""
+    label: str
+    """What a plan calls the pass's result."""
+    nodes: tuple[int, ...]
+    """For each node of the pass's program, its number among the image's fitted steps, or ADDED."""
+    uncut: Computation | None = None
+    """For the full level of an output: the same values as one program on the job's inputs, with no hidden array."""
 
 
 class ImageDesign(NamedTuple):
-    """How the result of one image is computed and stored."""
+    """How the results of one image are computed and stored."""
 
-    output: OutputImage
-    steps: FittedSteps
-    weights: frozenset[str]
-    """The digests of the weights that the image's steps use."""
-    passes: tuple[Pass, ...]
+    fitted: FittedImage
+    results: Sequence[StoredResult]
+    passes: Sequence[Pass]
+    """Each pass comes after those whose sinks it reads."""
+    roles: Sequence[PassRole]
     needed: Needed
-    functions: Sequence[Callable[..., Any]]
-    """The user's functions that the job calls, in this image or in those before it."""
-    bins_declared_holes: bool
+
+    def results_in(self, publication: int) -> list[StoredResult]:
+        return [result for result in self.results if result.publication == publication]
+
+    @property
+    def hidden_arrays(self) -> list[str]:
+        """The keys of the arrays that are stored between passes."""
+        return [own.sink.array.key for own, role in zip(self.passes, self.roles) if role.publication is None]
 
 
-def _keeps_scale(program: Program, image: Image) -> bool:
-    """True if a flat image keeps its level, as under a blur. The result then suits the input's display window."""
-    levels = [(program.of_constant(stored), image.unpack.of_constant(stored)) for stored in (1.0, 100.0)]
-    return not program.names and all(
-        result is not None and level is not None and math.isclose(result, level, rel_tol=_SAME_LEVEL)
-        for result, level in levels
-    )
+def _read_region(computation: Computation) -> Region:
+    """The region of the input's view that a computation may read. It may reach beyond the faces."""
+    program = computation.program
+    volume = computation.source.shape
+    reaches = program.reaches(volume)
+    if program.output_grid(volume) == GridMap.identity(volume) and all(reach.is_exact for reach in reaches):
+        return computation.window.grown([reach.halo for reach in reaches])
+    spans = computation.needs(Region.whole(computation.shape)).spans
+    # Parts of an axis that wraps may reach round its faces, although the whole doesn't.
+    return Region.of([(0, length) if reach.wraps else span for span, length, reach in zip(spans, volume, reaches)])
 
 
-def _needed(image: Image, program: Program) -> Needed:
+def _needed(image: Image, computations: Sequence[Computation]) -> Needed:
     """The stored indices along each axis that any block may read."""
+    region = functools.reduce(Region.hull, map(_read_region, computations))
+    wraps = map(any, zip(*(computation.program.wraps(len(image.axes)) for computation in computations)))
     needed: list[Sequence[int]] = []
-    reaches = program.reaches(image.view.shape)
-    spans = image.window.grown([reach.halo for reach in reaches]).spans
-    for axis, ((start, stop), length) in enumerate(zip(spans, image.array.shape)):
+    for axis, ((start, stop), length, is_wrapped) in enumerate(zip(region.spans, image.array.shape, wraps)):
         if columns := image.turned.get(axis):
             near = range(start, min(stop, start + len(columns)))
             needed.append(sorted(columns[index % len(columns)] for index in near))
         elif axis in image.view.picks:
             needed.append(image.indices(axis))
-        elif reaches[axis].wraps and (start < 0 or stop > length):
+        elif is_wrapped and (start < 0 or stop > length):
             needed.append(range(length))
         else:
             needed.append(range(max(0, start), min(length, stop)))
     return needed
 
 
-def design_image(
-    job: Job, fitted: FittedImage, dataset: Dataset, output_format: OutputFormat, store: WritableStore, folder: str
-) -> ImageDesign:
-    """Arrange an image's result in the output, and give it its passes. `folder` is where in `store` its arrays lie."""
-    inputs, steps, notes, computation, quantity = fitted
-    image = fitted.image
-    program = computation.program
-    nodata = result_nodata(job, inputs, program, quantity, notes.keeps_holes, output_format)
-    request = ImageRequest(
-        job.output,
-        store,
-        folder,
-        dataset,
-        image,
-        program.output,
-        program.names,
-        _keeps_scale(program, image),
-        steps.resolution,
-        notes,
-        job.where,
-        quantity,
-        nodata,
-    )
-    output = output_format.arrange(request)
-    if output.hole is not None:
-        # A format may have chosen a value of its own.
-        nodata = Nodata(output.hole, output.hole)
-    notes.warnings += output.selected.warnings
-    notes.warnings += output_warnings(request, output_format, output)
-    notes.warnings += resolution_warnings(image, steps.resolution)
+def _node_numbers(array_pass: Pass, steps: FittedSteps) -> tuple[int, ...]:
+    """The number among the fitted steps of each of a pass's nodes. Cutting keeps the nodes' steps and their order."""
+    numbers = []
+    start = 0
+    for step, _ in array_pass.program.nodes:
+        number = next((n for n in range(start, len(steps.nodes)) if steps.nodes[n].step is step), ADDED)
+        numbers.append(number)
+        start = max(start, number + 1)
+    return tuple(numbers)
 
-    sink = ArraySink(output.levels[0].array, output.arrangement)
-    stored = storing(job, program, nodata)
-    first = Pass(computation.source, stored, computation.window, computation.extras, computation.strict, sink=sink)
-    passes = first, *level_passes(output)
 
-    corrections = list(steps.corrections)
-    if job.input.axes is None:
-        corrections += order_corrections(image.attributes, image.axes, output.arrangement.order)
-    corrections += result_corrections(inputs, program, nodata)
-    corrections += fft_corrections(passes)
-    corrections += (correction for extra in computation.extras for correction in extra.corrections)
-    corrections += pyramid_corrections(inputs, program, output, notes.keeps_holes)
-    return ImageDesign(
-        output=output,
-        steps=steps._replace(corrections=tuple(corrections)),
-        weights=frozenset(notes.used_weights),
-        passes=passes,
-        needed=_needed(image, program),
-        functions=[function for _, function in notes.functions],
-        bins_declared_holes=bins_declared_holes(output, notes.keeps_holes),
-    )
+def _hidden_role(number: int, array_pass: Pass, steps: FittedSteps) -> PassRole:
+    nodes = _node_numbers(array_pass, steps)
+    step = bisect.bisect_right(steps.first_nodes, max(nodes, default=ADDED)) - 1
+    return PassRole(number, None, f"a stored result of steps[{max(step, 0)}]", nodes)
+
+
+def _output_passes(
+    number: int, fitted: FittedImage, result: StoredResult, last: Computation, path: str
+) -> Iterator[tuple[Pass, PassRole]]:
+    """The pass that stores a result, and those for the levels of its pyramid. `last` is the result's last part."""
+    name = os.path.basename(path)
+    first = Pass(last.source, last.program, last.window, last.extras, last.strict, sink=result.sink)
+    yield first, PassRole(number, result.publication, name, _node_numbers(first, fitted.steps), result.computation)
+    for level, array_pass in enumerate(level_passes(result.output) if result.output else (), 1):
+        yield array_pass, PassRole(number, result.publication, f"level {level} of {name}", (ADDED,))
+
+
+def design_image(number: int, fitted: FittedImage, targets: Sequence[Target], store: WritableStore) -> ImageDesign:
+    """Arrange the results of the input's image with this number in their publications, and give them their passes."""
+    results = [result for target in targets for result in stored_results(target, fitted, store)]
+    uncut = [
+        UncutResult(
+            result.computation,
+            result.steps.stored,
+            result.sink.unit if result.output else None,
+            declares_holes(fitted.image) or makes_holes(result.computation.program),
+        )
+        for result in results
+    ]
+    hidden = HiddenArrays(uncut, store, number, fitted.image.axes)
+    found = [(array_pass, _hidden_role(number, array_pass, fitted.steps)) for array_pass in hidden.passes]
+    paths = {target.publication: target.member.job.first_output.path for target in targets}
+    for result, last in zip(results, hidden.computations):
+        found += _output_passes(number, fitted, result, last, paths[result.publication])
+    passes, roles = zip(*found)
+    return ImageDesign(fitted, results, passes, roles, _needed(fitted.image, [own.computation for own in results]))

@@ -18,8 +18,8 @@ def _all_needed(images: Sequence[ImageDesign]) -> list[Needed]:
     """The part that is read of each image, and then of each extra input."""
     needed = [image.needed for image in images]
     # The fields of a plate share each extra input, and may need different parts of it.
-    shared = needed[0] if len(needed) == 1 else [range(length) for length in images[0].output.image.array.shape]
-    return needed + [extra.needed(shared) for extra in images[0].passes[0].extras]
+    shared = needed[0] if len(needed) == 1 else [range(length) for length in images[0].fitted.image.array.shape]
+    return needed + [extra.needed(shared) for extra in images[0].fitted.extras]
 
 
 def _image_paths(dataset: Dataset) -> Iterator[tuple[str, ...]]:

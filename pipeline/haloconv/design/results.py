@@ -7,7 +7,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+import numpy as np
+
 from haloconv.base.version import Correction
+from haloconv.design.computing import FittedImage, ImageResult
 from haloconv.design.pyramids import bins_undeclared_holes
 from haloconv.inputs.model.description import Selected
 from haloconv.inputs.model.image import Image
@@ -19,7 +22,8 @@ from haloconv.outputs.formats.xarray_store import XarrayZarr
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import loss_warnings
 from haloconv.outputs.nodata import Nodata, choose_nodata, could_swap, declares_holes
-from haloconv.steps.quantity import Quantity, given_numbers
+from haloconv.steps.hole_free import is_free_of_holes
+from haloconv.steps.quantity import Quantity, effect_of, given_numbers
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.program import Program
@@ -41,18 +45,28 @@ def _check_fractions(job: Job, image: Image, program: Program, quantity: Quantit
         )
 
 
-def result_nodata(
-    job: Job, images: Sequence[Image], program: Program, quantity: Quantity, keeps_holes: bool, output: OutputFormat
-) -> Nodata:
-    """The nodata value of a result. `images` has the input and the extra ones. Raises JobError."""
+def makes_holes(program: Program) -> bool:
+    """True if a step leaves voxels uncovered, as `deskew` does."""
+    return any(effect and effect.makes_holes for effect in (effect_of(step) for step, _ in program.nodes))
+
+
+def result_nodata(job: Job, fitted: FittedImage, result: ImageResult, output: OutputFormat) -> Nodata:
+    """The nodata value of a result in the one output of `job`. Raises JobError."""
+    images = fitted.inputs
+    program = result.computation.program
+    quantity = result.quantity
     _check_fractions(job, images[0], program, quantity)
-    asked: int | Literal["none"] | None = job.output.nodata
+    asked: int | Literal["none"] | None = job.first_output.nodata
+    if asked is None and makes_holes(program) and not images[0].unpack.nodata and not is_free_of_holes(program):
+        # Viewers ignore a nodata value. The lowest one looks like background, and leaves a maximum projection alone.
+        asked = int(np.iinfo(program.output).min) if program.output.kind in "iu" else None
     # Where the output can't state the value, only one that the job gives will be known to its readers.
     if asked is None and not output.declares_nodata and job.input.nodata in (None, "none"):
         asked = "none"
     expects_holes = (
         any(map(declares_holes, images))
-        or (keeps_holes and any(image.array.dtype.kind == "f" for image in images))
+        or makes_holes(program)
+        or (fitted.notes.keeps_holes and any(image.array.dtype.kind == "f" for image in images))
         or any(math.isnan(number) for step, _ in program.nodes for number in given_numbers(step))
     )
     chooses = expects_holes and output.declares_nodata

@@ -300,7 +300,7 @@ def _unfinished(design: Design) -> list[str]:
 def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
     """`samples` regions are checked, or with None all of the output."""
     # With overwrite, the design would be that of the next output, which may have another form than the stored one.
-    design = design_job(job.model_copy(update={"output": job.output.model_copy(update={"overwrite": False})}))
+    design = design_job(job.with_output_keys(overwrite=False))
     rng = np.random.default_rng(seed)
     verdict = Verdict(design.output_name, design.notes.seam)
     with destination.looking_at(design.product.store, job.where("output")):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, TypeAdapter, ValidationInfo
 
 from haloconv.base import limits
 from haloconv.settings import files
@@ -16,9 +17,24 @@ from haloconv.settings.output import Output
 from haloconv.settings.run import Run
 from haloconv.steps.syntax import checked_name
 from haloconv.steps.table import Steps
+from haloconv_workers.core.errors import JobError
 
 NAME = "{name}"
 """The placeholder in an output's path for the name of each file, variable or series of the input."""
+_MOST_OUTPUTS = 64
+_OUTPUT_KEY = re.compile(r"output(?=$|\.)")
+
+
+def _one_or_several(value: Any, info: ValidationInfo) -> Output | tuple[Output, ...] | None:
+    """Parse `output`. Choosing its form here keeps the faults of the other form out of the messages."""
+    if not isinstance(value, list | tuple):
+        return None if value is None else Output.model_validate(value, context=info.context)
+    if not 1 <= len(value) <= _MOST_OUTPUTS:
+        raise ValueError(f"the list has {len(value):,} outputs. Give from 1 to {_MOST_OUTPUTS}.")
+    outputs = TypeAdapter(tuple[Output, ...]).validate_python(value, context=info.context)
+    if len({NAME in output.path for output in outputs}) > 1:
+        raise ValueError(f"only some of the paths have {NAME}. Put it in all of them, or in none.")
+    return outputs
 
 
 class Job(Model):
@@ -30,10 +46,12 @@ class Job(Model):
     ] = Field(default_factory=dict)
     """More arrays for the steps to read, by name. Each has the keys of `input`."""
     steps: Steps
-    output: Output
+    output: Annotated[Output | tuple[Output, ...] | None, BeforeValidator(_one_or_several)] = None
+    """One output, or a list of them. A job that is only previewed or opened from Python needs none."""
     run: Annotated[Run, BeforeValidator(lambda run: {} if run is None else run)] = Field(default_factory=Run)
 
     _file: str | None = PrivateAttr(None)
+    _output_key: str = PrivateAttr("output")
 
     @classmethod
     def load(cls, job: JobLike, overrides: Sequence[str] = ()) -> Job:
@@ -75,13 +93,44 @@ class Job(Model):
         return self._file
 
     @property
+    def outputs(self) -> tuple[Output, ...]:
+        """All the outputs of the job, which may be none."""
+        return (self.output,) if isinstance(self.output, Output) else self.output or ()
+
+    @property
+    def first_output(self) -> Output:
+        """The job's only output, or the first of its list. Raises JobError if it has none."""
+        if not self.outputs:
+            raise JobError(
+                "this key is required.", "Add it. Only a preview and hc.open need none.", self.where("output")
+            )
+        return self.outputs[0]
+
+    @property
+    def output_key(self) -> str:
+        """The key of `output` in the job's file. For a job from `for_output`, that may be `output[1]`."""
+        return self._output_key
+
+    def for_output(self, index: int) -> Job:
+        """The job that has only one of this job's outputs. Its messages still name that output's entry in the list."""
+        alone = self.model_copy(update={"output": self.outputs[index]})
+        if isinstance(self.output, tuple):
+            alone._output_key = f"output[{index}]"
+        return alone
+
+    def with_output_keys(self, **keys: Any) -> Job:
+        """The job with these keys set in each of its outputs. The values are not checked."""
+        outputs = tuple(output.model_copy(update=keys) for output in self.outputs)
+        return self.model_copy(update={"output": outputs[0] if isinstance(self.output, Output) else outputs or None})
+
+    @property
     def by_name(self) -> bool:
         """True if each image has an output of its own, whose path has the image's name for `{name}`."""
-        return NAME in self.output.path
+        return any(NAME in output.path for output in self.outputs)
 
     def where(self, key: str) -> str:
         """The text by which messages name a key of this job."""
-        return _where(self._file, key)
+        return _where(self._file, self._output_key + key.removeprefix("output") if _OUTPUT_KEY.match(key) else key)
 
 
 JobLike = Job | Mapping[str, Any] | str | os.PathLike[str]

@@ -12,6 +12,7 @@ from haloconv.design.design import Design
 from haloconv.gpu_io.staging import NVCOMP_CODECS
 from haloconv.job.model import Job
 from haloconv.planning.planned_pass import CodecRoute, PlannedPass
+from haloconv.settings.output import Output
 from haloconv_workers.codecs.chunks import MOST_AXES
 from haloconv_workers.core.errors import JobError
 
@@ -62,9 +63,9 @@ def _decoding_obstacle(job: Job, array: StoredArray) -> str | None:
     return None
 
 
-def _encoding_obstacle(job: Job, array: ZarrArray) -> str | None:
+def _encoding_obstacle(spec: Output | None, array: ZarrArray) -> str | None:
     """The reason why the GPU can't encode an output. nvCOMP has no levels, so a level that the job asks for is one."""
-    asked = job.output.compressor
+    asked = spec and spec.compressor
     if asked and asked.level != 1 and not _obstacle(array):
         return f"the GPU compresses as level 1 does, and output.compressor asks for level {asked.level}"
     return _obstacle(array)
@@ -95,5 +96,5 @@ def with_codec_routes(design: Design, index: int, resources: Resources) -> Plann
         decoding=route(
             source, _decoding_obstacle(job, source), resources.device.kind == "cuda" and _decodes_by_chunk(source)
         ),
-        encoding=route(array_pass.sink.array, _encoding_obstacle(job, array_pass.sink.array)),
+        encoding=route(array_pass.sink.array, _encoding_obstacle(design.spec_of(index), array_pass.sink.array)),
     )

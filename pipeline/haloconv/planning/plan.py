@@ -142,7 +142,7 @@ class Plan(Summary):
         publication = self.design.product.publications[0]
         level = publication.images[0].levels[0]
         if isinstance(publication.format, FileFormat):
-            compression = publication.format.compression(self.design.job.output)
+            compression = publication.format.compression(publication.spec)
             return {"chunks": None, "shards": None, "encoding": compression or "uncompressed"}
         shards = level.layout.shards
         return {

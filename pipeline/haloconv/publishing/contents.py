@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from haloconv.array_io.zarr.nodes import read_node
 from haloconv.publishing import migration
-from haloconv.publishing.ledger import Arrays, Claim
+from haloconv.publishing.ledger import KEYS_PER_REQUEST, Arrays, Claim, not_removed
 from haloconv.stores.store import LEDGER, METADATA, Entry, Store, WritableStore, batched, join
-from haloconv_workers.core.errors import JobError, RunError
+from haloconv_workers.core.errors import JobError
 
 CLUTTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.nfs\w+")
 """The names of the files that file managers and NFS leave in any folder. They are neither in the way nor removed."""
@@ -19,7 +19,6 @@ _DRAFT_SUFFIX = re.compile(r"(\.__lock|\.\w+\.partial)$")
 """The suffixes of the files that tensorstore and zarr-python leave when they are killed."""
 _CHUNK_KEY = re.compile(r"(?:c[./])?([0-9]+(?:[./][0-9]+)*)")
 _OME_XML = re.compile(r"(.*/)?OME/METADATA\.ome\.xml")
-_KEYS_PER_REQUEST = 1000
 
 
 class Survey(NamedTuple):
@@ -81,7 +80,8 @@ def first_object(store: Store, folder: str = "") -> str | None:
 
 def survey(store: Store, claim: Claim | None, most: int | None) -> Survey:
     """Find the arrays and any foreign object in an output. With `most`, no more objects than that are looked at."""
-    arrays = set(claim.arrays or ()) if claim else set()
+    claimed = (claim and claim.arrays) or ()
+    arrays = {(key, ndim) for key, ndim in claimed if not key.startswith(f"{LEDGER}/")}
     for entry in itertools.islice(_objects(store), most):
         if _is_metadata(entry.key):
             try:
@@ -114,12 +114,6 @@ def _claimable(key: str, claim: Claim) -> list[tuple[str, int]]:
     return [(folder, ndim) for folder, ndim in holders if migration.could_be_claimed(ndim, claim.grids)]
 
 
-def not_removed(store: Store, key: str) -> RunError:
-    return RunError(
-        f"{store.label(key)} is still there after it was removed.", "Allow deleting, or choose another path."
-    )
-
-
 def clear(store: WritableStore, arrays: Arrays) -> None:
     """Remove the Zarr data, and check that it is gone. Raises RunError or OSError.
 
@@ -134,10 +128,10 @@ def clear(store: WritableStore, arrays: Arrays) -> None:
             raise not_removed(store, left)
 
     metadata = sorted(filter(_is_metadata, zarr_data()), key=len)
-    for keys in batched(metadata, _KEYS_PER_REQUEST):
+    for keys in batched(metadata, KEYS_PER_REQUEST):
         store.remove(keys)
         check_gone(key for key in keys if store.size(key) is not None)
-    for keys in batched(zarr_data(), _KEYS_PER_REQUEST):
+    for keys in batched(zarr_data(), KEYS_PER_REQUEST):
         store.remove(keys)
     check_gone(zarr_data())
     store.remove_empty_folders()

@@ -55,11 +55,11 @@ def nearest_folder(folder: Folder) -> str:
 
 
 def open_output(job: Job, is_exported: bool) -> WritableStore:
-    """The store that blocks are written to."""
-    path = job.output.path
+    """The store that takes the blocks of a job with one output."""
+    path = job.first_output.path
     where = job.where("output")
     if is_url(path):
-        store = Remote(path, job.output.storage_options)
+        store = Remote(path, job.first_output.storage_options)
         if store.is_web:
             raise JobError(
                 f"{store.name} is on a web server, which can only be read.", "Use a path, s3:// or gs://.", where
@@ -146,6 +146,8 @@ class Destination:
     sources: tuple[Read, ...]
     arrays: Arrays
     """The arrays that the job writes."""
+    overwrite: bool = field(kw_only=True)
+    """True if the job may replace what the store holds."""
     found_whole: set[tuple[str, str]] = field(default_factory=set, kw_only=True)
     """The outputs that need not be checked again, each by its path and its state."""
 
@@ -230,10 +232,10 @@ class Destination:
         claim = state.claim
         self.refuse_foreign(state.stranger)
         finished = self.identity.compare_finished(state.provenance) if state.provenance else None
-        if finished and not finished.differences and (keep_finished or not job.output.overwrite):
+        if finished and not finished.differences and (keep_finished or not self.overwrite):
             if not (damage := self._store_damage(self.store, state.provenance)):
                 return Decision("nothing", state)
-            if not job.output.overwrite:
+            if not self.overwrite:
                 raise damage_refusal(self.store.name, damage, self.where)
         if not claim and not state.published:
             return Decision("start", state)
@@ -257,7 +259,7 @@ class Destination:
         survey = contents.survey(self.store, claim, most)
         self.refuse_foreign(survey.foreign_key)
         # A run of this job may have been stopped while it cleared the output.
-        if not job.output.overwrite and (state.published or not is_own):
+        if not self.overwrite and (state.published or not is_own):
             raise self.refusal(
                 f"already holds {_in_words(state, finished or unfinished)}.",
                 "Choose another path, or set output.overwrite to replace it.",

@@ -1,13 +1,15 @@
 """Finds out what lies at the paths of an exported output, and whether a job may put its own there.
 
-Each file, or with `{name}` each Zarr store, is finished on its own, and has the provenance of a job for it alone.
+Each file or Zarr store is finished on its own, and has the provenance of a job for it alone.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +19,7 @@ from haloconv.outputs.product import Publication
 from haloconv.outputs.provenance import check_provenance, provenance_text
 from haloconv.publishing import contents, destination, ledger
 from haloconv.publishing.destination import Action, Decision, Destination
-from haloconv.publishing.hidden_store import remove_hidden_store
+from haloconv.publishing.hidden_store import hidden_store, remove_hidden_store, tidy_draft_store
 from haloconv.publishing.identity import Identity
 from haloconv.publishing.member_record import read_members
 from haloconv.publishing.overlap import check_paths_apart, check_replaceable
@@ -61,6 +63,11 @@ def _version(path: str) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def _sidecars(publication: Publication) -> list[str]:
+    """The sidecars that lie beside an output's path. A Zarr store has none."""
+    return sidecars(publication.path, publication.format) if isinstance(publication.format, FileFormat) else []
+
+
 def _check_name(publication: Publication) -> None:
     """Refuse a path that the file system or the format's library would refuse only after all the work."""
     path = publication.path
@@ -81,7 +88,9 @@ class Exports(Destination):
     store: Folder
     publications: tuple[Publication, ...]
     identify: Callable[[int], Identity] | None
-    """With `{name}`, a function that gives the identity of a job for one of the publications alone."""
+    """With `{name}` or several outputs, a function that gives the identity of a job for one publication alone."""
+    pass_arrays: Sequence[str]
+    """The key of each pass's array, in the order of the passes."""
     _identities: dict[int, Identity] = field(default_factory=dict, init=False)
     _provenances: dict[tuple[int, ...], dict[str, Any]] = field(default_factory=dict, init=False)
 
@@ -90,7 +99,11 @@ class Exports(Destination):
             return self.identity
         if index not in self._identities:
             alone = self.identify(index)
-            self._identities[index] = alone.listed() if self.identity.inventory else alone
+            if alone.sources is self.identity.sources:
+                alone = dataclasses.replace(alone, inventory=self.identity.inventory, run=self.identity.run)
+            elif self.identity.inventory:
+                alone = alone.listed()
+            self._identities[index] = alone
         return self._identities[index]
 
     def provenance(self, index: int = 0) -> dict[str, Any]:
@@ -126,7 +139,8 @@ class Exports(Destination):
 
     def is_own(self, index: int = 0, token: str | None = None) -> bool:
         provenance = self.provenance(index)
-        if not provenance or token not in (None, provenance.get("claim")):
+        is_outdated = self.publications[index].spec.overwrite and token not in (None, provenance.get("claim"))
+        if not provenance or is_outdated:
             return False
         return not self.identity_of(index).compare_finished(provenance).differences
 
@@ -134,16 +148,20 @@ class Exports(Destination):
         return all(self.is_finished(index, token) for index in range(len(self.publications)))
 
     def recomputes(self, action: Action) -> bool:
-        return self.identity.job.output.overwrite
+        return any(publication.spec.overwrite for publication in self.publications)
 
     def _store_action(self, index: int, keep_finished: bool, thorough: bool) -> Action:
-        store = Folder(self.publications[index].path)
-        alone = Destination(store, self.identity_of(index), self.sources, frozenset(), found_whole=self.found_whole)
+        spec = self.publications[index].spec
+        store = Folder(spec.path)
+        identity = self.identity_of(index)
+        alone = Destination(
+            store, identity, self.sources, frozenset(), overwrite=spec.overwrite, found_whole=self.found_whole
+        )
         if os.path.islink(alone.store.name) or not os.path.isdir(alone.store.name):
             raise alone.refusal("is a file or a link, not a Zarr store.", "Move it away.")
         decision = alone.decide(keep_finished, thorough)
         if decision.state.claim and not decision.state.published:
-            raise alone.refusal("is the unfinished output of a job without {name}.", "Finish it, or remove it.")
+            raise alone.refusal("is the unfinished output of a job that writes it alone.", "Finish it, or remove it.")
         if decision.action != "nothing":
             # The whole folder is replaced, so a file that a store in place could leave alone is in the way here.
             ledger_keys = set(ledger.own_keys(store))
@@ -152,30 +170,30 @@ class Exports(Destination):
                 alone.refuse_foreign(None if key in ledger_keys else key)
         return decision.action
 
-    def _check_sidecars(self, path: str) -> None:
+    def _check_sidecars(self, publication: Publication) -> None:
         """Refuse a file's path if putting the file there would remove a sidecar that has to stay."""
-        job = self.identity.job
-        for sidecar in sidecars(path):
+        for sidecar in _sidecars(publication):
+            assert isinstance(publication.format, FileFormat)
             # A run that is killed as it moves its file into place may leave its own sidecar there.
-            may_remove = job.output.overwrite or ledger.read_claim(self.store)
-            if os.path.isdir(sidecar) or not may_remove:
+            may_remove = publication.spec.overwrite or ledger.read_claim(self.store)
+            if os.path.isdir(sidecar) or not (may_remove or publication.format.is_own_sidecar(sidecar)):
+                reader = "GDAL" if publication.images else "programs"
                 raise JobError(
-                    f"{sidecar} exists, and GDAL would read it as part of the new file.",
+                    f"{sidecar} exists, and {reader} would read it as part of the new file.",
                     "Remove it, or choose another path.",
                 )
 
     def action_for(self, index: int, keep_finished: bool, thorough: bool) -> Action:
         """The action for one of the paths. Raises JobError if what lies there may not be replaced."""
-        with located(self.where):
+        with located(self.publications[index].where):
             return self._action_for(index, keep_finished, thorough)
 
     def _action_for(self, index: int, keep_finished: bool, thorough: bool) -> Action:
         publication = self.publications[index]
-        job = self.identity.job
+        job = publication.job
         if not os.path.lexists(publication.path):
             _check_name(publication)
-            if isinstance(publication.format, FileFormat):
-                self._check_sidecars(publication.path)
+            self._check_sidecars(publication)
             return "start"
         if not isinstance(publication.format, FileFormat):
             return self._store_action(index, keep_finished, thorough)
@@ -184,16 +202,16 @@ class Exports(Destination):
             raise JobError(
                 f"{publication.path} exists, and is {what}.", "Even overwrite won't replace it: move it away."
             )
-        if self.is_finished(index) and (keep_finished or not job.output.overwrite):
+        if self.is_finished(index) and (keep_finished or not publication.spec.overwrite):
             return "nothing"
-        if job.output.overwrite:
+        if publication.spec.overwrite:
             _check_name(publication)
-            self._check_sidecars(publication.path)
+            self._check_sidecars(publication)
             check_replaceable(job, publication.path, self.sources)
             return "replace"
         damage = self.damage(index)
         if damage and self.is_own(index):
-            raise damage_refusal(publication.path, damage, self.where)
+            raise damage_refusal(publication.path, damage, publication.where)
         what = f"exists already, and may be damaged ({damage})" if damage else "exists already"
         if provenance := self.provenance(index):
             differences = self.identity_of(index).compare_finished(provenance).differences
@@ -203,7 +221,7 @@ class Exports(Destination):
         )
 
     def _with_other_members(self) -> Decision | None:
-        """The decision for an unfinished `{name}` job that had other outputs, but shares some with this job.
+        """The decision for an unfinished job that had other outputs, but shares some with this job.
 
         The shared outputs keep their blocks, and the arrays of all others are removed from the hidden store.
         """
@@ -230,18 +248,15 @@ class Exports(Destination):
             raise self.refusal(f"is being written by {progress.live[0]}.", "Run this job when that has ended.")
         survey = contents.survey(self.store, claim, None)
         self.refuse_foreign(survey.foreign_key)
-        # Passes are in the order of their levels, and then of their images.
-        images = [output for publication in self.publications for output in publication.images]
-        levels = sorted((pair for output in images for pair in enumerate(output.levels)), key=lambda pair: pair[0])
         kept_keys = {key for key, _ in kept}
-        grids = [record.grids.get(level.array.key, {}) if level.array.key in kept_keys else {} for _, level in levels]
+        grids = [record.grids.get(key, {}) if key in kept_keys else {} for key in self.pass_arrays]
         return Decision("replace", state, arrays=survey.arrays - kept, continued=claim._replace(grids=grids))
 
     def decide(self, keep_finished: bool, thorough: bool) -> Decision:
         actions = {self.action_for(index, keep_finished, thorough) for index in range(len(self.publications))}
         if actions == {"nothing"}:
             return Decision("nothing", destination.inspect(self.store))
-        if found := [sidecar for publication in self.publications for sidecar in sidecars(publication.path)]:
+        if found := [sidecar for publication in self.publications for sidecar in _sidecars(publication)]:
             check_paths_apart(self.identity.job, found, self.sources)
         decision = self._with_other_members() or super().decide(keep_finished, thorough)
         # Old files stay until the new ones are whole. In the hidden store there is then nothing to remove.
@@ -252,4 +267,22 @@ class Exports(Destination):
         claim = ledger.read_claim(self.store)
         own = (self.provenance(index).get("claim") for index in range(len(self.publications)))
         if claim is None or claim.token == token or claim.token in own:
+            for store in {other.name: other for other in self._draft_stores.values()}.values():
+                if store is not self.store:
+                    tidy_draft_store(store)
             remove_hidden_store(self.store, claim)
+
+    @functools.cached_property
+    def _draft_stores(self) -> dict[str, Folder]:
+        """The hidden store for the drafts of each output, by the output's key in the job."""
+        job = self.identity.job
+        stores = {}
+        for index, spec in enumerate(job.outputs):
+            own = hidden_store(spec.path)
+            is_beside = os.path.dirname(own.name) == os.path.dirname(self.store.name)
+            stores[job.for_output(index).output_key] = self.store if is_beside else own
+        return stores
+
+    def draft_store(self, index: int) -> Folder:
+        """The hidden store for a publication's draft. It lies on the output's file system, so a rename reaches it."""
+        return self._draft_stores[self.publications[index].key]

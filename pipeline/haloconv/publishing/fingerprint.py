@@ -96,13 +96,15 @@ class Recipe:
     functions: Sequence[Callable[..., Any]]
     """The user's functions that the steps call."""
     layouts: Sequence[tuple[str, dict[str, Any]]]
-    """The key and the Zarr metadata of each array that the job writes, without attributes."""
-    file: tuple[str, Any, Any] | None
-    """The usual suffix, the compression and the number of levels of an output that is a single file."""
+    """The key and the Zarr metadata of each array of the output, with the settings that the metadata doesn't show."""
+    file: Sequence[Any] | None
+    """The usual suffix, the compression and the number of levels of a single file, or those of each output."""
     halves_holes: bool
     """True if the pyramid leaves holes out of its means."""
     corrections: Sequence[Correction]
     """The faults that earlier releases had in this job."""
+    hidden_arrays: Sequence[str] = ()
+    """The keys of the arrays that the job stores between passes. They decide no result, so no fingerprint has them."""
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:

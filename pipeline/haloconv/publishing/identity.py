@@ -259,7 +259,9 @@ class Identity:
                 return Comparison((), changed)
         if corrections or parts:
             return Comparison(corrections + self._in_words(parts))
-        if len(claim.grids) != len(self.recipe.layouts):
+        if not {key for key, _ in claim.arrays or ()}.issuperset(self.recipe.hidden_arrays):
+            return Comparison(("the results that it stores between passes",))
+        if len(claim.grids) != len(self.recipe.layouts) + len(self.recipe.hidden_arrays):
             return _DAMAGED_LEDGER
         if past.state is None:
             return Comparison(())

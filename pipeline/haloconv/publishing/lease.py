@@ -94,13 +94,15 @@ class Lease:
 
         store.remove([key for key in ledger.own_keys(store, "token-") if key != fence.token_key(self.claim.token)])
         if left := set(ledger.own_keys(store, "token-")) - {fence.token_key(self.claim.token)}:
-            raise contents.not_removed(store, left.pop())
+            raise ledger.not_removed(store, left.pop())
         if writer := fence.wait_for_writers(store, self.claim.token, SILENCE_SECONDS + _PATIENCE_SECONDS, tick):
             raise RunError(
                 f"A write by {writer.process} to {store.name} doesn't end.", "Stop that worker, and run again."
             )
         if decision.action == "replace":
             contents.clear(store, decision.arrays)
+        if not self.claim.ready:
+            ledger.remove_values(store)
         # A purge of old files may have taken the token of a claim that is joined.
         if store.size(fence.token_key(self.claim.token)) is None:
             store.write(fence.token_key(self.claim.token), b"1", True)

@@ -9,11 +9,13 @@ import collections
 import contextlib
 import json
 import math
+import os
+import posixpath
 import re
 import threading
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -26,12 +28,17 @@ from haloconv.publishing import fence, migration
 from haloconv.publishing.fingerprint import Fingerprint
 from haloconv.publishing.liveness import SILENCE_SECONDS, Heartbeat, Process
 from haloconv.publishing.ranges import Ranges
-from haloconv.stores.store import LEDGER, Store, WritableStore
-from haloconv_workers.core.errors import JobError
+from haloconv.stores.folder import Folder
+from haloconv.stores.store import LEDGER, Store, WritableStore, batched, join
+from haloconv_workers.core.errors import JobError, RunError
 from haloconv_workers.core.region import ceil_div
 from haloconv_workers.executor import Tally
 
 VERSION = 3
+VALUES = f"{LEDGER}/values"
+"""The folder of the hidden arrays, in which a pass stores a value for later passes."""
+VALUE_KEY_DIGITS = 16
+_VALUE_CHUNK = re.compile(rf"{re.escape(VALUES)}/[0-9a-f]{{{VALUE_KEY_DIGITS}}}/c(/\d+)*(\.__lock|\.\w+\.partial)?")
 _OWN_NAME = re.compile(
     r"claim-\d+\.json|(token|export)-[0-9a-f]{32}|(run|writer|members)-[0-9a-f]{32}\.json|draft-[0-9a-f]{32}(-\d+)?"
 )
@@ -41,6 +48,8 @@ _DAMAGE = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 _EMPTY_CLAIM_READS = 10
 """How often an empty claim is read before it counts as damaged. Its run may still be writing it."""
 _EMPTY_CLAIM_PAUSE_SECONDS = 0.1
+KEYS_PER_REQUEST = 1000
+"""The most objects that one request to a store removes."""
 _LARGEST = 1 << 62
 _LATEST_TIME = 1 << 35
 _TOKEN = re.compile(r"[0-9a-f]{32}")
@@ -255,9 +264,39 @@ def own_keys(store: Store, prefix: str = "") -> list[str]:
     return [f"{LEDGER}/{name}" for name in store.names(LEDGER) if name.startswith(prefix) and _OWN_NAME.fullmatch(name)]
 
 
+def remove_values(store: WritableStore) -> None:
+    """Remove the chunks of the hidden arrays. Raises OSError, or RunError if some stay."""
+    if posixpath.basename(VALUES) not in store.names(LEDGER):
+        return
+
+    def chunk_keys() -> Iterator[str]:
+        keys = (join(VALUES, entry.key) for entry in store.walk(VALUES) if not entry.is_link)
+        return filter(_VALUE_CHUNK.fullmatch, keys)
+
+    folder = store.local_path(VALUES)
+    if folder and os.path.islink(folder):
+        raise RunError(f"{folder} is a link, and haloconv removes nothing behind a link.", "Remove the link.")
+    for keys in batched(chunk_keys(), KEYS_PER_REQUEST):
+        store.remove(keys)
+    if left := next(chunk_keys(), None):
+        raise not_removed(store, left)
+    if folder:
+        Folder(folder).remove_empty_folders()
+        store.remove_folder_if_empty(VALUES)
+
+
+def not_removed(store: Store, key: str) -> RunError:
+    return RunError(
+        f"{store.label(key)} is still there after it was removed.", "Allow deleting, or choose another path."
+    )
+
+
 def remove_ledger(store: WritableStore) -> None:
     """Remove all but the markers of writes that are under way, so that a later job waits for them."""
     store.remove(own_keys(store, "token-"))
+    # The output is finished by now, and the next claim removes any values that stay.
+    with contextlib.suppress(RunError):
+        remove_values(store)
     kept = {writer.key for writer in fence.live_writers(store)}
     store.remove([key for key in own_keys(store) if key not in kept])
     store.remove_folder_if_empty(LEDGER)

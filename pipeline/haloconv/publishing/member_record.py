@@ -1,4 +1,4 @@
-"""Records which outputs a `{name}` job was computing, so that it keeps their blocks when other outputs come or go.
+"""Records which outputs a job with several was computing, so that it keeps their blocks when other outputs come or go.
 
 A new frame changes the whole job's fingerprint and the numbers of its blocks, but not those of any one output.
 """

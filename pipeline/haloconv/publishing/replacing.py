@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import stat
 from collections.abc import Sequence
 
+from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.publishing import contents
-from haloconv.stores.folder import Folder
-
-_SIDECARS = (".aux.xml", ".ovr", ".ovr.aux.xml", ".msk", ".msk.aux.xml", ".msk.ovr")
-"""The suffixes that GDAL adds to a file's whole name for its statistics and CRS, its overviews and its mask."""
+from haloconv.stores.folder import Folder, sync
 
 
-def sidecars(path: str) -> list[str]:
-    """The files beside a file that GDAL reads as part of it."""
-    return [path + suffix for suffix in _SIDECARS if os.path.lexists(path + suffix)]
+def sidecars(path: str, file_format: FileFormat) -> list[str]:
+    """The files beside a file that its readers take as part of it."""
+    return [path + suffix for suffix in file_format.sidecar_suffixes if os.path.lexists(path + suffix)]
 
 
 def _copy_access(old: str, new: str) -> None:
@@ -42,22 +41,37 @@ def _rename_all(moves: Sequence[tuple[str, str]]) -> None:
         undo.pop_all()
 
 
-def place_file(draft: str, path: str) -> None:
+def place_file(draft: str, path: str, file_format: FileFormat) -> None:
     """Move a file with its sidecars to `path`. The old file's sidecars move into the draft's folder.
 
     The file itself goes last, so it is never seen with another file's sidecars.
     """
-    new_sidecars = sidecars(draft)
+    new_sidecars = sidecars(draft, file_format)
     if os.path.lexists(path):
         for new in (draft, *new_sidecars):
             _copy_access(path, new)
-    old_moves = [(old, f"{draft}-old{old.removeprefix(path)}") for old in sidecars(path)]
+    old_moves = [(old, f"{draft}-old{old.removeprefix(path)}") for old in sidecars(path, file_format)]
     new_moves = [(new, path + new.removeprefix(draft)) for new in (*new_sidecars, draft)]
     _rename_all([*old_moves, *new_moves])
 
 
-def place_store(new: str, path: str, aside: str) -> None:
-    """Move a Zarr store to `path`. A folder can't be replaced in one step, so an old one first moves `aside`."""
+def place_store(new: str, path: str, draft: str) -> None:
+    """Move a Zarr store to `path`, or copy it if it lies on another file system. `draft` is a free name near `path`."""
+    try:
+        _move_store(new, path, f"{draft}-old")
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        shutil.copytree(new, draft)
+        for folder, _, names in os.walk(draft):
+            for name in (*names, ""):
+                sync(os.path.join(folder, name))
+        _move_store(draft, path, f"{draft}-old")
+        shutil.rmtree(new)
+
+
+def _move_store(new: str, path: str, aside: str) -> None:
+    """Rename a Zarr store to `path`. A folder can't be replaced in one step, so an old one first moves `aside`."""
     if not os.path.lexists(path):
         os.rename(new, path)
         return

@@ -19,6 +19,7 @@ from haloconv.outputs import tiling
 from haloconv.outputs.formats.file_format import FileContent, FileFormat, Piece
 from haloconv.outputs.image import Level
 from haloconv.outputs.product import Publication
+from haloconv.outputs.tables import Batch, Table
 from haloconv.publishing import fence
 from haloconv.publishing.exports import Exports
 from haloconv.publishing.hidden_store import new_draft, remove_draft, remove_drafts
@@ -81,14 +82,15 @@ class Exporter:
     def run(self, provenances: Mapping[int, dict[str, Any]]) -> None:
         """Export the publications with these numbers. Raises RunError or OSError."""
         exports = self._exports
-        images = (output for index in provenances for output in exports.publications[index].images)
+        files = [exports.publications[index] for index in provenances]
+        images = [output for file in files if isinstance(file.format, FileFormat) for output in file.images]
         self._report.begin_export(sum(Region.whole(level.layout.shape).size for i in images for level in i.levels))
         if len(self._lease.progress().live) == 1:
             remove_drafts(exports.store)
         with self._reading_ahead, self._io.pool:
             for index, provenance in provenances.items():
                 self._tick()
-                os.makedirs(drafts := new_draft(exports.store))
+                os.makedirs(drafts := new_draft(exports.draft_store(index)))
                 try:
                     self._export(index, os.path.join(drafts, "output"), provenance)
                 finally:
@@ -108,8 +110,7 @@ class Exporter:
     def _export(self, index: int, draft: str, provenance: dict[str, Any]) -> None:
         exports = self._exports
         publication = exports.publications[index]
-        is_file = isinstance(publication.format, FileFormat)
-        if is_file:
+        if isinstance(publication.format, FileFormat):
             self._write_file(publication, draft, provenance)
         else:
             self._lease.publish(publication.objects(provenance))
@@ -123,16 +124,16 @@ class Exporter:
             raise RunError(error.cause, error.remedy, error.where) from None
         fence.check_token(exports.store, self._lease.claim.token)
         os.makedirs(os.path.dirname(publication.path), exist_ok=True)
-        if is_file:
-            place_file(draft, publication.path)
+        if isinstance(publication.format, FileFormat):
+            place_file(draft, publication.path, publication.format)
             exports.note_written(index, provenance)
         elif action != "nothing":
-            place_store(exports.store.local_path(publication.folder), publication.path, aside=draft)
+            place_store(exports.store.local_path(publication.folder), publication.path, draft)
             exports.note_written(index, provenance)
 
     def _write_file(self, publication: Publication, draft: str, provenance: dict[str, Any]) -> None:
         assert isinstance(publication.format, FileFormat)
-        content = FileContent(self._exports.identity.job.output, publication.images, provenance, self._pieces)
+        content = FileContent(publication.spec, publication.images, provenance, self._pieces, self._table(publication))
         try:
             publication.format.write(draft, content)
             _check_room(draft)
@@ -149,8 +150,25 @@ class Exporter:
         except Exception as error:
             raise _write_failure(publication.path, draft, error) from error
         if self._durable:
-            for path in (draft, *sidecars(draft)):
+            for path in (draft, *sidecars(draft, publication.format)):
                 sync(path)
+
+    def _table(self, publication: Publication) -> Table | None:
+        if (stored := publication.table) is None:
+            return None
+
+        def batches() -> Iterator[Batch]:
+            for batch in stored.batches(self._listings[stored.array.name]):
+                self._tick_within_library()
+                yield batch
+
+        return Table(stored.columns, batches)
+
+    def _tick_within_library(self) -> None:
+        try:
+            self._tick()
+        except Exception as error:
+            raise _Stopped(error) from None
 
     def _pieces(self, level: Level) -> Iterator[Piece]:
         """The pieces of a level, in the order of the file. The next piece is read while the caller writes one."""
@@ -167,8 +185,5 @@ class Exporter:
             region, values = coming.result()
             coming = next(loads, None)
             self._report.exported += region.size
-            try:
-                self._tick()
-            except Exception as error:
-                raise _Stopped(error) from None
+            self._tick_within_library()
             yield region, values

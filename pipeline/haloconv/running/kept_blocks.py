@@ -1,4 +1,4 @@
-"""Carries the finished blocks of a `{name}` job over to its next claim, when outputs have come or gone between runs."""
+"""Carries the finished blocks of a job over to its next claim, when outputs have come or gone between runs."""
 
 from __future__ import annotations
 

@@ -31,16 +31,13 @@ class Publisher:
 
     def _find_published(self) -> None:
         design = self._plan.design
-        folders = set()
-        self.unpublished = []
+        is_exported = design.product.is_exported
+        indices = range(len(design.product.publications))
+        self.unpublished = [index for index in indices if not (is_exported and self._lease.is_finished(index))]
         self.unneeded_blocks = Ranges()
-        for index, publication in enumerate(design.product.publications):
-            if design.product.is_exported and self._lease.is_finished(index):
-                folders.add(publication.folder)
-            else:
-                self.unpublished.append(index)
-        for index, array_pass in enumerate(design.passes):
-            if array_pass.sink.array.key.partition("/")[0] in folders:
+        needed = design.passes_for(self.unpublished)
+        for index in range(len(design.passes)):
+            if index not in needed:
                 numbers = self._plan.numbering.of_pass(index)
                 self.unneeded_blocks.add(numbers.start, numbers.stop)
 
@@ -68,7 +65,7 @@ class Publisher:
 
     def _provenance(self, index: int, listings: Mapping[str, Listing], is_alone: bool) -> dict[str, Any]:
         design = self._plan.design
-        block = self._plan.sizings[design.product.first_images[index]].grid.block
+        block = self._plan.sizings[design.first_pass_of(index)].grid.block
         provenance = design.provenance(index, list(block), self._report.tally)
         publication = design.product.publications[index]
         if isinstance(publication.format, ZarrFormat):

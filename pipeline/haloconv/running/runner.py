@@ -66,7 +66,7 @@ def execute_with(
 ) -> Report:
     """Run a job. If it runs locally, `processes` become its workers, and one of them may have started already."""
     share = parse_part(part)
-    report = Report(redacted(job.output.path))
+    report = Report(redacted(job.first_output.path))
     is_local = connecting.runs_locally(job, client)
     if is_local:
         processes.start(1)
@@ -107,7 +107,7 @@ def execute_with(
         try:
             if lease.claim.grids != blocks.grids()[0]:
                 plan = make_plan(design, plan.resources, "resume", lease.claim)
-            if job.by_name:
+            if job.by_name or len(job.outputs) > 1:
                 record_members(design, lease.claim)
                 if claim:
                     carry_blocks_over(design, claim, lease.claim)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -77,9 +78,28 @@ def _nodata(value: Any) -> int | str | None:
         raise ValueError(f"expected a whole number or none, got {shown(value)}.") from None
 
 
+def _result_names(value: Any) -> str | tuple[str, ...] | None:
+    if value is None:
+        return None
+    names = list(value) if isinstance(value, list | tuple) else [value]
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise ValueError(f"expected the name of a result, or a list of such names, got {shown(value)}.")
+    names = [name.strip() for name in names]
+    if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+        raise ValueError(f'"{repeated[0]}" is listed twice. List each result once.')
+    return names[0] if isinstance(value, str) else tuple(names)
+
+
+_NAMES_SCHEMA = {"type": ["string", "array", "null"], "items": {"type": "string"}}
+
+
 class Output(AtPath):
     """An output of a job. Give its path alone, or these keys. Keys that are left out follow the input."""
 
+    of: Annotated[Any, PlainValidator(_result_names), WithJsonSchema(_NAMES_SCHEMA)] = None
+    """The name of the result to store, or a list of names. By default it is the last step's result."""
+    where: str | None = None
+    """The name of a result or an extra input. Where that is 0, the output has its nodata or fill value."""
     format: Annotated[Literal["ome-zarr", "xarray"], AnyCase] | None = None
     """The form of a Zarr output. By default it is the input's. A file's format is given by the path's suffix."""
     dtype: DTypeName | None = None
@@ -99,3 +119,8 @@ class Output(AtPath):
     """The number of levels, counting the full one, or "auto". A Zarr output is then OME-Zarr."""
     overwrite: bool = False
     """Replace another job's output, or compute a finished one again."""
+
+    @property
+    def results(self) -> tuple[str | None, ...]:
+        """The names of the results that it stores. None stands for the last step's result."""
+        return self.of if isinstance(self.of, tuple) else (self.of,)

@@ -1,0 +1,150 @@
+"""Gives each value at a cut a hidden array and a pass. The arrays lie in the ledger's folder, and go with it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
+
+from haloconv.array_io.zarr import codecs
+from haloconv.axes.axis import Axes, spatial
+from haloconv.design.cutting import Parts, cut_values, finest_shapes
+from haloconv.design.passes import Computation, Pass
+from haloconv.design.sinks import ArraySink
+from haloconv.inputs.inventory import digest
+from haloconv.inputs.model.image import View
+from haloconv.outputs.arrangement import Arrangement
+from haloconv.outputs.layout import StorageLayout
+from haloconv.publishing.ledger import VALUE_KEY_DIGITS, VALUES
+from haloconv.stores.store import WritableStore, join
+from haloconv_workers.core.grid import GridMap
+from haloconv_workers.core.region import Shape
+from haloconv_workers.program import Value, pruned
+
+_CHUNK_SOURCE_VOXELS = 1 << 23
+"""A chunk is computed from about so many voxels. A block is whole chunks, so this bounds the smallest block."""
+_CHUNK_VOXELS = 1 << 19
+"""The most voxels in a chunk, so that a later pass doesn't decode much more than its halo needs."""
+COMPRESSION = codecs.UNCOMPRESSED._replace(checksum=True)
+
+
+class UncutResult(NamedTuple):
+    """An uncut computation of a result that an output stores."""
+
+    computation: Computation
+    marked: Collection[Value]
+    """The values that its steps ask to have stored."""
+    unit: Shape | None
+    """The smallest block that covers whole objects of the output. None for a table."""
+    has_holes: bool
+
+
+def chunks_by_size(shape: Shape, source_shape: Shape, axes: Axes) -> Shape:
+    """Chunks that are doubled along the axis on which they span the fewest source voxels, the spatial axes first."""
+    scales = [max(1.0, source / length) for source, length in zip(source_shape, shape)]
+    chunks = [1] * len(shape)
+
+    def may_double() -> bool:
+        voxels = 2 * math.prod(chunks)
+        return voxels <= _CHUNK_VOXELS and voxels * math.prod(scales) <= _CHUNK_SOURCE_VOXELS
+
+    for group in (spatial(axes), range(len(shape))):
+        while may_double() and (short := [axis for axis in group if chunks[axis] < shape[axis]]):
+            axis = min(reversed(short), key=lambda axis: chunks[axis] * scales[axis])
+            chunks[axis] = min(shape[axis], 2 * chunks[axis])
+    return tuple(chunks)
+
+
+def _chunks_within(unit: Shape, grid: GridMap) -> Shape | None:
+    """The chunks that line up with blocks of `unit`, on a grid whose voxels are boxes of the blocks' voxels."""
+    scales = [round(row[axis]) for axis, row in enumerate(grid.matrix)]
+    if min(scales) < 1 or not grid.is_close(GridMap.along_axes(grid.shape, scales, grid.offset)):
+        return None
+    return tuple(length // math.gcd(length, scale) for length, scale in zip(unit, scales))
+
+
+def _view(stored: Pass, shape: Shape) -> View:
+    """A hidden array as the whole grid of its value. No block reads the indices that lie beyond the stored window."""
+    picks = {
+        axis: tuple(min(max(index, start), stop - 1) - start for index in range(length))
+        for axis, ((start, stop), length) in enumerate(zip(stored.window.spans, shape))
+        if stop - start < length
+    }
+    return View(stored.sink.array, picks)
+
+
+class _Cut:
+    """One result's computation, with the values at which it is cut."""
+
+    def __init__(self, result: UncutResult) -> None:
+        whole = result.computation
+        self.result = result
+        self.values = cut_values(whole.program, whole.source.shape, result.marked)
+        self.stages: dict[Value, int] = {}
+        for value in self.values:
+            self.stages[value] = self.stage_of([value])
+
+    @functools.cached_property
+    def parts(self) -> Parts:
+        return Parts(self.result.computation)
+
+    def stage_of(self, outputs: Sequence[Value]) -> int:
+        """The stage of the pass that computes these values."""
+        return 1 + max(self.stages.get(value, -1) for value in self.parts.inputs_of(outputs, self.stages))
+
+
+class HiddenArrays:
+    """Cuts the computations of one image's results. A value that several results need is stored once."""
+
+    def __init__(self, results: Sequence[UncutResult], store: WritableStore, image: int, axes: Axes) -> None:
+        """`image` is the image's position in the job's input."""
+        self._cuts = list(map(_Cut, results))
+        self._store = store
+        self._image = image
+        self._axes = axes
+        self._passes: dict[Hashable, Pass] = {}
+        self.computations = list(map(self._last_part, self._cuts))
+        """For each result, the computation that gives it from the job's inputs and the hidden arrays."""
+
+    @property
+    def passes(self) -> list[Pass]:
+        """The passes that fill the hidden arrays. Each comes after those whose arrays it reads."""
+        return list(self._passes.values())
+
+    def _last_part(self, cut: _Cut) -> Computation:
+        whole = cut.result.computation
+        if not cut.values and not whole.extras:
+            return whole
+        nodes = whole.program.nodes
+        stored: dict[Value, View] = {}
+        for value in cut.values:
+            key = pruned(nodes, [value]).nodes, value.position, cut.parts.needed(value)
+            if key not in self._passes:
+                self._passes[key] = self._pass(cut, value, cut.parts.of_value(value, stored))
+            stored[value] = _view(self._passes[key], cut.parts.grids[value].shape)
+        return cut.parts.of_result(stored)
+
+    def _chunks(self, cut: _Cut, value: Value, part: Computation) -> Shape:
+        """Chunks line up with those of an output of the same stage if they can, so that one block can serve both."""
+        grid = cut.parts.grids[value]
+        for other in self._cuts:
+            outputs = other.result.computation.program.outputs
+            if other.result.unit and other.stage_of(outputs) == cut.stages[value]:
+                chunks = _chunks_within(other.result.unit, grid.relative_to(other.parts.grids[outputs[0]]))
+                if chunks:
+                    return tuple(map(min, chunks, part.shape))
+        finest = finest_shapes(part.program, part.program.grids(part.source.shape))[part.program.outputs[0]]
+        return tuple(map(min, chunks_by_size(grid.shape, finest, self._axes), part.shape))
+
+    def _pass(self, cut: _Cut, value: Value, part: Computation) -> Pass:
+        dtype = part.program.output
+        # A block that gives only the fill value stores nothing.
+        fill = math.nan if cut.result.has_holes and dtype.kind == "f" else 0
+        layout = StorageLayout(part.shape, dtype, self._chunks(cut, value, part), None, COMPRESSION, 3, fill, "/")
+        names = [None] * len(part.shape)
+        # An array of another layout has another key, so a release that cuts differently never reads it.
+        name = digest([self._image, len(self._passes), layout.metadata(names)])[:VALUE_KEY_DIGITS]
+        array = layout.array(self._store, join(VALUES, name), names)
+        sink = ArraySink(array, Arrangement(tuple(range(len(part.shape)))))
+        return Pass(part.source, part.program, part.window, part.extras, part.strict, sink=sink)

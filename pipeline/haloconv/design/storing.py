@@ -1,0 +1,164 @@
+"""Decides how one result of an image is stored in an output: its arrays or rows, its nodata value and its mask."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from haloconv.base.version import Correction
+from haloconv.design.computing import FittedImage, ImageResult
+from haloconv.design.fft_fault import fft_corrections
+from haloconv.design.masks import masked
+from haloconv.design.members import Member
+from haloconv.design.passes import Computation
+from haloconv.design.pyramids import bins_declared_holes
+from haloconv.design.results import output_warnings, pyramid_corrections, result_corrections, result_nodata, storing
+from haloconv.design.sinks import ArraySink
+from haloconv.design.tables import arrange_table
+from haloconv.inputs.conventions.axis_tags import order_corrections
+from haloconv.inputs.model.image import Image
+from haloconv.outputs.formats.protocol import OutputFormat
+from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.nodata import Nodata
+from haloconv.outputs.product import StoredTable
+from haloconv.steps.fitted import FittedSteps
+from haloconv.steps.resolution import resolution_warnings
+from haloconv.stores.store import WritableStore
+from haloconv_workers.core.errors import located
+from haloconv_workers.program import Program
+
+_SAME_LEVEL = 0.1
+"""The relative change of a flat image's level within which a result keeps the input's scale."""
+
+
+class Target(NamedTuple):
+    """A publication that takes results of one image."""
+
+    publication: int
+    """The index of the publication."""
+    member: Member
+    format: OutputFormat
+    image: Image
+    """The image as this publication describes it."""
+
+
+class StoredResult(NamedTuple):
+    """One result of an image, as a publication stores it. It has either an `output` or a `table`."""
+
+    publication: int
+    steps: FittedSteps
+    computation: Computation
+    """The stored values as one program on the job's inputs."""
+    sink: ArraySink
+    output: OutputImage | None = None
+    table: StoredTable | None = None
+    corrections: tuple[Correction, ...] = ()
+    """The faults that earlier releases had in this result."""
+    bins_declared_holes: bool = False
+
+
+def _keeps_scale(program: Program, image: Image) -> bool:
+    """True if a flat image keeps its level, as under a blur. The result then suits the input's display window."""
+    levels = [(program.of_constant(stored), image.unpack.of_constant(stored)) for stored in (1.0, 100.0)]
+    return not program.names and all(
+        result is not None and level is not None and math.isclose(result, level, rel_tol=_SAME_LEVEL)
+        for result, level in levels
+    )
+
+
+def _within_mask(
+    target: Target, fitted: FittedImage, of: tuple[str | None, ...], result: ImageResult, outside: float
+) -> ImageResult:
+    """The result with the output's `where` applied, if the output has one."""
+    job = target.member.job
+    if (mask := job.first_output.where) is None:
+        return result
+    with located(job.where("output.where")):
+        steps = masked(fitted.steps, of, mask, outside)
+    computation = fitted.computation(job, steps, result.computation.program.output.name)
+    return ImageResult(steps, computation, result.quantity)
+
+
+def _request(
+    target: Target, fitted: FittedImage, result: ImageResult, name: str | None, store: WritableStore
+) -> ImageRequest:
+    job, dataset, folder, _ = target.member
+    steps = result.steps
+    program = result.computation.program
+    keeps_grid = steps.grid.map == steps.input_grid.map
+    return ImageRequest(
+        job.first_output,
+        store,
+        folder,
+        dataset,
+        target.image,
+        program.output,
+        program.names,
+        _keeps_scale(program, target.image),
+        steps.resolution,
+        fitted.notes,
+        job.where,
+        result.quantity,
+        result_nodata(job, fitted, result, target.format),
+        grid=None if keeps_grid else steps.grid.on_selection(steps.input_grid),
+        statistics=steps.result.statistics,
+        name=name,
+    )
+
+
+def _corrections(
+    target: Target, fitted: FittedImage, result: ImageResult, output: OutputImage, nodata: Nodata
+) -> Iterator[Correction]:
+    image = target.image
+    program = result.computation.program
+    yield from result.steps.corrections
+    if target.member.job.input.axes is None:
+        yield from order_corrections(image.attributes, image.axes, output.arrangement.order)
+    yield from result_corrections(fitted.inputs, program, nodata)
+    yield from fft_corrections([result.computation])
+    yield from (correction for extra in fitted.extras for correction in extra.corrections)
+    yield from pyramid_corrections(fitted.inputs, program, output, fitted.notes.keeps_holes)
+
+
+def _stored_result(
+    target: Target, fitted: FittedImage, of: tuple[str | None, ...], store: WritableStore
+) -> StoredResult:
+    job = target.member.job
+    is_table = any(fitted.steps.results[name].table for name in of)
+    result = fitted.result(job, of, None if is_table else job.first_output.dtype)
+    if is_table:
+        table, rows = arrange_table(target.member, fitted, result, target.format, store)
+        result = _within_mask(target, fitted, of, result, math.nan)
+        return StoredResult(target.publication, result.steps, result.computation, rows, table=table)
+
+    request = _request(target, fitted, result, of[0] if target.format.keeps_results_apart else None, store)
+    output = target.format.arrange(request)
+    # A format may have chosen a value of its own.
+    nodata = request.nodata if output.hole is None else Nodata(output.hole, output.hole)
+    notes = fitted.notes
+    notes.warnings += output.selected.warnings
+    notes.warnings += output_warnings(request, target.format, output)
+    notes.warnings += resolution_warnings(target.image, result.steps.resolution)
+    corrections = tuple(_corrections(target, fitted, result, output, nodata))
+
+    array = output.levels[0].array
+    result = _within_mask(target, fitted, of, result, array.fill.real if nodata.hole is None else math.nan)
+    computation = dataclasses.replace(result.computation, program=storing(job, result.computation.program, nodata))
+    return StoredResult(
+        target.publication,
+        result.steps,
+        computation,
+        ArraySink(array, output.arrangement),
+        output,
+        corrections=corrections,
+        bins_declared_holes=bins_declared_holes(output, notes.keeps_holes),
+    )
+
+
+def stored_results(target: Target, fitted: FittedImage, store: WritableStore) -> list[StoredResult]:
+    """The results that a publication takes of an image. A format keeps them apart, or stacks them as channels."""
+    names = target.member.job.first_output.results
+    groups = [(name,) for name in names] if target.format.keeps_results_apart else [names]
+    return [_stored_result(target, fitted, of, store) for of in groups]

@@ -1,0 +1,31 @@
+"""Gives a result of a job as one computation, for a caller that shows it or returns it and doesn't store it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from haloconv.design.computing import FittedImage, ImageFitter, ImageResult
+from haloconv.design.results import result_nodata, storing
+from haloconv.inputs.opening import Sources
+from haloconv.job.model import Job
+from haloconv.outputs.formats.table import choose_format
+from haloconv.steps.build import Wanted
+from haloconv.steps.context import Notes
+
+
+def unstored_result(job: Job, opened: Sources, of: str | None = None) -> tuple[FittedImage, ImageResult]:
+    """The job's first image, and its result with the name `of`, by default the last step's. No output is opened.
+
+    If an output stores just that result, the result has the output's dtype and nodata value. It is not masked.
+    """
+    fitted = ImageFitter(job, opened, Notes(), [Wanted(of, "of")]).fit(opened.main.images[0])
+    wanted = fitted.steps.results[of]
+    for index, spec in enumerate(job.outputs):
+        stored = [fitted.steps.results[name].outputs for name in spec.results]
+        if stored == [wanted.outputs] and not wanted.table:
+            alone = job.for_output(index)
+            result = fitted.result(alone, [of], spec.dtype)
+            nodata = result_nodata(alone, fitted, result, choose_format(spec, opened.main))
+            program = storing(alone, result.computation.program, nodata)
+            return fitted, result._replace(computation=dataclasses.replace(result.computation, program=program))
+    return fitted, fitted.result(job, [of], None)

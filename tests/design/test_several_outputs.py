@@ -1,0 +1,191 @@
+"""A job may have a list of outputs, each with its own result, mask, attributes and `overwrite`."""
+
+import errno
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.ndimage
+import tifffile
+import zarr
+from astropy.io import fits
+
+import haloconv as hc
+from haloconv.inspecting.status import read_status
+from haloconv.running.runner import execute
+from tests.helpers import Stop, interrupt, job, make_zarr, read, snapshot
+from tests.reference import assert_close
+
+pytestmark = pytest.mark.usefixtures("folder")
+STEPS = [{"gaussian": {"sigma": [1, 2]}, "name": "large"}, {"compute": "input - large", "name": "small"}]
+LARGE = {"path": "large.zarr", "of": "large", "chunks": [16, 16]}
+
+
+def with_outputs(outputs, steps=STEPS, source="in.zarr", **more):
+    return job(steps, source) | {"output": outputs, **more}
+
+
+def smoothed(x):
+    return scipy.ndimage.gaussian_filter(x.astype(np.float64), [1, 2]).astype(np.float32)
+
+
+def in_fits(path):
+    return fits.getdata(path).astype(np.float32)
+
+
+def version(path):
+    return os.stat(path).st_ino, os.stat(path).st_mtime_ns
+
+
+@pytest.fixture
+def x(rng):
+    make_zarr("in.zarr", values := rng.random((40, 50), np.float32), (16, 16), dimension_names=list("yx"))
+    return values
+
+
+def test_each_output_gets_its_result_and_is_finished_on_its_own(client, x):
+    description = with_outputs(["maps/small.fits", LARGE, {"path": "both.zarr", "of": ["small", "large"]}])
+    hc.run(description, client)
+    assert sorted(os.listdir()) + os.listdir("maps") == ["both.zarr", "in.zarr", "large.zarr", "maps", "small.fits"]
+    assert_close(read("large.zarr"), smoothed(x))
+    np.testing.assert_allclose(read("both.zarr"), [x - smoothed(x), smoothed(x)], atol=1e-6)
+    np.testing.assert_allclose(in_fits("maps/small.fits"), x - smoothed(x), atol=1e-6)
+    assert zarr.open("large.zarr").attrs["haloconv"]["job"]["output"]["of"] == "large"
+    assert read_status("maps/small.fits").finished
+    assert hc.run(description, client).to_dict()["state"] == "already finished"
+
+    kept = version("large.zarr/zarr.json")
+    os.unlink("maps/small.fits")
+    assert hc.run(description, client).to_dict()["blocks_computed"] == 1
+    np.testing.assert_allclose(in_fits("maps/small.fits"), x - smoothed(x), atol=1e-6)
+    assert version("large.zarr/zarr.json") == kept
+
+    os.unlink("large.zarr/c/0/0")
+    with pytest.raises(hc.JobError, match=r"^output\[1\]: .*large.zarr is damaged"):
+        hc.run(description, client)
+
+
+def test_overwrite_holds_for_its_own_output_only(client, x):
+    hc.run(with_outputs([LARGE, "small.fits"]), client)
+    large, small = version("large.zarr/zarr.json"), version("small.fits")
+    again = {"path": "small.fits", "overwrite": True}
+    hc.run(with_outputs([LARGE, again]), client)
+    assert version("large.zarr/zarr.json") == large
+    assert version("small.fits") != small
+
+    before = snapshot(".")
+    for change in ({"of": "small"}, {"where": "small"}, {"attributes": {"units": "m"}}):
+        with pytest.raises(hc.JobError, match=r"^output\[0\]: .* another job, which differs in its output settings"):
+            hc.run(with_outputs([LARGE | change, again]), client)
+    assert snapshot(".") == before
+
+
+def test_outputs_resume_as_one_also_when_another_is_added(client, x):
+    outputs = [LARGE, {"path": "small.zarr", "chunks": [16, 16]}]
+    run = {"device": "cpu", "fsync": False, "block": 16}
+    interrupt(client, with_outputs(outputs, run=run), 4)
+    assert sorted(os.listdir()) == [".large.zarr.haloconv", "in.zarr"]
+    assert hc.plan(with_outputs(outputs, run=run)).to_dict()["blocks_done"] >= 4
+    report = hc.run(with_outputs([*outputs, "small.tif"], run=run), client).to_dict()
+    assert report["blocks_earlier"] >= 4
+    assert_close(read("large.zarr"), smoothed(x))
+    for small in (read("small.zarr"), tifffile.imread("small.tif")):
+        np.testing.assert_allclose(small, x - smoothed(x), atol=1e-6)
+
+
+def test_a_stop_between_two_exports_keeps_the_first(client, x):
+    description = with_outputs([LARGE, "small.fits"])
+
+    def stop_after_the_first(_):
+        if os.path.exists("large.zarr"):
+            raise Stop
+
+    with pytest.raises(Stop):
+        execute(hc.Job.load(description), client, None, stop_after_the_first)
+    assert not os.path.exists("small.fits")
+    assert hc.run(description, client).to_dict()["blocks_computed"] == 0
+    assert sorted(os.listdir()) == ["in.zarr", "large.zarr", "small.fits"]
+
+
+def test_a_store_on_another_file_system_is_copied(client, x, monkeypatch):
+    rename = os.rename
+
+    def within_one_folder_only(source, target):
+        if ("/far/" in str(source)) != ("/far/" in str(target)):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", within_one_folder_only)
+    monkeypatch.setattr(os, "replace", within_one_folder_only)
+    hc.run(with_outputs([LARGE, "far/small.zarr", "far/small.fits"]), client)
+    np.testing.assert_allclose(read("far/small.zarr"), x - smoothed(x), atol=1e-6)
+    assert sorted(os.listdir("far")) == ["small.fits", "small.zarr"]
+
+
+def test_each_name_gets_each_output(client, rng):
+    frames = rng.random((2, 20, 30), np.float32)
+    for name, frame in zip("ab", frames):
+        fits.writeto(f"{name}.fits", frame)
+    hc.run(with_outputs([{"path": "large/{name}.fits", "of": "large"}, "small/{name}.zarr"], source="*.fits"), client)
+    for name, frame in zip("ab", frames):
+        assert_close(in_fits(f"large/{name}.fits"), smoothed(frame))
+        np.testing.assert_allclose(read(f"small/{name}.zarr"), frame - smoothed(frame), atol=1e-6)
+
+
+@pytest.mark.parametrize(("keys", "outside"), [({}, 0), ({"dtype": "int16", "nodata": -7}, -7)])
+def test_a_computed_mask_is_stored_and_then_removed(client, x, keys, outside):
+    steps = [{"compute": "input > 0.5", "name": "bright"}, {"compute": "input * 1000 // 1"}]
+    description = with_outputs({"path": "out.zarr", "where": "bright", "chunks": [16, 16], **keys}, steps)
+    description["run"]["block"] = 16
+    interrupt(client, description, 1)
+    assert os.listdir("out.zarr/.haloconv/values")
+    hc.run(description, client)
+    np.testing.assert_array_equal(read("out.zarr"), np.where(x > 0.5, x * 1000 // 1, outside))
+    assert sorted(os.listdir("out.zarr")) == ["c", "zarr.json"]
+
+
+def test_stored_values_of_another_job_are_not_read(client, x):
+    def masked_by(mask, **keys):
+        steps = [{"compute": mask, "name": "mask"}, {"compute": "input"}]
+        return with_outputs({"path": "out.zarr", "where": "mask", **keys}, steps)
+
+    interrupt(client, masked_by("input > 0.5"), 1)
+    hc.run(masked_by("input > 2", overwrite=True), client)
+    assert not read("out.zarr").any()
+
+
+@pytest.mark.parametrize(
+    ("outputs", "message"),
+    [
+        ([LARGE, "./large.zarr"], r"^output\[1\]: .*large.zarr collides with .* which output\[0\] writes\. Give each"),
+        ([LARGE, "linked/large.zarr"], r"^output\[1\]: .*linked/large.zarr collides with"),
+        (["large.zarr/small.tif", LARGE], r"^output\[0\]: .*small.tif lies inside .*large.zarr, .* side by side"),
+        ([LARGE, ".large.zarr.haloconv/a.tif"], r"^output\[1\]: .* where the job keeps its unfinished blocks"),
+        ([LARGE, "in.zarr/small.tif"], r"^output\[1\]: .* overlaps the input"),
+        ([LARGE, "{name}.tif"], r"^output: only some of the paths have \{name\}"),
+        ([LARGE, {"path": "a.tif", "dtpye": "u2"}], r'^output\[1\]\.dtpye: unknown key. Did you mean "dtype"'),
+        ([LARGE, {"path": "a.tif", "chunks": 8}], r"^output\[1\]\.chunks: this key is for Zarr"),
+        ([LARGE, {"path": "a.tif", "of": "smal"}], r'^output\[1\]\.of: "smal" is neither .* large, small'),
+        ({"path": "a.tif", "where": "mask"}, r'^output\.where: "mask" is neither'),
+        ({"path": "a.tif", "of": ["small", "small"]}, r'^output\.of: "small" is listed twice'),
+        ([LARGE], r"^steps\[1\]: no output stores its result\. Remove it"),
+        ([], r"^output: the list has 0 outputs"),
+        (None, r"^output: this key is required\. Add it"),
+    ],
+)
+def test_outputs_that_make_no_sense_are_refused(x, outputs, message):
+    Path("linked").symlink_to(".")
+    with pytest.raises(hc.JobError, match=message):
+        hc.plan(with_outputs(outputs))
+    assert sorted(os.listdir()) == ["in.zarr", "linked"]
+
+
+def test_a_preview_needs_no_output(x):
+    description = {key: value for key, value in job(STEPS).items() if key != "output"}
+    np.testing.assert_allclose(hc.preview(description).after, x - smoothed(x), atol=1e-6)
+
+
+def test_a_list_of_outputs_survives_overrides():
+    loaded = hc.Job.load(with_outputs([LARGE, {"path": "a.nc", "of": ["large", "small"], "attributes": {"a": None}}]))
+    assert hc.Job.load(loaded, ["run.workers=2"]).outputs == loaded.outputs
