@@ -70,6 +70,7 @@ static const unsigned* meet_warp(unsigned value) { return meet(warp_barriers[thr
 inline void __syncthreads() { meet(block_barrier, blockDim.x, 0); }
 inline void __syncwarp() { meet_warp(0); }
 inline unsigned __shfl_xor_sync(unsigned, unsigned value, int mask) { return meet_warp(value)[threadIdx.x % 32 ^ mask]; }
+inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return meet_warp(value)[lane]; }
 
 inline int __syncthreads_or(bool vote) {
   const unsigned* votes = meet(block_barrier, blockDim.x, vote);
@@ -87,8 +88,27 @@ template <class T>
 void atomicAdd(T* at, T value) { *at += value; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __ffsll(unsigned long long bits) { return __builtin_ffsll(bits); }
-inline void atomicMax(unsigned* at, unsigned value) { *at = max(*at, value); }
+template <class T>
+void atomicMax(T* at, std::common_type_t<T> value) { *at = max(*at, value); }
+inline unsigned atomicCAS(unsigned* at, unsigned expected, unsigned value) {
+  return *at == expected ? std::exchange(*at, value) : *at;
+}
 inline void atomicOr(int* at, int value) { *at |= value; }
+inline void atomicOr(unsigned* at, unsigned value) { *at |= value; }
+template <class T>
+T __ldg(const T* at) { return *at; }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
+inline unsigned __vminu2(unsigned a, unsigned b) { return min(a >> 16, b >> 16) << 16 | min(a & 0xffff, b & 0xffff); }
+inline unsigned __vmaxu2(unsigned a, unsigned b) { return ~__vminu2(~a, ~b); }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
 inline void sincospif(float x, float* s, float* c) { *s = sin(M_PI * x), *c = cos(M_PI * x); }
 
 inline float __uint_as_float(unsigned bits) {

@@ -101,7 +101,8 @@ def test_every_kernel_compiles(capability):
     assert len(finishing) == 4
     units |= finishing
     units |= {rows_unit(np.dtype("i2"), np.dtype("f4"), 360, True), rows_unit(*[np.dtype("f8")] * 2, 4320, False)}
-    assert {unit.file for unit in units} == {path.name for path in KERNELS.glob("*.cu")}
+    tested_elsewhere = set(KERNELS.glob("rank_*.cu"))
+    assert {KERNELS / unit.file for unit in units} == set(KERNELS.glob("*.cu")) - tested_elsewhere
     assert all(compiler.compile_unit(unit, capability).startswith(b"\x7fELF") for unit in units)
 
 

@@ -15,7 +15,7 @@ from tests.rank_reference import disk, noise
 from tests.reference import MODES
 
 CPU_METHODS = ["network", "histogram", "running"]
-CUDA_METHODS = []
+CUDA_METHODS = ["network", "bisection", "histogram", "running"]
 
 DTYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8"]
 

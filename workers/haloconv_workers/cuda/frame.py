@@ -13,6 +13,7 @@ from haloconv_workers.core.boundary import Mode
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType, Layout
 from haloconv_workers.core.problem import Problem
+from haloconv_workers.core.rank_problem import RankProblem
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.row_weights import RowProblem
 from haloconv_workers.core.stencil import Weights
@@ -103,7 +104,7 @@ class Frame(NamedTuple):
     cval: float
 
     @classmethod
-    def of(cls, problem: Problem) -> Frame:
+    def of(cls, problem: Problem | RankProblem) -> Frame:
         """The filtered axes take x, y and z in the order of their strides."""
         dims = _dims(problem.source, problem.target)
         stencil = problem.stencil

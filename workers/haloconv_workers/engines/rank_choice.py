@@ -13,9 +13,15 @@ from haloconv_workers.core.rank_problem import RankProblem
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.choice import Choice, quickest
 from haloconv_workers.engines.cpu.rank import schemes as cpu_rank
+from haloconv_workers.engines.cuda.rank import histogram, network, planes, running
 
 _CPU_ENGINES = cpu_rank.ENGINES
-_CUDA_ENGINES: dict[RankMethod, Callable[[Gpu, RankProblem], Iterable[Scheme]]] = {}
+_CUDA_ENGINES: dict[RankMethod, Callable[[Gpu, RankProblem], Iterable[Scheme]]] = {
+    "network": network.schemes,
+    "bisection": planes.schemes,
+    "histogram": histogram.schemes,
+    "running": running.schemes,
+}
 """An engine yields each way in which it can solve a problem on a device. Some engine must take any problem."""
 
 

@@ -1,0 +1,1 @@
+"""The rank filters on a GPU."""
