@@ -47,7 +47,7 @@ SENT_BYTES = 256 << 20
 DASK_TASKS = 1_000_000
 """The most tasks in the graph of an array from Python, since each worker gets a copy."""
 IMAGES = 100_000
-"""The most files that a pattern may match, where each is an image of its own."""
+"""The most files that a pattern may match, where each is an image of its own, a tile or a part to join."""
 EXPRESSION_LENGTH = 4000
 """The most characters in one expression."""
 EXPRESSION_PARTS = 256
@@ -59,6 +59,7 @@ NODES = 4096
 """The most filters and formulas in all the steps of a job together."""
 HEADER_BYTES = 32_000_000
 """The most bytes in all the headers of a FITS file, in a NIfTI header with its extensions, or in a netCDF-3 header."""
+VRT_BYTES = 64_000_000
 DOCUMENT_BYTES = 256 << 20
 """The most bytes in one JSON document, such as a store's metadata or part of a ledger."""
 DOCUMENT_VALUES = 10_000_000

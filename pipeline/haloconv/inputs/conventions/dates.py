@@ -40,6 +40,13 @@ class Calendar(NamedTuple):
         units, factor = self._counted()
         return str(_cftime().num2date(number / factor, units, self.name).isoformat()).removesuffix("T00:00:00")
 
+    def numbers_from(self, other: Calendar, numbers: Array) -> Array:
+        """Convert the numbers of a coordinate that counts in other units, or from another date."""
+        units, factor = other._counted()
+        dates = _cftime().num2date(numbers.astype(np.float64) / factor, units, self.name)
+        units, factor = self._counted()
+        return np.asarray(_cftime().date2num(dates, units, self.name), np.float64) * factor
+
     def period(self, text: str) -> tuple[float, float]:
         """Where the year, month, day or moment that a text names begins, and where the next one does."""
         if not (match := DATE.fullmatch(text.strip())):
@@ -77,4 +84,4 @@ def time_step(times: Array, units: str) -> Quantity | None:
 
 
 def _cftime() -> Any:
-    return require("cftime", "xarray", "Selecting by date")
+    return require("cftime", "xarray", "Reading dates")

@@ -78,17 +78,22 @@ def _stretch_distortion(header: Header, along_x: float, along_y: float) -> None:
             header[key] = _number(header, key, 0.0) * along_x ** int(term[2]) * along_y ** int(term[3]) / own
 
 
+def celestial_axes(header: Mapping[str, Any], ndim: int) -> set[int]:
+    return {i for i in range(1, ndim + 1) if CELESTIAL.fullmatch(str(header.get(f"CTYPE{i}", "")).strip())}
+
+
 def _with_partners(header: Header, axes: set[int], ndim: int) -> set[int]:
     """These axes, and those whose world coordinates depend on them."""
-    celestial = {i for i in range(1, ndim + 1) if CELESTIAL.fullmatch(str(header.get(f"CTYPE{i}", "")).strip())}
-    groups = [celestial, *({i, j} for (_, i, j), key in _matrix(header, "").items() if _number(header, key, 0))]
+    coupled = ({i, j} for (_, i, j), key in _matrix(header, "").items() if _number(header, key, 0))
+    groups = [celestial_axes(header, ndim), *coupled]
     for group in groups * ndim:
         if group & axes:
             axes = axes | group
     return axes
 
 
-def _describes(keyword: str, axes: set[int]) -> bool:
+def describes(keyword: str, axes: set[int]) -> bool:
+    """Tell whether a keyword is part of the world coordinates of any of these axes."""
     if match := _OF_AXIS.fullmatch(keyword) or _OF_PAIR.fullmatch(keyword) or _OLD_MATRIX.fullmatch(keyword):
         return int(match[2]) in axes or (match[1] in ("CD", "PC") and int(match[3]) in axes)
     return bool(axes & {1, 2} and _SIP.fullmatch(keyword))
@@ -98,10 +103,10 @@ def moved_header(values: Mapping[str, Any], maps: Mapping[int, AxisMap | None], 
     """The new header, and the axes that lost their coordinates. `maps` has None for an uneven selection."""
     header = dict(values)
     uneven = {axis for axis, grid in maps.items() if grid is None}
-    described = {axis for axis in uneven if any(_describes(keyword, {axis}) for keyword in header)}
+    described = {axis for axis in uneven if any(describes(keyword, {axis}) for keyword in header)}
     lost = _with_partners(header, described, ndim)
     has_cd = any(name == "CD" for name, _, _ in _matrix(header, ""))
-    header = {keyword: value for keyword, value in header.items() if not _describes(keyword, lost)}
+    header = {keyword: value for keyword, value in header.items() if not describes(keyword, lost)}
     if has_cd:
         # An absent element of CD is 0, which would make the matrix singular.
         header |= {f"CD{axis}_{axis}": 1.0 for axis in lost}

@@ -174,7 +174,8 @@ def _with_values(image: Image, source: Any, letters: str, spec: Input) -> Image:
     given = None if spec.nodata in (None, "none") else storable(spec.nodata, dtype)
     holes = () if spec.nodata == "none" else nodata if given is None else (*nodata, given)
     bands = tuple(dataclasses.replace(band, nodata=holes) for band in bands)
-    return dataclasses.replace(image, array=_gdal_array(image, letters, is_masked, bands), unpack=Unpack())
+    array = _gdal_array(image, letters, is_masked, bands)
+    return dataclasses.replace(image, array=array, unpack=Unpack(), has_job_nodata=True)
 
 
 def _colours(source: Any, spec: Input) -> BandColours | None:

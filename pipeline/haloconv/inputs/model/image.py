@@ -81,13 +81,15 @@ class Image:
     Columns that follow each other across the stored ends of a longitude are a window too: see `turned`.
     """
     description: Description = field(default_factory=Description)
-    """Of the whole stored array, as `axes` and `attributes` are. `cropping.follow_selection` gives the output's."""
+    """Of the whole stored array, as `axes` and `attributes` are. `follow_selection` gives the output's."""
     hole_notes: tuple[str, ...] = ()
     """What was assumed about its missing values."""
     sidecars: tuple[str, ...] = ()
     """The files beside the array's own that give it meaning, such as a world file."""
     corrections: tuple[Correction, ...] = ()
     """The faults of earlier releases in reading this image."""
+    has_job_nodata: bool = False
+    """True if the reader has applied `input.nodata` already, since the array may no longer have the stored values."""
 
     def indices(self, axis: int) -> range | Shape:
         return self.selected.get(axis, range(self.array.shape[axis]))
