@@ -30,7 +30,7 @@ from haloconv.cluster import connecting
 from haloconv.cluster.local import quiet_dask
 from haloconv.cluster.resources import Resources
 from haloconv.running import block_worker
-from haloconv.running.assignment import Outcome
+from haloconv.running.assignment import Outcome, Stored
 from haloconv.running.runner import execute
 from haloconv_workers.core.device import TYPICAL_GPU
 from haloconv_workers.executor import Tally
@@ -62,10 +62,7 @@ def serve(address, count, rate):
             durable = Future()
             durable.set_result(
                 Outcome(
-                    number,
-                    Tally(),
-                    False,
-                    0,
+                    (Stored(number, Tally(), False, 0),),
                     {"compute": seconds},
                     f"{os.getpid()} {id(self)}",
                     "simulated",

@@ -64,7 +64,7 @@ def test_only_a_gpu_worker_keeps_freed_memory_and_at_most_half_of_the_spare(requ
 def test_a_block_that_runs_out_of_memory_is_done_again_alone(rng, monkeypatch):
     from distributed import Client
 
-    compute, room = executor.compute, threading.Lock()
+    compute, room = executor.compute_together, threading.Lock()
 
     def one_at_a_time(*arguments):
         if not room.acquire(blocking=False):
@@ -75,7 +75,7 @@ def test_a_block_that_runs_out_of_memory_is_done_again_alone(rng, monkeypatch):
         finally:
             room.release()
 
-    monkeypatch.setattr(executor, "compute", one_at_a_time)
+    monkeypatch.setattr(executor, "compute_together", one_at_a_time)
     x, weights = rng.random((40, 60), np.float32), rng.random((3, 4))
     make_zarr("in.zarr", x, (20, 20))
     options = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

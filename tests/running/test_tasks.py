@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import haloconv as hc
+from haloconv.publishing.ranges import Ranges
 from haloconv.running import feeds
-from haloconv.running.assignment import Outcome
+from haloconv.running.assignment import Outcome, Stored
 from haloconv.running.report import Report
 from haloconv_workers.executor import Tally
 from tests import reference
@@ -59,13 +60,15 @@ def test_start_up_is_a_stage_of_its_own_and_no_part_of_the_rate(monkeypatch):
     now = 100.0
     monkeypatch.setattr(time, "perf_counter", lambda: now)
     report = Report("out.zarr")
-    report.expect([range(20)])
+    report.expect(Ranges([(0, 20)]))
     counters = {"peak_host_bytes": 0, "peak_device_bytes": 0}
-    outcome = Outcome(0, Tally(), False, 0, {"read": 0.5, "compute": 1.5}, "worker", "CPU", counters)
+    outcome = Outcome((Stored(0, Tally(), False, 0),), {"read": 0.5, "compute": 1.5}, "worker", "CPU", counters)
     now += 5
-    report.add(outcome, 0, 1000)
+    report.add(outcome, 0)
+    report.count(0, False, 1000)
     assert (report.rate, report.seconds_left) == (500, 38)
     assert (report.to_dict()["startup_seconds"], report.to_dict()["bound_by"]) == (3, "startup")
     now += 2
-    report.add(outcome, 0, 1000)
+    report.add(outcome, 0)
+    report.count(0, False, 1000)
     assert (report.rate, report.to_dict()["bound_by"]) == (500, "compute")

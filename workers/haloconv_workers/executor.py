@@ -1,12 +1,13 @@
 """Runs a program on one block. The array API and both halo routes come through here.
 
 `volume` is the shape of the first input, and `wanted` lies on the output's grid. Each result is computed once, over
-the box around all that its readers need, and freed after the last of them.
+the box around all that its readers need, and freed after the last of them. Several programs that have the
+same nodes can run together, each into an array of its own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,199 +17,149 @@ from haloconv_workers.core.errors import DataError
 from haloconv_workers.core.layout import Array, Layout
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Conversion, Runtime
-from haloconv_workers.program import INPUT, Program, Value, result_dtypes
+from haloconv_workers.program import INPUT, Program, Value
+from haloconv_workers.schedule import BlockSchedule, OutputSlot
 from haloconv_workers.steps.base import Call, Estimate, Slab
-from haloconv_workers.steps.linear import Linear
-from haloconv_workers.steps.sharing import Branch, Schedule, schedule, sharing_key
 
 
 class Tally(NamedTuple):
-    """Values that an integer output couldn't hold."""
+    """The numbers of values that an integer output couldn't hold: those out of its range, and holes."""
 
     clipped: int = 0
     filled: int = 0
 
 
 class BlockCost(NamedTuple):
+    """The estimated cost of one block."""
+
     nodes: dict[int, Estimate]
     """The cost of each node. Nodes that run together are counted at the first."""
     peak: int
-    """Bytes on the device, the inputs and output included."""
+    """The most bytes on the device, including the inputs and the outputs."""
 
     @property
     def host_scratch(self) -> int:
         return max((estimate.host_scratch for estimate in self.nodes.values()), default=0)
 
 
-class _Stage(NamedTuple):
-    """One node, or several that share part of their work on one source."""
+class _Copy(NamedTuple):
+    """The conversion of a value into its target."""
 
-    nodes: tuple[int, ...]
-    sources: tuple[Value, ...]
-    results: tuple[Value, ...]
-    freed: tuple[Value, ...] = ()
-    """The values that no later stage reads."""
-
-
-class _Schedule:
-    """Where every value of a program lies for one block, and the order of the work."""
-
-    def __init__(self, program: Program, volume: Shape, inputs: Sequence[Slab], target: Slab) -> None:
-        self._program = program
-        self._grids = program.grids(volume)
-        ndim = len(volume)
-        layout = target.layout
-        self.output = Slab(target.region, Layout(layout.shape[-ndim:], layout.strides[-ndim:], layout.dtype))
-        """One output within the target."""
-        self.slabs = {Value(INPUT, position): slab for position, slab in enumerate(inputs)}
-        self.in_target: dict[Value, int] = {}
-        """The values that are written straight into the target, with their places among the outputs."""
-        regions = program.regions(target.region, self._grids)
-        places = {value: place for place, value in enumerate(program.outputs)}
-        for value, dtype in result_dtypes(
-            program.nodes, [slab.layout.dtype for slab in inputs], program.arithmetic
-        ).items():
-            if value.node == INPUT:
-                continue
-            needs_no_conversion = dtype == layout.dtype and program.follows_nodata(value)
-            if value in places and needs_no_conversion and regions[value] == target.region:
-                self.in_target[value] = places[value]
-                self.slabs[value] = self.output
-            else:
-                self.slabs[value] = Slab.contiguous(regions[value], dtype)
-        self.stages = self._with_lifetimes(self._stages())
-
-    def _stages(self) -> list[_Stage]:
-        groups: dict[Hashable, list[int]] = {}
-        for number, (step, sources) in enumerate(self._program.nodes):
-            key: Hashable = number
-            if isinstance(step, Linear):
-                key = sources, sharing_key(Branch(step, self.slabs[Value(number)]), self.slabs[sources[0]]) or number
-            groups.setdefault(key, []).append(number)
-        nodes = self._program.nodes
-        return [
-            _Stage(
-                tuple(group),
-                nodes[group[0]].sources,
-                tuple(Value(number, position) for number in group for position in range(nodes[number].step.results)),
-            )
-            for group in groups.values()
-        ]
-
-    @staticmethod
-    def _with_lifetimes(stages: list[_Stage]) -> list[_Stage]:
-        last_use = {value: index for index, stage in enumerate(stages) for value in (*stage.results, *stage.sources)}
-        return [
-            stage._replace(
-                freed=tuple(
-                    value
-                    for value in {*stage.sources, *stage.results}
-                    if last_use[value] == index and value.node != INPUT
-                )
-            )
-            for index, stage in enumerate(stages)
-        ]
-
-    def copies(self, values: Sequence[Value]) -> list[tuple[Value, int]]:
-        """The outputs among these values that must still be converted or copied to their places."""
-        outputs = enumerate(self._program.outputs)
-        return [(value, place) for place, value in outputs if value in values and self.in_target.get(value) != place]
-
-    def _volume_of(self, stage: _Stage) -> Shape:
-        """The shape of the grid that a stage's sources lie on."""
-        return self._grids[stage.sources[0]].shape
-
-    def _shared(self, stage: _Stage, device: Device) -> Schedule:
-        steps = (self._program.nodes[number].step for number in stage.nodes)
-        branches = [
-            Branch(step, self.slabs[value]) for step, value in zip(steps, stage.results) if isinstance(step, Linear)
-        ]
-        return schedule(device, self._volume_of(stage), self.slabs[stage.sources[0]], branches)
-
-    def _slabs_of(self, stage: _Stage) -> tuple[list[Slab], list[Slab]]:
-        return [self.slabs[value] for value in stage.sources], [self.slabs[value] for value in stage.results]
-
-    def bind(self, stage: _Stage, runtime: Runtime) -> Call:
-        if len(stage.nodes) == 1:
-            step = self._program.nodes[stage.nodes[0]].step
-            return step.bind(runtime, self._volume_of(stage), *self._slabs_of(stage))
-        fill = self._shared(stage, runtime.device).bind(runtime)
-        return lambda x, *outs: fill(x, outs)
-
-    def estimate(self, stage: _Stage, device: Device) -> Estimate:
-        if len(stage.nodes) == 1:
-            step = self._program.nodes[stage.nodes[0]].step
-            return step.estimate(device, self._volume_of(stage), *self._slabs_of(stage))
-        return self._shared(stage, device).estimate
+    value: Value
+    slot: OutputSlot
+    window: tuple[slice, ...]
+    convert: Conversion
 
 
-def bind(
-    program: Program, runtime: Runtime, volume: Shape, inputs: Sequence[Slab], target: Slab, tally: Array | None = None
+def _bind_together(
+    programs: Sequence[Program],
+    runtime: Runtime,
+    volume: Shape,
+    inputs: Sequence[Slab],
+    targets: Sequence[Slab],
+    tallies: Sequence[Array | None],
 ) -> Call:
-    """Prepare to fill `target` from inputs that cover `program.needs(target.region)`.
-
-    The result takes an array for each input, and then the target's.
-    """
-    plan = _Schedule(program, volume, inputs, target)
-    calls = [plan.bind(stage, runtime) for stage in plan.stages]
+    """Prepare to fill one target for each program. The result takes an array for each input, and then each target."""
+    plan = BlockSchedule(programs, volume, inputs, targets)
+    calls = [plan.bind(group, runtime) for group in plan.groups]
     input_values = tuple(Value(INPUT, position) for position in range(len(inputs)))
-    if (
-        len(calls) == 1
-        and not program.names
-        and plan.in_target
-        and plan.stages[0][1:3] == (input_values, program.outputs)
-    ):
-        return calls[0]
+    if len(calls) == len(programs) == 1 and calls[0] and not programs[0].names and plan.in_target:
+        (group,) = plan.groups
+        if (group.sources, group.results) == (input_values, programs[0].outputs):
+            return calls[0]
 
-    def conversions(values: Sequence[Value]) -> list[tuple[Value, int, tuple[slice, ...], Conversion]]:
+    def copies(values: Sequence[Value]) -> list[_Copy]:
         found = []
-        for value, place in plan.copies(values):
+        for value, slot in plan.copies(values):
             slab = plan.slabs[value]
-            convert = runtime.conversion(slab.part(target.region).layout, plan.output.layout, program.nodata)
-            found.append((value, place, target.region.slices(slab.region), convert))
+            region, layout = plan.outputs[slot.target]
+            convert = runtime.conversion(slab.part(region).layout, layout, programs[slot.target].nodata)
+            found.append(_Copy(value, slot, region.slices(slab.region), convert))
         return found
 
-    first_conversions = conversions(input_values)
-    work = [(stage, call, conversions(stage.results)) for stage, call in zip(plan.stages, calls)]
+    first_copies = copies(input_values)
+    work = [(group, call, copies(group.results)) for group, call in zip(plan.groups, calls)]
 
     def run(*arrays: Array) -> None:
-        outputs = list(arrays[-1]) if program.names else [arrays[-1]]
+        outputs = [list(out) if program.names else [out] for program, out in zip(programs, arrays[len(inputs) :])]
         held = dict(zip(input_values, arrays))
-        for value, place, window, convert in first_conversions:
-            convert(held[value][window], outputs[place], tally)
-        for stage, call, stage_conversions in work:
-            for value in stage.results:
+
+        def copy_out(due: list[_Copy]) -> None:
+            for value, (target, position), window, convert in due:
+                convert(held[value][window], outputs[target][position], tallies[target])
+
+        copy_out(first_copies)
+        for group, call, group_copies in work:
+            for value in group.results:
                 layout = plan.slabs[value].layout
-                is_output = value in plan.in_target
-                held[value] = outputs[plan.in_target[value]] if is_output else runtime.empty(layout.shape, layout.dtype)
-            call(*(held[value] for value in stage.sources + stage.results))
-            for value, place, window, convert in stage_conversions:
-                convert(held[value][window], outputs[place], tally)
-            for value in stage.freed:
+                if slot := plan.in_target.get(value):
+                    held[value] = outputs[slot.target][slot.position]
+                elif call is None:
+                    held[value] = runtime.xp.broadcast_to(held[group.sources[0]][plan.views[value]], layout.shape)
+                else:
+                    held[value] = runtime.empty(layout.shape, layout.dtype)
+            if call:
+                call(*(held[value] for value in group.sources + group.results))
+            copy_out(group_copies)
+            for value in group.freed:
                 del held[value]
 
     return run
 
 
-def estimate(program: Program, device: Device, volume: Shape, inputs: Sequence[Slab], wanted: Region) -> BlockCost:
-    """The methods that `bind` would choose, and their time and memory."""
-    target = Slab(wanted, Layout.contiguous(program.result_shape(wanted.shape), program.output))
-    plan = _Schedule(program, volume, inputs, target)
+def bind(
+    program: Program, runtime: Runtime, volume: Shape, inputs: Sequence[Slab], target: Slab, tally: Array | None = None
+) -> Call:
+    """Prepare to fill `target` from inputs that cover `program.input_regions(target.region)`.
 
-    def nbytes(values: Sequence[Value]) -> int:
-        return sum(plan.slabs[value].layout.nbytes for value in values if value not in plan.in_target)
+    The result takes an array for each input, and then the target's.
+    """
+    return _bind_together([program], runtime, volume, inputs, [target], [tally])
 
+
+def estimate_together(
+    programs: Sequence[Program], device: Device, volume: Shape, inputs: Sequence[Slab], wanted: Sequence[Region]
+) -> BlockCost:
+    """The methods, time and memory of `compute_together`."""
+    targets = [
+        Slab(region, Layout.contiguous(program.result_shape(region.shape), program.output))
+        for program, region in zip(programs, wanted)
+    ]
+    plan = BlockSchedule(programs, volume, inputs, targets)
     estimates = {}
     held = peak = 0
-    for stage in plan.stages:
-        estimates[stage.nodes[0]] = cost = plan.estimate(stage, device)
-        held += nbytes(stage.results)
+    for group in plan.groups:
+        estimates[group.nodes[0]] = cost = plan.estimate(group, device)
+        held += plan.own_bytes(group.results)
         peak = max(peak, held + cost.scratch)
-        held -= nbytes(stage.freed)
-    if program.nodata is not None and not program.nodes:
-        # A copy of integers marks those that have the nodata value.
-        peak = wanted.size
-    return BlockCost(estimates, sum(slab.layout.nbytes for slab in inputs) + target.layout.nbytes + peak)
+        held -= plan.own_bytes(group.freed)
+    for program, region in zip(programs, wanted):
+        if program.nodata is not None and any(value.node == INPUT for value in program.outputs):
+            # A copy of integers marks those that have the nodata value.
+            peak = max(peak, region.size)
+    return BlockCost(estimates, sum(slab.layout.nbytes for slab in (*inputs, *targets)) + peak)
+
+
+def estimate(program: Program, device: Device, volume: Shape, inputs: Sequence[Slab], wanted: Region) -> BlockCost:
+    """The methods that `bind` would choose, and their time and memory."""
+    return estimate_together([program], device, volume, inputs, [wanted])
+
+
+def _launch_together(
+    programs: Sequence[Program],
+    runtime: Runtime,
+    volume: Shape,
+    inputs: Sequence[Array],
+    held: Region | Sequence[Region],
+    wanted: Sequence[Region],
+    outs: Sequence[Array],
+    tallies: Sequence[Array | None],
+) -> None:
+    regions = [held] * len(inputs) if isinstance(held, Region) else held
+    inputs = [x if x.shape == own.shape else runtime.xp.broadcast_to(x, own.shape) for x, own in zip(inputs, regions)]
+    slabs = [Slab(own, Layout.of(x)) for x, own in zip(inputs, regions)]
+    targets = [Slab(region, Layout.of(out)) for region, out in zip(wanted, outs)]
+    _bind_together(programs, runtime, volume, slabs, targets, tallies)(*inputs, *outs)
 
 
 def launch(
@@ -225,10 +176,26 @@ def launch(
 
     `held` is one region, or one for each input. An input may have length 1 on any axis, and is then broadcast.
     """
-    regions = [held] * len(inputs) if isinstance(held, Region) else held
-    inputs = [x if x.shape == own.shape else runtime.xp.broadcast_to(x, own.shape) for x, own in zip(inputs, regions)]
-    slabs = [Slab(own, Layout.of(x)) for x, own in zip(inputs, regions)]
-    bind(program, runtime, volume, slabs, Slab(wanted, Layout.of(out)), tally)(*inputs, out)
+    _launch_together([program], runtime, volume, inputs, held, [wanted], [out], [tally])
+
+
+def compute_together(
+    programs: Sequence[Program],
+    runtime: Runtime,
+    volume: Shape,
+    inputs: Sequence[Array],
+    held: Region | Sequence[Region],
+    wanted: Sequence[Region],
+    outs: Sequence[Array],
+) -> list[Tally]:
+    """As `compute`, for programs with the same nodes. Each node runs once, and each program fills one of `outs`."""
+    counters = runtime.upload(np.zeros((len(programs), len(Tally._fields)), np.uint64))
+    _launch_together(programs, runtime, volume, inputs, held, wanted, outs, list(counters))
+    tallies = [Tally(*counts) for counts in runtime.download(counters).tolist()]
+    for program, tally in zip(programs, tallies):
+        if tally.filled and program.hole_refusal:
+            raise DataError(program.hole_refusal)
+    return tallies
 
 
 def compute(
@@ -241,12 +208,7 @@ def compute(
     out: Array,
 ) -> Tally:
     """As `launch`, but it waits for the result. Raises DataError for holes that the output can't mark."""
-    tally = runtime.upload(np.zeros(2, np.uint64))
-    launch(program, runtime, volume, inputs, held, wanted, out, tally)
-    counts = Tally(*map(int, runtime.download(tally)))
-    if counts.filled and program.hole_refusal:
-        raise DataError(program.hole_refusal)
-    return counts
+    return compute_together([program], runtime, volume, inputs, held, [wanted], [out])[0]
 
 
 def run_block(

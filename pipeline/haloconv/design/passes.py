@@ -3,21 +3,49 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from haloconv.design.sinks import ArraySink
 from haloconv.inputs.model.image import View
 from haloconv.inputs.selection.extra import ExtraInput
 from haloconv_workers import executor
+from haloconv_workers.constants import constant_in, has_constant_regions
 from haloconv_workers.core.device import Device
-from haloconv_workers.core.grid import Reach
+from haloconv_workers.core.grid import GridMap, Reach
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.executor import BlockCost, Tally
-from haloconv_workers.program import Program
+from haloconv_workers.program import INPUT, Program, Value, pruned
 from haloconv_workers.steps.base import Slab
+from haloconv_workers.steps.unpack import storable
+from haloconv_workers.steps.where import Where, is_outside
+
+_DETERMINANT_DIGITS = 9
+"""A determinant is rounded to so many decimals, so that one of whole factors is whole."""
+
+
+class Constant(NamedTuple):
+    """The value that a whole region of a result is stored as."""
+
+    stored: float
+    is_filled_hole: bool = False
+    """True if it stands for NaN in an integer output, which a run counts."""
+
+
+class Mask(NamedTuple):
+    """The `where` of a pass, if it comes from one extra input alone."""
+
+    value: Value
+    """The mask on the result's grid."""
+    position: int
+    """The position of the input that it is made from."""
+    outside: float
 
 
 @dataclass(frozen=True)
@@ -38,7 +66,7 @@ class Computation:
     """The part of the program's result that is wanted."""
     extras: tuple[ExtraInput, ...] = ()
     strict: bool = False
-    """Whether a missing chunk of the source is an error."""
+    """True if a missing chunk of the source is an error."""
 
     @property
     def shape(self) -> Shape:
@@ -60,6 +88,26 @@ class Computation:
         axes = zip(self.program.reaches(self.source.shape), self.window.start)
         return tuple(reach._replace(offset=reach.offset + start * reach.scale) for reach, start in axes)
 
+    @functools.cached_property
+    def grid(self) -> GridMap:
+        """How the grid of the program's result lies on the source's."""
+        return self.program.output_grid(self.source.shape)
+
+    @functools.cached_property
+    def source_share(self) -> float:
+        """The volume of a voxel of the result, in voxels of the source."""
+        return round(abs(float(np.linalg.det(np.array(self.grid.matrix, float)))), _DETERMINANT_DIGITS)
+
+    @property
+    def weight(self) -> float:
+        """The voxels that are handled for each voxel of the result. They exceed 1 if the source is finer."""
+        return max(1.0, self.source_share)
+
+    @property
+    def handled_voxels(self) -> float:
+        """The number of voxels in the result, or in the source where that is finer."""
+        return math.prod(self.shape) * self.weight
+
     def wanted(self, block: Region) -> Region:
         """The region of the program's result that a block stands for."""
         return block.moved(self.window.start)
@@ -68,14 +116,20 @@ class Computation:
         """The region of the source that a block is computed from."""
         return self.program.needs(self.wanted(block), self.source.shape)
 
-    def compute(self, runtime: Runtime, inputs: Sequence[Array], held: Region, block: Region, out: Array) -> Tally:
-        """Fill `out` with a block, from inputs on the device that hold the region `held`."""
+    def input_regions(self, block: Region) -> tuple[Region, ...]:
+        """The region of each input that a block is computed from. It has the source's axes."""
+        regions = self.program.input_regions(self.wanted(block), self.source.shape)
+        return regions + regions[:1] * (len(self.inputs) - len(regions))
+
+    def compute(
+        self, runtime: Runtime, inputs: Sequence[Array], held: Region | Sequence[Region], block: Region, out: Array
+    ) -> Tally:
+        """Fill `out` with a block, from inputs on the device. `held` is the region that they hold, or one for each."""
         return executor.compute(self.program, runtime, self.source.shape, inputs, held, self.wanted(block), out)
 
     def estimate(self, device: Device, block: Region) -> BlockCost:
         """The methods, time and memory that a block would take."""
-        needed = self.needs(block)
-        slabs = [Slab.contiguous(needed, dtype) for dtype in self.input_dtypes]
+        slabs = list(map(Slab.contiguous, self.input_regions(block), self.input_dtypes))
         return executor.estimate(self.program, device, self.source.shape, slabs, self.wanted(block))
 
 
@@ -85,9 +139,60 @@ class Pass(Computation):
 
     sink: ArraySink = field(kw_only=True)
 
+    @property
+    def stored_bytes(self) -> int:
+        """The bytes of the whole result, before compression."""
+        return self.sink.block_bytes(self.shape)
+
     @functools.cached_property
     def leaves_fill(self) -> bool:
-        """Whether a source that is all fill value gives a result that needn't be stored."""
+        """True if a source that is all fill value gives a result that needn't be stored."""
         fill = self.source.array.fill
         result = None if isinstance(fill, complex) else self.program.of_constant(fill)
         return result is not None and self.sink.leaves_out(result)
+
+    @functools.cached_property
+    def has_constant_regions(self) -> bool:
+        """True if some regions of the result may be known without reading the source."""
+        return has_constant_regions(self.program)
+
+    def _stored_as(self, value: float | None) -> Constant | None:
+        """What a result is stored as. None if that takes rounding or clipping, or is refused."""
+        program = self.program
+        if value is None:
+            return None
+        if program.output.kind not in "fc" and math.isnan(value):
+            return None if program.hole_refusal else Constant(program.nodata or 0, is_filled_hole=True)
+        stored = storable(value, program.output)
+        return None if stored is None or stored == program.nodata else Constant(stored)
+
+    def constant_in(self, block: Region) -> Constant | None:
+        """The value of a whole block whatever the inputs hold, as where no plane of a skewed stack reaches."""
+        if not self.has_constant_regions:
+            return None
+        program = self.program
+        return self._stored_as(constant_in(program, self.source.shape, program.outputs, self.wanted(block), {}))
+
+    @functools.cached_property
+    def mask(self) -> Mask | None:
+        """The mask that applies to all of the result, if reading one extra input shows which blocks lie outside."""
+        nodes = self.program.nodes
+        last = [nodes[value.node] for value in self.program.outputs if value.node != INPUT]
+        masks = {(sources[1], step) for step, sources in last if isinstance(step, Where)}
+        if len(masks) != 1 or sum(isinstance(step, Where) for step, _ in last) < len(self.program.outputs):
+            return None
+        ((value, step),) = masks
+        positions = [read.position for read in pruned(nodes, [value]).values if read.node == INPUT]
+        return Mask(value, positions[0], step.outside) if len(positions) == 1 and positions[0] else None
+
+    def mask_region(self, block: Region) -> Region:
+        """The region of the mask's input that decides which voxels of a block are inside."""
+        assert self.mask is not None
+        return self.program.input_regions({self.mask.value: self.wanted(block)}, self.source.shape)[self.mask.position]
+
+    def constant_under_mask(self, block: Region, stored: float) -> Constant | None:
+        """The value of a whole block, if the mask's input holds only `stored` there and that means outside."""
+        mask = self.mask
+        assert mask is not None
+        value = constant_in(self.program, self.source.shape, [mask.value], self.wanted(block), {mask.position: stored})
+        return self._stored_as(mask.outside) if is_outside(value) else None

@@ -9,6 +9,8 @@ from haloconv.array_io.files.array import FileArray
 from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.cluster.resources import Resources
 from haloconv.design.design import Design
+from haloconv.design.graph import FromJob
+from haloconv.design.rows import RowSink
 from haloconv.gpu_io.staging import NVCOMP_CODECS
 from haloconv.job.model import Job
 from haloconv.planning.planned_pass import CodecRoute, PlannedPass
@@ -81,20 +83,21 @@ def with_codec_routes(design: Design, index: int, resources: Resources) -> Plann
         raise JobError(f"gpu was asked for, but {absent}.", "Use auto instead.", job.where("run.codecs"))
     reason_for_all = "as asked" if asked == "cpu" else absent
 
-    def route(array: StoredArray, obstacle: str | None, by_chunk: bool = False) -> CodecRoute:
+    def route(array: StoredArray, voxels: float, obstacle: str | None, by_chunk: bool = False) -> CodecRoute:
         if reason := reason_for_all or obstacle:
             return CodecRoute(False, reason, by_chunk)
-        volume_bytes = math.prod(array_pass.shape) * array.dtype.itemsize
+        volume_bytes = voxels * array.dtype.itemsize
         if asked == "auto" and (volume_bytes < _LEAST_VOLUME_BYTES or array.chunk_bytes < _LEAST_CHUNK_BYTES):
             return CodecRoute(False, "the volume or its chunks are too small to gain", by_chunk)
         return CodecRoute(True, "as asked" if asked == "gpu" else "it is faster", True)
 
-    source = array_pass.source.array
-    return PlannedPass(
-        index,
-        array_pass,
-        decoding=route(
-            source, _decoding_obstacle(job, source), resources.device.kind == "cuda" and _decodes_by_chunk(source)
-        ),
-        encoding=route(array_pass.sink.array, _encoding_obstacle(design.spec_of(index), array_pass.sink.array)),
-    )
+    origins = design.graph.origins[index]
+    source, target = array_pass.source.array, array_pass.sink.array
+    written = math.prod(array_pass.shape)
+    read = array_pass.handled_voxels if isinstance(origins[0], FromJob) else written
+    by_chunk = resources.device.kind == "cuda" and _decodes_by_chunk(source)
+    decoding = route(source, read, _decoding_obstacle(job, source), by_chunk)
+    obstacle = _encoding_obstacle(design.spec_of(index), target)
+    if isinstance(array_pass.sink, RowSink):
+        obstacle = "the rows of a table are not compressed"
+    return PlannedPass(index, array_pass, origins, decoding, route(target, written, obstacle))

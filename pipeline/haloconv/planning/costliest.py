@@ -11,15 +11,14 @@ import functools
 import itertools
 import math
 import pickle
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from haloconv.design.passes import Pass
 from haloconv.planning.grid import BlockGrid
 from haloconv.planning.planned_pass import PlannedPass
+from haloconv.planning.traffic import TrafficCounter
 from haloconv_workers.core.device import Device
-from haloconv_workers.core.grid import Reach
-from haloconv_workers.core.region import Region, Shape, ceil_div
+from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.cpu.runtime import SPECTRA_BYTES
 from haloconv_workers.executor import BlockCost
 from haloconv_workers.program import Program
@@ -39,25 +38,6 @@ class Demand(NamedTuple):
     """The transformed weights that stay in the CPU's cache, which all threads share."""
 
 
-def _kinds_along(size: int, length: int, volume: int, reach: Reach) -> list[int]:
-    """One index for each kind of block along an axis. The block that holds the most input comes first."""
-    last = ceil_div(length, size) - 1
-    stride = size * reach.scale
-    last_at_first_face = (reach.halo - reach.offset) // stride
-    first_at_last_face = ceil_div(volume - reach.halo - reach.offset, stride) - 1
-    # Blocks between the two faces' are all alike. Of those at a face, the outermost and the innermost are tried.
-    indices = (last // 2, last_at_first_face + 1, last_at_first_face, first_at_last_face, 0, last)
-    kinds: dict[tuple[int, int, int], int] = {}
-    for index in (min(max(index, 0), last) for index in indices):
-        start, stop = index * size, min(length, (index + 1) * size)
-        low = start * reach.scale + reach.offset - reach.halo
-        high = stop * reach.scale + reach.offset + reach.halo
-        faces = (low <= 0) + (high >= volume) if reach.halo else 0
-        held = high - low if reach.wraps else min(high, volume) - max(low, 0)
-        kinds.setdefault((held, faces, stop - start), index)
-    return [kinds[kind] for kind in sorted(kinds, reverse=True)]
-
-
 def pickled_array_bytes(programs: Iterable[Program]) -> int:
     """The bytes of the weights and other arrays that travel to each worker with these programs."""
     buffers: list[pickle.PickleBuffer] = []
@@ -70,51 +50,60 @@ def likeness(planned: PlannedPass) -> Hashable:
     array_pass = planned.array_pass
     reading = tuple((view.shape, view.array.chunks, view.array.dtype, tuple(view.picks)) for view in array_pass.inputs)
     target = array_pass.sink.array
-    writing = array_pass.shape, array_pass.sink.unit, array_pass.sink.arrangement, target.dtype, target.chunks
+    sink = array_pass.sink
+    writing = array_pass.window, type(sink), sink.unit, sink.arrangement, target.dtype, target.chunks
     return array_pass.program.cost_class, array_pass.reaches, reading, writing, planned.decoding, planned.encoding
 
 
 class BlockCosts:
-    """What the blocks of one pass cost on one device. Each block is estimated once."""
+    """What the blocks of one pass and its siblings cost on one device. Each block is estimated once."""
 
-    def __init__(self, array_pass: Pass, device: Device) -> None:
-        self._pass = array_pass
+    def __init__(self, planned: PlannedPass, device: Device) -> None:
+        self._planned = planned
+        self.traffic = TrafficCounter(planned)
         self._device = device
         self._costs: dict[Region, BlockCost] = {}
         self._demands: dict[Shape, Demand] = {}
 
     @functools.cached_property
     def weights_bytes(self) -> int:
-        return pickled_array_bytes([self._pass.program])
+        return pickled_array_bytes(self._planned.joint.programs)
 
-    def _cost(self, grid: BlockGrid, position: Shape) -> BlockCost:
-        block = grid.covering(Region(position, tuple(index + 1 for index in position)))
+    def _kinds(self, grid: BlockGrid) -> list[tuple[Shape, ...]]:
+        """For each group of axes, the position of one block of each kind."""
+        return [along.kinds for along in self.traffic.of(grid.block).by_axes]
+
+    def _block(self, grid: BlockGrid, kind: Sequence[Shape]) -> Region:
+        """The block that has these positions on the groups of axes."""
+        indices = dict(zip(itertools.chain(*self.traffic.groups), itertools.chain(*kind)))
+        return grid.covering(Region.of([(index, index + 1) for _, index in sorted(indices.items())]))
+
+    def _cost(self, block: Region) -> BlockCost:
         if block not in self._costs:
-            self._costs[block] = self._pass.estimate(self._device, block)
+            self._costs[block] = self._planned.joint.estimate(self._device, self._planned.member_blocks(block))
         return self._costs[block]
-
-    def _kinds(self, grid: BlockGrid) -> list[list[int]]:
-        axes = zip(grid.block, grid.shape, self._pass.source.shape, self._pass.reaches)
-        return list(itertools.starmap(_kinds_along, axes))
 
     def _candidates(self, grid: BlockGrid) -> Iterator[BlockCost]:
         """The cost of every kind of block. Where that would take long, the costliest is sought axis by axis."""
         kinds = self._kinds(grid)
-        nodes = len(self._pass.program.nodes)
+        nodes = len(self._planned.joint.programs[0].nodes)
         if nodes * math.prod(map(len, kinds)) <= _MOST_ESTIMATES:
-            yield from (self._cost(grid, position) for position in itertools.product(*kinds))
+            yield from (self._cost(self._block(grid, kind)) for kind in itertools.product(*kinds))
             return
-        best = tuple(indices[0] for indices in kinds)
-        for axis, indices in enumerate(kinds):
-            positions = [(*best[:axis], index, *best[axis + 1 :]) for index in indices]
-            costs = [self._cost(grid, position) for position in positions]
+        best = tuple(positions[0] for positions in kinds)
+        for group, positions in enumerate(kinds):
+            options = [(*best[:group], position, *best[group + 1 :]) for position in positions]
+            costs = [self._cost(self._block(grid, kind)) for kind in options]
             peaks = [cost.peak for cost in costs]
-            best = positions[peaks.index(max(peaks))]
+            best = options[peaks.index(max(peaks))]
             yield from costs
 
+    def typical_block(self, grid: BlockGrid) -> Region:
+        """A block that holds the most input. Most blocks of a large volume are like it."""
+        return self._block(grid, [positions[0] for positions in self._kinds(grid)])
+
     def typical(self, grid: BlockGrid) -> BlockCost:
-        """The cost of a block that holds the most input. Most blocks of a large volume are like it."""
-        return self._cost(grid, tuple(indices[0] for indices in self._kinds(grid)))
+        return self._cost(self.typical_block(grid))
 
     def of_typical(self, grid: BlockGrid) -> Demand:
         """The typical block's demand. It is quick to find, and never exceeds the costliest block's demand."""

@@ -16,7 +16,6 @@ from haloconv.planning.costliest import BlockCosts, pickled_array_bytes
 from haloconv.planning.grid import BlockGrid
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.sizing import IDLE_WORKER, Route, Shared, Sizing
-from haloconv.planning.traffic import Traffic
 from haloconv_workers.core.region import Shape, ceil_div, even_share, round_up
 from haloconv_workers.cpu.runtime import SPECTRA_BYTES
 
@@ -26,6 +25,8 @@ _GOOD_CHUNKWISE_BLOCK = 64 << 20
 """The same where the GPU assembles a block from chunks. So many chunks keep every core decoding."""
 _GOOD_CODEC_BLOCK = 128 << 20
 """The same where the GPU decodes or encodes. nvCOMP needs thousands of frames in a call to fill the GPU."""
+_GOOD_MASKED_BLOCK = 32 << 20
+"""The most values that a block aims for under `where`, since a smaller block more often lies wholly outside."""
 _SMALL_BLOCK = 1 << 20
 """A block of up to so many values is so quick that it is chosen even if some threads then stay idle."""
 _NEARLY_GOOD = 0.7
@@ -97,19 +98,20 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
     array_pass = start.array_pass
     resources = start.resources
     slots = resources.workers * start.threads / peers
-    scale = math.prod(reach.scale for reach in array_pass.reaches)
     gpu_codecs = planned.has_gpu_codec
     usual = _GOOD_CHUNKWISE_BLOCK if planned.decoding.by_chunk else _GOOD_BLOCK[resources.device.kind]
     good = (_GOOD_CODEC_BLOCK if gpu_codecs else usual) / math.sqrt(array_pass.sink.arrangement.bank or 1)
+    if any(member.array_pass.mask for member in planned.members):
+        good = min(good, _GOOD_MASKED_BLOCK)
 
-    def values(sizing: Sizing) -> int:
-        return math.prod(map(min, sizing.grid.block, array_pass.shape)) * scale
+    def values(sizing: Sizing) -> float:
+        return math.prod(map(min, sizing.grid.block, array_pass.shape)) * array_pass.weight
 
     def halo_ratio(sizing: Sizing) -> float:
-        return Traffic(array_pass, sizing.grid.block).held / values(sizing)
+        return sizing.traffic().held / values(sizing)
 
     def waste(sizing: Sizing) -> float:
-        return halo_ratio(sizing) + _DECODING_WEIGHT * Traffic(array_pass, sizing.grid.block).decodes
+        return halo_ratio(sizing) + _DECODING_WEIGHT * sizing.traffic().decodes
 
     def options(sizing: Sizing) -> Iterator[Sizing]:
         """Larger blocks, the least wasteful first. Each is estimated only when it is asked for, as that is slow."""
@@ -180,7 +182,7 @@ def _smaller_blocks(sizing: Sizing) -> Iterator[Sizing]:
     array_pass = sizing.array_pass
     units = sizing.planned.unit
     block = tuple(map(min, sizing.grid.block, map(round_up, array_pass.shape, units)))
-    while Traffic(array_pass, block).held <= _SMALL_HALO * math.prod(block):
+    while sizing.traffic(block).held <= _SMALL_HALO * math.prod(block) * array_pass.weight:
         yield sizing.with_block(block)
         if not (long := [axis for axis, unit in enumerate(units) if block[axis] > unit]):
             return
@@ -222,7 +224,7 @@ def size_pass(
         round_up(min(n, max(k, m)), u) for n, k, m, u in zip(array_pass.shape, block or ones, least, planned.unit)
     )
     first = grid or BlockGrid(array_pass.shape, smallest, ones)
-    costs = BlockCosts(array_pass, resources.device)
+    costs = BlockCosts(planned, resources.device)
     sizing = Sizing(planned, resources, route, first, min(resources.threads, first.size * peers), ones, costs)
     while sizing.threads > 1 and not sizing.fits:
         sizing = dataclasses.replace(sizing, threads=sizing.threads - 1)
@@ -243,7 +245,7 @@ def with_queued_writes(sizing: Sizing) -> Sizing:
     return next((option for option in options if option.fits), sizing)
 
 
-def on_the_same_workers(sizings: Sequence[Sizing], passes: Sequence[Pass]) -> list[Sizing]:
+def on_the_same_workers(sizings: Sequence[Sizing], passes: Sequence[Pass], peers: int) -> list[Sizing]:
     """Fit the unlike sizings of one stage together. `passes` are all that the stage has.
 
     A worker keeps the largest cache and buffers that any of them needs, also while it computes another's block. If that
@@ -260,8 +262,10 @@ def on_the_same_workers(sizings: Sequence[Sizing], passes: Sequence[Pass]) -> li
         weights=pickled_array_bytes(array_pass.program for array_pass in passes),
         spectra=spectra,
     )
-    threads = min(sizing.threads for sizing in sizings)
-    queued = min(sizing.queued_writes for sizing in sizings)
+    # A pass that has few threads only because it has few blocks must not slow the others down.
+    limits = [sizing.threads for sizing in sizings if sizing.threads < sizing.grid.size * peers]
+    threads = min(limits, default=max(sizing.threads for sizing in sizings))
+    queued = max(sizing.queued_writes for sizing in sizings)
     while True:
         together = [
             dataclasses.replace(sizing, threads=threads, queued_writes=queued, shared=shared) for sizing in sizings

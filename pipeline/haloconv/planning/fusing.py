@@ -21,8 +21,7 @@ from haloconv.design.graph import FromPass, PassGraph
 from haloconv.design.passes import Pass
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.sizing import Sizing
-from haloconv.planning.traffic import Traffic
-from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.region import Region, Shape, ceil_div
 
 _MOST_GROWTH = 2
 """The factor by which a block may have to grow, to cover whole objects of the fused passes."""
@@ -34,8 +33,9 @@ def _reads_only_its_block(array_pass: Pass) -> bool:
     """True if the blocks of a pass cut its one input into boxes that don't overlap, and are stored as they are."""
     if array_pass.extras or array_pass.source.picks or not array_pass.sink.keeps_axes:
         return False
-    is_whole = array_pass.window == Region.whole(array_pass.program.output_grid(array_pass.source.shape).shape)
-    return is_whole and not any(reach.halo or reach.offset for reach in array_pass.reaches)
+    reaches = array_pass.reaches
+    boxes = tuple(ceil_div(length, reach.scale) for length, reach in zip(array_pass.source.shape, reaches))
+    return array_pass.window == Region.whole(boxes) and not any(reach.halo or reach.offset for reach in reaches)
 
 
 def chains(graph: PassGraph) -> list[list[int]]:
@@ -57,7 +57,7 @@ def _values(block: Shape, planned: PlannedPass) -> int:
 
 
 def _work(sizing: Sizing) -> float:
-    return Traffic(sizing.array_pass, sizing.grid.block).held_in_all * max(1.0, sizing.decodes)
+    return sizing.traffic().held_in_all * max(1.0, sizing.decodes)
 
 
 def _fuse(planned: PlannedPass, followers: Sequence[PlannedPass]) -> PlannedPass:
@@ -88,8 +88,7 @@ def blocks_of_followers(sizing: Sizing, followers: Sequence[PlannedPass]) -> Ite
     """The shape that one block covers of each follower, for as long as that is whole objects."""
     for count in range(1, len(followers) + 1):
         planned = _fuse(sizing.planned, followers[:count])
-        axes = zip(sizing.grid.block, sizing.array_pass.shape, planned.unit)
-        if any(size < length and size % unit for size, length, unit in axes):
+        if not dataclasses.replace(sizing, planned=planned).covers_units:
             return
         *_, (_, region) = planned.fused_blocks(sizing.grid.region(0))
         yield region.shape

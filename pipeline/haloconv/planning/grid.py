@@ -110,6 +110,11 @@ class Numbering:
         index = self.pass_of(number)
         return self.grids[index].region(number - self._starts[index])
 
+    def number_of(self, index: int, block: Region) -> int:
+        """The number of a block of the pass with this index."""
+        grid = self.grids[index]
+        return self._starts[index] + grid.number([start // size for start, size in zip(block.start, grid.block)])
+
     def brick(self, number: int) -> tuple[range, Region]:
         """The numbers and positions of the brick that holds a block."""
         index = self.pass_of(number)

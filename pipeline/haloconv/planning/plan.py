@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +12,15 @@ from haloconv.base.summary import Summary
 from haloconv.cluster.connecting import LocalWorkers
 from haloconv.cluster.resources import Resources
 from haloconv.design.design import Design
+from haloconv.design.rows import RowSink
 from haloconv.outputs.formats.file_format import FileFormat
+from haloconv.planning import outline
 from haloconv.planning.grid import Numbering
 from haloconv.planning.halo_advice import halo_advice
 from haloconv.planning.sizing import Sizing
-from haloconv.planning.traffic import Traffic
 from haloconv.planning.wording import plan_rows
 from haloconv.publishing.destination import Action
+from haloconv.publishing.ranges import Ranges
 
 _MANY_DECODES = 3
 """A plan warns if it decodes each input chunk more often than this."""
@@ -52,21 +52,71 @@ class Plan(Summary):
     def stage_of_block(self, number: int) -> int:
         return self.design.graph.stage_of[self.numbering.pass_of(number)]
 
+    def voxels_of_block(self, number: int) -> int:
+        """The voxels that a block counts for in a run's rate: those of its result, or of the input if that is finer."""
+        planned = self.sizings[self.numbering.pass_of(number)].planned
+        weight = planned.array_pass.weight if planned.reads_input and planned.index not in self.leaders else 1
+        return round(self.numbering.region(number).size * weight)
+
     def sizings_of_stage(self, stage: int) -> list[Sizing]:
         """One sizing for each kind of pass in a stage."""
         return [sizing for sizing in self.distinct_sizings if self.design.graph.stage_of[sizing.planned.index] == stage]
 
-    def fused_blocks(self, number: int) -> Iterator[int]:
-        """The number of each block of a fused pass that is computed together with this block."""
-        planned = self.sizings[self.numbering.pass_of(number)].planned
-        for fused, region in planned.fused_blocks(self.numbering.region(number)):
-            grid = self.numbering.grids[fused.index]
-            position = [start // size for start, size in zip(region.start, grid.block)]
-            yield self.numbering.of_pass(fused.index).start + grid.number(position)
+    @functools.cached_property
+    def leaders(self) -> dict[int, int]:
+        """By the index of each pass that another pass's blocks compute: the index of that other pass."""
+        found: dict[int, int] = {}
+        # A leader lists its siblings' fused passes too, so it goes first.
+        for sizing in sorted(self.sizings, key=lambda sizing: bool(sizing.planned.ratios)):
+            index = sizing.planned.index
+            for companion in sizing.planned.companions:
+                found.setdefault(companion.index, found.get(index, index))
+        return found
+
+    def leading_blocks(self, stage: int) -> Ranges:
+        """The blocks of a stage that no other block computes."""
+        numbers = (
+            self.numbering.of_pass(index) for index in self.design.graph.stages[stage] if index not in self.leaders
+        )
+        return Ranges((run.start, run.stop) for run in numbers)
+
+    @functools.cached_property
+    def _leading(self) -> list[Sizing]:
+        """The first image's passes that no other pass's blocks compute."""
+        return [
+            sizing
+            for index, (sizing, role) in enumerate(zip(self.sizings, self.design.roles))
+            if role.image == 0 and index not in self.leaders
+        ]
+
+    @functools.cached_property
+    def _main(self) -> Sizing:
+        """The first image's pass that handles the most voxels. It stands for the job where a plan names one block."""
+        return max(self._leading, key=lambda sizing: sizing.array_pass.handled_voxels)
 
     @property
-    def output_bytes(self) -> int:
-        return sum(array_pass.sink.block_bytes(array_pass.shape) for array_pass in self.design.passes)
+    def readings(self) -> float:
+        """How often each chunk of the input is decoded by all passes together, if no block is skipped."""
+        return sum(sizing.decodes for sizing in self._leading if sizing.planned.reads_input)
+
+    def _stored_bytes(self, in_hidden_arrays: bool) -> int:
+        """The bytes of the hidden arrays or else of the outputs, before compression. A table's are not known."""
+        return sum(
+            array_pass.stored_bytes
+            for array_pass, role in zip(self.design.passes, self.design.roles)
+            if (role.publication is None) == in_hidden_arrays and not isinstance(array_pass.sink, RowSink)
+        )
+
+    @property
+    def _bytes_to_write(self) -> float:
+        design = self.design
+        left = (self._stored_bytes(True) + self._stored_bytes(False)) * (1 - self.done / self.numbering.size)
+        # The hidden store stays until the files are whole.
+        publications = design.product.publications
+        files = {index for index, own in enumerate(publications) if isinstance(own.format, FileFormat)}
+        return left + sum(
+            own.stored_bytes for own, role in zip(design.passes, design.roles) if role.publication in files
+        )
 
     @functools.cached_property
     def distinct_sizings(self) -> list[Sizing]:
@@ -87,11 +137,8 @@ class Plan(Summary):
     def warnings(self) -> list[str]:
         warnings = list(dict.fromkeys(self.design.notes.warnings))
         store = self.design.product.store
-        first = self.sizings[0]
-        left = self.output_bytes * (1 - self.done / self.numbering.size)
-        if isinstance(self.design.product.publications[0].format, FileFormat):
-            # The hidden store stays until the files are whole.
-            left += self.output_bytes
+        first = self._main
+        left = self._bytes_to_write
         free = store.free_bytes()
         if free is not None and free < left and self.action != "nothing":
             warnings.append(
@@ -118,54 +165,26 @@ class Plan(Summary):
 
     @property
     def work(self) -> float:
-        """The number of voxels in all blocks with their halos, divided by the output's."""
-        first = self.sizings[0]
-        return Traffic(first.array_pass, first.grid.block).held_in_all / math.prod(first.grid.shape)
-
-    def _steps(self) -> list[dict[str, Any]]:
-        fitted = self.design.steps
-        estimates = self.sizings[0].cost.nodes
-        steps = []
-        for meaning, (first, stop) in zip(
-            fitted.meanings, itertools.pairwise([*fitted.first_nodes, len(fitted.nodes)])
-        ):
-            choices = [choice for node in range(first, stop) if node in estimates for choice in estimates[node].choices]
-            methods = [
-                {"method": choice.scheme.method, "detail": choice.scheme.detail, "reason": choice.reason}
-                for choice in choices
-            ]
-            steps += [{"step": kind, "settings": settings, "methods": methods} for kind, settings in meaning.items()]
-        return steps
-
-    def _storage(self) -> dict[str, Any]:
-        """The output's chunks, shards and encoding. A single file has no chunks that a job could choose."""
-        publication = self.design.product.publications[0]
-        level = publication.images[0].levels[0]
-        if isinstance(publication.format, FileFormat):
-            compression = publication.format.compression(publication.spec)
-            return {"chunks": None, "shards": None, "encoding": compression or "uncompressed"}
-        shards = level.layout.shards
-        return {
-            "chunks": list(level.layout.chunks),
-            "shards": shards and list(shards),
-            "encoding": level.array.encoding(),
-        }
+        """The number of source voxels in the main pass's blocks with their halos, divided by the number without."""
+        array_pass = self._main.array_pass
+        covered = math.prod(array_pass.shape) * array_pass.source_share
+        return self._main.traffic().held_in_all / min(covered, math.prod(array_pass.source.shape))
 
     def to_dict(self) -> dict[str, Any]:
         product = self.design.product
-        first = self.sizings[0]
+        first = self._main
         resources = self.resources
-        output = product.images[0]
-        source = output.image.array
-        layout = output.levels[0].layout
+        image = product.dataset.images[0]
+        source = image.array
+        outputs = outline.outputs_of(self.design, self.leaders)
         return {
             "input": {
                 "path": product.dataset.root,
                 "kind": product.dataset.kind,
-                "images": len(product.images),
-                "axes": [axis.name for axis in output.image.axes],
+                "images": len(product.dataset.images),
+                "axes": [axis.name for axis in image.axes],
                 "shape": list(source.shape),
-                "selected_shape": list(output.image.window.shape),
+                "selected_shape": list(image.window.shape),
                 "dtype": source.dtype.name,
                 "chunks": list(source.chunks),
                 "encoding": source.encoding(),
@@ -175,30 +194,23 @@ class Plan(Summary):
                 for name, extra in self.design.identity.sources.extras.items()
                 for array in [extra.images[0].array]
             },
-            "steps": self._steps(),
+            "steps": outline.steps_of(self.design, self._leading),
             "weights": [
                 {"name": weights.name, "shape": list(weights.values.shape), "axes": list(weights.axes)}
                 for weights in self.design.notes.weights_by_name.values()
             ],
-            "output": {
-                "path": self.design.output_name,
-                "kind": product.kind,
-                "count": len(product.publications),
-                "hidden_store": product.store.name if product.is_exported else None,
-                "shape": list(layout.shape),
-                "dtype": layout.dtype.name,
-                **self._storage(),
-                "levels": [list(level.layout.shape) for level in output.levels],
-                "levels_read_back": len(output.levels) - 1 - len(first.planned.fused),
-                "bytes": self.output_bytes,
-            },
+            "output": outputs[0],
+            "outputs": outputs,
+            "passes": [outline.pass_of(self.design, sizing) for sizing in self._leading],
+            "readings": round(self.readings, 3),
+            "hidden_bytes": self._stored_bytes(in_hidden_arrays=True),
             "action": self.action,
             "device": resources.device.kind,
             "device_name": resources.device.name,
             "workers": resources.workers,
             "threads": first.threads,
             "block": list(map(min, first.grid.block, first.grid.shape)),
-            "halo": [reach.halo for reach in first.array_pass.reaches],
+            "halo": [reach.halo if reach.is_exact else None for reach in first.array_pass.reaches],
             "work": round(self.work, 3),
             "halos": first.route,
             "halos_reason": "the default" if self.design.job.run.halos == "auto" else "as asked",
@@ -209,7 +221,7 @@ class Plan(Summary):
             },
             "blocks": self.numbering.size,
             "blocks_done": self.numbering.size if self.action == "nothing" else self.done,
-            "tasks": sum(sizing.tasks for sizing in self.sizings),
+            "tasks": sum(sizing.tasks for sizing in self.sizings if not sizing.planned.ratios),
             "host_bytes": self.host_bytes,
             "host_limit": resources.memory,
             "device_bytes": max(sizing.device_bytes for sizing in self.distinct_sizings),

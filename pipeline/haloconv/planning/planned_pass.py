@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
+from haloconv.design.graph import FromJob, Origin
 from haloconv.design.passes import Pass
+from haloconv.planning.joint import Joint
 from haloconv_workers.core.region import Region, Shape, ceil_div, round_up
 
 
@@ -35,6 +40,8 @@ class PlannedPass:
     index: int
     """The position of the pass among the design's passes."""
     array_pass: Pass
+    origins: tuple[Origin, ...]
+    """The origin of each of the pass's inputs."""
     decoding: CodecRoute
     encoding: CodecRoute
     fused: tuple[PlannedPass, ...] = ()
@@ -42,6 +49,24 @@ class PlannedPass:
 
     Their sinks are then further sinks of this pass's blocks.
     """
+    siblings: tuple[PlannedPass, ...] = ()
+    """Passes of the same stage that each block also computes, from the same reading. They may have fused passes too."""
+    ratios: tuple[Fraction, ...] = ()
+    """For a sibling: the size of its voxels along each axis, in voxels of the pass that leads it."""
+
+    @property
+    def members(self) -> tuple[PlannedPass, ...]:
+        """The pass itself, and then its siblings."""
+        return self, *self.siblings
+
+    @property
+    def companions(self) -> list[PlannedPass]:
+        """All other passes that its blocks compute: its siblings, and the passes that are fused to any member."""
+        return [*self.siblings, *(fused for member in self.members for fused in member.fused)]
+
+    @functools.cached_property
+    def joint(self) -> Joint:
+        return Joint([member.array_pass for member in self.members], [member.origins for member in self.members])
 
     @property
     def has_gpu_codec(self) -> bool:
@@ -49,11 +74,28 @@ class PlannedPass:
 
     def on_host(self, why: str) -> PlannedPass:
         """This pass with both of its codecs on the host. `why` explains the move."""
-        return dataclasses.replace(self, decoding=self.decoding.on_host(why), encoding=self.encoding.on_host(why))
+        moved = self.with_encoding(self.encoding.on_host(why))
+        return dataclasses.replace(moved, decoding=self.decoding.on_host(why))
+
+    def with_encoding(self, encoding: CodecRoute) -> PlannedPass:
+        """This pass and its siblings with another route for their results."""
+        siblings = tuple(sibling.with_encoding(encoding) for sibling in self.siblings)
+        return dataclasses.replace(self, encoding=encoding, siblings=siblings)
+
+    def without(self, indices: Container[int]) -> PlannedPass:
+        """This pass without the companions that have these indices."""
+        fused = tuple(itertools.takewhile(lambda follower: follower.index not in indices, self.fused))
+        siblings = tuple(sibling.without(indices) for sibling in self.siblings if sibling.index not in indices)
+        return dataclasses.replace(self, fused=fused, siblings=siblings)
+
+    @property
+    def reads_input(self) -> bool:
+        """True if the pass's source is the job's input, and its steps use it."""
+        return isinstance(self.origins[0], FromJob) and self.joint.reads_source
 
     @property
     def unit(self) -> Shape:
-        """The smallest block, which covers whole objects of the pass's own array and of the fused passes' arrays."""
+        """The smallest block that covers whole objects of the pass's own sink, and of all its companions' sinks."""
         target = self.array_pass.sink.array
         stored = target.objects
         whole = tuple(map(round_up, target.shape, stored))
@@ -61,7 +103,28 @@ class PlannedPass:
         for fused in self.fused:
             scale = tuple(k * reach.scale for k, reach in zip(scale, fused.array_pass.reaches))
             stored = tuple(min(n, math.lcm(a, b * k)) for n, a, b, k in zip(whole, stored, fused.unit, scale))
-        return self.array_pass.sink.arrangement.covering(stored)
+        unit = list(self.array_pass.sink.arrangement.covering(stored))
+        whole = tuple(map(round_up, self.array_pass.shape, unit))
+        for sibling in self.siblings:
+            for axis, (size, length, ratio) in enumerate(zip(sibling.unit, sibling.array_pass.shape, sibling.ratios)):
+                needed = whole[axis] if size >= length else (size * ratio).numerator
+                unit[axis] = min(whole[axis], math.lcm(unit[axis], needed))
+        return tuple(unit)
+
+    def member_blocks(self, block: Region) -> list[Region]:
+        """The block itself, and then the block that it covers of each sibling."""
+        blocks = [block]
+        for sibling in self.siblings:
+            axes = zip(block.spans, self.array_pass.shape, sibling.array_pass.shape, sibling.ratios)
+            spans = [(a // ratio, own if b >= length else b // ratio) for (a, b), length, own, ratio in axes]
+            blocks.append(Region.of(spans))
+        return blocks
+
+    def all_blocks(self, block: Region) -> Iterator[tuple[PlannedPass, Region]]:
+        """Every pass that a block computes, with its own block. Each member is followed by its fused passes."""
+        for member, own in zip(self.members, self.member_blocks(block)):
+            yield member, own
+            yield from member.fused_blocks(own)
 
     def fused_blocks(self, block: Region) -> Iterator[tuple[PlannedPass, Region]]:
         """Each fused pass, with its block that is computed from this `block`."""

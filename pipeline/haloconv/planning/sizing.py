@@ -129,19 +129,27 @@ class Sizing:
     def demand(self) -> Demand:
         return self.costs.of_typical(self.grid) if self.is_rough else self.costs.of_costliest(self.grid)
 
+    def traffic(self, piece: Shape | None = None, halo: bool = True) -> Traffic:
+        """The reading of the pass in pieces of this shape, by default in its blocks."""
+        return self.costs.traffic.of(piece or self.grid.block, halo)
+
+    @property
+    def covers_units(self) -> bool:
+        """True if each block covers whole objects of all its sinks. A fixed grid may not, for some companions."""
+        axes = zip(self.grid.block, self.grid.shape, self.planned.unit)
+        return all(size >= length or size % unit == 0 for size, length, unit in axes)
+
     def _extent(self, blocks: Shape) -> Shape:
         return tuple(n * k for n, k in zip(self.grid.block, blocks))
 
     @functools.cached_property
     def decodes(self) -> float:
         """How often each input chunk is decoded, on average."""
-        shared = Traffic(self.array_pass, self._extent(self.window)).decodes
+        shared = self.traffic(self._extent(self.window)).decodes
         if self.route == "read":
             return shared
         # Blocks that end within a chunk each decode it.
-        blocks, windows = (
-            Traffic(self.array_pass, piece, halo=False) for piece in (self.grid.block, self._extent(self.window))
-        )
+        blocks, windows = (self.traffic(piece, halo=False) for piece in (self.grid.block, self._extent(self.window)))
         return shared * blocks.decodes / windows.decodes
 
     @property
@@ -155,23 +163,21 @@ class Sizing:
         """The size of the cache. It holds the chunks of one layer of the window, and of blocks begun in the next."""
         if self.shared:
             return self.shared.cache
-        uncached_decodes = Traffic(self.array_pass, self.grid.block).decodes
+        uncached_decodes = self.traffic().decodes
         if self.route == "overlap" or uncached_decodes < _LEAST_CACHE_GAIN * self.decodes:
             return 0
         slowest = next(axis for axis in self.grid.order if self.window[axis] > 1)
         layer = math.prod(self.window) // self.window[slowest]
         depth = min(self.window[slowest], 1 + self.threads // (2 * layer))
-        touched = Traffic(
-            self.array_pass, self._extent(tuple(depth if a == slowest else n for a, n in enumerate(self.window)))
-        )
-        whole = Traffic(self.array_pass, self._extent(self.window))
+        touched = self.traffic(self._extent(tuple(depth if a == slowest else n for a, n in enumerate(self.window))))
+        whole = self.traffic(self._extent(self.window))
         with_next_layer = touched.touched_bytes * (1 + min(1, self.threads / layer) / 2)
         return int(_CACHE_MARGIN * min(whole.touched_bytes, with_next_layer))
 
     @functools.cached_property
     def block_bytes(self) -> tuple[int, int]:
         """The bytes of a block's input and of its output."""
-        held = Traffic(self.array_pass, self.grid.block).held * self.array_pass.source.array.dtype.itemsize
+        held = self.traffic().held * self.array_pass.source.array.dtype.itemsize
         return held, self.array_pass.sink.block_bytes(tuple(map(min, self.grid.block, self.grid.shape)))
 
     @property
@@ -186,11 +192,15 @@ class Sizing:
         """The reading and the writing of one block."""
         array_pass = self.array_pass
         (held, out) = self.block_bytes
-        touched = Traffic(self.array_pass, self.grid.block).touched_bytes
-        unit = math.prod(array_pass.sink.array.objects) * array_pass.sink.array.dtype.itemsize
+        touched = self.traffic().touched_bytes
+        # The sinks of a block are written one after another, so the largest counts.
+        members = zip(self.planned.members, self.planned.member_blocks(self.grid.region(0)))
+        largest = max(member.array_pass.sink.block_bytes(block.shape) for member, block in members)
+        targets = (member.array_pass.sink.array for member in self.planned.members)
+        unit = max(math.prod(target.objects) * target.dtype.itemsize for target in targets)
         return [
             _Side(self.planned.decoding, held, touched, array_pass.source.array.chunk_bytes),
-            _Side(self.planned.encoding, out, out, unit),
+            _Side(self.planned.encoding, out, largest, unit),
         ]
 
     @property
@@ -201,15 +211,17 @@ class Sizing:
     @property
     def _extra_bytes(self) -> int:
         """A block's extra inputs on the host, and the chunks that are under way while one is read."""
-        extras = self.array_pass.extras
-        if not extras:
+        joint = self.planned.joint
+        if not joint.extras:
             return 0
-        held = Region.whole(Traffic(self.array_pass, self.grid.block).held_shape)
+        extras = [extra.input for extra in joint.extras]
         under_way = 2 * max(self.batch_bytes, *(extra.view.array.chunk_bytes for extra in extras))
         # On the CPU, the cost of the block has counted the values themselves.
         if self.resources.device.kind == "cpu":
             return under_way
-        return under_way + 2 * sum(extra.region(held).size * extra.view.array.dtype.itemsize for extra in extras)
+        _, *regions = joint.input_regions(self.planned.member_blocks(self.costs.typical_block(self.grid)))
+        held = (extra.region(region).size * extra.view.array.dtype.itemsize for extra, region in zip(extras, regions))
+        return under_way + 2 * sum(held)
 
     @property
     def _encoder_bytes(self) -> int:
@@ -252,18 +264,24 @@ class Sizing:
         return _WEIGHTS_COPIES * weights + spectra
 
     @functools.cached_property
-    def _fused_bytes(self) -> int:
-        """The bytes of the results that the fused passes make from one block."""
-        blocks = self.planned.fused_blocks(self.grid.region(0))
-        return sum(fused.array_pass.sink.block_bytes(region.shape) for fused, region in blocks)
+    def _all_blocks(self) -> list[tuple[PlannedPass, Region]]:
+        return list(self.planned.all_blocks(self.grid.region(0)))
+
+    @functools.cached_property
+    def _companion_bytes(self) -> int:
+        """The bytes of the results that the siblings and the fused passes make from one block."""
+        return sum(other.array_pass.sink.block_bytes(region.shape) for other, region in self._all_blocks[1:])
 
     @functools.cached_property
     def _peak(self) -> int:
-        """The most bytes on the device while a block is computed, for its own pass or for a fused one."""
+        """The most bytes on the device while a block is computed, for the members or for a fused pass."""
         peaks = [self.demand.peak]
-        for fused, region in self.planned.fused_blocks(self.grid.region(0)):
-            cost = fused.array_pass.estimate(self.resources.device, region)
-            peaks.append(cost.peak + self._fused_bytes)
+        members = {member.index for member in self.planned.members}
+        own_result = self.block_bytes[1] if self.planned.siblings else 0
+        for other, region in self._all_blocks:
+            if other.index not in members:
+                cost = other.array_pass.estimate(self.resources.device, region)
+                peaks.append(cost.peak + self._companion_bytes + own_result)
         return max(peaks)
 
     @property
@@ -275,7 +293,7 @@ class Sizing:
     @property
     def pinned_bytes(self) -> int:
         held, out = self.buffer_bytes
-        results = (self.threads + self.queued_writes) * (out + self._fused_bytes)
+        results = (self.threads + self.queued_writes) * (out + self._companion_bytes)
         return self.threads * held + results + self._staged_bytes + self._download_bytes
 
     def _unreturned_bytes(self, block_bytes: int) -> int:
@@ -289,7 +307,7 @@ class Sizing:
     def host_bytes(self) -> int:
         array_pass = self.array_pass
         kind = self.resources.device.kind
-        (held, out) = self.block_bytes
+        held, _ = self.block_bytes
         each = sum(self.buffer_bytes)
         if kind == "cpu":
             each += max(0, self._peak - sum(self._own_buffer_bytes))
@@ -297,19 +315,18 @@ class Sizing:
         each += self._extra_bytes
         if kind == "cuda":
             each += self.demand.host_scratch
-        writing = self._encoder_bytes + self._fused_bytes
-        if array_pass.sink.arrangement.merged_into is not None:
-            writing += out
+        writing = self._encoder_bytes + self._companion_bytes
+        writing += sum(other.array_pass.sink.copied_bytes(region.shape) for other, region in self._all_blocks)
         each += writing
         waiting = writing + self.buffer_bytes[1] + self._sides[1].under_way(self.batch_bytes)
         # A chunk that a core decodes may also be in the codec's own memory.
         shared = 0 if self.planned.decoding.by_chunk else self.cache_bytes
         shared += self._staged_bytes if self.planned.decoding.on_gpu else 3 * self._staged_bytes // 2
         shared += self._kept_weights_bytes
-        if array_pass.extras:
+        if self.planned.joint.extras:
             shared += self.extra_cache_bytes
         if self.route == "overlap":
-            window = Traffic(array_pass, self._extent(self.window)).held * array_pass.source.array.dtype.itemsize
+            window = self.traffic(self._extent(self.window)).held * array_pass.source.array.dtype.itemsize
             each = each + held
             shared = shared + window // min(self.resources.workers, math.prod(self.window))
         blocks = self.threads * each + self.queued_writes * waiting
@@ -332,7 +349,7 @@ class Sizing:
             if (compression := self.array_pass.sink.array.common) and compression.name.endswith("zstd"):
                 encoder += _ENCODER_SCRATCH * self.resources.device.multiprocessors
             shared += min(self.threads, ENCODING_BLOCKS) * encoder
-            shared += self.queued_writes * writing.chunks + (self.threads + self.queued_writes) * self._fused_bytes
+            shared += self.queued_writes * writing.chunks + (self.threads + self.queued_writes) * self._companion_bytes
         if reading.route.on_gpu:
             each = max(each, reading.values + _DECODING_COPIES * reading.chunks)
         return CUDA_CONTEXT + self.threads * each + shared
@@ -343,7 +360,7 @@ class Sizing:
 
     @property
     def too_long_for_chunk_kernels(self) -> bool:
-        touched = Traffic(self.array_pass, self.grid.block).touched_bytes // self.array_pass.source.array.dtype.itemsize
+        touched = self.traffic().touched_bytes // self.array_pass.source.array.dtype.itemsize
         return max(touched, math.prod(self.grid.block)) > MOST_VALUES
 
     def with_block(self, block: Shape) -> Sizing:

@@ -33,6 +33,8 @@ def _input(source: dict[str, Any]) -> str:
 
 
 def _output(output: dict[str, Any], action: str) -> str:
+    if "columns" in output:
+        return f"{output['path']}: {_ACTIONS[action]}\n{output['kind']}, columns {', '.join(output['columns'])}"
     shards = f" in shards of {format_shape(output['shards'])}" if output["shards"] else ""
     levels = f"\nlevels: {', '.join(map(format_shape, output['levels']))}" if len(output["levels"]) > 1 else ""
     chunks = f"chunks {format_shape(output['chunks'])}{shards}, " if output["chunks"] else ""
@@ -69,6 +71,14 @@ def _weights(entries: list[dict[str, Any]]) -> str:
     return "\n".join([*lines[:_LISTED_WEIGHTS], *more])
 
 
+def _pass(entry: dict[str, Any]) -> str:
+    memory = format_bytes(entry["host_bytes"])
+    return (
+        f"reads {', '.join(entry['reads'])}\nmakes {', '.join(entry['makes'])}\n"
+        f"{format_shape(entry['shape'])} in blocks of {format_shape(entry['block'])}, {memory} a worker"
+    )
+
+
 def plan_rows(plan: dict[str, Any], workers_origin: str) -> Iterator[tuple[str, str]]:
     yield "Input", _input(plan["input"])
     for name, extra in plan["extra_inputs"].items():
@@ -77,9 +87,16 @@ def plan_rows(plan: dict[str, Any], workers_origin: str) -> Iterator[tuple[str, 
         yield f"Step {number}", _step(step)
     if plan["weights"]:
         yield "Weights", _weights(plan["weights"])
-    yield "Output", _output(plan["output"], plan["action"])
+    for output in plan["outputs"]:
+        yield "Output", _output(output, plan["action"])
+    if plan["hidden_bytes"] or len(plan["outputs"]) > 1:
+        for number, entry in enumerate(plan["passes"], 1):
+            yield f"Pass {number}", _pass(entry)
+        hidden = f"; {format_bytes(plan['hidden_bytes'])} is stored between passes" if plan["hidden_bytes"] else ""
+        yield "Readings", f"the input is read {plan['readings']:.2f} times in all{hidden}"
     yield "Workers", f"{plan['workers']} on {plan['device_name']}, {workers_origin}; threads on each: {plan['threads']}"
-    blocks = f"{plan['blocks']:,} of {format_shape(plan['block'])} with a halo of {format_shape(plan['halo'])}"
+    halo = "" if None in plan["halo"] else f" with a halo of {format_shape(plan['halo'])}"
+    blocks = f"{plan['blocks']:,} of {format_shape(plan['block'])}{halo}"
     done = f"; {plan['blocks_done']:,} done" if plan["blocks_done"] else ""
     yield "Blocks", f"{blocks}, or {plan['work']:.2f} times the volume; tasks: {plan['tasks']:,}{done}"
     yield "Halos", f"{plan['halos']}: {plan['halos_reason']}"

@@ -11,21 +11,31 @@ from haloconv_workers.core.device import DeviceRequest
 from haloconv_workers.executor import Tally
 
 
-class Outcome(NamedTuple):
-    """A block whose data is durable, and how its worker is doing."""
+class Stored(NamedTuple):
+    """A block of one pass whose data is durable."""
 
     number: int
     tally: Tally
     skipped: bool
+    """True if its result was known without reading or computing."""
     left_out: int
     """How many of the block's objects hold only the fill value, and aren't stored."""
+
+
+class Outcome(NamedTuple):
+    """The result of a task's block, and how its worker is doing."""
+
+    blocks: tuple[Stored, ...]
+    """The block itself, and then the blocks of other passes that were made with it."""
     seconds: dict[str, float]
     worker: str
     device: str
     counters: dict[str, int]
     """The worker's running totals for this run."""
-    fused: tuple[int, ...] = ()
-    """For each fused pass whose block is durable too, the number of objects that it left out."""
+
+    @property
+    def number(self) -> int:
+        return self.blocks[0].number
 
 
 @dataclass(repr=False)

@@ -41,10 +41,10 @@ class PlannedBlocks(NamedTuple):
             # A pass that reads what another has stored is done again as a whole.
             if len(images) < len(array_pass.inputs):
                 return True
-            needed = array_pass.needs(numbering.region(number))
+            needed, *extra_regions = array_pass.input_regions(numbering.region(number))
             read = [(images[0], stored) for _, stored in array_pass.source.parts(needed)]
-            for image, extra in zip(images[1:], array_pass.extras):
-                read += [(image, stored) for stored in extra.stored_parts(needed)]
+            for image, extra, region in zip(images[1:], array_pass.extras, extra_regions):
+                read += [(image, stored) for stored in extra.stored_parts(region)]
             return any(changed & inventory.entries_of(*part) for part in read)
 
         stale = Ranges.of(filter(is_stale, done))

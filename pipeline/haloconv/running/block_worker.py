@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,24 +12,20 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from haloconv.array_io.array import IoResources, Reader, StoredArray, missing_chunk
-from haloconv.array_io.files.array import FileArray
-from haloconv.array_io.readers import open_reader
-from haloconv.array_io.zarr.array import ZarrArray
-from haloconv.base import limits
+from haloconv.array_io.array import IoResources
 from haloconv.base.slots import Slots
 from haloconv.base.stopwatch import Stopwatch
-from haloconv.design.passes import Pass
-from haloconv.gpu_io.file_reader import FileReader
-from haloconv.gpu_io.gpu_reader import GpuReader
-from haloconv.gpu_io.nvcomp_reader import NvcompReader
-from haloconv.gpu_io.protocols import DeviceReader, PendingWrite
+from haloconv.design.passes import Constant
+from haloconv.gpu_io.protocols import PendingWrite
 from haloconv.gpu_io.staging import Buffer, Staging
+from haloconv.planning.joint import Joint
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.publishing.liveness import Process
-from haloconv.running.assignment import Assignment, Outcome
+from haloconv.running.assignment import Assignment, Outcome, Stored
+from haloconv.running.block_reader import BlockReader
 from haloconv.running.block_writer import BlockWriter
 from haloconv.running.memory_monitor import MemoryMonitor
+from haloconv.running.skipping import count_holes, find_known
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
@@ -40,19 +36,32 @@ from haloconv_workers.runtimes import get_runtime
 
 T = TypeVar("T")
 
+_KEPT_JOINTS = 64
+"""A worker keeps the joint computations of so many sets of siblings."""
 
-class _Computed(NamedTuple):
-    """A block that is yet to be written."""
 
-    finish: Callable[[], list[int]]
-    """Makes the block and those of the fused passes durable, and counts the objects left out of each."""
-    skipped: bool = False
+class _Unwritten(NamedTuple):
+    """A block of one pass that is yet to be written."""
+
+    number: int
+    write: PendingWrite | None
+    unwritten_keys: list[str]
+    """The keys of the block's objects that `write` doesn't cover, because they hold only the fill value."""
     tally: Tally = Tally()
+    skipped: bool = False
 
 
-def _refuse_missing(array: StoredArray, parts: Sequence[Region]) -> None:
-    if missing := next(filter(None, map(array.first_missing, parts)), None):
-        raise missing_chunk(missing)
+class _Task(NamedTuple):
+    """One block in progress, with what it has been lent."""
+
+    planned: PlannedPass
+    block: Region
+    given: tuple[Array, Region] | None
+    """The source's values and their region, if map_overlap has brought them."""
+    source_buffer: Buffer
+    result_buffers: dict[int, Buffer]
+    """By the index of each pass that the block computes."""
+    watch: Stopwatch
 
 
 class BlockWorker:
@@ -68,35 +77,17 @@ class BlockWorker:
             # A pool often settles somewhat above the plan, and is then worth keeping for a run that is alike.
             kept = min(3 * assignment.device_bytes // 2, assignment.array_limit)
             runtime.keep_within(assignment.scratch, assignment.pinned_bytes, kept)
-        self._io = IoResources(assignment.cores, assignment.cache_bytes, assignment.batch_bytes, assignment.durable)
-        self._extra_io = IoResources(assignment.cores, assignment.extra_cache_bytes, assignment.batch_bytes)
-        self._extra_readers: Cache[Reader] = Cache(limits.EXTRA_INPUTS)
-        # A plate has thousands of passes, so only the latest readers stay open.
-        self._readers: Cache[Reader] = Cache(2 * assignment.threads)
-        self._device_readers: Cache[DeviceReader] = Cache(2 * assignment.threads)
-        self._staging = Staging(runtime, self._io) if isinstance(runtime, CudaRuntime) else None
+        io = IoResources(assignment.cores, assignment.cache_bytes, assignment.batch_bytes, assignment.durable)
+        self._staging = Staging(runtime, io) if isinstance(runtime, CudaRuntime) else None
         self._slots = Slots([Buffer(runtime, assignment.buffer_bytes[0]) for _ in range(assignment.threads)])
-        self._writer = BlockWriter(assignment, runtime, self._io, self._staging)
+        self._reader = BlockReader(assignment, runtime, io, self._staging)
+        self._writer = BlockWriter(assignment, runtime, io, self._staging)
+        self._joints: Cache[Joint] = Cache(_KEPT_JOINTS)
         self._baseline = runtime.counters()
         self._memory = MemoryMonitor(runtime, assignment.host_bytes)
         self._reading = 0.0
         self._lock = threading.Lock()
         self._blocks_done_alone = 0
-
-    def _reader(self, index: int) -> Reader:
-        array = self._assignment.passes[index].array_pass.source.array
-        return self._readers.get(index, lambda: open_reader(array, self._io))
-
-    def _device_reader(self, index: int) -> DeviceReader:
-        planned = self._assignment.passes[index]
-        array = planned.array_pass.source.array
-        staging = self._staging
-        assert staging is not None
-        if isinstance(array, FileArray):
-            return self._device_readers.get(index, functools.partial(FileReader, array, staging))
-        assert isinstance(array, ZarrArray)
-        kind = NvcompReader if planned.decoding.on_gpu else GpuReader
-        return self._device_readers.get(index, lambda: kind(array, staging))
 
     def _within_memory(self, work: Callable[[Buffer, bool], T], what: str) -> T:
         """Call `work`. If memory runs out, call it again with no other block running, and with `alone` set."""
@@ -112,13 +103,13 @@ class BlockWorker:
 
     def read_piece(self, index: int, piece: Region, needed: Region) -> Array:
         """Read a piece of the input for map_overlap. It is zero outside `needed`."""
-        source = self._assignment.passes[index].array_pass.source
+        planned = self._assignment.passes[index]
         part = piece.intersection(needed)
         start = time.perf_counter()
-        values = np.zeros(piece.shape, source.array.dtype)
+        values = np.zeros(piece.shape, planned.array_pass.source.array.dtype)
         if part.size:
             with self._slots.take(), self._writer.result_buffers.take():
-                source.read(self._reader(index), part, values[part.slices(piece)])
+                self._reader.read_on_host(planned, part, values[part.slices(piece)])
         with self._lock:
             self._reading += time.perf_counter() - start
         return values
@@ -128,27 +119,27 @@ class BlockWorker:
 
         If map_overlap has brought the input, `given` is that array and the region that it holds.
         """
-        index = self._assignment.numbering.pass_of(number)
-        block = self._assignment.numbering.region(number)
-        planned = self._assignment.passes[index]
+        numbering = self._assignment.numbering
+        planned = self._assignment.passes[numbering.pass_of(number)]
+        block = numbering.region(number)
 
         def work(buffer: Buffer, alone: bool) -> Future[Outcome]:
             with contextlib.ExitStack() as held_buffers:
-                outputs = held_buffers.enter_context(self._writer.result_buffers.take(alone))
+                buffers = held_buffers.enter_context(self._writer.result_buffers.take(alone))
+                indices = (own.index for own in (planned, *planned.companions))
                 watch = Stopwatch()
                 self._writer.check_claim()
-                if self._is_empty(planned.array_pass, block):
-                    computed = self._skip(planned, block)
-                else:
-                    computed = self._compute(index, block, given, buffer, outputs, watch)
-                return self._writer.queue(lambda: self._finish(number, computed, watch), held_buffers.pop_all())
+                unwritten = self._make(_Task(planned, block, given, buffer, dict(zip(indices, buffers)), watch))
+                return self._writer.queue(lambda: self._finish(unwritten, watch), held_buffers.pop_all())
 
         return self._within_memory(work, f"the block {block}")
 
-    def _finish(self, number: int, computed: _Computed, watch: Stopwatch) -> Outcome:
+    def _finish(self, unwritten: Sequence[_Unwritten], watch: Stopwatch) -> Outcome:
+        """Make the blocks durable. This runs on a writing thread."""
         runtime = self._runtime
-        left_out, *left_out_of_fused = computed.finish()
-        if not computed.skipped:
+        left_out = self._writer.write([own.write for own in unwritten], [own.unwritten_keys for own in unwritten])
+        blocks = tuple(Stored(own.number, own.tally, own.skipped, count) for own, count in zip(unwritten, left_out))
+        if any(own.write for own in unwritten):
             watch.lap("write")
             self._memory.note()
         with self._lock:
@@ -161,107 +152,97 @@ class BlockWorker:
             "peak_host_bytes": self._memory.host_peak,
             "peak_device_bytes": self._memory.device_peak,
         }
-        worker = repr(Process.current())
-        details = dict(watch.seconds), worker, runtime.device.name, counters
-        return Outcome(number, computed.tally, computed.skipped, left_out, *details, tuple(left_out_of_fused))
+        return Outcome(blocks, dict(watch.seconds), repr(Process.current()), runtime.device.name, counters)
 
-    def _is_empty(self, array_pass: Pass, block: Region) -> bool:
-        """True if the block's input is absent and its result the fill value, so that nothing need be written."""
-        array = array_pass.source.array
-        parts = [stored for _, stored in array_pass.source.parts(array_pass.needs(block))]
-        if array_pass.strict:
-            _refuse_missing(array, parts)
-        if not array_pass.leaves_fill or not all(map(array.is_absent, parts)):
-            return False
-        for part in parts:
-            array.check_unchanged(part)
-        return True
+    def _make(self, task: _Task) -> list[_Unwritten]:
+        """Compute a block, its siblings' blocks and those of their fused passes, as far as they aren't known."""
+        planned = task.planned
+        known = find_known(planned, task.block, self._reader.read_input)
+        task.watch.lap("read")
+        parts = planned.member_blocks(known.computed)
+        unknown = [position for position, constant in enumerate(known.constants) if constant is None]
+        members = planned.members
+        computed = self._compute(task, [members[at] for at in unknown], [parts[at] for at in unknown])
+        unwritten: list[_Unwritten] = []
+        for position, (member, block) in enumerate(zip(members, planned.member_blocks(task.block))):
+            if constant := known.constants[position]:
+                unwritten += self._hand_over_constant(task, member, block, constant)
+            else:
+                result, tally = computed.pop(0)
+                tally = tally._replace(filled=tally.filled + known.trimmed_holes[position])
+                unwritten += self._hand_over(task, member, block, parts[position], result, tally)
+        return unwritten
 
-    def _skip(self, planned: PlannedPass, block: Region) -> _Computed:
-        """Leave out a block that is all fill value, and the blocks of the fused passes for as long as they are too."""
-        keys = []
-        for own, region in ((planned, block), *planned.fused_blocks(block)):
-            if not own.array_pass.leaves_fill:
-                break
-            keys.append(own.array_pass.sink.keys_in(region))
-        return _Computed(functools.partial(self._writer.leave_out, keys), skipped=True)
+    def _compute(self, task: _Task, members: list[PlannedPass], blocks: list[Region]) -> list[tuple[Array, Tally]]:
+        """Read once what some members' blocks need, and compute them together on the device."""
+        if not members:
+            return []
+        joint = self._joints.get(
+            tuple(member.index for member in members),
+            lambda: Joint([member.array_pass for member in members], [member.origins for member in members]),
+        )
+        needed, *extra_regions = joint.input_regions(blocks)
+        given, held = task.given or (None, needed)
+        if joint.reads_source:
+            source = self._reader.load_source(task.planned, needed, given, task.source_buffer, task.watch)
+            if joint.extras:
+                # map_overlap may bring more than the block needs.
+                source, held = source[needed.slices(held)], needed
+        else:
+            source, held = self._runtime.empty((1,) * len(needed.shape), joint.source.array.dtype), needed
+        inputs = [source]
+        for extra, region in zip(joint.extras, extra_regions):
+            inputs.append(self._reader.load_extra(extra, region, task.watch))
+        results = [self._result_for(task, member, block) for member, block in zip(members, blocks)]
+        tallies = joint.compute(self._runtime, inputs, [held, *extra_regions], blocks, results)
+        self._runtime.wait()
+        task.watch.lap("compute")
+        return list(zip(results, tallies))
 
-    def _compute(
-        self,
-        index: int,
-        block: Region,
-        given: tuple[Array, Region] | None,
-        buffer: Buffer,
-        outputs: Sequence[Buffer],
-        watch: Stopwatch,
-    ) -> _Computed:
-        planned = self._assignment.passes[index]
-        array_pass = planned.array_pass
-        runtime = self._runtime
-        x, held = self._load(index, block, given, buffer, watch)
-        result = self._writer.result_for(planned, block, outputs[0])
-        inputs = [x]
-        if array_pass.extras:
-            # map_overlap may bring more than the block needs.
-            needed = array_pass.needs(block)
-            inputs = [x[needed.slices(held)], *self._load_extras(array_pass, needed, watch)]
-            held = needed
-        tally = array_pass.compute(runtime, inputs, held, block, result)
-        runtime.wait()
-        del x, inputs
-        watch.lap("compute")
-        writes = [self._writer.take_over(planned, block, result, outputs[0], watch)]
-        if planned.fused:
-            writes += self._compute_fused(planned, block, result, outputs[1:], watch)
-        return _Computed(functools.partial(self._writer.write, writes), False, tally)
+    def _result_for(self, task: _Task, planned: PlannedPass, block: Region) -> Array:
+        return self._writer.result_for(planned, block, task.result_buffers[planned.index])
 
-    def _compute_fused(
-        self, planned: PlannedPass, block: Region, result: Array, outputs: Sequence[Buffer], watch: Stopwatch
-    ) -> Iterator[PendingWrite]:
-        """Compute each fused pass from the result of the pass before it, while that is on the device."""
-        source = planned.array_pass.sink.arrangement.values(result)
-        for (fused, region), output in zip(planned.fused_blocks(block), outputs):
-            array_pass = fused.array_pass
-            result = self._writer.result_for(fused, region, output)
-            array_pass.compute(self._runtime, [source], array_pass.needs(region), region, result)
+    def _hand_over(
+        self, task: _Task, member: PlannedPass, block: Region, part: Region, result: Array, tally: Tally
+    ) -> Iterator[_Unwritten]:
+        """Give the writer `result`, which is `part` of a member's block, and then the results of its fused passes.
+
+        Each fused pass is computed from the result of the pass before it, while that is on the device.
+        """
+        blocks = [(member, block), *member.fused_blocks(block)]
+        parts = [part, *(region for _, region in member.fused_blocks(part))]
+        source = None
+        for (planned, own_block), own_part in zip(blocks, parts):
+            array_pass = planned.array_pass
+            if source is not None:
+                result = self._result_for(task, planned, own_part)
+                tally = array_pass.compute(self._runtime, [source], array_pass.needs(own_part), own_part, result)
+                self._runtime.wait()
+                task.watch.lap("compute")
+            write = self._writer.take_over(planned, own_part, result, task.result_buffers[planned.index], task.watch)
+            trimmed_keys = []
+            if own_part != own_block:
+                written_keys = set(array_pass.sink.keys_in(own_part))
+                trimmed_keys = [key for key in array_pass.sink.keys_in(own_block) if key not in written_keys]
+            yield _Unwritten(self._assignment.numbering.number_of(planned.index, own_block), write, trimmed_keys, tally)
+            if member.fused:
+                source = array_pass.sink.arrangement.values(result)
+
+    def _hand_over_constant(
+        self, task: _Task, member: PlannedPass, block: Region, constant: Constant
+    ) -> Iterator[_Unwritten]:
+        """Store a block that has one value. If that is the fill value, no object is written."""
+        tally = Tally(filled=count_holes(member, block, constant))
+        if not member.array_pass.sink.leaves_out(constant.stored):
+            result = self._result_for(task, member, block)
+            result.fill(constant.stored)
             self._runtime.wait()
-            watch.lap("compute")
-            yield self._writer.take_over(fused, region, result, output, watch)
-            source = result
-
-    def _load_extras(self, array_pass: Pass, needed: Region, watch: Stopwatch) -> list[Array]:
-        """Read a block's extra inputs onto the device. Both halo routes do so."""
-        arrays = []
-        for position, extra in enumerate(array_pass.extras):
-            array = extra.view.array
-            if extra.strict:
-                _refuse_missing(array, extra.stored_parts(needed))
-            reader = self._extra_readers.get(position, functools.partial(open_reader, array, self._extra_io))
-            values = extra.read(reader, needed)
-            watch.lap("read")
-            arrays.append(self._runtime.upload(values))
-            self._runtime.wait()
-            watch.lap("upload")
-        return arrays
-
-    def _load(
-        self, index: int, block: Region, given: tuple[Array, Region] | None, buffer: Buffer, watch: Stopwatch
-    ) -> tuple[Array, Region]:
-        """A block's input on the device, and the region that it holds."""
-        planned = self._assignment.passes[index]
-        array_pass = planned.array_pass
-        runtime = self._runtime
-        data, held = given or (None, array_pass.needs(block))
-        if planned.decoding.by_chunk:
-            x = runtime.empty(held.shape, array_pass.source.array.dtype)
-            array_pass.source.read(lambda part, out: self._device_reader(index).read(part, out, watch), held, x)
-            return x, held
-        if data is None:
-            array_pass.source.read(
-                self._reader(index), held, data := buffer.array(held.shape, array_pass.source.array.dtype)
-            )
-        watch.lap("read")
-        x = runtime.upload(data)
-        runtime.wait()
-        watch.lap("upload")
-        return x, held
+            for unwritten in self._hand_over(task, member, block, block, result, tally):
+                yield unwritten._replace(skipped=True)
+            return
+        # A fused pass whose result isn't its fill value too is left to its own stage.
+        fused = itertools.takewhile(lambda entry: entry[0].array_pass.leaves_fill, member.fused_blocks(block))
+        for planned, region in ((member, block), *fused):
+            number = self._assignment.numbering.number_of(planned.index, region)
+            keys = planned.array_pass.sink.keys_in(region)
+            yield _Unwritten(number, None, keys, tally if planned is member else Tally(), skipped=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -12,13 +12,14 @@ from haloconv.array_io.array import IoResources, Writer
 from haloconv.array_io.zarr.writer import ZarrWriter
 from haloconv.base.slots import Slots
 from haloconv.base.stopwatch import Stopwatch
+from haloconv.design.rows import RowSink
 from haloconv.gpu_io.nvcomp_writer import NvcompWriter
 from haloconv.gpu_io.protocols import DeviceWriter, PendingWrite
 from haloconv.gpu_io.staging import Buffer, Staging
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.publishing import fence
 from haloconv.running.assignment import Assignment
-from haloconv.stores.store import WritableStore
+from haloconv.stores.store import WritableStore, write_failure
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
@@ -36,10 +37,10 @@ class BlockWriter:
         self._io = io
         self._staging = staging
         count = assignment.threads + assignment.queued_writes
-        fused = max(len(planned.fused) for planned in assignment.passes)
-        sizes = [assignment.buffer_bytes[1], *[0] * fused]
+        companions = max(len(planned.companions) for planned in assignment.passes)
+        sizes = [assignment.buffer_bytes[1], *[0] * companions]
         self.result_buffers = Slots([[Buffer(runtime, size) for size in sizes] for _ in range(count)])
-        """Each set has a host buffer for a block's result, and one for each fused pass."""
+        """Each set has a host buffer for a block's result, and one for each other pass that the block computes."""
         self._pool = ThreadPoolExecutor(count, "haloconv-write")
         # A plate has thousands of arrays, so only the latest writers stay open.
         self._writers: Cache[Writer] = Cache(2 * count * len(sizes))
@@ -55,8 +56,9 @@ class BlockWriter:
     def result_for(self, planned: PlannedPass, block: Region, buffer: Buffer) -> Array:
         """An array on the device to compute a block into. On the CPU it is the buffer itself."""
         array_pass = planned.array_pass
-        shape = array_pass.sink.arrangement.result_shape(block.shape)
-        if planned.encoding.on_gpu:
+        shape = array_pass.sink.result_shape(block.shape)
+        keeps_rows_only = isinstance(array_pass.sink, RowSink) and self._runtime.device.kind == "cuda"
+        if planned.encoding.on_gpu or keeps_rows_only:
             return self._runtime.empty(shape, array_pass.sink.array.dtype)
         return self._runtime.device_buffer_for(buffer.array(shape, array_pass.sink.array.dtype))
 
@@ -64,8 +66,12 @@ class BlockWriter:
         self, planned: PlannedPass, block: Region, result: Array, buffer: Buffer, watch: Stopwatch
     ) -> PendingWrite:
         """Encode a result on the GPU, or bring it into the buffer."""
-        target = planned.array_pass.sink.array
-        arrangement = planned.array_pass.sink.arrangement
+        sink = planned.array_pass.sink
+        target, arrangement = sink.array, sink.arrangement
+        if isinstance(sink, RowSink):
+            objects = sink.encode(self._runtime, block, result)
+            watch.lap("download")
+            return functools.partial(self._write_objects, objects)
         if planned.encoding.on_gpu:
             staging = self._staging
             assert staging is not None
@@ -81,18 +87,26 @@ class BlockWriter:
 
         return write
 
-    def write(self, writes: Sequence[PendingWrite]) -> list[int]:
-        """Make these writes durable. Returns the number of objects that each has left out."""
-        with self._fence.writing():
-            left_out = [write() for write in writes]
-        return self.leave_out(left_out)
+    def _write_objects(self, objects: Mapping[str, bytes | None]) -> list[str]:
+        """Store objects by their keys. Returns the keys of those that have no content, and are left out."""
+        contents = {key: content for key, content in objects.items() if content is not None}
+        try:
+            self._store.write_many(contents, self._assignment.durable)
+        except OSError as error:
+            raise write_failure(self._store, error) from error
+        return [key for key in objects if key not in contents]
 
-    def leave_out(self, keys: Sequence[list[str]]) -> list[int]:
-        """Remove what an earlier input has left at these keys. Returns the length of each list."""
-        if self._assignment.stale_objects and any(keys):
+    def write(self, writes: Sequence[PendingWrite | None], unwritten_keys: Sequence[list[str]]) -> list[int]:
+        """Make some blocks durable. Each has a write or none, and the keys of the objects that it doesn't write.
+
+        Returns the number of objects that each block has left out. What an earlier input left at those keys is removed.
+        """
+        with self._fence.writing() if any(writes) else contextlib.nullcontext():
+            left_out = [keys + (write() if write else []) for write, keys in zip(writes, unwritten_keys)]
+        if self._assignment.stale_objects and any(left_out):
             with self._fence.writing():
-                self._store.remove([key for some in keys for key in some])
-        return list(map(len, keys))
+                self._store.remove([key for keys in left_out for key in keys])
+        return list(map(len, left_out))
 
     def queue(self, finish: Callable[[], T], held_buffers: contextlib.ExitStack) -> Future[T]:
         """Call `finish` on a writing thread, and then release the block's buffers."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import dataclasses
+import itertools
 import pickle
 import queue
 import sys
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from haloconv.array_io.listing import Listing
@@ -36,6 +37,8 @@ _WORKER_POLL_SECONDS = 1
 """Once all planned workers have joined, the driver asks the scheduler for its workers so often."""
 _Result = list[Outcome] | BaseException
 """What a task ended with."""
+Listings = Mapping[int, Sequence[Listing | None]]
+"""By the index of a pass, a listing of each of its inputs."""
 
 
 def _listed(view: View, listing: Listing | None) -> View:
@@ -46,9 +49,9 @@ def _listed(view: View, listing: Listing | None) -> View:
     return dataclasses.replace(view, array=array)
 
 
-def _with_listings(planned: PlannedPass, listings: Sequence[Listing | None]) -> PlannedPass:
-    """The pass with a listing for each of its inputs, the source first. With no listings it stays as it is."""
-    if not listings:
+def _with_listings(planned: PlannedPass, by_pass: Listings) -> PlannedPass:
+    """The pass and its siblings with a listing for each of their inputs. A pass that `by_pass` lacks stays as it is."""
+    if not (listings := by_pass.get(planned.index)):
         return planned
     array_pass = planned.array_pass
     extras = (
@@ -56,18 +59,17 @@ def _with_listings(planned: PlannedPass, listings: Sequence[Listing | None]) -> 
         for extra, listing in zip(array_pass.extras, listings[1:])
     )
     listed = dataclasses.replace(array_pass, source=_listed(array_pass.source, listings[0]), extras=tuple(extras))
-    return dataclasses.replace(planned, array_pass=listed)
+    siblings = tuple(_with_listings(sibling, by_pass) for sibling in planned.siblings)
+    return dataclasses.replace(planned, array_pass=listed, siblings=siblings)
 
 
-def _assignment(plan: Plan, claim: Claim, stage: int, listings: Mapping[int, Sequence[Listing | None]]) -> Assignment:
+def _assignment(plan: Plan, claim: Claim, stage: int, listings: Listings, unneeded: Container[int]) -> Assignment:
     job = plan.design.job
     sizings = plan.sizings_of_stage(stage)
     held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
     planned = max(sizing.host_bytes for sizing in sizings)
     return Assignment(
-        passes=tuple(
-            _with_listings(sizing.planned, listings.get(index, ())) for index, sizing in enumerate(plan.sizings)
-        ),
+        passes=tuple(_with_listings(sizing.planned.without(unneeded), listings) for sizing in plan.sizings),
         numbering=plan.numbering,
         token=claim.token,
         stale_objects=bool(claim.earlier),
@@ -136,7 +138,7 @@ class Driver:
         self._workers: list[str] = []
         self._workers_polled = 0.0
 
-    def _attend(self, progressed: bool) -> None:
+    def attend(self, progressed: bool = False) -> None:
         """Do what is due between tasks: tend the cluster, list its workers, save the ledger and report progress."""
         self._connection.tend(progressed)
         is_poll_due = time.monotonic() - self._workers_polled > _WORKER_POLL_SECONDS
@@ -150,19 +152,23 @@ class Driver:
         self._lease.recorder.save_if_due()
         self._tick()
 
-    def run_stage(self, stage: int, pending: Sequence[range], listings: Mapping[int, Sequence[Listing | None]]) -> None:
-        """Compute and record the `pending` blocks. `listings` has, by pass, a listing of each input."""
+    def run_stage(self, stage: int, pending: Ranges, listings: Listings, unneeded: Container[int]) -> Ranges:
+        """Compute and record the `pending` blocks. They make nothing for the `unneeded` passes.
+
+        Returns all blocks that were recorded, with those of other passes that were made on the way.
+        """
         plan = self._plan
         client = self._connection.client
-        left = sum(map(len, pending))
-        if not left:
-            return
-        pickled = pickle.dumps(_assignment(plan, self._lease.claim, stage, listings), pickle.HIGHEST_PROTOCOL)
+        recorded = Ranges()
+        if not (left := len(pending)):
+            return recorded
+        runs = list(itertools.starmap(range, pending.runs()))
+        pickled = pickle.dumps(_assignment(plan, self._lease.claim, stage, listings, unneeded), pickle.HIGHEST_PROTOCOL)
         tallied = self._lease.progress().tallied
         # A task, not scattered data: the scheduler can then make it again when every worker that held it is gone.
         assignment = client.submit(receive, pickled, key=f"haloconv-plan-{uuid.uuid4().hex}")
-        route = plan.sizings[plan.numbering.pass_of(pending[0].start)].route
-        feed = (OverlapFeed if route == "overlap" else ReadFeed)(client, plan, assignment, pending)
+        route = plan.sizings[plan.numbering.pass_of(runs[0].start)].route
+        feed = (OverlapFeed if route == "overlap" else ReadFeed)(client, plan, assignment, runs)
         ended: queue.SimpleQueue[tuple[Any, _Result]] = queue.SimpleQueue()
         in_flight = {}
         results: list[tuple[Any, _Result]] = []
@@ -175,7 +181,7 @@ class Driver:
 
         try:
             while left:
-                self._attend(progressed=bool(results))
+                self.attend(progressed=bool(results))
                 for future in feed.top_up(self._workers):
                     self._report.begin()
                     in_flight[future.key] = future
@@ -187,29 +193,31 @@ class Driver:
                         results.append(ended.get_nowait())
                 for key, _ in results:
                     in_flight.pop(key).release()
-                left -= self._record([result for _, result in results], feed, stage, tallied)
+                for outcome in self._record([result for _, result in results], feed, stage, tallied):
+                    left -= 1
+                    for block in outcome.blocks:
+                        recorded.add(block.number, block.number + 1)
             # An audit or an export follows, and may take long.
             self._lease.recorder.save_if_new()
             self._tick()
+            return recorded
         finally:
             for future in (*in_flight.values(), assignment):
                 future.release()
 
-    def _record(self, results: Sequence[_Result], feed: Feed, stage: int, tallied: Ranges) -> int:
+    def _record(self, results: Sequence[_Result], feed: Feed, stage: int, tallied: Ranges) -> list[Outcome]:
         """Record the blocks that succeeded, and then raise the first failure."""
         recorder = self._lease.recorder
         outcomes = [outcome for result in results if isinstance(result, list) for outcome in result]
         for outcome in outcomes:
             feed.finished(outcome.number)
-            tally = Tally() if outcome.number in tallied else outcome.tally
-            recorder.add(outcome.number, stage, tally, outcome.left_out)
-            self._report.add(outcome, stage, self._plan.numbering.region(outcome.number).size)
-            fused_blocks = self._plan.fused_blocks(outcome.number) if outcome.fused else ()
-            for left_out, number in zip(outcome.fused, fused_blocks):
-                recorder.add(number, self._plan.stage_of_block(number), Tally(), left_out)
-                self._report.count(number, outcome.skipped, self._plan.numbering.region(number).size)
+            self._report.add(outcome, stage)
+            for number, tally, skipped, left_out in outcome.blocks:
+                own_stage = self._plan.stage_of_block(number)
+                recorder.add(number, own_stage, Tally() if number in tallied else tally, left_out)
+                self._report.count(number, skipped, self._plan.voxels_of_block(number))
         recorder.save_if_due()
         for result in results:
             if isinstance(result, BaseException):
                 raise _failure(result)
-        return len(outcomes)
+        return outcomes

@@ -25,8 +25,10 @@ class Publisher:
         self._report = report
         self.unpublished: list[int] = []
         """The indices of the publications that are not in place."""
+        self.unneeded_passes: set[int] = set()
+        """The indices of the passes that serve only publications that are in place."""
         self.unneeded_blocks = Ranges()
-        """The blocks that serve only publications that are in place."""
+        """The blocks of those passes."""
         self._find_published()
 
     def _find_published(self) -> None:
@@ -34,12 +36,9 @@ class Publisher:
         is_exported = design.product.is_exported
         indices = range(len(design.product.publications))
         self.unpublished = [index for index in indices if not (is_exported and self._lease.is_finished(index))]
-        self.unneeded_blocks = Ranges()
-        needed = design.passes_for(self.unpublished)
-        for index in range(len(design.passes)):
-            if index not in needed:
-                numbers = self._plan.numbering.of_pass(index)
-                self.unneeded_blocks.add(numbers.start, numbers.stop)
+        self.unneeded_passes = set(range(len(design.passes))) - design.passes_for(self.unpublished)
+        numbers = map(self._plan.numbering.of_pass, sorted(self.unneeded_passes))
+        self.unneeded_blocks = Ranges((run.start, run.stop) for run in numbers)
 
     def has_lost_outputs(self) -> bool:
         """Look again at the outputs that were in place when the run began. Any that has gone is to be made again."""

@@ -40,6 +40,8 @@ class Report(Summary):
         self.workers = self.computed = self.skipped = self.earlier = self.pending = self.voxels = 0
         self.exported = self._to_export = 0
         """The voxels that have been written to the output's files, and that are to be."""
+        self.slowest_block = 0.0
+        """The seconds that the slowest block took."""
         self._expected = Ranges()
         self._exporting_since: float | None = None
         self._started = time.perf_counter()
@@ -58,13 +60,13 @@ class Report(Summary):
         self._to_export = voxels
         self._exporting_since = time.perf_counter()
 
-    def expect(self, blocks: list[range]) -> None:
+    def expect(self, blocks: Ranges) -> None:
         """Note the blocks that are left to do."""
-        self._expected = Ranges((run.start, run.stop) for run in blocks)
+        self._expected = blocks
         self.pending = len(self._expected)
 
     def count(self, number: int, skipped: bool, voxels: int) -> None:
-        """Count a finished block. A block of a fused pass may come unexpected, with the block that it is made from."""
+        """Count a finished block. It may come unexpected, if it was made with the block of another pass."""
         if skipped:
             self.skipped += 1
         else:
@@ -73,11 +75,12 @@ class Report(Summary):
             self.pending -= 1
         self.voxels += voxels
 
-    def add(self, outcome: Outcome, stage: int, voxels: int) -> None:
+    def add(self, outcome: Outcome, stage: int) -> None:
+        """Note where a task's time went, and how its worker is doing."""
         # A block's own time leaves out its worker's start-up.
         began = max(self._started, time.perf_counter() - sum(outcome.seconds.values()))
         self._working_since = min(began, self._working_since or began)
-        self.count(outcome.number, outcome.skipped, voxels)
+        self.slowest_block = max(self.slowest_block, sum(outcome.seconds.values()))
         self._seconds.update(outcome.seconds)
         self._latest[outcome.worker, stage] = outcome
 

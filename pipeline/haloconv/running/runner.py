@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -20,10 +19,11 @@ from haloconv.publishing.lease import Lease
 from haloconv.running.audit import PlannedBlocks
 from haloconv.running.driver import Driver, with_note
 from haloconv.running.kept_blocks import carry_blocks_over, record_members
+from haloconv.running.parts import parse_part
 from haloconv.running.report import Report
 from haloconv.running.stages import Stages
 from haloconv.stores.store import LEDGER, write_failure
-from haloconv_workers.core.errors import InputError, JobError, RunError
+from haloconv_workers.core.errors import InputError, RunError
 from haloconv_workers.executor import Tally
 
 if TYPE_CHECKING:
@@ -33,17 +33,6 @@ Watcher = Callable[[Report], None]
 """A function that is called several times a second while a job runs. What it raises stops the run."""
 
 logger = logging.getLogger("haloconv")
-
-
-def parse_part(part: str | None) -> tuple[int, int] | None:
-    """Parse "i/n" into an index from 0, and n. Batch systems count from 0 or from 1, so 0/n means n/n."""
-    if part is None:
-        return None
-    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", part)
-    position, count = map(int, match.groups()) if match else (0, 0)
-    if not count or position > count:
-        raise JobError(f'"{part}" is not i/n with i from 1 to n.', "Give one such as 3/8.", "part")
-    return (position - 1) % count, count
 
 
 def _finished_earlier(design: Design, report: Report) -> Report:
@@ -73,7 +62,7 @@ def execute_with(
     else:
         processes.stop()
     design = design_job(job).with_input_listed()
-    if share and share[1] > 1:
+    if share and share.total > 1:
         design.identity.check_parts()
     store = design.product.store
     # The parts of a job array never wipe their own job's finished output.

@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 from haloconv.array_io.listing import Listing
 from haloconv.design.graph import FromJob, Origin
+from haloconv.planning.fusing import chains
 from haloconv.planning.plan import Plan
 from haloconv.publishing.lease import Lease
 from haloconv.publishing.ranges import Ranges
 from haloconv.running.audit import audit_stage
 from haloconv.running.driver import Driver
+from haloconv.running.parts import OtherRuns, Part, last_shared_stage
 from haloconv.running.publishing import Publisher
 from haloconv.running.report import Report
 from haloconv_workers.core.errors import DataError, RunError
@@ -27,7 +29,8 @@ class Stages:
         self._driver = driver
         self._lease = lease
         self._report = report
-        self._numbers = [plan.blocks_of_stage(stage) for stage in range(len(plan.design.graph.stages))]
+        numbers = map(plan.blocks_of_stage, range(len(plan.design.graph.stages)))
+        self._blocks = [Ranges([(run.start, run.stop)]) for run in numbers]
         inventory = plan.design.identity.inventory
         assert inventory is not None
         self._input_listings = inventory.listings
@@ -39,71 +42,92 @@ class Stages:
         return self._lease.progress().done | self._publisher.unneeded_blocks
 
     def _listing(self, origin: Origin) -> Listing | None:
+        """What an input held when the run began, or what the audit found of an earlier pass's sink."""
         if isinstance(origin, FromJob):
             return self._input_listings[origin.image]
-        return self._output_listings[self._plan.design.passes[origin.index].sink.array.name]
+        return self._output_listings.get(self._plan.design.passes[origin.index].sink.array.name)
 
-    def _compute(self, stage: int, pending: list[range]) -> None:
+    def _compute(self, stage: int, pending: Ranges) -> None:
         """Compute blocks. Readers get listings, so that they don't take a chunk that vanishes for the fill value."""
         if not pending:
             return
         graph = self._plan.design.graph
         listings = {index: list(map(self._listing, graph.origins[index])) for index in graph.stages[stage]}
-        self._driver.run_stage(stage, pending, listings)
+        others = pending - self._plan.leading_blocks(stage)
+        unneeded = self._publisher.unneeded_passes
+        recorded = self._driver.run_stage(stage, pending - others, listings, unneeded)
+        # The blocks of a sibling come with its leader's, so only those that are left are computed alone.
+        self._driver.run_stage(stage, others - recorded, listings, unneeded)
 
-    def _pending(self, stage: int, numbers: range) -> list[range]:
-        """The blocks among `numbers` that aren't recorded, or whose objects are gone."""
+    def _pending(self, stage: int, blocks: Ranges) -> Ranges:
+        """The blocks among these that aren't recorded, or whose objects are gone."""
         progress = self._lease.progress()
-        if numbers and not progress.done.within(numbers):
-            return self._publisher.unneeded_blocks.gaps(numbers)
+        needed = blocks - self._publisher.unneeded_blocks
+        if blocks and len(blocks - progress.done) == len(blocks):
+            return needed
         audit = audit_stage(self._plan, progress, stage)
         self._output_listings |= audit.listings
-        return (audit.intact | self._publisher.unneeded_blocks).gaps(numbers)
+        return needed - audit.intact
 
     def _complete(self, stage: int) -> None:
         """Return when a listing shows every block of the stage to be whole."""
         for _ in range(_ATTEMPTS):
-            if not (pending := self._pending(stage, self._numbers[stage])):
+            if not (pending := self._pending(stage, self._blocks[stage])):
                 return
             self._expect(stage, pending)
             self._compute(stage, pending)
-        if self._pending(stage, self._numbers[stage]):
+        if self._pending(stage, self._blocks[stage]):
             store = self._plan.design.product.store
             raise RunError(f"Chunks keep vanishing from {store.name}.", "Stop whatever removes them.")
 
-    def _expect(self, stage: int, pending: list[range]) -> None:
+    def _expect(self, stage: int, pending: Ranges) -> None:
         """Tell the report what is left: these blocks, and those of later stages."""
-        done = self._done
-        later = [gap for numbers in self._numbers[stage + 1 :] for gap in done.gaps(numbers)]
-        self._report.expect(pending + later)
+        later = Ranges([(self._plan.blocks_of_stage(stage).stop, self._plan.numbering.size)])
+        self._report.expect(pending | (later - self._done))
 
-    def compute(self, part: tuple[int, int] | None) -> bool:
-        """Compute the blocks of the job or of one part. Returns False if blocks are left to other parts."""
-        first = self._numbers[0]
+    def _compute_share(self, stage: int, share: Ranges) -> None:
+        """Compute what is missing of a part's share, and tell the other parts."""
+        pending = self._pending(stage, share)
+        self._report.expect(pending)
+        self._report.earlier += len(share) - len(pending)
+        self._compute(stage, pending)
+        # The record is saved before the others' are read, so that of two parts that end together, one sees both.
+        self._lease.recorder.save()
+
+    def _compute_part(self, part: Part) -> bool:
+        """Compute a part's share of the stages that the parts share. Returns True if the rest falls to this run."""
+        others = OtherRuns(self._lease, self._driver.attend)
+        last = last_shared_stage(self._plan)
+        blocks = self._plan.leading_blocks(0)
+        self._compute_share(0, part.of(blocks))
+        if last and others.have_all_begun(part):
+            others.wait_for(blocks - self._publisher.unneeded_blocks, self._report.slowest_block)
+        if blocks - self._done:
+            return False
+        for stage in range(1, last + 1):
+            self._complete(stage - 1)
+            blocks = self._plan.leading_blocks(stage) - self._publisher.unneeded_blocks
+            self._compute_share(stage, part.of(blocks))
+            others.wait_for(blocks, self._report.slowest_block)
+            # Parts that have ended leave their shares to those that are still there.
+            while left := blocks - self._done:
+                self._compute_share(stage, others.part_among_workers(blocks).of(left) or left)
+                others.wait_for(blocks, self._report.slowest_block)
+        return not last or others.is_chosen(blocks)
+
+    def compute(self, part: Part | None) -> bool:
+        """Compute the blocks of the job or of one part. Returns False if the end of the job is left to another part."""
         lease = self._lease
         report = self._report
-        index, count = part or (0, 1)
-        share = first[len(first) * index // count : len(first) * (index + 1) // count]
-        pending = self._pending(0, share)
         if part is None:
+            pending = self._pending(0, self._blocks[0])
             self._expect(0, pending)
             report.earlier = self._plan.numbering.size - report.pending
-        else:
-            report.expect(pending)
-            report.earlier = len(share) - report.pending
-        self._compute(0, pending)
-
-        if part is not None:
-            # Saved before the others' are read, so that of two parts that end together, one sees both.
-            lease.recorder.save()
-            if self._done.gaps(first):
-                # Workers can't notice every change to what an array from Python reads, and it may be undone later.
-                job = self._plan.design.job
-                if any(spec.array is not None for spec in (job.input, *job.extra_inputs.values())):
-                    lease.check_input()
-                report.tally = lease.recorder.tally
-                return False
-        stages = range(len(self._numbers))
+            self._compute(0, pending)
+        elif not self._compute_part(part):
+            report.tally = lease.recorder.tally
+            return False
+        stages = range(len(self._blocks))
         # A later stage reads the whole arrays of earlier ones, which may have lost chunks again by the end.
         if self._publisher.has_lost_outputs() or len(stages) > 1:
             for stage in stages:
@@ -121,7 +145,7 @@ class Stages:
     def _check_holes(self) -> None:
         """Refuse to publish holes that have no nodata value. Only the blocks of an earlier release can hold any."""
         graph = self._plan.design.graph
-        refusals = [graph.passes[index].program.hole_refusal for index in graph.stages[0]]
+        refusals = [graph.passes[first].program.hole_refusal for first, *_ in chains(graph)]
         if self._report.tally.filled and all(refusals):
             raise DataError(str(refusals[0]))
 
