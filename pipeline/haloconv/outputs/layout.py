@@ -13,7 +13,7 @@ from haloconv.array_io.zarr.codecs import Compression
 from haloconv.array_io.zarr.shards import Sharding
 from haloconv.axes.axis import Axes, spatial
 from haloconv.axes.per_axis import line_up
-from haloconv.axes.units import format_bytes, format_shape
+from haloconv.base.amounts import format_bytes, format_shape
 from haloconv.inputs.model.image import Image
 from haloconv.settings.output import Output
 from haloconv.stores.store import Store

@@ -1,10 +1,11 @@
-"""A tiled GeoTIFF. Every axis but the map's two goes into its bands."""
+"""A cloud-optimised GeoTIFF. Every axis but the map's two goes into its bands."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import math
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from haloconv.base.extras import require
 from haloconv.inputs.conventions.grid_mappings import placed_by_grid_mapping, stated_grid_mapping
 from haloconv.inputs.conventions.packing import PACKING
 from haloconv.inputs.formats.geotiff import COLOURS
@@ -174,19 +176,24 @@ class GeoTiff(FileFormat):
             request = dataclasses.replace(request, nodata=Nodata(0, 0))
         return request.for_export([*bands, *plane], metadata)
 
+    def _tile_options(self, content: FileContent) -> dict[str, Any]:
+        """GDAL's creation options, which say how the tiles are stored."""
+        options: dict[str, Any] = {"tiled": True, "blockxsize": TILE, "blockysize": TILE}
+        options |= {"interleave": "band", "bigtiff": "if_safer"}
+        options |= {"photometric": content.images[0].metadata["colours"].photometric}
+        compressor = content.spec.compressor
+        if compressor and (compression := self.compression(content.spec)):
+            level = "zlevel" if compression == "deflate" else "zstd_level"
+            options |= {"compress": compression, level: max(1, compressor.level), "num_threads": "all_cpus"}
+        return options
+
     def _options(self, content: FileContent) -> dict[str, Any]:
         output = content.images[0]
         *bands, rows, columns = output.layout.shape
         dtype = output.layout.dtype
         options = {"count": math.prod(bands), "height": rows, "width": columns, "dtype": dtype.name}
         options |= {"nodata": math.nan if dtype.kind in "fc" else output.hole}
-        options |= {"photometric": output.metadata["colours"].photometric}
-        options |= {"tiled": True, "blockxsize": TILE, "blockysize": TILE, "interleave": "band", "bigtiff": "if_safer"}
-        compressor = content.spec.compressor
-        if compressor and (compression := self.compression(content.spec)):
-            level = "zlevel" if compression == "deflate" else "zstd_level"
-            options |= {"compress": compression, level: max(1, compressor.level), "num_threads": "all_cpus"}
-        return options | dict(output.metadata["map"])
+        return options | self._tile_options(content) | dict(output.metadata["map"])
 
     def _describe(self, file: Any, content: FileContent) -> None:
         output = content.images[0]
@@ -210,23 +217,45 @@ class GeoTiff(FileFormat):
         if any(units := [own.get(UNITS, tags.get(UNITS, "")) for own in band_tags]):
             file.units = units
 
-    def write(self, path: str, content: FileContent) -> None:
+    def _write_tiles(self, path: str, content: FileContent) -> None:
+        """Write a file whose overviews, if it has any, follow its image."""
         rasterio = self.module()
         output = content.images[0]
         outer = output.layout.shape[:-2]
-        with rasterio.Env(**_GDAL), warnings.catch_warnings(action="ignore"):
-            with rasterio.open(path, "w", driver="GTiff", **self._options(content)) as file:
-                self._describe(file, content)
-                for region, values in content.pieces(output.levels[0]):
-                    planes = values.reshape(-1, *values.shape[-2:])
-                    first = 1 + int(np.ravel_multi_index((0, *region.start[:-2]), (1, *outer)))
-                    file.write(planes, list(range(first, first + len(planes))), window=tuple(region.spans[-2:]))
-                if overviews := output.metadata["overviews"]:
-                    file.build_overviews(overviews, rasterio.enums.Resampling.average)
-            # GDAL writes its last tiles and directories as it closes the file, and rasterio only logs an error then.
-            with rasterio.open(path) as file:
-                if len(file.overviews(1)) != len(overviews):
-                    raise ValueError("some of its overviews were not stored")
+        with rasterio.open(path, "w", driver="GTiff", **self._options(content)) as file:
+            self._describe(file, content)
+            for region, values in content.pieces(output.levels[0]):
+                planes = values.reshape(-1, *values.shape[-2:])
+                first = 1 + int(np.ravel_multi_index((0, *region.start[:-2]), (1, *outer)))
+                file.write(planes, list(range(first, first + len(planes))), window=tuple(region.spans[-2:]))
+            if overviews := output.metadata["overviews"]:
+                file.build_overviews(overviews, rasterio.enums.Resampling.average)
+
+    def _check_overviews(self, path: str, count: int) -> None:
+        """GDAL writes its last tiles and directories as it closes a file, and rasterio only logs an error then."""
+        with self.module().open(path) as file:
+            if len(file.overviews(1)) != count:
+                raise ValueError("some of its overviews were not stored")
+
+    def _move_overviews_forward(self, path: str, content: FileContent) -> None:
+        """Write a file again in the order that makes it cloud-optimised: its directories, overviews and image."""
+        # A copy would fill missing tiles with holes, and then look whole.
+        self.check_whole(path)
+        copy = require("rasterio.shutil", "geotiff", "Writing GeoTIFF").copy
+        ordered = f"{path}-ordered"
+        # GDAL must see the sidecar in which it may have put the CRS. That sidecar then serves the copy.
+        with self.module().Env(GDAL_DISABLE_READDIR_ON_OPEN="FALSE"):
+            copy(path, ordered, driver="GTiff", copy_src_overviews=True, **self._tile_options(content))
+        os.replace(ordered, path)
+
+    def write(self, path: str, content: FileContent) -> None:
+        count = len(content.images[0].metadata["overviews"])
+        with self.module().Env(**_GDAL), warnings.catch_warnings(action="ignore"):
+            self._write_tiles(path, content)
+            self._check_overviews(path, count)
+            if count:
+                self._move_overviews_forward(path, content)
+                self._check_overviews(path, count)
 
     def check_whole(self, path: str) -> None:
         rasterio = self.module()
