@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -85,13 +86,46 @@ def test_outputs_resume_as_one_also_when_another_is_added(client, x):
     outputs = [LARGE, {"path": "small.zarr", "chunks": [16, 16]}]
     run = {"device": "cpu", "fsync": False, "block": 16}
     interrupt(client, with_outputs(outputs, run=run), 4)
-    assert sorted(os.listdir()) == [".large.zarr.haloconv", "in.zarr"]
+    assert sorted(os.listdir()) == [".large.zarr.haloconv", ".small.zarr.haloconv", "in.zarr"]
     assert hc.plan(with_outputs(outputs, run=run)).to_dict()["blocks_done"] >= 4
     report = hc.run(with_outputs([*outputs, "small.tif"], run=run), client).to_dict()
     assert report["blocks_earlier"] >= 4
     assert_close(read("large.zarr"), smoothed(x))
     for small in (read("small.zarr"), tifffile.imread("small.tif")):
         np.testing.assert_allclose(small, x - smoothed(x), atol=1e-6)
+
+
+def states(*paths):
+    return [read_status(path).to_dict()["state"] for path in paths]
+
+
+def test_a_stopped_job_is_found_from_any_output_and_leaves_nothing_behind(client, x):
+    run = {"device": "cpu", "fsync": False, "block": 16}
+    small = {"path": "maps/small.zarr", "chunks": [16, 16]}
+    hc.run(with_outputs([LARGE, "done.fits"], run=run), client)
+    shutil.rmtree("large.zarr")
+    interrupt(client, with_outputs([LARGE, "done.fits", small, "gone/small.tif"], run=run), 4)
+    assert states("large.zarr", "maps/small.zarr", "gone/small.tif") == ["unfinished"] * 3
+    assert states("done.fits", "other.fits") == ["finished", "not started"]
+
+    other_steps = [{**STEPS[0], "gaussian": {"sigma": 3}}, STEPS[1]]
+    with pytest.raises(hc.JobError, match="unfinished output of another job"):
+        hc.run(with_outputs([LARGE | {"overwrite": True}, small], other_steps, run=run), client)
+    assert "Remove that folder" in str(hc.plan(with_outputs(small, run=run)).warnings)
+
+    # The output beside which the blocks lie has left the list.
+    assert hc.run(with_outputs(["done.fits", small], run=run), client).to_dict()["blocks_earlier"]
+    np.testing.assert_allclose(read("maps/small.zarr"), x - smoothed(x), atol=1e-6)
+    assert sorted(os.listdir()) == ["done.fits", "gone", "in.zarr", "maps"]
+    assert os.listdir("maps") + os.listdir("gone") == ["small.zarr"]
+
+
+def test_a_finished_output_of_one_job_counts_in_a_list(client, x):
+    hc.run(with_outputs("small.zarr"), client)
+    kept = version("small.zarr/zarr.json")
+    hc.run(with_outputs(["small.zarr", LARGE]), client)
+    assert version("small.zarr/zarr.json") == kept
+    assert_close(read("large.zarr"), smoothed(x))
 
 
 def test_a_stop_between_two_exports_keeps_the_first(client, x):
@@ -103,7 +137,7 @@ def test_a_stop_between_two_exports_keeps_the_first(client, x):
 
     with pytest.raises(Stop):
         execute(hc.Job.load(description), client, None, stop_after_the_first)
-    assert not os.path.exists("small.fits")
+    assert states("large.zarr", "small.fits") == ["finished", "unfinished"]
     assert hc.run(description, client).to_dict()["blocks_computed"] == 0
     assert sorted(os.listdir()) == ["in.zarr", "large.zarr", "small.fits"]
 
@@ -189,3 +223,5 @@ def test_a_preview_needs_no_output(x):
 def test_a_list_of_outputs_survives_overrides():
     loaded = hc.Job.load(with_outputs([LARGE, {"path": "a.nc", "of": ["large", "small"], "attributes": {"a": None}}]))
     assert hc.Job.load(loaded, ["run.workers=2"]).outputs == loaded.outputs
+    changed = hc.Job.load(with_outputs([LARGE, "a.tif"]), ["output.overwrite=true", "output[1].dtype=uint8"])
+    assert [(spec.overwrite, spec.dtype) for spec in changed.outputs] == [(True, None), (True, "uint8")]

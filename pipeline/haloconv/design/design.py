@@ -20,6 +20,7 @@ from haloconv.design.computing import FittedImage, ImageFitter
 from haloconv.design.fingerprint import identity_of
 from haloconv.design.graph import PassGraph
 from haloconv.design.images import ImageDesign, PassRole, design_image
+from haloconv.design.job_store import exports_outputs, open_job_store
 from haloconv.design.members import Member, members_of
 from haloconv.design.passes import Pass
 from haloconv.design.reads import image_reads, other_reads
@@ -28,10 +29,9 @@ from haloconv.design.storing import Target
 from haloconv.inputs.model.reads import Needed, Read
 from haloconv.inputs.opening import Sources, open_sources
 from haloconv.job.model import Job
-from haloconv.outputs.formats.table import choose_format, file_formats
+from haloconv.outputs.formats.table import choose_format
 from haloconv.outputs.product import Product, Publication
 from haloconv.outputs.provenance import PROVENANCE_VERSION
-from haloconv.publishing import destination
 from haloconv.publishing.destination import Destination
 from haloconv.publishing.exports import Exports
 from haloconv.publishing.identity import Identity
@@ -162,22 +162,6 @@ def _check_functions(notes: Notes) -> None:
             ) from error
 
 
-def _open_store(job: Job) -> tuple[WritableStore, Output]:
-    """The store that takes the job's blocks, and the output that it is or lies beside.
-
-    Of several outputs that is the first Zarr store, whose blocks then only have to be renamed.
-    """
-    jobs = [job.for_output(index) for index in range(len(job.outputs))]
-    jobs.sort(key=lambda alone: bool(file_formats(alone.first_output.path)))
-    stores = [destination.open_output(alone, _is_exported(job)) for alone in jobs]
-    return stores[0], jobs[0].first_output
-
-
-def _is_exported(job: Job) -> bool:
-    """True unless the job's blocks are written straight into its one Zarr store."""
-    return job.by_name or len(job.outputs) > 1 or bool(file_formats(job.first_output.path))
-
-
 def _design_images(
     job: Job, opened: Sources, members: Sequence[Member], store: WritableStore, notes: Notes
 ) -> tuple[list[ImageDesign], tuple[Publication, ...]]:
@@ -219,11 +203,11 @@ def _check_paths(job: Job, product: Product, reads: Sequence[Read]) -> None:
 @sharing()
 def design_job(job: Job) -> Design:
     """Check all of a job that doesn't depend on its workers or on what the output path holds."""
-    is_exported = _is_exported(job)
+    is_exported = exports_outputs(job)
     opened = open_sources(job.input, job.extra_inputs, job.where, job.by_name)
-    store, main_output = _open_store(job)
+    store, overwrite, leftovers = open_job_store(job)
     members = members_of(job, opened.main, store)
-    notes = Notes(list(opened.main.notes))
+    notes = Notes([*opened.main.notes, *leftovers])
     images, publications = _design_images(job, opened, members, store, notes)
     product = Product(store, opened.main, publications)
     extras = [[extra.view for extra in image.fitted.extras] for image in images]
@@ -250,11 +234,11 @@ def design_job(job: Job) -> Design:
         return identity_of(member.job, alone, own_images, own, image_reads(alone, own_images) + read_whole)
 
     arrays = product.arrays | {(array.key, len(array.shape)) for array in sinks}
-    target = Destination(store, identity, reads, arrays, overwrite=main_output.overwrite)
+    target = Destination(store, identity, reads, arrays, overwrite=overwrite)
     if is_exported:
         assert isinstance(store, Folder)
         alone = identify if job.by_name or len(job.outputs) > 1 else None
         keys = [array.key for array in sinks]
-        target = Exports(store, identity, reads, arrays, publications, alone, keys, overwrite=target.overwrite)
+        target = Exports(store, identity, reads, arrays, publications, alone, keys, overwrite=overwrite)
     fitted = tuple(image.fitted for image in images)
     return Design(job, product, fitted, graph, tuple(roles[id(own)] for own in graph.passes), target, notes)

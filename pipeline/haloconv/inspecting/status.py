@@ -13,8 +13,8 @@ from haloconv.job.model import NAME
 from haloconv.outputs.formats.table import file_formats
 from haloconv.publishing import destination, fence, ledger
 from haloconv.publishing.exports import file_provenance, is_of_format
-from haloconv.publishing.hidden_store import hidden_store
 from haloconv.publishing.ledger import Claim
+from haloconv.publishing.signposts import find_begun
 from haloconv.publishing.wholeness import file_damage, store_damage
 from haloconv.settings import files
 from haloconv.settings.input import Input
@@ -103,15 +103,23 @@ def _output_at(path: str) -> tuple[dict[str, Any], str | None]:
     return {}, file_damage(path, candidates[0]) if candidates else None
 
 
+def _pending_status(path: str) -> Status | None:
+    """The status of the job that has yet to export to a path, if there is one. An old output may still lie there."""
+    begun = find_begun(path)
+    if not begun or not begun.writes_output:
+        return None
+    status = _ledger_status(begun.store, path, begun.claim)
+    if NAME in path or not os.path.lexists(path) or not (provenance := _output_at(path)[0]):
+        return status
+    fields = status.to_dict()
+    is_newer = not fields["runs"] and provenance["finished"] > (fields["updated"] or provenance["finished"])
+    return None if provenance.get("claim") == begun.claim.token or is_newer else status
+
+
 def _export_status(path: str) -> Status:
-    """An old file stays in place while a job replaces it, so the hidden store is asked first."""
-    hidden = hidden_store(path)
     paths = glob.glob(glob.escape(path).replace(NAME, "*"))
     outputs = {found: _output_at(found) for found in sorted(paths)}
     provenances = [provenance for provenance, _ in outputs.values() if provenance]
-    claim = ledger.read_claim(hidden)
-    if claim and (NAME in path or not any(found.get("claim") == claim.token for found in provenances)):
-        return _ledger_status(hidden, path, claim)
     for found, (_, damage) in outputs.items():
         if damage:
             return Status({"output": path, **_finished_or_damaged(f"{found}: {damage}" if NAME in path else damage)})
@@ -128,6 +136,7 @@ def read_status(path: str, options: str | None = None) -> Status:
     spec = spec_of(path, options)
     store = open_store(spec.path, spec.storage_options)
     with destination.looking_at(store, "status"):
-        if not is_url(spec.path) and (NAME in spec.path or file_formats(spec.path)):
-            return _export_status(spec.path)
-        return _store_status(store)
+        if is_url(spec.path) or ledger.read_claim(store):
+            return _store_status(store)
+        is_exported = NAME in spec.path or file_formats(spec.path)
+        return _pending_status(spec.path) or (_export_status(spec.path) if is_exported else _store_status(store))

@@ -66,7 +66,7 @@ def open_output(job: Job, is_exported: bool) -> WritableStore:
             )
         if is_exported:
             raise JobError(
-                "a bucket takes only one Zarr store a job.",
+                "a bucket takes only a Zarr store that is its job's one output.",
                 f"Write {store.name.rpartition('/')[2]} to a local or shared disk, and upload it.",
                 where,
             )

@@ -19,11 +19,12 @@ from haloconv.outputs.product import Publication
 from haloconv.outputs.provenance import check_provenance, provenance_text
 from haloconv.publishing import contents, destination, ledger
 from haloconv.publishing.destination import Action, Decision, Destination
-from haloconv.publishing.hidden_store import hidden_store, remove_hidden_store, tidy_draft_store
+from haloconv.publishing.hidden_store import hidden_store, remove_hidden_store
 from haloconv.publishing.identity import Identity
 from haloconv.publishing.member_record import read_members
 from haloconv.publishing.overlap import check_paths_apart, check_replaceable
 from haloconv.publishing.replacing import sidecars
+from haloconv.publishing.signposts import remove_signposts
 from haloconv.publishing.wholeness import damage_refusal, file_damage
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import LEDGER
@@ -267,22 +268,14 @@ class Exports(Destination):
         claim = ledger.read_claim(self.store)
         own = (self.provenance(index).get("claim") for index in range(len(self.publications)))
         if claim is None or claim.token == token or claim.token in own:
-            for store in {other.name: other for other in self._draft_stores.values()}.values():
-                if store is not self.store:
-                    tidy_draft_store(store)
+            remove_signposts(self.store)
             remove_hidden_store(self.store, claim)
 
     @functools.cached_property
-    def _draft_stores(self) -> dict[str, Folder]:
-        """The hidden store for the drafts of each output, by the output's key in the job."""
-        job = self.identity.job
-        stores = {}
-        for index, spec in enumerate(job.outputs):
-            own = hidden_store(spec.path)
-            is_beside = os.path.dirname(own.name) == os.path.dirname(self.store.name)
-            stores[job.for_output(index).output_key] = self.store if is_beside else own
-        return stores
+    def own_stores(self) -> dict[str, Folder]:
+        """The hidden store beside each output, by the output's key in the job.
 
-    def draft_store(self, index: int) -> Folder:
-        """The hidden store for a publication's draft. It lies on the output's file system, so a rename reaches it."""
-        return self._draft_stores[self.publications[index].key]
+        An output's draft is written there, on the output's own file system, so that a rename can put it in place.
+        """
+        job = self.identity.job
+        return {job.for_output(index).output_key: hidden_store(spec.path) for index, spec in enumerate(job.outputs)}

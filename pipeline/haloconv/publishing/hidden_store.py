@@ -45,14 +45,6 @@ def remove_drafts(store: Folder) -> None:
         remove_draft(store.local_path(key))
 
 
-def tidy_draft_store(store: Folder) -> None:
-    """Remove a hidden store that held only drafts. It stays if another job has begun in it."""
-    if not ledger.read_claim(store):
-        remove_drafts(store)
-        store.remove_folder_if_empty(LEDGER)
-        store.remove_folder_if_empty("")
-
-
 def remove_hidden_store(store: Folder, claim: Claim | None) -> None:
     """Remove a hidden store. Raises OSError.
 

@@ -41,6 +41,7 @@ VALUE_KEY_DIGITS = 16
 _VALUE_CHUNK = re.compile(rf"{re.escape(VALUES)}/[0-9a-f]{{{VALUE_KEY_DIGITS}}}/c(/\d+)*(\.__lock|\.\w+\.partial)?")
 _OWN_NAME = re.compile(
     r"claim-\d+\.json|(token|export)-[0-9a-f]{32}|(run|writer|members)-[0-9a-f]{32}\.json|draft-[0-9a-f]{32}(-\d+)?"
+    r"|signpost\.json"
 )
 
 _DAMAGE = (AttributeError, LookupError, OverflowError, TypeError, ValueError)

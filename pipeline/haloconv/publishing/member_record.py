@@ -10,6 +10,7 @@ import json
 from typing import Any, NamedTuple
 
 from haloconv.base.documents import parse_json
+from haloconv.publishing import ledger
 from haloconv.stores.store import LEDGER, Store, WritableStore
 
 
@@ -20,19 +21,30 @@ class MemberRecord(NamedTuple):
     """The grid of each pass by the key of its array, in the order in which the claim numbers their blocks."""
     identities: dict[str, dict[str, Any]]
     """The part of each output's provenance that identifies its job, by the output's folder in the hidden store."""
+    outputs: dict[str, bool]
+    """For each entry of the job's `output`, by the way to its own hidden store: whether the claim has to write it."""
 
 
 def _key(token: str) -> str:
     return f"{LEDGER}/members-{token}.json"
 
 
+def _read(store: Store, key: str) -> MemberRecord | None:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        document = parse_json(store.read(key) or b"")
+        identities = {folder: dict(identity) for folder, identity in dict(document["identities"]).items()}
+        return MemberRecord(dict(document["grids"]), identities, dict(document["outputs"]))
+    return None
+
+
 def read_members(store: Store, token: str) -> MemberRecord | None:
     """The record of the claim with this token, or None if it has none that can be read."""
-    with contextlib.suppress(KeyError, TypeError, ValueError):
-        document = parse_json(store.read(_key(token)) or b"")
-        identities = {folder: dict(identity) for folder, identity in dict(document["identities"]).items()}
-        return MemberRecord(dict(document["grids"]), identities)
-    return None
+    return _read(store, _key(token))
+
+
+def all_members(store: Store) -> list[MemberRecord]:
+    """The records of the present claim and of those before it."""
+    return [record for key in ledger.own_keys(store, "members-") if (record := _read(store, key))]
 
 
 def write_members(store: WritableStore, token: str, record: MemberRecord, durable: bool) -> None:

@@ -25,6 +25,7 @@ from haloconv.publishing.exports import Exports
 from haloconv.publishing.hidden_store import new_draft, remove_draft, remove_drafts
 from haloconv.publishing.lease import Lease
 from haloconv.publishing.replacing import place_file, place_store, sidecars
+from haloconv.publishing.signposts import remove_other_drafts
 from haloconv.publishing.wholeness import file_damage
 from haloconv.running.report import Report
 from haloconv.stores.folder import Folder, sync
@@ -87,10 +88,11 @@ class Exporter:
         self._report.begin_export(sum(Region.whole(level.layout.shape).size for i in images for level in i.levels))
         if len(self._lease.progress().live) == 1:
             remove_drafts(exports.store)
+            remove_other_drafts(exports.store)
         with self._reading_ahead, self._io.pool:
             for index, provenance in provenances.items():
                 self._tick()
-                os.makedirs(drafts := new_draft(exports.draft_store(index)))
+                os.makedirs(drafts := new_draft(exports.own_stores[exports.publications[index].key]))
                 try:
                     self._export(index, os.path.join(drafts, "output"), provenance)
                 finally:

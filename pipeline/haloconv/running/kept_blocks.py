@@ -8,23 +8,35 @@ from haloconv.design.design import Design
 from haloconv.outputs.provenance import PROVENANCE_VERSION
 from haloconv.planning.grid import BlockGrid, Numbering
 from haloconv.publishing import ledger
+from haloconv.publishing.exports import Exports
 from haloconv.publishing.ledger import Claim
 from haloconv.publishing.member_record import MemberRecord, read_members, write_members
 from haloconv.publishing.ranges import Ranges
+from haloconv.publishing.signposts import put_signpost, way_between
 from haloconv.stores.store import LEDGER
 
 
-def record_members(design: Design, claim: Claim) -> None:
-    """Record the identity of each output before any of its blocks is computed. Raises OSError."""
-    store = design.product.store
-    if read_members(store, claim.token):
-        return
+def _members(exports: Exports, claim: Claim) -> MemberRecord:
     identities = {}
-    for index, publication in enumerate(design.product.publications):
-        identity = design.destination.identity_of(index)
-        identities[publication.folder] = {"version": PROVENANCE_VERSION, **identity.for_provenance()}
-    grids = {array_pass.sink.array.key: grid for array_pass, grid in zip(design.passes, claim.grids)}
-    write_members(store, claim.token, MemberRecord(grids, identities), design.job.run.fsync)
+    unfinished = set()
+    for index, publication in enumerate(exports.publications):
+        identities[publication.folder] = {"version": PROVENANCE_VERSION, **exports.identity_of(index).for_provenance()}
+        if publication.key not in unfinished and not exports.is_finished(index, claim.token):
+            unfinished.add(publication.key)
+    outputs = {way_between(exports.store, own): key in unfinished for key, own in exports.own_stores.items()}
+    return MemberRecord(dict(zip(exports.pass_arrays, claim.grids)), identities, outputs)
+
+
+def record_members(design: Design, claim: Claim) -> None:
+    """Record the identity of each output, and put up its signpost, before any block is computed. Raises OSError."""
+    exports = design.destination
+    assert isinstance(exports, Exports)
+    durable = design.job.run.fsync
+    if not read_members(exports.store, claim.token):
+        write_members(exports.store, claim.token, _members(exports, claim), durable)
+    for own in exports.own_stores.values():
+        if own.name != exports.store.name:
+            put_signpost(own, exports.store, durable)
 
 
 def _shifts(design: Design, record: MemberRecord, continued: Claim, claim: Claim) -> list[tuple[range, int]]:

@@ -211,6 +211,8 @@ def _replaced(data: Any, keys: Sequence[str], value: Any, parent: str = "") -> A
         return value
     key, *rest = keys
     if isinstance(data, list | tuple):
+        if parent == "output" and not key.isdecimal():
+            return [_replaced(item, keys, value) for item in data]
         if not key.isdecimal() or int(key) >= len(data):
             raise JobError(f"there is no entry {key} in a list of {len(data)}.", "Count from 0.")
         return [_replaced(item, rest, value) if i == int(key) else item for i, item in enumerate(data)]
@@ -220,7 +222,10 @@ def _replaced(data: Any, keys: Sequence[str], value: Any, parent: str = "") -> A
 
 
 def overridden(data: Any, overrides: Sequence[str]) -> Any:
-    """A copy of `data` with each `key.key[index]=value` applied. Values are YAML."""
+    """A copy of `data` with each `key.key[index]=value` applied. Values are YAML.
+
+    In a list of outputs, `output.key` stands for that key of each.
+    """
     for override in overrides:
         path, equals, text = override.partition("=")
         with located(f"--set {path[:_SHOWN_KEY_LENGTH]}"):

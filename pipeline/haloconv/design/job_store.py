@@ -1,0 +1,58 @@
+"""Chooses the store that takes a job's blocks and its ledger: the output itself, or a hidden store beside one."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from haloconv.base.urls import is_url
+from haloconv.job.model import Job
+from haloconv.outputs.formats.table import file_formats
+from haloconv.publishing import destination
+from haloconv.publishing.hidden_store import hidden_store
+from haloconv.publishing.signposts import find_begun
+from haloconv.stores.store import WritableStore
+
+
+class JobStore(NamedTuple):
+    store: WritableStore
+    overwrite: bool
+    """True if the job may replace what another job has begun in the store."""
+    warnings: list[str]
+    """A warning for each other hidden store in which a job for one of these outputs has left its blocks."""
+
+
+def exports_outputs(job: Job) -> bool:
+    """True unless the job's blocks are written straight into its one Zarr store."""
+    return len(job.outputs) > 1 or job.by_name or bool(file_formats(job.first_output.path))
+
+
+def _begun_in(job: Job) -> WritableStore | None:
+    """The hidden store of an unfinished job that has this job's one output."""
+    path = job.first_output.path
+    if is_url(path):
+        return None
+    with destination.looking_at(hidden_store(path), job.where("output")):
+        begun = find_begun(path)
+    return begun.store if begun else None
+
+
+def open_job_store(job: Job) -> JobStore:
+    """Open the store for a job's blocks. Raises JobError.
+
+    A job with several outputs stays in the hidden store in which it has begun, even if its list has changed since.
+    A new one takes that of its first Zarr output, whose blocks then only have to be renamed.
+    """
+    jobs = [job.for_output(index) for index in range(len(job.outputs))]
+    jobs.sort(key=lambda alone: bool(file_formats(alone.first_output.path)))
+    store, *_ = [destination.open_output(alone, exports_outputs(job)) for alone in jobs]
+    begun = [(alone.first_output, found) for alone in jobs if (found := _begun_in(alone))]
+    if begun and len(jobs) > 1:
+        _, store = begun[0]
+    concerned = [spec for spec, found in begun if found.name == store.name] or job.outputs
+    warnings = [
+        f"{found.name} holds the unfinished blocks of another job for {spec.path}, and this job doesn't use them. "
+        "Remove that folder to free its space."
+        for spec, found in begun
+        if found.name != store.name
+    ]
+    return JobStore(store, all(spec.overwrite for spec in concerned), warnings)

@@ -1,0 +1,97 @@
+"""Leads from any output of an unfinished job to the hidden store that has the job's ledger.
+
+A job with several outputs keeps all its blocks in the hidden store of one. Those of the others get a signpost::
+
+    .cells.zarr.haloconv/       the ledger, which lists both outputs, and all the blocks
+    maps/.mip.tif.haloconv/     a signpost to ../../.cells.zarr.haloconv, and later the draft of mip.tif
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from haloconv.base.documents import parse_json
+from haloconv.publishing import ledger
+from haloconv.publishing.hidden_store import hidden_store, remove_drafts
+from haloconv.publishing.ledger import Claim
+from haloconv.publishing.member_record import all_members, read_members
+from haloconv.stores.folder import Folder
+from haloconv.stores.store import LEDGER
+
+_SIGNPOST = f"{LEDGER}/signpost.json"
+
+
+class Begun(NamedTuple):
+    """An unfinished job, as it is seen from the path of one of its outputs."""
+
+    store: Folder
+    """The hidden store that has the job's ledger."""
+    claim: Claim
+    writes_output: bool = True
+    """False if this output was finished when the job began, and the job computes only its others."""
+
+
+def way_between(start: Folder, end: Folder) -> str:
+    """The relative path from one hidden store to another. It stays right when a folder with both is moved."""
+    return os.path.relpath(end.name, start.name)
+
+
+def _reached(start: Folder, way: str) -> Folder | None:
+    """The hidden store to which a stored path leads, or None if it leads to anything else."""
+    path = os.path.normpath(os.path.join(start.name, way))
+    name = os.path.basename(path)
+    return Folder(path) if name.startswith(".") and name.endswith(LEDGER) and os.path.isdir(path) else None
+
+
+def _signposted(own: Folder) -> Folder | None:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        return _reached(own, parse_json(own.read(_SIGNPOST) or b"")["store"])
+    return None
+
+
+def find_begun(path: str) -> Begun | None:
+    """The unfinished job that exports to a path, if there is one. Raises OSError."""
+    own = hidden_store(path)
+    if not os.path.isdir(own.name):
+        return None
+    for store in filter(None, (own, _signposted(own))):
+        if claim := ledger.read_claim(store):
+            members = read_members(store, claim.token)
+            writes_output = members.outputs.get(way_between(store, own)) if members else None
+            # A signpost counts only while the ledger that it leads to lists this output.
+            if store is own or writes_output is not None:
+                return Begun(store, claim, writes_output is not False)
+    return None
+
+
+def put_signpost(own: Folder, shared: Folder, durable: bool) -> None:
+    """Let an output's own hidden store lead to the one that has the ledger. Raises OSError."""
+    own.write(_SIGNPOST, json.dumps({"store": way_between(own, shared)}).encode(), durable)
+
+
+def _stores_leading_to(shared: Folder) -> Iterator[Folder]:
+    """The hidden stores with a signpost to this one, also those of outputs that have left the job since."""
+    for way in {way for members in all_members(shared) for way in members.outputs}:
+        own = _reached(shared, way)
+        if own and (end := _signposted(own)) and end.name == shared.name:
+            yield own
+
+
+def remove_other_drafts(shared: Folder) -> None:
+    """Remove the drafts that killed runs have left beside the signposts to a hidden store. Raises OSError."""
+    for own in _stores_leading_to(shared):
+        if not ledger.read_claim(own):
+            remove_drafts(own)
+
+
+def remove_signposts(shared: Folder) -> None:
+    """Remove the signposts to a hidden store, with their folders unless another job has begun there. Raises OSError."""
+    remove_other_drafts(shared)
+    for own in list(_stores_leading_to(shared)):
+        own.remove([_SIGNPOST])
+        own.remove_folder_if_empty(LEDGER)
+        own.remove_folder_if_empty("")
