@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from haloconv.axes.skew import Skew
 from haloconv.axes.units import Quantity, lookup_unit
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.graticule import Meridians, Parallels
@@ -102,6 +103,8 @@ class Axis(NamedTuple):
     """True for each of a map's two axes. Physical derivatives are then per metre, whatever its unit."""
     ground_size: Quantity | None = None
     """The length of a pixel on the Earth, if the axis runs along one parallel that a scalar coordinate names."""
+    skew: Skew | None = None
+    """Set if the planes along this axis were taken as a stage moved at an angle to them."""
 
     @property
     def spans_globe(self) -> bool:
@@ -221,6 +224,11 @@ def spatial(axes: Axes) -> list[int]:
 def filterable(axes: Axes) -> list[int]:
     """The axes that a step may filter without naming them, if it gives a size for each."""
     return [i for i, axis in enumerate(axes) if axis.may_be_space]
+
+
+def skewed_axis(axes: Axes) -> tuple[int, Skew] | None:
+    """The index of the axis whose planes are skewed, with its skew, if there is one."""
+    return next(((index, axis.skew) for index, axis in enumerate(axes) if axis.skew), None)
 
 
 def apart_from_map(axes: Axes, horizontal: Set[int], words: str) -> Axes:

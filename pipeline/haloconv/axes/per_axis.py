@@ -104,12 +104,32 @@ def line_up(axes: Axes, chosen: Sequence[int], setting: Any, default: Any) -> li
     return list(setting)
 
 
+def step_in_columns(axes: Axes, planes: int) -> float:
+    """The stage's step from one plane of a skewed stack to the next, as a number of the pixels along the skew."""
+    step, skew = axes[planes].spacing, axes[planes].skew
+    pixel = skew and axes[skew.along].spacing
+    columns = step and pixel and step.in_units_of(pixel)
+    assert columns, "input.skew has checked both voxel sizes"
+    return columns
+
+
+def check_unskewed(axes: Axes, axis: int) -> None:
+    """Refuse to measure lengths across the planes of a skewed stack."""
+    if axes[axis].skew and not axes[axis].is_single:
+        name = label(axes, axis)
+        raise JobError(
+            f"the stack is skewed, so a length along {name} is no distance across its planes.",
+            f"Put this step after deskew, leave {name} out of it, or work in voxels.",
+        )
+
+
 def in_pixels(axes: Axes, axis: int, size: float | Quantity, volume: str) -> float:
     """A size along an axis as a number of pixels. `volume` names the array in messages."""
     if not isinstance(size, Quantity):
         return size
     if not size.value:
         return 0.0
+    check_unskewed(axes, axis)
     spacing = axes[axis].spacing
     if ground.in_metres(axes, axis, size):
         if (metres := ground.one_pixel_size(axes, axis)) is None:

@@ -60,7 +60,13 @@ def _selection(image: Image) -> dict[str, Any]:
 
 
 def _axis(axis: Axis) -> dict[str, Any]:
-    stated = {"name": axis.name, "kind": axis.kind, "voxel_size": axis.spacing, "labels": axis.labels}
+    stated = {
+        "name": axis.name,
+        "kind": axis.kind,
+        "voxel_size": axis.spacing,
+        "labels": axis.labels,
+        "skew": axis.skew and axis.skew._asdict(),
+    }
     return {key: value for key, value in stated.items() if value}
 
 

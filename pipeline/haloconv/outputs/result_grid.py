@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from haloconv.axes.axis import skewed_axis
+from haloconv.axes.per_axis import step_in_columns
 from haloconv.axes.units import Quantity
 from haloconv.inputs.conventions.origins import has_origin_in_lengths, stored_origin
 from haloconv.inputs.model.description import Selected
@@ -20,6 +22,8 @@ from haloconv_workers.core.region import Shape
 
 _ROUNDING = 1e-9
 """A map that differs from the identity by less than this, as after binning and resampling back, changes nothing."""
+_ORIGIN_DECIMALS = 7
+"""A deskewed origin is rounded to so many decimals of a voxel, so that a whole number of voxels is written as one."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,40 @@ class ResultGrid:
         step = selected_step(self.image, axis)
         return AxisMap.of_indices(range(start, start + step, step))
 
+    @functools.cached_property
+    def _deskewed_maps(self) -> dict[int, AxisMap]:
+        """For a stack that was deskewed: the voxel size and the origin of the two axes, as maps on the stored ones.
+
+        Positions count from the first stored voxel, which neither the shear nor the rotation moves.
+        """
+        if not (found := skewed_axis(self.image.axes)):
+            return {}
+        planes, skew = found
+        pair = [planes, skew.along]
+        matrix = np.array(self.map.matrix)[np.ix_(pair, pair)]
+        if not matrix[0, 1] and not matrix[1, 0]:
+            return {}
+        step = step_in_columns(self.image.axes, planes)
+        to_sample = skew.to_sample(step)
+        first_centre = self.map.source_position((0.5,) * len(self.shape))
+        first_stored = [first_centre[axis] - 0.5 + self.image.indices(axis)[0] for axis in pair]
+        edges = to_sample @ matrix
+        sizes = np.hypot(*edges)
+        origins = np.round((to_sample @ first_stored) @ edges / sizes**2, _ORIGIN_DECIMALS)
+        scales = (float(f"{size / unit:.15g}") for size, unit in zip(sizes, (step, 1)))
+        return {
+            axis: AxisMap(scale, float(origin) * scale + (1 - scale) / 2)
+            for axis, scale, origin in zip(pair, scales, origins)
+        }
+
     def stored_map(self, axis: int) -> AxisMap:
         """How one axis of the result lies on that axis of the stored array."""
         selection = self._selection_map(axis)
         if axis not in self.changed_axes:
             return selection
-        own = self.map.axes[axis]
+        if axis in self._deskewed_maps:
+            return self._deskewed_maps[axis]
+        own = AxisMap(self.map.matrix[axis][axis], self.map.offset[axis])
         return AxisMap(selection.scale * own.scale, selection.scale * own.offset + selection.offset)
 
     def selection_map(self, axis: int) -> AxisMap:

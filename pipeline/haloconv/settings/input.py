@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PlainValidator,
@@ -20,9 +21,11 @@ from pydantic.json_schema import SkipJsonSchema
 from haloconv.axes.per_axis import is_list
 from haloconv.base.python_arrays import GivenArray, is_array, library_of, zarr_location
 from haloconv.settings.fields import (
+    Angle,
     AnyCase,
     AtPath,
     Location,
+    Model,
     NameOrIndex,
     Spacings,
     at_least,
@@ -31,6 +34,9 @@ from haloconv.settings.fields import (
     shown,
 )
 from haloconv_workers.core.errors import JobError
+
+_LEAST_SKEW_ANGLE = 1
+"""In degrees. A smaller angle is probably one in radians."""
 
 
 def _axis_names(value: Any) -> Any:
@@ -98,6 +104,22 @@ Series = Annotated[Any, PlainValidator(_series), WithJsonSchema({"type": ["integ
 Selection = Annotated[Any, PlainValidator(_selection), WithJsonSchema({"type": ["number", "string", "array"]})]
 
 
+def _slanted(angle: float) -> float:
+    if not _LEAST_SKEW_ANGLE <= abs(angle) <= 180 - _LEAST_SKEW_ANGLE:
+        raise JobError(
+            f"the planes of a scan at {angle:g}deg would not lie apart, or the angle is over half a turn.",
+            f"Give {_LEAST_SKEW_ANGLE}deg to {180 - _LEAST_SKEW_ANGLE}deg, with either sign.",
+        )
+    return angle
+
+
+class SkewSettings(Model):
+    angle: Annotated[Angle, AfterValidator(_slanted)]
+    """The angle between the planes and the stage's motion. With a negative one, each plane lies further back."""
+    along: Annotated[Literal["x", "y"], AnyCase] = "x"
+    """The axis along which each plane lies further on than the one before."""
+
+
 class Input(AtPath):
     """A path, or these keys."""
 
@@ -117,6 +139,8 @@ class Input(AtPath):
     """Names for all the axes, in place of the stored ones."""
     voxel_size: Spacings = None
     """Voxel sizes with units, in place of the stored ones."""
+    skew: SkewSettings | None = None
+    """For a stack whose stage moved at an angle to its planes. The voxel size along z is then the stage's step."""
     select: Annotated[dict[str, Selection], BeforeValidator(_by_name)] = Field(default_factory=dict)
     """By axis: an index, a range of indices such as "10:20", a name, a coordinate such as "500hPa" or 2020-01-31, a
     range of coordinates such as "10deg..20deg", or a list."""

@@ -40,3 +40,15 @@ def keeps_unit_when_combined(context: Context, source: Value, statistic: str, ax
             f"the output states no unit. To keep the flux and the unit, use statistic: {better}."
         )
     return keeps_unit
+
+
+def keeps_unit_when_interpolated(context: Context, source: Value, axes: Sequence[int]) -> bool:
+    """Tell if the source's unit is true of pixels of another size along these axes. If not, add a warning."""
+    unit = units_of(context).get(source, "")
+    if not _PER_PIXEL.search(unit) or not any(context.axes[axis].kind == "space" for axis in axes):
+        return True
+    context.notes.warnings.append(
+        f"{context.where('')}: interpolated values in {unit} are still those of the old pixels, so the output states "
+        "no unit. To keep the flux and the unit, use the step bin with statistic: sum."
+    )
+    return False

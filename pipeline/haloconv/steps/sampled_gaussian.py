@@ -117,6 +117,8 @@ class FittedGaussian(NamedTuple):
         in_metres = any(axis.is_on_earth or axis.is_on_map for axis in smoothed)
         measured = [axis for axis in self.axes if axis in axes or own[axis].spacing]
         with self.context.at("derivatives"):
+            for axis in axes:
+                per_axis.check_unskewed(own, axis)
             scales = _pixels_a_unit(self.context, measured, in_metres)
             if any(scales[axis] != _pixels_a_unit(self.context, measured, False)[axis] for axis in axes):
                 self.context.graph.corrects("0.3.0", "physical derivatives on the Earth were not per metre")

@@ -89,3 +89,16 @@ class Gaps(UnaryStep):
         if math.isnan(value):
             return value if self.preserve or not boundary.has_constant or math.isnan(boundary.cval) else None
         return self.linear.of_constant(value)
+
+
+@dataclass(frozen=True)
+class Smoothing(Gaps):
+    """`Gaps` with no constant boundary. It filters integers only once, since they have no holes."""
+
+    def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        step = super() if source.layout.dtype.kind == "f" else self.linear
+        return step.bind_unary(runtime, volume, source, target)
+
+    def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+        step = super() if source.layout.dtype.kind == "f" else self.linear
+        return step.estimate_unary(device, volume, source, target)

@@ -35,7 +35,7 @@ class ResampledAxis(NamedTuple):
     length: int
     source_length: int
     source_end: float
-    """The position of the source's far face. It is less than the length if the last voxel is a box that was cut short."""
+    """The position of the source's far face. It is under the length if the last voxel is a box that was cut short."""
     covered: tuple[int, int]
     """The span of the indices that get a value. The others are holes."""
     wraps: bool = False
@@ -82,6 +82,7 @@ class Resample(UnaryStep):
     """The source's value at the centre of each new voxel: interpolated linearly, or with order 0 the nearest one."""
 
     axes: tuple[ResampledAxis, ...]
+    """The axes in the order of their passes. Beside a hole, the result depends on that order."""
     order: int = 1
     keeps_unit: bool = True
     """False if the source's unit is untrue of the result, as Jy/pixel is. This changes no value."""
@@ -115,16 +116,11 @@ class Resample(UnaryStep):
         return [wanted]
 
     def _passes(self, source: Slab, target: Slab) -> list[tuple[ResampledAxis, Slab]]:
-        """Each axis with the array that its pass fills.
-
-        Axes that shrink come first, so that no array is larger than both ends. The others follow from the fastest on, so
-        that the last and largest pass blends whole rows.
-        """
-        shrinks = [new < old for new, old in zip(target.region.shape, source.region.shape)]
+        """Each axis with the array that its pass fills."""
         dtype = target.layout.dtype if self.order else source.layout.dtype
         region = source.region
         passes = []
-        for own in sorted(self.axes, key=lambda own: (not shrinks[own.axis], -own.axis)):
+        for own in self.axes:
             region = _with_span(region, own.axis, target.region.spans[own.axis])
             passes.append((own, Slab.contiguous(region, dtype)))
         return [*passes[:-1], (passes[-1][0], target)]

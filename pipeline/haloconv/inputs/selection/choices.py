@@ -1,4 +1,4 @@
-"""Applies a job's choices to each image of its input: names, voxel sizes, a missing value and a selection."""
+"""Applies a job's choices to each image of its input: names, voxel sizes, a skew, a missing value and a selection."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from haloconv.inputs.conventions.cf_axes import with_scale_checked
 from haloconv.inputs.model.image import Dataset, Image
 from haloconv.inputs.selection.regridding import follow_selection
 from haloconv.inputs.selection.select import selected_indices
+from haloconv.inputs.selection.skewing import with_skew
 from haloconv.settings.input import Input
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.steps.unpack import storable
@@ -72,6 +73,9 @@ def _customised(image: Image, spec: Input, where: Where) -> Image:
             chosen = per_axis.axes_of_sizes(axes, spec.voxel_size, None)
             sizes = dict(zip(chosen, per_axis.line_up(axes, chosen, spec.voxel_size, None)))
             axes = tuple(axis.with_voxel_size(sizes[i]) if i in sizes else axis for i, axis in enumerate(axes))
+    with located(where("input.skew")):
+        if spec.skew is not None:
+            axes = with_skew(axes, spec.skew)
     with located(where("input.nodata")):
         if spec.nodata == "none":
             unpack = dataclasses.replace(unpack, nodata=(), valid=None)

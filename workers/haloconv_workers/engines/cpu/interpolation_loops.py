@@ -37,7 +37,14 @@ def _between(x: Array, near: int, far: int, share: Any, out: Array) -> Any:
 
 @compiled
 def resample_sheet(
-    x: Array, read: int, out: Array, written: int, outer: Loop, inner: Loop, stride: int, taps: tuple[Array, Array, Array]
+    x: Array,
+    read: int,
+    out: Array,
+    written: int,
+    outer: Loop,
+    inner: Loop,
+    stride: int,
+    taps: tuple[Array, Array, Array],
 ) -> None:
     """Interpolate along an axis with this `stride` in the target. The taps are offsets in the source."""
     near, far, share = taps

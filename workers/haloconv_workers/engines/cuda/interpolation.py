@@ -22,11 +22,16 @@ _REPEATS = 8
 _TILE = (32, 8)
 """The layers and columns of a thread block's results, where they lie between the planes.
 
-Neighbouring columns then come from different planes, so a warp that took one row would read a dozen cache lines at once.
+Neighbouring columns then come from different planes, so a warp on one row would read a dozen cache lines at once.
 """
 
 _DIGIT = struct(
-    ("source_stride", "i8"), ("target_stride", "i8"), ("size", DIVISOR), ("layer", "i4"), ("column", "i4"), ("line", "i4")
+    ("source_stride", "i8"),
+    ("target_stride", "i8"),
+    ("size", DIVISOR),
+    ("layer", "i4"),
+    ("column", "i4"),
+    ("line", "i4"),
 )
 _STACK_AXIS = struct(("position", "f8", (3,)), ("size", "f8"), ("first", "f8"), ("last", "f8"), ("stride", "i8"))
 _SLANT = struct(("axes", _STACK_AXIS, (2,)), ("shear", "f8"), ("target_start", "f8", (2,)))
