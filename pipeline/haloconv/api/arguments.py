@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from haloconv.axes.axis import Axes, named_axes
-from haloconv.axes.matching import aligned, check_coordinates, match_axes
+from haloconv.axes.matching import aligned, check_coordinates, check_lengths, match_axes
 from haloconv.inputs.conventions import labelled
 from haloconv.inputs.conventions.labelled import mapped
 from haloconv.inputs.conventions.packing import declared_packing
@@ -96,6 +96,7 @@ def aligned_extras(axes: Axes, shape: Shape, given: Mapping[str, Any]) -> dict[s
                 raise JobError("this takes arrays.", "Open the file first, or run a job.")
             array, names = plain_array(value, "it")
             check_numeric(array.dtype, "it")
+            check_lengths(axes, shape, named_axes(names, array.ndim), array.shape)
             matched = match_axes(axes, shape, named_axes(names, array.ndim), array.shape)
         extras[name] = aligned(array, matched, len(shape))
     return extras

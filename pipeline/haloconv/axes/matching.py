@@ -27,18 +27,28 @@ def _in_words(axes: Axes, shape: Shape) -> str:
     return f"{format_shape(shape)}{names}"
 
 
+def _unmatched(axes: Axes, shape: Shape, extra_axes: Axes, extra_shape: Shape, position: int) -> JobError:
+    return JobError(
+        f"it is {_in_words(extra_axes, extra_shape)} and the input is {_in_words(axes, shape)}, so its axis "
+        f"{label(extra_axes, position)} has no match.",
+        "Each of its axes must have the length of the input's whole axis, or 1. If the names differ, rename its axes.",
+    )
+
+
 def match_axes(axes: Axes, shape: Shape, extra_axes: Axes, extra_shape: Shape) -> tuple[int | None, ...]:
     """The input's axis for each axis of an extra input, or None for an axis of length 1. Raises JobError."""
     pairs = [None if length == 1 else axis for axis, length in zip(_pairs(axes, extra_axes), extra_shape)]
     for position, (axis, length) in enumerate(zip(pairs, extra_shape)):
-        if length != 1 and (axis is None or shape[axis] != length or pairs.count(axis) > 1):
-            raise JobError(
-                f"it is {_in_words(extra_axes, extra_shape)} and the input is {_in_words(axes, shape)}, so its axis "
-                f"{label(extra_axes, position)} has no match. Each of its axes must have the length of the input's "
-                "whole axis, or 1.",
-                "If the names differ, rename its axes.",
-            )
+        if length != 1 and (axis is None or pairs.count(axis) > 1):
+            raise _unmatched(axes, shape, extra_axes, extra_shape, position)
     return tuple(pairs)
+
+
+def check_lengths(axes: Axes, shape: Shape, extra_axes: Axes, extra_shape: Shape) -> None:
+    """Raise JobError if an axis of an extra input has another length than the input's, and doesn't broadcast."""
+    for position, axis in enumerate(match_axes(axes, shape, extra_axes, extra_shape)):
+        if axis is not None and shape[axis] != extra_shape[position]:
+            raise _unmatched(axes, shape, extra_axes, extra_shape, position)
 
 
 def aligned(array: Array, matched: Sequence[int | None], ndim: int) -> Array:

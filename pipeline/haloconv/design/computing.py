@@ -137,11 +137,12 @@ class ImageFitter:
         self._wanted = [*_named_by_outputs(job), *also]
         self._fitted: dict[Hashable, tuple[FittedSteps, Notes]] = {}
 
-    def _fit_steps(self, image: Image) -> tuple[FittedSteps, Notes]:
+    def _fit_steps(self, image: Image, extras: Sequence[ExtraInput]) -> tuple[FittedSteps, Notes]:
         """Fit the steps to an image. The returned notes have its own weights, and share their lists with the job's."""
         job = self._job
         unit = stated_unit(image)
-        key = image.selected_axes, image.unpack, unit, image.window
+        extra_grids = {name: extra.grid for name, extra in zip(self._opened.extras, extras)}
+        key = image.selected_axes, image.unpack, unit, image.window, *extra_grids.values()
         if key in self._fitted:
             return self._fitted[key]
         others = {name: extra.images[0] for name, extra in self._opened.extras.items()}
@@ -159,6 +160,7 @@ class ImageFitter:
             unit,
             wanted=self._wanted,
             window=image.window,
+            extra_grids=extra_grids,
         )
         _check_last_step_read(job)
         self._notes.used_weights |= notes.used_weights
@@ -174,7 +176,7 @@ class ImageFitter:
         with located(job.where("input")):
             check_numeric(image.array.dtype, image.array.name)
         extras = _extras(job, self._opened, image)
-        steps, notes = self._fit_steps(image)
+        steps, notes = self._fit_steps(image, extras)
         _check_gaps(job, image, steps, notes)
         inputs = image, *(extra.images[0] for extra in self._opened.extras.values())
         asked = [np.dtype(spec.dtype) if spec.dtype else None for spec in job.outputs] or [None]

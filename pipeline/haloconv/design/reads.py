@@ -17,8 +17,9 @@ from haloconv.steps.context import Notes
 def _all_needed(images: Sequence[ImageDesign]) -> list[Needed]:
     """The part that is read of each image, and then of each extra input."""
     needed = [image.needed for image in images]
-    # The fields of a plate share each extra input, and may need different parts of it.
-    shared = needed[0] if len(needed) == 1 else [range(length) for length in images[0].fitted.image.array.shape]
+    # An extra input is read where the input is, unless several images share it or it has a grid of its own.
+    follows_input = len(images) == 1 and not any(own.computation.program.input_grids for own in images[0].results)
+    shared = needed[0] if follows_input else [range(length) for length in images[0].fitted.image.array.shape]
     return needed + [extra.needed(shared) for extra in images[0].fitted.extras]
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from haloconv.axes.axis import Axes
 from haloconv.inputs.model.description import FitsHeader
 from haloconv.inputs.model.image import Image
+from haloconv.inputs.selection.extra import ExtraGrid
 from haloconv.steps.context import Context, Notes
 from haloconv.steps.fitted import FittedResult, check_one_grid
 from haloconv.steps.fitted import FittedSteps as FittedSteps
@@ -129,6 +130,21 @@ def _fitted_result(context: Context, result: Result) -> FittedResult:
     return FittedResult(values, names, context.graph.grid(result), resolution, table, statistics)
 
 
+def _changes_grid(steps: Sequence[StepSettings]) -> bool:
+    """Tell if any of the steps, or of those in their banks, is of a kind that changes the grid."""
+    entries = (entry for step in steps if step.kind == "bank" for entry in getattr(step, step.kind).values())
+    return any(KINDS[step.kind].changes_grid for step in steps) or any(
+        _changes_grid(entry if isinstance(entry, tuple) else [entry]) for entry in entries
+    )
+
+
+def _extra_grid(input_grid: ValueGrid, extra: ExtraGrid | None, where: str, is_one_grid: bool) -> ValueGrid:
+    """If all values lie on one grid, an extra input is repeated along the axes that it lacks, which takes no copy."""
+    if extra is None or (is_one_grid and not extra.own_axes):
+        return input_grid
+    return input_grid.of_extra(extra, extra.mismatch and extra.mismatch.within(where))
+
+
 def fit_steps(
     steps: Sequence[StepSettings],
     axes: Axes,
@@ -142,15 +158,19 @@ def fit_steps(
     *,
     wanted: Sequence[Wanted] = (Wanted(),),
     window: Region | None = None,
-    extra_grids: Mapping[str, ValueGrid] | None = None,
+    extra_grids: Mapping[str, ExtraGrid] | None = None,
 ) -> FittedSteps:
     """Fit a job's steps to a volume. `volume` is its name in messages, and `unit` is the unit of its values.
 
     `inputs` has `input` and then each extra input, with the step that unpacks its stored values. `window` is the part
-    of the volume that the job selects. `extra_grids` has the extra inputs that don't share the input's grid.
+    of the volume that the job selects. `extra_grids` says how each extra input's grid differs from the input's.
     """
     input_grid = ValueGrid.of_input(axes, window)
-    graph = Graph([(extra_grids or {}).get(name, input_grid) for name in inputs])
+    extra_grids = extra_grids or {}
+    is_one_grid = not _changes_grid(steps)
+    graph = Graph(
+        [_extra_grid(input_grid, extra_grids.get(name), where(f"extra_inputs.{name}"), is_one_grid) for name in inputs]
+    )
     bindings = {}
     for position, (name, unpack) in enumerate(inputs.items()):
         stored = Value(INPUT, position)

@@ -81,7 +81,8 @@ def _mismatch(grids: Mapping[str, ValueGrid], name: str) -> JobError:
     )
     for stray, fixed in ((name, other), (other, name)):
         if (error := grids[stray].mismatch) is not None:
-            remedy = f"{error.remedy} To interpolate it, add the step resample: {{like: {fixed}}} with of: {stray}."
+            like = "input" if fixed == "x" else fixed
+            remedy = f"{error.remedy} To interpolate it, add the step resample: {{like: {like}}} with of: {stray}."
             return error.with_remedy(remedy.strip())
     shapes = [format_shape(grids[key].shape) for key in (other, name)]
     detail = (

@@ -18,3 +18,5 @@ class StepKind(NamedTuple):
     """A function that takes the step's settings, and adds its nodes to the context's graph. It raises JobError."""
     description: str | None = None
     """The step's description in the schema of job files."""
+    changes_grid: bool = False
+    """True if the step's result may have other voxels than its source."""

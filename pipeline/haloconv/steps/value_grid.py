@@ -10,6 +10,7 @@ import numpy as np
 
 from haloconv.axes.axis import Axes, Axis, Channels
 from haloconv.axes.units import Quantity
+from haloconv.inputs.selection.extra import ExtraGrid
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.graticule import Meridians, Parallels
 from haloconv_workers.core.grid import AxisMap, GridMap
@@ -115,6 +116,20 @@ class ValueGrid(NamedTuple):
         ]
         axes = axes or tuple(map(moved_axis, self.axes, later.axes, later.shape))
         return ValueGrid(axes, self.map.then(later), Region.of(spans))
+
+    def of_extra(self, extra: ExtraGrid, mismatch: JobError | None) -> ValueGrid:
+        """The grid of an extra input, if this is the input's. It has one voxel along each axis that it lacks."""
+        shape = [1 if axis in extra.lacking else length for axis, length in enumerate(self.shape)]
+        maps = list(GridMap.by_extent(self.shape, tuple(shape)).axes)
+        for own in extra.own_axes:
+            shape[own.axis], maps[own.axis] = own.described.length or 0, own.map
+        grid = self.then(GridMap.along_axes(tuple(shape), *zip(*maps)))
+        axes = list(grid.axes)
+        for axis, _, described in extra.own_axes:
+            axes[axis] = axes[axis]._replace(
+                spacing=axes[axis].spacing or described.spacing, meridians=described.meridians or axes[axis].meridians
+            )
+        return grid if grid is self else grid._replace(axes=tuple(axes), mismatch=mismatch)
 
     def stretched_like(self, other: ValueGrid) -> ValueGrid:
         """This grid with each axis of length 1 replaced by the other grid's, as in NumPy's broadcasting."""

@@ -24,7 +24,7 @@ from haloconv_workers.core.layout import Array
 
 _SAMPLES = 9
 """The number of pixels that are compared along each axis."""
-_SAME_PLACE = 0.4
+SAME_PLACE = 0.4
 """In pixels. It allows for rounding and for two astrometric solutions, but not for a shift of half a pixel."""
 _FRAME_TYPES = ("IMAGETYP", "OBSTYPE", "FRAMETYP", "FRAME", "EXPTYPE", "OBJECT", "FILETYPE", "REFTYPE")
 _CALIBRATION = re.compile(r"flat|\b(master[ _]?)?(dark|bias|zero)( (frame|field|current))?$|bad.?pix|\bbpm", re.I)
@@ -50,7 +50,8 @@ class _Map(NamedTuple):
     """Gives x and y for stored rows and columns."""
 
 
-def _map_of(description: Description) -> _Map | None:
+def map_of(description: Description) -> _Map | None:
+    """The map on which an image lies, by its transform or else by its coordinates."""
     if (georeference := description.georeference) and (transform := georeference.transform):
         is_geographic = bool(re.match(r"GEOG|EPSG:4326$", georeference.crs or ""))
         axes = georeference.row_axis, georeference.column_axis
@@ -78,7 +79,7 @@ def _apart(first: Sequence[Array], second: Sequence[Array], is_geographic: bool)
 
 
 def _map_mismatch(image: Grid, extra: Grid, matched: Sequence[int | None]) -> str | None:
-    own, other = _map_of(image.description), _map_of(extra.description)
+    own, other = map_of(image.description), map_of(extra.description)
     if not own or not other:
         return None
     paired = [matched[axis] for axis in other.axes]
@@ -98,7 +99,7 @@ def _map_mismatch(image: Grid, extra: Grid, matched: Sequence[int | None]) -> st
     down, across = (np.where(samples[a] > 0, samples[a] - 1, min(1, len(image.indices[a]) - 1)) for a in own.axes)
     neighbours = own.locate(down, columns), own.locate(rows, across)
     pixel = sum(np.abs(_apart(here, neighbour, own.is_geographic)) for neighbour in neighbours)
-    is_near = np.abs(_apart(here, there, own.is_geographic)) <= _SAME_PLACE * pixel
+    is_near = np.abs(_apart(here, there, own.is_geographic)) <= SAME_PLACE * pixel
     # An extra input with one column, such as a zonal mean, has no position along x. The same holds for one row and y.
     is_compared = [[axis in paired] for axis in reversed(own.axes)]
     wrong = np.flatnonzero((~is_near & is_compared).any(axis=0))
@@ -111,12 +112,13 @@ def _map_mismatch(image: Grid, extra: Grid, matched: Sequence[int | None]) -> st
     )
 
 
-def _is_calibration(header: FitsHeader) -> bool:
+def is_calibration(header: FitsHeader) -> bool:
+    """Tell if a header calls its image a frame of the detector, such as a flat or a dark."""
     cards = header.by_keyword()
     return any(_CALIBRATION.search(str(cards.get(key, "")).strip()) for key in _FRAME_TYPES)
 
 
-def _sky_system(header: FitsHeader, ndim: int) -> tuple[list[int], Any]:
+def sky_system(header: FitsHeader, ndim: int) -> tuple[list[int], Any]:
     """The image's two axes on the sky, and astropy's WCS for them. Raises JobError."""
     cards = {key: value for key, value in header.by_keyword().items() if value is not None}
     numbers = [n for n in range(1, ndim + 1) if CELESTIAL.fullmatch(str(cards.get(f"CTYPE{n}", "")).strip())]
@@ -133,11 +135,11 @@ def _sky_mismatch(image: Grid, extra: Grid, matched: Sequence[int | None]) -> st
     It may be one if its header says so, or if it has the same pixel size, another field, and no unit of the sky.
     """
     headers = image.description.fits, extra.description.fits
-    if not headers[0] or not headers[1] or _is_calibration(headers[1]):
+    if not headers[0] or not headers[1] or is_calibration(headers[1]):
         return None
     try:
-        axes, system = _sky_system(headers[0], len(image.indices))
-        other_axes, other_system = _sky_system(headers[1], len(extra.indices))
+        axes, system = sky_system(headers[0], len(image.indices))
+        other_axes, other_system = sky_system(headers[1], len(extra.indices))
         paired = [axis for own in other_axes if (axis := matched[own]) in axes and axis is not None]
         if len(paired) < 2:
             return None
@@ -157,7 +159,7 @@ def _sky_mismatch(image: Grid, extra: Grid, matched: Sequence[int | None]) -> st
     areas = [abs(np.linalg.det(own.pixel_scale_matrix)) for own in (system, other_system)]
     has_sky_unit = _SKY_UNIT.search(str(headers[1].by_keyword().get("BUNIT", "")))
     may_be_detector_frame = not overlaps and not has_sky_unit and math.isclose(*areas, rel_tol=_SAME_PIXEL_AREA)
-    if may_be_detector_frame or farthest <= _SAME_PLACE:
+    if may_be_detector_frame or farthest <= SAME_PLACE:
         return None
     return f"by the two WCSs, paired pixels lie up to {farthest:.3g} pixels apart on the sky"
 

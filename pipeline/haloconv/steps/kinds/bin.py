@@ -130,4 +130,6 @@ def _bin(step: Bin, sources: Sequence[Sampler], volume: Shape, region: Region) -
     return [Exact(np.where(counts, results, np.nan), size)]
 
 
-BIN = StepKind(BinSettings, _build, "One statistic of each box of voxels, which gives a coarser grid.")
+BIN = StepKind(
+    BinSettings, _build, "One statistic of each box of voxels, which gives a coarser grid.", changes_grid=True
+)
