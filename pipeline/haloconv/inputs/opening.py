@@ -14,6 +14,7 @@ from haloconv.base.urls import redacted
 from haloconv.base.version import Correction
 from haloconv.inputs.collection import collect, files_by_stem, variables_by_name
 from haloconv.inputs.formats.table import open_file, open_in_store
+from haloconv.inputs.joining.series import open_series
 from haloconv.inputs.model.image import Ambiguous, Dataset, Image
 from haloconv.inputs.selection.choices import Where, reading, with_choices
 from haloconv.settings.input import Input
@@ -43,6 +44,8 @@ def _open_dataset(spec: Input) -> Dataset:
 
 def find_images(spec: Input) -> Dataset:
     """What the path holds, as stored. Raises JobError or OSError."""
+    if spec.join:
+        return open_series(spec, lambda one: find_images(one.model_copy(update={"join": None})))
     dataset = _open_dataset(spec)
     for key in _CHOICES:
         if getattr(spec, key) not in (None, 0) and key not in dataset.chosen_by:
@@ -74,7 +77,9 @@ def open_input(spec: Input, where: Where, by_name: bool = False) -> Dataset:
         has_series = isinstance(spec.series, tuple) or spec.series == "all"
         if by_name and spec.array is not None and not has_variables:
             raise JobError("an array has no name for {name} in the output's path.", "Give the output its whole name.")
-        if by_name and (is_pattern(spec.path) or not (has_variables or has_series)):
+        if by_name and spec.join and not has_variables:
+            raise JobError("joined files have no name for {name} in the output's path.", "Give it a whole name.")
+        if by_name and not spec.join and (is_pattern(spec.path) or not (has_variables or has_series)):
             return collect(_open_each(spec, where, "path", files_by_stem(spec.path)), "file", redacted(spec.path))
         if has_variables or has_series:
             stack.enter_context(sharing())
@@ -125,8 +130,10 @@ def open_sources(spec: Input, extra_specs: Mapping[str, Input], where: Where, by
         return lambda key: where(f"extra_inputs.{name}{key.removeprefix('input')}")
 
     with located(where("input.pair_by")):
-        if spec.pair_by == "index":
-            raise JobError("this key is for an extra input.", "Move it to the one that lies on another grid.")
+        if spec.pair_by == "index" and not spec.join:
+            raise JobError(
+                "this key is for an extra input, or for join.", "Move it to the one that lies on another grid."
+            )
     extras = {name: open_input(extra, where_in_extra(name)) for name, extra in extra_specs.items()}
     if any(extra.array is not None for extra in extra_specs.values()):
         extras = _with_cache_correction(extras)

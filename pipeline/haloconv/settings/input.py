@@ -135,6 +135,8 @@ class Input(AtPath):
     """The level to take from a pyramid. 0 is the full resolution."""
     hdu: NameOrIndex = None
     """The HDU to take from a FITS file, by number or name."""
+    join: str | None = None
+    """The coordinate, such as time, along which the netCDF, FITS or Zarr files of a pattern make one array."""
     axes: Annotated[tuple[str, ...], BeforeValidator(_axis_names)] | None = None
     """Names for all the axes, in place of the stored ones."""
     voxel_size: Spacings = None
@@ -153,9 +155,9 @@ class Input(AtPath):
     denied_chunks: Annotated[Literal["error", "absent"], AnyCase] = "error"
     """Whether an object that a server denies (403) stops the job or counts as absent, where no listing can tell."""
     missing_files: Annotated[Literal["error", "skip"], AnyCase] = "error"
-    """Whether a gap in the numbers of a set of files stops the job, or the files are stacked without the gap."""
+    """Whether a gap in a set of files stops the job, or the files follow each other without the gap."""
     pair_by: Annotated[Literal["position", "index"], AnyCase] = "position"
-    """For an extra input: whether its pixels must lie where the input's do, or are paired wherever they lie."""
+    """Whether an extra input, or each joined file, must lie on the same grid, or is paired pixel by pixel."""
     assume_unchanged: bool = False
     """Continue an output, or take it as finished, even where no listing shows that this input is still the same."""
 

@@ -7,12 +7,6 @@ from collections.abc import Iterable
 from haloconv.axes.axis import Axes, label
 from haloconv_workers.core.errors import JobError
 
-JOIN_TIMES = (
-    "join the files into one first, as cdo mergetime or ncrcat do, or give xarray.open_mfdataset's array as the "
-    "input from Python"
-)
-"""How to filter across files that each hold a part of a time axis."""
-
 
 def check_several_times(axes: Axes, filtered: Iterable[int], volume: str) -> None:
     """Refuse a time axis of length 1 among the `filtered` axes."""
@@ -21,5 +15,6 @@ def check_several_times(axes: Axes, filtered: Iterable[int], volume: str) -> Non
             raise JobError(
                 f"{volume} has only one entry along {label(axes, axis)}, so a filter along that axis has nothing to "
                 "combine.",
-                f"Leave the axis out. To filter across several files, {JOIN_TIMES}.",
+                "Leave the axis out. To filter across several files, give a pattern of them as the input's path, and "
+                f"set input.join to {label(axes, axis)}.",
             )

@@ -190,11 +190,8 @@ def world_values(header: Header, number: int, indices: Array) -> tuple[Array, st
     return values, str(system.wcs.cunit[0]).replace(" ", "") or None
 
 
-def sky_matrix(header: Header, ndim: int) -> tuple[list[int], Array]:
-    """The image's two axes on the sky, and how many degrees east and north a pixel along each leads.
-
-    The matrix has a row for east and one for north, and a column for each axis. Raises JobError.
-    """
+def sky_system(header: Header, ndim: int) -> tuple[list[int], Any]:
+    """The image's two axes on the sky, and astropy's WCS for them. Raises JobError."""
     numbers = [number for number in range(1, ndim + 1) if _is_celestial(header, number)]
     if len(numbers) != 2 or not all(_is_scaled(header, number) for number in numbers):
         raise JobError("its header doesn't give two celestial axes with their pixel sizes.", "Add CTYPE and CDELT.")
@@ -203,10 +200,19 @@ def sky_matrix(header: Header, ndim: int) -> tuple[list[int], Array]:
     # wcslib refuses DEGREE, which old programs write. Degrees are the default.
     cards |= {f"CUNIT{n}": "deg" for n in numbers if lookup_unit(_unit(header, n)) == lookup_unit("deg")}
     with warnings.catch_warnings(action="ignore"):
-        system = wcs.WCS(cards, naxis=numbers)
+        return [ndim - number for number in numbers], wcs.WCS(cards, naxis=numbers)
+
+
+def sky_matrix(header: Header, ndim: int) -> tuple[list[int], Array]:
+    """The image's two axes on the sky, and how many degrees east and north a pixel along each leads.
+
+    The matrix has a row for east and one for north, and a column for each axis. Raises JobError.
+    """
+    axes, system = sky_system(header, ndim)
+    with warnings.catch_warnings(action="ignore"):
         matrix = system.pixel_scale_matrix
-    is_latitude_first = bool(re.match("DEC|.LAT|..LT", _type(header, numbers[0])))
-    return [ndim - number for number in numbers], matrix[::-1] if is_latitude_first else matrix
+    is_latitude_first = bool(re.match("DEC|.LAT|..LT", _type(header, ndim - axes[0])))
+    return axes, matrix[::-1] if is_latitude_first else matrix
 
 
 def spectral_and_stokes(header: Header, ndim: int) -> tuple[int | None, int | None]:

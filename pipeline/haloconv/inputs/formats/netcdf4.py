@@ -21,6 +21,8 @@ from haloconv_workers.core.region import Region, Shape
 
 _OWN_ATTRIBUTES = ("_Netcdf4", "_NCProperties", "_nc3_strict", "DIMENSION_", "REFERENCE_LIST")
 _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
+_KEPT_BYTES = 64 << 10
+"""An axis's own coordinate is needed many times. Up to this size it is read once, and kept."""
 
 
 def is_netcdf(file: Any, dataset: Any) -> bool:
@@ -44,14 +46,16 @@ def dimensions_of(dataset: Any) -> list[str | None]:
     return [posixpath.basename(dataset.name), *names[1:]] if names and dataset.is_scale else names
 
 
+def _values_of(dataset: Any) -> Array:
+    load_filters(dataset)
+    if dataset.dtype.kind == "O" or (dataset.dtype.kind == "S" and dataset.dtype.itemsize > 1):
+        return np.asarray(dataset.asstr(errors="replace")[()], str)
+    return cf.coordinate_values(np.asarray(dataset[()]))
+
+
 def _read_coordinate(path: str, member: str) -> Array:
     with open_hdf5(path) as file:
-        dataset = file[member]
-        load_filters(dataset)
-        if dataset.dtype.kind == "O" or (dataset.dtype.kind == "S" and dataset.dtype.itemsize > 1):
-            return np.asarray(dataset.asstr(errors="replace")[()], str)
-        values = np.asarray(dataset[()])
-    return cf.coordinate_values(values)
+        return _values_of(file[member])
 
 
 def _coordinate(path: str, datasets: Mapping[str, Any], variable: str, name: str) -> Coordinate | None:
@@ -72,6 +76,8 @@ def _coordinate(path: str, datasets: Mapping[str, Any], variable: str, name: str
         return None
     attributes = {key: value for key, value in attributes_of(dataset).items() if key != "_Encoding"}
     read = functools.partial(_read_coordinate, path, dataset.name)
+    if dimensions == [name] and dataset.nbytes <= _KEPT_BYTES:
+        read = _values_of(dataset).copy
     return Coordinate(posixpath.basename(name), tuple(map(str, dimensions)), dataset.shape[kept], attributes, read)
 
 

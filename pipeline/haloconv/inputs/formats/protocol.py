@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from haloconv.inputs.model.image import Dataset
 from haloconv.settings.input import Input
 from haloconv.stores.store import Store
+from haloconv_workers.core.errors import HaloconvError, JobError
 
 
 class InputFormat(NamedTuple):
@@ -28,3 +30,14 @@ class StoreFormat(NamedTuple):
     recognises: Callable[[Store], bool]
     open: Callable[[Store, Input], Dataset]
     """Raises JobError or OSError."""
+
+
+@contextlib.contextmanager
+def reporting_damage(path: str) -> Iterator[None]:
+    """Turn the many kinds of error that libraries raise for a damaged file into a JobError."""
+    try:
+        yield
+    except (HaloconvError, ValueError, PermissionError):
+        raise
+    except Exception as error:
+        raise JobError(f"{path} is damaged or cut short ({error!r}).", "Copy it again.") from error

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
 
 from haloconv.array_io.files.sharing import parsed_once
 from haloconv.array_io.zarr.nodes import read_node
@@ -26,19 +24,21 @@ from haloconv.inputs.formats import (
     precomputed,
     tiff,
     tiff_planes,
+    vrt,
 )
-from haloconv.inputs.formats.protocol import InputFormat
+from haloconv.inputs.formats.protocol import InputFormat, reporting_damage
 from haloconv.inputs.formats.zarr_stores import open_zarr
 from haloconv.inputs.model.image import Dataset
 from haloconv.settings.input import Input
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store
-from haloconv_workers.core.errors import HaloconvError, JobError
+from haloconv_workers.core.errors import JobError
 
 FORMATS = (
     tiff.TIFF,
     imaris.IMARIS,
     bigdataviewer.BIGDATAVIEWER,
+    vrt.VRT,
     hdf5.HDF5,
     netcdf.NETCDF3,
     fits.FITS,
@@ -60,19 +60,8 @@ _HEAD_BYTES = 520
 def file_format(path: str) -> InputFormat | None:
     with open_regular(path) as file:
         head = file.read(_HEAD_BYTES)
-    with _reporting_damage(path):
+    with reporting_damage(path):
         return next((entry for entry in FORMATS if entry.recognises(path, head)), None)
-
-
-@contextlib.contextmanager
-def _reporting_damage(path: str) -> Iterator[None]:
-    """The libraries raise many kinds of error for a damaged file."""
-    try:
-        yield
-    except (HaloconvError, ValueError, PermissionError):
-        raise
-    except Exception as error:
-        raise JobError(f"{path} is damaged or cut short ({error!r}).", "Copy it again.") from error
 
 
 def _with_placeholders_marked(dataset: Dataset) -> Dataset:
@@ -85,7 +74,7 @@ def open_file(spec: Input) -> Dataset:
     found = parsed_once(("format", spec.path), lambda: file_format(spec.path))
     if found is None:
         raise JobError(f"{spec.path} is not Zarr, a zipped Zarr, or one of {NAMES}.", "Convert it to one of them.")
-    with _reporting_damage(spec.path):
+    with reporting_damage(spec.path):
         return _with_placeholders_marked(found.open(spec))
 
 
@@ -109,5 +98,5 @@ def open_in_store(store: Store, spec: Input) -> Dataset:
     others = () if read_node(store) else STORE_FORMATS
     if (found := next((entry for entry in others if entry.recognises(store)), None)) is None:
         return _with_placeholders_marked(_with_checked_chunks(open_zarr(store, spec)))
-    with _reporting_damage(store.name):
+    with reporting_damage(store.name):
         return _with_placeholders_marked(_with_checked_chunks(found.open(store, spec)))

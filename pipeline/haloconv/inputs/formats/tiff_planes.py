@@ -20,7 +20,7 @@ from haloconv.base.amounts import format_shape
 from haloconv.base.version import Correction
 from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.conventions.scales import CHANNEL_NAME
-from haloconv.inputs.formats import file_names, tiff
+from haloconv.inputs.formats import file_names, geotiff_tiles, tiff
 from haloconv.inputs.formats.file_names import MissingFileError, Token
 from haloconv.inputs.formats.protocol import StoreFormat
 from haloconv.inputs.formats.tiff_positions import STAGE_POSITIONS
@@ -117,8 +117,8 @@ def _files(path: str) -> list[str]:
     if not files:
         raise JobError(
             f"{path} matches no TIFF file, and only those are stacked.",
-            f"Give one path, or {_EACH}. To filter across the files, as along time, join them into one first, as cdo "
-            "mergetime or ncrcat do, or give xarray.open_mfdataset's array as the input from Python.",
+            "If the files are parts of one array, set input.join to the coordinate along which they follow each "
+            f"other, such as time. Otherwise give one path, or {_EACH}.",
         )
     if len(files) > limits.PLANES:
         raise JobError(f"{path} has {len(files):,} files, over the limit of {limits.PLANES:,}.", "Match fewer.")
@@ -235,6 +235,9 @@ def open_planes(spec: Input) -> Dataset:
     if not isinstance(image.array, FileArray) or len(image.array.paths()) > 1:
         raise JobError(f"{spec.path} holds more than the OME-TIFF {files[0]}.", "Give the path of one file of it.")
 
+    if geotiff_tiles.are_tiles(image, [files[number] for number in spread(len(files), _CHECKED_FILES)], spec):
+        return geotiff_tiles.open_tiles(files, spec)
+
     folder = os.path.commonpath(files)
     names = [path[len(folder) :].lstrip(os.sep) for path in files]
     tokens, order, gaps = _arrange(names, image, spec)
@@ -255,6 +258,7 @@ def open_planes(spec: Input) -> Dataset:
         levels=levels,
         description=description,
         corrections=image.corrections + ((_MISORDERED,) if was_misordered else ()),
+        has_job_nodata=image.has_job_nodata,
     )
     return Dataset(
         "TIFF files", (stacked,), spec.path, notes=(*dataset.notes, *notes, *gaps), chosen_by=dataset.chosen_by

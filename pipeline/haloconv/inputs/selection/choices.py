@@ -14,12 +14,12 @@ from haloconv.base import limits
 from haloconv.base.amounts import format_shape
 from haloconv.inputs.conventions.cf_axes import with_scale_checked
 from haloconv.inputs.model.image import Dataset, Image
+from haloconv.inputs.selection.job_nodata import with_job_nodata
 from haloconv.inputs.selection.regridding import follow_selection
 from haloconv.inputs.selection.select import selected_indices
 from haloconv.inputs.selection.skewing import with_skew
 from haloconv.settings.input import Input
 from haloconv_workers.core.errors import JobError, located
-from haloconv_workers.steps.unpack import storable
 
 Where = Callable[[str], str]
 
@@ -57,7 +57,6 @@ def _check_channels(array: StoredArray, axes: Axes) -> None:
 def _customised(image: Image, spec: Input, where: Where) -> Image:
     axes = image.axes
     array = image.array
-    unpack = image.unpack
     with located(where("input")):
         if not array.shape or 0 in array.shape:
             raise JobError(f"{array.name} has the shape {list(array.shape)}, so there is nothing to filter.")
@@ -77,15 +76,8 @@ def _customised(image: Image, spec: Input, where: Where) -> Image:
         if spec.skew is not None:
             axes = with_skew(axes, spec.skew)
     with located(where("input.nodata")):
-        if spec.nodata == "none":
-            unpack = dataclasses.replace(unpack, nodata=(), valid=None)
-        elif spec.nodata is not None and spec.nodata == spec.nodata:
-            if (value := storable(spec.nodata, array.dtype)) is None:
-                raise JobError(
-                    f"{array.name} holds {array.dtype}, which can't be {spec.nodata:g}.", "Give a stored value."
-                )
-            unpack = dataclasses.replace(unpack, nodata=tuple(dict.fromkeys((*unpack.nodata, value))))
-    image = dataclasses.replace(image, axes=axes, unpack=unpack)
+        image = with_job_nodata(image, spec)
+    image = dataclasses.replace(image, axes=axes)
     selected = {}
     for key, selection in spec.select.items():
         with reading(where(f"input.select.{key}"), array.name):
