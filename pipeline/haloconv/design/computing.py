@@ -113,7 +113,7 @@ def _named_by_outputs(job: Job) -> Iterator[Wanted]:
         where = job.for_output(index).where
         yield from (Wanted(of, where("output.of")) for of in spec.results)
         if spec.where is not None:
-            yield Wanted(spec.where, where("output.where"))
+            yield Wanted(spec.where, where("output.where"), masks=spec.results)
 
 
 def _check_last_step_read(job: Job) -> None:

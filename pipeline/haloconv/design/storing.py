@@ -26,7 +26,6 @@ from haloconv.outputs.product import StoredTable
 from haloconv.steps.fitted import FittedSteps
 from haloconv.steps.resolution import resolution_warnings
 from haloconv.stores.store import WritableStore
-from haloconv_workers.core.errors import located
 from haloconv_workers.program import Program
 
 _SAME_LEVEL = 0.1
@@ -75,8 +74,7 @@ def _within_mask(
     job = target.member.job
     if (mask := job.first_output.where) is None:
         return result
-    with located(job.where("output.where")):
-        steps = masked(fitted.steps, of, mask, outside)
+    steps = masked(fitted.steps, of, mask, outside)
     computation = fitted.computation(job, steps, result.computation.program.output.name)
     return ImageResult(steps, computation, result.quantity)
 

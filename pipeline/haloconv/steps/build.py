@@ -16,6 +16,7 @@ from haloconv.steps.fitted import FittedSteps as FittedSteps
 from haloconv.steps.graph import Built, Graph, Result, Table, named_arrays
 from haloconv.steps.input_beams import fit_spectral_filters, result_resolution
 from haloconv.steps.longitudes import note_cylindrical, with_seams
+from haloconv.steps.masks import fitted_mask_name, mask_for
 from haloconv.steps.quantity import statistics_of
 from haloconv.steps.scope import Binding, Scope
 from haloconv.steps.syntax import Reference, parse_reference
@@ -38,6 +39,8 @@ class Wanted(NamedTuple):
     """The text that names the result, or None for the last step's result."""
     where: str = ""
     """The location of that text, for messages."""
+    masks: tuple[str | None, ...] = ()
+    """If this result is a mask: the wanted results that it masks. It is then brought onto the grid of each."""
 
 
 def _build_step(context: Context, step: StepSettings) -> Built:
@@ -122,6 +125,17 @@ def _find(context: Context, scope: Scope, wanted: Wanted) -> Result:
     return result
 
 
+def _fitted_masks(context: Context, wanted: Sequence[Wanted], found: Mapping[str | None, Result]) -> dict[str, Value]:
+    """Each mask on the grid of each result that it masks. `found` has the wanted results by their names."""
+    masks = {}
+    for name, where, masked in wanted:
+        for of in masked:
+            assert name is not None
+            with located(where):
+                masks[fitted_mask_name(name, of)] = mask_for(context, name, found[name], found[of])
+    return masks
+
+
 def _fitted_result(context: Context, result: Result) -> FittedResult:
     names, values = named_arrays(result)
     table = result if isinstance(result, Table) else None
@@ -180,13 +194,14 @@ def fit_steps(
         axes, volume, where, _build_chain, scope, notes, graph, header=header, extra_images=extra_images, unit=unit
     )
     chain = _build_steps(context, [context.within(f"steps[{index}]") for index in range(len(steps))], steps)
-    found = context.build_each(wanted, lambda one: _find(context, chain.scope, one))
+    found = dict(context.build_each(wanted, lambda one: (one.of, _find(context, chain.scope, one))))
     chain.check_all_read()
     if unread := [name for name, binding in bindings.items() if name != "input" and not binding.is_read]:
         raise JobError("no step reads it.", "Remove it, or use it in a compute.", where(f"extra_inputs.{unread[0]}"))
 
     fit_spectral_filters(context)
-    results = {one.of: _fitted_result(context, result) for one, result in zip(wanted, found)}
+    found.update(_fitted_masks(context, wanted, found).items())
+    results = {of: _fitted_result(context, result) for of, result in found.items()}
     needed = pruned(graph.nodes, [value for result in results.values() for value in result.outputs]).kept
     nodes = tuple(with_seams(graph, needed))
     note_cylindrical(steps, axes, graph)

@@ -69,21 +69,18 @@ def _without_repeats(context: Context, source: Value, axes: list[int]) -> Value:
     return source if shape == grid.shape else context.graph.add(Crop(Region.whole(shape)), source)
 
 
-def _between(context: Context, source: ValueGrid, like: ValueGrid) -> tuple[AxisMap, ...]:
+def _between(source: ValueGrid, like: ValueGrid) -> tuple[AxisMap, ...]:
     """How each axis of `like` lies on the source's."""
     try:
         return like.map.relative_to(source.map).axes
     except ValueError:
-        raise JobError(
-            "one of the two grids is skewed or rotated against the other.",
-            "Give both the same deskew step first.",
-            context.where("like"),
-        ) from None
+        cause = "one of the two grids is skewed or rotated against the other."
+        raise JobError(cause, "Give both the same deskew step first.") from None
 
 
-def _changed_axes(context: Context, source: ValueGrid, like: ValueGrid) -> list[int]:
+def _changed_axes(source: ValueGrid, like: ValueGrid) -> list[int]:
     """The axes along which the source is not on the grid `like`. An axis that `like` lacks, or has reduced, stays."""
-    between = GridMap.along_axes(like.shape, *zip(*_between(context, source, like)))
+    between = GridMap.along_axes(like.shape, *zip(*_between(source, like)))
     return [axis for axis, length in enumerate(like.shape) if length > 1 and not between.keeps(axis, source.shape)]
 
 
@@ -93,6 +90,15 @@ def _onto(source: ValueGrid, like: ValueGrid, new_axes: dict[int, NewAxis]) -> V
     maps, shape, spans = zip(*(new_axes.get(axis, own) for axis, own in enumerate(kept)))
     axes = tuple((like if axis in new_axes else source).axes[axis] for axis in range(len(shape)))
     return ValueGrid(axes, source.map.then(GridMap.along_axes(shape, *zip(*maps))), Region.of(spans))
+
+
+def toward(context: Context, source: Value, like: ValueGrid) -> tuple[Value, dict[int, NewAxis], ValueGrid]:
+    """The value to resample, its new axes and its new grid, for a source that is to lie on the grid `like`."""
+    changed = _changed_axes(context.graph.grid(source), like)
+    source = _without_repeats(context, source, changed)
+    maps = _between(context.graph.grid(source), like)
+    new_axes = {axis: NewAxis(maps[axis], like.shape[axis], like.window.spans[axis]) for axis in changed}
+    return source, new_axes, _onto(context.graph.grid(source), like, new_axes)
 
 
 def _check_interpolable(context: Context, source: Value, axes: list[int]) -> None:
@@ -121,11 +127,8 @@ def _build(context: Context, spec: ResampleSettings) -> Built:
     else:
         key = "like"
         like = context.graph.grid(context.named(key, spec.like))
-        changed = _changed_axes(context, context.graph.grid(source), like)
-        source = _without_repeats(context, source, changed)
-        maps = _between(context, context.graph.grid(source), like)
-        new_axes = {axis: NewAxis(maps[axis], like.shape[axis], like.window.spans[axis]) for axis in changed}
-        grid = _onto(context.graph.grid(source), like, new_axes)
+        with context.at(key):
+            source, new_axes, grid = toward(context, source, like)
     with context.at(key):
         _check_interpolable(context, source, list(new_axes))
         resized = [axis for axis, new in new_axes.items() if abs(new.map.scale) != 1]

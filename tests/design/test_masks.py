@@ -1,0 +1,88 @@
+"""An output's `where`, with a mask on the result's grid or on a coarser one."""
+
+import numpy as np
+import pytest
+import scipy.ndimage
+import tifffile
+import zarr
+
+import haloconv as hc
+from tests.helpers import job, make_zarr, read
+
+pytestmark = pytest.mark.usefixtures("folder")
+SMOOTH = {"gaussian": {"sigma": [0, 1, 1]}}
+BINNED = {"bin": {"factor": 2}}
+
+
+@pytest.fixture
+def x(rng):
+    make_zarr("in.zarr", values := 1 + rng.random((4, 32, 48), np.float32), (4, 8, 8), dimension_names=list("zyx"))
+    return values
+
+
+def smoothed(x):
+    return scipy.ndimage.gaussian_filter(x.astype(np.float64), [0, 1, 1])
+
+
+def with_mask(mask, steps, source="in.zarr", **output):
+    make_zarr("mask.zarr", mask, dimension_names=list("zyx")[-mask.ndim :])
+    return job(steps, source, {"where": "mask", **output}, block=8) | {"extra_inputs": {"mask": "mask.zarr"}}
+
+
+def nearest(mask, shape):
+    """The mask's voxel that holds the centre of each voxel of a grid with the same extent."""
+    mask = mask.reshape((1,) * (len(shape) - mask.ndim) + mask.shape)
+    return mask[np.ix_(*((2 * np.arange(n) + 1) * own // (2 * n) for own, n in zip(mask.shape, shape)))]
+
+
+@pytest.mark.parametrize("shape", [(4, 32, 48), (2, 8, 12), (7, 5)])
+def test_what_lies_wholly_outside_a_mask_is_not_read(client, x, rng, shape):
+    mask = rng.integers(0, 3, shape, np.uint8)
+    mask[..., shape[-1] * 2 // 5 :] = 0
+    for row in range(4):
+        with open(f"in.zarr/c/0/{row}/5", "wb") as file:
+            file.write(b"no chunk")
+    hc.run(with_mask(mask, [SMOOTH]), client)
+    np.testing.assert_allclose(read("out.zarr"), np.where(nearest(mask, x.shape), smoothed(x), 0), rtol=1e-6)
+
+
+def test_a_coarse_mask_follows_a_selection_and_its_holes_are_outside(client, x, rng):
+    mask = rng.choice(np.array([0, -1, np.nan], "f4"), (8, 12))
+    source = {"path": "in.zarr", "select": {"z": 2, "x": "7:41"}}
+    hc.run(with_mask(mask, [SMOOTH, {"compute": "x * 100"}], source, dtype="int16", nodata=-9), client)
+    expected = np.where(nearest(mask, x.shape) == -1, 100 * smoothed(x), -9)
+    np.testing.assert_allclose(read("out.zarr"), expected[2:3, :, 7:41], atol=0.51)
+
+
+def test_a_computed_coarse_mask_serves_outputs_on_two_grids(client, x):
+    steps = [
+        {**SMOOTH, "name": "smooth"},
+        {"bin": {"factor": [4, 8, 8], "statistic": "max"}, "of": "input"},
+        {"compute": "x > 1.997", "name": "bright"},
+        {**BINNED, "of": "smooth"},
+    ]
+    outputs = [
+        {"path": "full.ome.zarr", "of": "smooth", "where": "bright", "pyramid": 2},
+        {"path": "half.tif", "where": "bright"},
+    ]
+    hc.run(job(steps) | {"output": outputs}, client)
+    bright = x.reshape(1, 4, 4, 8, 6, 8).max((1, 3, 5)) > 1.997
+    assert 0 < bright.mean() < 1
+    full = np.where(nearest(bright, x.shape), smoothed(x), 0)
+    half = full.reshape(2, 2, 16, 2, 24, 2).mean((1, 3, 5))
+    np.testing.assert_allclose(zarr.open("full.ome.zarr/0")[...], full, rtol=1e-6)
+    np.testing.assert_allclose(zarr.open("full.ome.zarr/1")[...], half, rtol=1e-6)
+    np.testing.assert_allclose(np.nan_to_num(tifffile.imread("half.tif")), half, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("steps", "where", "message"),
+    [
+        ([BINNED], "input", r"input has finer voxels than the result along z, .* statistic: max"),
+        ([{"bin": {"factor": [4, 1, 1]}}], "input", r"input has finer voxels than the result along z"),
+        ([{"hessian": {"sigma": 1}, "name": "all"}, {"compute": "input"}], "all", r"all is several arrays"),
+    ],
+)
+def test_what_is_no_mask_of_the_result_is_refused(x, steps, where, message):
+    with pytest.raises(hc.JobError, match=rf"^output\.where: {message}"):
+        hc.plan(job(steps, output={"where": where}))
