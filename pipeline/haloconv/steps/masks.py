@@ -33,8 +33,8 @@ def mask_for(context: Context, name: str, mask: Result, result: Result) -> Value
         is_finer = axis in new_axes and abs(new_axes[axis].map.scale) > _SAME_SIZE
         if is_finer or wanted_length == 1 < length:
             raise JobError(
-                f"{name} has finer voxels than the result along {label(own.axes, axis)}, so a voxel of the result could "
-                "lie partly inside it.",
+                f"{name} has finer voxels than the result along {label(own.axes, axis)}, so a voxel of the result "
+                "could lie partly inside it.",
                 "Make the mask coarser first, with the step bin or reduce and statistic: max.",
             )
     nearest = resampled(context, source, new_axes, order=0, grid=grid)
