@@ -52,16 +52,25 @@ struct Barrier {
 };
 
 static Barrier block_barrier, warp_barriers[32];
-static ucontext_t scheduler, fibers[1024];
 static bool finished[1024];
 static std::function<void()> body;
+
+// Where a fiber goes on. `swapcontext` would do, but it makes a system call at each switch.
+typedef void* Bookmark[5];
+static Bookmark scheduler, fibers[1024];
+
+[[gnu::noinline]] static void resume(Bookmark to) { __builtin_longjmp(to, 1); }
+
+[[gnu::noinline]] static void switch_fiber(Bookmark from, Bookmark to) {
+  if (!__builtin_setjmp(from)) resume(to);
+}
 
 // Waits for `count` threads, and returns what each brought.
 static const unsigned* meet(Barrier& barrier, unsigned count, unsigned value) {
   const unsigned round = barrier.round;
   barrier.values[round % 2][threadIdx.x % count] = value;
   if (++barrier.arrived == count) barrier.arrived = 0, ++barrier.round;
-  while (barrier.round == round) swapcontext(&fibers[threadIdx.x], &scheduler);
+  while (barrier.round == round) switch_fiber(fibers[threadIdx.x], scheduler);
   return barrier.values[round % 2];
 }
 
@@ -121,9 +130,22 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline int __double2hiint(double value) { return __builtin_bit_cast(long long, value) >> 32; }
 inline double __hiloint2double(unsigned high, unsigned low) { return __builtin_bit_cast(double, (long long)high << 32 | low); }
 
+// A fiber runs its thread of each block in turn.
 static void run_fiber() {
-  body();
-  finished[threadIdx.x] = true;
+  while (true) {
+    switch_fiber(fibers[threadIdx.x], scheduler);
+    body();
+    finished[threadIdx.x] = true;
+  }
+}
+
+[[gnu::noinline]] static void start_fiber(char* stack) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stack, 0, STACK_BYTES};
+  context.uc_link = nullptr;
+  makecontext(&context, run_fiber, 0);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
 // Returns nonzero if the kernel wrote beyond the shared memory that it asked for.
@@ -134,18 +156,13 @@ int run_grid(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, s
   body = [&] { kernel(*(std::remove_cv_t<Parameters>*)arguments[I]...); };
   gridDim.x = blocks, blockDim.x = threads;
   memset(shared_memory, 0xff, SHARED_BYTES);
+  for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) start_fiber(&stacks[threadIdx.x * STACK_BYTES]);
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     memset(shared_memory, 0xff, shared);
-    for (unsigned t = 0; t < threads; ++t) {
-      getcontext(&fibers[t]);
-      fibers[t].uc_stack = {&stacks[t * STACK_BYTES], 0, STACK_BYTES};
-      fibers[t].uc_link = &scheduler;
-      makecontext(&fibers[t], run_fiber, 0);
-      finished[t] = false;
-    }
+    std::fill_n(finished, threads, false);
     while (!std::all_of(finished, finished + threads, [](bool done) { return done; }))
       for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
-        if (!finished[threadIdx.x]) swapcontext(&scheduler, &fibers[threadIdx.x]);
+        if (!finished[threadIdx.x]) switch_fiber(scheduler, fibers[threadIdx.x]);
   }
   return !std::all_of(shared_memory + shared, shared_memory + SHARED_BYTES, [](unsigned char b) { return b == 0xff; });
 }
