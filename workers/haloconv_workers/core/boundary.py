@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Literal, NamedTuple
 
@@ -46,23 +47,53 @@ def fold(index: NDArray[np.int64], size: int, mode: Mode) -> NDArray[np.int64]:
     return np.minimum(index, 2 * size - 2 - index)
 
 
-def extend(source: Array, region: Region, boundary: Boundary, out: Array) -> None:
-    """Copy `region` of a host array into `out`, converting the dtype. The region may reach beyond the array."""
-    parts = [
-        [(a, b) for a, b in ((start, min(stop, 0)), (max(start, 0), min(stop, n)), (max(start, n), stop)) if a < b]
-        for (start, stop), n in zip(region.spans, source.shape)
-    ]
-    for spans in itertools.product(*parts):
-        part = Region.of(spans)
-        outside = [axis for axis, (a, b) in enumerate(spans) if a < 0 or b > source.shape[axis]]
-        if any(boundary.modes[axis] == "constant" for axis in outside):
-            out[part.slices(region)] = boundary.cval
+class _Piece(NamedTuple):
+    """A part of a region along one axis, which lies before the array, within it, or after it."""
+
+    target: slice
+    source: slice | None
+    """The entries that fill the part, or None if `cval` does. A single entry is repeated."""
+    picks: NDArray[np.int64] | None = None
+    """Set if the part folds more than once. It then takes these among the entries of `source`."""
+
+
+def _piece(target: slice, index: NDArray[np.int64]) -> _Piece:
+    """The piece that takes the entries with these indices. A slice is much quicker to copy than a list of indices."""
+    low = int(index.min())
+    high = int(index.max())
+    steps = np.diff(index)
+    if low == high or (steps == 1).all():
+        return _Piece(target, slice(low, high + 1))
+    if (steps == -1).all():
+        return _Piece(target, slice(high, low - 1 if low else None, -1))
+    return _Piece(target, slice(low, high + 1), index - low)
+
+
+@functools.lru_cache(maxsize=256)
+def _pieces(start: int, stop: int, size: int, mode: Mode) -> tuple[_Piece, ...]:
+    pieces = []
+    for a, b in ((start, min(stop, 0)), (max(start, 0), min(stop, size)), (max(start, size), stop)):
+        if a >= b:
             continue
-        slices = list(part.slices())
-        picks = {axis: fold(np.arange(*spans[axis]), source.shape[axis], boundary.modes[axis]) for axis in outside}
-        for axis, index in picks.items():
-            slices[axis] = slice(index.min(), index.max() + 1)
-        values = source[tuple(slices)]
-        for axis, index in picks.items():
-            values = values[(slice(None),) * axis + (index - slices[axis].start,)]
-        out[part.slices(region)] = values
+        target = slice(a - start, b - start)
+        if a >= 0 and b <= size:
+            pieces.append(_Piece(target, slice(a, b)))
+        elif mode == "constant":
+            pieces.append(_Piece(target, None))
+        else:
+            pieces.append(_piece(target, fold(np.arange(a, b), size, mode)))
+    return tuple(pieces)
+
+
+def extend(source: Array, region: Region, boundary: Boundary, out: Array) -> None:
+    """Copy `region` of an array into `out`, converting the dtype. The region may reach beyond the array."""
+    for pieces in itertools.product(*map(_pieces, region.start, region.stop, source.shape, boundary.modes)):
+        targets, sources, picks = zip(*pieces) if pieces else ((), (), ())
+        if None in sources:
+            out[targets] = boundary.cval
+            continue
+        values = source[sources]
+        for axis, index in enumerate(picks):
+            if index is not None:
+                values = values[(slice(None),) * axis + (index,)]
+        out[targets] = values
