@@ -15,6 +15,8 @@ STRIP_BYTES = 256
 """Outputs held in registers at once: eight AVX2 vectors, enough to hide the latency of a multiply-add."""
 GROUP_TAPS = 256
 """Taps summed before the running total is touched, which keeps the rounding error of large weights small."""
+LEVELS = 256
+"""The number of values that 8 bits can have."""
 FFT_LENGTH = 256
 """A power of 4. A complex patch of this side fits a core's second cache in float32, and a strip of it the first."""
 FFT_LANES = 16

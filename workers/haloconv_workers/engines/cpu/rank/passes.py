@@ -8,16 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haloconv_workers.core.layout import Array, Layout
-from haloconv_workers.core.region import Shape, ceil_div
-from haloconv_workers.engines.cpu.rank.tiles import TileFilter, Tiling, grid_offsets, starts_covering
+from haloconv_workers.core.layout import Array, DType, Layout, Numbers
+from haloconv_workers.core.region import Region, Shape, ceil_div
+from haloconv_workers.engines.cpu.rank.tiles import Tiling, grid_offsets, starts_covering
 from haloconv_workers.engines.cpu.sizes import LINE_BYTES
 from haloconv_workers.engines.selection_networks import Network
+
+PassesFilter = Callable[[Array, Array, Array], None]
+"""Takes a tile with its halo, the work memory, and the tile of the target that it fills."""
 
 TILE_BYTES = 512 << 10
 """A tile with its halo should fit a core's second cache."""
 ROW_COST = 512
 """Starting a row costs as much as so many values do."""
+_MOST_STREAMS = 32
+"""A CPU fetches ahead along about so many rows at once. A pass that reads more of them needs a gathered tile."""
 
 _SECONDS_PER_OPERATION = 0.35e-9
 """For one vector of `LINE_BYTES`, as is the next."""
@@ -58,48 +63,81 @@ def passes_scratch(tiling: Tiling, passes: Sequence[Pass]) -> int:
     return tiling.work_bytes(copies_for(passes)) + result + 2 * tables
 
 
-def _bind_pass(tiling: Tiling, each: Pass, target_strides: Sequence[int], length: int) -> Callable[[int, int], None]:
-    """A function of the addresses of the work memory and of the pass's result."""
-    from haloconv_workers.engines.cpu.rank.vector_code import compiled_network
+def _has_plain_rows(layout: Layout) -> bool:
+    """Tell if vectors can read and write an array's rows."""
+    itemsize = layout.dtype.itemsize
+    return layout.strides[-1] == itemsize and not any(stride % itemsize for stride in layout.strides)
 
-    code = compiled_network(each.network, tiling.problem.dtype)
+
+def _value_strides(layout: Layout) -> Numbers:
+    return np.array(layout.strides) // layout.dtype.itemsize
+
+
+def can_read_source(tiling: Tiling, passes: Sequence[Pass]) -> bool:
+    """Tell if the first pass can read each tile where it lies in the source, so that none is gathered."""
+    problem = tiling.problem
+    covered = problem.covered(Region.whole(problem.target.shape))
+    return (
+        covered.intersection(Region.whole(problem.source.shape)) == covered
+        and _has_plain_rows(problem.source)
+        and tiling.shape[-1] * problem.dtype.itemsize >= LINE_BYTES
+        and passes[0].network.rows <= _MOST_STREAMS
+        # In any other footprint, several passes read the tile.
+        and (len(passes) == 1 or problem.is_box)
+    )
+
+
+def _bind_pass(
+    each: Pass, dtype: DType, source_strides: Numbers, target_strides: Numbers
+) -> Callable[[int, int], None]:
+    """A function of the addresses of the pass's source and result. It writes at least a vector to each row."""
+    from haloconv_workers.engines.cpu.rank.vector_code import compiled_network, lanes_of
+
+    code = compiled_network(each.network, dtype)
+    length = max(each.shape[-1], lanes_of(dtype))
     group = (each.group or (1,) * len(each.shape))[:-1]
     corners = list(map(starts_covering, each.shape, group))
-    starts = np.stack([grid_offsets(corners, strides) for strides in (tiling.strides, target_strides)])
+    starts = np.stack([grid_offsets(corners, strides) for strides in (source_strides, target_strides)])
     offsets = np.concatenate([np.array(each.rows, np.int64), grid_offsets(list(map(range, group)), target_strides)])
     offsets_pointer, starts_pointer = offsets.ctypes, starts.ctypes
     count = starts.shape[1]
-    return lambda work, result: code(work, result, offsets_pointer.data, starts_pointer.data, count, length)
+    return lambda source, result: code(source, result, offsets_pointer.data, starts_pointer.data, count, length)
 
 
-def bind_passes(tiling: Tiling, passes: Sequence[Pass]) -> TileFilter:
-    """The last pass writes into the target itself, if the target's rows are contiguous and hold a whole vector."""
+def bind_passes(tiling: Tiling, passes: Sequence[Pass], reads_source: bool = False) -> PassesFilter:
+    """The filter of one tile. With `reads_source`, its values lie in the source, and otherwise in the work memory.
+
+    The last pass writes into the target itself, if the target's rows are contiguous and hold a whole vector.
+    """
     from haloconv_workers.engines.cpu.rank.vector_code import lanes_of
 
     target = tiling.problem.target
     dtype = target.dtype
     lanes = lanes_of(dtype)
-    *earlier, last = passes
     width = tiling.shape[-1]
-    has_whole_strides = not any(stride % dtype.itemsize for stride in target.strides)
-    writes_target = has_whole_strides and target.strides[-1] == dtype.itemsize and width >= lanes
+    writes_target = _has_plain_rows(target) and width >= lanes
     result_layout = target if writes_target else Layout.contiguous((*tiling.shape[:-1], max(width, lanes)), dtype)
-    finish = _bind_pass(tiling, last, [stride // dtype.itemsize for stride in result_layout.strides], max(width, lanes))
-    array_bytes = tiling.pitch * dtype.itemsize
-    sweeps = [
-        (_bind_pass(tiling, each, tiling.strides, max(each.shape[-1], lanes)), (each.into or 0) * array_bytes)
-        for each in earlier
-    ]
+    source_strides = [tiling.strides] * len(passes)
+    target_strides = [*source_strides[1:], _value_strides(result_layout)]
+    if reads_source:
+        source_strides[0] = _value_strides(tiling.problem.source)
+        rows = source_strides[0] @ np.array(np.unravel_index(np.array(passes[0].rows), tiling.padded))
+        passes = [passes[0]._replace(rows=rows.tolist()), *passes[1:]]
+    *earlier, last = map(_bind_pass, passes, [dtype] * len(passes), source_strides, target_strides)
+    result_offsets = [(each.into or 0) * tiling.pitch * dtype.itemsize for each in passes]
 
-    def filter_tile(work: Array, out: Array) -> None:
-        address = work.ctypes.data
-        for sweep, result_offset in sweeps:
-            sweep(address, address + result_offset)
+    def filter_tile(values: Array, work: Array, out: Array) -> None:
+        source = values.ctypes.data
+        if earlier:
+            address = work.ctypes.data
+            for sweep, result_offset in zip(earlier, result_offsets):
+                sweep(source, address + result_offset)
+                source = address
         if writes_target:
-            finish(address, out.ctypes.data)
+            last(source, out.ctypes.data)
             return
         result = np.empty(result_layout.shape, dtype)
-        finish(address, result.ctypes.data)
+        last(source, result.ctypes.data)
         out[...] = result[..., :width]
 
     return filter_tile

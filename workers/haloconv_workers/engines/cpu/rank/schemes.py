@@ -16,13 +16,14 @@ from haloconv_workers.core.rank_problem import RankProblem, holes_in
 from haloconv_workers.core.region import Region
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.core.stencil import Stencil
+from haloconv_workers.engines.cpu.rank.faces import Engine, with_faces_apart
 from haloconv_workers.engines.cpu.rank.histogram import histogram_scheme
 from haloconv_workers.engines.cpu.rank.holes import scheme_of_passes
+from haloconv_workers.engines.cpu.rank.levels import levels_scheme
 from haloconv_workers.engines.cpu.rank.network import network_passes
 from haloconv_workers.engines.cpu.rank.running import running_passes
 
 T = TypeVar("T")
-Engine = Callable[[RankProblem], Iterable[Scheme]]
 
 _LEAST_ROW = 32
 """A shorter axis, such as that of colours, leaves most of a vector empty."""
@@ -78,6 +79,8 @@ def _network(problem: RankProblem) -> Iterator[Scheme]:
 def _histogram(problem: RankProblem) -> Iterator[Scheme]:
     if not problem.is_extreme:
         yield histogram_scheme(problem)
+        if scheme := levels_scheme(problem):
+            yield scheme
 
 
 def _axis_by_axis(problem: RankProblem) -> Scheme:
@@ -128,7 +131,7 @@ def _cpu_engine(engine: Engine) -> Callable[[Cpu, RankProblem], Iterable[Scheme]
 
 
 ENGINES: dict[RankMethod, Callable[[Cpu, RankProblem], Iterable[Scheme]]] = {
-    "network": _cpu_engine(_network),
+    "network": _cpu_engine(with_faces_apart(_network)),
     "histogram": _cpu_engine(_histogram),
-    "running": _cpu_engine(_running),
+    "running": _cpu_engine(with_faces_apart(_running)),
 }

@@ -20,8 +20,14 @@ TileFilter = Callable[[Array, Array], None]
 
 It may overwrite the work memory.
 """
+Shortcut = Callable[[Array, Array, Array], bool]
+"""Takes a tile with its halo where it lies in the source, the work memory, and the tile of the target.
 
-_SECONDS_PER_GATHERED_BYTE = 0.06e-9
+It fills that tile, or else returns False.
+"""
+
+_LEAST_ALIGNED_LINES = 8
+_SECONDS_PER_GATHERED_BYTE = 0.12e-9
 _SECONDS_PER_TILE = 30e-6
 
 
@@ -50,9 +56,16 @@ class Tiling(NamedTuple):
         return math.prod(map(ceil_div, self.problem.target.shape, self.shape))
 
     @property
-    def padded(self) -> Shape:
+    def covered(self) -> Shape:
         """The shape of a tile with its halo."""
         return tuple(length + taps - 1 for length, taps in zip(self.shape, self.problem.taps))
+
+    @property
+    def padded(self) -> Shape:
+        """The shape in which `covered` is gathered. Long rows are extended, so that each begins a line of the cache."""
+        *rows, width = self.covered
+        line = LINE_BYTES // self.problem.dtype.itemsize
+        return *rows, round_up(width, line) if width >= _LEAST_ALIGNED_LINES * line else width
 
     @property
     def padded_size(self) -> int:
@@ -97,28 +110,37 @@ class Tiling(NamedTuple):
         unused = Boundary.everywhere("nearest", len(self.shape))
         return self.problem._replace(source=source, target=target.view(self.shape), offset=self.anchor, boundary=unused)
 
-    def seconds(self, for_each_tile: float) -> float:
+    def seconds(self, for_each_tile: float, is_gathered: bool = True) -> float:
         """The time for the whole problem, given what filtering one tile takes."""
-        gathering = self.padded_size * self.problem.dtype.itemsize * _SECONDS_PER_GATHERED_BYTE
+        gathering = self.padded_size * self.problem.dtype.itemsize * _SECONDS_PER_GATHERED_BYTE * is_gathered
         return self.count * (for_each_tile + gathering + _SECONDS_PER_TILE)
 
     def work_bytes(self, copies: int) -> int:
         """The size of work memory that holds so many tiles with their halos."""
         return (copies * self.pitch + LINE_BYTES) * self.problem.dtype.itemsize
 
-    def bind(self, filter_tile: TileFilter, copies: int = 1) -> Operation:
-        """The operation that filters every tile. The work memory holds `copies` tiles with their halos."""
+    def bind(self, filter_tile: TileFilter, copies: int = 1, shortcut: Shortcut | None = None) -> Operation:
+        """The operation that filters every tile. The work memory holds `copies` tiles with their halos.
+
+        A `shortcut` is tried before a tile is gathered. With one, every window must lie within the source.
+        """
         problem, shape = self
         starts = list(map(starts_covering, problem.target.shape, shape))
-        first = Region.whole(shape)
-        first_covered = problem.covered(first)
+        gathered = Region.whole(self.padded).moved(problem.shift)
+        # These are the indices of each tile, along each axis.
+        in_target = [[slice(start, start + length) for start in own] for own, length in zip(starts, shape)]
+        in_source = [
+            [slice(start + shift, start + shift + length) for start in own]
+            for own, shift, length in zip(starts, problem.shift, self.covered)
+        ]
 
         def run(source: Array, target: Array) -> None:
             work = aligned_zeros((copies * self.pitch,), problem.dtype)
             values = self.gathered(work)
-            for corner in itertools.product(*starts):
-                extend(source, first_covered.moved(corner), problem.boundary, values)
-                filter_tile(work, target[first.moved(corner).slices()])
+            for corner, read, written in zip(*(itertools.product(*each) for each in (starts, in_source, in_target))):
+                if not (shortcut and shortcut(source[read], work, target[written])):
+                    extend(source, gathered.moved(corner), problem.boundary, values)
+                    filter_tile(work, target[written])
 
         return run
 
