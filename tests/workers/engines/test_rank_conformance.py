@@ -183,3 +183,20 @@ def test_several_tiles(ranks, rng):
     for shape, footprint in [((330, 1100), box(3, 3)), ((70, 75, 80), box(3, 3, 3)), ((280, 300), disk(3))]:
         for q in (50, 100):
             ranks.check(noise(rng, shape, "f4"), footprint, q)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "hole", "nan", "mode"), [("i2", 77, "preserve", "constant"), ("f8", np.nan, "interpolate", "wrap")]
+)
+def test_each_path_once(ranks, rng, dtype, hole, nan, mode):
+    """Small problems that reach every kernel, with more than one tile. CI emulates these, and sanitizers run them."""
+    options = {"nan": nan, "nodata": hole if dtype == "i2" else None, "mode": mode, "cval": 9}
+    for shape, footprint, q in [
+        ((3, 5, 67), box(2, 3, 3), 50),
+        ((41, 7), disk(3), 30),
+        ((3, 6, 131), box(1, 7, 3), 100),
+    ]:
+        x = noise(rng, shape, dtype)
+        x[rng.random(shape) < 0.1] = hole
+        ranks.check(x, footprint, q, **options)
+    ranks.check(noise(rng, (70, 33), dtype), box(19), 0, axes=(0,), **options)
