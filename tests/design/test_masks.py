@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import scipy.ndimage
 import tifffile
+import xarray as xr
 import zarr
+from astropy.io import fits
 
 import haloconv as hc
 from tests.helpers import job, make_zarr, read
@@ -73,6 +75,17 @@ def test_a_computed_coarse_mask_serves_outputs_on_two_grids(client, x):
     np.testing.assert_allclose(zarr.open("full.ome.zarr/0")[...], full, rtol=1e-6)
     np.testing.assert_allclose(zarr.open("full.ome.zarr/1")[...], half, rtol=1e-6)
     np.testing.assert_allclose(np.nan_to_num(tifffile.imread("half.tif")), half, rtol=1e-6)
+
+
+def test_the_outside_is_a_hole_where_readers_mask_holes(client, x):
+    mask = np.arange(48) < 20
+    outputs = [{"path": path, "where": "mask"} for path in ("a.fits", "a.nc")]
+    outputs.append({"path": "b.nc", "where": "mask", "dtype": "uint8"})
+    hc.run(with_mask(mask, []) | {"output": outputs}, client)
+    expected = np.where(mask, x, np.nan)
+    np.testing.assert_array_equal(fits.getdata("a.fits"), expected)
+    np.testing.assert_array_equal(xr.load_dataarray("a.nc"), expected)
+    np.testing.assert_array_equal(xr.load_dataarray("b.nc"), expected.round())
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,9 @@ KINDS = [
     ("path", "{name}.zarr"),
     ("dask", "pyramid.ome.zarr"),
     ("numpy", "out.fits"),
+    ("path", "out.ome.tif+pyramid.ome.zarr+out.zarr"),
 ]
-"""How the input and the extra input are given, and the output's name."""
+"""How the input and the extra input are given, and the names of the outputs. Several outputs get a computed mask."""
 FUNCTION = "import {helper}\n\ndef scale(x):\n    return x * {helper}.GAIN\n"
 
 
@@ -51,6 +52,7 @@ class Mishaps(RuleBasedStateMachine):
     def __init__(self, client, root, given_as, output):
         super().__init__()
         self.client, self.root, self.given_as, self.output = client, Path(root).absolute(), given_as, output
+        self.names = output.split("+")
         self.sources, self.results = self.root / "sources", self.root / "results"
         self.frames = {}
         self.damaged = set()
@@ -82,17 +84,25 @@ class Mishaps(RuleBasedStateMachine):
     def description(self, overwrite):
         steps = [*convolution(WEIGHTS), {"compute": "x * flat"}]
         steps.append({"function": {"call": f"{self.root.name}_function:scale", "halo": 0}})
-        output = {"path": str(self.results / self.output), "overwrite": overwrite}
-        output |= {"pyramid": 2} if self.output.startswith("pyramid") else {}
+        outputs = [
+            {"path": str(self.results / name), "overwrite": overwrite} | ({"pyramid": 2} if "pyramid" in name else {})
+            for name in self.names
+        ]
+        if len(outputs) > 1:
+            steps = [{"compute": "flat > 1.3", "name": "mask"}, steps[0] | {"of": "input"}, *steps[1:]]
+        output = [own | {"where": "mask"} for own in outputs] if len(outputs) > 1 else outputs[0]
         source = "frames/*.zarr" if "{name}" in self.output else self.given("frames/f0.zarr", self.frames["f0"])
         extra_inputs = {"flat": self.given("flat.zarr", self.flat)}
-        return job(steps, source, output, block=CHUNK, halos="read") | {"extra_inputs": extra_inputs}
+        return job(steps, source, block=CHUNK, halos="read") | {"extra_inputs": extra_inputs, "output": output}
 
     def outputs(self):
-        return {self.results / self.output.replace("{name}", name): frame for name, frame in self.frames.items()}
+        frames = self.frames.items()
+        return {self.results / path.replace("{name}", name): frame for path in self.names for name, frame in frames}
 
     def assert_right(self, path, frame):
         expected = reference.convolve(frame, WEIGHTS) * self.flat * self.gain
+        if len(self.names) > 1:
+            expected *= self.flat > 1.3
         for level in read_levels(path):
             assert_close(level, expected)
             expected = expected.reshape(-1, 2, expected.shape[1] // 2, 2).mean((1, 3))

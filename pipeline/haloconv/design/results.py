@@ -22,11 +22,12 @@ from haloconv.outputs.formats.xarray_store import XarrayZarr
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import loss_warnings
 from haloconv.outputs.nodata import Nodata, choose_nodata, could_swap, declares_holes
+from haloconv.settings.output import Output
 from haloconv.steps.hole_free import is_free_of_holes
 from haloconv.steps.quantity import Quantity, effect_of, given_numbers
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.precision import arithmetic_dtype
-from haloconv_workers.program import Program
+from haloconv_workers.program import INPUT, Program, Value
 from haloconv_workers.steps.unpack import Unpack
 
 
@@ -50,10 +51,23 @@ def makes_holes(program: Program) -> bool:
     return any(effect and effect.makes_holes for effect in (effect_of(step) for step, _ in program.nodes))
 
 
+def has_empty_regions(spec: Output, program: Program, output: OutputFormat) -> bool:
+    """True if a step or the output's mask turns whole regions of a result into holes."""
+    return makes_holes(program) or (spec.where is not None and output.readers_mask_holes)
+
+
+def _inputs_behind(spec: Output, fitted: FittedImage, program: Program) -> Sequence[Image]:
+    """The inputs whose holes a result may have. Flags that are stored beside an image have none of the image's."""
+    if spec.of is None:
+        return fitted.inputs
+    read = {*program.outputs, *(source for _, sources in program.nodes for source in sources)}
+    return [image for position, image in enumerate(fitted.inputs) if Value(INPUT, position) in read]
+
+
 def result_nodata(job: Job, fitted: FittedImage, result: ImageResult, output: OutputFormat) -> Nodata:
     """The nodata value of a result in the one output of `job`. Raises JobError."""
-    images = fitted.inputs
     program = result.computation.program
+    images = _inputs_behind(job.first_output, fitted, program)
     quantity = result.quantity
     _check_fractions(job, images[0], program, quantity)
     asked: int | Literal["none"] | None = job.first_output.nodata
@@ -65,7 +79,7 @@ def result_nodata(job: Job, fitted: FittedImage, result: ImageResult, output: Ou
         asked = "none"
     expects_holes = (
         any(map(declares_holes, images))
-        or makes_holes(program)
+        or has_empty_regions(job.first_output, program, output)
         or (fitted.notes.keeps_holes and any(image.array.dtype.kind == "f" for image in images))
         or any(math.isnan(number) for step, _ in program.nodes for number in given_numbers(step))
     )

@@ -14,7 +14,14 @@ from haloconv.design.masks import masked
 from haloconv.design.members import Member
 from haloconv.design.passes import Computation
 from haloconv.design.pyramids import bins_declared_holes
-from haloconv.design.results import output_warnings, pyramid_corrections, result_corrections, result_nodata, storing
+from haloconv.design.results import (
+    has_empty_regions,
+    output_warnings,
+    pyramid_corrections,
+    result_corrections,
+    result_nodata,
+    storing,
+)
 from haloconv.design.sinks import ArraySink
 from haloconv.design.tables import arrange_table
 from haloconv.inputs.conventions.axis_tags import order_corrections
@@ -103,6 +110,7 @@ def _request(
         grid=None if keeps_grid else steps.grid.on_selection(steps.input_grid),
         statistics=steps.result.statistics,
         name=name,
+        has_empty_regions=has_empty_regions(job.first_output, program, target.format),
     )
 
 

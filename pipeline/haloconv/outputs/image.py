@@ -119,6 +119,8 @@ class ImageRequest:
     """Each statistic that binned or reduced the result, in order, with the axes that it was taken along."""
     name: str | None = None
     """The result's name, if the output's `of` gives one and the result has an array of its own."""
+    has_empty_regions: bool = False
+    """True if whole regions of the result may be holes. Holes are then its fill value, so that those aren't stored."""
 
     @functools.cached_property
     def result_grid(self) -> ResultGrid:
@@ -146,6 +148,12 @@ class ImageRequest:
     @property
     def _for_xarray(self) -> bool:
         return self.dataset.is_xarray_store or self.spec.format == "xarray"
+
+    @property
+    def _fill(self) -> float | None:
+        if self.has_empty_regions and self.dtype.kind in "fc":
+            return math.nan
+        return _fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray)
 
     def axes(self, arrangement: Arrangement) -> Axes:
         """The output's axes, before any reordering."""
@@ -175,10 +183,9 @@ class ImageRequest:
     def layout(self, arrangement: Arrangement) -> StorageLayout:
         """The layout of the full level, before its axes are reordered."""
         shape = arrangement.output_shape(self.result_grid.shape)
-        fill = _fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray)
         axes = self.axes(arrangement)
         coarseness = self._coarseness[-len(shape) :]
-        return choose_layout(self.spec, self.image, shape, axes, self.dtype, fill, self.where, coarseness)
+        return choose_layout(self.spec, self.image, shape, axes, self.dtype, self._fill, self.where, coarseness)
 
     def _attributes(self, layout: StorageLayout, names: Sequence[str | None]) -> dict[str, Any]:
         dropped = ("_ARRAY_DIMENSIONS", PROVENANCE, *PACKING)
@@ -212,12 +219,11 @@ class ImageRequest:
         """Arrange the image for a file, with the `result_axes` in this order. `halvings` are in that order too."""
         axes = tuple(self.result_axes[axis] for axis in order)
         shape = tuple(self.result_shape[axis] for axis in order)
-        fill = _fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray)
         coarseness = tuple(self._coarseness[axis] for axis in order)
         levels = []
         for number, halving in enumerate([(1,) * len(shape), *halvings]):
             shape = tuple(map(ceil_div, shape, halving))
-            layout = hidden_layout(shape, axes, self.dtype, fill, coarseness)
+            layout = hidden_layout(shape, axes, self.dtype, self._fill, coarseness)
             key = join(self.image.key, self.name or "", str(number))
             levels.append(self.level(key, layout, [None] * len(shape), halving))
         return self.arranged(Arrangement(tuple(order), len(self.result_names)), levels, metadata)

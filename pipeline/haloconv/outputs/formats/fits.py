@@ -105,6 +105,7 @@ class Fits(FileFormat):
     suffixes = (".fits", ".fit", ".fts")
     library = ("astropy.io.fits", "fits")
     dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
+    readers_mask_holes = True
     keeps_results_apart = True
 
     def recognises(self, head: bytes) -> bool:

@@ -117,6 +117,7 @@ def _map_options(rasterio: Any, georeference: Georeference) -> dict[str, Any]:
 
 class GeoTiff(FileFormat):
     title = "GeoTIFF"
+    readers_mask_holes = True
     suffixes = (".tif", ".tiff")
     library = ("rasterio", "geotiff")
     dtypes = ("float32", "float64", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64",

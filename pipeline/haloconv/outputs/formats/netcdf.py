@@ -130,6 +130,7 @@ class Netcdf(FileFormat):
     compressors = MappingProxyType({"gzip": "zlib"})
     implied_nodata = DEFAULT_FILLS
     holds_several = True
+    readers_mask_holes = True
     keeps_results_apart = True
     needs_utf8_path = True
 

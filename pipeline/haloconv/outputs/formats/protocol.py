@@ -21,6 +21,8 @@ class OutputFormat(ABC):
 
     declares_nodata = True
     """True if the format can state which integer stands for a hole."""
+    readers_mask_holes = False
+    """True if the format's usual readers leave holes out. What lies outside an output's `where` is then a hole."""
     keeps_results_apart = False
     """True if each of several results gets an array of its own. In other formats, results become channels."""
     implied_nodata: Mapping[str, float] = MappingProxyType({})

@@ -87,6 +87,7 @@ def _consolidated(root: Node, members: Sequence[Node]) -> dict[str, Any]:
 
 
 class XarrayZarr(ZarrFormat):
+    readers_mask_holes = True
     keeps_results_apart = True
 
     def held(self, request: ImageRequest) -> Selected:
