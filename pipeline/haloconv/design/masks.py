@@ -11,7 +11,10 @@ from haloconv_workers.steps.where import Where
 
 def _is_read_as_stored(steps: FittedSteps, value: Value) -> bool:
     """True if a value is an input, or only its unpacking."""
-    return value.node == INPUT or isinstance(steps.nodes[value.node].step, Unpack)
+    if value.node == INPUT:
+        return True
+    step, sources = steps.nodes[value.node]
+    return isinstance(step, Unpack) and sources[0].node == INPUT
 
 
 def masked(whole: FittedSteps, of: tuple[str | None, ...], mask_name: str, outside: float) -> FittedSteps:

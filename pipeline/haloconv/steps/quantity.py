@@ -26,6 +26,7 @@ from haloconv_workers.steps.pointwise import PointwiseStep
 from haloconv_workers.steps.richardson_lucy import RichardsonLucy
 from haloconv_workers.steps.unpack import Unpack
 from haloconv_workers.steps.varying import Varying
+from haloconv_workers.steps.window import WindowStep
 
 Quantity = Literal["stored", "same", "same units", "other"]
 """What a result is: the input's very values; its quantity, as a blur is; in its units, as an anomaly is; or neither."""
@@ -125,7 +126,7 @@ def _restores_holes(tree: Tree) -> bool:
 
 def given_numbers(step: Step) -> Iterator[float]:
     """The numbers in an expression, and a filter's value beyond the faces. A NaN that restores holes is left out."""
-    if isinstance(step, Linear) and step.boundary.has_constant:
+    if isinstance(step, Linear | WindowStep) and step.boundary.has_constant:
         yield step.boundary.cval
     pending = list(step.trees) if isinstance(step, Expression) else []
     seen = set()
