@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import haloconv as hc
 from haloconv.inspecting.verify import verify_job
-from tests import reference
+from tests import rank_reference, reference
 from tests.helpers import interrupt, job, make_zarr, plan, read, run
 from tests.reference import MODES, assert_close
 
@@ -118,6 +118,10 @@ def graphs(draw):
         a, b = (draw(st.sampled_from(names)) for _ in range(2))
         if draw(st.booleans()):
             step = {"compute": f"{a} * ({b} - 0.25)"}
+        elif draw(st.booleans()):
+            mode = [draw(st.sampled_from(MODES)) for _ in range(2)]
+            keys = {"q": draw(st.sampled_from([0, 50])), "size": [2, 3], "origin": [-1, 1], "mode": mode, "cval": 0.5}
+            step = {"percentile": keys, "of": a}
         else:
             shape = [draw(st.sampled_from([2, 5])) for _ in range(2)]
             weights = np.random.default_rng(draw(st.integers(0, 99))).random(shape) / 4
@@ -134,6 +138,9 @@ def whole_array_answer(steps, x, extra):
     for step in steps:
         if "compute" in step:
             result = eval(step["compute"], {}, values)
+        elif "percentile" in step:
+            keys = dict(step["percentile"])
+            result = rank_reference.percentile(values[step["of"]], np.ones(keys.pop("size")), **keys)
         else:
             result = reference.convolve(values[step["of"]], **step["convolve"])
         values[step.get("name")] = result

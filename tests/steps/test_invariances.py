@@ -43,6 +43,9 @@ WEIGHTED = [
     Case({"weights": {"disk": "1.3um"}, "nan": "preserve"}, SMOOTHS),
     Case({"weights": [[1, 2, 1], [3, -14, 3], [1, 2, 1]], "nan": "preserve"}, IN_PIXELS),
 ]
+IN_A_BOX = {"size": {"y": "1.5um", "x": "2um"}}
+IN_A_DISK = {"footprint": {"disk": "1.3um"}} | WITH_HOLES
+NOT_AVERAGED = {"finer voxels": "finer voxels reach further into the corners of the window"}
 CURVATURES = [
     Case(PHYSICAL, {}, per_length=2, leak=3e-3),
     Case(PHYSICAL_NARROW | WITH_HOLES, NARROW, per_length=2),
@@ -57,6 +60,12 @@ CASES = {
         Case(PHYSICAL_NARROW | WITH_HOLES | {"order": {"y": 1, "x": 1}}, NARROW, per_length=2),
     ],
     "uniform": [Case({"size": {"y": "1.5um", "x": "2um"}} | WITH_HOLES, SMOOTHS)],
+    "median": [Case(IN_A_BOX, SMOOTHS), Case(IN_A_DISK, SMOOTHS)],
+    "percentile": [Case(IN_A_DISK | {"q": 60}, SMOOTHS)],
+    "minimum": [Case(IN_A_BOX | WITH_HOLES, SMOOTHS | NOT_AVERAGED)],
+    "maximum": [Case(IN_A_DISK, SMOOTHS | NOT_AVERAGED)],
+    "tophat": [Case(IN_A_DISK, NOT_AVERAGED)],
+    "std": [Case(IN_A_BOX | WITH_HOLES, NOT_AVERAGED)],
     "dog": [Case({"low": "0.6um", "high": "1.2um"}, {}), Case({"low": "0.6um", "high": "1.2um"} | WITH_HOLES, {})],
     "log": CURVATURES,
     "hessian": CURVATURES,

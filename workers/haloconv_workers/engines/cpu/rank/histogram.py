@@ -21,8 +21,8 @@ _TILE_VALUES = 1 << 15
 _SECONDS_PER_SORTED_BYTE = 4e-9
 _SECONDS_PER_VOXEL = 15e-9
 _SECONDS_PER_FACE_VOXEL = 1.5e-9
-_BYTES_PER_PADDED_VOXEL = 48
-"""For the order, the ordinals, the valid values with their positions, and the sort's own memory."""
+_BYTES_PER_PADDED_VOXEL = 24
+"""For the order, the ordinals and the sort's own memory. With holes, the valid values and their positions double it."""
 _BYTES_PER_VOXEL = 112
 """For the path, with the temporaries that make it, and the result."""
 _BYTES_PER_WINDOW_VOXEL = 128
@@ -99,7 +99,8 @@ def histogram_scheme(problem: RankProblem) -> Scheme:
     face = min((size for size, length in zip(face_sizes, tiling.shape) if length > 1), default=0)
     sorting = tiling.padded_size * problem.dtype.itemsize * _SECONDS_PER_SORTED_BYTE
     seconds = tiling.seconds(sorting + tiling.size * (_SECONDS_PER_VOXEL + face * _SECONDS_PER_FACE_VOXEL))
-    scratch = tiling.work_bytes(1) + tiling.padded_size * _BYTES_PER_PADDED_VOXEL + tiling.size * _BYTES_PER_VOXEL
+    scratch = tiling.work_bytes(1) + tiling.size * _BYTES_PER_VOXEL
+    scratch += tiling.padded_size * _BYTES_PER_PADDED_VOXEL * (2 if problem.may_have_holes else 1)
     scratch += problem.stencil.size * _BYTES_PER_WINDOW_VOXEL
 
     def run(source: Array, target: Array) -> None:
