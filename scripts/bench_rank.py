@@ -20,7 +20,10 @@ import scipy.ndimage
 import haloconv as hc
 
 SHAPES = {"cpu": {2: (2048, 2048), 3: (96, 192, 192)}, "cuda": {2: (4096, 4096), 3: (256, 512, 512)}}
-PEER_VALUES = {"cpu": 2e7, "cuda": 2e10}
+SMALL_SHAPES = {2: (512, 1024), 3: (48, 80, 80)}
+"""On a CPU, these are the arrays of the medians whose windows have over LARGE_WINDOW voxels."""
+LARGE_WINDOW = 200
+PEER_VALUES = {"cpu": 1e7, "cuda": 2e10}
 """A peer whose work grows with the window gets an array whose windows have about so many values in all."""
 CHECKED_VOXELS = 24
 
@@ -129,7 +132,7 @@ def gpu_peers(row):
     yield "cuCIM", functools.partial(function, footprint=footprint, mode="nearest"), row.step != "minimum"
 
 
-def cpu_seconds(call, budget=0.1):
+def cpu_seconds(call, budget=0.06):
     """The least CPU time of a few calls."""
     times = []
     while sum(times) < budget and len(times) < 10:
@@ -160,7 +163,8 @@ def smaller(x, row, device):
 
 def measured(row, arguments):
     device = arguments.device
-    shape = SHAPES[device][row.ndim]
+    is_slow = device == "cpu" and row.step == "median" and row.side**row.ndim > LARGE_WINDOW
+    shape = (SMALL_SHAPES if is_slow else SHAPES[device])[row.ndim]
     window = {"footprint": {"disk": row.side // 2}} if row.is_disk else {"size": row.side}
     ours = hc.prepare({row.step: window | {"mode": "nearest", "method": arguments.method}}, device=device)
     image = volume("image", shape, row.dtype)
@@ -168,10 +172,10 @@ def measured(row, arguments):
     rates["haloconv"], first = rate(row, "haloconv", ours, image, device)
     for kind in () if arguments.no_worst_cases else ("noise", "constant"):
         rates[f"haloconv, {kind}"], _ = rate(row, "haloconv", ours, volume(kind, shape, row.dtype), device)
-    for name, call, is_slow in (cpu_peers if device == "cpu" else gpu_peers)(row):
+    for name, call, is_slow_peer in (cpu_peers if device == "cpu" else gpu_peers)(row):
         if name in arguments.peers:
             try:
-                rates[name], _ = rate(row, name, call, smaller(image, row, device) if is_slow else image, device)
+                rates[name], _ = rate(row, name, call, smaller(image, row, device) if is_slow_peer else image, device)
             except (MemoryError, RuntimeError, ValueError) as error:
                 print(f"{name} can't compute {row.label}: {type(error).__name__}")
     print(f"{row.label:26}", *(f"{name} {value:.3g} " for name, value in rates.items()), f"first call {first:.1f} s")
