@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -142,6 +143,40 @@ def test_a_stop_between_two_exports_keeps_the_first(client, x):
     assert sorted(os.listdir()) == ["in.zarr", "large.zarr", "small.fits"]
 
 
+def test_a_kill_at_any_moment_of_the_exports_loses_nothing(client, x, monkeypatch):
+    """A copy of the folder before each rename or removal is what a kill at that moment would leave."""
+    outputs = [LARGE | {"path": "out/large.zarr", "chunks": 64}, {"path": "out/maps/small.fits", "where": "bright"}]
+    steps = [{"compute": "input > 0.5", "name": "bright"}, {**STEPS[0], "of": "input"}, STEPS[1]]
+    hc.run(with_outputs(outputs, [steps[0], {"compute": "input * 0", "name": "large"}, STEPS[1]]), client)
+    description = with_outputs([output | {"overwrite": True} for output in outputs], steps)
+    copies = []
+
+    def copying(operation):
+        def copy_first(*arguments, **keywords):
+            if threading.current_thread() is threading.main_thread():
+                copies.append(f"killed/{len(copies)}")
+                shutil.copytree("out", copies[-1], ignore=shutil.ignore_patterns("writer-*"))
+            return operation(*arguments, **keywords)
+
+        return copy_first
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rename", copying(os.rename))
+        patch.setattr(os, "unlink", copying(os.unlink))
+        hc.run(description, client)
+    assert len(copies) > 5
+    for copy in copies:
+        shutil.rmtree("out")
+        os.rename(copy, "out")
+        if os.path.exists("out/large.zarr") and read("out/large.zarr").any():
+            assert_close(read("out/large.zarr"), smoothed(x))
+        hc.run(description, client)
+        assert_close(read("out/large.zarr"), smoothed(x))
+        expected = np.where(x > 0.5, x - smoothed(x), np.nan)
+        np.testing.assert_allclose(in_fits("out/maps/small.fits"), expected, atol=1e-6)
+        assert sorted(os.listdir("out")) + os.listdir("out/maps") == ["large.zarr", "maps", "small.fits"]
+
+
 def test_a_store_on_another_file_system_is_copied(client, x, monkeypatch):
     rename = os.rename
 
@@ -196,6 +231,7 @@ def test_stored_values_of_another_job_are_not_read(client, x):
         ([LARGE, "linked/large.zarr"], r"^output\[1\]: .*linked/large.zarr collides with"),
         (["large.zarr/small.tif", LARGE], r"^output\[0\]: .*small.tif lies inside .*large.zarr, .* side by side"),
         ([LARGE, ".large.zarr.haloconv/a.tif"], r"^output\[1\]: .* where the job keeps its unfinished blocks"),
+        ([LARGE, "a.tif", ".a.tif.haloconv"], r"^output\[2\]: .* where the job keeps its unfinished blocks"),
         ([LARGE, "in.zarr/small.tif"], r"^output\[1\]: .* overlaps the input"),
         ([LARGE, "{name}.tif"], r"^output: only some of the paths have \{name\}"),
         ([LARGE, {"path": "a.tif", "dtpye": "u2"}], r'^output\[1\]\.dtpye: unknown key. Did you mean "dtype"'),

@@ -34,6 +34,7 @@ from haloconv.outputs.product import Product, Publication
 from haloconv.outputs.provenance import PROVENANCE_VERSION
 from haloconv.publishing.destination import Destination
 from haloconv.publishing.exports import Exports
+from haloconv.publishing.hidden_store import hidden_store
 from haloconv.publishing.identity import Identity
 from haloconv.publishing.overlap import check_paths_apart
 from haloconv.settings.output import Output
@@ -192,12 +193,14 @@ def _design_images(
 
 def _check_paths(job: Job, product: Product, reads: Sequence[Read]) -> None:
     """Refuse an output that overlaps what the job reads, or another of its outputs."""
+    hidden = [hidden_store(spec.path).name for spec in job.outputs] if product.is_exported else []
     for index in range(len(job.outputs)):
         alone = job.for_output(index)
         paths = [own.path for own in product.publications if own.key == alone.output_key and product.is_exported]
-        check_paths_apart(alone, [*paths, product.store.name] if index == len(job.outputs) - 1 else paths, reads)
+        stores = [product.store.name, *([hidden[index]] if product.is_exported else [])]
+        check_paths_apart(alone, [*paths, *stores], reads)
     if len(job.outputs) > 1:
-        check_outputs_apart(product.publications, product.store.name)
+        check_outputs_apart(product.publications, [product.store.name, *hidden])
 
 
 @sharing()

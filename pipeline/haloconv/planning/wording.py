@@ -53,11 +53,16 @@ def _value(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def _is_worth_saying(key: str, value: Any) -> bool:
+    is_all_zero = key in ("origin", "order") and isinstance(value, list | tuple) and not any(value)
+    return not key.endswith(_UNSAID) and value != _DEFAULTS.get(key) and not is_all_zero
+
+
 def _step(step: dict[str, Any]) -> str:
     settings = (
         f"{key.removesuffix('_shape')} {_value(value)}"
         for key, value in step["settings"].items()
-        if not key.endswith(_UNSAID) and value != _DEFAULTS.get(key) and (key not in ("origin", "order") or any(value))
+        if _is_worth_saying(key, value)
     )
     methods = {
         entry["method"]: f"{entry['method']} ({entry['detail']}): {entry['reason']}" for entry in step["methods"]

@@ -1,16 +1,22 @@
-"""Brings the mask that an output's `where` names onto the grid of the output's result."""
+"""Brings the mask that an output's `where` names onto the grid of its result. It also has the float64 `Where`."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
 
 from haloconv.axes.axis import label
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Result, Table, named_arrays
 from haloconv.steps.kinds.resample import toward
+from haloconv.steps.reference import Exact, Sampler, exact_results
 from haloconv.steps.resampled import resampled
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.program import Value
+from haloconv_workers.steps.where import Where
 
 _SAME_SIZE = 1.001
 """A mask is finer than a result if the result's voxels are over so many times as long as its own."""
@@ -40,3 +46,13 @@ def mask_for(context: Context, name: str, mask: Result, result: Result) -> Value
     nearest = resampled(context, source, new_axes, order=0, grid=grid)
     _, (value, *_) = named_arrays(result)
     return context.aligned({"the result": value, f"the mask {name}": nearest})[1]
+
+
+@exact_results.register
+def _where(step: Where, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    values, size = sources[0](region)
+    mask = sources[1](region)
+    inside = (mask.values != 0) & ~np.isnan(mask.values)
+    # Where rounding may have tipped the mask's comparison, either result is right.
+    size = np.where(np.isinf(mask.size), np.inf, np.where(inside, size, 0))
+    return [Exact(np.where(inside, values, step.outside), size)]
