@@ -83,6 +83,12 @@ CASES = {
     "structure_tensor": {"plain": case({"sigma": 1, "outer": 2})},
     "frangi": {"plain": case({"sigmas": [1, 2], "gamma": 1}, VOLUME)},
     "match_template": {"plain": case({"template": weights(31, 31)})},
+    "reduce": {
+        "moments": case({"statistic": "std", "axes": 0}, VOLUME),
+        "sorted": case({"statistic": "median", "axes": 0}, VOLUME, "u2"),
+        "histograms": case({"statistic": "median"}, (2100, 2100)),
+    },
+    "peaks": {"plain": case({"above": 0, "size": 9}, (2100, 2100), output={"path": "out.csv"})},
     "compute": {"plain": case("where(x > 3, sqrt(x) * log(x + 1), x ** 2)", dtype="f8")},
     "function": {"plain": case({"call": "scipy.ndimage:uniform_filter", "arguments": {"size": 3}, "halo": 1})},
     "bank": {
@@ -129,7 +135,7 @@ def run_blocks(sizing, runtime, blocks):
             # Values that aren't finite are the costliest for an FFT.
             values.ravel()[::100_003] = np.nan
             values.ravel()[50_000::100_003] = np.inf
-        out = runtime.empty(array_pass.sink.arrangement.result_shape(block.shape), array_pass.sink.array.dtype)
+        out = runtime.empty(array_pass.sink.result_shape(block.shape), array_pass.sink.array.dtype)
         array_pass.compute(runtime, [values], held, block, out)
         del values, out
 

@@ -87,6 +87,11 @@ CASES = {
             SMOOTHS | {"roll": "it needs a projected sky", "extra input": "it needs a header, and these are arrays"},
         )
     ],
+    "reduce": [
+        Case({"statistic": "std", "axes": "y"}, {"finer voxels": "the result has one row"}),
+        Case({"statistic": "median", "axes": "y"}, SMOOTHS | {"finer voxels": "the result has one row"}),
+    ],
+    "peaks": [Case({"above": 100}, dict.fromkeys(INVARIANCES, "its result is a table, which test_peaks.py checks"))],
     "compute": [Case("abs(x) + x / 3", SMOOTHS)],
     "function": [Case({"call": "numpy:negative", "halo": "1um"}, SMOOTHS)],
     "bank": [Case({"edges": {"gradient_magnitude": PHYSICAL}}, {}, per_length=1)],

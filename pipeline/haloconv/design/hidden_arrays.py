@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Collection, Hashable, Sequence
@@ -21,12 +22,18 @@ from haloconv.stores.store import WritableStore, join
 from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.region import Shape
 from haloconv_workers.program import Value, pruned
+from haloconv_workers.reductions import in_stages
+from haloconv_workers.steps.reduction.histograms import MergeHistograms, TakeHistograms
 
 _CHUNK_SOURCE_VOXELS = 1 << 23
 """A chunk is computed from about so many voxels. A block is whole chunks, so this bounds the smallest block."""
+_MOST_LINED_UP_VOXELS = 1 << 26
+"""A chunk lines up with an output's only if it is then computed from no more voxels than this."""
 _CHUNK_VOXELS = 1 << 19
 """The most voxels in a chunk, so that a later pass doesn't decode much more than its halo needs."""
 COMPRESSION = codecs.UNCOMPRESSED._replace(checksum=True)
+_OF_HISTOGRAMS = codecs.Compression("zstd", shuffle="none", checksum=True)
+"""Most bins of a histogram are empty, so compressing it pays."""
 
 
 class UncutResult(NamedTuple):
@@ -40,14 +47,14 @@ class UncutResult(NamedTuple):
     has_holes: bool
 
 
-def chunks_by_size(shape: Shape, source_shape: Shape, axes: Axes) -> Shape:
+def chunks_by_size(shape: Shape, source_shape: Shape, axes: Axes, most_voxels: int = _CHUNK_VOXELS) -> Shape:
     """Chunks that are doubled along the axis on which they span the fewest source voxels, the spatial axes first."""
     scales = [max(1.0, source / length) for source, length in zip(source_shape, shape)]
     chunks = [1] * len(shape)
 
     def may_double() -> bool:
         voxels = 2 * math.prod(chunks)
-        return voxels <= _CHUNK_VOXELS and voxels * math.prod(scales) <= _CHUNK_SOURCE_VOXELS
+        return voxels <= most_voxels and voxels * math.prod(scales) <= _CHUNK_SOURCE_VOXELS
 
     for group in (spatial(axes), range(len(shape))):
         while may_double() and (short := [axis for axis in group if chunks[axis] < shape[axis]]):
@@ -79,8 +86,11 @@ class _Cut:
 
     def __init__(self, result: UncutResult) -> None:
         whole = result.computation
+        program, marked = in_stages(whole.program, whole.source.shape, whole.input_dtypes, result.marked)
+        if program is not whole.program:
+            result = result._replace(computation=dataclasses.replace(whole, program=program), marked=marked)
         self.result = result
-        self.values = cut_values(whole.program, whole.source.shape, result.marked)
+        self.values = cut_values(program, whole.source.shape, marked)
         self.stages: dict[Value, int] = {}
         for value in self.values:
             self.stages[value] = self.stage_of([value])
@@ -126,22 +136,31 @@ class HiddenArrays:
         return cut.parts.of_result(stored)
 
     def _chunks(self, cut: _Cut, value: Value, part: Computation) -> Shape:
-        """Chunks line up with those of an output of the same stage if they can, so that one block can serve both."""
+        """A chunk holds whole summaries of a reduction, so its sides are chosen as numbers of those."""
         grid = cut.parts.grids[value]
+        grain = cut.result.computation.program.nodes[value.node].step.grain(len(grid.shape))
+        counts = self._counts(cut, value, part, grid.then(GridMap.of_boxes(grid.shape, grain)))
+        return tuple(min(count * side, length) for count, side, length in zip(counts, grain, part.shape))
+
+    def _counts(self, cut: _Cut, value: Value, part: Computation, grid: GridMap) -> Shape:
+        """Chunks line up with those of an output of the same stage if they can, so that one block can serve both."""
+        finest = finest_shapes(part.program, part.program.grids(part.source.shape))[part.program.outputs[0]]
         for other in self._cuts:
             outputs = other.result.computation.program.outputs
             if other.result.unit and other.stage_of(outputs) == cut.stages[value]:
                 chunks = _chunks_within(other.result.unit, grid.relative_to(other.parts.grids[outputs[0]]))
-                if chunks:
-                    return tuple(map(min, chunks, part.shape))
-        finest = finest_shapes(part.program, part.program.grids(part.source.shape))[part.program.outputs[0]]
-        return tuple(map(min, chunks_by_size(grid.shape, finest, self._axes), part.shape))
+                share = math.prod(map(min, chunks or grid.shape, grid.shape)) / math.prod(grid.shape)
+                if chunks and share * math.prod(finest) <= _MOST_LINED_UP_VOXELS:
+                    return chunks
+        return chunks_by_size(grid.shape, finest, self._axes)
 
     def _pass(self, cut: _Cut, value: Value, part: Computation) -> Pass:
         dtype = part.program.output
         # A block that gives only the fill value stores nothing.
         fill = math.nan if cut.result.has_holes and dtype.kind == "f" else 0
-        layout = StorageLayout(part.shape, dtype, self._chunks(cut, value, part), None, COMPRESSION, 3, fill, "/")
+        is_histogram = isinstance(part.program.nodes[-1].step, TakeHistograms | MergeHistograms)
+        compression = _OF_HISTOGRAMS if is_histogram else COMPRESSION
+        layout = StorageLayout(part.shape, dtype, self._chunks(cut, value, part), None, compression, 3, fill, "/")
         names = [None] * len(part.shape)
         # An array of another layout has another key, so a release that cuts differently never reads it.
         name = digest([self._image, len(self._passes), layout.metadata(names)])[:VALUE_KEY_DIGITS]

@@ -9,16 +9,42 @@ import numpy as np
 from haloconv.axes.axis import label
 from haloconv.design.computing import FittedImage
 from haloconv.design.rows import Rows
+from haloconv.outputs.result_grid import ResultGrid
 from haloconv.outputs.tables import Batch, Column
-from haloconv.steps.fitted import FittedResult
-from haloconv_workers.core.layout import DType
+from haloconv.outputs.world_columns import world_columns
+from haloconv.steps.fitted import FittedSteps
+from haloconv_workers.core.layout import Array, DType
+from haloconv_workers.program import result_dtypes
 
 
-def table_rows(
-    fitted: FittedImage, result: FittedResult, dtype: DType
-) -> tuple[tuple[Column, ...], Callable[[Rows], Batch]]:
-    """The columns of a table, and the function that gives their values for some of its rows."""
-    axes = result.grid.axes
-    indices = (Column(label(axes, axis), np.dtype(np.int64)) for axis in range(len(axes)))
-    columns = *indices, *(Column(name, dtype) for name in result.names)
-    return columns, lambda rows: [*rows.indices, *rows.columns]
+def _measured_dtypes(fitted: FittedImage, steps: FittedSteps) -> list[DType]:
+    """The dtype of each of a table's arrays. The first has that of the values from which its rows were chosen."""
+    dtypes = result_dtypes(steps.nodes, [image.array.dtype for image in fitted.inputs], fitted.arithmetic)
+    chosen, *others = steps.outputs
+    found = (dtypes[value].newbyteorder("=") for value in (steps.nodes[chosen.node].sources[0], *others))
+    # A double has rounded the integers of 64 bits, and Parquet's readers lack float16.
+    return [np.result_type(own, np.float32) if own.kind == "f" or own.itemsize == 8 else own for own in found]
+
+
+def table_rows(fitted: FittedImage, steps: FittedSteps) -> tuple[tuple[Column, ...], Callable[[Rows], Batch]]:
+    """The columns of the table that these steps give, and the function that gives their values for some of its rows.
+
+    An index counts the input's stored voxels, unless the steps have changed the grid along that axis.
+    """
+    assert steps.result.table is not None
+    grid = ResultGrid(fitted.image, steps.grid.on_selection(steps.input_grid))
+    axes = range(len(grid.shape))
+    dtypes = _measured_dtypes(fitted, steps)
+    columns = [Column(label(steps.grid.axes, axis), np.dtype(np.int64)) for axis in axes]
+    columns += map(Column, steps.names, dtypes, (unit or None for unit in steps.result.table.units))
+    world = world_columns(grid, [column.name for column in columns], fitted.notes.warnings)
+
+    def stored_index(axis: int, index: Array) -> Array:
+        return np.array(stored, np.int64)[index] if (stored := grid.stored_indices(axis)) else index
+
+    def as_batch(rows: Rows) -> Batch:
+        measured = (values.astype(dtype) for values, dtype in zip(rows.columns, dtypes))
+        placed = (values for own in world for values in own.values(rows.indices))
+        return [*map(stored_index, axes, rows.indices), *measured, *placed]
+
+    return (*columns, *(column for own in world for column in own.columns)), as_batch

@@ -20,6 +20,9 @@ from haloconv.outputs.tables import Batch
 from haloconv.stores.store import WritableStore, join
 from haloconv_workers.core.errors import JobError
 
+_CELL_VOXELS = 1 << 21
+"""The most voxels whose rows are stored as one object. A block is whole cells."""
+
 
 def arrange_table(
     member: Member, fitted: FittedImage, result: ImageResult, output_format: OutputFormat, store: WritableStore
@@ -34,12 +37,12 @@ def arrange_table(
         )
     computation = result.computation
     program = computation.program
-    columns, as_batch = table_rows(fitted, result.steps.result, program.output)
+    columns, as_batch = table_rows(fitted, result.steps)
     output_format.check_table(job.first_output, columns, job.where)
 
     grid = result.steps.grid
     finest = finest_shapes(program, program.grids(computation.source.shape))[program.outputs[0]]
-    cell = tuple(map(min, chunks_by_size(grid.shape, finest, grid.axes), computation.shape))
+    cell = tuple(map(min, chunks_by_size(grid.shape, finest, grid.axes, _CELL_VOXELS), computation.shape))
     layout = StorageLayout(computation.shape, program.output, cell, None, COMPRESSION, 3, math.nan, "/")
     array = layout.array(store, join(member.folder, "rows"), [None] * len(cell))
     sink = RowSink.of(array, len(program.names))

@@ -36,10 +36,12 @@ class Several:
 
 @dataclass(frozen=True)
 class Table:
-    """A result that is a table. A step that makes one subclasses this with what its rows are."""
+    """A result that is a table. It has a row for each voxel at which its first array is not NaN."""
 
     arrays: Several
     """The arrays from which the rows are made. They lie on one grid."""
+    units: tuple[str, ...] = ()
+    """The unit of each array, or an empty text where that isn't known."""
 
 
 Result = Value | Several | Table

@@ -28,9 +28,9 @@ from haloconv_workers.steps.unpack import Unpack
 
 _DIRECT_TAPS = 64
 """Weights with more non-zero values than this are applied by FFT."""
-_NUDGE = 1e-5
+NUDGE = 1e-5
 """The rounding of a value, as a share of its size."""
-_LEAST_WEIGHT_SIZE = float(np.finfo(np.float32).tiny) / _NUDGE
+_LEAST_WEIGHT_SIZE = float(np.finfo(np.float32).tiny) / NUDGE
 _REMEMBERED_REGIONS = 32
 _GATHERED_VALUES = 1 << 18
 _FFT_RANGE = 1e8
@@ -200,7 +200,7 @@ def with_fft_rounding(source: Sampler, region: Region) -> Exact:
         return Exact(values, size)
     is_double = isinstance(source, ValueSampler) and source.dtype in (np.float64, np.complex128)
     # A value under the least normal number has lost digits.
-    size = size + (size > 0) * (float(np.finfo(np.float64 if is_double else np.float32).tiny) / _NUDGE)
+    size = size + (size > 0) * (float(np.finfo(np.float64 if is_double else np.float32).tiny) / NUDGE)
     allowance = FFT_ALLOWANCE * (_DOUBLE_GAIN if is_double else 1)
     return Exact(values, size + np.minimum(np.max(size, initial=0, where=np.isfinite(size)) / 30, allowance * size))
 
@@ -216,15 +216,15 @@ def through(function: Callable[..., Array], operands: Sequence[Exact], may_jump:
     for position, operand in enumerate(operands):
         moves = []
         for sign in (-1, 1):
-            nudged = operand.values + sign * _NUDGE * np.where(np.isinf(operand.size), 0, np.nan_to_num(operand.size))
+            nudged = operand.values + sign * NUDGE * np.where(np.isinf(operand.size), 0, np.nan_to_num(operand.size))
             moved = function(*arguments[:position], nudged, *arguments[position + 1 :])
             stays_non_finite = ~np.isfinite(moved) & ~np.isfinite(values)
             moves.append(
                 np.where(stays_non_finite, 0, np.nan_to_num(np.abs(moved - values), nan=np.inf, posinf=np.inf))
             )
         near, far = np.minimum(*moves), np.maximum(*moves)
-        jumps = far > 10 * near + _NUDGE * size if may_jump else False
-        size = np.where(jumps, np.inf, size + far / _NUDGE)
+        jumps = far > 10 * near + NUDGE * size if may_jump else False
+        size = np.where(jumps, np.inf, size + far / NUDGE)
         if (unsure := np.isinf(operand.size)).any():
             size = np.where(unsure, np.inf, size)
     return Exact(values, size)

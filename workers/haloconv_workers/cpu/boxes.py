@@ -9,7 +9,7 @@ from types import ModuleType
 
 import numpy as np
 
-from haloconv_workers.core.boxes import Boxes
+from haloconv_workers.core.boxes import Boxes, between, equal_boxes, percentile_position
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape
 
@@ -102,7 +102,7 @@ def _means_or_sums(xp: ModuleType, x: Array, boxes: Boxes, dtype: DType) -> Arra
     return xp.where(counts, sums, math.nan) if boxes.statistic == "sum" else sums / counts
 
 
-def _medians_of_whole_boxes(x: Array, box: Shape) -> Array:
+def _medians_of_whole_boxes(x: Array, box: Shape, percent: float | None) -> Array:
     counts = [length // size for length, size in zip(x.shape, box)]
     split = x.reshape(list(itertools.chain(*zip(counts, box))))
     split = split.transpose([*range(0, split.ndim, 2), *range(1, split.ndim, 2)])
@@ -113,21 +113,16 @@ def _medians_of_whole_boxes(x: Array, box: Shape) -> Array:
     valid = np.full(len(rows), rows.shape[1])
     if rows.dtype.kind == "f" and np.isnan(rows[:, -1]).any():
         valid -= np.isnan(rows).sum(1)
-    low, high = (rows[np.arange(len(rows)), rank].astype(np.float64) for rank in ((valid - 1) // 2, valid // 2))
-    return np.where(low == high, low, low / 2 + high / 2).reshape(counts)
+    rank, share = percentile_position(valid, percent)
+    low, high = (rows[np.arange(len(rows)), own].astype(np.float64) for own in (rank, rank + (share > 0)))
+    return between(low, high, share, percent).reshape(counts)
 
 
-def _medians(x: Array, factors: Shape) -> Array:
+def _medians(x: Array, factors: Shape, percent: float | None) -> Array:
     """The boxes that are cut short are taken apart from the whole ones."""
     medians = np.empty([math.ceil(length / factor) for length, factor in zip(x.shape, factors)])
-    kinds = []
-    for length, factor in zip(x.shape, factors):
-        whole, rest = divmod(length, factor)
-        parts = (slice(whole * factor), slice(whole), factor), (slice(whole * factor, None), slice(whole, None), rest)
-        kinds.append([part for part, is_present in zip(parts, (whole, rest)) if is_present])
-    for choice in itertools.product(*kinds):
-        source, target, box = zip(*choice)
-        medians[target] = _medians_of_whole_boxes(x[source], box)
+    for source, target, box in equal_boxes(x.shape, factors):
+        medians[target] = _medians_of_whole_boxes(x[source], box, percent)
     return medians
 
 
@@ -137,7 +132,7 @@ def box_statistics(xp: ModuleType, x: Array, boxes: Boxes, dtype: DType) -> Arra
         if boxes.statistic in ("min", "max"):
             results = _combined(xp, x, f"f{boxes.statistic}", boxes.factors, dtype)
         elif boxes.statistic == "median":
-            results = _medians(x, boxes.factors)
+            results = _medians(x, boxes.factors, boxes.percent)
         else:
             results = _means_or_sums(xp, x, boxes, dtype)
         return results.astype(dtype, copy=False)
@@ -148,7 +143,7 @@ def scratch_bytes(values: int, boxes: Boxes, source: DType, result: DType) -> in
     first = next((factor for factor in boxes.factors if factor > 1), 1)
     if boxes.statistic == "median":
         # A sorted copy and its mask, and then several arrays in float64 with one value for each box.
-        return values * (max(2, source.itemsize) + 1) + 64 * (values // boxes.size + 1)
+        return values * (max(2, source.itemsize) + 1) + 96 * (values // boxes.size + 1)
     width = boxes.sum_dtype(source, result).itemsize
     masks = values * (2 + source.itemsize) if source.kind in "fc" or boxes.hole is not None else 0
     # A long run is first converted whole. Otherwise the sums along the first axis are the largest temporary.

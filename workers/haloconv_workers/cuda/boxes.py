@@ -7,12 +7,12 @@ import numpy as np
 from haloconv_workers.core.boxes import Boxes
 from haloconv_workers.core.layout import Array, DType, Layout, Operation
 from haloconv_workers.core.region import Region, Shape, ceil_div, slab_shape
-from haloconv_workers.cuda.frame import DIVISOR, divisor, record, struct
+from haloconv_workers.cuda.frame import DIVISOR, Struct, divisor, record, struct
 from haloconv_workers.cuda.kernel import Kernel, Unit, c_type
 from haloconv_workers.cuda.pointwise import Launcher
 
-_THREADS = 256
-_SHARED_BYTES = 8 * _THREADS // 32
+THREADS = 256
+SHARED_BYTES = 8 * THREADS // 32
 """Room for one partial result of each warp."""
 _MOST_BOXES = 1 << 30
 """The most boxes in one launch, so that their numbers fit a `Divisor`."""
@@ -29,17 +29,14 @@ def lanes(boxes: Boxes) -> int:
     is_narrow = boxes.factors[-1] <= _NARROW_BOX and boxes.size <= _LONGEST_LOOP and boxes.statistic != "median"
     if boxes.halves or is_narrow:
         return 1
-    return min(_THREADS, 1 << (ceil_div(boxes.size, _VALUES_A_THREAD) - 1).bit_length())
+    return min(THREADS, 1 << (ceil_div(boxes.size, _VALUES_A_THREAD) - 1).bit_length())
 
 
-def boxes_unit(boxes: Boxes, source: DType, target: DType) -> Unit:
-    """The compiled form of the kernel for these boxes and dtypes."""
+def box_unit(file: str, boxes: Boxes, source: DType, **own_macros: int | str) -> Unit:
+    """The compiled form of a kernel that includes box.cuh."""
     is_wide = source.itemsize == 8
     has_floats = source.kind == "f"
     macros: dict[str, int | str] = {
-        "HALVING" if boxes.halves else boxes.statistic.upper(): 1,
-        "TARGET": c_type(target),
-        "SUM_TYPE": c_type(boxes.sum_dtype(source, target)),
         "KEY_TYPE": "u64" if is_wide else "unsigned",
         "KEY_BITS": 8 * max(source.itemsize, 4 if has_floats else 1),
         "HAS_FLOATS": int(has_floats),
@@ -48,16 +45,28 @@ def boxes_unit(boxes: Boxes, source: DType, target: DType) -> Unit:
         "FACTORS": " ".join(f"FACTOR({factor})" for factor in boxes.factors),
         "BOX_SIZE": boxes.size,
         "LANES": lanes(boxes),
+    }
+    return Unit.of(file, source, np.dtype(np.float64 if is_wide else np.float32), **macros, **own_macros)
+
+
+def boxes_unit(boxes: Boxes, source: DType, target: DType) -> Unit:
+    """The compiled form of the kernel for these boxes and dtypes."""
+    macros: dict[str, int | str] = {
+        "HALVING" if boxes.halves else boxes.statistic.upper(): 1,
+        "TARGET": c_type(target),
+        "SUM_TYPE": c_type(boxes.sum_dtype(source, target)),
         "MOST_HELD_KEYS": _VALUES_A_THREAD,
     }
-    return Unit.of("boxes.cu", source, np.dtype(np.float64 if is_wide else np.float32), **macros)
+    if boxes.percent is not None:
+        macros["QUANTILE"] = (boxes.percent / 100).hex()
+    return box_unit("boxes.cu", boxes, source, **macros)
 
 
-def _launch(launcher: Launcher, boxes: Boxes, source: Layout, target: Layout) -> Operation:
+def _geometry(boxes: Boxes, source: Layout, target: Layout) -> Struct:
     rank = (len(source.shape),)
     value_dtype = np.result_type(source.dtype, np.float32) if source.dtype.kind == "f" else source.dtype
     lists = ((name, "i8", rank) for name in ("source_sizes", "source_strides", "target_strides"))
-    geometry = record(
+    return record(
         struct(*lists, ("hole", "S8"), ("target_sizes", DIVISOR, rank), ("count", "u4")),
         source.shape,
         [stride // source.dtype.itemsize for stride in source.strides],
@@ -66,20 +75,21 @@ def _launch(launcher: Launcher, boxes: Boxes, source: Layout, target: Layout) ->
         list(map(divisor, target.shape)),
         target.size,
     )
-    kernel = Kernel(boxes_unit(boxes, source.dtype, target.dtype), "boxes", _THREADS, _SHARED_BYTES)
-    return launcher(kernel, ceil_div(target.size, _THREADS // lanes(boxes)), geometry)
 
 
 def _source_part(part: Region, factors: Shape, shape: Shape) -> Region:
     return Region.of([(a * factor, min(b * factor, n)) for (a, b), factor, n in zip(part.spans, factors, shape)])
 
 
-def bind_boxes(launcher: Launcher, boxes: Boxes, source: Layout, target: Layout) -> Operation:
-    """An operation that fills the target with the statistic of each box of a real source."""
+def bind_in_parts(
+    launcher: Launcher, kernel: Kernel, boxes: Boxes, source: Layout, target: Layout, threads: int, *last: object
+) -> Operation:
+    """An operation that launches a kernel of box.cuh with so many threads for each box. `last` ends its arguments."""
     launches = []
     for part in Region.whole(target.shape).split(slab_shape(target.shape, _MOST_BOXES)):
         read = _source_part(part, boxes.factors, source.shape)
-        launch = _launch(launcher, boxes, source.view(read.shape), target.view(part.shape))
+        geometry = _geometry(boxes, source.view(read.shape), target.view(part.shape))
+        launch = launcher(kernel, ceil_div(part.size * threads, THREADS), geometry, *last)
         launches.append((launch, read.slices(), part.slices()))
 
     def run(x: Array, out: Array) -> None:
@@ -87,3 +97,9 @@ def bind_boxes(launcher: Launcher, boxes: Boxes, source: Layout, target: Layout)
             launch(x[read], out[written])
 
     return run
+
+
+def bind_boxes(launcher: Launcher, boxes: Boxes, source: Layout, target: Layout) -> Operation:
+    """An operation that fills the target with the statistic of each box of a real source."""
+    kernel = Kernel(boxes_unit(boxes, source.dtype, target.dtype), "boxes", THREADS, SHARED_BYTES)
+    return bind_in_parts(launcher, kernel, boxes, source, target, lanes(boxes))

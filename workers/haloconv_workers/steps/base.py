@@ -146,6 +146,10 @@ class Step(ABC):
         """How the grid of the step's results lies on that of its sources."""
         return GridMap.identity(volume)
 
+    def grain(self, ndim: int) -> Shape:
+        """The box of results that can only be computed together, as the fields of a summary are."""
+        return (1,) * ndim
+
     def reach(self, ndim: int) -> Shape:
         """How many voxels of its source a result reads beyond those that it covers, on either side of each axis."""
         return (0,) * ndim

@@ -48,10 +48,13 @@ class Bin(UnaryStep):
     statistic: BoxStatistic = "mean"
     keeps_unit: bool = True
     """False if the source's unit is untrue of the result, as Jy/pixel is of a mean. This changes no value."""
+    percent: float | None = None
+    """For a median: the percentile to take in its place."""
 
     @property
     def _boxes(self) -> Boxes:
-        return Boxes(self.factors, self.statistic, None if self.hole is None or math.isnan(self.hole) else self.hole)
+        hole = None if self.hole is None or math.isnan(self.hole) else self.hole
+        return Boxes(self.factors, self.statistic, hole, self.percent)
 
     @property
     def takes_complex(self) -> bool:

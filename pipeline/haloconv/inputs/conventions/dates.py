@@ -40,6 +40,12 @@ class Calendar(NamedTuple):
         units, factor = self._counted()
         return str(_cftime().num2date(number / factor, units, self.name).isoformat()).removesuffix("T00:00:00")
 
+    def texts(self, numbers: Array) -> Array:
+        """An array of the dates that these numbers stand for, in ISO 8601. NaN gives an empty text."""
+        units, factor = self._counted()
+        dates = _cftime().num2date(np.nan_to_num(numbers / factor), units, self.name)
+        return np.where(np.isnan(numbers), "", np.frompyfunc(lambda date: date.isoformat(), 1, 1)(dates))
+
     def numbers_from(self, other: Calendar, numbers: Array) -> Array:
         """Convert the numbers of a coordinate that counts in other units, or from another date."""
         units, factor = other._counted()

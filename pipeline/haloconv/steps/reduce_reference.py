@@ -1,0 +1,92 @@
+"""The float64 counterpart of a reduction. It reads its source piece by piece."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from haloconv.steps.reference import Exact, Sampler, exact_results, with_fft_rounding
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region, Shape, slab_shape, tile_with_halo
+from haloconv_workers.steps.reduction.step import Reduce
+
+_PIECE_VOXELS = 1 << 22
+"""The most voxels of the source that are sampled at once."""
+
+Pieces = Callable[[], Iterator[Exact]]
+"""A function that goes through the source once. Each piece has the reduced axes as one last axis."""
+
+
+def _means(pieces: Pieces, term: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """The sum of a function of the valid values, and their count."""
+    sums = [(np.where(np.isnan(x), 0, term(x)).sum(-1), np.count_nonzero(~np.isnan(x), -1)) for x, _ in pieces()]
+    total, count = np.sum(sums, 0)
+    return total, count
+
+
+def _sorted_statistic(step: Reduce, values: Array) -> Array:
+    if step.statistic == "mad":
+        values = np.abs(values - np.nanmedian(values, -1, keepdims=True))
+    # NaN sorts last. `nanpercentile` would call a function for each result.
+    values.sort(-1)
+    position = (
+        (np.count_nonzero(~np.isnan(values), -1, keepdims=True) - 1)
+        * (50 if step.percent is None else step.percent)
+        / 100
+    )
+    low, high = (np.take_along_axis(values, rank(position).astype(int), -1) for rank in (np.floor, np.ceil))
+    share = position % 1
+    return np.where(low == high, low, low * (1 - share) + high * share)[..., 0]
+
+
+def _statistic(step: Reduce, pieces: Pieces) -> Array:
+    if step.statistic in ("min", "max"):
+        extreme = np.fmin if step.statistic == "min" else np.fmax
+        return extreme.reduce([extreme.reduce(x, -1) for x, _ in pieces()])
+    if step.statistic not in ("sum", "mean", "std"):
+        return _sorted_statistic(step, np.concatenate([x for x, _ in pieces()], -1))
+    total, count = _means(pieces, lambda x: x)
+    if step.statistic != "std":
+        return total if step.statistic == "sum" else total / count
+    return np.sqrt(_means(pieces, lambda x: (x - (total / count)[..., None]) ** 2)[0] / count)
+
+
+def _of_part(step: Reduce, source: Sampler, read: Region) -> Exact:
+    """The results for a region of the source that holds the reduced axes whole."""
+    kept = tuple(1 if axis in step.axes else length for axis, length in enumerate(read.shape))
+    along = tuple(length if axis in step.axes else 1 for axis, length in enumerate(read.shape))
+    piece = tuple(map(max, kept, tile_with_halo(along, (1,) * len(along), max(1, _PIECE_VOXELS // math.prod(kept)))))
+    is_linear = step.statistic in ("sum", "mean")
+    sizes: dict[Region, Array] = {}
+
+    def pieces() -> Iterator[Exact]:
+        for part in Region.whole(read.shape).split(piece):
+            region = part.moved(read.start)
+            exact = source(region) if is_linear else with_fft_rounding(source, region)
+            values, size = (
+                np.moveaxis(own * 1.0, step.axes, range(-len(step.axes), 0)).reshape(*kept, -1) for own in exact
+            )
+            size = np.where(np.isnan(values) & ~np.isinf(size), 0, size)
+            sizes[part] = np.stack([size.sum(-1), np.count_nonzero(~np.isnan(values), -1), size.max(-1)])
+            yield Exact(values, size)
+
+    with warnings.catch_warnings(action="ignore"):
+        results = _statistic(step, pieces)
+    totals, counts, largest = np.stack(list(sizes.values()), 1)
+    if not is_linear:
+        return Exact(results, largest.max(0))
+    return Exact(results, totals.sum(0) / (np.maximum(counts.sum(0), 1) if step.statistic == "mean" else 1))
+
+
+@exact_results.register
+def _reduce(step: Reduce, sources: Sequence[Sampler], volume: Shape, region: Region) -> Sequence[Exact]:
+    result = Exact(np.empty(region.shape), np.empty(region.shape))
+    for part in Region.whole(region.shape).split(slab_shape(region.shape, max(1, _PIECE_VOXELS // step.count))):
+        spans = part.moved(region.start).spans
+        read = Region.of([(0, volume[axis]) if axis in step.axes else span for axis, span in enumerate(spans)])
+        for whole, own in zip(result, _of_part(step, sources[0], read)):
+            whole[part.slices()] = own
+    return [result]

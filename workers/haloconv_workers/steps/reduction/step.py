@@ -1,0 +1,111 @@
+"""A statistic along whole axes, as NumPy's `nanmax`, `nanmean` and the like give it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from haloconv_workers.core.device import Device
+from haloconv_workers.core.grid import GridMap
+from haloconv_workers.core.layout import Array, DType, Layout, Operation
+from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
+from haloconv_workers.steps.binning import Bin
+from haloconv_workers.steps.reduction.stages import SOURCE, Stage, Stages, Statistic, sum_dtype
+
+
+@dataclass(frozen=True)
+class Reduce(UnaryStep):
+    """One statistic of the valid voxels along some axes, which stay with length 1.
+
+    The step runs all its stages on a block that holds those axes whole. A job runs each stage as a pass instead, with
+    the same result. See reductions.py.
+    """
+
+    statistic: Statistic
+    axes: tuple[int, ...]
+    count: int
+    """The number of voxels that each result is made from."""
+    percent: float | None = None
+    keeps_unit: bool = True
+    """False if the source's unit is untrue of the result, as Jy/pixel is of a mean. This changes no value."""
+
+    takes_complex = False
+
+    def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
+        if self.statistic == "sum" and sources[0].kind != "f":
+            if sum_dtype(sources[0], self.count).kind == "f":
+                return np.dtype(np.float64)
+            return Bin((self.count,), statistic="sum").result_dtype(sources, real)
+        if self.statistic == "min" or self.statistic == "max":
+            return Bin((self.count,), statistic=self.statistic).result_dtype(sources, real)
+        return real
+
+    def grid_map(self, volume: Shape) -> GridMap:
+        return GridMap.of_boxes(volume, tuple(n if axis in self.axes else 1 for axis, n in enumerate(volume)))
+
+    def needs(self, wanted: Region, volume: Shape) -> Region:
+        return Region.of([(0, volume[axis]) if axis in self.axes else span for axis, span in enumerate(wanted.spans)])
+
+    def stages(self, volume: Shape, source: DType, result: DType) -> list[Stage]:
+        """The stages for a source of this shape and dtype. The last one has the result's shape."""
+        stages = Stages(volume, self.axes, result)
+        stages.add_statistic(self.statistic, self.percent, source.newbyteorder("="))
+        return stages.stages
+
+    def _laid_out(self, volume: Shape, source: Slab, target: Slab) -> tuple[list[Stage], dict[int, Slab]]:
+        """The stages, and the array of each by its number."""
+        stages = self.stages(volume, source.layout.dtype, target.layout.dtype)
+        slabs = {SOURCE: source}
+        for number, (step, sources, grid, _) in enumerate(stages):
+            dtype = step.result_dtype([slabs[own].layout.dtype for own in sources], target.layout.dtype)
+            region = self.needs(target.region, grid.shape)
+            slabs[number] = Slab.contiguous(region, dtype)
+            if step.is_view:
+                strides = (0 if axis in self.axes else n for axis, n in enumerate(slabs[sources[0]].layout.strides))
+                slabs[number] = Slab(region, Layout(region.shape, tuple(strides), dtype))
+        return stages, slabs | {len(stages) - 1: target}
+
+    @staticmethod
+    def _arguments(
+        stages: list[Stage], slabs: dict[int, Slab], number: int, volume: Shape
+    ) -> tuple[Shape, list[Slab], list[Slab]]:
+        """The volume, the sources and the targets of one stage."""
+        sources = stages[number].sources
+        shape = volume if sources[0] == SOURCE else stages[sources[0]].grid.shape
+        return shape, [slabs[own] for own in sources], [slabs[number]]
+
+    def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
+        stages, slabs = self._laid_out(volume, source, target)
+        calls = [
+            None if stage.step.is_view else stage.step.bind(runtime, *self._arguments(stages, slabs, number, volume))
+            for number, stage in enumerate(stages)
+        ]
+
+        def run(x: Array, out: Array) -> None:
+            held = {SOURCE: x, len(stages) - 1: out}
+            for number, (stage, call) in enumerate(zip(stages, calls)):
+                layout = slabs[number].layout
+                if call is None:
+                    held[number] = runtime.xp.broadcast_to(held[stage.sources[0]], layout.shape)
+                    continue
+                if number not in held:
+                    held[number] = runtime.empty(layout.shape, layout.dtype)
+                call(*(held[own] for own in (*stage.sources, number)))
+
+        return run
+
+    def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
+        stages, slabs = self._laid_out(volume, source, target)
+        computed = [number for number, stage in enumerate(stages) if not stage.step.is_view]
+        parts = [stages[own].step.estimate(device, *self._arguments(stages, slabs, own, volume)) for own in computed]
+        return Estimate.in_turn(parts, sum(slabs[number].layout.nbytes for number in computed[:-1]))
+
+    def of_constant(self, value: float) -> float | None:
+        if self.statistic == "sum":
+            return 0.0 if math.isnan(value) else value * self.count
+        return value - value if self.statistic in ("std", "mad") else value
