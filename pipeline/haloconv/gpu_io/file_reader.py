@@ -1,9 +1,10 @@
-"""Reads an array in a single file onto the GPU."""
+"""Reads an array in a single file, or in a stack of files, onto the GPU."""
 
 from __future__ import annotations
 
 from haloconv.array_io.array import finish_all
 from haloconv.array_io.files.array import FileArray
+from haloconv.array_io.files.stack import FileStack
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io.assembling import read_by_chunk
 from haloconv.gpu_io.staging import Staging, chunks_in_a_run, run_bytes
@@ -15,7 +16,7 @@ from haloconv_workers.core.region import Region, Shape
 class FileReader:
     """A `DeviceReader`. The CPU's cores read runs of chunks into pinned memory, side by side."""
 
-    def __init__(self, array: FileArray, staging: Staging) -> None:
+    def __init__(self, array: FileArray | FileStack, staging: Staging) -> None:
         self._array = array
         self._staging = staging
         self._fill = array.filler()

@@ -6,6 +6,7 @@ import math
 
 from haloconv.array_io.array import StoredArray
 from haloconv.array_io.files.array import FileArray
+from haloconv.array_io.files.stack import FileStack
 from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.cluster.resources import Resources
 from haloconv.design.design import Design
@@ -38,7 +39,7 @@ def _decodes_by_chunk(array: StoredArray) -> bool:
     """True if the CPU should decode chunks straight into pinned memory, and the GPU assemble blocks from them."""
     common = array.common if isinstance(array, ZarrArray) else None
     has_quick_codec = common is not None and (common.is_blosc or common.name in ("zstd", "none"))
-    has_reader = has_quick_codec or isinstance(array, FileArray)
+    has_reader = has_quick_codec or isinstance(array, FileArray | FileStack)
     return has_reader and _suits_kernels(array) and array.chunk_bytes in _POOLED_CHUNK_BYTES
 
 

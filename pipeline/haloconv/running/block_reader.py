@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from haloconv.array_io.array import IoResources, Reader, StoredArray, missing_chunk
 from haloconv.array_io.files.array import FileArray
+from haloconv.array_io.files.stack import FileStack
 from haloconv.array_io.readers import open_reader
 from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.base import limits
@@ -49,7 +50,7 @@ class BlockReader:
         array = planned.array_pass.source.array
         staging = self._staging
         assert staging is not None
-        if isinstance(array, FileArray):
+        if isinstance(array, FileArray | FileStack):
             return self._device_readers.get(planned.index, functools.partial(FileReader, array, staging))
         assert isinstance(array, ZarrArray)
         kind = NvcompReader if planned.decoding.on_gpu else GpuReader

@@ -23,6 +23,8 @@ from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape, ceil_div, slab_shape
 
 T = TypeVar("T")
+Filler = Callable[[Region, Array], None]
+"""A function that fills an array with the values of one chunk's region. It is safe on several threads."""
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 128 << 10
@@ -48,6 +50,15 @@ class FileArray(StoredArray):
     def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
         """Open the file. The function returns the values of one chunk's region, and is safe on several threads."""
 
+    def located(self) -> FileArray:
+        """The same array in the form that is quickest to read, once its file has been parsed in this process."""
+        return self
+
+    @property
+    def index_bytes(self) -> int:
+        """About the memory that it takes to know where the values lie."""
+        return 0
+
     def viewed_as(self, dtype: DType) -> Self:
         # Copying a chunk into a block keeps the bits.
         return replace(self, dtype=dtype, reading=dtype.name)
@@ -55,7 +66,7 @@ class FileArray(StoredArray):
     def encoding(self) -> str:
         return self.description
 
-    def opened_to_fill(self, files: contextlib.ExitStack) -> Callable[[Region, Array], None]:
+    def opened_to_fill(self, files: contextlib.ExitStack) -> Filler:
         """As `opened`, but the values go into the caller's array."""
         read = self.opened(files)
 
@@ -65,12 +76,12 @@ class FileArray(StoredArray):
         return fill
 
     def reader(self, io: IoResources) -> Reader:
-        load = self._on_demand(self.opened)
+        load = self._on_demand(lambda files: self.located().opened(files))
         return chunk_reader(self, io, io.pool, lambda index: load(self.chunk_region(index)))
 
-    def filler(self) -> Callable[[Region, Array], None]:
+    def filler(self) -> Filler:
         """A function that fills an array with one chunk's region. It keeps no chunks, and checks for no change."""
-        return self._on_demand(self.opened_to_fill)
+        return self._on_demand(lambda files: self.located().opened_to_fill(files))
 
     def _on_demand(self, opened: Callable[[contextlib.ExitStack], Callable[..., T]]) -> Callable[..., T]:
         """The file opens at the first call, and closes with the function. Failures become InputError."""
@@ -118,6 +129,23 @@ class FileArray(StoredArray):
 
 
 @dataclass(frozen=True)
+class FillingArray(FileArray):
+    """A file array that decodes straight into its caller's memory."""
+
+    @abstractmethod
+    def opened_to_fill(self, files: contextlib.ExitStack) -> Filler: ...
+
+    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+        fill = self.opened_to_fill(files)
+
+        def read(region: Region) -> Array:
+            fill(region, values := np.empty(region.shape, self.dtype))
+            return values
+
+        return read
+
+
+@dataclass(frozen=True)
 class RawArray(FileArray):
     """Uncompressed values from `offset` on. They are read, not mapped, so a worker's memory stays bounded."""
 
@@ -161,7 +189,7 @@ class RawArray(FileArray):
 
         return read
 
-    def opened_to_fill(self, files: contextlib.ExitStack) -> Callable[[Region, Array], None]:
+    def opened_to_fill(self, files: contextlib.ExitStack) -> Filler:
         copy = super().opened_to_fill(files)
         if self.fortran or not self.stored.isnative:
             return copy

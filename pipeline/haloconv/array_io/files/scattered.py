@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 from haloconv.array_io.array import IoResources, Reader, StoredArray, cells_in, changed_during_run, chunk_reader
 from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.stores.store import Entry
-from haloconv_workers.core.errors import DamageError, HaloconvError, InputError, cause_of
+from haloconv_workers.core.errors import DamageError, HaloconvError, InputError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 
@@ -63,19 +64,23 @@ class ScatteredArray(StoredArray):
             "Keep the input in place, where all workers can read it.",
         )
 
+    @contextlib.contextmanager
+    def blaming(self, region: Region) -> Iterator[None]:
+        """Turn a failure to read a chunk's region into an error that names its object."""
+        try:
+            yield
+        except (HaloconvError, MemoryError):
+            raise
+        except Exception as error:
+            name = self.object_name(next(cells_in(region, self.objects)))
+            raise DamageError(f"Can't read {name}: {_library_message(error)}", "Restore it from its source.") from error
+
     def reader(self, io: IoResources) -> Reader:
         read_chunk = self.loader(io)
 
         def load(index: Shape) -> Array | None:
-            region = self.chunk_region(index)
-            try:
+            with self.blaming(region := self.chunk_region(index)):
                 return read_chunk(region)
-            except (HaloconvError, MemoryError):
-                raise
-            except Exception as error:
-                name = self.object_name(next(cells_in(region, self.objects)))
-                cause = cause_of(error) if isinstance(error, HaloconvError) else _library_message(error)
-                raise DamageError(f"Can't read {name}: {cause}", "Restore it from its source.") from error
 
         pool: Executor = io.pool if self.is_local else io.waiting_pool
         return chunk_reader(self, io, pool, load)

@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from haloconv.array_io.array import IoResources
-from haloconv.array_io.files.array import FileArray
+from haloconv.array_io.files.array import FileArray, Filler
 from haloconv.array_io.files.scattered import Loader, ScatteredArray
 from haloconv.array_io.listing import ObjectGrid
 from haloconv.array_io.sampling import spread
@@ -28,7 +28,11 @@ from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 
 _SAMPLED_PARTS = 8
-_OPEN_FILES = 16
+_OPEN_FILES = 32
+_LOCATED_BYTES = 64 << 20
+"""The most memory for what is known of the parts' files."""
+_PARSED_BYTES = 16 << 10
+"""About what a library keeps of one parsed file."""
 _FILES_A_THREAD = 256
 
 
@@ -105,24 +109,36 @@ class FileStack(ScatteredArray):
         numbers = range(len(self.locations))
         return len(numbers) <= _SAMPLED_PARTS and all(self._part(number).is_sampled_whole() for number in numbers)
 
-    def _opened(self, number: int) -> Callable[[Region], Array]:
-        """The file is closed when the function is no longer used."""
-        with contextlib.ExitStack() as files:
-            read_part = self._part(number).opened(files)
-
-            def read(region: Region) -> Array:
-                return read_part(region)
-
-            weakref.finalize(read, files.pop_all().close)
-        return read
-
-    def loader(self, io: IoResources) -> Loader:
-        opened: Cache[Callable[[Region], Array]] = Cache(_OPEN_FILES)
+    def filler(self) -> Filler:
+        """A function that fills an array with one chunk's region. It keeps no chunks, and checks for no change."""
+        # A block may span hundreds of files. They can't all stay open, but each is parsed only once.
+        located: Cache[FileArray] = Cache(_LOCATED_BYTES, lambda part: _PARSED_BYTES + part.index_bytes)
+        opened: Cache[Filler] = Cache(_OPEN_FILES)
         new_axes = len(self._counts)
 
+        def fill_part(number: int, region: Region, out: Array) -> None:
+            opened.get(number, lambda: _opened(located.get(number, self._part(number).located)))(region, out)
+
+        def fill(region: Region, out: Array) -> None:
+            within_part = Region(region.start[new_axes:], region.stop[new_axes:])
+            with self.blaming(region):
+                with_retries(lambda: fill_part(self._number(region.start), within_part, out[(0,) * new_axes]))
+
+        return fill
+
+    def loader(self, io: IoResources) -> Loader:
+        fill = self.filler()
+
         def load(region: Region) -> Array:
-            number = self._number(region.start)
-            read = opened.get(number, lambda: with_retries(lambda: self._opened(number)))
-            return np.reshape(with_retries(lambda: read(Region.of(region.spans[new_axes:]))), region.shape)
+            fill(region, values := np.empty(region.shape, self.dtype))
+            return values
 
         return load
+
+
+def _opened(part: FileArray) -> Filler:
+    """Open a part's file. It is closed when the function is no longer used."""
+    with contextlib.ExitStack() as files:
+        fill = functools.partial(part.opened_to_fill(files))
+        weakref.finalize(fill, files.pop_all().close)
+    return fill

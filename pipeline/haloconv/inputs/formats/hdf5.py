@@ -6,13 +6,13 @@ import contextlib
 import math
 import os
 import posixpath
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.array_io.files.array import FileArray, RawArray, unchunked_shape
+from haloconv.array_io.files.array import FileArray, RawArray
+from haloconv.array_io.files.hdf5_chunks import Hdf5Array, chunks_of
 from haloconv.array_io.files.hdf5_file import load_filters, open_hdf5
 from haloconv.array_io.files.sharing import shared
 from haloconv.axes.axis import Axes, Axis, named_axes
@@ -31,20 +31,10 @@ from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
 from haloconv_workers.core.errors import JobError
-from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Region
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SMALLEST_USER_BLOCK = 512
 _SPARE_BITS = Correction("0.3.0", "the spare bits of an HDF5 data set's numbers were read as part of them")
-
-
-@dataclass(frozen=True)
-class Hdf5Array(FileArray):
-    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
-        dataset = files.enter_context(open_hdf5(self.name))[self.member]
-        load_filters(dataset)
-        return lambda region: dataset[region.slices()]
 
 
 def _attributes(dataset: Any) -> dict[str, Any]:
@@ -98,9 +88,8 @@ def _array(path: str, member: str, dataset: Any) -> FileArray:
     if _is_contiguous(dataset) and not _has_spare_bits(dataset):
         return RawArray.at(path, member, "HDF5", shape, dtype, dataset.id.get_offset())
     load_filters(dataset)
-    chunks = dataset.chunks or unchunked_shape(shape, dtype.itemsize)
     kind = f"HDF5, {dataset.compression or 'uncompressed'}"
-    return Hdf5Array(path, shape, dtype.newbyteorder("="), chunks, 0, member, kind)
+    return Hdf5Array(path, shape, dtype.newbyteorder("="), chunks_of(dataset, shape), 0, member, kind)
 
 
 def _datasets(file: Any) -> dict[str, Any]:

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.files.array import FileArray, unchunked_shape
+from haloconv.array_io.files.hdf5_chunks import Hdf5Array, chunks_of
 from haloconv.array_io.files.hdf5_file import load_filters, open_hdf5
 from haloconv.array_io.files.stack import FileStack
 from haloconv.base.amounts import format_shape
 from haloconv.inputs.model.image import Dataset
 from haloconv_workers.core.errors import JobError
-from haloconv_workers.core.layout import Array, DType
-from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.layout import DType
+from haloconv_workers.core.region import Shape
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -32,14 +32,12 @@ def holds(path: str, head: bytes, test: Callable[[Any], bool]) -> bool:
 
 
 @dataclass(frozen=True)
-class Volume(FileArray):
+class Volume(Hdf5Array):
     """A data set, cropped to this shape and with its bits read as this dtype. Its member is its key and that dtype."""
 
-    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
-        dataset = files.enter_context(open_hdf5(self.name))[self.member[0]]
-        load_filters(dataset)
-        native = dataset.dtype.newbyteorder("=")
-        return lambda region: dataset[region.slices()].astype(native, copy=False).view(self.dtype)
+    @property
+    def key(self) -> str:
+        return str(self.member[0])
 
 
 def check_inside(path: str, folder: str, named_by: str) -> str:
@@ -68,10 +66,9 @@ def volume(file: Any, key: str, shape: Shape | None = None, dtype: DType | None 
     if len(shape) != dataset.ndim or any(n > stored for n, stored in zip(shape, dataset.shape)):
         raise JobError(f"{path} says that {key} is {format_shape(shape)}, which it is not.", "Save the image again.")
     dtype = np.dtype(dtype or dataset.dtype).newbyteorder("=")
-    chunks = dataset.chunks or unchunked_shape(shape, dtype.itemsize)
     load_filters(dataset)
     description = f"HDF5, {dataset.compression or 'uncompressed'}"
-    return Volume(path, shape, dtype, chunks, 0, [dataset.name, dtype.name], description)
+    return Volume(path, shape, dtype, chunks_of(dataset, shape), 0, [dataset.name, dtype.name], description)
 
 
 def stacked(name: str, counts: Shape, volumes: Sequence[Volume]) -> FileStack:

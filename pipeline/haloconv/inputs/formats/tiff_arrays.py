@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.files.array import FileArray, RawArray
+from haloconv.array_io.array import cells_in
+from haloconv.array_io.files.array import FileArray, Filler, FillingArray, RawArray
+from haloconv.array_io.files.segments import SegmentedArray, Segments, gathered
 from haloconv.array_io.files.sharing import shared
 from haloconv.base.amounts import format_shape
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
 from haloconv.inputs.formats import lerc
+from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.errors import JobError, cause_of
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div
@@ -26,6 +27,10 @@ ALL_PAGES = "pages"
 """In place of a series' number: the stack of all pages, whatever each says of itself."""
 _MOST_PADDING = 1 << 26
 """Values of a tile that lie outside its page. They are decoded too, and no plan counts them."""
+_LOCATED_SEGMENTS = 1 << 19
+"""A reader remembers where about so many strips or tiles lie."""
+_PAGE_WEIGHT = 32
+"""Beside its strips or tiles, a page takes as much memory as so many more would."""
 
 
 def open_tiff(path: str, as_pages: bool = False, **options: Any) -> Any:
@@ -53,92 +58,98 @@ def _page_axes(page: Any, shape: Shape) -> dict[int, int]:
     return pairs
 
 
-def chunk_shape(page: Any, shape: Shape) -> Shape:
-    """A strip or tile, on the axes of a series of such pages."""
-    segment = _segment_shape(page)
-    by_axis = {axis: min(segment[i], shape[axis]) for i, axis in _page_axes(page, shape).items()}
-    if math.prod(segment) - math.prod(by_axis.values()) > _MOST_PADDING:
-        raise JobError(
-            f"{page.parent.filehandle.path} has tiles of {format_shape(segment[1:4])}, absurdly large for pages of "
-            f"{format_shape(page.shape)}.",
-            "Check what wrote it.",
-        )
+def _along_series(lengths: Shape, page: Any, shape: Shape) -> Shape:
+    """Lengths along a page's five dimensions, on the axes of a series of such pages. The other axes get 1."""
+    by_axis = {axis: min(lengths[i], shape[axis]) for i, axis in _page_axes(page, shape).items()}
     return tuple(by_axis.get(axis, 1) for axis in range(len(shape)))
 
 
-def _page_reader(array: FileArray, descriptor: int, keyframe: Any) -> Callable[[Any, Region], Array]:
-    """The function takes a page that is stored as `keyframe` is, and a region of the array that lies in it."""
+def chunk_shape(page: Any, shape: Shape) -> Shape:
+    """One or more strips or tiles of one page, on the axes of a series of such pages."""
+    stored = _segment_shape(page)
+    segment = _along_series(stored, page, shape)
+    if math.prod(stored) - math.prod(segment) > _MOST_PADDING:
+        raise JobError(
+            f"{page.parent.filehandle.path} has tiles of {format_shape(stored[1:4])}, absurdly large for pages of "
+            f"{format_shape(page.shape)}.",
+            "Check what wrote it.",
+        )
+    return gathered(segment, _along_series(page.shaped, page, shape), page.dtype.itemsize)
+
+
+def _segments(array: FileArray, page: Any) -> Segments:
+    """The strips or tiles of a page, as if it were the first of the array."""
+    keyframe = page.keyframe
     pairs = _page_axes(keyframe, array.shape)
-    segment = _segment_shape(keyframe)
-    counts = list(map(ceil_div, keyframe.shaped, segment))
-    decode = keyframe.decode
-    file_bytes = os.fstat(descriptor).st_size
+    stored = _segment_shape(keyframe)
+    segment = _along_series(stored, keyframe, array.shape)
+    counts = tuple(map(ceil_div, _along_series(keyframe.shaped, keyframe, array.shape), segment))
+    long_dimensions = tuple(slice(None) if i in pairs else 0 for i in range(len(stored)))
+    on_axes = tuple(slice(None) if axis in pairs.values() else None for axis in range(len(segment)))
+    decode_page, tables, is_lerc = keyframe.decode, page.jpegtables, lerc.is_lerc(keyframe)
 
-    def read_segment(page: Any, part: Region) -> Array:
-        index = int(np.ravel_multi_index([start // n for start, n in zip(part.start, segment)], counts))
-        if not (size := page.databytecounts[index]):
-            return np.full(part.shape, array.fill, array.dtype)
-        offset = page.dataoffsets[index]
-        # The size is checked first, since pread allocates whatever it is asked for.
-        if offset + size > file_bytes or len(content := os.pread(descriptor, size, offset)) < size:
-            raise ValueError("the file is cut short")
-        if lerc.is_lerc(keyframe):
-            values = lerc.decode(content, keyframe, *segment[-2:])[None]
+    def decode(content: memoryview, number: int) -> Array:
+        if is_lerc:
+            values = lerc.decode(bytes(content), keyframe, *stored[-2:])[None]
         else:
-            values = decode(content, index, jpegtables=page.jpegtables)[0]
-        return values[None][part.folded(segment).slices()]
+            values = decode_page(bytes(content), number, jpegtables=tables)[0]
+        return values[None][(*long_dimensions, ...)][on_axes]
 
-    def read(page: Any, region: Region) -> Array:
-        wanted = Region.of([region.spans[pairs[i]] if i in pairs else (0, 1) for i in range(5)])
-        first, *others = wanted.split(segment)
-        if not others:
-            return read_segment(page, first).reshape(region.shape)
-        values = np.empty(wanted.shape, array.dtype)
-        for part in (first, *others):
-            values[part.slices(wanted)] = read_segment(page, part)
-        return values.reshape(region.shape)
-
-    return read
+    return Segments(segment, counts, page.dataoffsets, page.databytecounts, decode, array.fill)
 
 
 @dataclass(frozen=True)
-class TiffArray(FileArray):
-    """A TIFF series whose chunks are its strips or tiles. Its member is its number and its level."""
+class TiffArray(FillingArray):
+    """A TIFF series. Its member is its number and its level."""
 
-    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+    def _series(self, files: contextlib.ExitStack) -> Any:
         number, level = self.member
         as_pages = number == ALL_PAGES
         file = files.enter_context(shared(("TIFF", self.name, as_pages), lambda: open_tiff(self.name, as_pages)))
+        return file.series[0 if as_pages else number].levels[level]
+
+    def opened_to_fill(self, files: contextlib.ExitStack) -> Filler:
+        series = self._series(files)
+        descriptor = series.parent.filehandle.fileno()
+        page_shape = _along_series(series.keyframe.shaped, series.keyframe, self.shape)
+        page_counts = tuple(map(ceil_div, self.shape, page_shape))
         lock = threading.Lock()
-        series = file.series[0 if number == ALL_PAGES else number].levels[level]
-        read_page = _page_reader(self, file.filehandle.fileno(), series.keyframe)
-        inner = _page_axes(series.keyframe, self.shape).values()
-        outer = [axis for axis in range(len(self.shape)) if axis not in inner]
+        pages: Cache[Segments] = Cache(_LOCATED_SEGMENTS, lambda segments: _PAGE_WEIGHT + len(segments.offsets))
 
-        def read(region: Region) -> Array:
-            position = [0, *(region.start[axis] for axis in outer)]
-            number = int(np.ravel_multi_index(position, [1, *(self.shape[axis] for axis in outer)]))
+        def locate(number: int) -> Segments:
             with lock:
-                page = series[number]
-            if page is None:
-                raise ValueError(f"page {number} is missing")
-            return read_page(page, region)
+                if (page := series[number]) is None:
+                    raise ValueError(f"page {number} is missing")
+                return _segments(self, page)
 
-        return read
+        def fill(region: Region, out: Array) -> None:
+            number = int(np.ravel_multi_index(next(cells_in(region, page_shape)), page_counts))
+            pages.get(number, lambda: locate(number)).fill(descriptor, region.folded(page_shape), out)
+
+        return fill
+
+    def located(self) -> FileArray:
+        with contextlib.ExitStack() as files:
+            series = self._series(files)
+            is_one_page = series.keyframe.size == math.prod(self.shape)
+            return SegmentedArray.of(self, _segments(self, series[0])) if is_one_page else self
 
 
 @dataclass(frozen=True)
-class TiffPageArray(FileArray):
+class TiffPageArray(FillingArray):
     """One page. Its member is the position of its tags in the file."""
 
-    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
-        file = files.enter_context(open_tiff(self.name))
-        file.filehandle.seek(self.member)
-        page = require("tifffile", "tiff", "A TIFF file").TiffPage(file, 0)
-        if (tuple(page.shape), page.dtype) != (self.shape, self.dtype):
-            raise ValueError(f"it has a page of {format_shape(page.shape)} {page.dtype}, unlike the rest of its image")
-        read_page = _page_reader(self, file.filehandle.fileno(), page)
-        return lambda region: read_page(page, region)
+    def located(self) -> FileArray:
+        with open_tiff(self.name) as file:
+            file.filehandle.seek(self.member)
+            page = require("tifffile", "tiff", "A TIFF file").TiffPage(file, 0)
+            if (tuple(page.shape), page.dtype) != (self.shape, self.dtype):
+                found = f"{format_shape(page.shape)} {page.dtype}"
+                raise ValueError(f"it has a page of {found}, unlike the rest of its image")
+            return SegmentedArray.of(self, _segments(self, page))
+
+    def opened_to_fill(self, files: contextlib.ExitStack) -> Filler:
+        return self.located().opened_to_fill(files)
 
 
 def encoding_of(page: Any) -> str:
@@ -149,7 +160,7 @@ def check_readable(array: FileArray) -> None:
     """Raises JobError."""
     try:
         with contextlib.ExitStack() as files:
-            array.opened(files)(Region.whole(array.chunks))
+            array.opened(files)(Region.whole((1,) * len(array.shape)))
     except (ValueError, KeyError, ImportError, NotImplementedError) as error:
         raise _unreadable(array.name, cause_of(error)) from error
 

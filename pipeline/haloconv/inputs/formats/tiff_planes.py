@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from haloconv.array_io.files.array import FileArray, unchunked_shape
+from haloconv.array_io.files.array import FileArray, Filler, FillingArray
+from haloconv.array_io.files.segments import SegmentedArray
 from haloconv.array_io.files.stack import FileStack
 from haloconv.array_io.sampling import spread
 from haloconv.axes.axis import Axis
@@ -31,7 +30,7 @@ from haloconv.stores.folder import Folder
 from haloconv.stores.store import Store
 from haloconv_workers.core.errors import JobError, cause_of
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Region, round_up
+from haloconv_workers.core.region import Region
 from haloconv_workers.steps.unpack import Unpack
 
 _SUFFIXES = (".tif", ".tiff", ".btf", ".tf8")
@@ -43,7 +42,7 @@ _MISORDERED = Correction("0.3.0", "files with signs or decimal points in their n
 
 
 @dataclass(frozen=True)
-class Plane(FileArray):
+class Plane(FillingArray):
     """One of the files. It may be compressed and cut into strips unlike the others. Its member is series and level."""
 
     unpack: Unpack
@@ -66,33 +65,29 @@ class Plane(FileArray):
             raise ValueError("it lies elsewhere on the map than the first file")
         return array
 
-    def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
+    def located(self) -> FileArray:
+        array = self.stored().located()
+        return array if array.chunks == self.chunks or isinstance(array, SegmentedArray) else self
+
+    def opened_to_fill(self, files: contextlib.ExitStack) -> Filler:
+        """Read a file whose chunks are unlike the first file's."""
         array = self.stored()
         read_chunk = array.opened(files)
-        whole = Region.whole(array.shape)
 
-        def read(region: Region) -> Array:
-            values = np.empty(region.shape, self.dtype)
-            for part in region.split(array.chunks):
-                corner = [start // n * n for start, n in zip(part.start, array.chunks)]
-                chunk = Region.whole(array.chunks).moved(corner).intersection(whole)
-                values[part.slices(region)] = read_chunk(chunk)[part.slices(chunk)]
-            return values
+        def fill(region: Region, out: Array) -> None:
+            for chunk in map(array.chunk_region, array.chunks_in(region)):
+                part = chunk.intersection(region)
+                out[part.slices(region)] = read_chunk(chunk)[part.slices(chunk)]
 
-        return read
+        return fill
 
 
 def _plane(array: FileArray, image: Image, spec: Input) -> Plane:
-    """Thin strips are read many at a time."""
-    chunks = array.chunks
-    if all(n in (1, length) for n, length in list(zip(chunks, array.shape))[1:]):
-        wanted = unchunked_shape(array.shape, array.dtype.itemsize)
-        chunks = (min(array.shape[0], round_up(wanted[0], chunks[0])), *chunks[1:])
     return Plane(
         array.name,
         array.shape,
         array.dtype,
-        chunks,
+        array.chunks,
         array.fill,
         (spec.series, spec.level),
         array.description,

@@ -9,13 +9,11 @@ import os
 from typing import Any
 from xml.etree import ElementTree
 
-from haloconv.array_io.files.array import unchunked_shape
 from haloconv.array_io.files.stack import FileStack
 from haloconv.base import limits
 from haloconv.inputs.formats.tiff_arrays import TiffPageArray, check_readable, chunk_shape, encoding_of, open_tiff
 from haloconv.inputs.formats.xml_root import root_name
 from haloconv_workers.core.errors import JobError
-from haloconv_workers.core.region import round_up
 
 
 def is_companion(path: str) -> bool:
@@ -150,9 +148,6 @@ def stacked_pages(path: str, series: Any, missing: list[str]) -> FileStack:
     shape = tuple(keyframe.shape)
     dtype = series.dtype.newbyteorder("=")
     chunks = chunk_shape(keyframe, shape)
-    if chunks[1:] == shape[1:]:
-        # Thin strips are read many at a time.
-        chunks = (min(shape[0], round_up(unchunked_shape(shape, dtype.itemsize)[0], chunks[0])), *chunks[1:])
     samples = {page.parent: page for page in pages}
     paths = {parent: _as_named(page, path) for parent, page in samples.items()}
     locations = [(paths[page.parent], page.offset) for page in pages]
