@@ -11,6 +11,8 @@ The floor of a tiny job is a process that only imports its libraries. The two ta
 least of five.
 """
 
+import fnmatch
+import itertools
 import json
 import os
 import shutil
@@ -18,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -69,6 +72,57 @@ def bigtiff(path, values):
     tifffile.imwrite(path, values, bigtiff=True, photometric="minisblack")
 
 
+def tiff_planes(path, values, **options):
+    path.mkdir()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda z: tifffile.imwrite(path / f"z{z:04}.tif", values[z], **options), range(len(values))))
+
+
+def deflated_planes(path, values):
+    tiff_planes(path, values, compression="zlib", maxworkers=1)
+
+
+def gzip_hdf5(path, values):
+    """As BigDataViewer stores a level. h5py would compress it on one core."""
+    import h5py
+
+    def deflated(corner):
+        return zlib.compress(values[tuple(slice(start, start + 64) for start in corner)].tobytes(), 2)
+
+    corners = list(itertools.product(*(range(0, length, 64) for length in values.shape)))
+    with h5py.File(path, "w") as file, ThreadPoolExecutor() as pool:
+        dataset = file.create_dataset("cells", values.shape, values.dtype, chunks=(64,) * 3, compression="gzip")
+        for corner, content in zip(corners, pool.map(deflated, corners)):
+            dataset.id.write_direct_chunk(corner, content)
+
+
+def fits_cube(path, values):
+    from astropy.io import fits
+
+    fits.writeto(path, values.view("i2"))
+
+
+def mrc_map(path, values):
+    import mrcfile
+
+    with mrcfile.new_mmap(path, values.shape, mrc_mode=6) as file:
+        file.data[...] = values
+
+
+def netcdf(path, values):
+    import xarray
+
+    xarray.Dataset({"cells": (("z", "y", "x"), values)}).to_netcdf(path)
+
+
+def geotiff(path, values):
+    """The planes side by side, as one tiled map in UTM."""
+    keys = (1, 1, 0, 2, 1024, 0, 1, 1, 3072, 0, 1, 32633)
+    tags = [(33550, "d", 3, (1, 1, 0)), (33922, "d", 6, (0, 0, 0, 4e5, 5e6, 0)), (34735, "H", len(keys), keys)]
+    image = values.reshape(-1, 16, *values.shape[1:]).swapaxes(1, 2).reshape(-1, 16 * values.shape[2])
+    tifffile.imwrite(path, image, bigtiff=True, tile=(512, 512), extratags=tags, metadata=None)
+
+
 ROWS = {
     "Blosc zstd": (blosc_zstd, UINT16),
     "Blosc zstd, float32 out": (blosc_zstd, {}),
@@ -76,7 +130,20 @@ ROWS = {
     "Zarr 2, lz4, 64³": (lz4_cubes, UINT16),
     "OME-Zarr planes": (ome_planes, UINT16),
     "OME-Zarr planes, pyramid": (ome_planes, {**UINT16, "pyramid": "auto"}),
+    "TIFF planes": (tiff_planes, UINT16),
+    "TIFF planes, deflated": (deflated_planes, UINT16),
+    "gzip HDF5": (gzip_hdf5, UINT16),
     "BigTIFF": (bigtiff, UINT16),
+    "BigTIFF to ImageJ TIFF": (bigtiff, {**UINT16, "path": "out.tif"}),
+    "BigTIFF to OME-TIFF": (bigtiff, {**UINT16, "path": "out.ome.tif"}),
+    "BigTIFF to OME-TIFF, gzip, pyramid": (
+        bigtiff,
+        {**UINT16, "path": "out.ome.tif", "compressor": "gzip", "pyramid": "auto"},
+    ),
+    "FITS to FITS": (fits_cube, {"dtype": "int16", "path": "out.fits"}),
+    "MRC to MRC": (mrc_map, {**UINT16, "path": "out.mrc"}),
+    "netCDF to netCDF": (netcdf, {**UINT16, "path": "out.nc"}),
+    "GeoTIFF to GeoTIFF": (geotiff, {**UINT16, "path": "out.tif"}),
 }
 """What makes the input, and the job's `output` keys."""
 
@@ -107,7 +174,7 @@ def run_command(folder, output_keys, repeats):
 
     times = []
     for _ in range(repeats):
-        remove(folder / "out.zarr")
+        remove(folder / output["path"])
         times.append(seconds_of(run))
     if problems := verify_job(hc.Job.load(job), 4).problems:
         raise SystemExit(problems[0])
@@ -159,16 +226,18 @@ def large_rows(folder, arguments, on_gpu):
     values = ts.open(tensorstore_spec(folder / "input")).result().read().result()
     made = None
     for name, (make, output_keys) in ROWS.items():
-        if arguments.only and not any(text in name for text in arguments.only):
+        if arguments.only and not any(fnmatch.fnmatch(name, pattern) for pattern in arguments.only):
             continue
         if make is not made:
             remove(folder / "input")
             stored, made = make(folder / "input", values), make
         seconds, report = run_command(folder, output_keys, arguments.repeats)
-        sizes = [path.stat().st_size for path in (folder / "out.zarr").rglob("*") if path.is_file()]
+        output = folder / output_keys.get("path", "out.zarr")
+        sizes = [path.stat().st_size for path in (output, *output.rglob("*")) if path.is_file()]
         figures = {"haloconv": seconds, "floor": disk_floor(folder / "floor", sizes)}
         if stored is not None and not arguments.no_peers and "pyramid" not in output_keys:
-            figures |= peers_seconds(stored, folder / "out.zarr", on_gpu)
+            figures |= peers_seconds(stored, output, on_gpu)
+        remove(output)
         yield name, figures, report | {"written_bytes": sum(sizes)}
 
 
@@ -189,7 +258,7 @@ def main():
     parser.add_argument("--folder", help="where the volumes go; by default the temporary folder")
     parser.add_argument("--shrink", type=int, default=1, choices=[1, 2, 4], help="y and x, for a small machine")
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--only", nargs="+", help="the large rows whose names have one of these texts")
+    parser.add_argument("--only", nargs="+", help="the large rows to time, by name or as in 'TIFF*'")
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
     device = visible_devices("auto")[0]
@@ -203,7 +272,7 @@ def main():
             for label, figures, report in rows:
                 results["seconds"][label] = figures
                 results["reports"][label] = report
-                print(f"{label:26}", json.dumps(figures), "bound by", report["bound_by"], flush=True)
+                print(f"{label:34}", json.dumps(figures), "bound by", report["bound_by"], flush=True)
                 measure.save(arguments.out, "jobs", results)
     measure.plot(arguments.out, "jobs", f"Whole commands on {results['machine']}", "seconds", results["seconds"], False)
 
