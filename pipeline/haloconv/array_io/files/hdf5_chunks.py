@@ -70,7 +70,7 @@ def _decode(
         data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
         _COMPRESSORS[applied[-1]](content, data)
     if _SHUFFLE in applied:
-        data = np.stack(data.reshape(dtype.itemsize, -1), axis=1)
+        data = np.stack(np.split(data, dtype.itemsize), axis=1)
     return data.view(dtype).reshape(shape)
 
 

@@ -160,7 +160,8 @@ class CfJoiner:
             for name, parts in self._gathered.items()
         }
         new = (self._dimension,) if self.axis is None else ()
-        extras = first.extras | {own.name: "a large coordinate" for own in first.coordinates if self._is_too_large(own)}
+        too_large = filter(self._is_too_large, first.coordinates)
+        extras = first.extras | {f"coordinate {own.name}": own.shape for own in too_large}
         if cf.UNLIMITED in extras:
             extras[cf.UNLIMITED] = tuple(axis + len(new) for axis in extras[cf.UNLIMITED])
         dimensions = (*new, *first.dimensions)

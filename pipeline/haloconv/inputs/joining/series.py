@@ -64,7 +64,7 @@ def _in_words(image: Image) -> str:
 
 def _order(files: Sequence[_File], name: str) -> tuple[list[int], int]:
     """The files' numbers in the order of their coordinates, and 1 if those rise or -1 if they fall."""
-    directions = {}
+    directions: dict[float, str] = {}
     for file in files:
         values = file.coordinates
         signs = set(np.sign(np.diff(values.astype(np.float64))).tolist())
