@@ -14,6 +14,7 @@ import pickle
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from haloconv.design.rows import RowSink
 from haloconv.planning.grid import BlockGrid
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.traffic import TrafficCounter
@@ -51,7 +52,7 @@ def likeness(planned: PlannedPass) -> Hashable:
     reading = tuple((view.shape, view.array.chunks, view.array.dtype, tuple(view.picks)) for view in array_pass.inputs)
     target = array_pass.sink.array
     sink = array_pass.sink
-    writing = array_pass.window, type(sink), sink.unit, sink.arrangement, target.dtype, target.chunks
+    writing = array_pass.window, isinstance(sink, RowSink), sink.unit, sink.arrangement, target.dtype, target.chunks
     return array_pass.program.cost_class, array_pass.reaches, reading, writing, planned.decoding, planned.encoding
 
 

@@ -1,8 +1,9 @@
 """Shares a job's blocks among the runs of a job array, which `--part` numbers.
 
 The runs know of each other only through the ledger, and need not run at the same time. Each takes its share of the
-first stage. If later stages hold much of the work, the runs that are still there then wait for each other and share
-those too. One run does the remaining stages, and publishes.
+first stage. If later stages hold much of the work, the runs that are still there wait for the first stage to end, and
+share those too. There nobody waits: a run that has done its share helps with what is left, since the owner of those
+blocks may have ended. A block that two runs compute does no harm. One run does the remaining stages, and publishes.
 """
 
 from __future__ import annotations
@@ -29,6 +30,16 @@ _PAUSE_A_POLL = 10
 _TICK_SECONDS = 0.1
 
 
+def _by_position(blocks: Ranges, first: int, stop: int) -> Ranges:
+    """A slice of some blocks in their order."""
+    found = Ranges()
+    passed = 0
+    for start, end in blocks.runs():
+        found.add(max(start, start + first - passed), min(end, start + stop - passed))
+        passed += end - start
+    return found
+
+
 class Part(NamedTuple):
     """One of several equal shares."""
 
@@ -38,13 +49,7 @@ class Part(NamedTuple):
 
     def of(self, blocks: Ranges) -> Ranges:
         """This part's share of some blocks. It is consecutive among them."""
-        first, stop = (len(blocks) * edge // self.total for edge in (self.position, self.position + 1))
-        share = Ranges()
-        passed = 0
-        for start, end in blocks.runs():
-            share.add(max(start, start + first - passed), min(end, start + stop - passed))
-            passed += end - start
-        return share
+        return _by_position(blocks, *(len(blocks) * edge // self.total for edge in (self.position, self.position + 1)))
 
 
 def parse_part(part: str | None) -> Part | None:
@@ -101,17 +106,19 @@ class OtherRuns:
                 self._tick()
                 time.sleep(_TICK_SECONDS)
 
-    def _at_work_on(self, blocks: Ranges) -> list[str]:
-        """The live runs, this one too, that have recorded any of these blocks. All runs see them in the same order."""
-        records = self._lease.progress().records
-        return sorted(record.key for record in records if record.is_live and len(blocks - record.done) < len(blocks))
-
-    def part_among_workers(self, blocks: Ranges) -> Part:
-        """This run's part, if it shares with the live runs that have worked on these blocks."""
+    def to_help_with(self, left: Ranges, most: int) -> Ranges:
+        """This run's next blocks among those that are left. Beside other runs it takes at most so many at once."""
         own = self._lease.recorder.key
-        runs = sorted({own, *self._at_work_on(blocks)})
-        return Part(runs.index(own), len(runs))
+        runs = sorted([own, *self._live(self._lease.progress())])
+        if len(runs) == 1:
+            return left
+        share = Part(runs.index(own), len(runs)).of(left) or left
+        # The blocks' owner works from the start.
+        return _by_position(share, len(share) - most, len(share))
 
     def is_chosen(self, blocks: Ranges) -> bool:
         """True for one of the live runs that have worked on these blocks, or for any run if there is none."""
-        return self._at_work_on(blocks)[:1] in ([], [self._lease.recorder.key])
+        own = self._lease.recorder.key
+        records = self._lease.progress().records
+        keys = (record.key for record in records if record.is_live and len(blocks - record.done) < len(blocks))
+        return min(keys, default=own) == own

@@ -19,6 +19,8 @@ from haloconv_workers.core.errors import DataError, RunError
 
 _ATTEMPTS = 3
 """How often a stage computes the blocks that its audit misses, before the run gives up."""
+_HELPINGS_A_SHARE = 4
+"""A part that helps others looks at the ledger so many times for each share's worth of blocks."""
 
 
 class Stages:
@@ -108,11 +110,12 @@ class Stages:
             self._complete(stage - 1)
             blocks = self._plan.leading_blocks(stage) - self._publisher.unneeded_blocks
             self._compute_share(stage, part.of(blocks))
-            others.wait_for(blocks, self._report.slowest_block)
-            # Parts that have ended leave their shares to those that are still there.
+            busy = self._plan.resources.workers * self._plan.resources.threads
+            most = max(busy, len(blocks) // (_HELPINGS_A_SHARE * part.total))
             while left := blocks - self._done:
-                self._compute_share(stage, others.part_among_workers(blocks).of(left) or left)
-                others.wait_for(blocks, self._report.slowest_block)
+                self._report.expect(helping := others.to_help_with(left, most))
+                self._compute(stage, helping)
+                self._lease.recorder.save()
         return not last or others.is_chosen(blocks)
 
     def compute(self, part: Part | None) -> bool:
