@@ -12,9 +12,7 @@ import numpy as np
 import scipy.ndimage
 import xarray as xr
 
-from haloconv.api.arguments import unpacks_of
 from haloconv.api.prepared import Prepared
-from haloconv.inputs.conventions.labelled import axes_of
 from haloconv_workers import executor
 from haloconv_workers.core.layout import Layout
 from haloconv_workers.core.region import Region
@@ -40,7 +38,7 @@ def random_maps(per_degree, count):
 def bound_gaussian(runtime, maps, source, sigma, nan):
     """A Gaussian of the maps' coordinates, as a call on arrays that are already on the device."""
     prepared = Prepared({"gaussian": {"sigma": sigma, "nan": nan}}, None, "cpu" if runtime.xp is np else "cuda")
-    program = prepared._program(axes_of(maps), maps.values, {}, unpacks_of(maps, {}))
+    program = prepared._fit(prepared._call(maps, {})).program
     slab = Slab(Region.whole(maps.shape), Layout.of(source))
     return executor.bind(program, runtime, maps.shape, [slab], slab)
 

@@ -7,24 +7,36 @@ from haloconv.base.version import VERSION
 
 if TYPE_CHECKING:
     from haloconv.api.functions import apply, convolve, correlate, gaussian_filter, prepare
+    from haloconv.api.handle import Handle
+    from haloconv.api.inspecting import info, status, verify
     from haloconv.api.jobs import plan, run, start
+    from haloconv.api.opened import LazyResult
+    from haloconv.api.opened import open as open
     from haloconv.api.preview import preview
     from haloconv.api.rank_functions import maximum_filter, median_filter, minimum_filter
     from haloconv.job.model import Job
+    from haloconv.planning.plan import Plan
+    from haloconv.running.report import Report
     from haloconv_workers.core.errors import DeviceError, HaloconvError, JobError, RunError
 
 __version__ = VERSION
 
+# `open` is public too, but `from haloconv import *` must not hide Python's own.
 __all__ = [
     "DeviceError",
     "HaloconvError",
+    "Handle",
     "Job",
     "JobError",
+    "LazyResult",
+    "Plan",
+    "Report",
     "RunError",
     "apply",
     "convolve",
     "correlate",
     "gaussian_filter",
+    "info",
     "maximum_filter",
     "median_filter",
     "minimum_filter",
@@ -33,6 +45,8 @@ __all__ = [
     "preview",
     "run",
     "start",
+    "status",
+    "verify",
 ]
 
 _NAMES_BY_MODULE = {
@@ -41,6 +55,11 @@ _NAMES_BY_MODULE = {
     "haloconv.job.model": ("Job",),
     "haloconv.api.preview": ("preview",),
     "haloconv.api.jobs": ("plan", "run", "start"),
+    "haloconv.api.handle": ("Handle",),
+    "haloconv.api.inspecting": ("info", "status", "verify"),
+    "haloconv.api.opened": ("LazyResult", "open"),
+    "haloconv.planning.plan": ("Plan",),
+    "haloconv.running.report": ("Report",),
     "haloconv_workers.core.errors": ("DeviceError", "HaloconvError", "JobError", "RunError"),
 }
 
@@ -54,4 +73,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "open", "__version__"]

@@ -10,7 +10,7 @@ import zarr
 
 import haloconv as hc
 
-FUNCTIONS = [*filter(inspect.isfunction, (getattr(hc, name) for name in hc.__all__)), hc.Job.load]
+FUNCTIONS = [*filter(inspect.isfunction, (getattr(hc, name) for name in dir(hc))), hc.Job.load]
 
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)

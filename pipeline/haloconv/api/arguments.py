@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from haloconv.api.described import image_with
 from haloconv.axes.axis import Axes, named_axes
-from haloconv.axes.matching import aligned, check_coordinates, check_lengths, match_axes
+from haloconv.axes.matching import aligned
 from haloconv.inputs.conventions import labelled
 from haloconv.inputs.conventions.labelled import mapped
 from haloconv.inputs.conventions.packing import declared_packing
-from haloconv.inputs.selection.same_grid import Grid, check_same_location
+from haloconv.inputs.selection.extra import ExtraGrid, match_grid
 from haloconv.steps.build import check_numeric
 from haloconv.steps.syntax import checked_name
 from haloconv_workers.core.errors import JobError, located
@@ -86,35 +87,34 @@ def plain_array(x: Any, what: str) -> tuple[Array, Sequence[object] | None]:
     return array if dtype == array.dtype else array.astype(dtype), names
 
 
-def aligned_extras(axes: Axes, shape: Shape, given: Mapping[str, Any]) -> dict[str, Array]:
-    """Each with the input's order of axes, and length 1 on those that it lacks."""
+class Extra(NamedTuple):
+    """An extra input, with the input's order of axes and with length 1 on those that it lacks."""
+
+    array: Array
+    grid: ExtraGrid
+
+
+def _matched(x: Any, axes: Axes, shape: Shape, value: Any) -> Extra:
+    if isinstance(value, str | os.PathLike | Mapping):
+        raise JobError("this takes arrays.", "Open the file first, or run a job.")
+    array, names = plain_array(value, "it")
+    check_numeric(array.dtype, "it")
+    has_coordinates = is_instance(x, "xarray", "DataArray") and is_instance(value, "xarray", "DataArray") and x.size
+    own_axes, own_description = mapped(value) if has_coordinates else (named_axes(names, array.ndim), None)
+    image = image_with(axes, shape, array.dtype, mapped(x)[1] if has_coordinates else None)
+    extra = image_with(own_axes, array.shape, array.dtype, own_description)
+    matched, grid = match_grid(image, extra, not has_coordinates, "pass its .data")
+    return Extra(aligned(array, matched, len(shape)), grid)
+
+
+def matched_extras(x: Any, axes: Axes, shape: Shape, given: Mapping[str, Any]) -> dict[str, Extra]:
+    """The extra inputs of an input with these axes and this shape. Two DataArrays are aligned by their coordinates."""
     extras = {}
     for name, value in given.items():
         with located(f"extra_inputs.{name}"):
             checked_name(str(name))
-            if isinstance(value, str | os.PathLike | Mapping):
-                raise JobError("this takes arrays.", "Open the file first, or run a job.")
-            array, names = plain_array(value, "it")
-            check_numeric(array.dtype, "it")
-            check_lengths(axes, shape, named_axes(names, array.ndim), array.shape)
-            matched = match_axes(axes, shape, named_axes(names, array.ndim), array.shape)
-        extras[name] = aligned(array, matched, len(shape))
+            extras[name] = _matched(x, axes, shape, value)
     return extras
-
-
-def check_same_grid(x: Any, given: Mapping[str, Any]) -> None:
-    """Refuse an extra DataArray whose coordinates differ from those of the DataArray `x`."""
-    by_index = "pass its .data"
-    for name, extra in given.items():
-        if not is_instance(extra, "xarray", "DataArray") or not x.size:
-            continue
-        with located(f"extra_inputs.{name}"):
-            for dim in extra.dims:
-                if dim in x.coords and dim in extra.coords and x.sizes.get(dim) == extra.sizes[dim] > 1:
-                    check_coordinates(dim, x[dim].values, extra[dim].values, by_index)
-            matched = match_axes(named_axes(x.dims, x.ndim), x.shape, named_axes(extra.dims, extra.ndim), extra.shape)
-            grids = (Grid(mapped(array)[1], list(map(range, array.shape))) for array in (x, extra))
-            check_same_location(next(grids), next(grids), matched, by_index)
 
 
 def on_host(extra: Array) -> Array:
@@ -123,9 +123,9 @@ def on_host(extra: Array) -> Array:
     return extra.get() if is_instance(extra, "cupy", "ndarray") else np.asarray(extra)
 
 
-def broadcast_beside(x: Array, extra: Array) -> Array:
-    """An extra input on the GPU that holds the CuPy array `x`, and with its shape."""
+def broadcast_beside(x: Array, extra: Array, shape: Shape) -> Array:
+    """An extra input on the GPU that holds the CuPy array `x`, and with this shape."""
     cupy = sys.modules["cupy"]
     with x.device:
         extra = cupy.asarray(extra) if isinstance(extra, cupy.ndarray) else get_runtime("cuda").upload(on_host(extra))
-    return extra if extra.shape == x.shape else cupy.broadcast_to(extra, x.shape)
+    return extra if extra.shape == shape else cupy.broadcast_to(extra, shape)

@@ -2,148 +2,98 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from haloconv.api import blocking
 from haloconv.api.cores import free_cores
+from haloconv.api.evaluation import Evaluation, InMemory, with_kept_values, wrapped_part
+from haloconv.api.parts import cut_into_parts, uncut
+from haloconv.axes.axis import Axes
 from haloconv_workers import executor
-from haloconv_workers.core.boundary import Boundary, extend
 from haloconv_workers.core.device import DeviceRequest, Gpu
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array, Layout
-from haloconv_workers.core.region import Region, Shape, ceil_div
+from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
-from haloconv_workers.program import Program
+from haloconv_workers.program import Program, Value
 from haloconv_workers.runtimes import get_runtime
-from haloconv_workers.steps.base import Slab
-
-_CARD_SHARE = 8
-"""A host array goes through the GPU in blocks of at most this fraction of its memory."""
-_SURELY_FITS = 1 << 20
-_LEAST_BLOCK = 1 << 19
-"""Values that are worth a thread."""
-_MOST_WORK = 2
-"""A block with its halo, over the block, beyond which more cores aren't worth their memory."""
-_MOST_WORK_TO_BALANCE = 1.1
-"""The same once every core has a block, when more blocks only even out the load."""
+from haloconv_workers.steps.base import Call, Slab
 
 BoundCall = Callable[..., Array]
-"""It takes the input, the output or None, and any extra inputs."""
+"""A function that takes the input, the output or None, and any extra inputs."""
 
 
-def _check_out(program: Program, x: Array, out: Array, kind: Any) -> None:
-    if not isinstance(out, kind) or out.shape != program.result_shape(x.shape) or out.dtype != program.output:
+def _check_out(program: Program, shape: Shape, out: Array, kind: Any) -> None:
+    if not isinstance(out, kind) or out.shape != shape or out.dtype != program.output:
         got = f"{type(out).__module__} {getattr(out, 'dtype', '')} {getattr(out, 'shape', '')}"
         raise JobError(
-            f"expected {kind.__module__} {program.output} {program.result_shape(x.shape)}, got {got}.",
+            f"expected {kind.__module__} {program.output} {shape}, got {got}.",
             "Give such an array, or prepare the steps with another dtype.",
             where="out",
         )
 
 
-def _halo(program: Program, shape: Shape) -> Shape:
-    return tuple(reach.halo for reach in program.reaches(shape))
+def _is_one_block(evaluation: Evaluation, runtime: Runtime, whole: Region) -> bool:
+    """Tell if the whole result is computed at once, so that no value needs to be kept between blocks."""
+    sizes = evaluation.blocking
+    if isinstance(runtime.device, Gpu):
+        # The least block of a reduction is the whole of its axes, however large they are.
+        return sizes.for_gpu(runtime.device, whole) == whole.shape and whole.size > 1
+    return math.prod(sizes.finest) < 2 * blocking.LEAST_BLOCK or not evaluation.program.hides_blocks
 
 
-def _halve(block: list[int], halo: Shape) -> None:
-    """Along the axis where that adds the least halo."""
-    axis = max(range(len(block)), key=lambda axis: (block[axis] - 1) / (halo[axis] + 1))
-    block[axis] = ceil_div(block[axis], 2)
-
-
-def _block(program: Program, inputs: Sequence[Array], gpu: Gpu) -> Shape:
-    shape = inputs[0].shape
-    block = list(shape)
-
-    def is_too_large(wanted: Region) -> bool:
-        if wanted.size * program.arithmetic.itemsize * (1 + len(program.names)) * _CARD_SHARE > gpu.memory:
-            return True
-        if len(program.nodes) < 2 or wanted.size < _SURELY_FITS:
-            return False
-        slabs = [Slab.contiguous(program.needs(wanted, shape), x.dtype.newbyteorder("=")) for x in inputs]
-        return 2 * executor.estimate(program, gpu, shape, slabs, wanted).peak > gpu.memory
-
-    while max(block, default=1) > 1 and is_too_large(Region.whole(block)):
-        _halve(block, _halo(program, shape))
-    return tuple(block)
-
-
-def _block_for_cores(program: Program, shape: Shape, cores: int) -> Shape:
-    """Blocks that the cores can share evenly, unless they would be small or mostly halo."""
-    block = list(shape)
-    while cores > 1 and math.prod(block) >= 2 * _LEAST_BLOCK:
-        halo = _halo(program, shape)
-        count = math.prod(map(ceil_div, shape, block))
-        held = math.prod(min(n, size + 2 * reach) for n, size, reach in zip(shape, block, halo))
-        is_even = count % cores == 0 or count >= 4 * cores
-        most_work = _MOST_WORK if count < cores else _MOST_WORK_TO_BALANCE
-        if is_even or held > most_work * math.prod(block):
-            break
-        _halve(block, halo)
-    return tuple(block)
-
-
-def _piece(x: Array, held: Region) -> Array:
-    """A view, or a copy where it wraps round a face. An axis of length 1 stays so, to be broadcast."""
-    region = Region.of([(0, 1) if length == 1 else span for length, span in zip(x.shape, held.spans)])
-    if region.intersection(Region.whole(x.shape)) == region:
-        return x[region.slices()]
-    extend(x, region, Boundary.everywhere("wrap", x.ndim), piece := np.empty(region.shape, x.dtype))
-    return piece
-
-
-def _on_cores(program: Program, runtime: Runtime, inputs: Sequence[Array], result: Array) -> None:
-    shape = inputs[0].shape
-    whole = Region.whole(shape)
-
-    def compute(part: Region) -> None:
-        held = program.needs(part, shape)
-        pieces = [_piece(array, held) for array in inputs]
-        executor.run_block(program, runtime, shape, pieces, held, part, result[..., *part.slices()])
-
-    with free_cores() as cores, ThreadPoolExecutor(cores, "haloconv") as pool:
-        parts = list(whole.split(_block_for_cores(program, shape, cores)))
-        if len(parts) == 1:
-            compute(whole)
-        else:
-            list(pool.map(compute, parts))
-
-
-def _through_gpu(program: Program, runtime: Runtime, inputs: Sequence[Array], result: Array) -> None:
-    assert isinstance(runtime.device, Gpu)
-    shape = inputs[0].shape
-    whole = Region.whole(shape)
-    block = _block(program, inputs, runtime.device)
-    with free_cores() as cores:
-        for part in whole.split(block):
-            held = whole if part == whole else program.needs(part, shape)
-            pieces = [_piece(array, held) for array in inputs]
-            executor.run_block(program, runtime, shape, pieces, held, part, result[..., *part.slices()], cores)
-
-
-def on_host(program: Program, device: DeviceRequest, inputs: Sequence[Array], out: Array | None) -> Array:
-    """`inputs` has the input, and then any extra ones, which broadcast to it."""
-    x = inputs[0]
+def on_host(
+    program: Program,
+    marked: Collection[Value],
+    axes: Axes,
+    device: DeviceRequest,
+    inputs: Sequence[Array],
+    out: Array | None,
+) -> Array:
+    """The result for NumPy arrays: the input, and then any extra ones. `marked` has the values that a job stores."""
+    volume = inputs[0].shape
     runtime = get_runtime(device)
-    whole = Region.whole(x.shape)
+    whole = Region.whole(program.output_grid(volume).shape)
+    shape = program.result_shape(whole.shape)
     if out is not None:
-        _check_out(program, x, out, np.ndarray)
+        _check_out(program, shape, out, np.ndarray)
     direct = out is not None and out.flags.c_contiguous and not any(np.may_share_memory(array, out) for array in inputs)
-    result: Array = out if direct else np.empty(program.result_shape(x.shape), program.output)
-    if runtime.device.kind == "cuda" and x.size:
-        _through_gpu(program, runtime, inputs, result)
-    elif x.size >= 2 * _LEAST_BLOCK and program.hides_blocks:
-        _on_cores(program, runtime, inputs, result)
-    elif x.size:
-        executor.run_block(program, runtime, x.shape, inputs, whole, whole, result)
+    result: Array = out if direct else np.empty(shape, program.output)
+    if inputs[0].size and result.size:
+        sources = list(map(InMemory, inputs))
+        evaluation = Evaluation(uncut(program, whole)[0], volume, sources, runtime)
+        if _is_one_block(evaluation, runtime, whole):
+            with free_cores() if isinstance(runtime.device, Gpu) else contextlib.nullcontext(1) as threads:
+                evaluation.compute_block(whole, result, threads)
+        else:
+            parts = cut_into_parts(program, volume, [own.dtype for own in inputs], marked, whole)
+            evaluation = Evaluation(parts[-1], volume, with_kept_values(parts, volume, sources, axes, runtime), runtime)
+            evaluation.compute(whole, result)
     if out is None or direct:
         return result
     out[...] = result
     return out
+
+
+def _bound_to_whole_arrays(program: Program, inputs: Sequence[Array], target: Slab) -> Call:
+    """The program, bound to CuPy arrays like these."""
+    volume = inputs[0].shape
+    runtime = get_runtime("cuda")
+    wholes = [Region.whole(own.shape) for own in inputs]
+    regions = program.input_regions(target.region, volume)
+    if all(region.intersection(whole) == region for region, whole in zip(regions, wholes)):
+        return executor.bind(program, runtime, volume, list(map(Slab, wholes, map(Layout.of, inputs))), target)
+
+    def run(*arrays: Array) -> None:
+        pieces = list(map(wrapped_part, arrays[:-1], regions))
+        executor.launch(program, runtime, volume, pieces, regions, target.region, arrays[-1])
+
+    return run
 
 
 def _extent(layout: Layout) -> tuple[int, int]:
@@ -155,23 +105,22 @@ def _extent(layout: Layout) -> tuple[int, int]:
 def bind_on_gpu(program: Program, x: Array, out: Array | None, *extras: Array) -> BoundCall:
     """A function for CuPy arrays laid out as these are. It works on the current stream, and doesn't wait.
 
-    The extra inputs have the shape of `x`.
+    Each extra input has the shape of its grid.
     """
     import cupy
 
-    shape = program.result_shape(x.shape)
+    whole = Region.whole(program.output_grid(x.shape).shape)
+    shape = program.result_shape(whole.shape)
     dtype = program.output
-    whole = Region.whole(x.shape)
     index = x.data.device_id
     if out is not None:
-        _check_out(program, x, out, cupy.ndarray)
+        _check_out(program, shape, out, cupy.ndarray)
     if not x.size:
         return lambda _, out, *extras: cupy.empty(shape, dtype) if out is None else out
-    sources = [Slab(whole, Layout.of(array)) for array in (x, *extras)]
     target = Layout.contiguous(shape, dtype) if out is None else Layout.of(out)
     with x.device:
-        operation = executor.bind(program, get_runtime("cuda"), x.shape, sources, Slab(whole, target))
-    source_low, source_high = _extent(sources[0].layout)
+        operation = _bound_to_whole_arrays(program, (x, *extras), Slab(whole, target))
+    source_low, source_high = _extent(Layout.of(x))
     target_low, target_high = _extent(target)
     current = cupy.cuda.runtime.getDevice
     empty = cupy.ndarray

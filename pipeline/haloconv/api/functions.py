@@ -20,6 +20,9 @@ def prepare(
     dtype: DTypeLike | None = None,
     device: str = "auto",
     extra_inputs: Mapping[str, Any] | None = None,
+    voxel_size: Any = None,
+    skew: Mapping[str, Any] | None = None,
+    of: str | Sequence[str] | None = None,
 ) -> Prepared:
     """Check steps once, for use on many arrays.
 
@@ -34,6 +37,8 @@ def prepare(
         The rank filters keep the input's dtype.
     device : str
         `auto`, `cpu` or `cuda`. `cuda` never falls back to the CPU.
+    voxel_size, skew, of
+        As for `apply`.
 
     Returns
     -------
@@ -48,7 +53,7 @@ def prepare(
     >>> double(x, out=x)
     array([0., 2., 4.])
     """
-    return Prepared(steps, dtype, device, None, extra_inputs)
+    return Prepared(steps, dtype, device, None, extra_inputs, {"voxel_size": voxel_size, "skew": skew, "of": of})
 
 
 def apply(
@@ -58,6 +63,9 @@ def apply(
     dtype: DTypeLike | None = None,
     device: str = "auto",
     extra_inputs: Mapping[str, Any] | None = None,
+    voxel_size: Any = None,
+    skew: Mapping[str, Any] | None = None,
+    of: str | Sequence[str] | None = None,
 ) -> Any:
     """Apply steps that are written as in a job file.
 
@@ -74,20 +82,30 @@ def apply(
         The rank filters keep the input's dtype.
     device : str
         `auto`, `cpu` or `cuda`. `cuda` never falls back to the CPU.
+    voxel_size : str, sequence or mapping, optional
+        The voxel size with its unit, as in `["2um", "0.5um", "0.5um"]`, so that sizes may have units. A DataArray's
+        coordinates give one too.
+    skew : mapping, optional
+        As a job's `input.skew`, for the step `deskew`.
+    of : str or sequence, optional
+        The name of the result, or the names of several. By default it is the last step's.
 
     Returns
     -------
     array
         An array of the same kind as `x`, except that a Zarr array gives a Dask array. A Dask array is lazy.
-        Several results, such as a bank's, lie along a new first axis.
+        Several results, such as a bank's, lie along a new first axis. A table is a structured NumPy array, and for a
+        lazy `x` a `dask.delayed` one.
 
     Examples
     --------
     >>> bank = {"soft": {"gaussian": {"sigma": 2}}, "edges": {"gradient_magnitude": {"sigma": 1}}}
     >>> hc.apply(np.ones((8, 8)), [{"uniform": {"size": 3}}, {"bank": bank}]).shape
     (2, 8, 8)
+    >>> hc.apply(np.arange(6), {"bin": {"factor": "1um", "statistic": "max"}}, voxel_size="500nm")
+    array([1, 3, 5])
     """
-    return prepared_steps(steps, dtype, device)(x, extra_inputs=extra_inputs)
+    return prepared_steps(steps, dtype, device, voxel_size=voxel_size, skew=skew, of=of)(x, extra_inputs=extra_inputs)
 
 
 def convolve(
@@ -102,6 +120,7 @@ def convolve(
     nan: str = "propagate",
     dtype: DTypeLike | None = None,
     device: str = "auto",
+    voxel_size: Any = None,
 ) -> Any:
     """Convolve along up to three axes, as `scipy.ndimage.convolve` does.
 
@@ -129,6 +148,9 @@ def convolve(
         The result's dtype. By default it is float32, or float64 for float64 and for 32- and 64-bit integers.
     device : str
         `auto`, `cpu` or `cuda`. `cuda` never falls back to the CPU.
+    voxel_size : str, sequence or mapping, optional
+        The voxel size with its unit, as in `["2um", "0.5um", "0.5um"]`, so that sizes may have units. A DataArray's
+        coordinates give one too.
 
     Returns
     -------
@@ -141,7 +163,7 @@ def convolve(
     array([0., 1., 2., 3., 0.], dtype=float32)
     """
     step = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes, method=method, nan=nan)
-    return prepared_steps({"convolve": step}, dtype, device, "convolve")(x)
+    return prepared_steps({"convolve": step}, dtype, device, "convolve", voxel_size=voxel_size)(x)
 
 
 def correlate(
@@ -156,6 +178,7 @@ def correlate(
     nan: str = "propagate",
     dtype: DTypeLike | None = None,
     device: str = "auto",
+    voxel_size: Any = None,
 ) -> Any:
     """Correlate along up to three axes, as `scipy.ndimage.correlate` does.
 
@@ -165,7 +188,7 @@ def correlate(
         The values to filter. In a Dataset, each variable that has the filtered dimensions is filtered.
     weights : array, nested list or path
         As for `convolve`, but they are not flipped. Complex weights are conjugated.
-    mode, cval, origin, axes, method, nan, dtype, device
+    mode, cval, origin, axes, method, nan, dtype, device, voxel_size
         As for `convolve`.
 
     Returns
@@ -179,7 +202,7 @@ def correlate(
     array([0., 3., 2., 1., 0.], dtype=float32)
     """
     step = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes, method=method, nan=nan)
-    return prepared_steps({"correlate": step}, dtype, device, "correlate")(x)
+    return prepared_steps({"correlate": step}, dtype, device, "correlate", voxel_size=voxel_size)(x)
 
 
 def gaussian_filter(
@@ -198,6 +221,7 @@ def gaussian_filter(
     nan: str = "propagate",
     dtype: DTypeLike | None = None,
     device: str = "auto",
+    voxel_size: Any = None,
 ) -> Any:
     """Filter with a Gaussian or its derivatives, as `scipy.ndimage.gaussian_filter` does.
 
@@ -217,7 +241,7 @@ def gaussian_filter(
         Where the weights end, in place of `truncate`.
     truncate : float
         Where the weights end, in sigmas.
-    mode, cval, axes, method, nan, dtype, device
+    mode, cval, axes, method, nan, dtype, device, voxel_size
         As for `convolve`.
 
     Returns
@@ -235,4 +259,4 @@ def gaussian_filter(
     step = dict(sigma=sigma, order=order, truncate=truncate, mode=mode, cval=cval, axes=axes, method=method, nan=nan)
     if fwhm is not None or radius is not None or derivatives != "pixel":
         step |= dict(fwhm=fwhm, radius=radius, derivatives=derivatives)
-    return prepared_steps({"gaussian": step}, dtype, device, "gaussian_filter")(x)
+    return prepared_steps({"gaussian": step}, dtype, device, "gaussian_filter", voxel_size=voxel_size)(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import warnings
@@ -40,6 +41,29 @@ def _thickened(chunks: Sequence[int], least: int) -> Shape:
     return tuple(joined) if joined[-1] >= least or len(joined) == 1 else (*joined[:-2], joined[-2] + joined[-1])
 
 
+def compute_block(
+    program: Program,
+    device: DeviceRequest,
+    volume: Shape,
+    inputs: Sequence[Array],
+    held: Region | Sequence[Region],
+    wanted: Region,
+    is_on_gpu: bool,
+) -> Array:
+    """One block of a lazy result. With `is_on_gpu` it is a CuPy array, on the GPU that holds its inputs."""
+    shape = program.result_shape(wanted.shape)
+    if not is_on_gpu:
+        out = np.empty(shape, program.output)
+        executor.run_block(program, get_runtime(device), volume, list(map(np.asarray, inputs)), held, wanted, out)
+        return out
+    holders = (own.device for own in inputs if hasattr(own, "__cuda_array_interface__"))
+    with next(holders, contextlib.nullcontext()):
+        runtime = get_runtime("cuda")
+        out = runtime.empty(shape, program.output)
+        executor.launch(program, runtime, volume, list(map(runtime.xp.asarray, inputs)), held, wanted, out)
+    return out
+
+
 @dataclass(frozen=True)
 class _Blocks:
     """What every task of one lazy filter shares. It is one object in the graph."""
@@ -65,19 +89,8 @@ class _Blocks:
         return wanted, held
 
     def compute(self, inputs: Sequence[Array], wanted: Region, held: Region) -> Array:
-        data = inputs[0]
-        volume = self.volume
-        if not hasattr(data, "__cuda_array_interface__"):
-            out = np.empty(self.program.result_shape(wanted.shape), self.program.output)
-            executor.run_block(
-                self.program, get_runtime(self.device), volume, list(map(np.asarray, inputs)), held, wanted, out
-            )
-            return out
-        with data.device:
-            runtime = get_runtime("cuda")
-            out = runtime.empty(self.program.result_shape(wanted.shape), self.program.output)
-            executor.launch(self.program, runtime, volume, list(map(runtime.xp.asarray, inputs)), held, wanted, out)
-        return out
+        is_on_gpu = hasattr(inputs[0], "__cuda_array_interface__")
+        return compute_block(self.program, self.device, self.volume, inputs, held, wanted, is_on_gpu)
 
 
 def _filter_block(*inputs: Array, blocks: _Blocks, block_id: Shape) -> Array:
@@ -108,11 +121,8 @@ def _warn_of_wide_halo(program: Program, chunks: tuple[Shape, ...], depth: Shape
         )
 
 
-def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequest, stored: Any = None) -> Any:
-    """The program's result for `x`, in the same chunks. Nothing is computed. The extra inputs broadcast to `x`.
-
-    `stored` is the Zarr array that `x` reads, if there is one.
-    """
+def check_filterable(x: Any, device: DeviceRequest) -> None:
+    """Refuse a Dask array whose blocks can't be filtered on this device."""
     if any(map(math.isnan, x.shape)):
         raise JobError("The Dask array's chunk sizes are unknown.", "Call compute_chunk_sizes() first.")
     if isinstance(x._meta, np.ma.MaskedArray):
@@ -121,8 +131,15 @@ def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequ
         raise JobError(
             "CuPy blocks never leave their GPU.", "Convert them to NumPy to filter on the CPU.", where="device"
         )
+
+
+def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequest, stored: Any = None) -> Any:
+    """The lazy result of a program that keeps the grid, in the chunks of `x`. The extra inputs broadcast to `x`.
+
+    `stored` is the Zarr array that `x` reads, if there is one.
+    """
     if not x.size:
-        return da.empty(program.result_shape(x.shape), dtype=program.output)
+        return da.empty(program.result_shape(program.output_grid(x.shape).shape), dtype=program.output)
     halo = tuple(reach.halo for reach in program.reaches(x.shape))
     chunks = tuple(_thickened(sizes, max(1, reach)) for sizes, reach in zip(x.chunks, halo))
     depth = tuple(reach if len(sizes) > 1 else 0 for sizes, reach in zip(chunks, halo))

@@ -2,34 +2,44 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from numpy.typing import DTypeLike
+from pydantic import BeforeValidator, Field
 
 from haloconv.api import eager, labelled
 from haloconv.api.arguments import (
-    aligned_extras,
+    Extra,
     broadcast_beside,
-    check_same_grid,
     is_instance,
+    matched_extras,
     on_host,
     plain_array,
     unpacks_of,
 )
+from haloconv.api.described import image_of_labelled, image_with
+from haloconv.api.parts import cut_into_parts
+from haloconv.api.tables import rows_in, table_form
+from haloconv.axes import per_axis
 from haloconv.axes.axis import Axes, named_axes, sure_where_single
+from haloconv.design.computing import FittedImage
 from haloconv.inputs.conventions.labelled import DOUBTFUL_RANGE, axes_of, has_doubtful_range
-from haloconv.settings.fields import AnyCase, DTypeName, Model, paths_in
-from haloconv.steps.build import check_numeric, fit_steps
+from haloconv.inputs.selection.skewing import with_skew
+from haloconv.outputs.result_grid import ResultGrid
+from haloconv.settings.fields import AnyCase, DTypeName, Model, Spacings, paths_in
+from haloconv.settings.input import SkewSettings
+from haloconv.steps.build import FittedSteps, Wanted, check_numeric, fit_steps
 from haloconv.steps.context import Notes
 from haloconv.steps.quantity import quantity_of
 from haloconv.steps.table import Steps
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.device import DeviceRequest
-from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.errors import JobError, located
+from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import Array
-from haloconv_workers.program import Program
+from haloconv_workers.core.region import Region
+from haloconv_workers.program import INPUT, Program, Value
 from haloconv_workers.steps.unpack import Unpack
 
 
@@ -37,6 +47,37 @@ class _Request(Model):
     steps: Steps
     dtype: DTypeName | None
     device: Annotated[DeviceRequest, AnyCase]
+    voxel_size: Spacings = None
+    skew: SkewSettings | None = None
+    of: Annotated[tuple[str, ...], BeforeValidator(lambda of: [of] if isinstance(of, str) else of or ())] = Field(())
+
+
+class _Call(NamedTuple):
+    """The arrays of one call."""
+
+    array: Array
+    axes: Axes
+    extras: dict[str, Extra]
+    unpacks: dict[str, Unpack]
+    unit: str
+
+    @property
+    def key(self) -> Any:
+        """All that the fitted steps depend on."""
+        extras = ((extra.array.dtype, extra.grid) for extra in self.extras.values())
+        return self.array.shape, self.array.dtype, self.axes, self.unit, *self.unpacks.items(), *extras
+
+
+class _Fitted(NamedTuple):
+    steps: FittedSteps
+    program: Program
+    notes: Notes
+
+    @property
+    def is_on_one_grid(self) -> bool:
+        """True if every value lies on the input's grid."""
+        same = GridMap.identity(self.steps.input_grid.shape)
+        return all(grid.map == same for grid in self.steps.grids.values())
 
 
 def _inline_bytes(value: Any) -> int:
@@ -62,23 +103,31 @@ class Prepared:
         device: str,
         function: str | None = None,
         extra_inputs: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        """`function` is the public function that made the only step. Messages then name its arguments."""
+        """`function` is the public function that made the only step, and messages then name its arguments.
+
+        `options` may have `voxel_size`, `skew` and `of`.
+        """
         self._function = function
         self._extra_inputs = dict(extra_inputs or {})
-        self._request = _Request.parse({"steps": steps, "dtype": dtype, "device": device}, self._where)
+        self._options = dict(options or {})
+        keys = {"steps": steps, "dtype": dtype, "device": device, **self._options}
+        self._request = _Request.parse(keys, self._where)
         self.reads_files = any(paths_in(self._request.steps))
         self._latest: tuple[Any, Any, Any] = None, None, None
-        self._programs: Cache[tuple[Program, list[str]]] = Cache(16)
-        self._bound: Cache[tuple[eager.BoundCall, tuple[str, ...]]] = Cache(64)
+        self._fitted: Cache[_Fitted] = Cache(16)
+        self._bound: Cache[eager.BoundCall] = Cache(64)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        request = self._request
         return Prepared, (
-            self._request.steps,
-            self._request.dtype,
-            self._request.device,
+            request.steps,
+            request.dtype,
+            request.device,
             self._function,
             self._extra_inputs,
+            self._options,
         )
 
     @property
@@ -91,22 +140,59 @@ class Prepared:
             return path
         return f"{self._function}, {path.split('.', 2)[-1].removesuffix('.values')}"
 
-    def _program(self, axes: Axes, x: Array, extras: Mapping[str, Array], unpacks: Mapping[str, Unpack]) -> Program:
-        axes = tuple(axis.with_channels(n, range(n), range(n)) for axis, n in zip(axes, x.shape))
-        dtypes = (x.dtype, *(extra.dtype for extra in extras.values()))
+    def _with_options(self, axes: Axes) -> Axes:
+        """The axes with the caller's voxel size and skew."""
+        request = self._request
+        if request.voxel_size is not None:
+            with located(self._where("voxel_size")):
+                sizes = per_axis.voxel_sizes(axes, request.voxel_size)
+            axes = tuple(axis.with_voxel_size(sizes[i]) if i in sizes else axis for i, axis in enumerate(axes))
+        if request.skew is not None:
+            with located("skew"):
+                axes = with_skew(axes, request.skew)
+        return axes
 
-        def build() -> tuple[Program, list[str]]:
-            check_numeric(x.dtype, "The array")
-            if not axes:
-                raise JobError("The array has no dimensions.", "Give one with at least one.")
-            notes = Notes()
-            fitted = fit_steps(self._request.steps, axes, "the array", self._where, notes, unpacks)
-            return fitted.program(dtypes, self._request.dtype, lambda key: self._function or key), notes.assumptions
+    def _call(self, x: Any, given: Mapping[str, Any]) -> _Call:
+        array, names = plain_array(x, "The array")
+        if is_instance(array, "dask.array", "Array"):
+            from haloconv.api.lazy import check_filterable
 
-        program, assumptions = self._programs.get((axes, dtypes, tuple(unpacks.items())), build)
-        for assumption in assumptions:
-            labelled.warn(assumption)
-        return program
+            check_filterable(array, self._request.device)
+        is_labelled = is_instance(x, "xarray", "DataArray")
+        axes = axes_of(x) if is_labelled else sure_where_single(named_axes(names, array.ndim), array.shape)
+        axes = self._with_options(axes)
+        unit = x.attrs.get("units") if is_labelled else None
+        extras = matched_extras(x, axes, array.shape, given)
+        return _Call(array, axes, extras, unpacks_of(x, given), unit.strip() if isinstance(unit, str) else "")
+
+    def _fit_anew(self, call: _Call) -> _Fitted:
+        request = self._request
+        check_numeric(call.array.dtype, "The array")
+        if not call.axes:
+            raise JobError("The array has no dimensions.", "Give one with at least one.")
+        axes = tuple(axis.with_channels(n, range(n), range(n)) for axis, n in zip(call.axes, call.array.shape))
+        chosen = request.of or (None,)
+        # With `of`, the caller picks among the named results, so none of those counts as unread.
+        named = [step.name for step in request.steps if step.name and request.of]
+        notes = Notes()
+        steps = fit_steps(
+            request.steps,
+            axes,
+            "the array",
+            self._where,
+            notes,
+            call.unpacks,
+            unit=call.unit,
+            wanted=[Wanted(name, "of" if request.of else "") for name in (*chosen, *named)],
+            extra_grids={name: extra.grid for name, extra in call.extras.items()},
+        )
+        with located("of"):
+            steps = steps.only(*chosen)
+        dtypes = (call.array.dtype, *(extra.array.dtype for extra in call.extras.values()))
+        return _Fitted(steps, steps.program(dtypes, request.dtype, lambda key: self._function or key), notes)
+
+    def _fit(self, call: _Call) -> _Fitted:
+        return self._fitted.get(call.key, lambda: self._fit_anew(call))
 
     def __call__(self, x: Any, out: Any = None, *, extra_inputs: Mapping[str, Any] | None = None) -> Any:
         if extra_inputs or self._extra_inputs:
@@ -120,83 +206,94 @@ class Prepared:
     def _apply(self, x: Any, out: Any, given: Mapping[str, Any]) -> Any:
         if is_instance(x, "xarray", "Dataset"):
             if out is not None:
-                raise JobError(
-                    "a Dataset gives a new Dataset.",
-                    "Call it without the argument out, or give one variable.",
-                    where="out",
-                )
+                remedy = "Call it without the argument out, or give one variable."
+                raise JobError("a Dataset gives a new Dataset.", remedy, where="out")
             return labelled.each_variable(
                 x, lambda one: self._reached(one, given), lambda one: self._apply(one, None, given)
             )
-        array, names = plain_array(x, "The array")
-        unpacks = unpacks_of(x, given)
-        if not is_instance(x, "xarray", "DataArray"):
-            axes = None if names is None else sure_where_single(named_axes(names, array.ndim), array.shape)
-            stored = x if is_instance(x, "zarr", "Array") else None
-            return self._filter(array, out, axes, given, unpacks, stored)[0]
-        check_same_grid(x, given)
-        if has_doubtful_range(x):
-            labelled.warn(DOUBTFUL_RANGE)
-        axes = axes_of(x)
-        values, results = self._filter(array, out.data if hasattr(out, "dims") else out, axes, given, unpacks)
-        with warnings.catch_warnings(action="ignore"):
-            program = self._program(axes, array, aligned_extras(axes, array.shape, given), unpacks)
-        return labelled.like(x, values, results, quantity_of(program))
-
-    def _reached(self, x: Any, given: Mapping[str, Any]) -> set[Any]:
-        """The dimensions of a DataArray along which the steps filter."""
-        axes = axes_of(x)
-        with warnings.catch_warnings(action="ignore"):
-            program = self._program(axes, x, aligned_extras(axes, x.shape, given), unpacks_of(x, given))
-        return {dim for dim, reach in zip(x.dims, program.reaches(x.shape)) if reach.halo}
-
-    def _filter(
-        self,
-        x: Array,
-        out: Any,
-        axes: Axes | None,
-        given: Mapping[str, Any],
-        unpacks: Mapping[str, Unpack],
-        stored: Any = None,
-    ) -> tuple[Array, tuple[str, ...]]:
-        """The result, and the names of its parts if it has several. `stored` is the Zarr array that `x` reads."""
-        if is_instance(x, "cupy", "ndarray"):
-            if self._request.device == "cpu":
-                raise JobError(
-                    "a CuPy array never leaves its GPU.", "Pass x.get() to filter it on the CPU.", where="device"
-                )
-            return self._on_gpu(x, out, axes, given, unpacks)
-        axes = axes or named_axes(None, x.ndim)
-        extras = aligned_extras(axes, x.shape, given)
-        program = self._program(axes, x, extras, unpacks)
-        if is_instance(x, "dask.array", "Array"):
-            from haloconv.api import lazy
-
+        call = self._call(x, given)
+        fitted = self._fit(call)
+        is_labelled = is_instance(x, "xarray", "DataArray")
+        for message in (*fitted.notes.assumptions, *[DOUBTFUL_RANGE] * (is_labelled and has_doubtful_range(x))):
+            labelled.warn(message)
+        if fitted.steps.result.table:
             if out is not None:
-                raise JobError(
-                    "a lazy result can't be written into an array.",
-                    "Call it without the argument out, and store the result.",
-                    where="out",
-                )
-            return lazy.filtered(x, list(extras.values()), program, self._request.device, stored), program.names
-        inputs = [x, *map(on_host, extras.values())]
-        return eager.on_host(program, self._request.device, inputs, out), program.names
+                raise JobError("the result is a table.", "Call it without the argument out.", where="out")
+            return self._table(x, call, fitted)
+        values = self._computed(x, call, fitted, out.data if is_labelled and hasattr(out, "dims") else out)
+        if not is_labelled:
+            return values
+        grid = fitted.steps.grid.map
+        moved = None if grid == GridMap.identity(x.shape) else ResultGrid(image_of_labelled(x, call.axes), grid)
+        names = fitted.program.names
+        return labelled.like(x, values, names, quantity_of(fitted.program), moved, fitted.steps.result.statistics)
 
-    def _on_gpu(
-        self, x: Array, out: Array | None, axes: Axes | None, given: Mapping[str, Any], unpacks: Mapping[str, Unpack]
-    ) -> tuple[Array, tuple[str, ...]]:
-        extras = {}
-        if given:
-            aligned = aligned_extras(axes or named_axes(None, x.ndim), x.shape, given)
-            extras = {name: broadcast_beside(x, extra) for name, extra in aligned.items()}
+    def _reached(self, x: Any, given: Mapping[str, Any]) -> labelled.Reached:
+        steps = self._fit(self._call(x, given)).steps
+        if steps.result.table:
+            raise JobError("the result is a table, which a Dataset can't hold.", "Give one variable.")
+        reaches = [step.reach(x.ndim) for step, _ in steps.nodes]
+        maps = [grid.map for value, grid in steps.grids.items() if value.node != INPUT]
+        return labelled.Reached(
+            {
+                dim
+                for axis, dim in enumerate(x.dims)
+                if any(reach[axis] for reach in reaches) or not all(own.keeps(axis, x.shape) for own in maps)
+            },
+            {dim for axis, dim in enumerate(x.dims) if not steps.grid.map.keeps(axis, x.shape)},
+        )
 
-        def bind() -> tuple[eager.BoundCall, tuple[str, ...]]:
-            program = self._program(axes or named_axes(None, x.ndim), x, extras, unpacks)
-            return eager.bind_on_gpu(program, x, out, *extras.values()), program.names
+    def _table(self, x: Any, call: _Call, fitted: _Fitted) -> Any:
+        array = call.array
+        is_labelled = is_instance(x, "xarray", "DataArray")
+        image = image_of_labelled(x, call.axes) if is_labelled else image_with(call.axes, array.shape, array.dtype)
+        extras = (image_with(call.axes, extra.array.shape, extra.array.dtype) for extra in call.extras.values())
+        whole = FittedImage((image, *extras), fitted.steps, fitted.notes, (), fitted.program.arithmetic)
+        form = table_form(whole, fitted.steps)
+        values = self._computed(x, call, fitted, None)
+        if is_instance(values, "dask.array", "Array"):
+            from haloconv.api.lazy_parts import lazy_table
 
-        form = _form(x, out)
-        key = axes, form, tuple(unpacks.items()), *(_form(extra, None) for extra in extras.values())
-        run, names = self._bound.get(key, bind)
-        if axes is None and not extras:
+            return lazy_table(values, form)
+        return form.table([rows_in(values, (0,) * array.ndim)])
+
+    def _computed(self, x: Any, call: _Call, fitted: _Fitted, out: Any) -> Array:
+        """The result's values, as an array of the library that holds those of `x`."""
+        if is_instance(call.array, "cupy", "ndarray"):
+            return self._on_gpu(x, call, fitted, out)
+        if is_instance(call.array, "dask.array", "Array"):
+            if out is not None:
+                remedy = "Call it without the argument out, and store the result."
+                raise JobError("a lazy result can't be written into an array.", remedy, where="out")
+            return self._lazily(call, fitted, x if is_instance(x, "zarr", "Array") else None)
+        inputs = [call.array, *(on_host(extra.array) for extra in call.extras.values())]
+        return eager.on_host(fitted.program, fitted.steps.stored, call.axes, self._request.device, inputs, out)
+
+    def _lazily(self, call: _Call, fitted: _Fitted, stored: Any) -> Array:
+        """`stored` is the Zarr array that the call's Dask array reads, if there is one."""
+        from haloconv.api import lazy, lazy_parts
+
+        x, program, device = call.array, fitted.program, self._request.device
+        extras = [extra.array for extra in call.extras.values()]
+        if fitted.is_on_one_grid or not x.size:
+            return lazy.filtered(x, extras, program, device, stored)
+        whole = Region.whole(fitted.steps.grid.shape)
+        parts = cut_into_parts(program, x.shape, [own.dtype for own in (x, *extras)], fitted.steps.stored, whole)
+        return lazy_parts.computed_in_parts(x, extras, parts, device, stored)
+
+    def _on_gpu(self, x: Any, call: _Call, fitted: _Fitted, out: Array | None) -> Array:
+        if self._request.device == "cpu":
+            raise JobError(
+                "a CuPy array never leaves its GPU.", "Pass x.get() to filter it on the CPU.", where="device"
+            )
+        array = call.array
+        extras = [
+            broadcast_beside(array, extra.array, fitted.steps.grids[Value(INPUT, position)].shape)
+            for position, extra in enumerate(call.extras.values(), 1)
+        ]
+        form = _form(array, out)
+        key = call.key, form, *(_form(extra, None) for extra in extras)
+        run = self._bound.get(key, lambda: eager.bind_on_gpu(fitted.program, array, out, *extras))
+        if x is array and not extras and not fitted.steps.result.table:
             self._latest = type(x), form, run
-        return run(x, out, *extras.values()), names
+        return run(array, out, *extras)

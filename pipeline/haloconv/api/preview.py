@@ -7,55 +7,48 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 
-from haloconv.array_io.array import IoResources
+from haloconv.api.job_result import JobResult
+from haloconv.api.preview_plane import Plane, input_plane, result_plane
+from haloconv.api.tables import rows_in, table_form
 from haloconv.array_io.files.sharing import sharing
-from haloconv.array_io.readers import open_reader
-from haloconv.axes.axis import find_axis, label, spatial
-from haloconv.base.amounts import format_bytes
+from haloconv.axes.axis import find_axis, label
 from haloconv.base.summary import Summary
-from haloconv.cluster.resources import machine_cores
+from haloconv.design.computing import FittedImage, ImageResult
 from haloconv.design.passes import Computation
 from haloconv.design.unstored import unstored_result
-from haloconv.inputs.model.image import Image
 from haloconv.inputs.opening import Sources, open_sources
-from haloconv.inspecting.picture import save_png, side_by_side
+from haloconv.inspecting.picture import Panel, save_png, side_by_side
 from haloconv.job.model import Job, JobLike
-from haloconv_workers import executor
+from haloconv.outputs.result_grid import ResultGrid
+from haloconv.steps.build import FittedSteps, changes_grid
 from haloconv_workers.core.errors import JobError, located
+from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Region
 from haloconv_workers.program import INPUT, Node, Program, Value
-from haloconv_workers.runtimes import get_runtime
 
-_SIDE = 512
-_MOST_PIXELS = 4096**2
 _MOST_COUNTS = 20
 
 
 class Preview(Summary):
-    """`before` is a plane of the input. `after` is the same of the result, or for a bank one plane a filter."""
+    """`before` is a plane of the input. `after` is that of the result, with a first axis if there are several."""
 
-    def __init__(self, before: Array, after: Array, names: tuple[str, ...], where: dict[str, Any]) -> None:
-        self.before = before
-        self.after = after
+    def __init__(
+        self, before: Panel, after: Panel, names: tuple[str, ...], where: dict[str, Any], table: Array | None = None
+    ) -> None:
+        self.panels = before, after
+        self.before = before.values
+        self.after = after.values
         self.names = names
         self.where = where
+        self.table = table
+        """For a result that is a table, the rows that are drawn. `after` is then the image that was searched."""
         self._path: str | None = None
 
     def _repr_png_(self) -> bytes:
-        where = ", ".join(f"{axis} {indices}" for axis, indices in self.where.items())
-        return side_by_side(
-            [
-                (f"input: {where}", self.before),
-                *(
-                    zip(self.names, self.after.reshape(-1, *self.before.shape))
-                    if self.names
-                    else [("result", self.after)]
-                ),
-            ]
-        )
+        before, after = self.panels
+        planes = zip(self.names or [after.title], self.after.reshape(-1, *self.after.shape[-2:]))
+        return side_by_side([before, *(after._replace(title=name, values=plane) for name, plane in planes)])
 
     def _repr_html_(self) -> None:  # type: ignore[override]
         """None, so that a notebook shows the picture."""
@@ -66,90 +59,115 @@ class Preview(Summary):
         self._path = os.fspath(path)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"picture": self._path, "select": self.where}
+        return {"picture": self._path, "select": self.where} | ({} if self.table is None else {"rows": len(self.table)})
 
     def _rows(self) -> list[tuple[str, str]]:
-        return [
-            ("Plane", ", ".join(f"{k} {v}" for k, v in self.where.items())),
-            ("Picture", self._path or "not saved"),
-        ]
+        rows = [] if self.table is None else [("Peaks", f"{len(self.table):,} in or beside this plane")]
+        return [("Plane", _in_words(self.where)), *rows, ("Picture", self._path or "not saved")]
 
 
-def _plane(image: Image, chosen: set[int]) -> tuple[Region, list[int]]:
-    """A plane of the selection, and its two axes. Unless the caller chose them, these are cut to their middles."""
-    shape = image.window.shape
-    space = spatial(image.axes)
-    long = [axis for axis, n in enumerate(shape) if n > 1]
-    shown = sorted(sorted(long, key=lambda axis: (axis in space, axis))[-2:])
-    spans = []
-    for axis, n in enumerate(shape):
-        size = 1 if axis not in shown else n if axis in chosen else min(n, _SIDE)
-        start = (n - size + 1) // 2 if axis in shown or axis in space else 0
-        spans.append((start, start + size))
-    return Region.of(spans), shown
+def _in_words(where: Mapping[str, Any]) -> str:
+    return ", ".join(f"{axis} {indices}" for axis, indices in where.items())
 
 
 def _opened(job: Job) -> Sources:
     return open_sources(job.input, job.extra_inputs, job.where, job.by_name)
 
 
-def _with_selection(job: Job, select: Mapping[Any, Any]) -> tuple[Job, set[int]]:
-    """The job with `select` laid over its input's own selection, and the axes that `select` names."""
+def _with_input_selection(job: Job, select: Mapping[str, Any]) -> Job:
+    keys = {**job.input.model_dump(), "select": select}
+    return job.model_copy(update={"input": type(job.input).parse(keys, str)})
+
+
+def _depends_on_selection(steps: FittedSteps, axis: int) -> bool:
+    """Tell if selecting less along an axis would change a plane, as it does a projection or the peaks beside it."""
+    shape = steps.input_grid.shape
+    if steps.result.table and steps.nodes[steps.outputs[0].node].step.reach(len(shape))[axis]:
+        return True
+    return not all(grid.map.keeps(axis, shape) for value, grid in steps.grids.items() if value.node != INPUT)
+
+
+def _split_selection(job: Job, select: Mapping[Any, Any], of: str | None) -> tuple[Job, dict[int, Any], set[int]]:
+    """The job with `select` laid over its input's selection, the rest of `select`, and all the axes that it names.
+
+    The rest picks from the result of the job's own selection.
+    """
     if not select:
-        return job, set()
-    axes = _opened(job).main.images[0].axes
+        return job, {}, set()
+    opened = _opened(job)
+    axes = opened.main.images[0].axes
     with located("select"):
-        chosen = {find_axis(axes, key): value for key, value in select.items()}
-    merged = {find_axis(axes, key): value for key, value in job.input.select.items()} | chosen
-    keys = {**job.input.model_dump(), "select": {label(axes, axis): value for axis, value in merged.items()}}
-    return job.model_copy(update={"input": type(job.input).parse(keys, str)}), set(chosen)
+        by_label = {label(axes, find_axis(axes, key)): value for key, value in select.items()}
+    chosen = {find_axis(axes, key): own for key, own in _with_input_selection(job, by_label).input.select.items()}
+    picked = {}
+    if changes_grid(job.steps) or any(step.kind == "peaks" for step in job.steps):
+        steps = unstored_result(job, opened, of)[1].steps
+        picked = {axis: own for axis, own in chosen.items() if _depends_on_selection(steps, axis)}
+    merged = {find_axis(axes, key): own for key, own in job.input.select.items()}
+    merged |= {axis: own for axis, own in chosen.items() if axis not in picked}
+    return _with_input_selection(job, {label(axes, axis): own for axis, own in merged.items()}), picked, set(chosen)
 
 
-@sharing()
-def _first_computation(job: Job) -> tuple[Image, Computation]:
-    """The job's first image, and what is computed from it. Holes become what the output's format would store."""
-    fitted, result = unstored_result(job, _opened(job))
-    return fitted.image, result.computation
+def _located(grid: ResultGrid, plane: Plane) -> dict[str, Any]:
+    """Where a plane lies, by axis: in the input's stored indices, unless the steps changed the axis."""
+    where: dict[str, Any] = {}
+    for axis, along in enumerate(plane.indices):
+        stored = grid.stored_indices(axis) or range(grid.shape[axis])
+        first, last = stored[along[0]], stored[along[-1]]
+        where[label(grid.image.axes, axis)] = f"{first}:{last + 1}" if axis in plane.shown else first
+    return where
 
 
-def _preview(job: Job, select: Mapping[Any, Any]) -> Preview:
-    job, chosen = _with_selection(job, select)
-    image, computation = _first_computation(job)
-    runtime = get_runtime(job.run.device)
-    plane, shown = _plane(image, chosen)
-    array = image.array
-    if plane.size > _MOST_PIXELS:
-        raise JobError(
-            f"a plane of {plane.size:,} pixels is too large to draw.", "Choose at most 4096x4096.", where="select"
-        )
-    needed = computation.estimate(runtime.device, plane).peak
-    free = getattr(runtime.device, "memory", psutil.virtual_memory().available)
-    if needed > free:
-        raise JobError(
-            f"The plane with its halo needs {format_bytes(needed)}, and there is {format_bytes(free)}.",
-            "Select less, or use a smaller halo.",
-        )
-    held = computation.needs(plane)
-    wanted = computation.wanted(plane)
-    computation.source.read(
-        open_reader(array, IoResources(machine_cores())), held, data := np.empty(held.shape, array.dtype)
+def _input_panel(job: Job, fitted: FittedImage, grid: ResultGrid, plane: Plane) -> Panel:
+    """The input's plane, unpacked and with its holes as NaN."""
+    image = fitted.image
+    dtype = np.result_type(fitted.arithmetic, np.complex64 if image.array.dtype.kind == "c" else np.float32)
+    unpacking = Program((Node(image.unpack, (Value(INPUT),)),), (Value(0),), (), fitted.arithmetic, dtype)
+    unpacked = JobResult(Computation(image.view, unpacking, image.window), (), image.axes, job.run.device)
+    own = input_plane(image, grid.map, plane)
+    title = f"input: {_in_words(_located(ResultGrid(image, GridMap.identity(image.window.shape)), own))}"
+    return Panel(title, unpacked.take(own.arrays).reshape(own.shape), own.aspect(fitted.steps.input_grid.axes))
+
+
+def _with_peaks(job: Job, fitted: FittedImage, result: ImageResult, plane: Plane) -> tuple[Panel, Array]:
+    """The image that a table's step searched, marked with the peaks whose windows reach the plane, and their rows."""
+    steps = result.steps
+    axes = steps.grid.axes
+    search, (source,) = steps.nodes[steps.outputs[0].node]
+    # One program gives the table's arrays and then the image, so that both share what they keep.
+    both = steps.with_results({None: steps.result._replace(outputs=(*steps.outputs, source), names=(*steps.names, ""))})
+    computation = fitted.computation(job, both, None)
+    computed = JobResult(computation, both.stored, axes, job.run.device)
+    *columns, image = range(len(both.outputs))
+    margins = [0 if axis in plane.shown else reach for axis, reach in enumerate(search.reach(len(axes)))]
+    near = [
+        np.arange(max(0, along[0] - margin), min(length, along[-1] + 1 + margin))
+        for along, margin, length in zip(plane.indices, margins, computation.shape)
+    ]
+    rows = rows_in(computed.take(near, tuple(columns)), tuple(along[0] for along in near))
+    positions = [np.interp(rows.indices[a], plane.arrays[a], np.arange(len(plane.indices[a]))) for a in plane.shown]
+    *_, down, across = [np.zeros(len(rows.indices[0]))] * 2 + positions
+    panel = Panel(
+        "peaks", computed.take(plane.arrays, (image,)).reshape(plane.shape), plane.aspect(axes), (down, across)
     )
-    io = IoResources(machine_cores())
-    extras = [extra.read(open_reader(extra.view.array, io), held) for extra in computation.extras]
-    unpacked = np.result_type(computation.program.arithmetic, np.complex64 if array.dtype.kind == "c" else np.float32)
-    results = []
-    unpacking = Program(
-        (Node(image.unpack, (Value(INPUT),)),), (Value(0),), (), computation.program.arithmetic, unpacked
-    )
-    for program in (unpacking, computation.program):
-        out = np.empty(program.result_shape(plane.shape), program.output)
-        executor.run_block(program, runtime, computation.source.shape, [data, *extras], held, wanted, out)
-        results.append(out.reshape(program.result_shape((1, 1, *(plane.shape[axis] for axis in shown))[-2:])))
-    where = {}
-    for axis, (a, b) in enumerate(plane.spans):
-        indices = image.indices(axis)[a:b]
-        where[label(image.axes, axis)] = f"{indices[0]}:{indices[-1] + 1}" if axis in shown else indices[0]
-    return Preview(results[0], results[1], computation.program.names, where)
+    return panel, table_form(fitted, steps).table([rows])
+
+
+def _preview(job: Job, select: Mapping[Any, Any], of: str | None) -> Preview:
+    with sharing():
+        job, picked, chosen = _split_selection(job, select, of)
+        fitted, result = unstored_result(job, _opened(job), of)
+    steps = result.steps
+    grid = ResultGrid(fitted.image, steps.grid.on_selection(steps.input_grid))
+    plane = result_plane(grid, steps.grid.axes, picked, chosen)
+    names, table = result.computation.program.names, None
+    if steps.result.table:
+        names, (after, table) = (), _with_peaks(job, fitted, result, plane)
+    else:
+        values = JobResult(result.computation, steps.stored, steps.grid.axes, job.run.device).take(plane.arrays)
+        shape = result.computation.program.result_shape(plane.shape)
+        after = Panel(of or "result", values.reshape(shape), plane.aspect(steps.grid.axes))
+    return Preview(_input_panel(job, fitted, grid, plane), after, names, _located(grid, plane), table)
 
 
 def _iterating(steps: Any) -> Iterator[dict[str, Any]]:
@@ -173,17 +191,23 @@ def _with_iterations(job: Job, count: int) -> Job:
 
 
 def preview(
-    job: JobLike, select: Mapping[Any, Any] | None = None, *, iterations: Sequence[int] | None = None
+    job: JobLike,
+    select: Mapping[Any, Any] | None = None,
+    *,
+    of: str | None = None,
+    iterations: Sequence[int] | None = None,
 ) -> Preview:
     """Compute one plane of a job's result, with its true neighbours as the halo. The output is not opened.
 
     Parameters
     ----------
     job : str, path, dict or Job
-        A job file in YAML, JSON or TOML, or the same keys as a dict.
+        A job file in YAML, JSON or TOML, or the same keys as a dict. It needs no `output`.
     select : mapping, optional
         As the job's `input.select`. By default the plane is in the middle of the volume, at the first time and channel,
-        and at most 512 pixels a side.
+        and at most 512 pixels a side. Along an axis that the steps change, an index counts the result's voxels.
+    of : str, optional
+        The name of the result. By default it is the last step's.
     iterations : sequence of int, optional
         Deconvolve with each of these counts in place of the job's. `after` then has a first axis for them.
 
@@ -191,6 +215,7 @@ def preview(
     -------
     Preview
         It has the arrays `before` and `after`, and `save(path)` for a PNG. A notebook shows it as a picture.
+        For `peaks`, `after` is the image that was searched, and `table` has the rows that are drawn on it.
 
     Examples
     --------
@@ -201,13 +226,16 @@ def preview(
     """
     loaded = Job.load(job)
     if iterations is None:
-        return _preview(loaded, select or {})
+        return _preview(loaded, select or {}, of)
     if not 1 <= len(iterations) <= _MOST_COUNTS:
         raise JobError(
             f"there are {len(iterations)} counts.", f"Give between 1 and {_MOST_COUNTS}.", where="iterations"
         )
     jobs = [_with_iterations(loaded, count) for count in iterations]
-    previews = [_preview(variant, select or {}) for variant in jobs]
+    previews = [_preview(variant, select or {}, of) for variant in jobs]
     first = previews[0]
     names = tuple(f"{name} {count} iterations".strip() for count in iterations for name in first.names or [""])
-    return Preview(first.before, np.stack([found.after for found in previews]), names, first.where)
+    if first.table is not None:
+        raise JobError("the result is a table.", "Name the deconvolved result with of.", where="iterations")
+    before, after = first.panels
+    return Preview(before, after._replace(values=np.stack([own.after for own in previews])), names, first.where)

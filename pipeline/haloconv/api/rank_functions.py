@@ -11,14 +11,14 @@ from haloconv.api.functions import AxesLike
 from haloconv.api.recent import prepared_steps
 
 
-def _filtered(kind: str, x: Any, keys: dict[str, Any], output: Any, device: str) -> Any:
+def _filtered(kind: str, x: Any, keys: dict[str, Any], output: Any, device: str, voxel_size: Any) -> Any:
     out = output if isinstance(getattr(output, "shape", None), tuple) and not isinstance(output, np.dtype) else None
     dtype = output if out is None else out.dtype
     wants_bool = getattr(x, "dtype", None) == np.bool_ if dtype is None else dtype in (bool, np.bool_, "bool")
     if not wants_bool:
-        return prepared_steps({kind: keys}, dtype, device, f"{kind}_filter")(x, out)
+        return prepared_steps({kind: keys}, dtype, device, f"{kind}_filter", voxel_size=voxel_size)(x, out)
     # Steps keep bool as uint8.
-    result = prepared_steps({kind: keys}, None, device, f"{kind}_filter")(x).astype(bool)
+    result = prepared_steps({kind: keys}, None, device, f"{kind}_filter", voxel_size=voxel_size)(x).astype(bool)
     if out is None:
         return result
     out[...] = result
@@ -38,6 +38,7 @@ def median_filter(
     nan: str = "propagate",
     method: str = "auto",
     device: str = "auto",
+    voxel_size: Any = None,
 ) -> Any:
     """Take the median of each voxel's window, with the values that `scipy.ndimage.median_filter` gives.
 
@@ -54,7 +55,7 @@ def median_filter(
     output : array or dtype, optional
         An array to fill, which may be `input`, or else the result's dtype. By default that is the input's dtype, or a
         float if the input's can't hold `cval`.
-    mode, cval, origin, axes, device
+    mode, cval, origin, axes, device, voxel_size
         As for `convolve`.
     nan : str
         With `propagate`, a window that has NaN gives NaN. `interpolate` takes the median of the other values, and
@@ -73,7 +74,7 @@ def median_filter(
     array([1, 2, 4, 5, 5], dtype=uint16)
     """
     keys = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes, nan=nan, method=method)
-    return _filtered("median", input, keys, output, device)
+    return _filtered("median", input, keys, output, device, voxel_size)
 
 
 def minimum_filter(
@@ -89,6 +90,7 @@ def minimum_filter(
     nan: str = "propagate",
     method: str = "auto",
     device: str = "auto",
+    voxel_size: Any = None,
 ) -> Any:
     """Take the minimum of each voxel's window, with the values that `scipy.ndimage.minimum_filter` gives.
 
@@ -96,7 +98,7 @@ def minimum_filter(
     ----------
     input : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
         The values to filter. In a Dataset, each variable that has the filtered dimensions is filtered.
-    size, footprint, output, mode, cval, origin, axes, nan, method, device
+    size, footprint, output, mode, cval, origin, axes, nan, method, device, voxel_size
         As for `median_filter`.
 
     Returns
@@ -110,7 +112,7 @@ def minimum_filter(
     array([1, 1, 2, 4, 4], dtype=uint16)
     """
     keys = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes, nan=nan, method=method)
-    return _filtered("minimum", input, keys, output, device)
+    return _filtered("minimum", input, keys, output, device, voxel_size)
 
 
 def maximum_filter(
@@ -126,6 +128,7 @@ def maximum_filter(
     nan: str = "propagate",
     method: str = "auto",
     device: str = "auto",
+    voxel_size: Any = None,
 ) -> Any:
     """Take the maximum of each voxel's window, with the values that `scipy.ndimage.maximum_filter` gives.
 
@@ -133,7 +136,7 @@ def maximum_filter(
     ----------
     input : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
         The values to filter. In a Dataset, each variable that has the filtered dimensions is filtered.
-    size, footprint, output, mode, cval, origin, axes, nan, method, device
+    size, footprint, output, mode, cval, origin, axes, nan, method, device, voxel_size
         As for `median_filter`.
 
     Returns
@@ -147,4 +150,4 @@ def maximum_filter(
     array([  2, 900, 900, 900,   5], dtype=uint16)
     """
     keys = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes, nan=nan, method=method)
-    return _filtered("maximum", input, keys, output, device)
+    return _filtered("maximum", input, keys, output, device, voxel_size)

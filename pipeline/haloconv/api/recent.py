@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -48,12 +49,16 @@ def _key(value: Any) -> Any:
     raise TypeError
 
 
-def prepared_steps(steps: Any, dtype: DTypeLike | None, device: str, function: str | None = None) -> Prepared:
+def prepared_steps(
+    steps: Any, dtype: DTypeLike | None, device: str, function: str | None = None, **options: Any
+) -> Prepared:
     """The steps, prepared now or by an earlier call with equal arguments. `function` is the caller's public name."""
+    options = {name: value for name, value in options.items() if value is not None}
+    prepare = functools.partial(Prepared, steps, dtype, device, function, None, options)
     try:
-        key = _key((steps, dtype, device, function))
+        key = _key((steps, dtype, device, function, options))
     except TypeError:
-        return Prepared(steps, dtype, device, function)
-    prepared = _recent.get(key, lambda: Prepared(steps, dtype, device, function))
+        return prepare()
+    prepared = _recent.get(key, prepare)
     # A file may have been written again, and a relative path may now lead elsewhere.
-    return Prepared(steps, dtype, device, function) if prepared.reads_files else prepared
+    return prepare() if prepared.reads_files else prepared

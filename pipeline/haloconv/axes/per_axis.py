@@ -104,6 +104,14 @@ def line_up(axes: Axes, chosen: Sequence[int], setting: Any, default: Any) -> li
     return list(setting)
 
 
+def voxel_sizes(axes: Axes, setting: Any) -> dict[int, Quantity | None]:
+    """The size that the setting `voxel_size` gives for each axis that it covers. Raises JobError."""
+    if setting is None:
+        return {}
+    chosen = axes_of_sizes(axes, setting, None)
+    return dict(zip(chosen, line_up(axes, chosen, setting, None)))
+
+
 def step_in_columns(axes: Axes, planes: int) -> float:
     """The stage's step from one plane of a skewed stack to the next, as a number of the pixels along the skew."""
     step, skew = axes[planes].spacing, axes[planes].skew

@@ -131,6 +131,7 @@ def preview(
     select: Annotated[
         list[str] | None, typer.Option(metavar="AXIS=WHICH", help="A plane or a range, as in z=40 or x=0:1000.")
     ] = None,
+    of: Annotated[str | None, typer.Option(metavar="NAME", help="The result to draw. By default the last.")] = None,
     out: Annotated[str, typer.Option(help="The picture to write.")] = "preview.png",
     iterations: Annotated[
         str | None, typer.Option(metavar="N,N", help="Deconvolve with each of these counts, as in 5,10,20.")
@@ -143,7 +144,7 @@ def preview(
     with _command(as_json, verbose):
         chosen = {axis: which for axis, _, which in (text.partition("=") for text in select or ())}
         counts = None if iterations is None else _counts(iterations)
-        picture = haloconv.preview(haloconv.Job.load(job, sets or ()), chosen, iterations=counts)
+        picture = haloconv.preview(haloconv.Job.load(job, sets or ()), chosen, of=of, iterations=counts)
         picture.save(out)
         _show(picture, as_json)
 
@@ -190,9 +191,7 @@ def verify(
 ) -> None:
     """Compute regions of a finished output again in float64, and compare."""
     with _command(as_json, verbose):
-        from haloconv.inspecting.verify import verify_job
-
-        verdict = verify_job(haloconv.Job.load(job, sets or ()), None if everything else samples, seed)
+        verdict = haloconv.verify(haloconv.Job.load(job, sets or ()), all=everything, samples=samples, seed=seed)
         _show(verdict, as_json, verdict.ok)
 
 

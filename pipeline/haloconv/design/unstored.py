@@ -18,7 +18,9 @@ def unstored_result(job: Job, opened: Sources, of: str | None = None) -> tuple[F
 
     If an output stores just that result, the result has the output's dtype and nodata value. It is not masked.
     """
-    fitted = ImageFitter(job, opened, Notes(), [Wanted(of, "of")]).fit(opened.main.images[0])
+    # Without outputs, the caller picks among the named results, so none of those counts as unread.
+    named = [step.name for step in job.steps if step.name and not job.outputs]
+    fitted = ImageFitter(job, opened, Notes(), [Wanted(name, "of") for name in (of, *named)]).fit(opened.main.images[0])
     wanted = fitted.steps.results[of]
     for index, spec in enumerate(job.outputs):
         stored = [fitted.steps.results[name].outputs for name in spec.results]

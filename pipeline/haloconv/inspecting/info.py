@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from haloconv.base.amounts import format_bytes, format_shape
@@ -90,8 +90,10 @@ class Candidates(Summary):
         ]
 
 
-def read_info(path: str, options: str | None = None, overrides: Sequence[str] = ()) -> Summary:
-    spec = spec_of(path, options, tuple(overrides))
+def read_info(
+    path: str, options: str | None = None, overrides: Sequence[str] = (), keys: Mapping[str, Any] | None = None
+) -> Summary:
+    spec = spec_of(path, options, overrides, keys)
     try:
         return Info(redacted(spec.path), open_input(spec, lambda key: key.removeprefix("input.")))
     except Ambiguous as error:

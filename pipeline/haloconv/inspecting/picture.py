@@ -6,6 +6,7 @@ import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,24 +18,46 @@ from haloconv_workers.core.region import ceil_div
 
 _COLUMNS = 5
 _INCHES = 4.2
+_MOST_STRETCH = 100
+"""A plane that is more than so many times as long as it is wide fills its panel, whatever its aspect."""
 
 
-def side_by_side(panels: Sequence[tuple[str, Array]]) -> bytes:
+class Panel(NamedTuple):
+    """One plane of a picture."""
+
+    title: str
+    values: Array
+    aspect: float = 1.0
+    """A pixel's height over its width."""
+    marks: tuple[Array, Array] | None = None
+    """The rows and the columns of the points to circle."""
+
+    @property
+    def proportion(self) -> float:
+        """The plane's height over its width."""
+        return float(self.aspect * self.values.shape[0] / self.values.shape[1])
+
+
+def side_by_side(panels: Sequence[Panel]) -> bytes:
     """Each plane has its own grey scale, from its 0.5th to its 99.5th percentile. Holes are blue."""
     figures, matplotlib = (require(name, "plot", "A picture") for name in ("matplotlib.figure", "matplotlib"))
     columns = min(len(panels), _COLUMNS)
     rows = ceil_div(len(panels), _COLUMNS)
-    height, width = panels[0][1].shape
-    size = columns * _INCHES, rows * (0.5 + 0.8 * _INCHES * min(1.5, max(0.3, height / width)))
+    tallest = max(panel.proportion for panel in panels)
+    size = columns * _INCHES, rows * (0.5 + 0.8 * _INCHES * min(1.5, max(0.3, tallest)))
     figure = figures.Figure(figsize=size, layout="constrained")
-    for number, (title, plane) in enumerate(panels, 1):
+    for number, panel in enumerate(panels, 1):
+        plane = panel.values
         values = (np.abs(plane) if plane.dtype.kind == "c" else plane).astype(np.float64)
         finite = values[np.isfinite(values)]
         low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0, 1)
         axes = figure.add_subplot(rows, columns, number)
         colours = matplotlib.colormaps["gray"].with_extremes(bad="#3b6ea5")
-        image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect="equal" if height > 1 else "auto")
-        axes.set_title(title, parse_math=False)
+        is_thin = len(plane) == 1 or max(panel.proportion, 1 / panel.proportion) > _MOST_STRETCH
+        image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect="auto" if is_thin else panel.aspect)
+        if panel.marks:
+            axes.plot(*panel.marks[::-1], "o", markerfacecolor="none", color="#ff9d1e", scalex=False, scaley=False)
+        axes.set_title(panel.title, parse_math=False)
         axes.set_axis_off()
         figure.colorbar(image, ax=axes, shrink=0.8)
     figure.savefig(png := io.BytesIO(), format="png", dpi=100)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import glob
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from haloconv.base.summary import Summary
@@ -23,11 +24,20 @@ from haloconv.stores.opening import open_store
 from haloconv.stores.store import Store
 from haloconv_workers.core.errors import JobError
 
+StorageOptions = str | Mapping[str, Any] | None
+"""The options for a URL: as YAML from the command line, or as a mapping."""
 
-def spec_of(path: str, options: str | None, overrides: tuple[str, ...] = ()) -> Input:
-    """A path from the command line, read as a job's input would be."""
-    given = (*overrides, *([f"storage_options={options}"] if options else []))
-    return Input.parse(files.overridden({"path": path}, given), lambda key: key or "path")
+
+def spec_of(
+    path: str, options: StorageOptions, overrides: Sequence[str] = (), keys: Mapping[str, Any] | None = None
+) -> Input:
+    """A path with further keys, read as a job's input would be. Each of `overrides` is `key=value`."""
+    data = {**(keys or {}), "path": path}
+    if isinstance(options, Mapping):
+        data["storage_options"] = options
+    elif options:
+        overrides = (*overrides, f"storage_options={options}")
+    return Input.parse(files.overridden(data, overrides), lambda key: key or "path")
 
 
 class Status(Summary):
@@ -132,7 +142,7 @@ def _export_status(path: str) -> Status:
     return Status({"output": path, "state": "not started"})
 
 
-def read_status(path: str, options: str | None = None) -> Status:
+def read_status(path: str, options: StorageOptions = None) -> Status:
     spec = spec_of(path, options)
     store = open_store(spec.path, spec.storage_options)
     with destination.looking_at(store, "status"):

@@ -81,6 +81,9 @@ class Verdict(Summary):
     def ok(self) -> bool:
         return not self.problems
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     def to_dict(self) -> dict[str, Any]:
         error = math.sqrt(self._error_squared / self._size_squared) if self._size_squared else 0.0
         counts = {

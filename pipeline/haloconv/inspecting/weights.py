@@ -14,7 +14,7 @@ import numpy as np
 from haloconv.base.amounts import format_shape
 from haloconv.base.summary import Summary
 from haloconv.design.design import design_job
-from haloconv.inspecting.picture import save_png, side_by_side
+from haloconv.inspecting.picture import Panel, save_png, side_by_side
 from haloconv.job.model import Job
 from haloconv.steps.context import TreatedWeights
 from haloconv_workers.core.errors import JobError
@@ -37,16 +37,16 @@ class SavedWeights(Summary):
         return rows + [("Warning", warning) for warning in self._warnings]
 
 
-def _sections(weights: TreatedWeights) -> Iterator[tuple[str, Array]]:
+def _sections(weights: TreatedWeights) -> Iterator[Panel]:
     """Through the middle, along each pair of the longest three axes. A square root brings out the faint parts."""
     magnitude = np.sqrt(np.abs(weights.values))
     values = magnitude if weights.values.dtype.kind == "c" else np.copysign(magnitude, weights.values)
     if values.ndim == 1:
-        yield f"square root, {weights.axes[0]}", values[None]
+        yield Panel(f"square root, {weights.axes[0]}", values[None])
     longest = sorted(np.argsort(values.shape)[-3:].tolist())
     for pair in itertools.combinations(longest, 2):
         index = tuple(slice(None) if axis in pair else n // 2 for axis, n in enumerate(values.shape))
-        yield f"square root, {weights.axes[pair[0]]} by {weights.axes[pair[1]]}", values[index]
+        yield Panel(f"square root, {weights.axes[pair[0]]} by {weights.axes[pair[1]]}", values[index])
 
 
 def _save_array(values: Array, path: str) -> None:

@@ -144,11 +144,11 @@ def _fitted_result(context: Context, result: Result) -> FittedResult:
     return FittedResult(values, names, context.graph.grid(result), resolution, table, statistics)
 
 
-def _changes_grid(steps: Sequence[StepSettings]) -> bool:
+def changes_grid(steps: Sequence[StepSettings]) -> bool:
     """Tell if any of the steps, or of those in their banks, is of a kind that changes the grid."""
     entries = (entry for step in steps if step.kind == "bank" for entry in getattr(step, step.kind).values())
     return any(KINDS[step.kind].changes_grid for step in steps) or any(
-        _changes_grid(entry if isinstance(entry, tuple) else [entry]) for entry in entries
+        changes_grid(entry if isinstance(entry, tuple) else [entry]) for entry in entries
     )
 
 
@@ -181,7 +181,7 @@ def fit_steps(
     """
     input_grid = ValueGrid.of_input(axes, window)
     extra_grids = extra_grids or {}
-    is_one_grid = not _changes_grid(steps)
+    is_one_grid = not changes_grid(steps)
     graph = Graph(
         [_extra_grid(input_grid, extra_grids.get(name), where(f"extra_inputs.{name}"), is_one_grid) for name in inputs]
     )

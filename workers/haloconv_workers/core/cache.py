@@ -27,6 +27,9 @@ class Cache(Generic[T]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         """The value of a key. The newest value stays in the cache even if it alone is over the limit."""
         with self._lock:

@@ -66,12 +66,9 @@ def _customised(image: Image, spec: Input, where: Where) -> Image:
             if not len(spec.axes) == len(set(spec.axes)) == len(axes):
                 raise JobError(f"{array.name} has {len(axes)} dimensions.", "Give that many different names.")
             axes = tuple(map(Axis.renamed, axes, spec.axes))
-    sizes = {}
     with located(where("input.voxel_size")):
-        if spec.voxel_size is not None:
-            chosen = per_axis.axes_of_sizes(axes, spec.voxel_size, None)
-            sizes = dict(zip(chosen, per_axis.line_up(axes, chosen, spec.voxel_size, None)))
-            axes = tuple(axis.with_voxel_size(sizes[i]) if i in sizes else axis for i, axis in enumerate(axes))
+        sizes = per_axis.voxel_sizes(axes, spec.voxel_size)
+        axes = tuple(axis.with_voxel_size(sizes[i]) if i in sizes else axis for i, axis in enumerate(axes))
     with located(where("input.skew")):
         if spec.skew is not None:
             axes = with_skew(axes, spec.skew)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from haloconv.outputs.image import ImageRequest
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
 
 _METHODS = {
     "max": "maximum",
@@ -17,15 +16,20 @@ _METHODS = {
 """CF's name for each statistic that it has one for."""
 
 
-def cell_methods(request: ImageRequest, dimensions: Sequence[str]) -> str | None:
-    """The input's methods, followed by the result's. `dimensions` has the names of the input's axes.
+def cell_methods(
+    attributes: Mapping[str, Any],
+    statistics: Sequence[tuple[str, Sequence[int]]],
+    changed_axes: Set[int],
+    dimensions: Sequence[str],
+) -> str | None:
+    """The methods in the input's attributes, and then the result's. `dimensions` has the names of the input's axes.
 
     The result is None if there are none, or if CF has no name for one, since the rest would then mislead.
     """
-    methods = [str(request.selected.attributes.get("cell_methods", ""))]
-    for statistic, axes in request.statistics:
+    methods = [str(attributes.get("cell_methods", ""))]
+    for statistic, axes in statistics:
         # A statistic that was spread over the input's voxels again is no method of those cells.
-        if names := [f"{dimensions[axis]}:" for axis in axes if axis in request.result_grid.changed_axes]:
+        if names := [f"{dimensions[axis]}:" for axis in axes if axis in changed_axes]:
             if statistic not in _METHODS:
                 return None
             methods += [*names, _METHODS[statistic]]

@@ -141,7 +141,9 @@ def cf_variable(request: ImageRequest, is_as_stored: bool = False) -> CfVariable
     dimensions = _dimensions(request.result_axes)
     coordinates = list(description.coordinates)
     own_dimensions = dimensions[-len(request.image.axes) :]
-    attributes = {"cell_methods": cell_methods(request, own_dimensions)} if request.statistics else {}
+    changed_axes = request.result_grid.changed_axes
+    methods = cell_methods(request.selected.attributes, request.statistics, changed_axes, own_dimensions)
+    attributes = {"cell_methods": methods} if request.statistics else {}
     if not is_as_stored:
         coordinates += _derived(request, own_dimensions)
         if mapping := _grid_mapping(request):
