@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import scipy.ndimage
 import scipy.spatial
@@ -34,11 +36,13 @@ def _noise(values: Array) -> float:
     return _NORMAL_SPREAD * float(np.median(np.abs(values - np.median(values))))
 
 
+def _without_hot_pixels(signal: Array) -> Array:
+    return scipy.ndimage.grey_opening(signal, [1] * (signal.ndim - 2) + [min(2, n) for n in signal.shape[-2:]])
+
+
 def _spots(signal: Array) -> tuple[Array, Array, Array]:
     """The centre of each bright spot, its height, and its width at half maximum along each axis."""
-    # An opening in the plane removes hot pixels.
-    plane = [1] * (signal.ndim - 2) + [min(2, n) for n in signal.shape[-2:]]
-    smooth = scipy.ndimage.gaussian_filter(scipy.ndimage.grey_opening(signal, plane), 0.7)
+    smooth = scipy.ndimage.gaussian_filter(_without_hot_pixels(signal), 0.7)
     smooth -= np.median(smooth)
     if smooth.max() <= _LEAST_SIGNAL * _noise(smooth):
         raise JobError("no bead stands out of the noise.", "Take a brighter image, or leave beads out.")
@@ -57,13 +61,22 @@ def _spots(signal: Array) -> tuple[Array, Array, Array]:
     return centres[is_bead], heights[is_bead], widths[is_bead]
 
 
-def _chosen_beads(signal: Array) -> tuple[Array, Array, Array]:
+def _is_off_seams(centres: Array, width: Array, seams: Array, columns: int) -> Array:
+    """For each bead, True if none of its bright planes was rolled so that the camera's edge runs through it."""
+    is_in_plane = np.abs(centres[:, :1] - np.arange(len(seams))) <= width[0]
+    to_seam = np.abs((centres[:, 2:] - seams + columns / 2) % columns - columns / 2)
+    return ~(is_in_plane & (to_seam < width[2])).any(axis=1)
+
+
+def _chosen_beads(signal: Array, seams: Array | None) -> tuple[Array, Array, Array]:
     """The centres of the beads to average, how far around each to go along each axis, and their median widths."""
     centres, heights, widths = _spots(signal)
     width = np.median(widths, axis=0)
     to_face = np.minimum(centres, np.subtract(signal.shape, 1) - centres)
     to_others = scipy.spatial.KDTree(centres / width).query(centres / width, [2], p=np.inf)[0][:, 0]
     is_whole = ((to_face >= width) | np.equal(signal.shape, 1)).all(axis=1)
+    if seams is not None:
+        is_whole &= _is_off_seams(centres, width, seams, signal.shape[2])
     usable = is_whole & (to_others >= _ISOLATION) & (heights < _CLUMP * np.median(heights))
     if not usable.any():
         raise JobError(
@@ -158,10 +171,41 @@ def _above_noise(bead: Array, count: Array, dark: Array) -> Array:
     return np.maximum(psf, 0)
 
 
-def psf_of_beads(image: Array) -> Array:
-    """The mean bead without the camera's offset or the noise around it, centred, and cropped to what is left."""
+def psf_of_beads(image: Array, seams: Array | None = None) -> Array:
+    """The mean bead without the camera's offset or the noise around it, centred, and cropped to what is left.
+
+    For planes that were rolled along their rows, `seams` has the position to which each one's ends have come.
+    """
     signal = image.astype(np.float64) - np.median(image)
-    centres, reaches, width = _chosen_beads(signal)
+    centres, reaches, width = _chosen_beads(signal, seams)
     _subtract_background(signal, centres)
     psf = _above_noise(*_mean_bead(signal, centres, reaches), _focal_planes(signal, centres, width))
     return trimmed(psf, range(psf.ndim), _LOST_LIGHT)
+
+
+def _rolled(stack: Array, shifts: Array) -> Array:
+    """Each plane rolled along its rows by a shift with a fraction. Fourier's shift neither blurs nor lessens noise."""
+    rolled = np.empty(stack.shape)
+    columns = stack.shape[2]
+    for plane, shift, out in zip(stack, shifts, rolled):
+        spectrum = scipy.ndimage.fourier_shift(np.fft.rfft(plane.astype(np.float64)), (0, shift), columns)
+        out[...] = np.fft.irfft(spectrum, columns)
+    return rolled
+
+
+def psf_of_skewed_beads(image: Array, shear: float) -> Array:
+    """`psf_of_beads` for planes that each lie `shear` columns further along. The PSF is skewed as they are.
+
+    The beads are found and averaged upright. Rolling the planes makes them so, and adds no area that lacks noise.
+    """
+    plane, _, column = np.unravel_index(_without_hot_pixels(image.astype(np.float32)).argmax(), image.shape)
+    # The brightest bead comes to the middle, since it may be the only one.
+    shifts = (np.arange(len(image)) - plane) * shear + (image.shape[2] // 2 - column)
+    upright = psf_of_beads(_rolled(image, shifts), shifts - 0.5)
+    middle = len(upright) // 2
+    margin = math.ceil(middle * abs(shear)) + 1
+    check_size((*upright.shape[:2], upright.shape[2] + 2 * margin))
+    wide = np.pad(upright, [(0, 0), (0, 0), (margin, margin)])
+    back = (middle - np.arange(len(wide))) * shear
+    is_lit = [scipy.ndimage.shift(own * 1.0, (0, shift), order=1) > 0 for own, shift in zip(wide > 0, back)]
+    return trimmed(np.where(is_lit, np.maximum(_rolled(wide, back), 0), 0), [2], _LOST_LIGHT)

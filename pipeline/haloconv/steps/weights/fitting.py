@@ -22,6 +22,7 @@ from haloconv.steps.weights.load import Loaded, load_weights, treated_digest
 from haloconv.steps.weights.matching import check_order, matched_by_name
 from haloconv.steps.weights.named import draw_weights
 from haloconv.steps.weights.settings import WeightsSettings
+from haloconv.steps.weights.skewed import skewed_planes
 from haloconv.steps.weights.varying import set_grid
 from haloconv.steps.weights.voxel_sizes import resampling_ratios
 from haloconv_workers.core.errors import JobError, JobErrors
@@ -52,6 +53,18 @@ def _resampled(context: Context, spec: WeightsSettings, values: Weights, ratios:
     return psf.resampled(values, ratios, middle)
 
 
+def _of_beads(context: Context, image: Weights, chosen: list[int], ratios: list[float] | None) -> Weights:
+    """The PSF in an image of beads. For a skewed stack, they are taken to have been scanned at the same angle."""
+    # It imports parts of SciPy that take long to load.
+    from haloconv.steps.weights.beads import psf_of_beads, psf_of_skewed_beads
+
+    if not (skewed := skewed_planes(context.axes, chosen)) or not skewed.shear:
+        return psf_of_beads(image)
+    order = list(map(chosen.index, skewed.order))
+    shear = skewed.shear * ratios[order[2]] / ratios[order[0]] if ratios else skewed.shear
+    return psf_of_skewed_beads(image.transpose(order), shear).transpose(np.argsort(order))
+
+
 def _treated(
     context: Context, spec: WeightsSettings, loaded: Loaded, chosen: list[int], ratios: list[float] | None
 ) -> tuple[Weights, list[JobError]]:
@@ -61,11 +74,8 @@ def _treated(
         if values.dtype.kind == "c" and (spec.background is not None or spec.center or ratios or spec.beads):
             raise JobError("beads, background, center and resample need real weights.", "Leave them out.")
     if spec.beads:
-        # It imports parts of SciPy that take long to load.
-        from haloconv.steps.weights.beads import psf_of_beads
-
         with context.at("beads"):
-            values = psf_of_beads(values)
+            values = _of_beads(context, values, chosen, ratios)
         context.graph.corrects("0.3.0", "a PSF from beads lost its faint haze")
     noise = 0.0
     if spec.background is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from haloconv.steps.weights.load import Loaded, check_size
 from haloconv.steps.weights.optics import computed_psf
 from haloconv.steps.weights.optics_settings import MICROMETRE, Optics
 from haloconv.steps.weights.settings import EllipticalGaussian, WeightsSettings
+from haloconv.steps.weights.skewed import skewed_planes
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
@@ -79,6 +81,10 @@ def _microscope(context: Context, chosen: Sequence[int], optics: Optics) -> Arra
     if len(chosen) not in (2, 3):
         raise JobError("a computed PSF has two or three axes.", "Give that many with axes.")
     order = sorted(chosen, key=lambda axis: (str(context.axes[axis].name).lower() != "z", axis))
+    shear = 0.0
+    if skewed := skewed_planes(context.axes, chosen):
+        order, shear = skewed.order, skewed.shear
+        context = dataclasses.replace(context, axes=skewed.upright)
     voxel = []
     for axis in order:
         spacing = context.axes[axis].spacing
@@ -91,7 +97,7 @@ def _microscope(context: Context, chosen: Sequence[int], optics: Optics) -> Arra
     extents = dict(zip(chosen, context.within("optics").pixels(optics, "extent", chosen)))
     volume = [context.axes[axis].length or limits.AXIS_LENGTH for axis in order]
     context.graph.corrects("0.3.0", "a computed PSF was cut off, so that its haze stayed in the result")
-    psf = computed_psf(optics, voxel, volume, [extents[axis] for axis in order])
+    psf = computed_psf(optics, voxel, volume, [extents[axis] for axis in order], shear)
     return psf.transpose([order.index(axis) for axis in chosen])
 
 

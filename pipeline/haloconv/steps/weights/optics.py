@@ -144,14 +144,19 @@ def _through_pinhole(profiles: Array, radius: float) -> Array:
     return np.maximum(profiles @ scipy.sparse.csr_array((areas, (rings, centres)), shape=(count, count)), 0)
 
 
+def _samples_a_pixel(reaches: Sequence[int], pixel: Sequence[float], detail: float) -> list[int]:
+    """The numbers of samples across a pixel that lie about `detail` apart. They are odd, so one lies in its middle."""
+    counts = [min(math.ceil(min(size / detail, 99)) | 1, _MOST_SUBSAMPLES) for size in pixel]
+    if math.prod((reach + 1) * count for reach, count in zip(reaches, counts)) > _MOST_PLANE_SAMPLES:
+        raise JobError("this PSF is too wide to compute.", "Check the voxel size, or give a smaller extent.")
+    return counts
+
+
 def _in_pixels(profiles: Array, radii: Array, reaches: Sequence[int], pixel: Sequence[float], detail: float) -> Array:
     """Radial profiles as planes, in which each pixel sums samples that lie about `detail` apart."""
     import scipy.sparse
 
-    # An odd number of samples across each pixel, so that one lies on the axis.
-    counts = [min(math.ceil(min(size / detail, 99)) | 1, _MOST_SUBSAMPLES) for size in pixel]
-    if math.prod((reach + 1) * count for reach, count in zip(reaches, counts)) > _MOST_PLANE_SAMPLES:
-        raise JobError("this PSF is too wide to compute.", "Check the voxel size, or give a smaller extent.")
+    counts = _samples_a_pixel(reaches, pixel, detail)
     # One quadrant is computed, and mirrored.
     y, x = np.ix_(*(np.arange((reach + 1) * count) for reach, count in zip(reaches, counts)))
     pixels = y // counts[0] * (reaches[1] + 1) + x // counts[1]
@@ -166,12 +171,37 @@ def _in_pixels(profiles: Array, radii: Array, reaches: Sequence[int], pixel: Seq
     return np.pad(corners, [(0, 0), (reaches[0], 0), (reaches[1], 0)], "reflect")
 
 
+def _in_skewed_pixels(
+    profiles: Array, radii: Array, reaches: Sequence[int], pixel: Sequence[float], detail: float, shear: float
+) -> Array:
+    """As `_in_pixels`, for planes that each lie `shear` columns further along. They are wider, to hold the shifts."""
+    down, across = _samples_a_pixel(reaches, pixel, detail)
+    middle = len(profiles) // 2
+    half_width = reaches[1] + math.ceil(middle * abs(shear))
+    check_size((len(profiles), 2 * reaches[0] + 1, 2 * half_width + 1))
+    halves = np.zeros((len(profiles), reaches[0] + 1, 2 * half_width + 1))
+    y = (np.arange((reaches[0] + 1) * down) - down // 2) / down
+    x = (np.arange((2 * reaches[1] + 1) * across) - across // 2) / across - reaches[1]
+    for index, profile in enumerate(profiles):
+        axis_at = (middle - index) * shear
+        distances = np.hypot(y[:, None] * pixel[0], (x + round(axis_at) - axis_at) * pixel[1])
+        samples = np.interp(distances, radii, profile, right=0).reshape(reaches[0] + 1, down, -1, across)
+        first = half_width + round(axis_at) - reaches[1]
+        halves[index, :, first : first + 2 * reaches[1] + 1] = samples.sum(axis=(1, 3))
+    return np.pad(halves, [(0, 0), (reaches[0], 0), (0, 0)], "reflect")
+
+
 def computed_psf(
-    optics: Optics, voxel: Sequence[float], volume: Sequence[int] | None = None, extent: Sequence[float] | None = None
+    optics: Optics,
+    voxel: Sequence[float],
+    volume: Sequence[int] | None = None,
+    extent: Sequence[float] | None = None,
+    shear: float = 0,
 ) -> Array:
     """The PSF for voxels of these micrometres along (z, y, x), or its focal plane for (y, x).
 
     `volume` is the image's shape, which bounds the default size. `extent` is the size in voxels, or 0 for the default.
+    In a skewed stack, each plane lies `shear` pixels further along x. The sizes are then those before the shear.
     """
     airy_radius = _airy_radius(optics)
     focus, core_depth = _focus_and_core(optics)
@@ -196,7 +226,8 @@ def computed_psf(
     if optics.excitation:
         profiles = _through_pinhole(profiles, pinhole_radius / step)
         profiles *= _intensity(optics, micrometres(optics.excitation), focus + offsets, radii)
-    psf = _in_pixels(profiles, radii, reaches[-2:], voxel[-2:], airy_radius / 12).reshape(shape)
+    sampling = profiles, radii, reaches[-2:], voxel[-2:], airy_radius / 12
+    psf = _in_skewed_pixels(*sampling, shear) if shear else _in_pixels(*sampling).reshape(shape)
     # Rounded, so that machines agree on the faintest values too, and with them on a job's fingerprint.
     psf = np.rint(psf * (_LEVELS / psf.max())) / _LEVELS
     return trimmed(psf, [axis for axis, size in enumerate(extent) if not size], _LOST_LIGHT)

@@ -17,8 +17,10 @@ from haloconv_workers.engines.cpu.compiling import compiled
 
 Loop = tuple[int, int, int]
 
-_STRIP = 512
-"""The taps of so many columns are found at once, and then serve the whole outer axis."""
+_TILE_POINTS = 480
+"""The taps of so many points are found at once, and then serve the whole outer axis."""
+_ROTATED_LAYERS = 15
+"""The layers of a tile whose rows cross the planes. A single row would use little of each cache line that it reads."""
 
 
 @compiled
@@ -73,11 +75,34 @@ def _taps(position: float, start: int, length: int) -> tuple[int, int, float]:
 
 
 @compiled
-def _from_planes(x: Array, at: int, offsets: Array, shares: Array, j: int, out: Array) -> Any:
-    near = _between(x, at + offsets[j, 0], at + offsets[j, 1], shares[j, 0], out)
-    if shares[j, 2] == 0:
-        return near
-    return _blend(near, _between(x, at + offsets[j, 2], at + offsets[j, 3], shares[j, 1], out), shares[j, 2])
+def _fill_tile(
+    x: Array, read: int, out: Array, written: int, outer: Loop, inner: Loop, count: int, offsets: Array, shares: Array
+) -> None:
+    """Blend the first `count` points of a tile on every line. A helper for one point would make numba count references.
+
+    A point has four offsets in the source and one in the target. Its shares are those of the far column on each of its
+    two planes, and that of the far plane, which is NaN if no plane covers the point.
+    """
+    for line in range(outer[0]):
+        source, target = read + line * outer[1], written + line * outer[2]
+        if inner[0] == 1:
+            for j in range(count):
+                value = _between(x, source + offsets[0, j], source + offsets[1, j], shares[0, j], out)
+                if (share := shares[2, j]) != 0:
+                    other = _between(x, source + offsets[2, j], source + offsets[3, j], shares[1, j], out)
+                    value = _blend(value, other, share) if share > 0 else share
+                out[np.uint64(target + offsets[4, j])] = value
+            continue
+        for j in range(count):
+            first, second, third, fourth = offsets[0, j], offsets[1, j], offsets[2, j], offsets[3, j]
+            near_share, far_share, share, row = shares[0, j], shares[1, j], shares[2, j], target + offsets[4, j]
+            for i in range(inner[0]):
+                at = source + i * inner[1]
+                value = _between(x, at + first, at + second, near_share, out)
+                if share != 0:
+                    other = _between(x, at + third, at + fourth, far_share, out)
+                    value = _blend(value, other, share) if share > 0 else share
+                out[np.uint64(row + i * inner[2])] = value
 
 
 @compiled
@@ -96,34 +121,27 @@ def deskew_sheet(
     (first_plane, planes, plane_stride), (first_column, columns, column_stride) = source_axes
     (first_layer, layers, layer_stride), (first_result, results, result_stride) = target_axes
     plane_0, plane_by_layer, plane_by_column, column_0, column_by_layer, column_by_column, shear, depth, width = slant
-    offsets = np.empty((_STRIP, 4), np.int64)
-    shares = np.empty((_STRIP, 3), out.dtype)
-    is_covered = np.empty(_STRIP, np.bool_)
-    for layer in range(layers):
-        for start in range(0, results, _STRIP):
-            count = min(_STRIP, results - start)
+    tile_layers = _ROTATED_LAYERS if plane_by_column else 1
+    tile_columns = _TILE_POINTS // tile_layers
+    offsets = np.empty((5, _TILE_POINTS), np.int64)
+    shares = np.empty((3, _TILE_POINTS), out.dtype)
+    for top in range(0, layers, tile_layers):
+        for left in range(0, results, tile_columns):
+            row_length = min(tile_columns, results - left)
+            count = min(tile_layers, layers - top) * row_length
             for j in range(count):
-                down, across = first_layer + layer, first_result + start + j
+                layer, result = top + j // row_length, left + j % row_length
+                down, across = first_layer + layer, first_result + result
                 plane = plane_0 + plane_by_layer * down + plane_by_column * across
                 column = column_0 + column_by_layer * down + column_by_column * across
-                is_covered[j] = 0 <= plane + 0.5 + SNAP < depth and 0 <= column + 0.5 + SNAP < width
-                near_plane, far_plane, shares[j, 2] = _taps(plane, first_plane, planes)
+                is_covered = 0 <= plane + 0.5 + SNAP < depth and 0 <= column + 0.5 + SNAP < width
+                near_plane, far_plane, plane_share = _taps(plane, first_plane, planes)
+                shares[2, j] = plane_share if is_covered else math.nan
+                offsets[4, j] = layer * layer_stride + result * result_stride
                 for side in range(2):
                     own = far_plane if side else near_plane
                     on_plane = column + (plane - (own + first_plane)) * shear
-                    near, far, shares[j, side] = _taps(on_plane, first_column, columns)
-                    offsets[j, 2 * side] = own * plane_stride + near * column_stride
-                    offsets[j, 2 * side + 1] = own * plane_stride + far * column_stride
-            for line in range(outer[0]):
-                source = read + line * outer[1]
-                target = written + line * outer[2] + layer * layer_stride + start * result_stride
-                if inner[0] == 1:
-                    for j in range(count):
-                        value = _from_planes(x, source, offsets, shares, j, out) if is_covered[j] else math.nan
-                        out[np.uint64(target + j * result_stride)] = value
-                    continue
-                for j in range(count):
-                    for i in range(inner[0]):
-                        at = source + i * inner[1]
-                        value = _from_planes(x, at, offsets, shares, j, out) if is_covered[j] else math.nan
-                        out[np.uint64(target + j * result_stride + i * inner[2])] = value
+                    near, far, shares[side, j] = _taps(on_plane, first_column, columns)
+                    offsets[2 * side, j] = own * plane_stride + near * column_stride
+                    offsets[2 * side + 1, j] = own * plane_stride + far * column_stride
+            _fill_tile(x, read, out, written, outer, inner, count, offsets, shares)
