@@ -24,7 +24,11 @@ SHAPES = {"cuda": (256, 512, 1024), "cpu": (96, 128, 512)}
 VOXEL = (0.3, 0.108, 0.108)
 ROWS = {
     "conversion": ({"compute": "x + 1"}, None),
-    **{f"deskew to {to} along {along}": ({"deskew": {"to": to}}, along) for to in ("sample", "coverslip") for along in "xy"},
+    **{
+        f"deskew to {to} along {along}": ({"deskew": {"to": to}}, along)
+        for to in ("sample", "coverslip")
+        for along in "xy"
+    },
     "resample z to the pixel size": ({"resample": {"voxel_size": "0.108um"}}, None),
     "resample all by 0.8": ({"resample": {"voxel_size": 0.8}}, None),
 }

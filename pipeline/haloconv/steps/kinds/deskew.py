@@ -148,4 +148,4 @@ def _effect(step: Deskew) -> Effect:
     return Effect("same", stays_in_range=True, makes_holes=True)
 
 
-DESKEW = StepKind(DeskewSettings, _build, "A skewed light-sheet stack on a rectangular grid.")
+DESKEW = StepKind(DeskewSettings, _build, "A skewed light-sheet stack on a rectangular grid.", changes_grid=True)

@@ -139,4 +139,6 @@ def _build(context: Context, spec: ResampleSettings) -> Built:
     return Built(result, {"length_scale_offset": maps_by_axis, "order": spec.order, **named})
 
 
-RESAMPLE = StepKind(ResampleSettings, _build, "Interpolation onto other voxels, or onto another result's grid.")
+RESAMPLE = StepKind(
+    ResampleSettings, _build, "Interpolation onto other voxels, or onto another result's grid.", changes_grid=True
+)

@@ -88,7 +88,8 @@ def _fill_tile(
         if inner[0] == 1:
             for j in range(count):
                 value = _between(x, source + offsets[0, j], source + offsets[1, j], shares[0, j], out)
-                if (share := shares[2, j]) != 0:
+                share = shares[2, j]
+                if share != 0:
                     other = _between(x, source + offsets[2, j], source + offsets[3, j], shares[1, j], out)
                     value = _blend(value, other, share) if share > 0 else share
                 out[np.uint64(target + offsets[4, j])] = value
