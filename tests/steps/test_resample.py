@@ -96,6 +96,31 @@ def test_a_later_step_may_wrap(rng):
     np.testing.assert_allclose(result, ndimage.uniform_filter(by_scipy(x, [0.7, 0.4]), 5, mode="wrap"), atol=1e-12)
 
 
+def random_step(rng):
+    sizes = rng.uniform(0.5, 2.2, 3).round(2).tolist()
+    mode = str(rng.choice(["reflect", "wrap", "nearest"]))
+    return rng.choice(
+        [
+            {"resample": {"voxel_size": sizes, "order": int(rng.integers(2))}},
+            {"bin": {"factor": rng.integers(1, 4, 3).tolist()}},
+            {"uniform": {"size": rng.integers(1, 5, 3).tolist(), "mode": mode, "nan": "preserve", "method": "direct"}},
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_chains_of_grids_give_the_whole_array_answer(device, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=rng.integers(7, 14, 3))
+    x[rng.random(x.shape) < 0.03] = np.nan
+    first = {"deskew": {"to": str(rng.choice(["sample", "coverslip"]))}} if seed % 2 else random_step(rng)
+    back = [{"resample": {"like": "first"}}, {"compute": "x - first"}]
+    steps = [first | {"name": "first"}, random_step(rng), *back, random_step(rng)]
+    skew = {"angle": f"{rng.uniform(20, 160)}deg", "along": str(rng.choice(["x", "y"]))}
+    axes = axes_of(x.shape, "zyx", SIZES | {"z": 0.9}, skew)
+    checked(get_runtime(device), steps, x, axes, rng.integers(5, 12, 3).tolist(), 1e-12)
+
+
 def test_blocks_change_no_bit_on_a_long_axis(device, rng):
     x = rng.normal(size=(2, 150_001)).astype("f4")
     program = program_of([{"resample": {"voxel_size": {"x": 0.7}}}], axes_of(x.shape, "yx", {}), "f4")
@@ -162,11 +187,37 @@ class TestJobs:
         make_zarr("in.zarr", values := rng.normal(size=(60, 70)), (16, 16), dimension_names=["y", "x"])
         steps = [{"bin": {"factor": 8}}, {"resample": {"like": "input"}}, {"compute": "input - x"}]
         source = {"path": "in.zarr", "select": {"y": "10:50", "x": "5:61"}}
-        hc.run(job([*steps, {"uniform": {"size": 3}}], source, {"chunks": [16, 16]}), client)
+        description = job([*steps, {"uniform": {"size": 3}}], source, {"chunks": [16, 16]})
+        assert "resample: like input" in str(hc.plan(description))
+        hc.run(description, client)
         part = values[10:50, 5:61]
         background = np.pad(by_scipy(part.reshape(5, 8, 7, 8).mean((1, 3)), [1 / 8] * 2), 1, "edge")
         expected = ndimage.uniform_filter(values[9:51, 4:62] - background, 3)[1:-1, 1:-1]
         np.testing.assert_allclose(read("out.zarr"), expected, atol=1e-12)
+
+    def test_another_file_is_aligned_by_its_coordinates(self, client):
+        def field(path, latitudes, longitudes):
+            coordinates = {
+                "lat": ("lat", latitudes, {"units": "degrees_north"}),
+                "lon": ("lon", longitudes, {"units": "degrees_east"}),
+            }
+            values = latitudes[:, None] / 10 + np.sin(np.radians(longitudes))
+            xr.Dataset({"height": (("lat", "lon"), values)}, coordinates).to_netcdf(path)
+            return values
+
+        expected = field("in.nc", np.arange(-29.0, 30, 2), np.arange(-179.0, 180, 2))
+        field("band.nc", np.arange(18.0, -11, -4), np.arange(0.0, 360, 4))
+        description = job(
+            [{"resample": {"like": "input"}, "of": "other"}], "in.nc", {"chunks": [16, 50]}, block=[16, 50]
+        )
+        hc.run(description | {"extra_inputs": {"other": "band.nc"}}, client)
+        result = read("out.zarr")
+        assert np.isnan(result[:9]).all() and np.isnan(result[25:]).all() and np.isfinite(result[9:25]).all()
+        np.testing.assert_allclose(result[10:24], expected[10:24], atol=1e-3)
+
+        field("east.nc", np.arange(-8.0, 9, 4), np.arange(160.0, 200, 4))
+        with pytest.raises(hc.JobError, match="crosses the stored ends"):
+            hc.plan(description | {"extra_inputs": {"other": "east.nc"}, "output": "east.zarr"})
 
     @pytest.mark.parametrize(
         ("settings", "message"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -92,12 +92,25 @@ def _onto(source: ValueGrid, like: ValueGrid, new_axes: dict[int, NewAxis]) -> V
     return ValueGrid(axes, source.map.then(GridMap.along_axes(shape, *zip(*maps))), Region.of(spans))
 
 
+def _check_within_ends(source: ValueGrid, like: ValueGrid, axis: int, new: NewAxis) -> None:
+    """Refuse a regional source that crosses the stored ends of a longitude. Its part beyond them would be lost."""
+    if not like.axes[axis].spans_globe or source.axes[axis].spans_globe or source.shape[axis] < 3:
+        return
+    if not all(0 <= new.map.position_of(inner) <= new.length for inner in (1, source.shape[axis] - 1)):
+        raise JobError(
+            f"the source is regional, and crosses the stored ends of the longitude {label(like.axes, axis)}.",
+            "Store the global grid with its ends elsewhere, as from -180 to 180 in place of 0 to 360.",
+        )
+
+
 def toward(context: Context, source: Value, like: ValueGrid) -> tuple[Value, dict[int, NewAxis], ValueGrid]:
     """The value to resample, its new axes and its new grid, for a source that is to lie on the grid `like`."""
     changed = _changed_axes(context.graph.grid(source), like)
     source = _without_repeats(context, source, changed)
     maps = _between(context.graph.grid(source), like)
     new_axes = {axis: NewAxis(maps[axis], like.shape[axis], like.window.spans[axis]) for axis in changed}
+    for axis, new in new_axes.items():
+        _check_within_ends(context.graph.grid(source), like, axis, new)
     return source, new_axes, _onto(context.graph.grid(source), like, new_axes)
 
 
@@ -111,6 +124,18 @@ def _check_interpolable(context: Context, source: Value, axes: list[int]) -> Non
                 "Leave that axis as it is, or select the same channels in both.",
             )
     check_one_beam(context, source, blended)
+
+
+def _meaning(spec: ResampleSettings, new_axes: dict[int, NewAxis]) -> dict[str, Any]:
+    changed = sorted(new_axes)
+    meaning = {
+        "axes": changed,
+        "lengths": [new_axes[axis].length for axis in changed],
+        "scale": [float(new_axes[axis].map.scale) for axis in changed],
+        "offset": [float(new_axes[axis].map.offset) for axis in changed],
+        "interpolation": "linear" if spec.order else "nearest",
+    }
+    return meaning if spec.like is None else {"like": str(parse_reference(spec.like))} | meaning
 
 
 def _build(context: Context, spec: ResampleSettings) -> Built:
@@ -134,9 +159,7 @@ def _build(context: Context, spec: ResampleSettings) -> Built:
         resized = [axis for axis, new in new_axes.items() if abs(new.map.scale) != 1]
         keeps_unit = keeps_unit_when_interpolated(context, source, resized)
         result = resampled(context, source, new_axes, spec.order, keeps_unit, grid)
-    maps_by_axis = {str(axis): [new.length, *new.map] for axis, new in sorted(new_axes.items())}
-    named = {} if spec.like is None else {"like": str(parse_reference(spec.like))}
-    return Built(result, {"length_scale_offset": maps_by_axis, "order": spec.order, **named})
+    return Built(result, _meaning(spec, new_axes))
 
 
 RESAMPLE = StepKind(
