@@ -36,7 +36,7 @@ def _face_sizes(footprint: Flags) -> list[int]:
     ]
 
 
-def _winding(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int]) -> Numbers:
+def _winding(shape: Sequence[int], strides: Numbers, axes: Sequence[int]) -> Numbers:
     """The flat offsets of a path that visits every voxel of a box by single steps. It runs along `axes[0]` first."""
     path = np.zeros(1, np.int64)
     for axis in axes:

@@ -42,14 +42,14 @@ def slide(order: Any, size: int, window: Any, path: Any, faces: Any, ranks: Any,
     bits = np.empty(valid // 64 + 1, np.uint64)
     for word in range(bits.size):
         bits[word] = 0
-    count = 0
+    count = int64(0)
     for k in range(window.size):
         entering = uint64(ordinals[window[k]])
         bits[entering >> 6] ^= _ONE << (entering & 63)
         count += int64(entering) < valid
     # The search resumes at the word of the last result. The window has `below` values in the words before that.
     word = 0
-    below = 0
+    below = int64(0)
     for step in range(path.shape[0]):
         corner = path[step, 0]
         pivot = 64 * word
@@ -74,7 +74,7 @@ def slide(order: Any, size: int, window: Any, path: Any, faces: Any, ranks: Any,
         # Halve the word until the wanted bit is its lowest.
         rest = bits[uint64(word)]
         skipped = rank - below
-        bit = 0
+        bit = int64(0)
         for half in (32, 16, 8, 4, 2, 1):
             lower = _count_bits((rest >> uint64(bit)) & ((_ONE << uint64(half)) - _ONE))
             is_higher = int64(lower <= skipped)

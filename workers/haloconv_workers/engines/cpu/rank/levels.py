@@ -38,7 +38,7 @@ def _tile_filter(tiling: Tiling) -> TileFilter:
     # A line is an image of one row.
     *depths, height, width = (1, *problem.taps)
     *planes, rows, columns = (1, *tiling.shape)
-    *plane_strides, row_stride, _ = (0, *tiling.strides.tolist())
+    *plane_strides, row_stride, _ = (0, *map(int, tiling.strides))
     layers = grid_offsets(list(map(range, depths)), plane_strides)
     corners = grid_offsets(list(map(range, planes)), plane_strides)
     lowest = np.iinfo(problem.dtype).min

@@ -70,7 +70,7 @@ def _has_plain_rows(layout: Layout) -> bool:
 
 
 def _value_strides(layout: Layout) -> Numbers:
-    return np.array(layout.strides) // layout.dtype.itemsize
+    return np.array([stride // layout.dtype.itemsize for stride in layout.strides])
 
 
 def can_read_source(tiling: Tiling, passes: Sequence[Pass]) -> bool:

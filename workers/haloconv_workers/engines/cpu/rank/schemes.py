@@ -12,7 +12,7 @@ from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.device import Cpu
 from haloconv_workers.core.layout import Array, Layout, Operation
 from haloconv_workers.core.problem import RankMethod, Scheme
-from haloconv_workers.core.rank_problem import RankProblem, holes_in
+from haloconv_workers.core.rank_problem import HoleRule, RankProblem, holes_in
 from haloconv_workers.core.region import Region
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.core.stencil import Stencil
@@ -85,7 +85,7 @@ def _histogram(problem: RankProblem) -> Iterator[Scheme]:
 
 def _axis_by_axis(problem: RankProblem) -> Scheme:
     """The extreme of a box, through the whole array along one axis after another. No tile then has a halo all round."""
-    hole_rule = "propagate" if problem.hole_rule == "propagate" else "interpolate"
+    hole_rule: HoleRule = "propagate" if problem.hole_rule == "propagate" else "interpolate"
     parts = []
     source = problem.source
     for axis, anchor, taps in zip(problem.stencil.axes, problem.stencil.anchor, problem.stencil.shape):

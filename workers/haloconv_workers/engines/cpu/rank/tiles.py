@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
         return math.prod(self.shape)
 
     @property
-    def count(self) -> int:
+    def tile_count(self) -> int:
         return math.prod(map(ceil_div, self.problem.target.shape, self.shape))
 
     @property
@@ -113,7 +113,7 @@ class Tiling(NamedTuple):
     def seconds(self, for_each_tile: float, is_gathered: bool = True) -> float:
         """The time for the whole problem, given what filtering one tile takes."""
         gathering = self.padded_size * self.problem.dtype.itemsize * _SECONDS_PER_GATHERED_BYTE * is_gathered
-        return self.count * (for_each_tile + gathering + _SECONDS_PER_TILE)
+        return self.tile_count * (for_each_tile + gathering + _SECONDS_PER_TILE)
 
     def work_bytes(self, copies: int) -> int:
         """The size of work memory that holds so many tiles with their halos."""
@@ -145,7 +145,7 @@ class Tiling(NamedTuple):
         return run
 
 
-def grid_offsets(indices: Sequence[Sequence[int]], strides: Sequence[int]) -> Array:
+def grid_offsets(indices: Sequence[Sequence[int]], strides: Iterable[int]) -> Array:
     """The flat offset of each point of a grid, in C order, from the grid's indices along each axis."""
     offsets = np.zeros(1, np.int64)
     for index, stride in zip(indices, strides):
