@@ -4,7 +4,10 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.ndimage as ndi
+import tifffile
+import xarray as xr
 import zarr
+from astropy.io import fits
 
 import haloconv as hc
 from haloconv.inspecting.verify import verify_job
@@ -48,6 +51,31 @@ def test_results_keep_the_dtype_and_every_bit(device, rng, dtype):
     for function, q in [(hc.median_filter, 50), (hc.maximum_filter, 100)]:
         expected = rank_reference.percentile(x, np.ones((3, 3)), q)
         assert_same(function(x.astype(dtype), 3, device=device), expected)
+
+
+def test_the_functions_on_dask_and_xarray(device, rng):
+    x = noise(rng, (3, 20, 33), "u2")
+    lazy = hc.minimum_filter(da.from_array(x, (2, 8, 16)), (1, 4, 3), device=device)
+    assert lazy.dtype == x.dtype
+    assert_same(lazy.compute(scheduler="sync"), ndi.minimum_filter(x, (1, 4, 3)))
+    series = xr.DataArray(x, dims=["time", "y", "x"])
+    assert_same(hc.median_filter(series, 3, device=device).values, ndi.median_filter(x, (1, 3, 3)))
+    both = hc.maximum_filter(xr.Dataset({"a": series}), {"time": 2}, device=device)
+    assert_same(both.a.values, ndi.maximum_filter(x, (2, 1, 1)))
+
+
+@pytest.mark.gpu
+def test_cupy_arrays_stay_on_the_gpu(rng):
+    import cupy
+
+    x = noise(rng, (7, 20, 33), "u2")
+    resident = cupy.asarray(x)
+    assert_same(hc.median_filter(resident, 3).get(), ndi.median_filter(x, 3))
+    assert_same(hc.minimum_filter(resident > 9000, footprint=CROSS).get(), ndi.minimum_filter(x > 9000, None, [CROSS]))
+    deviations = np.std(rank_reference.windows(x, np.ones((3, 3, 3))), -1)
+    np.testing.assert_allclose(hc.apply(resident, {"std": {"size": 3}}).get(), deviations, 1e-6)
+    assert hc.maximum_filter(resident, 4, output=resident) is resident
+    assert_same(resident.get(), ndi.maximum_filter(x, 4))
 
 
 def test_output_is_a_dtype_or_an_array(rng):
@@ -157,6 +185,63 @@ def test_a_job_keeps_its_integers_and_takes_sizes_in_units(client, device, rng):
     assert_same(result, ndi.median_filter(x, (3, 5, 4)))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "nodata", "nan", "mode"),
+    [
+        ("u2", 0, "preserve", "reflect"),
+        ("u2", 0, "interpolate", "constant"),
+        ("i2", -9999, "propagate", "reflect"),
+        ("i8", -1, "interpolate", "reflect"),
+        ("f4", -9999, "interpolate", "reflect"),
+    ],
+)
+def test_holes_that_a_value_marks(client, device, rng, dtype, nodata, nan, mode):
+    holed = with_holes(rng, (30, 40)).round()
+    offset = 2**62 if dtype == "i8" else 0
+    make_zarr("in.zarr", np.where(np.isnan(holed), nodata, np.nan_to_num(holed).astype(dtype) + offset).astype(dtype))
+    steps = [{"median": {"size": 3, "nan": nan, "mode": mode, "cval": 7}}]
+    result = run_and_verify(client, job(steps, {"path": "in.zarr", "nodata": nodata}, device=device))
+    expected = rank_reference.percentile(holed, np.ones((3, 3)), 50, nan, mode=mode, cval=7)
+    if dtype != "f4":
+        expected = np.where(np.isnan(expected), nodata, np.nan_to_num(expected).astype(dtype) + offset).astype(dtype)
+        assert zarr.open_array("out.zarr").fill_value == nodata
+    assert_same(result, expected)
+
+
+def test_unsigned_fits_stays_unsigned(client, rng):
+    fits.writeto("in.fits", x := noise(rng, (30, 40), "u2"))
+    assert_same(run_and_verify(client, job([{"tophat": {"size": 3}}], "in.fits")), ndi.white_tophat(x, 3))
+
+
+def test_holes_stay_floats_where_the_output_has_no_nodata(client, rng):
+    x = noise(rng, (30, 40), "u2")
+    x[3:9, 4:12] = 7
+    make_zarr("in.zarr", x, dimension_names=["y", "x"], attributes={"_FillValue": 7})
+    hc.run(job([{"median": {"size": 3}}], output={"path": "out.ome.tif"}), client)
+    expected = rank_reference.percentile(np.where(x == 7, np.nan, x).astype("f4"), np.ones((3, 3)), 50)
+    assert_same(tifffile.imread("out.ome.tif"), expected)
+
+
+@pytest.mark.parametrize(("scale", "mode"), [(0.01, "reflect"), (-0.01, "reflect"), (0.01, "constant")])
+def test_packed_values_are_ranked_as_what_they_stand_for(device, rng, scale, mode):
+    stored = noise(rng, (20, 40), "i2")
+    stored[3:9, 4:12] = -1
+    packed = xr.DataArray(stored, attrs={"scale_factor": scale, "add_offset": 273.0, "_FillValue": -1})
+    options = {"mode": mode, "cval": 280, "nan": "interpolate"}
+    result = hc.apply(packed, {"percentile": {"q": 20, "size": 4} | options}, device=device)
+    unpacked = hc.apply(packed, [], device=device).values
+    assert_same(result.values, rank_reference.percentile(unpacked, np.ones((4, 4)), 20, **options))
+
+
+def test_a_dilated_mask_with_holes_selects_the_output(client, rng):
+    make_zarr("in.zarr", x := noise(rng, (32, 32), "u2"), (8, 8))
+    make_zarr("mask.zarr", mask := np.pad([[1]], (7, 24)).astype("u1"), attributes={"_FillValue": 9})
+    steps = [{"maximum": {"size": 5}, "of": "mask", "name": "near"}, {"median": {"size": 3}, "of": "input"}]
+    hc.run(job(steps, output={"where": "near"}, block=8) | {"extra_inputs": {"mask": "mask.zarr"}}, client)
+    outside = zarr.open_array("out.zarr").fill_value
+    assert_same(read("out.zarr"), np.where(ndi.maximum_filter(mask, 5), ndi.median_filter(x, 3), outside))
+
+
 def test_verify_follows_a_chain_and_finds_a_wrong_voxel(client, rng):
     make_zarr("in.zarr", with_holes(rng, (30, 40)))
     keep = {"nan": "preserve"}
@@ -195,6 +280,13 @@ def test_a_box_on_the_earth_is_wider_toward_the_poles(device, rng, order):
         width = round(2.2e6 / (R * np.radians(5) * np.cos(np.radians(latitude))))
         expected = rank_reference.percentile(x.values, np.ones((2, 4, width)), 50, mode=["reflect", "reflect", "wrap"])
         assert_same(result[:, row], expected[:, row])
+
+
+def test_a_longitude_that_is_stored_twice_counts_once(device, rng):
+    x = rng.random((9, 12))
+    twice = field(np.c_[x, x[:, :1]], np.arange(9.0), np.arange(0, 361, 30.0))
+    expected = ndi.percentile_filter(np.tile(x, 3), 50, 3)[:, 12:25]
+    assert_same(hc.median_filter(twice, 3, device=device).values, expected)
 
 
 def test_metadata_stays_true(rng):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from haloconv.base.version import Correction
 from haloconv.design.computing import FittedImage, ImageResult
 from haloconv.design.fft_fault import fft_corrections
+from haloconv.design.kept_integers import stored_dtype, without_round_trip
 from haloconv.design.masks import masked
 from haloconv.design.members import Member
 from haloconv.design.passes import Computation
@@ -133,7 +134,7 @@ def _stored_result(
 ) -> StoredResult:
     job = target.member.job
     is_table = any(fitted.steps.results[name].table for name in of)
-    result = fitted.result(job, of, None if is_table else job.first_output.dtype)
+    result = fitted.result(job, of, None if is_table else stored_dtype(job, fitted, of, target.format))
     if is_table:
         table, rows = arrange_table(target.member, fitted, result, target.format, store)
         result = _within_mask(target, fitted, of, result, math.nan)
@@ -155,7 +156,7 @@ def _stored_result(
     return StoredResult(
         target.publication,
         result.steps,
-        computation,
+        without_round_trip(computation, result.steps),
         ArraySink(array, output.arrangement),
         output,
         corrections=corrections,
