@@ -83,6 +83,12 @@ CASES = {
     "structure_tensor": {"plain": case({"sigma": 1, "outer": 2})},
     "frangi": {"plain": case({"sigmas": [1, 2], "gamma": 1}, VOLUME)},
     "match_template": {"plain": case({"template": weights(31, 31)})},
+    "resample": {
+        "finer": case({"voxel_size": [0.5, 0.8, 0.9]}, VOLUME, "u2"),
+        "coarser, across holes": case({"voxel_size": 2.5}),
+        "nearest": case({"voxel_size": 0.6, "order": 0}, dtype="u4"),
+    },
+    "deskew": {"to the coverslip": case({"to": "coverslip"}, VOLUME, "u2")},
     "reduce": {
         "moments": case({"statistic": "std", "axes": 0}, VOLUME),
         "sorted": case({"statistic": "median", "axes": 0}, VOLUME, "u2"),
@@ -112,6 +118,8 @@ def sizing_of(steps, shape, dtype, names=None, output=None, **run):
         fits.writeto(source := "in.fits", np.zeros(shape, dtype), fits.Header(cards | beam))
     else:
         zarr.create_array(source := "in.zarr", shape=shape, dtype=dtype, dimension_names=names)
+    if "deskew" in steps[0]:
+        source = {"path": source, "voxel_size": ["0.3um", "0.1um", "0.1um"], "skew": {"angle": "30deg"}}
     return hc.plan(job(steps, source, output, memory="4GB", threads=1, halos="read", **run)).sizings[0]
 
 

@@ -46,6 +46,7 @@ WEIGHTED = [
 IN_A_BOX = {"size": {"y": "1.5um", "x": "2um"}}
 IN_A_DISK = {"footprint": {"disk": "1.3um"}} | WITH_HOLES
 NOT_AVERAGED = {"finer voxels": "finer voxels reach further into the corners of the window"}
+OTHER_VOXELS = dict.fromkeys(("roll", "finer voxels"), "the result has voxels of its own")
 CURVATURES = [
     Case(PHYSICAL, {}, per_length=2, leak=3e-3),
     Case(PHYSICAL_NARROW | WITH_HOLES, NARROW, per_length=2),
@@ -87,6 +88,8 @@ CASES = {
             SMOOTHS | {"roll": "it needs a projected sky", "extra input": "it needs a header, and these are arrays"},
         )
     ],
+    "resample": [Case({"voxel_size": {"y": "0.25um", "x": "0.8um"}}, SMOOTHS | OTHER_VOXELS)],
+    "deskew": [Case({}, dict.fromkeys(INVARIANCES, "it needs a skewed stack, which test_deskew.py gives it"))],
     "reduce": [
         Case({"statistic": "std", "axes": "y"}, {"finer voxels": "the result has one row"}),
         Case({"statistic": "median", "axes": "y"}, SMOOTHS | {"finer voxels": "the result has one row"}),
