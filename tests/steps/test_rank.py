@@ -200,7 +200,9 @@ def test_holes_that_a_value_marks(client, device, rng, dtype, nodata, nan, mode)
     offset = 2**62 if dtype == "i8" else 0
     make_zarr("in.zarr", np.where(np.isnan(holed), nodata, np.nan_to_num(holed).astype(dtype) + offset).astype(dtype))
     steps = [{"median": {"size": 3, "nan": nan, "mode": mode, "cval": 7}}]
-    result = run_and_verify(client, job(steps, {"path": "in.zarr", "nodata": nodata}, device=device))
+    description = job(steps, {"path": "in.zarr", "nodata": nodata}, device=device)
+    result = run_and_verify(client, description)
+    assert_same(np.asarray(hc.open(description)[3:20]), result[3:20])
     expected = rank_reference.percentile(holed, np.ones((3, 3)), 50, nan, mode=mode, cval=7)
     if dtype != "f4":
         expected = np.where(np.isnan(expected), nodata, np.nan_to_num(expected).astype(dtype) + offset).astype(dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from haloconv.design.computing import FittedImage, ImageFitter, ImageResult
+from haloconv.design.kept_integers import stored_dtype, without_round_trip
 from haloconv.design.results import result_nodata, storing
 from haloconv.inputs.opening import Sources
 from haloconv.job.model import Job
@@ -26,8 +27,10 @@ def unstored_result(job: Job, opened: Sources, of: str | None = None) -> tuple[F
         stored = [fitted.steps.results[name].outputs for name in spec.results]
         if stored == [wanted.outputs] and not wanted.table:
             alone = job.for_output(index)
-            result = fitted.result(alone, [of], spec.dtype)
-            nodata = result_nodata(alone, fitted, result, choose_format(spec, opened.main))
+            output = choose_format(spec, opened.main)
+            result = fitted.result(alone, [of], stored_dtype(alone, fitted, [of], output))
+            nodata = result_nodata(alone, fitted, result, output)
             program = storing(alone, result.computation.program, nodata)
-            return fitted, result._replace(computation=dataclasses.replace(result.computation, program=program))
+            computation = dataclasses.replace(result.computation, program=program)
+            return fitted, result._replace(computation=without_round_trip(computation, result.steps))
     return fitted, fitted.result(job, [of], None)
