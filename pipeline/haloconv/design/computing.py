@@ -26,7 +26,6 @@ from haloconv.steps.syntax import parse_reference
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import DType
 from haloconv_workers.program import program_arithmetic
-from haloconv_workers.steps.unpack import Unpack
 
 
 class ImageResult(NamedTuple):
@@ -69,23 +68,8 @@ class FittedImage(NamedTuple):
         """The result with one of the wanted names, or several side by side. Raises JobError."""
         with located(job.where("output.of")):
             steps = self.steps.only(*of)
-        if dtype is None and None not in of:
-            dtype = _integer_dtype(steps, self.inputs)
         computation = self.computation(job, steps, dtype)
         return ImageResult(steps, computation, quantity_of(computation.program, _radio(self.inputs, steps.resolution)))
-
-
-def _integer_dtype(steps: FittedSteps, inputs: Sequence[Image]) -> str | None:
-    """The dtype of a result that is just an input whose integers are stored with the other sign, as FITS has them."""
-    if len(steps.nodes) != 1 or len(steps.outputs) != 1:
-        return None
-    step, (source, *_) = steps.nodes[0]
-    stored = inputs[source.position].array.dtype
-    # Unpacking goes through floats, which hold integers of up to 32 bits exactly.
-    if stored.kind not in "iu" or stored.itemsize > np.dtype(np.int32).itemsize:
-        return None
-    other = np.dtype(f"{'u' if stored.kind == 'i' else 'i'}{stored.itemsize}")
-    return other.name if step == Unpack(offset=np.iinfo(other).min - np.iinfo(stored).min) else None
 
 
 def _radio(inputs: Sequence[Image], resolution: Resolution) -> Radio | None:

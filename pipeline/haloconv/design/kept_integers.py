@@ -1,4 +1,4 @@
-"""Stores the results of rank filters in the input's integer dtype, also where the steps see that input as floats.
+"""Stores an input that an output names, or a rank filter of one, as integers also where the steps see floats.
 
 The steps see floats if the input has a nodata value, which becomes NaN, or if FITS has shifted its unsigned integers.
 """
@@ -6,7 +6,7 @@ The steps see floats if the input has a nodata value, which becomes NaN, or if F
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -42,8 +42,10 @@ def _integers_of(unpack: Unpack, stored: DType) -> DType | None:
     return np.dtype(f"{kind}{stored.itemsize}") if kind else None
 
 
-def _kept_dtype(nodes: Sequence[Node], outputs: Sequence[Value], inputs: Sequence[DType]) -> str | None:
-    """The name of the input's integer dtype, if the outputs are made from it by rank filters alone. Otherwise None."""
+def _kept_dtype(
+    nodes: Sequence[Node], outputs: Sequence[Value], inputs: Sequence[DType], named_inputs: Collection[Value]
+) -> str | None:
+    """The name of the input's integer dtype, if the outputs are `named_inputs` or rank filters of it. Else None."""
     dtypes = {Value(INPUT, position): dtype for position, dtype in enumerate(inputs) if dtype.kind in "iu"}
     ranked: set[Value] = set()
     for number, (outer, sources) in enumerate(nodes):
@@ -60,7 +62,8 @@ def _kept_dtype(nodes: Sequence[Node], outputs: Sequence[Value], inputs: Sequenc
             dtypes[Value(number)] = dtype
             if isinstance(step, Rank) or ranked.intersection(sources):
                 ranked.add(Value(number))
-    names = {dtypes[value].name if value in ranked else None for value in outputs}
+    kept = ranked | (dtypes.keys() & named_inputs)
+    names = {dtypes[value].name if value in kept else None for value in outputs}
     return names.pop() if len(names) == 1 else None
 
 
@@ -74,7 +77,8 @@ def stored_dtype(job: Job, fitted: FittedImage, of: Sequence[str | None], output
     if not can_mark_holes and any(map(declares_holes, fitted.inputs)):
         return None
     outputs = [value for name in of for value in fitted.steps.results[name].outputs]
-    return _kept_dtype(fitted.steps.nodes, outputs, [image.array.dtype for image in fitted.inputs])
+    named_inputs = [fitted.steps.results[name].outputs[0] for name in of if name in ("input", *job.extra_inputs)]
+    return _kept_dtype(fitted.steps.nodes, outputs, [image.array.dtype for image in fitted.inputs], named_inputs)
 
 
 def without_round_trip(computation: Computation, steps: FittedSteps) -> Computation:

@@ -24,16 +24,19 @@ from haloconv.design.results import (
     storing,
 )
 from haloconv.design.sinks import ArraySink
+from haloconv.design.statistic_tables import ROWS, is_no_image, with_table
 from haloconv.design.tables import arrange_table
 from haloconv.inputs.conventions.axis_tags import order_corrections
 from haloconv.inputs.model.image import Image
 from haloconv.outputs.formats.protocol import OutputFormat
+from haloconv.outputs.formats.table_format import TableFormat
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.nodata import Nodata
 from haloconv.outputs.product import StoredTable
 from haloconv.steps.fitted import FittedSteps
 from haloconv.steps.resolution import resolution_warnings
 from haloconv.stores.store import WritableStore
+from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.program import Program
 
 _SAME_LEVEL = 0.1
@@ -136,6 +139,9 @@ def _stored_result(
     is_table = any(fitted.steps.results[name].table for name in of)
     result = fitted.result(job, of, None if is_table else stored_dtype(job, fitted, of, target.format))
     if is_table:
+        if result.computation.program.output.kind == "c":
+            remedy = "Take their abs, real or imag with compute first."
+            raise JobError("the values are complex, and a table holds real numbers.", remedy, job.where("output"))
         table, rows = arrange_table(target.member, fitted, result, target.format, store)
         result = _within_mask(target, fitted, of, result, math.nan)
         return StoredResult(target.publication, result.steps, result.computation, rows, table=table)
@@ -166,6 +172,12 @@ def _stored_result(
 
 def stored_results(target: Target, fitted: FittedImage, store: WritableStore) -> list[StoredResult]:
     """The results that a publication takes of an image. A format keeps them apart, or stacks them as channels."""
-    names = target.member.job.first_output.results
+    job = target.member.job
+    names = job.first_output.results
+    first = fitted.steps.results[names[0]]
+    if isinstance(target.format, TableFormat) and not first.table and is_no_image(first.grid):
+        with located(job.where("output.of")):
+            fitted = fitted._replace(steps=with_table(fitted.steps, names, job.first_output.where))
+        names = (ROWS,)
     groups = [(name,) for name in names] if target.format.keeps_results_apart else [names]
     return [_stored_result(target, fitted, of, store) for of in groups]

@@ -14,7 +14,7 @@ from haloconv.steps.context import Context, Notes
 from haloconv.steps.fitted import FittedResult, check_one_grid
 from haloconv.steps.fitted import FittedSteps as FittedSteps
 from haloconv.steps.graph import Built, Graph, Result, Table, named_arrays
-from haloconv.steps.input_beams import fit_spectral_filters, result_resolution
+from haloconv.steps.input_beams import fit_spectral_filters, result_resolution, units_of
 from haloconv.steps.longitudes import note_cylindrical, with_seams
 from haloconv.steps.masks import fitted_mask_name, mask_for
 from haloconv.steps.quantity import statistics_of
@@ -141,7 +141,9 @@ def _fitted_result(context: Context, result: Result) -> FittedResult:
     table = result if isinstance(result, Table) else None
     statistics = statistics_of(values, context.graph.nodes)
     resolution = result_resolution(context, values)
-    return FittedResult(values, names, context.graph.grid(result), resolution, table, statistics)
+    known = units_of(context)
+    units = tuple(known.get(value, "") for value in values)
+    return FittedResult(values, names, context.graph.grid(result), resolution, table, statistics, units)
 
 
 def changes_grid(steps: Sequence[StepSettings]) -> bool:

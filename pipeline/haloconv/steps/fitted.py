@@ -32,6 +32,8 @@ class FittedResult(NamedTuple):
     """Set if the result is a table. Its arrays are then `outputs`, and the values in the `Table` itself are stale."""
     statistics: tuple[Statistic, ...] = ()
     """The statistics that `bin` and `reduce` have taken of the values."""
+    units: tuple[str, ...] = ()
+    """The unit of each output, or an empty text where that isn't known."""
 
 
 def check_one_grid(grids: Mapping[str, ValueGrid]) -> None:
