@@ -321,6 +321,12 @@ def test_a_plan_refuses(step, message):
         hc.plan(job([step]))
 
 
+@pytest.mark.parametrize(("method", "reason"), [("auto", "no other method"), ("histogram", "as asked")])
+def test_a_plan_says_why_it_took_the_method(method, reason):
+    zarr.create_array("in.zarr", shape=(8, 8, 8), dtype="u2")
+    assert reason in str(hc.plan(job([{"median": {"size": 9, "method": method}}], device="cpu")))
+
+
 def test_complex_values_have_no_rank():
     with pytest.raises(hc.JobError, match="complex"):
         hc.median_filter(np.ones((4, 4), "c8"), 3, device="cpu")

@@ -37,13 +37,16 @@ def rank_offers(device: Device, problem: RankProblem, method: RankMethod) -> Ite
 @functools.lru_cache(maxsize=256)
 def choose_rank(device: Device, problem: RankProblem, method: RankMethod) -> Choice:
     """The scheme with the least estimated time."""
-    choice = quickest(rank_offers(device, problem, method))
+    offers = list(rank_offers(device, problem, method))
+    choice = quickest(offers)
     if choice is None:
         size = "x".join(map(str, problem.stencil.shape))
         raise JobError(
             f"method {method} can't compute this filter, with a window of {size} in {problem.dtype}, on {device.name}.",
             "Use method auto.",
         )
+    if method == "auto" and all(scheme.method == choice.scheme.method for scheme in offers):
+        return Choice(choice.scheme, "no other method takes this window")
     return choice
 
 
