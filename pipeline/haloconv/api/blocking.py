@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from haloconv.base.amounts import format_bytes
-from haloconv.design.cutting import finest_shapes
+from haloconv.design.cutting import finest_shape, result_halo
 from haloconv_workers import executor
 from haloconv_workers.core.device import Device, Gpu
 from haloconv_workers.core.errors import JobError
@@ -38,24 +38,15 @@ class Blocking:
         self._program = program
         self._volume = volume
         self._dtypes = [dtype.newbyteorder("=") for dtype in dtypes]
-        grids = program.grids(volume)
-        self.grid = grids[program.outputs[0]]
-        finest = finest_shapes(program, grids)
-        self.finest = max((finest[output] for output in program.outputs), key=math.prod)
+        self.grid = program.output_grid(volume)
+        self.finest = finest_shape(program, volume)
         """The shape of the largest grid that the result is computed from."""
         self.weight = math.prod(self.finest) / max(1, math.prod(self.grid.shape))
         """The number of that grid's voxels for each voxel of the result."""
 
     @functools.cached_property
     def halo(self) -> Shape:
-        """How far a block reads beyond itself. Where no formula gives that, the middle voxel's needs show it."""
-        middle = Region.of([(length // 2, length // 2 + 1) for length in self.grid.shape])
-        read = self._program.needs(middle, self._volume).shape
-        sizes = [math.hypot(*column) for column in zip(*self.grid.matrix)]
-        return tuple(
-            ceil_div(reach.halo, reach.scale) if reach.is_exact else int(length / size) // 2
-            for reach, length, size in zip(self._program.reaches(self._volume), read, sizes)
-        )
+        return result_halo(self._program, self._volume)
 
     def _halved(self, block: Shape) -> Shape:
         """The block, halved along the axis where that adds the least halo."""

@@ -9,7 +9,8 @@ from typing import Any
 from haloconv.base.summary import Summary
 from haloconv.inspecting.info import read_info
 from haloconv.inspecting.status import Status, read_status
-from haloconv.inspecting.verify import Verdict, verify_job
+from haloconv.inspecting.verdict import Verdict
+from haloconv.inspecting.verify import verify_job
 from haloconv.job.model import Job, JobLike
 from haloconv.settings.fields import at_least
 from haloconv_workers.core.errors import located

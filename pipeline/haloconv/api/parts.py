@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from haloconv.design.cutting import cut_values
+from haloconv.design.cutting import cut_values, within_faces
 from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Region, Shape
@@ -29,11 +29,6 @@ class Part(NamedTuple):
         """The grid that has one voxel for each grain, as it lies on the input's."""
         grid = self.program.output_grid(volume)
         return grid.then(GridMap.of_boxes(grid.shape, self.grain))
-
-
-def _inside(region: Region, shape: Shape) -> Region:
-    """The region, made whole along each axis on which it runs round a face."""
-    return Region.of([(a, b) if a >= 0 and b <= n else (0, n) for (a, b), n in zip(region.spans, shape)])
 
 
 def uncut(program: Program, window: Region) -> list[Part]:
@@ -73,5 +68,5 @@ def cut_into_parts(
     for count, value in enumerate(kept):
         alone = Program(program.nodes, (value,), (), program.arithmetic, value_dtypes[value])
         grain = program.nodes[value.node].step.grain(len(volume))
-        parts.append(part(alone, kept[:count], _inside(regions[value], grids[value].shape), grain))
+        parts.append(part(alone, kept[:count], within_faces(regions[value], grids[value].shape), grain))
     return [*parts, part(program, kept, window, (1,) * len(volume))]

@@ -20,7 +20,7 @@ from haloconv.design.passes import Computation
 from haloconv.inputs.model.image import View
 from haloconv.inputs.selection.extra import ExtraInput
 from haloconv_workers.core.grid import GridMap
-from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.region import Region, Shape, ceil_div
 from haloconv_workers.program import INPUT, Program, Value, pruned, result_dtypes
 
 _WIDE_HALO = 64
@@ -39,6 +39,29 @@ def finest_shapes(program: Program, grids: Mapping[Value, GridMap]) -> dict[Valu
             value = Value(number, position)
             finest[value] = max((finest[own] for own in (value, *sources)), key=math.prod)
     return finest
+
+
+def finest_shape(program: Program, volume: Shape) -> Shape:
+    """The shape of the largest grid that a program's result lies on, or is computed from."""
+    finest = finest_shapes(program, program.grids(volume))
+    return max((finest[output] for output in program.outputs), key=math.prod)
+
+
+def result_halo(program: Program, volume: Shape) -> Shape:
+    """About how far a block reads the first input beyond itself, in voxels of the result."""
+    grid = program.output_grid(volume)
+    # Where no formula gives the reach, the needs of the middle voxel show it.
+    read = program.needs(Region.of([(length // 2, length // 2 + 1) for length in grid.shape]), volume).shape
+    sizes = [math.hypot(*column) for column in zip(*grid.matrix)]
+    return tuple(
+        ceil_div(reach.halo, reach.scale) if reach.is_exact else int(length / size) // 2
+        for reach, length, size in zip(program.reaches(volume), read, sizes)
+    )
+
+
+def within_faces(region: Region, shape: Shape) -> Region:
+    """The region, made whole along each axis on which it runs round a face."""
+    return Region.of([(a, b) if a >= 0 and b <= n else (0, n) for (a, b), n in zip(region.spans, shape)])
 
 
 def _read_through_wide_halos(program: Program, grids: Mapping[Value, GridMap], marked: Collection[Value]) -> set[Value]:
@@ -98,8 +121,7 @@ class Parts:
 
     def needed(self, value: Value) -> Region:
         """The part of a value's grid that the result depends on. An axis that is read round its faces is whole."""
-        spans = zip(self._regions[value].spans, self.grids[value].shape)
-        return Region.of([(a, b) if a >= 0 and b <= length else (0, length) for (a, b), length in spans])
+        return within_faces(self._regions[value], self.grids[value].shape)
 
     def inputs_of(self, outputs: Sequence[Value], stored: Collection[Value]) -> list[Value]:
         """The inputs and the stored values from which these outputs are computed."""

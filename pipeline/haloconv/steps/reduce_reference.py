@@ -15,9 +15,13 @@ from haloconv_workers.steps.reduction.step import Reduce
 
 _PIECE_VOXELS = 1 << 22
 """The most voxels of the source that are sampled at once."""
+_SORTED_VOXELS = 1 << 25
+"""The most voxels that are sorted in memory. It is no less than a piece, so a larger group is always taken alone."""
 
 Pieces = Callable[[], Iterator[Exact]]
 """A function that goes through the source once. Each piece has the reduced axes as one last axis."""
+Values = Callable[[], Iterator[Array]]
+"""A function that goes through some values once."""
 
 
 def _means(pieces: Pieces, term: Callable[[Array], Array]) -> tuple[Array, Array]:
@@ -42,11 +46,65 @@ def _sorted_statistic(step: Reduce, values: Array) -> Array:
     return np.where(low == high, low, low * (1 - share) + high * share)[..., 0]
 
 
+def _values_between(values: Values, low: float, high: float) -> tuple[int, int, int, Array]:
+    """Count the values below `low`, up to `low`, and below `high`. Also give the values between, or an even sample."""
+    below = up_to = within = 0
+    kept = np.empty(0)
+    stride = 1
+    for x in values():
+        between = x[(x > low) & (x < high)]
+        kept = np.concatenate([kept, between[-within % stride :: stride]])
+        below, up_to, within = below + np.sum(x < low), up_to + np.sum(x <= low), within + len(between)
+        while len(kept) > _SORTED_VOXELS:
+            kept, stride = kept[::2], 2 * stride
+    return below, up_to, up_to + within, np.sort(kept)
+
+
+def _value_of_rank(values: Values, rank: int) -> float:
+    """The value of a rank among more values than the memory holds. Each round narrows an interval around it."""
+    outer = inner = -math.inf, math.inf
+    while True:
+        below, up_to, below_high, kept = _values_between(values, *inner)
+        if below <= rank < up_to:
+            return inner[0]
+        if up_to <= rank < below_high and len(kept) == below_high - up_to:
+            return float(kept[rank - up_to])
+        if rank < below:
+            inner = outer = outer[0], inner[0]
+        elif rank >= below_high:
+            inner = outer = inner[1], outer[1]
+        else:
+            outer = inner
+            guess = (rank - up_to) * len(kept) // (below_high - up_to)
+            margin = math.isqrt(len(kept))
+            inner = kept[max(0, guess - margin)], kept[min(len(kept) - 1, guess + margin)]
+
+
+def _streamed_percentile(values: Values, percent: float) -> float:
+    if not (count := sum(np.count_nonzero(~np.isnan(x)) for x in values())):
+        return math.nan
+    position = (count - 1) * percent / 100
+    low = _value_of_rank(values, math.floor(position))
+    above = [(np.sum(x <= low), np.min(x, initial=math.inf, where=x > low)) for x in values()]
+    is_tied = sum(up_to for up_to, _ in above) > math.ceil(position)
+    return low if is_tied else low * (1 - position % 1) + min(least for _, least in above) * (position % 1)
+
+
+def _streamed_statistic(step: Reduce, pieces: Pieces) -> float:
+    """A statistic that sorts, for one result whose voxels are too many to hold."""
+    first = _streamed_percentile(lambda: (x for x, _ in pieces()), 50 if step.percent is None else step.percent)
+    if step.statistic != "mad":
+        return first
+    return _streamed_percentile(lambda: (np.abs(x - first) for x, _ in pieces()), 50)
+
+
 def _statistic(step: Reduce, pieces: Pieces) -> Array:
     if step.statistic in ("min", "max"):
         extreme = np.fmin if step.statistic == "min" else np.fmax
         return extreme.reduce([extreme.reduce(x, -1) for x, _ in pieces()])
     if step.statistic not in ("sum", "mean", "std"):
+        if step.count > _SORTED_VOXELS:
+            return np.array(_streamed_statistic(step, pieces))
         return _sorted_statistic(step, np.concatenate([x for x, _ in pieces()], -1))
     total, count = _means(pieces, lambda x: x)
     if step.statistic != "std":

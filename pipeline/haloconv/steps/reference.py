@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from haloconv_workers.core.boundary import Boundary
+from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.program import INPUT, Program, Value, result_dtypes
@@ -32,6 +33,7 @@ NUDGE = 1e-5
 """The rounding of a value, as a share of its size."""
 _LEAST_WEIGHT_SIZE = float(np.finfo(np.float32).tiny) / NUDGE
 _REMEMBERED_REGIONS = 32
+_REMEMBERED_BYTES = 512 << 20
 _GATHERED_VALUES = 1 << 18
 _FFT_RANGE = 1e8
 """An FFT in float64 is accurate enough for values down to the largest over this."""
@@ -50,6 +52,8 @@ class Exact(NamedTuple):
 
 Sampler = Callable[[Region], Exact]
 """A function that gives the values of any region within the volume."""
+Keeper = Callable[[Sampler, Region], Exact]
+"""A function that gives a region of a sampler's values, and keeps them for later evaluations."""
 
 
 def _index(i: int, n: int, mode: str) -> int:
@@ -230,26 +234,39 @@ def through(function: Callable[..., Array], operands: Sequence[Exact], may_jump:
     return Exact(values, size)
 
 
-def evaluate(program: Program, inputs: Sequence[ValueSampler], volume: Shape, region: Region) -> Exact:
+def evaluate(
+    program: Program,
+    inputs: Sequence[ValueSampler],
+    volume: Shape,
+    region: Region,
+    keepers: Mapping[Value, Keeper] | None = None,
+) -> Exact:
     """A region of a program's result. `volume` is the shape of its first input."""
     grids = program.grids(volume)
     dtypes = result_dtypes(program.nodes, [source.dtype for source in inputs], program.arithmetic)
+    least_weight = _REMEMBERED_BYTES // _REMEMBERED_REGIONS
+    recent: Cache[Sequence[Exact]] = Cache(
+        _REMEMBERED_BYTES, lambda results: max(least_weight, sum(2 * own.values.nbytes for own in results))
+    )
 
-    @functools.lru_cache(maxsize=_REMEMBERED_REGIONS)
-    def of_node(number: int, part: Region) -> Sequence[Exact]:
-        step, sources = program.nodes[number]
-        return exact_results(step, list(map(field_of, sources)), grids[sources[0]].shape, part)
+    def computed(value: Value, part: Region) -> Exact:
+        step, sources = program.nodes[value.node]
+        compute = functools.partial(exact_results, step, list(map(field_of, sources)), grids[sources[0]].shape, part)
+        return recent.get((value.node, part), compute)[value.position]
 
     @functools.cache
     def field_of(value: Value) -> Sampler:
         if value.node == INPUT:
             return inputs[value.position]
-        return ValueSampler(lambda part: of_node(value.node, part)[value.position], dtypes[value], False)
+        sampler: Sampler = functools.partial(computed, value)
+        if keepers and value in keepers:
+            sampler = functools.partial(keepers[value], sampler)
+        return ValueSampler(sampler, dtypes[value], False)
 
     # Each step of a long chain takes several frames.
     sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 16 * len(program.nodes)))
     outputs = [field_of(value)(region) for value in program.outputs]
-    of_node.cache_clear()
+    recent.clear()
     return Exact(*map(np.stack, zip(*outputs))) if program.names else outputs[0]
 
 

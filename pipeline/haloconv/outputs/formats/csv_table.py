@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import csv
 import hashlib
+import itertools
 import json
 import os
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -108,6 +109,14 @@ class Csv(TableFormat):
         }
         with open(path + _SIDECAR, "x", encoding="ascii") as file:
             json.dump(metadata, file, indent=2)
+
+    def read_numbers(self, path: str, columns: int) -> Iterator[Array]:
+        with open(path, encoding="utf-8", newline="") as file:
+            rows = (
+                [float(cell or "nan") for cell in row[:columns]] for row in itertools.islice(csv.reader(file), 1, None)
+            )
+            while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+                yield np.reshape(batch, (len(batch), columns)).T
 
     def check_whole(self, path: str) -> None:
         """A CSV file that ends at any line is valid, so only its sidecar can tell if it is whole."""

@@ -6,11 +6,14 @@ from collections.abc import Iterable, Iterator
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from haloconv.base.extras import require
 from haloconv.outputs.formats.table_format import TableFormat
 from haloconv.outputs.provenance import PROVENANCE, provenance_text
 from haloconv.outputs.tables import Column, Table
 from haloconv.settings.output import Output
+from haloconv_workers.core.layout import Array
 
 _GROUP_ROWS = 1 << 18
 """Small batches are gathered into row groups of this size, since the footer grows with the number of groups."""
@@ -61,6 +64,11 @@ class Parquet(TableFormat):
         with open(path, "xb") as file, self.module().ParquetWriter(file, schema, **options) as writer:
             for group in _row_groups(batches):
                 writer.write_table(arrow.Table.from_batches(group))
+
+    def read_numbers(self, path: str, columns: int) -> Iterator[Array]:
+        with open(path, "rb") as file:
+            for batch in self.module().ParquetFile(file).iter_batches():
+                yield np.array([own.to_numpy(zero_copy_only=False) for own in batch.columns[:columns]], np.float64)
 
     def _footer(self, path: str) -> Any:
         with open(path, "rb") as file:

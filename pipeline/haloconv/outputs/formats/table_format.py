@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from haloconv.outputs.formats.file_format import FileContent, FileFormat, is_utf8
@@ -12,6 +12,7 @@ from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.tables import Column, Table
 from haloconv.settings.output import Output
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import Array
 
 _IMAGE_KEYS = ("dtype", "nodata")
 
@@ -24,6 +25,10 @@ class TableFormat(FileFormat):
     @abstractmethod
     def write_table(self, path: str, table: Table, spec: Output, provenance: dict[str, Any]) -> None:
         """Write a new file, with memory that doesn't grow with the table."""
+
+    @abstractmethod
+    def read_numbers(self, path: str, columns: int) -> Iterator[Array]:
+        """The first so many columns of a file, as float64, in batches that have one line for each column."""
 
     def write(self, path: str, content: FileContent) -> None:
         assert content.table is not None
