@@ -8,7 +8,7 @@ copy    tensorstore, durably and with no filter, into the layout of the output's
 recipe  map_overlap with cupyx, or with SciPy if there is no GPU. It doesn't fsync.
 
 The floor of a tiny job is a process that only imports its libraries. The two take turns, and each figure is the
-least of five.
+least of five. The rows of step_jobs.py have that Gaussian on the first row's input beside them, as `yardstick`.
 """
 
 import fnmatch
@@ -28,6 +28,7 @@ import measure
 import numcodecs
 import peers
 import sample
+import step_jobs
 import tensorstore as ts
 import tifffile
 import zarr
@@ -161,11 +162,23 @@ def remove(path):
     path.unlink(missing_ok=True)
 
 
-def run_command(folder, output_keys, repeats):
-    """The least time, and its report. The output stays."""
-    output = {"path": "out.zarr", **output_keys}
+def gaussian_job(output_keys):
+    return step_jobs.job_of(step_jobs.GAUSSIAN, outputs=[{"path": "out.zarr", **output_keys}])
+
+
+def outputs_of(folder, description):
+    return [folder / output["path"] for output in description["output"]]
+
+
+def file_sizes(outputs):
+    return [path.stat().st_size for output in outputs for path in (output, *output.rglob("*")) if path.is_file()]
+
+
+def run_command(folder, description, repeats):
+    """The least time of a job, and its report. The outputs stay."""
     job = folder / "job.json"
-    job.write_text(json.dumps({"input": "input", "steps": [{"gaussian": {"sigma": 2}}], "output": output}))
+    job.write_text(json.dumps(description))
+    outputs = outputs_of(folder, description)
     reports = []
 
     def run():
@@ -174,11 +187,12 @@ def run_command(folder, output_keys, repeats):
 
     times = []
     for _ in range(repeats):
-        remove(folder / output["path"])
+        for output in outputs:
+            remove(output)
         times.append(seconds_of(run))
     if problems := verify_job(hc.Job.load(job), 4).problems:
         raise SystemExit(problems[0])
-    return min(times), reports[times.index(min(times))]
+    return min(times), reports[times.index(min(times))] | {"written_bytes": sum(file_sizes(outputs))}
 
 
 def disk_floor(folder, sizes):
@@ -220,25 +234,45 @@ def import_floor(on_gpu):
     return seconds_of(lambda: subprocess.run(command, check=True))
 
 
+def make_input(folder, shrink):
+    remove(folder / "input")
+    sample.make_volume(folder / "input", (SHAPE[0], *(n // shrink for n in SHAPE[1:])), (128,) * 3)
+
+
+def chosen(rows, patterns):
+    return {name: row for name, row in rows.items() if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)}
+
+
 def large_rows(folder, arguments, on_gpu):
-    shape = (SHAPE[0], *(n // arguments.shrink for n in SHAPE[1:]))
-    sample.make_volume(folder / "input", shape, (128,) * 3)
+    if not (rows := chosen(ROWS, arguments.only or ["*"])):
+        return
+    make_input(folder, arguments.shrink)
     values = ts.open(tensorstore_spec(folder / "input")).result().read().result()
     made = None
-    for name, (make, output_keys) in ROWS.items():
-        if arguments.only and not any(fnmatch.fnmatch(name, pattern) for pattern in arguments.only):
-            continue
+    for name, (make, output_keys) in rows.items():
         if make is not made:
             remove(folder / "input")
             stored, made = make(folder / "input", values), make
-        seconds, report = run_command(folder, output_keys, arguments.repeats)
+        seconds, report = run_command(folder, gaussian_job(output_keys), arguments.repeats)
         output = folder / output_keys.get("path", "out.zarr")
-        sizes = [path.stat().st_size for path in (output, *output.rglob("*")) if path.is_file()]
-        figures = {"haloconv": seconds, "floor": disk_floor(folder / "floor", sizes)}
+        figures = {"haloconv": seconds, "floor": disk_floor(folder / "floor", file_sizes([output]))}
         if stored is not None and not arguments.no_peers and "pyramid" not in output_keys:
             figures |= peers_seconds(stored, output, on_gpu)
         remove(output)
-        yield name, figures, report | {"written_bytes": sum(sizes)}
+        yield name, figures, report
+
+
+def step_rows(folder, arguments):
+    if not (rows := chosen(step_jobs.ROWS, arguments.only or ["*"])):
+        return
+    make_input(folder, arguments.shrink)
+    if any(job["input"] == "tall" for job in rows.values()):
+        step_jobs.make_tall_input(folder)
+    yardstick, _ = run_command(folder, step_jobs.YARDSTICK, arguments.repeats)
+    for name, job in rows.items():
+        seconds, report = run_command(folder, job, arguments.repeats)
+        floor = disk_floor(folder / "floor", file_sizes(outputs_of(folder, job)))
+        yield name, {"haloconv": seconds, "floor": floor, "yardstick": yardstick}, report
 
 
 def tiny_rows(folder, on_gpu):
@@ -247,7 +281,7 @@ def tiny_rows(folder, on_gpu):
         sample.make_volume(folder / "input", shape, (32, 128, 128))
         runs, floors = [], []
         for _ in range(5):
-            runs.append(run_command(folder, UINT16, 1))
+            runs.append(run_command(folder, gaussian_job(UINT16), 1))
             floors.append(import_floor(on_gpu))
         seconds, report = min(runs, key=lambda run: run[0])
         yield "x".join(map(str, shape)), {"haloconv": seconds, "floor": min(floors)}, report
@@ -268,6 +302,7 @@ def main():
         for rows in (
             () if arguments.only else tiny_rows(Path(name), on_gpu),
             large_rows(Path(name), arguments, on_gpu),
+            step_rows(Path(name), arguments),
         ):
             for label, figures, report in rows:
                 results["seconds"][label] = figures

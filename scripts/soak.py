@@ -3,7 +3,7 @@
 During a run: SIGKILL, SIGTERM or Ctrl-C to the whole run, the client or a worker, at any time from start-up to
 publishing; or the input's chunks vanish. Between runs: output chunks are purged, a finished output is damaged, a file
 that the job reads changes, a stranger's file is dropped, or another job takes the output over. A run may be one part of
-a job array, on either halo route. The faults are shared among the kinds of job in soak_jobs.py.
+a job array, on any halo route that it allows. The faults are shared among the kinds of job in soak_jobs.py.
 """
 
 import argparse
@@ -137,7 +137,7 @@ class Soak:
     def run(self, with_faults):
         part = self.rng.choice([[], [], ["--part", "1/2"], ["--part", "2/2"]]) if with_faults else []
         before = {path: self.state(path) for path, held in self.held.items() if held == DAMAGED}
-        process = self.start(*part, halos=self.rng.choice(["read", "overlap"]))
+        process = self.start(*part, halos=self.rng.choice(self.kind.routes))
         may_fail = False
         if with_faults:
             with contextlib.suppress(psutil.TimeoutExpired):

@@ -29,21 +29,23 @@ except hc.HaloconvError as error:
 
 
 class Kind(NamedTuple):
-    output: dict
+    output: dict | list[dict]
     outputs: tuple[str, ...]
     """The paths that the job publishes."""
     changing: str = f"{INPUT}/c/0/0/1"
     input: str = INPUT
     last_steps: tuple[dict, ...] = ()
     extra_inputs: dict | None = None
+    routes: tuple[str, ...] = ("read", "overlap")
     command: tuple[str, ...] = (sys.executable, "-m", "haloconv", "run", "job.json")
 
     def job(self, sigma, run):
+        outputs = self.output if isinstance(self.output, list) else [self.output]
         return {
             "input": self.input,
             "extra_inputs": self.extra_inputs or {},
-            "steps": [{"gaussian": {"sigma": sigma}}, *self.last_steps],
-            "output": {**self.output, "overwrite": True},
+            "steps": [{"gaussian": {"sigma": sigma}, "name": "smooth"}, *self.last_steps],
+            "output": [output | {"overwrite": True} for output in outputs],
             "run": run,
         }
 
@@ -51,6 +53,24 @@ class Kind(NamedTuple):
 def _to(path, output=None, **keys):
     return Kind({"path": path, **(output or {})}, (path,), **keys)
 
+
+_STEPS_OF_PASSES = (
+    {"reduce": {"statistic": "max", "axes": ["z"]}, "name": "projection"},
+    {"compute": "smooth"},
+    {"bin": {"factor": 16}, "name": "small"},
+    {"compute": "small > 600", "name": "bright"},
+    {"compute": "small"},
+    {"median": {"size": 3}},
+    {"resample": {"like": "input"}},
+    {"compute": "smooth - x", "name": "flat"},
+    {"peaks": {"above": 60, "size": 5}},
+)
+_OUTPUTS_OF_PASSES = [
+    {"path": ZARR_OUTPUT, "of": "flat", "where": "bright", "pyramid": 2},
+    {"path": "smooth.zarr", "of": "smooth"},
+    {"path": "projection.fits", "of": "projection"},
+    {"path": "peaks.csv"},
+]
 
 KINDS = {
     "pyramid": _to(ZARR_OUTPUT, {"pyramid": 2}),
@@ -64,6 +84,12 @@ KINDS = {
     ),
     "array": _to(ZARR_OUTPUT, {"chunks": 32}, command=(sys.executable, "-c", FROM_PYTHON)),
     "function": _to(ZARR_OUTPUT, changing="helper.py", last_steps=({"function": {"call": "own:scale", "halo": 0}},)),
+    "passes": Kind(
+        _OUTPUTS_OF_PASSES,
+        tuple(output["path"] for output in _OUTPUTS_OF_PASSES),
+        last_steps=_STEPS_OF_PASSES,
+        routes=("read",),
+    ),
 }
 
 
@@ -80,6 +106,8 @@ def make_sources(folder, kind):
 
 def content(path: Path, strangers=()):
     """What an output holds, apart from its provenance and what a kill leaves of its ledger. None if it doesn't open."""
+    if path.suffix == ".csv":
+        return {"rows": path.read_bytes()} if path.exists() else None
     if path.suffix != ".zarr":
         return (
             {"values": (tifffile.imread if path.suffix == ".tif" else fits.getdata)(path).tobytes()}
