@@ -12,7 +12,7 @@ import zarr
 from astropy.io import fits
 
 import haloconv as hc
-from haloconv.inspecting.picture import side_by_side
+from haloconv.inspecting.picture import Panel, side_by_side
 
 ROOT = Path(__file__).resolve().parent.parent
 SIDE = 256
@@ -71,9 +71,9 @@ def draw_light_sheet(job):
     row = 48
     volume = zarr.open_array("cells.ome.zarr/0")[:, row]
     panels = [
-        ("input: z against x", tifffile.imread("lattice.tif")[:, row]),
-        ("volume: z against x", np.where(volume == 0, np.nan, volume)[::-1]),
-        ("projection", tifffile.imread("mip.ome.tif").squeeze()),
+        Panel("input: z against x", tifffile.imread("lattice.tif")[:, row]),
+        Panel("volume: z against x", np.where(volume == 0, np.nan, volume)[::-1]),
+        Panel("projection", tifffile.imread("mip.ome.tif").squeeze()),
     ]
     (ROOT / "docs/light_sheet.png").write_bytes(side_by_side(panels))
 

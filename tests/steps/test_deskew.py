@@ -13,7 +13,7 @@ import haloconv as hc
 from haloconv_workers.core.region import Region
 from haloconv_workers.engines.cuda.interpolation import interpolation_unit
 from haloconv_workers.runtimes import get_runtime
-from tests.helpers import job, make_zarr, write
+from tests.helpers import job, make_zarr, read, write
 from tests.steps.regridded import axes_of, checked, in_blocks, program_of
 
 PIXEL = 0.1
@@ -171,7 +171,7 @@ class TestJobs:
         found, sizes = found_beads(write(client, [{"deskew": settings}], source, "out.ome.zarr", chunks=[16, 32, 32]))
         expected = np.transpose(on_coverslip(beads.T, angle, along)) if settings else beads
         expected = expected[np.argsort(expected[:, 1] + expected[:, 2])]
-        assert sizes == pytest.approx(scale)
+        assert sizes == scale if settings else sizes == pytest.approx(scale)
         np.testing.assert_allclose(found, expected, atol=0.004)
         np.testing.assert_allclose(pdist(found), pdist(expected), atol=0.004)
 
@@ -206,6 +206,15 @@ class TestJobs:
         make_zarr("in.zarr", np.zeros((8, 9, 10), "u2"), dimension_names=list("zyx"))
         with pytest.raises(hc.JobError, match=message):
             hc.plan(job(steps, skewed_input(0.3, 32.45) | change))
+
+    def test_a_flat_field_takes_the_skew_of_the_input(self, client, rng):
+        make_zarr("in.zarr", x := rng.random((8, 9, 10), "f4"), dimension_names=list("zyx"))
+        np.save("flat.npy", flat := rng.random((9, 10), "f4") + 1)
+        description = job([{"compute": "x / flat"}, {"deskew": {}}], skewed_input(0.3, 32.45))
+        with pytest.raises(hc.JobError, match="only in input"):
+            hc.plan(description | {"extra_inputs": {"flat": {"path": "flat.npy", "skew": {"angle": "30deg"}}}})
+        hc.run(description | {"extra_inputs": {"flat": "flat.npy"}}, client)
+        np.testing.assert_allclose(read("out.zarr"), shifted_planes(x / flat, 3 * scan(32.45)[0]), atol=1e-6)
 
     def test_the_skew_is_part_of_a_job(self, client):
         make_zarr("in.zarr", np.ones((8, 9, 10), "u2"), dimension_names=list("zyx"))

@@ -134,6 +134,10 @@ def open_sources(spec: Input, extra_specs: Mapping[str, Input], where: Where, by
             raise JobError(
                 "this key is for an extra input, or for join.", "Move it to the one that lies on another grid."
             )
+    for name, extra in extra_specs.items():
+        if extra.skew is not None:
+            cause = "an extra input lies on the input's stack, and so has the input's skew."
+            raise JobError(cause, "Give skew only in input.", where(f"extra_inputs.{name}.skew"))
     extras = {name: open_input(extra, where_in_extra(name)) for name, extra in extra_specs.items()}
     if any(extra.array is not None for extra in extra_specs.values()):
         extras = _with_cache_correction(extras)

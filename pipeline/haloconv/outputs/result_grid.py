@@ -79,7 +79,7 @@ class ResultGrid:
         edges = to_sample @ matrix
         sizes = np.hypot(*edges)
         origins = np.round((to_sample @ first_stored) @ edges / sizes**2, _ORIGIN_DECIMALS)
-        scales = (float(f"{size / unit:.15g}") for size, unit in zip(sizes, (step, 1)))
+        scales = (sizes / (step, 1)).tolist()
         return {
             axis: AxisMap(scale, float(origin) * scale + (1 - scale) / 2)
             for axis, scale, origin in zip(pair, scales, origins)

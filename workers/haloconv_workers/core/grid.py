@@ -16,6 +16,8 @@ _SAME_POSITION = 1e-3
 """Two grids are the same if no voxel of one lies further than this share of a voxel from its twin."""
 _ROUNDING = 1e-12
 """A computed entry of a map is a whole number if it is this near to one, in proportion to its terms."""
+_SIZE_DIGITS = 11
+"""A scale that is a quotient of two sizes has one digit more than this."""
 
 
 def _dot(row: Sequence[float], column: Sequence[float]) -> float:
@@ -41,6 +43,11 @@ class AxisMap(NamedTuple):
         """The index on the source's axis at which voxel 0 has its centre. It is an int if it is a whole number."""
         centre = self.offset + (self.scale - 1) / 2
         return centre if centre % 1 else int(centre)
+
+    def voxel_size(self, source_size: float) -> float:
+        """The size of this axis's voxels. It is the size that was asked for, without the rounding of a quotient."""
+        size = source_size * self.scale
+        return float(f"{size:.{_SIZE_DIGITS}g}") if self.scale % 1 else size
 
     def position_of(self, source_position: float) -> float:
         """Where a position on the source's axis lies on this one. Both count from the first voxel's corner."""

@@ -96,9 +96,9 @@ class Smoothing(Gaps):
     """`Gaps` with no constant boundary. It filters integers only once, since they have no holes."""
 
     def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
-        step = super() if source.layout.dtype.kind == "f" else self.linear
-        return step.bind_unary(runtime, volume, source, target)
+        bind = super().bind_unary if source.layout.dtype.kind == "f" else self.linear.bind_unary
+        return bind(runtime, volume, source, target)
 
     def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
-        step = super() if source.layout.dtype.kind == "f" else self.linear
-        return step.estimate_unary(device, volume, source, target)
+        estimate = super().estimate_unary if source.layout.dtype.kind == "f" else self.linear.estimate_unary
+        return estimate(device, volume, source, target)

@@ -56,7 +56,7 @@ def _with_labels(axis: Axis, indices: Sequence[int]) -> Axis:
 
 
 def _with_spacing(axis: Axis, grid: AxisMap | None) -> Axis:
-    spacing = Quantity(axis.spacing.value * abs(grid.scale), axis.spacing.unit) if axis.spacing and grid else None
+    spacing = Quantity(abs(grid.voxel_size(axis.spacing.value)), axis.spacing.unit) if axis.spacing and grid else None
     return axis._replace(spacing=spacing)
 
 

@@ -39,7 +39,7 @@ class Ruler(NamedTuple):
     def moved(self, grid: AxisMap) -> Ruler:
         """The ruler of another grid in the same space, such as a selection or a level of a pyramid."""
         translation = self.translation + self.scale * grid.first_centre
-        return self._replace(scale=self.scale * grid.scale, translation=translation)
+        return self._replace(scale=grid.voxel_size(self.scale), translation=translation)
 
 
 def _ome_unit(spacing: Quantity) -> str | None:

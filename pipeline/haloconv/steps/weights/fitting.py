@@ -26,6 +26,7 @@ from haloconv.steps.weights.skewed import skewed_planes
 from haloconv.steps.weights.varying import set_grid
 from haloconv.steps.weights.voxel_sizes import resampling_ratios
 from haloconv_workers.core.errors import JobError, JobErrors
+from haloconv_workers.core.layout import Array
 from haloconv_workers.core.stencil import Weights
 from haloconv_workers.steps.base import UnaryStep
 from haloconv_workers.steps.varying import SetGrid
@@ -53,7 +54,7 @@ def _resampled(context: Context, spec: WeightsSettings, values: Weights, ratios:
     return psf.resampled(values, ratios, middle)
 
 
-def _of_beads(context: Context, image: Weights, chosen: list[int], ratios: list[float] | None) -> Weights:
+def _of_beads(context: Context, image: Weights, chosen: list[int], ratios: list[float] | None) -> Array:
     """The PSF in an image of beads. For a skewed stack, they are taken to have been scanned at the same angle."""
     # It imports parts of SciPy that take long to load.
     from haloconv.steps.weights.beads import psf_of_beads, psf_of_skewed_beads
