@@ -102,6 +102,17 @@ def test_highs_on_the_globe_have_dates_and_windows_that_wrap_and_widen(client, r
     np.testing.assert_array_equal(pd.to_datetime(rows.time_label), times[expected[:, 0]])
 
 
+def test_a_bead_has_the_same_place_in_a_skewed_stack_and_in_the_deskewed_one(client):
+    x = np.zeros((12, 9, 20), np.uint16)
+    x[8, 4, 5] = 1000
+    make_zarr("in.zarr", x, dimension_names=list("zyx"))
+    source = {"path": "in.zarr", "voxel_size": ["0.4um", "100nm", "100nm"], "skew": {"angle": "60deg", "along": "x"}}
+    for number, before in enumerate([[], [{"deskew": {}}]]):
+        rows = table(client, [*before, {"peaks": {"above": 500}}], source, f"{number}.csv")
+        place = rows.iloc[:, -3:] / [1000 if name.endswith("nm") else 1 for name in rows.columns[-3:]]
+        np.testing.assert_allclose(place, [[3.2 * np.sin(np.pi / 3), 0.4, 0.5 + 1.6]], atol=0.05 if before else 1e-9)
+
+
 def test_no_peak_gives_a_table_of_names_alone(client):
     make_zarr("in.zarr", np.ones((8, 8), np.uint8), dimension_names=["=y", "x"])
     run(client, [{"peaks": {"above": 1}}], output={"path": "out.csv"})

@@ -75,6 +75,18 @@ def test_later_steps_use_statistics_of_each_time_point(client, rng, monkeypatch)
     np.testing.assert_allclose(read("out.zarr"), scipy.ndimage.uniform_filter(scaled, (1, 3, 3)), atol=1e-5)
 
 
+def test_a_median_of_a_long_series_of_planes_reads_them_once(client, rng, monkeypatch):
+    zarr.create_array("long.zarr", shape=(20000, 721, 1440), chunks=(1, 721, 1440), dtype="f4")
+    text = str(hc.plan(job([{"compute": "x / 2"}, reduce("median", 0)], "long.zarr", memory="4GB")))
+    assert "the input is read 1.00 times in all" in text and "a stored result of steps[0]" not in text
+
+    monkeypatch.setattr("haloconv_workers.reductions.MOST_DECODED_BYTES", 0)
+    monkeypatch.setattr("haloconv_workers.steps.reduction.copying._BLOCK_VOXELS", 4096)
+    make_zarr("in.zarr", x := with_holes(rng, (50, 14, 19)), (1, 14, 19))
+    run(client, [reduce("mad", 0)])
+    assert_equals_numpy(read("out.zarr"), x, "mad", (0,))
+
+
 def test_a_projection_beside_its_volume_opens_as_one_image(client, rng):
     x = rng.integers(0, 65535, (150, 20, 30), np.uint16, endpoint=True)
     sizes = {"PhysicalSizeZ": 2.0, "PhysicalSizeY": 0.5, "PhysicalSizeX": 0.25}

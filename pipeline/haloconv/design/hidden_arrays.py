@@ -23,6 +23,8 @@ from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.region import Shape
 from haloconv_workers.program import Value, pruned
 from haloconv_workers.reductions import in_stages
+from haloconv_workers.steps.base import Step
+from haloconv_workers.steps.reduction.copying import Copy
 from haloconv_workers.steps.reduction.histograms import MergeHistograms, TakeHistograms
 
 _CHUNK_SOURCE_VOXELS = 1 << 23
@@ -32,8 +34,8 @@ _MOST_LINED_UP_VOXELS = 1 << 26
 _CHUNK_VOXELS = 1 << 19
 """The most voxels in a chunk, so that a later pass doesn't decode much more than its halo needs."""
 COMPRESSION = codecs.UNCOMPRESSED._replace(checksum=True)
-_OF_HISTOGRAMS = codecs.Compression("zstd", shuffle="none", checksum=True)
-"""Most bins of a histogram are empty, so compressing it pays."""
+_COMPRESSED = (TakeHistograms, MergeHistograms, Copy)
+"""The steps whose results are worth compressing: histograms are mostly empty, and a copy is as large as its source."""
 
 
 class UncutResult(NamedTuple):
@@ -86,11 +88,14 @@ class _Cut:
 
     def __init__(self, result: UncutResult) -> None:
         whole = result.computation
-        program, marked = in_stages(whole.program, whole.source.shape, whole.input_dtypes, result.marked)
+        source = whole.source
+        staged = in_stages(whole.program, source.shape, whole.input_dtypes, result.marked, source.array.chunks)
+        program, marked = staged
+        self.reductions = marked
         if program is not whole.program:
             result = result._replace(computation=dataclasses.replace(whole, program=program), marked=marked)
         self.result = result
-        self.values = cut_values(program, whole.source.shape, marked)
+        self.values = cut_values(program, source.shape, marked)
         self.stages: dict[Value, int] = {}
         for value in self.values:
             self.stages[value] = self.stage_of([value])
@@ -114,6 +119,8 @@ class HiddenArrays:
         self._image = image
         self._axes = axes
         self._passes: dict[Hashable, Pass] = {}
+        self.reductions: list[Step | None] = []
+        """For each of the passes, the reduction that it is a stage of, if any."""
         self.computations = list(map(self._last_part, self._cuts))
         """For each result, the computation that gives it from the job's inputs and the hidden arrays."""
 
@@ -132,13 +139,17 @@ class HiddenArrays:
             key = pruned(nodes, [value]).nodes, value.position, cut.parts.needed(value)
             if key not in self._passes:
                 self._passes[key] = self._pass(cut, value, cut.parts.of_value(value, stored))
+                self.reductions.append(cut.reductions.get(value))
             stored[value] = _view(self._passes[key], cut.parts.grids[value].shape)
         return cut.parts.of_result(stored)
 
     def _chunks(self, cut: _Cut, value: Value, part: Computation) -> Shape:
         """A chunk holds whole summaries of a reduction, so its sides are chosen as numbers of those."""
         grid = cut.parts.grids[value]
-        grain = cut.result.computation.program.nodes[value.node].step.grain(len(grid.shape))
+        step = cut.result.computation.program.nodes[value.node].step
+        if isinstance(step, Copy):
+            return tuple(map(min, step.chunks, part.shape))
+        grain = step.grain(len(grid.shape))
         counts = self._counts(cut, value, part, grid.then(GridMap.of_boxes(grid.shape, grain)))
         return tuple(min(count * side, length) for count, side, length in zip(counts, grain, part.shape))
 
@@ -158,8 +169,8 @@ class HiddenArrays:
         dtype = part.program.output
         # A block that gives only the fill value stores nothing.
         fill = math.nan if cut.result.has_holes and dtype.kind == "f" else 0
-        is_histogram = isinstance(part.program.nodes[-1].step, TakeHistograms | MergeHistograms)
-        compression = _OF_HISTOGRAMS if is_histogram else COMPRESSION
+        is_compressed = isinstance(part.program.nodes[-1].step, _COMPRESSED)
+        compression = codecs.Compression(checksum=True) if is_compressed else COMPRESSION
         layout = StorageLayout(part.shape, dtype, self._chunks(cut, value, part), None, compression, 3, fill, "/")
         names = [None] * len(part.shape)
         # An array of another layout has another key, so a release that cuts differently never reads it.

@@ -21,6 +21,7 @@ from haloconv.steps.fitted import FittedSteps
 from haloconv.stores.store import WritableStore
 from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.region import Region
+from haloconv_workers.steps.base import Step
 
 ADDED = -1
 """In a role's `nodes`, a node that no step of the job has made."""
@@ -101,9 +102,10 @@ def _node_numbers(array_pass: Pass, steps: FittedSteps) -> tuple[int, ...]:
     return tuple(numbers)
 
 
-def _hidden_role(number: int, array_pass: Pass, steps: FittedSteps) -> PassRole:
+def _hidden_role(number: int, array_pass: Pass, steps: FittedSteps, reduction: Step | None) -> PassRole:
     nodes = _node_numbers(array_pass, steps)
-    step = bisect.bisect_right(steps.first_nodes, max(nodes, default=ADDED)) - 1
+    last = next((own for own, node in enumerate(steps.nodes) if node.step is reduction), max(nodes))
+    step = bisect.bisect_right(steps.first_nodes, last) - 1
     return PassRole(number, None, f"a stored result of steps[{max(step, 0)}]", nodes)
 
 
@@ -131,7 +133,10 @@ def design_image(number: int, fitted: FittedImage, targets: Sequence[Target], st
         for result in results
     ]
     hidden = HiddenArrays(uncut, store, number, fitted.image.axes)
-    found = [(array_pass, _hidden_role(number, array_pass, fitted.steps)) for array_pass in hidden.passes]
+    found = [
+        (own, _hidden_role(number, own, fitted.steps, reduction))
+        for own, reduction in zip(hidden.passes, hidden.reductions)
+    ]
     paths = {target.publication: target.member.job.first_output.path for target in targets}
     for result, last in zip(results, hidden.computations):
         found += _output_passes(number, fitted, result, last, paths[result.publication])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from haloconv.axes.axis import label
+from haloconv.axes.axis import Axes, label, skewed_axis
 from haloconv.axes.units import Quantity, lookup_unit
 from haloconv.base.extras import require
 from haloconv.inputs.conventions.cf_axes import unit_of
@@ -17,7 +18,7 @@ from haloconv.inputs.conventions.dates import Calendar
 from haloconv.inputs.conventions.georeferencing import crs_unit
 from haloconv.inputs.conventions.packing import decoded
 from haloconv.inputs.conventions.projections import on_plane
-from haloconv.inputs.model.description import Coordinate, Description, FitsHeader, Selected
+from haloconv.inputs.model.description import Coordinate, Description, FitsHeader
 from haloconv.inputs.selection.moved_coordinates import interpolated
 from haloconv.outputs.result_grid import ResultGrid
 from haloconv.outputs.tables import Column
@@ -25,31 +26,12 @@ from haloconv_workers.core.layout import Array
 
 _NUMBER = np.dtype(np.float64)
 _TEXT = np.dtype(object)
-_SYMBOLS = (
-    "km",
-    "m",
-    "cm",
-    "mm",
-    "um",
-    "nm",
-    "pm",
-    "ft",
-    "d",
-    "h",
-    "min",
-    "s",
-    "ms",
-    "deg",
-    "arcsec",
-    "Hz",
-    "hPa",
-    "Pa",
-)
+_SYMBOLS = "km m cm mm um nm pm ft d h min s ms deg arcsec Hz hPa Pa m/s km/s"
 """The short names of units, for the names of columns."""
 _DISTORTION_TABLES = ("CPDIS", "D2IM")
 """A header with a keyword that begins like these has lookup tables in other HDUs of its file."""
-_POSITION_DECIMALS = 9
-"""Multiples of a voxel size are rounded to so many decimals of it, so that 3 * 0.1 is written as 0.3."""
+_POSITION_DIGITS = 13
+"""Positions are rounded to so many digits of the largest, so that 3 * 0.1 is written as 0.3."""
 
 
 class WorldColumns(NamedTuple):
@@ -65,7 +47,7 @@ class WorldColumns(NamedTuple):
 def _symbol(unit: str | None) -> str | None:
     """The short name of a unit, such as "um" for "micrometer"."""
     size = lookup_unit(unit or "")
-    return next((symbol for symbol in _SYMBOLS if lookup_unit(symbol) == size), None)
+    return next((symbol for symbol in _SYMBOLS.split() if lookup_unit(symbol) == size), None)
 
 
 def _wcs(header: FitsHeader) -> Any:
@@ -178,23 +160,50 @@ def _on_map(description: Description) -> Iterator[WorldColumns]:
     )
 
 
-def _along_axis(grid: ResultGrid, selected: Selected, axis: int, length_unit: str | None) -> Iterator[WorldColumns]:
-    """The labels along an axis, or else its positions by its voxel size. Lengths get `length_unit`, if there is one."""
-    name = label(selected.axes, axis)
-    if labels := selected.axes[axis].labels:
-        yield WorldColumns([Column(name, _TEXT)], lambda at: [np.array(labels, object)[at[axis]]])
-    elif (spacing := grid.image.axes[axis].spacing) and (origin := grid.origin(axis)):
-        unit = length_unit if length_unit and spacing.in_units_of(Quantity(1, "m")) else spacing.unit
-        first, step = (own.in_units_of(Quantity(1, unit)) or own.value for own in (origin, spacing))
-        stored = np.array(grid.stored_indices(axis))
-        steps = stored - stored[0] if stored.size else grid.stored_map(axis).scale * np.arange(grid.shape[axis])
-        positions = np.round(first + step * steps, _POSITION_DECIMALS - int(np.floor(np.log10(abs(step)))))
-        yield WorldColumns([Column(name, _NUMBER, unit)], lambda at: [positions[at[axis]]])
+def _positions(grid: ResultGrid, axis: int, unit: str) -> tuple[Array, float]:
+    """The centre of each voxel along an axis that has a voxel size, and the centre of the first stored voxel."""
+    sizes = grid.origin(axis), grid.image.axes[axis].spacing
+    first, step = (size.in_units_of(Quantity(1, unit)) or size.value for size in sizes if size)
+    along = grid.stored_map(axis)
+    stored = np.array(grid.stored_indices(axis))
+    steps = stored - stored[0] if stored.size else along.scale * np.arange(grid.shape[axis])
+    return first + step * steps, first - step * along.first_centre
+
+
+def _along_axis(grid: ResultGrid, axis: int, unit: str) -> WorldColumns:
+    """The positions along an axis, by its voxel size. In a stack that is still skewed, they are those in the sample."""
+    positions, _ = _positions(grid, axis, unit)
+    planes, shifts = axis, np.zeros(len(positions))
+    if found := skewed_axis(grid.image.axes):
+        across, skew = found
+        is_deskewed = grid.map.matrix[across][skew.along] or grid.map.matrix[skew.along][across]
+        if axis in (across, skew.along) and not is_deskewed:
+            stage, start = _positions(grid, across, unit)
+            planes, shifts = across, (stage - start) * (skew.sine - 1 if axis == across else skew.cosine)
+    decimals = _POSITION_DIGITS - math.ceil(math.log10(np.abs(positions).max() + np.abs(shifts).max() or 1))
+    column = Column(label(grid.image.axes, axis), _NUMBER, unit)
+    return WorldColumns([column], lambda at: [np.round(positions[at[axis]] + shifts[at[planes]], decimals)])
+
+
+def _of_axes(grid: ResultGrid, axes: Axes, chosen: Sequence[int]) -> Iterator[WorldColumns]:
+    """The labels along each chosen axis, or else its positions. Lengths in different units all become micrometres."""
+    sizes = {axis: size for axis in chosen if (size := grid.image.axes[axis].spacing)}
+    lengths = {axis: _symbol(size.unit) for axis, size in sizes.items() if size.in_units_of(Quantity(1, "m"))}
+    for axis in chosen:
+        if axes[axis].labels:
+            yield _of_labels(label(axes, axis), axis, np.array(axes[axis].labels, object))
+        elif axis in sizes:
+            is_mixed = axis in lengths and len(set(lengths.values())) > 1
+            yield _along_axis(grid, axis, "um" if is_mixed else sizes[axis].unit)
+
+
+def _of_labels(name: str, axis: int, labels: Array) -> WorldColumns:
+    return WorldColumns([Column(name, _TEXT)], lambda at: [labels[at[axis]]])
 
 
 def _renamed(column: Column, taken: Sequence[str]) -> Column:
     """A column whose name is taken, as that of an axis is, gets its unit as a suffix."""
-    suffix = "label" if column.dtype == _TEXT else _symbol(column.unit) or "world"
+    suffix = "label" if column.dtype == _TEXT else (_symbol(column.unit) or "world").replace("/", "_per_")
     return column._replace(name=f"{column.name}_{suffix}") if column.name in taken else column
 
 
@@ -208,9 +217,5 @@ def world_columns(grid: ResultGrid, taken: Sequence[str], problems: list[str]) -
     placed = {axis for own in found for axis in own.axes}
     found += (own for own in _on_map(selected.description) if placed.isdisjoint(own.axes))
     placed = {axis for own in found for axis in own.axes}
-    lengths = {
-        _symbol(size.unit) for axis in selected.axes if (size := axis.spacing) and size.in_units_of(Quantity(1, "m"))
-    }
-    for axis in sorted(set(range(len(grid.shape))) - placed):
-        found += _along_axis(grid, selected, axis, "um" if len(lengths) > 1 else None)
+    found += _of_axes(grid, selected.axes, [axis for axis in range(len(grid.shape)) if axis not in placed])
     return [own._replace(columns=[_renamed(column, taken) for column in own.columns]) for own in found]

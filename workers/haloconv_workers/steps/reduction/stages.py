@@ -71,7 +71,7 @@ class Distance(PointwiseStep):
         return self.dtype
 
 
-def _box(lengths: Shape, longest: Sequence[int], most: int) -> Shape:
+def even_box(lengths: Shape, longest: Sequence[int], most: int) -> Shape:
     """A box of at most so many values. Each side is a power of two or a whole length, and the shortest is doubled."""
     sides = [1] * len(lengths)
     while short := [axis for axis, side in enumerate(sides) if side < min(lengths[axis], longest[axis])]:
@@ -118,7 +118,7 @@ class Stages:
         counts = tuple(map(ceil_div, self._lengths, cell))
         values = math.prod(cell)
         while max(counts) > 1:
-            factors = _box(counts, [MERGED_SIDE] * len(counts), max(2, BOX_VALUES // fields))
+            factors = even_box(counts, [MERGED_SIDE] * len(counts), max(2, BOX_VALUES // fields))
             number = self._add(merge(factors), self.store(number))
             counts = tuple(map(ceil_div, counts, factors))
             values = math.prod(factors) * fields
@@ -127,7 +127,7 @@ class Stages:
 
     @property
     def _small_cell(self) -> Shape:
-        return _box(self._lengths, [CELL_SIDE] * (len(self._volume) - 1) + [CELL_WIDTH], CELL_VOXELS)
+        return even_box(self._lengths, [CELL_SIDE] * (len(self._volume) - 1) + [CELL_WIDTH], CELL_VOXELS)
 
     def _extreme(self, statistic: Literal["min", "max"]) -> int:
         def step(factors: Shape) -> Step:
@@ -144,7 +144,7 @@ class Stages:
         )
 
     def _digit(self, sources: Sequence[int], digit: Digit, percent: float | None) -> int:
-        cell = _box(self._lengths, self._lengths, BOX_VALUES)
+        cell = even_box(self._lengths, self._lengths, BOX_VALUES)
         cells = self._add(TakeHistograms(cell, self._axis, digit), *sources)
         read = FromHistogram(self._ones, self._axis, digit, percent, self._result)
         return self._merged(

@@ -15,7 +15,7 @@ from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 from haloconv_workers.steps.binning import Bin
-from haloconv_workers.steps.reduction.stages import SOURCE, Stage, Stages, Statistic, sum_dtype
+from haloconv_workers.steps.reduction.stages import BOX_VALUES, SOURCE, Stage, Stages, Statistic, sum_dtype
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Reduce(UnaryStep):
     """False if the source's unit is untrue of the result, as Jy/pixel is of a mean. This changes no value."""
 
     takes_complex = False
+
+    @property
+    def sorts_whole_axes(self) -> bool:
+        """True if even the stages need blocks that hold the reduced axes whole."""
+        return self.statistic in ("median", "mad", "percentile") and self.count <= BOX_VALUES
 
     def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
         if self.statistic == "sum" and sources[0].kind != "f":
