@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import rasterio
 import xarray as xr
 from astropy.io import fits
 from astropy.wcs import WCS
@@ -159,6 +158,7 @@ class TestJobs:
         assert found.separation(WCS(header).pixel_to_world(57.6, 41.3)).arcsec < 0.01
 
     def test_a_hill_keeps_its_position_on_the_map(self, client):
+        rasterio = pytest.importorskip("rasterio")
         transform = rasterio.Affine(30, 0, 500_000, 0, -30, 4_100_000)
         with rasterio.open("in.tif", "w", "GTiff", 100, 90, 1, "EPSG:32611", transform, "float32") as file:
             file.write(blob((90, 100), (41.3, 57.6)), 1)

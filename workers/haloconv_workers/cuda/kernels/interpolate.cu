@@ -1,9 +1,10 @@
 // Linear interpolation onto a new grid: `resample` along one axis, and `deskew` between the planes of a skewed stack.
 //
 // A thread owns one position on the interpolated axes. It finds its taps once, and applies them to REPEATS lines of an
-// axis that is not interpolated. Its number is read as DIGITS digits, each of which moves it along some axis, so Python
-// decides which voxels a warp takes. There is no shared memory: neighbours share their loads in the L1 cache. The source
-// is read as it is stored, and memory bounds the speed. The structs mirror the dtypes in engines/cuda/interpolation.py.
+// axis that is not interpolated. Its number is read as one digit for each axis, so the arrays may have any rank and
+// strides. There is no shared memory: neighbours share their loads in the L1 cache. The source is read as it is stored,
+// and memory bounds the speed. Only rows that cross the planes, as a rotation along the fastest axis has, are slower,
+// since a warp then reads a dozen cache lines at once. The structs mirror the dtypes in engines/cuda/interpolation.py.
 #include "frame.cuh"
 
 struct Digit {
@@ -13,7 +14,7 @@ struct Digit {
   int layer, column, line;
 };
 
-struct Place {
+struct Position {
   i64 source, target;
   int layer, column, line;
 };
@@ -23,11 +24,11 @@ struct Walk {
   // From one of a thread's lines to its next.
   i64 source_step, target_step;
   int line_step;
-  int layers, columns, lines;
+  int lines;
   unsigned threads;
 
   // Returns false for a thread that lies beyond the target.
-  INLINE bool find(Place& at) const {
+  INLINE bool find(Position& at) const {
     unsigned number = blockIdx.x * blockDim.x + threadIdx.x;
     if (number >= threads) return false;
     at = {0, 0, 0, 0, 0};
@@ -39,12 +40,12 @@ struct Walk {
       at.column += i * digits[d].column;
       at.line += i * digits[d].line;
     }
-    return at.layer < layers && at.column < columns;
+    return true;
   }
 
   // Stores `value_at(a line of the source)` in each of the thread's lines. All loads come before the first store.
   template <class Function>
-  INLINE void fill(const Place& at, const Source* source, Real* target, Function value_at) const {
+  INLINE void fill(const Position& at, const Source* source, Real* target, Function value_at) const {
     Real values[REPEATS];
     UNROLL for (int r = 0; r < REPEATS; ++r) {
       const bool exists = at.line + r * line_step < lines;
@@ -78,7 +79,7 @@ struct Taps {
 extern "C" __global__ void __launch_bounds__(THREADS)
     resample(const Source* __restrict__ source, Real* __restrict__ target, const Taps* __restrict__ table,
              PARAMETER Walk walk) {
-  Place at;
+  Position at;
   if (!walk.find(at)) return;
   const Taps taps = table[at.column];
   walk.fill(at, source, target, [&](const Source* line) { return taps.of(line); });
@@ -122,7 +123,7 @@ struct Slant {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     deskew(const Source* __restrict__ source, Real* __restrict__ target, PARAMETER Walk walk, PARAMETER Slant slant) {
-  Place at;
+  Position at;
   if (!walk.find(at)) return;
   const double down = slant.first_layer + at.layer, across = slant.first_column + at.column;
   const double plane = slant.planes.position.at(down, across), column = slant.columns.position.at(down, across);

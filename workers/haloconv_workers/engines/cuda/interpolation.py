@@ -15,15 +15,10 @@ from haloconv_workers.cuda.kernel import Kernel, Unit
 from haloconv_workers.cuda.runtime import CudaRuntime
 
 MOST_VOXELS = 1 << 28
-"""The most results of one launch. With the threads that lie beyond them, their numbers then fit a `Divisor`."""
+"""The most results of one launch. The numbers of its threads then fit a `Divisor`."""
 _THREADS = 256
-_REPEATS = 8
+_REPEATS = 16
 """The number of lines that a thread fills."""
-_TILE = (32, 8)
-"""The layers and columns of a thread block's results, where they lie between the planes.
-
-Neighbouring columns then come from different planes, so a warp on one row would read a dozen cache lines at once.
-"""
 
 _DIGIT = struct(
     ("source_stride", "i8"),
@@ -37,7 +32,7 @@ _STACK_AXIS = struct(("position", "f8", (3,)), ("size", "f8"), ("first", "f8"), 
 _SLANT = struct(("axes", _STACK_AXIS, (2,)), ("shear", "f8"), ("target_start", "f8", (2,)))
 
 
-class _Digit(NamedTuple):
+class _ThreadAxis(NamedTuple):
     """One digit of a thread's number, with what each of its steps adds. Strides count elements."""
 
     size: int
@@ -47,13 +42,8 @@ class _Digit(NamedTuple):
     column: int = 0
     line: int = 0
 
-    def split(self, most: int) -> tuple[_Digit, _Digit]:
-        """Two digits for this one, of which the faster has at most so many values."""
-        low = min(most, self.size)
-        return self._replace(size=low), _Digit(ceil_div(self.size, low), *(low * step for step in self[1:]))
 
-
-class _Walk(NamedTuple):
+class _PackedWalk(NamedTuple):
     """The struct `Walk`, with the numbers that a launch needs of it."""
 
     packed: Struct
@@ -65,38 +55,33 @@ def _strides(layout: Layout) -> list[int]:
     return [stride // layout.dtype.itemsize for stride in layout.strides]
 
 
-def _walk(source: Layout, target: Layout, layer_axis: int | None, column_axis: int, is_tiled: bool) -> _Walk:
-    """Number the threads in the target's order, or in tiles of layers and columns."""
-    digits = dict(enumerate(map(_Digit, target.shape, _strides(source), _strides(target))))
+def _walk(source: Layout, target: Layout, layer_axis: int | None, column_axis: int) -> _PackedWalk:
+    """Number the threads in the target's order. The longest axis that is not interpolated has the lines."""
+    digits = dict(enumerate(map(_ThreadAxis, target.shape, _strides(source), _strides(target))))
     others = [axis for axis in digits if axis not in (layer_axis, column_axis)]
     digits[column_axis] = digits[column_axis]._replace(source_stride=0, column=1)
     if layer_axis is not None:
         digits[layer_axis] = digits[layer_axis]._replace(source_stride=0, layer=1)
-    lines = step = _Digit(1, line=1)
+    lines = step = _ThreadAxis(1, line=1)
     if others:
         line_axis = max(others, key=target.shape.__getitem__)
         lines = digits[line_axis]._replace(line=1)
-        digits[line_axis], step = lines.split(ceil_div(lines.size, _REPEATS))
-    tile = []
-    if is_tiled and layer_axis is not None:
-        for axis, length in zip((layer_axis, column_axis), _TILE):
-            within, digits[axis] = digits[axis].split(length)
-            tile.append(within)
-    fastest_first = [*digits.values(), *tile][::-1]
+        apart = ceil_div(lines.size, _REPEATS)
+        digits[line_axis] = lines._replace(size=apart)
+        step = _ThreadAxis(_REPEATS, apart * lines.source_stride, apart * lines.target_stride, line=apart)
+    fastest_first = list(digits.values())[::-1]
     threads = math.prod(digit.size for digit in fastest_first)
-    counts = ((name, "i4") for name in ("line_step", "layers", "columns", "lines", "threads"))
+    counts = ((name, "i4") for name in ("line_step", "lines", "threads"))
     packed = record(
         struct(("digits", _DIGIT, (len(fastest_first),)), ("source_step", "i8"), ("target_step", "i8"), *counts),
         [(d.source_stride, d.target_stride, divisor(d.size), d.layer, d.column, d.line) for d in fastest_first],
         step.source_stride,
         step.target_stride,
         step.line,
-        1 if layer_axis is None else target.shape[layer_axis],
-        target.shape[column_axis],
         lines.size,
         threads,
     )
-    return _Walk(packed, len(fastest_first), ceil_div(threads, _THREADS))
+    return _PackedWalk(packed, len(fastest_first), ceil_div(threads, _THREADS))
 
 
 def interpolation_unit(source: DType, target: DType, digits: int, keeps_planes: bool = True) -> Unit:
@@ -110,7 +95,7 @@ def interpolation_unit(source: DType, target: DType, digits: int, keeps_planes: 
 
 def bind_resample(runtime: CudaRuntime, taps: Taps, source: Layout, target: Layout) -> Operation:
     """An operation that fills the target by interpolating the source along one axis."""
-    walk = _walk(source, target, None, taps.axis, is_tiled=False)
+    walk = _walk(source, target, None, taps.axis)
     kernel = Kernel(interpolation_unit(source.dtype, target.dtype, walk.digits), "resample", _THREADS)
     launch = runtime.launcher(kernel, walk.blocks, walk.packed)
     stride = _strides(source)[taps.axis]
@@ -125,8 +110,7 @@ def bind_resample(runtime: CudaRuntime, taps: Taps, source: Layout, target: Layo
 def bind_deskew(runtime: CudaRuntime, block: SlantedBlock, source: Layout, target: Layout) -> Operation:
     """An operation that fills the target by interpolating between the skewed planes in the source."""
     slant = block.slant
-    columns_are_fastest = slant.axes[1] == len(target.shape) - 1
-    walk = _walk(source, target, *slant.axes, is_tiled=columns_are_fastest and slant.plane.per_column != 0)
+    walk = _walk(source, target, *slant.axes)
     axes = [
         (position, size, start, start + source.shape[axis] - 1, _strides(source)[axis])
         for position, size, start, axis in zip((slant.plane, slant.column), slant.size, block.source_start, slant.axes)
