@@ -5,7 +5,6 @@ import csv
 import numpy as np
 import pandas as pd
 import pytest
-import rasterio
 import scipy.ndimage
 import tifffile
 import xarray as xr
@@ -51,6 +50,7 @@ def test_cells_of_each_channel_have_their_place_in_micrometres(client, rng, monk
 
 
 def test_sources_in_a_binned_selection_lie_where_astropy_puts_them(client, rng):
+    pytest.importorskip("pyarrow")
     cards = {
         "CTYPE1": "RA---TAN-SIP",
         "CTYPE2": "DEC--TAN-SIP",
@@ -72,6 +72,7 @@ def test_sources_in_a_binned_selection_lie_where_astropy_puts_them(client, rng):
 
 
 def test_summits_have_the_map_coordinates_that_rasterio_gives(client, rng):
+    rasterio = pytest.importorskip("rasterio")
     x = rng.permutation(30 * 40).astype(np.int16).reshape(30, 40)
     transform = rasterio.Affine(30, 0, 400_000, 0, -30, 5_200_000)
     with rasterio.open("in.tif", "w", "GTiff", 40, 30, 1, "EPSG:32632", transform, "int16", nodata=1199) as file:

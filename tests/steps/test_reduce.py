@@ -35,7 +35,7 @@ def with_holes(rng, shape):
 
 
 @pytest.mark.parametrize("axes", [(1,), (1, 2, 3)])
-def test_every_statistic_of_a_selection_in_stages(client, rng, monkeypatch, device, axes):
+def test_every_statistic_of_a_selection_in_phases(client, rng, monkeypatch, device, axes):
     if len(axes) > 1:
         use_small_cells(monkeypatch, 2048)
     x = with_holes(rng, (2, 23, 14, 19))

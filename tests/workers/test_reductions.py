@@ -11,9 +11,9 @@ from haloconv_workers.core.summaries import Digit
 from haloconv_workers.cuda.boxes import boxes_unit
 from haloconv_workers.cuda.summaries import histograms_unit, moments_unit
 from haloconv_workers.program import INPUT, Node, Program, Value
-from haloconv_workers.reductions import in_stages
+from haloconv_workers.reductions import in_phases
 from haloconv_workers.runtimes import get_runtime
-from haloconv_workers.steps.reduction import stages
+from haloconv_workers.steps.reduction import phases
 from haloconv_workers.steps.reduction.histograms import FromHistogram
 from haloconv_workers.steps.reduction.step import Reduce
 from tests.workers.test_boxes import computed, random_values
@@ -60,10 +60,10 @@ def assert_right(runtime, x, statistic, axes, q=Q):
 
 
 def use_small_cells(monkeypatch, box_values=256):
-    """Small arrays then take all the stages that huge ones take."""
+    """Small arrays then take all the phases that huge ones take."""
     for name, size in {"CELL_SIDE": 4, "CELL_WIDTH": 8, "CELL_VOXELS": 32, "MERGED_SIDE": 4}.items():
-        monkeypatch.setattr(stages, name, size)
-    monkeypatch.setattr(stages, "BOX_VALUES", box_values)
+        monkeypatch.setattr(phases, name, size)
+    monkeypatch.setattr(phases, "BOX_VALUES", box_values)
 
 
 @pytest.mark.parametrize("statistic", STATISTICS)
@@ -74,7 +74,7 @@ def test_each_statistic_along_any_axes(rng, device, statistic):
 
 
 @pytest.mark.parametrize("statistic", STATISTICS)
-def test_each_dtype_through_all_stages(rng, monkeypatch, device, statistic):
+def test_each_dtype_through_all_phases(rng, monkeypatch, device, statistic):
     use_small_cells(monkeypatch)
     for dtype in ["u1", "i2", "u4", "i8", "f2", "f4", "f8"]:
         x = random_values(rng, (19, 2, 23), dtype)
@@ -105,15 +105,15 @@ def test_a_deviation_is_accurate_under_a_large_offset(rng, device, dtype, offset
 
 
 @pytest.mark.parametrize("statistic", STATISTICS)
-def test_stages_and_parts_of_the_array_give_the_same_bits(rng, monkeypatch, device, statistic):
+def test_phases_and_parts_of_the_array_give_the_same_bits(rng, monkeypatch, device, statistic):
     use_small_cells(monkeypatch)
     runtime = get_runtime(device)
     x = rng.lognormal(0, 5, (17, 21, 2, 5))
     program = reduction(x, statistic, (0, 1))
     whole = computed(program, runtime, x)
-    staged, stored = in_stages(program, x.shape, [x.dtype], ())
-    assert stored and staged.output_grid(x.shape).is_close(program.output_grid(x.shape))
-    np.testing.assert_array_equal(computed(staged, runtime, x), whole)
+    expanded, stored = in_phases(program, x.shape, [x.dtype], ())
+    assert stored and expanded.output_grid(x.shape).is_close(program.output_grid(x.shape))
+    np.testing.assert_array_equal(computed(expanded, runtime, x), whole)
     np.testing.assert_array_equal(computed(program, runtime, x[..., 1:, 3:4].copy()), whole[..., 1:, 3:4])
 
 
@@ -152,7 +152,7 @@ def test_millions_of_voxels_on_a_gpu(rng, statistic):
     ],
 )
 def test_the_emulated_kernels(rng, monkeypatch, emulator, statistic, dtype, shape, axes, box_values):
-    monkeypatch.setattr(stages, "BOX_VALUES", box_values)
+    monkeypatch.setattr(phases, "BOX_VALUES", box_values)
     x = random_values(rng, shape, dtype)
     if dtype == "f4":
         # Values of all sizes make bins share their slots.

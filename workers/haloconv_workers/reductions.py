@@ -1,4 +1,4 @@
-"""Replaces each reduction of a program by its stages, so that the program can be cut into passes over small blocks."""
+"""Replaces each reduction of a program by its phases, so that the program can be cut into passes over small blocks."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from haloconv_workers.program import Node, Program, Value, pruned, result_dtypes
 from haloconv_workers.steps.base import Step
 from haloconv_workers.steps.broadcast import Broadcast
 from haloconv_workers.steps.reduction.copying import Copy
-from haloconv_workers.steps.reduction.stages import SOURCE, Stage
+from haloconv_workers.steps.reduction.phases import SOURCE, Phase
 from haloconv_workers.steps.reduction.step import Reduce
 
 MOST_DECODED_BYTES = 512 << 20
-"""If even the smallest block of a stage would decode more of the input than this, the stage reads a stored copy."""
+"""If even the smallest block of a phase would decode more of the input than this, the phase reads a stored copy."""
 
 
-class Staged(NamedTuple):
-    """A program that has stages in place of its reductions."""
+class Expanded(NamedTuple):
+    """A program that has phases in place of its reductions."""
 
     program: Program
     stored: dict[Value, Reduce | None]
@@ -45,15 +45,15 @@ class _Nodes:
     def hides_blocks(self, value: Value) -> bool:
         return all(step.hides_blocks for step, _ in pruned(list(self.numbers), [value]).nodes)
 
-    def add_stages(self, stages: Sequence[Stage], source: Value, grid: GridMap) -> Value:
-        """Add the stages of a reduction, and give its result. `grid` is how that lies on the source."""
+    def add_phases(self, phases: Sequence[Phase], source: Value, grid: GridMap) -> Value:
+        """Add the phases of a reduction, and give its result. `grid` is how that lies on the source."""
         values = {SOURCE: source}
-        for number, stage in enumerate(stages):
-            values[number] = self.add(stage.step, *(values[own] for own in stage.sources))
+        for number, phase in enumerate(phases):
+            values[number] = self.add(phase.step, *(values[own] for own in phase.sources))
         # The last box may reach beyond the volume, and the result's one voxel must not.
-        last = len(stages) - 1
-        values[last] = self.add(Broadcast(grid.relative_to(stages[last].grid)), values[last])
-        self.stored.update(values[number] for number, stage in enumerate(stages) if stage.is_stored)
+        last = len(phases) - 1
+        values[last] = self.add(Broadcast(grid.relative_to(phases[last].grid)), values[last])
+        self.stored.update(values[number] for number, phase in enumerate(phases) if phase.is_stored)
         return values[last]
 
 
@@ -63,12 +63,12 @@ def _width(chunks: Shape, grid: GridMap, axes: Sequence[int]) -> float:
     return math.prod(min(max(side, 1), n) for axis, (side, n) in enumerate(zip(sides, grid.shape)) if axis not in axes)
 
 
-def in_stages(
+def in_phases(
     program: Program, volume: Shape, input_dtypes: Sequence[DType], marked: Collection[Value], chunks: Shape = ()
-) -> Staged:
+) -> Expanded:
     """Break a program's reductions up. The `marked` values stay stored. `chunks` are the first input's, if any."""
     if not any(isinstance(step, Reduce) for step, _ in program.nodes):
-        return Staged(program, dict.fromkeys(marked))
+        return Expanded(program, dict.fromkeys(marked))
     grids = program.grids(volume)
     dtypes = result_dtypes(program.nodes, input_dtypes, program.arithmetic)
     nodes = _Nodes()
@@ -77,16 +77,16 @@ def in_stages(
 
     def add_reduction(step: Reduce, source: Value, result: Value) -> Value:
         shape = grids[source].shape
-        stages = step.stages(shape, dtypes[source], dtypes[result])
+        phases = step.phases(shape, dtypes[source], dtypes[result])
         width = _width(chunks, grids[source], step.axes) if chunks else 1
         # A median of a long series of planes would decode each plane once for each small block.
         is_wide = step.sorts_whole_axes and width * step.count * input_dtypes[0].itemsize > MOST_DECODED_BYTES
         # Each round must see the same values, whatever its blocks.
-        may_differ = sum(SOURCE in stage.sources for stage in stages) > 1 and not nodes.hides_blocks(renamed[source])
+        may_differ = sum(SOURCE in phase.sources for phase in phases) > 1 and not nodes.hides_blocks(renamed[source])
         voxels = renamed[source]
         if is_wide or may_differ:
             nodes.stored.add(voxels := nodes.add(Copy.across(shape, step.axes, width), voxels))
-        return nodes.add_stages(stages, voxels, step.grid_map(shape))
+        return nodes.add_phases(phases, voxels, step.grid_map(shape))
 
     for number, (step, sources) in enumerate(program.nodes):
         if isinstance(step, Reduce):
@@ -103,5 +103,5 @@ def in_stages(
         return nodes.add(Broadcast(GridMap.identity(grids[value].shape)), renamed[value])
 
     outputs = tuple(map(as_output, program.outputs))
-    staged = dataclasses.replace(program, nodes=tuple(nodes.numbers), outputs=outputs)
-    return Staged(staged, dict.fromkeys(renamed[value] for value in marked) | stored)
+    expanded = dataclasses.replace(program, nodes=tuple(nodes.numbers), outputs=outputs)
+    return Expanded(expanded, dict.fromkeys(renamed[value] for value in marked) | stored)

@@ -11,7 +11,7 @@ from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.program import INPUT, Program, Value, pruned, result_dtypes
-from haloconv_workers.reductions import in_stages
+from haloconv_workers.reductions import in_phases
 
 
 class Part(NamedTuple):
@@ -43,7 +43,7 @@ def cut_into_parts(
 
     `dtypes` has the dtype of each input, and `marked` has the values that the steps ask to have stored.
     """
-    program, marked = in_stages(program, volume, dtypes, marked)
+    program, marked = in_phases(program, volume, dtypes, marked)
     kept = cut_values(program, volume, marked)
     if not kept:
         return uncut(program, window)

@@ -22,7 +22,7 @@ from haloconv.stores.store import WritableStore, join
 from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.region import Shape
 from haloconv_workers.program import Value, pruned
-from haloconv_workers.reductions import in_stages
+from haloconv_workers.reductions import in_phases
 from haloconv_workers.steps.base import Step
 from haloconv_workers.steps.reduction.copying import Copy
 from haloconv_workers.steps.reduction.histograms import MergeHistograms, TakeHistograms
@@ -89,8 +89,8 @@ class _Cut:
     def __init__(self, result: UncutResult) -> None:
         whole = result.computation
         source = whole.source
-        staged = in_stages(whole.program, source.shape, whole.input_dtypes, result.marked, source.array.chunks)
-        program, marked = staged
+        expanded = in_phases(whole.program, source.shape, whole.input_dtypes, result.marked, source.array.chunks)
+        program, marked = expanded
         self.reductions = marked
         if program is not whole.program:
             result = result._replace(computation=dataclasses.replace(whole, program=program), marked=marked)
@@ -120,7 +120,7 @@ class HiddenArrays:
         self._axes = axes
         self._passes: dict[Hashable, Pass] = {}
         self.reductions: list[Step | None] = []
-        """For each of the passes, the reduction that it is a stage of, if any."""
+        """For each of the passes, the reduction that it is a phase of, if any."""
         self.computations = list(map(self._last_part, self._cuts))
         """For each result, the computation that gives it from the job's inputs and the hidden arrays."""
 

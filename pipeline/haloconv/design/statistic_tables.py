@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from haloconv.axes.axis import spatial
 from haloconv.steps.fitted import FittedSteps
-from haloconv.steps.graph import Several, Table
+from haloconv.steps.graph import Several, TableResult
 from haloconv.steps.kinds.peaks import VALUE
 from haloconv.steps.masks import fitted_mask_name
 from haloconv.steps.value_grid import ValueGrid
@@ -34,7 +34,7 @@ def with_table(whole: FittedSteps, of: Sequence[str | None], mask: str | None) -
     as_float = Node(Expression((source_tree(0),), wide=True), (first,))
     outputs = Value(len(whole.nodes)), *others
     units = tuple(unit for name in of for unit in whole.results[name].units)
-    table = Table(Several(dict(zip(names, outputs))), units)
+    table = TableResult(Several(dict(zip(names, outputs))), units)
     results = whole.results | {ROWS: joined._replace(outputs=outputs, names=names, table=table)}
     if mask is not None:
         results[fitted_mask_name(mask, ROWS)] = results[fitted_mask_name(mask, of[0])]

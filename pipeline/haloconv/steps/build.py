@@ -13,7 +13,7 @@ from haloconv.inputs.selection.extra import ExtraGrid
 from haloconv.steps.context import Context, Notes
 from haloconv.steps.fitted import FittedResult, check_one_grid
 from haloconv.steps.fitted import FittedSteps as FittedSteps
-from haloconv.steps.graph import Built, Graph, Result, Table, named_arrays
+from haloconv.steps.graph import Built, Graph, Result, TableResult, named_arrays
 from haloconv.steps.input_beams import fit_spectral_filters, result_resolution, units_of
 from haloconv.steps.longitudes import note_cylindrical, with_seams
 from haloconv.steps.masks import fitted_mask_name, mask_for
@@ -138,7 +138,7 @@ def _fitted_masks(context: Context, wanted: Sequence[Wanted], found: Mapping[str
 
 def _fitted_result(context: Context, result: Result) -> FittedResult:
     names, values = named_arrays(result)
-    table = result if isinstance(result, Table) else None
+    table = result if isinstance(result, TableResult) else None
     statistics = statistics_of(values, context.graph.nodes)
     resolution = result_resolution(context, values)
     known = units_of(context)

@@ -10,7 +10,7 @@ import numpy as np
 
 from haloconv.base.amounts import format_shape
 from haloconv.base.version import Correction
-from haloconv.steps.graph import Table
+from haloconv.steps.graph import TableResult
 from haloconv.steps.quantity import Statistic
 from haloconv.steps.resolution import Resolution
 from haloconv.steps.value_grid import ValueGrid
@@ -28,8 +28,8 @@ class FittedResult(NamedTuple):
     """The names of the outputs, unless the result is a single array."""
     grid: ValueGrid
     resolution: Resolution
-    table: Table | None = None
-    """Set if the result is a table. Its arrays are then `outputs`, and the values in the `Table` itself are stale."""
+    table: TableResult | None = None
+    """Set if the result is a table. Its arrays are then `outputs`, and the values that it holds itself are stale."""
     statistics: tuple[Statistic, ...] = ()
     """The statistics that `bin` and `reduce` have taken of the values."""
     units: tuple[str, ...] = ()

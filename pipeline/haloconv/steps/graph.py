@@ -28,14 +28,14 @@ class Several:
         for name, member in self.members.items():
             if isinstance(member, Several):
                 yield from ((f"{name}_{inner}", value) for inner, value in member.flattened())
-            elif isinstance(member, Table):
+            elif isinstance(member, TableResult):
                 raise JobError(f'"{name}" is a table, which can\'t lie beside arrays.', "Make it a step of its own.")
             else:
                 yield name, member
 
 
 @dataclass(frozen=True)
-class Table:
+class TableResult:
     """A result that is a table. It has a row for each voxel at which its first array is not NaN."""
 
     arrays: Several
@@ -44,14 +44,14 @@ class Table:
     """The unit of each array, or an empty text where that isn't known."""
 
 
-Result = Value | Several | Table
+Result = Value | Several | TableResult
 
 
 def named_arrays(result: Result) -> tuple[tuple[str, ...], tuple[Value, ...]]:
     """The names and the values of a result's arrays. A single array has no name."""
     if isinstance(result, Value):
         return (), (result,)
-    names, values = zip(*(result.arrays if isinstance(result, Table) else result).flattened())
+    names, values = zip(*(result.arrays if isinstance(result, TableResult) else result).flattened())
     return names, values
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from haloconv.axes.axis import label
 from haloconv.steps.context import Context
-from haloconv.steps.graph import Result, Table, named_arrays
+from haloconv.steps.graph import Result, TableResult, named_arrays
 from haloconv.steps.kinds.resample import toward
 from haloconv.steps.reference import Exact, Sampler, exact_results
 from haloconv.steps.resampled import resampled
@@ -30,7 +30,7 @@ def fitted_mask_name(mask: str, of: str | None) -> str:
 def mask_for(context: Context, name: str, mask: Result, result: Result) -> Value:
     """The mask with this name on a result's grid. Each voxel takes the mask's voxel that holds its centre."""
     if not isinstance(mask, Value):
-        what = "a table" if isinstance(mask, Table) else "several arrays"
+        what = "a table" if isinstance(mask, TableResult) else "several arrays"
         raise JobError(f"{name} is {what}, and a mask is one array.", "Name a single array.")
     own, like = context.graph.grid(mask), context.graph.grid(result)
     context = dataclasses.replace(context, axes=own.axes)

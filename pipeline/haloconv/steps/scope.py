@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from haloconv.steps.graph import Result, Several, Table
+from haloconv.steps.graph import Result, Several, TableResult
 from haloconv.steps.syntax import Reference
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.program import INPUT, Value
@@ -29,7 +29,7 @@ def _picked(result: Result, reference: Reference, count: int) -> Result:
     whole = Reference(reference.name, reference.picks[:count])
     pick = reference.picks[count]
     if not isinstance(result, Several):
-        kind = "a table" if isinstance(result, Table) else "a single array"
+        kind = "a table" if isinstance(result, TableResult) else "a single array"
         raise JobError(f"{whole} is {kind}, so there is nothing to pick from.", "Leave the brackets out.")
     members = list(result.members.values())
     if isinstance(pick, int) and -len(members) <= pick < len(members):
@@ -76,7 +76,7 @@ class Scope(NamedTuple):
                 f"{reference} has {len(result.members)} results, and one is needed here.",
                 f"Pick it, in compute or with of: {_choices(reference, result)}.",
             )
-        if isinstance(result, Table):
+        if isinstance(result, TableResult):
             raise JobError(
                 f"{reference} is a table, and a step reads only arrays.",
                 "Name an earlier result, and read that with of.",

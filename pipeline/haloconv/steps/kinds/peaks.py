@@ -17,7 +17,7 @@ from haloconv.base.amounts import format_shape
 from haloconv.settings.fields import Lengths, Model, Number
 from haloconv.steps import peaks_reference  # noqa: F401
 from haloconv.steps.context import Context
-from haloconv.steps.graph import Built, Several, Table
+from haloconv.steps.graph import Built, Several, TableResult
 from haloconv.steps.input_beams import units_of
 from haloconv.steps.kind import StepKind
 from haloconv.steps.quantity import Effect, effect_of
@@ -140,7 +140,7 @@ def _build(context: Context, spec: PeaksSettings) -> Built:
     step = _step(context, spec, source)
     measured = _measured(context, spec, source)
     units = units_of(context)
-    table = Table(
+    table = TableResult(
         Several({VALUE: context.graph.add(step, source), **measured}),
         tuple(units.get(value, "") for value in (source, *measured.values())),
     )

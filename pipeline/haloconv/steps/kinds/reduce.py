@@ -20,14 +20,14 @@ from haloconv.steps.quantity import Effect, Statistic, effect_of
 from haloconv.steps.settings import AxisList
 from haloconv.steps.single_times import check_several_times
 from haloconv_workers.core.errors import JobError
-from haloconv_workers.steps.reduction import stages
+from haloconv_workers.steps.reduction import phases
 from haloconv_workers.steps.reduction.step import Reduce
 
 _SPREADS = ("std", "mad")
 
 
 class ReduceSettings(Model):
-    statistic: Annotated[stages.Statistic, AnyCase]
+    statistic: Annotated[phases.Statistic, AnyCase]
     """The statistic of the valid voxels, as NumPy's nanmax, nanmean and the like give it."""
     axes: AxisList = None
     """The axes to reduce, by name or position. By default they are the spatial ones."""

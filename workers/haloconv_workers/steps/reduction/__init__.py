@@ -1,1 +1,1 @@
-"""The step that takes a statistic along whole axes, and the stages that it is made of."""
+"""The step that takes a statistic along whole axes, and the phases that it is made of."""

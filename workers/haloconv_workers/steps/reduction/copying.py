@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.crop import Crop
-from haloconv_workers.steps.reduction.stages import even_box
+from haloconv_workers.steps.reduction.phases import even_box
 
 _BLOCK_VOXELS = 1 << 25
 """A block that holds whole chunks of the copy, and the reduced axes whole, needs no more voxels than this."""

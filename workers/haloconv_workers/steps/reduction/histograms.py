@@ -1,4 +1,4 @@
-"""The stages of an exact percentile of many voxels. Each round finds one more digit of the percentile's key.
+"""The phases of an exact percentile of many voxels. Each round finds one more digit of the percentile's key.
 
 A round counts each cell's keys by that digit, merges those histograms, and looks the percentile's rank up there.
 """

@@ -1,4 +1,4 @@
-"""The stages of a sum, a mean and a standard deviation: take each cell's moments, merge them, and read the result."""
+"""The phases of a sum, a mean and a standard deviation: take each cell's moments, merge them, and read the result."""
 
 from __future__ import annotations
 

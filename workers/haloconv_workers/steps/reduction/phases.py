@@ -1,4 +1,4 @@
-"""Breaks a statistic along whole axes into stages, each of which reads a bounded box for each of its results.
+"""Breaks a statistic along whole axes into phases, each of which reads a bounded box for each of its results.
 
 The boxes follow from the volume's shape alone, so a result doesn't depend on the blocks::
 
@@ -32,7 +32,7 @@ from haloconv_workers.steps.reduction.moments import FromMoments, MergeMoments, 
 Statistic = Literal["max", "min", "sum", "mean", "std", "median", "mad", "percentile"]
 
 SOURCE = -1
-"""The number by which a stage names the voxels that are reduced."""
+"""The number by which a phase names the voxels that are reduced."""
 
 CELL_SIDE = 64
 """The longest side of a cell of extremes or moments. A block holds whole cells, and a job stores each one's summary."""
@@ -48,12 +48,12 @@ _UNSTORED_VALUES = 16
 """A result that is made from more values than this is stored, so that an output's large chunks need no huge blocks."""
 
 
-class Stage(NamedTuple):
+class Phase(NamedTuple):
     step: Step
     sources: tuple[int, ...]
-    """The numbers of earlier stages, or `SOURCE`."""
+    """The numbers of earlier phases, or `SOURCE`."""
     grid: GridMap
-    """How the stage's result lies on the reduced voxels."""
+    """How the phase's result lies on the reduced voxels."""
     is_stored: bool = False
     """True if a job must store the result before any later step reads it."""
 
@@ -83,11 +83,11 @@ def even_box(lengths: Shape, longest: Sequence[int], most: int) -> Shape:
     return tuple(sides)
 
 
-class Stages:
-    """Collects the stages of one reduction. The last stage gives the result."""
+class PhaseList:
+    """Collects the phases of one reduction. The last phase gives the result."""
 
     def __init__(self, volume: Shape, axes: Sequence[int], result: DType) -> None:
-        self.stages: list[Stage] = []
+        self.phases: list[Phase] = []
         self._volume = volume
         self._lengths = tuple(length if axis in axes else 1 for axis, length in enumerate(volume))
         self._axis = max(axes)
@@ -95,15 +95,15 @@ class Stages:
         self._ones = (1,) * len(volume)
 
     def _grid(self, number: int) -> GridMap:
-        return GridMap.identity(self._volume) if number == SOURCE else self.stages[number].grid
+        return GridMap.identity(self._volume) if number == SOURCE else self.phases[number].grid
 
     def _add(self, step: Step, *sources: int) -> int:
         grid = self._grid(sources[0])
-        self.stages.append(Stage(step, sources, grid.then(step.grid_map(grid.shape))))
-        return len(self.stages) - 1
+        self.phases.append(Phase(step, sources, grid.then(step.grid_map(grid.shape))))
+        return len(self.phases) - 1
 
     def store(self, number: int) -> int:
-        self.stages[number] = self.stages[number]._replace(is_stored=True)
+        self.phases[number] = self.phases[number]._replace(is_stored=True)
         return number
 
     def _spread(self, number: int) -> int:
@@ -162,7 +162,7 @@ class Stages:
         return number
 
     def add_statistic(self, statistic: Statistic, percent: float | None, source: DType) -> int:
-        """Add the stages of a statistic of voxels of this dtype. Returns the number of the last."""
+        """Add the phases of a statistic of voxels of this dtype. Returns the number of the last."""
         match statistic:
             case "min" | "max":
                 return self._extreme(statistic)
