@@ -14,7 +14,7 @@ import zarr
 import haloconv as hc
 from haloconv.array_io.array import IoResources
 from haloconv.array_io.zarr.codecs import Compression
-from haloconv.array_io.zarr.nodes import Node, encode, read_node
+from haloconv.array_io.zarr.nodes import ZarrNode, encode, read_node
 from haloconv.base.stopwatch import Stopwatch
 from haloconv.gpu_io.file_reader import FileReader
 from haloconv.gpu_io.gpu_reader import GpuReader
@@ -164,7 +164,7 @@ def test_writing(runtime, rng, folder, dtype, compression, zarr_format, shards):
     values = runtime.upload(np.ascontiguousarray(x.T)).T
     NvcompWriter(array, Staging(runtime, IoResources(2))).encode(Region.whole(x.shape), values, Stopwatch())()
     assert shards or len(snapshot("out.zarr")) == 10
-    for key, document in Node("", array.metadata, {}).documents().items():
+    for key, document in ZarrNode("", array.metadata, {}).documents().items():
         store.write(key, encode(document), False)
     np.testing.assert_array_equal(read("out.zarr"), x)
     np.testing.assert_array_equal(ts.open(f"file://{folder}/out.zarr/").result().read().result(), x)

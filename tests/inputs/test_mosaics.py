@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import haloconv as hc
-from haloconv.array_io.mosaic import Layout
+from haloconv.array_io.mosaic import PieceIndex
 from haloconv_workers.core.region import Region
 from tests import reference
 from tests.helpers import IDENTITY, convolution, job, write
@@ -166,7 +166,7 @@ def test_a_layout_knows_what_its_pieces_cover(boxes):
     painted = np.zeros((len(regions), 7, 6), bool)
     for plane, region in zip(painted, regions):
         plane[region.slices()] = True
-    layout = Layout((7, 6), regions)
+    layout = PieceIndex((7, 6), regions)
     assert layout.is_covered == painted.any(0).all()
     for number, plane in enumerate(painted):
         assert layout.under(number) == [other for other in range(number) if (painted[other] & plane).any()]

@@ -8,7 +8,9 @@ import time
 from haloconv.publishing.liveness import SILENCE_SECONDS, Process
 from tests.namespaces import container
 
-DESCRIBE = "import json, haloconv.outputs.liveness as m; print(json.dumps(m.Process.current()._asdict()), flush=True)"
+DESCRIBE = (
+    "import json, haloconv.publishing.liveness as m; print(json.dumps(m.Process.current()._asdict()), flush=True)"
+)
 
 
 def long_ago():

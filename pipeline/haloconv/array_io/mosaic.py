@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from haloconv_workers.core.piece_index import Array
 
 from haloconv.array_io.array import IoResources, Reader, StoredArray, cells_in, finish_all
 from haloconv.array_io.listing import Listing, ObjectGrid
@@ -23,7 +24,6 @@ from haloconv.array_io.sampling import spread
 from haloconv.axes.matching import aligned
 from haloconv.stores.store import REQUESTS, Entry
 from haloconv_workers.core.cache import Cache
-from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div, slab_shape
 from haloconv_workers.steps.unpack import Unpack
 
@@ -58,7 +58,7 @@ class Piece(NamedTuple):
         return tuple(by_axis.get(axis, default) for axis in range(len(self.region.start)))
 
 
-class Layout:
+class PieceIndex:
     """Finds the pieces that a region touches, in a time that doesn't grow with the number of pieces."""
 
     def __init__(self, shape: Shape, regions: Sequence[Region]) -> None:
@@ -102,7 +102,7 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class _PiecesListing(Listing):
-    """The listing of a mosaic. Its objects are the cells of the layout, and all of them count as stored."""
+    """The listing of a mosaic. Its objects are the cells of its index, and all of them count as stored."""
 
     pieces: Mapping[int, Listing] = field(compare=False)
     """The listing of each piece in those cells."""
@@ -117,13 +117,13 @@ class Mosaic(StoredArray):
     """Where pieces overlap, the last one that has no hole there counts. What no piece covers has the fill value."""
 
     pieces: tuple[Piece, ...]
-    layout: Layout = field(compare=False)
+    piece_index: PieceIndex = field(compare=False)
     unpacks: bool
     """Whether each piece's scale and holes are applied as it is read. Otherwise all pieces are stored alike."""
 
     @property
     def objects(self) -> Shape:
-        return self.layout.cell
+        return self.piece_index.cell
 
     def encoding(self) -> str:
         return f"{len(self.paths()):,} files; {self.pieces[0].array.encoding()}"
@@ -139,7 +139,7 @@ class Mosaic(StoredArray):
 
     def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
         grid = ObjectGrid.holding(indices, self.objects)
-        cells = {index: numbers for index, numbers in self.layout.cells.items() if grid.includes(index)}
+        cells = {index: numbers for index, numbers in self.piece_index.cells.items() if grid.includes(index)}
         numbers = sorted(set(itertools.chain(*cells.values())))
         with ThreadPoolExecutor(REQUESTS) as pool:
             listed = dict(zip(numbers, pool.map(self._list_piece, numbers)))
@@ -172,10 +172,10 @@ class Mosaic(StoredArray):
         return dataclasses.replace(array, listing=listing) if listing else array
 
     def is_absent(self, region: Region) -> bool:
-        return not self.layout.touching(region)
+        return not self.piece_index.touching(region)
 
     def first_missing(self, region: Region) -> str | None:
-        for number in self.layout.touching(region):
+        for number in self.piece_index.touching(region):
             piece = self.pieces[number]
             if missing := self.listed_array(number).first_missing(piece.stored(piece.region.intersection(region))):
                 return missing
@@ -204,8 +204,10 @@ class _MosaicReader:
         """The pieces in a region, in layers. No two pieces of a layer overlap, and each lies on the layers before."""
         depths: dict[int, int] = {}
         layers = collections.defaultdict(list)
-        for number in self._mosaic.layout.touching(region):
-            depths[number] = 1 + max((depths.get(other, -1) for other in self._mosaic.layout.under(number)), default=-1)
+        for number in self._mosaic.piece_index.touching(region):
+            depths[number] = 1 + max(
+                (depths.get(other, -1) for other in self._mosaic.piece_index.under(number)), default=-1
+            )
             layers[depths[number]].append(number)
         return list(layers.values())
 
@@ -227,7 +229,7 @@ class _MosaicReader:
 
     def __call__(self, region: Region, out: Array, /) -> None:
         layers = self._layers(region)
-        if len(layers) > 1 or not self._mosaic.layout.is_covered:
+        if len(layers) > 1 or not self._mosaic.piece_index.is_covered:
             out[...] = self._mosaic.fill
         for depth, layer in enumerate(layers):
             pastes = []

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from haloconv.array_io.zarr.array import ZarrArray
-from haloconv.array_io.zarr.nodes import Node
+from haloconv.array_io.zarr.nodes import ZarrNode
 from haloconv.axes.axis import Axes, Axis, bank_axis_name
 from haloconv.inputs.conventions.packing import PACKING
 from haloconv.inputs.model.description import Selected
@@ -37,7 +37,7 @@ from haloconv_workers.steps.unpack import storable
 class Level(NamedTuple):
     """One array of an output: the full image, or a coarser level of its pyramid."""
 
-    node: Node
+    node: ZarrNode
     """The array's metadata. Its key counts from the published store."""
     array: ZarrArray
     """The array that blocks are written to. Its key counts from the store that they are written to."""
@@ -201,7 +201,7 @@ class ImageRequest:
     def level(self, key: str, layout: StorageLayout, names: Sequence[str | None], halving: Shape) -> Level:
         """One array of the output. The arguments are in the stored order of axes."""
         array = layout.array(self.store, join(self.folder, key), names)
-        node = Node(key, array.metadata, self._attributes(layout, names))
+        node = ZarrNode(key, array.metadata, self._attributes(layout, names))
         return Level(node, array, layout, halving, self.nodata.hole)
 
     def arranged(self, arrangement: Arrangement, levels: Sequence[Level], metadata: dict[str, Any]) -> OutputImage:

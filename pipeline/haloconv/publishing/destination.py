@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from haloconv.array_io.zarr.nodes import Node, read_node
+from haloconv.array_io.zarr.nodes import ZarrNode, read_node
 from haloconv.base.urls import is_url
 from haloconv.inputs.model.reads import Read
 from haloconv.job.model import Job
@@ -82,7 +82,7 @@ def open_output(job: Job, is_exported: bool) -> WritableStore:
 class State(NamedTuple):
     """What lies at the path of a Zarr output."""
 
-    published: Node | None
+    published: ZarrNode | None
     claim: Claim | None
     stranger: str | None
     """The key of an object that lies there, if there is neither Zarr metadata nor a claim."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.array_io.zarr.chunk_keys import GridKeys, KeyEncoding
-from haloconv.array_io.zarr.nodes import Node, read_node
+from haloconv.array_io.zarr.nodes import ZarrNode, read_node
 from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.outputs.formats.protocol import ZarrFormat
 from haloconv.outputs.product import Publication
@@ -49,7 +49,7 @@ def stored_objects(publication: Publication, listings: Mapping[str, Listing], wi
     return stored
 
 
-def _object_sizes(store: Store, array: Node) -> tuple[int, int]:
+def _object_sizes(store: Store, array: ZarrNode) -> tuple[int, int]:
     """The number of an array's stored chunks or shards, and their bytes. Raises Unlistable."""
     metadata = array.metadata
     encoding = KeyEncoding.of(metadata)

@@ -24,7 +24,7 @@ def _dense_weights(step: ByRow, rows: Array) -> Iterator[Array]:
         return
     reach = step.weights.reach[0]
     for start, stop in zip(table.starts, table.starts[1:]):
-        runs = table.places[start:stop]
+        runs = table.spans[start:stop]
         half = max(-runs[:, 1].min(), (runs[:, 1] + (runs[:, 2] - 1) * runs[:, 4]).max())
         dense = np.zeros((2 * reach + 1, 2 * half + 1))
         for (down, left, count, at, stride), scale in zip(runs, table.scales[start:stop]):

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from haloconv.base.urls import with_urls_redacted
 from haloconv.inputs.inventory import digest
 from haloconv.steps.user_modules import Importer, Module, UserModules, analysed
-from haloconv.steps.user_pickles import Survey, pickled
+from haloconv.steps.user_pickles import ValueSurvey, pickled
 from haloconv.stores.store import Unlistable
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
@@ -175,7 +175,7 @@ class UserFunction:
         self.arguments = dict(arguments)
         self.unseen: str | None = None
         """Why part of the code can't be inspected, if so. The digest then can't show that the code is unchanged."""
-        survey = Survey(self._modules)
+        survey = ValueSurvey(self._modules)
         try:
             survey.dump((self.function, self.arguments))
             imported_later = self._modules.with_imports(survey.imports)

@@ -78,7 +78,7 @@ def _may_lead_to_a_file(value: Any) -> bool:
     return isinstance(value, os.PathLike) or type(value).__name__ in ("AsyncArray", "TensorStore")
 
 
-class Survey(ByValuePickler):
+class ValueSurvey(ByValuePickler):
     """Hashes what workers would be sent, without what differs between two processes that run the same code.
 
     The hash covers what no file shows: closures, the state of objects, and the code of scripts and notebooks.
@@ -105,7 +105,7 @@ class Survey(ByValuePickler):
         return None
 
     def _digest_of_member(self, member: Any) -> bytes:
-        survey = Survey(self._modules)
+        survey = ValueSurvey(self._modules)
         survey.dump(member)
         self.module_names |= survey.module_names
         self.imports |= survey.imports

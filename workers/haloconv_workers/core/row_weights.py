@@ -28,7 +28,7 @@ class Runs(NamedTuple):
     """
 
     starts: Array
-    places: Array
+    spans: Array
     """For each run: `down`, `left`, `count`, `at` and `stride`. A stride is 1 or one of `WIDE_STRIDES`."""
     scales: Array
     weights: Array
@@ -41,8 +41,8 @@ class Runs(NamedTuple):
         *columns, scales = np.broadcast_arrays(down, left, count, at, stride, scales)
         kept = (columns[2] > 0) & (scales != 0)
         starts = np.concatenate([[0], np.cumsum(kept.sum(1))])
-        places = np.stack([column[kept] for column in columns], 1)
-        return cls(starts.astype(np.int64), places.astype(np.int64), scales[kept], weights)
+        spans = np.stack([column[kept] for column in columns], 1)
+        return cls(starts.astype(np.int64), spans.astype(np.int64), scales[kept], weights)
 
 
 class Load(NamedTuple):

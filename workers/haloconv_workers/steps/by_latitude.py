@@ -33,7 +33,7 @@ def _under(weights: RowWeights, row: int) -> Flags:
         return under
     if np.isnan(table.scales).any():
         raise DataError(f"in row {row}, no voxel lies within the ring.", "Widen the ring.")
-    down, left, count = table.places[:, :3].T
+    down, left, count = table.spans[:, :3].T
     reach = weights.reach[0]
     half = max(0, -left.min(), (left + count - 1).max())
     under = np.zeros((2 * reach + 1, 2 * half + 1), bool)

@@ -90,8 +90,8 @@ class RepeatedSeam(Step):
         length = volume[axis]
         wanted = targets[0].region
         turns, within = np.divmod(np.arange(*wanted.spans[axis]), length)
-        places = within % self.period if wanted.spans[axis] == (0, length) else turns * self.period + within
-        made = self.with_span(wanted, int(places.min()), int(places.max()) + 1)
+        columns = within % self.period if wanted.spans[axis] == (0, length) else turns * self.period + within
+        made = self.with_span(wanted, int(columns.min()), int(columns.max()) + 1)
         needed = self.step.needs(made, self.inner_volume(volume))
         turns, within = np.divmod(np.arange(*needed.spans[axis]), self.period)
         read = turns * length + within
@@ -100,7 +100,7 @@ class RepeatedSeam(Step):
             [Slab.contiguous(needed, source.layout.dtype.newbyteorder("=")) for source in sources],
             [Slab.contiguous(made, target.layout.dtype) for target in targets],
             [_stretches(read - source.region.start[axis], np.arange(read.size)) for source in sources],
-            _stretches(np.arange(places.size), places - places.min()),
+            _stretches(np.arange(columns.size), columns - columns.min()),
         )
 
     def bind(self, runtime: Runtime, volume: Shape, sources: Sequence[Slab], targets: Sequence[Slab]) -> Call:

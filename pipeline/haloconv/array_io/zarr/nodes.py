@@ -11,13 +11,13 @@ from haloconv.stores.store import LEDGER, METADATA, Store, join
 from haloconv_workers.core.errors import JobError
 
 
-class Node(NamedTuple):
+class ZarrNode(NamedTuple):
     key: str
     metadata: dict[str, Any]
     attributes: dict[str, Any]
 
     @classmethod
-    def group(cls, key: str, zarr_format: int, attributes: dict[str, Any]) -> Node:
+    def group(cls, key: str, zarr_format: int, attributes: dict[str, Any]) -> ZarrNode:
         return cls(
             key, {"zarr_format": zarr_format, **({"node_type": "group"} if zarr_format == 3 else {})}, attributes
         )
@@ -35,7 +35,7 @@ class Node(NamedTuple):
         names = self.metadata.get("dimension_names") or self.attributes.get("_ARRAY_DIMENSIONS")
         return names if isinstance(names, list) else None
 
-    def with_attributes(self, more: dict[str, Any]) -> Node:
+    def with_attributes(self, more: dict[str, Any]) -> ZarrNode:
         return self._replace(attributes=self.attributes | more)
 
     def array(self, store: Store) -> ZarrArray:
@@ -53,7 +53,7 @@ def encode(document: Any) -> bytes:
     return json.dumps(document, indent=2).encode()
 
 
-def read_node(store: Store, key: str = "") -> Node | None:
+def read_node(store: Store, key: str = "") -> ZarrNode | None:
     for name in ("zarr.json", ".zarray", ".zgroup"):
         metadata = store.read_json(join(key, name))
         if metadata is None:
@@ -63,11 +63,11 @@ def read_node(store: Store, key: str = "") -> Node | None:
                 f"{store.label(join(key, name))} is not Zarr metadata of format 2 or 3.", "Check what wrote it."
             )
         attributes = metadata.pop("attributes", None) if name == "zarr.json" else store.read_json(join(key, ".zattrs"))
-        return Node(key, metadata, attributes if isinstance(attributes, dict) else {})
+        return ZarrNode(key, metadata, attributes if isinstance(attributes, dict) else {})
     return None
 
 
-def children(store: Store, group: Node) -> Iterator[Node]:
+def children(store: Store, group: ZarrNode) -> Iterator[ZarrNode]:
     """A group's members. Where the store can't be listed, those that its consolidated metadata names."""
     try:
         names = store.names(group.key)

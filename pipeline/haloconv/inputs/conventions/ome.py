@@ -6,7 +6,7 @@ import itertools
 from typing import Any
 
 from haloconv.array_io.files.sharing import parsed_once
-from haloconv.array_io.zarr.nodes import Node, read_node
+from haloconv.array_io.zarr.nodes import ZarrNode, read_node
 from haloconv.axes.axis import Axes, Axis
 from haloconv.axes.units import Quantity, lookup_unit
 from haloconv.base.amounts import format_shape
@@ -22,13 +22,13 @@ from haloconv_workers.core.errors import JobError
 KEYS = ("ome", "multiscales", "omero", "plate", "well", "bioformats2raw.layout", "image-label", "labels", "series")
 
 
-def metadata(node: Node) -> dict[str, Any]:
+def metadata(node: ZarrNode) -> dict[str, Any]:
     """Version 0.5 keeps its keys under "ome", and earlier ones among the attributes."""
     nested = node.attributes.get("ome")
     return {**node.attributes, **nested} if isinstance(nested, dict) else node.attributes
 
 
-def _member(store: Store, group: Node, path: object) -> Node:
+def _member(store: Store, group: ZarrNode, path: object) -> ZarrNode:
     key = join(group.key, store.inside(str(path) if isinstance(path, int) else path, group.key))
     if (node := read_node(store, key)) is None:
         raise JobError(f"{store.label(group.key)} lists {path}, which isn't there.", "Copy the whole store.")
@@ -82,7 +82,7 @@ def _in_one_system(multiscale: dict[str, Any], level: int) -> dict[str, Any]:
     return {**multiscale, "axes": systems[name], "coordinateTransformations": followed}
 
 
-def _axes(multiscale: dict[str, Any], omero: Any, scale: list[float], array: Node) -> Axes:
+def _axes(multiscale: dict[str, Any], omero: Any, scale: list[float], array: ZarrNode) -> Axes:
     shape = array.metadata["shape"]
     declared = multiscale.get("axes") or array.dimension_names or list("tczyx"[-len(shape) :])
     if len(declared) != len(shape):
@@ -114,7 +114,7 @@ def _extras(axes: Axes, placement: Placement) -> dict[str, Any]:
     return extras
 
 
-def image(store: Store, group: Node, level: int | None, key: str = "") -> Image:
+def image(store: Store, group: ZarrNode, level: int | None, key: str = "") -> Image:
     name = store.label(group.key)
     ome = metadata(group)
     try:
@@ -147,17 +147,17 @@ def image(store: Store, group: Node, level: int | None, key: str = "") -> Image:
     return with_packing(found)
 
 
-def _own_attributes(group: Node) -> dict[str, Any]:
+def _own_attributes(group: ZarrNode) -> dict[str, Any]:
     return {key: value for key, value in group.attributes.items() if key not in KEYS}
 
 
-def _label_notes(store: Store, groups: list[Node]) -> tuple[str, ...]:
+def _label_notes(store: Store, groups: list[ZarrNode]) -> tuple[str, ...]:
     found = [read_node(store, join(group.key, "labels")) for group in groups]
     names = {str(name) for node in found if node for name in metadata(node).get("labels", ["unnamed"]) or ()}
     return (f"Label images ({', '.join(sorted(names))}) are neither filtered nor copied.",) if names else ()
 
 
-def _transform_notes(group: Node, found: Image) -> tuple[str, ...]:
+def _transform_notes(group: ZarrNode, found: Image) -> tuple[str, ...]:
     assert found.placement is not None
     stated = metadata(group)["multiscales"][0].get("coordinateTransformations") or ()
     left = [item for item in stated if item not in found.placement.multiscale["coordinateTransformations"]]
@@ -165,7 +165,7 @@ def _transform_notes(group: Node, found: Image) -> tuple[str, ...]:
     return (f"Transformations to other coordinate systems ({kinds}) are neither applied nor copied.",) if left else ()
 
 
-def _plate(store: Store, root: Node, spec: Input) -> Dataset:
+def _plate(store: Store, root: ZarrNode, spec: Input) -> Dataset:
     plate = metadata(root)["plate"]
     groups = {"": {**_own_attributes(root), "plate": plate}}
     images = []
@@ -190,7 +190,7 @@ def _plate(store: Store, root: Node, spec: Input) -> Dataset:
     )
 
 
-def _series(store: Store, root: Node) -> list[Node]:
+def _series(store: Store, root: ZarrNode) -> list[ZarrNode]:
     if "well" in metadata(root):
         return [_member(store, root, entry["path"]) for entry in metadata(root)["well"]["images"]]
     index = read_node(store, join(root.key, "OME"))
@@ -200,12 +200,12 @@ def _series(store: Store, root: Node) -> list[Node]:
     return [node for node in itertools.takewhile(bool, numbered) if node]
 
 
-def _series_with_shapes(store: Store, root: Node) -> tuple[list[Node], dict[str, str]]:
+def _series_with_shapes(store: Store, root: ZarrNode) -> tuple[list[ZarrNode], dict[str, str]]:
     series = _series(store, root)
     return series, {str(i): format_shape(image(store, node, 0, "-").array.shape) for i, node in enumerate(series)}
 
 
-def open_ome(store: Store, root: Node, spec: Input) -> Dataset | None:
+def open_ome(store: Store, root: ZarrNode, spec: Input) -> Dataset | None:
     """Open an image, a collection or a plate. Returns None if the group is not OME-Zarr."""
     ome = metadata(root)
     group = root

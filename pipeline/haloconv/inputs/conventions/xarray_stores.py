@@ -10,7 +10,7 @@ import numpy as np
 
 from haloconv.array_io.zarr import codecs
 from haloconv.array_io.zarr.array import Chunks, ZarrArray, in_memory
-from haloconv.array_io.zarr.nodes import Node, read_node
+from haloconv.array_io.zarr.nodes import ZarrNode, read_node
 from haloconv.inputs.conventions import cf
 from haloconv.inputs.conventions.cf_axes import with_coordinates
 from haloconv.inputs.conventions.packing import KEEP_ALL, numbers, with_packing
@@ -21,7 +21,7 @@ from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import ceil_div
 
 
-def _read_coordinate(store: Store, node: Node) -> Array:
+def _read_coordinate(store: Store, node: ZarrNode) -> Array:
     """All of a small array of any dtype, strings included."""
     array = ZarrArray.of(store, node.key, node.metadata, numeric=False)
     objects = {}
@@ -35,12 +35,12 @@ def _read_coordinate(store: Store, node: Node) -> Array:
         return np.asarray(in_memory(array.metadata, objects)[...])
 
 
-def _is_masked(node: Node) -> bool:
+def _is_masked(node: ZarrNode) -> bool:
     """In format 2, xarray keeps _FillValue as the array's fill value."""
     return node.zarr_format == 2 and node.metadata.get("fill_value") is not None
 
 
-def _coordinate(store: Store, node: Node) -> Coordinate:
+def _coordinate(store: Store, node: ZarrNode) -> Coordinate:
     attributes = {
         key: value for key, value in node.attributes.items() if key not in ("_ARRAY_DIMENSIONS", "_FillValue")
     }
@@ -54,7 +54,7 @@ def _coordinate(store: Store, node: Node) -> Coordinate:
     return Coordinate(node.key.rpartition("/")[2], dimensions, array.shape, attributes, read)
 
 
-def find_coordinates(store: Store, group: Node, variable: Node) -> tuple[Coordinate, ...]:
+def find_coordinates(store: Store, group: ZarrNode, variable: ZarrNode) -> tuple[Coordinate, ...]:
     def find(name: str) -> Coordinate | None:
         node = read_node(store, join(group.key, store.inside(name, variable.key)))
         if not node or not node.is_array or (node.dimension_names is None and node.metadata["shape"]):
@@ -72,7 +72,9 @@ def _cached(coordinate: Coordinate) -> Coordinate:
     return Coordinate.of(coordinate.name, coordinate.dimensions, coordinate.read(), coordinate.attributes)
 
 
-def open_variable(store: Store, group: Node, node: Node, image: Image, found: tuple[Coordinate, ...]) -> Dataset:
+def open_variable(
+    store: Store, group: ZarrNode, node: ZarrNode, image: Image, found: tuple[Coordinate, ...]
+) -> Dataset:
     """`image` as a variable of the xarray store `group`, with the coordinates that were found for it."""
     name = node.key.rpartition("/")[2]
     dimensions = tuple(map(str, node.dimension_names or ()))

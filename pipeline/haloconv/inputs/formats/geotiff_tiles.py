@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from haloconv.array_io.mosaic import Layout, Piece
+from haloconv.array_io.mosaic import Piece, PieceIndex
 from haloconv.axes.axis import Axes, Axis
 from haloconv.base import limits
 from haloconv.base.extras import require
@@ -101,9 +101,9 @@ def _bands(image: Image) -> object:
     return image.attributes.get("units"), [(n, axis.labels) for axis, n in lengths if axis.name not in ("y", "x")]
 
 
-def _check_side_by_side(pieces: Sequence[Piece], layout: Layout) -> None:
+def _check_side_by_side(pieces: Sequence[Piece], index: PieceIndex) -> None:
     for number, piece in enumerate(pieces):
-        for other in (pieces[under] for under in layout.under(number)):
+        for other in (pieces[under] for under in index.under(number)):
             if piece.region.intersection(other.region).size > _MOST_OVERLAP * max(piece.region.size, other.region.size):
                 raise JobError(
                     f"{other.array.name} and {piece.array.name} cover mostly the same ground, so they may be two "
@@ -137,7 +137,7 @@ def open_tiles(files: Sequence[str], spec: Input) -> Dataset:
         sidecars += tile.sidecars
     hull = functools.reduce(Region.hull, (piece.region for piece in pieces))
     pieces = [piece._replace(region=piece.region.moved([-start for start in hull.start])) for piece in pieces]
-    _check_side_by_side(pieces, Layout(hull.shape, [piece.region for piece in pieces]))
+    _check_side_by_side(pieces, PieceIndex(hull.shape, [piece.region for piece in pieces]))
 
     grid = first.description.georeference
     assert grid and grid.transform

@@ -42,7 +42,7 @@ _MISORDERED = Correction("0.3.0", "files with signs or decimal points in their n
 
 
 @dataclass(frozen=True)
-class Plane(FillingArray):
+class StackedFile(FillingArray):
     """One of the files. It may be compressed and cut into strips unlike the others. Its member is series and level."""
 
     unpack: Unpack
@@ -82,8 +82,8 @@ class Plane(FillingArray):
         return fill
 
 
-def _plane(array: FileArray, image: Image, spec: Input) -> Plane:
-    return Plane(
+def _plane(array: FileArray, image: Image, spec: Input) -> StackedFile:
+    return StackedFile(
         array.name,
         array.shape,
         array.dtype,
@@ -131,7 +131,7 @@ def _opening(path: str, whole: str) -> Iterator[None]:
         ) from error
 
 
-def _check_alike(array: FileStack, first: Plane) -> None:
+def _check_alike(array: FileStack, first: StackedFile) -> None:
     """Opens some of the files. An odd one is most likely the smallest or the largest."""
     sizes = [os.path.getsize(path) for path, _ in array.locations]
     for number in {*spread(len(sizes), _CHECKED_FILES), sizes.index(min(sizes)), sizes.index(max(sizes))}:

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from haloconv.array_io.zarr.nodes import Node, children, read_node
+from haloconv.array_io.zarr.nodes import ZarrNode, children, read_node
 from haloconv.axes.axis import named_axes
 from haloconv.base.amounts import format_shape
 from haloconv.inputs.conventions import cf, fits_axes, ome, xarray_stores
@@ -40,7 +40,7 @@ def _plain(image: Image) -> Dataset:
     return Dataset("Zarr array", (image,), image.array.paths()[0])
 
 
-def _array(store: Store, node: Node, parent: tuple[Store, Node, Node] | None, in_group: bool) -> Dataset:
+def _array(store: Store, node: ZarrNode, parent: tuple[Store, ZarrNode, ZarrNode] | None, in_group: bool) -> Dataset:
     """`parent` is the enclosing group's store and node, and this array's node there."""
     array = node.array(store)
     axes = named_axes(node.dimension_names, len(array.shape))
@@ -60,7 +60,7 @@ def _array(store: Store, node: Node, parent: tuple[Store, Node, Node] | None, in
     return _plain(image)
 
 
-def _enclosing(spec: Input, node: Node) -> tuple[Store, Node, Node] | None:
+def _enclosing(spec: Input, node: ZarrNode) -> tuple[Store, ZarrNode, ZarrNode] | None:
     folder, _, name = spec.path.rpartition("/")
     # The parent may be a bucket or a folder that is closed to us, and then the array stands alone.
     with contextlib.suppress(JobError, OSError):
@@ -71,7 +71,7 @@ def _enclosing(spec: Input, node: Node) -> tuple[Store, Node, Node] | None:
     return None
 
 
-def _candidates(store: Store, group: Node, depth: int) -> Iterator[tuple[Node, str]]:
+def _candidates(store: Store, group: ZarrNode, depth: int) -> Iterator[tuple[ZarrNode, str]]:
     """Arrays that aren't coordinates of others, and OME-Zarr images."""
     members = list(children(store, group))
     described = {
@@ -91,7 +91,7 @@ def _candidates(store: Store, group: Node, depth: int) -> Iterator[tuple[Node, s
             yield from _candidates(store, node, depth - 1)
 
 
-def _root(store: Store) -> Node:
+def _root(store: Store) -> ZarrNode:
     root = read_node(store)
     # The first bioformats2raw put its store in a subfolder.
     root = root or (read_node(store, "data.zarr") if store.size("METADATA.ome.xml") is not None else None)

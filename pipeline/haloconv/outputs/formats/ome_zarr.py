@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from haloconv.array_io.zarr.nodes import Node
+from haloconv.array_io.zarr.nodes import ZarrNode
 from haloconv.inputs.collection import Collection
 from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.conventions.scales import CHANNEL_NAME
@@ -80,7 +80,7 @@ def _with_windows(images: Sequence[OutputImage]) -> Sequence[OutputImage]:
     return [with_windows(output) if output.needs_windows else output for output in images]
 
 
-def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[Node]:
+def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[ZarrNode]:
     """The output's groups, deepest first, so the root is last."""
     attributes = dict(dataset.groups)
     if isinstance(dataset, Collection):
@@ -95,7 +95,7 @@ def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[Node]:
             attributes.setdefault(key, {})
     zarr_format = images[0].levels[0].layout.zarr_format
     keys = sorted(attributes, key=len, reverse=True)
-    return [Node.group(key, zarr_format, ome_metadata.versioned(attributes[key], zarr_format)) for key in keys]
+    return [ZarrNode.group(key, zarr_format, ome_metadata.versioned(attributes[key], zarr_format)) for key in keys]
 
 
 def suits_ome_zarr(request: ImageRequest) -> bool:

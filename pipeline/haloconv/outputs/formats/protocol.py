@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from haloconv.array_io.zarr.nodes import Node, encode
+from haloconv.array_io.zarr.nodes import ZarrNode, encode
 from haloconv.inputs.model.description import Selected
 from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.image import ImageRequest, OutputImage
@@ -78,6 +78,6 @@ class ZarrFormat(OutputFormat):
         """
 
 
-def documents_of(nodes: Iterable[Node]) -> dict[str, bytes]:
+def documents_of(nodes: Iterable[ZarrNode]) -> dict[str, bytes]:
     """The metadata files of Zarr arrays and groups, by key."""
     return {key: encode(document) for node in nodes for key, document in node.documents().items()}

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haloconv.array_io.zarr.nodes import Node, encode
+from haloconv.array_io.zarr.nodes import ZarrNode, encode
 from haloconv.inputs.model.description import Coordinate, Selected
 from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.formats.cf_variables import (
@@ -40,7 +40,7 @@ def _fill_attribute(fill: float, dtype_kind: str) -> Any:
 
 def _small_array(
     name: str, values: Array, dims: Sequence[str], attributes: dict[str, Any], zarr_format: int, fill: Any = None
-) -> tuple[Node, dict[str, bytes]]:
+) -> tuple[ZarrNode, dict[str, bytes]]:
     """A small array's node, and its chunks by key."""
     import zarr
 
@@ -62,10 +62,10 @@ def _small_array(
     metadata = json.loads(objects["zarr.json" if zarr_format == 3 else ".zarray"].to_bytes())
     metadata.pop("attributes", None)
     chunks = {join(name, key): content.to_bytes() for key, content in objects.items() if key not in METADATA}
-    return Node(name, metadata, attributes), chunks
+    return ZarrNode(name, metadata, attributes), chunks
 
 
-def _stored_coordinate(coordinate: Coordinate, zarr_format: int) -> tuple[Node, dict[str, bytes]]:
+def _stored_coordinate(coordinate: Coordinate, zarr_format: int) -> tuple[ZarrNode, dict[str, bytes]]:
     values = coordinate.read()
     attributes = dict(coordinate.attributes)
     fill = attributes.pop("_FillValue", None)
@@ -76,7 +76,7 @@ def _stored_coordinate(coordinate: Coordinate, zarr_format: int) -> tuple[Node, 
     return _small_array(coordinate.name, values, coordinate.dimensions, attributes, zarr_format, fill)
 
 
-def _consolidated(root: Node, members: Sequence[Node]) -> dict[str, Any]:
+def _consolidated(root: ZarrNode, members: Sequence[ZarrNode]) -> dict[str, Any]:
     """The root's documents, with a copy of all metadata so that xarray opens the store in one read."""
     if root.zarr_format == 2:
         everything = {key: value for node in (*members, root) for key, value in node.documents().items()}
@@ -131,7 +131,9 @@ class XarrayZarr(ZarrFormat):
         ]
         members = [*variables, *(node for node, _ in coordinates)]
         conventions = {} if dataset.is_xarray_store else CONVENTIONS
-        root = Node.group("", zarr_format, conventions | images[0].selected.description.file_attributes | attributes)
+        root = ZarrNode.group(
+            "", zarr_format, conventions | images[0].selected.description.file_attributes | attributes
+        )
         chunks = {key: content for _, objects in coordinates for key, content in objects.items()}
         return (
             chunks

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from haloconv.array_io.zarr.nodes import Node
+from haloconv.array_io.zarr.nodes import ZarrNode
 from haloconv.inputs.model.description import Selected
 from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.formats.protocol import ZarrFormat, documents_of
@@ -37,5 +37,5 @@ class PlainZarr(ZarrFormat):
             return documents_of([arrays[0].with_attributes(attributes)])
         zarr_format = arrays[0].zarr_format
         parents = {node.key.rpartition("/")[0] for node in arrays} - {""}
-        groups = [Node.group(key, zarr_format, {}) for key in sorted(parents)]
-        return documents_of([*arrays, *groups, Node.group("", zarr_format, attributes)])
+        groups = [ZarrNode.group(key, zarr_format, {}) for key in sorted(parents)]
+        return documents_of([*arrays, *groups, ZarrNode.group("", zarr_format, attributes)])

@@ -61,9 +61,9 @@ def _row_axis(taps: Shape) -> int:
     return max((axis for axis, k in enumerate(taps) if k > 1), default=0)
 
 
-def _passes(stages: Sequence[Weights], shape: Shape, dtype: DType) -> list[_Pass]:
+def _passes(filters: Sequence[Weights], shape: Shape, dtype: DType) -> list[_Pass]:
     passes = []
-    for weights in stages:
+    for weights in filters:
         strides = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
         shape = tuple(n - k + 1 for n, k in zip(shape, weights.shape))
         row = _row_axis(weights.shape)
@@ -74,10 +74,10 @@ def _passes(stages: Sequence[Weights], shape: Shape, dtype: DType) -> list[_Pass
     return passes
 
 
-def _bind(problem: Problem, tile: Shape, stages: Sequence[Weights]) -> Operation:
+def _bind(problem: Problem, tile: Shape, filters: Sequence[Weights]) -> Operation:
     from haloconv_workers.engines.cpu.taps import sum_taps
 
-    passes = functools.cache(lambda shape: _passes(stages, shape, problem.dtype))
+    passes = functools.cache(lambda shape: _passes(filters, shape, problem.dtype))
     capacity = math.prod(_padded(tile, problem.taps)) + STRIP_BYTES
 
     def run(source: Array, target: Array) -> None:
@@ -94,15 +94,15 @@ def _bind(problem: Problem, tile: Shape, stages: Sequence[Weights]) -> Operation
 
 
 def _scheme(
-    method: Method, problem: Problem, stages: Sequence[tuple[Shape, int]], weights: Callable[[], Sequence[Weights]]
+    method: Method, problem: Problem, filters: Sequence[tuple[Shape, int]], weights: Callable[[], Sequence[Weights]]
 ) -> Scheme:
-    """`stages` gives each pass's shape and count of non-zero weights; `weights()` gives the weights themselves."""
+    """`filters` gives each pass's shape and count of non-zero weights; `weights()` gives the weights themselves."""
     tile = _tile(problem)
     itemsize = problem.dtype.itemsize
     shape = _padded(tile, problem.taps)
     scratch = 2 * math.prod(shape) * itemsize
     seconds = (math.prod(shape) + math.prod(tile)) * itemsize * _SECONDS_PER_COPIED_BYTE
-    for taps, nonzero in stages:
+    for taps, nonzero in filters:
         shape = tuple(n - k + 1 for n, k in zip(shape, taps))
         row = _row_axis(taps)
         computed = math.prod(shape[:row]) * round_up(math.prod(shape[row:]), _STRIP)
@@ -110,7 +110,7 @@ def _scheme(
     seconds *= problem.target.size / math.prod(tile)
 
     def bind(_: object) -> Operation:
-        return _bind(problem, tile, [w.reshape(taps) for w, (taps, _) in zip(weights(), stages)])
+        return _bind(problem, tile, [w.reshape(taps) for w, (taps, _) in zip(weights(), filters)])
 
     return Scheme(method, f"tiles of {'x'.join(map(str, tile))}", seconds, scratch, bind)
 
@@ -123,11 +123,11 @@ def separable_schemes(cpu: Cpu, problem: Problem) -> Iterator[Scheme]:
     factors = problem.stencil.factors(problem.dtype)
     if factors is not None:
         ndim = len(problem.taps)
-        stages = [
+        filters = [
             (tuple(factor.size if a == axis else 1 for a in range(ndim)), int(np.count_nonzero(factor)))
             for axis, factor in zip(problem.stencil.axes, factors)
         ]
-        yield _scheme("separable", problem, stages, lambda: factors)
+        yield _scheme("separable", problem, filters, lambda: factors)
         yield from march.schemes(cpu, problem)
         if len(factors) > 1:
             # Long weights would make a tile mostly halo. Whole passes pad one axis at a time.

@@ -91,7 +91,7 @@ def _bind(problem: Problem, tile: _Tile) -> Operation:
         cval = dtype.type(problem.boundary.cval)
     footprint = problem.footprint(Region.whole(problem.target.shape))
 
-    def places(axis: int) -> Numbers:
+    def offsets(axis: int) -> Numbers:
         """Where each position under the weights lies in a flat sheet."""
         if axis < 0:
             return np.zeros(1, np.int64)
@@ -102,7 +102,7 @@ def _bind(problem: Problem, tile: _Tile) -> Operation:
             return np.where((index >= 0) & (index < size), index * stride, CONSTANT)
         return fold(index, size, mode) * stride
 
-    planes, rows, columns = map(places, range(ndim - 3, ndim))
+    planes, rows, columns = map(offsets, range(ndim - 3, ndim))
     _, ky, kx = _last_three(problem.taps, 1)
     plane_stride, row_stride, _ = (stride // dtype.itemsize for stride in _last_three(problem.target.strides, 0))
     calls = []

@@ -1,6 +1,6 @@
 """The loop that marches separable weights through the planes of one tile. Compiled by numba and cached on disk.
 
-Arrays are flat, and tables give the place of each plane, row and column. `CONSTANT` marks one beyond a constant face.
+Arrays are flat, and tables give the offset of each plane, row and column. `CONSTANT` marks one beyond a constant face.
 The innermost loops take no slices, since each would count a reference. Unsigned indices spare a test for negative ones.
 """
 

@@ -134,7 +134,7 @@ def _gather(row: Any, column_of: Any, first: int, cval: float, line: Any) -> Non
 @compiled
 def sum_runs(source: Any, row_of: Any, column_of: Any, offset: int, cval: float, runs: Any, target: Any) -> None:
     """Apply `Runs`. The target's column 0 lies over the source's column `offset`."""
-    starts, places, scales, weights = runs
+    starts, spans, scales, weights = runs
     rows, columns = target.shape
     lanes = STRIP_BYTES // source.itemsize
     row_reach = (row_of.size - rows) // 2
@@ -146,7 +146,7 @@ def sum_runs(source: Any, row_of: Any, column_of: Any, offset: int, cval: float,
         out = target[row]
         out[:] = 0
         for run in range(starts[row], starts[row + 1]):
-            down, left, count, at, stride = places[run]
+            down, left, count, at, stride = spans[run]
             for k in range(min(count, GROUP_TAPS)):
                 steps[k] = k * stride
             held = line[: columns + (count - 1) * stride]

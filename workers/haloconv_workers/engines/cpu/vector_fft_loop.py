@@ -52,8 +52,8 @@ class _Code(Vectors):
 
     def number(self, array: Any, at: Any) -> _Complex:
         """One complex number in every lane."""
-        places = (self._builder.gep(array.data, [self.index(at, part)]) for part in (0, 1))
-        return _Complex(*(self.spread(self._builder.load(place)) for place in places))
+        offsets = (self._builder.gep(array.data, [self.index(at, part)]) for part in (0, 1))
+        return _Complex(*(self.spread(self._builder.load(offset)) for offset in offsets))
 
     def sum_and_difference(self, a: _Complex, b: _Complex) -> tuple[_Complex, _Complex]:
         return _Complex(*map(self._builder.fadd, a, b)), _Complex(*map(self._builder.fsub, a, b))
@@ -94,15 +94,15 @@ def _butterfly(sign: int) -> Any:
             factors = (code.number(roots, code.index(root, k - 1, root)) for k in (1, 2, 3))
             return [rows[0], *map(code.product, rows[1:], factors)]
 
-        places = [code.index(at, k, stride) for k in range(4)]
-        rows = [code.row(patch, place) for place in places]
+        offsets = [code.index(at, k, stride) for k in range(4)]
+        rows = [code.row(patch, offset) for offset in offsets]
         a, b, c, d = twiddled(rows) if sign > 0 else rows
         even_sum, even_difference = code.sum_and_difference(a, c)
         odd_sum, odd_difference = code.sum_and_difference(b, d)
         a, c = code.sum_and_difference(even_sum, odd_sum)
         b, d = code.sum_and_difference(even_difference, code.turned(odd_difference, sign))
-        for row, place in zip(twiddled([a, b, c, d]) if sign < 0 else [a, b, c, d], places):
-            code.set_row(row, patch, place)
+        for row, offset in zip(twiddled([a, b, c, d]) if sign < 0 else [a, b, c, d], offsets):
+            code.set_row(row, patch, offset)
 
     def typed(typing: Any, patch: Any, at: Any, stride: Any, roots: Any, root: Any) -> tuple[Any, Any]:
         return numba.void(patch, numba.intp, numba.intp, roots, numba.intp), _emitted(emit)
