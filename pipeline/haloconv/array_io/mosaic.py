@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from haloconv_workers.core.piece_index import Array
 
 from haloconv.array_io.array import IoResources, Reader, StoredArray, cells_in, finish_all
 from haloconv.array_io.listing import Listing, ObjectGrid
@@ -24,6 +23,7 @@ from haloconv.array_io.sampling import spread
 from haloconv.axes.matching import aligned
 from haloconv.stores.store import REQUESTS, Entry
 from haloconv_workers.core.cache import Cache
+from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div, slab_shape
 from haloconv_workers.steps.unpack import Unpack
 
