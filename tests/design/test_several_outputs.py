@@ -105,8 +105,8 @@ def test_a_stopped_job_is_found_from_any_output_and_leaves_nothing_behind(client
     small = {"path": "maps/small.zarr", "chunks": [16, 16]}
     hc.run(with_outputs([LARGE, "done.fits"], run=run), client)
     shutil.rmtree("large.zarr")
-    interrupt(client, with_outputs([LARGE, "done.fits", small, "gone/small.tif"], run=run), 4)
-    assert states("large.zarr", "maps/small.zarr", "gone/small.tif") == ["unfinished"] * 3
+    interrupt(client, with_outputs([LARGE, "done.fits", small, small | {"path": "gone/small.zarr"}], run=run), 4)
+    assert states("large.zarr", "maps/small.zarr", "gone/small.zarr") == ["unfinished"] * 3
     assert states("done.fits", "other.fits") == ["finished", "not started"]
 
     other_steps = [{**STEPS[0], "gaussian": {"sigma": 3}}, STEPS[1]]
@@ -119,6 +119,14 @@ def test_a_stopped_job_is_found_from_any_output_and_leaves_nothing_behind(client
     np.testing.assert_allclose(read("maps/small.zarr"), x - smoothed(x), atol=1e-6)
     assert sorted(os.listdir()) == ["done.fits", "gone", "in.zarr", "maps"]
     assert os.listdir("maps") + os.listdir("gone") == ["small.zarr"]
+
+
+def test_the_parts_of_a_job_array_finish_all_outputs(client, x):
+    description = with_outputs([LARGE, "maps/small.fits"])
+    description["run"]["block"] = 16
+    assert [hc.run(description, client, part=part).state for part in ("1/2", "2/2")] == ["part finished", "finished"]
+    np.testing.assert_allclose(in_fits("maps/small.fits") + read("large.zarr"), x, atol=1e-6)
+    assert sorted(os.listdir()) + os.listdir("maps") == ["in.zarr", "large.zarr", "maps", "small.fits"]
 
 
 def test_a_finished_output_of_one_job_counts_in_a_list(client, x):

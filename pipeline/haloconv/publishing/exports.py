@@ -24,7 +24,7 @@ from haloconv.publishing.identity import Identity
 from haloconv.publishing.member_record import read_members
 from haloconv.publishing.overlap import check_paths_apart, check_replaceable
 from haloconv.publishing.replacing import sidecars
-from haloconv.publishing.signposts import remove_signposts
+from haloconv.publishing.signposts import other_stores, remove_signposted
 from haloconv.publishing.wholeness import damage_refusal, file_damage
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import LEDGER
@@ -268,7 +268,8 @@ class Exports(Destination):
         claim = ledger.read_claim(self.store)
         own = (self.provenance(index).get("claim") for index in range(len(self.publications)))
         if claim is None or claim.token == token or claim.token in own:
-            remove_signposts(self.store)
+            for other in other_stores(self.store, self.own_stores.values()):
+                remove_signposted(other)
             remove_hidden_store(self.store, claim)
 
     @functools.cached_property

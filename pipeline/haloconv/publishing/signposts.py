@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from haloconv.base.documents import parse_json
@@ -73,25 +73,23 @@ def put_signpost(own: Folder, shared: Folder, durable: bool) -> None:
     own.write(_SIGNPOST, json.dumps({"store": way_between(own, shared)}).encode(), durable)
 
 
-def _stores_leading_to(shared: Folder) -> Iterator[Folder]:
-    """The hidden stores with a signpost to this one, also those of outputs that have left the job since."""
-    for way in {way for members in all_members(shared) for way in members.outputs}:
-        own = _reached(shared, way)
-        if own and (end := _signposted(own)) and end.name == shared.name:
-            yield own
+def other_stores(shared: Folder, present: Iterable[Folder]) -> list[Folder]:
+    """The hidden stores that hold only signposts and drafts of the job whose ledger is in `shared`. Raises OSError.
+
+    `present` has those of the job's outputs. The ledger also knows those of outputs that have left the job since.
+    """
+    listed = (_reached(shared, way) for members in all_members(shared) for way in members.outputs)
+    stores = {own.name: own for own in (*present, *listed) if own and own.name != shared.name}
+    return [
+        own
+        for own in stores.values()
+        if (_signposted(own) or shared).name == shared.name and not ledger.read_claim(own)
+    ]
 
 
-def remove_other_drafts(shared: Folder) -> None:
-    """Remove the drafts that killed runs have left beside the signposts to a hidden store. Raises OSError."""
-    for own in _stores_leading_to(shared):
-        if not ledger.read_claim(own):
-            remove_drafts(own)
-
-
-def remove_signposts(shared: Folder) -> None:
-    """Remove the signposts to a hidden store, with their folders unless another job has begun there. Raises OSError."""
-    remove_other_drafts(shared)
-    for own in list(_stores_leading_to(shared)):
-        own.remove([_SIGNPOST])
-        own.remove_folder_if_empty(LEDGER)
-        own.remove_folder_if_empty("")
+def remove_signposted(own: Folder) -> None:
+    """Remove a hidden store that holds only a signpost and drafts. Raises OSError."""
+    remove_drafts(own)
+    own.remove([_SIGNPOST, *ledger.own_keys(own, "draft-")])
+    own.remove_folder_if_empty(LEDGER)
+    own.remove_folder_if_empty("")

@@ -25,7 +25,7 @@ from haloconv.publishing.exports import Exports
 from haloconv.publishing.hidden_store import new_draft, remove_draft, remove_drafts
 from haloconv.publishing.lease import Lease
 from haloconv.publishing.replacing import place_file, place_store, sidecars
-from haloconv.publishing.signposts import remove_other_drafts
+from haloconv.publishing.signposts import other_stores
 from haloconv.publishing.wholeness import file_damage
 from haloconv.running.report import Report
 from haloconv.stores.folder import Folder, sync
@@ -87,8 +87,8 @@ class Exporter:
         images = [output for file in files if isinstance(file.format, FileFormat) for output in file.images]
         self._report.begin_export(sum(Region.whole(level.layout.shape).size for i in images for level in i.levels))
         if len(self._lease.progress().live) == 1:
-            remove_drafts(exports.store)
-            remove_other_drafts(exports.store)
+            for store in (exports.store, *other_stores(exports.store, exports.own_stores.values())):
+                remove_drafts(store)
         with self._reading_ahead, self._io.pool:
             for index, provenance in provenances.items():
                 self._tick()
