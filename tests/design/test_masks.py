@@ -9,7 +9,7 @@ import zarr
 from astropy.io import fits
 
 import haloconv as hc
-from tests.helpers import job, make_zarr, read
+from tests.helpers import job, make_zarr, read, write
 
 pytestmark = pytest.mark.usefixtures("folder")
 SMOOTH = {"gaussian": {"sigma": [0, 1, 1]}}
@@ -75,6 +75,12 @@ def test_a_computed_coarse_mask_serves_outputs_on_two_grids(client, x):
     np.testing.assert_allclose(zarr.open("full.ome.zarr/0")[...], full, rtol=1e-6)
     np.testing.assert_allclose(zarr.open("full.ome.zarr/1")[...], half, rtol=1e-6)
     np.testing.assert_allclose(np.nan_to_num(tifffile.imread("half.tif")), half, rtol=1e-6)
+
+
+def test_verify_allows_a_mask_that_is_zero_but_for_rounding(client):
+    make_zarr("in.zarr", np.full((4, 32, 48), 0.1, np.float32))
+    steps = [{**SMOOTH, "name": "smooth"}, {"compute": "input - x", "name": "detail"}]
+    write(client, steps, "in.zarr", "out.zarr", of="smooth", where="detail")
 
 
 def test_the_outside_is_a_hole_where_readers_mask_holes(client, x):

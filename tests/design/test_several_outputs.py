@@ -103,11 +103,12 @@ def states(*paths):
 def test_a_stopped_job_is_found_from_any_output_and_leaves_nothing_behind(client, x):
     run = {"device": "cpu", "fsync": False, "block": 16}
     small = {"path": "maps/small.zarr", "chunks": [16, 16]}
-    hc.run(with_outputs([LARGE, "done.fits"], run=run), client)
+    done, gone = small | {"path": "done.zarr"}, small | {"path": "gone/small.zarr"}
+    hc.run(with_outputs([LARGE, done], run=run), client)
     shutil.rmtree("large.zarr")
-    interrupt(client, with_outputs([LARGE, "done.fits", small, small | {"path": "gone/small.zarr"}], run=run), 4)
+    interrupt(client, with_outputs([LARGE, done, small, gone], run=run), 4)
     assert states("large.zarr", "maps/small.zarr", "gone/small.zarr") == ["unfinished"] * 3
-    assert states("done.fits", "other.fits") == ["finished", "not started"]
+    assert states("done.zarr", "other.fits") == ["finished", "not started"]
 
     other_steps = [{**STEPS[0], "gaussian": {"sigma": 3}}, STEPS[1]]
     with pytest.raises(hc.JobError, match="unfinished output of another job"):
@@ -115,9 +116,9 @@ def test_a_stopped_job_is_found_from_any_output_and_leaves_nothing_behind(client
     assert "Remove that folder" in str(hc.plan(with_outputs(small, run=run)).warnings)
 
     # The output beside which the blocks lie has left the list.
-    assert hc.run(with_outputs(["done.fits", small], run=run), client).to_dict()["blocks_earlier"]
+    assert hc.run(with_outputs([done, small], run=run), client).to_dict()["blocks_earlier"]
     np.testing.assert_allclose(read("maps/small.zarr"), x - smoothed(x), atol=1e-6)
-    assert sorted(os.listdir()) == ["done.fits", "gone", "in.zarr", "maps"]
+    assert sorted(os.listdir()) == ["done.zarr", "gone", "in.zarr", "maps"]
     assert os.listdir("maps") + os.listdir("gone") == ["small.zarr"]
 
 

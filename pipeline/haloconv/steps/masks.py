@@ -10,6 +10,7 @@ import numpy as np
 from haloconv.axes.axis import label
 from haloconv.steps.context import Context
 from haloconv.steps.graph import Result, TableResult, named_arrays
+from haloconv.steps.kinds.compute import is_doubtful
 from haloconv.steps.kinds.resample import toward
 from haloconv.steps.reference import Exact, Sampler, exact_results
 from haloconv.steps.resampled import resampled
@@ -53,6 +54,5 @@ def _where(step: Where, sources: Sequence[Sampler], volume: Shape, region: Regio
     values, size = sources[0](region)
     mask = sources[1](region)
     inside = (mask.values != 0) & ~np.isnan(mask.values)
-    # Where rounding may have tipped the mask's comparison, either result is right.
-    size = np.where(np.isinf(mask.size), np.inf, np.where(inside, size, 0))
+    size = np.where(is_doubtful(mask), np.inf, np.where(inside, size, 0))
     return [Exact(np.where(inside, values, step.outside), size)]

@@ -17,6 +17,7 @@ from haloconv.steps.reference import Exact, Sampler, ValueSampler, exact_results
 from haloconv.steps.syntax import Operand, parse_expression
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.formula import OPERATIONS
+from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.program import INPUT, Value
 from haloconv_workers.steps.bits import Bits
@@ -78,6 +79,12 @@ _DOUBTFUL_CONDITION = 1e-4
 """A condition may be zero but for rounding if it is under this share of its size."""
 
 
+def is_doubtful(condition: Exact) -> Array:
+    """A mask of the voxels at which rounding may decide whether a condition is zero."""
+    doubtful: Array = (np.abs(condition.values) < _DOUBTFUL_CONDITION * condition.size) | np.isinf(condition.size)
+    return doubtful
+
+
 def _exact(tree: Tree, sources: Sequence[Exact]) -> Exact:
     """The float64 value of a tree, by NumPy's own complex arithmetic."""
     if tree.operation == "source":
@@ -88,8 +95,7 @@ def _exact(tree: Tree, sources: Sequence[Exact]) -> Exact:
     if tree.operation == "where":
         condition, chosen, other = operands
         is_true = condition.values != 0
-        unsure = (np.abs(condition.values) < _DOUBTFUL_CONDITION * condition.size) | np.isinf(condition.size)
-        size = np.where(unsure, np.inf, np.where(is_true, chosen.size, other.size))
+        size = np.where(is_doubtful(condition), np.inf, np.where(is_true, chosen.size, other.size))
         return Exact(np.where(is_true, chosen.values, other.values), size)
     function = _FUNCTIONS[tree.operation]
     return through(lambda *values: function(*values) * 1.0, operands, may_jump=tree.operation in _JUMPS)
