@@ -66,8 +66,7 @@ def arrange(source, path, *results, **keys):
     """The job's output, its input, its format, and each result of each image with its arrangement."""
     job = hc.Job.load({"input": source, "steps": [], "output": {"path": path, **keys}})
     names = tuple(result.name for result in results if result.name) or results[0].channels
-    spec = job.outputs[0] if hasattr(job, "outputs") else job.output
-    spec = spec.model_copy(update={"of": names or None})
+    spec = job.first_output.model_copy(update={"of": names or None})
     dataset = open_sources(job.input, {}, str, False).main
     output_format = choose_format(spec, dataset)
     pairs = [

@@ -60,8 +60,7 @@ def as_text(value: Any) -> str:
 
 def names_in_of(spec: Output) -> tuple[str, ...]:
     """The names of the results that an output asks for. There are none if it takes the last result."""
-    of = getattr(spec, "of", None)
-    return (of,) if isinstance(of, str) else tuple(of or ())
+    return tuple(name for name in spec.results if name is not None)
 
 
 def _check(name: str, value: Any) -> None:
