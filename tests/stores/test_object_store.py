@@ -146,6 +146,12 @@ def test_keys_are_literal(client, s3, fs, rng, name):
     assert after.keys() - before.keys() == {f"bucket/{folder}/{name}/{key}" for key in ("zarr.json", "c/0/0")}
 
 
+def test_an_object_takes_one_request(quirky_s3, fs):
+    fs.pipe("bucket/single/object", b"content")
+    assert Remote("s3://bucket/single", quirky_s3.options).read("object") == b"content"
+    assert [method for method, *_ in quirky_s3.requests] == ["GET"]
+
+
 def test_a_removal_that_is_refused_key_by_key_is_an_error(client, quirky_s3, fs, rng):
     make_zarr("in.zarr", np.zeros((16, 16)), (8, 8))
     put_array(fs, "kept", rng.random((16, 16)))

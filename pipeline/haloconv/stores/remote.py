@@ -85,6 +85,8 @@ class Remote(WritableStore):
             # botocore's default is 10. The ledger's requests come on top of those for chunks.
             pool = {"max_pool_connections": 2 * REQUESTS}
             self._options["config_kwargs"] = pool | dict(options.get("config_kwargs") or {})
+            # Otherwise s3fs asks for each object's size before it fetches it. Many objects are fetched at once anyway.
+            self._options.setdefault("max_concurrency", 1)
         if not self.is_web and "?versionId=" in url:
             raise JobError(f"{self.name} names a version, which only a single object has.", "Leave ?versionId= out.")
 
