@@ -3,6 +3,8 @@
 // A thread takes EACH voxels, and compares those above the threshold with their neighbours along the axes. The warp then
 // searches the window of each that is left together, within a radius that doubles. Few are left, so device memory bounds
 // the speed. No shared memory is used.
+//
+// The table has a window's sides for each index along ROW_AXIS. If that is -1, it has one window for all voxels.
 #include "frame.cuh"
 
 constexpr int THREADS = 256, WARP = 32;
@@ -26,7 +28,6 @@ struct Geometry {
   };
   Divisor target_sizes[RANK];
   unsigned count;
-  int row_axis;  // -1 if all voxels have the same window
 };
 
 struct Voxel {
@@ -39,7 +40,7 @@ struct Voxel {
       index[axis] = within + geometry.offset[axis];
       source += index[axis] * geometry.strides[axis];
       target += within * geometry.target_strides[axis];
-      if (axis == geometry.row_axis) row = index[axis] - geometry.first_row;
+      if (axis == ROW_AXIS) row = index[axis] - geometry.first_row;
     }
   }
 };
