@@ -10,6 +10,7 @@ import scipy.ndimage
 import tifffile
 import zarr
 from astropy.io import fits
+from astropy.table import Table
 
 import haloconv as hc
 from haloconv.inspecting.picture import Panel, side_by_side
@@ -87,6 +88,54 @@ def matched_filter(rng):
     fits.writeto("variance.fits", variance)
 
 
+def points_of_light(rng, shape, heights, sigma):
+    """Gaussian spots of these heights, at random voxels."""
+    spots = np.zeros(shape)
+    spots[tuple(rng.integers(0, shape, (len(heights), len(shape))).T)] = heights
+    return scipy.ndimage.gaussian_filter(spots, sigma) * np.prod(np.sqrt(2 * np.pi) * np.array(sigma))
+
+
+def cells(rng):
+    """Nuclei in a round piece of tissue. The mask is eight times coarser."""
+    shape = (24, SIDE, SIDE)
+    y, x = np.ogrid[-1 : 1 : SIDE * 1j, -1 : 1 : SIDE * 1j]
+    is_tissue = np.broadcast_to(np.hypot(y, x) < 0.8, shape)
+    nuclei = points_of_light(rng, shape, rng.uniform(250, 450, 900), (0.8, 1.6, 1.6))
+    light = 50 + scipy.ndimage.gaussian_filter(is_tissue * 1.0, 2) * (60 + nuclei)
+    zarr.create_array("brain.zarr", data=rng.poisson(light).astype(np.uint16), dimension_names=list("zyx"))
+    tifffile.imwrite("tissue.tif", is_tissue[4::8, 4::8, 4::8].astype(np.uint8), photometric="minisblack")
+
+
+def sky_header(arcseconds, **cards):
+    """A header whose pixels have this size."""
+    sky = {"CTYPE1": "RA---SIN", "CTYPE2": "DEC--SIN", "CRVAL1": 150.1, "CRVAL2": 2.2}
+    return fits.Header(sky | {"CDELT1": -arcseconds / 3600, "CDELT2": arcseconds / 3600} | cards)
+
+
+def sources(rng):
+    """Stars from well below the noise to well above it, on a background that varies by more than the noise."""
+    shape = (2 * SIDE, 2 * SIDE)
+    stars = points_of_light(rng, shape, rng.lognormal(0.8, 0.8, 90), (1.4, 1.4))
+    image = 50 + 2.5 * np.linspace(0, 1, shape[1]) + rng.normal(stars, 1)
+    fits.HDUList([fits.PrimaryHDU(), fits.ImageHDU(image, sky_header(0.06), name="SCI")]).writeto("field.fits")
+
+
+def moment_map(rng):
+    """A tilted disk that rotates, in channels whose beams grow from 6 to 8 arcseconds."""
+    y, x = np.ogrid[-1 : 1 : SIDE * 1j, -1 : 1 : SIDE * 1j]
+    radius = np.hypot(x, 1.7 * y)
+    disk = np.exp(-((radius / 0.6) ** 2)) * (1 + 0.6 * np.cos(2 * np.arctan2(1.7 * y, x) - 12 * radius))
+    velocities = 2.5 * np.arange(-20, 20)[:, None, None]
+    cube = disk * np.exp(-0.5 * ((velocities - 40 * x / np.hypot(radius, 0.15)) / 5) ** 2)
+    widths = np.linspace(6, 8, len(cube))
+    for plane, width in zip(cube, widths):
+        plane[...] = scipy.ndimage.gaussian_filter(rng.normal(plane, 0.5), width / 2.355 / 1.5)
+    header = sky_header(1.5, CTYPE3="VRAD", CUNIT3="km/s", CDELT3=2.5, BUNIT="Jy/beam", CASAMBM=True)
+    columns = {"BMAJ": widths, "BMIN": widths, "BPA": 0 * widths, "CHAN": np.arange(len(cube)), "POL": 0 * widths}
+    beams = fits.BinTableHDU(Table(columns, units=["arcsec", "arcsec", "deg", None, None]), name="BEAMS")
+    fits.HDUList([fits.PrimaryHDU(cube.astype(np.float32), header), beams]).writeto("cube.fits")
+
+
 def terrain(rng):
     """Hills that are rough near their tops, and a hole."""
     shape = (SIDE, SIDE)
@@ -97,7 +146,7 @@ def terrain(rng):
 
 
 if __name__ == "__main__":
-    for simulate in (vessels, matched_filter, terrain):
+    for simulate in (vessels, cells, matched_filter, sources, moment_map, terrain):
         name = simulate.__name__
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             simulate(np.random.default_rng(0))

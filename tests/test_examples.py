@@ -71,7 +71,7 @@ def test_every_job_key_is_documented():
 
 def test_the_recipes_are_the_example_jobs():
     recipes = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
-    names = ["deconvolve", "light_sheet", "vessels", "matched_filter", "terrain"]
+    names = ["deconvolve", "light_sheet", "vessels", "cells", "matched_filter", "sources", "moment_map", "terrain"]
     examples = [(ROOT / f"configs/{name}.yaml").read_text() for name in names]
     assert list(map(yaml.safe_load, recipes)) == list(map(yaml.safe_load, examples))
 
