@@ -2,14 +2,16 @@
 
 import numpy as np
 import pytest
+import scipy.ndimage
 
 from haloconv_workers.core.boundary import Boundary
 from haloconv_workers.core.layout import Layout
 from haloconv_workers.core.rank_problem import RankProblem
 from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.engines.rank_choice import choose_rank
+from haloconv_workers.runtimes import get_runtime
 from tests.emulator import KERNELS
-from tests.rank_reference import disk
+from tests.rank_reference import disk, noise
 from tests.workers.engines.test_kernels import CARDS, Recorder
 
 
@@ -47,3 +49,16 @@ def test_every_card_gets_rank_kernels_that_fit(capability, dtype):
             kernels = kernels_of(gpu, problem(footprint, q, dtype), "auto")
             assert kernels
             assert all(kernel.shared <= gpu.shared_per_block and kernel.threads <= 1024 for kernel in kernels)
+
+
+@pytest.mark.gpu
+def test_a_small_tile_leaves_a_larger_one_its_shared_memory(rng):
+    """Both footprints take the same compiled kernel."""
+    x, runtime = noise(rng, (256, 256), "u2"), get_runtime("cuda")
+    footprints = [disk(20), disk(3)]
+    schemes = [choose_rank(runtime.device, problem(footprint, 0, "u2"), "running").scheme for footprint in footprints]
+    operations = [scheme.bind(runtime) for scheme in schemes]
+    for index in (0, 1, 0):
+        operations[index](runtime.upload(x), out := runtime.empty(x.shape, x.dtype))
+        expected = scipy.ndimage.minimum_filter(x, footprint=footprints[index], mode="constant", cval=1)
+        np.testing.assert_array_equal(runtime.download(out), expected)

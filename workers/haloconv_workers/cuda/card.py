@@ -82,6 +82,18 @@ def _load_module(code: bytes) -> Any:
     return module
 
 
+_SHARED_LIMIT_LOCK = threading.Lock()
+
+
+def _allow_shared_memory(function: int, nbytes: int) -> None:
+    """Raise a function's limit of shared memory. It is never lowered, since other launchers use the same function."""
+    driver = cupy.cuda.driver
+    limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    with _SHARED_LIMIT_LOCK:
+        if nbytes > driver.funcGetAttribute(limit, function):
+            driver.funcSetAttribute(function, limit, nbytes)
+
+
 class CardRuntime(CudaRuntime):
     xp = cupy
 
@@ -196,8 +208,7 @@ class CardRuntime(CudaRuntime):
         @functools.cache
         def function() -> Any:
             loaded = self._modules.get(kernel.unit).get_function(kernel.name)
-            driver = cupy.cuda.driver
-            driver.funcSetAttribute(loaded.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared)
+            _allow_shared_memory(loaded.ptr, kernel.shared)
             return loaded
 
         grid = (blocks,)
