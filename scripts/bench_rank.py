@@ -23,8 +23,10 @@ SHAPES = {"cpu": {2: (2048, 2048), 3: (96, 192, 192)}, "cuda": {2: (4096, 4096),
 SMALL_SHAPES = {2: (512, 1024), 3: (48, 80, 80)}
 """On a CPU, these are the arrays of the medians whose windows have over LARGE_WINDOW voxels."""
 LARGE_WINDOW = 200
-PEER_VALUES = {"cpu": 1e7, "cuda": 2e10}
+PEER_VALUES = {"cpu": 1e7, "cuda": 1e9}
 """A peer whose work grows with the window gets an array whose windows have about so many values in all."""
+LEAST_PEER_VOXELS = {"cpu": 0, "cuda": 1 << 19}
+"""That array still has enough voxels to fill a large GPU."""
 CHECKED_VOXELS = 24
 
 
@@ -153,11 +155,13 @@ def rate(row, name, call, x, device):
     check(row, x, result, name)
     if device == "cpu":
         return x.size / cpu_seconds(lambda: call(x)) / 1e9, first
-    return x.size / measure.median_ms(lambda: call(resident), xp.cuda.runtime.deviceSynchronize) / 1e6, first
+    milliseconds = measure.median_ms(lambda: call(resident), xp.cuda.runtime.deviceSynchronize, least=1)
+    return x.size / milliseconds / 1e6, first
 
 
 def smaller(x, row, device):
-    side = max(8, round((PEER_VALUES[device] / row.side**row.ndim) ** (1 / row.ndim)))
+    voxels = max(LEAST_PEER_VOXELS[device], PEER_VALUES[device] / row.side**row.ndim)
+    side = max(8, round(voxels ** (1 / row.ndim)))
     return np.ascontiguousarray(x[(slice(side),) * row.ndim])
 
 
