@@ -25,6 +25,11 @@ INLINE i64 bytes_along(const Axis& axis, i64 i) {
   return axis.fold(i) * axis.source_stride * (i64)sizeof(Source);
 }
 
+// Returns whether the source holds the positions from 0 to `last` of the window of target index `i`.
+INLINE bool holds_range(const Axis& axis, i64 i, int last) {
+  return axis.holds(i + axis.shift) && axis.holds(i + axis.shift + last);
+}
+
 // Turns a value's bits into its key and back. A hole has the key HIGHEST, which no valid value has.
 struct Keys {
   // The bits to invert: the sign of a signed integer, and all of them if the greatest value is to come first.
@@ -100,6 +105,7 @@ struct Box {
   INLINE int columns() const { return min(frame.x.target_size - x, 1ll << 30); }
 
   INLINE Source* output(int dz, int dy, int dx) const {
-    return target + (z + dz) * frame.z.target_stride + (y + dy) * frame.y.target_stride + (x + dx) * frame.x.target_stride;
+    return target + (z + dz) * frame.z.target_stride + (y + dy) * frame.y.target_stride +
+           (x + dx) * frame.x.target_stride;
   }
 };

@@ -42,8 +42,8 @@ INLINE void take_minima(Walk<INSIDE> walk, int length, Key (&results)[ROWS]) {
 }
 
 extern "C" __global__ void __launch_bounds__(WIDTH* STACKED)
-    rank_lines(const Source* __restrict__ source, Source* __restrict__ target, PARAMETER Frame frame, PARAMETER Boxes boxes,
-               PARAMETER Keys keys, int length) {
+    rank_lines(const Source* __restrict__ source, Source* __restrict__ target, PARAMETER Frame frame,
+               PARAMETER Boxes boxes, PARAMETER Keys keys, int length) {
   const Box box(source, target, frame, boxes, 1, STACKED * ROWS, WIDTH, true);
   const int x = threadIdx.x % WIDTH, y = threadIdx.x / WIDTH * ROWS, rows = box.rows() - y;
   if (x >= box.columns() || rows <= 0) return;
@@ -51,11 +51,12 @@ extern "C" __global__ void __launch_bounds__(WIDTH* STACKED)
   const Address column = box.column(x);
   const i64 first = box.y + frame.y.shift + y;
   Key results[ROWS];
-  if (frame.y.holds(first) && frame.y.holds(first + length + ROWS - 2))
+  if (holds_range(frame.y, box.y + y, length + ROWS - 2))
     take_minima(Walk<true>{frame.y, keys, column, first}, length, results);
   else
     take_minima(Walk<false>{frame.y, keys, column, first}, length, results);
 
   Source* output = box.output(0, y, x);
-  UNROLL for (int i = 0; i < ROWS; ++i, output += frame.y.target_stride) if (i < rows) *output = keys.decode(results[i]);
+  UNROLL for (int i = 0; i < ROWS; ++i, output += frame.y.target_stride)
+    if (i < rows) *output = keys.decode(results[i]);
 }

@@ -10,9 +10,9 @@ constexpr int WIDTH = 32, THREADS = WIDTH * WZ * WY;
 
 constexpr int DEPTH = WZ * RZ + KZ - 1, HEIGHT = WY * RY + KY - 1, PITCH = WIDTH + KX - 1;
 
-// The macro NETWORK is a list of these steps, each of which defines a numbered value. Loops over a table of steps
-// would take ten times as long to compile.
-#define READ(value, place) const Word value_##value = corner[place];
+// The macro NETWORK is a list of these steps, which define numbered values. Loops over a table of steps would take ten
+// times as long to compile. The macro WINDOW lists the offsets of a window's voxels in the tile.
+#define READ(value, offset) const Word value_##value = corner[offset];
 #define MIN(value, a, b) Word value_##value; PICK(min, value_##value, value_##a, value_##b);
 #define MAX(value, a, b) Word value_##value; PICK(max, value_##value, value_##a, value_##b);
 #define RESULT(output, value) answers[output / RY][output % RY] = value_##value;
@@ -20,10 +20,10 @@ constexpr int DEPTH = WZ * RZ + KZ - 1, HEIGHT = WY * RY + KY - 1, PITCH = WIDTH
 // The rank among the valid keys of one window. `key` is the network's answer, which counted holes as the highest keys.
 // The right answer can only be lower, so this steps down through the window's keys until it is there.
 __device__ __noinline__ Key rank_among_valid(const Word* corner, int half, Key key, const int* __restrict__ ranks) {
-  constexpr int PLACES[] = {WINDOW};
-  constexpr int COUNT = sizeof(PLACES) / sizeof(int);
+  constexpr int OFFSETS[] = {WINDOW};
+  constexpr int COUNT = sizeof(OFFSETS) / sizeof(int);
   int valid = 0;
-  UNROLL for (int i = 0; i < COUNT; ++i) valid += !is_hole(unpack(corner[PLACES[i]], half));
+  UNROLL for (int i = 0; i < COUNT; ++i) valid += !is_hole(unpack(corner[OFFSETS[i]], half));
   if (valid == COUNT) return key;
   const int rank = ranks[valid];
   if (rank < 0) return HIGHEST;
@@ -31,7 +31,7 @@ __device__ __noinline__ Key rank_among_valid(const Word* corner, int half, Key k
     int below = 0;
     Key next = 0;
     UNROLL for (int i = 0; i < COUNT; ++i) {
-      const Key other = unpack(corner[PLACES[i]], half);
+      const Key other = unpack(corner[OFFSETS[i]], half);
       if (other < key) ++below, next = max(next, other);
     }
     if (below <= rank) return key;
@@ -39,7 +39,7 @@ __device__ __noinline__ Key rank_among_valid(const Word* corner, int half, Key k
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     rank_network(const Source* __restrict__ source, Source* __restrict__ target, PARAMETER Frame frame,
                  PARAMETER Boxes boxes, PARAMETER Keys keys, const int* __restrict__ ranks) {
   const Box box(source, target, frame, boxes, WZ * RZ, WY * RY, PACKED * WIDTH);

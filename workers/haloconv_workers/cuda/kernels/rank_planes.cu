@@ -8,8 +8,8 @@
 // shared memory holds one word, with that bit of each row in the bundle. A window is then a range of columns, and a
 // thread keeps the masks for SPAN of them in registers. Wide keys take one round for each 16 bits.
 //
-// The rate of population counts bounds the speed. A bit that is the same in all of a block's keys costs nothing, so
-// noise over the whole range is the slowest case.
+// The rate of logical instructions bounds the speed, and about half of them make the planes. A bit that is the same in
+// all of a block's keys is skipped, so noise over the whole range is the slowest case.
 #include "rank_keys.cuh"
 
 constexpr int OUTPUTS = THREADS / GROUP, COLUMNS = OUTPUTS + SPAN * GROUP - 1;
@@ -47,9 +47,9 @@ INLINE void transpose(unsigned (&words)[16]) {
 INLINE unsigned slice(Shared& shared, const Box& box, const Keys& keys, int shift) {
   unsigned ones = 0, zeros = 0;
 #pragma unroll 1
-  for (int place = threadIdx.x; place < PLANE_WORDS; place += THREADS) {
-    const int bundle = WORDS == 1 ? 0 : place / COLUMNS;
-    const Address column = box.column(place - bundle * COLUMNS);
+  for (int word = threadIdx.x; word < PLANE_WORDS; word += THREADS) {
+    const int bundle = WORDS == 1 ? 0 : word / COLUMNS;
+    const Address column = box.column(word - bundle * COLUMNS);
     unsigned digits[LOADS], holes = 0;
     UNROLL for (int row = 0; row < LOADS; ++row) {
       const Key key = keys.read(column + shared.row_bytes[bundle][row]);
@@ -64,19 +64,19 @@ INLINE unsigned slice(Shared& shared, const Box& box, const Keys& keys, int shif
       zeros |= ~words[i];
     }
     transpose(words);
-    UNROLL for (int bit = 0; bit < PLANES; ++bit) shared.planes[bit][place] = words[bit];
-    if constexpr (HOLES != NO_HOLES) shared.planes[PLANES][place] = holes;
+    UNROLL for (int bit = 0; bit < PLANES; ++bit) shared.planes[bit][word] = words[bit];
+    if constexpr (HOLES != NO_HOLES) shared.planes[PLANES][word] = holes;
   }
   return __byte_perm(ones, zeros, 0x5410) | __byte_perm(ones, zeros, 0x7632);
 }
 
 // The word of a plane that goes with a thread's mask `i`, counted from the thread's first column.
-INLINE int place_of(int i) { return i / SPAN * COLUMNS + i % SPAN * GROUP; }
+INLINE int offset_of(int i) { return i / SPAN * COLUMNS + i % SPAN * GROUP; }
 
 // The number of bits that are set in the words of all threads of the group.
 INLINE int count_bits(const unsigned (&words)[MASKS]) {
   // A population count takes as long as four logical instructions. A full adder, which takes two, saves one of three.
-  constexpr int ADDED = MASKS * ADDERS / 12 * 3;
+  constexpr int ADDED = MASKS / 3 * 3;
   int count = 0;
   UNROLL for (int i = 0; i < ADDED; i += 3) {
     const unsigned a = words[i], b = words[i + 1], c = words[i + 2];
@@ -94,7 +94,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
                 const unsigned* __restrict__ footprint, const int* __restrict__ ranks, int count) {
   const Box box(source, target, frame, boxes, 1, 1, OUTPUTS);
   Shared& shared = *(Shared*)shared_memory;
-  for (int i = threadIdx.x; i < 32 * WORDS; i += THREADS) shared.row_bytes[i / 32][i % 32] = box.row(section[i].z, section[i].y);
+  for (int i = threadIdx.x; i < 32 * WORDS; i += THREADS)
+    shared.row_bytes[i / 32][i % 32] = box.row(section[i].z, section[i].y);
   if (threadIdx.x < 4) shared.seen[threadIdx.x] = 0;
 
   const int x = threadIdx.x / GROUP, member = threadIdx.x % GROUP;
@@ -111,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
     if constexpr (HOLES != NO_HOLES) {
       if (shift == KEY_BITS - PLANES) {
-        UNROLL for (int i = 0; i < MASKS; ++i) chosen[i] = masks[i] & shared.planes[PLANES][x + member + place_of(i)];
+        UNROLL for (int i = 0; i < MASKS; ++i) chosen[i] = masks[i] & shared.planes[PLANES][x + member + offset_of(i)];
         // Holes are the highest keys, so they may stay in the masks.
         rank = ranks[count - count_bits(chosen)];
         if (rank < 0) result = HIGHEST;
@@ -125,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       const int bit = 31 - __clz(varying);
       varying ^= 1u << bit;
       const unsigned* plane = shared.planes[bit] + x + member;
-      UNROLL for (int i = 0; i < MASKS; ++i) chosen[i] = masks[i] & ~plane[place_of(i)];
+      UNROLL for (int i = 0; i < MASKS; ++i) chosen[i] = masks[i] & ~plane[offset_of(i)];
       const int lower = count_bits(chosen);
       // All ones if the result's bit is 1. The keys that stay are then those that were not chosen.
       const unsigned is_one = (lower - 1 - rank) >> 31;

@@ -16,7 +16,7 @@ struct Step {
   int reach, z, y, x, runs_end;
 };
 
-// The places of the two words that cover a run, for the thread block's first output.
+// The offsets of the two words that cover a run, for the thread block's first output.
 struct alignas(8) Run {
   int first, last;
 };
@@ -26,8 +26,9 @@ struct Pieces {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
-    rank_runs(const Source* __restrict__ source, Source* __restrict__ target, PARAMETER Frame frame, PARAMETER Boxes boxes,
-              PARAMETER Keys keys, PARAMETER Pieces pieces, const Step* __restrict__ steps, const Run* __restrict__ runs) {
+    rank_runs(const Source* __restrict__ source, Source* __restrict__ target, PARAMETER Frame frame,
+              PARAMETER Boxes boxes, PARAMETER Keys keys, PARAMETER Pieces pieces, const Step* __restrict__ steps,
+              const Run* __restrict__ runs) {
   const Box box(source, target, frame, boxes, 1, HEIGHT, PACKED * WIDTH);
   const int pitch = pieces.tile_width, words = pieces.tile_height * pitch;
   i64* row_bytes = (i64*)shared_memory;
@@ -47,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
       // The last words of a row get keys from the next row, or none. No run looks them up.
       const Word* __restrict__ before = tiles + (1 - number % 2) * words;
 #pragma unroll 4
-      for (int i = threadIdx.x; i < words - step.reach; i += THREADS) tile[i] = lesser(before[i], before[i + step.reach]);
+      for (int i = threadIdx.x; i < words - step.reach; i += THREADS)
+        tile[i] = lesser(before[i], before[i + step.reach]);
     }
     __syncthreads();
 #pragma unroll 1

@@ -15,17 +15,26 @@ from haloconv_workers.core.region import even_share
 from haloconv_workers.cuda.frame import Frame, record, struct
 from haloconv_workers.cuda.kernel import Kernel
 from haloconv_workers.cuda.runtime import CudaRuntime
-from haloconv_workers.engines.cuda.rank.launch import Boxes, Plan, pack_keys, rank_table, rank_unit
+from haloconv_workers.engines.cuda.rank.launch import Launches, OutputBoxes, pack_keys, rank_table, rank_unit
 
-_SWEEP = struct(("count", "i4"), ("edge", "i4"), ("length", "i4"))
+_SWEEP = struct(("count", "i4"), ("edge", "i4"), ("length", "i4"), ("last", "i4", 3))
 
 _WARP = 32
-_HISTOGRAM_BYTES = 4 * 256
+_HISTOGRAM_BYTES = 4 * 256 + 8
+_WAYS = 4
+"""The histograms that a thread block keeps for each byte of a key but the first."""
 _MOST_VOXELS = 1 << 22
 """The largest box around a footprint. The kernel takes a list of the window's positions."""
 _LONGEST_SWEEP = 256
-_STEADY_BYTES = 2
-"""The estimate takes so many of a result's highest bytes to change only rarely from one output to the next."""
+_STEADY_BYTES = 3
+"""So many of a result's highest bytes rarely need a new histogram. Each further byte needs one for every output."""
+_RECOUNTS_A_SWEEP = 3
+"""The passes over the whole window that each of those steady bytes takes in a row of outputs."""
+
+# The costs, as so many integer instructions.
+_COST_OF_EDGE_KEY = 90
+_COST_OF_WINDOW_KEY = 40
+_COST_OF_SEARCH = 150 * _WARP
 
 
 def _edges(problem: RankProblem, frame: Frame) -> tuple[Numbers, Numbers]:
@@ -34,14 +43,18 @@ def _edges(problem: RankProblem, frame: Frame) -> tuple[Numbers, Numbers]:
     return np.argwhere(changes > 0), np.argwhere(changes < 0)
 
 
-def _bind(problem: RankProblem, boxes: Boxes, runtime: CudaRuntime) -> Operation:
-    lost, gained = _edges(problem, boxes.frame)
-    window = np.argwhere(boxes.frame.arrange(problem.stencil.dense))
-    positions = runtime.constant(np.concatenate([window, lost, gained]).astype(np.int32))
-    sweep = record(_SWEEP, len(window), len(lost), boxes.shape[2])
-    shared = _HISTOGRAM_BYTES * problem.dtype.itemsize
-    kernel = Kernel(rank_unit("rank_histogram.cu", problem), "rank_histogram", _WARP, shared)
-    return boxes.launcher(runtime, kernel, pack_keys(problem), sweep, positions, runtime.constant(rank_table(problem)))
+def _bind(problem: RankProblem, boxes: OutputBoxes, runtime: CudaRuntime) -> Operation:
+    frame = boxes.frame
+    lost, gained = _edges(problem, frame)
+    window = np.argwhere(frame.arrange(problem.stencil.dense))
+    positions = np.concatenate([window, lost, gained])
+    size = problem.dtype.itemsize
+    offsets = positions @ np.array([dim.source_stride * size for dim in frame.dims], np.int64)
+    sweep = record(_SWEEP, len(window), len(lost), boxes.shape[2], [taps - 1 for taps in frame.taps])
+    shared = _HISTOGRAM_BYTES * (1 + (size - 1) * _WAYS)
+    kernel = Kernel(rank_unit("rank_histogram.cu", problem, WAYS=_WAYS), "rank_histogram", _WARP, shared)
+    tables = map(runtime.constant, (positions.astype(np.int32, order="C"), offsets, rank_table(problem)))
+    return boxes.launcher(runtime, kernel, pack_keys(problem), sweep, *tables)
 
 
 def schemes(gpu: Gpu, problem: RankProblem) -> Iterator[Scheme]:
@@ -50,9 +63,11 @@ def schemes(gpu: Gpu, problem: RankProblem) -> Iterator[Scheme]:
     frame = Frame.of(problem).filled()
     length = even_share(frame.x.size, _LONGEST_SWEEP)
     levels = problem.dtype.itemsize
-    recounts = levels + length * max(0.05, levels - _STEADY_BYTES - 1)
-    keys_read = recounts * problem.count + length * 2 * len(_edges(problem, frame)[0])
-    boxes = Boxes(frame, (1, 1, length))
-    seconds = boxes.seconds(gpu, problem, 70 * keys_read + length * _WARP * 150 * levels)
-    plan = Plan(f"rows of {length}", seconds, functools.partial(_bind, problem, boxes))
-    yield plan.scheme("histogram", gpu, problem)
+    steady = min(levels, _STEADY_BYTES)
+    passes = 1 + (steady - 1) * _RECOUNTS_A_SWEEP + (levels - steady) * length
+    edge_keys = 2 * len(_edges(problem, frame)[0])
+    cost_of_output = edge_keys * _COST_OF_EDGE_KEY + levels * _COST_OF_SEARCH
+    boxes = OutputBoxes(frame, (1, 1, length))
+    seconds = boxes.seconds(gpu, problem, passes * problem.count * _COST_OF_WINDOW_KEY + length * cost_of_output)
+    launches = Launches(f"rows of {length}", seconds, functools.partial(_bind, problem, boxes))
+    yield launches.scheme("histogram", gpu, problem)

@@ -76,7 +76,7 @@ def rank_table(problem: RankProblem) -> NDArray[np.int32]:
     return ranks
 
 
-class Boxes(NamedTuple):
+class OutputBoxes(NamedTuple):
     """Divides the target among thread blocks, each of which owns a box of outputs."""
 
     frame: Frame
@@ -105,7 +105,7 @@ class Boxes(NamedTuple):
 
 
 def _bind_preserving(
-    problem: RankProblem, boxes: Boxes, bind: Callable[[CudaRuntime], Operation], runtime: CudaRuntime
+    problem: RankProblem, boxes: OutputBoxes, bind: Callable[[CudaRuntime], Operation], runtime: CudaRuntime
 ) -> Operation:
     interpolate = bind(runtime)
     kernel = Kernel(rank_unit("rank_preserve.cu", problem), "rank_preserve", _PRESERVE_BOX[2])
@@ -118,7 +118,7 @@ def _bind_preserving(
     return run
 
 
-class Plan(NamedTuple):
+class Launches(NamedTuple):
     """Launches that solve a problem, except that they take `preserve` for `interpolate`."""
 
     detail: str
@@ -132,6 +132,6 @@ class Plan(NamedTuple):
             return Scheme(method, self.detail, self.seconds, self.scratch, on_cuda(self.bind))
         axes = problem.stencil.axes
         centre = Stencil(axes, (0,) * len(axes), [np.ones(1)] * len(axes))
-        boxes = Boxes(Frame.of(problem._replace(stencil=centre)).filled(), _PRESERVE_BOX)
+        boxes = OutputBoxes(Frame.of(problem._replace(stencil=centre)).filled(), _PRESERVE_BOX)
         seconds = self.seconds + boxes.seconds(gpu, problem, 0)
         return Scheme(method, self.detail, seconds, self.scratch, on_cuda(_bind_preserving, problem, boxes, self.bind))

@@ -18,8 +18,8 @@ from haloconv_workers.cuda.frame import Frame
 from haloconv_workers.cuda.kernel import Kernel
 from haloconv_workers.cuda.runtime import CudaRuntime
 from haloconv_workers.engines.cuda.rank.launch import (
-    Boxes,
-    Plan,
+    Launches,
+    OutputBoxes,
     keys_a_word,
     pack_keys,
     rank_table,
@@ -34,10 +34,16 @@ _MOST_VOXELS = 125
 _MOST_TAPS = 64
 """The longest window along one axis, so that a row of the tile has no more columns than there are threads."""
 _MOST_STEPS = 4200
-"""The longest network, in steps on 32 bits. A longer one takes seconds to compile."""
+"""The longest network, in steps on 32 bits. A longer one takes over two seconds to compile."""
+
+# The costs besides the network's steps, as so many integer instructions.
+_COST_OF_THREAD = 100
+_COST_OF_INPUT = 1.5
+_COST_OF_TILE_KEY = 8
+_COST_OF_OUTPUT = 3
 
 
-class _Geometry(NamedTuple):
+class _NetworkGeometry(NamedTuple):
     outputs: Shape
     """A thread's outputs along z and y."""
     warps: Shape
@@ -54,34 +60,32 @@ class _Geometry(NamedTuple):
         return tuple(length + k - 1 for length, k in zip(self.box(1), taps))
 
 
-_FLAT_GEOMETRIES = (_Geometry((1, 8), (1, 8)), _Geometry((1, 8), (1, 4)), _Geometry((1, 4), (1, 8)))
+_FLAT_GEOMETRIES = tuple(_NetworkGeometry((1, rows), (1, 4)) for rows in (16, 8, 4))
 _DEEP_GEOMETRIES = (
-    _Geometry((2, 8), (4, 1)),
-    _Geometry((4, 4), (2, 2)),
-    _Geometry((2, 4), (4, 2)),
-    _Geometry((2, 4), (2, 2)),
-    _Geometry((2, 2), (2, 4)),
+    _NetworkGeometry((4, 4), (2, 2)),
+    _NetworkGeometry((2, 4), (2, 2)),
+    _NetworkGeometry((2, 2), (2, 4)),
 )
-
+"""More outputs for each thread share more of the work, but make a longer network."""
 
 _network = functools.lru_cache(maxsize=64)(selection_network)
 
 
-def _place(position: Shape, tile: Shape) -> int:
+def _offset(position: Shape, tile: Shape) -> int:
     z, y, x = position
     return (z * tile[1] + y) * tile[2] + x
 
 
 def _steps(network: Network, rows: list[Shape], tile: Shape) -> Iterator[str]:
     """The steps of the macro NETWORK. An input is read just before its first use, to spare registers."""
-    unread = {number: _place(rows[row], tile) + x for number, (row, x) in enumerate(network.inputs)}
+    unread = {number: _offset(rows[row], tile) + x for number, (row, x) in enumerate(network.inputs)}
     for number, (pick, a, b) in enumerate(network.operations, len(network.inputs)):
         yield from (f"READ({value},{unread.pop(value)})" for value in (a, b) if value in unread)
         yield f"{pick.upper()}({number},{a},{b})"
     yield from (f"RESULT({output},{value})" for output, value in enumerate(network.outputs))
 
 
-def _bind(problem: RankProblem, boxes: Boxes, kernel: Kernel, runtime: CudaRuntime) -> Operation:
+def _bind(problem: RankProblem, boxes: OutputBoxes, kernel: Kernel, runtime: CudaRuntime) -> Operation:
     return boxes.launcher(runtime, kernel, pack_keys(problem), runtime.constant(rank_table(problem)))
 
 
@@ -100,16 +104,20 @@ def schemes(gpu: Gpu, problem: RankProblem) -> Iterator[Scheme]:
         if len(network.operations) * registers_a_word > _MOST_STEPS or shared > gpu.shared_per_block:
             continue
         (rz, ry), (wz, wy) = geometry
-        unit = rank_unit(
-            "rank_network.cu", problem, KZ=kz, KY=ky, KX=kx, RZ=rz, RY=ry, WZ=wz, WY=wy, PACKED=packed, RESIDENT=2,
-            NETWORK="".join(_steps(network, rows, tile)), WINDOW=",".join(str(_place(voxel, tile)) for voxel in window),
-        )  # fmt: skip
+        sizes = {"KZ": kz, "KY": ky, "KX": kx, "RZ": rz, "RY": ry, "WZ": wz, "WY": wy, "PACKED": packed}
+        steps = "".join(_steps(network, rows, tile))
+        offsets = ",".join(str(_offset(voxel, tile)) for voxel in window)
+        unit = rank_unit("rank_network.cu", problem, **sizes, NETWORK=steps, WINDOW=offsets)
         kernel = Kernel(unit, "rank_network", geometry.threads, shared)
-        boxes = Boxes(frame, geometry.box(packed))
-        comparisons = len(network.operations) * registers_a_word**2
+        boxes = OutputBoxes(frame, geometry.box(packed))
+        cost_of_thread = len(network.operations) * registers_a_word**2 + _COST_OF_INPUT * len(network.inputs)
         instructions = (
-            geometry.threads * (comparisons + 150) + packed * 8 * math.prod(tile) + 5 * math.prod(boxes.shape)
+            geometry.threads * (cost_of_thread + _COST_OF_THREAD)
+            + _COST_OF_TILE_KEY * packed * math.prod(tile)
+            + _COST_OF_OUTPUT * math.prod(boxes.shape)
         )
         detail = f"tiles of {'x'.join(map(str, boxes.shape))}, {rz}x{ry} a thread"
-        plan = Plan(detail, boxes.seconds(gpu, problem, instructions), functools.partial(_bind, problem, boxes, kernel))
-        yield plan.scheme("network", gpu, problem)
+        launches = Launches(
+            detail, boxes.seconds(gpu, problem, instructions), functools.partial(_bind, problem, boxes, kernel)
+        )
+        yield launches.scheme("network", gpu, problem)

@@ -18,26 +18,39 @@ from haloconv_workers.core.region import ceil_div
 from haloconv_workers.cuda.frame import Frame
 from haloconv_workers.cuda.kernel import Kernel, Unit
 from haloconv_workers.cuda.runtime import CudaRuntime
-from haloconv_workers.engines.cuda.rank.launch import Boxes, Plan, pack_keys, rank_table, rank_unit
+from haloconv_workers.engines.cuda.rank.launch import Launches, OutputBoxes, pack_keys, rank_table, rank_unit
 
 _WORD_BITS = 32
 _MOST_PLANES = 16
+"""The bits of a key that shared memory holds at once."""
 _MOST_MASKS = 100
 """The most masks that a thread can keep. Each takes two registers."""
 _OTHER_REGISTERS = 36
 _LEAST_REGISTERS = 64
 _GROUPS = (1, 2, 4, 8, 16, 32)
 _THREADS = (128, 256, 512)
-ADDERS = 2
+
+# The costs, as so many integer instructions. Those of a mask and a step count once for each bit of the keys.
+_COST_OF_KEY = 4
+_COST_OF_KEY_WITH_HOLES = 9
+_COST_OF_TRANSPOSING = 150
+_COST_OF_MASK = 3.3
+_COST_OF_STEP = 12
+_COST_OF_SHUFFLE = 2
+_COST_OF_THREAD = 120
 
 
-class _Geometry(NamedTuple):
+class _PlaneGeometry(NamedTuple):
     """The macros of rank_planes.cu."""
 
     words: int
+    """The bundles of the footprint's rows. Each bundle has one word for each bit and column."""
     loads: int
+    """The rows in a bundle."""
     span: int
+    """The footprint's columns for each thread."""
     group: int
+    """The threads that share an output."""
     threads: int
 
     @property
@@ -53,10 +66,10 @@ class _Geometry(NamedTuple):
         return self.words * (self.outputs + self.span * self.group - 1)
 
 
-def _tables(footprint: Flags, geometry: _Geometry) -> tuple[NDArray[np.int32], NDArray[np.uint32]]:
+def _tables(footprint: Flags, geometry: _PlaneGeometry) -> tuple[NDArray[np.int32], NDArray[np.uint32]]:
     """The section's rows (z, y) in bundles of 32, and the footprint's mask for each bundle and column.
 
-    Spare places in a bundle repeat the first row, and are in no mask.
+    Spare bits in a bundle repeat the first row, and are in no mask.
     """
     rows = np.argwhere(footprint.any(axis=2))
     bundle, bit = np.divmod(np.arange(len(rows)), geometry.loads)
@@ -67,31 +80,40 @@ def _tables(footprint: Flags, geometry: _Geometry) -> tuple[NDArray[np.int32], N
     return section, (bits << np.arange(_WORD_BITS, dtype=np.uint32)).sum(axis=2, dtype=np.uint32)
 
 
-def _bind(problem: RankProblem, boxes: Boxes, geometry: _Geometry, kernel: Kernel, runtime: CudaRuntime) -> Operation:
+def _bind(
+    problem: RankProblem, boxes: OutputBoxes, geometry: _PlaneGeometry, kernel: Kernel, runtime: CudaRuntime
+) -> Operation:
     footprint = boxes.frame.arrange(problem.stencil.dense) != 0
     tables = map(runtime.constant, (*_tables(footprint, geometry), rank_table(problem)))
     return boxes.launcher(runtime, kernel, pack_keys(problem), *tables, np.int32(problem.count))
 
 
-def _geometries(problem: RankProblem, frame: Frame) -> Iterator[_Geometry]:
+def _geometries(problem: RankProblem, frame: Frame) -> Iterator[_PlaneGeometry]:
     rows = int(frame.arrange(problem.stencil.dense).any(axis=2).sum())
     words = ceil_div(rows, _WORD_BITS)
     loads = _WORD_BITS if problem.is_one_of_many else ceil_div(rows, words)
     # Footprints of many widths share a few kernels, which are as wide as the next power of two.
     width = 1 << (frame.x.taps - 1).bit_length() if problem.is_one_of_many else frame.x.taps
     for group, threads in itertools.product(_GROUPS, _THREADS):
-        geometry = _Geometry(words, loads, ceil_div(width, group), group, threads)
+        geometry = _PlaneGeometry(words, loads, ceil_div(width, group), group, threads)
         if geometry.masks <= _MOST_MASKS and group < 2 * width:
             yield geometry
 
 
-def _instructions(problem: RankProblem, geometry: _Geometry) -> float:
+def _instructions(problem: RankProblem, geometry: _PlaneGeometry) -> float:
     """The time of a thread block, in integer instructions, if all bits vary."""
     bits = 8 * problem.dtype.itemsize
-    a_load = 9 if problem.may_have_holes else 4
-    slicing = ceil_div(bits, _MOST_PLANES) * geometry.plane_words * (a_load * geometry.loads + 150)
-    a_bit = 3.3 * geometry.masks + 12 + 2 * geometry.group.bit_length()
-    return slicing + geometry.threads * (bits * a_bit + 120)
+    cost_of_key = _COST_OF_KEY_WITH_HOLES if problem.may_have_holes else _COST_OF_KEY
+    rounds = ceil_div(bits, _MOST_PLANES)
+    slicing = rounds * geometry.plane_words * (cost_of_key * geometry.loads + _COST_OF_TRANSPOSING)
+    cost_of_bit = _COST_OF_MASK * geometry.masks + _COST_OF_STEP + _COST_OF_SHUFFLE * geometry.group.bit_length()
+    return slicing + geometry.threads * (bits * cost_of_bit + _COST_OF_THREAD)
+
+
+def _slowness(resident: int, threads: int) -> float:
+    """A factor on the time, fitted on Hopper. Few warps hide no latency, and few thread blocks idle at barriers."""
+    warps = resident * threads / 32
+    return 0.68 + 6 / warps + 0.15 / resident
 
 
 def schemes(gpu: Gpu, problem: RankProblem) -> Iterator[Scheme]:
@@ -108,13 +130,11 @@ def schemes(gpu: Gpu, problem: RankProblem) -> Iterator[Scheme]:
             continue
         unit = rank_unit(
             "rank_planes.cu", problem,
-            WORDS=words, LOADS=loads, SPAN=span, GROUP=group, THREADS=threads, RESIDENT=resident, ADDERS=ADDERS,
+            WORDS=words, LOADS=loads, SPAN=span, GROUP=group, THREADS=threads, RESIDENT=resident,
         )  # fmt: skip
         kernel = Kernel(unit, "rank_planes", threads, shared)
-        boxes = Boxes(frame, (1, 1, geometry.outputs))
-        # Few warps hide no latency, and a lone thread block leaves the multiprocessor idle at its barriers.
-        waiting = 1 + 2 / (resident * threads / 32) + 0.15 / resident
-        seconds = boxes.seconds(gpu, problem, _instructions(problem, geometry) * waiting)
+        boxes = OutputBoxes(frame, (1, 1, geometry.outputs))
+        seconds = boxes.seconds(gpu, problem, _instructions(problem, geometry) * _slowness(resident, threads))
         detail = f"rows of {geometry.outputs}, {group} threads an output"
-        plan = Plan(detail, seconds, functools.partial(_bind, problem, boxes, geometry, kernel))
-        yield plan.scheme("bisection", gpu, problem)
+        launches = Launches(detail, seconds, functools.partial(_bind, problem, boxes, geometry, kernel))
+        yield launches.scheme("bisection", gpu, problem)

@@ -16,19 +16,25 @@ from haloconv_workers.cuda.frame import Frame
 from haloconv_workers.cuda.kernel import Kernel
 from haloconv_workers.cuda.runtime import CudaRuntime
 from haloconv_workers.engines.cuda.rank import runs
-from haloconv_workers.engines.cuda.rank.launch import Boxes, Plan, pack_keys, rank_unit
+from haloconv_workers.engines.cuda.rank.launch import Launches, OutputBoxes, pack_keys, rank_unit
 
 _LINE_WIDTH = 64
 _LINE_STACKED = 4
 _LINE_ROWS = (2, 4, 8, 16, 32)
 """The numbers of outputs that a thread of rank_lines.cu may own."""
 
+# The costs of rank_lines.cu, as so many integer instructions.
+_COST_OF_KEY = 4
+_COST_OF_KEY_WITH_HOLES = 8
+_COST_OF_OUTPUT = 6
+_COST_OF_THREAD = 100
 
-def _bind_lines(problem: RankProblem, boxes: Boxes, kernel: Kernel, runtime: CudaRuntime) -> Operation:
+
+def _bind_lines(problem: RankProblem, boxes: OutputBoxes, kernel: Kernel, runtime: CudaRuntime) -> Operation:
     return boxes.launcher(runtime, kernel, pack_keys(problem, as_minimum=True), np.int32(problem.count))
 
 
-def _line_plans(gpu: Gpu, problem: RankProblem) -> Iterator[Plan]:
+def _by_lines(gpu: Gpu, problem: RankProblem) -> Iterator[Launches]:
     """The launches of rank_lines.cu, for a box along one axis that isn't the fastest."""
     frame = Frame.of(problem).filled()
     length = problem.count
@@ -37,11 +43,12 @@ def _line_plans(gpu: Gpu, problem: RankProblem) -> Iterator[Plan]:
     threads = _LINE_WIDTH * _LINE_STACKED
     for rows in _LINE_ROWS:
         if rows - 1 <= length:
-            boxes = Boxes(frame, (1, _LINE_STACKED * rows, _LINE_WIDTH))
+            boxes = OutputBoxes(frame, (1, _LINE_STACKED * rows, _LINE_WIDTH))
             kernel = Kernel(rank_unit("rank_lines.cu", problem, ROWS=rows), "rank_lines", threads)
-            a_load = 8 if problem.may_have_holes else 4
-            seconds = boxes.seconds(gpu, problem, threads * (a_load * (length + rows - 1) + 6 * rows + 100))
-            yield Plan(f"lines by {rows}", seconds, functools.partial(_bind_lines, problem, boxes, kernel))
+            cost_of_key = _COST_OF_KEY_WITH_HOLES if problem.may_have_holes else _COST_OF_KEY
+            instructions = cost_of_key * (length + rows - 1) + _COST_OF_OUTPUT * rows + _COST_OF_THREAD
+            seconds = boxes.seconds(gpu, problem, threads * instructions)
+            yield Launches(f"lines by {rows}", seconds, functools.partial(_bind_lines, problem, boxes, kernel))
 
 
 def _along(problem: RankProblem, axes: list[int], source: Layout, target: Layout) -> RankProblem:
@@ -53,7 +60,7 @@ def _along(problem: RankProblem, axes: list[int], source: Layout, target: Layout
     return problem._replace(stencil=box, source=source, target=target, offset=offset)
 
 
-def _bind_in_turn(first: Plan, between: Layout, second: Plan, runtime: CudaRuntime) -> Operation:
+def _bind_in_turn(first: Launches, between: Layout, second: Launches, runtime: CudaRuntime) -> Operation:
     run_first = first.bind(runtime)
     run_second = second.bind(runtime)
 
@@ -65,11 +72,11 @@ def _bind_in_turn(first: Plan, between: Layout, second: Plan, runtime: CudaRunti
     return run
 
 
-def _quickest(gpu: Gpu, problem: RankProblem) -> Plan:
-    return min(_plans(gpu, problem), key=lambda plan: plan.seconds)
+def _quickest(gpu: Gpu, problem: RankProblem) -> Launches:
+    return min(_offers(gpu, problem), key=lambda launches: launches.seconds)
 
 
-def _plan_in_turn(gpu: Gpu, problem: RankProblem) -> Plan:
+def _axis_by_axis(gpu: Gpu, problem: RankProblem) -> Launches:
     """A box along all its axes but the first, into a temporary array, and then along the first."""
     slowest, *others = problem.stencil.axes
     shape = list(problem.target.shape)
@@ -78,19 +85,19 @@ def _plan_in_turn(gpu: Gpu, problem: RankProblem) -> Plan:
     first = _quickest(gpu, _along(problem, others, problem.source, between))
     second = _quickest(gpu, _along(problem, [slowest], between, problem.target))
     bind = functools.partial(_bind_in_turn, first, between, second)
-    return Plan(
+    return Launches(
         f"{first.detail}, then {second.detail}", first.seconds + second.seconds, bind, between.nbytes + first.scratch
     )
 
 
-def _plans(gpu: Gpu, problem: RankProblem) -> Iterator[Plan]:
-    yield from runs.plans(gpu, problem)
+def _offers(gpu: Gpu, problem: RankProblem) -> Iterator[Launches]:
+    yield from runs.offers(gpu, problem)
     if problem.is_box and len(problem.stencil.axes) == 1:
-        yield from _line_plans(gpu, problem)
+        yield from _by_lines(gpu, problem)
     elif problem.is_box:
-        yield _plan_in_turn(gpu, problem)
+        yield _axis_by_axis(gpu, problem)
 
 
 def schemes(gpu: Gpu, problem: RankProblem) -> Iterator[Scheme]:
     if problem.is_extreme:
-        yield from (plan.scheme("running", gpu, problem) for plan in _plans(gpu, problem))
+        yield from (launches.scheme("running", gpu, problem) for launches in _offers(gpu, problem))

@@ -17,7 +17,14 @@ from haloconv_workers.core.region import Region, Shape, ceil_div, even_share
 from haloconv_workers.cuda.frame import Frame, record, struct
 from haloconv_workers.cuda.kernel import Kernel
 from haloconv_workers.cuda.runtime import CudaRuntime
-from haloconv_workers.engines.cuda.rank.launch import Boxes, Plan, keys_a_word, pack_keys, rank_unit, word_bytes
+from haloconv_workers.engines.cuda.rank.launch import (
+    Launches,
+    OutputBoxes,
+    keys_a_word,
+    pack_keys,
+    rank_unit,
+    word_bytes,
+)
 
 _PIECES = struct(("tile_height", "i4"), ("tile_width", "i4"), ("steps", "i4"))
 
@@ -27,8 +34,16 @@ _WIDTH = 64
 _REGISTERS = 64
 _PIECE_HEIGHTS = (9, 33, 65)
 _PIECE_WIDTHS = (33, 65, _THREADS - _WIDTH + 1)
+"""The limits that are tried for a piece of the footprint. A tile is at most as wide as there are threads."""
 _MOST_VOXELS = 1 << 22
 """The largest box around a footprint. Only full boxes are larger, and they are taken one axis at a time."""
+
+# The costs, as so many integer instructions.
+_COST_OF_SHARED_BYTE = 0.5
+_COST_OF_TILE_KEY = 6
+_COST_OF_THREAD = 200
+_LONE_BLOCK_DELAY = 0.6
+"""The share by which a thread block takes longer if no other one works while it waits at its barriers."""
 
 
 def _runs(piece: Flags) -> tuple[Numbers, Numbers, Numbers]:
@@ -60,7 +75,7 @@ def _tile(piece: Shape) -> Shape:
     return _HEIGHT + piece[1] - 1, _WIDTH + piece[2] - 1
 
 
-def _bind(problem: RankProblem, boxes: Boxes, piece: Shape, kernel: Kernel, runtime: CudaRuntime) -> Operation:
+def _bind(problem: RankProblem, boxes: OutputBoxes, piece: Shape, kernel: Kernel, runtime: CudaRuntime) -> Operation:
     height, width = _tile(piece)
     steps, runs = _tables(boxes.frame.arrange(problem.stencil.dense) != 0, piece, width)
     pieces = record(_PIECES, height, width, len(steps))
@@ -68,14 +83,14 @@ def _bind(problem: RankProblem, boxes: Boxes, piece: Shape, kernel: Kernel, runt
     return boxes.launcher(runtime, kernel, keys, pieces, runtime.constant(steps), runtime.constant(runs))
 
 
-def plans(gpu: Gpu, problem: RankProblem) -> Iterator[Plan]:
+def offers(gpu: Gpu, problem: RankProblem) -> Iterator[Launches]:
     if problem.stencil.size > _MOST_VOXELS:
         return
     frame = Frame.of(problem).filled()
     _, ky, kx = frame.taps
     _, _, lengths = _runs(frame.arrange(problem.stencil.dense).reshape(-1, kx) != 0)
     packed = keys_a_word(gpu, problem)
-    boxes = Boxes(frame, (1, _HEIGHT, packed * _WIDTH))
+    boxes = OutputBoxes(frame, (1, _HEIGHT, packed * _WIDTH))
     unit = rank_unit("rank_runs.cu", problem, PACKED=packed)
     limits = itertools.product(_PIECE_HEIGHTS, _PIECE_WIDTHS)
     for piece in dict.fromkeys((1, even_share(ky, height), even_share(kx, width)) for height, width in limits):
@@ -88,8 +103,8 @@ def plans(gpu: Gpu, problem: RankProblem) -> Iterator[Plan]:
         doublings = max(0, (min(int(lengths.max()), piece[2]) - 1).bit_length() - 1)
         lookups = 2 * int(np.ceil(lengths / piece[2]).sum())
         accesses = pieces * height * width * (2 + 3 * doublings) + lookups * _HEIGHT * _WIDTH
-        # An access to 32 bits of shared memory takes as long as two integer instructions.
-        instructions = accesses * word_bytes(problem) / 2 + pieces * (6 * packed * height * width + 200 * _THREADS)
-        seconds = boxes.seconds(gpu, problem, instructions * (1 + 0.6 / resident))
+        cost_of_loading = _COST_OF_TILE_KEY * packed * height * width + _COST_OF_THREAD * _THREADS
+        instructions = _COST_OF_SHARED_BYTE * accesses * word_bytes(problem) + pieces * cost_of_loading
+        seconds = boxes.seconds(gpu, problem, instructions * (1 + _LONE_BLOCK_DELAY / resident))
         detail = "runs" if pieces == 1 else f"runs in {pieces} pieces"
-        yield Plan(detail, seconds, functools.partial(_bind, problem, boxes, piece, kernel))
+        yield Launches(detail, seconds, functools.partial(_bind, problem, boxes, piece, kernel))
