@@ -67,6 +67,15 @@ def test_each_output_is_checked_from_the_input_and_a_statistic_is_computed_once(
     assert "is wrong" in hc.verify(finished).problems[0]
 
 
+def test_a_table_of_a_statistic(client, rng):
+    make_zarr("in.zarr", rng.random((3, 10, 12)), dimension_names=list("tyx"))
+    description = job(
+        [{"reduce": {"statistic": "std"}}], {"path": "in.zarr", "select": {"t": [2, 0]}}, {"path": "out.csv"}
+    )
+    hc.run(description, client)
+    assert hc.verify(description).to_dict().items() >= {"values": 2, "problems": []}.items()
+
+
 @pytest.mark.parametrize(
     ("statistic", "percent"), [("median", None), ("mad", None), ("percentile", 99.3), ("percentile", 100)]
 )

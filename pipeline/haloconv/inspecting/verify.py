@@ -103,10 +103,11 @@ class _Checkers:
         steps = fitted.steps.only(*publication.spec.results)
         grid = ResultGrid(fitted.image, steps.grid.on_selection(steps.input_grid))
         try:
-            return TableChecker(array_pass, expectation, PublishedTable(publication, grid, len(steps.names)))
+            table = PublishedTable(publication, grid, len(array_pass.program.names))
         except (OSError, ValueError) as error:
             self._verdict.problems.append(f"{publication.path} is damaged: {cause_of(error)} {REMEDY}")
             return None
+        return TableChecker(array_pass, expectation, table)
 
 
 def _work(design: Design, checkers: _Checkers, samples: int | None, seed: int) -> Iterator[tuple[Checker, Region]]:

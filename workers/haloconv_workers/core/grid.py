@@ -123,7 +123,10 @@ class GridMap(NamedTuple):
 
     def inverse(self, source: Shape) -> GridMap:
         """How the source's grid, which has this shape, lies on this one."""
-        matrix = tuple(map(tuple, np.linalg.inv(np.array(self.matrix, np.float64)).tolist()))
+        inverted = np.linalg.inv(np.array(self.matrix, np.float64))
+        # Rounding must not mix axes that the matrix keeps apart.
+        inverted[np.abs(inverted) < _ROUNDING * np.abs(inverted).max(axis=1, keepdims=True)] = 0
+        matrix = tuple(map(tuple, inverted.tolist()))
         return GridMap(source, matrix, tuple(-_dot(row, self.offset) for row in matrix))
 
     def relative_to(self, other: GridMap) -> GridMap:

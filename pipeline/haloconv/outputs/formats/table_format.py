@@ -57,6 +57,6 @@ class TableFormat(FileFormat):
     def arrange_in_file(self, request: ImageRequest) -> OutputImage:
         raise JobError(
             f"the path's suffix asks for {self.title}, which holds a table, and the result is an image.",
-            "End the steps with peaks to get a table, or end the path in .zarr, .ome.tif, .fits or .nc.",
+            "End the steps with peaks or reduce to get a table, or end the path in .zarr, .ome.tif, .fits or .nc.",
             request.where("output"),
         )
