@@ -83,6 +83,11 @@ CASES = {
     "structure_tensor": {"plain": case({"sigma": 1, "outer": 2})},
     "frangi": {"plain": case({"sigmas": [1, 2], "gamma": 1}, VOLUME)},
     "match_template": {"plain": case({"template": weights(31, 31)})},
+    "bin": {
+        "means": case({"factor": 3}, VOLUME),
+        "sums of long runs": case({"factor": [1, 50], "statistic": "sum"}, dtype="u2"),
+        "medians": case({"factor": 64, "statistic": "median"}),
+    },
     "resample": {
         "finer": case({"voxel_size": [0.5, 0.8, 0.9]}, VOLUME, "u2"),
         "coarser, across holes": case({"voxel_size": 2.5}),

@@ -88,6 +88,10 @@ CASES = {
             SMOOTHS | {"roll": "it needs a projected sky", "extra input": "it needs a header, and these are arrays"},
         )
     ],
+    "bin": [
+        Case({"factor": {"y": "1um", "x": "1.2um"}, "statistic": statistic}, SMOOTHS | OTHER_VOXELS)
+        for statistic in ("mean", "median")
+    ],
     "resample": [Case({"voxel_size": {"y": "0.25um", "x": "0.8um"}}, SMOOTHS | OTHER_VOXELS)],
     "deskew": [Case({}, dict.fromkeys(INVARIANCES, "it needs a skewed stack, which test_deskew.py gives it"))],
     "reduce": [
