@@ -17,7 +17,7 @@ import psutil
 
 from haloconv.api.blocking import Blocking
 from haloconv.api.cores import free_cores
-from haloconv.api.parts import Part
+from haloconv.api.parts import ProgramPart
 from haloconv.axes.axis import Axes
 from haloconv.design.hidden_arrays import chunks_by_size
 from haloconv_workers import executor
@@ -73,7 +73,7 @@ class InMemory(Source):
 class Evaluation:
     """A program with its inputs."""
 
-    def __init__(self, part: Part, volume: Shape, sources: Sequence[Source], runtime: Runtime) -> None:
+    def __init__(self, part: ProgramPart, volume: Shape, sources: Sequence[Source], runtime: Runtime) -> None:
         """`sources` has the whole program's inputs, and then the values of the earlier parts."""
         self.program = part.program
         self._volume = volume
@@ -110,11 +110,12 @@ class Evaluation:
     def _block(self, wanted: Region, cores: int) -> Shape:
         device = self._runtime.device
         if isinstance(device, Gpu):
-            return self.blocking.for_gpu(device, wanted)
-        block = self.blocking.for_cores(wanted.shape, cores if self.program.hides_blocks else 1)
+            block = self.blocking.for_gpu(device, wanted)
+        else:
+            block = self.blocking.for_cores(wanted.shape, cores if self.program.hides_blocks else 1)
         if all(source.is_in_memory for source in self._sources):
             return block
-        memory = int(psutil.virtual_memory().available * _BLOCKS_SHARE)
+        memory = device.memory if isinstance(device, Gpu) else int(psutil.virtual_memory().available * _BLOCKS_SHARE)
         return self.blocking.within_memory(device, wanted, block, memory)
 
     def _threads(self, wanted: Region, block: Shape, cores: int) -> int:
@@ -155,7 +156,7 @@ class _Kept(Source):
         return Region.whole(self._chunk).moved(corner).intersection(self._needed)
 
     def _pieces(self, region: Region) -> list[tuple[Region, Region, Region]]:
-        """Each piece of a region that lies in one chunk: its place in the region and in the grid, and the chunk."""
+        """Each piece of a region that lies in one chunk: its position in the region and in the grid, and the chunk."""
         pieces = []
         for copy in region.split(self._shape):
             inside = copy.folded(self._shape)
@@ -181,13 +182,13 @@ class _Kept(Source):
 
     def read(self, region: Region) -> Array:
         values = np.empty(region.shape, self.dtype)
-        for place, piece, chunk in self._pieces(region):
-            values[place.slices()] = self._values(chunk)[piece.slices(chunk)]
+        for target, piece, chunk in self._pieces(region):
+            values[target.slices()] = self._values(chunk)[piece.slices(chunk)]
         return values
 
 
 def with_kept_values(
-    parts: Sequence[Part], volume: Shape, inputs: Sequence[Source], axes: Axes, runtime: Runtime
+    parts: Sequence[ProgramPart], volume: Shape, inputs: Sequence[Source], axes: Axes, runtime: Runtime
 ) -> list[Source]:
     """The sources of the last part: the whole program's inputs, and then the value of each earlier part."""
     sources = list(inputs)

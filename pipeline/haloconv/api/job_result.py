@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from haloconv.api.evaluation import Evaluation, Source, with_kept_values
-from haloconv.api.parts import Part, cut_into_parts
+from haloconv.api.parts import ProgramPart, cut_into_parts
 from haloconv.array_io.array import IoResources, missing_chunk
 from haloconv.array_io.readers import open_reader
 from haloconv.axes.axis import Axes
@@ -48,7 +48,7 @@ class _Stored(Source):
         return self._stored.read(self._reader, region)
 
 
-def _with_members(part: Part, members: Sequence[int]) -> Part:
+def _with_members(part: ProgramPart, members: Sequence[int]) -> ProgramPart:
     """The part that computes only some of several results."""
     program = part.program
     chosen = [program.outputs[member] for member in members]
@@ -102,9 +102,9 @@ class JobResult:
                 evaluation.compute(self._computation.wanted(region), out[..., *positions(region).slices()])
                 continue
             for piece in region.split(slab_shape(region.shape, _SPANNED_VALUES)):
-                if (place := positions(piece)).size:
+                if (target := positions(piece)).size:
                     values: Array = np.empty(program.result_shape(piece.shape), program.output)
                     evaluation.compute(self._computation.wanted(piece), values)
-                    picks = (own[span] - start for own, span, start in zip(indices, place.slices(), piece.start))
-                    out[..., *place.slices()] = values[..., *np.ix_(*picks)]
+                    picks = (own[span] - start for own, span, start in zip(indices, target.slices(), piece.start))
+                    out[..., *target.slices()] = values[..., *np.ix_(*picks)]
         return out

@@ -21,7 +21,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.tokenize import tokenize
 
 from haloconv.api.lazy import compute_block
-from haloconv.api.parts import Part
+from haloconv.api.parts import ProgramPart
 from haloconv.api.tables import TableForm, rows_in
 from haloconv.api.zarr_chunks import ZarrChunks
 from haloconv_workers.core.device import DeviceRequest
@@ -29,7 +29,7 @@ from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape
 
 _Cut = tuple[int, slice, slice]
-"""Along one axis: a chunk's index, a range in that chunk, and the place of that range in a region."""
+"""Along one axis: a chunk's index, a range in that chunk, and the position of that range in a region."""
 
 
 def _edges(chunks: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -46,18 +46,18 @@ def _cuts(edges: Sequence[int], start: int, stop: int) -> list[_Cut]:
         inside = position % edges[-1]
         index = int(np.searchsorted(edges, inside, "right")) - 1
         length = min(stop - position, edges[index + 1] - inside)
-        first, place = inside - edges[index], position - start
-        cuts.append((index, slice(first, first + length), slice(place, place + length)))
+        first, target = inside - edges[index], position - start
+        cuts.append((index, slice(first, first + length), slice(target, target + length)))
         position += length
     return cuts
 
 
-def _joined(places: Sequence[tuple[slice, ...]], *pieces: Array) -> Array:
+def _joined(targets: Sequence[tuple[slice, ...]], *pieces: Array) -> Array:
     if len(pieces) == 1:
         return pieces[0]
-    whole = np.empty_like(pieces[0], shape=[span.stop for span in places[-1]], order="C")
-    for place, piece in zip(places, pieces):
-        whole[place] = piece
+    whole = np.empty_like(pieces[0], shape=[span.stop for span in targets[-1]], order="C")
+    for target, piece in zip(targets, pieces):
+        whole[target] = piece
     return whole
 
 
@@ -69,7 +69,7 @@ def _read(region: Region, chunks: ZarrChunks) -> Array:
 class _SharedByTasks:
     """What every task of one part shares. It is one object in the graph."""
 
-    part: Part
+    part: ProgramPart
     volume: Shape
     device: DeviceRequest
     dtypes: Sequence[DType]
@@ -99,19 +99,19 @@ class _Graph:
         if isinstance(source, Delayed):
             return functools.partial(_read, region), source.key
         keys = []
-        places = []
+        targets = []
         for cuts in itertools.product(*map(_cuts, _edges(source.chunks), region.start, region.stop)):
-            index, within, place = zip(*cuts)
+            index, within, target = zip(*cuts)
             key: Any = source.name, *index
             if any(span.stop - span.start < sizes[i] for span, sizes, i in zip(within, source.chunks, index)):
                 chunk, key = key, (f"{self._name}-piece", len(self.tasks))
                 self.tasks[key] = operator.itemgetter(within), chunk
             keys.append(key)
-            places.append(place)
-        return functools.partial(_joined, places), *keys
+            targets.append(target)
+        return functools.partial(_joined, targets), *keys
 
 
-def _chunks(x: Any, part: Part) -> tuple[Shape, ...]:
+def _chunks(x: Any, part: ProgramPart) -> tuple[Shape, ...]:
     """Chunks that cover about as much of the input as its own do, and are no longer than those."""
     grid = part.program.output_grid(x.shape)
     sizes = [max(1.0, math.hypot(*column)) for column in zip(*part.grains(x.shape).matrix)]
@@ -122,7 +122,7 @@ def _chunks(x: Any, part: Part) -> tuple[Shape, ...]:
     )
 
 
-def _array_of(x: Any, part: Part, sources: Sequence[Any], shared: _SharedByTasks, token: str) -> Any:
+def _array_of(x: Any, part: ProgramPart, sources: Sequence[Any], shared: _SharedByTasks, token: str) -> Any:
     program = part.program
     name = f"haloconv-part-{token}"
     holder = delayed(shared, name=f"haloconv-program-{token}", traverse=False)
@@ -140,7 +140,9 @@ def _array_of(x: Any, part: Part, sources: Sequence[Any], shared: _SharedByTasks
     return da.Array(HighLevelGraph.from_collections(name, graph.tasks, read), name, (*bank, *chunks), meta=meta)
 
 
-def computed_in_parts(x: Any, extras: Sequence[Any], parts: Sequence[Part], device: DeviceRequest, stored: Any) -> Any:
+def computed_in_parts(
+    x: Any, extras: Sequence[Any], parts: Sequence[ProgramPart], device: DeviceRequest, stored: Any
+) -> Any:
     """The lazy result of a program's parts. `stored` is the Zarr array that `x` reads, if there is one."""
     is_on_gpu = hasattr(x._meta, "__cuda_array_interface__")
     sources = [x, *(own if isinstance(own, da.Array) else da.from_array(own, x.chunksize) for own in extras)]

@@ -14,7 +14,7 @@ from haloconv_workers.program import INPUT, Program, Value, pruned, result_dtype
 from haloconv_workers.reductions import in_phases
 
 
-class Part(NamedTuple):
+class ProgramPart(NamedTuple):
     """A program for one kept value, or for the result. Its inputs are the whole program's, and then kept values."""
 
     program: Program
@@ -31,14 +31,14 @@ class Part(NamedTuple):
         return grid.then(GridMap.of_boxes(grid.shape, self.grain))
 
 
-def uncut(program: Program, window: Region) -> list[Part]:
+def uncut(program: Program, window: Region) -> list[ProgramPart]:
     """The program as its only part."""
-    return [Part(program, tuple(range(len(program.inputs))), window, (1,) * len(window.shape))]
+    return [ProgramPart(program, tuple(range(len(program.inputs))), window, (1,) * len(window.shape))]
 
 
 def cut_into_parts(
     program: Program, volume: Shape, dtypes: Sequence[DType], marked: Collection[Value], window: Region
-) -> list[Part]:
+) -> list[ProgramPart]:
     """The parts, each after those that it reads. The last one gives `window` of the result.
 
     `dtypes` has the dtype of each input, and `marked` has the values that the steps ask to have stored.
@@ -52,7 +52,7 @@ def cut_into_parts(
     value_dtypes = result_dtypes(program.nodes, dtypes, program.arithmetic)
     input_grids = (*program.input_grids, *[None] * (len(dtypes) - len(program.input_grids)))
 
-    def part(whole: Program, earlier: Sequence[Value], needed: Region, grain: Shape) -> Part:
+    def part(whole: Program, earlier: Sequence[Value], needed: Region, grain: Shape) -> ProgramPart:
         numbers = pruned(program.nodes, whole.outputs, dict.fromkeys(earlier, 0)).kept
         read = {*whole.outputs, *(source for number in numbers for source in program.nodes[number].sources)}
         own = [value for value in earlier if value in read]
@@ -62,7 +62,7 @@ def cut_into_parts(
         inputs = (position if Value(INPUT, position) in read else None for position in range(len(dtypes)))
         sources = (*inputs, *(len(dtypes) + kept.index(value) for value in own))
         own_program = dataclasses.replace(whole, nodes=nodes, outputs=outputs, input_grids=own_grids)
-        return Part(own_program, sources, needed, grain)
+        return ProgramPart(own_program, sources, needed, grain)
 
     parts = []
     for count, value in enumerate(kept):

@@ -52,7 +52,7 @@ class _Request(Model):
     of: Annotated[tuple[str, ...], BeforeValidator(lambda of: [of] if isinstance(of, str) else of or ())] = Field(())
 
 
-class _Call(NamedTuple):
+class _Arguments(NamedTuple):
     """The arrays of one call."""
 
     array: Array
@@ -68,7 +68,7 @@ class _Call(NamedTuple):
         return self.array.shape, self.array.dtype, self.axes, self.unit, *self.unpacks.items(), *extras
 
 
-class _Fitted(NamedTuple):
+class _FittedCall(NamedTuple):
     steps: FittedSteps
     program: Program
     notes: Notes
@@ -116,7 +116,7 @@ class Prepared:
         self._request = _Request.parse(keys, self._where)
         self.reads_files = any(paths_in(self._request.steps))
         self._latest: tuple[Any, Any, Any] = None, None, None
-        self._fitted: Cache[_Fitted] = Cache(16)
+        self._fitted: Cache[_FittedCall] = Cache(16)
         self._bound: Cache[eager.BoundCall] = Cache(64)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -152,7 +152,7 @@ class Prepared:
                 axes = with_skew(axes, request.skew)
         return axes
 
-    def _call(self, x: Any, given: Mapping[str, Any]) -> _Call:
+    def _call(self, x: Any, given: Mapping[str, Any]) -> _Arguments:
         array, names = plain_array(x, "The array")
         if is_instance(array, "dask.array", "Array"):
             from haloconv.api.lazy import check_filterable
@@ -163,9 +163,9 @@ class Prepared:
         axes = self._with_options(axes)
         unit = x.attrs.get("units") if is_labelled else None
         extras = matched_extras(x, axes, array.shape, given)
-        return _Call(array, axes, extras, unpacks_of(x, given), unit.strip() if isinstance(unit, str) else "")
+        return _Arguments(array, axes, extras, unpacks_of(x, given), unit.strip() if isinstance(unit, str) else "")
 
-    def _fit_anew(self, call: _Call) -> _Fitted:
+    def _fit_anew(self, call: _Arguments) -> _FittedCall:
         request = self._request
         check_numeric(call.array.dtype, "The array")
         if not call.axes:
@@ -189,9 +189,9 @@ class Prepared:
         with located("of"):
             steps = steps.only(*chosen)
         dtypes = (call.array.dtype, *(extra.array.dtype for extra in call.extras.values()))
-        return _Fitted(steps, steps.program(dtypes, request.dtype, lambda key: self._function or key), notes)
+        return _FittedCall(steps, steps.program(dtypes, request.dtype, lambda key: self._function or key), notes)
 
-    def _fit(self, call: _Call) -> _Fitted:
+    def _fit(self, call: _Arguments) -> _FittedCall:
         return self._fitted.get(call.key, lambda: self._fit_anew(call))
 
     def __call__(self, x: Any, out: Any = None, *, extra_inputs: Mapping[str, Any] | None = None) -> Any:
@@ -243,7 +243,7 @@ class Prepared:
             {dim for axis, dim in enumerate(x.dims) if not steps.grid.map.keeps(axis, x.shape)},
         )
 
-    def _table(self, x: Any, call: _Call, fitted: _Fitted) -> Any:
+    def _table(self, x: Any, call: _Arguments, fitted: _FittedCall) -> Any:
         array = call.array
         is_labelled = is_instance(x, "xarray", "DataArray")
         image = image_of_labelled(x, call.axes) if is_labelled else image_with(call.axes, array.shape, array.dtype)
@@ -257,7 +257,7 @@ class Prepared:
             return lazy_table(values, form)
         return form.table([rows_in(values, (0,) * array.ndim)])
 
-    def _computed(self, x: Any, call: _Call, fitted: _Fitted, out: Any) -> Array:
+    def _computed(self, x: Any, call: _Arguments, fitted: _FittedCall, out: Any) -> Array:
         """The result's values, as an array of the library that holds those of `x`."""
         if is_instance(call.array, "cupy", "ndarray"):
             return self._on_gpu(x, call, fitted, out)
@@ -269,7 +269,7 @@ class Prepared:
         inputs = [call.array, *(on_host(extra.array) for extra in call.extras.values())]
         return eager.on_host(fitted.program, fitted.steps.stored, call.axes, self._request.device, inputs, out)
 
-    def _lazily(self, call: _Call, fitted: _Fitted, stored: Any) -> Array:
+    def _lazily(self, call: _Arguments, fitted: _FittedCall, stored: Any) -> Array:
         """`stored` is the Zarr array that the call's Dask array reads, if there is one."""
         from haloconv.api import lazy, lazy_parts
 
@@ -281,7 +281,7 @@ class Prepared:
         parts = cut_into_parts(program, x.shape, [own.dtype for own in (x, *extras)], fitted.steps.stored, whole)
         return lazy_parts.computed_in_parts(x, extras, parts, device, stored)
 
-    def _on_gpu(self, x: Any, call: _Call, fitted: _Fitted, out: Array | None) -> Array:
+    def _on_gpu(self, x: Any, call: _Arguments, fitted: _FittedCall, out: Array | None) -> Array:
         if self._request.device == "cpu":
             raise JobError(
                 "a CuPy array never leaves its GPU.", "Pass x.get() to filter it on the CPU.", where="device"

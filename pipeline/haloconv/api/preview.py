@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from haloconv.api.job_result import JobResult
-from haloconv.api.preview_plane import Plane, input_plane, result_plane
+from haloconv.api.preview_plane import ShownPlane, input_plane, result_plane
 from haloconv.api.tables import rows_in, table_form
 from haloconv.array_io.files.sharing import sharing
 from haloconv.axes.axis import find_axis, label
@@ -108,7 +108,7 @@ def _split_selection(job: Job, select: Mapping[Any, Any], of: str | None) -> tup
     return _with_input_selection(job, {label(axes, axis): own for axis, own in merged.items()}), picked, set(chosen)
 
 
-def _located(grid: ResultGrid, plane: Plane) -> dict[str, Any]:
+def _located(grid: ResultGrid, plane: ShownPlane) -> dict[str, Any]:
     """Where a plane lies, by axis: in the input's stored indices, unless the steps changed the axis."""
     where: dict[str, Any] = {}
     for axis, along in enumerate(plane.indices):
@@ -118,7 +118,7 @@ def _located(grid: ResultGrid, plane: Plane) -> dict[str, Any]:
     return where
 
 
-def _input_panel(job: Job, fitted: FittedImage, grid: ResultGrid, plane: Plane) -> Panel:
+def _input_panel(job: Job, fitted: FittedImage, grid: ResultGrid, plane: ShownPlane) -> Panel:
     """The input's plane, unpacked and with its holes as NaN."""
     image = fitted.image
     dtype = np.result_type(fitted.arithmetic, np.complex64 if image.array.dtype.kind == "c" else np.float32)
@@ -129,7 +129,7 @@ def _input_panel(job: Job, fitted: FittedImage, grid: ResultGrid, plane: Plane) 
     return Panel(title, unpacked.take(own.arrays).reshape(own.shape), own.aspect(fitted.steps.input_grid.axes))
 
 
-def _with_peaks(job: Job, fitted: FittedImage, result: ImageResult, plane: Plane) -> tuple[Panel, Array]:
+def _with_peaks(job: Job, fitted: FittedImage, result: ImageResult, plane: ShownPlane) -> tuple[Panel, Array]:
     """The image that a table's step searched, marked with the peaks whose windows reach the plane, and their rows."""
     steps = result.steps
     axes = steps.grid.axes

@@ -27,7 +27,7 @@ _INPUT_SIDE = 4096
 _MOST_PIXELS = 4096**2
 
 
-class Plane(NamedTuple):
+class ShownPlane(NamedTuple):
     """The voxels of one picture."""
 
     indices: Sequence[Sequence[int]]
@@ -75,7 +75,7 @@ def _on_result(grid: ResultGrid, axis: int, selection: Any) -> Sequence[int]:
     return [positions[index] for index in chosen]
 
 
-def result_plane(grid: ResultGrid, axes: Axes, picked: Mapping[int, Any], whole: set[int]) -> Plane:
+def result_plane(grid: ResultGrid, axes: Axes, picked: Mapping[int, Any], whole: set[int]) -> ShownPlane:
     """A plane of the result, within what is `picked` by axis. Its sides are cut to their middles, but for `whole`."""
     available: list[Sequence[int]] = list(map(range, grid.shape))
     for axis, selection in picked.items():
@@ -91,10 +91,10 @@ def result_plane(grid: ResultGrid, axes: Axes, picked: Mapping[int, Any], whole:
         indices.append(along[start : start + count])
     if (pixels := math.prod(map(len, indices))) > _MOST_PIXELS:
         raise JobError(f"a plane of {pixels:,} pixels is too large to draw.", "Choose at most 4096x4096.", "select")
-    return Plane(indices, shown)
+    return ShownPlane(indices, shown)
 
 
-def input_plane(image: Image, grid: GridMap, plane: Plane) -> Plane:
+def input_plane(image: Image, grid: GridMap, plane: ShownPlane) -> ShownPlane:
     """The plane of the input's selection through the middle of a result's plane, over the same extent."""
     lengths = image.window.shape
     if grid == GridMap.identity(lengths):
@@ -108,4 +108,4 @@ def input_plane(image: Image, grid: GridMap, plane: Plane) -> Plane:
         span[:: ceil_div(len(span), _INPUT_SIDE)] if axis in shown else [span[len(span) // 2]]
         for axis, span in enumerate(spans)
     ]
-    return Plane(indices, shown)
+    return ShownPlane(indices, shown)

@@ -56,7 +56,9 @@ def side_by_side(panels: Sequence[Panel]) -> bytes:
         is_thin = len(plane) == 1 or max(panel.proportion, 1 / panel.proportion) > _MOST_STRETCH
         image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect="auto" if is_thin else panel.aspect)
         if panel.marks:
-            axes.plot(*panel.marks[::-1], "o", markerfacecolor="none", color="#ff9d1e", scalex=False, scaley=False)
+            axes.plot(
+                *panel.marks[::-1], "o", markersize=11, fillstyle="none", color="#ff9d1e", scalex=False, scaley=False
+            )
         axes.set_title(panel.title, parse_math=False)
         axes.set_axis_off()
         figure.colorbar(image, ax=axes, shrink=0.8)

@@ -32,7 +32,8 @@ INLINE Mean pair_mean(const Source* at, const Box& box, const Geometry& geometry
 
 INLINE Target statistic(const Box& box, const Geometry& geometry) {
   const Mean mean = pair_mean(box.corner, box, geometry);
-  return mean.share == 1.0f ? mean.value : mean.share ? mean.value / mean.share : (Sum)not_a_number();
+  // A box of holes gives the NaN of 0 / 0, whose bits stored pyramids have.
+  return mean.share == 1.0f ? mean.value : mean.value / mean.share;
 }
 
 #elif MEAN || SUM
