@@ -10,6 +10,7 @@ import functools
 import importlib.util
 import math
 import os
+import statistics
 import time
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ PEER_VALUES = {"cpu": 1e7, "cuda": 1e9}
 """A peer whose work grows with the window gets an array whose windows have about so many values in all."""
 LEAST_PEER_VOXELS = {"cpu": 0, "cuda": 1 << 19}
 """That array still has enough voxels to fill a large GPU."""
+CUCIM_SORTS_UP_TO = 150
+"""cuCIM takes histograms for the median of a 2-D window with more voxels than this."""
 CHECKED_VOXELS = 24
 
 
@@ -131,7 +134,9 @@ def gpu_peers(row):
 
     footprint = cupy.asarray(row.footprint) if row.is_disk else (row.side,) * row.ndim
     function = {"median": filters.median, "minimum": morphology.erosion, "tophat": morphology.white_tophat}[row.step]
-    yield "cuCIM", functools.partial(function, footprint=footprint, mode="nearest"), row.step != "minimum"
+    takes_histograms = row.step == "median" and row.ndim == 2 and row.side**2 > CUCIM_SORTS_UP_TO
+    sees_every_voxel = row.step != "minimum" and not takes_histograms
+    yield "cuCIM", functools.partial(function, footprint=footprint, mode="nearest"), sees_every_voxel
 
 
 def cpu_seconds(call, budget=0.06):
@@ -142,6 +147,17 @@ def cpu_seconds(call, budget=0.06):
         call()
         times.append(time.process_time() - start)
     return min(times)
+
+
+def gpu_seconds(call, wait, budget=0.1):
+    """The median time of a few calls, each with its synchronisation."""
+    times = []
+    while sum(times) < budget:
+        start = time.perf_counter()
+        call()
+        wait()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
 
 
 def rate(row, name, call, x, device):
@@ -155,8 +171,7 @@ def rate(row, name, call, x, device):
     check(row, x, result, name)
     if device == "cpu":
         return x.size / cpu_seconds(lambda: call(x)) / 1e9, first
-    milliseconds = measure.median_ms(lambda: call(resident), xp.cuda.runtime.deviceSynchronize, least=1)
-    return x.size / milliseconds / 1e6, first
+    return x.size / gpu_seconds(lambda: call(resident), xp.cuda.runtime.deviceSynchronize) / 1e9, first
 
 
 def smaller(x, row, device):
