@@ -61,8 +61,10 @@ def test_declared_holes_get_a_declared_value(client, dtype, nodata, declared):
 @pytest.mark.parametrize(("path", "declared"), [("out.zarr", {}), ("out.ome.tif", {"fill_value": np.nan})])
 def test_a_hole_with_no_value_stops_the_job(client, path, declared):
     with_holes(**declared)
-    with pytest.raises(hc.JobError, match=r"has holes .* Set output\.nodata"):
+    with pytest.raises(hc.JobError, match=r"has holes .* Set output\.nodata") as raised:
         run(client, [], output={"path": path, "dtype": "uint16"})
+    assert raised.value.where.endswith("output.dtype")
+    assert raised.value.remedy.count("overwrite") == str(raised.value).count("overwrite") == 1
     report = run(client, [], output={"path": path, "dtype": "uint16", "nodata": 999, "overwrite": True})
     assert report["nan_filled"] == 20
 

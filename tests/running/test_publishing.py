@@ -15,6 +15,7 @@ import zarr
 import haloconv as hc
 from haloconv.array_io.zarr.writer import ZarrWriter
 from haloconv.inspecting.status import read_status
+from haloconv.publishing.lease import Lease
 from haloconv.running.runner import execute
 from haloconv.stores.folder import Folder
 from tests import reference
@@ -130,6 +131,22 @@ def test_input_chunks_that_vanish_before_the_metadata_are_not_read_as_fill(clien
     os.rename("away", "in.zarr/c")
     assert run(client, STEPS)["blocks_earlier"] > 0
     assert_right(x)
+
+
+def test_a_run_that_has_lost_its_ledger_leaves_no_claim_when_its_input_changes(client, x, monkeypatch):
+    check_input = Lease.check_input
+
+    def lose_ledger_first(lease):
+        change_one_chunk(x)
+        shutil.rmtree("out.zarr/.haloconv")
+        check_input(lease)
+
+    monkeypatch.setattr(Lease, "check_input", lose_ledger_first)
+    with pytest.raises(hc.RunError) as raised:
+        run(client, STEPS)
+    assert not list(Path("out.zarr").glob(".haloconv/claim-*"))
+    assert "doesn't find this run's ledger" in raised.value.cause
+    assert raised.value.remedy.startswith("Finished blocks are kept")
 
 
 def test_an_input_that_is_written_during_the_run_is_not_published(client, x):

@@ -10,6 +10,7 @@ from haloconv.publishing.ranges import Ranges
 from haloconv.running import feeds
 from haloconv.running.assignment import Outcome, Stored
 from haloconv.running.report import Report
+from haloconv_workers.core.errors import InputError
 from haloconv_workers.executor import Tally
 from tests import reference
 from tests.helpers import convolution, make_zarr, read, run, wait_until_idle
@@ -48,12 +49,37 @@ def test_a_failure_within_a_task_is_named_and_the_job_continues(folder, client, 
     content = chunk.read_bytes()
     chunk.write_bytes(content[:20])
     steps = convolution(weights := rng.random((3, 4)))
-    with pytest.raises(hc.RunError, match="c/9/7.* is damaged"):
+    with pytest.raises(InputError, match="c/9/7.* is damaged"):
         run(client, steps, halos="read", block=8)
     wait_until_idle(client)
     chunk.write_bytes(content)
     assert run(client, steps, halos="read", block=8)["blocks_earlier"] > 0
     assert_close(read("out.zarr"), reference.convolve(x, weights))
+
+
+def test_an_os_error_within_a_task_is_not_blamed_on_the_scheduler(client, rng, monkeypatch):
+    def fail(*_):
+        raise OSError("Too many open files")
+
+    make_zarr("in.zarr", rng.random((8, 8), np.float32))
+    monkeypatch.setattr(feeds, "filter_blocks", fail)
+    with pytest.raises(hc.RunError, match="A worker failed with OSError: Too many open files"):
+        run(client, [], halos="read")
+
+
+def test_tasks_that_the_scheduler_drops_are_blamed_on_it(client, rng, monkeypatch):
+    submit = feeds.ReadFeed._submit
+
+    def submit_and_cancel(feed, worker, numbers):
+        future = submit(feed, worker, numbers)
+        future.cancel()
+        return future
+
+    make_zarr("in.zarr", rng.random((8, 8), np.float32))
+    monkeypatch.setattr(feeds.ReadFeed, "_submit", submit_and_cancel)
+    with pytest.raises(hc.RunError, match="The scheduler was lost, or dropped the run's tasks"):
+        run(client, [], halos="read")
+    wait_until_idle(client)
 
 
 def test_start_up_is_a_stage_of_its_own_and_no_part_of_the_rate(monkeypatch):

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from haloconv_workers.core.device import Device
-from haloconv_workers.core.errors import DataError
 from haloconv_workers.core.layout import Array, Layout
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Conversion, Runtime
@@ -194,7 +193,7 @@ def compute_together(
     tallies = [Tally(*counts) for counts in runtime.download(counters).tolist()]
     for program, tally in zip(programs, tallies):
         if tally.filled and program.hole_refusal:
-            raise DataError(program.hole_refusal)
+            raise program.hole_refusal.error()
     return tallies
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from haloconv_workers.core.errors import Refusal
 from haloconv_workers.core.grid import GridMap, Reach
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.precision import arithmetic_dtype
@@ -94,8 +95,8 @@ class Program:
     output: DType
     nodata: int | None = None
     """The value of an integer output that NaN becomes and that valid results avoid. Without one, NaN becomes 0."""
-    hole_refusal: str | None = None
-    """The message with which NaN stops the job, if the output has no value that is declared for it."""
+    hole_refusal: Refusal | None = None
+    """The error with which NaN stops the job, if the output has no value that is declared for it."""
     input_grids: tuple[GridMap | None, ...] = ()
     """By position: how an input's own grid lies on the first input's.
 

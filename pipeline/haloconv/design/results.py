@@ -25,7 +25,7 @@ from haloconv.outputs.nodata import Nodata, choose_nodata, could_swap, declares_
 from haloconv.settings.output import Output
 from haloconv.steps.hole_free import is_free_of_holes
 from haloconv.steps.quantity import Quantity, effect_of, given_numbers
-from haloconv_workers.core.errors import JobError, located
+from haloconv_workers.core.errors import JobError, Refusal, located
 from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.program import INPUT, Program, Value
 from haloconv_workers.steps.unpack import Unpack
@@ -92,9 +92,10 @@ def storing(job: Job, program: Program, nodata: Nodata) -> Program:
     """The program, set to store holes as its output does, or to refuse them if the output can't mark them."""
     if program.output.kind not in "iu" or nodata.hole is not None:
         return dataclasses.replace(program, nodata=nodata.reserved)
-    refusal = (
-        f"{job.where('output.dtype')}: the result has holes (NaN), and {program.output} has no value for them. Set "
-        'output.nodata, or use float32, or add the step "compute: where(isnan(x), 0, x)". Then run with overwrite.'
+    refusal = Refusal(
+        f"the result has holes (NaN), and {program.output} has no value for them.",
+        'Set output.nodata, or use float32, or add the step "compute: where(isnan(x), 0, x)".',
+        job.where("output.dtype"),
     )
     return dataclasses.replace(program, nodata=nodata.reserved, hole_refusal=refusal)
 

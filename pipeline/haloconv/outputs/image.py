@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -38,12 +39,12 @@ class Level(NamedTuple):
     """One array of an output: the full image, or a coarser level of its pyramid."""
 
     node: ZarrNode
-    """The array's metadata. Its key counts from the published store."""
+    """The array's metadata. Its key is relative to the published store."""
     array: ZarrArray
-    """The array that blocks are written to. Its key counts from the store that they are written to."""
+    """The array that blocks are written to. For an output that is exported, it lies in the hidden store."""
     layout: StorageLayout
     halving: Shape
-    """The factor, 1 or 2, by which each stored axis is shorter than in the level before."""
+    """For each stored axis: 2 if it was halved from the level before, and else 1."""
     hole: int | None
     """The stored value of a hole, in an integer array that has one."""
 
@@ -52,9 +53,11 @@ class OutputImage(NamedTuple):
     """A result as its format has arranged it."""
 
     image: Image
+    """The image of the input that the result is computed from."""
     selected: Selected
-    """The image's description, as it holds for the output."""
+    """The result's description: that of the input's selection, as the steps have changed it."""
     arrangement: Arrangement
+    """The order of the stored axes, and the axis along which several results lie."""
     names: tuple[str, ...]
     """The names of the results, if the image has several as its channels."""
     levels: tuple[Level, ...]
@@ -62,8 +65,8 @@ class OutputImage(NamedTuple):
     """What the format has prepared for writing, such as a group's attributes or a file's header."""
     attributes: GivenAttributes
     """The attributes that the job sets."""
-    needs_windows: bool = False
-    """True if the display windows for viewers must be found from the result's values."""
+    needs_display_range: bool = False
+    """True if the display ranges for viewers must be found from the result's values."""
 
     @property
     def layout(self) -> StorageLayout:
@@ -77,15 +80,19 @@ class OutputImage(NamedTuple):
 
 
 def _fill_value(image: Image, dtype: DType, hole: int | None, for_xarray: bool) -> float | None:
-    """The output's fill value: the input's, unless holes need marking. None is format 2's "no fill value"."""
+    """The output's fill value. None is Zarr 2's "no fill value".
+
+    It is the value that marks holes, if there may be any. Otherwise a store for xarray has none, since xarray would
+    mask it. Any other output has the Zarr input's fill value in unpacked units, or 0 if that can't be had or stored.
+    """
     if hole is not None:
         return hole
     unpack = image.unpack
     array = image.array
-    if dtype.kind in "fc" and (unpack.nodata or for_xarray or array.fill != array.fill):
+    if dtype.kind in "fc" and (unpack.nodata or for_xarray or cmath.isnan(array.fill)):
         return math.nan
     if not isinstance(array, ZarrArray):
-        return None if for_xarray else storable(0, dtype) or 0
+        return None if for_xarray else (storable(0, dtype) or 0)
     if for_xarray or array.metadata["fill_value"] is None:
         return None
     fill = array.fill if dtype.kind == "c" else array.fill.real
@@ -97,30 +104,36 @@ class ImageRequest:
     """An image that a job asks for, before its format has arranged it."""
 
     spec: Output
+    """The job's settings for this output."""
     store: WritableStore
     folder: str
     """The folder of the store in which the image's arrays lie."""
     dataset: Dataset
+    """The job's input."""
     image: Image
+    """The image of the input that the result is computed from."""
     dtype: DType
     result_names: tuple[str, ...]
     """The names of the results, if there are several."""
     keeps_scale: bool
     """True if the result has about the values of the input, as a blur of it does."""
     resolution: Resolution
+    """What the steps have done to the beam of a radio image."""
     notes: Notes
     """What the steps found out as they were fitted to this image. A format adds its warnings here."""
     where: Callable[[str], str]
+    """Gives the location of a key of the job, for messages."""
     quantity: Quantity
+    """Whether the result still measures what the input does, and in the same units."""
     nodata: Nodata
     grid: GridMap | None = None
     """How the result's grid lies on the input's selection. By default it is the selection's own grid."""
     statistics: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """Each statistic that binned or reduced the result, in order, with the axes that it was taken along."""
     name: str | None = None
-    """The result's name, if the output's `of` gives one and the result has an array of its own."""
+    """The result's name, if `output.of` gives one and the result has an array of its own."""
     has_empty_regions: bool = False
-    """True if whole regions of the result may be holes. Holes are then its fill value, so that those aren't stored."""
+    """True if whole regions of the result may be holes. Chunks that hold only holes are then not stored."""
 
     @functools.cached_property
     def result_grid(self) -> ResultGrid:
@@ -155,15 +168,18 @@ class ImageRequest:
             return math.nan
         return _fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray)
 
-    def axes(self, arrangement: Arrangement) -> Axes:
-        """The output's axes, before any reordering."""
+    def axes_with_input_spacing(self, arrangement: Arrangement) -> Axes:
+        """The output's axes before any reordering, for their names and kinds.
+
+        Their voxel sizes are the input's, even if the steps change the grid. `result_axes` has the result's.
+        """
         if not self.result_names or arrangement.merged_into is not None:
             return self.image.axes
         return self.result_axes[0], *self.image.axes
 
     @property
     def result_axes(self) -> Axes:
-        """The selected axes, after one for the results if there are several."""
+        """The axes of the result's grid, after one for the results if there are several."""
         axes = self.selected.axes
         name = bank_axis_name([axis.name for axis in axes])
         return (Axis(name, "channel", labels=self.result_names), *axes) if self.result_names else axes
@@ -183,25 +199,26 @@ class ImageRequest:
     def layout(self, arrangement: Arrangement) -> StorageLayout:
         """The layout of the full level, before its axes are reordered."""
         shape = arrangement.output_shape(self.result_grid.shape)
-        axes = self.axes(arrangement)
+        axes = self.axes_with_input_spacing(arrangement)
         coarseness = self._coarseness[-len(shape) :]
         return choose_layout(self.spec, self.image, shape, axes, self.dtype, self._fill, self.where, coarseness)
 
-    def _attributes(self, layout: StorageLayout, names: Sequence[str | None]) -> dict[str, Any]:
+    def _array_attributes(self, layout: StorageLayout, axis_names: Sequence[str | None]) -> dict[str, Any]:
         dropped = ("_ARRAY_DIMENSIONS", PROVENANCE, *PACKING)
         attributes = {key: value for key, value in self.selected.attributes.items() if key not in dropped}
-        if layout.zarr_format == 2 and all(names):
-            attributes["_ARRAY_DIMENSIONS"] = list(names)
+        if layout.zarr_format == 2 and all(axis_names):
+            attributes["_ARRAY_DIMENSIONS"] = list(axis_names)
         if self.nodata.hole is not None and not (self._for_xarray and layout.zarr_format == 2):
             attributes["_FillValue"] = layout.fill
         if self.result_names:
+            # Users read the names of the results under this key. It has nothing to do with Zarr 2's codecs.
             attributes["filters"] = list(self.result_names)
         return attributes | self.attributes.nested()
 
-    def level(self, key: str, layout: StorageLayout, names: Sequence[str | None], halving: Shape) -> Level:
+    def level(self, key: str, layout: StorageLayout, axis_names: Sequence[str | None], halving: Shape) -> Level:
         """One array of the output. The arguments are in the stored order of axes."""
-        array = layout.array(self.store, join(self.folder, key), names)
-        node = ZarrNode(key, array.metadata, self._attributes(layout, names))
+        array = layout.array(self.store, join(self.folder, key), axis_names)
+        node = ZarrNode(key, array.metadata, self._array_attributes(layout, axis_names))
         return Level(node, array, layout, halving, self.nodata.hole)
 
     def arranged(self, arrangement: Arrangement, levels: Sequence[Level], metadata: dict[str, Any]) -> OutputImage:
@@ -209,14 +226,17 @@ class ImageRequest:
         names = self.result_names
         return OutputImage(self.image, self.selected, arrangement, names, tuple(levels), metadata, self.attributes)
 
-    def as_one_array(self, key: str, names: Sequence[str | None]) -> OutputImage:
+    def as_one_array(self, key: str, axis_names: Sequence[str | None]) -> OutputImage:
         """Arrange the image as a Zarr array with the `result_axes`, which get these names."""
-        arrangement = Arrangement(tuple(range(len(names))), len(self.result_names))
-        level = self.level(key, self.layout(arrangement), names, (1,) * len(names))
+        arrangement = Arrangement(tuple(range(len(axis_names))), len(self.result_names))
+        level = self.level(key, self.layout(arrangement), axis_names, (1,) * len(axis_names))
         return self.arranged(arrangement, [level], {})
 
     def for_export(self, order: Sequence[int], metadata: dict[str, Any], halvings: Sequence[Shape] = ()) -> OutputImage:
-        """Arrange the image for a file, with the `result_axes` in this order. `halvings` are in that order too."""
+        """Arrange the image as Zarr arrays in the hidden store, from which a file is exported.
+
+        The arrays have the `result_axes` in this `order`. `halvings` are in that order too.
+        """
         axes = tuple(self.result_axes[axis] for axis in order)
         shape = tuple(self.result_shape[axis] for axis in order)
         coarseness = tuple(self._coarseness[axis] for axis in order)

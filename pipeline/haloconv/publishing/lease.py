@@ -1,4 +1,10 @@
-"""A lease is one run's right to write an output. It claims the output, records blocks, and publishes."""
+"""A lease is one run's hold on an output, from claiming it to publishing it. docs/ledger.md has the formats.
+
+The *claim* is a file in the ledger that says which job the output belongs to. All runs of that job join the same claim,
+so several may hold a lease at once. Each run lists its finished blocks in a *record* of its own. A run supersedes a
+claim by making one of the next *generation*, with a new random *token*. It then removes the old token's file and waits
+for the writes in progress, so that no worker of the old claim writes again (see fence.py).
+"""
 
 from __future__ import annotations
 
@@ -17,21 +23,24 @@ from haloconv_workers.core.errors import InputError, JobError, RunError
 
 _POLL_SECONDS = 0.2
 _PATIENCE_SECONDS = 10.0
-"""How long a run waits for the last writes of a stopped one before it refuses to start."""
+"""How long a run waits for the last writes of a stopped run, before it refuses to start.
+
+Once the run has made its claim, it also waits for as long as a silent writer on another host counts as alive.
+"""
 
 
 class Blocks(Protocol):
     """What a lease needs to know of a job's blocks."""
 
     def grids(self) -> tuple[list[dict[str, Any]], int]:
-        """The grids of a new claim, and their number of blocks."""
+        """The block grid of each pass as JSON, for a new claim, and the number of blocks in all of them."""
 
     def stale(self, claim: Claim, done: Ranges, changed: frozenset[int]) -> Ranges:
-        """The blocks of `done` that depend on these entries of the input's state."""
+        """The blocks of `done` that read changed input. `changed` has positions among the input state's digests."""
 
 
 class Lease:
-    """A run's right to write one output. Its methods raise OSError when the store fails.
+    """One run's hold on an output. Its methods raise OSError when the store fails.
 
     Call `end` whatever happens."""
 
@@ -39,6 +48,7 @@ class Lease:
         self.claim = claim
         self._target = target
         self._required_token = claim.token if recompute else None
+        """With `recompute`, an output counts as finished only if it was published under this claim."""
         self._store = target.store
         self._identity = target.identity
         self._durable = target.identity.job.run.fsync
@@ -47,10 +57,9 @@ class Lease:
 
     @classmethod
     def take(cls, target: Destination, blocks: Blocks, recompute: bool, tick: Callable[[], None]) -> Lease | None:
-        """Join the job's claim, whose grids may differ from those of `blocks`, or make one.
+        """Join the job's claim, or make one. A joined claim keeps its block grids, so the caller may have to replan.
 
-        Returns None if the job is finished and `recompute` is false. `tick` is called during any wait, and
-        may raise.
+        Returns None if the job is finished and `recompute` is false. `tick` is called during any wait, and may raise.
         """
         while True:
             decision = target.decide(keep_finished=not recompute, thorough=True)
@@ -78,8 +87,8 @@ class Lease:
     def _acquire(self, decision: Decision, own_arrays: ledger.Arrays, tick: Callable[[], None]) -> bool:
         """Make or join the claim. Returns False if another run has changed the output since the decision.
 
-        The record is saved before the claim is read or made. So of a run that joins a claim and one that supersedes
-        it, at least one sees the other.
+        This run saves its record first. If one run joins a claim while another supersedes it, at least one of them
+        then sees the other.
         """
         store = self._store
         found = decision.state.claim
@@ -92,25 +101,30 @@ class Lease:
         elif not self._create_claim(decision):
             return False
 
+        # Revoke the tokens of all other claims, and wait until their writes have ended.
         store.remove([key for key in ledger.own_keys(store, "token-") if key != fence.token_key(self.claim.token)])
         if left := set(ledger.own_keys(store, "token-")) - {fence.token_key(self.claim.token)}:
             raise ledger.not_removed(store, left.pop())
         if writer := fence.wait_for_writers(store, self.claim.token, SILENCE_SECONDS + _PATIENCE_SECONDS, tick):
             raise RunError(
-                f"A write by {writer.process} to {store.name} doesn't end.", "Stop that worker, and run again."
+                f"A worker of an earlier run ({writer.process}) is still writing to {store.name}.",
+                "Stop that worker, and run again.",
             )
         if decision.action == "replace":
             contents.clear(store, decision.arrays)
+        # A claim is ready once all that an earlier job left has been removed, which includes its hidden arrays.
         if not self.claim.ready:
             ledger.remove_values(store)
-        # A purge of old files may have taken the token of a claim that is joined.
+        # A new claim has no token file yet, and a purge of old files may have deleted that of a joined claim.
         if store.size(fence.token_key(self.claim.token)) is None:
             store.write(fence.token_key(self.claim.token), b"1", True)
-        if not self.claim.ready or (found and joins and found.encode() != self.claim.encode()):
+        differs_from_stored = joins and found is not None and found.encode() != self.claim.encode()
+        if not self.claim.ready or differs_from_stored:
             self._rewrite_claim(self.claim._replace(ready=True, arrays=own_arrays))
         return True
 
     def _create_claim(self, decision: Decision) -> bool:
+        """Store the new claim. Returns False, and leaves none, if another run has got there first."""
         store = self._store
         found = decision.state.claim
         if not store.create(self.claim.key, self.claim.encode(), True):
@@ -118,8 +132,9 @@ class Lease:
         self._next_claim_write = time.monotonic() + store.rewrite_seconds
         # Since the decision, a run may have joined the old claim, or done a whole job here.
         published = destination.inspect(store).published
-        joined = found and not published and ledger.read_progress(store, found).live
-        if joined or repr(published) != repr(decision.state.published):
+        is_old_claim_live = found and not published and ledger.read_progress(store, found).live
+        # The provenances are compared as text, since they may hold NaN, which equals nothing.
+        if is_old_claim_live or repr(published) != repr(decision.state.published):
             store.remove([self.claim.key])
             return False
         return True
@@ -143,26 +158,30 @@ class Lease:
         return Progress(self.claim, [*others, self.recorder.record])
 
     def is_published(self) -> bool:
-        """True if this or another run of the job has finished it."""
+        """True if this or another run of the job has published all of its outputs."""
         return self._target.is_published(self._required_token)
 
     def is_finished(self, index: int) -> bool:
-        """True if this or another run of the job has finished one of the job's publications."""
+        """True if this or another run of the job has published the publication with this index."""
         return self._target.is_finished(index, self._required_token)
 
     def check_input(self) -> None:
-        """Raise InputError unless the input is what it was when this run began."""
+        """Raise InputError unless the input is what it was when this run began.
+
+        Any change is noted in the claim. The blocks that read the changed files are then computed again even if the
+        original files are put back.
+        """
         if changed := self._identity.input_changes():
-            # Should the old files be put back, the blocks that read the others must still be done again.
             assert self.claim.input is not None
-            self._rewrite_claim(self.claim._replace(input=self.claim.input.distrusting(changed)))
+            with fence.Fence(self._store, self.claim.token).writing():
+                self._rewrite_claim(self.claim._replace(input=self.claim.input.distrusting(changed)))
             raise InputError(
                 f"{self._identity.sources.roots} changed during the run, so {self._store.name} is not published.",
                 "Let whatever writes the input finish first.",
             )
 
     def publish(self, objects: dict[str, bytes]) -> None:
-        """Write the last objects, in order."""
+        """Write the metadata that makes the output open, in order. Raises RunError if the claim is superseded."""
         with fence.Fence(self._store, self.claim.token).writing():
             for key, content in objects.items():
                 self._store.write(key, content, self._durable)
@@ -173,12 +192,13 @@ class Lease:
         with contextlib.suppress(OSError, JobError):
             if not self.is_published():
                 self.recorder.save()
-            # Checked again, since the record may have outlived another run's removal of the ledger.
+            # Another run may have published and removed the ledger meanwhile. The record just saved must then go too.
             if self.is_published():
                 self._target.clean_up(self.claim.token)
 
 
 def _claim_for(target: Destination, decision: Decision, blocks: Blocks) -> Claim:
+    """The claim under which this run is to write: a new one, or the one that it continues."""
     identity = target.identity
     found = decision.state.claim
     assert identity.inventory is not None
@@ -193,6 +213,7 @@ def _claim_for(target: Destination, decision: Decision, blocks: Blocks) -> Claim
         return Claim(generation, uuid.uuid4().hex, grids=grids, blocks=count, ready=False, **own)
     if not decision.changed:
         return found._replace(**own)
+    # The input has changed. The next generation keeps the grids, and the earlier claims' blocks but for the stale ones.
     stale = blocks.stale(found, ledger.read_progress(target.store, found).done, decision.changed)
     earlier = {token: before | stale for token, before in {**found.earlier, found.token: Ranges()}.items()}
     return found._replace(generation=generation, token=uuid.uuid4().hex, earlier=earlier, **own)

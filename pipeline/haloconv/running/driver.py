@@ -1,126 +1,38 @@
-"""The client's side of a run: submit blocks, record each one that is durable, and publish."""
+"""The client's event loop: it keeps the workers supplied with blocks, and records each block that is durable."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import dataclasses
 import itertools
 import pickle
 import queue
-import sys
 import time
 import uuid
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from haloconv.array_io.listing import Listing
 from haloconv.cluster.connecting import Connection
-from haloconv.inputs.model.image import View
 from haloconv.planning.plan import Plan
-from haloconv.planning.planned_pass import PlannedPass
-from haloconv.planning.sizing import CUDA_CONTEXT
 from haloconv.publishing.lease import Lease
-from haloconv.publishing.ledger import Claim
 from haloconv.publishing.ranges import Ranges
-from haloconv.running.assignment import Assignment, Outcome
+from haloconv.running.assigning import Listings, make_assignment
+from haloconv.running.assignment import Outcome
+from haloconv.running.failures import lost_scheduler, task_failure
 from haloconv.running.feeds import Feed, OverlapFeed, ReadFeed
 from haloconv.running.report import Report
 from haloconv.running.tasks import receive
-from haloconv_workers.core.errors import DataError, HaloconvError, InputError, RunError
+from haloconv_workers.core.errors import HaloconvError
 from haloconv_workers.executor import Tally
 
 _TICK_SECONDS = 0.25
 """The longest that the driver waits for a task before it reports progress again."""
 _TICK_SECONDS_WITHOUT_WORKERS = 0.02
+"""Until a worker has joined, the driver looks for one this often, so that the first block starts at once."""
 _WORKER_POLL_SECONDS = 1
-"""Once all planned workers have joined, the driver asks the scheduler for its workers so often."""
-_Result = list[Outcome] | BaseException
+"""Once all planned workers have joined, the driver asks the scheduler for its workers this often."""
+_Result = list[Outcome] | HaloconvError
 """What a task ended with."""
-Listings = Mapping[int, Sequence[Listing | None]]
-"""By the index of a pass, a listing of each of its inputs."""
-
-
-def _listed(view: View, listing: Listing | None) -> View:
-    """The view with a listing of its array. The listing's digests are dropped, since workers don't use them."""
-    if listing is None:
-        return view
-    array = dataclasses.replace(view.array, listing=dataclasses.replace(listing, sizes=(), versions=()))
-    return dataclasses.replace(view, array=array)
-
-
-def _with_listings(planned: PlannedPass, by_pass: Listings) -> PlannedPass:
-    """The pass and its siblings with a listing for each of their inputs. A pass that `by_pass` lacks stays as it is."""
-    if not (listings := by_pass.get(planned.index)):
-        return planned
-    array_pass = planned.array_pass
-    extras = (
-        dataclasses.replace(extra, view=_listed(extra.view, listing))
-        for extra, listing in zip(array_pass.extras, listings[1:])
-    )
-    listed = dataclasses.replace(array_pass, source=_listed(array_pass.source, listings[0]), extras=tuple(extras))
-    siblings = tuple(_with_listings(sibling, by_pass) for sibling in planned.siblings)
-    return dataclasses.replace(planned, array_pass=listed, siblings=siblings)
-
-
-def _assignment(plan: Plan, claim: Claim, stage: int, listings: Listings, unneeded: Container[int]) -> Assignment:
-    job = plan.design.job
-    sizings = plan.sizings_of_stage(stage)
-    held, out = zip(*(sizing.buffer_bytes for sizing in sizings))
-    planned = max(sizing.host_bytes for sizing in sizings)
-    return Assignment(
-        passes=tuple(_with_listings(sizing.planned.without(unneeded), listings) for sizing in plan.sizings),
-        numbering=plan.numbering,
-        token=claim.token,
-        stale_objects=bool(claim.earlier),
-        # A plan for GPUs must not meet a worker that quietly has none.
-        device="cuda" if plan.resources.device.kind == "cuda" else job.run.device,
-        scratch=getattr(plan.resources.device, "scratch", None),
-        host_bytes=planned + plan.resources.reusable(planned),
-        pinned_bytes=max(sizing.pinned_bytes for sizing in sizings),
-        device_bytes=max(sizing.device_bytes for sizing in sizings),
-        array_limit=(plan.resources.device_memory or sys.maxsize) - CUDA_CONTEXT,
-        cores=plan.resources.cores,
-        threads=min(sizing.threads for sizing in sizings),
-        queued_writes=min(sizing.queued_writes for sizing in sizings),
-        cache_bytes=max(sizing.cache_bytes for sizing in sizings),
-        extra_cache_bytes=sizings[0].extra_cache_bytes,
-        batch_bytes=min(sizing.batch_bytes for sizing in sizings),
-        buffer_bytes=(max(held), max(out)),
-        durable=job.run.fsync,
-    )
-
-
-def with_note(error: HaloconvError, note: str, kind: type[HaloconvError] | None = None) -> HaloconvError:
-    """The same failure, with a note on a line of its own after the remedy. `kind` gives it another class."""
-    kind = kind or type(error)
-    if error.remedy:
-        return kind(error.cause, f"{error.remedy}\n{note}", error.where)
-    return kind(f"{error.cause}\n{note}", where=error.where)
-
-
-def _failure(error: BaseException) -> HaloconvError:
-    """The error to show the user for one that a task or the scheduler raised."""
-    from distributed import KilledWorker
-
-    failure: HaloconvError
-    if isinstance(error, DataError):
-        failure = with_note(error, "Set output.overwrite for the corrected job, to replace what this one wrote.")
-    elif isinstance(error, HaloconvError):
-        kind = InputError if isinstance(error, InputError) else RunError
-        failure = kind(error.cause, error.remedy, error.where)
-    elif isinstance(error, KilledWorker):
-        failure = RunError(
-            "Several workers died on the same block.",
-            "If they ran out of memory, lower run.memory; if their GPU failed, their logs or --verbose say how.",
-        )
-    elif isinstance(error, concurrent.futures.CancelledError | OSError):
-        cause = f"The scheduler was lost, or dropped the run's tasks ({error})."
-        failure = RunError(cause, "Check that it is running.")
-    else:
-        failure = RunError(f"A worker failed with {type(error).__name__}: {error}.", "See where with --verbose.")
-    failure.__cause__ = error
-    return failure
 
 
 class Driver:
@@ -138,8 +50,12 @@ class Driver:
         self._workers: list[str] = []
         self._workers_polled = 0.0
 
-    def attend(self, progressed: bool = False) -> None:
-        """Do what is due between tasks: tend the cluster, list its workers, save the ledger and report progress."""
+    def do_housekeeping(self, progressed: bool = False) -> None:
+        """Replace workers that have ended, list the workers, save the ledger and report progress, as each is due.
+
+        `progressed` says that a task has ended since the last call. A cluster gives up on workers that keep ending
+        without any progress.
+        """
         self._connection.tend(progressed)
         is_poll_due = time.monotonic() - self._workers_polled > _WORKER_POLL_SECONDS
         if is_poll_due or len(self._workers) < self._plan.resources.workers:
@@ -147,28 +63,31 @@ class Driver:
                 self._workers = sorted(self._connection.client.nthreads())
                 self._workers_polled = time.monotonic()
             except (OSError, RuntimeError, AttributeError, concurrent.futures.CancelledError) as error:
-                raise _failure(ConnectionError(error)) from error
+                raise lost_scheduler(error) from error
             self._report.workers = len(self._workers)
         self._lease.recorder.save_if_due()
         self._tick()
 
     def run_stage(self, stage: int, pending: Ranges, listings: Listings, unneeded: Container[int]) -> Ranges:
-        """Compute and record the `pending` blocks. They make nothing for the `unneeded` passes.
+        """Compute and record the `pending` blocks.
 
-        Returns all blocks that were recorded, with those of other passes that were made on the way.
+        The siblings and fused passes in `unneeded` are left out, since their outputs are already published. Returns
+        all blocks that were recorded, including those of siblings and fused passes.
         """
         plan = self._plan
         client = self._connection.client
         recorded = Ranges()
         if not (left := len(pending)):
             return recorded
-        runs = list(itertools.starmap(range, pending.runs()))
-        pickled = pickle.dumps(_assignment(plan, self._lease.claim, stage, listings, unneeded), pickle.HIGHEST_PROTOCOL)
+        spans = list(itertools.starmap(range, pending.runs()))
+        pickled = pickle.dumps(
+            make_assignment(plan, self._lease.claim, stage, listings, unneeded), pickle.HIGHEST_PROTOCOL
+        )
         tallied = self._lease.progress().tallied
-        # A task, not scattered data: the scheduler can then make it again when every worker that held it is gone.
+        # The assignment is sent as a task. Unlike scattered data, Dask can make that again if its holders all die.
         assignment = client.submit(receive, pickled, key=f"haloconv-plan-{uuid.uuid4().hex}")
-        route = plan.sizings[plan.numbering.pass_of(runs[0].start)].route
-        feed = (OverlapFeed if route == "overlap" else ReadFeed)(client, plan, assignment, runs)
+        route = plan.sizings[plan.numbering.pass_of(spans[0].start)].route
+        feed = (OverlapFeed if route == "overlap" else ReadFeed)(client, plan, assignment, spans)
         ended: queue.SimpleQueue[tuple[Any, _Result]] = queue.SimpleQueue()
         in_flight = {}
         results: list[tuple[Any, _Result]] = []
@@ -177,11 +96,15 @@ class Driver:
             try:
                 ended.put((future.key, await future))
             except BaseException as error:
-                ended.put((future.key, error))
+                # Only a task that has itself failed has the status "error". Otherwise its result couldn't be fetched.
+                is_lost = future.status != "error" and isinstance(error, concurrent.futures.CancelledError | OSError)
+                failure = lost_scheduler(error) if is_lost else task_failure(error)
+                failure.__cause__ = error
+                ended.put((future.key, failure))
 
         try:
             while left:
-                self.attend(progressed=bool(results))
+                self.do_housekeeping(progressed=bool(results))
                 for future in feed.top_up(self._workers):
                     self._report.begin()
                     in_flight[future.key] = future
@@ -206,7 +129,11 @@ class Driver:
                 future.release()
 
     def _record(self, results: Sequence[_Result], feed: Feed, stage: int, tallied: Ranges) -> list[Outcome]:
-        """Record the blocks that succeeded, and then raise the first failure."""
+        """Record the blocks that succeeded, and then raise the first failure.
+
+        The ledger already counts the clipped and filled values of the `tallied` blocks. If such a block is computed
+        again, its values are not counted twice.
+        """
         recorder = self._lease.recorder
         outcomes = [outcome for result in results if isinstance(result, list) for outcome in result]
         for outcome in outcomes:
@@ -218,6 +145,6 @@ class Driver:
                 self._report.count(number, skipped, self._plan.voxels_of_block(number))
         recorder.save_if_due()
         for result in results:
-            if isinstance(result, BaseException):
-                raise _failure(result)
+            if isinstance(result, HaloconvError):
+                raise result
         return outcomes

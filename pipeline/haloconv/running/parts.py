@@ -1,4 +1,4 @@
-"""Shares a job's blocks among the runs of a job array, which `--part` numbers.
+"""Shares a job's blocks among its *parts*: the runs of a job array, each of which is started with `--part i/n`.
 
 The runs know of each other only through the ledger, and need not run at the same time. Each takes its share of the
 first stage. If later stages hold much of the work, the runs that are still there wait for the first stage to end, and
@@ -23,10 +23,10 @@ from haloconv_workers.core.errors import JobError
 _WORTH_SHARING = 0.25
 """A stage is worth waiting for if it handles at least this share of the voxels that the first stage does."""
 _LEAST_PATIENCE_SECONDS = 60.0
-"""A run stops waiting once the others have finished no block for so long, or for twice its own slowest block."""
+"""A run stops waiting once the others have finished no block for this long, or for twice its own slowest block."""
 _LEAST_POLL_SECONDS = 0.5
-_PAUSE_A_POLL = 10
-"""A waiting run reads the ledger again after so many times as long as reading it took."""
+_PAUSE_PER_POLL = 10
+"""A waiting run reads the ledger again after this multiple of the time that reading it took."""
 _TICK_SECONDS = 0.1
 
 
@@ -41,10 +41,10 @@ def _by_position(blocks: Ranges, first: int, stop: int) -> Ranges:
 
 
 class Part(NamedTuple):
-    """One of several equal shares."""
+    """The `i/n` of `--part`: which of several equal shares of the blocks a run computes."""
 
     position: int
-    """It counts from 0."""
+    """The number of the share, from 0."""
     total: int
 
     def of(self, blocks: Ranges) -> Ranges:
@@ -101,23 +101,23 @@ class OtherRuns:
                 fewest, progressed = left, began
             if not left or not self._live(progress) or began - progressed > patience:
                 return
-            next_poll = began + max(_LEAST_POLL_SECONDS, _PAUSE_A_POLL * (time.monotonic() - began))
+            next_poll = began + max(_LEAST_POLL_SECONDS, _PAUSE_PER_POLL * (time.monotonic() - began))
             while time.monotonic() < next_poll:
                 self._tick()
                 time.sleep(_TICK_SECONDS)
 
     def to_help_with(self, left: Ranges, most: int) -> Ranges:
-        """This run's next blocks among those that are left. Beside other runs it takes at most so many at once."""
+        """This run's next blocks among those that are left. Beside other runs it takes at most `most` at once."""
         own = self._lease.recorder.key
         runs = sorted([own, *self._live(self._lease.progress())])
         if len(runs) == 1:
             return left
         share = Part(runs.index(own), len(runs)).of(left) or left
-        # The blocks' owner works from the start.
+        # The part that owns these blocks works from their start, so a helper takes them from the end.
         return _by_position(share, len(share) - most, len(share))
 
-    def is_chosen(self, blocks: Ranges) -> bool:
-        """True for one of the live runs that have worked on these blocks, or for any run if there is none."""
+    def is_chosen_to_finish(self, blocks: Ranges) -> bool:
+        """True for just one of the live runs that have worked on these blocks, or for any run if there is none."""
         own = self._lease.recorder.key
         records = self._lease.progress().records
         keys = (record.key for record in records if record.is_live and len(blocks - record.done) < len(blocks))

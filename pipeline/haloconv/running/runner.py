@@ -17,11 +17,11 @@ from haloconv.planning.planner import look, make_plan
 from haloconv.publishing import destination
 from haloconv.publishing.lease import Lease
 from haloconv.running.audit import PlannedBlocks
-from haloconv.running.driver import Driver, with_note
+from haloconv.running.driver import Driver
 from haloconv.running.kept_blocks import carry_blocks_over, record_members
 from haloconv.running.parts import parse_part
 from haloconv.running.report import Report
-from haloconv.running.stages import Stages
+from haloconv.running.stages import StageRunner
 from haloconv.stores.store import LEDGER, write_failure
 from haloconv_workers.core.errors import InputError, RunError
 from haloconv_workers.executor import Tally
@@ -104,7 +104,7 @@ def execute_with(
             for warning in plan.warnings:
                 logger.warning(warning)
             driver = Driver(plan, connection, lease, report, lambda: watcher(report))
-            stages = Stages(plan, driver, lease, report)
+            stages = StageRunner(plan, driver, lease, report)
             if not stages.compute(share):
                 return report.end("finished" if lease.is_published() else "part finished")
             stages.publish(workers.close, lambda: watcher(report))
@@ -115,7 +115,7 @@ def execute_with(
                 if lease.is_published():
                     return report.end("finished")
             failure = write_failure(store, error) if isinstance(error, OSError) else error
-            raise with_note(failure, "Finished blocks are kept: run the job again to continue.", RunError) from error
+            raise failure.with_further_remedy("Finished blocks are kept: run the job again to continue.") from error
         finally:
             lease.end()
         return report.end("finished")

@@ -1,4 +1,8 @@
-"""Runs a job's stages in order, and publishes the output once listings prove it whole."""
+"""Runs a job's stages in order, and publishes the output once listings prove it whole.
+
+An *audit* compares the ledger with a listing of the store, and finds the blocks that were never computed or whose
+chunks have gone. parts.py says how the runs of a job array, the *parts*, share the blocks.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +16,19 @@ from haloconv.publishing.lease import Lease
 from haloconv.publishing.ranges import Ranges
 from haloconv.running.audit import audit_stage
 from haloconv.running.driver import Driver
+from haloconv.running.failures import after_writing
 from haloconv.running.parts import OtherRuns, Part, last_shared_stage
 from haloconv.running.publishing import Publisher
 from haloconv.running.report import Report
-from haloconv_workers.core.errors import DataError, RunError
+from haloconv_workers.core.errors import RunError
 
 _ATTEMPTS = 3
-"""How often a stage computes the blocks that its audit misses, before the run gives up."""
-_HELPINGS_A_SHARE = 4
-"""A part that helps others looks at the ledger so many times for each share's worth of blocks."""
+"""How often a stage computes the blocks that its audit finds missing, before the run gives up."""
+_BATCHES_PER_SHARE = 4
+"""A part that has done its share takes on the blocks of others in batches. This many batches make up one share."""
 
 
-class Stages:
+class StageRunner:
     """Computes the blocks that the ledger lacks, stage by stage, and then publishes the output."""
 
     def __init__(self, plan: Plan, driver: Driver, lease: Lease, report: Report) -> None:
@@ -50,22 +55,26 @@ class Stages:
         return self._output_listings.get(self._plan.design.passes[origin.index].sink.array.name)
 
     def _compute(self, stage: int, pending: Ranges) -> None:
-        """Compute blocks. Readers get listings, so that they don't take a chunk that vanishes for the fill value."""
+        """Compute blocks. Workers get listings of the inputs, so that a chunk that vanishes is an error for them."""
         if not pending:
             return
         graph = self._plan.design.graph
         listings = {index: list(map(self._listing, graph.origins[index])) for index in graph.stages[stage]}
-        others = pending - self._plan.leading_blocks(stage)
+        sibling_blocks = pending - self._plan.leading_blocks(stage)
         unneeded = self._publisher.unneeded_passes
-        recorded = self._driver.run_stage(stage, pending - others, listings, unneeded)
+        recorded = self._driver.run_stage(stage, pending - sibling_blocks, listings, unneeded)
         # The blocks of a sibling come with its leader's, so only those that are left are computed alone.
-        self._driver.run_stage(stage, others - recorded, listings, unneeded)
+        self._driver.run_stage(stage, sibling_blocks - recorded, listings, unneeded)
 
-    def _pending(self, stage: int, blocks: Ranges) -> Ranges:
-        """The blocks among these that aren't recorded, or whose objects are gone."""
+    def _audit(self, stage: int, blocks: Ranges) -> Ranges:
+        """The blocks among these that aren't recorded, or whose objects are gone.
+
+        The listings that the audit takes are kept, for later stages and for publishing.
+        """
         progress = self._lease.progress()
         needed = blocks - self._publisher.unneeded_blocks
-        if blocks and len(blocks - progress.done) == len(blocks):
+        is_none_recorded = len(blocks - progress.done) == len(blocks)
+        if blocks and is_none_recorded:
             return needed
         audit = audit_stage(self._plan, progress, stage)
         self._output_listings |= audit.listings
@@ -74,13 +83,16 @@ class Stages:
     def _complete(self, stage: int) -> None:
         """Return when a listing shows every block of the stage to be whole."""
         for _ in range(_ATTEMPTS):
-            if not (pending := self._pending(stage, self._blocks[stage])):
+            if not (pending := self._audit(stage, self._blocks[stage])):
                 return
             self._expect(stage, pending)
             self._compute(stage, pending)
-        if self._pending(stage, self._blocks[stage]):
+        if self._audit(stage, self._blocks[stage]):
             store = self._plan.design.product.store
-            raise RunError(f"Chunks keep vanishing from {store.name}.", "Stop whatever removes them.")
+            raise RunError(
+                f"Chunks keep vanishing from {store.name}.",
+                "Stop whatever removes them, such as a purge of old scratch files.",
+            )
 
     def _expect(self, stage: int, pending: Ranges) -> None:
         """Tell the report what is left: these blocks, and those of later stages."""
@@ -89,41 +101,47 @@ class Stages:
 
     def _compute_share(self, stage: int, share: Ranges) -> None:
         """Compute what is missing of a part's share, and tell the other parts."""
-        pending = self._pending(stage, share)
+        pending = self._audit(stage, share)
         self._report.expect(pending)
         self._report.earlier += len(share) - len(pending)
         self._compute(stage, pending)
-        # The record is saved before the others' are read, so that of two parts that end together, one sees both.
+        # Save before reading the other records. If two parts end together, at least one then sees that all is done.
         self._lease.recorder.save()
 
     def _compute_part(self, part: Part) -> bool:
-        """Compute a part's share of the stages that the parts share. Returns True if the rest falls to this run."""
-        others = OtherRuns(self._lease, self._driver.attend)
-        last = last_shared_stage(self._plan)
+        """Compute a part's share of the stages that the parts share.
+
+        Returns True if this run must compute the remaining stages and publish.
+        """
+        other_runs = OtherRuns(self._lease, self._driver.do_housekeeping)
+        last_shared = last_shared_stage(self._plan)
         blocks = self._plan.leading_blocks(0)
         self._compute_share(0, part.of(blocks))
-        if last and others.have_all_begun(part):
-            others.wait_for(blocks - self._publisher.unneeded_blocks, self._report.slowest_block)
+        if last_shared > 0 and other_runs.have_all_begun(part):
+            other_runs.wait_for(blocks - self._publisher.unneeded_blocks, self._report.slowest_block)
         if blocks - self._done:
             return False
-        for stage in range(1, last + 1):
+        for stage in range(1, last_shared + 1):
             self._complete(stage - 1)
             blocks = self._plan.leading_blocks(stage) - self._publisher.unneeded_blocks
             self._compute_share(stage, part.of(blocks))
-            busy = self._plan.resources.workers * self._plan.resources.threads
-            most = max(busy, len(blocks) // (_HELPINGS_A_SHARE * part.total))
+            all_threads = self._plan.resources.workers * self._plan.resources.threads
+            batch_size = max(all_threads, len(blocks) // (_BATCHES_PER_SHARE * part.total))
             while left := blocks - self._done:
-                self._report.expect(helping := others.to_help_with(left, most))
-                self._compute(stage, helping)
+                self._report.expect(batch := other_runs.to_help_with(left, batch_size))
+                self._compute(stage, batch)
                 self._lease.recorder.save()
-        return not last or others.is_chosen(blocks)
+        return last_shared == 0 or other_runs.is_chosen_to_finish(blocks)
 
     def compute(self, part: Part | None) -> bool:
-        """Compute the blocks of the job or of one part. Returns False if the end of the job is left to another part."""
+        """Compute the blocks of the job or of one part, and check that the output is ready to be published.
+
+        Returns False if another part is to finish the job.
+        """
         lease = self._lease
         report = self._report
         if part is None:
-            pending = self._pending(0, self._blocks[0])
+            pending = self._audit(0, self._blocks[0])
             self._expect(0, pending)
             report.earlier = self._plan.numbering.size - report.pending
             self._compute(0, pending)
@@ -131,14 +149,15 @@ class Stages:
             report.tally = lease.recorder.tally
             return False
         stages = range(len(self._blocks))
-        # A later stage reads the whole arrays of earlier ones, which may have lost chunks again by the end.
+        # The input is checked after it has been read. So first compute the later stages, and any output that has gone.
         if self._publisher.has_lost_outputs() or len(stages) > 1:
             for stage in stages:
                 self._complete(stage)
-        # What the provenances say of the input is taken before the input is checked.
+        # An output's identity lists its input once, and is then cached. Do that now, so that the check covers it.
         for unpublished in self._publisher.unpublished:
             self._plan.design.destination.identity_of(unpublished)
         lease.check_input()
+        # Audit every stage last of all, since chunks may have vanished while later stages ran.
         for stage in stages:
             self._complete(stage)
         report.tally = lease.progress().tally
@@ -148,9 +167,12 @@ class Stages:
     def _check_holes(self) -> None:
         """Refuse to publish holes that have no nodata value. Only the blocks of an earlier release can hold any."""
         graph = self._plan.design.graph
+        # The first pass of a chain stores a result, and the rest are the levels of its pyramid.
         refusals = [graph.passes[first].program.hole_refusal for first, *_ in chains(graph)]
-        if self._report.tally.filled and all(refusals):
-            raise DataError(str(refusals[0]))
+        # The tally doesn't say which result has the holes, so they are surely wrong only if every result refuses them.
+        if self._report.tally.filled and all(refusals) and refusals[0]:
+            raise after_writing(refusals[0].error())
 
     def publish(self, release_workers: Callable[[], None], tick: Callable[[], None]) -> None:
+        """Put the outputs in place. Before a file is exported, `release_workers` is called to free their memory."""
         self._publisher.publish(self._output_listings, release_workers, tick)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Self
+from typing import NamedTuple, Self
 
 
 class HaloconvError(Exception):
@@ -27,6 +27,10 @@ class HaloconvError(Exception):
         """The same failure with another remedy, for a caller that knows better what the user can do."""
         return type(self)(self.cause, remedy, self.where)
 
+    def with_further_remedy(self, remedy: str) -> Self:
+        """The same failure with one more remedy. That gets a line of its own if there is a remedy already."""
+        return self.with_remedy(f"{self.remedy}\n{remedy}" if self.remedy else remedy)
+
     def within(self, outer: str) -> Self:
         """The same failure with a wider location, such as a file or a variable, before its own."""
         return type(self)(self.cause, self.remedy, f"{outer}: {self.where}" if self.where else outer)
@@ -42,6 +46,17 @@ class DeviceError(JobError):
 
 class DataError(JobError):
     """The values don't suit the steps. A run finds that out only when it reaches them."""
+
+
+class Refusal(NamedTuple):
+    """The fields of a DataError that is prepared on the client, for a worker to raise if it meets the fault."""
+
+    cause: str
+    remedy: str
+    where: str
+
+    def error(self) -> DataError:
+        return DataError(self.cause, self.remedy, self.where)
 
 
 class RunError(HaloconvError, RuntimeError):

@@ -30,7 +30,7 @@ from haloconv_workers.core.region import Shape, ceil_div
 
 def _levels(request: ImageRequest, arrangement: Arrangement, rulers: list[Ruler]) -> tuple[list[Level], list[Shape]]:
     """The levels of the pyramid, and the size of each level's voxel in voxels of the full level."""
-    axes = request.axes(arrangement)
+    axes = request.axes_with_input_spacing(arrangement)
     layout = request.layout(arrangement)._replace(separator="/")
     names = ome_metadata.axis_names(axes)
     unhalved = (1,) * len(axes)
@@ -53,7 +53,7 @@ def _levels(request: ImageRequest, arrangement: Arrangement, rulers: list[Ruler]
     return levels, factors
 
 
-def _needs_windows(request: ImageRequest) -> bool:
+def _needs_display_range(request: ImageRequest) -> bool:
     """Tell if the display windows must be found from the result.
 
     A result that keeps the input's scale keeps its windows. Without any, unsigned integers show their whole range.
@@ -66,7 +66,7 @@ def _needs_windows(request: ImageRequest) -> bool:
 
 
 def _with_windows(images: Sequence[OutputImage]) -> Sequence[OutputImage]:
-    wanting = [output for output in images if output.needs_windows]
+    wanting = [output for output in images if output.needs_display_range]
     if not wanting:
         return images
     kinds = [axis["type"] for axis in wanting[0].metadata["multiscales"][0]["axes"]]
@@ -77,7 +77,7 @@ def _with_windows(images: Sequence[OutputImage]) -> Sequence[OutputImage]:
         count = 1 if channel_axis is None else output.levels[0].array.shape[channel_axis]
         return output._replace(metadata=ome_metadata.with_windows(output.metadata, windows[:count]))
 
-    return [with_windows(output) if output.needs_windows else output for output in images]
+    return [with_windows(output) if output.needs_display_range else output for output in images]
 
 
 def _groups(dataset: Dataset, images: Sequence[OutputImage]) -> list[ZarrNode]:
@@ -131,13 +131,15 @@ class OmeZarr(ZarrFormat):
         names = request.result_names
         channel_axis = next((i for i, axis in enumerate(image.axes) if axis.holds_channels), None)
         arrangement = Arrangement((), len(names), channel_axis if names else None)
-        axes = request.axes(arrangement)
+        axes = request.axes_with_input_spacing(arrangement)
         rulers = [*map(Ruler, axes[: len(axes) - len(image.axes)]), *ome_metadata.rulers(request.result_grid)]
         with located(request.where("output.pyramid" if request.spec.pyramid else "input")):
             arrangement = arrangement._replace(order=ome_metadata.axis_order(axes))
             levels, factors = _levels(request, arrangement, rulers)
             metadata = ome_metadata.image_metadata(request.result_grid, rulers, arrangement.order, factors, names)
-        return request.arranged(arrangement, levels, metadata)._replace(needs_windows=_needs_windows(request))
+        return request.arranged(arrangement, levels, metadata)._replace(
+            needs_display_range=_needs_display_range(request)
+        )
 
     def finish(self, dataset: Dataset, images: Sequence[OutputImage], attributes: dict[str, Any]) -> dict[str, bytes]:
         *groups, root = _groups(dataset, _with_windows(images))
