@@ -26,6 +26,8 @@ from haloconv_workers.program import Program
 
 _MOST_ESTIMATES = 256
 """Every kind of block is tried if the kinds times the program's nodes are at most this. Three axes give 216 kinds."""
+_SHEAR_MARGIN = 1.05
+"""Of a sheared grid only a sample of blocks is tried. The others may read a few planes more, and this allows for it."""
 
 
 class Demand(NamedTuple):
@@ -112,7 +114,10 @@ class BlockCosts:
 
     def of_costliest(self, grid: BlockGrid) -> Demand:
         if grid.block not in self._demands:
-            self._demands[grid.block] = _demand(list(self._candidates(grid)))
+            demand = _demand(list(self._candidates(grid)))
+            if any(len(axes) > 1 for axes in self.traffic.groups):
+                demand = demand._replace(peak=int(_SHEAR_MARGIN * demand.peak))
+            self._demands[grid.block] = demand
         return self._demands[grid.block]
 
 

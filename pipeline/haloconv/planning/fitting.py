@@ -39,12 +39,16 @@ _MOSTLY_HALO = 2
 """Beyond this halo ratio, larger blocks matter more than a cache or an even load."""
 _HALO_FOR_FEWER_THREADS = 3
 """Beyond this halo ratio, a GPU tries half the threads with larger blocks."""
+_MEAN_HALO_FOR_FEWER_THREADS = 2
+"""The same where the ratio is a mean over all blocks. Blocks at the faces have less halo, and lower that mean."""
 _HALO_WORTH_THREADS = 0.8
 """Half the threads are taken if the larger blocks bring the halo ratio under this share of what it was."""
 _CRAMPED_SHARE = 0.25
 """A block under this share of the good size has too few frames to keep nvCOMP busy."""
 _GROWTH_WORTH_THREADS = 2
 """Half the threads are taken if nvCOMP's blocks then grow by more than this factor."""
+_MUCH_COARSER = 8
+"""The halo of a source counts for less if each of its voxels gives more than so many of the result's."""
 _DECODING_WEIGHT = 0.2
 """The cost of decoding a value once more, where computing on it costs 1."""
 _BLOCKS_A_THREAD = 4
@@ -92,6 +96,19 @@ def _climb(start: Sizing, options: Callable[[Sizing], Iterable[Sizing]]) -> Sizi
     return start
 
 
+def _has_formula(array_pass: Pass) -> bool:
+    return all(reach.is_exact for reach in array_pass.reaches)
+
+
+def _halo_ratio(sizing: Sizing, block: Shape) -> float:
+    """The halo ratio of an inner block of this shape, or the mean over all blocks if no formula gives that."""
+    array_pass = sizing.array_pass
+    if _has_formula(array_pass):
+        return sizing.traffic(block).held / (math.prod(block) * array_pass.weight)
+    # A deskewed block is partly empty, so its size says little of the source's voxels within it.
+    return sizing.with_block(block).work * min(1.0, _MUCH_COARSER * array_pass.source_share)
+
+
 def _grow_block(start: Sizing, peers: int) -> Sizing:
     """Double the block until it has a good size, memory is full, or too few blocks are left for the threads."""
     planned = start.planned
@@ -108,7 +125,7 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
         return math.prod(map(min, sizing.grid.block, array_pass.shape)) * array_pass.weight
 
     def halo_ratio(sizing: Sizing) -> float:
-        return sizing.traffic().held / values(sizing)
+        return _halo_ratio(sizing, tuple(map(min, sizing.grid.block, array_pass.shape)))
 
     def waste(sizing: Sizing) -> float:
         return halo_ratio(sizing) + _DECODING_WEIGHT * sizing.traffic().decodes
@@ -134,7 +151,8 @@ def _grow_block(start: Sizing, peers: int) -> Sizing:
     # More threads give a GPU no more arithmetic, so where blocks are mostly halo, fewer and larger ones are quicker.
     # The same holds where memory keeps nvCOMP's blocks small, since a small call takes as long as a full one.
     cramped = gpu_codecs and values(grown) < good * _CRAMPED_SHARE and any(options(grown))
-    has_wide_halo = halo_ratio(grown) > _HALO_FOR_FEWER_THREADS
+    widest = _HALO_FOR_FEWER_THREADS if _has_formula(array_pass) else _MEAN_HALO_FOR_FEWER_THREADS
+    has_wide_halo = halo_ratio(grown) > widest
     if resources.device.kind == "cuda" and start.threads > 1 and (cramped or has_wide_halo):
         larger = _grow_block(dataclasses.replace(grown, threads=start.threads // 2), peers)
         helps_codecs = cramped and values(larger) > _GROWTH_WORTH_THREADS * values(grown)
@@ -182,7 +200,7 @@ def _smaller_blocks(sizing: Sizing) -> Iterator[Sizing]:
     array_pass = sizing.array_pass
     units = sizing.planned.unit
     block = tuple(map(min, sizing.grid.block, map(round_up, array_pass.shape, units)))
-    while sizing.traffic(block).held <= _SMALL_HALO * math.prod(block) * array_pass.weight:
+    while _halo_ratio(sizing, block) <= _SMALL_HALO:
         yield sizing.with_block(block)
         if not (long := [axis for axis, unit in enumerate(units) if block[axis] > unit]):
             return

@@ -91,8 +91,8 @@ class Plan(Summary):
 
     @functools.cached_property
     def _main(self) -> Sizing:
-        """The first image's pass that handles the most voxels. It stands for the job where a plan names one block."""
-        return max(self._leading, key=lambda sizing: sizing.array_pass.handled_voxels)
+        """The first image's pass that reads and writes the most. It stands for the job where a plan names one block."""
+        return max(self._leading, key=lambda sizing: sizing.array_pass.handled_voxels + math.prod(sizing.grid.shape))
 
     @property
     def readings(self) -> float:
@@ -166,9 +166,7 @@ class Plan(Summary):
     @property
     def work(self) -> float:
         """The number of source voxels in the main pass's blocks with their halos, divided by the number without."""
-        array_pass = self._main.array_pass
-        covered = math.prod(array_pass.shape) * array_pass.source_share
-        return self._main.traffic().held_in_all / min(covered, math.prod(array_pass.source.shape))
+        return self._main.work
 
     def to_dict(self) -> dict[str, Any]:
         product = self.design.product

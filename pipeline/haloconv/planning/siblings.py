@@ -11,7 +11,6 @@ done is computed alone, by the sibling's own program.
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from fractions import Fraction
 
@@ -29,10 +28,10 @@ _LARGEST_DENOMINATOR = 1 << 20
 """The ratio of two grids' voxel sizes is sought among the fractions with up to this denominator."""
 _RATIO_TOLERANCE = 1e-9
 """The relative difference within which two grids have that ratio."""
-_MOST_GROWTH = 4
-"""The factor by which a block may have to grow, to cover whole objects of a sibling."""
+_LEAST_PARALLELISM = 0.5
+"""Blocks may grow for a sibling while this share of the threads stays busy, since a second reading costs as much."""
 _HARMLESS_BLOCK = 32 << 20
-"""Up to so many input values, a block may grow by any factor to cover whole objects of a sibling."""
+"""A block of up to so many input values is quick, so it may grow for a sibling even if threads then stay idle."""
 
 
 def families(graph: PassGraph, chains: Iterable[list[int]]) -> list[list[list[int]]]:
@@ -82,8 +81,16 @@ def _with_sibling(leader: PlannedPass, other: PlannedPass) -> PlannedPass | None
     return joined if list(counts) == list(own_counts) else None
 
 
-def _input_values(planned: PlannedPass, block: Shape) -> float:
-    return math.prod(map(min, block, planned.array_pass.shape)) * planned.array_pass.weight
+def _busy_threads(sizing: Sizing) -> int:
+    return min(sizing.threads * sizing.resources.workers, sizing.grid.size)
+
+
+def _is_about_as_quick(joined: Sizing, plain: Sizing) -> bool:
+    """True if the blocks that cover whole objects of one more sibling keep their codecs, and enough threads busy."""
+    if (joined.planned.decoding, joined.planned.encoding) != (plain.planned.decoding, plain.planned.encoding):
+        return False
+    values = joined.grid.region(0).size * joined.array_pass.weight
+    return values <= _HARMLESS_BLOCK or _busy_threads(joined) >= _LEAST_PARALLELISM * _busy_threads(plain)
 
 
 def joined_sizing(
@@ -92,11 +99,8 @@ def joined_sizing(
     """The sizing of a leader with one more sibling, or None if that doesn't pay. `grid` is the sibling's, if fixed."""
     if (planned := _with_sibling(plain.planned, other)) is None:
         return None
-    most_values = max(_HARMLESS_BLOCK, _MOST_GROWTH * _input_values(planned, plain.grid.block))
-    if _input_values(planned, planned.unit) > most_values:
-        return None
     sizing = size(planned)
-    if not sizing.covers_units or not sizing.fits:
+    if not sizing.covers_units or not sizing.fits or not _is_about_as_quick(sizing, plain):
         return None
     if grid and grid.region(0) != planned.member_blocks(sizing.grid.region(0))[-1]:
         return None

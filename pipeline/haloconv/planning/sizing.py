@@ -134,6 +134,13 @@ class Sizing:
         return self.costs.traffic.of(piece or self.grid.block, halo)
 
     @property
+    def work(self) -> float:
+        """The number of source voxels in all blocks with their halos, divided by the number without."""
+        array_pass = self.array_pass
+        covered = math.prod(array_pass.shape) * array_pass.source_share
+        return self.traffic().held_in_all / min(covered, math.prod(array_pass.source.shape))
+
+    @property
     def covers_units(self) -> bool:
         """True if each block covers whole objects of all its sinks. A fixed grid may not, for some companions."""
         axes = zip(self.grid.block, self.grid.shape, self.planned.unit)

@@ -94,14 +94,16 @@ def plan_rows(plan: dict[str, Any], workers_origin: str) -> Iterator[tuple[str, 
         yield "Weights", _weights(plan["weights"])
     for output in plan["outputs"]:
         yield "Output", _output(output, plan["action"])
-    if plan["hidden_bytes"] or len(plan["outputs"]) > 1:
+    has_passes = plan["hidden_bytes"] or len(plan["outputs"]) > 1
+    if has_passes:
         for number, entry in enumerate(plan["passes"], 1):
             yield f"Pass {number}", _pass(entry)
         hidden = f"; {format_bytes(plan['hidden_bytes'])} is stored between passes" if plan["hidden_bytes"] else ""
         yield "Readings", f"the input is read {plan['readings']:.2f} times in all{hidden}"
     yield "Workers", f"{plan['workers']} on {plan['device_name']}, {workers_origin}; threads on each: {plan['threads']}"
     halo = "" if None in plan["halo"] else f" with a halo of {format_shape(plan['halo'])}"
-    blocks = f"{plan['blocks']:,} of {format_shape(plan['block'])}{halo}"
+    which = " in all; the largest pass has blocks" if has_passes else ""
+    blocks = f"{plan['blocks']:,}{which} of {format_shape(plan['block'])}{halo}"
     done = f"; {plan['blocks_done']:,} done" if plan["blocks_done"] else ""
     yield "Blocks", f"{blocks}, or {plan['work']:.2f} times the volume; tasks: {plan['tasks']:,}{done}"
     yield "Halos", f"{plan['halos']}: {plan['halos_reason']}"
