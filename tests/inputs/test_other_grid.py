@@ -9,6 +9,7 @@ from astropy.wcs import WCS
 from rasterio.transform import Affine
 
 import haloconv as hc
+from haloconv.design.design import design_job
 from haloconv.inputs.opening import open_sources
 from haloconv.inputs.selection.extra import match_extra
 from tests.helpers import job, make_zarr
@@ -92,3 +93,14 @@ def test_without_coordinates_voxel_sizes_count_and_then_extents():
     make_zarr("channels.zarr", np.ones((3, 10, 12)), dimension_names=list("cyx"))
     with pytest.raises(hc.JobError, match="c is not space"):
         maps_of("in.zarr", "channels.zarr")
+
+
+def test_a_mask_that_is_aligned_otherwise_makes_another_job():
+    def fingerprint(pair_by):
+        description = job([], "in.tif", {"where": "mask"})
+        description["extra_inputs"] = {"mask": {"path": "mask.tif", "pair_by": pair_by}}
+        return design_job(hc.Job.load(description)).identity.recipe.fingerprint
+
+    geotiff("in.tif", (30, 40), Affine(10, 0, 5e5, 0, -10, 4e6))
+    geotiff("mask.tif", (15, 20), Affine(20, 0, 5e5 + 40, 0, -20, 4e6))
+    assert fingerprint("position") == fingerprint("position") != fingerprint("index")

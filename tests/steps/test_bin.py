@@ -9,6 +9,7 @@ from astropy.wcs import WCS
 from rasterio.transform import Affine
 
 import haloconv as hc
+from haloconv.steps.table import KINDS
 from tests.helpers import job, make_zarr, read, write
 from tests.reference import assert_close
 
@@ -107,6 +108,12 @@ def test_integers_stay_exact_in_a_last_box_that_is_cut_short(client, device):
 def test_faults_are_named(steps, message):
     with pytest.raises(hc.JobError, match=message):
         hc.apply(np.ones((6, 8)), steps)
+
+
+def test_a_kind_that_changes_the_grid_must_say_so(monkeypatch):
+    monkeypatch.setitem(KINDS, "bin", KINDS["bin"]._replace(changes_grid=False))
+    with pytest.raises(TypeError, match="changes_grid"):
+        hc.prepare(binning(2))(np.ones(4))
 
 
 def test_axes_of_length_1_broadcast_against_each_other(device, rng):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from haloconv.design.computing import FittedImage
 from haloconv.design.images import ImageDesign
 from haloconv.inputs.described import take_samples
 from haloconv.inputs.inventory import digest
@@ -36,6 +37,12 @@ def _layouts(publication: Publication, with_folder: bool) -> list[tuple[str, dic
     return [(level.array.key if with_folder else level.node.key, level.node.metadata | settings) for level in levels]
 
 
+def _meanings(fitted: FittedImage) -> list[dict[str, Any]]:
+    """The meanings of the steps, and then where each extra input on another grid lies, since `pair_by` moves it."""
+    own_axes = (extra.grid.own_axes for extra in fitted.extras if extra.grid.own_axes)
+    return [*fitted.steps.meanings, *({"extra_grid": [[own.axis, *own.map] for own in axes]} for axes in own_axes)]
+
+
 def identity_of(
     job: Job,
     opened: Sources,
@@ -60,7 +67,7 @@ def identity_of(
             job=job,
             sources=opened,
             samples=take_samples(opened) if samples is None else samples,
-            meanings=[image.fitted.steps.meanings for image in images],
+            meanings=[_meanings(image.fitted) for image in images],
             weights=digest(sorted({used for image in images for used in image.fitted.notes.used_weights})),
             functions=[function for _, function in images[-1].fitted.notes.functions],
             layouts=[layout for publication in publications.values() for layout in _layouts(publication, is_list)],

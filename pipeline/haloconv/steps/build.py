@@ -26,6 +26,7 @@ from haloconv_workers.core.errors import JobError, JobErrors, located
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Region
 from haloconv_workers.program import INPUT, Value, pruned
+from haloconv_workers.steps.broadcast import Broadcast
 from haloconv_workers.steps.expression import Expression, source_tree
 from haloconv_workers.steps.unpack import Unpack
 
@@ -43,6 +44,13 @@ class Wanted(NamedTuple):
     """If this result is a mask: the wanted results that it masks. It is then brought onto the grid of each."""
 
 
+def _check_keeps_grid(graph: Graph, first_node: int, kind: str) -> None:
+    """Catch a kind of step that changes the grid, and doesn't say so. Any step may broadcast its sources."""
+    for number, (step, sources) in enumerate(graph.nodes[first_node:], first_node):
+        if not isinstance(step, Broadcast) and graph.grids[Value(number)].map != graph.grids[sources[0]].map:
+            raise TypeError(f"The step {kind} changes the grid, so its StepKind needs changes_grid=True.")
+
+
 def _build_step(context: Context, step: StepSettings) -> Built:
     if step.name in context.scope.bindings:
         cause = f'"{step.name}" already names an earlier result or an extra input.'
@@ -56,7 +64,10 @@ def _build_step(context: Context, step: StepSettings) -> Built:
         context = dataclasses.replace(context, scope=context.scope.binding("x", chosen))
     source = context.scope.bindings["x"].result
     context = dataclasses.replace(context, axes=context.graph.grid(source or Value(INPUT)).axes)
+    first_node = len(context.graph)
     result, meaning = KINDS[step.kind].build(context.within(step.kind), getattr(step, step.kind))
+    if not changes_grid([step]):
+        _check_keeps_grid(context.graph, first_node, step.kind)
     return Built(result, {step.kind: meaning | labels})
 
 

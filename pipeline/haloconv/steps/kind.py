@@ -19,4 +19,7 @@ class StepKind(NamedTuple):
     description: str | None = None
     """The step's description in the schema of job files."""
     changes_grid: bool = False
-    """True if the step's result may have other voxels than its source."""
+    """True if the step's result may have other voxels than its source.
+
+    Extra inputs get their grids before any step is built, so this can't be derived. The builder checks it.
+    """
