@@ -71,6 +71,13 @@ def test_sources_in_a_binned_selection_lie_where_astropy_puts_them(client, rng):
     np.testing.assert_allclose(rows[["ra", "dec"]].T, sky, rtol=0, atol=1e-11)
 
 
+@pytest.mark.parametrize(("kinds", "names"), [(["LINEAR"] * 2, ["linear1", "linear2"]), (["RA---XYZ", "DEC--XYZ"], [])])
+def test_a_header_with_odd_axes_still_gives_a_table(client, caplog, kinds, names):
+    fits.writeto("in.fits", np.eye(4), fits.Header({"CTYPE1": kinds[0], "CTYPE2": kinds[1]}))
+    assert list(table(client, [{"peaks": {"above": 0}}], "in.fits")) == ["y", "x", "value", *names]
+    assert ("no world coordinates" in caplog.text) == (not names)
+
+
 def test_summits_have_the_map_coordinates_that_rasterio_gives(client, rng):
     rasterio = pytest.importorskip("rasterio")
     x = rng.permutation(30 * 40).astype(np.int16).reshape(30, 40)

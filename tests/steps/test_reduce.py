@@ -87,6 +87,12 @@ def test_a_median_of_a_long_series_of_planes_reads_them_once(client, rng, monkey
     assert_equals_numpy(read("out.zarr"), x, "mad", (0,))
 
 
+def test_values_that_depend_on_the_blocks_are_computed_once_for_a_median():
+    zarr.create_array("in.zarr", shape=(3000, 3000), chunks=(500, 500), dtype="f4")
+    for step, readings in [({"compute": "-x"}, 2), ({"function": {"call": "numpy:negative", "halo": 0}}, 1)]:
+        assert f"the input is read {readings}.00 times in all" in str(hc.plan(job([step, reduce("median")])))
+
+
 def test_a_projection_beside_its_volume_opens_as_one_image(client, rng):
     x = rng.integers(0, 65535, (150, 20, 30), np.uint16, endpoint=True)
     sizes = {"PhysicalSizeZ": 2.0, "PhysicalSizeY": 0.5, "PhysicalSizeX": 0.25}

@@ -6,7 +6,10 @@ import warnings
 import numpy as np
 import pytest
 
+from haloconv.steps import reduce_reference
+from haloconv.steps.reference import Exact, ValueSampler, evaluate
 from haloconv_workers.core.boxes import Boxes
+from haloconv_workers.core.region import Region
 from haloconv_workers.core.summaries import Digit
 from haloconv_workers.cuda.boxes import boxes_unit
 from haloconv_workers.cuda.summaries import histograms_unit, moments_unit
@@ -15,10 +18,10 @@ from haloconv_workers.reductions import in_phases
 from haloconv_workers.runtimes import get_runtime
 from haloconv_workers.steps.reduction import phases
 from haloconv_workers.steps.reduction.histograms import FromHistogram
+from haloconv_workers.steps.reduction.statistics import STATISTICS
 from haloconv_workers.steps.reduction.step import Reduce
 from tests.workers.test_boxes import computed, random_values
 
-STATISTICS = ["max", "min", "sum", "mean", "std", "median", "mad", "percentile"]
 Q = 83.7
 
 
@@ -83,6 +86,16 @@ def test_each_dtype_through_all_phases(rng, monkeypatch, device, statistic):
     assert_right(get_runtime(device), x, statistic, (0, 2))
     if statistic not in ("mad", "percentile"):
         assert_right(get_runtime(device), x > 0, statistic, (0, 2))
+
+
+@pytest.mark.parametrize("statistic", STATISTICS)
+def test_the_float64_reference_in_pieces(rng, monkeypatch, statistic):
+    monkeypatch.setattr(reduce_reference, "_PIECE_VOXELS", 50)
+    x = random_values(rng, (9, 4, 11), "f8")
+    x[:, 0] = np.nan
+    source = ValueSampler(lambda part: Exact(x[part.slices()], np.abs(x[part.slices()])), x.dtype, is_stored=True)
+    values, _ = evaluate(reduction(x, statistic, (0, 2)), [source], x.shape, Region.whole((1, 4, 1)))
+    np.testing.assert_allclose(values, by_numpy(x, statistic, (0, 2)), rtol=1e-12)
 
 
 @pytest.mark.parametrize("box_values", [16, 256])

@@ -84,14 +84,16 @@ def _on_sky(grid: ResultGrid, problems: list[str]) -> Iterator[WorldColumns]:
         system = _wcs(header)
         system.wcs.set()
     except (ValueError, KeyError, MemoryError) as error:
-        problems.append(f"The table has no world coordinates, because astropy refuses the header: {error}".strip())
+        reason = str(error).strip().rpartition("\n")[2]
+        problems.append(f"The table has no world coordinates, because astropy refuses the header: {reason}")
         return
     ndim = len(grid.shape)
     typed = [number for number, kind in enumerate(system.wcs.ctype) if kind.strip()]
     frame = system.wcs.radesys.strip()
+    names = [kind.partition("-")[0].strip().lower() for kind in system.wcs.ctype]
     columns = [
         Column(
-            system.wcs.ctype[number].partition("-")[0].strip().lower(),
+            names[number] if names.count(names[number]) == 1 else f"{names[number]}{number + 1}",
             _NUMBER,
             str(system.wcs.cunit[number]).replace(" ", "") or None,
             frame if frame and number in (system.wcs.lng, system.wcs.lat) else None,

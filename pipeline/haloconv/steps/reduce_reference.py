@@ -24,7 +24,7 @@ Values = Callable[[], Iterator[Array]]
 """A function that goes through some values once."""
 
 
-def _means(pieces: Pieces, term: Callable[[Array], Array]) -> tuple[Array, Array]:
+def _sum_and_count(pieces: Pieces, term: Callable[[Array], Array]) -> tuple[Array, Array]:
     """The sum of a function of the valid values, and their count."""
     sums = [(np.where(np.isnan(x), 0, term(x)).sum(-1), np.count_nonzero(~np.isnan(x), -1)) for x, _ in pieces()]
     total, count = np.sum(sums, 0)
@@ -98,18 +98,35 @@ def _streamed_statistic(step: Reduce, pieces: Pieces) -> float:
     return _streamed_percentile(lambda: (np.abs(x - first) for x, _ in pieces()), 50)
 
 
-def _statistic(step: Reduce, pieces: Pieces) -> Array:
-    if step.statistic in ("min", "max"):
-        extreme = np.fmin if step.statistic == "min" else np.fmax
-        return extreme.reduce([extreme.reduce(x, -1) for x, _ in pieces()])
-    if step.statistic not in ("sum", "mean", "std"):
-        if step.count > _SORTED_VOXELS:
-            return np.array(_streamed_statistic(step, pieces))
-        return _sorted_statistic(step, np.concatenate([x for x, _ in pieces()], -1))
-    total, count = _means(pieces, lambda x: x)
-    if step.statistic != "std":
-        return total if step.statistic == "sum" else total / count
-    return np.sqrt(_means(pieces, lambda x: (x - (total / count)[..., None]) ** 2)[0] / count)
+def _by_rank(step: Reduce, pieces: Pieces) -> Array:
+    if step.count > _SORTED_VOXELS:
+        return np.array(_streamed_statistic(step, pieces))
+    return _sorted_statistic(step, np.concatenate([x for x, _ in pieces()], -1))
+
+
+def _extreme(pieces: Pieces, choose: np.ufunc) -> Array:
+    return choose.reduce([choose.reduce(x, -1) for x, _ in pieces()])
+
+
+def _mean(pieces: Pieces, term: Callable[[Array], Array] = np.asarray) -> Array:
+    return np.divide(*_sum_and_count(pieces, term))
+
+
+def _deviation(pieces: Pieces) -> Array:
+    mean = _mean(pieces)[..., None]
+    return np.sqrt(_mean(pieces, lambda x: (x - mean) ** 2))
+
+
+_STATISTICS: dict[str, Callable[[Reduce, Pieces], Array]] = {
+    "max": lambda _, pieces: _extreme(pieces, np.fmax),
+    "min": lambda _, pieces: _extreme(pieces, np.fmin),
+    "sum": lambda _, pieces: _sum_and_count(pieces, np.asarray)[0],
+    "mean": lambda _, pieces: _mean(pieces),
+    "std": lambda _, pieces: _deviation(pieces),
+    "median": _by_rank,
+    "mad": _by_rank,
+    "percentile": _by_rank,
+}
 
 
 def _of_part(step: Reduce, source: Sampler, read: Region) -> Exact:
@@ -132,7 +149,7 @@ def _of_part(step: Reduce, source: Sampler, read: Region) -> Exact:
             yield Exact(values, size)
 
     with warnings.catch_warnings(action="ignore"):
-        results = _statistic(step, pieces)
+        results = _STATISTICS[step.statistic](step, pieces)
     totals, counts, largest = np.stack(list(sizes.values()), 1)
     if not is_linear:
         return Exact(results, largest.max(0))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -20,14 +20,17 @@ from haloconv.steps.quantity import Effect, Statistic, effect_of
 from haloconv.steps.settings import AxisList
 from haloconv.steps.single_times import check_several_times
 from haloconv_workers.core.errors import JobError
-from haloconv_workers.steps.reduction import phases
+from haloconv_workers.steps.reduction.statistics import STATISTICS
 from haloconv_workers.steps.reduction.step import Reduce
 
-_SPREADS = ("std", "mad")
+if TYPE_CHECKING:
+    _StatisticName = str
+else:
+    _StatisticName = Literal[tuple(STATISTICS)]
 
 
 class ReduceSettings(Model):
-    statistic: Annotated[phases.Statistic, AnyCase]
+    statistic: Annotated[_StatisticName, AnyCase]
     """The statistic of the valid voxels, as NumPy's nanmax, nanmean and the like give it."""
     axes: AxisList = None
     """The axes to reduce, by name or position. By default they are the spatial ones."""
@@ -65,7 +68,8 @@ def _build(context: Context, spec: ReduceSettings) -> Built:
     merged = [axis for axis in axes if lengths[axis] > 1]
     check_one_beam(context, source, merged)
     # Any statistic but a sum tells of the source's own pixels, and so is in their unit.
-    keeps_unit = spec.statistic != "sum" or keeps_unit_when_combined(context, source, "sum", merged)
+    is_total = STATISTICS[spec.statistic].measures == "total"
+    keeps_unit = not is_total or keeps_unit_when_combined(context, source, "sum", merged)
     step = Reduce(spec.statistic, axes, math.prod(lengths[axis] for axis in axes), spec.q, keeps_unit)
     meaning = {"statistic": spec.statistic, "axes": list(axes)} | ({} if spec.q is None else {"q": spec.q})
     return Built(context.graph.add(step, context.cropped(source, axes)), meaning)
@@ -73,7 +77,7 @@ def _build(context: Context, spec: ReduceSettings) -> Built:
 
 @effect_of.register
 def _effect(step: Reduce) -> Effect:
-    is_level = step.statistic not in ("sum", *_SPREADS)
+    is_level = step.recipe.measures == "level"
     return Effect(
         "other" if not step.keeps_unit else "same" if is_level else "same units",
         keeps_beam=step.keeps_unit,

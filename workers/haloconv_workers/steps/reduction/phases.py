@@ -29,8 +29,6 @@ from haloconv_workers.steps.pointwise import PointwiseStep, Scalar
 from haloconv_workers.steps.reduction.histograms import FromHistogram, MergeHistograms, TakeHistograms
 from haloconv_workers.steps.reduction.moments import FromMoments, MergeMoments, TakeMoments
 
-Statistic = Literal["max", "min", "sum", "mean", "std", "median", "mad", "percentile"]
-
 SOURCE = -1
 """The number by which a phase names the voxels that are reduced."""
 
@@ -84,31 +82,40 @@ def even_box(lengths: Shape, longest: Sequence[int], most: int) -> Shape:
 
 
 class PhaseList:
-    """Collects the phases of one reduction. The last phase gives the result."""
+    """Collects the phases of one reduction. The last phase gives the result, and each method returns its number."""
 
-    def __init__(self, volume: Shape, axes: Sequence[int], result: DType) -> None:
+    def __init__(self, volume: Shape, axes: Sequence[int], source: DType, result: DType) -> None:
+        """`source` is the dtype of the voxels, and `result` that of their statistic."""
         self.phases: list[Phase] = []
+        self._source = source
         self._volume = volume
         self._lengths = tuple(length if axis in axes else 1 for axis, length in enumerate(volume))
         self._axis = max(axes)
-        self._result = result
+        self.result = result
         self._ones = (1,) * len(volume)
 
     def _grid(self, number: int) -> GridMap:
         return GridMap.identity(self._volume) if number == SOURCE else self.phases[number].grid
 
-    def _add(self, step: Step, *sources: int) -> int:
+    def add(self, step: Step, *sources: int) -> int:
+        """Add one phase that reads these earlier ones."""
         grid = self._grid(sources[0])
         self.phases.append(Phase(step, sources, grid.then(step.grid_map(grid.shape))))
         return len(self.phases) - 1
 
-    def store(self, number: int) -> int:
+    def _dtype(self, number: int) -> DType:
+        if number == SOURCE:
+            return self._source
+        step, sources, *_ = self.phases[number]
+        return step.result_dtype(list(map(self._dtype, sources)), self.result)
+
+    def _store(self, number: int) -> int:
         self.phases[number] = self.phases[number]._replace(is_stored=True)
         return number
 
-    def _spread(self, number: int) -> int:
+    def spread(self, number: int) -> int:
         """A result, repeated for each voxel that it was made from."""
-        return self._add(Broadcast(self._grid(SOURCE).relative_to(self._grid(number))), number)
+        return self.add(Broadcast(self._grid(SOURCE).relative_to(self._grid(number))), number)
 
     def _merged(
         self, cells: int, cell: Shape, merge: Callable[[Shape], Step], fields: int = 1, read: Step | None = None
@@ -119,60 +126,52 @@ class PhaseList:
         values = math.prod(cell)
         while max(counts) > 1:
             factors = even_box(counts, [MERGED_SIDE] * len(counts), max(2, BOX_VALUES // fields))
-            number = self._add(merge(factors), self.store(number))
+            number = self.add(merge(factors), self._store(number))
             counts = tuple(map(ceil_div, counts, factors))
             values = math.prod(factors) * fields
-        number = number if read is None else self._add(read, number)
-        return self.store(number) if values > _UNSTORED_VALUES else number
+        number = number if read is None else self.add(read, number)
+        return self._store(number) if values > _UNSTORED_VALUES else number
 
     @property
     def _small_cell(self) -> Shape:
         return even_box(self._lengths, [CELL_SIDE] * (len(self._volume) - 1) + [CELL_WIDTH], CELL_VOXELS)
 
-    def _extreme(self, statistic: Literal["min", "max"]) -> int:
+    def add_extreme(self, statistic: Literal["min", "max"]) -> int:
+        """Add the phases of the voxels' least or greatest value."""
+
         def step(factors: Shape) -> Step:
             return Bin(factors, statistic=statistic)
 
-        return self._merged(self._add(step(self._small_cell), SOURCE), self._small_cell, step)
+        return self._merged(self.add(step(self._small_cell), SOURCE), self._small_cell, step)
 
-    def _from_moments(self, statistic: Literal["sum", "mean", "std"], sum_dtype: DType) -> int:
-        fields, dtype = (SPREAD_FIELDS, np.dtype(np.float64)) if statistic == "std" else (SUM_FIELDS, sum_dtype)
-        cells = self._add(TakeMoments(self._small_cell, self._axis, fields, dtype), SOURCE)
-        read = FromMoments(self._ones, self._axis, statistic, self._result)
+    def add_moments(self, statistic: Literal["sum", "mean", "std"]) -> int:
+        """Add the phases of a statistic that follows from the voxels' moments."""
+        of_sums = sum_dtype(self._source, math.prod(self._lengths))
+        fields, dtype = (SPREAD_FIELDS, np.dtype(np.float64)) if statistic == "std" else (SUM_FIELDS, of_sums)
+        cells = self.add(TakeMoments(self._small_cell, self._axis, fields, dtype), SOURCE)
+        read = FromMoments(self._ones, self._axis, statistic, self.result)
         return self._merged(
             cells, self._small_cell, lambda factors: MergeMoments(factors, self._axis, fields), fields, read
         )
 
     def _digit(self, sources: Sequence[int], digit: Digit, percent: float | None) -> int:
         cell = even_box(self._lengths, self._lengths, BOX_VALUES)
-        cells = self._add(TakeHistograms(cell, self._axis, digit), *sources)
-        read = FromHistogram(self._ones, self._axis, digit, percent, self._result)
+        cells = self.add(TakeHistograms(cell, self._axis, digit), *sources)
+        read = FromHistogram(self._ones, self._axis, digit, percent, self.result)
         return self._merged(
             cells, cell, lambda factors: MergeHistograms(factors, self._axis, digit), digit.fields, read
         )
 
-    def _percentile(self, source: int, dtype: DType, percent: float | None) -> int:
+    def add_percentile(self, source: int, percent: float | None) -> int:
+        """Add the phases of a percentile of the voxels, or of a phase on their grid. None stands for the median."""
         if (count := math.prod(self._lengths)) <= BOX_VALUES:
-            number = self._add(Bin(self._lengths, statistic="median", percent=percent), source)
-            return self.store(number) if count > _UNSTORED_VALUES else number
-        first, *later = Digit.all_of(dtype)
+            number = self.add(Bin(self._lengths, statistic="median", percent=percent), source)
+            return self._store(number) if count > _UNSTORED_VALUES else number
+        first, *later = Digit.all_of(self._dtype(source))
         number = self._digit([source], first, percent)
         for digit in later:
-            number = self._digit([source, self._spread(number)], digit, percent)
+            number = self._digit([source, self.spread(number)], digit, percent)
         return number
-
-    def add_statistic(self, statistic: Statistic, percent: float | None, source: DType) -> int:
-        """Add the phases of a statistic of voxels of this dtype. Returns the number of the last."""
-        match statistic:
-            case "min" | "max":
-                return self._extreme(statistic)
-            case "sum" | "mean" | "std":
-                return self._from_moments(statistic, sum_dtype(source, math.prod(self._lengths)))
-            case "mad":
-                median = self._percentile(SOURCE, source, None)
-                distances = self._add(Distance(self._result), SOURCE, self._spread(median))
-                return self._percentile(distances, self._result, None)
-        return self._percentile(SOURCE, source, percent)
 
 
 def sum_dtype(source: DType, count: int) -> DType:

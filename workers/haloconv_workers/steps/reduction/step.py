@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from haloconv_workers.core.device import Device
 from haloconv_workers.core.grid import GridMap
@@ -14,8 +11,8 @@ from haloconv_workers.core.layout import Array, DType, Layout, Operation
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
-from haloconv_workers.steps.binning import Bin
-from haloconv_workers.steps.reduction.phases import BOX_VALUES, SOURCE, Phase, PhaseList, Statistic, sum_dtype
+from haloconv_workers.steps.reduction.phases import BOX_VALUES, SOURCE, Phase, PhaseList
+from haloconv_workers.steps.reduction.statistics import STATISTICS, Recipe
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,8 @@ class Reduce(UnaryStep):
     the same result. See reductions.py.
     """
 
-    statistic: Statistic
+    statistic: str
+    """A key of `STATISTICS`."""
     axes: tuple[int, ...]
     count: int
     """The number of voxels that each result is made from."""
@@ -37,18 +35,16 @@ class Reduce(UnaryStep):
     takes_complex = False
 
     @property
+    def recipe(self) -> Recipe:
+        return STATISTICS[self.statistic]
+
+    @property
     def sorts_whole_axes(self) -> bool:
         """True if even the phases need blocks that hold the reduced axes whole."""
-        return self.statistic in ("median", "mad", "percentile") and self.count <= BOX_VALUES
+        return self.recipe.sorts and self.count <= BOX_VALUES
 
     def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
-        if self.statistic == "sum" and sources[0].kind != "f":
-            if sum_dtype(sources[0], self.count).kind == "f":
-                return np.dtype(np.float64)
-            return Bin((self.count,), statistic="sum").result_dtype(sources, real)
-        if self.statistic == "min" or self.statistic == "max":
-            return Bin((self.count,), statistic=self.statistic).result_dtype(sources, real)
-        return real
+        return self.recipe.dtype(sources[0], self.count, real)
 
     def grid_map(self, volume: Shape) -> GridMap:
         return GridMap.of_boxes(volume, tuple(n if axis in self.axes else 1 for axis, n in enumerate(volume)))
@@ -58,8 +54,8 @@ class Reduce(UnaryStep):
 
     def phases(self, volume: Shape, source: DType, result: DType) -> list[Phase]:
         """The phases for a source of this shape and dtype. The last one has the result's shape."""
-        phases = PhaseList(volume, self.axes, result)
-        phases.add_statistic(self.statistic, self.percent, source.newbyteorder("="))
+        phases = PhaseList(volume, self.axes, source.newbyteorder("="), result)
+        self.recipe.add_phases(phases, self.percent)
         return phases.phases
 
     def _laid_out(self, volume: Shape, source: Slab, target: Slab) -> tuple[list[Phase], dict[int, Slab]]:
@@ -111,6 +107,4 @@ class Reduce(UnaryStep):
         return Estimate.in_turn(parts, sum(slabs[number].layout.nbytes for number in computed[:-1]))
 
     def of_constant(self, value: float) -> float | None:
-        if self.statistic == "sum":
-            return 0.0 if math.isnan(value) else value * self.count
-        return value - value if self.statistic in ("std", "mad") else value
+        return self.recipe.of_constant(value, self.count)
