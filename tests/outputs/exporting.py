@@ -50,7 +50,7 @@ def _request(spec, dataset, image, result):
         image=image,
         dtype=result.values.dtype,
         result_names=result.channels,
-        keeps_scale=True,
+        keeps_value_range=True,
         resolution="input",
         notes=Notes([]),
         where=str,

@@ -189,8 +189,8 @@ class Program:
         return regions
 
     @property
-    def hides_blocks(self) -> bool:
-        return all(step.hides_blocks for step, _ in self.nodes)
+    def is_independent_of_blocks(self) -> bool:
+        return all(step.is_independent_of_blocks for step, _ in self.nodes)
 
     @property
     def cost_class(self) -> Hashable:

@@ -42,8 +42,8 @@ class _Nodes:
         """Add a node, and give its first result."""
         return Value(self.numbers.setdefault(Node(step, sources), len(self.numbers)))
 
-    def hides_blocks(self, value: Value) -> bool:
-        return all(step.hides_blocks for step, _ in pruned(list(self.numbers), [value]).nodes)
+    def is_independent_of_blocks(self, value: Value) -> bool:
+        return all(step.is_independent_of_blocks for step, _ in pruned(list(self.numbers), [value]).nodes)
 
     def add_phases(self, phases: Sequence[Phase], source: Value, grid: GridMap) -> Value:
         """Add the phases of a reduction, and give its result. `grid` is how that lies on the source."""
@@ -82,7 +82,9 @@ def in_phases(
         # A median of a long series of planes would decode each plane once for each small block.
         is_wide = step.sorts_whole_axes and width * step.count * input_dtypes[0].itemsize > MOST_DECODED_BYTES
         # Each round must see the same values, whatever its blocks.
-        may_differ = sum(SOURCE in phase.sources for phase in phases) > 1 and not nodes.hides_blocks(renamed[source])
+        may_differ = sum(SOURCE in phase.sources for phase in phases) > 1 and not nodes.is_independent_of_blocks(
+            renamed[source]
+        )
         voxels = renamed[source]
         if is_wide or may_differ:
             nodes.stored.add(voxels := nodes.add(Copy.across(shape, step.axes, width), voxels))

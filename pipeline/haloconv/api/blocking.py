@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from haloconv.base.amounts import format_bytes
-from haloconv.design.cutting import finest_shape, result_halo
+from haloconv.design.extents import finest_shape, result_halo
 from haloconv_workers import executor
 from haloconv_workers.core.device import Device, Gpu
 from haloconv_workers.core.errors import JobError
@@ -77,7 +77,9 @@ class Blocking:
 
     def within_memory(self, device: Device, wanted: Region, block: Shape, memory: int) -> Shape:
         """The block, halved until it fits so many bytes. Raises JobError if it would have to be mostly halo."""
-        while self._program.hides_blocks and max(block) > 1 and math.prod(block) * self.weight > _LARGE_BLOCK:
+        while (
+            self._program.is_independent_of_blocks and max(block) > 1 and math.prod(block) * self.weight > _LARGE_BLOCK
+        ):
             if self._work(self._halved(block), wanted.shape) > _MOST_WORK:
                 break
             block = self._halved(block)

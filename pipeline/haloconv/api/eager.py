@@ -44,7 +44,7 @@ def _is_one_block(evaluation: Evaluation, runtime: Runtime, whole: Region) -> bo
     if isinstance(runtime.device, Gpu):
         # The least block of a reduction is the whole of its axes, however large they are.
         return sizes.for_gpu(runtime.device, whole) == whole.shape and whole.size > 1
-    return math.prod(sizes.finest) < 2 * blocking.LEAST_BLOCK or not evaluation.program.hides_blocks
+    return math.prod(sizes.finest) < 2 * blocking.LEAST_BLOCK or not evaluation.program.is_independent_of_blocks
 
 
 def on_host(

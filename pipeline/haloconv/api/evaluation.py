@@ -112,7 +112,7 @@ class Evaluation:
         if isinstance(device, Gpu):
             block = self.blocking.for_gpu(device, wanted)
         else:
-            block = self.blocking.for_cores(wanted.shape, cores if self.program.hides_blocks else 1)
+            block = self.blocking.for_cores(wanted.shape, cores if self.program.is_independent_of_blocks else 1)
         if all(source.is_in_memory for source in self._sources):
             return block
         memory = device.memory if isinstance(device, Gpu) else int(psutil.virtual_memory().available * _BLOCKS_SHARE)

@@ -18,7 +18,7 @@ from haloconv.inputs.model.description import Selected
 from haloconv.outputs.formats.cell_methods import cell_methods
 from haloconv.outputs.inherited import true_attributes
 from haloconv.outputs.result_grid import ResultGrid
-from haloconv.steps.quantity import Quantity, Statistic
+from haloconv.steps.quantity import ResultQuantity, Statistic
 from haloconv_workers.core.errors import JobError
 
 _NUMERIC = "biufc"
@@ -76,7 +76,7 @@ def like(
     x: Any,
     data: Any,
     names: tuple[str, ...],
-    quantity: Quantity,
+    quantity: ResultQuantity,
     grid: ResultGrid | None,
     statistics: Sequence[Statistic],
 ) -> Any:

@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from haloconv.design.cutting import cut_values, within_faces
+from haloconv.design.cutting import cut_values
+from haloconv.design.extents import whole_where_wrapped
 from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Region, Shape
@@ -68,5 +69,5 @@ def cut_into_parts(
     for count, value in enumerate(kept):
         alone = Program(program.nodes, (value,), (), program.arithmetic, value_dtypes[value])
         grain = program.nodes[value.node].step.grain(len(volume))
-        parts.append(part(alone, kept[:count], within_faces(regions[value], grids[value].shape), grain))
+        parts.append(part(alone, kept[:count], whole_where_wrapped(regions[value], grids[value].shape), grain))
     return [*parts, part(program, kept, window, (1,) * len(volume))]

@@ -19,7 +19,7 @@ from haloconv.job.model import Job
 from haloconv.steps.build import Wanted, check_numeric, fit_steps
 from haloconv.steps.context import Notes
 from haloconv.steps.fitted import FittedSteps
-from haloconv.steps.quantity import Quantity, Radio, quantity_of
+from haloconv.steps.quantity import Radio, ResultQuantity, quantity_of
 from haloconv.steps.resolution import Resolution, Restored
 from haloconv.steps.sums import stated_unit
 from haloconv.steps.syntax import parse_reference
@@ -35,7 +35,7 @@ class ImageResult(NamedTuple):
     """The steps that this result needs."""
     computation: Computation
     """The result as one program on the job's inputs."""
-    quantity: Quantity
+    quantity: ResultQuantity
 
 
 class FittedImage(NamedTuple):

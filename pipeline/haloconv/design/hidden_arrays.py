@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from haloconv.array_io.zarr import codecs
 from haloconv.axes.axis import Axes, spatial
-from haloconv.design.cutting import Parts, cut_values, finest_shapes
+from haloconv.design.cutting import Cutter, cut_values
+from haloconv.design.extents import finest_shapes
 from haloconv.design.passes import Computation, Pass
 from haloconv.design.sinks import ArraySink
 from haloconv.inputs.inventory import digest
@@ -28,7 +29,7 @@ from haloconv_workers.steps.reduction.copying import Copy
 from haloconv_workers.steps.reduction.histograms import MergeHistograms, TakeHistograms
 
 _CHUNK_SOURCE_VOXELS = 1 << 23
-"""A chunk is computed from about so many voxels. A block is whole chunks, so this bounds the smallest block."""
+"""A chunk is computed from about this many voxels. A block is whole chunks, so this bounds the smallest block."""
 _MOST_LINED_UP_VOXELS = 1 << 26
 """A chunk lines up with an output's only if it is then computed from no more voxels than this."""
 _CHUNK_VOXELS = 1 << 19
@@ -47,6 +48,7 @@ class UncutResult(NamedTuple):
     unit: Shape | None
     """The smallest block that covers whole objects of the output. None for a table."""
     has_holes: bool
+    """True if the input declares holes, or a step makes some. NaN is then the fill value of hidden floats."""
 
 
 def chunks_by_size(shape: Shape, source_shape: Shape, axes: Axes, most_voxels: int = _CHUNK_VOXELS) -> Shape:
@@ -65,7 +67,7 @@ def chunks_by_size(shape: Shape, source_shape: Shape, axes: Axes, most_voxels: i
     return tuple(chunks)
 
 
-def _chunks_within(unit: Shape, grid: GridMap) -> Shape | None:
+def _chunks_lined_up(unit: Shape, grid: GridMap) -> Shape | None:
     """The chunks that line up with blocks of `unit`, on a grid whose voxels are boxes of the blocks' voxels."""
     scales = [round(row[axis]) for axis, row in enumerate(grid.matrix)]
     if min(scales) < 1 or not grid.is_close(GridMap.along_axes(grid.shape, scales, grid.offset)):
@@ -92,6 +94,7 @@ class _Cut:
         expanded = in_phases(whole.program, source.shape, whole.input_dtypes, result.marked, source.array.chunks)
         program, marked = expanded
         self.reductions = marked
+        """For each value that must be stored, the reduction that it is a phase of, if any."""
         if program is not whole.program:
             result = result._replace(computation=dataclasses.replace(whole, program=program), marked=marked)
         self.result = result
@@ -101,12 +104,12 @@ class _Cut:
             self.stages[value] = self.stage_of([value])
 
     @functools.cached_property
-    def parts(self) -> Parts:
-        return Parts(self.result.computation)
+    def cutter(self) -> Cutter:
+        return Cutter(self.result.computation)
 
     def stage_of(self, outputs: Sequence[Value]) -> int:
         """The stage of the pass that computes these values."""
-        return 1 + max(self.stages.get(value, -1) for value in self.parts.inputs_of(outputs, self.stages))
+        return 1 + max(self.stages.get(value, -1) for value in self.cutter.inputs_of(outputs, self.stages))
 
 
 class HiddenArrays:
@@ -121,7 +124,7 @@ class HiddenArrays:
         self._passes: dict[Hashable, Pass] = {}
         self.reductions: list[Step | None] = []
         """For each of the passes, the reduction that it is a phase of, if any."""
-        self.computations = list(map(self._last_part, self._cuts))
+        self.computations = list(map(self._result_computation, self._cuts))
         """For each result, the computation that gives it from the job's inputs and the hidden arrays."""
 
     @property
@@ -129,52 +132,68 @@ class HiddenArrays:
         """The passes that fill the hidden arrays. Each comes after those whose arrays it reads."""
         return list(self._passes.values())
 
-    def _last_part(self, cut: _Cut) -> Computation:
+    def _result_computation(self, cut: _Cut) -> Computation:
+        """Add a pass for each of a result's cuts that has none yet, and return what is left to compute."""
         whole = cut.result.computation
         if not cut.values and not whole.extras:
             return whole
         nodes = whole.program.nodes
         stored: dict[Value, View] = {}
         for value in cut.values:
-            key = pruned(nodes, [value]).nodes, value.position, cut.parts.needed(value)
+            key = pruned(nodes, [value]).nodes, value.position, cut.cutter.needed(value)
             if key not in self._passes:
-                self._passes[key] = self._pass(cut, value, cut.parts.of_value(value, stored))
+                self._passes[key] = self._pass(cut, value, cut.cutter.of_value(value, stored))
                 self.reductions.append(cut.reductions.get(value))
-            stored[value] = _view(self._passes[key], cut.parts.grids[value].shape)
-        return cut.parts.of_result(stored)
+            stored[value] = _view(self._passes[key], cut.cutter.grids[value].shape)
+        return cut.cutter.of_result(stored)
 
-    def _chunks(self, cut: _Cut, value: Value, part: Computation) -> Shape:
-        """A chunk holds whole summaries of a reduction, so its sides are chosen as numbers of those."""
-        grid = cut.parts.grids[value]
+    def _chunks(self, cut: _Cut, value: Value, computation: Computation) -> Shape:
+        """The chunks of a value's hidden array. A reduction's summary of one cell is never split between chunks."""
+        grid = cut.cutter.grids[value]
         step = cut.result.computation.program.nodes[value.node].step
         if isinstance(step, Copy):
-            return tuple(map(min, step.chunks, part.shape))
+            return tuple(map(min, step.chunks, computation.shape))
         grain = step.grain(len(grid.shape))
-        counts = self._counts(cut, value, part, grid.then(GridMap.of_boxes(grid.shape, grain)))
-        return tuple(min(count * side, length) for count, side, length in zip(counts, grain, part.shape))
+        counts = self._summaries_per_chunk(cut, value, computation, grid.then(GridMap.of_boxes(grid.shape, grain)))
+        return tuple(min(count * side, length) for count, side, length in zip(counts, grain, computation.shape))
 
-    def _counts(self, cut: _Cut, value: Value, part: Computation, grid: GridMap) -> Shape:
-        """Chunks line up with those of an output of the same stage if they can, so that one block can serve both."""
-        finest = finest_shapes(part.program, part.program.grids(part.source.shape))[part.program.outputs[0]]
+    def _summaries_per_chunk(self, cut: _Cut, value: Value, computation: Computation, grid: GridMap) -> Shape:
+        """The shape of a chunk, counted in summaries, which for most steps are single voxels.
+
+        Chunks line up with those of an output of the same stage if they can, so that one block can serve both.
+        """
+        finest = finest_shapes(computation.program, computation.program.grids(computation.source.shape))[
+            computation.program.outputs[0]
+        ]
         for other in self._cuts:
             outputs = other.result.computation.program.outputs
             if other.result.unit and other.stage_of(outputs) == cut.stages[value]:
-                chunks = _chunks_within(other.result.unit, grid.relative_to(other.parts.grids[outputs[0]]))
+                chunks = _chunks_lined_up(other.result.unit, grid.relative_to(other.cutter.grids[outputs[0]]))
                 share = math.prod(map(min, chunks or grid.shape, grid.shape)) / math.prod(grid.shape)
                 if chunks and share * math.prod(finest) <= _MOST_LINED_UP_VOXELS:
                     return chunks
         return chunks_by_size(grid.shape, finest, self._axes)
 
-    def _pass(self, cut: _Cut, value: Value, part: Computation) -> Pass:
-        dtype = part.program.output
-        # A block that gives only the fill value stores nothing.
+    def _pass(self, cut: _Cut, value: Value, computation: Computation) -> Pass:
+        """The pass that fills a new hidden array with a value."""
+        dtype = computation.program.output
+        # Chunks that hold only the fill value aren't stored, so the fill value is the one that empty regions have.
         fill = math.nan if cut.result.has_holes and dtype.kind == "f" else 0
-        is_compressed = isinstance(part.program.nodes[-1].step, _COMPRESSED)
+        is_compressed = isinstance(computation.program.nodes[-1].step, _COMPRESSED)
         compression = codecs.Compression(checksum=True) if is_compressed else COMPRESSION
-        layout = StorageLayout(part.shape, dtype, self._chunks(cut, value, part), None, compression, 3, fill, "/")
-        names = [None] * len(part.shape)
+        layout = StorageLayout(
+            computation.shape, dtype, self._chunks(cut, value, computation), None, compression, 3, fill, "/"
+        )
+        names = [None] * len(computation.shape)
         # An array of another layout has another key, so a release that cuts differently never reads it.
         name = digest([self._image, len(self._passes), layout.metadata(names)])[:VALUE_KEY_DIGITS]
         array = layout.array(self._store, join(VALUES, name), names)
-        sink = ArraySink(array, Arrangement(tuple(range(len(part.shape)))))
-        return Pass(part.source, part.program, part.window, part.extras, part.strict, sink=sink)
+        sink = ArraySink(array, Arrangement(tuple(range(len(computation.shape)))))
+        return Pass(
+            computation.source,
+            computation.program,
+            computation.window,
+            computation.extras,
+            computation.strict,
+            sink=sink,
+        )

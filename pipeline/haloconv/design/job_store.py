@@ -14,6 +14,8 @@ from haloconv.stores.store import WritableStore
 
 
 class JobStore(NamedTuple):
+    """The store that takes a job's blocks and its ledger."""
+
     store: WritableStore
     overwrite: bool
     """True if the job may replace what another job has begun in the store."""
@@ -40,19 +42,20 @@ def open_job_store(job: Job) -> JobStore:
     """Open the store for a job's blocks. Raises JobError.
 
     A job with several outputs stays in the hidden store in which it has begun, even if its list has changed since.
-    A new one takes that of its first Zarr output, whose blocks then only have to be renamed.
+    A new job takes the hidden store of its first Zarr output, whose blocks then only have to be renamed.
     """
     jobs = [job.for_output(index) for index in range(len(job.outputs))]
+    # The Zarr outputs go first. Every output is opened, so that a fault in any path is found now.
     jobs.sort(key=lambda alone: bool(file_formats(alone.first_output.path)))
     store, *_ = [destination.open_output(alone, exports_outputs(job)) for alone in jobs]
     begun = [(alone.first_output, found) for alone in jobs if (found := _begun_in(alone))]
     if begun and len(jobs) > 1:
         _, store = begun[0]
-    concerned = [spec for spec, found in begun if found.name == store.name] or job.outputs
+    outputs_in_store = [spec for spec, found in begun if found.name == store.name] or job.outputs
     warnings = [
         f"{found.name} holds the unfinished blocks of another job for {spec.path}, and this job doesn't use them. "
         "Remove that folder to free its space."
         for spec, found in begun
         if found.name != store.name
     ]
-    return JobStore(store, all(spec.overwrite for spec in concerned), warnings)
+    return JobStore(store, all(spec.overwrite for spec in outputs_in_store), warnings)

@@ -1,6 +1,7 @@
-"""Stores an input that an output names, or a rank filter of one, as integers also where the steps see floats.
+"""Keeps the input's integer dtype for an output that stores that input itself, or a rank filter of it.
 
-The steps see floats if the input has a nodata value, which becomes NaN, or if FITS has shifted its unsigned integers.
+Without this the output would be float, since the steps see floats if the input has a nodata value, which becomes NaN,
+or if FITS has shifted its unsigned integers.
 """
 
 from __future__ import annotations
@@ -35,7 +36,10 @@ def _innermost(step: Step) -> Step:
 
 
 def _integers_of(unpack: Unpack, stored: DType) -> DType | None:
-    """The integer dtype that holds the unpacked values. FITS stores unsigned integers as signed ones with an offset."""
+    """The integer dtype that holds the unpacked values, if any.
+
+    FITS stores unsigned integers as signed ones with an offset of half their range, and signed bytes likewise.
+    """
     half = 2 ** (8 * stored.itemsize - 1)
     kinds: dict[tuple[str, float], str] = {("i", 0): "i", ("u", 0): "u", ("i", half): "u", ("u", -half): "i"}
     kind = kinds.get((stored.kind, unpack.offset)) if unpack.scale == 1 else None
@@ -46,6 +50,7 @@ def _kept_dtype(
     nodes: Sequence[Node], outputs: Sequence[Value], inputs: Sequence[DType], named_inputs: Collection[Value]
 ) -> str | None:
     """The name of the input's integer dtype, if the outputs are `named_inputs` or rank filters of it. Else None."""
+    # `dtypes` has the values that still hold an input's integers. Those in `ranked` have been through a rank filter.
     dtypes = {Value(INPUT, position): dtype for position, dtype in enumerate(inputs) if dtype.kind in "iu"}
     ranked: set[Value] = set()
     for number, (outer, sources) in enumerate(nodes):
@@ -68,7 +73,7 @@ def _kept_dtype(
 
 
 def stored_dtype(job: Job, fitted: FittedImage, of: Sequence[str | None], output: OutputFormat) -> str | None:
-    """The dtype of some results in the one output of `job`, or None if it is the one that the steps give."""
+    """The dtype in which the one output of `job` stores the results `of`, or None for the one that the steps give."""
     spec = job.first_output
     if spec.dtype:
         return spec.dtype

@@ -1,4 +1,4 @@
-"""Adds an output's `where` to the steps of its result."""
+"""Adds the mask that `output.where` names to the steps of the output's result."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ def _is_read_as_stored(steps: FittedSteps, value: Value) -> bool:
     return isinstance(step, Unpack) and sources[0].node == INPUT
 
 
-def masked(whole: FittedSteps, of: tuple[str | None, ...], mask_name: str, outside: float) -> FittedSteps:
-    """The steps for a result that is `outside` wherever the mask is 0.
+def masked(all_steps: FittedSteps, of: tuple[str | None, ...], mask_name: str, outside: float) -> FittedSteps:
+    """The steps for the results `of`, with the value `outside` wherever the mask is 0.
 
     A computed mask is stored on its own grid, so that a block can look at it before it reads anything else.
     """
-    (mask,) = whole.results[mask_name].outputs
-    stored = whole.stored if _is_read_as_stored(whole, mask) else whole.stored | {mask}
-    (on_grid,) = whole.results[fitted_mask_name(mask_name, of[0])].outputs
-    result = whole.only(*of).result
-    added = [Node(Where(outside), (value, on_grid)) for name in of for value in whole.results[name].outputs]
-    outputs = tuple(map(Value, range(len(whole.nodes), len(whole.nodes) + len(added))))
-    grids = whole.grids | dict.fromkeys(outputs, result.grid)
-    steps = whole._replace(nodes=(*whole.nodes, *added), grids=grids, stored=stored)
+    (mask,) = all_steps.results[mask_name].outputs
+    stored = all_steps.stored if _is_read_as_stored(all_steps, mask) else all_steps.stored | {mask}
+    (on_grid,) = all_steps.results[fitted_mask_name(mask_name, of[0])].outputs
+    result = all_steps.only(*of).result
+    added = [Node(Where(outside), (value, on_grid)) for name in of for value in all_steps.results[name].outputs]
+    outputs = tuple(map(Value, range(len(all_steps.nodes), len(all_steps.nodes) + len(added))))
+    grids = all_steps.grids | dict.fromkeys(outputs, result.grid)
+    steps = all_steps._replace(nodes=(*all_steps.nodes, *added), grids=grids, stored=stored)
     return steps.with_results({None: result._replace(outputs=outputs)})

@@ -24,14 +24,14 @@ from haloconv.outputs.losses import loss_warnings
 from haloconv.outputs.nodata import Nodata, choose_nodata, could_swap, declares_holes
 from haloconv.settings.output import Output
 from haloconv.steps.hole_free import is_free_of_holes
-from haloconv.steps.quantity import Quantity, effect_of, given_numbers
+from haloconv.steps.quantity import ResultQuantity, effect_of, given_numbers
 from haloconv_workers.core.errors import JobError, Refusal, located
 from haloconv_workers.core.precision import arithmetic_dtype
 from haloconv_workers.program import INPUT, Program, Value
 from haloconv_workers.steps.unpack import Unpack
 
 
-def _check_fractions(job: Job, image: Image, program: Program, quantity: Quantity) -> None:
+def _check_fractions(job: Job, image: Image, program: Program, quantity: ResultQuantity) -> None:
     """Refuse to round a packed input's quantity more coarsely than the input has it."""
     scale, offset = image.unpack.scale, image.unpack.offset
     step = abs(scale)

@@ -38,7 +38,7 @@ class Rows(NamedTuple):
     indices: tuple[Array, ...]
     """For each axis of the grid, the index of each row."""
     columns: Array
-    """The values, with one line for each of the program's outputs."""
+    """The values, as an array of the shape (columns, rows). Each of the program's outputs is a column."""
 
 
 class _Numbered(NamedTuple):
@@ -48,11 +48,11 @@ class _Numbered(NamedTuple):
     columns: Array
 
     @classmethod
-    def first_of(cls, parts: list[_Numbered], count: int) -> _Numbered:
-        """The `count` first rows of all these parts, sorted."""
-        numbers = np.concatenate([part.numbers for part in parts])
+    def first_of(cls, batches: list[_Numbered], count: int) -> _Numbered:
+        """The first `count` rows of all these batches together, in C order."""
+        numbers = np.concatenate([batch.numbers for batch in batches])
         order = np.argsort(numbers, kind="stable")[:count]
-        return cls(numbers[order], np.concatenate([part.columns for part in parts], axis=1)[:, order])
+        return cls(numbers[order], np.concatenate([batch.columns for batch in batches], axis=1)[:, order])
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,7 @@ class RowSink(ArraySink):
         for cell in block.split(self.array.chunks):
             (key,) = self.array.keys_in(cell)
             values = result[(slice(None), *cell.slices(block))]
+            # Only NaN differs from itself.
             positions = xp.flatnonzero(values[0] == values[0])
             objects[key] = None
             if positions.size:
@@ -118,23 +119,24 @@ class RowSink(ArraySink):
         return _Numbered(numbers, columns.reshape(self.columns, count))
 
     def _layers(self) -> Iterator[Region]:
-        """The thinnest boxes of whole cells that follow each other in C order."""
+        """The thinnest slabs of whole cells such that all rows of one slab come before those of the next in C order."""
         shape, cell = self.array.shape, self.array.chunks
         thin_axes = len(list(itertools.takewhile(lambda length: length == 1, map(min, cell, shape))))
         return Region.whole(shape).split(cell[: thin_axes + 1] + shape[thin_axes + 1 :])
 
     def _first_rows(self, cells: Iterable[Region], start: int) -> _Numbered:
         """One batch of these cells' rows, from the voxel with the number `start` on."""
-        parts = []
+        batches = []
         held = 0
         for numbers, columns in map(self._read_cell, cells):
             later = numbers >= start
-            parts.append(_Numbered(numbers[later], columns[:, later]))
-            held += len(parts[-1].numbers)
+            batches.append(_Numbered(numbers[later], columns[:, later]))
+            held += len(batches[-1].numbers)
+            # Rows beyond the batch are dropped now and then, so that memory stays bounded.
             if held > 2 * _BATCH_ROWS:
-                parts = [_Numbered.first_of(parts, _BATCH_ROWS)]
+                batches = [_Numbered.first_of(batches, _BATCH_ROWS)]
                 held = _BATCH_ROWS
-        return _Numbered.first_of(parts, _BATCH_ROWS)
+        return _Numbered.first_of(batches, _BATCH_ROWS)
 
     def sorted_rows(self, listing: Listing) -> Iterator[Rows]:
         """All rows in C order, in batches of a bounded size. A layer with many rows is read once for each batch."""

@@ -22,21 +22,21 @@ def is_no_image(grid: ValueGrid) -> bool:
     return sum(grid.window.shape[axis] > 1 for axis in spatial(grid.axes)) <= 1
 
 
-def with_table(whole: FittedSteps, of: Sequence[str | None], mask: str | None) -> FittedSteps:
+def with_table(all_steps: FittedSteps, of: Sequence[str | None], mask: str | None) -> FittedSteps:
     """The steps with one more result, ROWS: a table with a row for each valid voxel of the first of these results.
 
-    `mask` is the output's `where`. Raises JobError.
+    `mask` is the name that `output.where` gives. Raises JobError.
     """
-    joined = whole.only(*of).result
+    joined = all_steps.only(*of).result
     names = joined.names or (of[0] or VALUE,)
-    first, *others = (value for name in of for value in whole.results[name].outputs)
+    first, *others = (value for name in of for value in all_steps.results[name].outputs)
     # A table's rows are where its first array is not NaN, so that array must be a float.
     as_float = Node(Expression((source_tree(0),), wide=True), (first,))
-    outputs = Value(len(whole.nodes)), *others
-    units = tuple(unit for name in of for unit in whole.results[name].units)
+    outputs = Value(len(all_steps.nodes)), *others
+    units = tuple(unit for name in of for unit in all_steps.results[name].units)
     table = TableResult(Several(dict(zip(names, outputs))), units)
-    results = whole.results | {ROWS: joined._replace(outputs=outputs, names=names, table=table)}
+    results = all_steps.results | {ROWS: joined._replace(outputs=outputs, names=names, table=table)}
     if mask is not None:
         results[fitted_mask_name(mask, ROWS)] = results[fitted_mask_name(mask, of[0])]
-    grids = whole.grids | {outputs[0]: joined.grid}
-    return whole._replace(nodes=(*whole.nodes, as_float), results=results, grids=grids)
+    grids = all_steps.grids | {outputs[0]: joined.grid}
+    return all_steps._replace(nodes=(*all_steps.nodes, as_float), results=results, grids=grids)

@@ -40,7 +40,7 @@ from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.program import Program
 
 _SAME_LEVEL = 0.1
-"""The relative change of a flat image's level within which a result keeps the input's scale."""
+"""The relative change of a flat image's level within which a result keeps the input's range of values."""
 
 
 class Target(NamedTuple):
@@ -69,8 +69,9 @@ class StoredResult(NamedTuple):
     bins_declared_holes: bool = False
 
 
-def _keeps_scale(program: Program, image: Image) -> bool:
-    """True if a flat image keeps its level, as under a blur. The result then suits the input's display window."""
+def _keeps_value_range(program: Program, image: Image) -> bool:
+    """True if a flat image keeps its level, as under a blur. The result then suits the input's display range."""
+    # Two levels tell a gain from an offset.
     levels = [(program.of_constant(stored), image.unpack.of_constant(stored)) for stored in (1.0, 100.0)]
     return not program.names and all(
         result is not None and level is not None and math.isclose(result, level, rel_tol=_SAME_LEVEL)
@@ -81,7 +82,7 @@ def _keeps_scale(program: Program, image: Image) -> bool:
 def _within_mask(
     target: Target, fitted: FittedImage, of: tuple[str | None, ...], result: ImageResult, outside: float
 ) -> ImageResult:
-    """The result with the output's `where` applied, if the output has one."""
+    """The result with the value `outside` wherever the mask of `output.where` is 0, if the output has a mask."""
     job = target.member.job
     if (mask := job.first_output.where) is None:
         return result
@@ -93,6 +94,7 @@ def _within_mask(
 def _request(
     target: Target, fitted: FittedImage, result: ImageResult, name: str | None, store: WritableStore
 ) -> ImageRequest:
+    """All that the target's format needs to know of a result. `name` is for a result with an array of its own."""
     job, dataset, folder, _ = target.member
     steps = result.steps
     program = result.computation.program
@@ -105,7 +107,7 @@ def _request(
         target.image,
         program.output,
         program.names,
-        _keeps_scale(program, target.image),
+        _keeps_value_range(program, target.image),
         steps.resolution,
         fitted.notes,
         job.where,
@@ -121,6 +123,7 @@ def _request(
 def _corrections(
     target: Target, fitted: FittedImage, result: ImageResult, output: OutputImage, nodata: Nodata
 ) -> Iterator[Correction]:
+    """The faults that earlier releases had in this result. What they stored must not be continued."""
     image = target.image
     program = result.computation.program
     yield from result.steps.corrections
@@ -135,6 +138,7 @@ def _corrections(
 def _stored_result(
     target: Target, fitted: FittedImage, of: tuple[str | None, ...], store: WritableStore
 ) -> StoredResult:
+    """How the results `of` are stored as one table, or as one array."""
     job = target.member.job
     is_table = any(fitted.steps.results[name].table for name in of)
     result = fitted.result(job, of, None if is_table else stored_dtype(job, fitted, of, target.format))
@@ -148,7 +152,7 @@ def _stored_result(
 
     request = _request(target, fitted, result, of[0] if target.format.keeps_results_apart else None, store)
     output = target.format.arrange(request)
-    # A format may have chosen a value of its own.
+    # A format may have chosen a nodata value of its own.
     nodata = request.nodata if output.hole is None else Nodata(output.hole, output.hole)
     notes = fitted.notes
     notes.warnings += output.selected.warnings
@@ -157,6 +161,7 @@ def _stored_result(
     corrections = tuple(_corrections(target, fitted, result, output, nodata))
 
     array = output.levels[0].array
+    # Masked voxels get the fill value. If that is an integer's nodata value, the steps must give NaN for it.
     result = _within_mask(target, fitted, of, result, array.fill.real if nodata.hole is None else math.nan)
     computation = dataclasses.replace(result.computation, program=storing(job, result.computation.program, nodata))
     return StoredResult(

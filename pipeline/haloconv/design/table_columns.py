@@ -18,18 +18,22 @@ from haloconv_workers.program import result_dtypes
 
 
 def _measured_dtypes(fitted: FittedImage, steps: FittedSteps) -> list[DType]:
-    """The dtype of each of a table's arrays. The first has that of the values from which its rows were chosen."""
+    """The dtype of each column of measured values.
+
+    The first column is stored as floats with NaN where there is no row, so it gets the dtype that it had before.
+    """
     dtypes = result_dtypes(steps.nodes, [image.array.dtype for image in fitted.inputs], fitted.arithmetic)
     chosen, *others = steps.outputs
     found = (dtypes[value].newbyteorder("=") for value in (steps.nodes[chosen.node].sources[0], *others))
-    # A double has rounded the integers of 64 bits, and Parquet's readers lack float16.
-    return [np.result_type(own, np.float32) if own.kind == "f" or own.itemsize == 8 else own for own in found]
+    # 64-bit integers stay float64, in which they were stored and rounded. Parquet's readers lack float16.
+    return [np.result_type(dtype, np.float32) if dtype.kind == "f" or dtype.itemsize == 8 else dtype for dtype in found]
 
 
 def table_rows(fitted: FittedImage, steps: FittedSteps) -> tuple[tuple[Column, ...], Callable[[Rows], Batch]]:
     """The columns of the table that these steps give, and the function that gives their values for some of its rows.
 
-    An index counts the input's stored voxels, unless the steps have changed the grid along that axis.
+    The columns are the indices, the measured values, and the positions in world coordinates. An index counts the
+    input's stored voxels, unless the steps have changed the grid along that axis.
     """
     assert steps.result.table is not None
     grid = ResultGrid(fitted.image, steps.grid.on_selection(steps.input_grid))
@@ -44,7 +48,7 @@ def table_rows(fitted: FittedImage, steps: FittedSteps) -> tuple[tuple[Column, .
 
     def as_batch(rows: Rows) -> Batch:
         measured = (values.astype(dtype) for values, dtype in zip(rows.columns, dtypes))
-        placed = (values for own in world for values in own.values(rows.indices))
-        return [*map(stored_index, axes, rows.indices), *measured, *placed]
+        positions = (values for group in world for values in group.values(rows.indices))
+        return [*map(stored_index, axes, rows.indices), *measured, *positions]
 
-    return (*columns, *(column for own in world for column in own.columns)), as_batch
+    return (*columns, *(column for group in world for column in group.columns)), as_batch

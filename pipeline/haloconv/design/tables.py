@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from haloconv.array_io.listing import Listing
 from haloconv.design.computing import FittedImage, ImageResult
-from haloconv.design.cutting import finest_shapes
+from haloconv.design.extents import finest_shapes
 from haloconv.design.hidden_arrays import COMPRESSION, chunks_by_size
 from haloconv.design.members import Member
 from haloconv.design.rows import RowSink
@@ -21,7 +21,7 @@ from haloconv.stores.store import WritableStore, join
 from haloconv_workers.core.errors import JobError
 
 _CELL_VOXELS = 1 << 21
-"""The most voxels whose rows are stored as one object. A block is whole cells."""
+"""The most voxels whose rows are stored as one object. Each block consists of whole cells."""
 
 
 def arrange_table(

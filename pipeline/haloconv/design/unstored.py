@@ -19,7 +19,7 @@ def unstored_result(job: Job, opened: Sources, of: str | None = None) -> tuple[F
 
     If an output stores just that result, the result has the output's dtype and nodata value. It is not masked.
     """
-    # Without outputs, the caller picks among the named results, so none of those counts as unread.
+    # In a job without outputs the caller may ask for any named result, so none of them is refused as unread.
     named = [step.name for step in job.steps if step.name and not job.outputs]
     fitted = ImageFitter(job, opened, Notes(), [Wanted(name, "of") for name in (of, *named)]).fit(opened.main.images[0])
     wanted = fitted.steps.results[of]

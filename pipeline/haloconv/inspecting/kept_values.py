@@ -8,7 +8,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from haloconv.design.cutting import cut_values, finest_shapes, within_faces
+from haloconv.design.cutting import cut_values
+from haloconv.design.extents import finest_shapes, whole_where_wrapped
 from haloconv.design.passes import Computation
 from haloconv.steps.reference import Exact, Keeper, Sampler
 from haloconv_workers.core.cache import Cache
@@ -56,5 +57,5 @@ class KeptValues:
             chunk = tile_with_halo(shape, (1,) * len(shape), max(1, voxels))
             meaning = image, pruned(program.nodes, [value]).nodes, value.position
             number = self._numbers.setdefault(meaning, len(self._numbers))
-            keepers[value] = functools.partial(self._read, number, chunk, within_faces(regions[value], shape))
+            keepers[value] = functools.partial(self._read, number, chunk, whole_where_wrapped(regions[value], shape))
         return keepers

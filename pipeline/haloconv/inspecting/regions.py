@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from haloconv.design.cutting import finest_shape, result_halo
+from haloconv.design.extents import finest_shape, result_halo
 from haloconv.design.passes import Computation
 from haloconv_workers.core.region import Region, Shape, ceil_div
 

@@ -25,7 +25,7 @@ from haloconv.outputs.result_grid import ResultGrid
 from haloconv.outputs.tiling import hidden_layout
 from haloconv.settings.output import Output
 from haloconv.steps.context import Notes
-from haloconv.steps.quantity import Quantity
+from haloconv.steps.quantity import ResultQuantity
 from haloconv.steps.resolution import Resolution, follow_resolution
 from haloconv.stores.store import WritableStore, join
 from haloconv_workers.core.errors import located
@@ -115,7 +115,7 @@ class ImageRequest:
     dtype: DType
     result_names: tuple[str, ...]
     """The names of the results, if there are several."""
-    keeps_scale: bool
+    keeps_value_range: bool
     """True if the result has about the values of the input, as a blur of it does."""
     resolution: Resolution
     """What the steps have done to the beam of a radio image."""
@@ -123,7 +123,7 @@ class ImageRequest:
     """What the steps found out as they were fitted to this image. A format adds its warnings here."""
     where: Callable[[str], str]
     """Gives the location of a key of the job, for messages."""
-    quantity: Quantity
+    quantity: ResultQuantity
     """Whether the result still measures what the input does, and in the same units."""
     nodata: Nodata
     grid: GridMap | None = None

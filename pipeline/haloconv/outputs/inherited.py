@@ -13,7 +13,7 @@ from typing import Any
 from haloconv.inputs.conventions.beams import without_beam
 from haloconv.inputs.conventions.fits_axes import spectral_and_stokes
 from haloconv.inputs.model.description import Selected
-from haloconv.steps.quantity import Quantity
+from haloconv.steps.quantity import ResultQuantity
 
 _STATISTICS = r"""
     actual_range | valid_(range|min|max) | STATISTICS_.* | TIFFTAG_(MIN|MAX)SAMPLEVALUE
@@ -33,7 +33,7 @@ _UNITS = r"""
 """
 """Names for the units of the values, and for the factors that turn the values into fluxes."""
 
-_UNTRUE: dict[Quantity, re.Pattern[str]] = {
+_UNTRUE: dict[ResultQuantity, re.Pattern[str]] = {
     "stored": re.compile(_STATISTICS, re.VERBOSE),
     "same": re.compile("|".join([_STATISTICS, _CODES]), re.VERBOSE),
     "same units": re.compile("|".join([_STATISTICS, _CODES, _NAMES]), re.VERBOSE),
@@ -41,13 +41,13 @@ _UNTRUE: dict[Quantity, re.Pattern[str]] = {
 }
 
 
-def is_untrue(name: object, quantity: Quantity) -> bool:
+def is_untrue(name: object, quantity: ResultQuantity) -> bool:
     """Tell if an attribute or a card of the input is untrue of a result."""
     # GDAL puts a variable's name before that of its attribute, as in `sst#units`.
     return bool(_UNTRUE[quantity].fullmatch(str(name).rpartition("#")[2]))
 
 
-def true_attributes(attributes: Mapping[Any, Any], quantity: Quantity) -> dict[Any, Any]:
+def true_attributes(attributes: Mapping[Any, Any], quantity: ResultQuantity) -> dict[Any, Any]:
     """The input's attributes, without those that are untrue of a result."""
     kept = {name: value for name, value in attributes.items() if not is_untrue(name, quantity)}
     if isinstance(kept.get("fits_header"), dict):
@@ -55,7 +55,7 @@ def true_attributes(attributes: Mapping[Any, Any], quantity: Quantity) -> dict[A
     return kept
 
 
-def follow_steps(selected: Selected, quantity: Quantity) -> Selected:
+def follow_steps(selected: Selected, quantity: ResultQuantity) -> Selected:
     """The description of a result, made from the description of its input."""
     description = selected.description
     header = description.fits

@@ -10,7 +10,7 @@ import numpy as np
 
 from haloconv.inputs.model.image import Image
 from haloconv.steps.hole_free import is_free_of_holes
-from haloconv.steps.quantity import Quantity, given_numbers, only_averages
+from haloconv.steps.quantity import ResultQuantity, given_numbers, only_averages
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.program import Program
@@ -39,7 +39,7 @@ def declares_holes(image: Image) -> bool:
     return image.array.dtype.kind in "fc" and is_nan_declared
 
 
-def _inherited(image: Image, program: Program, quantity: Quantity) -> int | None:
+def _inherited(image: Image, program: Program, quantity: ResultQuantity) -> int | None:
     """The input's own nodata value, unless it lies where results are likely to, as 0 does for `where(mask, x, 0)`."""
     dtype = program.output
     expressions = (step for step, _ in program.nodes if isinstance(step, Expression))
@@ -55,7 +55,7 @@ def choose_nodata(
     asked: int | Literal["none"] | None,
     image: Image,
     program: Program,
-    quantity: Quantity,
+    quantity: ResultQuantity,
     expects_holes: bool,
     implied: Mapping[str, float],
 ) -> Nodata:

@@ -1,4 +1,7 @@
-"""Tells a user how to make the halo of a job's deconvolutions smaller, with the keys that those steps have."""
+"""Tells a user how to make the halo of a job's deconvolutions smaller, with the keys that those steps have.
+
+A step's *meaning* is its settings as they go into the job's fingerprint.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Joins passes that read the same source into one computation, in which their equal nodes run once."""
+"""Joins a leading pass and its siblings into one computation, in which their equal nodes run once.
+
+siblings.py decides which passes are joined. A pass without siblings is a joint computation of one.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,9 @@ class JointExtra(NamedTuple):
 
     input: ExtraInput
     origin: Origin
+    """The input of the job, or the earlier pass, that it comes from."""
     grid: GridMap | None
+    """How its grid lies on the source's, or None if it shares that."""
 
     @property
     def key(self) -> Hashable:
@@ -41,18 +46,18 @@ def _extras(array_pass: Pass, origins: Sequence[Origin]) -> list[JointExtra]:
     return [JointExtra(extra, origin, grids.get(position)) for position, (extra, origin) in inputs]
 
 
-class Joint:
-    """The computation of one or more passes from one reading. Each method takes one block for each pass."""
+class JointComputation:
+    """One or more passes that read their source once, together. Each method takes one block for each pass."""
 
     def __init__(self, passes: Sequence[Pass], origins: Sequence[Sequence[Origin]]) -> None:
-        """`origins` has the origins of each pass's inputs. The passes share their source and their arithmetic."""
+        """`origins` has the origins of each pass's inputs. The passes have one source, and compute in one dtype."""
         self.passes = tuple(passes)
         self.source = passes[0].source
         extras_by_pass = list(map(_extras, passes, origins))
         self.extras = extras_by_pass[0]
         """The inputs beside the source, each once."""
         self.programs = [passes[0].program]
-        """For each pass, its program on the nodes of all the passes."""
+        """For each pass, a program that has the nodes of all the passes, and the outputs of just that pass."""
         self.node_numbers: list[Sequence[int]] = [range(len(passes[0].program.nodes))]
         """For each pass, the number that each of its nodes has among the nodes of all."""
         if len(passes) > 1:
@@ -79,25 +84,25 @@ class Joint:
 
     @functools.cached_property
     def reads_source(self) -> bool:
-        """False if the results come from extra inputs alone, as a mask may."""
+        """False if no pass reads the source, as when a mask is computed from an extra input."""
         read = [node.sources for node in self.programs[0].nodes] + [program.outputs for program in self.programs]
         return any(Value(INPUT) in values for values in read)
 
-    def _wanted(self, blocks: Sequence[Region]) -> list[Region]:
+    def _result_regions(self, blocks: Sequence[Region]) -> list[Region]:
         return [array_pass.wanted(block) for array_pass, block in zip(self.passes, blocks)]
 
     def input_regions(self, blocks: Sequence[Region]) -> tuple[Region, ...]:
         """The region of the source, and of each extra input, that these blocks are computed from."""
         if len(self.passes) == 1:
             return self.passes[0].input_regions(blocks[0])
-        wanted = wanted_values(self.programs, self._wanted(blocks))
+        wanted = wanted_values(self.programs, self._result_regions(blocks))
         return self.programs[0].input_regions(wanted, self.source.shape)
 
     def estimate(self, device: Device, blocks: Sequence[Region]) -> BlockCost:
         """The methods, time and memory that these blocks would take together."""
         views = self.source, *(extra.input.view for extra in self.extras)
         slabs = [Slab.contiguous(region, view.array.dtype) for region, view in zip(self.input_regions(blocks), views)]
-        return executor.estimate_together(self.programs, device, self.source.shape, slabs, self._wanted(blocks))
+        return executor.estimate_together(self.programs, device, self.source.shape, slabs, self._result_regions(blocks))
 
     def compute(
         self,
@@ -107,8 +112,11 @@ class Joint:
         blocks: Sequence[Region],
         outs: Sequence[Array],
     ) -> list[Tally]:
-        """Fill each of `outs` with its block, from inputs on the device that hold the regions `held`."""
-        wanted = self._wanted(blocks)
+        """Fill each of `outs` with its block, from inputs on the device that hold the regions `held`.
+
+        Returns each pass's counts of clipped values and of holes that were stored as integers.
+        """
+        wanted = self._result_regions(blocks)
         return executor.compute_together(self.programs, runtime, self.source.shape, inputs, held, wanted, outs)
 
 

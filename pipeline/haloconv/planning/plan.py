@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from haloconv.axes.units import format_bytes
+from haloconv.base.amounts import format_bytes
 from haloconv.base.summary import Summary
 from haloconv.cluster.connecting import LocalWorkers
 from haloconv.cluster.resources import Resources

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from haloconv.design.graph import FromJob, Origin
 from haloconv.design.passes import Pass
-from haloconv.planning.joint import Joint
+from haloconv.planning.joint import JointComputation
 from haloconv_workers.core.region import Region, Shape, ceil_div, round_up
 
 
@@ -65,8 +65,10 @@ class PlannedPass:
         return [*self.siblings, *(fused for member in self.members for fused in member.fused)]
 
     @functools.cached_property
-    def joint(self) -> Joint:
-        return Joint([member.array_pass for member in self.members], [member.origins for member in self.members])
+    def joint(self) -> JointComputation:
+        return JointComputation(
+            [member.array_pass for member in self.members], [member.origins for member in self.members]
+        )
 
     @property
     def has_gpu_codec(self) -> bool:

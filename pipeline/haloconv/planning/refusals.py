@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 
-from haloconv.axes.units import format_bytes, format_shape
+from haloconv.base.amounts import format_bytes, format_shape
 from haloconv.design.design import Design
 from haloconv.planning.halo_advice import halo_advice
 from haloconv.planning.sizing import Sizing
 from haloconv_workers.core.errors import JobError
 
 _MANY_CHUNKS_IN_A_SHARD = 10_000
-"""Beyond so many, the bookkeeping for a shard's chunks is a likely cause of a block that doesn't fit."""
+"""If a shard has more chunks than this, their bookkeeping is a likely reason why a block doesn't fit."""
 _LARGE_CHUNK_SHARE = 0.25
-"""An input chunk over this share of what a block needs is a likely cause of a block that doesn't fit."""
+"""An input chunk that takes more than this share of a block's memory is a likely reason why it doesn't fit."""
 
 
 def _alternative(design: Design, sizing: Sizing, needed: int, resumed: bool) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from haloconv.axes.units import format_bytes, format_shape
+from haloconv.base.amounts import format_bytes, format_shape
 
 _ACTIONS = {
     "start": "a new output",

@@ -15,6 +15,7 @@ from haloconv.stores.store import LEDGER
 from haloconv_workers.core.errors import RunError
 
 _PATIENCE_SECONDS = 10.0
+"""How long the removal of a hidden store waits for writes in progress. If they go on, the store stays."""
 
 
 def hidden_store(path: str) -> Folder:
@@ -28,7 +29,7 @@ def hidden_store(path: str) -> Folder:
 
 
 def new_draft(store: Folder) -> str:
-    """A path in the ledger for a folder, which holds a file that is being exported and whatever that replaces."""
+    """A new path in the ledger for a *draft*: a folder with a file that is being exported and the one it replaces."""
     return store.local_path(f"{LEDGER}/export-{uuid.uuid4().hex}")
 
 

@@ -114,7 +114,7 @@ class Lease:
             contents.clear(store, decision.arrays)
         # A claim is ready once all that an earlier job left has been removed, which includes its hidden arrays.
         if not self.claim.ready:
-            ledger.remove_values(store)
+            ledger.remove_hidden_arrays(store)
         # A new claim has no token file yet, and a purge of old files may have deleted that of a joined claim.
         if store.size(fence.token_key(self.claim.token)) is None:
             store.write(fence.token_key(self.claim.token), b"1", True)

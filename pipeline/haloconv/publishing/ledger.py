@@ -265,7 +265,7 @@ def own_keys(store: Store, prefix: str = "") -> list[str]:
     return [f"{LEDGER}/{name}" for name in store.names(LEDGER) if name.startswith(prefix) and _OWN_NAME.fullmatch(name)]
 
 
-def remove_values(store: WritableStore) -> None:
+def remove_hidden_arrays(store: WritableStore) -> None:
     """Remove the chunks of the hidden arrays. Raises OSError, or RunError if some stay."""
     if posixpath.basename(VALUES) not in store.names(LEDGER):
         return
@@ -297,7 +297,7 @@ def remove_ledger(store: WritableStore) -> None:
     store.remove(own_keys(store, "token-"))
     # The output is finished by now, and the next claim removes any values that stay.
     with contextlib.suppress(RunError):
-        remove_values(store)
+        remove_hidden_arrays(store)
     kept = {writer.key for writer in fence.live_writers(store)}
     store.remove([key for key in own_keys(store) if key not in kept])
     store.remove_folder_if_empty(LEDGER)

@@ -1,6 +1,7 @@
 """Records which outputs a job with several was computing, so that it keeps their blocks when other outputs come or go.
 
-A new frame changes the whole job's fingerprint and the numbers of its blocks, but not those of any one output.
+Each output is a *member* of the job. One more input file under `{name}` changes the whole job's fingerprint and the
+numbers of its blocks. It changes neither the fingerprint nor the block grid of any other member.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ class MemberRecord(NamedTuple):
     identities: dict[str, dict[str, Any]]
     """The part of each output's provenance that identifies its job, by the output's folder in the hidden store."""
     outputs: dict[str, bool]
-    """For each entry of the job's `output`, by the way to its own hidden store: whether the claim has to write it."""
+    """For each entry of `output`, by the relative path of its own hidden store: whether it is to be written."""
 
 
 def _key(token: str) -> str:

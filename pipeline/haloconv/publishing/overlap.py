@@ -31,7 +31,7 @@ def _identity(path: str) -> Hashable | None:
 
 
 def _enclosing(path: str) -> set[Hashable]:
-    """The identities of a path and of all that holds it."""
+    """The identities of a path and of every folder above it."""
     if is_url(path):
         url = Path(str(_identity(path)))
         return set(map(str, (url, *url.parents)))
@@ -40,7 +40,7 @@ def _enclosing(path: str) -> set[Hashable]:
 
 
 def _roles(reads: Iterable[Read]) -> dict[str, str]:
-    """Each path that a job reads, with its first role."""
+    """Each path that a job reads, with words for what it is to the job, such as "the input"."""
     roles: dict[str, str] = {}
     for read in reads:
         for path in read.paths:
@@ -87,7 +87,7 @@ def check_replaceable(job: Job, output: str, reads: Iterable[Read]) -> None:
 
 
 def _links(root: str, most: int | None) -> Iterator[str]:
-    """The symbolic links at any depth in a folder, also those behind other links."""
+    """The symbolic links at any depth in a folder, also those behind other links, in about `most` entries."""
     seen = {os.path.realpath(root)}
     pending = [root]
     looked_at = 0

@@ -1,6 +1,6 @@
 """Leads from any output of an unfinished job to the hidden store that has the job's ledger.
 
-A job with several outputs keeps all its blocks in the hidden store of one. Those of the others get a signpost::
+A job with several outputs keeps all its blocks in the hidden store of one. The others' hidden stores get a signpost::
 
     .cells.zarr.haloconv/       the ledger, which lists both outputs, and all the blocks
     maps/.mip.tif.haloconv/     a signpost to ../../.cells.zarr.haloconv, and later the draft of mip.tif
@@ -35,19 +35,20 @@ class Begun(NamedTuple):
     """False if this output was finished when the job began, and the job computes only its others."""
 
 
-def way_between(start: Folder, end: Folder) -> str:
+def relative_path(start: Folder, end: Folder) -> str:
     """The relative path from one hidden store to another. It stays right when a folder with both is moved."""
     return os.path.relpath(end.name, start.name)
 
 
-def _reached(start: Folder, way: str) -> Folder | None:
+def _reached(start: Folder, relative: str) -> Folder | None:
     """The hidden store to which a stored path leads, or None if it leads to anything else."""
-    path = os.path.normpath(os.path.join(start.name, way))
+    path = os.path.normpath(os.path.join(start.name, relative))
     name = os.path.basename(path)
     return Folder(path) if name.startswith(".") and name.endswith(LEDGER) and os.path.isdir(path) else None
 
 
 def _signposted(own: Folder) -> Folder | None:
+    """The hidden store to which the signpost in `own` leads, if there is one."""
     with contextlib.suppress(KeyError, TypeError, ValueError):
         return _reached(own, parse_json(own.read(_SIGNPOST) or b"")["store"])
     return None
@@ -61,7 +62,7 @@ def find_begun(path: str) -> Begun | None:
     for store in filter(None, (own, _signposted(own))):
         if claim := ledger.read_claim(store):
             members = read_members(store, claim.token)
-            writes_output = members.outputs.get(way_between(store, own)) if members else None
+            writes_output = members.outputs.get(relative_path(store, own)) if members else None
             # A signpost counts only while the ledger that it leads to lists this output.
             if store is own or writes_output is not None:
                 return Begun(store, claim, writes_output is not False)
@@ -70,15 +71,15 @@ def find_begun(path: str) -> Begun | None:
 
 def put_signpost(own: Folder, shared: Folder, durable: bool) -> None:
     """Let an output's own hidden store lead to the one that has the ledger. Raises OSError."""
-    own.write(_SIGNPOST, json.dumps({"store": way_between(own, shared)}).encode(), durable)
+    own.write(_SIGNPOST, json.dumps({"store": relative_path(own, shared)}).encode(), durable)
 
 
 def other_stores(shared: Folder, present: Iterable[Folder]) -> list[Folder]:
     """The hidden stores that hold only signposts and drafts of the job whose ledger is in `shared`. Raises OSError.
 
-    `present` has those of the job's outputs. The ledger also knows those of outputs that have left the job since.
+    `present` has the hidden stores of the job's outputs. The ledger adds those of outputs that have left the job.
     """
-    listed = (_reached(shared, way) for members in all_members(shared) for way in members.outputs)
+    listed = (_reached(shared, path) for members in all_members(shared) for path in members.outputs)
     stores = {own.name: own for own in (*present, *listed) if own and own.name != shared.name}
     return [
         own

@@ -27,9 +27,12 @@ from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 from haloconv_workers.core.runtime import Runtime
 
+_OPEN_READERS_PER_THREAD = 2
+"""A plate has thousands of passes, so only the latest readers stay open."""
 
-def _refuse_missing(array: StoredArray, parts: Sequence[Region]) -> None:
-    if missing := next(filter(None, map(array.first_missing, parts)), None):
+
+def _refuse_missing(array: StoredArray, regions: Sequence[Region]) -> None:
+    if missing := next(filter(None, map(array.first_missing, regions)), None):
         raise missing_chunk(missing)
 
 
@@ -42,9 +45,8 @@ class BlockReader:
         self._staging = staging
         self._extra_io = IoResources(assignment.cores, assignment.extra_cache_bytes, assignment.batch_bytes)
         self._extra_readers: Cache[Reader] = Cache(limits.EXTRA_INPUTS)
-        # A plate has thousands of passes, so only the latest readers stay open.
-        self._readers: Cache[Reader] = Cache(2 * assignment.threads)
-        self._device_readers: Cache[DeviceReader] = Cache(2 * assignment.threads)
+        self._readers: Cache[Reader] = Cache(_OPEN_READERS_PER_THREAD * assignment.threads)
+        self._device_readers: Cache[DeviceReader] = Cache(_OPEN_READERS_PER_THREAD * assignment.threads)
 
     def _device_reader(self, planned: PlannedPass) -> DeviceReader:
         array = planned.array_pass.source.array
@@ -71,7 +73,7 @@ class BlockReader:
             _refuse_missing(source.array, [stored for _, stored in source.parts(needed)])
         if planned.decoding.by_chunk:
             x = runtime.empty(needed.shape, source.array.dtype)
-            source.read(lambda part, out: self._device_reader(planned).read(part, out, watch), needed, x)
+            source.read(lambda region, out: self._device_reader(planned).read(region, out, watch), needed, x)
             return x
         if given is None:
             self.read_on_host(planned, needed, given := buffer.array(needed.shape, source.array.dtype))
@@ -96,5 +98,5 @@ class BlockReader:
         return self._read_extra(planned.array_pass.extras[position - 1], planned.origins[position], region)
 
     def load_extra(self, extra: JointExtra, region: Region, watch: Stopwatch) -> Array:
-        """A region of an extra input on the device. Each block reads its own, on either halo route."""
+        """A region of an extra input on the device. Each block reads its own, even under map_overlap."""
         return self._upload(self._read_extra(extra.input, extra.origin, region), watch)

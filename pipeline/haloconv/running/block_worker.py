@@ -18,7 +18,7 @@ from haloconv.base.stopwatch import Stopwatch
 from haloconv.design.passes import Constant
 from haloconv.gpu_io.protocols import PendingWrite
 from haloconv.gpu_io.staging import Buffer, Staging
-from haloconv.planning.joint import Joint
+from haloconv.planning.joint import JointComputation
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.publishing.liveness import Process
 from haloconv.running.assignment import Assignment, Outcome, Stored
@@ -82,7 +82,7 @@ class BlockWorker:
         self._slots = Slots([Buffer(runtime, assignment.buffer_bytes[0]) for _ in range(assignment.threads)])
         self._reader = BlockReader(assignment, runtime, io, self._staging)
         self._writer = BlockWriter(assignment, runtime, io, self._staging)
-        self._joints: Cache[Joint] = Cache(_KEPT_JOINTS)
+        self._joints: Cache[JointComputation] = Cache(_KEPT_JOINTS)
         self._baseline = runtime.counters()
         self._memory = MemoryMonitor(runtime, assignment.host_bytes)
         self._reading = 0.0
@@ -179,7 +179,7 @@ class BlockWorker:
             return []
         joint = self._joints.get(
             tuple(member.index for member in members),
-            lambda: Joint([member.array_pass for member in members], [member.origins for member in members]),
+            lambda: JointComputation([member.array_pass for member in members], [member.origins for member in members]),
         )
         needed, *extra_regions = joint.input_regions(blocks)
         given, held = task.given or (None, needed)

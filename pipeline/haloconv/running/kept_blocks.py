@@ -12,7 +12,7 @@ from haloconv.publishing.exports import Exports
 from haloconv.publishing.ledger import Claim
 from haloconv.publishing.member_record import MemberRecord, read_members, write_members
 from haloconv.publishing.ranges import Ranges
-from haloconv.publishing.signposts import put_signpost, way_between
+from haloconv.publishing.signposts import put_signpost, relative_path
 from haloconv.stores.store import LEDGER
 
 
@@ -23,7 +23,7 @@ def _members(exports: Exports, claim: Claim) -> MemberRecord:
         identities[publication.folder] = {"version": PROVENANCE_VERSION, **exports.identity_of(index).for_provenance()}
         if publication.key not in unfinished and not exports.is_finished(index, claim.token):
             unfinished.add(publication.key)
-    outputs = {way_between(exports.store, own): key in unfinished for key, own in exports.own_stores.items()}
+    outputs = {relative_path(exports.store, own): key in unfinished for key, own in exports.own_stores.items()}
     return MemberRecord(dict(zip(exports.pass_arrays, claim.grids)), identities, outputs)
 
 

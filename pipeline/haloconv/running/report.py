@@ -7,7 +7,7 @@ import math
 import time
 from typing import Any
 
-from haloconv.axes.units import format_bytes, format_duration
+from haloconv.base.amounts import format_bytes, format_duration
 from haloconv.base.summary import Summary
 from haloconv.planning.plan import Plan
 from haloconv.publishing.ranges import Ranges

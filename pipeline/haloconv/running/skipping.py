@@ -1,7 +1,7 @@
-"""Finds the parts of a block whose result is known without reading the source.
+"""Finds the regions of a block whose result is known without reading the source.
 
-A result is known where it lies outside the output's `where`, where no plane of a skewed stack reaches, and where a
-sparse source stores nothing. A block that is partly so is trimmed to the objects that must be computed::
+A result is known where it lies outside the mask of `output.where`, where no plane of a skewed stack reaches, and where
+a sparse source stores nothing. A block that is partly known is trimmed to the objects that must be computed::
 
     +---+---+---+---+
     | . | . | . | . |      . holds only the fill value, and is left out
@@ -27,18 +27,18 @@ ReadInput = Callable[[PlannedPass, int, Region], Array]
 
 
 class Known(NamedTuple):
-    """What is known of a block before its source is read. The lists have one entry for each member of the pass."""
+    """What is known of a block before its source is read. Each list has an entry for the pass and each sibling."""
 
     constants: list[Constant | None]
     """The value of the member's whole block, or None if it must be computed."""
     computed: Region
-    """The part of the block that is left after trimming."""
+    """The region of the block that is left after trimming."""
     trimmed_holes: list[int]
-    """The number of holes in the parts that were trimmed off, which an integer output stores as its nodata value."""
+    """The number of holes in the regions that were trimmed off, which an integer output stores as its nodata value."""
 
 
 def _only_value(values: Array) -> float | None:
-    """The value that a whole array holds, if there is just one. The ends settle it for most arrays that vary."""
+    """The value that a whole array holds, if there is just one. Most arrays that vary differ at their two ends."""
     first = values.flat[0]
     is_same = np.isnan if first != first else lambda others: others == first
     return first.item() if is_same(values.flat[-1]) and is_same(values).all() else None
@@ -48,13 +48,13 @@ def _end_slabs(block: Region, axis: int, unit: int) -> list[tuple[Region, Region
     """The first and the last layer of objects along an axis, each with the rest of the block. One layer gives none."""
     start, stop = block.spans[axis]
 
-    def part(low: int, high: int) -> Region:
+    def layers(low: int, high: int) -> Region:
         return Region.of([(low, high) if other == axis else span for other, span in enumerate(block.spans)])
 
     if stop - start <= unit:
         return []
     last = start + (stop - start - 1) // unit * unit
-    return [(part(start, start + unit), part(start + unit, stop)), (part(last, stop), part(start, last))]
+    return [(layers(start, start + unit), layers(start + unit, stop)), (layers(last, stop), layers(start, last))]
 
 
 def count_holes(member: PlannedPass, block: Region, constant: Constant) -> int:
@@ -65,11 +65,11 @@ def count_holes(member: PlannedPass, block: Region, constant: Constant) -> int:
 def _is_absent(member: PlannedPass, block: Region) -> bool:
     """True if the source stores nothing that a block needs. Raises InputError if that has changed during the run."""
     source = member.array_pass.source
-    parts = [stored for _, stored in source.parts(member.array_pass.needs(block))]
-    if not all(map(source.array.is_absent, parts)):
+    regions = [stored for _, stored in source.parts(member.array_pass.needs(block))]
+    if not all(map(source.array.is_absent, regions)):
         return False
-    for part in parts:
-        source.array.check_unchanged(part)
+    for region in regions:
+        source.array.check_unchanged(region)
     return True
 
 
@@ -81,19 +81,19 @@ class _Masks:
         self._read = read
         self._held: dict[int, tuple[Region, Array]] = {}
 
-    def constant_in(self, member: PlannedPass, part: Region) -> Constant | None:
-        """The value of part of a member's block, if it lies wholly outside the mask."""
+    def constant_in(self, member: PlannedPass, region: Region) -> Constant | None:
+        """The value of a region of a member's block, if it lies wholly outside the mask."""
         array_pass = member.array_pass
         if array_pass.mask is None:
             return None
         if member.index not in self._held:
-            region = array_pass.mask_region(self._blocks[member.index])
-            self._held[member.index] = region, self._read(member, array_pass.mask.position, region)
-        region, values = self._held[member.index]
+            held = array_pass.mask_region(self._blocks[member.index])
+            self._held[member.index] = held, self._read(member, array_pass.mask.position, held)
+        held, values = self._held[member.index]
         # The values have length 1 on the axes that the mask lacks.
-        axes = zip(array_pass.mask_region(part).slices(region), values.shape)
-        stored = _only_value(values[tuple(window if length > 1 else slice(None) for window, length in axes)])
-        return None if stored is None else array_pass.constant_under_mask(part, stored)
+        axes = zip(array_pass.mask_region(region).slices(held), values.shape)
+        stored = _only_value(values[tuple(span if length > 1 else slice(None) for span, length in axes)])
+        return None if stored is None else array_pass.constant_under_mask(region, stored)
 
 
 def find_known(planned: PlannedPass, block: Region, read: ReadInput) -> Known:
@@ -102,8 +102,8 @@ def find_known(planned: PlannedPass, block: Region, read: ReadInput) -> Known:
     blocks = planned.member_blocks(block)
     masks = _Masks(planned, blocks, read)
 
-    def constant_in(member: PlannedPass, part: Region) -> Constant | None:
-        return member.array_pass.constant_in(part) or masks.constant_in(member, part)
+    def constant_in(member: PlannedPass, region: Region) -> Constant | None:
+        return member.array_pass.constant_in(region) or masks.constant_in(member, region)
 
     def whole_constant(member: PlannedPass, own: Region) -> Constant | None:
         array_pass = member.array_pass
@@ -114,12 +114,13 @@ def find_known(planned: PlannedPass, block: Region, read: ReadInput) -> Known:
         return Constant(array_pass.sink.array.fill) if is_fill else None
 
     def holes_if_left_out(slab: Region) -> list[int] | None:
+        """Each member's number of holes in a slab, or None if any member has to store something there."""
         holes = []
-        for member, part in zip(members, planned.member_blocks(slab)):
-            constant = constant_in(member, part)
+        for member, region in zip(members, planned.member_blocks(slab)):
+            constant = constant_in(member, region)
             if constant is None or not member.array_pass.sink.leaves_out(constant.stored):
                 return None
-            holes.append(count_holes(member, part, constant))
+            holes.append(count_holes(member, region, constant))
         return holes
 
     constants = list(map(whole_constant, members, blocks))
@@ -129,7 +130,7 @@ def find_known(planned: PlannedPass, block: Region, read: ReadInput) -> Known:
     )
     if may_trim and not all(constants):
         for axis, unit in enumerate(planned.unit):
-            for end in range(2):
+            for end in (0, -1):
                 while slabs := _end_slabs(block, axis, unit):
                     slab, rest = slabs[end]
                     if (holes := holes_if_left_out(slab)) is None:

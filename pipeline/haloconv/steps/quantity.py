@@ -28,7 +28,7 @@ from haloconv_workers.steps.unpack import Unpack
 from haloconv_workers.steps.varying import Varying
 from haloconv_workers.steps.window import WindowStep
 
-Quantity = Literal["stored", "same", "same units", "other"]
+ResultQuantity = Literal["stored", "same", "same units", "other"]
 """What a result is: the input's very values; its quantity, as a blur is; in its units, as an anomaly is; or neither."""
 
 _GAIN_TOLERANCE = 0.01
@@ -254,7 +254,7 @@ class _MeasureRules(Rules[_Measure]):
         return tree.operands[2] if _restores_holes(tree) else tree
 
 
-def quantity_of(program: Program, radio: Radio | None = None) -> Quantity:
+def quantity_of(program: Program, radio: Radio | None = None) -> ResultQuantity:
     """The relation to the input that holds for all of a program's results."""
     given = {Value(INPUT, position): _Measure("units", 1.0) for position in (0, *(radio.peers if radio else ()))}
     given |= {Value(INPUT, position): _Measure("ratio") for position in (radio.ratios if radio else ())}

@@ -30,11 +30,11 @@ _GATHERED_VALUES = 1 << 20
 _WIDE_ROUNDING = 1e-9
 """The rounding of float64 arithmetic over that of float32, against which sizes are judged."""
 
-Statistic = Callable[[Array], Array]
+WindowStatistic = Callable[[Array], Array]
 """Takes the values of some windows as rows, and gives a number for each row."""
 
 
-def _each_window(values: Array, footprint: Flags, statistic: Statistic) -> Array:
+def _each_window(values: Array, footprint: Flags, statistic: WindowStatistic) -> Array:
     """A statistic of each window that lies wholly within the values."""
     shape = tuple(length - taps + 1 for length, taps in zip(values.shape, footprint.shape))
     corners = np.ravel_multi_index(tuple(np.indices(shape)), values.shape).ravel()

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from pydantic import model_validator
 
-from haloconv.axes.units import format_shape
 from haloconv.base import limits
+from haloconv.base.amounts import format_shape
 from haloconv.settings.fields import Offsets, OptionalLengths
 from haloconv.steps.boxes import fitted_box
 from haloconv.steps.context import Context

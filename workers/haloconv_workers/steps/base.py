@@ -120,7 +120,7 @@ class Step(ABC):
         return True
 
     @property
-    def hides_blocks(self) -> bool:
+    def is_independent_of_blocks(self) -> bool:
         """True if the step surely gives the same result in blocks as on a whole volume."""
         return True
 

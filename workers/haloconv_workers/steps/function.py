@@ -29,7 +29,7 @@ class Function(UnaryStep):
     around: Shape = ()
     """The axes along which the halo goes on round the faces, as it does round the globe."""
 
-    hides_blocks = False
+    is_independent_of_blocks = False
 
     def reach(self, ndim: int) -> Shape:
         return self.halo

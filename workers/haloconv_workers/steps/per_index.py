@@ -30,8 +30,8 @@ class PerIndex(UnaryStep):
         return self.steps[0].takes_complex
 
     @property
-    def hides_blocks(self) -> bool:
-        return all(step.hides_blocks for step in self.steps)
+    def is_independent_of_blocks(self) -> bool:
+        return all(step.is_independent_of_blocks for step in self.steps)
 
     @functools.cached_property
     def _classes(self) -> dict[Hashable, tuple[UnaryStep, int]]:

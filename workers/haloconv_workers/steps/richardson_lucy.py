@@ -24,7 +24,7 @@ class RichardsonLucy(UnaryStep):
     deconvolution: Deconvolution
 
     takes_complex = False
-    hides_blocks = False
+    is_independent_of_blocks = False
 
     def wraps(self, ndim: int) -> tuple[bool, ...]:
         return self.deconvolution.wraps(ndim)

@@ -57,8 +57,8 @@ class RepeatedSeam(Step):
         return self.step.takes_complex
 
     @property
-    def hides_blocks(self) -> bool:
-        return self.step.hides_blocks
+    def is_independent_of_blocks(self) -> bool:
+        return self.step.is_independent_of_blocks
 
     @property
     def cost_class(self) -> CostClass:

@@ -62,7 +62,7 @@ def _needs_display_range(request: ImageRequest) -> bool:
     channels = (placement and placement.omero and placement.omero.get("channels")) or [{}]
     merges_channels = any(request.image.axes[axis].holds_channels for axis in request.result_grid.changed_axes)
     has_windows = all(entry.get("window") for entry in channels) and not merges_channels
-    return not request.keeps_scale or (not has_windows and request.dtype.kind != "u")
+    return not request.keeps_value_range or (not has_windows and request.dtype.kind != "u")
 
 
 def _with_windows(images: Sequence[OutputImage]) -> Sequence[OutputImage]:

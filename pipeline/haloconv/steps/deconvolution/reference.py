@@ -19,7 +19,7 @@ from haloconv_workers.steps.deconvolution.algorithm import (
     LEAST_START,
     Algorithm,
     Projector,
-    Rule,
+    UpdateRule,
     sets_of,
 )
 from haloconv_workers.steps.deconvolution.counts import Counts
@@ -77,7 +77,7 @@ def _filled(mean: Gaps, values: Array) -> tuple[Array, Array]:
     return np.where(np.isnan(values), 0, values), np.isnan(values) * 1.0
 
 
-def _step_lengths(algorithm: Algorithm, rule: Rule, is_observed: Array) -> Array:
+def _step_lengths(algorithm: Algorithm, rule: UpdateRule, is_observed: Array) -> Array:
     """The length of the update at each position, which is longer where less of its light is observed.
 
     The faces of each axis are taken alone.
@@ -142,7 +142,7 @@ def _deconvolved(step: Deconvolution, source: Sampler, volume: Shape, held: Regi
     observed, unfilled = _filled(mean, observed)
     lost = _projected(algorithm.plain.back, holes * 1.0, region, hole_edges) if holes.any() else 0
 
-    def start(rule: Rule) -> Array:
+    def start(rule: UpdateRule) -> Array:
         stand_in = observed * _projected(rule.back, unfilled, region, start_edges) if unfilled.any() else 0
         if boundary:
             return _from_flat_start(algorithm, boundary, observed, region) + stand_in

@@ -27,7 +27,7 @@ from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.problem import Method
 from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.steps.base import UnaryStep
-from haloconv_workers.steps.deconvolution.algorithm import Algorithm, Projector, Rule, plain_rule
+from haloconv_workers.steps.deconvolution.algorithm import Algorithm, Projector, UpdateRule, plain_rule
 from haloconv_workers.steps.deconvolution.counts import Counts
 from haloconv_workers.steps.deconvolution.step import Deconvolution
 from haloconv_workers.steps.deconvolution.total_variation import LARGEST_WEIGHT
@@ -109,7 +109,7 @@ def _algorithm(spec: DeconvolveSettings, blurs: Sequence[Stencil], projector: Ca
     if spec.algorithm == "wiener_butterworth":
         # Its negative weights would carry one large ratio, or one long step, to the neighbours.
         back = projector([filters.wiener_butterworth(adjoint, spec.wiener_term) for adjoint in adjoints])
-        unmatched = Rule(back, longest_step=2, least_factor=0.1, largest_ratio=2)
+        unmatched = UpdateRule(back, longest_step=2, least_factor=0.1, largest_ratio=2)
     return Algorithm(blur, plain, spec.iteration_count, unmatched, spec.algorithm == "accelerated", spec.tv)
 
 

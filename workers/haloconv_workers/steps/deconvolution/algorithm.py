@@ -34,7 +34,7 @@ def sets_of(projector: Projector) -> tuple[Linear, ...]:
     return projector.sets if isinstance(projector, Varying) else (projector,)
 
 
-class Rule(NamedTuple):
+class UpdateRule(NamedTuple):
     """One kind of iteration."""
 
     back: Projector
@@ -46,20 +46,20 @@ class Rule(NamedTuple):
     """The most that `observed / h(x)` counts for."""
 
 
-def plain_rule(blur: Projector, adjoint: Projector) -> Rule:
+def plain_rule(blur: Projector, adjoint: Projector) -> UpdateRule:
     """The iteration of Richardson and Lucy, whose back projector is the blur's adjoint."""
     # This is far above any true ratio. It stops an FFT's rounding from being divided by.
     largest_ratio = max(100 / float(np.square(linear.stencil.dense).sum()) for linear in sets_of(blur))
-    return Rule(adjoint, longest_step=LONGEST_STEP, least_factor=0, largest_ratio=largest_ratio)
+    return UpdateRule(adjoint, longest_step=LONGEST_STEP, least_factor=0, largest_ratio=largest_ratio)
 
 
 class Algorithm(NamedTuple):
     """The back projection of what is observed is the first iteration, as it is from a flat start."""
 
     blur: Projector
-    plain: Rule
+    plain: UpdateRule
     iterations: int
-    unmatched: Rule | None = None
+    unmatched: UpdateRule | None = None
     """If given, it makes every iteration but the last. The last is plain, which restores the flux."""
     has_momentum: bool = False
     tv: float = 0.0
@@ -85,7 +85,7 @@ class Algorithm(NamedTuple):
         ratio = 1.0 if self.boundary.cval else 0.0
         return self.boundary.with_cval(ratio - baseline if self.has_constant else 0.0)
 
-    def rule(self, iteration: int) -> Rule:
+    def rule(self, iteration: int) -> UpdateRule:
         """The first iteration is number 1."""
         return self.unmatched if self.unmatched and iteration < self.iterations else self.plain
 

@@ -19,7 +19,7 @@ from haloconv_workers.steps.deconvolution.algorithm import (
     LEAST_START,
     Algorithm,
     Projector,
-    Rule,
+    UpdateRule,
 )
 from haloconv_workers.steps.deconvolution.frame import BlockFrame
 from haloconv_workers.steps.deconvolution.holes import bind_fill
@@ -32,7 +32,7 @@ def _baseline(algorithm: Algorithm, has_holes: bool) -> float:
     return 1.0 if algorithm.boundary is None or has_holes else 0.0
 
 
-def _residual_formula(algorithm: Algorithm, rule: Rule, tiny: float, has_holes: bool) -> Formula:
+def _residual_formula(algorithm: Algorithm, rule: UpdateRule, tiny: float, has_holes: bool) -> Formula:
     def residual(blurred: Term, observed: Term) -> list[Term]:
         value = observed / call("max", blurred, observed * (1 / rule.largest_ratio) + tiny)
         if baseline := _baseline(algorithm, has_holes):
@@ -42,7 +42,7 @@ def _residual_formula(algorithm: Algorithm, rule: Rule, tiny: float, has_holes: 
     return record_formula(2, residual)
 
 
-def _update_formula(algorithm: Algorithm, rule: Rule, axes: int, has_holes: bool) -> Formula:
+def _update_formula(algorithm: Algorithm, rule: UpdateRule, axes: int, has_holes: bool) -> Formula:
     """Its sources are the back projection, the estimate, a step for each axis, and then those of the options.
 
     Total variation adds its divisor. Holes add the share of each position's light that falls on them. Momentum adds the
@@ -155,7 +155,7 @@ class _BoundRule(NamedTuple):
 def _bind_rule(
     runtime: Runtime,
     algorithm: Algorithm,
-    rule: Rule,
+    rule: UpdateRule,
     frame: BlockFrame,
     observed: Layout,
     steps: Sequence[Layout],

@@ -33,7 +33,7 @@ class Deconvolution(UnaryStep):
     """Whether the source is known to be finite apart from its holes. If not, NaN spreads from an infinite value."""
 
     takes_complex = False
-    hides_blocks = False
+    is_independent_of_blocks = False
 
     def reach(self, ndim: int) -> Shape:
         return self.halo

@@ -13,7 +13,7 @@ from haloconv_workers.core.rank_problem import MAXIMUM, MINIMUM, RankProblem, ho
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.cpu.rank.histogram import histogram_scheme
 from haloconv_workers.engines.cpu.rank.passes import (
-    Pass,
+    NetworkPass,
     PassesFilter,
     bind_passes,
     can_read_source,
@@ -64,7 +64,7 @@ def _masking(tiling: Tiling, filter_tile: PassesFilter, spread: Operation) -> Ti
     return run
 
 
-def _shortcut(tiling: Tiling, passes: Sequence[Pass]) -> Shortcut:
+def _shortcut(tiling: Tiling, passes: Sequence[NetworkPass]) -> Shortcut:
     """Filter a tile where it lies in the source, unless it has holes."""
     filter_tile = bind_passes(tiling, passes, reads_source=True)
 
@@ -77,7 +77,7 @@ def _shortcut(tiling: Tiling, passes: Sequence[Pass]) -> Shortcut:
     return run
 
 
-def scheme_of_passes(method: RankMethod, tiling: Tiling, passes: Sequence[Pass]) -> Scheme:
+def scheme_of_passes(method: RankMethod, tiling: Tiling, passes: Sequence[NetworkPass]) -> Scheme:
     """The estimated time is that for a source without holes, and the memory that for any source."""
     problem = tiling.problem
     reads_source = can_read_source(tiling, passes)

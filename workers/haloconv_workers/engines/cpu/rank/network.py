@@ -9,7 +9,7 @@ import numpy as np
 from haloconv_workers.core.rank_problem import RankProblem
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.stencil import Stencil
-from haloconv_workers.engines.cpu.rank.passes import ROW_COST, TILE_BYTES, Pass
+from haloconv_workers.engines.cpu.rank.passes import ROW_COST, TILE_BYTES, NetworkPass
 from haloconv_workers.engines.cpu.rank.tiles import Tiling
 from haloconv_workers.engines.selection_networks import Network, selection_network
 
@@ -39,7 +39,7 @@ def _group(tiling: Tiling) -> Shape:
     return tuple(group)
 
 
-def network_passes(problem: RankProblem) -> tuple[Tiling, list[Pass]] | None:
+def network_passes(problem: RankProblem) -> tuple[Tiling, list[NetworkPass]] | None:
     """The tiles and the one pass for a problem, or None if its network would take too long to compile."""
     if problem.count > _MOST_VOXELS or problem.is_one_of_many:
         return None
@@ -48,4 +48,4 @@ def network_passes(problem: RankProblem) -> tuple[Tiling, list[Pass]] | None:
     network, rows = _network(problem.stencil, problem.taps, problem.rank, group)
     if len(network.operations) > _MOST_OPERATIONS:
         return None
-    return tiling, [Pass(network, (np.array(rows) @ tiling.strides).tolist(), tiling.shape, group=group)]
+    return tiling, [NetworkPass(network, (np.array(rows) @ tiling.strides).tolist(), tiling.shape, group=group)]

@@ -29,7 +29,7 @@ _SECONDS_PER_OPERATION = 0.35e-9
 _SECONDS_PER_ACCESS = 0.7e-9
 
 
-class Pass(NamedTuple):
+class NetworkPass(NamedTuple):
     """One sweep of a network over the work memory, which holds several arrays with the shape of a tile and its halo."""
 
     network: Network
@@ -50,12 +50,12 @@ class Pass(NamedTuple):
         return vectors * (len(network.operations) * _SECONDS_PER_OPERATION + accesses * _SECONDS_PER_ACCESS)
 
 
-def copies_for(passes: Sequence[Pass]) -> int:
+def copies_for(passes: Sequence[NetworkPass]) -> int:
     """How many arrays the work memory must hold."""
     return 1 + max(each.into or 0 for each in passes)
 
 
-def passes_scratch(tiling: Tiling, passes: Sequence[Pass]) -> int:
+def passes_scratch(tiling: Tiling, passes: Sequence[NetworkPass]) -> int:
     """The bytes of the work memory, of a tile's result, and of each pass's table of rows."""
     rows = tiling.size // tiling.shape[-1]
     result = rows * max(tiling.shape[-1] * tiling.problem.dtype.itemsize, LINE_BYTES)
@@ -73,7 +73,7 @@ def _value_strides(layout: Layout) -> Numbers:
     return np.array([stride // layout.dtype.itemsize for stride in layout.strides])
 
 
-def can_read_source(tiling: Tiling, passes: Sequence[Pass]) -> bool:
+def can_read_source(tiling: Tiling, passes: Sequence[NetworkPass]) -> bool:
     """Tell if the first pass can read each tile where it lies in the source, so that none is gathered."""
     problem = tiling.problem
     covered = problem.covered(Region.whole(problem.target.shape))
@@ -88,7 +88,7 @@ def can_read_source(tiling: Tiling, passes: Sequence[Pass]) -> bool:
 
 
 def _bind_pass(
-    each: Pass, dtype: DType, source_strides: Numbers, target_strides: Numbers
+    each: NetworkPass, dtype: DType, source_strides: Numbers, target_strides: Numbers
 ) -> Callable[[int, int], None]:
     """A function of the addresses of the pass's source and result. It writes at least a vector to each row."""
     from haloconv_workers.engines.cpu.rank.vector_code import compiled_network, lanes_of
@@ -104,7 +104,7 @@ def _bind_pass(
     return lambda source, result: code(source, result, offsets_pointer.data, starts_pointer.data, count, length)
 
 
-def bind_passes(tiling: Tiling, passes: Sequence[Pass], reads_source: bool = False) -> PassesFilter:
+def bind_passes(tiling: Tiling, passes: Sequence[NetworkPass], reads_source: bool = False) -> PassesFilter:
     """The filter of one tile. With `reads_source`, its values lie in the source, and otherwise in the work memory.
 
     The last pass writes into the target itself, if the target's rows are contiguous and hold a whole vector.

@@ -15,7 +15,7 @@ import numpy as np
 
 from haloconv_workers.core.rank_problem import MINIMUM, RankProblem, rank_among, stretches_of
 from haloconv_workers.core.region import Shape
-from haloconv_workers.engines.cpu.rank.passes import ROW_COST, TILE_BYTES, Pass
+from haloconv_workers.engines.cpu.rank.passes import ROW_COST, TILE_BYTES, NetworkPass
 from haloconv_workers.engines.cpu.rank.tiles import Tiling, starts_covering
 from haloconv_workers.engines.selection_networks import Network, Pick, selection_network
 
@@ -29,13 +29,13 @@ _TOTAL = 2
 """The array of the work memory that holds the extreme so far. Arrays 0 and 1 hold running extremes in turn."""
 
 
-def _extreme_pass(tiling: Tiling, rows: Sequence[int], shape: Shape, into: int) -> Pass:
+def _extreme_pass(tiling: Tiling, rows: Sequence[int], shape: Shape, into: int) -> NetworkPass:
     """A pass that takes the extreme of some rows. Many rows are made up to one number, to spare compiling."""
     rows = list(rows)
     if len(rows) > _FAN_IN:
         rows += rows[-1:] * (_STRETCHES_A_PASS - len(rows))
     pick: Pick = "min" if tiling.problem.percent == MINIMUM else "max"
-    return Pass(Network.extreme(pick, len(rows)), rows, shape, into)
+    return NetworkPass(Network.extreme(pick, len(rows)), rows, shape, into)
 
 
 @functools.lru_cache(maxsize=64)
@@ -44,16 +44,18 @@ def _sharing_network(taps: int, rank: int, windows: int) -> Network:
     return selection_network([(row, 0) for row in range(taps)], rank, (windows, 1))[0]
 
 
-def _sharing_pass(tiling: Tiling, axis: int, shape: Shape, source: int, into: int) -> Pass:
+def _sharing_pass(tiling: Tiling, axis: int, shape: Shape, source: int, into: int) -> NetworkPass:
     """A pass that covers a whole side of a box across the rows. `source` and `into` are arrays of the work memory."""
     taps = tiling.problem.taps[axis]
     windows = min(_MOST_SHARING_WINDOWS, taps + 1, shape[axis])
     network = _sharing_network(taps, rank_among(taps, tiling.problem.percent), windows)
     rows = source * tiling.pitch + np.arange(network.rows) * tiling.strides[axis]
-    return Pass(network, rows.tolist(), shape, into, tuple(windows if own == axis else 1 for own in range(len(shape))))
+    return NetworkPass(
+        network, rows.tolist(), shape, into, tuple(windows if own == axis else 1 for own in range(len(shape)))
+    )
 
 
-def _box_passes(tiling: Tiling) -> Iterator[Pass]:
+def _box_passes(tiling: Tiling) -> Iterator[NetworkPass]:
     shape = list(tiling.covered)
     current = 0
     for axis, (taps, stride) in enumerate(zip(tiling.problem.taps, tiling.strides.tolist())):
@@ -72,7 +74,7 @@ def _box_passes(tiling: Tiling) -> Iterator[Pass]:
             yield _extreme_pass(tiling, rows, tuple(shape), current)
 
 
-def _footprint_passes(tiling: Tiling) -> Iterator[Pass]:
+def _footprint_passes(tiling: Tiling) -> Iterator[NetworkPass]:
     corners, lengths = stretches_of(tiling.footprint(), len(tiling.shape) - 1)
     starts = corners @ tiling.strides
     total: list[int] = []
@@ -90,7 +92,7 @@ def _footprint_passes(tiling: Tiling) -> Iterator[Pass]:
             total = [_TOTAL * tiling.pitch]
 
 
-def running_passes(problem: RankProblem) -> tuple[Tiling, list[Pass]]:
+def running_passes(problem: RankProblem) -> tuple[Tiling, list[NetworkPass]]:
     """The tiles and passes for a minimum or a maximum."""
     tiling = Tiling.within(problem, TILE_BYTES // problem.dtype.itemsize, ROW_COST)
     *earlier, last = _box_passes(tiling) if problem.is_box and problem.count > 1 else _footprint_passes(tiling)
