@@ -16,7 +16,7 @@ from haloconv.inputs.conventions import labelled
 from haloconv.inputs.conventions.labelled import mapped
 from haloconv.inputs.conventions.packing import declared_packing
 from haloconv.inputs.selection.extra import ExtraGrid, match_grid
-from haloconv.steps.build import check_numeric
+from haloconv.steps.dtypes import check_numeric
 from haloconv.steps.syntax import checked_name
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array, DType

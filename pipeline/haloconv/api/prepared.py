@@ -29,8 +29,10 @@ from haloconv.inputs.selection.skewing import with_skew
 from haloconv.outputs.result_grid import ResultGrid
 from haloconv.settings.fields import AnyCase, DTypeName, Model, Spacings, paths_in
 from haloconv.settings.input import SkewSettings
-from haloconv.steps.build import FittedSteps, Wanted, check_numeric, fit_steps
+from haloconv.steps.build import Wanted, fit_steps
 from haloconv.steps.context import Notes
+from haloconv.steps.dtypes import check_numeric
+from haloconv.steps.fitted import FittedSteps
 from haloconv.steps.quantity import quantity_of
 from haloconv.steps.table import Steps
 from haloconv_workers.core.cache import Cache

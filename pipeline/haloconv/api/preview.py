@@ -21,7 +21,8 @@ from haloconv.inputs.opening import Sources, open_sources
 from haloconv.inspecting.picture import Panel, save_png, side_by_side
 from haloconv.job.model import Job, JobLike
 from haloconv.outputs.result_grid import ResultGrid
-from haloconv.steps.build import FittedSteps, changes_grid
+from haloconv.steps.build import changes_grid
+from haloconv.steps.fitted import FittedSteps
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import Array

@@ -16,8 +16,9 @@ from haloconv.inputs.model.image import Image
 from haloconv.inputs.opening import Sources
 from haloconv.inputs.selection.extra import ExtraInput, match_extra
 from haloconv.job.model import Job
-from haloconv.steps.build import Wanted, check_numeric, fit_steps
+from haloconv.steps.build import Wanted, fit_steps
 from haloconv.steps.context import Notes
+from haloconv.steps.dtypes import check_numeric
 from haloconv.steps.fitted import FittedSteps
 from haloconv.steps.quantity import Radio, ResultQuantity, quantity_of
 from haloconv.steps.resolution import Resolution, Restored

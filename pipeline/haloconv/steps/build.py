@@ -1,4 +1,4 @@
-"""Turns a job's steps into the program that workers run."""
+"""Builds the graph of nodes that a job's steps give for one image, and finds the results that its outputs want."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from haloconv.inputs.model.description import FitsHeader
 from haloconv.inputs.model.image import Image
 from haloconv.inputs.selection.extra import ExtraGrid
 from haloconv.steps.context import Context, Notes
-from haloconv.steps.fitted import FittedResult, check_one_grid
-from haloconv.steps.fitted import FittedSteps as FittedSteps
+from haloconv.steps.fitted import FittedResult, FittedSteps, check_one_grid
 from haloconv.steps.graph import Built, Graph, Result, TableResult, named_arrays
 from haloconv.steps.input_beams import fit_spectral_filters, result_resolution, units_of
 from haloconv.steps.longitudes import note_cylindrical, with_seams
@@ -23,23 +22,23 @@ from haloconv.steps.syntax import Reference, parse_reference
 from haloconv.steps.table import KINDS, StepSettings
 from haloconv.steps.value_grid import ValueGrid
 from haloconv_workers.core.errors import JobError, JobErrors, located
-from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Region
 from haloconv_workers.program import INPUT, Value, pruned
 from haloconv_workers.steps.broadcast import Broadcast
 from haloconv_workers.steps.expression import Expression, source_tree
 from haloconv_workers.steps.unpack import Unpack
 
-_IDENTITY = Expression((source_tree(0),))
+_PREVIOUS = "x"
+"""The name under which a step reads the result of the step before it, or the result that its `of` names."""
 
 
 class Wanted(NamedTuple):
-    """A result that a job stores, or that it uses apart from its steps."""
+    """A result that an output stores (`output.of`), or uses as its mask (`output.where`)."""
 
     of: str | None = None
     """The text that names the result, or None for the last step's result."""
     where: str = ""
-    """The location of that text, for messages."""
+    """The location of that text in the job, for messages."""
     masks: tuple[str | None, ...] = ()
     """If this result is a mask: the wanted results that it masks. It is then brought onto the grid of each."""
 
@@ -52,6 +51,7 @@ def _check_keeps_grid(graph: Graph, first_node: int, kind: str) -> None:
 
 
 def _build_step(context: Context, step: StepSettings) -> Built:
+    """Add one step's nodes to the graph. Returns its result, and its settings as they go into the fingerprint."""
     if step.name in context.scope.bindings:
         cause = f'"{step.name}" already names an earlier result or an extra input.'
         raise JobError(cause, "Choose another name.", context.where("name"))
@@ -61,8 +61,8 @@ def _build_step(context: Context, step: StepSettings) -> Built:
         labels["of"] = str(reference)
         with context.at("of"):
             chosen = Binding(context.scope.result(reference))
-        context = dataclasses.replace(context, scope=context.scope.binding("x", chosen))
-    source = context.scope.bindings["x"].result
+        context = dataclasses.replace(context, scope=context.scope.with_binding(_PREVIOUS, chosen))
+    source = context.scope.bindings[_PREVIOUS].result
     context = dataclasses.replace(context, axes=context.graph.grid(source or Value(INPUT)).axes)
     first_node = len(context.graph)
     result, meaning = KINDS[step.kind].build(context.within(step.kind), getattr(step, step.kind))
@@ -84,7 +84,7 @@ class _Chain(NamedTuple):
 
     def check_all_read(self) -> None:
         if unread := [where for binding, where in self.earlier if not binding.is_read]:
-            remedy = "Remove it, or read it with of or in a compute."
+            remedy = "Remove the step, or give it a name and use that in a later step's of or compute."
             raise JobErrors([JobError("no step reads its result.", remedy, where) for where in unread])
 
 
@@ -101,9 +101,9 @@ def _build_steps(outer: Context, contexts: Sequence[Context], steps: Sequence[St
         first_nodes.append(len(context.graph))
         binding = Binding(None)
         bindings.append((binding, context.where("")))
-        scope = scope.binding("x", binding)
+        scope = scope.with_binding(_PREVIOUS, binding)
         if step.name:
-            scope = scope.binding(step.name, binding)
+            scope = scope.with_binding(step.name, binding)
         built = _build_step(context, step)
         binding.result = built.result
         return built
@@ -112,11 +112,13 @@ def _build_steps(outer: Context, contexts: Sequence[Context], steps: Sequence[St
     return _Chain(built, first_nodes, scope, bindings[:-1])
 
 
-def _build_chain(context: Context, steps: StepSettings | tuple[StepSettings, ...]) -> tuple[Result, Any]:
+def _build_nested_steps(context: Context, steps: StepSettings | tuple[StepSettings, ...]) -> tuple[Result, Any]:
+    """Build a step or a list of steps within another step, as in a `bank`. Returns the result and the settings."""
     if not isinstance(steps, tuple):
         return _build_step(context, steps)
     if not steps:
-        return context.graph.add(_IDENTITY, context.source()), []
+        # Each empty list gets a step of its own, since a plan tells the nodes of a pass apart by their steps' identity.
+        return context.graph.add(Expression((source_tree(0),)), context.source()), []
     contexts = [dataclasses.replace(context, where=_entry_locator(context, index)) for index in range(len(steps))]
     chain = _build_steps(context, contexts, steps)
     chain.check_all_read()
@@ -129,7 +131,7 @@ def _entry_locator(context: Context, index: int) -> Callable[[str], str]:
 
 def _find(context: Context, scope: Scope, wanted: Wanted) -> Result:
     with located(wanted.where or context.where("steps")):
-        result = scope.result(Reference("x") if wanted.of is None else parse_reference(wanted.of))
+        result = scope.result(Reference(_PREVIOUS) if wanted.of is None else parse_reference(wanted.of))
         names, values = named_arrays(result)
         if names:
             check_one_grid(dict(zip(names, map(context.graph.grid, values))))
@@ -158,7 +160,7 @@ def _fitted_result(context: Context, result: Result) -> FittedResult:
 
 
 def changes_grid(steps: Sequence[StepSettings]) -> bool:
-    """Tell if any of the steps, or of those in their banks, is of a kind that changes the grid."""
+    """Tell if any of the steps, or of those within a `bank` step, is of a kind that changes the grid."""
     entries = (entry for step in steps if step.kind == "bank" for entry in getattr(step, step.kind).values())
     return any(KINDS[step.kind].changes_grid for step in steps) or any(
         changes_grid(entry if isinstance(entry, tuple) else [entry]) for entry in entries
@@ -166,16 +168,21 @@ def changes_grid(steps: Sequence[StepSettings]) -> bool:
 
 
 def _extra_grid(input_grid: ValueGrid, extra: ExtraGrid | None, where: str, is_one_grid: bool) -> ValueGrid:
-    """If all values lie on one grid, an extra input is repeated along the axes that it lacks, which takes no copy."""
+    """The grid of an extra input.
+
+    If no step changes the grid, an extra input that lacks some axes gets the input's grid. It is then repeated along
+    those axes, which takes no copy.
+    """
     if extra is None or (is_one_grid and not extra.own_axes):
         return input_grid
-    return input_grid.of_extra(extra, extra.mismatch and extra.mismatch.within(where))
+    mismatch = extra.mismatch.within(where) if extra.mismatch else None
+    return input_grid.of_extra(extra, mismatch)
 
 
 def fit_steps(
     steps: Sequence[StepSettings],
     axes: Axes,
-    volume: str,
+    volume_name: str,
     where: Callable[[str], str],
     notes: Notes,
     inputs: Mapping[str, Unpack],
@@ -187,10 +194,24 @@ def fit_steps(
     window: Region | None = None,
     extra_grids: Mapping[str, ExtraGrid] | None = None,
 ) -> FittedSteps:
-    """Fit a job's steps to a volume. `volume` is its name in messages, and `unit` is the unit of its values.
+    """Build a job's steps for one volume. Raises JobError.
 
-    `inputs` has `input` and then each extra input, with the step that unpacks its stored values. `window` is the part
-    of the volume that the job selects. `extra_grids` says how each extra input's grid differs from the input's.
+    Parameters
+    ----------
+    axes, volume_name, unit, header
+        The volume's axes, its name in messages, the unit of its values, and its FITS header if it has one.
+    where
+        Gives the location of a key of the job, for messages.
+    notes
+        Collects the warnings of the steps, and the files that they read.
+    inputs
+        The step that unpacks the stored values of each input, by its name. "input" is first, and the extras follow.
+    extra_images, extra_grids
+        The image of each extra input, and how its grid differs from the input's.
+    wanted
+        The results that are needed. Nodes that none of them depends on are dropped.
+    window
+        The region of the volume that the job selects.
     """
     input_grid = ValueGrid.of_input(axes, window)
     extra_grids = extra_grids or {}
@@ -202,29 +223,37 @@ def fit_steps(
     for position, (name, unpack) in enumerate(inputs.items()):
         stored = Value(INPUT, position)
         bindings[name] = Binding(stored if unpack == Unpack() else graph.add(unpack, stored))
-    scope = Scope({"x": bindings["input"], **bindings})
+    scope = Scope({_PREVIOUS: bindings["input"], **bindings})
     context = Context(
-        axes, volume, where, _build_chain, scope, notes, graph, header=header, extra_images=extra_images, unit=unit
+        axes,
+        volume_name,
+        where,
+        _build_nested_steps,
+        scope,
+        notes,
+        graph,
+        header=header,
+        extra_images=extra_images,
+        unit=unit,
     )
     chain = _build_steps(context, [context.within(f"steps[{index}]") for index in range(len(steps))], steps)
     found = dict(context.build_each(wanted, lambda one: (one.of, _find(context, chain.scope, one))))
     chain.check_all_read()
     if unread := [name for name, binding in bindings.items() if name != "input" and not binding.is_read]:
-        raise JobError("no step reads it.", "Remove it, or use it in a compute.", where(f"extra_inputs.{unread[0]}"))
+        remedy = "Remove it, or use its name in a step's of or compute."
+        raise JobErrors([JobError("no step reads it.", remedy, where(f"extra_inputs.{name}")) for name in unread])
 
+    # A filter along a radio cube's spectral axis must read channels that have one beam.
     fit_spectral_filters(context)
     found.update(_fitted_masks(context, wanted, found).items())
     results = {of: _fitted_result(context, result) for of, result in found.items()}
     needed = pruned(graph.nodes, [value for result in results.values() for value in result.outputs]).kept
+    # Steps that wrap round the globe must count a repeated column of longitudes once.
     nodes = tuple(with_seams(graph, needed))
+    # Earlier releases measured distances in cylindrical projections wrongly, so their blocks can't be continued.
     note_cylindrical(steps, axes, graph)
     meanings = [step.meaning for step in chain.built]
     corrections = tuple(graph.corrections)
     whole = FittedSteps(nodes, results, graph.grids, frozenset(graph.stored), meanings, chain.first_nodes, corrections)
+    # This drops the nodes that no result needs.
     return whole.with_results(results)
-
-
-def check_numeric(dtype: DType, volume: str) -> None:
-    """Refuse a volume whose dtype is not a number that the engines can hold."""
-    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
-        raise JobError(f"{volume} holds {dtype}, which can't be filtered.", "Give numbers of up to 64 bits a part.")

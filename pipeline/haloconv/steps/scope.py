@@ -50,7 +50,7 @@ class Scope(NamedTuple):
 
     bindings: Mapping[str, Binding]
 
-    def binding(self, name: str, value: Binding) -> Scope:
+    def with_binding(self, name: str, value: Binding) -> Scope:
         """A scope with one more name, or with a new `x`."""
         return Scope({**self.bindings, name: value})
 
