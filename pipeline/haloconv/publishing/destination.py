@@ -83,6 +83,7 @@ class State(NamedTuple):
     """What lies at the path of a Zarr output."""
 
     published: ZarrNode | None
+    """The metadata of the store's root, if the store opens as Zarr."""
     claim: Claim | None
     stranger: str | None
     """The key of an object that lies there, if there is neither Zarr metadata nor a claim."""
@@ -114,6 +115,7 @@ def looking_at(store: Store, where: str) -> Iterator[None]:
 
 
 def inspect(store: Store) -> State:
+    """What lies in a store now. Raises OSError, or JobError if its provenance can't be read."""
     state = _look(store)
     # Another run may have published, and removed its ledger, between two of those reads.
     state = _look(store) if state.stranger else state
@@ -128,7 +130,7 @@ class Decision(NamedTuple):
     action: Action
     state: State
     changed: frozenset[int] = frozenset()
-    """For `resume`: the entries of the input's state that have changed."""
+    """For `resume`: which digests of the input's listing have changed, by their positions."""
     arrays: Arrays = frozenset()
     """For `replace`: the arrays to remove."""
     waits: bool = False
@@ -149,7 +151,7 @@ class Destination:
     overwrite: bool = field(kw_only=True)
     """True if the job may replace what the store holds."""
     found_whole: set[tuple[str, str]] = field(default_factory=set, kw_only=True)
-    """The outputs that need not be checked again, each by its path and its state."""
+    """The outputs that need not be checked again, each by its path and by its provenance or its file's version."""
 
     @property
     def where(self) -> str:
@@ -204,7 +206,7 @@ class Destination:
         return action == "replace" and self.is_published()
 
     def clean_up(self, token: str | None = None) -> None:
-        """Remove the ledger of a published output, unless a run has claimed that in order to replace it.
+        """Remove the ledger of a published output, unless a live run has claimed it to replace the output.
 
         `token` is that of the caller's own claim.
         """
@@ -215,8 +217,8 @@ class Destination:
     def decide(self, keep_finished: bool, thorough: bool) -> Decision:
         """Decide what a run would do with the output path. Raises JobError or OSError.
 
-        With `keep_finished`, this job's finished output stays even with `overwrite`. Unless it is `thorough`, this
-        looks at a bounded number of objects, so its `replace` is no proof that they may all be removed.
+        With `keep_finished`, this job's finished output stays even with `overwrite`. Unless `thorough`, only some
+        objects are looked at, so `replace` doesn't prove that all of them may be removed.
         """
         while True:
             state = inspect(self.store)
@@ -228,6 +230,7 @@ class Destination:
                     raise
 
     def _decide(self, state: State, keep_finished: bool, most: int | None) -> Decision:
+        """The decision for one state of the output. `most` limits the number of objects that are looked at."""
         job = self.identity.job
         claim = state.claim
         self.refuse_foreign(state.stranger)
@@ -276,7 +279,7 @@ class Destination:
         return Decision("replace", state, arrays=survey.arrays)
 
     def refuse_foreign(self, key: str | None) -> None:
-        """Raise JobError if there is a key, which is that of an object that haloconv may not remove."""
+        """Raise JobError for the key of an object that haloconv may not remove. None means that there is none."""
         if key is not None:
             path = self.store.local_path(key)
             what = (
@@ -286,10 +289,12 @@ class Destination:
 
 
 def _version_of(state: State) -> Any:
+    """A value that changes when another run claims the output, clears it or publishes it."""
     return repr(state.published), state.claim and (state.claim.token, state.claim.ready)
 
 
 def _in_words(state: State, comparison: Comparison | None) -> str:
+    """What the store holds, as it follows the words "already holds"."""
     if state.published and not state.provenance:
         return "a Zarr store"
     kind = "a finished" if state.published else "an unfinished"

@@ -1,6 +1,7 @@
 """Finds out what lies at the paths of an exported output, and whether a job may put its own there.
 
-Each file or Zarr store is finished on its own, and has the provenance of a job for it alone.
+An *exported* output is computed in a hidden store, and is then written or moved to its path. Each file or Zarr store is
+finished on its own, and has the provenance that a job for it alone would give it.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from haloconv.stores.store import LEDGER
 from haloconv_workers.core.errors import JobError, located
 
 _HEAD_BYTES = 1024
+"""This many bytes from the start of a file tell its format."""
 
 
 def is_of_format(path: str, file_format: FileFormat) -> bool:
@@ -60,6 +62,7 @@ def file_provenance(path: str, file_format: FileFormat) -> dict[str, Any]:
 
 
 def _version(path: str) -> tuple[int, ...]:
+    """A value that changes when a file is written or replaced."""
     status = os.lstat(path)
     return status.st_ino, status.st_size, status.st_mtime_ns
 
@@ -72,9 +75,9 @@ def _sidecars(publication: Publication) -> list[str]:
 def _check_name(publication: Publication) -> None:
     """Refuse a path that the file system or the format's library would refuse only after all the work."""
     path = publication.path
-    own = publication.format
-    if isinstance(own, FileFormat) and own.needs_utf8_path and not is_utf8(path):
-        raise JobError(f"{own.title} is written only to paths in UTF-8, and {path!a} is not.", "Rename it.")
+    output_format = publication.format
+    if isinstance(output_format, FileFormat) and output_format.needs_utf8_path and not is_utf8(path):
+        raise JobError(f"{output_format.title} is written only to paths in UTF-8, and {path!a} is not.", "Rename it.")
     folder = destination.nearest_folder(Folder(os.path.dirname(path)))
     longest = os.pathconf(folder, "PC_NAME_MAX")
     for name in path.split(os.sep):
@@ -84,7 +87,7 @@ def _check_name(publication: Publication) -> None:
 
 @dataclass(frozen=True)
 class Exports(Destination):
-    """Outputs that are put in place from a hidden store. `store` is that one, and holds the ledger."""
+    """Outputs that are put in place from a hidden store. `store` is the hidden store, which holds the ledger."""
 
     store: Folder
     publications: tuple[Publication, ...]
@@ -152,6 +155,7 @@ class Exports(Destination):
         return any(publication.spec.overwrite for publication in self.publications)
 
     def _store_action(self, index: int, keep_finished: bool, thorough: bool) -> Action:
+        """The action for an output that is a Zarr store, if something lies at its path. Raises JobError."""
         spec = self.publications[index].spec
         store = Folder(spec.path)
         identity = self.identity_of(index)
@@ -164,7 +168,7 @@ class Exports(Destination):
         if decision.state.claim and not decision.state.published:
             raise alone.refusal("is the unfinished output of a job that writes it alone.", "Finish it, or remove it.")
         if decision.action != "nothing":
-            # The whole folder is replaced, so a file that a store in place could leave alone is in the way here.
+            # An export replaces the whole folder. So any foreign file is in the way, even one in the ledger's folder.
             ledger_keys = set(ledger.own_keys(store))
             for entry in store.walk("" if decision.action == "start" else LEDGER):
                 key = entry.key if decision.action == "start" else f"{LEDGER}/{entry.key}"
@@ -266,8 +270,8 @@ class Exports(Destination):
     def clean_up(self, token: str | None = None) -> None:
         """Remove the hidden store, unless a job that is to replace these files has begun in it."""
         claim = ledger.read_claim(self.store)
-        own = (self.provenance(index).get("claim") for index in range(len(self.publications)))
-        if claim is None or claim.token == token or claim.token in own:
+        published_tokens = (self.provenance(index).get("claim") for index in range(len(self.publications)))
+        if claim is None or claim.token == token or claim.token in published_tokens:
             for other in other_stores(self.store, self.own_stores.values()):
                 remove_signposted(other)
             remove_hidden_store(self.store, claim)

@@ -78,6 +78,7 @@ def differing_parts(stored: Fingerprint, own: Fingerprint) -> list[str]:
 
 
 def in_words(parts: Sequence[str]) -> tuple[str, ...]:
+    """The parts with these names, as they follow the words "which differs in"."""
     return tuple(dict.fromkeys(_WORDS.get(name, "settings that this release doesn't know") for name in parts))
 
 
@@ -90,7 +91,7 @@ class Recipe:
     samples: Sequence[Any]
     """A sample of each image of `sources`."""
     meanings: Sequence[Any]
-    """The meanings of the steps, with sizes in pixels, for each image of the input."""
+    """The settings of the steps, with sizes in pixels, for each image of the input."""
     weights: str
     """A digest of the weights as the steps use them, after every treatment."""
     functions: Sequence[Callable[..., Any]]

@@ -1,5 +1,8 @@
 """Decides whether what lies at the output path was made by the same job, from the same input.
 
+A job's *fingerprint* describes its settings and a sample of its input. The input's *state* has digests of the sizes and
+versions of its objects. Each *entry* of the state covers some of them, and so shows which blocks a change affects.
+
 When in doubt, it is another job: evidence that is missing never counts as a match.
 """
 
@@ -28,7 +31,7 @@ from haloconv.settings.input import Input
 from haloconv_workers.core.errors import JobError, RunError
 
 LATER_STAGES = -1
-"""A changed entry of the input's state that makes stale only the passes that read other passes."""
+"""Among the changed entries, this is none of the input's. It marks the passes that read other passes as stale."""
 
 _PROVENANCE_DIGESTS = 16
 """The number of digests into which a provenance folds the listing of the input."""
@@ -48,7 +51,7 @@ _DAMAGED_LEDGER = Comparison(("its ledger, which is damaged",))
 
 
 class _Gap(NamedTuple):
-    """A part of what a job reads in which a change could go unnoticed."""
+    """Something that a job reads, in which a change could go unnoticed."""
 
     cause: str
     remedy: str
@@ -135,6 +138,7 @@ class Identity:
         except (OSError, ValueError) as error:
             raise RunError(f"{_UNCHECKED}: {error}") from error
         changed = before.changes(now)
+        # If the sample differs and the listing doesn't say where, no block can be trusted.
         is_explained = changed and self._listing_tells_all()
         return everything if parts and not is_explained else changed
 
@@ -163,7 +167,7 @@ class Identity:
         return gaps
 
     def check_parts(self) -> None:
-        """Raise JobError unless each part of a run can tell that the other parts read the same input."""
+        """Raise JobError unless each run that is started with `--part` can tell that the others read the same input."""
         if gaps := self._gaps():
             raise JobError(
                 f"the parts can't check that they read the same data: {gaps[0].cause}.",
@@ -172,6 +176,7 @@ class Identity:
             )
 
     def _is_here(self, path: str) -> bool:
+        """True if a path that an earlier run recorded is that of this job's input."""
         if is_url(path) or is_url(self._path):
             return path == self._path
         return "\0" not in path and os.path.realpath(path) == os.path.realpath(self._path)
@@ -195,6 +200,7 @@ class Identity:
         is_here = self._is_here(stored.path)
         is_comparable = bool(stored.unchecked) == bool(now.unchecked)
         is_all_hashed = self.inventory.is_sampled_whole and not self.hidden_code
+        # The fingerprint covers every value of a small input, so its files' dates don't matter.
         if is_all_hashed and (finished or not is_here or not is_comparable):
             return Comparison((), frozenset() if finished else stored.distrusted)
         if doubt := self._doubt(stored, now):
@@ -212,6 +218,7 @@ class Identity:
         return Comparison((), changed)
 
     def _in_words(self, parts: Sequence[str]) -> tuple[str, ...]:
+        """The differing parts of two fingerprints, as they follow the words "which differs in"."""
         if list(parts) == ["arrays"] and any(spec.array is not None for spec in self._specs.values()):
             causes = "a moved store, other metadata or dask.delayed without pure=True gives another name"
             return (f"its input's shape or its name in Dask ({causes})",)
@@ -223,6 +230,7 @@ class Identity:
         return [f"If this run stops, it can't be continued: {gap.cause}. To allow that, {gap.remedy}." for gap in gaps]
 
     def _corrections(self, stored: Fingerprint) -> tuple[str, ...]:
+        """The difference, if any, that the release which made an output had faults in this job's result."""
         release = of_type(stored["release"], str)
         faults = [correction.fault for correction in self.recipe.corrections if correction.affects(release)]
         return (

@@ -52,8 +52,13 @@ _EMPTY_CLAIM_PAUSE_SECONDS = 0.1
 KEYS_PER_REQUEST = 1000
 """The most objects that one request to a store removes."""
 _LARGEST = 1 << 62
+"""A count or a block number above this shows that its document is damaged."""
 _LATEST_TIME = 1 << 35
+"""A time above this, in seconds since 1970, shows that its document is damaged."""
 _TOKEN = re.compile(r"[0-9a-f]{32}")
+_PAUSE_FACTOR = 20
+"""A record is saved again after this multiple of the time that saving it took, or after `_LONGEST_PAUSE_SECONDS`."""
+_LONGEST_PAUSE_SECONDS = 2.0
 
 Arrays = frozenset[tuple[str, int]]
 """Zarr arrays, each by its key and its number of dimensions."""
@@ -88,6 +93,7 @@ class Claim(NamedTuple):
     fingerprint: Fingerprint
     """The job's fingerprint. It is empty if the claim is damaged."""
     grids: list[dict[str, Any]]
+    """The block grid of each pass, as JSON."""
     blocks: int
     ready: bool
     """False while an earlier output is being removed."""
@@ -162,6 +168,7 @@ class Record(NamedTuple):
     token: str
     process: Process
     active: bool
+    """False once the run has ended in an orderly way."""
     updated: float
     done: Ranges
     tally: Tally
@@ -233,6 +240,7 @@ class Progress(NamedTuple):
 
     @property
     def live(self) -> list[Process]:
+        """The processes of the runs that are still working under this claim."""
         return [record.process for record in self.records if record.token == self.claim.token and record.is_live]
 
     @property
@@ -293,19 +301,14 @@ def not_removed(store: Store, key: str) -> RunError:
 
 
 def remove_ledger(store: WritableStore) -> None:
-    """Remove all but the markers of writes that are under way, so that a later job waits for them."""
+    """Remove the ledger. The markers of writes in progress stay, so that a later job waits for those writes."""
     store.remove(own_keys(store, "token-"))
-    # The output is finished by now, and the next claim removes any values that stay.
+    # The output is finished by now, and the next claim removes any hidden arrays that stay.
     with contextlib.suppress(RunError):
         remove_hidden_arrays(store)
     kept = {writer.key for writer in fence.live_writers(store)}
     store.remove([key for key in own_keys(store) if key not in kept])
     store.remove_folder_if_empty(LEDGER)
-
-
-_PAUSE_FACTOR = 20
-"""A record is saved again after so many times as long as saving it took, or after `_LONGEST_PAUSE` seconds."""
-_LONGEST_PAUSE = 2.0
 
 
 class Recorder:
@@ -351,7 +354,7 @@ class Recorder:
             self._unsaved = False
             now = time.monotonic()
             self._next_write = now + self._store.rewrite_seconds
-            self._next_due = now + min(_LONGEST_PAUSE, _PAUSE_FACTOR * (now - start))
+            self._next_due = now + min(_LONGEST_PAUSE_SECONDS, _PAUSE_FACTOR * (now - start))
 
     def save_if_new(self) -> None:
         """Save the record if it has anything new, and the store takes another write without a wait."""

@@ -18,6 +18,7 @@ import psutil
 _START_TOLERANCE_SECONDS = 2
 """Two start times of a process id that differ by less than this are those of one process."""
 HEARTBEAT_SECONDS = 20.0
+"""A process rewrites its objects in the ledger this often, to show that it is alive."""
 SILENCE_SECONDS = 90.0
 """A process that can't be looked up counts as ended when its last heartbeat is this old."""
 

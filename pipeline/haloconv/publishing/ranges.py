@@ -1,4 +1,4 @@
-"""A set of block numbers, kept as runs so that its size doesn't grow with the volume."""
+"""A set of block numbers, kept as runs of consecutive numbers, so that its size doesn't grow with the volume."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 class Ranges:
     def __init__(self, runs: Iterable[Sequence[int]] = ()) -> None:
         self._edges: list[int] = []
+        """The start and the stop of each run, in rising order."""
         for start, stop in runs:
             self.add(start, stop)
 
@@ -44,6 +45,7 @@ class Ranges:
         return sum(stop - start for start, stop in self.runs())
 
     def runs(self) -> list[tuple[int, int]]:
+        """The start and the stop of each run of consecutive numbers. The stop is not in the run."""
         return list(zip(self._edges[::2], self._edges[1::2]))
 
     def gaps(self, within: range) -> list[range]:
