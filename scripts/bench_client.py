@@ -46,7 +46,7 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
 def serve(address, count, rate):
-    """Be so many workers, each of which gets through `rate` voxels a second. At 0, blocks take no time."""
+    """Be this many workers, each of which gets through `rate` voxels a second. At 0, blocks take no time."""
 
     class Sleeper:
         def __init__(self, assignment):

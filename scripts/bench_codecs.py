@@ -157,7 +157,7 @@ def main():
     parser.add_argument("--folder", help="where the volumes go; by default the temporary folder")
     parser.add_argument("--shrink", type=int, default=1, choices=[1, 2, 4], help="for a small machine")
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--rows", type=int, default=6, help="only the first so many")
+    parser.add_argument("--rows", type=int, default=6, help="only the first this many")
     parser.add_argument("--no-recipe", action="store_true")
     parser.add_argument("--no-commands", action="store_true")
     arguments = parser.parse_args()

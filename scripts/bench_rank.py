@@ -25,7 +25,7 @@ SMALL_SHAPES = {2: (512, 1024), 3: (48, 80, 80)}
 """On a CPU, these are the arrays of the medians whose windows have over LARGE_WINDOW voxels."""
 LARGE_WINDOW = 200
 PEER_VALUES = {"cpu": 1e7, "cuda": 1e9}
-"""A peer whose work grows with the window gets an array whose windows have about so many values in all."""
+"""A peer whose work grows with the window gets an array whose windows have about this many values in all."""
 LEAST_PEER_VOXELS = {"cpu": 0, "cuda": 1 << 19}
 """That array still has enough voxels to fill a large GPU."""
 CUCIM_SORTS_UP_TO = 150

@@ -42,7 +42,7 @@ class Oracle:
     """The float64 convolution with odd weights and a zero boundary, at two corners and at random points."""
 
     def __init__(self, x, weights, count=400, border=0):
-        """With a `border`, `x` is the input padded by so much in another mode."""
+        """With a `border`, `x` is the input padded by this much in another mode."""
         xp = np if isinstance(x, np.ndarray) else __import__("cupy")
         count = max(16, min(count, 10**7 // weights.size))
         shape = np.subtract(x.shape, 2 * border)

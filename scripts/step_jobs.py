@@ -15,7 +15,7 @@ OUTPUT = {"path": "out.zarr", "dtype": "uint16"}
 TALL_COPIES = 4
 MASK_SHARE = 0.1
 MASK_FACTOR = 16
-"""A voxel of the mask spans so many of the input's along each axis."""
+"""A voxel of the mask spans this many of the input's along each axis."""
 
 
 def job_of(*steps, source="input", outputs=(OUTPUT,), **keys):

@@ -145,7 +145,7 @@ def _remove_gate():
 
 @contextlib.contextmanager
 def gate(client, blocks):
-    """Let the workers compute so many blocks, and hold all further ones. Those never write anything."""
+    """Let the workers compute this many blocks, and hold all further ones. Those never write anything."""
     with tempfile.TemporaryDirectory() as tickets:
         client.run(_close_gate, tickets, blocks)
         try:
@@ -157,7 +157,7 @@ def gate(client, blocks):
 
 
 def run_until(client, description, blocks, part=None):
-    """Run a job, and stop it when it has finished so many blocks. Returns its report if it had fewer to do."""
+    """Run a job, and stop it when it has finished this many blocks. Returns its report if it had fewer to do."""
     from haloconv.running.runner import execute
 
     def watcher(report):
@@ -170,7 +170,7 @@ def run_until(client, description, blocks, part=None):
 
 
 def interrupt(client, description, blocks=3):
-    """Leave a job's output unfinished, with so many blocks done."""
+    """Leave a job's output unfinished, with this many blocks done."""
     assert run_until(client, description, blocks) is None, "the job finished"
 
 

@@ -68,7 +68,7 @@ def done():
 
 @contextlib.contextmanager
 def running(description, blocks):
-    """A run that has finished so many blocks, and its workers."""
+    """A run that has finished this many blocks, and its workers."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen([*COMMAND, "run", "--json", save(description)], **options) as process:
         try:

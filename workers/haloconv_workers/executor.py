@@ -220,7 +220,7 @@ def run_block(
     out: Array,
     threads: int = 1,
 ) -> None:
-    """As `compute`, for host arrays. So many `threads` copy them to and from a GPU."""
+    """As `compute`, for host arrays. This many `threads` copy them to and from a GPU."""
 
     def attempt() -> None:
         result = runtime.device_buffer_for(out)

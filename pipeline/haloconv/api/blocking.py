@@ -19,16 +19,16 @@ from haloconv_workers.steps.base import Slab
 LEAST_BLOCK = 1 << 19
 """The number of values that is worth a thread."""
 _LARGE_BLOCK = 1 << 24
-"""A block of values that must be read is cut down to so many, unless its halo would then cost more."""
+"""A block of values that must be read is cut down to this many, unless its halo would then cost more."""
 _CARD_SHARE = 8
 """A host array goes through the GPU in blocks of at most this fraction of its memory."""
 _SURELY_FITS = 1 << 20
 _MOST_WORK = 2
-"""More cores aren't worth their memory once a block with its halo is so many times the block."""
+"""More cores aren't worth their memory once a block with its halo is this many times the block."""
 _MOST_WORK_TO_BALANCE = 1.1
 """The same limit once every core has a block, when more blocks only even out the load."""
 _BLOCKS_A_CORE = 4
-"""So many blocks for each core keep all cores busy, even if the number isn't a multiple of theirs."""
+"""This many blocks for each core keep all cores busy, even if the number isn't a multiple of theirs."""
 
 
 class Blocking:
@@ -76,7 +76,7 @@ class Blocking:
         return block
 
     def within_memory(self, device: Device, wanted: Region, block: Shape, memory: int) -> Shape:
-        """The block, halved until it fits so many bytes. Raises JobError if it would have to be mostly halo."""
+        """The block, halved until it fits this many bytes. Raises JobError if it would have to be mostly halo."""
         while (
             self._program.is_independent_of_blocks and max(block) > 1 and math.prod(block) * self.weight > _LARGE_BLOCK
         ):

@@ -27,7 +27,7 @@ from haloconv_workers.runtimes import get_runtime
 _DECODED_BYTES = 256 << 20
 """The decoded chunks that are kept, since neighbouring slices need the same ones."""
 _SPANNED_GAP = 256
-"""Along the last two axes, a gap of up to so many voxels between wanted ones is computed, and then dropped."""
+"""Along the last two axes, a gap of up to this many voxels between wanted ones is computed, and then dropped."""
 _SPANNED_VALUES = 1 << 25
 """The most voxels that are computed at once, if only some of them are wanted."""
 _KEPT_CHOICES = 16

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 _QUICKLY_LISTED = 20_000
-"""A plan lists an input of up to so many objects. A run lists any."""
+"""A plan lists an input of up to this many objects. A run lists any."""
 
 
 def plan(job: JobLike, client: Client | None = None) -> Plan:

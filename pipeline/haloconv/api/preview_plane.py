@@ -23,7 +23,7 @@ _SIDE = 512
 """The most pixels along each side of a plane that the caller has not chosen."""
 _LEAST_SIDE = 32
 _INPUT_SIDE = 4096
-"""A side spans at most so many of the input's pixels, unless it would then be shorter than `_LEAST_SIDE`."""
+"""A side spans at most this many of the input's pixels, unless it would then be shorter than `_LEAST_SIDE`."""
 _MOST_PIXELS = 4096**2
 
 

@@ -30,9 +30,9 @@ from haloconv_workers.steps.unpack import Unpack
 _SAMPLED_PIECES = 8
 _OPEN_PIECES = 64
 _CELLS_A_PIECE = 4
-"""The index of a sparse mosaic has larger cells, so that it has at most so many for each piece."""
+"""The index of a sparse mosaic has larger cells, so that it has at most this many for each piece."""
 _BATCH_BYTES = 4 << 20
-"""A thread reads whole chunks of one piece, with about so many bytes together."""
+"""A thread reads whole chunks of one piece, with about this many bytes together."""
 
 
 class Piece(NamedTuple):

@@ -30,13 +30,13 @@ def spread(total: int, count: int) -> list[int]:
 
 
 def spread_over_grid(counts: Sequence[int], most: int) -> list[Shape]:
-    """The indices of the cells that `spread` chooses from a grid with so many cells along each axis."""
+    """The indices of the cells that `spread` chooses from a grid with this many cells along each axis."""
     return [tuple(map(int, np.unravel_index(number, counts))) for number in spread(math.prod(counts), most)]
 
 
 @dataclass(frozen=True)
 class ObjectSampler:
-    """A sampler reads so many bytes from the start and from the end of each object."""
+    """A sampler reads this many bytes from the start and from the end of each object."""
 
     head_bytes: int
     tail_bytes: int

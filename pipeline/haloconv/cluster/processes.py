@@ -66,7 +66,7 @@ class WorkerProcesses:
             stdin.write(json.dumps(message).encode() + b"\n")
 
     def start(self, count: int) -> None:
-        """Have at least so many load their libraries."""
+        """Have at least this many load their libraries."""
         self._processes += [self._start(index) for index in range(len(self._processes), count)]
 
     def start_cuda(self, gpu: str) -> None:

@@ -74,7 +74,7 @@ class _Memory(NamedTuple):
 
     @classmethod
     def within_limit(cls, limit: int) -> _Memory:
-        """For a worker that Dask limits to so many bytes."""
+        """For a worker that Dask limits to this many bytes."""
         usable = _MEMORY_SHARE * limit
         return cls(usable, usable, f"a job may use {format_bytes(int(usable))} of a worker's {format_bytes(limit)}")
 

@@ -27,7 +27,7 @@ from haloconv_workers.steps.unpack import storable
 from haloconv_workers.steps.where import Where, is_outside
 
 _DETERMINANT_DIGITS = 9
-"""A determinant is rounded to so many decimals, so that one of whole factors is whole."""
+"""A determinant is rounded to this many decimals, so that one of whole factors is whole."""
 
 
 class Constant(NamedTuple):

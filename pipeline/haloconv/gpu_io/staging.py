@@ -103,7 +103,7 @@ class Staging:
         self._threads = threading.local()
 
     def in_parts(self, transfer: Callable[[slice], R], count: int, store: Store, durable: bool = False) -> list[R]:
-        """Read or write so many stored objects, with more threads where each waits for a server or a disk."""
+        """Read or write this many stored objects, with more threads where each waits for a server or a disk."""
         threads = REQUESTS if durable else _QUICK_THREADS
         step = min(_MOST_FILES, ceil_div(count, threads)) if store.local_path() else 1
         return finish_all([self.io.waiting_pool.submit(transfer, slice(i, i + step)) for i in range(0, count, step)])

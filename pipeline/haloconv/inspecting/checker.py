@@ -84,7 +84,7 @@ class Checker(ABC):
         """The words for a wrong value. `index` is its index in the region's published values."""
 
     def marked_voxels(self, count: int, rng: np.random.Generator) -> list[Shape]:
-        """Up to so many voxels that are worth a sample of their own."""
+        """Up to this many voxels that are worth a sample of their own."""
         return []
 
     def _expected(self, region: Region) -> Exact:

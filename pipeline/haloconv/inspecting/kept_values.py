@@ -19,7 +19,7 @@ from haloconv_workers.steps.reduction.step import Reduce
 
 _KEPT_BYTES = 1 << 30
 _CHUNK_SOURCE_VOXELS = 1 << 20
-"""A chunk is computed from about so many voxels, or is a single voxel."""
+"""A chunk is computed from about this many voxels, or is a single voxel."""
 
 
 class KeptValues:

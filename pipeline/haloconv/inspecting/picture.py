@@ -19,7 +19,7 @@ from haloconv_workers.core.region import ceil_div
 _COLUMNS = 5
 _INCHES = 4.2
 _MOST_STRETCH = 100
-"""A plane that is more than so many times as long as it is wide fills its panel, whatever its aspect."""
+"""A plane that is more than this many times as long as it is wide fills its panel, whatever its aspect."""
 
 
 class Panel(NamedTuple):

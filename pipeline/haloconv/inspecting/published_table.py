@@ -43,7 +43,7 @@ class PublishedTable:
             raise ValueError("its rows are not in the order of their positions")
 
     def some_rows(self, count: int, rng: np.random.Generator) -> list[Shape]:
-        """The positions of up to so many rows."""
+        """The positions of up to this many rows."""
         chosen = rng.choice(self._numbers, min(count, len(self._numbers)), replace=False)
         return list(zip(*(along.tolist() for along in np.unravel_index(chosen, self._shape))))
 

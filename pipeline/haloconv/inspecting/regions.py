@@ -14,7 +14,7 @@ from haloconv_workers.core.region import Region, Shape, ceil_div
 _SAMPLE_VALUES = 1 << 15
 _PIECE_VALUES = 1 << 21
 _CHEAP_WEIGHT = 16
-"""A sample shrinks once each of its values is made from more than so many voxels."""
+"""A sample shrinks once each of its values is made from more than this many voxels."""
 _SHARES = {"first face": 0.1, "last face": 0.1, "seam": 0.45, "anywhere": 0.35}
 """How often a sample lies at each kind of position, along each axis."""
 
@@ -32,7 +32,7 @@ class Regions:
         self._piece = self._box(_PIECE_VALUES / weight)
 
     def _box(self, values: float) -> Shape:
-        """A shape of about so many values, which is long on the axes that have a halo."""
+        """A shape of about this many values, which is long on the axes that have a halo."""
         shape = self.whole.shape
         box = [1] * len(shape)
         while math.prod(box) < values and (room := [axis for axis, n in enumerate(shape) if box[axis] < n]):
@@ -59,7 +59,7 @@ class Regions:
             yield centre
 
     def sampled(self, count: int, block: Shape, marked: Sequence[Shape], rng: np.random.Generator) -> Iterator[Region]:
-        """So many regions, of which the last lie around the `marked` voxels. `block` is the shape of the run's blocks.
+        """This many regions, of which the last lie around the `marked` voxels. `block` is the run's block shape.
 
         All of the result is given instead where that takes under half the work, as when the halos overlap much.
         """

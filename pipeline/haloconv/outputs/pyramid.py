@@ -47,7 +47,7 @@ def all_halvings(shape: Shape, axes: Axes, sizes: list[float]) -> Iterator[Shape
 
 
 def halvings(shape: Shape, axes: Axes, sizes: list[float], levels: int | str) -> list[Shape]:
-    """The halvings of a pyramid with so many levels, or with "auto". Raises JobError if there can't be so many."""
+    """The halvings of a pyramid with this many levels, or with "auto". Raises JobError if there can't be that many."""
     steps: list[Shape] = []
     possible = all_halvings(shape, axes, sizes)
 

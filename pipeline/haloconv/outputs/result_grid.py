@@ -23,7 +23,7 @@ from haloconv_workers.core.region import Shape
 _ROUNDING = 1e-9
 """A map that differs from the identity by less than this, as after binning and resampling back, changes nothing."""
 _ORIGIN_DECIMALS = 7
-"""A deskewed origin is rounded to so many decimals of a voxel, so that a whole number of voxels is written as one."""
+"""A deskewed origin is rounded to this many decimals of a voxel, so that a whole number of voxels is written as one."""
 
 
 @dataclass(frozen=True)

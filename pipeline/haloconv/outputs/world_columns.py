@@ -31,7 +31,7 @@ _SYMBOLS = "km m cm mm um nm pm ft d h min s ms deg arcsec Hz hPa Pa m/s km/s"
 _DISTORTION_TABLES = ("CPDIS", "D2IM")
 """A header with a keyword that begins like these has lookup tables in other HDUs of its file."""
 _POSITION_DIGITS = 13
-"""Positions are rounded to so many digits of the largest, so that 3 * 0.1 is written as 0.3."""
+"""Positions are rounded to this many digits of the largest, so that 3 * 0.1 is written as 0.3."""
 
 
 class WorldColumns(NamedTuple):

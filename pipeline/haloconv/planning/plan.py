@@ -25,7 +25,7 @@ from haloconv.publishing.ranges import Ranges
 _MANY_DECODES = 3
 """A plan warns if it decodes each input chunk more often than this."""
 _FEW_BLOCKS = 64
-"""A job of up to so many blocks is too short for repeated decoding to matter."""
+"""A job of up to this many blocks is too short for repeated decoding to matter."""
 _MUCH_WORK = 3
 """A plan warns if it deconvolves each voxel more often than this, counting the halos."""
 

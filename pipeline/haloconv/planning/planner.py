@@ -30,7 +30,7 @@ Chain = Sequence[PlannedPass]
 """A pass, and then the passes that could be fused to it."""
 
 _GPU_MEMORY_FOR_SCRATCH = 8
-"""A GPU worker has at least so many times the scratch memory of all its threads."""
+"""A GPU worker has at least this many times the scratch memory of all its threads."""
 
 
 def _asked_block(design: Design, planned: PlannedPass) -> Shape | None:

@@ -31,7 +31,7 @@ _RATIO_TOLERANCE = 1e-9
 _LEAST_PARALLELISM = 0.5
 """Blocks may grow for a sibling while this share of the threads stays busy, since a second reading costs as much."""
 _HARMLESS_BLOCK = 32 << 20
-"""A block of up to so many input values is quick, so it may grow for a sibling even if threads then stay idle."""
+"""A block of up to this many input values is quick, so it may grow for a sibling even if threads then stay idle."""
 
 
 def families(graph: PassGraph, chains: Iterable[list[int]]) -> list[list[list[int]]]:

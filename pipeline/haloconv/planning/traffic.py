@@ -20,14 +20,14 @@ from haloconv_workers.core.grid import Reach
 from haloconv_workers.core.region import Region, Shape, ceil_div
 
 _COUNTED_PIECES = 2048
-"""Along an axis with a formula, the first so many pieces stand for all."""
+"""Along an axis with a formula, the first this many pieces stand for all."""
 _SAMPLED_ALONG_ONE = 12
-"""So many pieces are measured along an axis that has no formula."""
+"""This many pieces are measured along an axis that has no formula."""
 _SAMPLED_ACROSS = 5
 _SAMPLED_ALONG = 32
-"""Of mixed axes, so many pieces are measured along the one with the most, and `_SAMPLED_ACROSS` along the others."""
+"""Of mixed axes, this many pieces are measured along the one with the most, and `_SAMPLED_ACROSS` along the others."""
 _CHUNKS_FOR_A_TURN = 2
-"""On a longitude that is read from another start, a piece may touch so many more chunks."""
+"""On a longitude that is read from another start, a piece may touch this many more chunks."""
 
 
 class AxesTraffic(NamedTuple):
@@ -109,7 +109,7 @@ def _mixed_axes(planned: PlannedPass) -> list[Shape]:
 
 
 def _spread(count: int, most: int) -> Sequence[int]:
-    """At most so many indices, spread evenly from the first to the last."""
+    """At most this many indices, spread evenly from the first to the last."""
     return range(count) if count <= most else np.linspace(0, count - 1, most).round().astype(int).tolist()
 
 
@@ -158,7 +158,7 @@ class TrafficCounter:
         return self._measured[key]
 
     def _sample(self, counts: Shape) -> Iterator[Shape]:
-        """The positions of the pieces to measure, of so many along some axes."""
+        """The positions of the pieces to measure, of this many along some axes."""
         most = [_SAMPLED_ACROSS] * len(counts)
         most[counts.index(max(counts))] = _SAMPLED_ALONG if len(counts) > 1 else _SAMPLED_ALONG_ONE
         return itertools.product(*map(_spread, counts, most))

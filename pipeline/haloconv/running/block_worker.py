@@ -37,7 +37,7 @@ from haloconv_workers.runtimes import get_runtime
 T = TypeVar("T")
 
 _KEPT_JOINTS = 64
-"""A worker keeps the joint computations of so many sets of siblings."""
+"""A worker keeps the joint computations of this many sets of siblings."""
 
 
 class _Unwritten(NamedTuple):

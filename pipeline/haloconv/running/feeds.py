@@ -20,7 +20,7 @@ from haloconv_workers.core.region import Region, Shape, ceil_div
 _TASKS_A_SECOND = 60
 """The most tasks to aim for. A task takes about 5 ms of the client's time, with a scheduler in its process."""
 _LAST_TASKS_A_WORKER = 4
-"""Tasks shrink toward the end, so that each worker has at least so many of them left."""
+"""Tasks shrink toward the end, so that each worker has at least this many of them left."""
 
 
 class Feed(ABC):

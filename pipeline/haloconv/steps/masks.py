@@ -20,7 +20,7 @@ from haloconv_workers.program import Value
 from haloconv_workers.steps.where import Where
 
 _SAME_SIZE = 1.001
-"""A mask is finer than a result if the result's voxels are over so many times as long as its own."""
+"""A mask is finer than a result if the result's voxels are over this many times as long as its own."""
 
 
 def fitted_mask_name(mask: str, of: str | None) -> str:

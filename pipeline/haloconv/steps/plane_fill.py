@@ -26,7 +26,7 @@ _REACH_IN_SIGMAS = 4
 _LEAST_SIGMA = 0.7
 """The least sigma of that Gaussian, in pixels. A narrower one would all but ignore a hole's diagonal neighbours."""
 _SLOPE_MARGIN = 2
-"""Slopes are taken from so many voxels farther than heights, since a voxel on a ragged rim may have none."""
+"""Slopes are taken from this many voxels farther than heights, since a voxel on a ragged rim may have none."""
 _STENCIL_REACH = 4
 """Weights that cancel within this reach are differences, as Sobel's are. Under wider ones, such as a matched filter, a
 slope would carry the noise and the stars at a hole's edge far into it."""

@@ -38,9 +38,9 @@ _GATHERED_VALUES = 1 << 18
 _FFT_RANGE = 1e8
 """An FFT in float64 is accurate enough for values down to the largest over this."""
 FFT_ALLOWANCE = 100 / 3
-"""An FFT's rounding stays under a thousandth of a result's size, which is so many times the usual allowance."""
+"""An FFT's rounding stays under a thousandth of a result's size, which is this many times the usual allowance."""
 _DOUBLE_GAIN = 1e7
-"""The usual allowance is so many times smaller in float64, but the bound on an FFT's rounding is the same."""
+"""The usual allowance is this many times smaller in float64, but the bound on an FFT's rounding is the same."""
 
 
 class Exact(NamedTuple):

@@ -119,7 +119,7 @@ class Archive(Store):
             )
 
     def check_inflated_size(self, key: str, values: int) -> None:
-        """Raise JobError if a chunk or a shard of so many values would inflate to more than they can take."""
+        """Raise JobError if a chunk or a shard of this many values would inflate to more than they can take."""
         self._refuse_over(key, _MOST_BYTES_A_VALUE * values + _SLACK_BYTES, f"{values:,} values")
 
     def read_json(self, key: str) -> Any:

@@ -15,7 +15,7 @@ GZIP_MAGIC = b"\x1f\x8b"
 GZIP = 31
 """zlib's `wbits` for a gzip header and checksum."""
 GREATEST_RATIO = 1032
-"""No deflated stream inflates to more than so many times its size."""
+"""No deflated stream inflates to more than this many times its size."""
 
 _BARE = -15
 """zlib's `wbits` for a stream with no header and no checksum."""

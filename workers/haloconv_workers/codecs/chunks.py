@@ -64,7 +64,7 @@ def assemble(
 
 
 def chunk_rows(runtime: CudaRuntime, count: int, nbytes: int) -> tuple[Array, Numbers]:
-    """Device memory for so many chunks, and the address of each."""
+    """Device memory for this many chunks, and the address of each."""
     pitch = round_up(nbytes, 16)
     memory = runtime.empty((coarse(pitch * count),), np.dtype(np.uint8))
     return memory, runtime.address(memory) + pitch * np.arange(count)

@@ -60,7 +60,7 @@ class Parsed(NamedTuple):
     """For each chunk, the size of the blocks within which its bytes are shuffled, or 0."""
 
     def moved(self, chunks: int, offset: int) -> Parsed:
-        """These chunks within a larger buffer, in which this one follows so many chunks and begins at `offset`."""
+        """These chunks within a larger buffer, in which this one follows this many chunks and begins at `offset`."""
         streams = self.streams
         return self._replace(streams=streams._replace(chunk=streams.chunk + chunks, offset=streams.offset + offset))
 

@@ -24,7 +24,7 @@ def even_share(total: int, most: int) -> int:
 
 
 def slab_shape(shape: Shape, most: int) -> Shape:
-    """The largest box of at most so many values that is one stretch of an array in C order."""
+    """The largest box of at most this many values that is one stretch of an array in C order."""
     slab: list[int] = []
     for length in reversed(shape):
         slab.insert(0, max(1, min(length, most)))
@@ -33,7 +33,7 @@ def slab_shape(shape: Shape, most: int) -> Shape:
 
 
 def tile_with_halo(shape: Shape, taps: Shape, most: int, row_cost: int = 0) -> Shape:
-    """A tile of an array that has at most so many values with its halo, unless it would then be mostly halo.
+    """A tile of an array that has at most this many values with its halo, unless it would then be mostly halo.
 
     `taps` is the shape of a window. Starting a row of the tile costs as much as `row_cost` values.
     """

@@ -104,7 +104,7 @@ class RowProblem(NamedTuple):
 
     @property
     def table_bytes(self) -> int:
-        """A bound on the size of the table for so many rows, wherever they lie."""
+        """A bound on the size of the table for this many rows, wherever they lie."""
         return min(self.rows * self.weights.load.most_stored * 8, self.all_table_bytes)
 
     @property

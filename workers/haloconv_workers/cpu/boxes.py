@@ -14,9 +14,9 @@ from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape
 
 SLAB_VALUES = 1 << 19
-"""So many values of the source are taken at once, so that the temporaries stay in the cache."""
+"""This many values of the source are taken at once, so that the temporaries stay in the cache."""
 _SHORT_RUN = 8
-"""NumPy is slow on contiguous runs of at most so many values."""
+"""NumPy is slow on contiguous runs of at most this many values."""
 
 
 def slabs(x: Array, out: Array, factors: Shape) -> Iterator[tuple[Array, Array]]:
@@ -139,7 +139,7 @@ def box_statistics(xp: ModuleType, x: Array, boxes: Boxes, dtype: DType) -> Arra
 
 
 def scratch_bytes(values: int, boxes: Boxes, source: DType, result: DType) -> int:
-    """A bound on the memory that `box_statistics` takes for a source of so many values."""
+    """A bound on the memory that `box_statistics` takes for a source of this many values."""
     first = next((factor for factor in boxes.factors if factor > 1), 1)
     if boxes.statistic == "median":
         # A sorted copy and its mask, and then several arrays in float64 with one value for each box.

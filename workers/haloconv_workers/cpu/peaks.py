@@ -12,9 +12,9 @@ from haloconv_workers.core.peaks import PeakProblem
 from haloconv_workers.core.region import Region, Shape, slab_shape
 
 _SLAB_VOXELS = 1 << 18
-"""So many voxels are tested at once, so that the masks stay in the cache."""
+"""This many voxels are tested at once, so that the masks stay in the cache."""
 _GATHERED_VALUES = 1 << 18
-"""So many values of windows are compared at once, or one whole window if it is larger."""
+"""This many values of windows are compared at once, or one whole window if it is larger."""
 _BYTES_A_GATHERED_VALUE = 32
 _FEW_CANDIDATES = 1 / 256
 """If a smaller share of a slab passes the threshold, comparing all its voxels with their neighbours doesn't pay."""

@@ -19,7 +19,7 @@ from haloconv_workers.core.summaries import SUM_FIELDS, Digit
 from haloconv_workers.cpu.boxes import SLAB_VALUES
 
 COUNTED_AT_ONCE = 1 << 18
-"""So many values are taken into a histogram at once, so that the temporaries stay in the cache."""
+"""This many values are taken into a histogram at once, so that the temporaries stay in the cache."""
 
 
 def _split(x: Array, box: Shape) -> Array:

@@ -17,7 +17,7 @@ SHARED_BYTES = 8 * THREADS // 32
 _MOST_BOXES = 1 << 30
 """The most boxes in one launch, so that their numbers fit a `Divisor`."""
 _VALUES_A_THREAD = 32
-"""A box is shared among threads until each has at most so many values. A median holds that many in registers."""
+"""A box is shared among threads until each has at most this many values. A median holds that many in registers."""
 _NARROW_BOX = 2
 """Neighbouring threads still share their loads if each takes a box that is this wide along the last axis."""
 _LONGEST_LOOP = 1024
@@ -84,7 +84,7 @@ def _source_part(part: Region, factors: Shape, shape: Shape) -> Region:
 def bind_in_parts(
     launcher: Launcher, kernel: Kernel, boxes: Boxes, source: Layout, target: Layout, threads: int, *last: object
 ) -> Operation:
-    """An operation that launches a kernel of box.cuh with so many threads for each box. `last` ends its arguments."""
+    """An operation that launches a kernel of box.cuh with this many threads for each box. `last` ends its arguments."""
     launches = []
     for part in Region.whole(target.shape).split(slab_shape(target.shape, _MOST_BOXES)):
         read = _source_part(part, boxes.factors, source.shape)

@@ -50,7 +50,7 @@ class Kernel(NamedTuple):
     """Bytes of dynamic shared memory."""
 
     def resident(self, gpu: Gpu, registers: int) -> int:
-        """Thread blocks on a multiprocessor at once, with so many registers a thread. 0 if the kernel doesn't fit."""
+        """Thread blocks on a multiprocessor at once, with this many registers a thread. 0 if the kernel doesn't fit."""
         if self.shared > gpu.shared_per_block:
             return 0
         reserved = gpu.shared_per_multiprocessor - gpu.shared_per_block

@@ -15,13 +15,13 @@ from haloconv_workers.cuda.kernel import Kernel, Unit, c_type
 from haloconv_workers.cuda.pointwise import Launcher
 
 _VALUES_A_SLICE = 1 << 16
-"""A thread block counts so many values of a cell. That is many beside its slots, which it clears and adds up."""
+"""A thread block counts this many values of a cell. That is many beside its slots, which it clears and adds up."""
 _SLOTS = 4096
 """The bins that a thread block counts in shared memory."""
 
 
 def moments_unit(factors: Shape, source: DType, target: DType, fields: int) -> Unit:
-    """The compiled form of the kernel that takes so many moments of these cells."""
+    """The compiled form of the kernel that takes this many moments of these cells."""
     return box_unit("moments.cu", Boxes(factors, "sum"), source, SUM_TYPE=c_type(target), FIELDS=fields)
 
 

@@ -28,7 +28,7 @@ from haloconv_workers.core.stencil import Stencil
 CELL = 4
 """The values in a cell. A cell's size is the sum of their absolute values."""
 TRUSTED = 1250
-"""An output is right to a thousandth if it is so many times the noise. rounding.cuh has this number too."""
+"""An output is right to a thousandth if it is this many times the noise. rounding.cuh has this number too."""
 _ROUNDINGS = 2
 """The noise in units of epsilon, for the largest cell under the sum of the absolute weights."""
 _MOST_SAMPLES = 2.0**31

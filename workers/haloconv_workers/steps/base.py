@@ -19,7 +19,7 @@ from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.choice import Choice
 
 _MOST_PIECES = 4096
-"""A region may run over so many copies of a volume that wraps."""
+"""A region may run over this many copies of a volume that wraps."""
 
 
 class Slab(NamedTuple):

@@ -22,7 +22,7 @@ from haloconv_workers.steps.base import CostClass, Estimate, Slab, UnaryStep, cu
 
 
 def _integer_sum_dtype(source: DType, count: int) -> DType:
-    """The narrowest integer that holds any sum of so many values. Sums of 64-bit integers are float64."""
+    """The narrowest integer that holds any sum of this many values. Sums of 64-bit integers are float64."""
     if source.itemsize == 8:
         return np.dtype(np.float64)
     if source.kind == "i":

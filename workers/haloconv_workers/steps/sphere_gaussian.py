@@ -57,7 +57,7 @@ class Width(NamedTuple):
     """The variance, in square pixels, that another step contributes and these passes leave out."""
 
     def share(self, rounds: int) -> Width:
-        """The width of each of so many Gaussians that together have this one."""
+        """The width of each of this many Gaussians that together have this one."""
         return Width(self.sigma / math.sqrt(rounds), self.truncate, self.taken / rounds)
 
 

@@ -32,7 +32,7 @@ class Ring(RowWeights):
     meridians: Meridians
     outer: float
     inner: float | None = None
-    """The cells within so many metres are left out."""
+    """The cells within this many metres are left out."""
 
     def _halves(self, own: Array, near: Array, distance: float) -> Array:
         """How many columns to each side lie within a distance, in the rows `near`. It is -1 where none does."""

@@ -29,7 +29,7 @@ _SIZE_CARD = re.compile(
 _GREATEST = {"NAXIS": limits.AXES, "ZNAXIS": limits.AXES, "TFIELDS": 999}
 _GREATEST_SIZE = 1 << 62
 _GREATEST_IN_WCS = 99
-"""The standard allows so many world axes. No distortion polynomial is of a higher order."""
+"""The standard allows this many world axes. No distortion polynomial is of a higher order."""
 
 
 def _next_header(file: io.BufferedIOBase, most: int) -> bytes | None:

@@ -28,9 +28,9 @@ ALL_PAGES = "pages"
 _MOST_PADDING = 1 << 26
 """Values of a tile that lie outside its page. They are decoded too, and no plan counts them."""
 _LOCATED_SEGMENTS = 1 << 19
-"""A reader remembers where about so many strips or tiles lie."""
+"""A reader remembers where about this many strips or tiles lie."""
 _PAGE_WEIGHT = 32
-"""Beside its strips or tiles, a page takes as much memory as so many more would."""
+"""Beside its strips or tiles, a page takes as much memory as this many more would."""
 
 
 def open_tiff(path: str, as_pages: bool = False, **options: Any) -> Any:

@@ -32,7 +32,7 @@ _TIME_CARDS = ("MJD-OBS", "DATE-OBS", "MJD-BEG", "DATE-BEG", "EXPSTART")
 _MJD_ZERO = datetime.datetime(1858, 11, 17, tzinfo=datetime.UTC)
 _DAY = 86400
 _SAME_PIXEL = 0.4
-"""The astrometric solutions of two frames agree if they differ by no more than so many pixels."""
+"""The astrometric solutions of two frames agree if they differ by no more than this many pixels."""
 _SAME_COORDINATE = 0.01
 """A header describes the joined axis if it misses no coordinate by more than this share of a step."""
 

@@ -26,7 +26,7 @@ from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.steps.unpack import Unpack
 
 _GAP = 1.5
-"""A step of more than so many usual steps is a gap. Months and ten-day periods stay below that."""
+"""A step of more than this many usual steps is a gap. Months and ten-day periods stay below that."""
 _REPEAT = 1e-3
 """A step of less than this share of the usual one is a repeat, which only rounding has moved."""
 

@@ -28,7 +28,7 @@ class TableFormat(FileFormat):
 
     @abstractmethod
     def read_numbers(self, path: str, columns: int) -> Iterator[Array]:
-        """The first so many columns of a file, as float64, in batches that have one line for each column."""
+        """This many leading columns of a file, as float64, in batches that have one line for each column."""
 
     def write(self, path: str, content: FileContent) -> None:
         assert content.table is not None

@@ -17,7 +17,7 @@ from haloconv_workers.core.stencil import Stencil
 
 _BUTTERWORTH_ORDER = 10
 _WIENER_REACHES = 4
-"""The Wiener filter is computed out to so many times the PSF's reach, and at least to `_LEAST_WIENER_REACH`."""
+"""The Wiener filter is computed out to this many times the PSF's reach, and at least to `_LEAST_WIENER_REACH`."""
 _LEAST_WIENER_REACH = 32
 
 

@@ -24,11 +24,11 @@ _HAZE_SHEETS = 1.5
 _HAZE_VOXELS = 128
 """By default the haze ends at the nearest of these four distances from the peak."""
 _BLOCK_REACHES = 12
-"""The smallest block of a deconvolution is about so many times as long as the haze reaches, halos included."""
+"""The smallest block of a deconvolution is about this many times as long as the haze reaches, halos included."""
 _MARGIN_REACHES = 4
-"""A whole axis is longer by about so many reaches, with its margins and the padding of an FFT."""
+"""A whole axis is longer by about this many reaches, with its margins and the padding of an FFT."""
 _BLOCK_VOXELS = 1 << 26
-"""By default the haze is cut until the smallest block has at most so many voxels, which need about 3 GB."""
+"""By default the haze is cut until the smallest block has at most this many voxels, which need about 3 GB."""
 _LOST_LIGHT = 0.01
 """By default the ends of an axis are left out where they hold at most this share of the light."""
 _RADII_PER_AIRY_RADIUS = 32

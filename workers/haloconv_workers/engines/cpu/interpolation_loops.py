@@ -18,7 +18,7 @@ from haloconv_workers.engines.cpu.compiling import compiled
 Loop = tuple[int, int, int]
 
 _TILE_POINTS = 480
-"""The taps of so many points are found at once, and then serve the whole outer axis."""
+"""The taps of this many points are found at once, and then serve the whole outer axis."""
 _ROTATED_LAYERS = 15
 """The layers of a tile whose rows cross the planes. A single row would use little of each cache line that it reads."""
 

@@ -25,7 +25,7 @@ _ROWS_AHEAD = 2
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _prefetch(typing: Any, array: Any, start: Any, count: Any) -> tuple[Any, Any]:
-    """Ask the cache for so many values. They may lie beyond the array."""
+    """Ask the cache for this many values. They may lie beyond the array."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         data = context.make_array(signature.args[0])(context, builder, values[0]).data

@@ -26,7 +26,7 @@ _FLOAT64 = np.dtype(np.float64)
 _SAMPLE_BYTES = 28
 """A patch, its transform and that of the weights in float64, and four masks."""
 _PRODUCTS_PER_SAMPLE = 40
-"""A direct sum of so many products takes as long as one sample of a patch does in float64."""
+"""A direct sum of this many products takes as long as one sample of a patch does in float64."""
 _BAND_RANGE = 2.0**20
 _SUMS_AT_ONCE = 1024
 _FOLDED_ROW = 16

@@ -12,7 +12,7 @@ _INDEX = ir.IntType(32)
 
 
 class Vectors:
-    """Emits code for vectors of so many floats."""
+    """Emits code for vectors of this many floats."""
 
     def __init__(self, context: Any, builder: Any, dtype: Any, lanes: int) -> None:
         self._builder = builder

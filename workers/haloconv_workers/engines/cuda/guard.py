@@ -47,7 +47,7 @@ class Rule(NamedTuple):
     def of(
         cls, runtime: CudaRuntime, problem: Problem, frame: Frame, stencil: Stencil, blocks_per_plane: int = 1
     ) -> Rule:
-        """The levels hold the largest total of one thread block. A plane of the weights lies over so many of those."""
+        """The levels hold the largest total of one thread block. A plane of the weights spans this many of those."""
         dense = frame.arrange(stencil.dense)
         runs = runtime.constant(find_runs(dense))
         weights = runtime.constant(narrow(dense[dense != 0], problem.dtype))

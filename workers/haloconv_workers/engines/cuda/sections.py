@@ -23,7 +23,7 @@ _LEAST_SAVING = 0.98
 _WIDEST_END_TO_END = 1024
 """A patch on two bands carries rounding errors from one side of the array to the other."""
 _CACHED_VALUES = 1 << 15
-"""The host transforms so many along z at a time, which stay in a core's cache."""
+"""The host transforms this many along z at a time, which stay in a core's cache."""
 _FLOAT = np.dtype(np.float32)
 
 

@@ -22,7 +22,7 @@ from haloconv_workers.steps.gaps import Gaps
 from haloconv_workers.steps.linear import Linear
 
 LONGEST_STEP = 10
-"""Where little of a position's light is observed, an iteration's step is at most so many times the usual one."""
+"""Where little of a position's light is observed, an iteration's step is at most this many times the usual one."""
 _STEEPEST_FALL = 4
 _LEAST_WEIGHT = 1e-6
 """Along each axis, the weights of a fill fall as a power of the distance, but no lower than this."""

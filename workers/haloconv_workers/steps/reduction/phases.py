@@ -70,7 +70,7 @@ class Distance(PointwiseStep):
 
 
 def even_box(lengths: Shape, longest: Sequence[int], most: int) -> Shape:
-    """A box of at most so many values. Each side is a power of two or a whole length, and the shortest is doubled."""
+    """A box of at most this many values. Each side is a power of two or a whole length, and the shortest is doubled."""
     sides = [1] * len(lengths)
     while short := [axis for axis, side in enumerate(sides) if side < min(lengths[axis], longest[axis])]:
         axis = min(reversed(short), key=sides.__getitem__)
@@ -175,6 +175,6 @@ class PhaseList:
 
 
 def sum_dtype(source: DType, count: int) -> DType:
-    """The dtype in which so many values are added: int64 if it holds any such sum, and else float64."""
+    """The dtype in which this many values are added: int64 if it holds any such sum, and else float64."""
     is_exact = source.kind in "biu" and count << 8 * source.itemsize <= np.iinfo(np.int64).max
     return np.dtype(np.int64 if is_exact else np.float64)

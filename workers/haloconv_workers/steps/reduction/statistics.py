@@ -46,7 +46,7 @@ class Recipe(NamedTuple):
     """True if the phases take percentiles."""
 
     def of_constant(self, value: float, count: int) -> float:
-        """The statistic of so many equal values."""
+        """The statistic of this many equal values."""
         if self.measures == "total":
             return 0.0 if math.isnan(value) else value * count
         return value if self.measures == "level" else value - value

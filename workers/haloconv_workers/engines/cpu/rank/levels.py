@@ -22,7 +22,7 @@ _MOST_IN_COLUMN = 255
 _MOST_IN_BOX = 65534
 """A column's counts have 8 bits, and those of a box have 16."""
 _WIDEST_TILE = 2048
-"""The histograms of so many columns fit a core's second cache."""
+"""The histograms of this many columns fit a core's second cache."""
 _TILE_VALUES = 1 << 20
 _SECONDS_PER_HISTOGRAM = 15e-9
 """For one update of all its levels."""

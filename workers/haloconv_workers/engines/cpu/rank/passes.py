@@ -20,9 +20,9 @@ PassesFilter = Callable[[Array, Array, Array], None]
 TILE_BYTES = 512 << 10
 """A tile with its halo should fit a core's second cache."""
 ROW_COST = 512
-"""Starting a row costs as much as so many values do."""
+"""Starting a row costs as much as this many values do."""
 _MOST_STREAMS = 32
-"""A CPU fetches ahead along about so many rows at once. A pass that reads more of them needs a gathered tile."""
+"""A CPU fetches ahead along about this many rows at once. A pass that reads more of them needs a gathered tile."""
 
 _SECONDS_PER_OPERATION = 0.35e-9
 """For one vector of `LINE_BYTES`, as is the next."""

@@ -116,7 +116,7 @@ class Tiling(NamedTuple):
         return self.tile_count * (for_each_tile + gathering + _SECONDS_PER_TILE)
 
     def work_bytes(self, copies: int) -> int:
-        """The size of work memory that holds so many tiles with their halos."""
+        """The size of work memory that holds this many tiles with their halos."""
         return (copies * self.pitch + LINE_BYTES) * self.problem.dtype.itemsize
 
     def bind(self, filter_tile: TileFilter, copies: int = 1, shortcut: Shortcut | None = None) -> Operation:

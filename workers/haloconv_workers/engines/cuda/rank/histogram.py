@@ -27,11 +27,11 @@ _MOST_VOXELS = 1 << 22
 """The largest box around a footprint. The kernel takes a list of the window's positions."""
 _LONGEST_SWEEP = 256
 _STEADY_BYTES = 3
-"""So many of a result's highest bytes rarely need a new histogram. Each further byte needs one for every output."""
+"""This many of a result's highest bytes rarely need a new histogram. Each further byte needs one for every output."""
 _RECOUNTS_A_SWEEP = 3
 """The passes over the whole window that each of those steady bytes takes in a row of outputs."""
 
-# The costs, as so many integer instructions.
+# The costs, counted in integer instructions.
 _COST_OF_EDGE_KEY = 90
 _COST_OF_WINDOW_KEY = 40
 _COST_OF_SEARCH = 150 * _WARP

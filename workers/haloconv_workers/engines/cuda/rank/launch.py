@@ -92,7 +92,7 @@ class OutputBoxes(NamedTuple):
         return math.prod(self.counts) * self.frame.sheets
 
     def seconds(self, gpu: Gpu, problem: RankProblem, instructions: float) -> float:
-        """The time of a launch whose thread blocks each take as long as so many integer instructions."""
+        """The time of a launch whose thread blocks each take as long as this many integer instructions."""
         traffic = 2 * problem.target.nbytes
         seconds = launch_seconds(gpu, traffic, self.blocks, instructions * gpu.lanes / _INTEGER_LANES)
         return seconds + problem.target.size * self.frame.stride_seconds

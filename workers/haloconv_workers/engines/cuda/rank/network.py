@@ -36,7 +36,7 @@ _MOST_TAPS = 64
 _MOST_STEPS = 4200
 """The longest network, in steps on 32 bits. A longer one takes over two seconds to compile."""
 
-# The costs besides the network's steps, as so many integer instructions.
+# The costs besides the network's steps, counted in integer instructions.
 _COST_OF_THREAD = 100
 _COST_OF_INPUT = 1.5
 _COST_OF_TILE_KEY = 8

@@ -30,7 +30,7 @@ _LEAST_REGISTERS = 64
 _GROUPS = (1, 2, 4, 8, 16, 32)
 _THREADS = (128, 256, 512)
 
-# The costs, as so many integer instructions. Those of a mask and a step count once for each bit of the keys.
+# The costs, counted in integer instructions. Those of a mask and a step count once for each bit of the keys.
 _COST_OF_KEY = 4
 _COST_OF_KEY_WITH_HOLES = 9
 _COST_OF_TRANSPOSING = 150

@@ -23,7 +23,7 @@ _LINE_STACKED = 4
 _LINE_ROWS = (2, 4, 8, 16, 32)
 """The numbers of outputs that a thread of rank_lines.cu may own."""
 
-# The costs of rank_lines.cu, as so many integer instructions.
+# The costs of rank_lines.cu, counted in integer instructions.
 _COST_OF_KEY = 4
 _COST_OF_KEY_WITH_HOLES = 8
 _COST_OF_OUTPUT = 6

@@ -38,7 +38,7 @@ _PIECE_WIDTHS = (33, 65, _THREADS - _WIDTH + 1)
 _MOST_VOXELS = 1 << 22
 """The largest box around a footprint. Only full boxes are larger, and they are taken one axis at a time."""
 
-# The costs, as so many integer instructions.
+# The costs, counted in integer instructions.
 _COST_OF_SHARED_BYTE = 0.5
 _COST_OF_TILE_KEY = 6
 _COST_OF_THREAD = 200
