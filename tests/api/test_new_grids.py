@@ -73,6 +73,11 @@ def test_of_picks_results_and_voxel_size_gives_units(rng):
         hc.gaussian_filter(x, 1, voxel_size=["1um"] * 3)
 
 
+def test_an_empty_array_is_not_reduced():
+    with pytest.raises(hc.JobError, match="empty"):
+        hc.apply(np.ones((0, 6)), {"reduce": {"statistic": "mean"}})
+
+
 BACKGROUND = [
     {"bin": {"factor": 8, "statistic": "median"}},
     {"gaussian": {"sigma": 1, "mode": "wrap"}},

@@ -69,6 +69,8 @@ def test_a_statistic_of_the_whole_volume_is_computed_once(x, voxels_read):
 
 def test_dask_computes_it_on_workers(client, x):
     result = hc.open(unstored([SMOOTH, {"bin": {"factor": 2}}]), of="smooth")
+    with pytest.raises(hc.JobError, match="of: expected the name of one result"):
+        hc.open(unstored([SMOOTH]), of=["smooth"])
     assert len(pickle.dumps(result)) < 10_000
     assert_close(client.compute(da.from_array(result, (4, 10, 24))).result(), scipy.ndimage.gaussian_filter(x, 1))
 

@@ -139,7 +139,7 @@ def filtered(x: Any, extras: Sequence[Any], program: Program, device: DeviceRequ
     `stored` is the Zarr array that `x` reads, if there is one.
     """
     if not x.size:
-        return da.empty(program.result_shape(program.output_grid(x.shape).shape), dtype=program.output)
+        return da.empty(program.result_shape(x.shape), dtype=program.output)
     halo = tuple(reach.halo for reach in program.reaches(x.shape))
     chunks = tuple(_thickened(sizes, max(1, reach)) for sizes, reach in zip(x.chunks, halo))
     depth = tuple(reach if len(sizes) > 1 else 0 for sizes, reach in zip(chunks, halo))

@@ -29,7 +29,7 @@ from haloconv.inputs.selection.skewing import with_skew
 from haloconv.outputs.result_grid import ResultGrid
 from haloconv.settings.fields import AnyCase, DTypeName, Model, Spacings, paths_in
 from haloconv.settings.input import SkewSettings
-from haloconv.steps.build import Wanted, fit_steps
+from haloconv.steps.build import Wanted, changes_grid, fit_steps
 from haloconv.steps.context import Notes
 from haloconv.steps.dtypes import check_numeric
 from haloconv.steps.fitted import FittedSteps
@@ -172,6 +172,8 @@ class Prepared:
         check_numeric(call.array.dtype, "The array")
         if not call.axes:
             raise JobError("The array has no dimensions.", "Give one with at least one.")
+        if not call.array.size and changes_grid(request.steps):
+            raise JobError("The array is empty, and the steps change its grid.", "Give one that has values.")
         axes = tuple(axis.with_channels(n, range(n), range(n)) for axis, n in zip(call.axes, call.array.shape))
         chosen = request.of or (None,)
         # With `of`, the caller picks among the named results, so none of those counts as unread.

@@ -10,8 +10,10 @@ from haloconv.design.results import result_nodata, storing
 from haloconv.inputs.opening import Sources
 from haloconv.job.model import Job
 from haloconv.outputs.formats.table import choose_format
+from haloconv.settings.fields import shown
 from haloconv.steps.build import Wanted
 from haloconv.steps.context import Notes
+from haloconv_workers.core.errors import JobError
 
 
 def unstored_result(job: Job, opened: Sources, of: str | None = None) -> tuple[FittedImage, ImageResult]:
@@ -19,6 +21,8 @@ def unstored_result(job: Job, opened: Sources, of: str | None = None) -> tuple[F
 
     If an output stores just that result, the result has the output's dtype and nodata value. It is not masked.
     """
+    if not isinstance(of, str | None):
+        raise JobError(f"expected the name of one result, got {shown(of)}.", "For several, use the step bank.", "of")
     # In a job without outputs the caller may ask for any named result, so none of them is refused as unread.
     named = [step.name for step in job.steps if step.name and not job.outputs]
     fitted = ImageFitter(job, opened, Notes(), [Wanted(name, "of") for name in (of, *named)]).fit(opened.main.images[0])
