@@ -11,6 +11,12 @@ INLINE int stored_length(const Frame& frame, const Patch& patch, int half) {
   return (FLAT ? rows : columns) <= 0 ? 0 : FLAT ? columns : rows;
 }
 
+// The same as a bit for each of the 32 values. One instruction turns several bits into conditions.
+INLINE unsigned stored_values(const Frame& frame, const Patch& patch, int half) {
+  const int count = (stored_length(frame, patch, half) + HOP - 1) / HOP;
+  return count <= 0 ? 0 : ~0u >> (32 - min(count, 32));
+}
+
 // Applies the rules of rounding.cuh to a thread's outputs. On clean data it only finds their least size.
 INLINE void settle(Values& v, const Noise& noise, const Source* source, const Frame& frame, const Patch& patch, i64 z,
                    const Rule& rule) {
@@ -22,11 +28,10 @@ INLINE void settle(Values& v, const Noise& noise, const Source* source, const Fr
   if (!noise.is_troubled) return;
   u64 doubtful = 0;
   UNROLL for (int half = 0; half < 2; ++half) {
-    const int count = min(32, (stored_length(frame, patch, half) + HOP - 1) / HOP);
-    if (count <= 0 || (!noise.may_overflow && !noise.doubts(least[half]))) continue;
+    if (!noise.may_overflow && !noise.doubts(least[half])) continue;
     unsigned bits = 0;
     UNROLL for (int j = 0; j < 32; ++j) bits |= (unsigned)noise.doubts(part(v[j], half)) << j;
-    doubtful |= (u64)(bits & ~0u >> (32 - count)) << 32 * half;
+    doubtful |= (u64)(bits & stored_values(frame, patch, half)) << 32 * half;
   }
   if (!doubtful) return;
   // Registers can't be indexed in a loop. No other thread uses the shared memory from which these values last came.
@@ -49,11 +54,13 @@ INLINE void prefetch_operands(float*, const Frame&, const Patch&, i64) {}
 
 INLINE void store(Values& v, float* __restrict__ target, const Frame& frame, const Patch& patch, i64 z) {
   UNROLL for (int half = 0; half < 2; ++half) {
-    const int length = stored_length(frame, patch, half);
-    const i64 hop = HOP * (FLAT ? frame.x : frame.y).target_stride;
+    // block_fft.py keeps the stride within 32 bits, so an address takes one instruction.
+    const int stride = (FLAT ? frame.x : frame.y).target_stride * sizeof(float);
+    const unsigned stored = stored_values(frame, patch, half);
     const auto [y, x] = patch.at(own_row(half), own_column(half));
     float* out = target + patch.sheet.target + z * frame.z.target_stride + y * frame.y.target_stride + x * frame.x.target_stride;
-    UNROLL for (int j = 0; j < 32; ++j, out += hop) if (j * HOP < length) *out = part(v[j], half);
+    UNROLL for (int j = 0; j < 32; ++j) if (stored >> j & 1)
+      *(float*)((char*)out + (i64)stride * (j * HOP)) = part(v[j], half);
   }
 }
 
