@@ -1,7 +1,8 @@
-"""Times one array on the GPU: haloconv, cupyx, cuDNN and the floor, in one run. Writes gpu.json and gpu.png.
+"""Times one array on the GPU: haloconv, cupyx, cuCIM, cuDNN and the floor, in one run. Writes gpu.json and gpu.png.
 
 float32, dense random weights, zero boundary. A figure is the median of calls that each include a synchronisation.
-Every result is checked against float64 before it is timed. cuDNN needs PyTorch.
+Every result is checked against float64 before it is timed. cuDNN needs PyTorch. It and cuCIM are left out where they
+are not installed.
 """
 
 import contextlib
@@ -44,6 +45,8 @@ rng = np.random.default_rng(0)
 def cudnn(x, weights):
     import torch
 
+    # cuDNN times its algorithms in the first call, and keeps the quickest. tf32 would lose float32's accuracy.
+    torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
     tensor, kernel = torch.as_tensor(x)[None, None], torch.as_tensor(cp.flip(weights).copy())[None, None]
     convolve = getattr(torch.nn.functional, f"conv{x.ndim}d")
@@ -51,15 +54,22 @@ def cudnn(x, weights):
 
 
 def peers(x, weights, sigma):
+    """Those that can write into a given array get one, as haloconv does."""
+    out = cp.empty_like(x)
     if sigma:
-        return {"cupyx ndimage": lambda: cupyx.scipy.ndimage.gaussian_filter(x, sigma, mode="constant")}
+        found = {"cupyx ndimage": lambda: cupyx.scipy.ndimage.gaussian_filter(x, sigma, output=out, mode="constant")}
+        with contextlib.suppress(ImportError):
+            from cucim.skimage.filters import gaussian
+
+            found["cuCIM"] = lambda: gaussian(x, sigma, mode="constant", preserve_range=True, out=out)
+        return found
     weights = cp.asarray(weights, np.float32)
     found = {
         "cupyx fftconvolve": lambda: cupyx.scipy.signal.fftconvolve(x, weights, "same"),
         "cupyx oaconvolve": lambda: cupyx.scipy.signal.oaconvolve(x, weights, "same"),
     }
     if x.size * weights.size <= MOST_PRODUCTS:
-        found["cupyx ndimage"] = lambda: cupyx.scipy.ndimage.convolve(x, weights, mode="constant")
+        found["cupyx ndimage"] = lambda: cupyx.scipy.ndimage.convolve(x, weights, out, mode="constant")
         with contextlib.suppress(ImportError):
             found["cuDNN"] = cudnn(x, weights)
     return found
