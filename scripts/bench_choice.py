@@ -13,7 +13,7 @@ import numpy as np
 
 import haloconv as hc
 
-METHODS = ("auto", "direct", "separable", "block_fft", "patch_fft")
+METHODS = ("auto", "direct", "separable", "tensor", "block_fft", "patch_fft")
 MOST_DIRECT_TAPS = 1500
 
 

@@ -78,6 +78,7 @@ def pytest_generate_tests(metafunc):
     if "engine" in metafunc.fixturenames:
         methods = ["auto", "direct", "separable", "patch_fft", "block_fft"]
         pairs = [(kind, method) for kind in kinds for method in methods if (kind, method) != ("cpu", "block_fft")]
+        pairs += [(kind, method) for kind in kinds[1:] for method in getattr(metafunc.module, "MORE_GPU_METHODS", ())]
         metafunc.parametrize("engine", [case(pair, pair[0], "-".join(pair)) for pair in pairs], indirect=True)
     elif "device" in metafunc.fixturenames:
         metafunc.parametrize("device", [case(kind, kind, kind) for kind in kinds[:2]])

@@ -18,7 +18,7 @@ from haloconv_workers.cuda.runtime import CudaRuntime
 from tests.emulator.streams import decode_stream, encode_stream
 
 KERNELS = Path(haloconv_workers.__file__).parent / "cuda/kernels"
-HEADER = Path(__file__).with_name("threads.h")
+HEADERS = [Path(__file__).with_name(name) for name in ("threads.h", "tensor_cores.h")]
 
 H100 = Gpu("H100", 90, 80 << 30, 132, 1.98e9, 3.35e12, 227 << 10, 228 << 10, 2048, 2, 2560 << 20)
 
@@ -28,13 +28,13 @@ def library(unit):
     source = (KERNELS / unit.file).read_text()
     names = re.findall(r'extern "C" __global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(', source)
     text = source + "".join(f"EXPORT({name})\n" for name in names)
-    everything = [unit, text, *(path.read_text() for path in [HEADER, *sorted(KERNELS.glob("*.cuh"))])]
+    everything = [unit, text, *(path.read_text() for path in [*HEADERS, *sorted(KERNELS.glob("*.cuh"))])]
     folder = Path(tempfile.gettempdir(), f"haloconv-emulator-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     path = folder / f"{hashlib.sha256(repr(everything).encode()).hexdigest()}.so"
     if not path.exists():
         draft = path.with_suffix(f".{os.getpid()}")
-        flags = ["-std=c++17", "-Og", "-w", "-shared", "-fPIC", "-include", HEADER, "-I", KERNELS]
+        flags = ["-std=c++17", "-Og", "-w", "-shared", "-fPIC", *(f"-include{path}" for path in HEADERS), "-I", KERNELS]
         macros = [f"-D{name}={value}" for name, value in unit.macros]
         subprocess.run(["g++", *flags, *macros, "-xc++", "-", "-o", draft], input=text, text=True, check=True)
         draft.replace(path)

@@ -141,7 +141,8 @@ def convolve(
     axes : int, str or sequence, optional
         The axes to filter, by position or name. By default they are the spatial axes, never time or channel.
     method : str
-        `auto`, `direct`, `separable`, `fft`, `patch_fft` or `block_fft`. It changes the speed, not the answer.
+        `auto`, `direct`, `separable`, `tensor`, `fft`, `patch_fft` or `block_fft`. It changes the speed, not the
+        answer.
     nan : str
         `propagate` spreads NaN, `interpolate` fills it in from its neighbours, and `preserve` leaves it where it is.
     dtype : dtype, optional

@@ -10,19 +10,36 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import haloconv as hc
+from haloconv_workers.engines import choice
 from tests import reference
 from tests.reference import MODES, assert_close
+
+MORE_GPU_METHODS = ["tensor"]
+
+
+@pytest.fixture(autouse=True)
+def tensor_cores_wherever_they_apply(monkeypatch):
+    """The method `tensor` refuses many problems, such as those in float64. Here `auto` takes those."""
+    offers = choice.offers
+
+    def or_auto(device, problem, method):
+        found = list(offers(device, problem, method))
+        return found if found or method != "tensor" else offers(device, problem, "auto")
+
+    monkeypatch.setattr(choice, "offers", or_auto)
+    yield
+    choice.choose.cache_clear()
 
 
 def random_weights(rng, shape, engine):
     """Asymmetric and positive, and an outer product if the method needs one."""
-    if engine["method"] == "separable":
+    if engine["method"] in ("separable", "tensor"):
         return functools.reduce(np.multiply.outer, [rng.random(n) + 0.1 for n in shape])
     return rng.random(shape) + 0.1
 
 
 def widest(engine):
-    return np.float32 if engine["method"] == "block_fft" else np.float64
+    return np.float32 if engine["method"] in ("block_fft", "tensor") else np.float64
 
 
 def filtered(x, weights, engine, chunks=None, **options):
@@ -161,7 +178,7 @@ def test_non_finite_values_spread_through_non_zero_weights_only(engine, rng, sha
     x.flat[rng.choice(x.size, 3)] = np.nan, np.inf, -np.inf
     x.flat[0] = np.nan
     weights[..., 1] = weights[-1] = 0
-    if engine["method"] != "separable":
+    if engine["method"] not in ("separable", "tensor"):
         weights[rng.random(size) < (0.3 if weights.size < 100 else 0.99)] = 0
     for mode in ["constant"] if np.isnan(cval) else ["constant", "wrap"]:
         assert_close(

@@ -83,6 +83,9 @@ def test_every_kernel_compiles(capability):
     ]:
         schemes = offers(runtime.device, problem((300,) * len(size), np.ones(size)), "auto")
         next(scheme for scheme in schemes if scheme.detail.startswith(kind)).bind(runtime)
+    has_tensor_cores = capability in (80, 90, 100)
+    if has_tensor_cores:
+        correlator(runtime, problem((300, 300), np.ones((9, 9)), "u2" if capability == 80 else "f4"), "tensor")
     runtime.conversion(*(Layout.contiguous((9,), np.dtype(dtype)) for dtype in ("f4", "u2")), 0)
     slabs = [Slab.contiguous(Region.whole((9, 9)), np.dtype(dtype)) for dtype in ("u2", "f2", "f4", "f8")]
     for target in slabs[2:]:
@@ -101,8 +104,9 @@ def test_every_kernel_compiles(capability):
     assert len(finishing) == 4
     units |= finishing
     units |= {rows_unit(np.dtype("i2"), np.dtype("f4"), 360, True), rows_unit(*[np.dtype("f8")] * 2, 4320, False)}
-    tested_elsewhere = set(KERNELS.glob("rank_*.cu"))
-    assert {KERNELS / unit.file for unit in units} == set(KERNELS.glob("*.cu")) - tested_elsewhere
+    tested_elsewhere = {*KERNELS.glob("rank_*.cu"), KERNELS / "boxes.cu"}
+    unused = set() if has_tensor_cores else {KERNELS / "tensor_sweep.cu"}
+    assert {KERNELS / unit.file for unit in units} == set(KERNELS.glob("*.cu")) - tested_elsewhere - unused
     assert all(compiler.compile_unit(unit, capability).startswith(b"\x7fELF") for unit in units)
 
 

@@ -14,7 +14,7 @@ from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.core.stencil import Stencil
 
-Method = Literal["auto", "direct", "separable", "fft", "patch_fft", "block_fft"]
+Method = Literal["auto", "direct", "separable", "tensor", "fft", "patch_fft", "block_fft"]
 """The ways to correlate."""
 RankMethod = Literal["auto", "network", "histogram", "bisection", "running"]
 """The ways to compute a rank filter: sorting networks, a sliding histogram, bisection, and running extremes."""

@@ -16,7 +16,7 @@ from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.cpu import direct as cpu_direct
 from haloconv_workers.engines.cpu import plane_fft
 from haloconv_workers.engines.cpu.sizes import STRIP_BYTES
-from haloconv_workers.engines.cuda import block_fft, direct, patch_fft, separable
+from haloconv_workers.engines.cuda import block_fft, direct, patch_fft, separable, tensor
 
 _CPU_ENGINES: dict[Method, Callable[[Cpu, Problem], Iterable[Scheme]]] = {
     "direct": cpu_direct.schemes,
@@ -26,6 +26,7 @@ _CPU_ENGINES: dict[Method, Callable[[Cpu, Problem], Iterable[Scheme]]] = {
 _CUDA_ENGINES: dict[Method, Callable[[Gpu, Problem], Iterable[Scheme]]] = {
     "direct": direct.schemes,
     "separable": separable.schemes,
+    "tensor": tensor.schemes,
     "block_fft": block_fft.schemes,
     "patch_fft": patch_fft.schemes,
 }
@@ -34,6 +35,8 @@ _SHARES_FORWARD_FFT = {"cpu": "patch_fft", "cuda": "block_fft"}
 
 _NEEDS = {
     "separable": "weights that are an outer product of 1-D weights",
+    "tensor": "an A100, H100, H200 or B200, float32 arithmetic, contiguous rows, and an outer product of 1-D weights "
+    f"that are at most {tensor.MOST_TAPS} long",
     "block_fft": "a GPU, float32 arithmetic, and weights that fit a patch in the GPU's shared memory",
 }
 

@@ -1,48 +1,8 @@
-// A 1-D correlation along y, after one along x if KX > 1, in one pass over device memory.
-//
-// A thread block owns 128 columns and sweeps down `depth` rows of them, so no row is filtered twice. It loads ROWS rows
-// at a time into a tile, as tile.cuh does, and its warps filter them along x in place. Each thread then takes one
-// column down the tile, with a running sum in a register for each of the TAPS weights along y. Device memory bounds
-// the speed up to about 70 weights in all, and the rate of multiply-adds beyond.
-#include "tile.cuh"
-
-static_assert(TX == 32 && TY == 4 && KY * BANDS == 1, "a warp must span a row, and a thread own a column");
-
-struct Factors {
-  Real y[TAPS], x[KX];
-};
+// Separable weights that are long along y. sweep.cuh says how they are applied.
+#include "sweep.cuh"
 
 extern "C" __global__ void __launch_bounds__(TX* TY, RESIDENT)
     sweep(const Source* __restrict__ source, Real* __restrict__ target, PARAMETER Frame frame, PARAMETER Tiling tiling,
           PARAMETER Factors weights) {
-  unsigned unit = blockIdx.x;
-  const Offsets sheet = frame.locate(unit, tiling.per_sheet);
-  const i64 x = (i64)tiling.across.peel(unit) * (4 * TX), y = (i64)unit * tiling.depth;
-  const int rows = (int)min((i64)tiling.depth, frame.y.target_size - y) + TAPS - 1;
-  const int first_stored = x + threadIdx.x < frame.x.target_size ? TAPS - 1 : rows;
-  Real* tile = (Real*)shared_memory;
-  target += sheet.target + (y - (TAPS - 1)) * frame.y.target_stride + (x + threadIdx.x) * frame.x.target_stride;
-  RunningSums<TAPS> along_y;
-#pragma unroll 1
-  for (int top = 0; top < rows; top += ROWS) {
-    Footprint(frame, source + sheet.source, y + top + frame.y.shift, x + frame.x.shift).load(tile, 0);
-    const int count = min(ROWS, rows - top);
-    if constexpr (KX > 1) {
-#pragma unroll 1
-      for (int row = threadIdx.x / TX; row < count; row += TY) {
-        Real* first = tile + row * PITCH + threadIdx.x % TX * 4;
-        Quad sum = {};
-        Window(first).add(weights.x, sum);
-        __syncwarp();
-        *(Quad*)first = sum;
-      }
-      __syncthreads();
-    }
-#pragma unroll 8
-    for (int row = 0; row < count; ++row, target += frame.y.target_stride) {
-      along_y.push(weights.y, tile[row * PITCH + threadIdx.x]);
-      if (top + row >= first_stored) *target = along_y.complete();
-    }
-    __syncthreads();
-  }
+  sweep_strip(source, target, frame, Strip(frame, tiling), weights, 0);
 }

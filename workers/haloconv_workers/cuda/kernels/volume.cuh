@@ -43,9 +43,9 @@ struct Loader {
     const Source* plane = sheet + frame.z.fold(z) * frame.z.source_stride;
     UNROLL for (int i = 0; i < LOADS; ++i) {
       if (!AHEAD)
-        values[i] = plane[offsets[i]];
+        values[i] = *element(plane, offsets[i]);
       else if (has(i, ROWS * PITCH))
-        fetch(tile + threadIdx.x + i * THREADS, plane + offsets[i]);
+        fetch(tile + threadIdx.x + i * THREADS, element(plane, offsets[i]));
     }
     if (AHEAD) close_fetch_group();
   }

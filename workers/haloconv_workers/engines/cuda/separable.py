@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from haloconv_workers.core.device import Gpu
 from haloconv_workers.core.layout import Operation
-from haloconv_workers.core.problem import Problem, Scheme
+from haloconv_workers.core.problem import Method, Problem, Scheme
 from haloconv_workers.cuda.frame import Frame
 from haloconv_workers.cuda.runtime import CudaRuntime, on_cuda
 from haloconv_workers.engines.cuda import direct, sweep, volume
 from haloconv_workers.engines.cuda.tiles import MAX_LENGTH, Tiles, pack_weights, tilings
 from haloconv_workers.engines.passes import joined, split
 
+_GROUPINGS = {1: [[[0]]], 2: [[[0, 1]], [[1], [0]]], 3: [[[0, 1, 2]], [[1, 2], [0]], [[2], [1], [0]]]}
+"""For each number of axes, the ways to share them among passes."""
 
-def _bind_fused(problem: Problem, frame: Frame, tiles: Tiles, runtime: CudaRuntime) -> Operation:
+
+def bind_pass(problem: Problem, frame: Frame, tiles: Tiles, runtime: CudaRuntime) -> Operation:
+    """Bind a kernel that takes one factor of the weights for each of its axes."""
     factors = problem.stencil.factors(problem.dtype)
     assert factors is not None
     dims = frame.dims[1:] if frame.z.axis is None else frame.dims
@@ -39,17 +44,22 @@ def _one_pass(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
     elif frame.z.axis is None and max(stencil.shape) <= MAX_LENGTH:
         options += tilings(gpu, problem, frame, "separable", frame.taps, skip_zeros)
     for tiles in options:
-        yield Scheme("separable", tiles.detail, tiles.seconds, 0, on_cuda(_bind_fused, problem, frame, tiles))
+        yield Scheme("separable", tiles.detail, tiles.seconds, 0, on_cuda(bind_pass, problem, frame, tiles))
 
 
-def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
+def in_passes(
+    gpu: Gpu, problem: Problem, method: Method, one_pass: Callable[[Gpu, Problem], Iterable[Scheme]]
+) -> Iterator[Scheme]:
+    """The schemes for separable weights in which `one_pass` offers every pass."""
     factors = problem.stencil.factors(problem.dtype)
     if factors is None:
         return
-    for groups in {1: [[[0]]], 2: [[[0, 1]], [[1], [0]]], 3: [[[0, 1, 2]], [[1, 2], [0]], [[2], [1], [0]]]}[
-        len(factors)
-    ]:
+    for groups in _GROUPINGS[len(factors)]:
         passes = list(split(problem, factors, groups))
-        options = [sorted(_one_pass(gpu, part), key=lambda scheme: scheme.seconds) for part in passes]
+        options = [sorted(one_pass(gpu, part), key=lambda scheme: scheme.seconds) for part in passes]
         for chosen in itertools.islice(zip(*options), None if len(passes) == 1 else 1):
-            yield joined(passes, chosen)
+            yield dataclasses.replace(joined(passes, chosen), method=method)
+
+
+def schemes(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
+    return in_passes(gpu, problem, "separable", _one_pass)
