@@ -104,7 +104,8 @@ def test_every_kernel_compiles(capability):
     assert len(finishing) == 4
     units |= finishing
     units |= {rows_unit(np.dtype("i2"), np.dtype("f4"), 360, True), rows_unit(*[np.dtype("f8")] * 2, 4320, False)}
-    tested_elsewhere = {*KERNELS.glob("rank_*.cu"), KERNELS / "boxes.cu"}
+    others = "rank_*", "boxes", "histograms", "interpolate", "moments", "peaks"
+    tested_elsewhere = {path for name in others for path in KERNELS.glob(f"{name}.cu")}
     unused = set() if has_tensor_cores else {KERNELS / "tensor_sweep.cu"}
     assert {KERNELS / unit.file for unit in units} == set(KERNELS.glob("*.cu")) - tested_elsewhere - unused
     assert all(compiler.compile_unit(unit, capability).startswith(b"\x7fELF") for unit in units)
