@@ -125,7 +125,7 @@ def test_a_purged_token_does_not_strand_the_job(client, x):
 
 @pytest.mark.parametrize("halos", ["read", "overlap"])
 def test_input_chunks_that_vanish_before_the_metadata_are_not_read_as_fill(client, x, halos, monkeypatch):
-    monkeypatch.setattr("haloconv.planning.fitting._MOST_WINDOW", 4)
+    monkeypatch.setattr("haloconv.planning.search._MOST_BLOCKS_IN_A_GRAPH", 4)
     with pytest.raises(hc.RunError, match="was there when the run began, and is gone"):
         during_run(client, job(STEPS, block=8, halos=halos), lambda: os.rename("in.zarr/c", "away"))
     os.rename("away", "in.zarr/c")

@@ -50,7 +50,7 @@ def test_any_blocking_equals_the_whole_array(client, rng, halos, case, sizes):
 
 @pytest.mark.parametrize("mode", ["wrap", "mirror"])
 def test_overlap_in_several_windows(client, rng, monkeypatch, mode):
-    monkeypatch.setattr("haloconv.planning.fitting._MOST_WINDOW", 4)
+    monkeypatch.setattr("haloconv.planning.search._MOST_BLOCKS_IN_A_GRAPH", 4)
     x, weights = rng.random((33, 41)), rng.random((5, 7))
     make_zarr("in.zarr", x, (8, 8))
     run(client, convolution(weights, mode=mode), halos="overlap", block=8)

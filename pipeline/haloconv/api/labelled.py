@@ -18,7 +18,7 @@ from haloconv.inputs.model.description import Selected
 from haloconv.outputs.formats.cell_methods import cell_methods
 from haloconv.outputs.inherited import true_attributes
 from haloconv.outputs.result_grid import ResultGrid
-from haloconv.steps.quantity import ResultQuantity, Statistic
+from haloconv.steps.quantity import ResultQuantity, TakenStatistic
 from haloconv_workers.core.errors import JobError
 
 _NUMERIC = "biufc"
@@ -59,7 +59,7 @@ def _moved_coordinates(x: Any, moved: Selected, changed: Set[Any]) -> dict[Any, 
     return coordinates
 
 
-def _on_grid(x: Any, grid: ResultGrid, statistics: Sequence[Statistic]) -> Any:
+def _on_grid(x: Any, grid: ResultGrid, statistics: Sequence[TakenStatistic]) -> Any:
     """A DataArray without values that has the coordinates and attributes of `x`, as they are on a result's grid."""
     moved = grid.description()
     coordinates = _moved_coordinates(x, moved, {x.dims[axis] for axis in grid.changed_axes})
@@ -78,7 +78,7 @@ def like(
     names: tuple[str, ...],
     quantity: ResultQuantity,
     grid: ResultGrid | None,
-    statistics: Sequence[Statistic],
+    statistics: Sequence[TakenStatistic],
 ) -> Any:
     """`x` with new values, and a first dimension for a bank's `names`. `grid` is set if the steps changed the grid.
 

@@ -99,14 +99,14 @@ class Computation:
         return round(abs(float(np.linalg.det(np.array(self.grid.matrix, float)))), _DETERMINANT_DIGITS)
 
     @property
-    def weight(self) -> float:
+    def work_per_voxel(self) -> float:
         """The voxels that are handled for each voxel of the result. They exceed 1 if the source is finer."""
         return max(1.0, self.source_share)
 
     @property
     def handled_voxels(self) -> float:
         """The number of voxels in the result, or in the source where that is finer."""
-        return math.prod(self.shape) * self.weight
+        return math.prod(self.shape) * self.work_per_voxel
 
     def wanted(self, block: Region) -> Region:
         """The region of the program's result that a block stands for."""

@@ -55,7 +55,7 @@ class Plan(Summary):
     def voxels_of_block(self, number: int) -> int:
         """The voxels that a block counts for in a run's rate: those of its result, or of the input if that is finer."""
         planned = self.sizings[self.numbering.pass_of(number)].planned
-        weight = planned.array_pass.weight if planned.reads_input and planned.index not in self.leaders else 1
+        weight = planned.array_pass.work_per_voxel if planned.reads_input and planned.index not in self.leaders else 1
         return round(self.numbering.region(number).size * weight)
 
     def sizings_of_stage(self, stage: int) -> list[Sizing]:
@@ -210,7 +210,7 @@ class Plan(Summary):
             "block": list(map(min, first.grid.block, first.grid.shape)),
             "halo": [reach.halo if reach.is_exact else None for reach in first.array_pass.reaches],
             "work": round(self.work, 3),
-            "halos": first.route,
+            "halos": first.halo_route,
             "halos_reason": "the default" if self.design.job.run.halos == "auto" else "as asked",
             "decodes": round(first.decodes, 3),
             "codecs": {

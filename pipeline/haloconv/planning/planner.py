@@ -10,16 +10,18 @@ from haloconv.axes.per_axis import line_up
 from haloconv.cluster.resources import Resources
 from haloconv.design.design import Design
 from haloconv.design.graph import FromJob
+from haloconv.planning.candidate import HaloRoute
 from haloconv.planning.codec_routes import with_codec_routes
 from haloconv.planning.costliest import likeness
-from haloconv.planning.fitting import on_the_same_workers, size_pass, with_queued_writes
 from haloconv.planning.fusing import blocks_of_followers, chains, reshaped_for_fusing, with_fused
 from haloconv.planning.grid import BlockGrid
 from haloconv.planning.plan import Plan
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.refusals import memory_refusal
+from haloconv.planning.search import size_pass
+from haloconv.planning.shared_workers import on_the_same_workers, with_queued_writes
 from haloconv.planning.siblings import families, joined_sizing, sibling_sizings
-from haloconv.planning.sizing import Route, Sizing
+from haloconv.planning.sizing import Sizing
 from haloconv.publishing import destination, ledger
 from haloconv_workers.core.device import Gpu
 from haloconv_workers.core.errors import JobError, located
@@ -79,18 +81,20 @@ class _Sizer:
         self._design = design
         self._resources = resources
         self._grids = grids
-        self._peers = len(design.product.dataset.images)
+        self._concurrent_passes = len(design.product.dataset.images)
 
     def _smallest_or_best(self, planned: PlannedPass, block: Shape | None) -> Sizing:
         """The best sizing, or else the smallest. The codec routes stay, unless only the host has room for chunks."""
         job = self._design.job
         is_in_first_stage = self._design.graph.stage_of[planned.index] == 0
-        route: Route = "overlap" if job.run.halos == "overlap" and is_in_first_stage else "read"
+        route: HaloRoute = "overlap" if job.run.halos == "overlap" and is_in_first_stage else "read"
         if route == "overlap":
             decoding = planned.decoding.on_host("map_overlap exchanges decoded values")
             planned = dataclasses.replace(planned, decoding=decoding)
         with located(job.where("steps")):
-            sizing = size_pass(planned, self._resources, route, block, self._grids[planned.index], self._peers)
+            sizing = size_pass(
+                planned, self._resources, route, block, self._grids[planned.index], self._concurrent_passes
+            )
         insists_on_gpu = job.run.codecs == "gpu" and planned.has_gpu_codec
         crowded = not sizing.fits and not insists_on_gpu
         moves_chunks = planned.decoding.by_chunk or planned.encoding.by_chunk
@@ -102,7 +106,7 @@ class _Sizer:
     def _size(self, planned: PlannedPass, block: Shape | None = None) -> Sizing:
         """Size a pass, or refuse it."""
         sizing = self._smallest_or_best(planned, block)
-        if sizing.route == "overlap" and _too_thin(sizing):
+        if sizing.halo_route == "overlap" and _too_thin(sizing):
             cause = "the unfinished output's blocks are thinner than the halo."
             raise JobError(cause, "Use halos: read.", self._design.job.where("run.halos"))
         if not sizing.fits:
@@ -114,7 +118,11 @@ class _Sizer:
         later = []
         for follower, block in itertools.zip_longest(followers, blocks_of_followers(first, followers)):
             may_line_up = block and not self._grids[follower.index]
-            lined_up = size_pass(follower, self._resources, "read", block, None, self._peers) if may_line_up else None
+            lined_up = (
+                size_pass(follower, self._resources, "read", block, None, self._concurrent_passes)
+                if may_line_up
+                else None
+            )
             later.append(lined_up if lined_up and lined_up.fits else self._size(follower))
         return [with_fused(first, later), *later]
 
@@ -130,9 +138,11 @@ class _Sizer:
                 joined.append(other)
         has_fixed_grids = any(self._grids[member.index] for member in leader.planned.members)
         if block is None and not has_fixed_grids:
-            route = leader.route
+            route = leader.halo_route
             leader = reshaped_for_fusing(
-                leader, chain[1:], lambda planned: size_pass(planned, self._resources, route, None, None, self._peers)
+                leader,
+                chain[1:],
+                lambda planned: size_pass(planned, self._resources, route, None, None, self._concurrent_passes),
             )
         return leader, joined
 

@@ -89,7 +89,7 @@ def _is_about_as_quick(joined: Sizing, plain: Sizing) -> bool:
     """True if the blocks that cover whole objects of one more sibling keep their codecs, and enough threads busy."""
     if (joined.planned.decoding, joined.planned.encoding) != (plain.planned.decoding, plain.planned.encoding):
         return False
-    values = joined.grid.region(0).size * joined.array_pass.weight
+    values = joined.grid.region(0).size * joined.array_pass.work_per_voxel
     return values <= _HARMLESS_BLOCK or _busy_threads(joined) >= _LEAST_PARALLELISM * _busy_threads(plain)
 
 

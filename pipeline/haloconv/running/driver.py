@@ -86,7 +86,7 @@ class Driver:
         tallied = self._lease.progress().tallied
         # The assignment is sent as a task. Unlike scattered data, Dask can make that again if its holders all die.
         assignment = client.submit(receive, pickled, key=f"haloconv-plan-{uuid.uuid4().hex}")
-        route = plan.sizings[plan.numbering.pass_of(spans[0].start)].route
+        route = plan.sizings[plan.numbering.pass_of(spans[0].start)].halo_route
         feed = (OverlapFeed if route == "overlap" else ReadFeed)(client, plan, assignment, spans)
         ended: queue.SimpleQueue[tuple[Any, _Result]] = queue.SimpleQueue()
         in_flight = {}

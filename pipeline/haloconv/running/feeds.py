@@ -120,7 +120,7 @@ class ReadFeed(Feed):
         self._recent.append(time.monotonic())
 
 
-class _Window:
+class _Group:
     """A box of blocks as the chunks of a Dask array, with a margin for the halo wherever the volume goes on::
 
     margin | block | block | last block, padded to the halo's length | margin
@@ -175,14 +175,14 @@ class _Window:
 
 
 class OverlapFeed(Feed):
-    """The feed for `map_overlap`. It takes one window of blocks at a time, so that graphs and memory stay bounded."""
+    """The feed for `map_overlap`. It takes one group of blocks at a time, so that graphs and memory stay bounded."""
 
     def __init__(self, client: Any, plan: Plan, assignment: Any, pending: Sequence[range]) -> None:
         super().__init__(client, plan, assignment, pending)
-        self._graphs = enumerate(self._windows())
-        self._window_of: dict[int, int] = {}
+        self._graphs = enumerate(self._groups())
+        self._group_of: dict[int, int] = {}
 
-    def _windows(self) -> Iterator[tuple[int, _Window, dict[int, Shape]]]:
+    def _groups(self) -> Iterator[tuple[int, _Group, dict[int, Shape]]]:
         numbering = self._plan.numbering
         while self._pending:
             (numbers, brick) = numbering.brick(self._pending[0].start)
@@ -193,32 +193,32 @@ class OverlapFeed(Feed):
                 runs.append(run[: numbers.stop - run.start])
                 if rest := run[numbers.stop - run.start :]:
                     self._pending.appendleft(rest)
-            for box in Region.whole(brick.shape).split(self._plan.sizings[index].window):
-                window = _Window(self._plan, index, box.moved(brick.start))
-                if cells := {number: cell for number, cell in window.cells() if any(number in run for run in runs)}:
-                    yield index, window, cells
+            for box in Region.whole(brick.shape).split(self._plan.sizings[index].group):
+                group = _Group(self._plan, index, box.moved(brick.start))
+                if cells := {number: cell for number, cell in group.cells() if any(number in run for run in runs)}:
+                    yield index, group, cells
 
     def top_up(self, workers: Sequence[str]) -> list[Any]:
         import dask.array as da
 
         futures = []
-        while len(self._window_of) <= len(workers) * (self._threads + self._queued_writes) and (
+        while len(self._group_of) <= len(workers) * (self._threads + self._queued_writes) and (
             graph := next(self._graphs, None)
         ):
-            serial, (index, window, cells) = graph
+            serial, (index, group, cells) = graph
             token = f"{self._name}{serial:x}"
-            ndim = len(window.depth)
+            ndim = len(group.depth)
             source = da.map_blocks(
-                window.read,
-                chunks=tuple(tuple(np.diff(edges).tolist()) for edges in window.edges),
+                group.read,
+                chunks=tuple(tuple(np.diff(edges).tolist()) for edges in group.edges),
                 meta=np.empty((0,) * ndim, self._plan.design.passes[index].source.array.dtype),
                 name=f"haloconv-read-{token}",
                 received=self._assignment,
             )
             outcomes = da.map_overlap(
-                window.process,
+                group.process,
                 source,
-                depth=window.depth,
+                depth=group.depth,
                 boundary="none",
                 trim=False,
                 allow_rechunk=False,
@@ -231,8 +231,8 @@ class OverlapFeed(Feed):
             futures += self._client.get(
                 outcomes.__dask_optimize__(outcomes.dask, keys), keys, sync=False, priority=-serial
             )
-            self._window_of |= dict.fromkeys(cells, serial)
+            self._group_of |= dict.fromkeys(cells, serial)
         return futures
 
     def finished(self, number: int) -> None:
-        del self._window_of[number]
+        del self._group_of[number]

@@ -11,7 +11,7 @@ import numpy as np
 from haloconv.base.amounts import format_shape
 from haloconv.base.version import Correction
 from haloconv.steps.graph import TableResult
-from haloconv.steps.quantity import Statistic
+from haloconv.steps.quantity import TakenStatistic
 from haloconv.steps.resolution import Resolution
 from haloconv.steps.value_grid import ValueGrid
 from haloconv_workers.core.errors import JobError
@@ -30,7 +30,7 @@ class FittedResult(NamedTuple):
     resolution: Resolution
     table: TableResult | None = None
     """Set if the result is a table. Its arrays are then `outputs`, and the values that it holds itself are stale."""
-    statistics: tuple[Statistic, ...] = ()
+    statistics: tuple[TakenStatistic, ...] = ()
     """The statistics that `bin` and `reduce` have taken of the values."""
     units: tuple[str, ...] = ()
     """The unit of each output, or an empty text where that isn't known."""

@@ -166,7 +166,7 @@ for _kind in (Unpack, Counts, Deconvolution, RichardsonLucy):
     gain_of.register(_kind, lambda step: 1.0)
 
 
-class Statistic(NamedTuple):
+class TakenStatistic(NamedTuple):
     """A statistic that was taken along some axes, as CF's `cell_methods` records it."""
 
     name: str
@@ -184,7 +184,7 @@ class Effect(NamedTuple):
     """True if each result lies between the least and the greatest of the source's values."""
     makes_holes: bool = False
     """True if the result may have holes although the source has none."""
-    statistic: Statistic | None = None
+    statistic: TakenStatistic | None = None
     """Set if each result is a statistic of a box of the source's voxels."""
 
 
@@ -200,11 +200,11 @@ def keeps_unit(step: Step) -> bool:
     return effect.quantity != "other" if effect else is_one(gain_of(step) or 0)
 
 
-def statistics_of(values: Sequence[Value], nodes: Sequence[Node]) -> tuple[Statistic, ...]:
+def statistics_of(values: Sequence[Value], nodes: Sequence[Node]) -> tuple[TakenStatistic, ...]:
     """The statistics, in order, that were taken on every path from the inputs to these values."""
-    found: dict[int, tuple[Statistic, ...]] = {INPUT: ()}
+    found: dict[int, tuple[TakenStatistic, ...]] = {INPUT: ()}
 
-    def common(values: Sequence[Value]) -> tuple[Statistic, ...]:
+    def common(values: Sequence[Value]) -> tuple[TakenStatistic, ...]:
         taken = {found[value.node] for value in values}
         return taken.pop() if len(taken) == 1 else ()
 

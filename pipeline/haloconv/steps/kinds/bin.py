@@ -18,7 +18,7 @@ from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
 from haloconv.steps.input_beams import check_one_beam
 from haloconv.steps.kind import StepKind
-from haloconv.steps.quantity import Effect, Statistic, effect_of
+from haloconv.steps.quantity import Effect, TakenStatistic, effect_of
 from haloconv.steps.reference import Exact, Sampler, exact_results, with_fft_rounding
 from haloconv.steps.settings import AxisList
 from haloconv.steps.single_times import check_several_times
@@ -98,7 +98,7 @@ def _effect(step: Bin) -> Effect:
         "other" if not step.keeps_unit else "same units" if is_sum else "same",
         keeps_beam=step.keeps_unit,
         stays_in_range=not is_sum,
-        statistic=Statistic(step.statistic, binned) if binned else None,
+        statistic=TakenStatistic(step.statistic, binned) if binned else None,
     )
 
 

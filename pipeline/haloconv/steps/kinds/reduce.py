@@ -16,7 +16,7 @@ from haloconv.steps.context import Context
 from haloconv.steps.graph import Built
 from haloconv.steps.input_beams import check_one_beam
 from haloconv.steps.kind import StepKind
-from haloconv.steps.quantity import Effect, Statistic, effect_of
+from haloconv.steps.quantity import Effect, TakenStatistic, effect_of
 from haloconv.steps.settings import AxisList
 from haloconv.steps.single_times import check_several_times
 from haloconv_workers.core.errors import JobError
@@ -82,7 +82,7 @@ def _effect(step: Reduce) -> Effect:
         "other" if not step.keeps_unit else "same" if is_level else "same units",
         keeps_beam=step.keeps_unit,
         stays_in_range=is_level,
-        statistic=Statistic(step.statistic, step.axes),
+        statistic=TakenStatistic(step.statistic, step.axes),
     )
 
 
