@@ -37,7 +37,7 @@ class Problem(NamedTuple):
     is_finite: bool = False
     """Whether the source is known to hold neither NaN nor infinity."""
     magnification: float = 1.0
-    """How many times larger the caller makes the result's errors. An FFT's rounding must then be so much smaller."""
+    """How many times larger the caller makes the result's errors. An FFT's rounding must then be that much smaller."""
 
     @property
     def may_have_holes(self) -> bool:

@@ -33,7 +33,7 @@ def _run_threads(columns: int) -> int:
 
 
 def rows_unit(source: DType, real: DType, columns: int, is_dense: bool) -> Unit:
-    """The kernels for rows of so many columns. `is_dense` says that a row's values are neighbours in both arrays."""
+    """The kernels for rows of this many columns. `is_dense` says that a row's values are neighbours in both arrays."""
     return Unit.of(
         "rows.cu", source, real, IS_DENSE=int(is_dense), TILE_ROWS=_TILE_ROWS,
         BAND_THREADS=_BAND_THREADS, BAND_ROWS=_BAND_ROWS, BAND_COLUMNS=_BAND_BYTES // real.itemsize,

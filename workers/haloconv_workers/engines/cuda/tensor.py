@@ -34,7 +34,7 @@ _STAGES_AHEAD = 3
 _MOST_RESIDENT = 4
 
 _SETUP_ROWS = 24
-"""A thread block takes as long to split its weights as to filter so many rows."""
+"""A thread block takes as long to split its weights as to filter this many rows."""
 _LEAST_GAIN = 1.1
 """The estimates are raised by this factor. Plain kernels that are as quick round less, and are quicker on holes."""
 
