@@ -167,7 +167,6 @@ class TestJobs:
         beads += [[0.03, 0.02, -0.04], [-0.05, 0.01, 0.03], [0.07, -0.03, 0.0]]
         make_zarr("in.zarr", beads_in(points, beads).astype("f4"), (16, 32, 32), dimension_names=list("zyx"))
         source = skewed_input(0.3, angle, along, select=select)
-        source["voxel_size"] = {"z": "0.3um", "y": "0.1um", "x": "0.1um"}
         found, sizes = found_beads(write(client, [{"deskew": settings}], source, "out.ome.zarr", chunks=[16, 32, 32]))
         expected = np.transpose(on_coverslip(beads.T, angle, along)) if settings else beads
         expected = expected[np.argsort(expected[:, 1] + expected[:, 2])]
@@ -215,6 +214,12 @@ class TestJobs:
             hc.plan(description | {"extra_inputs": {"flat": {"path": "flat.npy", "skew": {"angle": "30deg"}}}})
         hc.run(description | {"extra_inputs": {"flat": "flat.npy"}}, client)
         np.testing.assert_allclose(read("out.zarr"), shifted_planes(x / flat, 3 * scan(32.45)[0]), atol=1e-6)
+
+    def test_an_output_that_is_still_skewed_says_so(self):
+        make_zarr("in.zarr", np.ones((8, 9, 10), "u2"), dimension_names=list("zyx"))
+        for steps, is_skewed in ([{"bin": {"factor": 2}}], True), ([], True), ([{"deskew": {}}], False):
+            warnings = hc.plan(job(steps, skewed_input(0.3, 32.45))).to_dict()["warnings"]
+            assert any("still skewed" in warning for warning in warnings) == is_skewed
 
     def test_the_skew_is_part_of_a_job(self, client):
         make_zarr("in.zarr", np.ones((8, 9, 10), "u2"), dimension_names=list("zyx"))

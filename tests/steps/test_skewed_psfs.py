@@ -66,3 +66,32 @@ def test_a_psf_across_planes_needs_the_axis_of_the_skew():
     make_zarr("in.zarr", np.zeros((8, 9, 10), "u2"), dimension_names=list("zyx"))
     with pytest.raises(hc.JobError, match="three axes"):
         hc.plan(job([{"convolve": {"weights": {"optics": OPTICS}, "axes": ["z", "y"]}}], skewed_input(0.3, 30)))
+
+
+def bead(shape, step, angle, along):
+    """A bead in the middle of a stack. At 90 degrees, the stack is upright."""
+    points = in_sample(shape, step, angle, along)
+    return beads_in(points, [[axis[tuple(n // 2 for n in shape)] for axis in points]], (0.4, 0.14, 0.14))
+
+
+@pytest.mark.parametrize(("angle", "along", "beads"), [(32.45, "x", True), (-45, "y", False)])
+def test_a_psf_that_was_scanned_with_the_objective(rng, angle, along, beads):
+    upright = bead((51, 32, 32), 0.1, 90, "x")
+    values = 100 + rng.poisson(5 + 5000 * upright) if beads else upright / upright.sum()
+    psf = weights_of({"values": values, "beads": beads, "voxel_size": "0.1um", "skewed": False}, 0.3, angle, along)
+    expected = bead(psf.shape, 0.3, angle, along)
+    assert_close(psf, expected / expected.sum(), 0.03)
+
+
+@pytest.mark.parametrize(("step", "angle"), [(0.16, 90), (0.3, -32.45), (0.1, 32.45)])
+def test_a_psf_from_another_kind_of_scan_is_refused(step, angle):
+    def deconvolution(values, **keys):
+        axes = stack_axes((64, 128, 128), "zyx", 0.3, 32.45, "x")
+        return program_of([{"deconvolve": {"psf": {"values": values, **keys}}}], axes, "f4")
+
+    other = bead((31, 9, 45), step, angle, "x")
+    with pytest.raises(hc.JobError, match="not scanned as the stack was"):
+        deconvolution(other)
+    with pytest.raises(hc.JobError, match="distance between its planes"):
+        deconvolution(other, skewed=False)
+    assert deconvolution(other, skewed=True).nodes and deconvolution(bead(other.shape, 0.3, 32.45, "x")).nodes

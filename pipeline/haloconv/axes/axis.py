@@ -273,7 +273,8 @@ def find_axis(axes: Axes, key: int | str) -> int:
             return alike[0]
         if not key.removeprefix("-").isdecimal():
             known = f"The axes are {', '.join(map(str, names))}."
-            remedy = known if any(names) else "The axes have no names: use numbers."
+            unnamed = "The axes have no names: use numbers, or name them with input.axes or as a DataArray's dims."
+            remedy = known if any(names) else unnamed
             raise JobError(f'there is no axis "{key}".', remedy)
     if not -len(axes) <= int(key) < len(axes):
         raise JobError(f"there is no axis {key} in {len(axes)} dimensions.", f"Use 0 to {len(axes) - 1}.")

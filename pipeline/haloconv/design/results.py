@@ -144,4 +144,9 @@ def output_warnings(request: ImageRequest, output_format: OutputFormat, output: 
         warnings.append(f"The output ({kind}) drops the input's pyramid. See output.pyramid to make one.")
     if output.hole is not None and not output_format.declares_nodata:
         warnings.append(f"The output ({kind}) can't state that {output.hole} stands for a hole. Tell its readers.")
+    if request.result_grid.is_skewed:
+        warnings.append(
+            f"The output ({kind}) is still skewed, and can't state that, so viewers will show it distorted. Add the "
+            "step deskew, or give input.skew again in the job that reads it."
+        )
     return warnings

@@ -59,6 +59,12 @@ class ResultGrid:
         step = selected_step(self.image, axis)
         return AxisMap.of_indices(range(start, start + step, step))
 
+    @property
+    def is_skewed(self) -> bool:
+        """True if the result has several planes of a skewed stack that no step deskewed."""
+        found = skewed_axis(self.image.axes)
+        return bool(found and self.shape[found[0]] > 1 and found[1].cosine and not self._deskewed_maps)
+
     @functools.cached_property
     def _deskewed_maps(self) -> dict[int, AxisMap]:
         """For a stack that was deskewed: the voxel size and the origin of the two axes, as maps on the stored ones.

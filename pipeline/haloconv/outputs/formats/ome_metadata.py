@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from haloconv.axes.axis import Axes, Axis, spatial
+from haloconv.axes.ground import METRE
 from haloconv.axes.units import Quantity, lookup_unit
 from haloconv.base import limits
 from haloconv.inputs.conventions.origins import stored_origin
@@ -46,6 +47,24 @@ def _ome_unit(spacing: Quantity) -> str | None:
     return next((unit for unit in _UNITS if lookup_unit(unit) == lookup_unit(spacing.unit)), None)
 
 
+def _in_one_unit(scales: list[Ruler]) -> list[Ruler]:
+    """The rulers with the largest of their spatial units on all spatial axes.
+
+    napari takes the scales without their units, and would draw a voxel of 0.1 um by 100 nm a thousand times too flat.
+    """
+    units = {i: Quantity(1, ruler.unit) for i, ruler in enumerate(scales) if ruler.unit and ruler.axis.kind == "space"}
+    metres = {i: size for i, unit in units.items() if (size := unit.in_units_of(METRE))}
+    if len(set(metres.values())) < 2:
+        return scales
+    largest = max(metres, key=metres.__getitem__)
+
+    def converted(ruler: Ruler, factor: float) -> Ruler:
+        scale, translation = (float(f"{length * factor:.12g}") for length in (ruler.scale, ruler.translation))
+        return Ruler(ruler.axis, scales[largest].unit, scale, translation)
+
+    return [converted(own, metres[i] / metres[largest]) if i in metres else own for i, own in enumerate(scales)]
+
+
 def rulers(grid: ResultGrid) -> list[Ruler]:
     """A ruler for each of the input's axes, moved to the result's grid."""
     image = grid.image
@@ -62,7 +81,7 @@ def rulers(grid: ResultGrid) -> list[Ruler]:
         if not placement:
             shift = stored_origin(image, i) * scale
         found.append(Ruler(axis, unit, scale, shift).moved(AxisMap() if axis.holds_channels else grid.stored_map(i)))
-    return found
+    return _in_one_unit(found)
 
 
 def voxel_sizes(scales: Sequence[Ruler]) -> list[float]:

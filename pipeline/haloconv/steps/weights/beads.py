@@ -80,7 +80,11 @@ def _chosen_beads(signal: Array, seams: Array | None) -> tuple[Array, Array, Arr
     usable = is_whole & (to_others >= _ISOLATION) & (heights < _CLUMP * np.median(heights))
     if not usable.any():
         raise JobError(
-            f"none of its {len(centres)} beads lies alone and clear of the faces.", "Give an image of sparser beads."
+            f"no bead lies alone and clear of the faces; {len(centres)} stood out of the noise.",
+            "Give an image of sparser beads."
+            if seams is None
+            else "Give an image of sparser beads. If their scan had another step than the stack's, give their "
+            "voxel_size. If it moved the objective, give skewed: false.",
         )
     reaches = np.minimum(width * to_others[:, None] / 2, signal.shape)
     if signal.ndim == 3:
@@ -202,6 +206,11 @@ def psf_of_skewed_beads(image: Array, shear: float) -> Array:
     # The brightest bead comes to the middle, since it may be the only one.
     shifts = (np.arange(len(image)) - plane) * shear + (image.shape[2] // 2 - column)
     upright = psf_of_beads(_rolled(image, shifts), shifts - 0.5)
+    return sheared(upright, shear)
+
+
+def sheared(upright: Array, shear: float) -> Array:
+    """An upright PSF as it appears in planes that each lie `shear` columns further along."""
     middle = len(upright) // 2
     margin = math.ceil(middle * abs(shear)) + 1
     check_size((*upright.shape[:2], upright.shape[2] + 2 * margin))

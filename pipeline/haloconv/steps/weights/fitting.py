@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from haloconv.steps.weights.load import Loaded, load_weights, treated_digest
 from haloconv.steps.weights.matching import check_order, matched_by_name
 from haloconv.steps.weights.named import draw_weights
 from haloconv.steps.weights.settings import WeightsSettings
-from haloconv.steps.weights.skewed import skewed_planes
+from haloconv.steps.weights.skewed import skewed_planes, skewed_psf, slant_faults
 from haloconv.steps.weights.varying import set_grid
 from haloconv.steps.weights.voxel_sizes import resampling_ratios
 from haloconv_workers.core.errors import JobError, JobErrors
@@ -102,6 +103,20 @@ def _treated(
     return values, faults
 
 
+def _check_plane_distance(
+    context: Context, spec: WeightsSettings, loaded: Loaded, chosen: list[int], planes: int
+) -> None:
+    """Refuse an upright PSF whose step is unknown. It is hardly ever the distance between the stack's planes."""
+    position = chosen.index(planes)
+    given = context.line_up(spec, "voxel_size", chosen, None)[position]
+    if not given and not loaded.axes[position].spacing and spec.resample is not False:
+        raise JobError(
+            f"{loaded.name} doesn't state the distance between its planes.",
+            f"Give its voxel_size, or resample: false if they lie {context.axes[planes].spacing} apart, as the "
+            "stack's do.",
+        )
+
+
 class _Fitted(NamedTuple):
     values: Weights
     chosen: list[int]
@@ -123,9 +138,19 @@ def _fitted(
         check_several_times(context.axes, [axis for axis, n in zip(chosen, values.shape) if n > 1], context.volume)
         if listed is None:
             check_order(loaded, context.axes, chosen)
+        # An upright PSF is treated on the stack's planes as if they lay straight above each other.
+        to_skew = skewed_planes(context.axes, chosen) if spec.skewed is False else None
+        if to_skew:
+            context = dataclasses.replace(context, axes=to_skew.upright)
+            _check_plane_distance(context, spec, loaded, chosen, to_skew.order[0])
         loaded = without_assumed_sizes(context, spec, loaded, chosen)
         ratios = resampling_ratios(context, spec, loaded, chosen)
         values, faults = _treated(context, spec, loaded, chosen, ratios)
+        if to_skew:
+            values = skewed_psf(values, to_skew, chosen)
+        elif is_psf and not faults and not loaded.is_drawn and spec.skewed is None:
+            planes = skewed_planes(context.axes, chosen) if len(chosen) == 3 else None
+            faults += slant_faults(values, planes, chosen, loaded.name) if planes else ()
     for fault in faults:
         fault.where = context.where("")
     if faults and is_psf:
@@ -139,6 +164,7 @@ def _fitted(
     context.notes.used_weights.setdefault(treated_digest(applied), treated)
     context.notes.weights_by_name[treated.name] = treated
     treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in _UNTREATED}
+    treatments |= {"skewed": False} if to_skew else {}
     described = {"axes": chosen, "weights_shape": list(values.shape), "weights_sha256": loaded.digest, **treatments}
     return _Fitted(values, chosen, described)
 

@@ -190,6 +190,11 @@ class WeightsSettings(Model):
     """Resample to the image's voxel size. By default, that is done where both sizes are known and differ."""
     voxel_size: Spacings = None
     """The weights' own voxel size, if their file has none."""
+    skewed: bool | None = None
+    """On a skewed stack: whether a measured PSF was scanned as the stack was. With false, it is an upright PSF.
+
+    By default it is taken to be skewed, and a deconvolution refuses one that doesn't look so.
+    """
     crop: Annotated[Any, *per_axis(length, "number", "string", optional=True)] = None
     """Keep at most this much of the middle."""
     normalize: bool = False
@@ -225,6 +230,8 @@ class WeightsSettings(Model):
             raise JobError("squared applies to all channels or sets at once.", "Give it beside channels or sets.")
         if self.beads and (self.is_named or self.background is not None):
             raise JobError("beads is for a measured image, and finds its background.", "Leave one of the keys out.")
+        if self.skewed is not None and self.is_named:
+            raise JobError("skewed is for a measured PSF.", "Leave it out.")
         return self
 
     def _check_sets(self) -> None:
