@@ -139,6 +139,22 @@ def test_no_chunk_outside_the_mask_is_read(client, device, x, mask_name, keys, o
     np.testing.assert_array_equal(read("out.zarr"), expected)
 
 
+def test_a_coarse_mask_that_ends_short_of_the_input_skips_blocks(client, device, rng):
+    make_zarr("in.zarr", x := rng.integers(0, 3, (64, 64), np.uint16), (16, 64), dimension_names=list("yx"))
+    mask = np.zeros((6, 6), np.uint8)
+    mask[0, 3:] = 1
+    make_zarr("mask.zarr", mask, dimension_names=list("yx"))
+    source = {"path": "in.zarr", "voxel_size": "1um"}
+    description = job([{"minimum": {"size": 2}}], source, output={"where": "mask"}, device=device, block=[16, 64])
+    description["extra_inputs"] = {"mask": {"path": "mask.zarr", "voxel_size": "10um"}}
+    assert hc.run(description, client).to_dict()["blocks_skipped"] == 3
+    inside = np.pad(np.kron(mask, np.ones((10, 10))), (0, 4))
+    np.testing.assert_array_equal(read("out.zarr"), np.where(inside, scipy.ndimage.minimum_filter(x, 2), 0))
+    assert hc.verify(description).ok
+    with pytest.raises(hc.JobError, match="not a path"):
+        hc.plan(job([], output={"where": "masks/tissue.tif"}))
+
+
 @pytest.mark.parametrize("grid", ["sample", "coverslip"])
 def test_blocks_that_no_plane_covers_are_skipped(client, device, rng, grid):
     make_zarr("in.zarr", rng.integers(1, 999, (40, 4, 72), np.uint16), (8, 4, 8), dimension_names=list("zyx"))

@@ -131,6 +131,10 @@ def _entry_locator(context: Context, index: int) -> Callable[[str], str]:
 
 def _find(context: Context, scope: Scope, wanted: Wanted) -> Result:
     with located(wanted.where or context.where("steps")):
+        if wanted.masks and wanted.of and "[" not in wanted.of and set(wanted.of) & set("./"):
+            raise JobError(
+                "where takes a name, and not a path.", "Put the file in extra_inputs, and give its name there."
+            )
         result = scope.result(Reference(_PREVIOUS) if wanted.of is None else parse_reference(wanted.of))
         names, values = named_arrays(result)
         if names:

@@ -63,7 +63,8 @@ def _resample(step: Resample, sources: Sequence[Sampler], volume: Shape, region:
         x = _blended(next(ends), next(ends), share.reshape(along), (nearest == above).reshape(along))
     for own in step.axes:
         indices = np.arange(*region.spans[own.axis])
-        x.values[(*(slice(None),) * own.axis, (indices < own.covered[0]) | (indices >= own.covered[1]))] = np.nan
+        is_outside = (indices < own.covered[0]) | (indices >= own.covered[1])
+        x.values[(*(slice(None),) * own.axis, is_outside)] = step.outside
     return [x]
 
 

@@ -44,7 +44,7 @@ def mask_for(context: Context, name: str, mask: Result, result: Result) -> Value
                 "could lie partly inside it.",
                 "Make the mask coarser first, with the step bin or reduce and statistic: max.",
             )
-    nearest = resampled(context, source, new_axes, order=0, grid=grid)
+    nearest = resampled(context, source, new_axes, order=0, grid=grid, is_mask=True)
     _, (value, *_) = named_arrays(result)
     return context.aligned({"the result": value, f"the mask {name}": nearest})[1]
 

@@ -115,6 +115,7 @@ def resampled(
     order: int = 1,
     keeps_unit: bool = True,
     grid: ValueGrid | None = None,
+    is_mask: bool = False,
 ) -> Value:
     """The source with these axes in place of its own. By default the result's `grid` follows from them."""
     if not new_axes:
@@ -123,7 +124,7 @@ def resampled(
     # largest, and is along a slow axis, where it blends whole rows.
     in_turn = sorted(new_axes, key=lambda axis: (abs(new_axes[axis].map.scale) <= 1, -axis))
     axes = tuple(_resampled_axis(context, source, axis, new_axes[axis]) for axis in in_turn)
-    step = Resample(axes, order, keeps_unit)
+    step = Resample(axes, order, keeps_unit, is_mask)
     check_result_shape(step.grid_map(context.graph.grid(source).shape).shape)
     return context.graph.add(step, _smoothed(context, source, axes) if order else source, grid=grid)
 

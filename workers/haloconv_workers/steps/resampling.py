@@ -86,10 +86,21 @@ class Resample(UnaryStep):
     order: int = 1
     keeps_unit: bool = True
     """False if the source's unit is untrue of the result, as Jy/pixel is. This changes no value."""
+    is_mask: bool = False
+    """True if the result is 0 beyond the source, and not a hole."""
+
+    @property
+    def outside(self) -> float:
+        """The value of the voxels that the source doesn't cover."""
+        return 0 if self.is_mask else math.nan
+
+    @property
+    def _is_covered(self) -> bool:
+        return all(own.covered == (0, own.length) for own in self.axes)
 
     @property
     def makes_holes(self) -> bool:
-        return any(own.covered != (0, own.length) for own in self.axes)
+        return not self._is_covered and not self.is_mask
 
     def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
         if self.order:
@@ -166,7 +177,7 @@ class Resample(UnaryStep):
                 x = result
             work[-1][0](x, out)
             for part in holes:
-                out[part] = math.nan
+                out[part] = self.outside
 
         return run
 
@@ -180,4 +191,5 @@ class Resample(UnaryStep):
         return Estimate((), 0.0, taps + max(map(sum, zip(kept, kept[1:], gathered))))
 
     def of_constant(self, value: float) -> float | None:
-        return None if self.makes_holes and not math.isnan(value) else value
+        # In a mask, a hole means the same as the 0 beyond the source.
+        return value if self._is_covered or math.isnan(value) or value == self.outside else None

@@ -83,8 +83,8 @@ def _chosen_beads(signal: Array, seams: Array | None) -> tuple[Array, Array, Arr
             f"no bead lies alone and clear of the faces; {len(centres)} stood out of the noise.",
             "Give an image of sparser beads."
             if seams is None
-            else "Give an image of sparser beads. If their scan had another step than the stack's, give their "
-            "voxel_size. If it moved the objective, give skewed: false.",
+            else "Check the sign of input.skew.angle. If the beads' scan had another step than the stack's, give their "
+            "voxel_size. If it moved the objective, give skewed: false. Otherwise give an image of sparser beads.",
         )
     reaches = np.minimum(width * to_others[:, None] / 2, signal.shape)
     if signal.ndim == 3:
