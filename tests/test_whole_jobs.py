@@ -15,6 +15,7 @@ from astropy.wcs import WCS
 import haloconv as hc
 from haloconv.inspecting.verify import verify_job
 from tests.conftest import ROOT
+from tests.steps.test_deskew import PIXEL, beads_in, in_sample
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -56,7 +57,9 @@ def test_a_light_sheet_stack_gives_a_deskewed_volume_and_its_projection(client, 
     os.mkdir("lattice")
     for number, plane in enumerate(camera_image(rng, (24, 30, 40), [(6, 8, 12), (16, 20, 25)])):
         tifffile.imwrite(f"lattice/cell_z{number:03}.tif", plane)
-    tifffile.imwrite("beads.tif", camera_image(rng, (25, 31, 31), [(12, 15, 15)]))
+    points = in_sample((25, 31, 61), 0.3 * PIXEL / 0.108, 32.45, "x")
+    bead = beads_in(points, [[axis[12, 15, 30] for axis in points]], (0.2, 0.1, 0.1))
+    tifffile.imwrite("beads.tif", (100 + rng.poisson(1 + 3000 * bead)).astype(np.uint16))
     run_and_verify(client, LIGHT_SHEET)
     assert sorted(os.listdir()) == ["beads.tif", "cells.ome.zarr", "job.yaml", "lattice", "mip.ome.tif"]
 

@@ -75,7 +75,7 @@ class Model(BaseModel):
     @classmethod
     def explain_unknown_key(cls, key: str) -> str:
         """The message for a key that this model doesn't have."""
-        known = [name for name, field in cls.model_fields.items() if SkipJsonSchema() not in field.metadata]
+        known = [name for name, field in cls.model_fields.items() if SkipJsonSchema not in map(type, field.metadata)]
         close = difflib.get_close_matches(key.lower(), known, 1, _LEAST_KEY_SIMILARITY)
         return "unknown key. " + (f'Did you mean "{close[0]}"?' if close else f"The keys here are {', '.join(known)}.")
 

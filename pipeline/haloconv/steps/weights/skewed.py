@@ -74,8 +74,8 @@ def slant_faults(psf: Weights, planes: SkewedPlanes, chosen: Sequence[int], name
     slant = covariance / plane_variance
     if slant / -planes.shear < _LEAST_SLANT:
         yield JobError(
-            f"{name} was not scanned as the stack was: it moves by {slant:.2f} pixels from plane to plane, and a point "
-            f"in the stack by {-planes.shear:.2f}.",
+            f"{name} was not scanned as the stack was: it moves by {slant:z.2f} pixels from plane to plane, and a "
+            f"point in the stack by {-planes.shear:.2f}.",
             "The sign of input.skew.angle may be wrong. "
             "If the PSF was scanned with the objective or is deskewed, give skewed: false. "
             "If its scan had another step, give its voxel_size. skewed: true uses it as it is.",
