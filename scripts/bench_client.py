@@ -62,6 +62,7 @@ def serve(address, count, rate):
             durable = Future()
             durable.set_result(
                 Outcome(
+                    number,
                     (Stored(number, Tally(), False, 0),),
                     {"compute": seconds},
                     f"{os.getpid()} {id(self)}",

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import math
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -105,20 +106,21 @@ def test_outputs_on_several_grids_come_from_one_reading(client, device, x):
     np.testing.assert_allclose(read("detail.zarr"), x - smoothed(x), atol=1e-6)
 
 
-def test_a_lost_chunk_of_one_output_is_computed_alone(client, x):
-    outputs = [{"path": "a.zarr", "of": "smooth"}, {"path": "b.zarr", "chunks": 8}]
-    description = to(outputs, [SMOOTH, {"bin": {"factor": 2}}], block=16)
-    interrupt(client, description, 6)
-    done = hc.plan(description).to_dict()["blocks_done"]
-    key = hc.plan(description).design.passes[1].sink.array.key
-    lost = list(Path(".a.zarr.haloconv", key).glob("c/*/*"))
-    for chunk in lost:
-        chunk.unlink()
-    report = hc.run(description, client).to_dict()
-    assert lost
-    assert report["blocks_computed"] == 2 * 48 - done // 2
-    assert_close(read("a.zarr"), smoothed(x))
-    assert_close(read("b.zarr"), binned(smoothed(x), 2))
+def test_a_lost_output_gets_the_same_bytes_again(client, rng):
+    """The median widens the region that is smoothed, and a Gaussian's rounding depends on its region."""
+    make_zarr("in.zarr", rng.integers(0, 999, (32, 64, 96), np.uint16), (32,) * 3, dimension_names=list("zyx"))
+    steps = [SMOOTH, {"bin": {"factor": 2}, "name": "small"}, {"median": {"size": [1, 1, 15]}}]
+    outputs = [{"path": "a.zarr", "of": "smooth"}, {"path": "b.zarr", "of": "small", "chunks": 16}]
+    description = to([*outputs, {"path": "c.zarr", "chunks": 16}], steps, block=32)
+    hc.run(description, client)
+    first = read("b.zarr")
+    shutil.rmtree("b.zarr")
+    interrupt(client, description, 2)
+    lost = list(Path(".a.zarr.haloconv").glob("*/c/*/*/*"))
+    assert len(lost) == 2
+    lost[0].unlink()
+    assert hc.run(description, client).to_dict()["blocks_computed"] == 5
+    np.testing.assert_array_equal(read("b.zarr"), first)
 
 
 @pytest.mark.parametrize("mask_name", ["mask", "computed"])

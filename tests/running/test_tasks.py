@@ -88,7 +88,7 @@ def test_start_up_is_a_stage_of_its_own_and_no_part_of_the_rate(monkeypatch):
     report = Report("out.zarr")
     report.expect(Ranges([(0, 20)]))
     counters = {"peak_host_bytes": 0, "peak_device_bytes": 0}
-    outcome = Outcome((Stored(0, Tally(), False, 0),), {"read": 0.5, "compute": 1.5}, "worker", "CPU", counters)
+    outcome = Outcome(0, (Stored(0, Tally(), False, 0),), {"read": 0.5, "compute": 1.5}, "worker", "CPU", counters)
     now += 5
     report.add(outcome, 0)
     report.count(0, False, 1000)

@@ -80,6 +80,25 @@ class Plan(Summary):
         )
         return Ranges((run.start, run.stop) for run in numbers)
 
+    def tasks_for(self, stage: int, blocks: Ranges) -> Ranges:
+        """The blocks to submit for these blocks of a stage: for a sibling's block, the leader's block that covers it.
+
+        Computed alone, a sibling's block could round differently, and a resumed job would not give the same bytes.
+        """
+        numbering = self.numbering
+        tasks = blocks
+        for index in self.design.graph.stages[stage]:
+            if not self.sizings[index].planned.ratios:
+                continue
+            own, leading = numbering.of_pass(index), numbering.of_pass(self.leaders[index])
+            tasks = tasks - Ranges([(own.start, own.stop)])
+            # A new job submits all of the leader's blocks anyway.
+            if tasks.gaps(leading):
+                grid, leader_grid = numbering.grids[index], numbering.grids[self.leaders[index]]
+                positions = (grid.position(number - own.start) for number in blocks.within(own))
+                tasks = tasks | Ranges.of(sorted(leading.start + leader_grid.number(at) for at in positions))
+        return tasks
+
     @functools.cached_property
     def _leading(self) -> list[Sizing]:
         """The first image's passes that no other pass's blocks compute."""

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -83,12 +82,6 @@ class PlannedPass:
         """This pass and its siblings with another route for their results."""
         siblings = tuple(sibling.with_encoding(encoding) for sibling in self.siblings)
         return dataclasses.replace(self, encoding=encoding, siblings=siblings)
-
-    def without(self, indices: Container[int]) -> PlannedPass:
-        """This pass without the companions that have these indices."""
-        fused = tuple(itertools.takewhile(lambda follower: follower.index not in indices, self.fused))
-        siblings = tuple(sibling.without(indices) for sibling in self.siblings if sibling.index not in indices)
-        return dataclasses.replace(self, fused=fused, siblings=siblings)
 
     @property
     def reads_input(self) -> bool:

@@ -4,8 +4,8 @@
                   input -> deskew -> max -> array 1                            \\-> max -> array 1
 
 The pass on the finest grid *leads*, and the others are its *siblings*. A block of the leader covers one block of each
-sibling. A sibling keeps its own block numbers in the ledger. Any of its blocks that is missing after the leader's are
-done is computed alone, by the sibling's own program.
+sibling. A sibling keeps its own block numbers in the ledger. If one of its blocks is missing, the leader's block is
+computed again.
 """
 
 from __future__ import annotations
@@ -108,7 +108,7 @@ def joined_sizing(
 
 
 def sibling_sizings(leader: Sizing, grids: Sequence[BlockGrid | None]) -> list[Sizing]:
-    """For each sibling, how its blocks are computed if they have to be computed alone. `grids` has the fixed ones."""
+    """For each sibling, a sizing with the grid of its own blocks. `grids` has the fixed ones."""
     sizings = []
     for sibling, grid in zip(leader.planned.siblings, grids):
         block = _sibling_block(leader.planned, sibling, leader.grid.block)

@@ -43,14 +43,15 @@ def _with_listings(planned: PlannedPass, by_pass: Listings) -> PlannedPass:
 def make_assignment(plan: Plan, claim: Claim, stage: int, listings: Listings, unneeded: Container[int]) -> Assignment:
     """The assignment for a stage. A worker gets the most memory and the fewest threads that any pass plans for.
 
-    The siblings and fused passes in `unneeded` are left out.
+    Nothing is stored for the passes in `unneeded`.
     """
     job = plan.design.job
     sizings = plan.sizings_of_stage(stage)
     input_buffers, result_buffers = zip(*(sizing.buffer_bytes for sizing in sizings))
     planned_bytes = max(sizing.host_bytes for sizing in sizings)
     return Assignment(
-        passes=tuple(_with_listings(sizing.planned.without(unneeded), listings) for sizing in plan.sizings),
+        passes=tuple(_with_listings(sizing.planned, listings) for sizing in plan.sizings),
+        unneeded=unneeded,
         numbering=plan.numbering,
         token=claim.token,
         # A claim lists earlier claims only if the input has changed since they wrote their blocks.

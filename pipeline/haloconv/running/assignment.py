@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,17 +26,14 @@ class Stored(NamedTuple):
 class Outcome(NamedTuple):
     """The result of a task's block, and how its worker is doing."""
 
+    number: int
     blocks: tuple[Stored, ...]
-    """The block itself, and then the blocks of other passes that were made with it."""
+    """The blocks that were stored: the task's own, and those of other passes that were made with it."""
     seconds: dict[str, float]
     worker: str
     device: str
     counters: dict[str, int]
     """The worker's running totals for this run."""
-
-    @property
-    def number(self) -> int:
-        return self.blocks[0].number
 
 
 @dataclass(repr=False)
@@ -43,6 +41,8 @@ class Assignment:
     """All that a worker needs for one stage. It is sent once, and tasks carry only their blocks' numbers."""
 
     passes: tuple[PlannedPass, ...]
+    unneeded: Container[int]
+    """The indices of the passes whose outputs are published already. No block stores anything for them."""
     numbering: Numbering
     token: str
     stale_objects: bool

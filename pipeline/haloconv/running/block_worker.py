@@ -130,11 +130,11 @@ class BlockWorker:
                 watch = Stopwatch()
                 self._writer.check_claim()
                 unwritten = self._make(_Task(planned, block, given, buffer, dict(zip(indices, buffers)), watch))
-                return self._writer.queue(lambda: self._finish(unwritten, watch), held_buffers.pop_all())
+                return self._writer.queue(lambda: self._finish(number, unwritten, watch), held_buffers.pop_all())
 
         return self._within_memory(work, f"the block {block}")
 
-    def _finish(self, unwritten: Sequence[_Unwritten], watch: Stopwatch) -> Outcome:
+    def _finish(self, number: int, unwritten: Sequence[_Unwritten], watch: Stopwatch) -> Outcome:
         """Make the blocks durable. This runs on a writing thread."""
         runtime = self._runtime
         left_out = self._writer.write([own.write for own in unwritten], [own.unwritten_keys for own in unwritten])
@@ -152,7 +152,7 @@ class BlockWorker:
             "peak_host_bytes": self._memory.host_peak,
             "peak_device_bytes": self._memory.device_peak,
         }
-        return Outcome(blocks, dict(watch.seconds), repr(Process.current()), runtime.device.name, counters)
+        return Outcome(number, blocks, dict(watch.seconds), repr(Process.current()), runtime.device.name, counters)
 
     def _make(self, task: _Task) -> list[_Unwritten]:
         """Compute a block, its siblings' blocks and those of their fused passes, as far as they aren't known."""
@@ -213,6 +213,8 @@ class BlockWorker:
         parts = [part, *(region for _, region in member.fused_blocks(part))]
         source = None
         for (planned, own_block), own_part in zip(blocks, parts):
+            if planned.index in self._assignment.unneeded:
+                return
             array_pass = planned.array_pass
             if source is not None:
                 result = self._result_for(task, planned, own_part)
@@ -243,6 +245,8 @@ class BlockWorker:
         # A fused pass whose result isn't its fill value too is left to its own stage.
         fused = itertools.takewhile(lambda entry: entry[0].array_pass.leaves_fill, member.fused_blocks(block))
         for planned, region in ((member, block), *fused):
+            if planned.index in self._assignment.unneeded:
+                return
             number = self._assignment.numbering.number_of(planned.index, region)
             keys = planned.array_pass.sink.keys_in(region)
             yield _Unwritten(number, None, keys, tally if planned is member else Tally(), skipped=True)

@@ -68,17 +68,15 @@ class Driver:
         self._lease.recorder.save_if_due()
         self._tick()
 
-    def run_stage(self, stage: int, pending: Ranges, listings: Listings, unneeded: Container[int]) -> Ranges:
+    def run_stage(self, stage: int, pending: Ranges, listings: Listings, unneeded: Container[int]) -> None:
         """Compute and record the `pending` blocks.
 
-        The siblings and fused passes in `unneeded` are left out, since their outputs are already published. Returns
-        all blocks that were recorded, including those of siblings and fused passes.
+        Nothing is stored for the passes in `unneeded`, since their outputs are already published.
         """
         plan = self._plan
         client = self._connection.client
-        recorded = Ranges()
         if not (left := len(pending)):
-            return recorded
+            return
         spans = list(itertools.starmap(range, pending.runs()))
         pickled = pickle.dumps(
             make_assignment(plan, self._lease.claim, stage, listings, unneeded), pickle.HIGHEST_PROTOCOL
@@ -116,14 +114,10 @@ class Driver:
                         results.append(ended.get_nowait())
                 for key, _ in results:
                     in_flight.pop(key).release()
-                for outcome in self._record([result for _, result in results], feed, stage, tallied):
-                    left -= 1
-                    for block in outcome.blocks:
-                        recorded.add(block.number, block.number + 1)
+                left -= len(self._record([result for _, result in results], feed, stage, tallied))
             # An audit or an export follows, and may take long.
             self._lease.recorder.save_if_new()
             self._tick()
-            return recorded
         finally:
             for future in (*in_flight.values(), assignment):
                 future.release()

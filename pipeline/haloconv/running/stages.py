@@ -60,11 +60,7 @@ class StageRunner:
             return
         graph = self._plan.design.graph
         listings = {index: list(map(self._listing, graph.origins[index])) for index in graph.stages[stage]}
-        sibling_blocks = pending - self._plan.leading_blocks(stage)
-        unneeded = self._publisher.unneeded_passes
-        recorded = self._driver.run_stage(stage, pending - sibling_blocks, listings, unneeded)
-        # The blocks of a sibling come with its leader's, so only those that are left are computed alone.
-        self._driver.run_stage(stage, sibling_blocks - recorded, listings, unneeded)
+        self._driver.run_stage(stage, self._plan.tasks_for(stage, pending), listings, self._publisher.unneeded_passes)
 
     def _audit(self, stage: int, blocks: Ranges) -> Ranges:
         """The blocks among these that aren't recorded, or whose objects are gone.
