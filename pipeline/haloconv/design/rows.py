@@ -91,12 +91,13 @@ class RowSink(ArraySink):
         objects: dict[str, bytes | None] = {}
         for cell in block.split(self.array.chunks):
             (key,) = self.array.keys_in(cell)
-            values = result[(slice(None), *cell.slices(block))]
+            # On a GPU, one copy of the cell costs less than the many small kernels that index it along each axis.
+            values = result[(slice(None), *cell.slices(block))].reshape(self.columns, -1)
             # Only NaN differs from itself.
             positions = xp.flatnonzero(values[0] == values[0])
             objects[key] = None
             if positions.size:
-                columns = xp.ascontiguousarray(values[(slice(None), *xp.unravel_index(positions, cell.shape))])
+                columns = values.take(positions, axis=1)
                 content = runtime.download(positions).astype(_POSITION).tobytes()
                 content += runtime.download(columns).astype(self.array.dtype.newbyteorder("<")).tobytes()
                 objects[key] = content + zlib.crc32(content).to_bytes(_CHECKSUM_BYTES, "little")

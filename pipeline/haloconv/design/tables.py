@@ -20,7 +20,7 @@ from haloconv.outputs.tables import Batch
 from haloconv.stores.store import WritableStore, join
 from haloconv_workers.core.errors import JobError
 
-_CELL_VOXELS = 1 << 21
+_CELL_VOXELS = 1 << 23
 """The most voxels whose rows are stored as one object. Each block consists of whole cells."""
 
 
