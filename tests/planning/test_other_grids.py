@@ -42,7 +42,8 @@ def test_no_block_of_a_deskew_costs_more_than_the_plan_s(grid):
 
 
 def test_a_deskew_adds_little_to_the_halos_of_a_deconvolution(as_if_on_an_h100):
-    steps = [{"deconvolve": {"psf": np.ones((31, 31, 31)), "iterations": 10}}, {"deskew": {"to": "coverslip"}}]
+    psf = {"values": np.ones((31, 31, 31)), "skewed": True}
+    steps = [{"deconvolve": {"psf": psf, "iterations": 10}}, {"deskew": {"to": "coverslip"}}]
     run = {"device": "cuda", "memory": "64GB", "threads": 8}
     alone, deskewed = (planned((512, 2048, 2048), 128, own, SKEWED, **run).work for own in (steps[:1], steps))
     assert deskewed <= 1.3 * alone
