@@ -182,7 +182,20 @@ def test_a_job_keeps_its_integers_and_takes_sizes_in_units(client, device, rng):
     make_zarr("in.zarr", x := noise(rng, (12, 40, 50), "u2"), (5, 16, 16), dimension_names=["z", "y", "x"])
     source = {"path": "in.zarr", "voxel_size": {"z": "1um", "y": "0.6um", "x": "0.75um"}}
     result = run_and_verify(client, job([{"median": {"size": "3um"}}], source, device=device, block=[5, 16, 16]))
-    assert_same(result, ndi.median_filter(x, (3, 5, 4)))
+    assert_same(result, ndi.median_filter(x, (3, 5, 5)))
+
+
+@pytest.mark.parametrize("size", ["60m", "100m", "120m", "170m"])
+def test_a_size_with_a_unit_leaves_a_slope_in_place(size):
+    slope = np.add.outer(3.0 * np.arange(20), 7.0 * np.arange(24))
+    result = hc.apply(slope, {"median": {"size": size}}, voxel_size="30m", device="cpu")
+    assert_same(result[3:-3, 3:-3], slope[3:-3, 3:-3])
+
+
+def test_a_size_under_two_voxels_is_remarked_on(rng):
+    make_zarr("in.zarr", rng.random((6, 7)), (6, 7), dimension_names=["y", "x"])
+    planned = hc.plan(job([{"median": {"size": "50m"}}], {"path": "in.zarr", "voxel_size": "30m"}))
+    assert "under two voxels" in str(planned)
 
 
 @pytest.mark.parametrize(
@@ -279,8 +292,8 @@ def test_a_box_on_the_earth_is_wider_toward_the_poles(device, rng, order):
     lazy = hc.apply(x.transpose(*order).chunk(lat=16, lon=40), step, device=device)
     result = lazy.compute(scheduler="sync").transpose(*x.dims).values
     for row, latitude in enumerate(lat):
-        width = round(2.2e6 / (R * np.radians(5) * np.cos(np.radians(latitude))))
-        expected = rank_reference.percentile(x.values, np.ones((2, 4, width)), 50, mode=["reflect", "reflect", "wrap"])
+        width = np.count_nonzero(np.abs(lon - 180) * np.radians(R) * np.cos(np.radians(latitude)) <= 1.1e6)
+        expected = rank_reference.percentile(x.values, np.ones((2, 3, width)), 50, mode=["reflect", "reflect", "wrap"])
         assert_same(result[:, row], expected[:, row])
 
 

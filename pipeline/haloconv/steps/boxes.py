@@ -6,6 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 from haloconv.axes import per_axis
+from haloconv.axes.units import Quantity
 from haloconv.steps.context import Context
 from haloconv.steps.linear import fitted_sizes
 from haloconv.steps.settings import WindowSettings
@@ -26,25 +27,37 @@ class Box(NamedTuple):
     meaning: dict[str, Any]
 
 
-def _sides_on_earth(globe: Globe, distances: dict[int, float]) -> list[RowWeights]:
+def _sides_on_earth(globe: Globe, distances: dict[int, float], is_centred: bool) -> list[RowWeights]:
     sides: list[RowWeights] = []
     if globe.row_axis in distances:
-        sides.append(MeridionalBox(globe.parallels, distances[globe.row_axis]))
+        sides.append(MeridionalBox(globe.parallels, distances[globe.row_axis], is_centred))
     if globe.meridians and globe.column_axis in distances:
-        sides.append(ZonalBox(globe.parallels, globe.meridians, distances[globe.column_axis]))
+        sides.append(ZonalBox(globe.parallels, globe.meridians, distances[globe.column_axis], is_centred))
     return sides
 
 
-def fitted_box(context: Context, spec: WindowSettings) -> Box:
-    """The box that the keys `size` and `origin` give, to the nearest voxel."""
+def _side(pixels: float, is_odd: bool) -> int:
+    pixels = min(pixels, sys.maxsize)
+    return 2 * int(pixels / 2) + 1 if is_odd else max(1, round(pixels))
+
+
+def fitted_box(context: Context, spec: WindowSettings, is_centred: bool = False) -> Box:
+    """The box that the keys `size` and `origin` give, to the nearest voxel.
+
+    With `is_centred`, a side with a unit gets the nearest odd number of voxels. An even one would move the result by
+    half a voxel.
+    """
     chosen, pixels, distances = fitted_sizes(context, spec, "size", none=1)
     with context.at("size"):
-        size = [max(1, round(min(length, sys.maxsize))) for length in pixels]
+        sides = context.line_up(spec, "size", chosen, 1)
+        size = [_side(length, is_centred and isinstance(given, Quantity)) for length, given in zip(pixels, sides)]
         check_size((max(size),))
-        for given in context.line_up(spec, "size", chosen, 1):
+        for given in sides:
             if isinstance(given, float) and not given.is_integer():
                 raise JobError(f"{given:g} is not a whole number of pixels.", "Round it, or give it a unit.")
         per_axis.check_rank(context.axes, chosen, size)
+    if is_centred and max(size) == 1 and not distances and any(isinstance(given, Quantity) for given in sides):
+        context.notes.warnings.append(f"{context.where('size')}: the size is under two voxels, so the window has one.")
     flat = [1 if axis in distances else length for axis, length in zip(chosen, size)]
     with context.at("origin"):
         if any(shift and axis in distances for axis, shift in zip(chosen, context.line_up(spec, "origin", chosen))):
@@ -54,4 +67,4 @@ def fitted_box(context: Context, spec: WindowSettings) -> Box:
     if not distances:
         return Box(chosen, flat, origin, [], meaning)
     meaning["size_m"] = [distances.get(axis) for axis in chosen]
-    return Box(chosen, flat, origin, _sides_on_earth(Globe.of(context), distances), meaning)
+    return Box(chosen, flat, origin, _sides_on_earth(Globe.of(context), distances, is_centred), meaning)

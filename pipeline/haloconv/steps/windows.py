@@ -91,7 +91,7 @@ def _on_earth(
 
 
 def _box_step(context: Context, spec: FootprintSettings, statistic: WindowStatistic) -> Weighted:
-    box = fitted_box(context, spec)
+    box = fitted_box(context, spec, is_centred=True)
     boundary = context.boundary(spec, box.axes)
     with context.at("size"):
         statistic.check(box.flat, is_box=True)

@@ -91,8 +91,11 @@ class Ring(RowWeights):
         return Runs.of(down, np.where(is_mark, 0, left), np.where(is_mark, 1, count), 0, scales, ones)
 
 
-def _box_lengths(size: float, spacings: Array) -> Array:
-    return np.maximum(1, np.round(size / np.maximum(spacings, 1e-15 * size + 1e-300))).astype(np.int64)
+def _box_lengths(size: float, spacings: Array, is_centred: bool) -> Array:
+    """The nearest whole numbers of voxels, or for a centred box the nearest odd ones."""
+    voxels = size / np.maximum(spacings, 1e-15 * size + 1e-300)
+    lengths = 2 * np.floor(voxels / 2 + _ON_THE_EDGE) + 1 if is_centred else np.maximum(1, np.round(voxels))
+    return lengths.astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -101,11 +104,12 @@ class MeridionalBox(RowWeights):
 
     parallels: Parallels
     size: float
+    is_centred: bool
 
     is_band = True
 
     def lengths(self, rows: Array) -> Array:
-        return _box_lengths(self.size, self.parallels.heights(rows))
+        return _box_lengths(self.size, self.parallels.heights(rows), self.is_centred)
 
     @functools.cached_property
     def reach(self) -> tuple[int, int]:
@@ -131,9 +135,10 @@ class ZonalBox(RowWeights):
     parallels: Parallels
     meridians: Meridians
     size: float
+    is_centred: bool
 
     def _wanted(self, rows: Array) -> Array:
-        return _box_lengths(self.size, self.parallels.radii(rows) * self.meridians.step)
+        return _box_lengths(self.size, self.parallels.radii(rows) * self.meridians.step, self.is_centred)
 
     def lengths(self, rows: Array) -> Array:
         return np.minimum(self._wanted(rows), min(self.meridians.around, 2 * self.reach[1] + 1))
