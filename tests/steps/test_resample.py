@@ -164,7 +164,7 @@ class TestJobs:
             file.write(blob((90, 100), (41.3, 57.6)), 1)
         with rasterio.open(write(client, [{"resample": {"voxel_size": "70m"}}], "in.tif", "out.tif")) as file:
             row, column = centroid(file.read(1))
-            assert file.res == pytest.approx((70, 70))
+            assert file.res == (70, 70)
             assert file.transform @ (column + 0.5, row + 0.5) == pytest.approx(transform @ (58.1, 41.8), abs=0.3)
 
     @pytest.mark.parametrize("columns", [72, 73], ids=["once", "with a repeated column"])

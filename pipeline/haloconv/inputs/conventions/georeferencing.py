@@ -41,7 +41,7 @@ def moved(georeference: Georeference, rows: AxisMap, columns: AxisMap) -> Georef
     transform = None
     if georeference.transform:
         a, b, c, d, e, f = shifted(georeference.transform, rows.offset, columns.offset)
-        transform = a * columns.scale, b * rows.scale, c, d * columns.scale, e * rows.scale, f
+        transform = columns.voxel_size(a), rows.voxel_size(b), c, columns.voxel_size(d), rows.voxel_size(e), f
     points = tuple(
         point._replace(row=rows.position_of(point.row), column=columns.position_of(point.column))
         for point in georeference.control_points
