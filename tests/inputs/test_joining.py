@@ -205,3 +205,20 @@ def test_frames_that_disagree_are_both_named(rng, card):
         opened(source)
     if next(iter(card)).startswith("CR"):
         assert opened(source | {"pair_by": "index"}).images[0].array.shape == (2, 8, 10)
+
+
+def test_the_summary_of_the_times_stays_true(client, rng):
+    coverage = {"time_coverage_duration": "P1D", "time_coverage_resolution": "P1D"}
+    save(cut(series(rng).assign_attrs(coverage), *range(1, 8)))
+    for name, steps, source, kept in [
+        ("joined.nc", [], DAYS, {"time_coverage_resolution"}),
+        ("pairs.nc", [{"bin": {"factor": {"time": 2}}}], DAYS, set()),
+        ("day.nc", [{"bin": {"factor": 3}}], "days/1.nc", set(coverage)),
+    ]:
+        assert xr.load_dataset(write(client, steps, source, name)).attrs.keys() & coverage.keys() == kept
+
+
+def test_a_folder_is_refused_with_the_pattern_for_its_files(rng):
+    save(cut(series(rng), 4))
+    with pytest.raises(hc.JobError, match=r"a folder of netCDF files.*days/\*\.nc"):
+        opened(DAYS | {"path": "days"})

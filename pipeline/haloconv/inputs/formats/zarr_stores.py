@@ -21,6 +21,8 @@ from haloconv.stores.opening import store_of
 from haloconv.stores.store import LEDGER, Store
 from haloconv_workers.core.errors import JobError
 
+_JOINABLE = {".nc": "netCDF", ".nc4": "netCDF", ".fits": "FITS"}
+"""The suffixes of files that a user may expect to be read as a folder, as TIFF files are."""
 _SEARCH_DEPTH = 4
 _MOST_CANDIDATES = 2000
 
@@ -100,6 +102,12 @@ def _root(store: Store) -> ZarrNode:
     names = store.names()
     if LEDGER in names:
         raise JobError(f"{store.name} is an unfinished haloconv output.", "Run its job to the end first.")
+    if suffix := next((own for own in _JOINABLE if any(name.endswith(own) for name in names)), None):
+        raise JobError(
+            f"{store.name} is a folder of {_JOINABLE[suffix]} files.",
+            f"Give one of them, or the pattern {store.label(f'*{suffix}')}. With a pattern, set join to a coordinate "
+            "such as time, or put {name} in the output's path.",
+        )
     inner = [name for name in names if name.endswith(".zarr")]
     hint = f"Did you mean {store.label(inner[0])}?" if inner else "Check the path, which is relative to the job file."
     state = "holds no Zarr metadata" if names else "does not exist, or is empty"

@@ -165,8 +165,12 @@ class CfJoiner:
         if cf.UNLIMITED in extras:
             extras[cf.UNLIMITED] = tuple(axis + len(new) for axis in extras[cf.UNLIMITED])
         dimensions = (*new, *first.dimensions)
+        stated = dict(self._file_attributes)
+        if len(order) > 1 and " since " in _measure(first, self._coordinates[self._name]).units:
+            # Daily files agree that each lasts a day, but their series lasts longer.
+            stated.pop("time_coverage_duration", None)
         description = Description(
-            first.name, dimensions, tuple(coordinates.values()), file_attributes=self._file_attributes, extras=extras
+            first.name, dimensions, tuple(coordinates.values()), file_attributes=stated, extras=extras
         )
         # The units may be spelled in several ways, and the names of coordinates may come in any order.
         kept = {key: self._first.attributes[key] for key in ("units", "coordinates") if key in self._first.attributes}

@@ -164,6 +164,15 @@ def _follow_georeference(known: Selected, shape: Shape, maps: Mapping[int, AxisM
     return _with_georeference(known._replace(warnings=(*known.warnings, warning)), None, plane)
 
 
+def _follow_times(known: Selected, maps: Mapping[int, AxisMap | None]) -> Selected:
+    """Drop ACDD's summary of the file's times, if a time axis changes."""
+    if not any(known.axes[axis].kind == "time" for axis in maps):
+        return known
+    stated = known.description.file_attributes
+    kept = {key: value for key, value in stated.items() if not key.startswith("time_coverage_")}
+    return known._replace(description=dataclasses.replace(known.description, file_attributes=kept))
+
+
 def follow_grid(known: Selected, shape: Shape, maps: Mapping[int, AxisMap | None]) -> Selected:
     """An image's voxel sizes, FITS world coordinates and georeference, moved to another grid of this shape.
 
@@ -171,7 +180,8 @@ def follow_grid(known: Selected, shape: Shape, maps: Mapping[int, AxisMap | None
     and arrays of coordinates have a value for each voxel, so the caller must make those for the new grid.
     """
     axes = tuple(_with_spacing(axis, maps[i]) if i in maps else axis for i, axis in enumerate(known.axes))
-    return _follow_georeference(_follow_fits(known._replace(axes=axes), maps), shape, maps)
+    known = _follow_times(known._replace(axes=axes), maps)
+    return _follow_georeference(_follow_fits(known, maps), shape, maps)
 
 
 def _follow_turns(known: Selected, shape: Shape, axis: int, turns: Array) -> Selected:
