@@ -142,9 +142,9 @@ def in_pixels(axes: Axes, axis: int, size: float | Quantity, volume: str) -> flo
     if ground.in_metres(axes, axis, size):
         if (metres := ground.one_pixel_size(axes, axis)) is None:
             raise JobError(
-                f'"{size}" is a different number of pixels at each latitude of {volume}. Only Gaussians, uniform, and '
-                "a disk or an annulus to convolve with can follow that.",
-                "Give this size in pixels.",
+                f'"{size}" is a different number of pixels at each latitude of {volume}. Only Gaussians, uniform, '
+                "disks, annuli, the rank filters and peaks can follow that.",
+                "Give this size in pixels, or in degrees on a grid of latitude and longitude.",
             )
         spacing = Quantity(float(f"{metres:.6g}"), "m")
     elif size.in_units_of(ground.METRE):

@@ -18,6 +18,8 @@ _DEFAULTS = {"cval": "0.0", "method": "auto", "nan": "propagate", "truncate": 4.
 _UNSAID = ("filters", "channels", "sets", "high_axes", "outer_axes", "modes", "scales", "degrees", "_sha256")
 """A step's setting is not printed if its key ends with one of these."""
 _LISTED_WEIGHTS = 12
+_LISTED_VALUES = 12
+"""Of a longer list in a step's settings, only the ends are printed."""
 
 
 def _input(source: dict[str, Any]) -> str:
@@ -48,6 +50,8 @@ def _output(output: dict[str, Any], action: str) -> str:
 
 
 def _value(value: Any) -> str:
+    if isinstance(value, list) and len(value) > _LISTED_VALUES:
+        return f"[{_value(value[0])}, ..., {_value(value[-1])}]"
     if isinstance(value, list):
         return f"[{', '.join(map(_value, value))}]"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
@@ -79,7 +83,7 @@ def _weights(entries: list[dict[str, Any]]) -> str:
 def _pass(entry: dict[str, Any]) -> str:
     memory = format_bytes(entry["host_bytes"])
     return (
-        f"reads {', '.join(entry['reads'])}\nmakes {', '.join(entry['makes'])}\n"
+        f"reads {', '.join(entry['reads'])}\nmakes {', '.join(dict.fromkeys(entry['makes']))}\n"
         f"{format_shape(entry['shape'])} in blocks of {format_shape(entry['block'])}, {memory} a worker"
     )
 
