@@ -93,7 +93,7 @@ def test_hidden_chunks_that_vanish_are_computed_again(client, rng):
     description = job(STEPS, output={"path": "out.fits"})
     with pytest.raises(Stop):
         execute(hc.Job.load(description), client, None, stop_while_exporting)
-    (chunk,) = [path for path in Path(".out.fits.haloconv/0").rglob("*") if path.is_file()]
+    (chunk,) = [path for path in Path(".out.fits.haloconv/0").glob("*/c/**/*") if path.is_file()]
     chunk.unlink()
     hc.run(description, client)
     assert_close(fits.getdata("out.fits").astype(np.float32), reference.convolve(x, WEIGHTS))
@@ -191,7 +191,7 @@ def test_several_variables_of_an_xarray_store(client, rng):
 
 def test_every_block_is_in_the_ledger_when_the_export_begins(client, rng, monkeypatch):
     monkeypatch.setattr("haloconv.publishing.ledger._PAUSE_FACTOR", 1e9)
-    monkeypatch.setattr("haloconv.publishing.ledger._LONGEST_PAUSE", 1e9)
+    monkeypatch.setattr("haloconv.publishing.ledger._LONGEST_PAUSE_SECONDS", 1e9)
     make_zarr("in.zarr", rng.random((40, 50), np.float32))
     recorded = []
 

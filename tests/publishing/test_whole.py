@@ -254,7 +254,7 @@ def test_an_inputs_name_stays_one_line_of_text(client, rng, path):
         ({"note": "caf\udce9"}, "out.nc", "can't hold the attribute 'note'"),
         ({}, "caf\udce9.nc", "only to paths in UTF-8"),
         ({}, "{name}" + "n" * 200 + ".fits", "over the file system's limit"),
-        *(({}, f"out.{suffix}", "doesn't write the format") for suffix in ("csv", "N5", "ims", "png", "nii.gz")),
+        *(({}, f"out.{suffix}", "doesn't write the format") for suffix in ("N5", "ims", "png", "nii.gz")),
     ],
     ids=lambda value: ascii(value)[:20],
 )

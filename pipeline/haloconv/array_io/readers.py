@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from haloconv.array_io.array import IoResources, Reader, StoredArray
+from haloconv.array_io.in_place.array import InPlaceArray
 from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.array_io.zarr.reader import zarr_reader
 from haloconv_workers.core.layout import Array
@@ -13,7 +14,10 @@ from haloconv_workers.core.region import Region
 
 def open_reader(array: StoredArray, io: IoResources) -> Reader:
     """After each read, it checks that what it read has not changed since the array was listed."""
-    read = zarr_reader(array, io) if isinstance(array, ZarrArray) else array.reader(io)
+    if isinstance(array, ZarrArray) and not isinstance(array, InPlaceArray):
+        read = zarr_reader(array, io)
+    else:
+        read = array.reader(io)
 
     def read_and_check(region: Region, out: Array) -> None:
         read(region, out)

@@ -20,7 +20,7 @@ from haloconv.design.computing import FittedImage, ImageFitter
 from haloconv.design.fingerprint import identity_of
 from haloconv.design.graph import PassGraph
 from haloconv.design.images import ImageDesign, PassRole, design_image
-from haloconv.design.job_store import exports_outputs, open_job_store
+from haloconv.design.job_store import begun_arrays, exports_outputs, open_job_store
 from haloconv.design.members import Member, members_of
 from haloconv.design.passes import Pass
 from haloconv.design.reads import image_reads, other_reads
@@ -172,9 +172,10 @@ def _design_images(
     for index, (member, output_format) in enumerate(zip(members, formats)):
         for number, image in enumerate(member.dataset.images, member.first_image):
             targets[number].append(Target(index, member, output_format, image))
+    begun = begun_arrays(job, store)
     fitter = ImageFitter(job, opened, notes)
     images = [
-        design_image(number, fitter.fit(image), targets[number], store)
+        design_image(number, fitter.fit(image), targets[number], store, begun)
         for number, image in enumerate(opened.main.images)
     ]
     publications = []

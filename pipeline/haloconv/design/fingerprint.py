@@ -17,6 +17,7 @@ from haloconv.outputs.product import Publication
 from haloconv.publishing.fingerprint import Recipe
 from haloconv.publishing.identity import Identity, reading_input
 from haloconv.settings.output import Output
+from haloconv.stores.store import join
 
 _RESULT_KEYS = ("nodata", "of", "where", "attributes")
 """The keys that decide an output, but that its Zarr metadata doesn't show. A nodata of 0 has the metadata of none."""
@@ -34,7 +35,8 @@ def _layouts(publication: Publication, with_folder: bool) -> list[tuple[str, dic
         columns = [[column.name, column.dtype.name, column.unit] for column in table.columns]
         return [(table.array.key if with_folder else "", table.array.metadata | settings | {"columns": columns})]
     levels = (level for output in publication.images for level in output.levels)
-    return [(level.array.key if with_folder else level.node.key, level.node.metadata | settings) for level in levels]
+    folder = publication.folder if with_folder else ""
+    return [(join(folder, level.node.key), level.node.metadata | settings) for level in levels]
 
 
 def _meanings(fitted: FittedImage) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from haloconv.design.computing import FittedImage
 from haloconv.design.hidden_arrays import HiddenArrays, UncutResult
+from haloconv.design.in_place import in_place_if_possible
 from haloconv.design.input_indices import input_indices
 from haloconv.design.passes import Computation, Pass
 from haloconv.design.pyramids import level_passes
@@ -16,6 +17,7 @@ from haloconv.design.results import makes_holes
 from haloconv.design.storing import StoredResult, Target, stored_results
 from haloconv.inputs.model.reads import Needed
 from haloconv.outputs.nodata import declares_holes
+from haloconv.publishing.ledger import Arrays
 from haloconv.steps.fitted import FittedSteps
 from haloconv.stores.store import WritableStore
 from haloconv_workers.steps.base import Step
@@ -95,9 +97,16 @@ def _output_passes(
         yield array_pass, PassRole(number, result.publication, f"level {level} of {name}", (NOT_FROM_A_STEP,))
 
 
-def design_image(number: int, fitted: FittedImage, targets: Sequence[Target], store: WritableStore) -> ImageDesign:
-    """Design the input's image `number`: arrange its results in their publications, and make their passes."""
-    results = [result for target in targets for result in stored_results(target, fitted, store)]
+def design_image(
+    number: int, fitted: FittedImage, targets: Sequence[Target], store: WritableStore, begun: Arrays
+) -> ImageDesign:
+    """Design the input's image `number`: arrange its results in their publications, and make their passes.
+
+    `begun` has the arrays that an unfinished job has claimed in the store.
+    """
+    results = []
+    for target in targets:
+        results += in_place_if_possible(target, stored_results(target, fitted, store), begun)
     uncut = [
         UncutResult(
             result.computation,

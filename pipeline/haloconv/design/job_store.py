@@ -7,7 +7,7 @@ from typing import NamedTuple
 from haloconv.base.urls import is_url
 from haloconv.job.model import Job
 from haloconv.outputs.formats.table import file_formats
-from haloconv.publishing import destination
+from haloconv.publishing import destination, ledger
 from haloconv.publishing.hidden_store import hidden_store
 from haloconv.publishing.signposts import find_begun
 from haloconv.stores.store import WritableStore
@@ -36,6 +36,13 @@ def _begun_in(job: Job) -> WritableStore | None:
     with destination.looking_at(hidden_store(path), job.where("output")):
         begun = find_begun(path)
     return begun.store if begun else None
+
+
+def begun_arrays(job: Job, store: WritableStore) -> ledger.Arrays:
+    """The arrays that an unfinished job has claimed in the hidden store, if this job has such a store."""
+    with destination.looking_at(store, job.where("output")):
+        claim = ledger.read_claim(store) if exports_outputs(job) else None
+    return (claim and claim.arrays) or frozenset()
 
 
 def open_job_store(job: Job) -> JobStore:

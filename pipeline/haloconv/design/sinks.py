@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from haloconv.array_io.in_place.array import InPlaceArray
 from haloconv.array_io.listing import Listing
 from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.outputs.arrangement import Arrangement
@@ -17,6 +18,8 @@ from haloconv_workers.core.region import Region, Shape
 
 _INTEGER_TOLERANCE = 1e-12
 """The relative difference within which a computed constant counts as an integer array's fill value."""
+_COSTLY_ROW_BYTES = 2048
+"""Writing rows of so many bytes one by one takes about as long as reading and filtering them."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,17 @@ class ArraySink:
     def block_bytes(self, block: Shape) -> int:
         """The bytes of the result of a block of this shape, before compression."""
         return math.prod(self.result_shape(block)) * self.array.dtype.itemsize
+
+    def row_cost(self, block: Shape) -> float:
+        """The cost of writing a block's rows one by one, where computing it costs 1.
+
+        That is needed only in a file without tiles, for a block that is narrower than the array.
+        """
+        array = self.array
+        if not isinstance(array, InPlaceArray) or array.raw.tile:
+            return 0
+        width = self.arrangement.stored(Region.whole(block)).shape[-1]
+        return 0 if width >= array.shape[-1] else _COSTLY_ROW_BYTES / (width * array.dtype.itemsize)
 
     def keys_in(self, block: Region) -> list[str]:
         """The keys of a block's objects."""

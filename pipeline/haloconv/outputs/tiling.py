@@ -16,7 +16,7 @@ from haloconv_workers.core.region import Region, Shape, ceil_div, round_up, slab
 
 TILE = 256
 """The side of a TIFF's tiles."""
-_PIECE_BYTES = 16 << 20
+_PIECE_BYTES = 4 << 20
 """The size of the pieces in which an array is handed to the writer of its file."""
 
 

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from haloconv.array_io.in_place.array import InPlaceArray
 from haloconv.base.amounts import format_bytes
 from haloconv.base.summary import Summary
 from haloconv.cluster.connecting import LocalWorkers
@@ -130,12 +131,11 @@ class Plan(Summary):
     def _bytes_to_write(self) -> float:
         design = self.design
         left = (self._stored_bytes(True) + self._stored_bytes(False)) * (1 - self.done / self.numbering.size)
-        # The hidden store stays until the files are whole.
+        # The hidden store stays until the files are whole, unless it has been written in place.
         publications = design.product.publications
         files = {index for index, own in enumerate(publications) if isinstance(own.format, FileFormat)}
-        return left + sum(
-            own.stored_bytes for own, role in zip(design.passes, design.roles) if role.publication in files
-        )
+        of_files = (own for own, role in zip(design.passes, design.roles) if role.publication in files)
+        return left + sum(own.stored_bytes for own in of_files if not isinstance(own.sink.array, InPlaceArray))
 
     @functools.cached_property
     def distinct_sizings(self) -> list[Sizing]:

@@ -41,6 +41,8 @@ _NOTABLE_HALO = 1.5
 """From this halo ratio on, a block grows beyond the good size."""
 _MOST_GROWTH_FOR_HALO = 16
 """The multiple of the good size at which even a block with a notable halo stops growing."""
+_HALO_OF_A_WIDE_FILTER = 4
+"""A filter counts as wide if its smallest block has a halo ratio beyond this."""
 _MOSTLY_HALO = 2
 """Beyond this halo ratio, larger blocks matter more than a cache or an even load."""
 _HALO_FOR_FEWER_THREADS = 3
@@ -135,13 +137,20 @@ def _grow_block(start: Sizing, concurrent_passes: int) -> Sizing:
     def halo_ratio(sizing: Sizing) -> float:
         return _halo_ratio(sizing, tuple(map(min, sizing.grid.block, array_pass.shape)))
 
+    def overhead(sizing: Sizing) -> float:
+        """The halo ratio, with the cost of writing a block row by row. On a CPU, a wide filter hides that cost."""
+        if resources.device.kind == "cpu" and halo_ratio(start) > _HALO_OF_A_WIDE_FILTER:
+            return halo_ratio(sizing)
+        blocks = zip(planned.members, planned.member_blocks(sizing.grid.region(0)))
+        return halo_ratio(sizing) + sum(member.array_pass.sink.row_cost(block.shape) for member, block in blocks)
+
     def waste(sizing: Sizing) -> float:
-        return halo_ratio(sizing) + _DECODING_COST * sizing.traffic().decodes
+        return overhead(sizing) + _DECODING_COST * sizing.traffic().decodes
 
     def options(sizing: Sizing) -> Iterator[Sizing]:
         """Larger blocks, the least wasteful first. Each is estimated only when it is asked for, as that is slow."""
-        has_notable_halo = halo_ratio(sizing) >= _NOTABLE_HALO
-        if values(sizing) >= good * (_MOST_GROWTH_FOR_HALO if has_notable_halo else _NEARLY_GOOD):
+        has_notable_overhead = overhead(sizing) >= _NOTABLE_HALO
+        if values(sizing) >= good * (_MOST_GROWTH_FOR_HALO if has_notable_overhead else _NEARLY_GOOD):
             return
         grown = map(sizing.with_block, _doublings(sizing.grid.block, array_pass.shape, planned.unit))
         is_mostly_halo = halo_ratio(sizing) > _MOSTLY_HALO

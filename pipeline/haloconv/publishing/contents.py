@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from haloconv.array_io.in_place.values_file import VALUES_NAME
 from haloconv.array_io.zarr.nodes import read_node
+from haloconv.base import limits
 from haloconv.publishing import migration
 from haloconv.publishing.ledger import KEYS_PER_REQUEST, Arrays, Claim, not_removed
 from haloconv.stores.store import LEDGER, METADATA, Entry, Store, WritableStore, batched, join
@@ -46,11 +48,17 @@ def _is_metadata(key: str) -> bool:
     return key.rpartition("/")[2] in METADATA
 
 
+def _is_values_file(key: str, arrays: Arrays) -> bool:
+    """True for the file that takes the values of one of these arrays, if that is written in place."""
+    folder, _, name = key.rpartition("/")
+    return bool(VALUES_NAME.fullmatch(name)) and any((folder, ndim) in arrays for ndim in range(limits.AXES + 2))
+
+
 def _is_zarr_data(entry: Entry, arrays: Arrays) -> bool:
     """True for metadata and for a chunk of these arrays. False for a link, whose target lies outside the output."""
     key = _DRAFT_SUFFIX.sub("", entry.key)
     is_known = _is_metadata(key) or _OME_XML.fullmatch(key) or not arrays.isdisjoint(_holders(key))
-    return bool(is_known) and not entry.is_link
+    return bool(is_known or _is_values_file(key, arrays)) and not entry.is_link
 
 
 def _objects(store: Store) -> Iterator[Entry]:

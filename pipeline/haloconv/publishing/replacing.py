@@ -41,18 +41,19 @@ def _rename_all(moves: Sequence[tuple[str, str]]) -> None:
         undo.pop_all()
 
 
-def place_file(draft: str, path: str, file_format: FileFormat) -> None:
-    """Move a file with its sidecars to `path`. The old file's sidecars move into the draft's folder.
+def place_file(file: str, draft: str, path: str, file_format: FileFormat) -> None:
+    """Move a file, and the sidecars of its draft, to `path`. The old file's sidecars move into the draft's folder.
 
-    The file itself goes last, so it is never seen with another file's sidecars.
+    The file is the draft itself, unless it was written in place. It goes last, so it is never seen with another file's
+    sidecars.
     """
     new_sidecars = sidecars(draft, file_format)
     if os.path.lexists(path):
-        for new in (draft, *new_sidecars):
+        for new in (file, *new_sidecars):
             _copy_access(path, new)
     old_moves = [(old, f"{draft}-old{old.removeprefix(path)}") for old in sidecars(path, file_format)]
-    new_moves = [(new, path + new.removeprefix(draft)) for new in (*new_sidecars, draft)]
-    _rename_all([*old_moves, *new_moves])
+    new_moves = [(new, path + new.removeprefix(draft)) for new in new_sidecars]
+    _rename_all([*old_moves, *new_moves, (file, path)])
 
 
 def place_store(new: str, path: str, draft: str) -> None:

@@ -9,6 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from haloconv.array_io.array import IoResources, Writer
+from haloconv.array_io.in_place.array import InPlaceArray
+from haloconv.array_io.in_place.writer import InPlaceWriter
+from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.array_io.zarr.writer import ZarrWriter
 from haloconv.base.slots import Slots
 from haloconv.base.stopwatch import Stopwatch
@@ -26,6 +29,10 @@ from haloconv_workers.core.region import Region
 from haloconv_workers.core.runtime import Runtime
 
 T = TypeVar("T")
+
+
+def _open_writer(array: ZarrArray, io: IoResources) -> Writer:
+    return InPlaceWriter(array, io) if isinstance(array, InPlaceArray) else ZarrWriter(array, io)
 
 
 class BlockWriter:
@@ -82,7 +89,7 @@ class BlockWriter:
         watch.lap("download")
 
         def write() -> list[str]:
-            writer = self._writers.get(target.name, functools.partial(ZarrWriter, target, self._io))
+            writer = self._writers.get(target.name, functools.partial(_open_writer, target, self._io))
             return writer.write(arrangement.stored(block), arrangement.values(host))
 
         return write

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from haloconv.array_io.array import IoResources
+from haloconv.array_io.array import IoResources, StoredArray
+from haloconv.array_io.in_place.array import InPlaceArray
 from haloconv.array_io.listing import Listing
-from haloconv.array_io.zarr.reader import careful_reader
+from haloconv.array_io.readers import open_reader
+from haloconv.base.ordered import ordered_map
 from haloconv.cluster.resources import machine_cores
 from haloconv.outputs import tiling
 from haloconv.outputs.formats.file_format import FileContent, FileFormat, Piece
@@ -27,13 +30,19 @@ from haloconv.publishing.lease import Lease
 from haloconv.publishing.replacing import place_file, place_store, sidecars
 from haloconv.publishing.signposts import other_stores
 from haloconv.publishing.wholeness import file_damage
+from haloconv.running.in_place import KeptValues, can_move, fill_absent
 from haloconv.running.report import Report
 from haloconv.stores.folder import Folder, sync
 from haloconv.stores.store import write_failure
 from haloconv_workers.core.errors import HaloconvError, InputError, JobError, RunError
 from haloconv_workers.core.region import Region
 
-_MOST_THREADS = 8
+T = TypeVar("T")
+R = TypeVar("R")
+A = TypeVar("A", bound=StoredArray)
+
+_MOST_THREADS = 32
+"""Each thread holds a few pieces, so this bounds the client's memory."""
 _PROBE_BYTES = 64 << 10
 
 
@@ -78,7 +87,8 @@ class Exporter:
         self._tick = tick
         self._durable = exports.identity.job.run.fsync
         self._io = IoResources(min(_MOST_THREADS, machine_cores()))
-        self._reading_ahead = ThreadPoolExecutor(1, "haloconv-export")
+        self._pool = ThreadPoolExecutor(self._io.cores, "haloconv-export")
+        self._fence = fence.Fence(exports.store, lease.claim.token)
 
     def run(self, provenances: Mapping[int, dict[str, Any]]) -> None:
         """Export the publications with these numbers. Raises RunError or OSError."""
@@ -89,7 +99,7 @@ class Exporter:
         if len(self._lease.progress().live) == 1:
             for store in (exports.store, *other_stores(exports.store, exports.own_stores.values())):
                 remove_drafts(store)
-        with self._reading_ahead, self._io.pool:
+        with self._io.pool, self._pool:
             for index, provenance in provenances.items():
                 self._tick()
                 os.makedirs(drafts := new_draft(exports.own_stores[exports.publications[index].key]))
@@ -110,12 +120,35 @@ class Exporter:
                 raise RunError(f"{publication.path} was removed or damaged during the run.")
 
     def _export(self, index: int, draft: str, provenance: dict[str, Any]) -> None:
+        publication = self._exports.publications[index]
+        if not isinstance(publication.format, FileFormat):
+            self._lease.publish(publication.objects(provenance))
+            self._place(index, draft, draft, provenance)
+            return
+        levels = (level for output in publication.images for level in output.levels)
+        in_place = [self._listed(level.array) for level in levels if isinstance(level.array, InPlaceArray)]
+        try:
+            takes_file = bool(in_place) and self._is_alone() and can_move(in_place[0].file, os.path.dirname(draft))
+            with self._fence.writing() if takes_file else contextlib.nullcontext():
+                self._check_values(in_place, takes_file)
+                kept = KeptValues(in_place if takes_file else ())
+                self._place(index, self._write_file(publication, draft, provenance, kept), draft, provenance)
+        except RunError:
+            # Another run of the job may have moved the values away as its finished file.
+            if not in_place or not self._lease.is_finished(index):
+                raise
+
+    def _is_alone(self) -> bool:
+        """True if no other run of the job is live, and no worker is writing. Otherwise a file's values are copied.
+
+        A run saves its record before it asks this. So of two runs, at most one finds itself alone and writes a header.
+        """
+        return len(self._lease.progress().live) == 1 and not fence.live_writers(self._exports.store)
+
+    def _place(self, index: int, file: str, draft: str, provenance: dict[str, Any]) -> None:
+        """Move a finished file or Zarr store to its path."""
         exports = self._exports
         publication = exports.publications[index]
-        if isinstance(publication.format, FileFormat):
-            self._write_file(publication, draft, provenance)
-        else:
-            self._lease.publish(publication.objects(provenance))
         if self._lease.is_finished(index):
             # Another run of the job was quicker.
             return
@@ -127,19 +160,49 @@ class Exporter:
         fence.check_token(exports.store, self._lease.claim.token)
         os.makedirs(os.path.dirname(publication.path), exist_ok=True)
         if isinstance(publication.format, FileFormat):
-            place_file(draft, publication.path, publication.format)
+            place_file(file, draft, publication.path, publication.format)
             exports.note_written(index, provenance)
         elif action != "nothing":
             place_store(exports.store.local_path(publication.folder), publication.path, draft)
             exports.note_written(index, provenance)
 
-    def _write_file(self, publication: Publication, draft: str, provenance: dict[str, Any]) -> None:
+    def _check_values(self, arrays: list[InPlaceArray], fills_absent: bool) -> None:
+        """Compare all values that were written in place with their receipts. Raises RunError if some are damaged."""
+
+        def check(array: InPlaceArray, band: Region) -> tuple[Region, list[str]]:
+            if fills_absent:
+                fill_absent(array, band)
+            return band, array.check_band(band)
+
+        damaged = 0
+        try:
+            for array in arrays:
+                for band, keys in self._map(functools.partial(check, array), array.bands(Region.whole(array.shape))):
+                    if keys:
+                        damaged += len(keys)
+                        with self._fence.writing():
+                            array.file.store.remove(keys)
+                    self._report.exported += band.size
+                    self._tick()
+        except InputError as error:
+            # The file is in the hidden store, so the job can make it again.
+            raise RunError(error.cause, error.remedy, error.where) from error
+        if damaged:
+            cause = f"{damaged:,} parts of {arrays[0].file.path} don't match their checksums."
+            raise RunError(cause, "The next run computes them again. If this happens again, check the disk.")
+
+    def _write_file(self, publication: Publication, draft: str, provenance: dict[str, Any], kept: KeptValues) -> str:
+        """Write a file and check it. Returns its path, which is the draft's unless it was written in place."""
         assert isinstance(publication.format, FileFormat)
-        content = FileContent(publication.spec, publication.images, provenance, self._pieces, self._table(publication))
+        table = self._table(publication)
+        content = FileContent(
+            publication.spec, publication.images, provenance, self._pieces, table, self._map, kept.keeps
+        )
         try:
             publication.format.write(draft, content)
             _check_room(draft)
-            if damage := file_damage(draft, publication.format):
+            file = kept.completed(draft)
+            if damage := file_damage(file, publication.format):
                 raise ValueError(damage)
         except _Stopped as stopped:
             raise stopped.args[0] from None
@@ -152,8 +215,9 @@ class Exporter:
         except Exception as error:
             raise _write_failure(publication.path, draft, error) from error
         if self._durable:
-            for path in (draft, *sidecars(draft, publication.format)):
+            for path in (file, *sidecars(draft, publication.format)):
                 sync(path)
+        return file
 
     def _table(self, publication: Publication) -> Table | None:
         if (stored := publication.table) is None:
@@ -172,20 +236,28 @@ class Exporter:
         except Exception as error:
             raise _Stopped(error) from None
 
-    def _pieces(self, level: Level) -> Iterator[Piece]:
-        """The pieces of a level, in the order of the file. The next piece is read while the caller writes one."""
-        array = dataclasses.replace(level.array, listing=self._listings[level.array.name])
-        read = careful_reader(array, self._io)
+    def _map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        return ordered_map(self._pool, self._io.cores + 1, function, items)
+
+    def _listed(self, array: A) -> A:
+        return dataclasses.replace(array, listing=self._listings[array.name])
+
+    def _loader(self, array: StoredArray) -> Callable[[Region], Piece]:
+        if isinstance(array, InPlaceArray):
+            # `_check_values` has compared these values with their receipts.
+            return lambda region: (region, array.read_unchecked(region))
+        read = open_reader(array, self._io)
 
         def load(region: Region) -> Piece:
             read(region, values := np.empty(region.shape, array.dtype))
             return region, values
 
-        loads = (self._reading_ahead.submit(load, region) for region in tiling.pieces_of(level.layout))
-        coming = next(loads, None)
-        while coming:
-            region, values = coming.result()
-            coming = next(loads, None)
-            self._report.exported += region.size
+        return load
+
+    def _pieces(self, level: Level) -> Iterator[Piece]:
+        """The pieces of a level, in the order of the file. The next pieces are read while the caller writes one."""
+        for region, values in self._map(self._loader(self._listed(level.array)), tiling.pieces_of(level.layout)):
+            if not isinstance(level.array, InPlaceArray):
+                self._report.exported += region.size
             self._tick_within_library()
             yield region, values

@@ -1,4 +1,4 @@
-"""What the formats of a single file share. Such a file is written from the chunks in a hidden store."""
+"""What the formats of a single file share. Its blocks go into a hidden store first."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
+from haloconv.array_io.in_place.raw_layout import RawLayout
 from haloconv.base.extras import require
 from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.formats.protocol import OutputFormat
@@ -18,12 +17,23 @@ from haloconv.outputs.tables import Table
 from haloconv.settings.output import Output
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.region import Region
 
 Piece = tuple[Region, Array]
 """A box of an array, with its values."""
 
+PROVENANCE_ROOM = 16 << 10
+"""A header in front of the values has room for so many characters of provenance, which is known only at the end."""
 _ZARR_KEYS = ("chunks", "shards", "zarr_format", "format")
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class OrderedMap(Protocol):
+    """A function like `map`, which may work ahead on several threads."""
+
+    def __call__(self, function: Callable[[T], R], items: Iterable[T], /) -> Iterator[R]: ...
 
 
 class FileContent(NamedTuple):
@@ -36,6 +46,18 @@ class FileContent(NamedTuple):
     """Gives an array's values, a few megabytes at a time, in the order of `tiling.pieces_of`."""
     table: Table | None = None
     """The table, in a file that has no images."""
+    map: OrderedMap = map
+    is_in_place: Callable[[RawLayout], bool] = lambda _: False
+    """Tells if workers have written values with this layout. The rest of the file is then joined to those."""
+
+    def write_values(self, path: str, level: Level, raw: RawLayout) -> None:
+        """Put a level's values into a file, or leave a hole for them if they are in place."""
+        with open(path, "r+b", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size < raw.end:
+                file.truncate(raw.end)
+            if not self.is_in_place(raw):
+                for region, values in self.pieces(level):
+                    raw.write(file.fileno(), region, values)
 
 
 class FileFormat(OutputFormat):
@@ -80,6 +102,13 @@ class FileFormat(OutputFormat):
     @abstractmethod
     def read_provenance(self, path: str) -> str | None:
         """The JSON that `write` put into a file of this format."""
+
+    def raw_layouts(self, spec: Output, output: OutputImage) -> list[RawLayout]:
+        """The layout of each level in a file that holds this image alone, so that workers can write it in place.
+
+        The list is empty if the values' offsets aren't known in advance, as in a compressed file.
+        """
+        return []
 
     def is_own_sidecar(self, sidecar: str) -> bool:
         """Tell if a sidecar is only haloconv's record of a file, so that nothing is lost when it is replaced."""
@@ -152,16 +181,3 @@ def check_length(path: str, needed: int) -> None:
 def is_utf8(text: str) -> bool:
     """Tell if text can be stored as UTF-8. Python keeps the bytes of a name in another encoding as surrogates."""
     return text.encode(errors="replace").decode() == text
-
-
-def write_values(path: str, offset: int, shape: Shape, pieces: Iterable[Piece]) -> None:
-    """Put an array into a file in C order, from `offset` on. The values have the file's dtype and byte order."""
-    with open(path, "r+b") as file:
-        for region, values in pieces:
-            first = int(np.ravel_multi_index(region.start, shape))
-            has_whole_rows = region.shape[-1] == shape[-1]
-            stretch_length = values.size if has_whole_rows else region.shape[-1]
-            stretches = np.ascontiguousarray(values).reshape(-1, stretch_length)
-            for row, stretch in enumerate(stretches):
-                file.seek(offset + (first + row * shape[-1]) * values.itemsize)
-                file.write(stretch.view(np.uint8).data)

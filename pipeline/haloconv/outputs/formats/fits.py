@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from haloconv.array_io.in_place.raw_layout import RawLayout
 from haloconv.inputs.conventions.fits_extensions import PROVENANCE_PREFIX
 from haloconv.inputs.model.description import Card, Selected
 from haloconv.outputs.formats import fits_header
-from haloconv.outputs.formats.file_format import FileContent, FileFormat, check_length, write_values
+from haloconv.outputs.formats.file_format import PROVENANCE_ROOM, FileContent, FileFormat, check_length
 from haloconv.outputs.formats.fits_cards import commentary, header_text, with_attributes
 from haloconv.outputs.formats.fits_extensions import RECORD_BYTES, Extensions, from_other_hdus, with_kept_extensions
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import history_line, provenance_text
+from haloconv.settings.output import Output
 from haloconv_workers.core.errors import JobError, located
-from haloconv_workers.core.layout import Array, DType
+from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape, round_up
 
 _HISTORY_LENGTH = 72
@@ -35,10 +36,10 @@ def _zero(dtype: DType) -> int:
     return -128 if dtype.kind == "i" else 1 << (8 * dtype.itemsize - 1)
 
 
-def _stored(values: Array) -> Array:
-    """Values as FITS stores them. Subtracting BZERO is the same as flipping the highest bit."""
-    zero = _zero(values.dtype)
-    return (values ^ values.dtype.type(zero) if zero else values).astype(values.dtype.newbyteorder(">"))
+def _raw_layout(output: OutputImage, offset: int) -> RawLayout:
+    """The layout of an HDU's values. Subtracting BZERO is the same as flipping the highest bit."""
+    dtype = output.layout.dtype
+    return RawLayout(output.layout.shape, dtype.newbyteorder(">"), offset, flipped_bits=_zero(dtype))
 
 
 class _Hdu(NamedTuple):
@@ -84,6 +85,15 @@ def _history_cards(provenance: dict[str, Any]) -> Iterator[Card]:
         yield Card("HISTORY", PROVENANCE_PREFIX + text[start : start + room])
 
 
+def _image_header(fits: Any, output: OutputImage, is_primary: bool) -> str:
+    return header_text(fits, _storage_cards(output, is_primary)) + _hdu(output).header
+
+
+def _header_room(header: str) -> int:
+    """The bytes of the records that a primary header takes with the provenance."""
+    return round_up(len(header) + PROVENANCE_ROOM, RECORD_BYTES)
+
+
 def _append_header(path: str, text: str) -> int:
     """Write a header at the end of a file, and return the offset at which its values begin."""
     header = f"{text}END".encode("ascii")
@@ -93,11 +103,9 @@ def _append_header(path: str, text: str) -> int:
 
 
 def _append_image(path: str, header: str, output: OutputImage, content: FileContent) -> None:
-    offset = _append_header(path, header)
-    layout = output.layout
-    pieces = ((region, _stored(values)) for region, values in content.pieces(output.levels[0]))
-    write_values(path, offset, layout.shape, pieces)
-    os.truncate(path, offset + round_up(math.prod(layout.shape) * layout.dtype.itemsize, RECORD_BYTES))
+    raw = _raw_layout(output, _append_header(path, header))
+    content.write_values(path, output.levels[0], raw)
+    os.truncate(path, round_up(raw.end, RECORD_BYTES))
 
 
 class Fits(FileFormat):
@@ -143,6 +151,9 @@ class Fits(FileFormat):
                 cause = f'two extensions would be named "{name}", since FITS has only capital letters.'
                 raise JobError(cause, "Give a result another name.")
 
+    def raw_layouts(self, spec: Output, output: OutputImage) -> list[RawLayout]:
+        return [_raw_layout(output, _header_room(_image_header(self.module(), output, is_primary=True)))]
+
     def write(self, path: str, content: FileContent) -> None:
         fits = self.module()
         history = header_text(fits, _history_cards(content.provenance))
@@ -153,8 +164,11 @@ class Fits(FileFormat):
             first = _hdu(content.images[0])
             _append_header(path, header_text(fits, [*_EMPTY_PRIMARY, count]) + first.inherited + history)
         for output in content.images:
-            header = header_text(fits, _storage_cards(output, is_primary)) + _hdu(output).header
-            _append_image(path, header + history if is_primary else header, output, content)
+            header = _image_header(fits, output, is_primary)
+            if is_primary:
+                # Blank cards fill the room that is left, up to the record that has the END card.
+                header = (header + history).ljust(_header_room(header) - RECORD_BYTES)
+            _append_image(path, header, output, content)
         extensions.append_to(fits, path)
 
     def input_keys(self, images: Sequence[OutputImage], image: int, level: int) -> dict[str, Any]:

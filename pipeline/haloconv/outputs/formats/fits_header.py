@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ _OF_INPUT_FILE = ("NEXTEND", "INHERIT")
 """Keywords that describe how the input's file was put together."""
 _OF_AXIS = re.compile(r"(?:CTYPE|CRVAL|CRPIX|CDELT)(\d)")
 _UNITS = {"length": ("um", "nm", "Angstrom", "mm", "cm", "km", "m"), "time": ("s",), "angle": ("deg",)}
+_LONGEST_GAP = 8
+"""A longer run of blank cards is not a gap between sections, but room that the input had for further cards."""
 _MOST_LABELS = 9999
 """The keyword of a channel's name has room for four digits."""
 
@@ -77,10 +80,19 @@ def _is_outdated(card: Card) -> bool:
     return is_provenance or card.keyword in _OF_INPUT_FILE
 
 
+def _inherited_cards(header: FitsHeader) -> list[Card]:
+    cards = []
+    for is_blank, run in itertools.groupby(header.cards, lambda card: not (card.keyword or card.value)):
+        own = [card for card in run if not _is_outdated(card)]
+        if not is_blank or len(own) <= _LONGEST_GAP:
+            cards += own
+    return cards
+
+
 def header_cards(request: ImageRequest, order: Sequence[int]) -> list[Card]:
     """The cards of a result's header, apart from the provenance and those that say how the values are stored."""
     header = request.selected.description.fits
-    cards = [card for card in header.cards if not _is_outdated(card)] if header else _made_cards(request, order)
+    cards = _inherited_cards(header) if header else _made_cards(request, order)
     if header and request.result_names:
         cards = _with_results_axis(cards, world_axes(header, len(request.image.axes)) + 1, request.result_axes[0])
     return with_card(cards, Card("EXTNAME", request.name.upper())) if request.name else cards

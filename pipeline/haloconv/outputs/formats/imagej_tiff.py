@@ -6,15 +6,18 @@ import math
 import re
 from typing import Any
 
+from haloconv.array_io.in_place.raw_layout import RawLayout
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.model.description import Selected
 from haloconv.outputs.attributes import UNITS
-from haloconv.outputs.formats.file_format import FileContent, FileFormat, check_length, is_utf8, write_values
+from haloconv.outputs.formats.file_format import PROVENANCE_ROOM, FileContent, FileFormat, check_length, is_utf8
 from haloconv.outputs.formats.planes import Planes, held_extras
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
+from haloconv.settings.output import Output
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.region import round_up
 
 _AXES = "TZCYX"
 _MOST_PLANE_VALUES = 2**31 - 1
@@ -25,6 +28,8 @@ _CLASSIC_BYTES = 2**32 - 2**25
 """TIFF can't address planes beyond this size. ImageJ then lists only the first, and knows that the rest follow."""
 _DIRECTORY_BYTES = 256
 """An upper bound for the directory of one plane."""
+_PAGE_BYTES = 4096
+"""The planes begin at a multiple of this, since a file system writes whole pages faster."""
 _MOST_LABELS = 100_000
 """ImageJ has a label for each plane. A file with more planes than this gets none."""
 _UNITS = {"um": "micron", "nm": "nm", "m": "m", "deg": "deg"}
@@ -60,6 +65,24 @@ def _earlier_info(output: OutputImage) -> list[str]:
     info = header.content.get("Info") if header and header.format == "ImageJ" else None
     replaced = tuple(f"{name} = " for name in (PROVENANCE, *output.attributes.common, *output.attributes.flat()))
     return [line for line in str(info or "").splitlines() if not line.startswith(replaced)]
+
+
+def _labels(planes: Planes) -> list[str]:
+    """The label of each plane, or none at all."""
+    count = math.prod(planes.shape("TZC"))
+    names = planes.channel_names()
+    return names * (count // len(names)) if names and count <= _MOST_LABELS else []
+
+
+def _header_room(output: OutputImage) -> int:
+    """The bytes in front of the planes. ImageJ keeps its text in UTF-16, with 4 bytes for the length of each label."""
+    texts = [*_earlier_info(output), *output.attributes.lines(), *_labels(output.metadata["planes"])]
+    text_bytes = sum(len(text.encode("utf-16-be", "replace")) + 4 for text in texts)
+    return round_up(text_bytes + 2 * PROVENANCE_ROOM, _PAGE_BYTES)
+
+
+def _raw_layout(output: OutputImage, offset: int) -> RawLayout:
+    return RawLayout(output.layout.shape, output.layout.dtype.newbyteorder("<"), offset)
 
 
 def _directory_bytes(tags: int) -> int:
@@ -99,6 +122,9 @@ class ImageJTiff(FileFormat):
             raise JobError("a channel's name is not valid Unicode.", "Correct it in the input.")
         return request.for_export(planes.order(_AXES), {"planes": planes})
 
+    def raw_layouts(self, spec: Output, output: OutputImage) -> list[RawLayout]:
+        return [_raw_layout(output, _header_room(output))]
+
     def write(self, path: str, content: FileContent) -> None:
         output = content.images[0]
         planes: Planes = output.metadata["planes"]
@@ -113,8 +139,8 @@ class ImageJTiff(FileFormat):
         notes |= {"axes": _AXES, "Info": "\n".join([*_earlier_info(output), *info])}
         if _VALUE_UNIT.fullmatch(unit := output.attributes.flat().get(UNITS, "")):
             notes["vunit"] = unit
-        if (names := planes.channel_names()) and count <= _MOST_LABELS:
-            notes["Labels"] = names * (count // len(names))
+        if labels := _labels(planes):
+            notes["Labels"] = labels
         is_large = _lists_only_first_plane(count, math.prod(planes.shape("YX")) * layout.dtype.itemsize)
         with self.module().TiffWriter(path, imagej=True, byteorder="<") as file:
             offset, _ = file.write(
@@ -124,9 +150,10 @@ class ImageJTiff(FileFormat):
                 resolution=resolution,
                 metadata=notes,
                 truncate=is_large,
+                align=_header_room(output),
                 returnoffset=True,
             )
-        write_values(path, offset, layout.shape, content.pieces(output.levels[0]))
+        content.write_values(path, output.levels[0], _raw_layout(output, offset))
 
     def check_whole(self, path: str) -> None:
         with self.module().TiffFile(path) as file:

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from haloconv.array_io.in_place.raw_layout import RawLayout
 from haloconv.axes.axis import spatial
 from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.formats.mrc import SYMMETRY_RECORDS, read_extended_text, read_header
 from haloconv.inputs.model.description import Selected
-from haloconv.outputs.formats.file_format import FileContent, FileFormat, Piece, check_length, write_values
+from haloconv.outputs.formats.file_format import PROVENANCE_ROOM, FileContent, FileFormat, Piece, check_length
 from haloconv.outputs.formats.planes import Planes
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
+from haloconv.settings.output import Output
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import round_up
 
 _LONGEST_AXIS = 2**31 - 1
+_HEADER_BYTES = 1024
+_SUMMED_VALUES = 1 << 18
+"""The statistics take so many values at a time, whose float64 copy stays in the CPU's cache."""
 _MOST_LABELS = 10
 _LINE = 80
 """The characters of a label, and of a line of the extended header."""
@@ -30,35 +36,64 @@ _STARTS = ("nxstart", "nystart", "nzstart")
 _KEPT = ("cellb", "mapc", "mapr", "maps", "origin", "nlabl", "label", *_STARTS)
 
 
-class _Statistics:
-    """The range, mean and deviation of the values. Viewers set their contrast and contour level by those."""
+class _Statistics(NamedTuple):
+    """The range, mean and deviation of the finite values. Viewers set their contrast and contour level by those."""
 
-    def __init__(self) -> None:
-        self._count = 0
-        self._mean = 0.0
-        self._squares = 0.0
-        self._low = math.inf
-        self._high = -math.inf
+    size: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    """The sum of the squared differences from the mean."""
+    low: float = math.inf
+    high: float = -math.inf
 
-    def watch(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
-        for region, values in pieces:
-            finite = values if np.isfinite(values).all() else values[np.isfinite(values)]
-            if values.dtype.kind != "c" and finite.size:
-                total = self._count + finite.size
-                shift = float(finite.mean(dtype=np.float64)) - self._mean
-                self._squares += finite.size * (float(finite.var(dtype=np.float64)) + shift**2 * self._count / total)
-                self._mean += shift * finite.size / total
-                self._count = total
-                self._low = min(self._low, float(finite.min()))
-                self._high = max(self._high, float(finite.max()))
-            yield region, values
+    @classmethod
+    def of(cls, values: Array) -> _Statistics:
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            values = values[np.isfinite(values)]
+        if not values.size:
+            return cls()
+        differences = values.astype(np.float64)
+        differences -= (mean := float(differences.mean()))
+        squares = float(np.square(differences, out=differences).sum())
+        return cls(values.size, mean, squares, float(values.min()), float(values.max()))
+
+    def merged(self, other: _Statistics) -> _Statistics:
+        if not other.size:
+            return self
+        size = self.size + other.size
+        shift = other.mean - self.mean
+        squares = self.squares + other.squares + shift**2 * self.size * other.size / size
+        mean = self.mean + shift * other.size / size
+        return _Statistics(size, mean, squares, min(self.low, other.low), max(self.high, other.high))
 
     def fields(self) -> dict[str, float]:
         """The header's statistics. In MRC, values that contradict each other mean that none are known."""
-        if not self._count:
+        if not self.size:
             return {"dmin": 0, "dmax": -1, "dmean": -2, "rms": -1}
-        deviation = math.sqrt(self._squares / self._count)
-        return {"dmin": self._low, "dmax": self._high, "dmean": self._mean, "rms": deviation}
+        return {"dmin": self.low, "dmax": self.high, "dmean": self.mean, "rms": math.sqrt(self.squares / self.size)}
+
+
+def _piece_statistics(piece: Piece) -> _Statistics:
+    values = piece[1].reshape(-1)
+    parts = (values[start : start + _SUMMED_VALUES] for start in range(0, values.size, _SUMMED_VALUES))
+    return functools.reduce(_Statistics.merged, map(_Statistics.of, parts))
+
+
+def _statistics(content: FileContent) -> _Statistics:
+    """The statistics of the result. Complex values have none."""
+    level = content.images[0].levels[0]
+    pieces = () if level.layout.dtype.kind == "c" else content.pieces(level)
+    return functools.reduce(_Statistics.merged, content.map(_piece_statistics, pieces), _Statistics())
+
+
+def _extended_header(output: OutputImage, text: bytes = b"") -> bytes:
+    """Any symmetry records, and then the provenance's text in the room for it, as whole lines."""
+    records: bytes = output.metadata["symmetry"]
+    return records + text.ljust(round_up(max(len(text), PROVENANCE_ROOM), _LINE))
+
+
+def _raw_layout(output: OutputImage, extended: bytes) -> RawLayout:
+    return RawLayout(output.layout.shape, output.layout.dtype, _HEADER_BYTES + len(extended))
 
 
 def _planes(request: ImageRequest) -> Planes:
@@ -194,22 +229,23 @@ class Mrc(FileFormat):
         metadata = {"fields": _fields(request, planes), "symmetry": _symmetry_records(request)}
         return request.for_export(planes.order("TCZYX"), metadata)
 
+    def raw_layouts(self, spec: Output, output: OutputImage) -> list[RawLayout]:
+        return [_raw_layout(output, _extended_header(output))]
+
     def write(self, path: str, content: FileContent) -> None:
         mrcfile = self.module()
         output = content.images[0]
         layout = output.layout
         text = f"{PROVENANCE} {provenance_text(content.provenance)}".encode()
-        extended = output.metadata["symmetry"] + text.ljust(round_up(len(text), _LINE))
+        extended = _extended_header(output, text)
         with mrcfile.new(path) as file:
             header = file.header.copy()
         header["label"] = b""
         header["exttyp"] = b"MRCO"
         header["nsymbt"] = len(extended)
         header["mode"] = mrcfile.utils.mode_from_dtype(layout.dtype)
-        statistics = _Statistics()
-        pieces = statistics.watch(content.pieces(output.levels[0]))
-        write_values(path, header.nbytes + len(extended), layout.shape, pieces)
-        for key, value in (output.metadata["fields"] | statistics.fields()).items():
+        content.write_values(path, output.levels[0], _raw_layout(output, extended))
+        for key, value in (output.metadata["fields"] | _statistics(content).fields()).items():
             header[key] = value
         for label in (*output.attributes.lines(), history_line(content.provenance)):
             _add_label(header, label)

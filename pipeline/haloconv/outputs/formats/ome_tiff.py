@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import Any
 from xml.etree import ElementTree
 
+import numpy as np
+
+from haloconv.array_io.in_place.raw_layout import RawLayout
 from haloconv.axes.axis import spatial
 from haloconv.base import limits
 from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.model.description import Selected
 from haloconv.outputs.attributes import as_text
+from haloconv.outputs.formats.bigtiff import UNCOMPRESSED, StoredTiles, write_directories
 from haloconv.outputs.formats.file_format import FileContent, FileFormat, Piece, check_length
 from haloconv.outputs.formats.planes import Planes, held_extras
-from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.image import ImageRequest, Level, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
 from haloconv.outputs.pyramid import plane_halvings
 from haloconv.outputs.tiling import TILE
+from haloconv.settings.output import Output
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import round_up
+from haloconv_workers.core.region import Shape, round_up
 
 _AXES = "TCZYX"
 _TILE_STEP = 16
 """TIFF wants a tile's sides to be multiples of this."""
 _LONGEST_AXIS = 2**31 - 1
-_BUFFER_BYTES = 16 << 20
+_FIRST_TILE = 4096
+"""The offset of the first tile. Uncompressed tiles then fill whole pages, which a file system writes faster."""
 _MOST_POSITIONS = 100_000
 """OME-XML has an element for each plane's position. More than this many would make the file slow to open."""
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -96,13 +103,32 @@ def _attribute_annotations(output: OutputImage) -> list[dict[str, Any]]:
     return [{"Value": pairs}] if pairs else []
 
 
-def _tiles(pieces: Iterable[Piece]) -> Iterator[Array]:
-    """The tiles of an array, in the file's order. tifffile pads the tiles at the edges."""
-    for _, values in pieces:
-        for plane in values.reshape(-1, *values.shape[-2:]):
-            for top in range(0, plane.shape[0], TILE):
-                for left in range(0, plane.shape[1], TILE):
-                    yield plane[top : top + TILE, left : left + TILE]
+def _tile_shape(level: Level) -> Shape:
+    return tuple(min(TILE, round_up(length, _TILE_STEP)) for length in level.layout.shape[-2:])
+
+
+def _raw_layout(level: Level, offset: int) -> RawLayout:
+    return RawLayout(level.layout.shape, level.layout.dtype.newbyteorder("<"), offset, _tile_shape(level))
+
+
+def _tiles(values: Array, shape: Shape) -> Iterator[Array]:
+    """The tiles of a piece, in the file's order. Those at a plane's edges are filled up with zeros."""
+    rows, columns = shape
+    for plane in values.reshape(-1, *values.shape[-2:]):
+        for top in range(0, plane.shape[0], rows):
+            for left in range(0, plane.shape[1], columns):
+                part = plane[top : top + rows, left : left + columns]
+                tile = np.zeros(shape, values.dtype.newbyteorder("<"))
+                tile[: part.shape[0], : part.shape[1]] = part
+                yield tile
+
+
+def _write_uncompressed(path: str, offset: int, level: Level, content: FileContent) -> StoredTiles:
+    raw = _raw_layout(level, offset)
+    content.write_values(path, level, raw)
+    tile_bytes = math.prod(raw.tile) * raw.stored_dtype.itemsize
+    sizes = np.broadcast_to(np.uint32(tile_bytes), (raw.end - offset) // tile_bytes)
+    return StoredTiles(raw.shape, raw.stored_dtype, raw.tile, UNCOMPRESSED, offset, sizes)
 
 
 class OmeTiff(FileFormat):
@@ -135,29 +161,56 @@ class OmeTiff(FileFormat):
             halvings = plane_halvings(tuple(planes.lengths[axis] for axis in order), request.spec.pyramid or 1)
         return request.for_export(order, {"planes": planes, "ome": _metadata(request, planes)}, halvings)
 
-    def write(self, path: str, content: FileContent) -> None:
+    def raw_layouts(self, spec: Output, output: OutputImage) -> list[RawLayout]:
+        layouts: list[RawLayout] = []
+        for level in () if self.compression(spec) else output.levels:
+            layouts.append(_raw_layout(level, layouts[-1].end if layouts else _FIRST_TILE))
+        return layouts
+
+    def _write_compressed(self, path: str, offset: int, level: Level, content: FileContent) -> StoredTiles:
+        tifffile = self.module()
         compressor = content.spec.compressor
-        compression = self.compression(content.spec)
-        options: dict[str, Any] = {"compression": compression, "photometric": "minisblack", "buffersize": _BUFFER_BYTES}
-        if compressor and compression:
-            options["compressionargs"] = {"level": compressor.level}
+        assert compressor is not None
+        compression = tifffile.COMPRESSION[self.compressors[compressor.name].upper()]
+        encode = tifffile.TIFF.COMPRESSORS[compression]
+        tile_shape = _tile_shape(level)
+
+        def encoded(piece: Piece) -> list[bytes]:
+            return [encode(tile, level=compressor.level) for tile in _tiles(piece[1], tile_shape)]
+
+        sizes = array.array("I")
+        with open(path, "r+b") as file:
+            file.seek(offset)
+            for tiles in content.map(encoded, content.pieces(level)):
+                file.write(b"".join(tiles))
+                sizes.extend(map(len, tiles))
+        layout = level.layout
+        return StoredTiles(layout.shape, layout.dtype, tile_shape, compression, offset, np.asarray(sizes))
+
+    def _xml(self, content: FileContent) -> bytes:
         history = {"Description": _text(history_line(content.provenance))}
         provenance = {"Namespace": PROVENANCE, PROVENANCE: provenance_text(content.provenance)}
-        with self.module().TiffWriter(path, bigtiff=True, ome=True) as file:
-            for index, output in enumerate(content.images):
-                annotations = [*_attribute_annotations(output), *([] if index else [provenance])]
-                metadata = output.metadata["ome"] | history | {"MapAnnotation": annotations}
-                first = {"metadata": metadata, "subifds": len(output.levels) - 1 or None}
-                for number, level in enumerate(output.levels):
-                    plane = level.layout.shape[-2:]
-                    file.write(
-                        _tiles(content.pieces(level)),
-                        shape=(*output.metadata["planes"].shape("TCZ"), *plane),
-                        dtype=level.layout.dtype,
-                        tile=tuple(min(TILE, round_up(length, _TILE_STEP)) for length in plane),
-                        **options,
-                        **({"subfiletype": 1, "metadata": None} if number else first),
-                    )
+        xml = self.module().OmeXml()
+        for index, output in enumerate(content.images):
+            annotations = [*_attribute_annotations(output), *([] if index else [provenance])]
+            metadata = output.metadata["ome"] | history | {"MapAnnotation": annotations}
+            shape = output.metadata["planes"].shape(_AXES)
+            # tifffile's stored shape has the planes, separate samples, depth, rows, columns and interleaved samples.
+            stored_shape = math.prod(shape[:-2]), 1, 1, *shape[-2:], 1
+            xml.addimage(output.layout.dtype, shape, stored_shape, **metadata)
+        return str(xml.tostring(declaration=True)).encode()
+
+    def write(self, path: str, content: FileContent) -> None:
+        write_level = self._write_compressed if self.compression(content.spec) else _write_uncompressed
+        end = _FIRST_TILE
+        images: list[list[StoredTiles]] = []
+        with open(path, "wb") as file:
+            for output in content.images:
+                images.append([])
+                for level in output.levels:
+                    images[-1].append(tiles := write_level(path, end, level, content))
+                    end += int(tiles.sizes.sum(dtype=np.int64))
+            write_directories(file, end, images, self._xml(content))
 
     def check_whole(self, path: str) -> None:
         """The OME-XML is written last, at the end of the file."""

@@ -1,0 +1,59 @@
+"""Writes blocks into the file of an `InPlaceArray`, and then their receipts."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import wait
+
+import numpy as np
+
+from haloconv.array_io.array import IoResources
+from haloconv.array_io.in_place.array import InPlaceArray, checksum_with, receipt_for
+from haloconv.stores.store import with_retries, write_failure
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import Region
+
+
+class InPlaceWriter:
+    """A `Writer` for an array that lies in its output's file."""
+
+    def __init__(self, array: InPlaceArray, io: IoResources) -> None:
+        self._array = array
+        self._io = io
+
+    def _receipt(self, values: Array) -> bytes | None:
+        """The receipt for an object, or None if it has only NaN and that is the fill value.
+
+        A device's NaN may have other bits than the fill value, which a block that is skipped would get.
+        """
+        fill = self._array.fill
+        if values.dtype.kind == "f" and fill != fill and np.isnan(values.flat[0]) and np.isnan(values).all():
+            return None
+        return receipt_for(checksum_with(0, values))
+
+    def _write_values(self, region: Region, values: Array) -> None:
+        file = self._array.file
+        file.prepare(self._io.durable)
+        # A file that is open only for writing makes NFS send these bytes alone, and not the rest of their pages.
+        with file.opened(os.O_WRONLY) as descriptor:
+            self._array.raw.write(descriptor, region, values)
+            if self._io.durable:
+                os.fsync(descriptor)
+
+    def write(self, region: Region, values: Array) -> list[str]:
+        array = self._array
+        store = array.file.store
+        parts = region.split(array.objects)
+        # A file system takes the writes to one file one after another, so only the checksums get further threads.
+        summing = [self._io.pool.submit(self._receipt, values[part.slices(region)]) for part in parts]
+        try:
+            with_retries(lambda: self._write_values(region, values))
+            receipts = dict(zip(array.keys_in(region), (future.result() for future in summing)))
+            left_out = [key for key, receipt in receipts.items() if receipt is None]
+            store.remove(left_out)
+            store.write_many({key: receipt for key, receipt in receipts.items() if receipt}, self._io.durable)
+        except OSError as error:
+            raise write_failure(store, error) from error
+        finally:
+            wait(summing)
+        return left_out

@@ -1,0 +1,28 @@
+"""Applies a function to a stream of items on several threads, in bounded memory."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def ordered_map(pool: Executor, ahead: int, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """The function's results in the order of the items. At most `ahead` further items are under way or waiting.
+
+    No call is under way any more once the iterator has raised an error or has been closed.
+    """
+    pending: collections.deque[Future[R]] = collections.deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        wait([future for future in pending if not future.cancel()])
