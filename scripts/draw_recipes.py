@@ -120,6 +120,26 @@ def sources(rng):
     fits.HDUList([fits.PrimaryHDU(), fits.ImageHDU(image, sky_header(0.06), name="SCI")]).writeto("field.fits")
 
 
+def psf_matching(rng):
+    """Sharp stars with shot noise, flagged hot pixels, and a kernel that widens their PSF."""
+    shape = (SIDE // 2, SIDE // 2)
+    stars = points_of_light(rng, shape, rng.lognormal(2.2, 0.6, 30), (1, 1))
+    error = np.sqrt(1 + stars / 4)
+    flags = (rng.random(shape) < 0.003).astype(np.uint32)
+    arrays = {"SCI": rng.normal(stars, error) + 30 * flags, "ERR": error, "DQ": flags}
+    hdus = [fits.ImageHDU(values, sky_header(0.06), name=name) for name, values in arrays.items()]
+    fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto("cal.fits")
+    profile = np.exp(-0.5 * (np.arange(-8, 9) / 2) ** 2)
+    fits.writeto("kernel.fits", np.outer(profile, profile))
+
+
+def draw_psf_matching(job):
+    hc.run(job)
+    panels = [Panel("input", fits.getdata("cal.fits", "SCI"))]
+    panels += [Panel(name, fits.getdata("matched.fits", name)) for name in ("SCI", "ERR")]
+    (ROOT / "docs/psf_matching.png").write_bytes(side_by_side(panels))
+
+
 def moment_map(rng):
     """A tilted disk that rotates, in channels whose beams grow from 6 to 8 arcseconds."""
     y, x = np.ogrid[-1 : 1 : SIDE * 1j, -1 : 1 : SIDE * 1j]
@@ -151,6 +171,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             simulate(np.random.default_rng(0))
             hc.preview(shutil.copy(ROOT / f"configs/{name}.yaml", ".")).save(ROOT / f"docs/{name}.png")
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        light_sheet(np.random.default_rng(0))
-        draw_light_sheet(shutil.copy(ROOT / "configs/light_sheet.yaml", "."))
+    for simulate, draw in ((light_sheet, draw_light_sheet), (psf_matching, draw_psf_matching)):
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            simulate(np.random.default_rng(0))
+            draw(shutil.copy(ROOT / f"configs/{simulate.__name__}.yaml", "."))

@@ -1,4 +1,4 @@
-"""The recipes that end in a table or a moment map give what NumPy, SciPy and astropy give."""
+"""The recipes that end in a table, a moment map or errors give what NumPy, SciPy and astropy give."""
 
 import shutil
 
@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 import scipy.ndimage
 import tifffile
+from astropy import units
+from astropy.convolution import convolve
 from astropy.io import fits
 from astropy.table import Table
 from astropy.wcs import WCS
@@ -60,6 +62,31 @@ def test_the_sources_of_a_field(client, rng):
     np.testing.assert_allclose([rows["ra"], rows["dec"]], WCS(sky(0.06)).pixel_to_world_values(x, y), rtol=1e-14)
 
 
+def test_a_blank_box_hides_no_sources_beside_it(client, rng):
+    image = rng.normal(50, 1, (192, 192))
+    image[:64, :64] = np.nan
+    image[80, 90] += 100
+    fits.HDUList([fits.PrimaryHDU(), fits.ImageHDU(image, sky(0.06), name="SCI")]).writeto("field.fits")
+    run_example("sources", client)
+    assert [80, 90] in pd.read_csv("sources.csv")[["y", "x"]].to_numpy().tolist()
+
+
+def test_a_matched_image_scatters_as_its_errors_say(client, rng):
+    error = rng.uniform(1, 3, (300, 320))
+    flags = rng.choice(np.array([0, 1, 2**31], "u4"), error.shape, p=[0.8, 0.1, 0.1])
+    good = np.where(flags == 1, np.nan, rng.normal(0, error))
+    arrays = {"SCI": np.nan_to_num(good, nan=1e4), "ERR": error, "DQ": flags}
+    hdus = [fits.ImageHDU(values, sky(0.06), name=name) for name, values in arrays.items()]
+    fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto("cal.fits")
+    fits.writeto("kernel.fits", kernel := rng.random((3, 5)))
+    run_example("psf_matching", client)
+
+    image, errors, stored_flags = (fits.getdata("matched.fits", name) for name in arrays)
+    np.testing.assert_allclose(image, convolve(good, kernel, fill_value=np.nan, preserve_nan=True), atol=1e-5)
+    assert np.nanstd(image / errors) == pytest.approx(1, abs=0.02)
+    np.testing.assert_array_equal(stored_flags, flags)
+
+
 def test_the_cells_within_a_coarse_mask(client, rng):
     shape = (16, 64, 80)
     brain = rng.poisson(100 + 500 * spots(rng, shape, 120, (0.8, 1.6, 1.6))).astype("u2")
@@ -82,6 +109,7 @@ def test_a_moment_map_keeps_a_point_sources_flux_and_place(client):
     spectrum = np.exp(-0.5 * ((np.arange(70) - 30) / 9) ** 2)
     squared_radii = np.add.outer((np.arange(48) - 20.5) ** 2, (np.arange(40) - 22.5) ** 2)
     cube = spectrum[:, None, None] * np.exp(-0.5 * squared_radii / (SIGMA_A_FWHM * widths[:, None, None]) ** 2)
+    cube[:, :2, :2] = np.nan
     header = sky(1)
     header.update(CTYPE3="VRAD", CUNIT3="km/s", CDELT3=2.5, BUNIT="Jy/beam", CASAMBM=True)
     columns = {"BMAJ": widths, "BMIN": widths, "BPA": 0 * widths, "CHAN": np.arange(70), "POL": np.zeros(70, int)}
@@ -92,10 +120,12 @@ def test_a_moment_map_keeps_a_point_sources_flux_and_place(client):
     smooth, smooth_header = fits.getdata("smooth.fits", header=True)
     moment, moment_header = fits.getdata("moment0.fits", header=True)
     np.testing.assert_allclose(moment[0], 2.5 * smooth.sum(0, float), atol=1e-5)
-    assert (smooth_header["BUNIT"], moment_header["BUNIT"]) == ("Jy/beam", "Jy/beam km/s")
+    np.testing.assert_array_equal(fits.getdata("peak.fits")[0], smooth.max(0))
+    assert np.isnan(moment).sum() == 1 and smooth_header["BUNIT"] == "Jy/beam"
+    assert units.Unit(moment_header["BUNIT"]) == units.Jy / units.beam * units.km / units.s
     assert moment_header["BMAJ"] == smooth_header["BMAJ"] == pytest.approx(8 / 3600, rel=1e-3)
     pixels_a_beam = 2 * np.pi * (SIGMA_A_FWHM * moment_header["BMAJ"] / moment_header["CDELT2"]) ** 2
-    assert moment.sum() / pixels_a_beam == pytest.approx(2.5 * spectrum.sum(), rel=1e-3)
-    _, y, x = np.unravel_index(moment.argmax(), moment.shape)
+    assert np.nansum(moment) / pixels_a_beam == pytest.approx(2.5 * spectrum.sum(), rel=1e-3)
+    _, y, x = np.unravel_index(np.nanargmax(moment), moment.shape)
     place = WCS(moment_header).celestial.pixel_to_world_values(x, y)
     np.testing.assert_allclose(place, WCS(header).celestial.pixel_to_world_values(22.5, 20.5), rtol=1e-13)

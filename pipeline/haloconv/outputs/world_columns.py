@@ -18,7 +18,7 @@ from haloconv.inputs.conventions.dates import Calendar
 from haloconv.inputs.conventions.georeferencing import crs_unit
 from haloconv.inputs.conventions.packing import decoded
 from haloconv.inputs.conventions.projections import on_plane
-from haloconv.inputs.model.description import Coordinate, Description, FitsHeader
+from haloconv.inputs.model.description import FRAME_TIMES, Coordinate, Description, FitsHeader
 from haloconv.inputs.selection.moved_coordinates import interpolated
 from haloconv.outputs.result_grid import ResultGrid
 from haloconv.outputs.tables import Column
@@ -108,6 +108,13 @@ def _on_sky(grid: ResultGrid, problems: list[str]) -> Iterator[WorldColumns]:
         return [world[:, number] for number in typed]
 
     yield WorldColumns(columns, values, [ndim - 1 - number for number in typed])
+
+
+def _of_frames(grid: ResultGrid) -> Iterator[WorldColumns]:
+    """The times of FITS frames that were joined at uneven steps."""
+    if times := grid.image.description.extras.get(FRAME_TIMES):
+        column = Column("mjd", _NUMBER, "d", "modified Julian date")
+        yield WorldColumns([column], lambda at: [interpolated(np.array(times), _stored_positions(grid, at)[0])], [0])
 
 
 def _as_dates(values: Array, coordinate: Coordinate) -> Array | None:
@@ -215,7 +222,7 @@ def world_columns(grid: ResultGrid, taken: Sequence[str], problems: list[str]) -
     A sentence is added to `problems` for coordinates that can't be given.
     """
     selected = grid.description()
-    found = [*_on_sky(grid, problems), *_of_coordinates(selected.description)]
+    found = [*_on_sky(grid, problems), *_of_frames(grid), *_of_coordinates(selected.description)]
     placed = {axis for own in found for axis in own.axes}
     found += (own for own in _on_map(selected.description) if placed.isdisjoint(own.axes))
     placed = {axis for own in found for axis in own.axes}

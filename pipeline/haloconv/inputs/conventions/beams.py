@@ -21,11 +21,13 @@ from haloconv_workers.core.layout import Array
 TABLE = "BEAMS"
 """The extension in which CASA keeps a beam for each channel and polarisation."""
 SIGMA_A_FWHM = 1 / math.sqrt(8 * math.log(2))
-_KEYWORDS = ("BMAJ", "BMIN", "BPA")
+KEYWORDS = ("BMAJ", "BMIN", "BPA")
+_USUAL_UNITS = ("arcsec", "arcsec", "deg")
+"""The units in which CASA writes those three in its table."""
 _AIPS = re.compile(r"AIPS\s+CLEAN\s+BMAJ=\s*(\S+)\s+BMIN=\s*(\S+)\s+BPA=\s*(\S+)")
 _IN_HISTORY = re.compile(r"BMAJ|restoration.*arcsec")
 """How AIPS and CASA note a beam in the history."""
-_OF_BEAM = (*_KEYWORDS, "CASAMBM")
+_OF_BEAM = (*KEYWORDS, "CASAMBM")
 _PER_BEAM = re.compile(
     r"""(/|per) [\s_]* (\([^)]* | clean[\s_]*)? (beam|bm) (?![a-z])   # Jy/beam.km/s, Jy km / (beam s)
     | jy \s*/\s* b (?![a-z])                                        # JY/B*M/S
@@ -81,11 +83,24 @@ def header_beam(header: FitsHeader) -> Beam | None:
     return Beam(*map(float, found[-1].groups())) if found else None
 
 
+def _made_table(fits: Any, degrees: Array) -> Any:
+    """A table as CASA writes it, from beams by polarisation and channel. `fits` is astropy's module."""
+    polarisations, channels = np.indices(degrees.shape[:2])
+    sizes = (degrees * (3600, 3600, 1)).reshape(-1, 3).T
+    columns = [fits.Column(name, "E", unit, array=own) for name, unit, own in zip(KEYWORDS, _USUAL_UNITS, sizes)]
+    columns += [fits.Column("CHAN", "J", array=channels.ravel()), fits.Column("POL", "J", array=polarisations.ravel())]
+    table = fits.BinTableHDU.from_columns(columns, name=TABLE)
+    table.header.update(NCHAN=degrees.shape[1], NPOL=degrees.shape[0])
+    return table
+
+
 def read_table(header: FitsHeader) -> Any:
     """astropy's HDU, or None."""
     if not header.has_beam_table:
         return None
     fits = require("astropy.io.fits", "fits", "A table of beams")
+    if header.joined_beams:
+        return _made_table(fits, np.array(header.joined_beams))
     with warnings.catch_warnings(action="ignore"), fits.open(header.path, memmap=False) as hdus:
         return hdus[TABLE].copy()
 
@@ -101,7 +116,7 @@ def row_indices(table: Any) -> list[tuple[int, int]]:
 def table_beams(table: Any) -> dict[tuple[int, int], Beam]:
     """By channel and polarisation. Raises JobError."""
     columns = []
-    for name, usual_unit in zip(_KEYWORDS, ("arcsec", "arcsec", "deg")):
+    for name, usual_unit in zip(KEYWORDS, _USUAL_UNITS):
         if name not in map(str.upper, table.columns.names):
             raise JobError(f"its table {TABLE} has no column {name}.", "Add it.")
         unit = table.columns[name].unit or usual_unit
@@ -131,7 +146,7 @@ def with_beam(selected: Selected, beam: Beam, unit: str) -> Selected:
     header = selected.description.fits
     if header is None:
         return selected
-    cards: dict[str, Any] = dict(zip(_KEYWORDS, beam))
+    cards: dict[str, Any] = dict(zip(KEYWORDS, beam))
     if unit:
         cards["BUNIT"] = unit
     elif is_model(header):

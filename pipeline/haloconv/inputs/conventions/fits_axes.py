@@ -190,6 +190,18 @@ def world_values(header: Header, number: int, indices: Array) -> tuple[Array, st
     return values, str(system.wcs.cunit[0]).replace(" ", "") or None
 
 
+def velocities(header: Header, number: int, values: Array) -> Array | None:
+    """The velocities in m/s at an axis's `world_values`: radio ones for frequencies, optical ones for wavelengths.
+
+    Wavelengths in air have none, since a rest wavelength may be given in air or in vacuum.
+    """
+    kind = _type(header, number)
+    if not kind.startswith(("FREQ", "WAVE")) or (rest := _rest(header, kind)) is None:
+        return None
+    shifts: Array = LIGHT_SPEED * (values / rest.value - 1)
+    return -shifts if kind.startswith("FREQ") else shifts
+
+
 def sky_system(header: Header, ndim: int) -> tuple[list[int], Any]:
     """The image's two axes on the sky, and astropy's WCS for them. Raises JobError."""
     numbers = [number for number in range(1, ndim + 1) if _is_celestial(header, number)]

@@ -6,6 +6,7 @@ Axes are numbered as FITS does it, from 1.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,8 @@ _OF_PAIR = re.compile(r"(CD|PC|PV|PS)0*(\d+)_0*(\d+)([A-Z]?)")
 _OLD_MATRIX = re.compile(r"(CD|PC)00(\d)00(\d)()")
 _SIP_TERM = re.compile(r"(A|B|AP|BP)_(\d+)_(\d+)")
 _SIP = re.compile(r"(A|B|AP|BP)_(\d+_\d+|ORDER|DMAX)")
+_PIXEL_AREA = re.compile(r"PIXAR_(SR|A2)")
+_PIXEL_SIDE = re.compile(r"(?:PIXSCALE?|PIXELSCL|SECPIX)([12]?)")
 CELESTIAL = re.compile(r"(RA--|DEC-|.LON|.LAT|..LN|..LT)(-.*)?")
 
 Header = dict[str, Any]
@@ -82,6 +85,35 @@ def celestial_axes(header: Mapping[str, Any], ndim: int) -> set[int]:
     return {i for i in range(1, ndim + 1) if CELESTIAL.fullmatch(str(header.get(f"CTYPE{i}", "")).strip())}
 
 
+def with_pixel_sizes(values: Mapping[str, Any], scales: tuple[float, float]) -> Header:
+    """The header for pixels that are this many times larger along the two axes of the sky.
+
+    Beside the world coordinates, a header may state a pixel's side, or the area by which photometry multiplies. A
+    card that gives one side for both axes is dropped if their scales differ.
+    """
+    header = dict(values)
+    first, second = map(abs, scales)
+    if (first, second) == (1, 1):
+        return header
+    for key, value in values.items():
+        if not isinstance(value, int | float):
+            continue
+        if _PIXEL_AREA.fullmatch(key):
+            header[key] = value * first * second
+        elif side := _PIXEL_SIDE.fullmatch(key):
+            if side[1] or math.isclose(first, second):
+                header[key] = value * (second if side[1] == "2" else first)
+            else:
+                del header[key]
+    return header
+
+
+def sky_axes(header: Mapping[str, Any], ndim: int) -> tuple[int, int]:
+    """The two celestial axes, or else the first two."""
+    found = celestial_axes(header, ndim)
+    return (min(found), max(found)) if len(found) == 2 else (1, 2)
+
+
 def _with_partners(header: Header, axes: set[int], ndim: int) -> set[int]:
     """These axes, and those whose world coordinates depend on them."""
     coupled = ({i, j} for (_, i, j), key in _matrix(header, "").items() if _number(header, key, 0))
@@ -116,4 +148,5 @@ def moved_header(values: Mapping[str, Any], maps: Mapping[int, AxisMap | None], 
     along_x, along_y = (even.get(axis, AxisMap()).scale for axis in (1, 2))
     if (along_x, along_y) != (1, 1):
         _stretch_distortion(header, along_x, along_y)
-    return header, lost
+    first, second = (even.get(axis, AxisMap()).scale for axis in sky_axes(values, ndim))
+    return with_pixel_sizes(header, (first, second)), lost

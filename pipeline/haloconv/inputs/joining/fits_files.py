@@ -14,10 +14,11 @@ import numpy as np
 
 from haloconv.axes.axis import Axis, even_step
 from haloconv.axes.units import Quantity
-from haloconv.inputs.conventions import fits_axes, wcs
+from haloconv.inputs.conventions import beams, fits_axes, wcs
+from haloconv.inputs.conventions.fits_extensions import EXTENSIONS, Extension
 from haloconv.inputs.formats.pieces import in_common
 from haloconv.inputs.joining.members import BY_INDEX, disagreement
-from haloconv.inputs.model.description import Description, FitsHeader, with_values
+from haloconv.inputs.model.description import FRAME_TIMES, Description, FitsHeader, with_values
 from haloconv.inputs.model.image import Image
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
@@ -26,7 +27,7 @@ from haloconv_workers.core.region import Shape
 Header = dict[str, Any]
 
 _MEANING = re.compile(r"BUNIT|BMAJ|BMIN|BPA|RESTFRE?Q|RESTWAV|SPECSYS|TIMESYS")
-"""The cards that say what the values and the coordinates mean. They must agree."""
+"""The cards that say what the values and the coordinates mean. They must agree, but channels may differ in beam."""
 _TIME_ORIGIN = re.compile(r"(M?JD|DATE)REF[IF]?")
 _TIME_CARDS = ("MJD-OBS", "DATE-OBS", "MJD-BEG", "DATE-BEG", "EXPSTART")
 _MJD_ZERO = datetime.datetime(1858, 11, 17, tzinfo=datetime.UTC)
@@ -98,6 +99,8 @@ class FitsJoiner:
             raise JobError(f'{path} has no axis "{name}" to be joined along.', remedy)
         self._unit: str | None = None
         self._coordinates: list[Array] = []
+        self._spectral, self._stokes = fits_axes.spectral_and_stokes(self._cards, len(names))
+        self._beams: list[beams.Beam | None] = []
 
     def _is_of_other_axes(self, key: str) -> bool:
         others = set(range(1, len(self._first.axes) + 2)) - {self._number}
@@ -106,10 +109,13 @@ class FitsJoiner:
     def _check_alike(self, path: str, header: FitsHeader) -> None:
         cards = header.by_keyword()
         differing = sorted(key for key in self._cards.keys() | cards.keys() if self._cards.get(key) != cards.get(key))
+        is_along_spectrum = self.axis is not None and self.axis == self._spectral
         for key in differing:
+            if key in beams.KEYWORDS and is_along_spectrum and key in self._cards.keys() & cards.keys():
+                continue
             is_of_joined_axis = self.axis is not None and (_TIME_ORIGIN.fullmatch(key) or key == f"CTYPE{self._number}")
             if _MEANING.fullmatch(key) or is_of_joined_axis:
-                remedy = "Bring them to one beam first." if key in ("BMAJ", "BMIN", "BPA") else "Match fewer files."
+                remedy = "Bring them to one beam first." if key in beams.KEYWORDS else "Match fewer files."
                 what = f"their {key} is {self._cards.get(key)} and {cards.get(key)}"
                 raise disagreement(self._path, path, what, remedy)
         moved = list(filter(self._is_of_other_axes, differing)) if self._compares_grids else []
@@ -133,6 +139,7 @@ class FitsJoiner:
         self._check_alike(path, header)
         cards = header.by_keyword()
         self._common = in_common(self._common, cards)
+        self._beams.append(beams.header_beam(header))
         if self.axis is None:
             self._coordinates.append(np.array([_observed(path, cards, self._time_card)]))
         else:
@@ -163,11 +170,18 @@ class FitsJoiner:
             )
         return _linear_axis(cards, self._number, kind, float(values[0]), Quantity(step, self._unit or ""))
 
+    def _channel_beams(self, order: Sequence[int]) -> tuple[beams.Beam, ...]:
+        """Each joined channel's beam. There are none if one beam serves for all."""
+        if self.axis is None or self.axis != self._spectral or len(set(self._beams)) == 1:
+            return ()
+        no_beam = beams.Beam(0, 0, 0)
+        return tuple(self._beams[number] or no_beam for number in order for _ in self._coordinates[number])
+
     def described(self, image: Image, order: Sequence[int]) -> Image:
         values = np.concatenate([self._coordinates[number] for number in order])
         cards = self._common | {key: value for key, value in self._cards.items() if self._is_of_other_axes(key)}
         axes = self._first.axes
-        extras = {}
+        extras: dict[str, Any] = {}
         if self.axis is not None:
             cards = self._along_own_axis(cards, values)
             axes = fits_axes.understood_axes(fits_axes.plain_axes(cards, len(axes)), cards)
@@ -177,8 +191,15 @@ class FitsJoiner:
             axes = (Axis("time", "time", Quantity(step, "s")), *axes)
         else:
             axes = (Axis("time", "time"), *axes)
-            extras["the uneven times of the frames"] = (values / _DAY).tolist()
-        description = Description(fits=with_values(_header(self._path, self._first), cards), extras=extras)
+            extras[FRAME_TIMES] = (values / _DAY).tolist()
+        header = _header(self._path, self._first)
+        if channel_beams := self._channel_beams(order):
+            polarisations = 1 if self._stokes is None else image.array.shape[self._stokes]
+            header = header._replace(has_beam_table=True, joined_beams=(channel_beams,) * polarisations)
+            cards = {key: value for key, value in cards.items() if key not in beams.KEYWORDS} | {"CASAMBM": True}
+            # The table has no bytes in any file. It is listed so that an output which drops it says so.
+            extras[EXTENSIONS] = {beams.TABLE: Extension(number=1, name=beams.TABLE, bitpix=8, start=0, stop=0)}
+        description = Description(fits=with_values(header, cards), extras=extras)
         stated = self._first.attributes["fits_header"].keys() | (cards.keys() - self._cards.keys())
         attributes = image.attributes | {"fits_header": {key: value for key, value in cards.items() if key in stated}}
         return dataclasses.replace(image, axes=axes, attributes=attributes, description=description)

@@ -70,9 +70,15 @@ class FitsHeader(NamedTuple):
     """The file, for its other HDUs. None if the header came from a Zarr array's attributes."""
     hdu: int = 0
     has_beam_table: bool = False
+    joined_beams: tuple[tuple[tuple[float, float, float], ...], ...] = ()
+    """For joined files whose beams differ, the table that no file holds: by polarisation and channel, in degrees."""
 
     def by_keyword(self) -> dict[str, Any]:
         return {card.keyword: card.value for card in self.cards if card.keyword not in ("", "COMMENT", "HISTORY")}
+
+
+FRAME_TIMES = "uneven times of the frames"
+"""The key in `Description.extras` of the modified Julian dates along the first axis, if a header can't state them."""
 
 
 class OwnHeader(NamedTuple):

@@ -52,6 +52,11 @@ def _in_own_unit(positions: Positions, text: str, other_end: str = "") -> float:
     return converted
 
 
+def _is_velocity(text: str) -> bool:
+    unit = split_number(text, "1.4GHz or -20km/s..20km/s")[1]
+    return Quantity(1, unit).in_units_of(Quantity(1, "m/s")) is not None
+
+
 def _dates(values: Array, calendar: Calendar, ends: list[str]) -> Array:
     start = calendar.period(ends[0])[0] if ends[0] else -math.inf
     stop = calendar.period(ends[-1])[1] if ends[-1] else math.inf
@@ -124,6 +129,8 @@ def indices_at(positions: Positions, text: str) -> list[int]:
     elif any("-" in end and DATE.fullmatch(end) for end in ends):
         raise JobError(f'"{text}" is a date, but this axis {_extent(positions)}.', "Give one of those, or an index.")
     else:
+        if positions.velocities is not None and any(_is_velocity(end) for end in ends if end):
+            positions = Positions(positions.velocities, "m/s")
         found = _between(positions, *ends) if len(ends) == 2 else _nearest(positions, text)
     if not found.size:
         raise JobError(f'nothing lies at "{text}": this axis {_extent(positions)}.', "Choose among those.")

@@ -138,6 +138,8 @@ def match_grid(
             own_axes.append(OwnAxis(axis, _on_view(image, axis, stored), described))
     except JobError as error:
         is_same_shape = all(axis is None or image.array.shape[axis] == n for axis, n in zip(matched, shapes[-1]))
+        if error.remedy and not is_same_shape:
+            raise JobError(f"it lies on another grid than the input. {error.cause}", error.remedy) from None
         by_extent = "" if is_same_shape or pairs_by_index else f" To align the two by their extents, {by_index}."
         raise JobError(f"{mismatch.cause} {error.cause}", mismatch.remedy + by_extent) from None
     if not own_axes:

@@ -179,7 +179,11 @@ def _fitted_map(points: _Points, length: int, input_length: int, name: str) -> A
         return None
     scale, offset = map(float, np.polyfit(own, on_input, 1)) if np.isfinite(on_input).all() else (math.nan, math.nan)
     if not np.abs(scale * own + offset - on_input).max() <= _STRAIGHT * max(1, abs(scale)) or not scale:
-        raise JobError(f"No scale and shift along {name} put its voxels on the input's grid.")
+        raise JobError(
+            f"No scale and shift along {name} put its voxels on the input's grid.",
+            "If it is rotated or in another projection, first reproject it, as rioxarray's reproject_match or the "
+            "package reproject does.",
+        )
     low, high = sorted((offset, offset + scale * length))
     if high <= 0 or low >= input_length:
         raise JobError(f"It lies wholly beside the input along {name}.")

@@ -27,6 +27,8 @@ class Positions(NamedTuple):
     calendar: Calendar | None = None
     """Set if they are dates."""
     is_longitude: bool = False
+    velocities: Array | None = None
+    """The same positions in m/s, on a spectral axis whose line has a known rest frequency or wavelength."""
 
 
 def _of_coordinate(coordinate: Coordinate) -> Positions | None:
@@ -92,5 +94,5 @@ def positions_along(image: Image, axis: int) -> Positions | None:
     indices = np.arange(length, dtype=np.float64)
     header = image.description.fits
     if header and (world := fits_axes.world_values(header.by_keyword(), len(image.axes) - axis, indices)):
-        return Positions(*world)
+        return Positions(*world, velocities=fits_axes.velocities(header.by_keyword(), len(image.axes) - axis, world[0]))
     return _on_map(image, axis, indices) or _placed(image, axis, indices)

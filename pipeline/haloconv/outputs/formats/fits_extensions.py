@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haloconv.inputs.conventions import beams
+from haloconv.inputs.conventions import beams, wcs
 from haloconv.inputs.conventions.fits_axes import spectral_and_stokes
 from haloconv.inputs.conventions.fits_extensions import EXTENSIONS, Extension, extensions_of
 from haloconv.inputs.formats.plain_or_gzipped import open_content
@@ -116,6 +116,18 @@ def _inherited(primary: Any, cards: Sequence[Card]) -> list[Card]:
     return inherited
 
 
+def _on_result_pixels(cards: Sequence[Card], request: ImageRequest) -> list[Card]:
+    """Inherited cards, with the size that the result's pixels have."""
+    header, ndim = request.image.description.fits, len(request.image.axes)
+    assert header is not None
+    first, second = (
+        request.result_grid.stored_map(ndim - number).scale if number <= ndim else 1
+        for number in wcs.sky_axes(header.by_keyword(), ndim)
+    )
+    values = wcs.with_pixel_sizes({card.keyword: card.value for card in cards}, (first, second))
+    return [card._replace(value=values[card.keyword]) for card in cards if card.keyword in values]
+
+
 def _beam_table(fits: Any, table: Any, request: ImageRequest) -> Any:
     """The table of beams with only the selected channels and polarisations, numbered afresh."""
     image = request.image
@@ -184,11 +196,9 @@ def from_other_hdus(fits: Any, request: ImageRequest, cards: Sequence[Card]) -> 
         return [], Extensions((), source.path, copied)
     with warnings.catch_warnings(action="ignore"), fits.open(source.path, memmap=False) as hdus:
         inherits = source.hdu and source.by_keyword().get("INHERIT") is not False
-        tables = [
-            _beam_table(fits, hdu.copy(), request) if hdu.name == beams.TABLE else _moved(hdu.copy(), request)
-            for hdu in (hdus if names else ())
-            if hdu.name in names
-        ]
-        inherited = _inherited(hdus[0], cards) if inherits else []
+        tables = [_moved(hdu.copy(), request) for hdu in (hdus if names else ()) if hdu.name in names - {beams.TABLE}]
+        if source.has_beam_table:
+            tables.append(_beam_table(fits, beams.read_table(source), request))
+        inherited = _on_result_pixels(_inherited(hdus[0], cards), request) if inherits else []
     true_cards = [card for card in inherited if not is_untrue(card.keyword, request.quantity)]
     return true_cards, Extensions(tables, source.path, copied)
