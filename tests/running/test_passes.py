@@ -107,11 +107,11 @@ def test_outputs_on_several_grids_come_from_one_reading(client, device, x):
 
 
 def test_a_lost_output_gets_the_same_bytes_again(client, rng):
-    """The median widens the region that is smoothed, and a Gaussian's rounding depends on its region."""
-    make_zarr("in.zarr", rng.integers(0, 999, (32, 64, 96), np.uint16), (32,) * 3, dimension_names=list("zyx"))
-    steps = [SMOOTH, {"bin": {"factor": 2}, "name": "small"}, {"median": {"size": [1, 1, 15]}}]
-    outputs = [{"path": "a.zarr", "of": "smooth"}, {"path": "b.zarr", "of": "small", "chunks": 16}]
-    description = to([*outputs, {"path": "c.zarr", "chunks": 16}], steps, block=32)
+    """The maximum widens the smoothed region. The Gaussian then takes another method, which rounds differently."""
+    make_zarr("in.zarr", rng.integers(0, 999, (64, 96, 96), np.uint16), (32,) * 3, dimension_names=list("zyx"))
+    steps = [SMOOTH, {"bin": {"factor": 2}, "name": "small"}, {"maximum": {"size": [1, 17, 17]}}]
+    outputs = [{"path": "a.zarr", "of": "smooth"}, {"path": "b.zarr", "of": "small", "chunks": [32, 16, 16]}]
+    description = to([*outputs, {"path": "c.zarr", "chunks": 16}], steps, block=[64, 32, 32])
     hc.run(description, client)
     first = read("b.zarr")
     shutil.rmtree("b.zarr")
@@ -119,7 +119,7 @@ def test_a_lost_output_gets_the_same_bytes_again(client, rng):
     lost = list(Path(".a.zarr.haloconv").glob("*/c/*/*/*"))
     assert len(lost) == 2
     lost[0].unlink()
-    assert hc.run(description, client).to_dict()["blocks_computed"] == 5
+    assert hc.run(description, client).to_dict()["blocks_computed"] == 8
     np.testing.assert_array_equal(read("b.zarr"), first)
 
 

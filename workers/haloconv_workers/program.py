@@ -120,6 +120,18 @@ class Program:
 
     def grids(self, volume: Shape) -> dict[Value, GridMap]:
         """How the grid of each value lies on the first input's grid."""
+        if (grids := self._latest_grids.get(volume)) is None:
+            grids = self._derive_grids(volume)
+            self._latest_grids.clear()
+            self._latest_grids[volume] = grids
+        return dict(grids)
+
+    @functools.cached_property
+    def _latest_grids(self) -> dict[Shape, dict[Value, GridMap]]:
+        """The grids for the latest volume. Each block asks for them, several times if it may be skipped."""
+        return {}
+
+    def _derive_grids(self, volume: Shape) -> dict[Value, GridMap]:
         grids = dict.fromkeys(self.inputs, GridMap.identity(volume)) | self._own_grids
         for number, (step, sources) in enumerate(self.nodes):
             source = _common_grid(grids, sources)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from haloconv_workers.steps.base import Estimate, Slab, UnaryStep, cut_at_faces
 
 _TAP_BYTES = 128
 """The memory for the taps of one index, with what it takes to compute them."""
+_KEPT_SPANS = 4096
+"""The source's spans are remembered for so many spans of results. Many blocks share each, and masks ask often."""
 
 
 def _with_span(region: Region, axis: int, span: tuple[int, int]) -> Region:
@@ -60,13 +63,6 @@ class ResampledAxis(NamedTuple):
         share = np.where(is_between, distances / np.where(is_between, self._centres(far) - self._centres(near), 1), 0)
         return Taps(self.axis, near + copies * self.source_length, far + copies * self.source_length, share)
 
-    def needs(self, span: tuple[int, int], order: int) -> tuple[int, int]:
-        """The span of the source that a span of the result reads."""
-        parts = cut_at_faces(Region.of([span]), [self.length])
-        taps = self.taps(np.array([(part.start[0], part.stop[0] - 1) for part in parts]), order)
-        start, stop = int(np.minimum(taps.near, taps.far).min()), int(np.maximum(taps.near, taps.far).max()) + 1
-        return (start, stop) if stop - start < self.source_length else (0, self.source_length)
-
     def holes(self, span: tuple[int, int]) -> Iterator[slice]:
         """The runs of holes in an array that holds this span of the result."""
         for part in cut_at_faces(Region.of([span]), [self.length]):
@@ -75,6 +71,15 @@ class ResampledAxis(NamedTuple):
             for low, high in ((start, min(stop, first)), (max(start, last), stop)):
                 if low < high:
                     yield slice(low - span[0], high - span[0])
+
+
+@functools.lru_cache(maxsize=_KEPT_SPANS)
+def _source_span(axis: ResampledAxis, span: tuple[int, int], order: int) -> tuple[int, int]:
+    """The span of the source that a span of the result reads."""
+    parts = cut_at_faces(Region.of([span]), [axis.length])
+    taps = axis.taps(np.array([(part.start[0], part.stop[0] - 1) for part in parts]), order)
+    start, stop = int(np.minimum(taps.near, taps.far).min()), int(np.maximum(taps.near, taps.far).max()) + 1
+    return (start, stop) if stop - start < axis.source_length else (0, axis.source_length)
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ class Resample(UnaryStep):
 
     def needs(self, wanted: Region, volume: Shape) -> Region:
         for own in self.axes:
-            wanted = _with_span(wanted, own.axis, own.needs(wanted.spans[own.axis], self.order))
+            wanted = _with_span(wanted, own.axis, _source_span(own, wanted.spans[own.axis], self.order))
         return wanted
 
     def pieces(self, wanted: Region, volume: Shape) -> list[Region]:
