@@ -103,7 +103,7 @@ def test_every_kernel_compiles(capability):
     # No kernel runs, so the counts stay NaN. The ratio and the update are then bound both without and with holes.
     assert len(finishing) == 4
     units |= finishing
-    units |= {rows_unit(np.dtype("i2"), np.dtype("f4"), 360, True), rows_unit(*[np.dtype("f8")] * 2, 4320, False)}
+    units |= {rows_unit(np.dtype("i2"), np.dtype("f4"), 360, True), rows_unit(*[np.dtype("f8")] * 2, 4320, False, 16)}
     others = "rank_*", "boxes", "histograms", "interpolate", "moments", "peaks"
     tested_elsewhere = {path for name in others for path in KERNELS.glob(f"{name}.cu")}
     unused = set() if has_tensor_cores else {KERNELS / "tensor_sweep.cu"}

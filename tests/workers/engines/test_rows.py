@@ -94,6 +94,8 @@ class DeepBand(RowWeights):
 
     def table(self, rows):
         weights = np.random.default_rng(0).uniform(-0.1, 1, (75, 91))
+        # The GPU takes a quicker loop where many neighbouring rows have no zero.
+        weights[:, 30:80] += 0.2
         return Band(weights.clip(0)[rows])
 
 

@@ -31,6 +31,10 @@ INLINE void fetch_if(bool is_wanted, Real* slot, const Real* from) {
                "l"(from), "n"(sizeof(Real)), "r"((int)is_wanted));
 }
 
+INLINE void fetch_16_bytes(char* slot, const char* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"l"(__cvta_generic_to_shared(slot)), "l"(from));
+}
+
 INLINE void await_fetches() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 INLINE void close_fetch_group() { asm volatile("cp.async.commit_group;"); }
@@ -45,6 +49,8 @@ INLINE void fetch_if(bool is_wanted, Real* slot, const Real* from) {
   if (is_wanted) *slot = *from;
 }
 
+INLINE void fetch_16_bytes(char* slot, const char* from) { memcpy(slot, from, 16); }
+
 INLINE void await_fetches() {}
 
 INLINE void close_fetch_group() {}
@@ -52,3 +58,9 @@ INLINE void close_fetch_group() {}
 template <int LATEST>
 INLINE void await_fetch_groups() {}
 #endif
+
+// Starts to copy a table that is aligned to 16 bytes. The caller is the thread of this rank among those that share it.
+INLINE void fetch_aligned(void* slots, const void* table, int bytes, int rank, int threads) {
+#pragma unroll 1
+  for (int i = 16 * rank; i < bytes; i += 16 * threads) fetch_16_bytes((char*)slots + i, (const char*)table + i);
+}

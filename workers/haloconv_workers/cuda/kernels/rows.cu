@@ -8,18 +8,29 @@ INLINE i64 source_column(const Frame& frame, i64 x) { return IS_DENSE ? x : x * 
 INLINE i64 target_column(const Frame& frame, i64 x) { return IS_DENSE ? x : x * frame.x.target_stride; }
 
 // Of `length` positions along an axis, those from `start` to `stop` lie within the source. They are copied in a loop
-// of their own, which needs no boundary mode.
+// of their own, which needs no boundary mode. rows.py keeps all positions within 32 bits.
 struct Stretch {
   int start, stop, beyond;
 
-  INLINE Stretch(const Axis& axis, i64 first, int length) {
-    start = max(min(-first, (i64)length), 0LL);
-    stop = max(min(axis.source_size - first, (i64)length), 0LL);
+  INLINE Stretch(const Axis& axis, int first, int length) {
+    start = max(min(-first, length), 0);
+    stop = max(min((int)axis.source_size - first, length), 0);
     beyond = length - (stop - start);
   }
 
   // The position of the j-th of those that lie beyond the faces.
   INLINE int outer(int j) const { return j < start ? j : j + stop - start; }
+};
+
+// `Axis::fold` in 32 bits, which takes a third of the instructions.
+INLINE int folded(const Axis& axis, int i) {
+#pragma unroll 1
+  while ((unsigned)i >= (unsigned)axis.source_size) i = (int)(i < 0 ? axis.below : axis.above) + axis.slope * i;
+  return i;
+}
+
+struct __align__(16) Four {
+  Real values[4];
 };
 
 // A thread block owns BAND_WIDTH columns, and each of its warps BAND_ROWS rows of them. Shared memory holds up to
@@ -32,7 +43,7 @@ struct __align__(16) BandWeights {
 };
 
 // Starts to copy `height` source rows from the row `top` on. `column` and `tile` point at the thread's first column.
-INLINE void fetch_tile(const Frame& frame, const Source* column, i64 top, int height, int width, Real* tile) {
+INLINE void fetch_tile(const Frame& frame, const Source* column, int top, int height, int width, Real* tile) {
   const Stretch rows(frame.y, top, height);
   const int warp = threadIdx.x / 32;
   const Source* from = column + (top + rows.start + warp) * frame.y.source_stride;
@@ -43,7 +54,7 @@ INLINE void fetch_tile(const Frame& frame, const Source* column, i64 top, int he
   }
   for (int j = warp; j < rows.beyond; j += BAND_WARPS) {
     const int k = rows.outer(j);
-    from = column + frame.y.fold(top + k) * frame.y.source_stride;
+    from = column + folded(frame.y, top + k) * frame.y.source_stride;
     UNROLL for (int x = 0; x < BAND_WIDTH; x += 32) {
       if (frame.y.constant) tile[k * BAND_WIDTH + x] = frame.cval;
       else if (x < width) fetch(tile + k * BAND_WIDTH + x, from + source_column(frame, x));
@@ -51,16 +62,31 @@ INLINE void fetch_tile(const Frame& frame, const Source* column, i64 top, int he
   }
 }
 
-INLINE void add_rows(const Real* tile, const BandWeights* weights, int count, Real (&sums)[BAND_ROWS][BAND_COLUMNS]) {
+template <bool HAS_ZEROS>
+INLINE void add_some_rows(const Real* tile, const BandWeights* weights, int count, Real (&sums)[BAND_ROWS][BAND_COLUMNS]) {
 #pragma unroll 2
   for (int k = 0; k < count; ++k) {
     const BandWeights factors = weights[k];
     Real values[BAND_COLUMNS];
     UNROLL for (int c = 0; c < BAND_COLUMNS; ++c) values[c] = tile[k * BAND_WIDTH + 32 * c];
-    // A weight of zero must not let a hole spread.
-    UNROLL for (int r = 0; r < BAND_ROWS; ++r) if (factors.values[r] != 0) {
+    UNROLL for (int r = 0; r < BAND_ROWS; ++r) if (!HAS_ZEROS || factors.values[r] != 0) {
       UNROLL for (int c = 0; c < BAND_COLUMNS; ++c) sums[r][c] += factors.values[r] * values[c];
     }
+  }
+}
+
+// A weight of zero must not let a hole spread. Most lie at the ends of a band, so a warp looks at 128 weights at once,
+// and tests them one by one only if it finds a zero.
+INLINE void add_rows(const Real* tile, const BandWeights* weights, int count, Real (&sums)[BAND_ROWS][BAND_COLUMNS]) {
+  constexpr int AT_ONCE = 128 / BAND_ROWS;
+#pragma unroll 1
+  for (int k = 0; k < count; k += AT_ONCE) {
+    const int rows = min(AT_ONCE, count - k), lane = threadIdx.x % 32;
+    const Four own = ((const Four*)(weights + k))[min(lane, rows * BAND_ROWS / 4 - 1)];
+    if (__ballot_sync(~0u, own.values[0] == 0 | own.values[1] == 0 | own.values[2] == 0 | own.values[3] == 0))
+      add_some_rows<true>(tile + k * BAND_WIDTH, weights + k, rows, sums);
+    else
+      add_some_rows<false>(tile + k * BAND_WIDTH, weights + k, rows, sums);
   }
 }
 
@@ -72,12 +98,12 @@ extern "C" __global__ void __launch_bounds__(BAND_THREADS, 512 / BAND_THREADS)
   Real* tile = (Real*)shared_memory + lane;
   BandWeights* weights = (BandWeights*)((Real*)shared_memory + TILE_ROWS * BAND_WIDTH) + warp * TILE_ROWS;
   unsigned unit = blockIdx.x;
-  const i64 first = (i64)spans.peel(unit) * BAND_WIDTH + lane, top = (i64)stacks.peel(unit) * BAND_WARPS * BAND_ROWS;
+  const int first = spans.peel(unit) * BAND_WIDTH + lane, top = stacks.peel(unit) * BAND_WARPS * BAND_ROWS;
   const Offsets sheet = frame.sheet(unit);
-  const int width = min((i64)BAND_WIDTH, frame.x.target_size - first);
-  const int height = min((i64)BAND_WARPS * BAND_ROWS, frame.y.target_size - top);
+  const int width = min(BAND_WIDTH, (int)frame.x.target_size - first);
+  const int height = min(BAND_WARPS * BAND_ROWS, (int)frame.y.target_size - top);
   const int source_rows = height + depth - BAND_ROWS;
-  const BandWeights* own_band = band + (top + own) / BAND_ROWS * depth;
+  const BandWeights* own_band = band + (i64)((top + own) / BAND_ROWS) * depth;
   source += sheet.source + source_column(frame, first);
   Real sums[BAND_ROWS][BAND_COLUMNS] = {};
   for (int done = 0; done < source_rows; done += TILE_ROWS) {
@@ -86,8 +112,7 @@ extern "C" __global__ void __launch_bounds__(BAND_THREADS, 512 / BAND_THREADS)
     fetch_tile(frame, source, top + frame.y.shift + done, held, width, tile);
     // This warp needs `count` of the tile's rows, from the row `start` on.
     const int start = max(own - done, 0), count = own < height ? min(own + depth - done, held) - start : 0;
-    const Real* wanted = (const Real*)(own_band + (done + start - own));
-    for (int i = lane; i < count * BAND_ROWS; i += 32) fetch((Real*)weights + i, wanted + i);
+    fetch_aligned(weights, own_band + (done + start - own), count * sizeof(BandWeights), lane, 32);
     await_fetches();
     __syncthreads();
     add_rows(tile + start * BAND_WIDTH, weights, count, sums);
@@ -105,10 +130,6 @@ extern "C" __global__ void __launch_bounds__(BAND_THREADS, 512 / BAND_THREADS)
 constexpr int SPAN = RUN_THREADS * RUN_COLUMNS;
 // After so many steps of four, each value of the window is back in its register, so that none has to be moved.
 constexpr int WINDOW_STEPS = RUN_COLUMNS / 4 + 1;
-
-struct __align__(16) Four {
-  Real values[4];
-};
 
 struct Place {
   i64 down, left, count, at, stride;
@@ -152,15 +173,15 @@ INLINE void add_comb(const Real* line, const Real* weights, int count, int strid
 }
 
 // Starts to copy `length` values of the source's row y, from the column `left` on. They may lie beyond the faces.
-INLINE void fetch_line(const Frame& frame, const Source* sheet, i64 y, i64 left, int length, Real* line) {
-  if (frame.y.is_constant(y)) {
+INLINE void fetch_line(const Frame& frame, const Source* sheet, int y, int left, int length, Real* line) {
+  if (frame.y.constant && (unsigned)y >= (unsigned)frame.y.source_size) {
 #pragma unroll 1
     for (int i = threadIdx.x; i < length; i += RUN_THREADS) line[i] = frame.cval;
     return;
   }
   const Stretch columns(frame.x, left, length);
-  const Source* row = sheet + frame.y.fold(y) * frame.y.source_stride;
-  const Source* from = row + source_column(frame, left + columns.start + threadIdx.x);
+  const Source* row = sheet + folded(frame.y, y) * frame.y.source_stride;
+  const Source* from = row + source_column(frame, left + columns.start + (int)threadIdx.x);
 #pragma unroll 4
   for (int i = columns.start + threadIdx.x; i < columns.stop; i += RUN_THREADS) {
     fetch(line + i, from);
@@ -170,23 +191,22 @@ INLINE void fetch_line(const Frame& frame, const Source* sheet, i64 y, i64 left,
   for (int j = threadIdx.x; j < columns.beyond; j += RUN_THREADS) {
     const int i = columns.outer(j);
     if (frame.x.constant) line[i] = frame.cval;
-    else fetch(line + i, row + source_column(frame, frame.x.fold(left + i)));
+    else fetch(line + i, row + source_column(frame, folded(frame.x, left + i)));
   }
 }
 
 extern "C" __global__ void __launch_bounds__(RUN_THREADS)
     sum_runs(const Source* __restrict__ source, Real* __restrict__ target, const i64* __restrict__ starts,
              const Place* __restrict__ places, const Real* __restrict__ scales, const Real* __restrict__ weights,
-             PARAMETER Frame frame, PARAMETER Divisor spans, PARAMETER Divisor rows) {
+             PARAMETER Frame frame, PARAMETER Divisor spans, PARAMETER Divisor sheets) {
   Real* chunk = (Real*)shared_memory;
   Real* line = chunk + CHUNK;
   unsigned unit = blockIdx.x;
-  const i64 first = (i64)spans.peel(unit) * SPAN;
+  const int first = spans.peel(unit) * SPAN;
+  const Offsets sheet = frame.sheet(sheets.peel(unit));
   // The rows are taken from both ends inward, so that the long runs near a pole don't come last and finish alone.
-  const unsigned turn = rows.peel(unit);
-  const i64 row = turn % 2 ? rows.value - 1 - turn / 2 : turn / 2;
-  const Offsets sheet = frame.sheet(unit);
-  const int width = min((i64)SPAN, frame.x.target_size - first), own = threadIdx.x * RUN_COLUMNS;
+  const int row = unit % 2 ? (int)frame.y.target_size - 1 - unit / 2 : unit / 2;
+  const int width = min(SPAN, (int)frame.x.target_size - first), own = threadIdx.x * RUN_COLUMNS;
   Real sums[RUN_COLUMNS] = {};
   for (i64 run = starts[row], end = starts[row + 1]; run < end; ++run) {
     const Place place = places[run];
@@ -194,7 +214,7 @@ extern "C" __global__ void __launch_bounds__(RUN_THREADS)
     const int stride = place.stride, taps = place.count, most = stride == 1 ? CHUNK : CHUNK / (unsigned)stride;
     for (int done = 0; done < taps; done += most) {
       const int count = min(most, taps - done), length = width + (count - 1) * stride;
-      const i64 left = first + frame.x.shift + place.left + (i64)done * stride;
+      const int left = first + frame.x.shift + place.left + done * stride;
       fetch_line(frame, source + sheet.source, row + place.down + frame.y.shift, left, length, line);
 #pragma unroll 1
       for (int i = threadIdx.x; i < count; i += RUN_THREADS) fetch(chunk + i, weights + place.at + done + i);
