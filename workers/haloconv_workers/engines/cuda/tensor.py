@@ -35,6 +35,8 @@ _MOST_RESIDENT = 4
 
 _SETUP_ROWS = 24
 """A thread block takes as long to split its weights as to filter this many rows."""
+_OVERLAP = 5
+"""The order of the norm in `launch_seconds`. Copies that start stages ahead hide most of the memory's time."""
 _LEAST_GAIN = 1.1
 """The estimates are raised by this factor. Plain kernels that are as quick round less, and are quicker on holes."""
 
@@ -71,7 +73,7 @@ class _Bands(NamedTuple):
         product = _PRODUCT_CYCLES[gpu.capability]
         along_x = 8 * self.x_groups * product + 50 * (self.x_groups + 1)
         along_y = 4 * self.y_groups * product
-        return 250 + along_x * (self.taps_x > 1) + along_y * (self.taps_y > 1)
+        return 200 + along_x * (self.taps_x > 1) + along_y * (self.taps_y > 1)
 
 
 def _fits(frame: Frame, bands: _Bands) -> bool:
@@ -112,7 +114,8 @@ def _one_pass(gpu: Gpu, problem: Problem) -> Iterator[Scheme]:
         # A thread block that is alone has no other to fill its waits.
         cycles *= 1.5
     traffic = problem.target.size * (source.itemsize * rows / depth + problem.dtype.itemsize)
-    seconds = launch_seconds(gpu, traffic, blocks, cycles * gpu.lanes) + problem.target.size * frame.stride_seconds
+    seconds = launch_seconds(gpu, traffic, blocks, cycles * gpu.lanes, _OVERLAP)
+    seconds += problem.target.size * frame.stride_seconds
     detail = f"strips of {depth}x{_COLUMNS}"
     tiles = Tiles(Kernel(unit, "tensor_sweep", _COLUMNS, shared), counts, depth, blocks, _LEAST_GAIN * seconds, detail)
     yield Scheme("tensor", detail, tiles.seconds, 0, on_cuda(bind_pass, problem, frame, tiles))
