@@ -48,10 +48,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     const Two weights = *own_two(spectrum, j);
     UNROLL for (int i = 0; i < 2; ++i) v[j + i] = times<-1>(v[j + i], weights.v[i]);
   }
+  const Noise noise(Levels::of_block<WARPS>(warp_levels()), rule, least);
   inverse(v);
-  if (GUARD && is_judged(least))
-    settle(v, Noise(Levels::of_block<WARPS>(warp_levels()), rule, least), source, frame, patch, 0, rule);
-  store(v, target, frame, patch, 0);
+  settle_and_store(v, noise, source, target, frame, patch, 0, rule);
 #ifndef FINISH
   if (dirty) spoil_patch(source, target, frame, patch, rule.runs, rule.count);
 #endif

@@ -1,7 +1,7 @@
 // FFTs of up to 32 points in one thread's registers, and the twiddles that join them into longer ones.
 // SIGN is -1 forwards and 1 backwards. Nothing is scaled.
 #pragma once
-#include "frame.cuh"
+#include "fetch.cuh"
 
 typedef float2 Values[32];
 
@@ -67,13 +67,30 @@ INLINE void twist(Values& v) {
   UNROLL for (int j = 1; j < 32; ++j) v[j] = times<SIGN>(v[j], root(j));
 }
 
-// table[k M + m] = exp(-2 pi i (k + dk) (m + dm) / (N M)), filled by the whole thread block.
-template <int N, int M>
-INLINE void fill_twiddles(float2* table, int threads, float dk = 0, float dm = 0) {
-#pragma unroll 1
-  for (int i = threadIdx.x; i < N * M; i += threads)
-    sincospif((i / M + dk) * (i % M + dm) * (-2.f / (N * M)), &table[i].y, &table[i].x);
+// exp(-2 pi i turns), by its series. Only the compiler runs this.
+INLINE constexpr float2 root_of_turns(double turns) {
+  const double angle = -6.283185307179586 * (turns > 0.5 ? turns - 1 : turns);
+  double cosine = 1, sine = 1;
+  for (int n = 24; n > 0; n -= 2) {
+    cosine = 1 - cosine * angle * angle / (n * (n - 1));
+    sine = 1 - sine * angle * angle / (n * (n + 1));
+  }
+  return {(float)cosine, (float)(sine * angle)};
 }
+
+// values[k M + m] = exp(-2 pi i (k + dk) (m + dm) / (N M)). A kernel copies these to shared memory, since computing
+// them would take up to a third of its instructions.
+template <int N, int M>
+struct __align__(16) Twiddles {
+  float2 values[N * M];
+
+  INLINE constexpr Twiddles(double dk, double dm) : values() {
+    for (int i = 0; i < N * M; ++i) values[i] = root_of_turns((i / M + dk) * (i % M + dm) / (N * M));
+  }
+
+  // All `threads` of the block call this, and then `await_fetches` and a barrier.
+  INLINE void fetch_into(float2* table, int threads) const { fetch_aligned(table, values, sizeof(values), threadIdx.x, threads); }
+};
 
 // Multiplies index k of the same middle axis by table[k M + m]. Index 0 is left out unless FIRST is 0.
 template <int SIGN, int N, int M, int STRIDE = 1, int FIRST = 1>

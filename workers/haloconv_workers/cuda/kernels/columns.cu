@@ -5,6 +5,8 @@
 
 constexpr int R = NZ / 32, THREADS = R * WIDTH;
 
+__device__ constexpr Twiddles<32, R> TWIDDLES(0, 0);
+
 // Segments and patches vary fastest, so that thread blocks which run together read the same part of the weights.
 struct Columns {
   Divisor segments, patches;
@@ -21,6 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
   const int z = shape.segments.peel(unit) * shape.step, patch = shape.patches.peel(unit);
   const int rank = threadIdx.x / WIDTH, column = unit * WIDTH + threadIdx.x % WIDTH;
   float2 *own = (float2*)shared_memory + threadIdx.x % WIDTH, *twiddles = (float2*)shared_memory + NZ * WIDTH;
+  if (R > 1) TWIDDLES.fetch_into(twiddles, THREADS);
 
   Values v;
   in += (i64)patch * shape.planes_in * FREQUENCIES + column;
@@ -36,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     }
   }
   if (R > 1) {
-    fill_twiddles<32, R>(twiddles, THREADS);
+    await_fetches();
     __syncthreads();
   }
   fft<-1, 32>(v);

@@ -15,9 +15,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     UNROLL for (int i = 0; i < 2; ++i) v[j + i] = two.v[i];
   }
   prefetch_operands(target, frame, Patch(frame, patches, batch.first + patch), z);
+  const Noise noise(levels[batch.first + patch], rule, least);
+  await_fetches();
   __syncthreads();
   inverse(v);
-  const Patch own(frame, patches, batch.first + patch);
-  if (GUARD && is_judged(least)) settle(v, Noise(levels[batch.first + patch], rule, least), source, frame, own, z, rule);
-  store(v, target, frame, own, z);
+  settle_and_store(v, noise, source, target, frame, Patch(frame, patches, batch.first + patch), z, rule);
 }

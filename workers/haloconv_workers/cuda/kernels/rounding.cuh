@@ -67,14 +67,18 @@ INLINE bool is_judged(const Real* least) { return !least || is_finite(*least); }
 
 struct Noise {
   Real size;
-  bool may_overflow, is_troubled;
+  bool may_overflow, is_troubled, applies;
 
   INLINE Noise(const Levels& levels, const Rule& rule, const Real* least) {
     const Real largest = from_key(levels.largest), faintest = from_key(0u - levels.faintest);
     size = min(rule.per_largest * largest, rule.per_total * from_key(levels.total));
     may_overflow = largest > rule.overflowing;
     is_troubled = may_overflow || max(faintest, least ? CELL * *least : 0) < size * rule.faint_per_noise;
+    applies = is_judged(least);
   }
+
+  // Whether outputs of at least this size may stay as they are.
+  INLINE bool accepts(Real least) const { return !applies | (!may_overflow & least >= (is_troubled ? TRUSTED : 1) * size); }
 
   INLINE Real flushed(Real output) const { return fabs(output) < size ? 0 : output; }
 

@@ -74,10 +74,13 @@ INLINE float2* x_twiddles() { return lines() + 33 * THREADS; }
 INLINE float2* y_twiddles() { return x_twiddles() + NX; }
 INLINE Levels* warp_levels() { return (Levels*)(y_twiddles() + NY); }
 
-// The barrier in finish_forward completes them. A kernel that only inverts needs one of its own.
+__device__ constexpr Twiddles<R1, R2> X_TWIDDLES(FLAT ? -0.25 : 0, 0);
+__device__ constexpr Twiddles<RY, 32> Y_TWIDDLES(0, -0.25);
+
+// finish_forward completes them. A kernel that only inverts must await them, and needs a barrier of its own.
 INLINE void prepare_twiddles() {
-  fill_twiddles<R1, R2>(x_twiddles(), THREADS, FLAT ? -0.25f : 0);
-  if (!FLAT) fill_twiddles<RY, 32>(y_twiddles(), THREADS, 0, -0.25f);
+  X_TWIDDLES.fetch_into(x_twiddles(), THREADS);
+  if (!FLAT) Y_TWIDDLES.fetch_into(y_twiddles(), THREADS);
 }
 
 INLINE void load(Values& v, const Source* __restrict__ source, const Frame& frame, const Patch& patch, i64 z) {
@@ -186,6 +189,7 @@ INLINE float2& stage3(int j) { return lines()[33 * threadIdx.x + j]; }
 // Stages 2 and 3. Returns whether any thread of the block was dirty.
 INLINE bool finish_forward(Values& v, bool dirty) {
   if (!FLAT) UNROLL for (int j = 0; j < 32; ++j) stage1(j) = v[j];
+  await_fetches();
   dirty = __syncthreads_or(dirty);
   if (!FLAT) {
     UNROLL for (int j = 0; j < 32; ++j) v[j] = stage2(j);

@@ -17,18 +17,20 @@ INLINE unsigned stored_values(const Frame& frame, const Patch& patch, int half) 
   return count <= 0 ? 0 : ~0u >> (32 - min(count, 32));
 }
 
-// Applies the rules of rounding.cuh to a thread's outputs. On clean data it only finds their least size.
+// The least size among a thread's outputs.
+INLINE float least_size(const Values& v) {
+  float2 least = {fabs(v[0].x), fabs(v[0].y)};
+  UNROLL for (int j = 1; j < 32; ++j) least = {fminf(least.x, fabs(v[j].x)), fminf(least.y, fabs(v[j].y))};
+  return fminf(least.x, least.y);
+}
+
+// Applies the rules of rounding.cuh to a thread's outputs.
 INLINE void settle(Values& v, const Noise& noise, const Source* source, const Frame& frame, const Patch& patch, i64 z,
                    const Rule& rule) {
-  float least[2] = {fabs(v[0].x), fabs(v[0].y)};
-  UNROLL for (int j = 1; j < 32; ++j) UNROLL for (int half = 0; half < 2; ++half)
-    least[half] = fminf(least[half], fabs(part(v[j], half)));
-  if (!noise.may_overflow && fminf(least[0], least[1]) >= (noise.is_troubled ? TRUSTED : 1) * noise.size) return;
   UNROLL for (int j = 0; j < 32; ++j) v[j] = {noise.flushed(v[j].x), noise.flushed(v[j].y)};
   if (!noise.is_troubled) return;
   u64 doubtful = 0;
   UNROLL for (int half = 0; half < 2; ++half) {
-    if (!noise.may_overflow && !noise.doubts(least[half])) continue;
     unsigned bits = 0;
     UNROLL for (int j = 0; j < 32; ++j) bits |= (unsigned)noise.doubts(part(v[j], half)) << j;
     doubtful |= (u64)(bits & stored_values(frame, patch, half)) << 32 * half;
@@ -49,6 +51,7 @@ INLINE void settle(Values& v, const Noise& noise, const Source* source, const Fr
 
 #ifndef FINISH
 #define TARGET_PARAMETER float* __restrict__ target
+constexpr bool CAN_STORE_AGAIN = true;
 
 INLINE void prefetch_operands(float*, const Frame&, const Patch&, i64) {}
 
@@ -67,6 +70,7 @@ INLINE void store(Values& v, float* __restrict__ target, const Frame& frame, con
 #else
 #include "formula.cuh"
 #define TARGET_PARAMETER PARAMETER Finish target
+constexpr bool CAN_STORE_AGAIN = false;
 
 constexpr int ARRAYS = OPERAND_COUNT + RESULT_COUNT;
 constexpr int GROUP = 8;  // values whose operands are all loaded before a result is stored, since they may share an array
@@ -121,3 +125,17 @@ INLINE void store(Values& v, const Finish& finish, const Frame& frame, const Pat
   }
 }
 #endif
+
+// Stores a thread's outputs as the rules of rounding.cuh leave them. Most threads have nothing to settle. So plain stores
+// don't wait for that verdict, which lets them overlap the end of the FFT, and the other threads store again. A formula's
+// results may replace its operands, so it is applied only once.
+template <class Target>
+INLINE void settle_and_store(Values& v, const Noise& noise, const Source* source, const Target& target, const Frame& frame,
+                             const Patch& patch, i64 z, const Rule& rule) {
+  if (CAN_STORE_AGAIN) store(v, target, frame, patch, z);
+  if (GUARD && !noise.accepts(least_size(v)))
+    settle(v, noise, source, frame, patch, z, rule);
+  else if (CAN_STORE_AGAIN)
+    return;
+  store(v, target, frame, patch, z);
+}
