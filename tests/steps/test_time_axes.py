@@ -51,7 +51,7 @@ def test_months_have_no_step_in_days(rng):
 def test_a_filter_along_one_time_is_refused(rng, step):
     for day, values in enumerate(series(rng, 2).groupby("time")):
         values[1].to_netcdf(f"day{day}.nc")
-    with pytest.raises(hc.JobError, match=r"only one entry along time.*open_mfdataset"):
+    with pytest.raises(hc.JobError, match=r"only one entry along time.*input\.join"):
         plan([step], "day*.nc", {"path": "out/{name}.nc"})
 
 
@@ -60,8 +60,7 @@ def test_daily_files_are_filtered_as_the_refusal_advises(client, rng):
     for day in range(6):
         values[day : day + 1].to_netcdf(f"day{day}.nc")
     steps = [{"uniform": {"size": {"time": 5}}}]
-    with pytest.raises(hc.JobError, match="open_mfdataset"):
+    with pytest.raises(hc.JobError, match=r"input\.join"):
         plan(steps, "day*.nc")
-    with xr.open_mfdataset("day*.nc") as joined:
-        run(client, steps, joined.v, {"format": "xarray"})
+    run(client, steps, {"path": "day*.nc", "join": "time"}, {"format": "xarray"})
     np.testing.assert_allclose(read("out.zarr/v"), ndimage.uniform_filter1d(values.values, 5, 0), rtol=1e-6)
