@@ -77,7 +77,7 @@ def test_data_arrays_are_compared_although_their_dimensions_have_other_names():
     extra = x.rename(lat="latitude", lon="longitude")
     square = hc.apply(x, {"compute": "x * m"}, extra_inputs={"m": extra}, device="cpu")
     np.testing.assert_allclose(square, x**2)
-    with pytest.raises(JobError, match=r"another grid.*\.data"):
+    with pytest.raises(JobError, match=r"along lat differ.*\.data"):
         hc.apply(x, {"compute": "x * m"}, extra_inputs={"m": extra[::-1]}, device="cpu")
 
 
