@@ -189,6 +189,7 @@ class Soak:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", "--kills", type=int, default=100)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="end each kind's faults after this long")
     parser.add_argument("--kinds", nargs="+", choices=soak_jobs.KINDS, default=list(soak_jobs.KINDS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="auto")
@@ -197,9 +198,10 @@ def main():
     run_keys = {"device": arguments.device, "codecs": arguments.codecs}
     faults, compared = collections.Counter(), 0
     for name in arguments.kinds:
+        deadline = time.monotonic() + arguments.seconds
         with tempfile.TemporaryDirectory() as folder:
             soak = Soak(Path(folder), soak_jobs.KINDS[name], run_keys, f"{name} {arguments.seed}")
-            while soak.faults.total() < arguments.faults / len(arguments.kinds):
+            while soak.faults.total() < arguments.faults / len(arguments.kinds) and time.monotonic() < deadline:
                 soak.between_runs()
                 soak.run(with_faults=True)
                 print(f"{name}: {soak.faults.total()} faults, {soak.compared} outputs compared", file=sys.stderr)

@@ -123,7 +123,8 @@ def test_memory_does_not_grow_with_a_table(path, monkeypatch):
         tracemalloc.stop()
         return most
 
-    assert peak(60) < peak(3) + 100_000
+    # The rows come to 1.6 MB. The threads of a Dask client in this process allocate too.
+    assert peak(200) < peak(3) + 600_000
 
 
 @pytest.mark.parametrize(
