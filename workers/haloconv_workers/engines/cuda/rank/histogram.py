@@ -32,7 +32,7 @@ _RECOUNTS_A_SWEEP = 3
 """The passes over the whole window that each of those steady bytes takes in a row of outputs."""
 
 # The costs, counted in integer instructions.
-_COST_OF_EDGE_KEY = 90
+_COST_OF_EDGE_KEY = 130
 _COST_OF_WINDOW_KEY = 40
 _COST_OF_SEARCH = 150 * _WARP
 
