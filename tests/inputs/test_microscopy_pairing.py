@@ -185,7 +185,7 @@ def test_an_interrupt_ends_verify_without_waiting_for_a_region(client, monkeypat
         released.wait(20)
         finished.set()
 
-    monkeypatch.setattr(verify._Checker, "check", slow_check)
+    monkeypatch.setattr("haloconv.inspecting.checker.Checker.check", slow_check)
     earlier = signal.signal(signal.SIGUSR1, interrupt_once)
     try:
         with pytest.raises(KeyboardInterrupt):

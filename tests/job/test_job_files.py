@@ -93,7 +93,7 @@ def test_all_errors_come_at_once_with_their_places():
     [
         ("Gauss", 'Did you mean "gaussian"'),
         ("deconvolved", 'Did you mean "deconvolve"'),
-        ("median", "The steps are bank, beam, .* use the step function"),
+        ("threshold", "The steps are bank, beam, .* use the step function"),
         ("dilate", "The steps are bank, beam, .* use the step function"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -64,9 +65,10 @@ class Regions:
         All of the result is given instead where that takes under half the work, as when the halos overlap much.
         """
         if math.prod(map(ceil_div, self.whole.shape, self._sample)) <= count:
-            return self.whole.split(self._sample)
-        centres = self._centres(block, rng)
-        regions = [self._around(next(centres)) for _ in range(count - len(marked))] + list(map(self._around, marked))
+            regions = list(self.whole.split(self._sample))
+        else:
+            centres = [*itertools.islice(self._centres(block, rng), count - len(marked)), *marked]
+            regions = list(map(self._around, centres))
         budget = sum(self._last.needs(region).size for region in regions) / 2
         if self.whole.size < budget and sum(self._last.needs(own).size for own in self.pieces(self.whole)) < budget:
             return self.pieces(self.whole)

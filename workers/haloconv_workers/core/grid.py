@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,8 +17,10 @@ _SAME_POSITION = 1e-3
 """Two grids are the same if no voxel of one lies further than this share of a voxel from its twin."""
 _ROUNDING = 1e-12
 """A computed entry of a map is a whole number if it is this near to one, in proportion to its terms."""
-_SIZE_DIGITS = 11
-"""A scale that is a quotient of two sizes has one digit more than this."""
+_TYPED_DIGITS = 9
+"""The most digits that a user is taken to give a voxel size."""
+_SCALE_ROUNDING = 1e-11
+"""The share by which a scale may be off, since a quotient of two sizes is rounded to twelve digits."""
 
 
 def _dot(row: Sequence[float], column: Sequence[float]) -> float:
@@ -47,7 +50,8 @@ class AxisMap(NamedTuple):
     def voxel_size(self, source_size: float) -> float:
         """The size of this axis's voxels. It is the size that was asked for, without the rounding of a quotient."""
         size = source_size * self.scale
-        return float(f"{size:.{_SIZE_DIGITS}g}") if self.scale % 1 else size
+        typed = float(f"{size:.{_TYPED_DIGITS}g}")
+        return typed if self.scale % 1 and math.isclose(typed, size, rel_tol=_SCALE_ROUNDING) else size
 
     def position_of(self, source_position: float) -> float:
         """Where a position on the source's axis lies on this one. Both count from the first voxel's corner."""
