@@ -35,7 +35,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_and_links(page, client, rng):
-    text, names = page.read_text(), {}
+    text, names = page.read_text(), {"__name__": "__main__"}
     make_zarr("raw.zarr", rng.integers(0, 99, (16, 64, 64), np.uint16), (8, 32, 32), dimension_names=list("zyx"))
     np.save("psf.npy", rng.random((3, 5, 5)))
     with client.as_current():
@@ -71,8 +71,8 @@ def test_every_job_key_is_documented():
 
 def test_the_recipes_are_the_example_jobs():
     recipes = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
-    names = ["deconvolve", "light_sheet", "vessels", "cells", "matched_filter", "sources", "moment_map", "terrain"]
-    examples = [(ROOT / f"configs/{name}.yaml").read_text() for name in names]
+    names = "deconvolve light_sheet vessels cells matched_filter sources psf_matching moment_map terrain"
+    examples = [(ROOT / f"configs/{name}.yaml").read_text() for name in names.split()]
     assert list(map(yaml.safe_load, recipes)) == list(map(yaml.safe_load, examples))
 
 

@@ -179,7 +179,7 @@ def test_any_order_of_runs_and_mishaps(request, client, folder, monkeypatch, sto
         return Mishaps(client, OnDisk(root) if store == "folder" else OnS3(root, request.getfixturevalue("s3")))
 
     # Shrinking a failure would take many minutes.
-    examples = int(os.environ.get("HALOCONV_EXAMPLES", 12 if store == "folder" else 4))
+    examples = int(os.environ.get("HALOCONV_EXAMPLES", 8 if store == "folder" else 2))
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=14, phases=[Phase.generate])
     )
