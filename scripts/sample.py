@@ -64,13 +64,12 @@ def make_volume(path, shape, chunks, shards=None, content=values, **options):
 def draw(before, after, path):
     import zarr
 
-    from haloconv.inspecting.picture import side_by_side
+    from haloconv.inspecting.picture import Panel, side_by_side
 
     planes = [zarr.open_array(store, mode="r") for store in (before, after)]
+    panels = [Panel(title, array[array.shape[0] // 2]) for title, array in zip(("before", "after"), planes)]
     with open(path, "wb") as file:
-        file.write(
-            side_by_side([(title, array[array.shape[0] // 2]) for title, array in zip(("before", "after"), planes)])
-        )
+        file.write(side_by_side(panels))
 
 
 if __name__ == "__main__":
