@@ -63,7 +63,7 @@ def location_in(store: Any, key: str) -> Location | None:
 
     if isinstance(store, LocalStore):
         return Location(os.path.abspath(store.root / key), {})
-    if isinstance(store, ZipStore):
+    if isinstance(store, ZipStore) and store.path is not None:
         return Location(os.path.abspath(store.path / key), {})
     if not isinstance(store, FsspecStore):
         return None

@@ -53,10 +53,10 @@ class Regions:
         """The first and last corners, and then points that on each axis lie at a face, on a seam, or anywhere."""
         yield from self.whole
         while True:
-            centre = []
+            centre: list[int] = []
             for length, step in zip(self.whole.shape, block):
                 seam = step * int(rng.integers(1, max(2, ceil_div(length, step))))
-                centre.append(rng.choice([0, length, seam, int(rng.integers(length))], p=list(_SHARES.values())))
+                centre.append(int(rng.choice([0, length, seam, int(rng.integers(length))], p=list(_SHARES.values()))))
             yield centre
 
     def sampled(self, count: int, block: Shape, marked: Sequence[Shape], rng: np.random.Generator) -> Iterator[Region]:
