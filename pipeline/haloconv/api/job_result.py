@@ -11,7 +11,7 @@ import numpy as np
 
 from haloconv.api.evaluation import Evaluation, Source, with_kept_values
 from haloconv.api.parts import ProgramPart, cut_into_parts
-from haloconv.array_io.array import IoResources, missing_chunk
+from haloconv.array_io.array import IoResources, refuse_missing
 from haloconv.array_io.readers import open_reader
 from haloconv.axes.axis import Axes
 from haloconv.cluster.resources import machine_cores
@@ -42,9 +42,8 @@ class _Stored(Source):
         self.dtype = stored.view.array.dtype
 
     def read(self, region: Region) -> Array:
-        for part in self._stored.stored_parts(region) if self._stored.strict else ():
-            if name := self._stored.view.array.first_missing(part):
-                raise missing_chunk(name)
+        if self._stored.strict:
+            refuse_missing(self._stored.view.array, self._stored.stored_parts(region))
         return self._stored.read(self._reader, region)
 
 

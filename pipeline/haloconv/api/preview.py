@@ -159,7 +159,7 @@ def _preview(job: Job, select: Mapping[Any, Any], of: str | None) -> Preview:
         job, picked, chosen = _split_selection(job, select, of)
         fitted, result = unstored_result(job, _opened(job), of)
     steps = result.steps
-    grid = ResultGrid(fitted.image, steps.grid.on_selection(steps.input_grid))
+    grid = fitted.result_grid(steps)
     plane = result_plane(grid, steps.grid.axes, picked, chosen)
     names, table = result.computation.program.names, None
     if steps.result.table:
@@ -233,10 +233,10 @@ def preview(
             f"there are {len(iterations)} counts.", f"Give between 1 and {_MOST_COUNTS}.", where="iterations"
         )
     jobs = [_with_iterations(loaded, count) for count in iterations]
-    previews = [_preview(variant, select or {}, of) for variant in jobs]
-    first = previews[0]
-    names = tuple(f"{name} {count} iterations".strip() for count in iterations for name in first.names or [""])
+    first = _preview(jobs[0], select or {}, of)
     if first.table is not None:
         raise JobError("the result is a table.", "Name the deconvolved result with of.", where="iterations")
+    previews = [first, *(_preview(variant, select or {}, of) for variant in jobs[1:])]
+    names = tuple(f"{name} {count} iterations".strip() for count in iterations for name in first.names or [""])
     before, after = first.panels
     return Preview(before, after._replace(values=np.stack([own.after for own in previews])), names, first.where)

@@ -7,7 +7,7 @@ import itertools
 import math
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
@@ -156,6 +156,12 @@ def gone_during_run(name: str) -> InputError:
 
 def missing_chunk(name: str) -> InputError:
     return InputError(f"The {name} is missing.", "Restore it, or set its input's missing_chunks to fill.")
+
+
+def refuse_missing(array: StoredArray, regions: Iterable[Region]) -> None:
+    """Raise InputError if any of these regions has a chunk that isn't stored."""
+    if missing := next(filter(None, map(array.first_missing, regions)), None):
+        raise missing_chunk(missing)
 
 
 def finish_all(futures: list[Future[Any]]) -> list[Any]:

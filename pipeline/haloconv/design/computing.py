@@ -16,6 +16,7 @@ from haloconv.inputs.model.image import Image
 from haloconv.inputs.opening import Sources
 from haloconv.inputs.selection.extra import ExtraInput, match_extra
 from haloconv.job.model import Job
+from haloconv.outputs.result_grid import ResultGrid
 from haloconv.steps.build import Wanted, fit_steps
 from haloconv.steps.context import Notes
 from haloconv.steps.dtypes import check_numeric
@@ -55,6 +56,10 @@ class FittedImage(NamedTuple):
     @property
     def image(self) -> Image:
         return self.inputs[0]
+
+    def result_grid(self, steps: FittedSteps) -> ResultGrid:
+        """Where the one result of `steps` lies on the image."""
+        return ResultGrid(self.image, steps.grid.on_selection(steps.input_grid))
 
     def computation(self, job: Job, steps: FittedSteps, dtype: str | None) -> Computation:
         """The computation of the one result of `steps`, as this dtype or else as its own."""

@@ -20,7 +20,7 @@ from haloconv.design.computing import FittedImage, ImageFitter
 from haloconv.design.fingerprint import identity_of
 from haloconv.design.graph import PassGraph
 from haloconv.design.images import ImageDesign, PassRole, design_image
-from haloconv.design.job_store import begun_arrays, exports_outputs, open_job_store
+from haloconv.design.job_store import begun_arrays, open_job_store
 from haloconv.design.members import Member, members_of
 from haloconv.design.passes import Pass
 from haloconv.design.reads import image_reads, other_reads
@@ -207,7 +207,6 @@ def _check_paths(job: Job, product: Product, reads: Sequence[Read]) -> None:
 @sharing()
 def design_job(job: Job) -> Design:
     """Check all of a job that doesn't depend on its workers or on what the output path holds."""
-    is_exported = exports_outputs(job)
     opened = open_sources(job.input, job.extra_inputs, job.where, job.by_name)
     store, overwrite, leftovers = open_job_store(job)
     members = members_of(job, opened.main, store)
@@ -239,7 +238,7 @@ def design_job(job: Job) -> Design:
 
     arrays = product.arrays | {(array.key, len(array.shape)) for array in sinks}
     target = Destination(store, identity, reads, arrays, overwrite=overwrite)
-    if is_exported:
+    if product.is_exported:
         assert isinstance(store, Folder)
         alone = identify if job.by_name or len(job.outputs) > 1 else None
         keys = [array.key for array in sinks]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from haloconv.array_io.zarr import codecs
 from haloconv.axes.axis import Axes, spatial
 from haloconv.design.cutting import Cutter, cut_values
-from haloconv.design.extents import finest_shapes
+from haloconv.design.extents import finest_shape
 from haloconv.design.passes import Computation, Pass
 from haloconv.design.sinks import ArraySink
 from haloconv.inputs.inventory import digest
@@ -162,9 +162,7 @@ class HiddenArrays:
 
         Chunks line up with those of an output of the same stage if they can, so that one block can serve both.
         """
-        finest = finest_shapes(computation.program, computation.program.grids(computation.source.shape))[
-            computation.program.outputs[0]
-        ]
+        finest = finest_shape(computation.program, computation.source.shape)
         for other in self._cuts:
             outputs = other.result.computation.program.outputs
             if other.result.unit and other.stage_of(outputs) == cut.stages[value]:
@@ -189,11 +187,4 @@ class HiddenArrays:
         name = digest([self._image, len(self._passes), layout.metadata(names)])[:VALUE_KEY_DIGITS]
         array = layout.array(self._store, join(VALUES, name), names)
         sink = ArraySink(array, Arrangement(tuple(range(len(computation.shape)))))
-        return Pass(
-            computation.source,
-            computation.program,
-            computation.window,
-            computation.extras,
-            computation.strict,
-            sink=sink,
-        )
+        return Pass.of(computation, sink)

@@ -91,7 +91,7 @@ def _output_passes(
 ) -> Iterator[tuple[Pass, PassRole]]:
     """The pass that stores a result, and those for the levels of its pyramid. `last` is what cutting has left."""
     name = os.path.basename(path)
-    first = Pass(last.source, last.program, last.window, last.extras, last.strict, sink=result.sink)
+    first = Pass.of(last, result.sink)
     yield first, PassRole(number, result.publication, name, _node_numbers(first, fitted.steps), result.computation)
     for level, array_pass in enumerate(level_passes(result.output) if result.output else (), 1):
         yield array_pass, PassRole(number, result.publication, f"level {level} of {name}", (NOT_FROM_A_STEP,))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 import numpy as np
@@ -138,6 +138,11 @@ class Pass(Computation):
     """A computation whose result is stored. Its inputs are the job's own, or the sinks of other passes."""
 
     sink: ArraySink = field(kw_only=True)
+
+    @classmethod
+    def of(cls, computation: Computation, sink: ArraySink) -> Pass:
+        """The pass that gives a computation's result to a sink."""
+        return cls(**{own.name: getattr(computation, own.name) for own in fields(Computation)}, sink=sink)
 
     @property
     def stored_bytes(self) -> int:

@@ -9,7 +9,6 @@ import numpy as np
 from haloconv.axes.axis import label
 from haloconv.design.computing import FittedImage
 from haloconv.design.rows import Rows
-from haloconv.outputs.result_grid import ResultGrid
 from haloconv.outputs.tables import Batch, Column
 from haloconv.outputs.world_columns import world_columns
 from haloconv.steps.fitted import FittedSteps
@@ -36,7 +35,7 @@ def table_rows(fitted: FittedImage, steps: FittedSteps) -> tuple[tuple[Column, .
     input's stored voxels, unless the steps have changed the grid along that axis.
     """
     assert steps.result.table is not None
-    grid = ResultGrid(fitted.image, steps.grid.on_selection(steps.input_grid))
+    grid = fitted.result_grid(steps)
     axes = range(len(grid.shape))
     dtypes = _measured_dtypes(fitted, steps)
     columns = [Column(label(steps.grid.axes, axis), np.dtype(np.int64)) for axis in axes]

@@ -26,7 +26,6 @@ from haloconv.inspecting.published import Published, published_arrays
 from haloconv.inspecting.published_table import PublishedTable
 from haloconv.inspecting.verdict import Finding, Verdict
 from haloconv.job.model import Job
-from haloconv.outputs.result_grid import ResultGrid
 from haloconv.publishing import destination
 from haloconv_workers.core.errors import cause_of
 from haloconv_workers.core.region import Region, ceil_div
@@ -101,7 +100,7 @@ class _Checkers:
             return ArrayChecker(array_pass, expectation, published, published.reader(self._io)) if published else None
         fitted = design.images[role.image]
         steps = fitted.steps.only(*publication.spec.results)
-        grid = ResultGrid(fitted.image, steps.grid.on_selection(steps.input_grid))
+        grid = fitted.result_grid(steps)
         try:
             table = PublishedTable(publication, grid, len(array_pass.program.names))
         except (OSError, ValueError) as error:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
-from haloconv.array_io.array import IoResources, Reader, StoredArray, missing_chunk
+from haloconv.array_io.array import IoResources, Reader, refuse_missing
 from haloconv.array_io.files.array import FileArray
 from haloconv.array_io.files.stack import FileStack
 from haloconv.array_io.readers import open_reader
@@ -29,11 +28,6 @@ from haloconv_workers.core.runtime import Runtime
 
 _OPEN_READERS_PER_THREAD = 2
 """A plate has thousands of passes, so only the latest readers stay open."""
-
-
-def _refuse_missing(array: StoredArray, regions: Sequence[Region]) -> None:
-    if missing := next(filter(None, map(array.first_missing, regions)), None):
-        raise missing_chunk(missing)
 
 
 class BlockReader:
@@ -70,7 +64,7 @@ class BlockReader:
         runtime = self._runtime
         source = planned.array_pass.source
         if planned.array_pass.strict:
-            _refuse_missing(source.array, [stored for _, stored in source.parts(needed)])
+            refuse_missing(source.array, [stored for _, stored in source.parts(needed)])
         if planned.decoding.by_chunk:
             x = runtime.empty(needed.shape, source.array.dtype)
             source.read(lambda region, out: self._device_reader(planned).read(region, out, watch), needed, x)
@@ -89,7 +83,7 @@ class BlockReader:
     def _read_extra(self, extra: ExtraInput, origin: Origin, region: Region) -> Array:
         array = extra.view.array
         if extra.strict:
-            _refuse_missing(array, extra.stored_parts(region))
+            refuse_missing(array, extra.stored_parts(region))
         reader = self._extra_readers.get(origin, functools.partial(open_reader, array, self._extra_io))
         return extra.read(reader, region)
 

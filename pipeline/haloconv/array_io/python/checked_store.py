@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from zarr.storage import StorePath, WrapperStore
 
-from haloconv.array_io.array import missing_chunk
+from haloconv.array_io.array import missing_chunk, refuse_missing
 from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.array_io.zarr.nodes import read_node
 from haloconv.base.python_arrays import Location
@@ -61,8 +61,7 @@ class _CheckedStore(WrapperStore[Any]):
             array.check_unchanged(Region.of([(start, start + 1) for start in region.start]))
         # A shard that is there may still lack some of its chunks.
         if self._strict and array.sharding and key not in self._whole_shards:
-            if missing := array.first_missing(region):
-                raise missing_chunk(missing)
+            refuse_missing(array, [region])
             self._whole_shards.add(key)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:

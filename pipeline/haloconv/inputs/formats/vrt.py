@@ -156,7 +156,7 @@ def _description(root: Element, bands: list[Element], first: Image) -> Descripti
     stored = first.description.extras.get(COLOURS)
     is_coloured = not set(colours) <= {"gray", "undefined", "palette"}
     extras = {COLOURS: BandColours(colours, stored.dtype if stored else first.array.dtype.name, None)}
-    tags = root.iterfind("Metadata") if root.find("Metadata") is not None else ()
+    tags = root.iterfind("Metadata")
     return Description(
         bands[0].findtext("Description") if len(bands) == 1 else None,
         file_attributes={item.attrib["key"]: item.text or "" for own in tags if not own.get("domain") for item in own},
