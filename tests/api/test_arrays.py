@@ -147,7 +147,7 @@ def test_cuda_is_never_replaced_by_the_cpu():
 @pytest.mark.parametrize("threads", ["3", "8"])
 @pytest.mark.parametrize("mode", ["reflect", "wrap", "constant"])
 def test_several_cores_give_what_one_does(monkeypatch, rng, threads, mode):
-    monkeypatch.setattr("haloconv.api.blocking.LEAST_BLOCK", 500)
+    monkeypatch.setattr("haloconv.evaluating.blocking.LEAST_BLOCK", 500)
     x, flat = rng.integers(0, 99, (30, 41, 52), np.uint16), 1 + rng.random((41, 52), np.float32)
     filters = {
         "fft": {"convolve": {"weights": rng.random((3, 6, 5)), "mode": mode, "method": "fft"}},
@@ -171,7 +171,7 @@ def test_the_users_function_still_gets_the_whole_array(monkeypatch):
 
 def test_cores_are_shared_and_can_be_limited(monkeypatch, client):
     def count():
-        from haloconv.api.cores import free_cores
+        from haloconv.evaluating.cores import free_cores
 
         with free_cores() as first, free_cores() as second:
             return first, second
@@ -197,6 +197,6 @@ def test_a_host_array_streams_through_the_gpu_in_pieces(request, monkeypatch, rn
     monkeypatch.setattr("haloconv_workers.cuda.streaming.PIECE_BYTES", 1000)
     monkeypatch.setenv("HALOCONV_THREADS", "3")
     if in_blocks:
-        monkeypatch.setattr("haloconv.api.blocking._CARD_SHARE", runtime.device.memory // 60_000)
+        monkeypatch.setattr("haloconv.evaluating.blocking._CARD_SHARE", runtime.device.memory // 60_000)
     x, weights = rng.integers(0, 999, (70, 9, 90)).astype(">u2").transpose(1, 2, 0)[:, ::-1], rng.random((1, 4, 5))
     assert_close(hc.convolve(x, weights, mode="wrap", device="cuda"), reference.convolve(x, weights, "wrap"))

@@ -100,7 +100,7 @@ def test_blocks_on_cores_and_lazy_arrays_give_the_whole_array_answer(folder, mon
     for lazy in (da.from_array(x, (9, 10, 16)), make_zarr("in.zarr", x, (8, 16, 16))):
         assert_close(hc.apply(lazy, steps, device=device, **options).compute(scheduler="sync"), expected)
     monkeypatch.setenv("HALOCONV_THREADS", "3")
-    monkeypatch.setattr("haloconv.api.blocking.LEAST_BLOCK", 500)
+    monkeypatch.setattr("haloconv.evaluating.blocking.LEAST_BLOCK", 500)
     monkeypatch.setattr("haloconv.design.hidden_arrays._CHUNK_SOURCE_VOXELS", 4000)
     assert_close(hc.apply(x, steps, device=device, **options), expected)
 

@@ -91,7 +91,7 @@ def test_in_python(device, monkeypatch, case):
     part = tuple(slice(start, start + 5) for start in rng.integers(expected.shape))
     assert_same(opened[part], expected[part])
     monkeypatch.setenv("HALOCONV_THREADS", "3")
-    monkeypatch.setattr("haloconv.api.blocking.LEAST_BLOCK", 100)
+    monkeypatch.setattr("haloconv.evaluating.blocking.LEAST_BLOCK", 100)
     assert_same(op(x), expected)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.api import blocking
-from haloconv.api.cores import free_cores
-from haloconv.api.evaluation import Evaluation, InMemory, with_kept_values, wrapped_part
-from haloconv.api.parts import cut_into_parts, uncut
 from haloconv.axes.axis import Axes
+from haloconv.evaluating import blocking
+from haloconv.evaluating.cores import free_cores
+from haloconv.evaluating.evaluation import Evaluation, InMemory, with_kept_values, wrapped_part
+from haloconv.evaluating.parts import cut_into_parts, uncut
 from haloconv_workers import executor
 from haloconv_workers.core.device import DeviceRequest, Gpu
 from haloconv_workers.core.errors import JobError

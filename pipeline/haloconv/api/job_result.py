@@ -9,13 +9,13 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from haloconv.api.evaluation import Evaluation, Source, with_kept_values
-from haloconv.api.parts import ProgramPart, cut_into_parts
 from haloconv.array_io.array import IoResources, refuse_missing
 from haloconv.array_io.readers import open_reader
 from haloconv.axes.axis import Axes
 from haloconv.cluster.resources import machine_cores
 from haloconv.design.passes import Computation
+from haloconv.evaluating.evaluation import Evaluation, Source, with_kept_values
+from haloconv.evaluating.parts import ProgramPart, cut_into_parts
 from haloconv.inputs.selection.extra import ExtraInput
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.device import DeviceRequest

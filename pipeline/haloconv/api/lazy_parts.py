@@ -21,9 +21,9 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.tokenize import tokenize
 
 from haloconv.api.lazy import compute_block
-from haloconv.api.parts import ProgramPart
 from haloconv.api.tables import TableForm, rows_in
 from haloconv.api.zarr_chunks import ZarrChunks
+from haloconv.evaluating.parts import ProgramPart
 from haloconv_workers.core.device import DeviceRequest
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape

@@ -19,11 +19,11 @@ from haloconv.api.arguments import (
     unpacks_of,
 )
 from haloconv.api.described import image_of_labelled, image_with
-from haloconv.api.parts import cut_into_parts
 from haloconv.api.tables import rows_in, table_form
 from haloconv.axes import per_axis
 from haloconv.axes.axis import Axes, named_axes, sure_where_single
 from haloconv.design.computing import FittedImage
+from haloconv.evaluating.parts import cut_into_parts
 from haloconv.inputs.conventions.labelled import DOUBTFUL_RANGE, axes_of, has_doubtful_range
 from haloconv.inputs.selection.skewing import with_skew
 from haloconv.outputs.result_grid import ResultGrid

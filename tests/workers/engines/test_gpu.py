@@ -102,7 +102,7 @@ def test_a_cupy_array_is_never_filtered_on_the_cpu(cp):
 
 
 def test_a_host_array_too_large_for_the_card_goes_in_blocks(rng, monkeypatch):
-    monkeypatch.setattr("haloconv.api.blocking._CARD_SHARE", get_runtime("cuda").device.memory // 20_000)
+    monkeypatch.setattr("haloconv.evaluating.blocking._CARD_SHARE", get_runtime("cuda").device.memory // 20_000)
     x, weights = rng.random((140, 150), np.float32), outer(rng)
     assert_close(hc.convolve(x, weights, mode="wrap", device="cuda"), reference.convolve(x, weights, "wrap"))
 

@@ -15,11 +15,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 
-from haloconv.api.blocking import Blocking
-from haloconv.api.cores import free_cores
-from haloconv.api.parts import ProgramPart
 from haloconv.axes.axis import Axes
 from haloconv.design.hidden_arrays import chunks_by_size
+from haloconv.evaluating.blocking import Blocking
+from haloconv.evaluating.cores import free_cores
+from haloconv.evaluating.parts import ProgramPart
 from haloconv_workers import executor
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.device import Gpu

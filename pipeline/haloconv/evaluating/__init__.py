@@ -1,0 +1,1 @@
+"""Computes any region of a result in this process, without workers or an output."""
