@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -185,10 +185,13 @@ def _bind_rule(
     )
 
 
-def bind_iterations(
+def bind_each_iteration(
     runtime: Runtime, algorithm: Algorithm, frame: BlockFrame, observed: Layout, has_holes: bool
-) -> Callable[[Array], Array]:
-    """The result takes what is observed, and returns the last estimate with its margin."""
+) -> Callable[[Array], Iterator[Array]]:
+    """A function that takes what is observed, and yields each iteration's result with its margin.
+
+    The next iteration may overwrite that result.
+    """
     xp = runtime.xp
     axes = [axis for axis, reach in enumerate(algorithm.blur.reach(len(frame.shape))) if reach]
     later = range(2, algorithm.iterations + 1)
@@ -209,8 +212,9 @@ def bind_iterations(
     find_divisor = bind_total_variation(runtime, frame.estimate.layout, axes, algorithm.tv) if algorithm.tv else None
     momenta = np.array([algorithm.momentum(number) for number in later], frame.dtype)
 
-    def run(values: Array) -> Array:
+    def run(values: Array) -> Iterator[Array]:
         estimate = start(values)
+        yield estimate
         lost = [find_lost_light(values)] if find_lost_light else []
         # They stay zero in the margin.
         residuals = xp.zeros(frame.shape, frame.dtype)
@@ -230,6 +234,19 @@ def bind_iterations(
                 results.append(previous)
             bound[rule].find_residuals(estimate, values, residuals[frame.observed.slices()])
             bound[rule].update(residuals, *operands, *results)
-        return estimate
+            yield results[-1]
+
+    return run
+
+
+def bind_iterations(
+    runtime: Runtime, algorithm: Algorithm, frame: BlockFrame, observed: Layout, has_holes: bool
+) -> Callable[[Array], Array]:
+    """A function that takes what is observed, and returns the last iteration's result with its margin."""
+    each_iteration = bind_each_iteration(runtime, algorithm, frame, observed, has_holes)
+
+    def run(values: Array) -> Array:
+        *_, last = each_iteration(values)
+        return last
 
     return run
