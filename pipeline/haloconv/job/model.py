@@ -41,14 +41,19 @@ class Job(Model):
     """A haloconv job."""
 
     input: Input
+    """The image to read: a path, or [the keys of an input](jobs.md#input)."""
     extra_inputs: Annotated[
         dict[Annotated[str, AfterValidator(checked_name)], Input], Field(max_length=limits.EXTRA_INPUTS)
     ] = Field(default_factory=dict)
-    """More arrays for the steps to read, by name. Each has the keys of `input`."""
+    """[More images](jobs.md#extra_inputs) for the steps to read, by name. Each is given as `input` is."""
     steps: Steps
+    """The [steps](steps.md), in order. With `[]`, the job converts the input to the output's format, and keeps its
+    dtype."""
     output: Annotated[Output | tuple[Output, ...] | None, BeforeValidator(_one_or_several)] = None
-    """One output, or a list of them. A job that is only previewed or opened from Python needs none."""
+    """What to write: a path, [the keys of an output](jobs.md#output), or [a list of outputs](jobs.md#several-outputs).
+    A job that is only previewed needs none."""
     run: Annotated[Run, BeforeValidator(lambda run: {} if run is None else run)] = Field(default_factory=Run)
+    """[Where and how the job runs](jobs.md#run)."""
 
     _file: str | None = PrivateAttr(None)
     _output_key: str = PrivateAttr("output")

@@ -45,9 +45,14 @@ _SECRET_KEYS = ("storage_options", "arguments")
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True, hide_input_in_errors=True
-    )
+    """The base of every part of a job.
+
+    The docstring under a field describes that key to users, in the manual and in the JSON Schema. It is Markdown, with
+    links relative to docs/. After a change, run scripts/write_reference.py.
+    """
+
+    # With use_attribute_docstrings, every command would parse the models' source as it starts. job/schema.py does that.
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
 
     @classmethod
     def parse(
@@ -237,9 +242,12 @@ def axis_key(value: Any) -> int | str:
 
 
 def per_axis(
-    parse: Callable[[Any], Any], *types: str, optional: bool = False, choices: Sequence[str] = ()
+    parse: Callable[[Any], Any], *types: str, optional: bool = False, choices: Sequence[str] = (), title: str = ""
 ) -> tuple[Any, ...]:
-    """Annotations for one value for all axes, a list, or a mapping from axis names."""
+    """Annotations for one value for all axes, a list, or a mapping from axis names.
+
+    `title` is what the manual calls one value, where its JSON types would say too little.
+    """
 
     def parse_all(value: Any) -> Any:
         if value is None and optional:
@@ -249,7 +257,8 @@ def per_axis(
             return {axis_key(key): parse(item) for key, item in value.items()}
         return tuple(map(parse, value)) if is_list(value) else parse(value)
 
-    single = {"enum": list(choices)} if choices else {"type": list(types)}
+    single: dict[str, Any] = {"enum": list(choices)} if choices else {"type": list(types)}
+    single |= {"title": title} if title else {}
     schema = {"anyOf": [single, {"type": "array", "items": single}, {"type": "object", "additionalProperties": single}]}
     return PlainValidator(parse_all), PlainSerializer(plain), WithJsonSchema(schema)
 
@@ -296,33 +305,40 @@ def _dtype(value: Any) -> str:
     return dtype.name
 
 
-Location = Annotated[str, PlainValidator(location), WithJsonSchema({"type": "string"})]
+Location = Annotated[str, PlainValidator(location), WithJsonSchema({"type": "string", "title": "path"})]
 Number = Annotated[float, BeforeValidator(number)]
 Count = Annotated[int, BeforeValidator(at_least(1)), Field(ge=1)]
-ByteCount = Annotated[int, PlainValidator(_byte_count), WithJsonSchema({"type": ["string", "integer"]})]
-DTypeName = Annotated[str, PlainValidator(_dtype), WithJsonSchema({"type": "string"})]
+ByteCount = Annotated[
+    int, PlainValidator(_byte_count), WithJsonSchema({"type": ["string", "integer"], "title": "bytes, as in 8GB"})
+]
+DTypeName = Annotated[str, PlainValidator(_dtype), WithJsonSchema({"type": "string", "title": "dtype"})]
 NameOrIndex = Annotated[Any, PlainValidator(axis_key), WithJsonSchema({"type": ["integer", "string"]})] | None
 Options = Annotated[dict[str, Any], Field(default_factory=dict, repr=False)]
-Spacings = Annotated[Any, *per_axis(spacing, "string", optional=True)]
-Length = Annotated[Any, PlainValidator(length), PlainSerializer(plain), WithJsonSchema({"type": ["number", "string"]})]
-OptionalLengths = Annotated[Any, *per_axis(length, "number", "string", optional=True)]
+Spacings = Annotated[Any, *per_axis(spacing, "string", optional=True, title="size with a unit")]
+Length = Annotated[
+    Any, PlainValidator(length), PlainSerializer(plain), WithJsonSchema({"type": ["number", "string"], "title": "size"})
+]
+OptionalLengths = Annotated[Any, *per_axis(length, "number", "string", optional=True, title="size")]
 Angle = Annotated[
-    float, PlainValidator(degrees), PlainSerializer(lambda angle: f"{angle!r}deg"), WithJsonSchema({"type": "string"})
+    float,
+    PlainValidator(degrees),
+    PlainSerializer(lambda angle: f"{angle!r}deg"),
+    WithJsonSchema({"type": "string", "title": "angle with a unit"}),
 ]
 """In degrees."""
 Positive = Annotated[Number, Field(gt=0, allow_inf_nan=False)]
-Lengths = Annotated[Any, *per_axis(length, "number", "string")]
+Lengths = Annotated[Any, *per_axis(length, "number", "string", title="size")]
 Offsets = Annotated[Any, *per_axis(integer, "integer")]
 Orders = Annotated[Any, *per_axis(at_least(0), "integer")]
-Extents = Annotated[Any, *per_axis(at_least(1), "integer", "string", optional=True)]
+Extents = Annotated[Any, *per_axis(at_least(1), "integer", "string", optional=True, title="whole number")]
 AsText = BeforeValidator(lambda value: str(value) if isinstance(value, int) else value)
 
 
 class AtPath(Model):
     path: Location
-    """A file or folder, or a URL such as s3://bucket/volume.zarr."""
+    """A file or a folder, or a URL such as `s3://bucket/volume.zarr`."""
     storage_options: Options
-    """Passed to fsspec for a URL. They are never stored."""
+    """For a URL: the options that fsspec gets, such as `endpoint_url`. They are never stored."""
 
     @model_validator(mode="before")
     @classmethod

@@ -115,9 +115,10 @@ def _slanted(angle: float) -> float:
 
 class SkewSettings(Model):
     angle: Annotated[Angle, AfterValidator(_slanted)]
-    """The angle between the planes and the stage's motion. With a negative one, each plane lies further back."""
+    """The angle between the planes and the stage's motion, as in `32.45deg`. If beads come out as long streaks, change
+    its sign."""
     along: Annotated[Literal["x", "y"], AnyCase] = "x"
-    """The axis along which each plane lies further on than the one before."""
+    """The axis along which each plane is shifted from the one before."""
 
 
 class Input(AtPath):
@@ -128,38 +129,47 @@ class Input(AtPath):
     reads: SkipJsonSchema[tuple[Location, ...] | None] = None
     """For an array from Python: all the files, folders, stores and patterns that its own functions read."""
     variable: Variables = None
-    """The array to take from a Zarr group, an xarray store or an HDF5 file; or a list of them."""
+    """Which array to read from a Zarr group, an xarray store, a netCDF file or an HDF5 file. A list reads
+    [several](formats.md#several-files)."""
     series: Series = None
-    """The image to take from a collection or a TIFF, counted from 0; or a list of them, or "all"."""
+    """Which image to read from a collection or a TIFF, counted from 0. A list, or `all`, reads
+    [several](formats.md#several-files)."""
     level: Annotated[int, BeforeValidator(at_least(0))] | None = None
-    """The level to take from a pyramid. 0 is the full resolution."""
+    """Which level to read from a pyramid. By default it is 0, the full resolution."""
     hdu: NameOrIndex = None
-    """The HDU to take from a FITS file, by number or name."""
+    """Which HDU to read from a FITS file, by number or name."""
     join: str | None = None
-    """The coordinate, such as time, along which the netCDF, FITS or Zarr files of a pattern make one array."""
+    """The coordinate, such as `time`, along which the files of a pattern [make one array](formats.md#joining-files)."""
     axes: Annotated[tuple[str, ...], BeforeValidator(_axis_names)] | None = None
-    """Names for all the axes, in place of the stored ones."""
+    """Names for all the axes, in place of the stored ones, as in `[y, x, c]`."""
     voxel_size: Spacings = None
-    """Voxel sizes with units, in place of the stored ones."""
+    """The voxel size, in place of the stored one, as in `{z: 1um, y: 90nm, x: 90nm}`."""
     skew: SkewSettings | None = None
-    """For a stack whose stage moved at an angle to its planes. The voxel size along z is then the stage's step."""
+    """The [geometry of a light-sheet stack](resampling.md#skewed-stacks) whose stage moved at an angle to its
+    planes."""
     select: Annotated[dict[str, Selection], BeforeValidator(_by_name)] = Field(default_factory=dict)
-    """By axis: an index, a range of indices such as "10:20", a name, a coordinate such as "500hPa" or 2020-01-31, a
-    range of coordinates such as "10deg..20deg", or a list."""
+    """The [part to use](jobs.md#selections), by axis, as in `{c: DAPI, z: "10:200"}`. By default it is the whole
+    image."""
     nodata: Annotated[Any, PlainValidator(_nodata), WithJsonSchema({"type": ["number", "string", "null"]})] = None
-    """A stored value that counts as NaN, beside those that the file declares. With "none", no value does."""
+    """A stored value that counts as NaN, beside those that the file declares. With `none`, no value does."""
     palette: Annotated[Literal["colours", "indices"], AnyCase] | None = None
-    """Whether to filter the colours of a TIFF that has a palette, or the stored indices."""
+    """For a TIFF with a palette: whether to filter its colours, or the stored indices. By default [the palette
+    decides](formats.md#what-a-file-means)."""
     missing_chunks: Annotated[Literal["fill", "error"], AnyCase] = "fill"
-    """Whether a chunk that isn't stored reads as the fill value, or stops the job."""
+    """Whether a chunk that isn't stored reads as the fill value, or stops the job. Most writers leave out chunks that
+    hold only the fill value. The report counts them."""
     denied_chunks: Annotated[Literal["error", "absent"], AnyCase] = "error"
-    """Whether an object that a server denies (403) stops the job or counts as absent, where no listing can tell."""
+    """Whether a chunk that [a server denies with 403](clusters.md#object-stores) stops the job, or counts as absent.
+    This matters only where no listing shows which chunks exist."""
     missing_files: Annotated[Literal["error", "skip"], AnyCase] = "error"
-    """Whether a gap in a set of files stops the job, or the files follow each other without the gap."""
+    """Whether a gap in a set of numbered or joined files stops the job. With `skip`, the files follow each other
+    without the gap."""
     pair_by: Annotated[Literal["position", "index"], AnyCase] = "position"
-    """Whether an extra input, or each joined file, must lie on the same grid, or is paired pixel by pixel."""
+    """With `position`, an [extra input](jobs.md#extra_inputs) or a joined file must lie where the input does. With
+    `index`, their pixels are paired wherever they lie."""
     assume_unchanged: bool = False
-    """Continue an output, or take it as finished, even where no listing shows that this input is still the same."""
+    """Continue an output, or take it as finished, even [where haloconv can't
+    check](safety.md#which-job-an-output-belongs-to) that this input is still the same."""
 
     @model_validator(mode="wrap")
     @classmethod

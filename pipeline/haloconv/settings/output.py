@@ -40,7 +40,10 @@ class Compressor(Model):
         BeforeValidator(lambda name: _OTHER_NAMES.get(name.lower(), name) if isinstance(name, str) else name),
         AnyCase,
     ]
+    """The codec. `blosc` means `blosc-zstd`, and `deflate` and `zlib` mean `gzip`."""
     level: Annotated[int, BeforeValidator(integer), Field(ge=0, le=22)] = 1
+    """A higher level gives a smaller output, and takes longer. It goes up to 22 for `zstd`, and up to 9 for the
+    others."""
     shuffle: Annotated[Literal["byte", "bit", "none"], AnyCase] = "byte"
     """How Blosc reorders values before it compresses them."""
 
@@ -97,28 +100,41 @@ class Output(AtPath):
     """An output of a job. Give its path alone, or these keys. Keys that are left out follow the input."""
 
     of: Annotated[Any, PlainValidator(_result_names), WithJsonSchema(_NAMES_SCHEMA)] = None
-    """The name of the result to store, or a list of names. By default it is the last step's result."""
+    """What to store: a step's `name`, `input` or an extra input, or [a list of
+    them](jobs.md#several-results-in-one-output). An input keeps its integers. By default it is the last step's
+    result."""
     where: str | None = None
-    """The name of a result or an extra input. Where that is 0, the output has its nodata or fill value."""
+    """The name of a result or an extra input to use as a [mask](jobs.md#masks). Where the mask is 0, the output is
+    empty."""
     format: Annotated[Literal["ome-zarr", "xarray"], AnyCase] | None = None
-    """The form of a Zarr output. By default it is the input's. A file's format is given by the path's suffix."""
+    """The form of a Zarr output. By default it is the input's. The format of a single file comes from its suffix."""
     dtype: DTypeName | None = None
-    """The type of the stored values. By default it is float32, or float64 for float64 and wide integers."""
+    """The type of the stored values, such as `uint16`. By default it is the result's: [usually
+    float32](filtering.md#precision)."""
     nodata: Annotated[Any, PlainValidator(_nodata), WithJsonSchema({"type": ["integer", "string", "null"]})] = None
-    """The stored value for a hole in an integer output, or "none". A valid result never takes it."""
+    """The stored value for a hole in an integer output, or `none`. [By default](formats.md#holes-in-an-integer-output)
+    there is one only if the job expects holes."""
     attributes: dict[str, JsonValue] = Field(default_factory=dict)
-    """Metadata to set, such as units. Under the name of a result in `of`, they are for that result alone."""
+    """[Metadata](jobs.md#attributes) to set, as in `{units: K}`, beside what the input has."""
     chunks: Extents = None
+    """The shape of a chunk, in voxels. By default it follows the input's."""
     shards: Annotated[Extents, WrapValidator(_or_none)] = None
-    """The shape of a shard, which is a multiple of the chunks' shape, or "none"."""
+    """The shape of a shard, which is a multiple of the chunks' shape. Shards imply Zarr format 3. By default they
+    follow the input's, and `none` drops those."""
     compressor: Compressor | None = None
+    """A codec's name such as `zstd` or `none`, or [the keys of a compressor](jobs.md#outputcompressor). By default a
+    Zarr output follows the input, and a single file is uncompressed."""
     zarr_format: Annotated[Literal[2, 3], BeforeValidator(integer)] | None = None
+    """The Zarr format. For OME-Zarr, 2 gives version 0.4 and 3 gives 0.5. By default it is that of a Zarr input, and
+    otherwise 3."""
     checksum: bool = True
-    """Give each chunk in Zarr format 3 a CRC32C."""
+    """Whether each chunk in Zarr format 3 carries a CRC32C. Without one, a flipped bit can go unnoticed."""
     pyramid: Annotated[Any, PlainValidator(_levels), WithJsonSchema({"type": ["integer", "string"]})] = None
-    """The number of levels, counting the full one, or "auto". A Zarr output is then OME-Zarr."""
+    """The number of resolution levels, counting the full one, or `auto`. It makes a Zarr output OME-Zarr. By default an
+    OME-Zarr output has as many levels as the input."""
     overwrite: bool = False
-    """Replace another job's output, or compute a finished one again."""
+    """Replace another job's output, another Zarr store or a file of the same format, or compute a finished output
+    again. It removes [nothing else](safety.md#what-overwrite-removes)."""
 
     @property
     def results(self) -> tuple[str | None, ...]:

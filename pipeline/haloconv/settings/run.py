@@ -48,21 +48,28 @@ class Cluster(Model):
     """Workers from a batch system, one for each batch job."""
 
     kind: Annotated[Literal["slurm", "pbs", "lsf", "sge"], AnyCase]
+    """The batch system."""
     jobs: Count = 1
+    """The number of batch jobs. Each runs one worker."""
     cores: Count
-    """For each batch job."""
+    """The cores of each batch job."""
     memory: ByteCount
-    """For each batch job."""
+    """The memory of each batch job."""
     walltime: _Word | None = None
+    """The time limit of each batch job, as `[days-]hours:minutes:seconds` or in the batch system's own form. By default
+    it is 30 minutes. A batch job that ends is replaced."""
     queue: _Word | None = None
+    """The queue or partition to submit to."""
     account: _Word | None = None
+    """The account or project to charge."""
     interface: _Word | None = None
-    """The network interface on which the scheduler and the workers listen."""
+    """The network interface on which the scheduler and the workers listen. By default the scheduler listens on all."""
     directives: tuple[Annotated[str, AfterValidator(_line)], ...] = ()
-    """More options for the batch system, such as --gres=gpu:1."""
+    """More options for the batch system, such as `--gres=gpu:1`."""
     prologue: tuple[str, ...] = ()
-    """Shell commands that run before each worker starts."""
+    """Shell commands to run before each worker starts. No other text in `cluster` is run as a command."""
     log_directory: Location | None = None
+    """The folder for the batch jobs' logs."""
 
 
 def _scheduler(value: Any, info: ValidationInfo) -> str:
@@ -74,25 +81,32 @@ class Run(Model):
     """Changes the speed, not the answer."""
 
     device: Annotated[DeviceRequest, AnyCase] = "auto"
+    """What computes. `auto` uses a GPU if there is one. `cuda` never falls back to the CPU."""
     halos: Annotated[Literal["auto", "overlap", "read"], AnyCase] = "auto"
-    """Whether halos come from Dask's map_overlap, or each block reads its own."""
+    """How a block gets its halo. With `read`, which `auto` means, it reads the halo itself. `overlap` uses Dask's
+    `map_overlap`, which takes only a job that makes one array on the input's grid, in one pass and without `where`."""
     block: Extents = None
-    """What one task computes. It is rounded up to whole shards or chunks."""
+    """The shape of a block, rounded up to whole shards or chunks. It counts the result's voxels, but the input's under
+    `bin` and `reduce`. An unfinished output keeps its own blocks. By default the plan chooses."""
     workers: Count | None = None
-    """Worker processes to start. By default one for each GPU, or one for every eight cores."""
+    """The number of worker processes to start. By default there is one for each GPU, or else one for every eight
+    cores."""
     threads: Count | None = None
-    """Blocks that a worker works on at once."""
+    """The number of blocks that a worker computes at once. By default the plan chooses, and takes more for a bucket or
+    a web server."""
     memory: ByteCount | None = None
-    """Host memory for each worker."""
+    """The [memory](jobs.md#memory) that each worker may use. By default the workers share 75% of the machine's."""
     device_memory: ByteCount | None = None
-    """GPU memory for each worker."""
+    """The [GPU memory](jobs.md#memory) that each worker may use. By default it is 85% of the GPU's, and it can't be
+    more."""
     codecs: Annotated[Literal["auto", "cpu", "gpu"], AnyCase] = "auto"
-    """Where zstd and Blosc zstd chunks are decoded and encoded."""
+    """[Where chunks are decoded and encoded](jobs.md#codecs-on-the-gpu)."""
     fsync: bool = True
-    """False survives a kill, but not a power cut."""
+    """Wait until each block is on the disk. With `false`, finished blocks survive a kill, but not a power cut."""
     scheduler: Annotated[str, BeforeValidator(_scheduler)] | None = None
-    """A running Dask scheduler's address, or its scheduler file."""
+    """The address of a running Dask scheduler, or its scheduler file. By default the run starts its own workers."""
     cluster: Cluster | None = None
+    """Start the workers through a batch system, with [these keys](jobs.md#runcluster)."""
 
     @model_validator(mode="after")
     def _one_cluster(self) -> Self:

@@ -34,11 +34,13 @@ class FootprintSettings(WindowSettings):
     """The keys of the steps that take a statistic of each voxel's window."""
 
     size: OptionalLengths = None
-    """The sides of a box, in pixels or with a unit: one value, a list, or a mapping from axis names."""
+    """The sides of the window, which is a box. A side with a unit becomes the nearest odd number of voxels. Give this
+    or `footprint`."""
     footprint: WeightsSettings | None = None
-    """In place of `size`: weights, as `convolve` takes them. The window is where they are not zero."""
+    """A window of any shape, such as `{disk: 30um}`, in place of `size`. It covers the voxels where this kernel is not
+    zero."""
     origin: Offsets = 0
-    """Moves the window's centre, as in scipy.ndimage."""
+    """Shifts the window by this many voxels, as in `scipy.ndimage`."""
 
     @model_validator(mode="after")
     def _one_window(self) -> Self:

@@ -51,5 +51,5 @@ _Chain = Annotated[tuple["StepSettings", ...], WrapValidator(_entry), PlainSeria
 BANK = StepKind(
     Annotated[dict[str, _Chain], BeforeValidator(_filters)],
     _build,
-    "Named steps, or lists of steps, whose results lie side by side.",
+    "Applies several named steps to the same source, and gives their results side by side.",
 )

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from haloconv.base import limits
 from haloconv.base.amounts import format_shape
@@ -35,7 +36,7 @@ from haloconv.steps.input_beams import (
 from haloconv.steps.kind import StepKind
 from haloconv.steps.linear import across_holes, filter_meaning, plain_linear
 from haloconv.steps.resolution import Restored, inputs_of
-from haloconv.steps.settings import FilterSettings
+from haloconv.steps.settings import AxisList, FilterSettings
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.stencil import Stencil
@@ -61,26 +62,26 @@ _Major = Annotated[
     Any,
     PlainValidator(_major),
     PlainSerializer(lambda major: major if major == "common" else f"{major!r}deg"),
-    WithJsonSchema({"type": "string"}),
+    WithJsonSchema({"type": "string", "title": "angle with a unit"}),
 ]
 
 
 class BeamSettings(FilterSettings):
     major: _Major
-    """The full width at half maximum to reach, with its unit. With "common", the smallest beam that holds all."""
+    """The new beam's full width at half maximum, as in `15arcsec`. `common` takes the smallest beam that holds those of
+    all selected channels."""
     minor: Angle | None = None
     """The full width along the minor axis. By default the beam is round."""
     angle: Angle = 0.0
-    """The major axis's position angle, from north through east."""
+    """The position angle of the major axis, from north through east."""
     cutoff: Angle | None = None
-    """Channels whose beam has a longer major axis than this become holes."""
+    """Channels whose own beam has a longer major axis than this become holes."""
     per_beam: bool | None = None
-    """True if the values are per beam, as Jy/beam is, and so are rescaled. By default BUNIT says so.
-
-    With false, values per pixel are not a model, and have the beam that their header states.
-    """
+    """Whether the values are per beam, as in Jy/beam, and so are rescaled. By default the header's `BUNIT` decides."""
     nan: Annotated[Literal["propagate", "interpolate", "preserve"], AnyCase] = "preserve"
-    """By default blanked pixels stay blank, and don't spread."""
+    """Whether [NaN and nodata](filtering.md#nan-and-nodata) spread, are filled in, or stay as they are."""
+    axes: SkipJsonSchema[AxisList] = None
+    """This step refuses the key, so the manual and the schema leave it out."""
 
     @model_validator(mode="after")
     def _is_a_beam(self) -> Self:
@@ -310,4 +311,4 @@ def _build(context: Context, spec: BeamSettings) -> Built:
     return Built(result, meaning | {"beams_sha256": digest} | filter_meaning(context, spec, sky))
 
 
-BEAM = StepKind(BeamSettings, _build)
+BEAM = StepKind(BeamSettings, _build, "Smooths a radio image, or each channel of a cube, to one restoring beam.")

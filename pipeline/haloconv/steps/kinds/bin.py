@@ -33,11 +33,11 @@ _LARGEST_BOX = 1 << 28
 
 class BinSettings(Model):
     factor: Lengths
-    """The size of a box, in voxels or with a unit: one value, a list, or a mapping from axis names."""
+    """The sides of a box: whole numbers of voxels, or sizes with a unit, which are rounded to whole voxels."""
     statistic: Annotated[Literal["mean", "sum", "min", "max", "median"], AnyCase] = "mean"
-    """The statistic of each box's valid voxels."""
+    """What to take of each box. Holes are left out."""
     axes: AxisList = None
-    """The axes to bin, by name or position. By default they are the spatial ones."""
+    """The axes to bin, by name or position. By default they are the spatial axes."""
 
 
 def _factor(context: Context, axis: int, size: float | Quantity, length: int) -> int:
@@ -131,5 +131,5 @@ def _bin(step: Bin, sources: Sequence[Sampler], volume: Shape, region: Region) -
 
 
 BIN = StepKind(
-    BinSettings, _build, "One statistic of each box of voxels, which gives a coarser grid.", changes_grid=True
+    BinSettings, _build, "Shrinks the image, by taking one statistic of each box of voxels.", changes_grid=True
 )

@@ -109,5 +109,5 @@ def _expression(step: Expression, sources: Sequence[Sampler], volume: Shape, reg
 
 
 COMPUTE = StepKind(
-    Annotated[str, BeforeValidator(_text)], _build, "An expression of x, input, earlier steps' names and extra inputs."
+    Annotated[str, BeforeValidator(_text)], _build, "Does arithmetic on results and inputs, voxel by voxel."
 )

@@ -29,8 +29,9 @@ from haloconv_workers.steps.varying import SetGrid, Varying
 
 class ConvolveSettings(FilterSettings):
     weights: WeightsSettings
+    """The kernel: a path, a nested list, or keys such as `{disk: 5}`."""
     origin: Offsets = 0
-    """Moves the weights' centre, as in scipy.ndimage."""
+    """Shifts the kernel by this many voxels, as in `scipy.ndimage`."""
 
 
 def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
@@ -106,5 +107,9 @@ def _complex_linear(step: ComplexLinear, sources: Sequence[Sampler], volume: Sha
     return [Exact(real.values + step.unit * imaginary.values, real.size + imaginary.size)]
 
 
-CONVOLVE = StepKind(ConvolveSettings, functools.partial(_build, flip=True))
-CORRELATE = StepKind(ConvolveSettings, functools.partial(_build, flip=False))
+CONVOLVE = StepKind(ConvolveSettings, functools.partial(_build, flip=True), "Convolves with a kernel of your own.")
+CORRELATE = StepKind(
+    ConvolveSettings,
+    functools.partial(_build, flip=False),
+    "Correlates with a kernel of your own, which is a convolution without flipping the kernel.",
+)

@@ -25,5 +25,13 @@ def _build(context: Context, spec: GaussianWidthSettings, order: int) -> Built:
     return Built(with_holes_of(context, spec, source, [combined])[0], gaussian.meaning())
 
 
-LOG = StepKind(GaussianWidthSettings, functools.partial(_build, order=2))
-GRADIENT_MAGNITUDE = StepKind(GaussianWidthSettings, functools.partial(_build, order=1))
+LOG = StepKind(
+    GaussianWidthSettings,
+    functools.partial(_build, order=2),
+    "Brings out spots of one size, with the Laplacian of a Gaussian. Bright spots become negative.",
+)
+GRADIENT_MAGNITUDE = StepKind(
+    GaussianWidthSettings,
+    functools.partial(_build, order=1),
+    "Measures how steep the image is, to find outlines or the slope of terrain.",
+)

@@ -31,12 +31,11 @@ _ROUNDING = 1e-9
 
 class DeskewSettings(Model):
     to: Annotated[Literal["sample", "coverslip"], AnyCase] = "sample"
-    """With sample, the planes stay level. With coverslip, the stack is also rotated, so that the scan is level."""
+    """`sample` keeps the planes level, and shifts them. `coverslip` also rotates the stack, so that the scan lies in
+    the y-x plane. That is much smaller for a long scan."""
     voxel_size: Spacings = None
-    """The result's voxel size: one value, a list, or a mapping from axis names.
-
-    By default the pixels keep their size. Along z it is the distance between the planes, or for coverslip a pixel.
-    """
+    """The result's voxel size. By default the pixels keep their size, and z gets the distance between the planes, or
+    for `coverslip` the pixel size."""
 
 
 class _Stack(NamedTuple):
@@ -148,4 +147,4 @@ def _effect(step: Deskew) -> Effect:
     return Effect("same", stays_in_range=True, makes_holes=True)
 
 
-DESKEW = StepKind(DeskewSettings, _build, "A skewed light-sheet stack on a rectangular grid.", changes_grid=True)
+DESKEW = StepKind(DeskewSettings, _build, "Puts a skewed light-sheet stack on a rectangular grid.", changes_grid=True)

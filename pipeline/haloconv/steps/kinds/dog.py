@@ -16,9 +16,9 @@ from haloconv_workers.steps.combination import Combination
 
 class DogSettings(SmoothSettings):
     low: Lengths
-    """The sigma of the Gaussian that is kept."""
+    """The sigma of the narrow Gaussian, which smooths away noise."""
     high: Lengths
-    """The sigma of the Gaussian that is subtracted."""
+    """The sigma of the wide Gaussian, which is subtracted."""
 
 
 def _build(context: Context, spec: DogSettings) -> Built:
@@ -42,4 +42,4 @@ def _build(context: Context, spec: DogSettings) -> Built:
     return Built(result, meaning | filter_meaning(context, spec, chosen))
 
 
-DOG = StepKind(DogSettings, _build)
+DOG = StepKind(DogSettings, _build, "Keeps the detail between two sizes, with the difference of two Gaussians.")

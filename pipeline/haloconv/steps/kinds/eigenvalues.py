@@ -90,5 +90,13 @@ def _eigenvalues(step: Eigenvalues, sources: Sequence[Sampler], volume: Shape, r
     return exact_eigenvalues([source(region) for source in sources], step.size)
 
 
-HESSIAN = StepKind(GaussianWidthSettings, _build_hessian)
-STRUCTURE_TENSOR = StepKind(StructureTensorSettings, _build_structure_tensor)
+HESSIAN = StepKind(
+    GaussianWidthSettings,
+    _build_hessian,
+    "Measures curvature, which tells ridges, sheets and blobs apart. It has one result for each axis.",
+)
+STRUCTURE_TENSOR = StepKind(
+    StructureTensorSettings,
+    _build_structure_tensor,
+    "Measures texture, and how strongly it is oriented. It has one result for each axis.",
+)

@@ -36,17 +36,21 @@ def _scales(value: Any) -> tuple[Any, ...]:
 
 class FrangiSettings(SmoothSettings):
     sigmas: Annotated[
-        Any, PlainValidator(_scales), PlainSerializer(plain), WithJsonSchema({"type": ["array", "number", "string"]})
+        Any,
+        PlainValidator(_scales),
+        PlainSerializer(plain),
+        WithJsonSchema({"type": ["array", "number", "string"], "title": "size or list"}),
     ]
-    """The scales to look at. Each is a size: one value, a list, or a mapping from axis names."""
+    """The scales to look at, as in `[1um, 2um]`. Each is the sigma of a Gaussian, and may itself be a list or a mapping
+    by axis."""
     gamma: Positive
-    """Curvatures well under this count as noise. About half of a vessel's height above the background suits."""
+    """Curvatures well under this count as noise. Try half of a vessel's height above its background."""
     alpha: Positive = 0.5
-    """How sharply a line is told from a plate."""
+    """How sharply a line is told from a plate. A larger value is stricter."""
     beta: Positive = 0.5
-    """How sharply a line is told from a blob."""
+    """How sharply a line is told from a blob. A smaller value is stricter."""
     bright: bool = True
-    """True if vessels are brighter than their background."""
+    """Whether the vessels are brighter than their background."""
 
 
 def _build(context: Context, spec: FrangiSettings) -> Built:
@@ -93,4 +97,6 @@ def _vesselness(step: Vesselness, sources: Sequence[Sampler], volume: Shape, reg
     return [result]
 
 
-FRANGI = StepKind(FrangiSettings, _build)
+FRANGI = StepKind(
+    FrangiSettings, _build, "Scores from 0 to 1 how much each voxel looks like part of a vessel or a fibre."
+)

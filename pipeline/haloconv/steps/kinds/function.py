@@ -42,14 +42,15 @@ def _call(value: Any, info: ValidationInfo) -> Any:
 
 class FunctionSettings(Model):
     call: Annotated[Any, PlainValidator(_call), WithJsonSchema({"type": "string"})]
-    """The function: `module:name`, or from Python any callable. It takes an array, and returns one of that shape."""
+    """The function, as `module:name`. It takes an array, and returns one of the same shape. From Python, give any
+    callable."""
     arguments: dict[str, Any] = Field(default_factory=dict, repr=False)
-    """Keyword arguments for the function. Text in them may be a secret, so it is neither stored nor shown."""
+    """Keyword arguments for the function."""
     halo: Lengths
-    """How far a result depends on its neighbours: one size for the spatial axes, a list, or a mapping from axis names.
-    """
+    """How far the function looks from each voxel. One value is for all spatial axes. `verify` uses a wider halo, and so
+    finds one that is too small."""
     on: Annotated[Literal["host", "device"], AnyCase] = "host"
-    """With host, the function gets NumPy arrays. With device, it gets the arrays that the worker uses."""
+    """With `host`, the function gets NumPy arrays. With `device`, it gets CuPy arrays on a GPU worker."""
 
     @field_serializer("call")
     def _as_given(self, call: Any) -> Any:
@@ -110,4 +111,6 @@ def _function(step: Function, sources: Sequence[Sampler], volume: Shape, region:
     return [Exact(result, np.full_like(size, np.inf) if unsure.any() else size)]
 
 
-FUNCTION = StepKind(FunctionSettings, _build)
+FUNCTION = StepKind(
+    FunctionSettings, _build, "Runs a Python function on each block, for any filter that haloconv lacks."
+)

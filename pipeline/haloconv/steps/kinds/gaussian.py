@@ -16,9 +16,10 @@ from haloconv_workers.core.errors import JobError
 
 class GaussianSettings(GaussianWidthSettings):
     order: Orders = 0
-    """The derivative to take along each axis."""
+    """The derivative to take along each axis, as in `{x: 1}`. 0 only smooths."""
     keep_slopes: bool = False
-    """With true, slopes continue into holes, as they do under derivatives, so a plane stays a plane beside them."""
+    """With `nan: preserve` or `interpolate`: continue slopes into holes, so that a tilted plane stays a plane beside
+    them."""
 
 
 def _build(context: Context, spec: GaussianSettings) -> Built:
@@ -40,4 +41,4 @@ def _build(context: Context, spec: GaussianSettings) -> Built:
     return Built(result, meaning | {"keep_slopes": True} if spec.keep_slopes else meaning)
 
 
-GAUSSIAN = StepKind(GaussianSettings, _build)
+GAUSSIAN = StepKind(GaussianSettings, _build, "Smooths with a Gaussian, or takes one of its derivatives.")

@@ -26,6 +26,7 @@ from haloconv_workers.steps.linear import Linear
 
 class MatchTemplateSettings(FilterSettings):
     template: WeightsSettings
+    """The pattern to look for. It must be real, and not flat."""
 
 
 def _build(context: Context, spec: MatchTemplateSettings) -> Built:
@@ -78,4 +79,6 @@ def _score(step: NormalisedCorrelation, sources: Sequence[Sampler], volume: Shap
     return [Exact(score, np.where(spread <= 100 * FLAT_WINDOW * squares.size, np.inf, size))]
 
 
-MATCH_TEMPLATE = StepKind(MatchTemplateSettings, _build)
+MATCH_TEMPLATE = StepKind(
+    MatchTemplateSettings, _build, "Scores from -1 to 1 how much each voxel's surroundings look like a template."
+)

@@ -31,11 +31,11 @@ else:
 
 class ReduceSettings(Model):
     statistic: Annotated[_StatisticName, AnyCase]
-    """The statistic of the valid voxels, as NumPy's nanmax, nanmean and the like give it."""
+    """What to take. Holes are left out."""
     axes: AxisList = None
-    """The axes to reduce, by name or position. By default they are the spatial ones."""
+    """The axes to reduce, by name or position. By default they are all the spatial axes."""
     q: Annotated[Number, Field(ge=0, le=100)] | None = None
-    """For the statistic percentile: which one, from 0 to 100."""
+    """For `statistic: percentile`: which one, from 0 to 100."""
 
     @model_validator(mode="after")
     def _q_with_percentile(self) -> Self:
@@ -87,5 +87,8 @@ def _effect(step: Reduce) -> Effect:
 
 
 REDUCE = StepKind(
-    ReduceSettings, _build, "One statistic along whole axes, such as a projection or a median.", changes_grid=True
+    ReduceSettings,
+    _build,
+    "Takes one statistic along whole axes, such as a maximum projection or an image's median.",
+    changes_grid=True,
 )

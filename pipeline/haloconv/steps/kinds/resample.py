@@ -27,9 +27,10 @@ from haloconv_workers.steps.crop import Crop
 
 class ResampleSettings(Model):
     voxel_size: OptionalLengths = None
-    """The new voxels' size, with a unit or in old voxels: one value, a list, or a mapping from axis names."""
+    """The size of the new voxels, with a unit or as a number of old voxels. Give this or `like`."""
     like: str | None = None
-    """The input, extra input or earlier result whose grid the result gets, as an alternative to `voxel_size`."""
+    """Whose grid the result gets: `input`, an extra input or an earlier result. An axis along which that has one voxel
+    stays as it is."""
     order: Literal[0, 1] = 1
     """1 interpolates linearly. 0 takes the nearest voxel and keeps the dtype, as labels and flags need."""
 
@@ -163,5 +164,8 @@ def _build(context: Context, spec: ResampleSettings) -> Built:
 
 
 RESAMPLE = StepKind(
-    ResampleSettings, _build, "Interpolation onto other voxels, or onto another result's grid.", changes_grid=True
+    ResampleSettings,
+    _build,
+    "Interpolates onto voxels of another size, or onto the grid of another image.",
+    changes_grid=True,
 )

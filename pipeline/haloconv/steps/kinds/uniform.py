@@ -19,7 +19,9 @@ from haloconv_workers.program import Value
 
 class UniformSettings(FilterSettings):
     size: Lengths
+    """The sides of the box. A side with a unit is rounded to whole voxels."""
     origin: Offsets = 0
+    """Shifts the box by this many voxels, as in `scipy.ndimage`."""
 
 
 def _on_earth(context: Context, spec: UniformSettings, flat: Stencil, box: Box) -> Value:
@@ -46,4 +48,4 @@ def _build(context: Context, spec: UniformSettings) -> Built:
     return Built(result, box.meaning | filter_meaning(context, spec, box.axes))
 
 
-UNIFORM = StepKind(UniformSettings, _build)
+UNIFORM = StepKind(UniformSettings, _build, "Takes the mean of a box around each voxel.")

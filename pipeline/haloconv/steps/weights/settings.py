@@ -23,6 +23,7 @@ from haloconv.settings.fields import (
     Location,
     Model,
     NameOrIndex,
+    OptionalLengths,
     Options,
     Spacings,
     axis_key,
@@ -30,7 +31,6 @@ from haloconv.settings.fields import (
     from_foreign,
     length,
     number,
-    per_axis,
     plain,
     shown,
 )
@@ -133,74 +133,81 @@ def _widths(value: Any) -> tuple[float | Quantity, ...]:
 
 class EllipticalGaussian(Model):
     fwhm: Annotated[
-        Any, PlainValidator(_widths), PlainSerializer(plain), WithJsonSchema({"type": ["array", "number", "string"]})
+        Any,
+        PlainValidator(_widths),
+        PlainSerializer(plain),
+        WithJsonSchema({"type": ["array", "number", "string"], "title": "size or list"}),
     ]
-    """The full widths at half maximum along the major and the minor axis, or one for both."""
+    """The full widths at half maximum, as `[major, minor]`, or one for both."""
     angle: Angle = 0.0
-    """The direction of the major axis, from the last array axis (x) toward the one before it (y)."""
+    """The direction of the major axis, from x toward y, as in `30deg`."""
 
 
 class WeightsSettings(Model):
     """Weights are given as a nested list, as a path, or with these keys."""
 
     path: Location | None = None
-    """A file that holds the weights."""
+    """A file that holds the kernel: `.npy`, Zarr, TIFF, FITS, HDF5 or [text](kernels.md#text-files)."""
     values: Annotated[Any, PlainValidator(_values), PlainSerializer(plain), WithJsonSchema({"type": "array"})] = None
-    """The weights themselves, as a nested list."""
+    """The kernel itself, as a nested list."""
     sources: SkipJsonSchema[tuple[str, ...]] = ()
     """The paths that an array given as `values` was read from. They are found while it is copied."""
     unseen: SkipJsonSchema[str | None] = None
     """Why the array in `values` may have other sources too."""
     dims: tuple[str, ...] | None = None
-    """Names for the axes of the weights, which are then matched to the image's by name. A DataArray has its own."""
+    """Names for the kernel's axes, which are then matched to the image's by name. By default a DataArray, netCDF and
+    Zarr give their own."""
     coordinate_steps: SkipJsonSchema[tuple[str | None, ...] | None] = None
     """The voxel sizes that the coordinates of a DataArray give."""
     disk: Length | None = None
-    """Equal weights up to this distance from the middle."""
+    """A radius. The kernel averages the voxels within it."""
     annulus: Annotated[Any, PlainValidator(_pair), PlainSerializer(plain), WithJsonSchema({"type": "array"})] | None = (
         None
     )
-    """Equal weights beyond the first of two distances, and up to the second."""
+    """Two radii, as `[inner, outer]`. The kernel averages the voxels beyond the first and within the second."""
     gaussian: EllipticalGaussian | None = None
-    """A rotated Gaussian in a plane."""
+    """An [elliptical Gaussian](kernels.md#shapes) in a plane."""
     optics: Optics | None = None
-    """A microscope's PSF, computed for the image's voxels."""
+    """A microscope's PSF, [computed from its optics](deconvolution.md#psfs)."""
     hdu: NameOrIndex = None
-    """The HDU to take from a FITS file, by number or name."""
+    """Which HDU to read from a FITS file, by number or name."""
     variable: str | None = None
-    """The array to take from a Zarr group or an HDF5 file."""
+    """Which array to read from a Zarr group or an HDF5 file."""
     storage_options: Options
+    """For a URL: the options that fsspec gets. They are never stored."""
     channels: Annotated[Any, PlainValidator(_channels), _AS_GIVEN, WithJsonSchema({"type": ["array", "object"]})] = None
-    """Weights for each channel: a list, or a mapping from channel names. The keys below apply to all of them."""
+    """One kernel for each channel: a list, or a mapping from channel names. The keys beside it apply to all of them."""
     channel_axis: NameOrIndex = None
-    """The axis of the weights along which they hold one set for each channel."""
+    """The axis along which the file has one kernel for each channel. If both files name their channels, they are paired
+    by name."""
     positions: Annotated[
         Any, PlainValidator(_positions), PlainSerializer(plain), WithJsonSchema({"type": "object"})
     ] = None
-    """For weights that vary: by axis, where the sets lie, in pixels or with a unit, from the first voxel."""
+    """For [kernels that vary](kernels.md#kernels-that-vary): where the `sets` lie along each axis, as in `{z: [0um,
+    200um]}`."""
     sets: Annotated[Any, PlainValidator(_sets), _AS_GIVEN, WithJsonSchema({"type": "array"})] = None
-    """Weights for each position, in row-major order. The keys below apply to all of them."""
+    """One kernel for each of the `positions`. The keys beside it apply to all of them."""
     beads: bool = False
-    """The file is a raw image of beads. Their mean is taken, without offset or noise, centred and cropped."""
+    """The file is a raw image of beads, and [the PSF is measured from them](deconvolution.md#psfs)."""
     background: Annotated[Any, PlainValidator(_background), WithJsonSchema({"type": ["number", "string"]})] = None
-    """Subtract a level, the median, or the median of the border. Negative results become zero."""
+    """What to subtract: a number, the `median`, or the median of the `border`. Negative results become 0."""
     center: Annotated[Literal["peak", "centroid", "middle"], AnyCase] | None = None
-    """Move this point to the middle, by whole voxels. With middle, a PSF is meant to be off centre."""
+    """Pad the kernel so that this point is in the middle: to the nearest voxel, or exactly if it is resampled. `middle`
+    says that a PSF is meant to be off centre."""
     resample: bool | None = None
-    """Resample to the image's voxel size. By default, that is done where both sizes are known and differ."""
+    """Whether to [resample the kernel](kernels.md#voxel-sizes) to the image's voxels, keeping its sum. By default that
+    is done if both sizes are known, and differ by over 2%."""
     voxel_size: Spacings = None
-    """The weights' own voxel size, if their file has none."""
+    """The kernel's own voxel size, if its file has none or a wrong one."""
     skewed: bool | None = None
-    """On a skewed stack: whether a measured PSF was scanned as the stack was. With false, it is an upright PSF.
-
-    By default it is taken to be skewed, and a deconvolution refuses one that doesn't look so.
-    """
-    crop: Annotated[Any, *per_axis(length, "number", "string", optional=True)] = None
+    """For a [skewed stack](resampling.md#steps-before-deskew): `false` says that the PSF is upright, and skews it. By
+    default it is taken to be skewed already, and a deconvolution refuses one that doesn't look so."""
+    crop: OptionalLengths = None
     """Keep at most this much of the middle."""
     normalize: bool = False
-    """Scale to a sum of 1."""
+    """Scale the kernel to a sum of 1."""
     squared: bool = False
-    """Square each weight, after all other treatments. This turns an image's variances into the filtered image's."""
+    """Square each weight, to [filter an image of variances](kernels.md#variances)."""
 
     @model_validator(mode="before")
     @classmethod
