@@ -3,7 +3,7 @@
 input: {path: field.fits, hdu: SCI}
 steps:
   - bin: {factor: 64, statistic: median}
-  - median: {size: 3, nan: interpolate}
+  - median: {size: 3}
   - resample: {like: input}
   - compute: input - x
   - {gaussian: {fwhm: 0.2arcsec, nan: preserve}, name: filtered}

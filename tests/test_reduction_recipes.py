@@ -64,11 +64,11 @@ def test_the_sources_of_a_field(client, rng):
 
 def test_a_blank_box_hides_no_sources_beside_it(client, rng):
     image = rng.normal(50, 1, (192, 192))
-    image[:64, :64] = np.nan
-    image[80, 90] += 100
+    image[:64, :64] = image[:, :20] = np.nan
+    image[[80, 10, 150], [90, 66, 22]] += 100
     fits.HDUList([fits.PrimaryHDU(), fits.ImageHDU(image, sky(0.06), name="SCI")]).writeto("field.fits")
     run_example("sources", client)
-    assert [80, 90] in pd.read_csv("sources.csv")[["y", "x"]].to_numpy().tolist()
+    assert pd.read_csv("sources.csv")[["y", "x"]].to_numpy().tolist() == [[10, 66], [80, 90], [150, 22]]
 
 
 def test_a_matched_image_scatters_as_its_errors_say(client, rng):

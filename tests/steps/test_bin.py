@@ -89,6 +89,20 @@ def test_values_and_coordinates_are_xarrays_and_a_later_size_is_in_the_new_voxel
     xr.testing.assert_equal(in_um, in_voxels)
 
 
+@pytest.mark.parametrize(("kind", "keys"), [("median", {"size": 3}), ("gaussian", {"sigma": 1}), ("std", {"size": 3})])
+def test_holes_spread_by_default_on_the_inputs_voxels_but_not_on_binned_ones(rng, kind, keys):
+    x = rng.random((40, 48))
+    x[:9, :20] = np.nan
+
+    def holes_in_background(**nan):
+        steps = [{"bin": {"factor": 4}}, {kind: keys | nan}, {"resample": {"like": "input"}}, {"compute": "input - x"}]
+        return np.isnan(hc.apply(x, steps))
+
+    np.testing.assert_array_equal(holes_in_background(), np.isnan(x))
+    assert holes_in_background(nan="propagate")[9:12, :20].all()
+    assert np.isnan(hc.apply(x, {kind: keys})[9, :20]).all()
+
+
 def test_integers_stay_exact_in_a_last_box_that_is_cut_short(client, device):
     make_zarr("in.zarr", np.full((5, 7), 65535, "u2"), (2, 2))
     hc.run(job(binning(3, "sum"), device=device), client)

@@ -18,6 +18,7 @@ from haloconv.steps.longitudes import note_cylindrical, with_seams
 from haloconv.steps.masks import fitted_mask_name, mask_for
 from haloconv.steps.quantity import statistics_of
 from haloconv.steps.scope import Binding, Scope
+from haloconv.steps.settings import WindowSettings
 from haloconv.steps.syntax import Reference, parse_reference
 from haloconv.steps.table import KINDS, StepSettings
 from haloconv.steps.value_grid import ValueGrid
@@ -63,9 +64,13 @@ def _build_step(context: Context, step: StepSettings) -> Built:
             chosen = Binding(context.scope.result(reference))
         context = dataclasses.replace(context, scope=context.scope.with_binding(_PREVIOUS, chosen))
     source = context.scope.bindings[_PREVIOUS].result
-    context = dataclasses.replace(context, axes=context.graph.grid(source or Value(INPUT)).axes)
+    grid = context.graph.grid(source or Value(INPUT))
+    context = dataclasses.replace(context, axes=grid.axes)
+    spec = getattr(step, step.kind)
+    if isinstance(spec, WindowSettings):
+        spec = spec.with_hole_rule(grid.is_coarse)
     first_node = len(context.graph)
-    result, meaning = KINDS[step.kind].build(context.within(step.kind), getattr(step, step.kind))
+    result, meaning = KINDS[step.kind].build(context.within(step.kind), spec)
     if not changes_grid([step]):
         _check_keeps_grid(context.graph, first_node, step.kind)
     return Built(result, {step.kind: meaning | labels})

@@ -44,8 +44,18 @@ class WindowSettings(Model):
     """The value beyond the faces in the constant mode."""
     axes: AxisList = None
     """The axes to filter, by name or position."""
-    nan: Annotated[Literal["propagate", "interpolate", "preserve"], AnyCase] = "propagate"
-    """What happens to NaN: it spreads, it is filled in from its neighbours, or it is left out and kept."""
+    nan: Annotated[Literal["propagate", "interpolate", "preserve"], AnyCase] | None = None
+    """What happens to a hole: it spreads, it is filled in from its neighbours, or it is left out and kept.
+
+    By default it is `propagate`, but `preserve` where the voxels are larger than the input's, as after `bin`.
+    """
+
+    def with_hole_rule(self, is_coarse: bool) -> Self:
+        """These settings with a value for `nan`. Builders get no others.
+
+        On a coarse grid, a hole that spread by one voxel would take many of the input's valid voxels with it.
+        """
+        return self if self.nan else self.model_copy(update={"nan": "preserve" if is_coarse else "propagate"})
 
 
 class FilterSettings(WindowSettings):

@@ -19,7 +19,7 @@ from haloconv_workers.core.region import Region, Shape
 _T = TypeVar("_T")
 
 _ROUNDING = 1e-6
-"""The share of a column that a count of columns may be off by through rounding."""
+"""The share of a voxel by which rounding may change a count of voxels."""
 
 
 def _scaled(size: Quantity | None, scale: float) -> Quantity | None:
@@ -98,6 +98,11 @@ class ValueGrid(NamedTuple):
     @property
     def shape(self) -> Shape:
         return self.map.shape
+
+    @property
+    def is_coarse(self) -> bool:
+        """True if a voxel is larger than one of the input's."""
+        return bool(abs(np.linalg.det(self.map.matrix)) > 1 + _ROUNDING)
 
     def on_selection(self, of_input: ValueGrid) -> GridMap:
         """How this grid's window lies on the input's selection. An output's description follows this map."""

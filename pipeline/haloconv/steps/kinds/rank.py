@@ -65,6 +65,7 @@ def _ranked(
     most_voxels = limits.WINDOW if is_extreme else limits.RANK_WINDOW
     unpack = _deferred_unpacking(context, spec, source)
     nodata = unpack.nodata[0] if unpack and unpack.nodata else None
+    assert spec.nan is not None
     make = functools.partial(Rank, hole_rule=spec.nan, percent=percent, method=spec.method, nodata=nodata)
     step, meaning = window_step(context, spec, WindowStatistic(make, most_voxels, is_extreme, is_flipped))
     if unpack is None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from haloconv.base import limits
 from haloconv.steps import window_reference  # noqa: F401
 from haloconv.steps.context import Context
@@ -14,7 +16,8 @@ from haloconv_workers.steps.deviation import Deviation
 
 def _build(context: Context, spec: FootprintSettings) -> Built:
     source = context.source()
-    statistic = WindowStatistic(lambda stencil, boundary: Deviation(stencil, boundary, spec.nan), limits.WINDOW)
+    assert spec.nan is not None
+    statistic = WindowStatistic(functools.partial(Deviation, hole_rule=spec.nan), limits.WINDOW)
     step, meaning = window_step(context, spec, statistic)
     return Built(context.graph.add(step, source), meaning)
 
