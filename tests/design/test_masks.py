@@ -44,14 +44,17 @@ def test_what_lies_wholly_outside_a_mask_is_not_read(client, x, rng, shape):
     for row in range(4):
         with open(f"in.zarr/c/0/{row}/5", "wb") as file:
             file.write(b"no chunk")
-    hc.run(with_mask(mask, [SMOOTH]), client)
+    hc.run(description := with_mask(mask, [SMOOTH]), client)
+    np.testing.assert_allclose(hc.open(description)[..., :24], read("out.zarr")[..., :24], rtol=1e-6)
     np.testing.assert_allclose(read("out.zarr"), np.where(nearest(mask, x.shape), smoothed(x), 0), rtol=1e-6)
 
 
 def test_a_coarse_mask_follows_a_selection_and_its_holes_are_outside(client, x, rng):
     mask = rng.choice(np.array([0, -1, np.nan], "f4"), (8, 12))
     source = {"path": "in.zarr", "select": {"z": 2, "x": "7:41"}}
-    hc.run(with_mask(mask, [SMOOTH, {"compute": "x * 100"}], source, dtype="int16", nodata=-9), client)
+    description = with_mask(mask, [SMOOTH, {"compute": "x * 100"}], source, dtype="int16", nodata=-9)
+    hc.run(description, client)
+    np.testing.assert_array_equal(hc.preview(description).after, read("out.zarr")[0])
     expected = np.where(nearest(mask, x.shape) == -1, 100 * smoothed(x), -9)
     np.testing.assert_allclose(read("out.zarr"), expected[2:3, :, 7:41], atol=0.51)
 
@@ -87,11 +90,20 @@ def test_the_outside_is_a_hole_where_readers_mask_holes(client, x):
     mask = np.arange(48) < 20
     outputs = [{"path": path, "where": "mask"} for path in ("a.fits", "a.nc")]
     outputs.append({"path": "b.nc", "where": "mask", "dtype": "uint8"})
-    hc.run(with_mask(mask, []) | {"output": outputs}, client)
+    hc.run(description := with_mask(mask, []) | {"output": outputs}, client)
     expected = np.where(mask, x, np.nan)
     np.testing.assert_array_equal(fits.getdata("a.fits"), expected)
     np.testing.assert_array_equal(xr.load_dataarray("a.nc"), expected)
     np.testing.assert_array_equal(xr.load_dataarray("b.nc"), expected.round())
+    np.testing.assert_array_equal(hc.open(description)[...], expected)
+
+
+def test_a_preview_draws_only_the_peaks_inside_the_mask(x):
+    peaks = [{"peaks": {"above": 1.9, "size": [1, 3, 3]}}]
+    everywhere = hc.preview(job(peaks, output={"path": "all.csv"}), {"z": 1}).table
+    inside = hc.preview(with_mask(np.arange(48) < 20, peaks, path="some.csv"), {"z": 1}).table
+    assert 0 < len(inside) < len(everywhere)
+    np.testing.assert_array_equal(inside, everywhere[everywhere["x"] < 20])
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,8 @@ def open(job: JobLike, *, of: str | None = None) -> LazyResult:
     job : str, path, dict or Job
         A job file in YAML, JSON or TOML, or the same keys as a dict. It needs no `output`.
     of : str, optional
-        The name of the result. By default it is the last step's.
+        The name of the result. By default it is the last step's. If an output stores the result, the array has that
+        output's dtype, nodata value and mask.
 
     Returns
     -------

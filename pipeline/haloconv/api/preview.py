@@ -23,10 +23,12 @@ from haloconv.job.model import Job, JobLike
 from haloconv.outputs.result_grid import ResultGrid
 from haloconv.steps.build import changes_grid
 from haloconv.steps.fitted import FittedSteps
+from haloconv.steps.table import KINDS
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import Array
 from haloconv_workers.program import INPUT, Node, Program, Value
+from haloconv_workers.steps.where import Where
 
 _MOST_COUNTS = 20
 
@@ -80,10 +82,16 @@ def _with_input_selection(job: Job, select: Mapping[str, Any]) -> Job:
     return job.model_copy(update={"input": type(job.input).parse(keys, str)})
 
 
+def _search_of(steps: FittedSteps) -> Node:
+    """The node that finds the rows of a table, before any mask drops some."""
+    node = steps.nodes[steps.outputs[0].node]
+    return steps.nodes[node.sources[0].node] if isinstance(node.step, Where) else node
+
+
 def _depends_on_selection(steps: FittedSteps, axis: int) -> bool:
     """Tell if selecting less along an axis would change a plane, as it does a projection or the peaks beside it."""
     shape = steps.input_grid.shape
-    if steps.result.table and steps.nodes[steps.outputs[0].node].step.reach(len(shape))[axis]:
+    if steps.result.table and _search_of(steps).step.reach(len(shape))[axis]:
         return True
     return not all(grid.map.keeps(axis, shape) for value, grid in steps.grids.items() if value.node != INPUT)
 
@@ -101,7 +109,7 @@ def _split_selection(job: Job, select: Mapping[Any, Any], of: str | None) -> tup
         by_label = {label(axes, find_axis(axes, key)): value for key, value in select.items()}
     chosen = {find_axis(axes, key): own for key, own in _with_input_selection(job, by_label).input.select.items()}
     picked = {}
-    if changes_grid(job.steps) or any(step.kind == "peaks" for step in job.steps):
+    if changes_grid(job.steps) or any(KINDS[step.kind].gives_table for step in job.steps):
         steps = unstored_result(job, opened, of)[1].steps
         picked = {axis: own for axis, own in chosen.items() if _depends_on_selection(steps, axis)}
     merged = {find_axis(axes, key): own for key, own in job.input.select.items()}
@@ -134,7 +142,7 @@ def _with_peaks(job: Job, fitted: FittedImage, result: ImageResult, plane: Shown
     """The image that a table's step searched, marked with the peaks whose windows reach the plane, and their rows."""
     steps = result.steps
     axes = steps.grid.axes
-    search, (source,) = steps.nodes[steps.outputs[0].node]
+    search, (source,) = _search_of(steps)
     # One program gives the table's arrays and then the image, so that both share what they keep.
     both = steps.with_results({None: steps.result._replace(outputs=(*steps.outputs, source), names=(*steps.names, ""))})
     computation = fitted.computation(job, both, None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,8 +9,8 @@ from typing import NamedTuple
 from haloconv.base.version import Correction
 from haloconv.design.computing import FittedImage, ImageResult
 from haloconv.design.fft_fault import fft_corrections
-from haloconv.design.kept_integers import stored_dtype, without_round_trip
-from haloconv.design.masks import masked
+from haloconv.design.kept_integers import stored_dtype
+from haloconv.design.masks import as_stored, within_mask
 from haloconv.design.members import Member
 from haloconv.design.passes import Computation
 from haloconv.design.pyramids import bins_declared_holes
@@ -21,7 +20,6 @@ from haloconv.design.results import (
     pyramid_corrections,
     result_corrections,
     result_nodata,
-    storing,
 )
 from haloconv.design.sinks import ArraySink
 from haloconv.design.statistic_tables import ROWS, is_no_image, with_table
@@ -77,18 +75,6 @@ def _keeps_value_range(program: Program, image: Image) -> bool:
         result is not None and level is not None and math.isclose(result, level, rel_tol=_SAME_LEVEL)
         for result, level in levels
     )
-
-
-def _within_mask(
-    target: Target, fitted: FittedImage, of: tuple[str | None, ...], result: ImageResult, outside: float
-) -> ImageResult:
-    """The result with the value `outside` wherever the mask of `output.where` is 0, if the output has a mask."""
-    job = target.member.job
-    if (mask := job.first_output.where) is None:
-        return result
-    steps = masked(fitted.steps, of, mask, outside)
-    computation = fitted.computation(job, steps, result.computation.program.output.name)
-    return ImageResult(steps, computation, result.quantity)
 
 
 def _request(
@@ -147,7 +133,7 @@ def _stored_result(
             remedy = "Take their abs, real or imag with compute first."
             raise JobError("the values are complex, and a table holds real numbers.", remedy, job.where("output"))
         table, rows = arrange_table(target.member, fitted, result, target.format, store)
-        result = _within_mask(target, fitted, of, result, math.nan)
+        result = within_mask(job, fitted, of, result)
         return StoredResult(target.publication, result.steps, result.computation, rows, table=table)
 
     request = _request(target, fitted, result, of[0] if target.format.keeps_results_apart else None, store)
@@ -161,13 +147,11 @@ def _stored_result(
     corrections = tuple(_corrections(target, fitted, result, output, nodata))
 
     array = output.levels[0].array
-    # Masked voxels get the fill value. If that is an integer's nodata value, the steps must give NaN for it.
-    result = _within_mask(target, fitted, of, result, array.fill.real if nodata.hole is None else math.nan)
-    computation = dataclasses.replace(result.computation, program=storing(job, result.computation.program, nodata))
+    result = as_stored(job, fitted, of, result, nodata, array.fill)
     return StoredResult(
         target.publication,
         result.steps,
-        without_round_trip(computation, result.steps),
+        result.computation,
         ArraySink(array, output.arrangement),
         output,
         corrections=corrections,

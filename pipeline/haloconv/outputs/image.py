@@ -79,7 +79,12 @@ class OutputImage(NamedTuple):
         return self.levels[0].hole
 
 
-def _fill_value(image: Image, dtype: DType, hole: int | None, for_xarray: bool) -> float | None:
+def is_for_xarray(spec: Output, dataset: Dataset) -> bool:
+    """True if an output follows xarray's conventions for fill values."""
+    return dataset.is_xarray_store or spec.format == "xarray"
+
+
+def fill_value(image: Image, dtype: DType, hole: int | None, for_xarray: bool, has_empty_regions: bool) -> float | None:
     """The output's fill value. None is Zarr 2's "no fill value".
 
     It is the value that marks holes, if there may be any. Otherwise a store for xarray has none, since xarray would
@@ -89,7 +94,7 @@ def _fill_value(image: Image, dtype: DType, hole: int | None, for_xarray: bool) 
         return hole
     unpack = image.unpack
     array = image.array
-    if dtype.kind in "fc" and (unpack.nodata or for_xarray or cmath.isnan(array.fill)):
+    if dtype.kind in "fc" and (has_empty_regions or unpack.nodata or for_xarray or cmath.isnan(array.fill)):
         return math.nan
     if not isinstance(array, ZarrArray):
         return None if for_xarray else (storable(0, dtype) or 0)
@@ -160,13 +165,11 @@ class ImageRequest:
 
     @property
     def _for_xarray(self) -> bool:
-        return self.dataset.is_xarray_store or self.spec.format == "xarray"
+        return is_for_xarray(self.spec, self.dataset)
 
     @property
     def _fill(self) -> float | None:
-        if self.has_empty_regions and self.dtype.kind in "fc":
-            return math.nan
-        return _fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray)
+        return fill_value(self.image, self.dtype, self.nodata.hole, self._for_xarray, self.has_empty_regions)
 
     def axes_with_input_spacing(self, arrangement: Arrangement) -> Axes:
         """The output's axes before any reordering, for their names and kinds.

@@ -23,3 +23,5 @@ class StepKind(NamedTuple):
 
     Extra inputs get their grids before any step is built, so this can't be derived. The builder checks it.
     """
+    gives_table: bool = False
+    """True if the step's result is a table, and not an array."""

@@ -150,4 +150,6 @@ def _build(context: Context, spec: PeaksSettings) -> Built:
 
 effect_of.register(Peaks, lambda step: Effect("same", keeps_beam=True, stays_in_range=True, makes_holes=True))
 
-PEAKS = StepKind(PeaksSettings, _build, "A table of the voxels that are the greatest in their window.")
+PEAKS = StepKind(
+    PeaksSettings, _build, "A table of the voxels that are the greatest in their window.", gives_table=True
+)
