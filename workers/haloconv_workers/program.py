@@ -59,18 +59,24 @@ class Pruned(NamedTuple):
     kept: list[int]
     """The old number of each node."""
 
+    @property
+    def read(self) -> list[Value]:
+        """The values that this part reads and doesn't compute, by their old names and in order."""
+        return sorted(old for old, new in self.values.items() if new.node == INPUT)
+
 
 def pruned(nodes: Sequence[Node], outputs: Iterable[Value], inputs: Mapping[Value, int] | None = None) -> Pruned:
     """Drop the nodes that the outputs don't need. A value in `inputs` is not computed, but read at that position."""
-    values = {value: Value(INPUT, position) for value, position in (inputs or {}).items()}
-    needed = set(outputs) - values.keys()
+    given = inputs or {}
+    needed = set(outputs)
     kept = []
     for number, (step, sources) in reversed(list(enumerate(nodes))):
-        if not needed.isdisjoint(_results(number, step)):
+        if any(value in needed and value not in given for value in _results(number, step)):
             kept.append(number)
-            needed.update(source for source in sources if source not in values)
+            needed.update(sources)
     kept.reverse()
-    values |= {value: value for value in needed if value.node == INPUT}
+    values = {value: value for value in needed if value.node == INPUT}
+    values |= {value: Value(INPUT, position) for value, position in given.items() if value in needed}
     for new, old in enumerate(kept):
         for value in _results(old, nodes[old].step):
             values.setdefault(value, Value(new, value.position))

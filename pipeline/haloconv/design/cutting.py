@@ -104,10 +104,7 @@ class Cutter:
 
     def inputs_of(self, outputs: Sequence[Value], stored: Collection[Value]) -> list[Value]:
         """The inputs and the stored values from which these outputs are computed."""
-        nodes = self._whole.program.nodes
-        kept = pruned(nodes, outputs, dict.fromkeys(stored, 0)).kept
-        read = {*outputs, *(source for number in kept for source in nodes[number].sources)}
-        return sorted(value for value in read if value.node == INPUT or value in stored)
+        return pruned(self._whole.program.nodes, outputs, dict.fromkeys(stored, 0)).read
 
     def of_value(self, value: Value, stored: Mapping[Value, View]) -> Computation:
         """The computation of a value, with no conversion of its dtype. `stored` has the earlier hidden arrays."""

@@ -187,7 +187,7 @@ class Pass(Computation):
         if len(masks) != 1 or sum(isinstance(step, Where) for step, _ in last) < len(self.program.outputs):
             return None
         ((value, step),) = masks
-        positions = [read.position for read in pruned(nodes, [value]).values if read.node == INPUT]
+        positions = [read.position for read in pruned(nodes, [value]).read]
         return Mask(value, positions[0], step.outside) if len(positions) == 1 and positions[0] else None
 
     def mask_region(self, block: Region) -> Region:

@@ -63,7 +63,12 @@ class ResultGrid:
     def is_skewed(self) -> bool:
         """True if the result has several planes of a skewed stack that no step deskewed."""
         found = skewed_axis(self.image.axes)
-        return bool(found and self.shape[found[0]] > 1 and found[1].cosine and not self._deskewed_maps)
+        return bool(found and self.shape[found[0]] > 1 and found[1].cosine and not self.is_deskewed)
+
+    @property
+    def is_deskewed(self) -> bool:
+        """True if the input is a skewed stack, and a step has sheared or rotated it."""
+        return bool(self._deskewed_maps)
 
     @functools.cached_property
     def _deskewed_maps(self) -> dict[int, AxisMap]:

@@ -185,8 +185,7 @@ def _along_axis(grid: ResultGrid, axis: int, unit: str) -> WorldColumns:
     planes, shifts = axis, np.zeros(len(positions))
     if found := skewed_axis(grid.image.axes):
         across, skew = found
-        is_deskewed = grid.map.matrix[across][skew.along] or grid.map.matrix[skew.along][across]
-        if axis in (across, skew.along) and not is_deskewed:
+        if axis in (across, skew.along) and not grid.is_deskewed:
             stage, start = _positions(grid, across, unit)
             planes, shifts = across, (stage - start) * (skew.sine - 1 if axis == across else skew.cosine)
     decimals = _POSITION_DIGITS - math.ceil(math.log10(np.abs(positions).max() + np.abs(shifts).max() or 1))

@@ -11,14 +11,12 @@ from haloconv.array_io.in_place.values_file import VALUES_NAME
 from haloconv.array_io.zarr.nodes import read_node
 from haloconv.base import limits
 from haloconv.publishing import migration
-from haloconv.publishing.ledger import KEYS_PER_REQUEST, Arrays, Claim, not_removed
+from haloconv.publishing.ledger import DRAFT_SUFFIX, KEYS_PER_REQUEST, Arrays, Claim, not_removed
 from haloconv.stores.store import LEDGER, METADATA, Entry, Store, WritableStore, batched, join
 from haloconv_workers.core.errors import JobError
 
 CLUTTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.nfs\w+")
 """The names of the files that file managers and NFS leave in any folder. They are neither in the way nor removed."""
-_DRAFT_SUFFIX = re.compile(r"(\.__lock|\.\w+\.partial)$")
-"""The suffixes of the files that tensorstore and zarr-python leave when they are killed."""
 _CHUNK_KEY = re.compile(r"(?:c[./])?([0-9]+(?:[./][0-9]+)*)")
 _OME_XML = re.compile(r"(.*/)?OME/METADATA\.ome\.xml")
 
@@ -56,7 +54,7 @@ def _is_values_file(key: str, arrays: Arrays) -> bool:
 
 def _is_zarr_data(entry: Entry, arrays: Arrays) -> bool:
     """True for metadata and for a chunk of these arrays. False for a link, whose target lies outside the output."""
-    key = _DRAFT_SUFFIX.sub("", entry.key)
+    key = DRAFT_SUFFIX.sub("", entry.key)
     is_known = _is_metadata(key) or _OME_XML.fullmatch(key) or not arrays.isdisjoint(_holders(key))
     return bool(is_known or _is_values_file(key, arrays)) and not entry.is_link
 
@@ -109,7 +107,7 @@ def survey(store: Store, claim: Claim | None, most: int | None) -> Survey:
 
 
 def _has_metadata(store: Store, entry: Entry) -> bool:
-    folders = () if entry.is_link else _holders(_DRAFT_SUFFIX.sub("", entry.key))
+    folders = () if entry.is_link else _holders(DRAFT_SUFFIX.sub("", entry.key))
     return any(
         (node := read_node(store, folder)) and node.is_array and len(node.metadata["shape"]) == ndim
         for folder, ndim in folders
@@ -118,7 +116,7 @@ def _has_metadata(store: Store, entry: Entry) -> bool:
 
 def _claimable(key: str, claim: Claim) -> list[tuple[str, int]]:
     """The arrays that an object may be a chunk of, under a claim that doesn't name its arrays."""
-    holders = _holders(_DRAFT_SUFFIX.sub("", key))
+    holders = _holders(DRAFT_SUFFIX.sub("", key))
     return [(folder, ndim) for folder, ndim in holders if migration.could_be_claimed(ndim, claim.grids)]
 
 

@@ -38,7 +38,9 @@ VERSION = 3
 VALUES = f"{LEDGER}/values"
 """The folder of the hidden arrays, in which a pass stores a value for later passes."""
 VALUE_KEY_DIGITS = 16
-_VALUE_CHUNK = re.compile(rf"{re.escape(VALUES)}/[0-9a-f]{{{VALUE_KEY_DIGITS}}}/c(/\d+)*(\.__lock|\.\w+\.partial)?")
+DRAFT_SUFFIX = re.compile(r"(\.__lock|\.\w+\.partial)$")
+"""The suffixes of the files that tensorstore and zarr-python leave when they are killed."""
+_VALUE_CHUNK = re.compile(rf"{re.escape(VALUES)}/[0-9a-f]{{{VALUE_KEY_DIGITS}}}/c(/\d+)*({DRAFT_SUFFIX.pattern})?")
 _OWN_NAME = re.compile(
     r"claim-\d+\.json|(token|export)-[0-9a-f]{32}|(run|writer|members)-[0-9a-f]{32}\.json|draft-[0-9a-f]{32}(-\d+)?"
     r"|signpost\.json"

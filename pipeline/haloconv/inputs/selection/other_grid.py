@@ -17,10 +17,11 @@ from haloconv.axes.axis import label
 from haloconv.axes.units import Quantity
 from haloconv.inputs.conventions import projections
 from haloconv.inputs.conventions.cf_axes import is_longitude, unit_of
+from haloconv.inputs.conventions.fits_axes import sky_system
 from haloconv.inputs.conventions.origins import stored_origin
 from haloconv.inputs.conventions.packing import decoded
 from haloconv.inputs.model.image import Image
-from haloconv.inputs.selection.same_grid import SAME_PLACE, is_calibration, map_of, sky_system
+from haloconv.inputs.selection.same_grid import SAME_PLACE, is_calibration, map_of
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.grid import AxisMap
 from haloconv_workers.core.layout import Array
@@ -99,8 +100,8 @@ def _on_sky(image: Image, extra: Image, paired: Mapping[int, int]) -> dict[int, 
     if not header or not other_header or is_calibration(other_header):
         return {}
     try:
-        axes, system = sky_system(header, len(image.axes))
-        other_axes, other_system = sky_system(other_header, len(extra.axes))
+        axes, system = sky_system(header.by_keyword(), len(image.axes))
+        other_axes, other_system = sky_system(other_header.by_keyword(), len(extra.axes))
         twins = [paired[axis] for axis in axes]
         selected, stored = _lattice(extra, twins)
         world = other_system.pixel_to_world(*(stored[twins.index(axis)] for axis in other_axes))

@@ -10,14 +10,13 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from haloconv.base.extras import require
 from haloconv.inputs.conventions import projections
 from haloconv.inputs.conventions.cf_axes import map_coordinates
-from haloconv.inputs.conventions.wcs import CELESTIAL
+from haloconv.inputs.conventions.fits_axes import sky_system
 from haloconv.inputs.model.description import Description, FitsHeader
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
@@ -118,17 +117,6 @@ def is_calibration(header: FitsHeader) -> bool:
     return any(_CALIBRATION.search(str(cards.get(key, "")).strip()) for key in _FRAME_TYPES)
 
 
-def sky_system(header: FitsHeader, ndim: int) -> tuple[list[int], Any]:
-    """The image's two axes on the sky, and astropy's WCS for them. Raises JobError."""
-    cards = {key: value for key, value in header.by_keyword().items() if value is not None}
-    numbers = [n for n in range(1, ndim + 1) if CELESTIAL.fullmatch(str(cards.get(f"CTYPE{n}", "")).strip())]
-    if len(numbers) != 2:
-        raise JobError("the header has no two celestial axes.")
-    # The standard allows only degrees on these axes, and wcslib refuses some spellings of them.
-    cards |= {f"CUNIT{n}": "deg" for n in numbers if str(cards.get(f"CUNIT{n}")).lower().startswith("deg")}
-    return [ndim - n for n in numbers], require("astropy.wcs", "fits", "A FITS header").WCS(cards, naxis=numbers)
-
-
 def _sky_mismatch(image: Grid, extra: Grid, matched: Sequence[int | None]) -> str | None:
     """How two images differ on the sky, unless the extra one may be a frame of the input's detector.
 
@@ -138,8 +126,8 @@ def _sky_mismatch(image: Grid, extra: Grid, matched: Sequence[int | None]) -> st
     if not headers[0] or not headers[1] or is_calibration(headers[1]):
         return None
     try:
-        axes, system = sky_system(headers[0], len(image.indices))
-        other_axes, other_system = sky_system(headers[1], len(extra.indices))
+        axes, system = sky_system(headers[0].by_keyword(), len(image.indices))
+        other_axes, other_system = sky_system(headers[1].by_keyword(), len(extra.indices))
         paired = [axis for own in other_axes if (axis := matched[own]) in axes and axis is not None]
         if len(paired) < 2:
             return None
