@@ -8,12 +8,15 @@ import numpy as np
 import zarr
 
 import haloconv as hc
+from haloconv.base.ordered import in_turn
 from haloconv.inputs.opening import open_sources
 from haloconv.outputs.formats.file_format import FileContent, FileFormat
 from haloconv.outputs.formats.table import choose_format
 from haloconv.outputs.image import ImageRequest
 from haloconv.outputs.nodata import Nodata
 from haloconv.outputs.tiling import pieces_of
+from haloconv.running.placed_tiles import PlacedTiles
+from haloconv.running.tile_sources import ClientsTiles
 from haloconv.steps.context import Notes
 from haloconv.stores.folder import Folder
 from haloconv_workers.core.grid import GridMap
@@ -85,12 +88,20 @@ def export(source, path, *results, **keys):
     stored = {output.levels[0].node.key: output.arrangement.values(result.values) for result, output in pairs}
     assert [values.shape for values in stored.values()] == [output.layout.shape for output in images]
 
+    def values_of(level):
+        return stored.get(level.node.key, np.zeros(level.layout.shape, level.layout.dtype))
+
     def pieces(level):
-        values = stored.get(level.node.key, np.zeros(level.layout.shape, level.layout.dtype))
-        return ((region, values[region.slices()]) for region in pieces_of(level.layout))
+        return ((region, values_of(level)[region.slices()]) for region in pieces_of(level.layout))
+
+    def tile_source(level):
+        encoding = output_format.tile_encoding(spec, level)
+        return ClientsTiles(level.array, encoding, lambda box, out: np.copyto(out, values_of(level)[box.slices()]))
 
     if isinstance(output_format, FileFormat):
-        output_format.write(path, FileContent(spec, images, PROVENANCE, pieces))
+        tiles = PlacedTiles(tile_source, in_turn, lambda _: None)
+        output_format.write(path, FileContent(spec, images, PROVENANCE, pieces, tiles))
+        tiles.copy_into(path)
         output_format.check_whole(path)
         return path
     for key, content in output_format.finish(dataset, images, {}).items():

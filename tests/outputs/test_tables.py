@@ -47,7 +47,7 @@ def write(path, batches, columns=COLUMNS, **keys):
     (table_format,) = file_formats(path)
     spec = Output.parse({"path": path, **keys}, str)
     table_format.check_table(spec, columns, str)
-    table_format.write(path, FileContent(spec, (), PROVENANCE, None, Table(columns, lambda: iter(batches))))
+    table_format.write(path, FileContent(spec, (), PROVENANCE, None, None, Table(columns, lambda: iter(batches))))
     return table_format
 
 

@@ -12,6 +12,8 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
+import numpy as np
+
 from haloconv.array_io.listing import Listing
 from haloconv.stores.store import REQUESTS, Store
 from haloconv_workers.core.cache import Cache
@@ -39,6 +41,14 @@ class Writer(Protocol):
 def cells_in(region: Region, cell: Shape) -> Iterator[Shape]:
     """The indices of the boxes of a grid that a region touches."""
     return itertools.product(*(range(start // n, ceil_div(stop, n)) for (start, stop), n in zip(region.spans, cell)))
+
+
+def is_only_holes(values: Array, fill: float) -> bool:
+    """True if the values are all NaN, and that is the fill value. A file's writer leaves such an object out.
+
+    A device's NaN may have other bits than the fill value, which a block that is skipped would get.
+    """
+    return values.dtype.kind == "f" and fill != fill and bool(np.isnan(values.flat[0]) and np.isnan(values).all())
 
 
 class IoResources:

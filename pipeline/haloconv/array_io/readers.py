@@ -6,6 +6,7 @@ import numpy as np
 
 from haloconv.array_io.array import IoResources, Reader, StoredArray
 from haloconv.array_io.in_place.array import InPlaceArray
+from haloconv.array_io.tiles.array import TiledArray
 from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.array_io.zarr.reader import zarr_reader
 from haloconv_workers.core.layout import Array
@@ -14,7 +15,7 @@ from haloconv_workers.core.region import Region
 
 def open_reader(array: StoredArray, io: IoResources) -> Reader:
     """After each read, it checks that what it read has not changed since the array was listed."""
-    if isinstance(array, ZarrArray) and not isinstance(array, InPlaceArray):
+    if isinstance(array, ZarrArray) and not isinstance(array, InPlaceArray | TiledArray):
         read = zarr_reader(array, io)
     else:
         read = array.reader(io)

@@ -15,6 +15,7 @@ from haloconv.design.passes import Computation, Pass
 from haloconv.design.pyramids import level_passes
 from haloconv.design.results import makes_holes
 from haloconv.design.storing import StoredResult, Target, stored_results
+from haloconv.design.tiles import in_tiles_if_possible
 from haloconv.inputs.model.reads import Needed
 from haloconv.outputs.nodata import declares_holes
 from haloconv.publishing.ledger import Arrays
@@ -106,7 +107,8 @@ def design_image(
     """
     results = []
     for target in targets:
-        results += in_place_if_possible(target, stored_results(target, fitted, store), begun)
+        own = in_place_if_possible(target, stored_results(target, fitted, store), begun)
+        results += [in_tiles_if_possible(target, result, begun) for result in own]
     uncut = [
         UncutResult(
             result.computation,

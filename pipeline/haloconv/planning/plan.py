@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from haloconv.array_io.in_place.array import InPlaceArray
+from haloconv.array_io.tiles.array import TiledArray
 from haloconv.base.amounts import format_bytes
 from haloconv.base.summary import Summary
 from haloconv.cluster.connecting import LocalWorkers
@@ -131,11 +132,12 @@ class Plan(Summary):
     def _bytes_to_write(self) -> float:
         design = self.design
         left = (self._stored_bytes(True) + self._stored_bytes(False)) * (1 - self.done / self.numbering.size)
-        # The hidden store stays until the files are whole, unless it has been written in place.
+        # The hidden store stays until the files are whole, unless it becomes the file.
         publications = design.product.publications
         files = {index for index, own in enumerate(publications) if isinstance(own.format, FileFormat)}
         of_files = (own for own, role in zip(design.passes, design.roles) if role.publication in files)
-        return left + sum(own.stored_bytes for own in of_files if not isinstance(own.sink.array, InPlaceArray))
+        copied = (own for own in of_files if not isinstance(own.sink.array, InPlaceArray | TiledArray))
+        return left + sum(own.stored_bytes for own in copied)
 
     @functools.cached_property
     def distinct_sizings(self) -> list[Sizing]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from haloconv.array_io.in_place.values_file import VALUES_NAME
+from haloconv.array_io.tiles.tile_index import TILES_NAME
 from haloconv.array_io.zarr.nodes import read_node
 from haloconv.base import limits
 from haloconv.publishing import migration
@@ -47,8 +48,10 @@ def _is_metadata(key: str) -> bool:
 
 
 def _is_values_file(key: str, arrays: Arrays) -> bool:
-    """True for the file that takes the values of one of these arrays, if that is written in place."""
+    """True for the file that takes the values of one of these arrays: in place, or as their moved tiles."""
     folder, _, name = key.rpartition("/")
+    if TILES_NAME.fullmatch(name):
+        return any(array.startswith(f"{folder}/") for array, _ in arrays)
     return bool(VALUES_NAME.fullmatch(name)) and any((folder, ndim) in arrays for ndim in range(limits.AXES + 2))
 
 

@@ -11,6 +11,8 @@ from typing import TypeVar
 from haloconv.array_io.array import IoResources, Writer
 from haloconv.array_io.in_place.array import InPlaceArray
 from haloconv.array_io.in_place.writer import InPlaceWriter
+from haloconv.array_io.tiles.array import TiledArray
+from haloconv.array_io.tiles.writer import TileWriter
 from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.array_io.zarr.writer import ZarrWriter
 from haloconv.base.slots import Slots
@@ -32,6 +34,8 @@ T = TypeVar("T")
 
 
 def _open_writer(array: ZarrArray, io: IoResources) -> Writer:
+    if isinstance(array, TiledArray):
+        return TileWriter(array, io)
     return InPlaceWriter(array, io) if isinstance(array, InPlaceArray) else ZarrWriter(array, io)
 
 

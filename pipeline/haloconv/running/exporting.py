@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from haloconv.array_io.array import IoResources, StoredArray
 from haloconv.array_io.in_place.array import InPlaceArray
 from haloconv.array_io.listing import Listing
 from haloconv.array_io.readers import open_reader
+from haloconv.array_io.tiles.array import TiledArray
 from haloconv.base.ordered import ordered_map
 from haloconv.cluster.resources import machine_cores
 from haloconv.outputs import tiling
@@ -30,8 +31,11 @@ from haloconv.publishing.lease import Lease
 from haloconv.publishing.replacing import place_file, place_store, sidecars
 from haloconv.publishing.signposts import other_stores
 from haloconv.publishing.wholeness import file_damage
-from haloconv.running.in_place import KeptValues, can_move, fill_absent
+from haloconv.running.in_place import KeptValues, can_finish, can_move, fill_absent
+from haloconv.running.placed_tiles import DamagedTilesError, PlacedTiles
 from haloconv.running.report import Report
+from haloconv.running.tile_sources import ClientsTiles, TileSource, WorkersTiles
+from haloconv.running.tiles_file import TilesFile
 from haloconv.stores.folder import Folder, sync
 from haloconv.stores.store import write_failure
 from haloconv_workers.core.errors import HaloconvError, InputError, JobError, RunError
@@ -125,17 +129,20 @@ class Exporter:
             self._lease.publish(publication.objects(provenance))
             self._place(index, draft, draft, provenance)
             return
-        levels = (level for output in publication.images for level in output.levels)
-        in_place = [self._listed(level.array) for level in levels if isinstance(level.array, InPlaceArray)]
+        arrays = [level.array for output in publication.images for level in output.levels]
+        in_place = [self._listed(array) for array in arrays if isinstance(array, InPlaceArray)]
+        has_tiles = any(isinstance(array, TiledArray) for array in arrays)
         try:
-            takes_file = bool(in_place) and self._is_alone() and can_move(in_place[0].file, os.path.dirname(draft))
-            with self._fence.writing() if takes_file else contextlib.nullcontext():
+            is_alone = (bool(in_place) or has_tiles) and self._is_alone()
+            takes_file = bool(in_place) and is_alone and can_move(in_place[0].file, os.path.dirname(draft))
+            with self._fence.writing() if is_alone else contextlib.nullcontext():
                 self._check_values(in_place, takes_file)
                 kept = KeptValues(in_place if takes_file else ())
-                self._place(index, self._write_file(publication, draft, provenance, kept), draft, provenance)
+                file = self._write_file(publication, draft, provenance, kept, moves_tiles=has_tiles and is_alone)
+                self._place(index, file, draft, provenance)
         except RunError:
             # Another run of the job may have moved the values away as its finished file.
-            if not in_place or not self._lease.is_finished(index):
+            if not (in_place or has_tiles) or not self._lease.is_finished(index):
                 raise
 
     def _is_alone(self) -> bool:
@@ -174,38 +181,57 @@ class Exporter:
                 fill_absent(array, band)
             return band, array.check_band(band)
 
-        damaged = 0
+        damaged: list[str] = []
         try:
             for array in arrays:
                 for band, keys in self._map(functools.partial(check, array), array.bands(Region.whole(array.shape))):
-                    if keys:
-                        damaged += len(keys)
-                        with self._fence.writing():
-                            array.file.store.remove(keys)
+                    damaged += keys
                     self._report.exported += band.size
                     self._tick()
         except InputError as error:
             # The file is in the hidden store, so the job can make it again.
             raise RunError(error.cause, error.remedy, error.where) from error
         if damaged:
-            cause = f"{damaged:,} parts of {arrays[0].file.path} don't match their checksums."
-            raise RunError(cause, "The next run computes them again. If this happens again, check the disk.")
+            raise self._discard(damaged, arrays[0].file.path)
 
-    def _write_file(self, publication: Publication, draft: str, provenance: dict[str, Any], kept: KeptValues) -> str:
-        """Write a file and check it. Returns its path, which is the draft's unless it was written in place."""
+    def _discard(self, keys: list[str], name: str) -> RunError:
+        """Remove damaged objects, and return the error that says so."""
+        with self._fence.writing():
+            self._exports.store.remove(keys)
+        cause = f"{len(keys):,} parts of {name} don't match their checksums."
+        return RunError(cause, "The next run computes them again. If this happens again, check the disk.")
+
+    def _with_tiles(self, publication: Publication, draft: str, tiles: PlacedTiles, moves: bool) -> str:
+        """Join the tiles to a draft that has room for them, and return the path of the whole file."""
+        store = self._exports.store
+        if moves and isinstance(store, Folder):
+            file = TilesFile(store, publication.folder, tiles.layout_number, self._durable)
+            if can_finish(store, file.path, os.path.dirname(draft)):
+                tiles.move_into(file, draft)
+                return file.path
+        tiles.copy_into(draft)
+        return draft
+
+    def _write_file(
+        self, publication: Publication, draft: str, provenance: dict[str, Any], kept: KeptValues, moves_tiles: bool
+    ) -> str:
+        """Write a file and check it. Returns its path: the draft's, or that of a file in the hidden store."""
         assert isinstance(publication.format, FileFormat)
         table = self._table(publication)
+        tiles = PlacedTiles(functools.partial(self._tile_source, publication), self._map, self._advance)
         content = FileContent(
-            publication.spec, publication.images, provenance, self._pieces, table, self._map, kept.keeps
+            publication.spec, publication.images, provenance, self._pieces, tiles, table, self._map, kept.keeps
         )
         try:
             publication.format.write(draft, content)
             _check_room(draft)
-            file = kept.completed(draft)
+            file = self._with_tiles(publication, draft, tiles, moves_tiles) if tiles else kept.completed(draft)
             if damage := file_damage(file, publication.format):
                 raise ValueError(damage)
         except _Stopped as stopped:
             raise stopped.args[0] from None
+        except DamagedTilesError as damaged:
+            raise self._discard(damaged.args[0], self._exports.store.label(publication.folder)) from None
         except InputError as error:
             # The chunk is in the hidden store, so the job can make it again.
             remedy = "If the chunk is damaged, delete its file; otherwise check the access to it."
@@ -236,7 +262,20 @@ class Exporter:
         except Exception as error:
             raise _Stopped(error) from None
 
-    def _map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    def _advance(self, voxels: int) -> None:
+        self._report.exported += voxels
+        self._tick_within_library()
+
+    def _tile_source(self, publication: Publication, level: Level) -> TileSource:
+        array = self._listed(level.array)
+        if isinstance(array, TiledArray):
+            return WorkersTiles(array)
+        assert isinstance(publication.format, FileFormat)
+        encoding = publication.format.tile_encoding(publication.spec, level)
+        assert encoding is not None
+        return ClientsTiles(array, encoding, open_reader(array, self._io))
+
+    def _map(self, function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
         return ordered_map(self._pool, self._io.cores + 1, function, items)
 
     def _listed(self, array: A) -> A:
@@ -257,7 +296,5 @@ class Exporter:
     def _pieces(self, level: Level) -> Iterator[Piece]:
         """The pieces of a level, in the order of the file. The next pieces are read while the caller writes one."""
         for region, values in self._map(self._loader(self._listed(level.array)), tiling.pieces_of(level.layout)):
-            if not isinstance(level.array, InPlaceArray):
-                self._report.exported += region.size
-            self._tick_within_library()
+            self._advance(0 if isinstance(level.array, InPlaceArray) else region.size)
             yield region, values

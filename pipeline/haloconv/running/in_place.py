@@ -9,17 +9,23 @@ from haloconv.array_io.in_place.array import InPlaceArray
 from haloconv.array_io.in_place.raw_layout import RawLayout, write_at
 from haloconv.array_io.in_place.values_file import ValuesFile
 from haloconv.publishing.hidden_store import new_draft, remove_draft
+from haloconv.stores.folder import Folder
 from haloconv_workers.core.region import Region
 
 _COPIED_BYTES = 4 << 20
 
 
 def can_move(file: ValuesFile, folder: str) -> bool:
-    """True if a file has its length, and this process owns it, may write it and can rename it into a folder."""
-    if not file.has_its_length() or not os.access(file.path, os.W_OK) or os.lstat(file.path).st_uid != os.geteuid():
+    """True if a file has its length, and this process can finish it and rename it into a folder."""
+    return file.has_its_length() and can_finish(file.store, file.path, folder)
+
+
+def can_finish(store: Folder, path: str, folder: str) -> bool:
+    """True if a file of a hidden store is absent or this process's to write, and can be renamed into a folder."""
+    if os.path.lexists(path) and (not os.access(path, os.W_OK) or os.lstat(path).st_uid != os.geteuid()):
         return False
     # Two mounts of one file system have the same device number, so only a trial shows if a rename gets across.
-    os.mkdir(trial := new_draft(file.store))
+    os.mkdir(trial := new_draft(store))
     try:
         os.rename(trial, os.path.join(folder, "trial"))
     except OSError:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 from concurrent.futures import wait
 
-import numpy as np
-
-from haloconv.array_io.array import IoResources
+from haloconv.array_io.array import IoResources, is_only_holes
 from haloconv.array_io.in_place.array import InPlaceArray, checksum_with, receipt_for
 from haloconv.stores.store import with_retries, write_failure
 from haloconv_workers.core.layout import Array
@@ -22,14 +20,8 @@ class InPlaceWriter:
         self._io = io
 
     def _receipt(self, values: Array) -> bytes | None:
-        """The receipt for an object, or None if it has only NaN and that is the fill value.
-
-        A device's NaN may have other bits than the fill value, which a block that is skipped would get.
-        """
-        fill = self._array.fill
-        if values.dtype.kind == "f" and fill != fill and np.isnan(values.flat[0]) and np.isnan(values).all():
-            return None
-        return receipt_for(checksum_with(0, values))
+        """The receipt for an object, or None if it is left out."""
+        return None if is_only_holes(values, self._array.fill) else receipt_for(checksum_with(0, values))
 
     def _write_values(self, region: Region, values: Array) -> None:
         file = self._array.file

@@ -12,11 +12,13 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from haloconv_workers.core.layout import Array, DType
-from haloconv_workers.core.region import Shape, ceil_div, round_up
+from haloconv.array_io.tiles.tile_index import one_after_another
+from haloconv.outputs.formats.tiff_tiles import StoredTiles
+from haloconv_workers.core.layout import Array
+from haloconv_workers.core.region import round_up
 
-UNCOMPRESSED = 1
-"""TIFF's number for no compression."""
+_COMPRESSIONS = {"none": 1, "gzip": 8, "zstd": 50000}
+_PREDICTORS = {"differences": 2, "float differences": 3}
 _HEADER = struct.Struct("<2sHHHQ")
 """The byte order, the version, the size of an offset, a zero, and the offset of the first directory."""
 _ENTRY = struct.Struct("<HHQ8s")
@@ -40,6 +42,7 @@ _TAGS = {
     "XResolution": 282,
     "YResolution": 283,
     "ResolutionUnit": 296,
+    "Predictor": 317,
     "TileWidth": 322,
     "TileLength": 323,
     "TileOffsets": 324,
@@ -47,18 +50,6 @@ _TAGS = {
     "SubIFDs": 330,
     "SampleFormat": 339,
 }
-
-
-class StoredTiles(NamedTuple):
-    """The tiles of all planes of one level, which follow each other in the file from `offset` on."""
-
-    shape: Shape
-    dtype: DType
-    tile: Shape
-    compression: int
-    offset: int
-    sizes: Array
-    """The bytes of each tile."""
 
 
 class _Field(NamedTuple):
@@ -79,18 +70,21 @@ def _numbers(kind: int, values: int | Sequence[int] | Array) -> _Field:
 def _common_fields(level: StoredTiles) -> dict[str, _Field]:
     """The fields that all planes of a level share."""
     one = _Field(_RATIONAL, 1, struct.pack("<II", 1, 1))
+    encoding = level.encoding
+    predictor = _PREDICTORS.get(encoding.filter)
     return {
+        **({"Predictor": _numbers(_SHORT, predictor)} if predictor else {}),
         "ImageWidth": _numbers(_LONG, level.shape[-1]),
         "ImageLength": _numbers(_LONG, level.shape[-2]),
         "BitsPerSample": _numbers(_SHORT, 8 * level.dtype.itemsize),
-        "Compression": _numbers(_SHORT, level.compression),
+        "Compression": _numbers(_SHORT, _COMPRESSIONS[encoding.compressor]),
         "PhotometricInterpretation": _numbers(_SHORT, _BLACK_IS_ZERO),
         "SamplesPerPixel": _numbers(_SHORT, 1),
         "XResolution": one,
         "YResolution": one,
         "ResolutionUnit": _numbers(_SHORT, _NO_UNIT),
-        "TileWidth": _numbers(_LONG, level.tile[1]),
-        "TileLength": _numbers(_LONG, level.tile[0]),
+        "TileWidth": _numbers(_LONG, encoding.tile[-1]),
+        "TileLength": _numbers(_LONG, encoding.tile[-2]),
         "SampleFormat": _numbers(_SHORT, _SAMPLE_FORMATS[level.dtype.kind]),
     }
 
@@ -98,12 +92,11 @@ def _common_fields(level: StoredTiles) -> dict[str, _Field]:
 def _plane_fields(level: StoredTiles) -> Callable[[int], dict[str, _Field]]:
     """A function that gives the fields of a level's plane, by its number."""
     common = _common_fields(level)
-    sizes = level.sizes.reshape(-1, math.prod(map(ceil_div, level.shape[-2:], level.tile)))
-    plane_bytes = sizes.sum(axis=1, dtype=np.int64)
-    starts = level.offset + np.cumsum(plane_bytes) - plane_bytes
+    sizes = level.sizes
+    starts = one_after_another(level.offset, sizes.sum(axis=1, dtype=np.int64))
 
     def fields(plane: int) -> dict[str, _Field]:
-        offsets = starts[plane] + np.cumsum(sizes[plane], dtype=np.int64) - sizes[plane]
+        offsets = one_after_another(starts[plane], sizes[plane])
         return common | {"TileOffsets": _numbers(_LONG8, offsets), "TileByteCounts": _numbers(_LONG, sizes[plane])}
 
     return fields

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from haloconv.array_io.in_place.raw_layout import RawLayout
+from haloconv.array_io.tiles.encoding import TileEncoding, codec_library
 from haloconv.base.extras import require
+from haloconv.base.ordered import OrderedMap, in_turn
 from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.formats.protocol import OutputFormat
 from haloconv.outputs.image import ImageRequest, Level, OutputImage
@@ -17,7 +19,7 @@ from haloconv.outputs.tables import Table
 from haloconv.settings.output import Output
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Region
+from haloconv_workers.core.region import Region, Shape
 
 Piece = tuple[Region, Array]
 """A box of an array, with its values."""
@@ -26,14 +28,18 @@ PROVENANCE_ROOM = 16 << 10
 """A header in front of the values has room for so many characters of provenance, which is known only at the end."""
 _ZARR_KEYS = ("chunks", "shards", "zarr_format", "format")
 
-T = TypeVar("T")
-R = TypeVar("R")
 
+class FileTiles(Protocol):
+    """The encoded tiles of a file, for the levels that have a `FileFormat.tile_encoding`."""
 
-class OrderedMap(Protocol):
-    """A function like `map`, which may work ahead on several threads."""
+    def sizes(self, level: Level) -> Array:
+        """The bytes of each tile, in an array with the shape of the level's grid of tiles."""
 
-    def __call__(self, function: Callable[[T], R], items: Iterable[T], /) -> Iterator[R]: ...
+    def place(self, level: Level, offsets: Array) -> None:
+        """Say at which offsets the file has holes for the tiles, which are put there once the rest is written."""
+
+    def each(self, level: Level) -> Iterator[tuple[Shape, bytes | memoryview]]:
+        """Each tile's index and bytes, for a library that places them itself. The disk then holds them twice."""
 
 
 class FileContent(NamedTuple):
@@ -44,9 +50,10 @@ class FileContent(NamedTuple):
     provenance: dict[str, Any]
     pieces: Callable[[Level], Iterator[Piece]]
     """Gives an array's values, a few megabytes at a time, in the order of `tiling.pieces_of`."""
+    tiles: FileTiles
     table: Table | None = None
     """The table, in a file that has no images."""
-    map: OrderedMap = map
+    map: OrderedMap = in_turn
     is_in_place: Callable[[RawLayout], bool] = lambda _: False
     """Tells if workers have written values with this layout. The rest of the file is then joined to those."""
 
@@ -110,6 +117,10 @@ class FileFormat(OutputFormat):
         """
         return []
 
+    def tile_encoding(self, spec: Output, level: Level) -> TileEncoding | None:
+        """How the file's tiles of a level are encoded, so that workers can do it. `write` then uses `content.tiles`."""
+        return None
+
     def is_own_sidecar(self, sidecar: str) -> bool:
         """Tell if a sidecar is only haloconv's record of a file, so that nothing is lost when it is replaced."""
         return False
@@ -160,7 +171,10 @@ class FileFormat(OutputFormat):
         self.check_settings(request.spec, request.where)
         self._check_dtype(request)
         with located(request.where("output")):
-            return self.arrange_in_file(request)
+            output = self.arrange_in_file(request)
+            if self.compression(request.spec) and self.tile_encoding(request.spec, output.levels[0]):
+                codec_library()
+        return output
 
     def check_together(self, images: Sequence[OutputImage]) -> None:
         count = len({id(output.image) for output in images})

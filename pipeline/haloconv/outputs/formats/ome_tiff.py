@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
 from xml.etree import ElementTree
 
-import numpy as np
-
 from haloconv.array_io.in_place.raw_layout import RawLayout
+from haloconv.array_io.tiles.encoding import TileEncoding
 from haloconv.axes.axis import spatial
 from haloconv.base import limits
 from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.model.description import Selected
 from haloconv.outputs.attributes import as_text
-from haloconv.outputs.formats.bigtiff import UNCOMPRESSED, StoredTiles, write_directories
-from haloconv.outputs.formats.file_format import FileContent, FileFormat, Piece, check_length
+from haloconv.outputs.formats.bigtiff import write_directories
+from haloconv.outputs.formats.file_format import FileContent, FileFormat, check_length
 from haloconv.outputs.formats.planes import Planes, held_extras
+from haloconv.outputs.formats.tiff_tiles import StoredTiles, add_tiles, raw_tiles, tiff_encoding
 from haloconv.outputs.image import ImageRequest, Level, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
@@ -30,8 +29,7 @@ from haloconv.outputs.pyramid import plane_halvings
 from haloconv.outputs.tiling import TILE
 from haloconv.settings.output import Output
 from haloconv_workers.core.errors import JobError, located
-from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Shape, round_up
+from haloconv_workers.core.region import round_up
 
 _AXES = "TCZYX"
 _TILE_STEP = 16
@@ -103,32 +101,10 @@ def _attribute_annotations(output: OutputImage) -> list[dict[str, Any]]:
     return [{"Value": pairs}] if pairs else []
 
 
-def _tile_shape(level: Level) -> Shape:
-    return tuple(min(TILE, round_up(length, _TILE_STEP)) for length in level.layout.shape[-2:])
-
-
-def _raw_layout(level: Level, offset: int) -> RawLayout:
-    return RawLayout(level.layout.shape, level.layout.dtype.newbyteorder("<"), offset, _tile_shape(level))
-
-
-def _tiles(values: Array, shape: Shape) -> Iterator[Array]:
-    """The tiles of a piece, in the file's order. Those at a plane's edges are filled up with zeros."""
-    rows, columns = shape
-    for plane in values.reshape(-1, *values.shape[-2:]):
-        for top in range(0, plane.shape[0], rows):
-            for left in range(0, plane.shape[1], columns):
-                part = plane[top : top + rows, left : left + columns]
-                tile = np.zeros(shape, values.dtype.newbyteorder("<"))
-                tile[: part.shape[0], : part.shape[1]] = part
-                yield tile
-
-
-def _write_uncompressed(path: str, offset: int, level: Level, content: FileContent) -> StoredTiles:
-    raw = _raw_layout(level, offset)
-    content.write_values(path, level, raw)
-    tile_bytes = math.prod(raw.tile) * raw.stored_dtype.itemsize
-    sizes = np.broadcast_to(np.uint32(tile_bytes), (raw.end - offset) // tile_bytes)
-    return StoredTiles(raw.shape, raw.stored_dtype, raw.tile, UNCOMPRESSED, offset, sizes)
+def _encoding(spec: Output, level: Level) -> TileEncoding:
+    tile = tuple(min(TILE, round_up(length, _TILE_STEP)) for length in level.layout.shape[-2:])
+    # Bio-Formats knows the predictor for floats only in its latest releases.
+    return tiff_encoding(spec, level, tile, predicts_floats=False)
 
 
 class OmeTiff(FileFormat):
@@ -164,28 +140,11 @@ class OmeTiff(FileFormat):
     def raw_layouts(self, spec: Output, output: OutputImage) -> list[RawLayout]:
         layouts: list[RawLayout] = []
         for level in () if self.compression(spec) else output.levels:
-            layouts.append(_raw_layout(level, layouts[-1].end if layouts else _FIRST_TILE))
+            layouts.append(raw_tiles(level, _encoding(spec, level), layouts[-1].end if layouts else _FIRST_TILE))
         return layouts
 
-    def _write_compressed(self, path: str, offset: int, level: Level, content: FileContent) -> StoredTiles:
-        tifffile = self.module()
-        compressor = content.spec.compressor
-        assert compressor is not None
-        compression = tifffile.COMPRESSION[self.compressors[compressor.name].upper()]
-        encode = tifffile.TIFF.COMPRESSORS[compression]
-        tile_shape = _tile_shape(level)
-
-        def encoded(piece: Piece) -> list[bytes]:
-            return [encode(tile, level=compressor.level) for tile in _tiles(piece[1], tile_shape)]
-
-        sizes = array.array("I")
-        with open(path, "r+b") as file:
-            file.seek(offset)
-            for tiles in content.map(encoded, content.pieces(level)):
-                file.write(b"".join(tiles))
-                sizes.extend(map(len, tiles))
-        layout = level.layout
-        return StoredTiles(layout.shape, layout.dtype, tile_shape, compression, offset, np.asarray(sizes))
+    def tile_encoding(self, spec: Output, level: Level) -> TileEncoding | None:
+        return _encoding(spec, level) if self.compression(spec) else None
 
     def _xml(self, content: FileContent) -> bytes:
         history = {"Description": _text(history_line(content.provenance))}
@@ -201,15 +160,14 @@ class OmeTiff(FileFormat):
         return str(xml.tostring(declaration=True)).encode()
 
     def write(self, path: str, content: FileContent) -> None:
-        write_level = self._write_compressed if self.compression(content.spec) else _write_uncompressed
         end = _FIRST_TILE
         images: list[list[StoredTiles]] = []
         with open(path, "wb") as file:
             for output in content.images:
                 images.append([])
                 for level in output.levels:
-                    images[-1].append(tiles := write_level(path, end, level, content))
-                    end += int(tiles.sizes.sum(dtype=np.int64))
+                    images[-1].append(tiles := add_tiles(path, content, level, _encoding(content.spec, level), end))
+                    end = tiles.end
             write_directories(file, end, images, self._xml(content))
 
     def check_whole(self, path: str) -> None:

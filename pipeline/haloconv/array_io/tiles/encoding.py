@@ -1,0 +1,121 @@
+"""Encodes and decodes the tiles of a file: a TIFF's tiles, or HDF5's chunks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from haloconv.base.extras import require
+from haloconv_workers.core.layout import Array, DType
+from haloconv_workers.core.region import Region, Shape, ceil_div
+
+Filter = Literal["none", "differences", "float differences", "shuffle"]
+"""How values are made more compressible: by TIFF's predictors for integers and for floats, or by HDF5's shuffle."""
+
+
+def codec_library() -> Any:
+    """imagecodecs, whose libdeflate is twice as quick as zlib. Raises JobError if it is not installed."""
+    return require("imagecodecs", "tiff", "Compressing a file")
+
+
+def _row_differences(rows: Array) -> Array:
+    """Each value but a row's first, less the one before it. Integers wrap round."""
+    differences = np.empty(rows.shape, rows.dtype)
+    differences[..., 0] = rows[..., 0]
+    np.subtract(rows[..., 1:], rows[..., :-1], out=differences[..., 1:])
+    return differences
+
+
+def _by_significance(values: Array, run: int, highest_first: bool) -> Array:
+    """The bytes of little-endian values. Within each `run` of values they are sorted by their significance."""
+    parts = np.ascontiguousarray(values).view(np.uint8).reshape(-1, run, values.itemsize)
+    ordered = (parts[..., ::-1] if highest_first else parts).swapaxes(1, 2)
+    return np.ascontiguousarray(ordered).reshape(len(parts), -1)
+
+
+def _by_value(content: Array, itemsize: int, highest_first: bool) -> Array:
+    """The reverse of `_by_significance`."""
+    parts = content.reshape(len(content), itemsize, -1).swapaxes(1, 2)
+    return np.ascontiguousarray(parts[..., ::-1] if highest_first else parts)
+
+
+class TileEncoding(NamedTuple):
+    """How an array is cut into tiles, and how each becomes bytes. Values are little-endian, and in C order."""
+
+    tile: Shape
+    """The shape of a tile, along all axes of the array. Tiles at the array's faces are filled up."""
+    compressor: str = "none"
+    """Either "none", "zstd", or "gzip" for deflate with zlib's header."""
+    level: int = 1
+    filter: Filter = "none"
+
+    def counts(self, shape: Shape) -> Shape:
+        """The number of tiles along each axis of an array."""
+        return tuple(map(ceil_div, shape, self.tile))
+
+    def tiles_in(self, region: Region) -> Region:
+        """The indices of the tiles of a region, which begins at a tile's corner."""
+        return Region.of([(start // n, ceil_div(stop, n)) for (start, stop), n in zip(region.spans, self.tile)])
+
+    def _slices(self, shape: Shape) -> Iterator[tuple[slice, ...]]:
+        along_axes = ([slice(at, at + n) for at in range(0, length, n)] for length, n in zip(shape, self.tile))
+        return itertools.product(*along_axes)
+
+    def _filtered(self, tile: Array) -> Array:
+        if self.filter == "differences":
+            return _row_differences(tile)
+        if self.filter == "float differences":
+            return _row_differences(_by_significance(tile, self.tile[-1], highest_first=True))
+        if self.filter == "shuffle":
+            return _by_significance(tile, tile.size, highest_first=False)
+        return np.ascontiguousarray(tile)
+
+    def _unfiltered(self, content: Array, dtype: DType) -> Array:
+        if self.filter == "differences":
+            return np.cumsum(content.view(dtype).reshape(self.tile), axis=-1, dtype=dtype)
+        if self.filter == "float differences":
+            rows = np.cumsum(content.reshape(-1, self.tile[-1] * dtype.itemsize), axis=-1, dtype=np.uint8)
+            content = _by_value(rows, dtype.itemsize, highest_first=True)
+        elif self.filter == "shuffle":
+            content = _by_value(content.reshape(1, -1), dtype.itemsize, highest_first=False)
+        return content.view(dtype).reshape(self.tile)
+
+    def _compressed(self, content: Array) -> bytes:
+        if self.compressor == "none":
+            return bytes(content.data)
+        library = codec_library()
+        compress = library.zstd_encode if self.compressor == "zstd" else library.deflate_encode
+        return bytes(compress(content.reshape(-1).view(np.uint8), level=self.level))
+
+    def _decompressed(self, content: bytes | memoryview, size: int) -> Array:
+        if self.compressor != "none":
+            library = codec_library()
+            decompress = library.zstd_decode if self.compressor == "zstd" else library.deflate_decode
+            content = decompress(content, out=size)
+        return np.frombuffer(content, np.uint8)
+
+    def encode(self, values: Array, fill: float) -> list[bytes]:
+        """The tiles of an array, in C order. `fill` fills up those at its faces."""
+        dtype = values.dtype.newbyteorder("<")
+        tiles = []
+        for slices in self._slices(values.shape):
+            tile = values[slices].astype(dtype, copy=False)
+            if tile.shape != self.tile:
+                part, tile = tile, np.full(self.tile, fill, dtype)
+                tile[tuple(map(slice, part.shape))] = part
+            tiles.append(self._compressed(self._filtered(tile)))
+        return tiles
+
+    def decode(self, tiles: Sequence[bytes | memoryview], shape: Shape, dtype: DType) -> Array:
+        """The array that `encode` has made these tiles of."""
+        values = np.empty(shape, dtype)
+        size = math.prod(self.tile) * dtype.itemsize
+        for slices, content in zip(self._slices(shape), tiles, strict=True):
+            part = values[slices]
+            tile = self._unfiltered(self._decompressed(content, size), dtype.newbyteorder("<"))
+            part[...] = tile[tuple(map(slice, part.shape))]
+        return values
