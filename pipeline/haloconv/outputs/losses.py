@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -118,6 +119,12 @@ def _in_words(facts: Iterable[Fact]) -> str:
     return " and ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]]))
 
 
+def _either(choices: Iterable[str]) -> str:
+    """The choices joined by "or". Those that differ only in their last word say the rest once."""
+    by_start = itertools.groupby((choice.rpartition(" ") for choice in choices), key=lambda parts: parts[:2])
+    return ", or ".join("".join(start) + " or ".join(last for *_, last in alike) for start, alike in by_start)
+
+
 def loss_warnings(kind: str, result: Selected, held: Selected, others: Iterable[tuple[str, Selected]]) -> list[str]:
     """The warning about what an output of this kind drops, which suggests the formats that drop the least.
 
@@ -135,4 +142,4 @@ def loss_warnings(kind: str, result: Selected, held: Selected, others: Iterable[
     alike = [first, *(choice for choice in rest if losses[choice] == losses[first])]
     saved = [fact for fact in lost if fact not in losses[first]]
     kept = f"the {_in_words(saved)}" if fewest else "that"
-    return [f"{warning} To keep {kept}, {' or '.join(alike)}."]
+    return [f"{warning} To keep {kept}, {_either(alike)}."]

@@ -178,13 +178,13 @@ class Report(Summary):
         state = {
             "finished": f"finished in {format_duration(report['seconds'])}",
             "already finished": "already finished; nothing was done",
-            "part finished": "this part is done; the last part to end publishes the output",
+            "part finished": "this part is done; the last part to end finishes the output",
         }.get(self.state, self.state)
         rows = [("Output", f"{self.output}: {state}")]
         if self.done or self.earlier:
             others = [f", {n:,} {what}" for n, what in ((self.skipped, "empty"), (self.earlier, "done earlier")) if n]
-            where = f" on {', '.join(report['devices'])}, at {format_rate(self.rate)}" if self.done else ""
-            rows.append(("Blocks", f"{self.computed:,} computed{''.join(others)}{where}"))
+            where = f" on {', '.join(report['devices'])} at {format_rate(self.rate)}" if self.done else ""
+            rows.append(("Blocks", f"{self.computed:,} computed{where}{''.join(others)}"))
         if self.computed:
             total = sum(self._seconds.values())
             shares = ", ".join(
@@ -196,10 +196,12 @@ class Report(Summary):
                 f", and {format_bytes(report['peak_device_bytes'])} on its GPU" if report["peak_device_bytes"] else ""
             )
             startup = format_duration(self._startup_seconds)
-            rows.append(("Time", f"start-up {startup}, then {shares}; bound by {_BOUNDS[report['bound_by']]}"))
-            rows.append(("Memory", f"{format_bytes(report['peak_host_bytes'])} a worker{device}"))
+            rows.append(
+                ("Time", f"start-up {startup}, then {shares}\nthe bottleneck was {_BOUNDS[report['bound_by']]}")
+            )
+            rows.append(("Memory", f"a worker used up to {format_bytes(report['peak_host_bytes'])}{device}"))
         if self.exported:
-            rows.append(("Export", format_duration(report["export_seconds"])))
+            rows.append(("Export", f"{format_duration(report['export_seconds'])} to finish and check the file"))
         if report["counters"].get("plan_misses") or report["counters"].get("plan_hits"):
             rows.append(("cuFFT plans", "{plan_misses:,} built, {plan_hits:,} reused".format(**report["counters"])))
         if self.tally.clipped:
