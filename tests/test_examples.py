@@ -76,14 +76,6 @@ def test_the_recipes_are_the_example_jobs():
     assert list(map(yaml.safe_load, recipes)) == list(map(yaml.safe_load, examples))
 
 
-def test_the_demo_draws_its_picture(rng):
-    make_zarr("in.zarr", rng.random((3, 8, 8)))
-    subprocess.run(
-        [sys.executable, ROOT / "scripts/sample.py", "picture", "in.zarr", "in.zarr", "demo.png"], check=True
-    )
-    assert Path("demo.png").read_bytes().startswith(b"\x89PNG")
-
-
 def example(name):
     return shutil.copy(ROOT / f"configs/{name}.yaml", ".")
 

@@ -88,7 +88,9 @@ def _version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
-    """Convolve giant Zarr volumes on Dask and GPUs.
+    """Filter and deconvolve 2D and 3D images of any size, on CPUs or GPUs.
+
+    A job file names an input, steps and an output. For a first one, run: haloconv example
 
     Exit 0: done. Exit 2: the job is wrong, and nothing was touched. Exit 1: the run failed, or the output is
     unfinished or wrong.
@@ -157,7 +159,7 @@ def weights(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Save the job's weights and PSFs after their treatments, and draw their sections."""
+    """Save and draw the kernels and PSFs as the job uses them."""
     with _command(as_json, verbose):
         from haloconv.inspecting.weights import save_weights
 
@@ -189,7 +191,7 @@ def verify(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Compute regions of a finished output again in float64, and compare."""
+    """Check a finished output against a float64 reference."""
     with _command(as_json, verbose):
         verdict = haloconv.verify(haloconv.Job.load(job, sets or ()), all=everything, samples=samples, seed=seed)
         _show(verdict, as_json, verdict.ok)
@@ -205,11 +207,21 @@ def info(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Say what a path holds."""
+    """Show the axes, voxel sizes and storage of an input."""
     with _command(as_json, verbose):
         from haloconv.inspecting.info import read_info
 
         _show(read_info(path, options, sets or ()), as_json)
+
+
+@app.command()
+def example(folder: Annotated[str, typer.Argument(help="The folder to write to.")] = ".") -> None:
+    """Write a small stack and a job to try the commands on."""
+    with _command(as_json=False, verbose=False):
+        from haloconv.cli.example import write_example
+
+        stack, job = write_example(folder)
+        print(printable(f"Wrote {stack} and {job}."))
 
 
 @app.command()
