@@ -1,4 +1,4 @@
-"""Convolve giant Zarr volumes on Dask and GPUs, with the whole-array answer."""
+"""Filter and deconvolve 2D and 3D images of any size, on CPUs or GPUs, with the whole-array answer."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
