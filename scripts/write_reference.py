@@ -65,7 +65,7 @@ def key_row(key, schema, is_required):
     default = schema.get("default")
     shown = "" if default in (None, []) else "`" + json.dumps(default).strip('"').removesuffix(".0") + "`"
     types = f"{', '.join(others)} or {last}" if others else last
-    return f"`{key}`", types, "required" if is_required else shown, schema["description"]
+    return f"`{key}`", types, "required" if is_required else shown, schema.get("description", "")
 
 
 def keys(name):
@@ -78,7 +78,7 @@ def keys(name):
 
 
 def purpose(step):
-    return KINDS[step].description
+    return KINDS[step].description or ""
 
 
 def steps(_):
@@ -112,9 +112,8 @@ def python(name):
         bases = [base.__name__ for base in public.__bases__ if issubclass(base, Exception)]
         head = f"class {name}({', '.join(bases)})" if bases else f"class {name}"
     else:
-        head = signature(f"hc.{name}", public)
-    parts = [f"`{head}`", summary.strip(), *map(section, sections[::2], sections[1::2])]
-    return "\n\n".join(parts)
+        head = signature(name, public)
+    return "\n\n".join([f"### `{name}`", f"`{head}`", summary.strip(), *map(section, sections[::2], sections[1::2])])
 
 
 def current_texts():

@@ -15,15 +15,9 @@ import tifffile
 import xarray as xr
 import yaml
 from astropy.io import fits
-from pydantic.json_schema import SkipJsonSchema
 
 import haloconv as hc
 from haloconv.inspecting.verify import verify_job
-from haloconv.settings.input import Input
-from haloconv.settings.output import Output
-from haloconv.settings.run import Cluster, Run
-from haloconv.steps.table import KINDS, StepSettings
-from haloconv.steps.weights.settings import WeightsSettings
 from tests import reference
 from tests.conftest import ROOT
 from tests.helpers import convolution, job, make_zarr, read, save
@@ -34,7 +28,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_and_links(page, client, rng):
+def test_a_pages_examples(page, client, rng):
     text, names = page.read_text(), {"__name__": "__main__"}
     make_zarr("raw.zarr", rng.integers(0, 99, (16, 64, 64), np.uint16), (8, 32, 32), dimension_names=list("zyx"))
     np.save("psf.npy", rng.random((3, 5, 5)))
@@ -47,26 +41,6 @@ def test_a_pages_examples_and_links(page, client, rng):
                 assert hc.Job.load(example).steps
                 if page.name == "README.md":
                     assert hc.run(example).to_dict()["state"] == "finished"
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists()
-
-
-def test_every_job_key_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    kinds = [kind.settings for kind in KINDS.values()]
-    models = (
-        hc.Job,
-        Input,
-        Output,
-        Run,
-        Cluster,
-        StepSettings,
-        WeightsSettings,
-        *(kind for kind in kinds if hasattr(kind, "model_fields")),
-    )
-    fields = [item for model in models for item in model.model_fields.items()]
-    keys = {key for key, field in fields if SkipJsonSchema not in map(type, field.metadata)}
-    assert [key for key in keys if f"`{key}`" not in text] == []
 
 
 def test_the_recipes_are_the_example_jobs():

@@ -1,4 +1,4 @@
-"""The public functions on arrays. docs/python.md says what their arguments mean."""
+"""The public functions on arrays. docs/python-reference.md is written from their docstrings."""
 
 from __future__ import annotations
 
@@ -29,15 +29,10 @@ def prepare(
     Parameters
     ----------
     steps : sequence of mappings
-        As for `apply`. Weights that are given as arrays are copied.
+        As for `apply`. Kernels that are given as arrays are copied.
     extra_inputs : mapping, optional
         As for `apply`. They are not copied, and a call may give its own in their place.
-    dtype : dtype, optional
-        The result's dtype. By default it is float32, or float64 for float64 and for 32- and 64-bit integers.
-        The rank filters keep the input's dtype.
-    device : str
-        `auto`, `cpu` or `cuda`. `cuda` never falls back to the CPU.
-    voxel_size, skew, of
+    dtype, device, voxel_size, skew, of
         As for `apply`.
 
     Returns
@@ -74,7 +69,7 @@ def apply(
     x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
         The values to filter. In a Dataset, each variable that has the filtered dimensions is filtered.
     steps : sequence of mappings
-        As in `[{"gaussian": {"sigma": 2}}, ...]`. A single step needs no list.
+        The steps, as in `[{"gaussian": {"sigma": 2}}, ...]`. A single step needs no list.
     extra_inputs : mapping, optional
         More arrays for the steps to read, by name. Their axes are matched by name, or else from the right.
     dtype : dtype, optional
@@ -128,16 +123,17 @@ def convolve(
     ----------
     x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
         The values to filter. In a Dataset, each variable that has the filtered dimensions is filtered.
-    weights : array, nested list or path
-        N-D weights filter the last N spatial axes. Their axis `i` goes with `axes[i]`.
+    weights : array, nested list, path or mapping
+        The kernel. One with N dimensions filters the last N spatial axes, or else its axis `i` goes with `axes[i]`.
+        A mapping has the keys of a job's kernel, as in `{"disk": 5}`.
     origin : int or sequence
-        Moves the centre of the weights, as in SciPy.
+        Shifts the kernel by this many voxels, as in SciPy.
     mode : str, sequence or mapping, optional
-        What lies beyond the faces: `reflect`, `mirror`, `nearest`, `wrap` or `constant`. Give one for all axes, one for
+        What lies beyond the edges: `reflect`, `mirror`, `nearest`, `wrap` or `constant`. Give one for all axes, one for
         each filtered axis, or a mapping from axis names, which may leave axes out. By default an axis reflects, but a
         DataArray's longitude wraps if it spans the globe.
     cval : float
-        The value beyond the faces in the constant mode.
+        The value beyond the edges in the constant mode.
     axes : int, str or sequence, optional
         The axes to filter, by position or name. By default they are the spatial axes, never time or channel.
     method : str
@@ -187,8 +183,8 @@ def correlate(
     ----------
     x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
         The values to filter. In a Dataset, each variable that has the filtered dimensions is filtered.
-    weights : array, nested list or path
-        As for `convolve`, but they are not flipped. Complex weights are conjugated.
+    weights : array, nested list, path or mapping
+        The kernel, as for `convolve`, but it is not flipped. A complex kernel is conjugated.
     mode, cval, origin, axes, method, nan, dtype, device, voxel_size
         As for `convolve`.
 
@@ -231,7 +227,8 @@ def gaussian_filter(
     x : NumPy, CuPy, Dask, Zarr or xarray array, or xarray Dataset
         The values to filter. In a Dataset, each variable that has the filtered dimensions is filtered.
     sigma : float, str, sequence or mapping
-        In pixels, or with a unit as in `"0.4um"`: one for all spatial axes, one for each, or a mapping from axis names.
+        The standard deviation, in pixels or with a unit as in `"0.4um"`. Give one for all spatial axes, one for each,
+        or a mapping from axis names.
     fwhm : float, str, sequence or mapping, optional
         The full width at half maximum, in place of `sigma`.
     order : int, sequence or mapping
@@ -239,9 +236,9 @@ def gaussian_filter(
     derivatives : str
         The unit of that derivative: per `pixel`, per unit of length (`physical`), or per sigma (`normalized`).
     radius : int, str, sequence or mapping, optional
-        Where the weights end, in place of `truncate`.
+        Where the kernel ends, in place of `truncate`.
     truncate : float
-        Where the weights end, in sigmas.
+        Where the kernel ends, in sigmas.
     mode, cval, axes, method, nan, dtype, device, voxel_size
         As for `convolve`.
 

@@ -24,11 +24,16 @@ class _Cancelled(Exception):
 
 
 class Handle:
-    """A job that is running in the background. In a notebook it shows live progress."""
+    """A job that is running in the background, as `start` gives it. In a notebook it shows live progress.
+
+    Attributes
+    ----------
+    report : Report
+        The progress so far, and in the end the result.
+    """
 
     def __init__(self, job: Job, client: Client | None, part: str | None) -> None:
         self.report = Report(redacted(job.first_output.path))
-        """The progress so far, and in the end the result."""
         self._result: Future[Report] = Future()
         self._cancelled = threading.Event()
         self._outputs: list[LiveOutput] = []
@@ -58,10 +63,17 @@ class Handle:
             output.draw(self._repr_html_(), at_once=True)
 
     def done(self) -> bool:
+        """Tell if the run has ended, whether it finished, failed or was cancelled."""
         return self._result.done()
 
     def result(self, timeout: float | None = None) -> Report:
-        """Wait for the end. Raises the run's error, or TimeoutError."""
+        """Wait for the run to end, and return its report. If the run failed, raise its error.
+
+        Parameters
+        ----------
+        timeout : float, optional
+            The most seconds to wait. After that, TimeoutError is raised and the run goes on.
+        """
         return self._result.result(timeout)
 
     def cancel(self) -> None:

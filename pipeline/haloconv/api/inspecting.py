@@ -78,7 +78,7 @@ def info(path: str | os.PathLike[str], **keys: Any) -> Summary:
     ----------
     path : str or path
         A path, a pattern or a URL.
-    keys
+    keys : keyword arguments
         Any keys of a job's `input`, such as `series=1` or `storage_options`.
 
     Returns

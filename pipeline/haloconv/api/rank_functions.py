@@ -50,8 +50,8 @@ def median_filter(
         The sides of a box, in pixels or with a unit as in `"2um"`: one for all spatial axes, one for each, or a mapping
         from axis names. Of an even number of values, the median is the higher of the middle two.
     footprint : array, nested list, path or mapping
-        The window in place of `size`, given as weights are: where an array is not zero, or a shape such as
-        `{"disk": "30um"}`.
+        The window in place of `size`, given as a kernel is. It covers the voxels where an array is not zero, or a
+        shape such as `{"disk": "30um"}`.
     output : array or dtype, optional
         An array to fill, which may be `input`, or else the result's dtype. By default that is the input's dtype, or a
         float if the input's can't hold `cval`.
@@ -61,7 +61,7 @@ def median_filter(
         With `propagate`, a window that has NaN gives NaN. `interpolate` takes the median of the other values, and
         `preserve` does so too but leaves each NaN where it is.
     method : str
-        `auto`, or one of the methods that `plan` names for rank filters. It changes the speed, not the answer.
+        `auto`, `network`, `histogram`, `bisection` or `running`. It changes the speed, not the answer.
 
     Returns
     -------

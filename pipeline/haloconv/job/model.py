@@ -38,7 +38,7 @@ def _one_or_several(value: Any, info: ValidationInfo) -> Output | tuple[Output, 
 
 
 class Job(Model):
-    """A haloconv job."""
+    """A checked job. Its attributes are the keys of a job file."""
 
     input: Input
     """The image to read: a path, or [the keys of an input](jobs.md#input)."""

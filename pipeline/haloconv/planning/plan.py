@@ -34,7 +34,7 @@ _MUCH_WORK = 3
 
 @dataclass(frozen=True, repr=False)
 class Plan(Summary):
-    """How a job would run. `to_dict()` is its public content; docs/python.md lists the keys."""
+    """How a job would run. It prints as a table, and `to_dict()` gives what `haloconv plan --json` prints."""
 
     design: Design
     resources: Resources

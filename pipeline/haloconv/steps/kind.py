@@ -17,7 +17,7 @@ class StepKind(NamedTuple):
     build: Callable[[Context, Any], Built]
     """A function that takes the step's settings, and adds its nodes to the context's graph. It raises JobError."""
     description: str | None = None
-    """The step's description in the schema of job files."""
+    """One sentence on what the step is for. The manual and the schema of job files show it."""
     changes_grid: bool = False
     """True if the step's result may have other voxels than its source.
 

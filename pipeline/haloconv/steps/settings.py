@@ -35,20 +35,16 @@ AxisList = Annotated[Any, PlainValidator(_axis_list), WithJsonSchema({"type": ["
 class WindowSettings(Model):
     """The keys of every step that reads a window of neighbours."""
 
-    mode: Annotated[Any, *per_axis(_mode, "string", optional=True, choices=_MODES)] = None
-    """What lies beyond the volume's faces, as in scipy.ndimage: one mode, a list, or a mapping from axis names.
-
-    By default a longitude that spans the globe wraps, and every other axis reflects.
-    """
+    mode: Annotated[Any, *per_axis(_mode, "string", optional=True, choices=_MODES, title="text")] = None
+    """What lies beyond the [edges](filtering.md#edges): `reflect`, `mirror`, `nearest`, `wrap` or `constant`. By
+    default an axis reflects, but a global longitude wraps."""
     cval: Number = 0.0
-    """The value beyond the faces in the constant mode."""
+    """The value beyond the edges, with `mode: constant`."""
     axes: AxisList = None
-    """The axes to filter, by name or position."""
+    """The [axes](filtering.md#axes) to filter, by name or position. By default they are spatial axes."""
     nan: Annotated[Literal["propagate", "interpolate", "preserve"], AnyCase] | None = None
-    """What happens to a hole: it spreads, it is filled in from its neighbours, or it is left out and kept.
-
-    By default it is `propagate`, but `preserve` where the voxels are larger than the input's, as after `bin`.
-    """
+    """Whether [NaN and nodata](filtering.md#nan-and-nodata) spread, are filled in, or stay as they are. By default it
+    is `propagate`, but `preserve` on voxels larger than the input's."""
 
     def with_hole_rule(self, is_coarse: bool) -> Self:
         """These settings with a value for `nan`. Builders get no others.
@@ -62,29 +58,30 @@ class FilterSettings(WindowSettings):
     """The keys that every linear filter takes."""
 
     method: Annotated[Method, AnyCase] = "auto"
-    """How the filter is computed. The method changes the speed, and not the answer."""
+    """The [algorithm](filtering.md#methods). It changes the speed, not the answer."""
     min_weight: Annotated[Number, Field(gt=0, le=1)] = 0.01
-    """With interpolate or preserve, an output is NaN where less of the weight than this is valid."""
+    """An average [across NaN](filtering.md#nan-and-nodata) is NaN where less than this share of the kernel has
+    values."""
 
 
 class SmoothSettings(FilterSettings):
     """The keys of the filters whose weights have tails."""
 
     truncate: Annotated[Number, Field(ge=0, allow_inf_nan=False)] = 4.0
-    """Where the weights end, in sigmas."""
+    """Where the kernel ends, in sigmas."""
     radius: OptionalLengths = None
-    """Where the weights end, in pixels or with a unit. It overrides `truncate`."""
+    """Where the kernel ends, in place of `truncate`."""
 
 
 class GaussianWidthSettings(SmoothSettings):
     """The keys of the steps that take a Gaussian's derivatives."""
 
     sigma: OptionalLengths = None
-    """The standard deviation, in pixels or with a unit: one value, a list, or a mapping from axis names."""
+    """The Gaussian's standard deviation. Give this or `fwhm`."""
     fwhm: OptionalLengths = None
-    """The full width at half maximum, as an alternative to `sigma`."""
+    """The full width at half maximum, in place of `sigma`."""
     derivatives: Annotated[Literal["pixel", "physical", "normalized"], AnyCase] = "pixel"
-    """The scale of a derivative: per pixel, per unit of length, or per sigma."""
+    """Whether [derivatives](filtering.md#derivatives) are per pixel, per unit of length, or per sigma."""
 
     @model_validator(mode="wrap")
     @classmethod

@@ -81,9 +81,10 @@ def _checked_reference(text: str) -> str:
 
 class BaseStep(Model):
     name: Annotated[str, AfterValidator(checked_name)] | None = None
-    """A name for the result, by which later steps can read it."""
+    """A name for the step's result, by which later steps and outputs can read it."""
     of: Annotated[str, AfterValidator(_checked_reference)] | None = None
-    """What the step reads, in place of the result before it: input, an extra input, or an earlier step's name."""
+    """What the step reads: `input`, an extra input, or the name of an earlier result. By default it reads the result of
+    the step before."""
 
     @model_validator(mode="before")
     @classmethod

@@ -8,16 +8,23 @@ from typing import NamedTuple, Self
 
 
 class HaloconvError(Exception):
-    """The base of every expected failure. Its message is "where: cause remedy"."""
+    """The base of every expected failure. Its message is "where: cause remedy".
+
+    Attributes
+    ----------
+    where : str
+        The key, file or argument that is at fault. It is empty if the cause names that itself.
+    cause : str
+        What is wrong, in whole sentences.
+    remedy : str
+        What the user can do about it, in whole sentences.
+    """
 
     def __init__(self, cause: str, remedy: str = "", where: str = "") -> None:
         super().__init__(cause, remedy, where)
         self.cause = cause
-        """What is wrong, in whole sentences."""
         self.remedy = remedy
-        """What the user can do about it, in whole sentences."""
         self.where = where
-        """The key, file or argument that is at fault. It is empty if the cause names that itself."""
 
     def __str__(self) -> str:
         sentences = f"{self.cause} {self.remedy}" if self.remedy else self.cause
@@ -37,7 +44,7 @@ class HaloconvError(Exception):
 
 
 class JobError(HaloconvError, ValueError):
-    """The request is wrong, and nothing was touched."""
+    """The job or the call is wrong. Nothing was touched, unless a run met values that the job can't take."""
 
 
 class DeviceError(JobError):

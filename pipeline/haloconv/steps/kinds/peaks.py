@@ -51,13 +51,13 @@ def _checked_reference(text: str) -> str:
 
 class PeaksSettings(Model):
     above: Annotated[Number, AfterValidator(_threshold)]
-    """A peak is greater than this."""
+    """The threshold. A peak is greater than this."""
     size: Lengths = 3.0
-    """The sides of the window, in voxels or with a unit: one value, a list, or a mapping from axis names."""
+    """The sides of the window in which a peak is the greatest voxel."""
     measure: Annotated[tuple[Annotated[str, AfterValidator(_checked_reference)], ...], BeforeValidator(_as_list)] = ()
     """The names of inputs and earlier results. Each gives a column, with its value at each peak."""
     axes: AxisList = None
-    """The axes along which the window reaches, by name or position. By default they are the spatial ones."""
+    """The axes along which the window reaches, by name or position. By default they are the spatial axes."""
 
 
 def _centred(voxels: Array, length: int) -> Array:
@@ -151,5 +151,5 @@ def _build(context: Context, spec: PeaksSettings) -> Built:
 effect_of.register(Peaks, lambda step: Effect("same", keeps_beam=True, stays_in_range=True, makes_holes=True))
 
 PEAKS = StepKind(
-    PeaksSettings, _build, "A table of the voxels that are the greatest in their window.", gives_table=True
+    PeaksSettings, _build, "Lists the local maxima in a table, to find cells, spots or sources.", gives_table=True
 )

@@ -28,17 +28,17 @@ from haloconv_workers.steps.unpack import Unpack
 
 class RankSettings(FootprintSettings):
     method: Annotated[RankMethod, AnyCase] = "auto"
-    """How the filter is computed. The method changes the speed, and not the answer."""
+    """The [algorithm](rank-filters.md#methods). It changes the speed, not the answer."""
 
 
 class PercentileSettings(RankSettings):
     q: Annotated[Number, Field(ge=0, le=100)]
-    """The percentile, from 0 to 100. The result is always one of the window's values, as in scipy.ndimage."""
+    """The percentile, from 0 to 100."""
 
 
 class TopHatSettings(RankSettings):
     bright: bool = True
-    """True keeps the bright features that are smaller than the window, and false the dark ones, as positive values."""
+    """`true` keeps bright features. `false` keeps dark ones, as positive values."""
 
 
 def _has_constant_face(spec: RankSettings) -> bool:
@@ -99,8 +99,26 @@ effect_of.register(Rank, lambda step: Effect("same", stays_in_range=not step.bou
 effect_of.register(TopHat, lambda step: Effect("same units"))
 effect_of.register(ByLatitude, lambda step: effect_of(step.step))
 
-MEDIAN_FILTER = StepKind(RankSettings, functools.partial(_build_rank, percent=MEDIAN))
-MINIMUM_FILTER = StepKind(RankSettings, functools.partial(_build_rank, percent=MINIMUM))
-MAXIMUM_FILTER = StepKind(RankSettings, functools.partial(_build_rank, percent=MAXIMUM))
-PERCENTILE = StepKind(PercentileSettings, _build_percentile)
-TOP_HAT = StepKind(TopHatSettings, _build_top_hat)
+MEDIAN_FILTER = StepKind(
+    RankSettings,
+    functools.partial(_build_rank, percent=MEDIAN),
+    "Takes the median of each voxel's window, which removes hot pixels and speckle.",
+)
+MINIMUM_FILTER = StepKind(
+    RankSettings,
+    functools.partial(_build_rank, percent=MINIMUM),
+    "Takes the least value in each voxel's window, which is a grey erosion.",
+)
+MAXIMUM_FILTER = StepKind(
+    RankSettings,
+    functools.partial(_build_rank, percent=MAXIMUM),
+    "Takes the greatest value in each voxel's window, which is a grey dilation.",
+)
+PERCENTILE = StepKind(
+    PercentileSettings,
+    _build_percentile,
+    "Takes a percentile of each voxel's window. A low one estimates the background.",
+)
+TOP_HAT = StepKind(
+    TopHatSettings, _build_top_hat, "Removes the background, and keeps the features that are smaller than the window."
+)

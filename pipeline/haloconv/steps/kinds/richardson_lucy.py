@@ -28,10 +28,12 @@ from haloconv_workers.steps.richardson_lucy import RichardsonLucy
 
 class RichardsonLucySettings(FilterSettings):
     psf: WeightsSettings
-    """The point spread function. It is scaled to sum to 1."""
+    """The point spread function. It is scaled to a sum of 1."""
     iterations: Annotated[Count, Field(le=limits.ITERATIONS)] = 10
+    """The number of iterations."""
     halo: Annotated[Literal["exact", "auto"], AnyCase] = "exact"
-    """The exact halo is 2 x radius x iterations. The auto halo is smaller, and keeps seams under 0.1% of the peak."""
+    """`exact` is 2 x the PSF's radius x `iterations`, and leaves no [seams](deconvolution.md#seams). `auto` is smaller,
+    and keeps them under 0.1% of the peak."""
 
 
 def _build(context: Context, spec: RichardsonLucySettings) -> Built:
@@ -64,4 +66,8 @@ def _build(context: Context, spec: RichardsonLucySettings) -> Built:
     return Built(context.graph.add(step, source), meaning | filter_meaning(context, spec, meaning["axes"]))
 
 
-RICHARDSON_LUCY = StepKind(RichardsonLucySettings, _build)
+RICHARDSON_LUCY = StepKind(
+    RichardsonLucySettings,
+    _build,
+    "Deconvolves with the textbook algorithm, to compare with other programs. Prefer `deconvolve`.",
+)

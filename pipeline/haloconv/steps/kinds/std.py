@@ -24,4 +24,6 @@ def _build(context: Context, spec: FootprintSettings) -> Built:
 
 effect_of.register(Deviation, lambda step: Effect("same units"))
 
-STD = StepKind(FootprintSettings, _build)
+STD = StepKind(
+    FootprintSettings, _build, "Takes the standard deviation of each voxel's window, which measures noise or roughness."
+)
