@@ -51,7 +51,6 @@ class _Describing(GenerateJsonSchema):
 
     def model_schema(self, schema: ModelSchema) -> dict[str, Any]:
         described = super().model_schema(schema)
-        del described["title"]
         for model in reversed(schema["cls"].__mro__):
             if issubclass(model, Model):
                 for key, text in _docstrings(model.__module__).get(model.__name__, {}).items():
@@ -64,6 +63,8 @@ def markdown_schema() -> dict[str, Any]:
     """The schema from which the manual's tables are made. Its descriptions have links to the manual's pages."""
     schema = Job.model_json_schema(schema_generator=_Describing)
     models = schema["$defs"]
+    for model in (schema, *models.values()):
+        model.pop("title", None)
     for name, types in _SHORTHANDS.items():
         models[name]["type"] = [*types, "object"]
     models["StepSettings"]["oneOf"] = [{"required": [kind]} for kind in KINDS]

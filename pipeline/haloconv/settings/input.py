@@ -137,7 +137,7 @@ class Input(AtPath):
     level: Annotated[int, BeforeValidator(at_least(0))] | None = None
     """Which level to read from a pyramid. By default it is 0, the full resolution."""
     hdu: NameOrIndex = None
-    """Which HDU to read from a FITS file, by number or name."""
+    """Which HDU to read from a FITS file: a number, a name, or a name and a version as in `"SCI,2"`."""
     join: str | None = None
     """The coordinate, such as `time`, along which the files of a pattern [make one array](formats.md#joining-files)."""
     axes: Annotated[tuple[str, ...], BeforeValidator(_axis_names)] | None = None

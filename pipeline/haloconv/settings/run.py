@@ -104,7 +104,8 @@ class Run(Model):
     fsync: bool = True
     """Wait until each block is on the disk. With `false`, finished blocks survive a kill, but not a power cut."""
     scheduler: Annotated[str, BeforeValidator(_scheduler)] | None = None
-    """The address of a running Dask scheduler, or its scheduler file. By default the run starts its own workers."""
+    """The address of a running Dask scheduler, or its scheduler file. By default the run [starts its own
+    workers](clusters.md)."""
     cluster: Cluster | None = None
     """Start the workers through a batch system, with [these keys](jobs.md#runcluster)."""
 
