@@ -9,14 +9,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from haloconv.array_io.array import IoResources, refuse_missing
-from haloconv.array_io.readers import open_reader
 from haloconv.axes.axis import Axes
-from haloconv.cluster.resources import machine_cores
 from haloconv.design.passes import Computation
-from haloconv.evaluating.evaluation import Evaluation, Source, with_kept_values
+from haloconv.evaluating.evaluation import Evaluation, with_kept_values
 from haloconv.evaluating.parts import ProgramPart, cut_into_parts
-from haloconv.inputs.selection.extra import ExtraInput
+from haloconv.evaluating.stored import stored_sources
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.device import DeviceRequest
 from haloconv_workers.core.layout import Array
@@ -24,27 +21,11 @@ from haloconv_workers.core.region import Region, slab_shape
 from haloconv_workers.program import Value, pruned
 from haloconv_workers.runtimes import get_runtime
 
-_DECODED_BYTES = 256 << 20
-"""The decoded chunks that are kept, since neighbouring slices need the same ones."""
 _SPANNED_GAP = 256
 """Along the last two axes, a gap of up to this many voxels between wanted ones is computed, and then dropped."""
 _SPANNED_VALUES = 1 << 25
 """The most voxels that are computed at once, if only some of them are wanted."""
 _KEPT_CHOICES = 16
-
-
-class _Stored(Source):
-    """One of the job's inputs."""
-
-    def __init__(self, stored: ExtraInput, io: IoResources) -> None:
-        self._stored = stored
-        self._reader = open_reader(stored.view.array, io)
-        self.dtype = stored.view.array.dtype
-
-    def read(self, region: Region) -> Array:
-        if self._stored.strict:
-            refuse_missing(self._stored.view.array, self._stored.stored_parts(region))
-        return self._stored.read(self._reader, region)
 
 
 def _with_members(part: ProgramPart, members: Sequence[int]) -> ProgramPart:
@@ -72,9 +53,7 @@ class JobResult:
         self._runtime = get_runtime(device)
         volume = computation.source.shape
         parts = cut_into_parts(computation.program, volume, computation.input_dtypes, marked, computation.window)
-        io = IoResources(machine_cores(), _DECODED_BYTES)
-        main = ExtraInput(computation.source, tuple(range(len(volume))), computation.strict)
-        inputs = [_Stored(stored, io) for stored in (main, *computation.extras)]
+        inputs = stored_sources(computation.source, computation.strict, computation.extras)
         self._last = parts[-1]
         self._sources = with_kept_values(parts, volume, inputs, axes, self._runtime)
         self._evaluations: Cache[Evaluation] = Cache(_KEPT_CHOICES)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from haloconv.api.handle import Handle
 from haloconv.api.notebook import LiveOutput, in_notebook, progress_bar
 from haloconv.cluster.connecting import expected_resources
-from haloconv.design.design import design_job
 from haloconv.job.model import Job, JobLike
 from haloconv.planning.plan import Plan
 from haloconv.planning.planner import look, make_plan
 from haloconv.running.report import Report
 from haloconv.running.runner import execute
+from haloconv.tuning.jobs import tuned_design
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -48,7 +48,7 @@ def plan(job: JobLike, client: Client | None = None) -> Plan:
     >>> hc.plan(job).to_dict()["halo"]
     [8, 8]
     """
-    design = design_job(Job.load(job))
+    design = tuned_design(Job.load(job))
     if design.input_objects <= _QUICKLY_LISTED:
         design = design.with_input_listed()
     action, claim = look(design)

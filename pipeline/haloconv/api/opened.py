@@ -19,6 +19,9 @@ from haloconv.design.hidden_arrays import chunks_by_size
 from haloconv.design.unstored import unstored_result
 from haloconv.inputs.opening import open_sources
 from haloconv.job.model import Job, JobLike
+from haloconv.steps.deconvolution.auto import Choices
+from haloconv.tuning.choosing import log_choices
+from haloconv.tuning.jobs import unstored_choices
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
@@ -59,14 +62,19 @@ def _picked(entry: Any, length: int) -> tuple[Array, Any]:
 class LazyResult:
     """A job's result. Indexing it as a NumPy array computes just that part, and gives a NumPy array."""
 
-    def __init__(self, job: Job, of: str | None, token: str) -> None:
-        self._arguments = job, of, token
+    def __init__(self, job: Job, of: str | None, token: str, iterations: Choices | None = None) -> None:
+        """A copy in another process is given the `iterations` that the first has chosen."""
         with sharing():
             opened = open_sources(job.input, job.extra_inputs, job.where, job.by_name)
             if len(opened.main.images) > 1:
                 cause = f"it has {len(opened.main.images):,} images, and an array is made from one."
                 raise JobError(cause, "Give the path, variable or series of one.", job.where("input"))
-            _, result = unstored_result(job, opened, of)
+            if iterations is None:
+                iterations = unstored_choices(job, opened, of).choices
+                log_choices(iterations)
+            _, result = unstored_result(job, opened, of, iterations)
+        self._arguments = job, of, token, iterations
+        self._token = token
         if result.steps.result.table:
             remedy = "Name an earlier result with of, or run the job to get the table."
             raise JobError("the result is a table, and not an array.", remedy, "of" if of else job.where("steps"))
@@ -127,7 +135,7 @@ class LazyResult:
         return np.asarray(self[...], dtype)
 
     def __dask_tokenize__(self) -> str:
-        return self._arguments[-1]
+        return self._token
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, self._arguments
@@ -139,8 +147,8 @@ class LazyResult:
 _copies: Cache[LazyResult] = Cache(_KEPT_COPIES)
 
 
-def _unpickled(job: Job, of: str | None, token: str) -> LazyResult:
-    return _copies.get(token, functools.partial(LazyResult, job, of, token))
+def _unpickled(job: Job, of: str | None, token: str, iterations: Choices) -> LazyResult:
+    return _copies.get(token, functools.partial(LazyResult, job, of, token, iterations))
 
 
 def open(job: JobLike, *, of: str | None = None) -> LazyResult:

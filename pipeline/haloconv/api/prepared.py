@@ -18,6 +18,7 @@ from haloconv.api.arguments import (
     plain_array,
     unpacks_of,
 )
+from haloconv.api.array_counts import with_counts_for
 from haloconv.api.described import image_of_labelled, image_with
 from haloconv.api.tables import rows_in, table_form
 from haloconv.axes import per_axis
@@ -31,10 +32,12 @@ from haloconv.settings.fields import AnyCase, DTypeName, Model, Spacings, paths_
 from haloconv.settings.input import SkewSettings
 from haloconv.steps.build import Wanted, changes_grid, fit_steps
 from haloconv.steps.context import Notes
+from haloconv.steps.deconvolution.auto import Choices
 from haloconv.steps.dtypes import check_numeric
 from haloconv.steps.fitted import FittedSteps
 from haloconv.steps.quantity import quantity_of
 from haloconv.steps.table import Steps
+from haloconv.tuning.jobs import has_auto
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.device import DeviceRequest
 from haloconv_workers.core.errors import JobError, located
@@ -64,6 +67,11 @@ class _Arguments(NamedTuple):
     unit: str
 
     @property
+    def arrays(self) -> list[Array]:
+        """The array, and then each extra input."""
+        return [self.array, *(extra.array for extra in self.extras.values())]
+
+    @property
     def key(self) -> Any:
         """All that the fitted steps depend on."""
         extras = ((extra.array.dtype, extra.grid) for extra in self.extras.values())
@@ -74,6 +82,8 @@ class _FittedCall(NamedTuple):
     steps: FittedSteps
     program: Program
     notes: Notes
+    iterations: Choices = ()
+    """The counts that `iterations: auto` has chosen for the values of this call."""
 
     @property
     def is_on_one_grid(self) -> bool:
@@ -117,6 +127,7 @@ class Prepared:
         keys = {"steps": steps, "dtype": dtype, "device": device, **self._options}
         self._request = _Request.parse(keys, self._where)
         self.reads_files = any(paths_in(self._request.steps))
+        self._has_auto = has_auto(self._request.steps)
         self._latest: tuple[Any, Any, Any] = None, None, None
         self._fitted: Cache[_FittedCall] = Cache(16)
         self._bound: Cache[eager.BoundCall] = Cache(64)
@@ -192,8 +203,16 @@ class Prepared:
         )
         with located("of"):
             steps = steps.only(*chosen)
-        dtypes = (call.array.dtype, *(extra.array.dtype for extra in call.extras.values()))
-        return _FittedCall(steps, steps.program(dtypes, request.dtype, lambda key: self._function or key), notes)
+        return _FittedCall(steps, self._program(call, steps), notes)
+
+    def _program(self, call: _Arguments, steps: FittedSteps) -> Program:
+        dtypes = [array.dtype for array in call.arrays]
+        return steps.program(dtypes, self._request.dtype, lambda key: self._function or key)
+
+    def _with_counts(self, call: _Arguments, fitted: _FittedCall) -> _FittedCall:
+        """The steps with the counts for `iterations: auto`, which depend on the values and so are never cached."""
+        steps, iterations = with_counts_for(fitted.steps, call.arrays, self._where)
+        return _FittedCall(steps, self._program(call, steps), fitted.notes, iterations)
 
     def _fit(self, call: _Arguments) -> _FittedCall:
         return self._fitted.get(call.key, lambda: self._fit_anew(call))
@@ -217,6 +236,8 @@ class Prepared:
             )
         call = self._call(x, given)
         fitted = self._fit(call)
+        if self._has_auto and call.array.size:
+            fitted = self._with_counts(call, fitted)
         is_labelled = is_instance(x, "xarray", "DataArray")
         for message in (*fitted.notes.assumptions, *[DOUBTFUL_RANGE] * (is_labelled and has_doubtful_range(x))):
             labelled.warn(message)
@@ -296,8 +317,8 @@ class Prepared:
             for position, extra in enumerate(call.extras.values(), 1)
         ]
         form = _form(array, out)
-        key = call.key, form, *(_form(extra, None) for extra in extras)
+        key = call.key, fitted.iterations, form, *(_form(extra, None) for extra in extras)
         run = self._bound.get(key, lambda: eager.bind_on_gpu(fitted.program, array, out, *extras))
-        if x is array and not extras and not fitted.steps.result.table:
+        if x is array and not (extras or fitted.steps.result.table or self._has_auto):
             self._latest = type(x), form, run
         return run(array, out, *extras)

@@ -18,12 +18,15 @@ from haloconv.design.computing import FittedImage, ImageResult
 from haloconv.design.passes import Computation
 from haloconv.design.unstored import unstored_result
 from haloconv.inputs.opening import Sources, open_sources
-from haloconv.inspecting.picture import Panel, save_png, side_by_side
+from haloconv.inspecting.picture import Graph, Panel, save_png, side_by_side
 from haloconv.job.model import Job, JobLike
 from haloconv.outputs.result_grid import ResultGrid
 from haloconv.steps.build import changes_grid
+from haloconv.steps.deconvolution.auto import choices_as_json, choices_in_words
 from haloconv.steps.fitted import FittedSteps
 from haloconv.steps.table import KINDS
+from haloconv.tuning.choosing import Chosen, auto_numbers
+from haloconv.tuning.jobs import has_auto, unstored_choices
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import Array
@@ -31,13 +34,20 @@ from haloconv_workers.program import INPUT, Node, Program, Value
 from haloconv_workers.steps.where import Where
 
 _MOST_COUNTS = 20
+_MOST_GRAPHS = 8
 
 
 class Preview(Summary):
     """`before` is a plane of the input. `after` is that of the result, with a first axis if there are several."""
 
     def __init__(
-        self, before: Panel, after: Panel, names: tuple[str, ...], where: dict[str, Any], table: Array | None = None
+        self,
+        before: Panel,
+        after: Panel,
+        names: tuple[str, ...],
+        where: dict[str, Any],
+        table: Array | None = None,
+        chosen: Chosen | None = None,
     ) -> None:
         self.panels = before, after
         self.before = before.values
@@ -46,12 +56,25 @@ class Preview(Summary):
         self.where = where
         self.table = table
         """For a result that is a table, the rows that are drawn. `after` is then the image that was searched."""
+        self._chosen = chosen or Chosen((), {})
         self._path: str | None = None
+
+    def _graphs(self) -> list[Graph]:
+        """For `iterations: auto`: how well each count predicted the samples, and the count that was taken."""
+        choices, curves = self._chosen
+        labels = "iterations", "deviance of held-out voxels"
+        return [
+            Graph(f"{choice.label}: {choice.iterations} iterations", labels, *curves[choice.key], choice.iterations)
+            for choice in choices
+            if choice.key in curves and curves[choice.key].counts
+        ][:_MOST_GRAPHS]
 
     def _repr_png_(self) -> bytes:
         before, after = self.panels
         planes = zip(self.names or [after.title], self.after.reshape(-1, *self.after.shape[-2:]))
-        return side_by_side([before, *(after._replace(title=name, values=plane) for name, plane in planes)])
+        return side_by_side(
+            [before, *(after._replace(title=name, values=plane) for name, plane in planes)], self._graphs()
+        )
 
     def _repr_html_(self) -> None:  # type: ignore[override]
         """None, so that a notebook shows the picture."""
@@ -62,10 +85,15 @@ class Preview(Summary):
         self._path = os.fspath(path)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"picture": self._path, "select": self.where} | ({} if self.table is None else {"rows": len(self.table)})
+        rows = {} if self.table is None else {"rows": len(self.table)}
+        iterations = {"iterations": choices_as_json(self._chosen.choices)} if self._chosen.choices else {}
+        return {"picture": self._path, "select": self.where, **rows, **iterations}
 
     def _rows(self) -> list[tuple[str, str]]:
         rows = [] if self.table is None else [("Peaks", f"{len(self.table):,} in or beside this plane")]
+        if choices := self._chosen.choices:
+            rows.append(("Iterations", choices_in_words(choices_as_json(choices))))
+            rows += [("Warning", choice.warning) for choice in choices if choice.warning]
         return [("Plane", _in_words(self.where)), *rows, ("Picture", self._path or "not saved")]
 
 
@@ -164,8 +192,15 @@ def _with_peaks(job: Job, fitted: FittedImage, result: ImageResult, plane: Shown
 
 def _preview(job: Job, select: Mapping[Any, Any], of: str | None) -> Preview:
     with sharing():
+        # The counts are those of the whole job, whichever plane is shown.
+        counts = unstored_choices(job, _opened(job), of) if has_auto(job.steps) else Chosen((), {})
         job, picked, chosen = _split_selection(job, select, of)
-        fitted, result = unstored_result(job, _opened(job), of)
+        opened = _opened(job)
+        fitted, result = unstored_result(job, opened, of, counts.choices)
+        if auto_numbers(result.steps):
+            # `select` has named a channel that the job leaves out.
+            counts = unstored_choices(job, opened, of)
+            fitted, result = unstored_result(job, opened, of, counts.choices)
     steps = result.steps
     grid = fitted.result_grid(steps)
     plane = result_plane(grid, steps.grid.axes, picked, chosen)
@@ -176,7 +211,7 @@ def _preview(job: Job, select: Mapping[Any, Any], of: str | None) -> Preview:
         values = JobResult(result.computation, steps.stored, steps.grid.axes, job.run.device).take(plane.arrays)
         shape = result.computation.program.result_shape(plane.shape)
         after = Panel(of or "result", values.reshape(shape), plane.aspect(steps.grid.axes))
-    return Preview(_input_panel(job, fitted, grid, plane), after, names, _located(grid, plane), table)
+    return Preview(_input_panel(job, fitted, grid, plane), after, names, _located(grid, plane), table, counts)
 
 
 def _iterating(steps: Any) -> Iterator[dict[str, Any]]:
@@ -225,6 +260,7 @@ def preview(
     Preview
         It has the arrays `before` and `after`, and `save(path)` for a PNG. A notebook shows it as a picture.
         For `peaks`, `after` is the image that was searched, and `table` has the rows that are drawn on it.
+        For `iterations: auto`, the picture also has the curve from which each count was chosen.
 
     Examples
     --------

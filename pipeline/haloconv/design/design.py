@@ -8,7 +8,7 @@ import functools
 import pickle
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from haloconv.array_io.array import StoredArray
 from haloconv.array_io.files.sharing import sharing
@@ -39,11 +39,24 @@ from haloconv.publishing.identity import Identity
 from haloconv.publishing.overlap import check_paths_apart
 from haloconv.settings.output import Output
 from haloconv.steps.context import Notes
+from haloconv.steps.deconvolution.auto import Choices, choices_as_json, with_choices
 from haloconv.steps.fitted import FittedSteps
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import WritableStore
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.executor import Tally
+
+
+class _Fitted(NamedTuple):
+    """A job with its inputs and its store opened, and with its steps fitted to each image."""
+
+    job: Job
+    opened: Sources
+    store: WritableStore
+    overwrite: bool
+    members: Sequence[Member]
+    images: tuple[FittedImage, ...]
+    notes: Notes
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,8 @@ class Design:
     """The role of each pass."""
     destination: Destination
     notes: Notes
+    fitted: _Fitted
+    """What the design was made from, before any count of iterations was chosen."""
 
     @property
     def steps(self) -> FittedSteps:
@@ -100,6 +115,11 @@ class Design:
         return self.destination.identity
 
     @property
+    def iterations(self) -> Choices:
+        """The counts that the steps with `iterations: auto` have."""
+        return self.destination.iterations
+
+    @property
     def reads(self) -> tuple[Read, ...]:
         return self.destination.sources
 
@@ -131,6 +151,7 @@ class Design:
             **identity.for_provenance(),
             "job": recorded({**inputs, "steps": job.steps, "output": job.first_output}),
             "steps": self.images[image].steps.meanings,
+            **({"iterations": choices_as_json(self.iterations)} if self.iterations else {}),
             "block": blocks,
             **tally._asdict(),
         }
@@ -164,20 +185,16 @@ def _check_functions(notes: Notes) -> None:
 
 
 def _design_images(
-    job: Job, opened: Sources, members: Sequence[Member], store: WritableStore, notes: Notes
+    job: Job, fitted: Sequence[FittedImage], members: Sequence[Member], store: WritableStore
 ) -> tuple[list[ImageDesign], tuple[Publication, ...]]:
     """The design of each image of the input, and the publication of each member."""
     formats = [choose_format(member.job.first_output, member.dataset) for member in members]
-    targets: list[list[Target]] = [[] for _ in opened.main.images]
+    targets: list[list[Target]] = [[] for _ in fitted]
     for index, (member, output_format) in enumerate(zip(members, formats)):
         for number, image in enumerate(member.dataset.images, member.first_image):
             targets[number].append(Target(index, member, output_format, image))
     begun = begun_arrays(job, store)
-    fitter = ImageFitter(job, opened, notes)
-    images = [
-        design_image(number, fitter.fit(image), targets[number], store, begun)
-        for number, image in enumerate(opened.main.images)
-    ]
+    images = [design_image(number, image, targets[number], store, begun) for number, image in enumerate(fitted)]
     publications = []
     for index, (member, output_format) in enumerate(zip(members, formats)):
         results = [result for image in member.among(images) for result in image.results_in(index)]
@@ -204,14 +221,11 @@ def _check_paths(job: Job, product: Product, reads: Sequence[Read]) -> None:
         check_outputs_apart(product.publications, [product.store.name, *hidden])
 
 
-@sharing()
-def design_job(job: Job) -> Design:
-    """Check all of a job that doesn't depend on its workers or on what the output path holds."""
-    opened = open_sources(job.input, job.extra_inputs, job.where, job.by_name)
-    store, overwrite, leftovers = open_job_store(job)
-    members = members_of(job, opened.main, store)
-    notes = Notes([*opened.main.notes, *leftovers])
-    images, publications = _design_images(job, opened, members, store, notes)
+def _design(fitted: _Fitted, iterations: Choices = (), samples: Sequence[Any] | None = None) -> Design:
+    """Design the passes and the outputs. `samples` spares sampling the inputs again for the fingerprint."""
+    job, opened, store, overwrite, members, _, notes = fitted
+    chosen = [own._replace(steps=with_choices(own.steps, iterations)) for own in fitted.images] if iterations else None
+    images, publications = _design_images(job, chosen or fitted.images, members, store)
     product = Product(store, opened.main, publications)
     extras = [[extra.view for extra in image.fitted.extras] for image in images]
     graph = PassGraph([image.passes for image in images], extras)
@@ -225,7 +239,7 @@ def design_job(job: Job) -> Design:
     sinks = [array_pass.sink.array for array_pass in graph.passes]
     _check_size(job, "output", sum(_count_objects(array, [range(n) for n in array.shape]) for array in sinks))
 
-    identity = identity_of(job, opened, images, dict(enumerate(publications)), reads)
+    identity = identity_of(job, opened, images, dict(enumerate(publications)), reads, samples)
 
     def identify(index: int) -> Identity:
         member = members[index]
@@ -237,11 +251,36 @@ def design_job(job: Job) -> Design:
         return identity_of(member.job, alone, own_images, own, image_reads(alone, own_images) + read_whole)
 
     arrays = product.arrays | {(array.key, len(array.shape)) for array in sinks}
-    target = Destination(store, identity, reads, arrays, overwrite=overwrite)
+    target = Destination(store, identity, reads, arrays, overwrite=overwrite, iterations=iterations)
     if product.is_exported:
         assert isinstance(store, Folder)
         alone = identify if job.by_name or len(job.outputs) > 1 else None
         keys = [array.key for array in sinks]
-        target = Exports(store, identity, reads, arrays, publications, alone, keys, overwrite=overwrite)
-    fitted = tuple(image.fitted for image in images)
-    return Design(job, product, fitted, graph, tuple(roles[id(own)] for own in graph.passes), target, notes)
+        target = Exports(
+            store, identity, reads, arrays, publications, alone, keys, overwrite=overwrite, iterations=iterations
+        )
+    in_order = tuple(roles[id(own)] for own in graph.passes)
+    return Design(job, product, tuple(image.fitted for image in images), graph, in_order, target, notes, fitted)
+
+
+@sharing()
+def design_job(job: Job) -> Design:
+    """Check all of a job that doesn't depend on its workers or on what the output path holds.
+
+    A step with `iterations: auto` can't run before `with_counts` has given it its counts.
+    """
+    opened = open_sources(job.input, job.extra_inputs, job.where, job.by_name)
+    store, overwrite, leftovers = open_job_store(job)
+    members = members_of(job, opened.main, store)
+    notes = Notes([*opened.main.notes, *leftovers])
+    images = tuple(map(ImageFitter(job, opened, notes).fit, opened.main.images))
+    return _design(_Fitted(job, opened, store, overwrite, members, images, notes))
+
+
+@sharing()
+def with_counts(design: Design, iterations: Choices) -> Design:
+    """The job's design with these counts for `iterations: auto`, and with the halos that follow from them."""
+    notes = design.fitted.notes
+    warnings = [*notes.warnings, *filter(None, (choice.warning for choice in iterations))]
+    fitted = design.fitted._replace(notes=dataclasses.replace(notes, warnings=warnings))
+    return dataclasses.replace(_design(fitted, iterations, design.identity.recipe.samples), fitted=design.fitted)

@@ -14,6 +14,7 @@ from haloconv.outputs.image import fill_value, is_for_xarray
 from haloconv.settings.fields import shown
 from haloconv.steps.build import Wanted
 from haloconv.steps.context import Notes
+from haloconv.steps.deconvolution.auto import Choices, with_choices
 from haloconv_workers.core.errors import JobError
 
 
@@ -34,16 +35,25 @@ def _as_in_output(job: Job, dataset: Dataset, fitted: FittedImage, name: str | N
     return as_stored(job, fitted, of, result, nodata, fill or 0)
 
 
-def unstored_result(job: Job, opened: Sources, of: str | None = None) -> tuple[FittedImage, ImageResult]:
-    """The job's first image, and its result with the name `of`, by default the last step's. No output is opened.
-
-    If outputs store that result, it has the dtype, the nodata value and the mask of the first of them.
-    """
+def unstored_fitter(job: Job, opened: Sources, of: str | None) -> ImageFitter:
+    """A fitter whose steps have the result with the name `of`, beside those of the job's outputs."""
     if not isinstance(of, str | None):
         raise JobError(f"expected the name of one result, got {shown(of)}.", "For several, use the step bank.", "of")
     # In a job without outputs the caller may ask for any named result, so none of them is refused as unread.
     named = [step.name for step in job.steps if step.name and not job.outputs]
-    fitted = ImageFitter(job, opened, Notes(), [Wanted(name, "of") for name in (of, *named)]).fit(opened.main.images[0])
+    return ImageFitter(job, opened, Notes(), [Wanted(name, "of") for name in (of, *named)])
+
+
+def unstored_result(
+    job: Job, opened: Sources, of: str | None = None, iterations: Choices = ()
+) -> tuple[FittedImage, ImageResult]:
+    """The job's first image, and its result with the name `of`, by default the last step's. No output is opened.
+
+    If outputs store that result, it has the dtype, the nodata value and the mask of the first of them. `iterations`
+    has the counts for `iterations: auto`.
+    """
+    fitted = unstored_fitter(job, opened, of).fit(opened.main.images[0])
+    fitted = fitted._replace(steps=with_choices(fitted.steps, iterations))
     wanted = fitted.steps.results[of]
     for alone in map(job.for_output, range(len(job.outputs))):
         for name in alone.first_output.results:

@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from haloconv_workers.core.region import ceil_div
 
 _COLUMNS = 5
 _INCHES = 4.2
+_MARK_COLOUR = "#ff9d1e"
 _MOST_STRETCH = 100
 """A plane that is more than this many times as long as it is wide fills its panel, whatever its aspect."""
 
@@ -38,11 +39,38 @@ class Panel(NamedTuple):
         return float(self.aspect * self.values.shape[0] / self.values.shape[1])
 
 
-def side_by_side(panels: Sequence[Panel]) -> bytes:
-    """Each plane has its own grey scale, from its 0.5th to its 99.5th percentile. Holes are blue."""
+class Graph(NamedTuple):
+    """A curve over a logarithmic axis, with one position on that axis marked."""
+
+    title: str
+    labels: tuple[str, str]
+    """The labels of the horizontal and the vertical axis."""
+    x: Sequence[float]
+    y: Sequence[float]
+    marked: float
+
+
+def _draw_graph(axes: Any, graph: Graph) -> None:
+    axes.semilogx(graph.x, graph.y, "o-", markersize=3)
+    axes.axvline(graph.marked, color=_MARK_COLOUR)
+    # The first points may be so high that they would flatten the minimum.
+    low, high = min(graph.y), max(graph.y[len(graph.y) // 2 :])
+    if high > low:
+        axes.set_ylim(low - (high - low) / 10, high + (high - low) / 2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
+    axes.set_title(graph.title, parse_math=False)
+    axes.set(xlabel=graph.labels[0], ylabel=graph.labels[1])
+
+
+def side_by_side(panels: Sequence[Panel], graphs: Sequence[Graph] = ()) -> bytes:
+    """Each plane has its own grey scale, from its 0.5th to its 99.5th percentile. Holes are blue.
+
+    The graphs follow the planes.
+    """
     figures, matplotlib = (require(name, "plot", "A picture") for name in ("matplotlib.figure", "matplotlib"))
-    columns = min(len(panels), _COLUMNS)
-    rows = ceil_div(len(panels), _COLUMNS)
+    columns = min(len(panels) + len(graphs), _COLUMNS)
+    rows = ceil_div(len(panels) + len(graphs), _COLUMNS)
     tallest = max(panel.proportion for panel in panels)
     size = columns * _INCHES, rows * (0.5 + 0.8 * _INCHES * min(1.5, max(0.3, tallest)))
     figure = figures.Figure(figsize=size, layout="constrained")
@@ -57,11 +85,13 @@ def side_by_side(panels: Sequence[Panel]) -> bytes:
         image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect="auto" if is_thin else panel.aspect)
         if panel.marks:
             axes.plot(
-                *panel.marks[::-1], "o", markersize=11, fillstyle="none", color="#ff9d1e", scalex=False, scaley=False
+                *panel.marks[::-1], "o", markersize=11, fillstyle="none", color=_MARK_COLOUR, scalex=False, scaley=False
             )
         axes.set_title(panel.title, parse_math=False)
         axes.set_axis_off()
         figure.colorbar(image, ax=axes, shrink=0.8)
+    for number, graph in enumerate(graphs, len(panels) + 1):
+        _draw_graph(figure.add_subplot(rows, columns, number), graph)
     figure.savefig(png := io.BytesIO(), format="png", dpi=100)
     return png.getvalue()
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.pool import AsyncResult, ThreadPool
 
 import numpy as np
@@ -18,7 +18,7 @@ from haloconv.array_io.array import IoResources
 from haloconv.array_io.readers import open_reader
 from haloconv.base.urls import redacted
 from haloconv.cluster.resources import machine_cores
-from haloconv.design.design import Design, design_job
+from haloconv.design.design import Design
 from haloconv.design.graph import FromPass
 from haloconv.inspecting.checker import REMEDY, ArrayChecker, Checker, Expectation, TableChecker
 from haloconv.inspecting.kept_values import KeptValues
@@ -27,6 +27,7 @@ from haloconv.inspecting.published_table import PublishedTable
 from haloconv.inspecting.verdict import Finding, Verdict
 from haloconv.job.model import Job
 from haloconv.publishing import destination
+from haloconv.tuning.jobs import published_designs
 from haloconv_workers.core.errors import cause_of
 from haloconv_workers.core.region import Region, ceil_div
 
@@ -35,12 +36,13 @@ _MOST_THREADS = 16
 _DECODED_BYTES = 256 << 20
 
 
-def _unfinished(design: Design) -> list[str]:
-    """A problem for each path that doesn't have this job's finished output."""
+def _unfinished(design: Design, indices: Sequence[int]) -> list[str]:
+    """A problem for each of these publications whose path doesn't have this job's finished output."""
     problems = []
     store = design.product.store
     state = destination.inspect(store)
-    for index, publication in enumerate(design.product.publications):
+    for index in indices:
+        publication = design.product.publications[index]
         if not design.destination.is_own(index):
             is_taken = os.path.lexists(publication.path) if design.product.is_exported else state.published
             unpublished = "unfinished" if state.claim else "not there"
@@ -52,7 +54,7 @@ def _unfinished(design: Design) -> list[str]:
                 found = "damaged"
             is_alone = not design.job.by_name and len(design.job.outputs) == 1
             problems.append(f"{'It' if is_alone else redacted(publication.path)} is {found}. Run this job first.")
-    return problems[:_MOST_PROBLEMS]
+    return problems
 
 
 def _pyramid_levels(design: Design) -> dict[int, int]:
@@ -109,13 +111,19 @@ class _Checkers:
         return TableChecker(array_pass, expectation, table)
 
 
-def _work(design: Design, checkers: _Checkers, samples: int | None, seed: int) -> Iterator[tuple[Checker, Region]]:
-    """Each region to check. The passes of one level share the samples, and each coarser level gets fewer."""
+def _work(
+    design: Design, indices: Sequence[int], checkers: _Checkers, samples: int | None, seed: int
+) -> Iterator[tuple[Checker, Region]]:
+    """Each region to check in these publications.
+
+    The passes of one level share the samples, and each coarser level gets fewer.
+    """
     rng = np.random.default_rng(seed)
     levels = _pyramid_levels(design)
     passes_of_level = collections.Counter(levels.values())
+    chosen = set(indices)
     for index, level in levels.items():
-        if not (checker := checkers.of_pass(index)):
+        if design.roles[index].publication not in chosen or not (checker := checkers.of_pass(index)):
             continue
         regions = checker.regions.pieces(checker.regions.whole)
         if samples is not None:
@@ -130,15 +138,18 @@ def _work(design: Design, checkers: _Checkers, samples: int | None, seed: int) -
 def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
     """Check `samples` regions of a job's outputs, or with None all of them."""
     # With overwrite, the design would be that of the next output, which may have another form than the stored one.
-    design = design_job(job.with_output_keys(overwrite=False))
+    designs = list(published_designs(job.with_output_keys(overwrite=False)))
+    design, _ = designs[0]
     verdict = Verdict(design.output_name, design.notes.seam)
     with destination.looking_at(design.product.store, job.where("output")):
-        verdict.problems = _unfinished(design)
+        verdict.problems = [problem for own in designs for problem in _unfinished(*own)][:_MOST_PROBLEMS]
         if verdict.problems:
             return verdict
         published, verdict.problems = published_arrays(design.product)
 
-    work = _work(design, _Checkers(design, published, verdict), samples, seed)
+    work = itertools.chain.from_iterable(
+        _work(own, indices, _Checkers(own, published, verdict), samples, seed) for own, indices in designs
+    )
     threads = min(machine_cores(), _MOST_THREADS)
     waiting = collections.deque[AsyncResult[Finding]]()
     # Unlike an executor, this pool lets a signal end the process without waiting for the regions under way.

@@ -20,6 +20,7 @@ from haloconv.publishing.identity import Comparison, Identity
 from haloconv.publishing.ledger import Arrays, Claim
 from haloconv.publishing.overlap import check_links, check_replaceable
 from haloconv.publishing.wholeness import added_arrays, damage_refusal, store_damage
+from haloconv.steps.deconvolution.auto import Choices
 from haloconv.stores.folder import Folder
 from haloconv.stores.remote import Remote
 from haloconv.stores.store import LEDGER, METADATA, Store, WritableStore
@@ -150,6 +151,8 @@ class Destination:
     """The arrays that the job writes."""
     overwrite: bool = field(kw_only=True)
     """True if the job may replace what the store holds."""
+    iterations: Choices = field(default=(), kw_only=True)
+    """The counts that the job has for `iterations: auto`."""
     found_whole: set[tuple[str, str]] = field(default_factory=set, kw_only=True)
     """The outputs that need not be checked again, each by its path and by its provenance or its file's version."""
 

@@ -236,6 +236,9 @@ class Exports(Destination):
         claim = state.claim
         if not claim or not claim.ready or claim.fingerprint == self.identity.fingerprint:
             return None
+        # The blocks that are kept must have the counts of iterations that this job's have.
+        if not set(claim.iterations) <= set(self.iterations):
+            return None
         progress = ledger.read_progress(self.store, claim)
         # Blocks of a run whose input changed under it may come from either state of the input.
         if progress.input_failed or not (record := read_members(self.store, claim.token)):

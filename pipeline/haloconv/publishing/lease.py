@@ -210,7 +210,9 @@ def _claim_for(target: Destination, decision: Decision, blocks: Blocks) -> Claim
     generation = found.generation + 1 if found else 0
     if found is None or decision.action != "resume":
         grids, count = blocks.grids()
-        return Claim(generation, uuid.uuid4().hex, grids=grids, blocks=count, ready=False, **own)
+        return Claim(
+            generation, uuid.uuid4().hex, grids=grids, blocks=count, ready=False, iterations=target.iterations, **own
+        )
     if not decision.changed:
         return found._replace(**own)
     # The input has changed. The next generation keeps the grids, and the earlier claims' blocks but for the stale ones.

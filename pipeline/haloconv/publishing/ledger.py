@@ -28,6 +28,7 @@ from haloconv.publishing import fence, migration
 from haloconv.publishing.fingerprint import Fingerprint
 from haloconv.publishing.liveness import SILENCE_SECONDS, Heartbeat, Process
 from haloconv.publishing.ranges import Ranges
+from haloconv.steps.deconvolution.auto import Choices, choices_as_json, choices_from_json
 from haloconv.stores.folder import Folder
 from haloconv.stores.store import LEDGER, Store, WritableStore, batched, join
 from haloconv_workers.core.errors import JobError, RunError
@@ -105,6 +106,8 @@ class Claim(NamedTuple):
     """The arrays whose chunks may lie in the output with no metadata."""
     earlier: Mapping[str, Ranges] = MappingProxyType({})
     """The tokens of this job's claims from before its input changed, each with the blocks that no longer count."""
+    iterations: Choices = ()
+    """The counts that `iterations: auto` chose. Every block of the claim is computed with them."""
 
     @property
     def key(self) -> str:
@@ -117,6 +120,7 @@ class Claim(NamedTuple):
             "input": self.input and self.input._asdict(),
             "arrays": sorted(self.arrays or ()),
             "earlier": {token: stale.runs() for token, stale in self.earlier.items()},
+            "iterations": choices_as_json(self.iterations),
         }
         return json.dumps(document).encode()
 
@@ -139,6 +143,7 @@ class Claim(NamedTuple):
             InputState.from_json(document["input"]),
             None if arrays is None else frozenset((of_type(key, str), of_type(ndim, int)) for key, ndim in arrays),
             {_token(token): _ranges(stale) for token, stale in document["earlier"].items()},
+            choices_from_json(document.get("iterations", [])),
         )
 
 

@@ -12,6 +12,7 @@ from haloconv.base.summary import Summary
 from haloconv.planning.plan import Plan
 from haloconv.publishing.ranges import Ranges
 from haloconv.running.assignment import Outcome
+from haloconv.steps.deconvolution.auto import choices_as_json, choices_in_words
 from haloconv_workers.executor import Tally
 
 _ACTIVITIES = ("read", "decode", "upload", "compute", "download", "encode", "write")
@@ -181,6 +182,8 @@ class Report(Summary):
             "part finished": "this part is done; the last part to end finishes the output",
         }.get(self.state, self.state)
         rows = [("Output", f"{self.output}: {state}")]
+        if self.plan and (chosen := self.plan.design.iterations):
+            rows.append(("Iterations", choices_in_words(choices_as_json(chosen))))
         if self.done or self.earlier:
             others = [f", {n:,} {what}" for n, what in ((self.skipped, "empty"), (self.earlier, "done earlier")) if n]
             where = f" on {', '.join(report['devices'])} at {format_rate(self.rate)}" if self.done else ""

@@ -11,8 +11,9 @@ from haloconv.base.urls import redacted
 from haloconv.cluster import connecting, resources
 from haloconv.cluster.local import warm_up
 from haloconv.cluster.processes import WorkerProcesses
-from haloconv.design.design import Design, design_job
+from haloconv.design.design import Design, with_counts
 from haloconv.job.model import Job
+from haloconv.planning.plan import Plan
 from haloconv.planning.planner import look, make_plan
 from haloconv.publishing import destination
 from haloconv.publishing.lease import Lease
@@ -23,6 +24,7 @@ from haloconv.running.parts import parse_part
 from haloconv.running.report import Report
 from haloconv.running.stages import StageRunner
 from haloconv.stores.store import LEDGER, write_failure
+from haloconv.tuning.jobs import tuned_design
 from haloconv_workers.core.errors import InputError, RunError
 from haloconv_workers.executor import Tally
 
@@ -45,6 +47,20 @@ def _finished_earlier(design: Design, report: Report) -> Report:
     return report.end("already finished")
 
 
+def _take_lease(plan: Plan, recompute: bool, tick: Callable[[], None]) -> tuple[Lease | None, Plan]:
+    """Take a lease as `Lease.take` does. The returned plan has the claim's counts of iterations.
+
+    Runs that start together each choose those counts, and may round differently. The first to make a claim wins.
+    """
+    while True:
+        lease = Lease.take(plan.design.destination, PlannedBlocks(plan), recompute, tick)
+        if lease is None or lease.claim.iterations == plan.design.iterations:
+            return lease, plan
+        lease.end()
+        design = with_counts(plan.design, lease.claim.iterations).with_input_listed()
+        plan = make_plan(design, plan.resources, "resume", lease.claim)
+
+
 def execute(job: Job, client: Client | None, part: str | None, watcher: Watcher) -> Report:
     with WorkerProcesses(verbose=False) as processes:
         return execute_with(processes, job, client, part, watcher)
@@ -61,7 +77,7 @@ def execute_with(
         processes.start(1)
     else:
         processes.stop()
-    design = design_job(job).with_input_listed()
+    design = tuned_design(job, keep_finished=share is not None).with_input_listed()
     if share and share.total > 1:
         design.identity.check_parts()
     store = design.product.store
@@ -86,15 +102,15 @@ def execute_with(
         if not plan:
             found = workers.enter_context(connecting.awaited_resources(job, connection, lambda: watcher(report)))
             plan = make_plan(design, found, action, claim)
-        blocks = PlannedBlocks(plan)
         try:
-            lease = Lease.take(design.destination, blocks, recompute and not share, lambda: watcher(report))
+            lease, plan = _take_lease(plan, recompute and not share, lambda: watcher(report))
         except OSError as error:
             raise write_failure(store, error) from error
+        design = plan.design
         if lease is None:
             return _finished_earlier(design, report)
         try:
-            if lease.claim.grids != blocks.grids()[0]:
+            if lease.claim.grids != PlannedBlocks(plan).grids()[0]:
                 plan = make_plan(design, plan.resources, "resume", lease.claim)
             if job.by_name or len(job.outputs) > 1:
                 record_members(design, lease.claim)

@@ -87,3 +87,8 @@ def bounded_halo(algorithm: Algorithm, ndim: int, seam: float) -> Shape:
             needed += reach
         halo.append(min(max(needed, reach), exact))
     return tuple(halo)
+
+
+def halo(algorithm: Algorithm, ndim: int, seam: float) -> Shape:
+    """The bounded halo, or the exact one if `seam` is 0."""
+    return bounded_halo(algorithm, ndim, seam) if seam else algorithm.exact_halo(ndim)

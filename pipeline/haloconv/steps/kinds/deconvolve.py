@@ -7,14 +7,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from haloconv.axes.per_axis import is_list
 from haloconv.base import limits
-from haloconv.settings.fields import AnyCase, Count, Model, Number, number, per_axis, shown
+from haloconv.settings.fields import AnyCase, Model, Number, at_least, number, per_axis, shown
 from haloconv.steps.channels import by_stored_channel, per_channel
 from haloconv.steps.context import Context
 from haloconv.steps.deconvolution import filters, reference, seams  # noqa: F401 (reference registers itself)
+from haloconv.steps.deconvolution.auto import AutoDeconvolution, is_auto
 from haloconv.steps.graph import Built
 from haloconv.steps.kind import StepKind
 from haloconv.steps.linear import plain_linear
@@ -43,24 +44,50 @@ def _offset(value: Any) -> float:
     return number(value)
 
 
+def _iterations(value: Any) -> int | str:
+    if isinstance(value, str) and value.lower() == "auto":
+        return "auto"
+    try:
+        count = at_least(1)(value)
+    except JobError:
+        raise JobError(f"expected auto, or a whole number from 1, got {shown(value)}.") from None
+    if count > limits.DECONVOLVE_ITERATIONS:
+        raise JobError(f"expected at most {limits.DECONVOLVE_ITERATIONS}, got {shown(value)}.")
+    return count
+
+
+_COUNT_SCHEMA = {"type": "integer", "minimum": 1, "maximum": limits.DECONVOLVE_ITERATIONS}
+_Iterations = Annotated[
+    int | Literal["auto"],
+    PlainValidator(_iterations),
+    WithJsonSchema({"anyOf": [_COUNT_SCHEMA, {"type": "string", "const": "auto"}]}),
+]
+
+
 class DeconvolveSettings(Model):
     psf: WeightsSettings
-    """The point spread function. It is scaled to sum to 1."""
+    """The [point spread function](deconvolution.md#psfs). It is scaled to sum to 1, and may not be negative."""
     offset: Annotated[Any, *per_axis(_offset, "number")] = 0.0
-    """What the camera adds to every value: one number, a list, or a mapping from channel names."""
+    """What the camera adds to every value: one number, a list, or a mapping from channel names. It is subtracted, and
+    what is then negative counts as 0."""
     algorithm: Annotated[Literal["accelerated", "wiener_butterworth", "plain", "wiener"], AnyCase] = "accelerated"
-    iterations: Annotated[Count, Field(le=limits.DECONVOLVE_ITERATIONS)] | None = None
-    """The number of iterations. By default 20 for accelerated, 8 for wiener_butterworth and 50 for plain."""
+    """The [algorithm](deconvolution.md#algorithms). All but `wiener` are kinds of Richardson-Lucy, and iterate."""
+    iterations: _Iterations | None = None
+    """The number of iterations, or [`auto`](deconvolution.md#the-number-of-iterations), which chooses it for each
+    channel from samples of the image. By default 20 for `accelerated`, 8 for `wiener_butterworth` and 50 for
+    `plain`."""
     alpha: Annotated[Number, Field(ge=1e-6, le=100)] | None = None
-    """The Wiener term. Less is sharper and noisier. By default 0.05 for wiener_butterworth, and 0.01 for wiener."""
+    """The Wiener term. Less is sharper and noisier. By default 0.05 for `wiener_butterworth`, and 0.01 for
+    `wiener`."""
     tv: Annotated[Number, Field(ge=0, le=LARGEST_WEIGHT)] = 0.0
-    """The weight of total variation, which smooths noise and keeps edges. Try 0.002."""
+    """The weight of total variation, which smooths noise and keeps edges. Try 0.002. It goes by pixels, and loses a
+    little flux."""
     seam: Annotated[Number, Field(ge=1e-5, le=0.1)] = seams.DEFAULT_SEAM
-    """The most, as a share of the peak, by which blocks may change the result."""
+    """The most, as a share of the peak, by which blocks may [change the result](deconvolution.md#seams)."""
     halo: Annotated[Literal["auto", "exact"], AnyCase] = "auto"
-    """With auto, the halo follows from seam. With exact, it is 2 x radius x iterations, and leaves no seam."""
+    """With `auto`, the halo follows from `seam`. With `exact`, it is 2 x radius x iterations, and leaves no seam."""
     axes: AxisList = None
-    """The axes to deconvolve, by name or position."""
+    """The axes to deconvolve, by name or position. By default the spatial ones."""
     method: Annotated[Method, AnyCase] = "auto"
     """The method of convolution. It changes the speed, not the answer."""
 
@@ -83,7 +110,8 @@ class DeconvolveSettings(Model):
 
     @property
     def iteration_count(self) -> int:
-        return self.iterations or _ITERATIONS.get(self.algorithm, 1)
+        """The count that is given, or else the algorithm's default."""
+        return self.iterations if isinstance(self.iterations, int) else _ITERATIONS.get(self.algorithm, 1)
 
     @property
     def wiener_term(self) -> float:
@@ -130,9 +158,11 @@ def _build(context: Context, spec: DeconvolveSettings) -> Built:
                 inverse = projector([filters.wiener(blur.flipped(), spec.wiener_term, spec.seam) for blur in blurs])
                 return Weighted(inverse, {"halo_voxels": [inverse.reach(ndim)[axis] for axis in chosen]})
             algorithm = _algorithm(spec, blurs, projector)
-        halo = seams.bounded_halo(algorithm, ndim, seam) if seam else algorithm.exact_halo(ndim)
-        step = Deconvolution(algorithm, seams.margin(algorithm, ndim), halo, seam)
-        return Weighted(step, {"halo_voxels": [halo[axis] for axis in chosen]})
+        margin, halo = seams.margin(algorithm, ndim), seams.halo(algorithm, ndim, seam)
+        if spec.iterations == "auto":
+            number = sum(is_auto(node.step) for node in context.graph.nodes)
+            return Weighted(AutoDeconvolution(algorithm, margin, halo, seam, number=number), {})
+        return Weighted(Deconvolution(algorithm, margin, halo, seam), {"halo_voxels": [halo[axis] for axis in chosen]})
 
     def make(weights: Weights, chosen: list[int]) -> Weighted:
         return make_varying([weights], chosen, None)
@@ -144,11 +174,12 @@ def _build(context: Context, spec: DeconvolveSettings) -> Built:
     context.notes.seam += seam
     if spec.algorithm != "wiener":
         context.notes.iterative_halos.add("bounded" if seam else "exact")
-    settings = {"algorithm": spec.algorithm, "iterations": spec.iteration_count, "offset": offset, "tv": spec.tv}
+    iterations = spec.iterations or spec.iteration_count
+    settings = {"algorithm": spec.algorithm, "iterations": iterations, "offset": offset, "tv": spec.tv}
     if spec.algorithm in _ALPHAS:
         settings["alpha"] = spec.wiener_term
     result = context.graph.add(step, context.graph.add(counts, source))
     return Built(result, settings | meaning | {"seam": seam, "method": spec.method})
 
 
-DECONVOLVE = StepKind(DeconvolveSettings, _build)
+DECONVOLVE = StepKind(DeconvolveSettings, _build, "Reverses a microscope's blur, given its PSF.")
