@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from haloconv.base.ordered import ordered_map
 from haloconv.steps.reference import Exact, Sampler, exact_results, with_fft_rounding
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, slab_shape, tile_with_halo
@@ -18,15 +22,34 @@ _PIECE_VOXELS = 1 << 22
 _SORTED_VOXELS = 1 << 25
 """The most voxels that are sorted in memory. It is no less than a piece, so a larger group is always taken alone."""
 
-Pieces = Callable[[], Iterator[Exact]]
-"""A function that goes through the source once. Each piece has the reduced axes as one last axis."""
-Values = Callable[[], Iterator[Array]]
-"""A function that goes through some values once."""
+_MOST_THREADS = 8
+"""The most pieces that are sampled at once. Each takes several float64 arrays."""
+_has_threads = threading.Lock()
+"""One reduction at a time spreads over the cores, so that memory doesn't grow with those that `verify` runs at once."""
+
+Pieces = Callable[[], Iterator[Array]]
+"""A function that goes through some values once. Each piece of a source has the reduced axes as one last axis."""
+
+
+def _on_spare_cores(sample: Callable[[Region], Array], parts: Sequence[Region]) -> Iterator[Array]:
+    """The values of each part, in order. They are sampled side by side, unless another reduction is doing that."""
+    first, *rest = parts
+    # Any earlier statistic that all parts need is taken for the first, and has the cores meanwhile.
+    yield sample(first)
+    if not rest or not _has_threads.acquire(blocking=False):
+        yield from map(sample, rest)
+        return
+    try:
+        threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        with ThreadPoolExecutor(threads, "haloconv-verify") as pool:
+            yield from ordered_map(pool, threads, sample, rest)
+    finally:
+        _has_threads.release()
 
 
 def _sum_and_count(pieces: Pieces, term: Callable[[Array], Array]) -> tuple[Array, Array]:
     """The sum of a function of the valid values, and their count."""
-    sums = [(np.where(np.isnan(x), 0, term(x)).sum(-1), np.count_nonzero(~np.isnan(x), -1)) for x, _ in pieces()]
+    sums = [(np.where(np.isnan(x), 0, term(x)).sum(-1), np.count_nonzero(~np.isnan(x), -1)) for x in pieces()]
     total, count = np.sum(sums, 0)
     return total, count
 
@@ -46,7 +69,7 @@ def _sorted_statistic(step: Reduce, values: Array) -> Array:
     return np.where(low == high, low, low * (1 - share) + high * share)[..., 0]
 
 
-def _values_between(values: Values, low: float, high: float) -> tuple[int, int, int, Array]:
+def _values_between(values: Pieces, low: float, high: float) -> tuple[int, int, int, Array]:
     """Count the values below `low`, up to `low`, and below `high`. Also give the values between, or an even sample."""
     below = up_to = within = 0
     kept = np.empty(0)
@@ -60,7 +83,7 @@ def _values_between(values: Values, low: float, high: float) -> tuple[int, int, 
     return below, up_to, up_to + within, np.sort(kept)
 
 
-def _value_of_rank(values: Values, rank: int) -> float:
+def _value_of_rank(values: Pieces, rank: int) -> float:
     """The value of a rank among more values than the memory holds. Each round narrows an interval around it."""
     outer = inner = -math.inf, math.inf
     while True:
@@ -80,7 +103,7 @@ def _value_of_rank(values: Values, rank: int) -> float:
             inner = kept[max(0, guess - margin)], kept[min(len(kept) - 1, guess + margin)]
 
 
-def _streamed_percentile(values: Values, percent: float) -> float:
+def _streamed_percentile(values: Pieces, percent: float) -> float:
     if not (count := sum(np.count_nonzero(~np.isnan(x)) for x in values())):
         return math.nan
     position = (count - 1) * percent / 100
@@ -92,20 +115,20 @@ def _streamed_percentile(values: Values, percent: float) -> float:
 
 def _streamed_statistic(step: Reduce, pieces: Pieces) -> float:
     """A statistic that sorts, for one result whose voxels are too many to hold."""
-    first = _streamed_percentile(lambda: (x for x, _ in pieces()), 50 if step.percent is None else step.percent)
+    first = _streamed_percentile(pieces, 50 if step.percent is None else step.percent)
     if step.statistic != "mad":
         return first
-    return _streamed_percentile(lambda: (np.abs(x - first) for x, _ in pieces()), 50)
+    return _streamed_percentile(lambda: (np.abs(x - first) for x in pieces()), 50)
 
 
 def _by_rank(step: Reduce, pieces: Pieces) -> Array:
     if step.count > _SORTED_VOXELS:
         return np.array(_streamed_statistic(step, pieces))
-    return _sorted_statistic(step, np.concatenate([x for x, _ in pieces()], -1))
+    return _sorted_statistic(step, np.concatenate(list(pieces()), -1))
 
 
 def _extreme(pieces: Pieces, choose: np.ufunc) -> Array:
-    return choose.reduce([choose.reduce(x, -1) for x, _ in pieces()])
+    return choose.reduce([choose.reduce(x, -1) for x in pieces()])
 
 
 def _mean(pieces: Pieces, term: Callable[[Array], Array] = np.asarray) -> Array:
@@ -137,20 +160,26 @@ def _of_part(step: Reduce, source: Sampler, read: Region) -> Exact:
     is_linear = step.statistic in ("sum", "mean")
     sizes: dict[Region, Array] = {}
 
-    def pieces() -> Iterator[Exact]:
-        for part in Region.whole(read.shape).split(piece):
-            region = part.moved(read.start)
+    def sampled(part: Region) -> Array:
+        region = part.moved(read.start)
+        # Each thread has its own handling of NumPy's errors.
+        with np.errstate(all="ignore"):
             exact = source(region) if is_linear else with_fft_rounding(source, region)
             values, size = (
                 np.moveaxis(own * 1.0, step.axes, range(-len(step.axes), 0)).reshape(*kept, -1) for own in exact
             )
-            size = np.where(np.isnan(values) & ~np.isinf(size), 0, size)
-            sizes[part] = np.stack([size.sum(-1), np.count_nonzero(~np.isnan(values), -1), size.max(-1)])
-            yield Exact(values, size)
+            if part not in sizes:
+                size = np.where(np.isnan(values) & ~np.isinf(size), 0, size)
+                sizes[part] = np.stack([size.sum(-1), np.count_nonzero(~np.isnan(values), -1), size.max(-1)])
+        return values
+
+    def pieces() -> Iterator[Array]:
+        parts = list(Region.whole(read.shape).split(piece))
+        return _on_spare_cores(sampled, parts)
 
     with warnings.catch_warnings(action="ignore"):
         results = _STATISTICS[step.statistic](step, pieces)
-    totals, counts, largest = np.stack(list(sizes.values()), 1)
+    totals, counts, largest = np.stack([sizes[part] for part in sorted(sizes)], 1)
     if not is_linear:
         return Exact(results, largest.max(0))
     return Exact(results, totals.sum(0) / (np.maximum(counts.sum(0), 1) if step.statistic == "mean" else 1))
