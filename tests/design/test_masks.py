@@ -27,7 +27,7 @@ def smoothed(x):
 
 
 def with_mask(mask, steps, source="in.zarr", **output):
-    make_zarr("mask.zarr", mask, dimension_names=list("zyx")[-mask.ndim :])
+    make_zarr("mask.zarr", mask, dimension_names=list("zyx")[-mask.ndim :], overwrite=True)
     return job(steps, source, {"where": "mask", **output}, block=8) | {"extra_inputs": {"mask": "mask.zarr"}}
 
 
@@ -117,3 +117,37 @@ def test_a_preview_draws_only_the_peaks_inside_the_mask(x):
 def test_what_is_no_mask_of_the_result_is_refused(x, steps, where, message):
     with pytest.raises(hc.JobError, match=rf"^output\.where: {message}"):
         hc.plan(job(steps, output={"where": where}))
+
+
+SKEWED = {"path": "in.zarr", "voxel_size": ["0.4um", "0.1um", "0.1um"], "skew": {"angle": "30deg", "along": "x"}}
+
+
+@pytest.mark.parametrize("to", ["sample", "coverslip"])
+def test_a_deskewed_result_takes_a_mask_of_itself_of_its_projection_or_of_the_stack(client, x, rng, to):
+    deskew = {"deskew": {"to": to}}
+    volume = hc.open(job([deskew], SKEWED))[...]
+
+    def check(description, inside):
+        assert 0 < inside[np.isfinite(volume)].mean() < 1
+        np.testing.assert_array_equal(hc.open(description)[...], np.where(inside, volume, np.nan))
+
+    for shape in (volume.shape, volume.shape[1:]):
+        mask = rng.random(shape) < 0.5
+        check(with_mask(mask, [deskew], SKEWED), np.broadcast_to(mask, volume.shape))
+
+    # An earlier job's output has voxel sizes and an origin in the deskewed frame.
+    coarse = [deskew, {"bin": {"factor": [2, 4, 4]}}, {"compute": "x > 1.5"}]
+    hc.run(job(coarse, SKEWED, {"path": "coarse.ome.zarr", "dtype": "uint8"}), client)
+    boxes = np.ix_(*(np.arange(n) // factor for n, factor in zip(volume.shape, (2, 4, 4))))
+    description = job([deskew], SKEWED, {"where": "mask"}) | {"extra_inputs": {"mask": "coarse.ome.zarr"}}
+    check(description, read("coarse.ome.zarr/0")[boxes] > 0)
+
+    mask = np.broadcast_to(np.arange(48) < 20, x.shape)
+    make_zarr("as_image.zarr", mask.astype("f4"), dimension_names=list("zyx"))
+    inside = hc.open(job([deskew], SKEWED | {"path": "as_image.zarr"}))[...] > 0
+    hc.run(description := with_mask(mask, [deskew], SKEWED), client)
+    np.testing.assert_array_equal(read("out.zarr"), np.where(inside, volume, np.nan))
+    assert hc.verify(description).ok
+
+    with pytest.raises(hc.JobError, match="neither the voxels of the skewed stack, nor those of the deskewed"):
+        hc.plan(with_mask(np.ones((2, 16, 24), bool), [deskew], SKEWED))

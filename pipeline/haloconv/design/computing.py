@@ -106,10 +106,12 @@ def _check_gaps(job: Job, image: Image, steps: FittedSteps, notes: Notes) -> Non
 
 def _extras(job: Job, opened: Sources, image: Image) -> tuple[ExtraInput, ...]:
     extras = []
+    deskews = any(step.kind == "deskew" for step in job.steps)
+    masks = {spec.where for spec in job.outputs}
     for name, extra in opened.extras.items():
         with located(job.where(f"extra_inputs.{name}")):
             check_numeric(extra.images[0].array.dtype, extra.root)
-            extras.append(match_extra(image, extra, job.extra_inputs[name]))
+            extras.append(match_extra(image, extra, job.extra_inputs[name], deskews and name in masks))
     return tuple(extras)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from haloconv.axes.axis import label
 from haloconv.steps.context import Context
+from haloconv.steps.deskewed_masks import in_frame_of
 from haloconv.steps.graph import Result, TableResult, named_arrays
 from haloconv.steps.kinds.compute import is_doubtful
 from haloconv.steps.kinds.resample import toward
@@ -33,6 +34,8 @@ def mask_for(context: Context, name: str, mask: Result, result: Result) -> Value
     if not isinstance(mask, Value):
         what = "a table" if isinstance(mask, TableResult) else "several arrays"
         raise JobError(f"{name} is {what}, and a mask is one array.", "Name a single array.")
+    _, (value, *_) = named_arrays(result)
+    mask = in_frame_of(dataclasses.replace(context, axes=context.graph.grid(mask).axes), name, mask, value)
     own, like = context.graph.grid(mask), context.graph.grid(result)
     context = dataclasses.replace(context, axes=own.axes)
     source, new_axes, grid = toward(context, mask, like)
@@ -45,7 +48,6 @@ def mask_for(context: Context, name: str, mask: Result, result: Result) -> Value
                 "Make the mask coarser first, with the step bin or reduce and statistic: max.",
             )
     nearest = resampled(context, source, new_axes, order=0, grid=grid, is_mask=True)
-    _, (value, *_) = named_arrays(result)
     return context.aligned({"the result": value, f"the mask {name}": nearest})[1]
 
 

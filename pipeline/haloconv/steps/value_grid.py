@@ -88,6 +88,8 @@ class ValueGrid(NamedTuple):
     """The part of the grid that the job's selection covers."""
     mismatch: JobError | None = None
     """For an extra input on a grid of its own: the reason why that is not the input's grid."""
+    is_unplaced: bool = False
+    """True for an extra input that has no position on the input. Only `shape` and `axes` then hold."""
 
     @classmethod
     def of_input(cls, axes: Axes, window: Region | None = None) -> ValueGrid:
@@ -131,10 +133,11 @@ class ValueGrid(NamedTuple):
         grid = self.then(GridMap.along_axes(tuple(shape), *zip(*maps)))
         axes = list(grid.axes)
         for axis, _, described in extra.own_axes:
-            axes[axis] = axes[axis]._replace(
-                spacing=axes[axis].spacing or described.spacing, meridians=described.meridians or axes[axis].meridians
-            )
-        return grid if grid is self else grid._replace(axes=tuple(axes), mismatch=mismatch)
+            spacing = described.spacing if extra.is_unplaced else axes[axis].spacing or described.spacing
+            axes[axis] = axes[axis]._replace(spacing=spacing, meridians=described.meridians or axes[axis].meridians)
+        return (
+            grid if grid is self else grid._replace(axes=tuple(axes), mismatch=mismatch, is_unplaced=extra.is_unplaced)
+        )
 
     def stretched_like(self, other: ValueGrid) -> ValueGrid:
         """This grid with each axis of length 1 replaced by the other grid's, as in NumPy's broadcasting."""

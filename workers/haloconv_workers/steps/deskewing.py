@@ -136,3 +136,11 @@ class Deskew(UnaryStep):
 
     def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
         return Estimate((), 0.0, copy_bytes(device, source.part(self.needs(target.region, volume)).layout))
+
+
+@dataclass(frozen=True)
+class MaskDeskew(Deskew):
+    """`Deskew` for an output's mask, in which a hole means the same as 0."""
+
+    def of_constant(self, value: float) -> float | None:
+        return value if value == 0 else super().of_constant(value)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from haloconv.array_io.array import Reader
-from haloconv.axes.axis import Axis, label
+from haloconv.axes.axis import Axis, label, skewed_axis
 from haloconv.axes.channel_names import channel_order
 from haloconv.axes.matching import aligned, check_coordinates, check_lengths, match_axes
 from haloconv.base.version import Correction
@@ -48,6 +48,8 @@ class ExtraGrid:
     own_axes: tuple[OwnAxis, ...] = ()
     mismatch: JobError | None = field(default=None, compare=False)
     """If it has axes of its own, the refusal to pair its voxels with the input's."""
+    is_unplaced: bool = False
+    """True if the extra input is a mask of a deskewed result. Its maps then follow only from the extents."""
 
 
 @dataclass(frozen=True)
@@ -147,13 +149,27 @@ def match_grid(
     return matched, ExtraGrid(lacking, tuple(own_axes), mismatch)
 
 
-def match_extra(image: Image, extra: Dataset, spec: Input) -> ExtraInput:
-    """The extra input's own selection comes first, and the image's is applied to that. Raises JobError."""
+def _has_other_shape_than_stack(image: Image, extra: Image) -> bool:
+    """True if the input is skewed, and an extra input has another length along an axis that deskewing changes."""
+    if not (found := skewed_axis(image.axes)):
+        return False
+    planes, skew = found
+    lengths = dict(zip(match_axes(image.axes, image.array.shape, extra.axes, extra.window.shape), extra.window.shape))
+    return any(lengths[axis] != image.array.shape[axis] for axis in (planes, skew.along) if axis in lengths)
+
+
+def match_extra(image: Image, extra: Dataset, spec: Input, may_be_deskewed: bool = False) -> ExtraInput:
+    """The extra input's own selection comes first, and the image's is applied to that. Raises JobError.
+
+    `may_be_deskewed` says that it is an output's mask in a job that deskews.
+    """
     if len(extra.images) > 1:
         raise JobError(f"{extra.root} has {len(extra.images)} images.", "Give the path of one.")
     own = extra.images[0]
     indices = list(map(own.indices, range(len(own.axes))))
-    matched, grid = match_grid(image, own, spec.pair_by == "index")
+    is_unplaced = may_be_deskewed and _has_other_shape_than_stack(image, own)
+    matched, grid = match_grid(image, own, spec.pair_by == "index" or is_unplaced)
+    grid = replace(grid, is_unplaced=is_unplaced)
     apart = {own_axis.axis for own_axis in grid.own_axes}
     followed = {axis: picks for axis, picks in image.view.picks.items() if axis not in apart}
     picks = {}
