@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import scipy.ndimage
 import tifffile
+import xarray as xr
 import zarr
 from astropy.io import fits
 
@@ -270,3 +271,35 @@ def test_a_list_of_outputs_survives_overrides():
     assert hc.Job.load(loaded, ["run.workers=2"]).outputs == loaded.outputs
     changed = hc.Job.load(with_outputs([LARGE, "a.tif"]), ["output.overwrite=true", "output[1].dtype=uint8"])
     assert [(spec.overwrite, spec.dtype) for spec in changed.outputs] == [(True, None), (True, "uint8")]
+
+
+def test_a_resampled_extra_input_has_its_own_cards_on_the_inputs_grid(client, rng):
+    def write_band(path, length, primary, **cards):
+        sky = {"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "CDELT1": -0.01 / length, "CDELT2": 0.01 / length}
+        sky |= {"CRPIX1": length / 2 + 0.5, "CRPIX2": length / 2 + 0.5, "PIXAR_A2": (36 / length) ** 2}
+        image = fits.ImageHDU(rng.random((length, length), "f4"), fits.Header(sky | cards), "SCI")
+        fits.HDUList([fits.PrimaryHDU(header=fits.Header(primary)), image]).writeto(path)
+        return {"path": path, "hdu": "SCI"}
+
+    blue = write_band("blue.fits", 16, {"TELESCOP": "HST", "PROPOSID": 1}, FILTER="B", EXPTIME=9, BUNIT="count")
+    red = write_band("red.fits", 8, {"TELESCOP": "JWST"}, FILTER="R", BUNIT="MJy/sr")
+    steps = [{"resample": {"like": "input"}, "of": "red", "name": "fine"}]
+    hc.run(job(steps, blue, {"path": "both.fits", "of": ["input", "fine"]}) | {"extra_inputs": {"red": red}}, client)
+    keys = "TELESCOP", "PROPOSID", "FILTER", "EXPTIME", "BUNIT", "CRPIX1", "PIXAR_A2"
+    found = [list(map(fits.getheader("both.fits", name).get, keys)) for name in ("INPUT", "FINE")]
+    assert found == [["HST", 1, "B", 9, "count", 8.5, 5.0625], ["JWST", None, "R", None, "MJy/sr", 8.5, 5.0625]]
+
+
+@pytest.mark.parametrize("output", [{"path": "both.nc"}, {"path": "both.zarr", "format": "xarray"}])
+def test_a_time_mean_lies_beside_its_series(client, rng, output):
+    days = np.arange("2020-01-01", "2020-01-06", dtype="M8[D]").astype("M8[ns]")
+    coordinates = {"time": days, "lat": np.arange(6.0), "lon": np.arange(8.0)}
+    series = xr.DataArray(rng.random((5, 6, 8)), coordinates, name="sla")
+    series.to_netcdf("in.nc")
+    steps = [{"reduce": {"statistic": "mean", "axes": ["time"]}, "name": "mean"}, {"compute": "input - x", "name": "a"}]
+    hc.run(description := job(steps, "in.nc", output | {"of": ["mean", "a"]}), client)
+    both = xr.load_dataset(output["path"])
+    xr.testing.assert_allclose(both["a"], series - series.mean("time"))
+    xr.testing.assert_allclose(both["mean"].squeeze("time_mean", drop=True), series.mean("time"))
+    assert both["time_mean"] == days[2] and both["mean"].cell_methods == "time_mean: mean"
+    assert hc.verify(description).ok

@@ -30,12 +30,14 @@ from haloconv.outputs.formats.protocol import OutputFormat
 from haloconv.outputs.formats.table_format import TableFormat
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.nodata import Nodata
+from haloconv.outputs.own_cards import SoleExtra
 from haloconv.outputs.product import StoredTable
 from haloconv.steps.fitted import FittedSteps
+from haloconv.steps.quantity import quantity_of
 from haloconv.steps.resolution import resolution_warnings
 from haloconv.stores.store import WritableStore
 from haloconv_workers.core.errors import JobError, located
-from haloconv_workers.program import Program
+from haloconv_workers.program import Program, pruned
 
 _SAME_LEVEL = 0.1
 """The relative change of a flat image's level within which a result keeps the input's range of values."""
@@ -77,6 +79,31 @@ def _keeps_value_range(program: Program, image: Image) -> bool:
     )
 
 
+def _sole_extra(fitted: FittedImage, program: Program) -> SoleExtra | None:
+    """The extra input from which alone a result is made, if there is one."""
+    first, *others = pruned(program.nodes, program.outputs).read
+    if others or not first.position:
+        return None
+    return SoleExtra(fitted.inputs[first.position], quantity_of(program, of=first.position))
+
+
+def _axis_suffixes(target: Target, fitted: FittedImage, name: str | None) -> Iterator[tuple[int, str]]:
+    """The axes that a result can't share with the others in its output, each with a suffix for its name.
+
+    An axis keeps its name in the results that have the input's voxels along it, or else the first result's. Results
+    with the same voxels share the name of the first of them.
+    """
+    names = target.member.job.first_output.results
+    if name is None or len(names) == 1:
+        return
+    grids = {own: fitted.result_grid(fitted.steps.only(own)) for own in names}
+    for axis in grids[name].changed_axes:
+        voxels = {own: (grid.shape[axis], grid.stored_map(axis)) for own, grid in grids.items()}
+        plain = min(names, key=lambda own: axis in grids[own].changed_axes)
+        if voxels[name] != voxels[plain]:
+            yield axis, f"_{next(own for own in names if voxels[own] == voxels[name])}"
+
+
 def _request(
     target: Target, fitted: FittedImage, result: ImageResult, name: str | None, store: WritableStore
 ) -> ImageRequest:
@@ -103,6 +130,8 @@ def _request(
         statistics=steps.result.statistics,
         name=name,
         has_empty_regions=has_empty_regions(job.first_output, program, target.format),
+        sole_extra=_sole_extra(fitted, program),
+        axis_suffixes=tuple(_axis_suffixes(target, fitted, name)),
     )
 
 

@@ -20,6 +20,7 @@ from haloconv.outputs.attributes import GivenAttributes, given_attributes, witho
 from haloconv.outputs.inherited import follow_steps, without_merged_beams
 from haloconv.outputs.layout import StorageLayout, choose_layout
 from haloconv.outputs.nodata import Nodata
+from haloconv.outputs.own_cards import SoleExtra, with_cards_of
 from haloconv.outputs.provenance import PROVENANCE
 from haloconv.outputs.result_grid import ResultGrid
 from haloconv.outputs.tiling import hidden_layout
@@ -139,6 +140,10 @@ class ImageRequest:
     """The result's name, if `output.of` gives one and the result has an array of its own."""
     has_empty_regions: bool = False
     """True if whole regions of the result may be holes. Chunks that hold only holes are then not stored."""
+    sole_extra: SoleExtra | None = None
+    """Set if the result is made from one extra input, and not from `image`."""
+    axis_suffixes: tuple[tuple[int, str], ...] = ()
+    """The axes along which other results of the output have other voxels, each with a suffix to tell it apart."""
 
     @functools.cached_property
     def result_grid(self) -> ResultGrid:
@@ -154,6 +159,8 @@ class ImageRequest:
     def selected(self) -> Selected:
         """The input's description, as it holds on the result's grid and after the steps."""
         selected = follow_steps(self.result_grid.description(), self.quantity)
+        if self.sole_extra:
+            selected = with_cards_of(selected, self.image, self.sole_extra)
         selected = follow_resolution(selected, self.resolution)
         selected = without_merged_beams(selected, self.result_grid.changed_axes)
         return without_replaced(selected, self.attributes)

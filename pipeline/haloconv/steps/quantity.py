@@ -254,9 +254,9 @@ class _MeasureRules(Rules[_Measure]):
         return tree.operands[2] if _restores_holes(tree) else tree
 
 
-def quantity_of(program: Program, radio: Radio | None = None) -> ResultQuantity:
-    """The relation to the input that holds for all of a program's results."""
-    given = {Value(INPUT, position): _Measure("units", 1.0) for position in (0, *(radio.peers if radio else ()))}
+def quantity_of(program: Program, radio: Radio | None = None, of: int = 0) -> ResultQuantity:
+    """The relation that all of a program's results have to the input at the position `of`."""
+    given = {Value(INPUT, position): _Measure("units", 1.0) for position in (of, *(radio.peers if radio else ()))}
     given |= {Value(INPUT, position): _Measure("ratio") for position in (radio.ratios if radio else ())}
     measures = _MeasureRules(radio).follow(program.nodes, given, _EXTRA)
     outputs = [measures.get(output, _EXTRA) for output in program.outputs]

@@ -20,6 +20,12 @@ _SIP_TERM = re.compile(r"(A|B|AP|BP)_(\d+)_(\d+)")
 _SIP = re.compile(r"(A|B|AP|BP)_(\d+_\d+|ORDER|DMAX)")
 _PIXEL_AREA = re.compile(r"PIXAR_(SR|A2)")
 _PIXEL_SIDE = re.compile(r"(?:PIXSCALE?|PIXELSCL|SECPIX)([12]?)")
+_OF_WHOLE_GRID = re.compile(
+    r"(WCSAXES|WCSNAME|RADE(C)?SYS|EQUINOX|L(ON|AT)POLE|SPECSYS|SSYSOBS|VELOSYS|REST(FRQ|FREQ|WAV))[A-Z]?|EPOCH|VELREF"
+    r"|ALTR(VAL|PIX)|LT[VM]\d.*|CNPIX\d|WAT\d_\d+|(CPDIS|CPERR|D2IM\D*|DP)\d.*|D2IMEXT|S_REGION"
+    r"|(PLT(RA|DEC)|PPO\d|AMD[XY]\d).*|[XY]PIXELSZ"
+)
+"""Keywords for the frames of the world coordinates, and for distortions and plate solutions."""
 CELESTIAL = re.compile(r"(RA--|DEC-|.LON|.LAT|..LN|..LT)(-.*)?")
 
 Header = dict[str, Any]
@@ -129,6 +135,12 @@ def describes(keyword: str, axes: set[int]) -> bool:
     if match := _OF_AXIS.fullmatch(keyword) or _OF_PAIR.fullmatch(keyword) or _OLD_MATRIX.fullmatch(keyword):
         return int(match[2]) in axes or (match[1] in ("CD", "PC") and int(match[3]) in axes)
     return bool(axes & {1, 2} and _SIP.fullmatch(keyword))
+
+
+def describes_grid(keyword: str) -> bool:
+    """Tell whether a keyword says where an image's pixels lie, or how large they are."""
+    patterns = _OF_AXIS, _OF_PAIR, _OLD_MATRIX, _SIP, _PIXEL_AREA, _PIXEL_SIDE, _OF_WHOLE_GRID
+    return any(pattern.fullmatch(keyword) for pattern in patterns)
 
 
 def moved_header(values: Mapping[str, Any], maps: Mapping[int, AxisMap | None], ndim: int) -> tuple[Header, set[int]]:

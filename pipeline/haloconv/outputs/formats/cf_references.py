@@ -1,8 +1,9 @@
-"""Removes from CF attributes their references to variables that an output lacks."""
+"""Keeps the references in CF attributes true, if an output lacks some variables or renames them."""
 
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -24,6 +25,18 @@ def _kept_text(key: str, text: str, present: Set[str]) -> str:
     terms = cf.terms(" ".join(words))
     kept = [f"{term}: {name}" for term, name in terms if name in present]
     return " ".join(kept) if key == "cell_measures" or len(kept) == len(terms) else ""
+
+
+def renamed_references(attributes: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, str]:
+    """The attributes that change if variables and dimensions get these new `names`."""
+    changed = {}
+    for key in (*_LISTS, *_WHOLES, "cell_methods"):
+        if isinstance(text := attributes.get(key), str):
+            # Only a word before a colon names a dimension in `cell_methods`.
+            pattern = r"[^\s:]+(?=:)" if key == "cell_methods" else r"[^\s:]+"
+            if (new := re.sub(pattern, lambda word: names.get(word[0], word[0]), text)) != text:
+                changed[key] = new
+    return changed
 
 
 def without_dangling(attributes: Mapping[str, Any], present: Set[str]) -> dict[str, Any]:

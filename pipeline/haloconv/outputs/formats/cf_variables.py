@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from haloconv.inputs.selection.moved_coordinates import Cells, interpolated
 from haloconv.inputs.selection.positions import Positions, positions_along, turns_added
 from haloconv.outputs.attributes import stated
 from haloconv.outputs.formats.cell_methods import cell_methods
-from haloconv.outputs.formats.cf_references import without_dangling
+from haloconv.outputs.formats.cf_references import renamed_references, without_dangling
 from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv_workers.core.errors import JobError
@@ -135,6 +135,28 @@ def _variable_name(request: ImageRequest, dimensions: Sequence[str], coordinates
     return name
 
 
+def _with_suffixes(variable: CfVariable, suffixes: Mapping[str, str], inherited: Mapping[str, Any]) -> CfVariable:
+    """The variable with a suffix on some dimensions, and on the coordinates along them, as in `time_mean`."""
+    names = {name: name + suffix for name, suffix in suffixes.items()}
+    for own in variable.coordinates:
+        if suffix := next((suffixes[name] for name in own.dimensions if name in suffixes), None):
+            names[own.name] = own.name + suffix
+
+    def renamed(old: Sequence[str]) -> tuple[str, ...]:
+        return tuple(names.get(name, name) for name in old)
+
+    coordinates = tuple(
+        own._replace(
+            name=names.get(own.name, own.name),
+            dimensions=renamed(own.dimensions),
+            attributes=own.attributes | renamed_references(own.attributes, names),
+        )
+        for own in variable.coordinates
+    )
+    attributes = variable.attributes | renamed_references({**inherited, **variable.attributes}, names)
+    return CfVariable(variable.name, renamed(variable.dimensions), coordinates, attributes)
+
+
 def cf_variable(request: ImageRequest, is_as_stored: bool = False) -> CfVariable:
     """The variable for an image. With `is_as_stored` it has only the input's own coordinates. Raises JobError."""
     description = request.selected.description
@@ -160,7 +182,11 @@ def cf_variable(request: ImageRequest, is_as_stored: bool = False) -> CfVariable
             )
     if len(set(dimensions)) < len(dimensions) and not is_as_stored:
         raise JobError(f"the axes are named {', '.join(dimensions)}.", "Give each a name of its own in input.axes.")
-    return CfVariable(_variable_name(request, dimensions, coordinates), dimensions, tuple(coordinates), attributes)
+    variable = CfVariable(_variable_name(request, dimensions, coordinates), dimensions, tuple(coordinates), attributes)
+    # An output has one grid mapping, so its variables must share the axes of the map.
+    on_map = description.georeference[:2] if description.georeference else ()
+    suffixes = {own_dimensions[axis]: suffix for axis, suffix in request.axis_suffixes if axis not in on_map}
+    return _with_suffixes(variable, suffixes, request.selected.attributes)
 
 
 def variable_of(output: OutputImage) -> CfVariable:

@@ -13,10 +13,11 @@ from haloconv.inputs.conventions import beams, wcs
 from haloconv.inputs.conventions.fits_axes import spectral_and_stokes
 from haloconv.inputs.conventions.fits_extensions import EXTENSIONS, Extension, extensions_of
 from haloconv.inputs.formats.plain_or_gzipped import open_content
-from haloconv.inputs.model.description import Card, Selected
+from haloconv.inputs.model.description import Card, FitsHeader, Selected
 from haloconv.outputs.attributes import names_in_of
 from haloconv.outputs.image import ImageRequest
 from haloconv.outputs.inherited import is_untrue
+from haloconv.outputs.own_cards import SoleExtra
 from haloconv_workers.core.errors import InputError, JobError
 from haloconv_workers.core.grid import AxisMap
 
@@ -116,6 +117,21 @@ def _inherited(primary: Any, cards: Sequence[Card]) -> list[Card]:
     return inherited
 
 
+def _inherits(header: FitsHeader) -> bool:
+    return bool(header.hdu) and header.by_keyword().get("INHERIT") is not False
+
+
+def _inherited_by_extra(fits: Any, extra: SoleExtra, cards: Sequence[Card]) -> list[Card]:
+    """The cards that an extra input inherits from its primary HDU, as far as they are true of the result."""
+    if extra.header.path is None or not _inherits(extra.header):
+        return []
+    with warnings.catch_warnings(action="ignore"), fits.open(extra.header.path, memmap=False) as hdus:
+        inherited = _inherited(hdus[0], cards)
+    return [
+        card for card in inherited if not (wcs.describes_grid(card.keyword) or is_untrue(card.keyword, extra.quantity))
+    ]
+
+
 def _on_result_pixels(cards: Sequence[Card], request: ImageRequest) -> list[Card]:
     """Inherited cards, with the size that the result's pixels have."""
     header, ndim = request.image.description.fits, len(request.image.axes)
@@ -192,13 +208,17 @@ def from_other_hdus(fits: Any, request: ImageRequest, cards: Sequence[Card]) -> 
     names = _table_names(request)
     others = extensions_of(request.selected.description).values()
     copied = [other for other in others if other.name not in names and _can_be_copied(other, request)]
+    extra = request.sole_extra
+    is_foreign = extra and not extra.shares_file_with(request.image)
+    own = _inherited_by_extra(fits, extra, cards) if extra and is_foreign else []
     if not (source.hdu or names):
-        return [], Extensions((), source.path, copied)
+        return own, Extensions((), source.path, copied)
     with warnings.catch_warnings(action="ignore"), fits.open(source.path, memmap=False) as hdus:
-        inherits = source.hdu and source.by_keyword().get("INHERIT") is not False
         tables = [_moved(hdu.copy(), request) for hdu in (hdus if names else ()) if hdu.name in names - {beams.TABLE}]
         if source.has_beam_table:
             tables.append(_beam_table(fits, beams.read_table(source), request))
-        inherited = _on_result_pixels(_inherited(hdus[0], cards), request) if inherits else []
+        inherited = _on_result_pixels(_inherited(hdus[0], cards), request) if _inherits(source) else []
     true_cards = [card for card in inherited if not is_untrue(card.keyword, request.quantity)]
-    return true_cards, Extensions(tables, source.path, copied)
+    if is_foreign:
+        true_cards = [card for card in true_cards if wcs.describes_grid(card.keyword)]
+    return [*true_cards, *own], Extensions(tables, source.path, copied)
