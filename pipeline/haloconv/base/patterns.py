@@ -86,7 +86,8 @@ def expand(pattern: str) -> list[str]:
     folder, rest = _split(pattern)
     if not (found := _matches(folder, Path(rest).parts)):
         raise JobError(
-            f"{pattern} does not exist, and matches no file.", "Check the path, which is relative to the job file."
+            f"{pattern} does not exist, and matches no file.",
+            "Check the path. Those in a job file start at its folder.",
         )
     return sorted(found, key=natural_key)
 

@@ -109,7 +109,11 @@ def _root(store: Store) -> ZarrNode:
             "such as time, or put {name} in the output's path.",
         )
     inner = [name for name in names if name.endswith(".zarr")]
-    hint = f"Did you mean {store.label(inner[0])}?" if inner else "Check the path, which is relative to the job file."
+    hint = (
+        f"Did you mean {store.label(inner[0])}?"
+        if inner
+        else "Check the path. Those in a job file start at its folder."
+    )
     state = "holds no Zarr metadata" if names else "does not exist, or is empty"
     raise JobError(f"{store.name} {state}.", hint)
 
