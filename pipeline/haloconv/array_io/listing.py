@@ -10,7 +10,8 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from haloconv.stores.store import Entry
@@ -58,21 +59,26 @@ class ObjectGrid:
     def groups(self) -> int:
         return math.prod(ceil_div(len(along), n) for along, n in zip(self.indices, self._group_shape))
 
+    @functools.cached_property
+    def _axes(self) -> list[tuple[Sequence[int], int, int, int]]:
+        """For each axis: its indices, their number, the length of a group, and the number of groups."""
+        return [(own, len(own), n, ceil_div(len(own), n)) for own, n in zip(self.indices, self._group_shape)]
+
+    @functools.cached_property
+    def _members(self) -> list[Container[int]]:
+        return [along if isinstance(along, range) else frozenset(along) for along in self.indices]
+
     def includes(self, index: Sequence[int]) -> bool:
         """Whether the grid has this object, or any whose index starts with these numbers."""
-        for along, i in zip(self.indices, index):
-            position = bisect.bisect_left(along, i)
-            if position == len(along) or along[position] != i:
-                return False
-        return True
+        return all(map(operator.contains, self._members, index))
 
     def locate(self, index: Shape) -> tuple[int, int]:
         """An object's number in C order, and the number of its group."""
         number = group = 0
-        for along, i, length in zip(self.indices, index, self._group_shape):
+        for (along, count, length, groups), i in zip(self._axes, index):
             position = bisect.bisect_left(along, i)
-            number = number * len(along) + position
-            group = group * ceil_div(len(along), length) + position // length
+            number = number * count + position
+            group = group * groups + position // length
         return number, group
 
     def objects_in(self, region: Region) -> Iterator[Shape]:

@@ -10,6 +10,7 @@ import os
 import shutil
 import stat
 import sys
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ T = TypeVar("T")
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _FILES_A_THREAD = 256
+_REQUEST_SECONDS = 50e-6
+"""If a file's size comes sooner, no server was asked. More threads would then only wait for the GIL."""
 _OPEN_DRAFTS = 16
 """The files that a thread writes before it waits for the disk."""
 
@@ -191,9 +194,16 @@ class Folder(WritableStore):
             raise _in_the_way(nearest, "a file, not a folder of chunks")
 
     def walk(self, key: str = "", only: KeyFilter | None = None) -> Iterator[Entry]:
-        # On a shared file system each file's size is a request to a server, so several threads ask.
         describe = functools.partial(_entries, follow_links=only is not None)
         batches = batched(_files(self.local_path(key), only), _FILES_A_THREAD)
+        for batch in batches:
+            start = time.perf_counter()
+            entries = describe(batch)
+            is_slow = time.perf_counter() - start > len(batch) * _REQUEST_SECONDS
+            yield from entries
+            # On a shared file system each file's size is a request to a server, so several threads ask for the rest.
+            if is_slow:
+                break
         with ThreadPoolExecutor(REQUESTS) as pool:
             for group in batched(batches, REQUESTS):
                 yield from itertools.chain.from_iterable(pool.map(describe, group))
@@ -203,15 +213,17 @@ class Folder(WritableStore):
             return sorted(os.listdir(self.local_path(key)))
         return []
 
-    def _draft(self) -> str:
-        """A path for a temporary file. It lies in the ledger, so that a kill leaves nothing elsewhere."""
-        return self.local_path(f"{LEDGER}/draft-{uuid.uuid4().hex}")
+    def _drafts(self, count: int) -> list[str]:
+        """Paths for temporary files. They lie in the ledger, so that a kill leaves nothing elsewhere."""
+        first = uuid.uuid4().int
+        stem = self.local_path(f"{LEDGER}/draft-")
+        return [f"{stem}{first ^ number:032x}" for number in range(count)]
 
     def _publish(
         self, contents: Sequence[tuple[str, bytes | memoryview]], durable: bool, move: Callable[[str, str], None]
     ) -> None:
         """Write drafts, and move them to their keys. The new names are durable only once their folders are synced."""
-        drafts = [self._draft() for _ in contents]
+        drafts = self._drafts(len(contents))
         try:
             _write_new_files(drafts, [content for _, content in contents], durable)
             for draft, (key, _) in zip(drafts, contents):

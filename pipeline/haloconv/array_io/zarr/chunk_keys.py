@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +15,12 @@ from haloconv_workers.core.region import Shape
 
 _OBJECTS_A_PREFIX = 50_000
 _MOST_PREFIXES = 100_000
+
+
+@functools.cache
+def _key_pattern(start: str, separator: str) -> re.Pattern[str]:
+    number = "(?:0|[1-9][0-9]*)"
+    return re.compile(f"{re.escape(start)}{number}(?:{re.escape(separator)}{number})*")
 
 
 class KeyEncoding(NamedTuple):
@@ -36,13 +44,9 @@ class KeyEncoding(NamedTuple):
 
     def parse(self, key: str) -> Shape | None:
         """The numbers in a key, or in a folder on the way to one. None for any other name."""
-        if f"{key}/" == self.start:
-            return ()
-        parts = key[len(self.start) :].split(self.separator)
-        if not all(map(str.isdecimal, parts)):
-            return None
-        index = tuple(map(int, parts))
-        return index if self.key(index) == key else None
+        if _key_pattern(*self).fullmatch(key):
+            return tuple(map(int, key[len(self.start) :].split(self.separator)))
+        return () if f"{key}/" == self.start else None
 
 
 class GridKeys(NamedTuple):
