@@ -44,8 +44,10 @@ def _open_dataset(spec: Input) -> Dataset:
 
 def find_images(spec: Input) -> Dataset:
     """What the path holds, as stored. Raises JobError or OSError."""
-    if spec.join:
-        return open_series(spec, lambda one: find_images(one.model_copy(update={"join": None})))
+    return open_series(spec, _open_chosen) if spec.join else _open_chosen(spec)
+
+
+def _open_chosen(spec: Input) -> Dataset:
     dataset = _open_dataset(spec)
     for key in _CHOICES:
         if getattr(spec, key) not in (None, 0) and key not in dataset.chosen_by:

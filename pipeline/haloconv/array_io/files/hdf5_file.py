@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
+from haloconv.array_io.files.sharing import shared
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
 from haloconv_workers.core.errors import JobError
@@ -23,6 +25,11 @@ def open_hdf5(path: str) -> Any:
     # Workers can't see what has been written, but is still in this process's buffers.
     file.flush()
     return file
+
+
+def shared_hdf5(path: str) -> AbstractContextManager[Any]:
+    """As `open_hdf5`, but within `sharing` a file is opened only once."""
+    return shared(("HDF5", path), lambda: open_hdf5(path))
 
 
 def load_filters(dataset: Any) -> None:

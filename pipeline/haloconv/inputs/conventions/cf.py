@@ -17,6 +17,9 @@ from haloconv_workers.core.region import Shape
 
 UNLIMITED = "unlimited dimension"
 """The key in `Description.extras` of the numbers of the axes along which a netCDF file can grow."""
+_NAMING = ("coordinates", "bounds", "climatology", "grid_mapping")
+REFERRING = (*_NAMING, "cell_measures")
+"""The attributes in which a variable names those that describe it."""
 
 
 def terms(text: object) -> list[tuple[str, str]]:
@@ -26,7 +29,7 @@ def terms(text: object) -> list[tuple[str, str]]:
 
 def referenced(dimensions: Iterable[object], attributes: Mapping[str, Any]) -> list[str]:
     """The names of the arrays that describe a variable: coordinates, bounds, cell areas and map projection."""
-    texts = [attributes.get(key) for key in ("coordinates", "bounds", "climatology", "grid_mapping")]
+    texts = [attributes.get(key) for key in _NAMING]
     named = [word.rstrip(":") for text in texts if isinstance(text, str) for word in text.split()]
     measures = [name for _, name in terms(attributes.get("cell_measures"))]
     return [*(name for name in dimensions if isinstance(name, str)), *named, *measures]

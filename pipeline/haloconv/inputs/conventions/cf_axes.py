@@ -267,8 +267,11 @@ def with_coordinates(image: Image) -> Image:
 
 def plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Those that JSON can hold, with one value in place of a list of one, as netCDF4 gives them."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, given in attributes.items():
+        if type(given) is str:
+            found[str(key)] = given.rstrip("\0")
+            continue
         with contextlib.suppress(TypeError, ValueError):
             value = np.asarray(given)
             if value.dtype.kind == "O" and value.size and all(isinstance(item, str) for item in value.flat):

@@ -25,7 +25,7 @@ from haloconv.inputs.conventions.spim_data import Setup, SpimData, read_spim_dat
 from haloconv.inputs.formats import hdf5, hdf5_volumes, n5
 from haloconv.inputs.formats.hdf5_volumes import Volume
 from haloconv.inputs.formats.protocol import InputFormat, StoreFormat
-from haloconv.inputs.formats.xml_root import root_name
+from haloconv.inputs.formats.xml_root import may_be_xml, root_name
 from haloconv.inputs.model.description import Description
 from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
@@ -220,7 +220,7 @@ def _has_setups(file: Any) -> bool:
 
 
 def _recognises_file(path: str, head: bytes) -> bool:
-    return hdf5_volumes.holds(path, head, _has_setups) or _is_spim_data(path)
+    return hdf5_volumes.holds(path, head, _has_setups) or (may_be_xml(head) and _is_spim_data(path))
 
 
 def _open_store(store: Store, spec: Input) -> Dataset:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from haloconv.array_io.files.array import FileArray, RawArray
 from haloconv.array_io.files.hdf5_chunks import Hdf5Array, chunks_of
-from haloconv.array_io.files.hdf5_file import load_filters, open_hdf5
+from haloconv.array_io.files.hdf5_file import load_filters, shared_hdf5
 from haloconv.array_io.files.sharing import shared
 from haloconv.axes.axis import Axes, Axis, named_axes
 from haloconv.axes.units import Quantity
@@ -25,6 +26,7 @@ from haloconv.base.version import Correction
 from haloconv.inputs.conventions import cf
 from haloconv.inputs.conventions.axis_tags import tagged_axes
 from haloconv.inputs.conventions.cf import choose_variable
+from haloconv.inputs.conventions.cf_axes import with_coordinates
 from haloconv.inputs.conventions.packing import with_packing
 from haloconv.inputs.formats import netcdf4
 from haloconv.inputs.formats.protocol import InputFormat
@@ -50,8 +52,7 @@ def _attributes(dataset: Any) -> dict[str, Any]:
     return found
 
 
-def _axes(dataset: Any, attributes: dict[str, Any]) -> Axes:
-    names = netcdf4.dimensions_of(dataset)
+def _axes(dataset: Any, names: list[str | None], attributes: dict[str, Any]) -> Axes:
     axes = named_axes(names, dataset.ndim) if all(names) else tagged_axes(attributes, named_axes(None, dataset.ndim))
     sizes = np.ravel(attributes.get("element_size_um", ())).tolist()
     if not all(isinstance(size, int | float) and 0 < size < math.inf for size in sizes):
@@ -127,41 +128,48 @@ class _Contents(NamedTuple):
     file: Any
     datasets: dict[str, Any]
     candidates: dict[str, str]
-    describing: set[str]
-    """The data sets that are the coordinates or the bounds of others."""
+    describing: Callable[[], set[str]]
+    """Finds the data sets that are the coordinates or the bounds of others."""
+
+
+def _describing(datasets: dict[str, Any]) -> set[str]:
+    return {
+        posixpath.join(posixpath.dirname(name), other)
+        for name, item in datasets.items()
+        for other in cf.referenced((), netcdf4.attributes_of(item, cf.REFERRING))
+    }
 
 
 @contextlib.contextmanager
 def _contents(path: str) -> Iterator[_Contents]:
-    with open_hdf5(path) as file:
+    with shared_hdf5(path) as file:
         datasets = _datasets(file)
         candidates = {
             name: f"{format_shape(item.shape)} {item.dtype}"
             for name, item in datasets.items()
             if item.shape and item.dtype.kind in "biufc" and not item.is_scale
         }
-        describing = {
-            posixpath.join(posixpath.dirname(name), other)
-            for name, item in datasets.items()
-            for other in cf.referenced((), netcdf4.attributes_of(item))
-        }
-        yield _Contents(file, datasets, candidates, describing)
+        yield _Contents(file, datasets, candidates, functools.cache(lambda: _describing(datasets)))
 
 
 def _open_dataset(spec: Input) -> Dataset:
     with shared(("HDF5 contents", spec.path), lambda: _contents(spec.path)) as contents:
         file, datasets, candidates, describing = contents
-        member = choose_variable(spec.path, candidates, describing, spec.variable and spec.variable.strip("/"))
+        asked = spec.variable and spec.variable.strip("/")
+        member = asked if asked in candidates else choose_variable(spec.path, candidates, describing(), asked)
         dataset = datasets[member]
         is_netcdf = netcdf4.is_netcdf(file, dataset)
         attributes = netcdf4.attributes_of(dataset) if is_netcdf else _attributes(dataset)
         corrections = (_SPARE_BITS,) if _is_contiguous(dataset) and _has_spare_bits(dataset) else ()
         array = _array(spec.path, member, dataset)
-        image = Image(array, _axes(dataset, attributes), attributes, corrections=corrections)
+        dimensions = netcdf4.dimensions_of(dataset)
+        image = Image(array, _axes(dataset, dimensions, attributes), attributes, corrections=corrections)
         image = with_packing(image, has_default_fill=is_netcdf and "_FillValue" not in dataset.attrs)
         notes: tuple[str, ...] = ()
-        if all(netcdf4.dimensions_of(dataset)):
+        if all(dimensions):
             image, notes = netcdf4.described(image, file, datasets, member)
+            # Joined files get their axes once, from the joined coordinates.
+            image = image if spec.join else with_coordinates(image)
     return Dataset("netCDF" if is_netcdf else "HDF5", (image,), spec.path, notes=notes)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from haloconv.array_io.files.hdf5_chunks import Hdf5Array, chunks_of
-from haloconv.array_io.files.hdf5_file import load_filters, open_hdf5
+from haloconv.array_io.files.hdf5_file import load_filters, shared_hdf5
 from haloconv.array_io.files.stack import FileStack
 from haloconv.base.amounts import format_shape
 from haloconv.inputs.model.image import Dataset
@@ -26,7 +26,7 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 def holds(path: str, head: bytes, test: Callable[[Any], bool]) -> bool:
     """Whether it is an HDF5 file that passes a test. The plain reader reports a damaged one."""
     if head.startswith(_SIGNATURE):
-        with contextlib.suppress(OSError), open_hdf5(path) as file:
+        with contextlib.suppress(OSError), shared_hdf5(path) as file:
             return test(file)
     return False
 

@@ -111,9 +111,9 @@ def _open_dataset(spec: Input) -> Dataset:
             name, variable.dimensions, variable.shape, found, plain_attributes(file.__dict__), unlimited
         )
         image = Image(array, named_axes(variable.dimensions, variable.ndim), attributes, description=description)
-    return Dataset(
-        "netCDF", (with_coordinates(with_packing(image, has_default_fill=not has_fill)),), spec.path, notes=notes
-    )
+    image = with_packing(image, has_default_fill=not has_fill)
+    # Joined files get their axes once, from the joined coordinates.
+    return Dataset("netCDF", (image if spec.join else with_coordinates(image),), spec.path, notes=notes)
 
 
 def _recognises(path: str, head: bytes) -> bool:

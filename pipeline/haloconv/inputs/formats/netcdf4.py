@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.files.hdf5_file import load_filters, open_hdf5
+from haloconv.array_io.files.hdf5_file import load_filters, shared_hdf5
+from haloconv.base.extras import require
 from haloconv.inputs.conventions import cf
-from haloconv.inputs.conventions.cf_axes import plain_attributes, with_coordinates
+from haloconv.inputs.conventions.cf_axes import plain_attributes
 from haloconv.inputs.model.description import Coordinate
 from haloconv.inputs.model.image import Image
 from haloconv_workers.core.layout import Array
@@ -26,22 +28,40 @@ _KEPT_BYTES = 64 << 10
 
 
 def is_netcdf(file: Any, dataset: Any) -> bool:
-    items = (file, dataset, *(dim[0] for dim in dataset.dims if len(dim)))
-    return any(key.startswith(_OWN_ATTRIBUTES[:3]) for item in items for key in item.attrs)
+    items = itertools.chain((file, dataset), (dim[0] for dim in dataset.dims if len(dim)))
+    return "_NCProperties" in file.attrs or any(
+        key.startswith(_OWN_ATTRIBUTES[:3]) for item in items for key in item.attrs
+    )
 
 
-def attributes_of(item: Any) -> dict[str, Any]:
-    """Without those that netCDF and HDF5 keep for themselves."""
+def _plain_text(h5py: Any, item_id: Any, key: str) -> str | None:
+    """An attribute's value if it is one string as netCDF stores it. Most are, and h5py takes four times as long."""
+    attribute = h5py.h5a.open(item_id, key.encode())
+    stored = attribute.get_type()
+    if not isinstance(stored, h5py.h5t.TypeStringID) or stored.is_variable_str():
+        return None
+    if stored.get_strpad() != h5py.h5t.STR_NULLTERM or attribute.shape != ():
+        return None
+    attribute.read(text := np.empty((), f"S{stored.get_size()}"), stored)
+    return text.tobytes().partition(b"\0")[0].decode(errors="replace")
+
+
+def attributes_of(item: Any, only: Iterable[str] | None = None) -> dict[str, Any]:
+    """The attributes of a data set or a group, without those that netCDF and HDF5 keep for themselves."""
+    h5py = require("h5py", "hdf5", "An HDF5 file")
     hidden = ("CLASS", "NAME") if getattr(item, "is_scale", False) else ()
+    stored, item_id = item.attrs, item.id
     found = {}
-    for key in item.attrs:
+    for key in stored if only is None else filter(stored.__contains__, only):
         if not key.startswith(_OWN_ATTRIBUTES) and key not in hidden:
             with contextlib.suppress(OSError, TypeError):
-                found[key] = item.attrs[key]
+                found[key] = _plain_text(h5py, item_id, key) or stored[key]
     return plain_attributes(found)
 
 
 def dimensions_of(dataset: Any) -> list[str | None]:
+    if dataset.ndim == 1 and dataset.is_scale:
+        return [posixpath.basename(dataset.name)]
     names = [dim.label or (posixpath.basename(dim[0].name) if len(dim) else None) for dim in dataset.dims]
     return [posixpath.basename(dataset.name), *names[1:]] if names and dataset.is_scale else names
 
@@ -54,7 +74,7 @@ def _values_of(dataset: Any) -> Array:
 
 
 def _read_coordinate(path: str, member: str) -> Array:
-    with open_hdf5(path) as file:
+    with shared_hdf5(path) as file:
         return _values_of(file[member])
 
 
@@ -101,7 +121,7 @@ def described(image: Image, file: Any, datasets: Mapping[str, Any], member: str)
     unlimited = tuple(axis for axis, most in enumerate(datasets[member].maxshape) if most is None)
     records = {dimensions[axis]: image.array.shape[axis] for axis in unlimited}
     found = [_up_to(own, records) for own in cf.coordinates_of(name, dimensions, image.attributes, find)]
-    file_attributes = attributes_of(file) | attributes_of(datasets[member].parent)
+    file_attributes = attributes_of(file["/"]) | (attributes_of(datasets[member].parent) if "/" in member else {})
     description, notes = cf.describe_variable(name, dimensions, image.array.shape, found, file_attributes, unlimited)
     attributes = image.attributes | cf.nan_marker(datasets[member].attrs.get("_FillValue"))
-    return with_coordinates(dataclasses.replace(image, attributes=attributes, description=description)), notes
+    return dataclasses.replace(image, attributes=attributes, description=description), notes

@@ -9,6 +9,13 @@ from haloconv.base.regular_files import open_regular
 
 _PIECE_BYTES = 4096
 _MOST_PIECES = 256
+_BEFORE_XML = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
+"""White space and byte order marks, in UTF-8 and UTF-16."""
+
+
+def may_be_xml(head: bytes) -> bool:
+    """Tell from a file's first bytes whether it is worth opening again to look for XML."""
+    return head.lstrip(_BEFORE_XML)[:1] in (b"<", b"")
 
 
 def root_name(path: str) -> str | None:

@@ -53,6 +53,8 @@ def _converted(values: Array, measure: Calendar, wanted: Calendar) -> Array | No
 def _agree(first: Array, other: Array) -> bool:
     if first.shape != other.shape or first.dtype.kind not in "iuf" or other.dtype.kind not in "iuf":
         return np.array_equal(first, other)
+    if np.array_equal(first, other):
+        return True
     values = first.astype(np.float64)
     finite = values[np.isfinite(values)]
     step = float(np.median(np.abs(np.diff(finite)))) if finite.size > 1 else 0

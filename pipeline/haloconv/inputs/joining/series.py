@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haloconv.array_io.array import StoredArray
+from haloconv.array_io.files.sharing import sharing
 from haloconv.array_io.mosaic import Piece
 from haloconv.base import limits, patterns
 from haloconv.base.amounts import format_shape
@@ -129,11 +130,13 @@ def open_series(spec: Input, open_one: Callable[[Input], Dataset]) -> Dataset:
     files = []
     attributes = first.attributes
     for path in paths:
-        own = open_one(spec.model_copy(update={"path": path})) if path != paths[0] else dataset
-        image = with_job_nodata(own.images[0], spec)
-        if _across(image, joiner.axis) != _across(first, joiner.axis):
-            raise disagreement(paths[0], path, f"one is {_in_words(first)} and the other {_in_words(image)}")
-        coordinates = joiner.add(path, image)
+        # Its format, its variable and its coordinates are all read through one handle.
+        with sharing():
+            own = open_one(spec.model_copy(update={"path": path})) if path != paths[0] else dataset
+            image = with_job_nodata(own.images[0], spec)
+            if _across(image, joiner.axis) != _across(first, joiner.axis):
+                raise disagreement(paths[0], path, f"one is {_in_words(first)} and the other {_in_words(image)}")
+            coordinates = joiner.add(path, image)
         if not coordinates.size:
             raise JobError(f"{path} has nothing along {spec.join}.", "Restore it, or leave it out of the pattern.")
         files.append(_File(path, image.array, image.unpack, coordinates))
