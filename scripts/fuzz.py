@@ -358,6 +358,41 @@ def tiff_descriptions():
     return case
 
 
+def virtual_rasters():
+    """A VRT of two tiles with an added alpha band, as gdalbuildvrt writes it."""
+    for name in "ab":
+        tifffile.imwrite(f"{name}.tif", VALUES[0, :4, :6].astype(np.uint8), compression="zlib")
+
+    def sources(more):
+        return "".join(
+            f'<ComplexSource><SourceFilename relativeToVRT="1">{name}.tif</SourceFilename><SourceBand>1</SourceBand>'
+            '<SrcRect xOff="0" yOff="0" xSize="6" ySize="4"/>'
+            f'<DstRect xOff="{column}" yOff="1" xSize="6" ySize="4"/>{more}</ComplexSource>'
+            for name, column in (("a", 0), ("b", 5))
+        )
+
+    example = (
+        '<VRTDataset rasterXSize="11" rasterYSize="5"><SRS>EPSG:32633</SRS>'
+        '<GeoTransform>5e5, 30, 0, 4e6, 0, -30</GeoTransform><Metadata><MDI key="a">b</MDI></Metadata>'
+        '<VRTRasterBand dataType="Byte" band="1"><NoDataValue>3</NoDataValue><Scale>2</Scale><Offset>1</Offset>'
+        f"{sources('<NODATA>3</NODATA>')}</VRTRasterBand>"
+        '<VRTRasterBand dataType="Byte" band="2"><ColorInterp>Alpha</ColorInterp>'
+        f"{sources('<ScaleOffset>255</ScaleOffset><ScaleRatio>0</ScaleRatio>')}</VRTRasterBand></VRTDataset>"
+    )
+    numbers = list(re.finditer(r'(?<=[">, ])-?\d[\de]*(?=["<,])', example))
+    odd_numbers = ["0", "-1", "0.5", "7", "100000", "4000000000", "1e18", "1e400", "nan", "", "9" * 30]
+
+    def case(rng):
+        # Most damage to the text leaves no XML, so three cases in four change only numbers.
+        text = damaged_text(rng, example) if rng.random() < 0.25 else example
+        for number in sorted(rng.sample(numbers, rng.randint(1, 2)), key=re.Match.start, reverse=True):
+            text = text[: number.start()] + rng.choice(odd_numbers) + text[number.end() :]
+        Path("in.vrt").write_bytes(encoded(text))
+        use_input("in.vrt")
+
+    return case
+
+
 def hdf5_files():
     """HDF5, and netCDF-3."""
     small = VALUES[:2, :4, :6]
@@ -418,6 +453,7 @@ TARGETS = {
     "weights": weights,
     "selections": selections,
     "jobs": job_files,
+    "vrt": virtual_rasters,
     "ledgers": ledgers,
     "containers": containers,
     "fits": fits_files,

@@ -11,4 +11,4 @@ def test_damaged_input_is_taken_or_refused_with_a_message():
     command = [sys.executable, ROOT / "scripts/fuzz.py", "--cases", "25"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len(re.findall("25 cases, 0 findings", result.stdout)) == 14
+    assert len(re.findall("25 cases, 0 findings", result.stdout)) == 15

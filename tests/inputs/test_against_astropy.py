@@ -8,8 +8,11 @@ from astropy.io import fits
 from astropy.wcs import WCS
 from astropy.wcs.utils import proj_plane_pixel_scales
 
+import haloconv as hc
 from haloconv.axes.units import Quantity
+from haloconv.inputs.formats.fits_tiles import TiledFits
 from haloconv.inputs.selection.positions import positions_along
+from haloconv_workers.core.region import Region
 from tests.helpers import run
 from tests.inputs.reading import meant, opened
 
@@ -31,6 +34,12 @@ def drawn(rng, dtype):
 def assert_reads_as_astropy(path, rtol=0.0):
     expected = fits.getdata(path)
     np.testing.assert_allclose(meant(path).astype(float), expected.astype(float), rtol, 100 * rtol)
+
+
+def assert_tiles_read_as_astropy(codec):
+    """Rice and gzip are decoded without astropy, and the other codecs are left to it."""
+    assert_reads_as_astropy("in.fits")
+    assert isinstance(opened("in.fits").images[0].array, TiledFits) == codec.startswith(("RICE", "GZIP"))
 
 
 @pytest.mark.parametrize("name", ["in.fits", "in.fits.gz", "in.fits.bz2"])
@@ -65,13 +74,13 @@ def test_tiles_of_integers(rng, codec, dtype):
     values = rng.integers(0, 100, SHAPE).astype(dtype) if is_limited else drawn(rng, dtype)
     tile = (1, *rng.integers(8, 20, 2).tolist()) if codec != "HCOMPRESS_1" else (1, 16, 17)
     fits.CompImageHDU(values, compression_type=codec, tile_shape=tile).writeto("in.fits")
-    assert_reads_as_astropy("in.fits")
+    assert_tiles_read_as_astropy(codec)
 
 
 @pytest.mark.parametrize(
     ("codec", "options"),
     [
-        *itertools.product(["RICE_1", "GZIP_1", "HCOMPRESS_1"], [{"quantize_method": m} for m in (-1, 1, 2)]),
+        *itertools.product(["RICE_1", "GZIP_2", "HCOMPRESS_1"], [{"quantize_method": m} for m in (-1, 1, 2)]),
         *itertools.product(["GZIP_1", "GZIP_2", "NOCOMPRESS"], [{"quantize_level": 0}]),
     ],
 )
@@ -80,12 +89,34 @@ def test_tiles_of_floats(rng, codec, options, dtype):
     values = drawn(rng, dtype)
     # A constant tile can't be quantised, and is stored in another column.
     values[0] = 5
+    values[1, ::3, ::4] = 0
     if codec == "HCOMPRESS_1":
         values = np.nan_to_num(values, nan=100)
     fits.CompImageHDU(values, compression_type=codec, tile_shape=(1, 16, 17), dither_seed=9, **options).writeto(
         "in.fits"
     )
-    assert_reads_as_astropy("in.fits")
+    assert_tiles_read_as_astropy(codec)
+
+
+@pytest.mark.parametrize("tile", [(1, 1, 150), (2, 140, 150), (1, 33, 40)])
+def test_any_part_of_dithered_tiles(rng, tile):
+    """Large tiles use up the random numbers several times, and the seed passes its greatest value."""
+    values = rng.normal(100, 20, (3, 140, 150)).astype("f4")
+    fits.CompImageHDU(values, tile_shape=tile, quantize_method=1, dither_seed=9999).writeto("in.fits")
+    region = Region((1, 30, 45), (3, 139, 150))
+    opened("in.fits").images[0].array.filler()(region, part := np.empty(region.shape, "f4"))
+    np.testing.assert_array_equal(part, fits.getdata("in.fits")[region.slices()])
+
+
+@pytest.mark.parametrize("codec", ["RICE_1", "GZIP_1"])
+@pytest.mark.parametrize("entry", [(5, 0), (0, 0), (2**31, 0), (40, 2**31)])
+def test_a_damaged_tile_is_an_error(rng, codec, entry):
+    fits.CompImageHDU(drawn(rng, "int16"), compression_type=codec).writeto("in.fits")
+    with open("in.fits", "r+b") as file:
+        file.seek(opened("in.fits").images[0].array.table.start + 8 * 7)
+        file.write(np.array(entry, ">u4").tobytes())
+    with pytest.raises(hc.RunError, match=r"in\.fits"):
+        meant("in.fits")
 
 
 @pytest.mark.parametrize("dtype", ["int16", "int32"])

@@ -93,6 +93,16 @@ def test_grey_tiff(dtype, options):
 
 
 @pytest.mark.parametrize("layout", TIFF_LAYOUTS[:3], ids=str)
+@pytest.mark.parametrize(("dtype", "options"), cases([TIFF_CODECS[0], TIFF_CODECS[2], *TIFF_CODECS[-6:-3]]))
+def test_tiff_planes(dtype, options, layout):
+    """The first file is opened in full and two are its twins. One has other tags, and one is stored otherwise."""
+    values = sample((5, 200, 190), dtype)
+    for z, own in enumerate([{}, {}, {"software": "other"}, {}, {"compression": "zstd"}]):
+        tifffile.imwrite(f"z{z}.tif", values[z], **(options | layout | own))
+    assert_reads_as("z*.tif", values)
+
+
+@pytest.mark.parametrize("layout", TIFF_LAYOUTS[:3], ids=str)
 @pytest.mark.parametrize(
     ("shape", "options"),
     cases(

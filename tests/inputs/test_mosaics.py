@@ -117,6 +117,50 @@ def test_a_vrt_is_what_gdal_reads(rng, bands):
         np.testing.assert_array_equal(meant("mosaic.vrt"), in_floats(file.read(masked=True)))
 
 
+@pytest.mark.parametrize("has_masks", [False, True])
+def test_the_alpha_band_that_gdalbuildvrt_adds(rng, has_masks):
+    boxes = BOXES[:1] + BOXES[2:]
+    for path in save_tiles(rng, boxes, dtype="u1"):
+        with rasterio.open(path, "r+") as file:
+            if has_masks:
+                file.write_mask(rng.random(file.shape) < 0.7)
+    save_vrt(boxes, more="<UseMaskBand>true</UseMaskBand>" if has_masks else "")
+    text = Path("mosaic.vrt").read_text().replace("Int16", "Byte").replace("SimpleSource", "ComplexSource")
+    head, band = text.removesuffix("</VRTDataset>").split('<VRTRasterBand dataType="Byte" band="1">')
+    head += f'<VRTRasterBand dataType="Byte" band="1">{band}'
+    head += '<VRTRasterBand dataType="Byte" band="2"><ColorInterp>Alpha</ColorInterp>'
+    constant = "1</SourceBand><ScaleOffset>255</ScaleOffset><ScaleRatio>0</ScaleRatio>"
+    alpha = band.replace("1</SourceBand>", "mask,1</SourceBand>" if has_masks else constant)
+    Path("mosaic.vrt").write_text(f"{head}{alpha}</VRTDataset>")
+    with rasterio.open("mosaic.vrt") as file:
+        np.testing.assert_array_equal(meant("mosaic.vrt"), np.where(file.read(2), file.read(), np.nan))
+    Path("mosaic.vrt").write_text(f"{head}{band}</VRTDataset>")
+    with pytest.raises(hc.JobError, match="makes an alpha band"):
+        opened("mosaic.vrt")
+
+
+@pytest.mark.parametrize("profile", [{}, {"compress": "deflate"}])
+def test_tiles_with_the_same_tags_are_not_opened_in_full(rng, monkeypatch, profile):
+    """One tile has a scale in a file beside it, and one another nodata value."""
+    paths = save_tiles(rng, [(5 * (n // 3), 6 * (n % 3), 5, 6) for n in range(9)], nodata=3, **profile)
+    save(paths[4], rng.integers(1, 5, (1, 5, 6)).astype("i2"), 5, 6, nodata=2, **profile)
+    tiles = []
+    for path in paths:
+        with rasterio.open(path) as file:
+            tiles.append(in_floats(file.read(masked=True)))
+    expected = np.block([tiles[:3], tiles[3:6], tiles[6:]])
+    band = '<PAMRasterBand band="1"><Scale>2</Scale></PAMRasterBand>'
+    Path(f"{paths[8]}.aux.xml").write_text(f"<PAMDataset>{band}</PAMDataset>")
+    expected[10:, 12:] *= 2
+    seen_by_gdal = set()
+    reader = rasterio.DatasetReader
+    monkeypatch.setattr(
+        rasterio, "DatasetReader", lambda path, **keys: seen_by_gdal.add(path.stem) or reader(path, **keys)
+    )
+    np.testing.assert_array_equal(meant("tiles/*.tif"), expected)
+    assert seen_by_gdal == {"0", "4", "8"}
+
+
 def test_a_vrt_that_gdal_wrote(data):
     for name in ("rgb-byte-tenth.tif", "rotated.tif"):
         rasterio.shutil.copy(data / "geo" / name, "copy.vrt", driver="VRT")

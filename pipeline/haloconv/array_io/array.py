@@ -23,6 +23,10 @@ from haloconv_workers.core.region import Region, Shape, ceil_div
 
 LEAST_UNIT_BYTES = 16 << 10
 """A smaller chunk counts as this much toward `batch_bytes`."""
+_LOCATED_BYTES = 64 << 20
+"""The most memory for what is known of parsed files."""
+_PARSED_BYTES = 16 << 10
+"""About what a library keeps of one parsed file."""
 
 
 class Reader(Protocol):
@@ -51,6 +55,11 @@ def is_only_holes(values: Array, fill: float) -> bool:
     return values.dtype.kind == "f" and fill != fill and bool(np.isnan(values.flat[0]) and np.isnan(values).all())
 
 
+def located_files() -> Cache[Any]:
+    """A cache for what `FileArray.located` gives. Thousands of files can't stay open, but each is parsed only once."""
+    return Cache(_LOCATED_BYTES, lambda array: _PARSED_BYTES + array.index_bytes)
+
+
 class IoResources:
     """What one worker's readers and writers share."""
 
@@ -64,6 +73,7 @@ class IoResources:
         self.waiting_pool = ThreadPoolExecutor(max(cores, REQUESTS), "haloconv-io")
         """Threads for work that mostly waits for a disk or a server."""
         self.chunks: Cache[Array | None] = Cache(cache_bytes, lambda chunk: 200 + getattr(chunk, "nbytes", 0))
+        self.located = located_files()
 
     def pool_for(self, store: Store) -> Executor:
         """Where to fetch and decode a store's chunks."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import math
 import os
@@ -50,6 +51,12 @@ class FileArray(StoredArray):
     def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
         """Open the file. The function returns the values of one chunk's region, and is safe on several threads."""
 
+    def descriptor(self, files: contextlib.ExitStack) -> int:
+        """Open the file for `os.pread`, which is safe on several threads."""
+        descriptor = os.open(self.name, os.O_RDONLY)
+        files.callback(os.close, descriptor)
+        return descriptor
+
     def located(self) -> FileArray:
         """The same array in the form that is quickest to read, once its file has been parsed in this process."""
         return self
@@ -76,7 +83,7 @@ class FileArray(StoredArray):
         return fill
 
     def reader(self, io: IoResources) -> Reader:
-        load = self._on_demand(lambda files: self.located().opened(files))
+        load = self._on_demand(lambda files: io.located.get(self.cache_name, self.located).opened(files))
         return chunk_reader(self, io, io.pool, lambda index: load(self.chunk_region(index)))
 
     def filler(self) -> Filler:
@@ -179,24 +186,25 @@ class RawArray(FileArray):
             if os.preadv(descriptor, [part.view(np.uint8).data], position) != part.nbytes:
                 raise ValueError("the file is cut short")
 
+    def _read_new(self, descriptor: int, region: Region) -> Array:
+        values = np.empty(region.shape, self.stored, "F" if self.fortran else "C")
+        self._read(descriptor, region, values.T if self.fortran else values)
+        return values
+
     def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
-        file = files.enter_context(open(self.name, "rb", buffering=0))  # noqa: SIM115
-
-        def read(region: Region) -> Array:
-            values = np.empty(region.shape, self.stored, "F" if self.fortran else "C")
-            self._read(file.fileno(), region, values.T if self.fortran else values)
-            return values
-
-        return read
+        return functools.partial(self._read_new, self.descriptor(files))
 
     def opened_to_fill(self, files: contextlib.ExitStack) -> Filler:
-        copy = super().opened_to_fill(files)
-        if self.fortran or not self.stored.isnative:
-            return copy
-        file = files.enter_context(open(self.name, "rb", buffering=0))  # noqa: SIM115
-        return lambda region, out: (
-            self._read(file.fileno(), region, out) if out.flags.c_contiguous else copy(region, out)
-        )
+        descriptor = self.descriptor(files)
+        is_as_in_memory = self.stored.isnative and not self.fortran
+
+        def fill(region: Region, out: Array) -> None:
+            if is_as_in_memory and out.flags.c_contiguous:
+                self._read(descriptor, region, out)
+            else:
+                out[...] = self._read_new(descriptor, region)
+
+        return fill
 
 
 def _tile(shape: Shape, itemsize: int) -> Shape:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -51,8 +52,15 @@ def _as_in_zarr(name: str) -> _Decompress:
     return lambda content, out: codecs.decode(content, codecs.Compression(name), out)
 
 
+def _inflate(content: memoryview, out: Array) -> None:
+    """libdeflate is over twice as quick as zlib, and writes straight into `out`."""
+    size = len(require("imagecodecs", "hdf5", "An HDF5 file with gzip").deflate_decode(content, out=out.data))
+    if size != out.nbytes:
+        raise ValueError(f"a chunk holds {size} bytes, not {out.nbytes}")
+
+
 _COMPRESSORS = {
-    1: _as_in_zarr("zlib"),
+    1: _inflate if importlib.util.find_spec("imagecodecs") else _as_in_zarr("zlib"),
     32001: _as_in_zarr("blosc-lz4"),
     32004: _decompress_lz4,
     32015: _as_in_zarr("zstd"),
@@ -60,15 +68,13 @@ _COMPRESSORS = {
 """By HDF5's number for the filter. A Blosc container names its own compressor."""
 
 
-def _decode(
-    filters: Sequence[int], skipped: Array, shape: Shape, dtype: DType, content: memoryview, number: int
-) -> Array:
+def _decode(filters: Sequence[int], skipped: Array, shape: Shape, dtype: DType, content: bytes, number: int) -> Array:
     """`skipped` has, for each chunk, a bit for each filter that was not applied to it."""
     applied = [own for position, own in enumerate(filters) if not skipped[number] >> position & 1]
     data = np.frombuffer(content, np.uint8)
     if applied and applied[-1] != _SHUFFLE:
         data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
-        _COMPRESSORS[applied[-1]](content, data)
+        _COMPRESSORS[applied[-1]](memoryview(content), data)
     if _SHUFFLE in applied:
         data = np.stack(np.split(data, dtype.itemsize), axis=1)
     return data.view(dtype).reshape(shape)

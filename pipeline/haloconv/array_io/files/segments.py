@@ -1,4 +1,4 @@
-"""Reads the segments of a file: a TIFF's strips and tiles, or HDF5's chunks.
+"""Reads the segments of a file: a TIFF's strips and tiles, HDF5's chunks, or the tiles of a FITS image.
 
 The format's library says once where the segments lie. After that, any thread reads and decodes them without a lock.
 """
@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,10 @@ from haloconv_workers.core.region import Region, Shape, ceil_div
 
 _MOST_SKIPPED = 0.25
 """Neighbouring segments are read with one request, unless over this share of its bytes would belong to none."""
+_LARGE_SEGMENT = 64 << 10
+"""Segments of this many bytes are read one by one. Cutting them from one request would copy them under the GIL."""
+_LARGE_REQUEST = 4 << 20
+"""A request for more bytes is first compared with the file's size, since pread allocates whatever it is asked for."""
 _BYTES_A_SEGMENT = 64
 """About what the position and the size of one segment take in memory."""
 
@@ -33,6 +38,24 @@ def gathered(segment: Shape, shape: Shape, itemsize: int) -> Shape:
     return tuple(min(length, count * n) for length, count, n in zip(shape, counts, segment))
 
 
+def read_bytes(descriptor: int, offset: int, size: int) -> bytes:
+    """Read exactly this stretch of a file. Raises OSError or ValueError."""
+    is_beyond_end = size > _LARGE_REQUEST and offset + size > os.fstat(descriptor).st_size
+    if is_beyond_end or len(content := os.pread(descriptor, size, offset)) < size:
+        raise ValueError("the file is cut short")
+    return content
+
+
+def read_segments(descriptor: int, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes]:
+    """The stored bytes of some segments. Small neighbours are read with one request. Raises OSError or ValueError."""
+    first = min(offsets, default=0)
+    length = max(map(operator.add, offsets, sizes), default=0) - first
+    if (1 - _MOST_SKIPPED) * length <= sum(sizes) < _LARGE_SEGMENT * len(sizes):
+        together = read_bytes(descriptor, first, length)
+        return (together[offset - first : offset - first + size] for offset, size in zip(offsets, sizes))
+    return (read_bytes(descriptor, offset, size) for offset, size in zip(offsets, sizes))
+
+
 class Segments(NamedTuple):
     """Where the segments of an array lie in its file. They are numbered in C order."""
 
@@ -42,7 +65,7 @@ class Segments(NamedTuple):
     offsets: Sequence[int]
     sizes: Sequence[int]
     """The stored bytes of each segment, or 0 for one that was never written."""
-    decode: Callable[[memoryview, int], Array]
+    decode: Callable[[bytes, int], Array]
     """Gives a segment's values from its bytes and its number. It is safe on several threads."""
     unwritten: float
     """The value of a segment that was never written."""
@@ -60,21 +83,6 @@ class Segments(NamedTuple):
             terms, taken, filled = zip(*combination)
             yield sum(terms), taken, filled
 
-    def _fetch(self, descriptor: int, numbers: Sequence[int]) -> Iterator[memoryview]:
-        spans = [(int(self.offsets[number]), int(self.sizes[number])) for number in numbers]
-        first = min(offset for offset, _ in spans)
-        length = max(offset + size for offset, size in spans) - first
-        # The size is checked first, since pread allocates whatever it is asked for.
-        if first + length > os.fstat(descriptor).st_size:
-            raise ValueError("the file is cut short")
-        is_dense = sum(size for _, size in spans) >= (1 - _MOST_SKIPPED) * length
-        together = memoryview(os.pread(descriptor, length, first) if is_dense else b"")
-        for offset, size in spans:
-            content = together[offset - first :][:size] if is_dense else memoryview(os.pread(descriptor, size, offset))
-            if len(content) < size:
-                raise ValueError("the file is cut short")
-            yield content
-
     def fill(self, descriptor: int, region: Region, out: Array) -> None:
         """Fill `out` with a region. Raises OSError, ValueError or the decoder's own error."""
         stored = []
@@ -83,7 +91,9 @@ class Segments(NamedTuple):
                 stored.append((number, taken, filled))
             else:
                 out[filled] = self.unwritten
-        for (number, taken, filled), content in zip(stored, self._fetch(descriptor, [part[0] for part in stored])):
+        offsets = [int(self.offsets[number]) for number, _, _ in stored]
+        sizes = [int(self.sizes[number]) for number, _, _ in stored]
+        for (number, taken, filled), content in zip(stored, read_segments(descriptor, offsets, sizes)):
             out[filled] = self.decode(content, number)[taken]
 
 
@@ -103,5 +113,4 @@ class SegmentedArray(FillingArray):
         return _BYTES_A_SEGMENT * len(self.segments.offsets)
 
     def opened_to_fill(self, files: contextlib.ExitStack) -> Filler:
-        file = files.enter_context(open(self.name, "rb", buffering=0))  # noqa: SIM115
-        return functools.partial(self.segments.fill, file.fileno())
+        return functools.partial(self.segments.fill, self.descriptor(files))

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from haloconv.array_io.array import IoResources
+from haloconv.array_io.array import IoResources, located_files
 from haloconv.array_io.files.array import FileArray, Filler
 from haloconv.array_io.files.scattered import Loader, ScatteredArray
 from haloconv.array_io.listing import ObjectGrid
@@ -29,10 +29,6 @@ from haloconv_workers.core.region import Region, Shape
 
 _SAMPLED_PARTS = 8
 _OPEN_FILES = 32
-_LOCATED_BYTES = 64 << 20
-"""The most memory for what is known of the parts' files."""
-_PARSED_BYTES = 16 << 10
-"""About what a library keeps of one parsed file."""
 _FILES_A_THREAD = 256
 
 
@@ -98,11 +94,13 @@ class FileStack(ScatteredArray):
 
     def identity(self) -> Any:
         locations = [(os.path.basename(name), member) for name, member in self.locations]
+        with ThreadPoolExecutor(_SAMPLED_PARTS) as pool:
+            sample = list(pool.map(lambda n: self._part(n).identity(), spread(len(locations), _SAMPLED_PARTS)))
         return {
             "shape": self.shape,
             "dtype": self.dtype.name,
             "places": hashlib.sha256(repr(locations).encode()).hexdigest(),
-            "sample": [self._part(number).identity() for number in spread(len(locations), _SAMPLED_PARTS)],
+            "sample": sample,
         }
 
     def is_sampled_whole(self) -> bool:
@@ -111,13 +109,16 @@ class FileStack(ScatteredArray):
 
     def filler(self) -> Filler:
         """A function that fills an array with one chunk's region. It keeps no chunks, and checks for no change."""
-        # A block may span hundreds of files. They can't all stay open, but each is parsed only once.
-        located: Cache[FileArray] = Cache(_LOCATED_BYTES, lambda part: _PARSED_BYTES + part.index_bytes)
+        located = located_files()
         opened: Cache[Filler] = Cache(_OPEN_FILES)
         new_axes = len(self._counts)
 
+        def locate(number: int) -> FileArray:
+            part: FileArray = located.get(number, lambda: self._part(number).located())
+            return part
+
         def fill_part(number: int, region: Region, out: Array) -> None:
-            opened.get(number, lambda: _opened(located.get(number, self._part(number).located)))(region, out)
+            opened.get(number, lambda: _opened(locate(number)))(region, out)
 
         def fill(region: Region, out: Array) -> None:
             within_part = Region(region.start[new_axes:], region.stop[new_axes:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -53,6 +54,7 @@ def moved(georeference: Georeference, rows: AxisMap, columns: AxisMap) -> Georef
     )
 
 
+@functools.lru_cache(16)
 def crs_unit(crs: str) -> Quantity | None:
     """The unit of a map's coordinates, in metres or degrees. None if rasterio isn't installed, or doesn't know."""
     with contextlib.suppress(JobError, ValueError):

@@ -16,12 +16,15 @@ import numpy as np
 
 from haloconv.array_io.files.array import FileArray, unchunked_shape
 from haloconv.array_io.files.bzipped import BZIP2_MAGIC
+from haloconv.array_io.files.segments import gathered
 from haloconv.base.amounts import format_shape
 from haloconv.base.extras import require
 from haloconv.base.version import Correction
 from haloconv.inputs.conventions import beams, fits_axes
 from haloconv.inputs.conventions.fits_extensions import EXTENSIONS, PROVENANCE_PREFIX, list_extensions
 from haloconv.inputs.formats.fits_headers import checked_headers
+from haloconv.inputs.formats.fits_tile_table import find_tile_table
+from haloconv.inputs.formats.fits_tiles import TiledFits
 from haloconv.inputs.formats.plain_or_gzipped import raw_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.model.description import Card, Description, FitsHeader
@@ -61,6 +64,8 @@ def _open(file: str | io.RawIOBase) -> Any:
 
 @dataclass(frozen=True)
 class CompressedFits(FileArray):
+    """A tile-compressed image in an unusual form. astropy holds all its tiles in memory, and decodes one at a time."""
+
     def opened(self, files: contextlib.ExitStack) -> Callable[[Region], Array]:
         hdu = files.enter_context(_open(self.name))[self.member]
         lock = threading.Lock()
@@ -156,8 +161,11 @@ def _array(path: str, index: int, hdu: Any) -> FileArray:
     dtype = np.dtype(_DTYPES[hdu.header["BITPIX"]])
     if not hasattr(hdu, "tile_shape"):
         return raw_values(path, "FITS", shape, dtype, hdu.fileinfo()["datLoc"], index)
-    chunks = tuple(map(max, unchunked_shape(shape, dtype.itemsize), map(int, hdu.tile_shape)))
-    return CompressedFits(path, shape, dtype.newbyteorder("="), chunks, 0, index, "FITS, compressed")
+    tile = tuple(map(int, hdu.tile_shape))
+    common = path, shape, dtype.newbyteorder("="), gathered(tile, shape, dtype.itemsize), 0, index
+    if table := find_tile_table(path, hdu.fileinfo()["hdrLoc"], shape, tile):
+        return TiledFits(*common, f"FITS, {hdu.compression_type}", table)
+    return CompressedFits(*common, f"FITS, {hdu.compression_type}, decoded by astropy on one core")
 
 
 def _unpack(header: Any, dtype: DType) -> Unpack:

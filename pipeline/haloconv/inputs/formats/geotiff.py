@@ -48,7 +48,7 @@ class BandColours(NamedTuple):
     palette: dict[int, tuple[int, ...]] | None
 
 
-def _sidecars(path: str) -> tuple[str, ...]:
+def sidecars_of(path: str) -> tuple[str, ...]:
     """The world files, metadata and mask that lie beside a TIFF file, and that GDAL reads with it."""
     stem = os.path.splitext(path)[0]
     worlds = [stem + spelling for suffix in (".tfw", ".tifw", ".wld") for spelling in (suffix, suffix.upper())]
@@ -60,13 +60,13 @@ def _has_mask(path: str, file: Any) -> bool:
 
 
 def is_for_gdal(path: str, file: Any) -> bool:
-    return any(tag in file.pages.first.tags for tag in _TAGS) or _has_mask(path, file) or bool(_sidecars(path))
+    return any(tag in file.pages.first.tags for tag in _TAGS) or _has_mask(path, file) or bool(sidecars_of(path))
 
 
 @contextlib.contextmanager
 def _open(path: str, level: int = 0) -> Iterator[Any]:
     rasterio = require("rasterio", "geotiff", "A GeoTIFF's map, scale and mask")
-    for sidecar in (*_sidecars(path), f"{path}.ovr"):
+    for sidecar in (*sidecars_of(path), f"{path}.ovr"):
         check_regular(sidecar)
     # GDAL takes any format as a mask, and some of those lead to other files and to servers.
     with contextlib.suppress(FileNotFoundError), open(f"{path}.msk", "rb") as mask:
@@ -208,7 +208,7 @@ def _described(image: Image, source: Any, letters: str, spec: Input) -> Image:
 def with_gdal_metadata(image: Image, file: Any, series: Any, spec: Input) -> Noted:
     """Without rasterio, a file is read only if that can't change its values. Raises JobError."""
     path = image.array.name
-    image = dataclasses.replace(image, sidecars=_sidecars(path))
+    image = dataclasses.replace(image, sidecars=sidecars_of(path))
     try:
         require("rasterio", "geotiff", f"Reading the map, scale and mask of {path}")
     except JobError as error:

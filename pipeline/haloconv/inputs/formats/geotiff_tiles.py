@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from haloconv.axes.axis import Axes, Axis
 from haloconv.base import limits
 from haloconv.base.extras import require
 from haloconv.inputs.conventions import georeferencing
-from haloconv.inputs.formats import tiff
 from haloconv.inputs.formats.pieces import in_common, with_pieces
 from haloconv.inputs.formats.protocol import reporting_damage
+from haloconv.inputs.formats.tiff_twins import TiffOpener
 from haloconv.inputs.model.description import Georeference
 from haloconv.inputs.model.image import Dataset, Image
 from haloconv.inputs.selection.job_nodata import with_job_nodata
@@ -30,11 +30,10 @@ _MOST_OVERLAP = 0.5
 _WARP = "Put the files on one grid with gdalwarp, or put {name} in the output's path to filter each on its own."
 
 
-def open_tile(path: str, spec: Input) -> Dataset:
+def open_tile(path: str, opener: TiffOpener, spec: Input) -> Image:
     """One TIFF file of a mosaic, with the job's own nodata value. Raises JobError or OSError."""
     with reporting_damage(path):
-        dataset = tiff.TIFF.open(spec.model_copy(update={"path": path}))
-    return dataclasses.replace(dataset, images=(with_job_nodata(dataset.images[0], spec),))
+        return with_job_nodata(opener.image(path), spec)
 
 
 def tile_axes(image: Image, ndim: int) -> tuple[int | None, ...]:
@@ -112,26 +111,25 @@ def _check_side_by_side(pieces: Sequence[Piece], index: PieceIndex) -> None:
                 )
 
 
-def are_tiles(first: Image, others: Sequence[str], spec: Input) -> bool:
+def are_tiles(first: Image, others: Iterable[Image]) -> bool:
     """Tell whether any of the other files lies elsewhere on the map than the first. Raises JobError or OSError."""
     grid = first.description.georeference
     if not grid or not grid.transform:
         return False
-    found = (open_tile(path, spec).images[0].description.georeference for path in others)
+    found = (image.description.georeference for image in others)
     return any(own and own.transform and own.transform != grid.transform for own in found)
 
 
-def open_tiles(files: Sequence[str], spec: Input) -> Dataset:
-    """Open files that `are_tiles`. Raises JobError or OSError."""
+def open_tiles(files: Sequence[str], dataset: Dataset, opener: TiffOpener, spec: Input) -> Dataset:
+    """Open files that `are_tiles`. `dataset` is the first file's. Raises JobError or OSError."""
     if len(files) > limits.IMAGES:
         raise JobError(f"{spec.path} has {len(files):,} tiles, over the limit of {limits.IMAGES:,}.", "Match fewer.")
-    dataset = open_tile(files[0], spec)
-    first = dataset.images[0]
+    first = with_job_nodata(dataset.images[0], spec)
     pieces = []
     tags = first.description.file_attributes
     sidecars: list[str] = []
     for path in files:
-        tile = open_tile(path, spec).images[0]
+        tile = open_tile(path, opener, spec)
         pieces.append(_piece(first, tile))
         tags = in_common(tags, tile.description.file_attributes)
         sidecars += tile.sidecars

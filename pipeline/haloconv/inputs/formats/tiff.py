@@ -11,9 +11,10 @@ from haloconv.base.amounts import format_shape
 from haloconv.base.regular_files import open_regular
 from haloconv.inputs.formats import geotiff, lerc, tiff_positions, tiff_sets, tiff_values
 from haloconv.inputs.formats.protocol import InputFormat
-from haloconv.inputs.formats.tiff_arrays import ALL_PAGES, open_tiff, series_array
+from haloconv.inputs.formats.tiff_arrays import ALL_PAGES, open_tiff, series_array, shared_tiff
 from haloconv.inputs.formats.tiff_axes import series_axes
 from haloconv.inputs.formats.tiff_sets import OmeFiles
+from haloconv.inputs.formats.xml_root import may_be_xml
 from haloconv.inputs.model.description import Description
 from haloconv.inputs.model.image import Dataset, Image, choose
 from haloconv.settings.input import Input
@@ -80,7 +81,7 @@ def _contents(spec: Input) -> Iterator[_Contents]:
         companion = None if stream.read(4) in TIFF_MAGIC else spec.path
     path = tiff_sets.first_file(companion) if companion else spec.path
     with contextlib.ExitStack() as files:
-        file = described = files.enter_context(open_tiff(path))
+        file = described = files.enter_context(shared_tiff(path))
         ome = OmeFiles(path, file, companion)
         notes = _set_notes(path, ome)
         is_set = (bool(ome.others) or ome.has_companion) and not ome.is_alone
@@ -88,7 +89,7 @@ def _contents(spec: Input) -> Iterator[_Contents]:
         if is_set:
             file = files.enter_context(open_tiff(path, _multifile=True, omexml=ome.text, is_shaped=False))
         elif spec.series is None and _was_appended(file):
-            pages = files.enter_context(open_tiff(path, as_pages=True))
+            pages = files.enter_context(shared_tiff(path, as_pages=True))
             if is_appended := len(pages.series) == 1:
                 file = pages
                 notes.append(
@@ -130,7 +131,7 @@ def _open_dataset(spec: Input) -> Dataset:
 
 
 def _recognises(path: str, head: bytes) -> bool:
-    return head.startswith(TIFF_MAGIC) or tiff_sets.is_companion(path)
+    return head.startswith(TIFF_MAGIC) or (may_be_xml(head) and tiff_sets.is_companion(path))
 
 
 TIFF = InputFormat("TIFF", _recognises, _open_dataset)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,11 @@ def open_tiff(path: str, as_pages: bool = False, **options: Any) -> Any:
     check_regular(path)
     ignored = {"is_shaped": False} if as_pages else {}
     return require("tifffile", "tiff", "A TIFF file").TiffFile(path, **{"_multifile": False, **ignored, **options})
+
+
+def shared_tiff(path: str, as_pages: bool = False) -> AbstractContextManager[Any]:
+    """As `open_tiff`, but within `sharing` a file is parsed only once."""
+    return shared(("TIFF", path, as_pages), lambda: open_tiff(path, as_pages))
 
 
 def _segment_shape(page: Any) -> Shape:
@@ -88,14 +94,19 @@ def _segments(array: FileArray, page: Any) -> Segments:
     on_axes = tuple(slice(None) if axis in pairs.values() else None for axis in range(len(segment)))
     decode_page, tables, is_lerc = keyframe.decode, page.jpegtables, lerc.is_lerc(keyframe)
 
-    def decode(content: memoryview, number: int) -> Array:
+    def decode(content: bytes, number: int) -> Array:
         if is_lerc:
-            values = lerc.decode(bytes(content), keyframe, *stored[-2:])[None]
+            values = lerc.decode(content, keyframe, *stored[-2:])[None]
         else:
-            values = decode_page(bytes(content), number, jpegtables=tables)[0]
+            values = decode_page(content, number, jpegtables=tables)[0]
         return values[None][(*long_dimensions, ...)][on_axes]
 
     return Segments(segment, counts, page.dataoffsets, page.databytecounts, decode, array.fill)
+
+
+def located_page(array: FileArray, page: Any) -> SegmentedArray:
+    """An array that is all in one page, with that page's strips or tiles."""
+    return SegmentedArray.of(array, _segments(array, page))
 
 
 @dataclass(frozen=True)
@@ -105,7 +116,7 @@ class TiffArray(FillingArray):
     def _series(self, files: contextlib.ExitStack) -> Any:
         number, level = self.member
         as_pages = number == ALL_PAGES
-        file = files.enter_context(shared(("TIFF", self.name, as_pages), lambda: open_tiff(self.name, as_pages)))
+        file = files.enter_context(shared_tiff(self.name, as_pages))
         return file.series[0 if as_pages else number].levels[level]
 
     def opened_to_fill(self, files: contextlib.ExitStack) -> Filler:
@@ -132,7 +143,7 @@ class TiffArray(FillingArray):
         with contextlib.ExitStack() as files:
             series = self._series(files)
             is_one_page = series.keyframe.size == math.prod(self.shape)
-            return SegmentedArray.of(self, _segments(self, series[0])) if is_one_page else self
+            return located_page(self, series[0]) if is_one_page else self
 
 
 @dataclass(frozen=True)
@@ -146,7 +157,7 @@ class TiffPageArray(FillingArray):
             if (tuple(page.shape), page.dtype) != (self.shape, self.dtype):
                 found = f"{format_shape(page.shape)} {page.dtype}"
                 raise ValueError(f"it has a page of {found}, unlike the rest of its image")
-            return SegmentedArray.of(self, _segments(self, page))
+            return located_page(self, page)
 
     def opened_to_fill(self, files: contextlib.ExitStack) -> Filler:
         return self.located().opened_to_fill(files)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +22,9 @@ from haloconv.inputs.conventions.origins import ORIGIN
 from haloconv.inputs.conventions.scales import CHANNEL_NAME
 from haloconv.inputs.formats import file_names, geotiff_tiles, tiff
 from haloconv.inputs.formats.file_names import MissingFileError, Token
-from haloconv.inputs.formats.protocol import StoreFormat
+from haloconv.inputs.formats.protocol import StoreFormat, reporting_damage
 from haloconv.inputs.formats.tiff_positions import STAGE_POSITIONS
+from haloconv.inputs.formats.tiff_twins import TiffOpener
 from haloconv.inputs.model.description import Description, Georeference
 from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
@@ -40,6 +42,8 @@ _EACH = "put {name} in the output's path to filter each file on its own"
 _SKIP = "set the input's missing_files to skip, which stacks the files without the gap"
 _MISORDERED = Correction("0.3.0", "files with signs or decimal points in their numbers were stacked out of order")
 
+_OpenImage = Callable[[str], Image]
+
 
 @dataclass(frozen=True)
 class StackedFile(FillingArray):
@@ -47,12 +51,10 @@ class StackedFile(FillingArray):
 
     unpack: Unpack
     georeference: Georeference | None
-    choices: dict[str, Any]
-    """The keys of the job's input that say how a TIFF file is read."""
+    opener: TiffOpener = dataclasses.field(compare=False)
 
-    def stored(self) -> FileArray:
-        """Raises ValueError if the file is unlike the first."""
-        image = tiff.TIFF.open(Input.model_construct(path=self.name, **self.choices)).images[0]
+    def checked(self, image: Image) -> FileArray:
+        """The array of one file's image. Raises ValueError if it is unlike the first file's."""
         array = image.array
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise ValueError(
@@ -66,12 +68,13 @@ class StackedFile(FillingArray):
         return array
 
     def located(self) -> FileArray:
-        array = self.stored().located()
+        image, array = self.opener.located(self.name)
+        self.checked(image)
         return array if array.chunks == self.chunks or isinstance(array, SegmentedArray) else self
 
     def opened_to_fill(self, files: contextlib.ExitStack) -> Filler:
         """Read a file whose chunks are unlike the first file's."""
-        array = self.stored()
+        array = self.checked(self.opener.image(self.name))
         read_chunk = array.opened(files)
 
         def fill(region: Region, out: Array) -> None:
@@ -82,7 +85,7 @@ class StackedFile(FillingArray):
         return fill
 
 
-def _plane(array: FileArray, image: Image, spec: Input) -> StackedFile:
+def _plane(array: FileArray, image: Image, opener: TiffOpener, spec: Input) -> StackedFile:
     return StackedFile(
         array.name,
         array.shape,
@@ -93,7 +96,7 @@ def _plane(array: FileArray, image: Image, spec: Input) -> StackedFile:
         array.description,
         image.unpack,
         image.description.georeference,
-        {key: getattr(spec, key) for key in ("series", "level", "nodata", "palette")},
+        opener,
         reading=array.reading,
     )
 
@@ -127,17 +130,17 @@ def _opening(path: str, whole: str) -> Iterator[None]:
     except ValueError as error:
         raise JobError(
             f"{path} can't be stacked with the other files of {whole}: {cause_of(error)}",
-            f"Restore it, leave it out with a pattern, or {_EACH}.",
+            f"Restore it, or leave it out with a pattern. If the files are unrelated images, {_EACH}.",
         ) from error
 
 
-def _check_alike(array: FileStack, first: StackedFile) -> None:
-    """Opens some of the files. An odd one is most likely the smallest or the largest."""
-    sizes = [os.path.getsize(path) for path, _ in array.locations]
-    for number in {*spread(len(sizes), _CHECKED_FILES), sizes.index(min(sizes)), sizes.index(max(sizes))}:
-        path = array.locations[number][0]
+def _check_alike(array: FileStack, first: StackedFile, sample: Sequence[str], open_image: _OpenImage) -> None:
+    """Check a sample of the files, and the smallest and the largest, which are most likely to be odd."""
+    sizes = {path: os.path.getsize(path) for path in array.paths()}
+    for path in (*sample, min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)):
+        image = open_image(path)
         with _opening(path, array.name):
-            dataclasses.replace(first, name=path).stored()
+            first.checked(image)
 
 
 def _names_of(tokens: Sequence[Token], image: Image) -> list[str]:
@@ -230,18 +233,26 @@ def open_planes(spec: Input) -> Dataset:
     if not isinstance(image.array, FileArray) or len(image.array.paths()) > 1:
         raise JobError(f"{spec.path} holds more than the OME-TIFF {files[0]}.", "Give the path of one file of it.")
 
-    if geotiff_tiles.are_tiles(image, [files[number] for number in spread(len(files), _CHECKED_FILES)], spec):
-        return geotiff_tiles.open_tiles(files, spec)
+    opener = TiffOpener(spec)
+
+    @functools.cache
+    def open_image(path: str) -> Image:
+        with reporting_damage(path), _opening(path, spec.path):
+            return opener.image(path)
+
+    sample = [files[number] for number in spread(len(files), _CHECKED_FILES)]
+    if geotiff_tiles.are_tiles(image, map(open_image, sample)):
+        return geotiff_tiles.open_tiles(files, dataset, opener, spec)
 
     folder = os.path.commonpath(files)
     names = [path[len(folder) :].lstrip(os.sep) for path in files]
     tokens, order, gaps = _arrange(names, image, spec)
     axes = tuple(map(_axis, tokens, _names_of(tokens, image)))
     notes = [note for token, axis in zip(tokens, axes) for note in _notes(token, axis, names[0], spec)]
-    first = _plane(image.array, image, spec)
+    first = _plane(image.array, image, opener, spec)
     counts = tuple(len(token.distinct) for token in tokens)
     array = FileStack.of(spec.path, counts, first, [(files[i], first.member) for i in order])
-    _check_alike(array, first)
+    _check_alike(array, first, sample, open_image)
     levels = tuple(counts + shape for shape in image.levels)
     description = Description(georeference=_moved(first.georeference, len(counts)), extras=_stacked_extras(image, axes))
     is_one_list = isinstance(tokens[0].values, range) if tokens else False

@@ -28,7 +28,9 @@ from haloconv.inputs.formats.geotiff_tiles import ON_GRID, on_map, open_tile, ti
 from haloconv.inputs.formats.pieces import with_pieces
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.formats.tiff import TIFF_MAGIC
-from haloconv.inputs.formats.xml_root import root_name
+from haloconv.inputs.formats.tiff_twins import TiffOpener
+from haloconv.inputs.formats.vrt_alpha import added_alpha, band_colours
+from haloconv.inputs.formats.xml_root import may_be_xml, root_name
 from haloconv.inputs.model.description import Description, Georeference
 from haloconv.inputs.model.image import Dataset, Image
 from haloconv.settings.input import Input
@@ -57,13 +59,13 @@ def _source_path(vrt: str, source: Element) -> str:
     return os.path.abspath(os.path.join(os.path.dirname(os.path.realpath(vrt)), name) if is_relative else name)
 
 
-def _open_source(vrt: str, spec: Input, path: str) -> Image:
+def _open_source(vrt: str, opener: TiffOpener, spec: Input, path: str) -> Image:
     if not os.path.isfile(path):
         raise JobError(f"{vrt} takes pixels from {path}, which is not a file.", "Restore it, or build the VRT again.")
     with open_regular(path) as file:
         if file.read(4) not in TIFF_MAGIC:
             raise JobError(f"{vrt} takes pixels from {path}, which is not a TIFF file.", _TRANSLATE)
-    return open_tile(path, spec).images[0]
+    return open_tile(path, opener, spec)
 
 
 def _rectangle(vrt: str, source: Element, tag: str, default: Shape) -> Region:
@@ -106,11 +108,23 @@ def _check_copies(vrt: str, band: Element, source: Element, tile: Image) -> None
         raise JobError(f"{vrt} converts the {stored} of {tile.array.name} to {name}.", _TRANSLATE)
 
 
+def _check_alpha(vrt: str, source: Element, tile: Image) -> None:
+    """Refuse an alpha band that its source doesn't take for one. Only a source's own makes holes in the other bands."""
+    alphas = [str(number) for number, colour in enumerate(band_colours(tile), 1) if colour == "alpha"]
+    if source.findtext("SourceBand", "1") not in alphas:
+        raise JobError(f"{vrt} makes an alpha band of values in {tile.array.name} that are none there.", _TRANSLATE)
+
+
 def _pieces(spec: Input, bands: list[Element], shape: Shape, open_source: _OpenSource) -> Iterator[tuple[Piece, Image]]:
     vrt = spec.path
     for index, band in enumerate(bands):
         for source in (child for child in band if child.tag.endswith("Source")):
             tile = open_source(_source_path(vrt, source))
+            is_alpha = (band.findtext("ColorInterp") or "").lower() == "alpha"
+            if is_alpha and (added := added_alpha(source, tile)):
+                source, tile = added
+            elif is_alpha and index and spec.nodata != "none":
+                _check_alpha(vrt, source, tile)
             _check_copies(vrt, band, source, tile)
             axes = tuple(None if axis is None else axis + len(shape) - 2 for axis in tile_axes(tile, 2))
             lengths = dict(zip(axes, tile.array.shape))
@@ -181,7 +195,8 @@ def _open_dataset(spec: Input) -> Dataset:
     shape: Shape = len(bands), int(root.attrib["rasterYSize"]), int(root.attrib["rasterXSize"])
     shape = shape[1:] if len(bands) == 1 else shape
     tile_spec = spec.model_copy(update={"palette": "indices", "series": None, "level": None})
-    found = list(_pieces(spec, bands, shape, functools.cache(functools.partial(_open_source, vrt, tile_spec))))
+    open_source = functools.cache(functools.partial(_open_source, vrt, TiffOpener(tile_spec), tile_spec))
+    found = list(_pieces(spec, bands, shape, open_source))
     if not found or math.prod(shape) > limits.VOXELS:
         raise JobError(f"{vrt} has no source within its bounds, or an absurd size.", "Build the VRT again.")
     _check_masks(vrt, root, {tile.array.name for _, tile in found})
@@ -197,4 +212,4 @@ def _open_dataset(spec: Input) -> Dataset:
     return Dataset("VRT", (on_map(image, axes, _georeference(vrt, root, len(shape))),), vrt, chosen_by=())
 
 
-VRT = InputFormat("VRT", lambda path, _: root_name(path) == "VRTDataset", _open_dataset)
+VRT = InputFormat("VRT", lambda path, head: may_be_xml(head) and root_name(path) == "VRTDataset", _open_dataset)
