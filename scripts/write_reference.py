@@ -78,7 +78,7 @@ def keys(name):
 
 
 def purpose(step):
-    return KINDS[step].description or ""
+    return KINDS[step].description
 
 
 def steps(_):

@@ -60,7 +60,23 @@ def _picked(entry: Any, length: int) -> tuple[Array, Any]:
 
 
 class LazyResult:
-    """A job's result. Indexing it as a NumPy array computes just that part, and gives a NumPy array."""
+    """A job's result. Indexing it as a NumPy array computes just that part, and gives a NumPy array.
+
+    Attributes
+    ----------
+    shape, dtype, ndim, size, nbytes
+        As for a NumPy array.
+    chunks : tuple of int
+        The shape of the parts that are quick to compute. Dask's own chunks are multiples of it.
+    axes : tuple
+        The name of each axis, or None.
+    voxel_size : tuple
+        The voxel size along each axis with its unit, or None.
+    names : tuple of str
+        The names of several results, which lie along the first axis.
+    nodata : int or None
+        The value that stands for a hole in an integer result.
+    """
 
     def __init__(self, job: Job, of: str | None, token: str, iterations: Choices | None = None) -> None:
         """A copy in another process is given the `iterations` that the first has chosen."""
@@ -87,15 +103,10 @@ class LazyResult:
         self.shape: Shape = program.result_shape(window)
         self.dtype = program.output
         self.chunks: Shape = program.result_shape(chunks_by_size(window, window, axes))
-        """The shape of the parts that are quick to compute. Dask's own chunks are multiples of it."""
         self.names = program.names
-        """The names of several results, which lie along the first axis."""
         self.axes = (*(bank_axis_name(names) for _ in several), *names)
-        """The name of each axis, or None."""
         self.voxel_size = (*several, *(axis.spacing and str(axis.spacing) for axis in axes))
-        """The voxel size along each axis with its unit, or None."""
         self.nodata = program.nodata
-        """The value that stands for a hole in an integer result, or None."""
 
     @property
     def ndim(self) -> int:

@@ -31,7 +31,10 @@ _BOUNDS = {
 
 
 class Report(Summary):
-    """A run's progress, and in the end its result. `to_dict()` is its public content; docs/python.md lists the keys."""
+    """A run's progress, and in the end its result.
+
+    It prints as a table, and `to_dict()` gives what `haloconv run --json` prints.
+    """
 
     def __init__(self, output: str) -> None:
         self.output = output

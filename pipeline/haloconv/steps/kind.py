@@ -16,7 +16,7 @@ class StepKind(NamedTuple):
     """The pydantic model, or annotation, of what a job gives under the kind's name."""
     build: Callable[[Context, Any], Built]
     """A function that takes the step's settings, and adds its nodes to the context's graph. It raises JobError."""
-    description: str | None = None
+    description: str
     """One sentence on what the step is for. The manual and the schema of job files show it."""
     changes_grid: bool = False
     """True if the step's result may have other voxels than its source.
