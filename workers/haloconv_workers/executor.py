@@ -16,6 +16,7 @@ from haloconv_workers.core.device import Device
 from haloconv_workers.core.layout import Array, Layout
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Conversion, Runtime
+from haloconv_workers.cpu.helpers import using_cores
 from haloconv_workers.program import INPUT, Program, Value
 from haloconv_workers.schedule import BlockSchedule, OutputSlot
 from haloconv_workers.steps.base import Call, Estimate, Slab
@@ -35,6 +36,16 @@ class BlockCost(NamedTuple):
     """The cost of each node. Nodes that run together are counted at the first."""
     peak: int
     """The most bytes on the device, including the inputs and the outputs."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(estimate.seconds for estimate in self.nodes.values())
+
+    @property
+    def scalable_seconds(self) -> float:
+        """The part of `seconds` that shrinks in proportion to the number of cores that the block has."""
+        estimates = (estimate for estimate in self.nodes.values() if estimate.choices)
+        return sum(own.seconds for own in estimates if all(choice.scheme.scales_with_cores for choice in own.choices))
 
     @property
     def host_scratch(self) -> int:
@@ -220,11 +231,12 @@ def run_block(
     out: Array,
     threads: int = 1,
 ) -> None:
-    """As `compute`, for host arrays. This many `threads` copy them to and from a GPU."""
+    """As `compute`, for host arrays. This many `threads` compute on the CPU, or copy to and from a GPU."""
 
     def attempt() -> None:
         result = runtime.device_buffer_for(out)
-        compute(program, runtime, volume, [runtime.stream_in(x, threads) for x in inputs], held, wanted, result)
+        with using_cores(lambda: threads):
+            compute(program, runtime, volume, [runtime.stream_in(x, threads) for x in inputs], held, wanted, result)
         runtime.stream_out(result, out, threads)
 
     runtime.with_memory_retries(attempt, f"the block {wanted}")

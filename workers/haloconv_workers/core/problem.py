@@ -38,6 +38,8 @@ class Problem(NamedTuple):
     """Whether the source is known to hold neither NaN nor infinity."""
     magnification: float = 1.0
     """How many times larger the caller makes the result's errors. An FFT's rounding must then be that much smaller."""
+    support: Region | None = None
+    """If given, the source is zero outside this box, and so is the boundary. An engine may use that to save work."""
 
     @property
     def may_have_holes(self) -> bool:
@@ -95,3 +97,5 @@ class Scheme:
     """If its kernels can apply a formula as they store. The call takes a finite source, operands and results."""
     spectra: int = 0
     """Bytes of transformed weights that a call may leave in the CPU's cache. A GPU's count as scratch."""
+    scales_with_cores: bool = False
+    """Whether several of the CPU's cores compute one call about as quickly as they would compute one each."""

@@ -1,16 +1,22 @@
-"""Runs a formula with NumPy, a strip at a time, so that its temporaries stay in the cache and memory is passed once."""
+"""Runs a formula on the CPU, in one pass over memory.
+
+Plain arithmetic on a large array is compiled. Otherwise NumPy does a strip at a time, so that its temporaries stay in
+the cache.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from haloconv_workers.core.formula import OPERATIONS, Formula
-from haloconv_workers.core.layout import Array, DType
-from haloconv_workers.core.region import Shape, slab_shape
+from haloconv_workers.core.layout import Array, DType, Layout
+from haloconv_workers.core.region import Region, Shape, slab_shape
+from haloconv_workers.cpu.helpers import share_out
 
 TEMPORARY_VALUES = 1 << 20
 """About the most values that all the temporaries of one strip hold together."""
@@ -18,6 +24,12 @@ _SHORTEST_STRIP = 1 << 15
 """In values. Under this, the calls to NumPy cost more than the arithmetic."""
 _LONGEST_STRIP = 1 << 17
 """In values. Over this, even a few temporaries leave the cache."""
+_LEAST_COMPILED = 1 << 19
+"""In values. A smaller array doesn't repay the compiling."""
+_COMPILED_STRIP = 1 << 20
+"""The values that a core takes at a time of a compiled formula."""
+_SHORTEST_ROW = 16
+"""Shorter rows can't fill a vector, unless they follow each other in every array."""
 
 
 def _strip_values(formula: Formula) -> int:
@@ -110,5 +122,53 @@ def bind_formula(formula: Formula, sources: int, shape: Shape, dtype: DType) -> 
                 if not writes_directly:
                     for target, result in zip(arrays[sources:], formula.results):
                         target[window] = values[result]
+
+    return run
+
+
+def _joined(layouts: Sequence[Layout]) -> list[Layout]:
+    """Layouts of one shape, with the fewest axes that describe all of them, and at least three."""
+    shape = layouts[0].shape
+    lengths = [1, 1, 1]
+    strides = [(0,) * len(layouts)] * 3
+    for axis in (axis for axis, length in enumerate(shape) if length > 1):
+        own = tuple(layout.strides[axis] for layout in layouts)
+        follows = strides[-1] == tuple(stride * shape[axis] for stride in own)
+        if follows:
+            strides.pop()
+        lengths.append(shape[axis] * (lengths.pop() if follows else 1))
+        strides.append(own)
+    count = max(3, len(lengths) - 3)
+    return [Layout(tuple(lengths[-count:]), own, layout.dtype) for own, layout in zip(zip(*strides[-count:]), layouts)]
+
+
+def bind_quickest(
+    formula: Formula, sources: Sequence[Layout], targets: Sequence[Layout], dtype: DType
+) -> Callable[..., None]:
+    """As `bind_formula`, but in compiled code where that is possible and worth it."""
+    with_numpy = bind_formula(formula, len(sources), targets[0].shape, dtype)
+    if targets[0].size < _LEAST_COMPILED:
+        return with_numpy
+
+    def run(*arrays: Array) -> None:
+        from haloconv_workers.cpu.formula_code import CompiledFormula, can_compile
+
+        # Compiled code checks no index, so it goes by the arrays themselves and not by the layouts that were promised.
+        layouts = _joined([Layout.of(np.broadcast_to(array, arrays[-1].shape)) for array in arrays])
+        shape = layouts[0].shape
+        has_long_rows = shape[-1] >= _SHORTEST_ROW and math.prod(shape[-3:]) >= _SHORTEST_STRIP
+        if not has_long_rows or not can_compile(formula, layouts[: len(sources)], layouts[len(sources) :], dtype):
+            with_numpy(*arrays)
+            return
+        compiled = CompiledFormula(formula, layouts)
+        views = [np.lib.stride_tricks.as_strided(array, shape, own.strides) for array, own in zip(arrays, layouts)]
+        outer = len(shape) - 3
+
+        def compute(strips: Iterator[Region]) -> None:
+            for strip in strips:
+                window: tuple[Any, ...] = (*strip.start[:outer], *strip.slices()[outer:])
+                compiled([view[window] for view in views])
+
+        share_out(compute, list(Region.whole(shape).split((1,) * outer + slab_shape(shape[-3:], _COMPILED_STRIP))))
 
     return run

@@ -10,7 +10,7 @@ from haloconv_workers.core.device import Cpu
 from haloconv_workers.core.formula import Formula
 from haloconv_workers.core.layout import Array, DType, Layout
 from haloconv_workers.core.runtime import Conversion, Runtime
-from haloconv_workers.cpu.pointwise import bind_formula
+from haloconv_workers.cpu.pointwise import bind_quickest
 
 SPECTRA_BYTES = 128 << 20
 """The limit of the cache of transformed weights."""
@@ -42,7 +42,7 @@ class CpuRuntime(Runtime):
     def pointwise(
         self, formula: Formula, sources: Sequence[Layout], targets: Sequence[Layout], dtype: DType
     ) -> Callable[..., None]:
-        return bind_formula(formula, len(sources), targets[0].shape, dtype)
+        return bind_quickest(formula, sources, targets, dtype)
 
     def conversion(self, source: Layout, target: Layout, nodata: int | None) -> Conversion:
         if target.dtype.kind in "fc":

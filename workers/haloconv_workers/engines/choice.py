@@ -14,14 +14,24 @@ from haloconv_workers.core.layout import Operation
 from haloconv_workers.core.problem import Finish, Method, Problem, Scheme
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.engines.cpu import direct as cpu_direct
-from haloconv_workers.engines.cpu import plane_fft
+from haloconv_workers.engines.cpu import patch_fft as cpu_patch_fft
+from haloconv_workers.engines.cpu import vector_fft
 from haloconv_workers.engines.cpu.sizes import STRIP_BYTES
+from haloconv_workers.engines.cpu.volume_fft import scheme as volume_fft
 from haloconv_workers.engines.cuda import block_fft, direct, patch_fft, separable, tensor
+
+
+def _cpu_fft_schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
+    """SciPy's FFT, which takes any problem, and our own for 2-D and 3-D weights, which fall back on it."""
+    yield (plain := cpu_patch_fft.scheme(problem))
+    yield from vector_fft.schemes(problem, plain)
+    yield from volume_fft.schemes(problem, plain)
+
 
 _CPU_ENGINES: dict[Method, Callable[[Cpu, Problem], Iterable[Scheme]]] = {
     "direct": cpu_direct.schemes,
     "separable": cpu_direct.separable_schemes,
-    "patch_fft": plane_fft.schemes,
+    "patch_fft": _cpu_fft_schemes,
 }
 _CUDA_ENGINES: dict[Method, Callable[[Gpu, Problem], Iterable[Scheme]]] = {
     "direct": direct.schemes,

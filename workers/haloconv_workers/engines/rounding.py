@@ -102,6 +102,12 @@ def least_level() -> Array | None:
     return _least_level.get()
 
 
+def are_rules_off() -> bool:
+    """Tell if `iterating_on` has turned the rules off. Only the CPU asks, since a GPU's host would have to wait."""
+    least = least_level()
+    return least is not None and bool(least == math.inf)
+
+
 @contextlib.contextmanager
 def iterating_on(runtime: Runtime, observed: Array) -> Iterator[None]:
     """Within this context, FFTs are judged by the range of `observed`, and not by that of their own sources.

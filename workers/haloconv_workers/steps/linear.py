@@ -36,6 +36,8 @@ class Linear(UnaryStep):
     """Whether its source is known to hold neither NaN nor infinity."""
     magnification: float = 1.0
     """See `Problem.magnification`."""
+    support: Region | None = None
+    """See `Problem.support`. This box is one of the volume."""
 
     @property
     def cost_class(self) -> CostClass:
@@ -70,7 +72,9 @@ class Linear(UnaryStep):
             offset = tuple(a - b for a, b in zip(piece.start, held.start))
             layouts = source.part(held).layout, target.part(piece).layout
             problem = Problem(self.stencil, self.boundary, *layouts, offset)
-            yield held, piece, problem._replace(is_finite=self.reads_finite, magnification=self.magnification)
+            problem = problem._replace(is_finite=self.reads_finite, magnification=self.magnification)
+            support = self.support and self.support.intersection(held).moved([-start for start in held.start])
+            yield held, piece, problem._replace(support=support)
 
     def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
         if target.layout.dtype.kind == "c":

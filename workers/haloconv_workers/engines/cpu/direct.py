@@ -20,6 +20,7 @@ from haloconv_workers.core.layout import Array, DType, Operation
 from haloconv_workers.core.problem import Method, Problem, Scheme
 from haloconv_workers.core.region import Region, Shape, ceil_div, round_up
 from haloconv_workers.core.stencil import Weights, narrow
+from haloconv_workers.cpu.helpers import share_out
 from haloconv_workers.engines.cpu import march
 from haloconv_workers.engines.cpu.sizes import STRIP_BYTES
 from haloconv_workers.engines.passes import joined, split
@@ -81,14 +82,17 @@ def _bind(problem: Problem, tile: Shape, filters: Sequence[Weights]) -> Operatio
     capacity = math.prod(_padded(tile, problem.taps)) + STRIP_BYTES
 
     def run(source: Array, target: Array) -> None:
-        front, back = np.zeros((2, capacity), problem.dtype)
-        for part in Region.whole(target.shape).split(tile):
-            held = problem.footprint(part)
-            extend(source, held, problem.boundary, front[: held.size].reshape(held.shape))
-            for arguments in passes(held.shape):
-                sum_taps(front, *arguments, back)
-                front, back = back, front
-            target[part.slices()] = front[: part.size].reshape(part.shape)
+        def filter_tiles(parts: Iterator[Region]) -> None:
+            front, back = np.zeros((2, capacity), problem.dtype)
+            for part in parts:
+                held = problem.footprint(part)
+                extend(source, held, problem.boundary, front[: held.size].reshape(held.shape))
+                for arguments in passes(held.shape):
+                    sum_taps(front, *arguments, back)
+                    front, back = back, front
+                target[part.slices()] = front[: part.size].reshape(part.shape)
+
+        share_out(filter_tiles, list(Region.whole(target.shape).split(tile)), 2 * capacity * problem.dtype.itemsize)
 
     return run
 

@@ -6,19 +6,20 @@ is the last three axes, at one index of any others.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from haloconv_workers.core.boundary import fold
 from haloconv_workers.core.device import Cpu
-from haloconv_workers.core.layout import Array, Layout, Numbers, Operation
+from haloconv_workers.core.layout import Array, Numbers, Operation
 from haloconv_workers.core.problem import Problem, Scheme
 from haloconv_workers.core.region import Region, Shape, ceil_div, even_share, round_up
 from haloconv_workers.core.stencil import narrow
+from haloconv_workers.cpu.helpers import share_out
+from haloconv_workers.engines.cpu.flat_arrays import flat_memory, has_plain_rows, positions_of
 from haloconv_workers.engines.cpu.sizes import GROUP_TAPS, LINE_BYTES, STRIP_BYTES, aligned_zeros
 
 _CACHE_BYTES = 640 << 10
@@ -73,14 +74,8 @@ def _work_shapes(problem: Problem, tile: _Tile) -> tuple[Shape, ...]:
     return ((tile.height + ky - 1) * tile.pitch + slack,), (tile.pitch + slack,), (kz + _batch(problem) - 1, slot)
 
 
-def _flat(sheet: Array, writeable: bool) -> Array:
-    """All the memory from its first value to its last."""
-    span = sum((n - 1) * stride for n, stride in zip(sheet.shape, sheet.strides)) // sheet.itemsize + 1
-    return as_strided(sheet, (span,), (sheet.itemsize,), writeable=writeable)
-
-
 def _bind(problem: Problem, tile: _Tile) -> Operation:
-    from haloconv_workers.engines.cpu.march_loop import CONSTANT, march
+    from haloconv_workers.engines.cpu.march_loop import march
 
     dtype = problem.dtype
     ndim = len(problem.taps)
@@ -93,14 +88,7 @@ def _bind(problem: Problem, tile: _Tile) -> Operation:
 
     def offsets(axis: int) -> Numbers:
         """Where each position under the weights lies in a flat sheet."""
-        if axis < 0:
-            return np.zeros(1, np.int64)
-        index = np.arange(*footprint.spans[axis])
-        size = problem.source.shape[axis]
-        stride = problem.source.strides[axis] // problem.source.dtype.itemsize
-        if (mode := problem.boundary.modes[axis]) == "constant":
-            return np.where((index >= 0) & (index < size), index * stride, CONSTANT)
-        return fold(index, size, mode) * stride
+        return np.zeros(1, np.int64) if axis < 0 else positions_of(footprint, problem.source, problem.boundary, axis)
 
     planes, rows, columns = map(offsets, range(ndim - 3, ndim))
     _, ky, kx = _last_three(problem.taps, 1)
@@ -116,21 +104,16 @@ def _bind(problem: Problem, tile: _Tile) -> Operation:
     work_shapes = _work_shapes(problem, tile)
 
     def run(source: Array, target: Array) -> None:
-        work = tuple(aligned_zeros(shape, dtype) for shape in work_shapes)
-        for sheet in np.ndindex(target.shape[:-3]):
-            values = _flat(source[sheet], False)
-            out = _flat(target[sheet], True)
-            for tables, inside, start, box in calls:
+        def filter_tiles(tiles: Iterator[tuple[tuple[Array, Array], int]]) -> None:
+            work = tuple(aligned_zeros(shape, dtype) for shape in work_shapes)
+            for (values, out), number in tiles:
+                tables, inside, start, box = calls[number]
                 march(values, tables, inside, cval, factors, work, out[start:], box)
 
+        sheets = [(flat_memory(source[at]), flat_memory(target[at], True)) for at in np.ndindex(target.shape[:-3])]
+        share_out(filter_tiles, list(itertools.product(sheets, range(len(calls)))))
+
     return run
-
-
-def _has_plain_rows(layout: Layout) -> bool:
-    itemsize = layout.dtype.itemsize
-    is_known = layout.dtype.isnative and layout.dtype.kind in "iuf" and layout.dtype != np.float16
-    in_order = all(stride >= 0 and stride % itemsize == 0 for stride in layout.strides)
-    return is_known and in_order and layout.strides[-1] == itemsize
 
 
 def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
@@ -138,7 +121,7 @@ def schemes(_: Cpu, problem: Problem) -> Iterator[Scheme]:
     axes = problem.stencil.axes
     if len(axes) < 2 or min(axes) < len(shape) - 3 or math.prod(shape[-3:]) < _LEAST_VALUES:
         return
-    is_plain = _has_plain_rows(problem.source) and _has_plain_rows(problem.target)
+    is_plain = has_plain_rows(problem.source) and has_plain_rows(problem.target)
     if is_plain and max(problem.taps) <= GROUP_TAPS and problem.stencil.factors(problem.dtype):
         tile = min(_tiles(problem), key=lambda tile: tile.seconds)
         scratch = sum(map(math.prod, _work_shapes(problem, tile))) * problem.dtype.itemsize

@@ -16,10 +16,10 @@ from numba.extending import intrinsic
 from numpy import uint64
 
 from haloconv_workers.engines.cpu.compiling import compiled
+from haloconv_workers.engines.cpu.flat_arrays import CONSTANT
 from haloconv_workers.engines.cpu.sizes import LINE_BYTES, STRIP_BYTES
 from haloconv_workers.engines.cpu.taps import sum_strip
 
-CONSTANT = -1
 _ROWS_AHEAD = 2
 
 

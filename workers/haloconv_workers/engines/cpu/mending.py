@@ -20,7 +20,7 @@ from haloconv_workers.core.region import Region, Shape, ceil_div
 from haloconv_workers.core.stencil import Stencil, Weights
 from haloconv_workers.engines.cpu import transforms
 from haloconv_workers.engines.patches import Costs, cheapest_patch, half_spectrum
-from haloconv_workers.engines.rounding import TRUSTED, Levels, Noise, least_level, sensitivity
+from haloconv_workers.engines.rounding import TRUSTED, Levels, Noise, are_rules_off, sensitivity
 
 _FLOAT64 = np.dtype(np.float64)
 _SAMPLE_BYTES = 28
@@ -37,8 +37,7 @@ def measure(samples: Array, axis: int, length: int) -> Levels:
     """The levels of a contiguous patch, in cells along the first `length` values of a filtered axis."""
     from haloconv_workers.engines.cpu.rounding_loops import measure_cells
 
-    least = least_level()
-    if least is not None and least == math.inf:
+    if are_rules_off():
         return Levels()
     return Levels(*measure_cells(samples.reshape(math.prod(samples.shape[:axis]), samples.shape[axis], -1), length))
 

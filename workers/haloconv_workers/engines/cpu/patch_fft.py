@@ -1,4 +1,4 @@
-"""Overlap-save FFT correlation on the CPU, with `scipy.fft` on the calling thread."""
+"""Overlap-save FFT correlation on the CPU, with `scipy.fft`."""
 
 from __future__ import annotations
 

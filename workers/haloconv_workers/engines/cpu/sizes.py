@@ -23,8 +23,16 @@ FFT_LANES = 16
 """The columns in such a strip."""
 
 
+def _aligned(memory: Array, shape: Shape) -> Array:
+    skip = -memory.ctypes.data % LINE_BYTES // memory.itemsize
+    return memory[skip:][: math.prod(shape)].reshape(shape)
+
+
 def aligned_zeros(shape: Shape, dtype: DType) -> Array:
     """Zeros whose first value lies at the start of a cache line."""
-    memory = np.zeros(math.prod(shape) + LINE_BYTES, dtype)
-    skip = -memory.ctypes.data % LINE_BYTES // dtype.itemsize
-    return memory[skip:][: math.prod(shape)].reshape(shape)
+    return _aligned(np.zeros(math.prod(shape) + LINE_BYTES, dtype), shape)
+
+
+def aligned_empty(shape: Shape, dtype: DType) -> Array:
+    """An array that is not filled, and whose first value lies at the start of a cache line."""
+    return _aligned(np.empty(math.prod(shape) + LINE_BYTES, dtype), shape)

@@ -1,4 +1,4 @@
-"""The transforms of one patch, with `scipy.fft` on the calling thread, and what they cost."""
+"""The transforms of one patch, with `scipy.fft` on the cores of the block, and what they cost."""
 
 from __future__ import annotations
 
@@ -9,17 +9,24 @@ import numpy as np
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.problem import Problem
 from haloconv_workers.core.region import Shape
+from haloconv_workers.cpu.helpers import own_cores
 
 BATCH_SAMPLES = 1 << 17
 """Small patches are transformed together along batch axes, up to this many samples."""
+_SAMPLES_A_CORE = 1 << 17
+"""Fewer samples than this don't repay the waking of a thread."""
+
+
+def _workers(values: Array) -> int:
+    return max(1, min(own_cores(), values.size // _SAMPLES_A_CORE))
 
 
 def forward(patch: Array, axes: Shape) -> Array:
     import scipy.fft
 
-    values = scipy.fft.rfft(patch, axis=axes[-1])
+    values = scipy.fft.rfft(patch, axis=axes[-1], workers=_workers(patch))
     for axis in axes[-2::-1]:
-        values = scipy.fft.fft(values, axis=axis, overwrite_x=True)
+        values = scipy.fft.fft(values, axis=axis, overwrite_x=True, workers=_workers(values))
     return values
 
 
@@ -34,11 +41,13 @@ def inverse(values: Array, axes: Shape, length: int, valid: Shape, noise: float 
 
     for axis in axes:
         if axis == axes[-1]:
-            values = np.ascontiguousarray(scipy.fft.irfft(values, length, axis=axis, overwrite_x=True))
+            values = np.ascontiguousarray(
+                scipy.fft.irfft(values, length, axis=axis, overwrite_x=True, workers=_workers(values))
+            )
             if noise:
                 flush(values.reshape(-1), values.dtype.type(noise))
         else:
-            values = scipy.fft.ifft(values, axis=axis, overwrite_x=True)
+            values = scipy.fft.ifft(values, axis=axis, overwrite_x=True, workers=_workers(values))
         values = values[(slice(None),) * axis + (slice(valid[axis]),)]
     return values
 

@@ -13,6 +13,7 @@ from haloconv_workers.core.problem import Problem, Scheme
 from haloconv_workers.core.region import Region, ceil_div, even_share, round_up
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.core.stencil import Weights
+from haloconv_workers.cpu.helpers import share_out
 from haloconv_workers.engines.cpu.mending import measure, noise_of
 from haloconv_workers.engines.cpu.patch_fft import Attempt, NotFinite, guarded
 from haloconv_workers.engines.cpu.sizes import FFT_LANES, FFT_LENGTH, aligned_zeros
@@ -35,6 +36,11 @@ def _spectrum(weights: Weights, dtype: DType) -> Array:
     return spectrum
 
 
+def _scratch(dtype: DType) -> int:
+    """The bytes of a thread's two patches, and of its band before and after."""
+    return (3 + 2 * _PATCHES_A_BAND) * 2 * FFT_LENGTH**2 * dtype.itemsize
+
+
 def _bind(runtime: Runtime, problem: Problem, steps: tuple[int, int], count: int) -> Attempt:
     from haloconv_workers.engines.cpu.vector_fft_loop import correlate_band
 
@@ -46,25 +52,29 @@ def _bind(runtime: Runtime, problem: Problem, steps: tuple[int, int], count: int
     roots = tuple(np.exp(sign * angles).view(np.float64).astype(dtype) for sign in (-1, 1))
     # An odd number of vectors spreads a strip's rows over the cache.
     pitch = (round_up((count - 1) * step_x + FFT_LENGTH, FFT_LANES) // FFT_LANES | 1) * FFT_LANES
+    whole = stencil.spread((2 * step_y, count * step_x), ndim, 1)
 
     def run(source: Array, target: Array) -> list[tuple[Region, Noise]]:
         noises = []
         spectrum = runtime.spectra.get((stencil.digest, "vectors", dtype), lambda: _spectrum(stencil.dense, dtype))
-        work = tuple(aligned_zeros((2 * FFT_LENGTH**2,), dtype) for _ in range(2))
-        band, out = (aligned_zeros((step_y + FFT_LENGTH, pitch), dtype) for _ in range(2))
-        band_in_place, out_in_place = (array.reshape(stencil.spread(array.shape, ndim, 1)) for array in (band, out))
-        whole = stencil.spread((2 * step_y, count * step_x), ndim, 1)
-        for part in Region.whole(target.shape).split(whole):
-            held = problem.footprint(part)
-            if part.shape != whole:
-                band[...] = 0
-            extend(source, held, problem.boundary, band_in_place[held.slices(held)])
-            noise = noise_of(problem, stencil, measure(band, 0, held.shape[stencil.axes[0]]))
-            patches = ceil_div(part.shape[stencil.axes[1]], step_x)
-            if not correlate_band(band, patches, steps, spectrum, roots, work, dtype.type(noise.size), out):
-                raise NotFinite
-            target[part.slices()] = out_in_place[part.slices(part)]
-            noises.append((part, noise))
+
+        def correlate(parts: Iterator[Region]) -> None:
+            work = tuple(aligned_zeros((2 * FFT_LENGTH**2,), dtype) for _ in range(2))
+            band, out = (aligned_zeros((step_y + FFT_LENGTH, pitch), dtype) for _ in range(2))
+            band_in_place, out_in_place = (array.reshape(stencil.spread(array.shape, ndim, 1)) for array in (band, out))
+            for part in parts:
+                held = problem.footprint(part)
+                if part.shape != whole:
+                    band[...] = 0
+                extend(source, held, problem.boundary, band_in_place[held.slices(held)])
+                noise = noise_of(problem, stencil, measure(band, 0, held.shape[stencil.axes[0]]))
+                patches = ceil_div(part.shape[stencil.axes[1]], step_x)
+                if not correlate_band(band, patches, steps, spectrum, roots, work, dtype.type(noise.size), out):
+                    raise NotFinite
+                target[part.slices()] = out_in_place[part.slices(part)]
+                noises.append((part, noise))
+
+        share_out(correlate, list(Region.whole(target.shape).split(whole)), _scratch(dtype))
         return noises
 
     return run
@@ -91,7 +101,7 @@ def schemes(problem: Problem, plain: Scheme) -> Iterator[Scheme]:
         plain,
         f"pairs of {FFT_LENGTH}x{FFT_LENGTH}",
         patches * patch_bytes * _SECONDS_PER_BYTE,
-        (3 + 2 * _PATCHES_A_BAND) * patch_bytes,
+        _scratch(problem.dtype),
         patch_bytes,
         lambda runtime: _bind(runtime, problem, steps, even_share(across, _PATCHES_A_BAND)),
     )

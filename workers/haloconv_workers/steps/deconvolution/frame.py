@@ -76,6 +76,14 @@ class BlockFrame(NamedTuple):
             return sets[0]
         return Varying(sets, projector.grid.moved(tuple(-start for start in self.corner)), projector.spreads)
 
+    def placed_back(self, projector: Projector, boundary: Boundary) -> Projector:
+        """As `placed`, for the back projection of an array that is zero in the margin, and beyond if there is one."""
+        placed = self.placed(projector, boundary)
+        has_margin = self.observed != self.estimate.region
+        return (
+            dataclasses.replace(placed, support=self.observed) if has_margin and isinstance(placed, Linear) else placed
+        )
+
     def fill_mean(self, algorithm: Algorithm) -> Gaps:
         """The filter that fills holes for the first estimate."""
         ndim = len(self.shape)

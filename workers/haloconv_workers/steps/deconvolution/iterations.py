@@ -135,7 +135,8 @@ def _bind_start(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame, has_h
 def _bind_lost_light(runtime: Runtime, algorithm: Algorithm, frame: BlockFrame) -> Callable[[Array], Array]:
     """A function of what is observed. It gives the share of each position's light that falls on holes."""
     boundary = algorithm.back_boundary(len(frame.shape), 0.0).with_cval(0.0)
-    project = _bind_projector(runtime, frame, algorithm.plain.back, boundary)
+    whole = frame.estimate
+    project = frame.placed_back(algorithm.plain.back, boundary).bind_unary(runtime, frame.shape, whole, whole)
 
     def run(observed: Array) -> Array:
         holes = runtime.xp.zeros(frame.shape, frame.dtype)
@@ -174,7 +175,7 @@ def _bind_rule(
         results.append(whole.layout)
     ndim = len(frame.shape)
     blur = frame.placed(algorithm.blur, algorithm.estimate_boundary(ndim))
-    back = frame.placed(rule.back, algorithm.back_boundary(ndim, _baseline(algorithm, has_holes)))
+    back = frame.placed_back(rule.back, algorithm.back_boundary(ndim, _baseline(algorithm, has_holes)))
     tiny = float(np.finfo(frame.dtype).tiny)
     residual_formula = _residual_formula(algorithm, rule, tiny, has_holes)
     residual = Finish(residual_formula, (observed,), (whole.part(frame.observed).layout,))

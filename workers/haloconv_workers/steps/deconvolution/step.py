@@ -88,15 +88,18 @@ class Deconvolution(UnaryStep):
         blur_boundary = algorithm.estimate_boundary(len(volume))
         back_boundary = algorithm.back_boundary(len(volume), 0.0)
         blur = frame.placed(algorithm.blur, blur_boundary).estimate_unary(device, frame.shape, whole, observed)
-        rules = filter(None, (algorithm.plain, algorithm.unmatched))
-        backs = [
-            frame.placed(rule.back, back_boundary).estimate_unary(device, frame.shape, whole, whole) for rule in rules
+        backs = [rule.back for rule in (algorithm.plain, algorithm.unmatched) if rule]
+        # The first iteration projects the observed values, which continue into the margin.
+        placed = [
+            *(frame.placed_back(back, back_boundary) for back in backs),
+            *(frame.placed(back, blur_boundary) for back in backs if algorithm.boundary is None),
         ]
+        projections = [back.estimate_unary(device, frame.shape, whole, whole) for back in placed]
         # The estimate, the residuals, a projection, the light that holes lose, and the arrays of the options.
         iterating = 4 + algorithm.has_momentum + bool(algorithm.tv)
         # The filled values, the unfilled holes, their projection, and a projection for each rule.
         starting = 3 + len(backs)
-        cost = Estimate.in_turn([blur, *backs], max(iterating, starting) * whole.layout.nbytes)
+        cost = Estimate.in_turn([blur, *projections], max(iterating, starting) * whole.layout.nbytes)
         if may_have_holes:
             cost = Estimate.in_turn([cost, estimate_fill(device, frame.fill_mean(algorithm), whole)])
         return cost._replace(choices=blur.choices, seconds=(2 * algorithm.iterations - 1) * blur.seconds)

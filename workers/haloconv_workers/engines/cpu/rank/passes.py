@@ -91,7 +91,8 @@ def _bind_pass(
     each: NetworkPass, dtype: DType, source_strides: Numbers, target_strides: Numbers
 ) -> Callable[[int, int], None]:
     """A function of the addresses of the pass's source and result. It writes at least a vector to each row."""
-    from haloconv_workers.engines.cpu.rank.vector_code import compiled_network, lanes_of
+    from haloconv_workers.cpu.machine_code import lanes_of
+    from haloconv_workers.engines.cpu.rank.vector_code import compiled_network
 
     code = compiled_network(each.network, dtype)
     length = max(each.shape[-1], lanes_of(dtype))
@@ -109,7 +110,7 @@ def bind_passes(tiling: Tiling, passes: Sequence[NetworkPass], reads_source: boo
 
     The last pass writes into the target itself, if the target's rows are contiguous and hold a whole vector.
     """
-    from haloconv_workers.engines.cpu.rank.vector_code import lanes_of
+    from haloconv_workers.cpu.machine_code import lanes_of
 
     target = tiling.problem.target
     dtype = target.dtype

@@ -6,33 +6,14 @@ which is too quick to need a cache on disk.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from typing import Any
 
-import llvmlite.binding as llvm
 from llvmlite import ir
 
 from haloconv_workers.core.layout import DType
+from haloconv_workers.cpu.machine_code import INDEX, POINTER, MachineCode, lanes_of, scalar_type
 from haloconv_workers.engines.selection_networks import Network, Pick
-
-_INDEX = ir.IntType(64)
-_POINTER = ir.PointerType()
-_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_int64)
-
-
-@functools.cache
-def _host_features() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.get_host_cpu_features()
-
-
-def lanes_of(dtype: DType) -> int:
-    """How many values one of this CPU's widest registers holds."""
-    features = _host_features()
-    register_bytes = 64 if features.get("avx512bw") else 32 if features.get("avx2") else 16
-    return register_bytes // dtype.itemsize
 
 
 class _Emitter:
@@ -41,16 +22,15 @@ class _Emitter:
     def __init__(self, dtype: DType) -> None:
         self._dtype = dtype
         self._lanes = lanes_of(dtype)
-        floats = {4: ir.FloatType(), 8: ir.DoubleType()}
-        self._scalar = floats[dtype.itemsize] if dtype.kind == "f" else ir.IntType(8 * dtype.itemsize)
+        self._scalar = scalar_type(dtype)
         self._vector = ir.VectorType(self._scalar, self._lanes)
         self.module = ir.Module()
-        signature = ir.FunctionType(ir.VoidType(), [_POINTER] * 4 + [_INDEX] * 2)
+        signature = ir.FunctionType(ir.VoidType(), [POINTER] * 4 + [INDEX] * 2)
         self._function = ir.Function(self.module, signature, "network")
         self._builder = ir.IRBuilder(self._function.append_basic_block())
 
     def _entry(self, table: Any, index: Any) -> Any:
-        return self._builder.load(self._builder.gep(table, [index], source_etype=_INDEX), typ=_INDEX)
+        return self._builder.load(self._builder.gep(table, [index], source_etype=INDEX), typ=INDEX)
 
     def _moved(self, pointer: Any, by: Any) -> Any:
         return self._builder.gep(pointer, [by], source_etype=self._scalar)
@@ -65,13 +45,13 @@ class _Emitter:
         before, body = self._builder.block, self._function.append_basic_block()
         self._builder.branch(body)
         self._builder.position_at_end(body)
-        counter = self._builder.phi(_INDEX)
-        counter.add_incoming(_INDEX(0), before)
+        counter = self._builder.phi(INDEX)
+        counter.add_incoming(INDEX(0), before)
         return counter
 
     def _end_loop(self, counter: Any, step: int, stop: Any) -> None:
         builder = self._builder
-        following = builder.add(counter, _INDEX(step))
+        following = builder.add(counter, INDEX(step))
         counter.add_incoming(following, builder.block)
         after = self._function.append_basic_block()
         builder.cbranch(builder.icmp_signed("<", following, stop), counter.parent, after)
@@ -80,8 +60,8 @@ class _Emitter:
     def emit(self, network: Network) -> None:
         builder = self._builder
         source, target, offsets, starts, count, length = self._function.args
-        row_offsets = [self._entry(offsets, _INDEX(row)) for row in range(network.rows + len(network.outputs))]
-        last_column = builder.sub(length, _INDEX(self._lanes))
+        row_offsets = [self._entry(offsets, INDEX(row)) for row in range(network.rows + len(network.outputs))]
+        last_column = builder.sub(length, INDEX(self._lanes))
         group = self._begin_loop()
         source = self._moved(source, self._entry(starts, group))
         target = self._moved(target, self._entry(starts, builder.add(group, count)))
@@ -94,7 +74,7 @@ class _Emitter:
             """An input is loaded where it is first used, so that it takes no register before."""
             if number not in values:
                 row, place = network.inputs[number]
-                address = self._moved(self._moved(source, row_offsets[row]), _INDEX(place))
+                address = self._moved(self._moved(source, row_offsets[row]), INDEX(place))
                 values[number] = builder.load(address, typ=self._vector, align=1)
             return values[number]
 
@@ -113,12 +93,7 @@ class CompiledNetwork:
     def __init__(self, network: Network, dtype: DType) -> None:
         emitter = _Emitter(dtype)
         emitter.emit(network)
-        target = llvm.Target.from_triple(llvm.get_process_triple())
-        machine = target.create_target_machine(llvm.get_host_cpu_name(), _host_features().flatten(), opt=1, jit=True)
-        # The machine code lives as long as its engine does.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(emitter.module)), machine)
-        self._engine.finalize_object()
-        self._function = _SIGNATURE(self._engine.get_function_address("network"))
+        self._code = MachineCode(emitter.module)
 
     def __call__(self, source: int, target: int, offsets: int, starts: int, count: int, length: int) -> None:
         """Apply the network to `count` groups of rows, each `length` long, which is at least one vector.
@@ -127,7 +102,7 @@ class CompiledNetwork:
         begins in the target. `offsets` has where each of the network's rows begins within a group, and then where each
         of its outputs does. Both are int64, and count values.
         """
-        self._function(source, target, offsets, starts, count, length)
+        self._code.call("network", source, target, offsets, starts, count, length)
 
 
 compiled_network = functools.lru_cache(maxsize=256)(CompiledNetwork)
