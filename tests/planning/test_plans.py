@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import haloconv as hc
 from haloconv.planning.grid import BlockGrid
 from haloconv.publishing.ranges import Ranges
+from haloconv_workers.core.device import Cpu
 from tests.helpers import plan
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -75,6 +76,37 @@ def test_a_small_gpu_keeps_room_for_decoded_chunks(as_if_on_an_h100, device_memo
     found = planned((2048,) * 3, (128,) * 3, threads=8, device_memory=device_memory)
     assert found["decodes"] <= 1.5
     assert found["threads"] > 1
+
+
+def leaning_deconvolution():
+    z, y, x = np.ix_(*(np.arange(n) - n // 2 for n in (63, 31, 31)))
+    return [{"deconvolve": {"psf": np.exp(-0.5 * ((z / 7) ** 2 + (y / 3.5) ** 2 + ((x - z / 10) / 3.5) ** 2))}}]
+
+
+def test_a_small_gpu_reads_one_block_while_it_computes_another(as_if_on_an_h100):
+    options = {"steps": leaning_deconvolution(), "threads": 8, "device_memory": "8GB"}
+    found, alone = (planned((512, 2048, 2048), (128,) * 3, codecs=codecs, **options) for codecs in ("auto", "gpu"))
+    assert (alone["threads"], found["threads"]) == (1, 3)
+    assert found["work"] <= 1.25 * alone["work"]
+    assert found["decodes"] <= 1.2
+
+
+@pytest.mark.parametrize(
+    ("shape", "run", "cores", "most_work"),
+    [
+        ((256, 1024, 1024), {}, 8, 1.3),
+        ((256, 1024, 1024), {"memory": "4GB"}, 8, 1.9),
+        ((256, 1024, 1024), {"threads": 3}, 3, 1.3),
+        ((100, 128, 128), {}, 16, 1),
+    ],
+    ids=["large", "little memory", "three threads", "one block"],
+)
+def test_sixteen_cores_share_a_few_large_blocks(as_if_on_an_h100, monkeypatch, shape, run, cores, most_work):
+    monkeypatch.setattr("haloconv.cluster.resources.visible_devices", lambda _: (Cpu(),))
+    options = {"memory": None, "workers": None, "threads": None, **run}
+    found = planned(shape, (128,) * 3, steps=leaning_deconvolution(), **options)
+    assert (found["workers"], found["threads"] + found["helpers"]) == (2, cores)
+    assert found["work"] <= most_work
 
 
 @pytest.mark.parametrize(

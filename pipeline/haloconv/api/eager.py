@@ -26,6 +26,8 @@ from haloconv_workers.steps.base import Call, Slab
 
 BoundCall = Callable[..., Array]
 """A function that takes the input, the output or None, and any extra inputs."""
+_LEAST_SHARED = 1 << 17
+"""A smaller array is computed on one core."""
 
 
 def _check_out(program: Program, shape: Shape, out: Array, kind: Any) -> None:
@@ -68,7 +70,8 @@ def on_host(
         sources = list(map(InMemory, inputs))
         evaluation = Evaluation(uncut(program, whole)[0], volume, sources, runtime)
         if _is_one_block(evaluation, runtime, whole):
-            with free_cores() if isinstance(runtime.device, Gpu) else contextlib.nullcontext(1) as threads:
+            is_small = not isinstance(runtime.device, Gpu) and inputs[0].size < _LEAST_SHARED
+            with contextlib.nullcontext(1) if is_small else free_cores() as threads:
                 evaluation.compute_block(whole, result, threads)
         else:
             parts = cut_into_parts(program, volume, [own.dtype for own in inputs], marked, whole)

@@ -22,6 +22,11 @@ class Slots(Generic[T]):
         for slot in slots:
             self._free.put(slot)
 
+    @property
+    def taken(self) -> int:
+        """How many slots are lent now."""
+        return self._count - self._free.qsize()
+
     @contextlib.contextmanager
     def take(self, alone: bool = False) -> Iterator[T]:
         """Lend one slot. With `alone`, wait until every slot is free, and keep the others unused meanwhile."""

@@ -38,6 +38,15 @@ class Resources(NamedTuple):
     warnings: tuple[str, ...] = ()
     memory_bound: str | None = None
     """Why a larger `run.memory` would not raise `memory`, if it wouldn't."""
+    is_local: bool = False
+    """True if the run starts all the workers on this machine."""
+
+    def cores_for_each(self, blocks: int) -> int:
+        """The cores that a CPU worker may compute on, if there are so many blocks. `run.threads` limits them."""
+        if self.threads < self.cores:
+            return self.threads
+        # The cores of a local worker that gets no block are free for the others.
+        return self.cores * self.workers // min(blocks, self.workers) if self.is_local else self.cores
 
     def reusable(self, planned: int) -> int:
         """Freed memory that a worker may keep: half of what is spare, where that makes a GPU's codecs faster."""
@@ -108,7 +117,7 @@ def of_this_machine(job: Job) -> Resources:
     memory = _Memory.share_of_machine(machine_memory(), workers, _CLIENT_BYTES)
     sharers = ceil_div(workers, len(devices))
     found = _resources(job, device, workers, max(1, cores // workers), 1 << 10, memory, sharers, "started by the run")
-    return found._replace(warnings=tuple(passed_over(job.run.device)))
+    return found._replace(warnings=tuple(passed_over(job.run.device)), is_local=True)
 
 
 def of_batch_jobs(job: Job) -> Resources:

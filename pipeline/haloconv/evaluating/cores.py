@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 
 from haloconv_workers.core.errors import JobError
+from haloconv_workers.cpu.helpers import own_cores
 
 _lock = threading.Lock()
 _in_use = 0
@@ -45,7 +46,8 @@ def free_cores() -> Iterator[int]:
     global _in_use
     allowed = _allowed()
     with _lock:
-        count = max(1, allowed - _in_use)
+        # A call within a `function` step may use the cores of the block that it is called on.
+        count = max(own_cores(), allowed - _in_use)
         _in_use += count
     try:
         yield count

@@ -93,7 +93,7 @@ class Evaluation:
             source.prepare(region)
 
     def compute_block(self, block: Region, out: Array, threads: int = 1) -> None:
-        """Fill a host array with one block. This many `threads` copy to and from a GPU."""
+        """Fill a host array with one block. This many `threads` compute it, or copy it to and from a GPU."""
         regions = self.program.input_regions(block, self._volume)
         inputs = [source.read(region) for source, region in zip(self._sources, regions)]
         executor.run_block(self.program, self._runtime, self._volume, inputs, regions, block, out, threads)

@@ -56,6 +56,8 @@ class Candidate:
     """The estimates so far. All variants of a sizing share them, since most variants keep the block."""
     queued_writes: int = 0
     """How many blocks may wait to be written while every thread computes another."""
+    helpers: int = 0
+    """How many more cores than it has threads a CPU worker computes on. The blocks in progress share them."""
     is_rough: bool = False
     """True if only the typical block is counted, to compare shapes of block quickly. No plan has such a sizing."""
     shared: Shared | None = None

@@ -228,6 +228,7 @@ class Plan(Summary):
             "device_name": resources.device.name,
             "workers": resources.workers,
             "threads": first.threads,
+            "helpers": first.helpers,
             "block": list(map(min, first.grid.block, first.grid.shape)),
             "halo": [reach.halo if reach.is_exact else None for reach in first.array_pass.reaches],
             "work": round(self.work, 3),

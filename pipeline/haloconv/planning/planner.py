@@ -19,9 +19,10 @@ from haloconv.planning.plan import Plan
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv.planning.refusals import memory_refusal
 from haloconv.planning.search import size_pass
-from haloconv.planning.shared_workers import on_the_same_workers, with_queued_writes
+from haloconv.planning.shared_workers import on_the_same_workers, with_spare_memory
 from haloconv.planning.siblings import families, joined_sizing, sibling_sizings
 from haloconv.planning.sizing import Sizing
+from haloconv.planning.small_gpus import with_overlapping_blocks
 from haloconv.publishing import destination, ledger
 from haloconv_workers.core.device import Gpu
 from haloconv_workers.core.errors import JobError, located
@@ -91,17 +92,19 @@ class _Sizer:
         if route == "overlap":
             decoding = planned.decoding.on_host("map_overlap exchanges decoded values")
             planned = dataclasses.replace(planned, decoding=decoding)
-        with located(job.where("steps")):
-            sizing = size_pass(
-                planned, self._resources, route, block, self._grids[planned.index], self._concurrent_passes
-            )
+
+        def size(planned: PlannedPass, resources: Resources) -> Sizing:
+            with located(job.where("steps")):
+                return size_pass(planned, resources, route, block, self._grids[planned.index], self._concurrent_passes)
+
+        sizing = size(planned, self._resources)
         insists_on_gpu = job.run.codecs == "gpu" and planned.has_gpu_codec
         crowded = not sizing.fits and not insists_on_gpu
         moves_chunks = planned.decoding.by_chunk or planned.encoding.by_chunk
         if moves_chunks and (crowded or sizing.too_long_for_chunk_kernels):
             why = "the GPU's codecs would not fit in memory" if crowded else "a block has over 2^31 values"
             return self._smallest_or_best(planned.on_host(why), block)
-        return sizing
+        return with_overlapping_blocks(sizing, size) if moves_chunks and not insists_on_gpu else sizing
 
     def _size(self, planned: PlannedPass, block: Shape | None = None) -> Sizing:
         """Size a pass, or refuse it."""
@@ -165,7 +168,7 @@ class _Sizer:
                 leader = more if more.fits else leader
                 sizings += [sibling if more.fits else plain, *later]
             sizings.append(leader)
-        return list(map(with_queued_writes, sizings))
+        return [with_spare_memory(sizing, self._concurrent_passes) for sizing in sizings]
 
 
 def _like(chosen: PlannedPass, twins: Mapping[int, PlannedPass]) -> PlannedPass:

@@ -20,6 +20,7 @@ from haloconv.planning.candidate import HaloRoute
 from haloconv.planning.costliest import BlockCosts
 from haloconv.planning.grid import BlockGrid
 from haloconv.planning.planned_pass import PlannedPass
+from haloconv.planning.shared_cores import can_share_cores, time_on_shared_cores
 from haloconv.planning.sizing import IDLE_WORKER, Sizing
 from haloconv_workers.core.region import Shape, ceil_div, even_share, round_up
 
@@ -118,13 +119,14 @@ def _halo_ratio(sizing: Sizing, block: Shape) -> float:
 def _grow_block(start: Sizing, concurrent_passes: int) -> Sizing:
     """Double the block until it has a good size, memory is full, or too few blocks are left for the threads.
 
-    On a GPU this may halve the threads, to make room for larger blocks.
+    This may halve the threads, to make room for larger blocks.
     """
     planned = start.planned
     array_pass = start.array_pass
     resources = start.resources
     threads_for_pass = resources.workers * start.threads / concurrent_passes
     gpu_codecs = planned.has_gpu_codec
+    shares_cores = can_share_cores(start)
     usual = _GOOD_CHUNKWISE_BLOCK if planned.decoding.by_chunk else _GOOD_BLOCK[resources.device.kind]
     # A block with several results takes more memory and time for each voxel, so it aims for fewer voxels.
     good = (_GOOD_CODEC_BLOCK if gpu_codecs else usual) / math.sqrt(array_pass.sink.arrangement.bank or 1)
@@ -159,7 +161,7 @@ def _grow_block(start: Sizing, concurrent_passes: int) -> Sizing:
         idle = IDLE_WORKER[resources.device.kind]
         most_bytes = idle + share * (resources.memory - idle)
         blocks_per_thread = _CODEC_BLOCKS_PER_THREAD if gpu_codecs else _BLOCKS_PER_THREAD
-        least_blocks = threads_for_pass if is_mostly_halo else blocks_per_thread * threads_for_pass
+        least_blocks = threads_for_pass if is_mostly_halo or shares_cores else blocks_per_thread * threads_for_pass
         for option in sorted(grown, key=waste):
             is_parallel_enough = values(option) <= _SMALL_BLOCK or option.grid.size >= least_blocks
             if is_parallel_enough and option.host_bytes <= most_bytes:
@@ -178,6 +180,9 @@ def _grow_block(start: Sizing, concurrent_passes: int) -> Sizing:
         saves_halo = has_wide_halo and halo_ratio(larger) < _HALO_WORTH_THREADS * halo_ratio(grown)
         if helps_codecs or saves_halo:
             return larger
+    if shares_cores and start.threads > 1:
+        larger = _grow_block(dataclasses.replace(grown, threads=start.threads // 2), concurrent_passes)
+        return min(grown, larger, key=lambda sizing: time_on_shared_cores(sizing, concurrent_passes))
     return grown
 
 

@@ -19,6 +19,7 @@ from haloconv.planning.planned_pass import CodecRoute, PlannedPass
 from haloconv.stores.store import REQUESTS
 from haloconv_workers.core.device import Gpu
 from haloconv_workers.core.region import Region, ceil_div
+from haloconv_workers.cpu.helpers import HELPER_BYTES
 
 _MB = 1 << 20
 IDLE_WORKER = {"cpu": 290 * _MB, "cuda": 750 * _MB}
@@ -269,6 +270,7 @@ class Sizing(Candidate):
     def host_bytes(self) -> int:
         """A worker's peak memory: the idle process, what its threads share, and each block that it holds."""
         blocks = self.threads * self._host_bytes_per_thread + self.queued_writes * self._host_bytes_per_queued_write
+        blocks += self.helpers * HELPER_BYTES
         idle = IDLE_WORKER[self.resources.device.kind]
         return idle + self._host_bytes_per_worker + blocks + self._unreturned_bytes(blocks)
 

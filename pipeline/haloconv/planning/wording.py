@@ -133,6 +133,7 @@ def plan_rows(plan: dict[str, Any], workers_origin: str) -> Iterator[tuple[str, 
         hidden = f"; {format_bytes(plan['hidden_bytes'])} is stored between passes" if plan["hidden_bytes"] else ""
         yield "Readings", f"the input is read {plan['readings']:.2f} times in all{hidden}"
     threads = "1 thread" if plan["threads"] == 1 else f"{plan['threads']} threads"
+    threads += f" on {plan['threads'] + plan['helpers']} cores" if plan["helpers"] else ""
     yield "Workers", f"{plan['workers']} on {plan['device_name']} with {threads}, {workers_origin}"
     yield "Blocks", _blocks(plan, has_passes)
     if plan["halos"] == "overlap":

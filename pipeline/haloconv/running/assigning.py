@@ -65,6 +65,7 @@ def make_assignment(plan: Plan, claim: Claim, stage: int, listings: Listings, un
         array_limit=(plan.resources.device_memory or sys.maxsize) - CUDA_CONTEXT,
         cores=plan.resources.cores,
         threads=min(sizing.threads for sizing in sizings),
+        helpers=min(sizing.helpers for sizing in sizings),
         queued_writes=min(sizing.queued_writes for sizing in sizings),
         cache_bytes=max(sizing.cache_bytes for sizing in sizings),
         extra_cache_bytes=sizings[0].extra_cache_bytes,

@@ -57,6 +57,8 @@ class Assignment:
     """The most bytes that arrays may take on a GPU."""
     cores: int
     threads: int
+    helpers: int
+    """How many more cores than it has threads a CPU worker computes on."""
     queued_writes: int
     """How many blocks may wait to be written while every thread computes another."""
     cache_bytes: int

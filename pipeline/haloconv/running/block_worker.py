@@ -29,6 +29,7 @@ from haloconv.running.skipping import count_holes, find_known
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
+from haloconv_workers.cpu.helpers import using_cores
 from haloconv_workers.cuda.runtime import CudaRuntime
 from haloconv_workers.engines.choice import load_cpu_engines
 from haloconv_workers.executor import Tally
@@ -194,10 +195,20 @@ class BlockWorker:
         for extra, region in zip(joint.extras, extra_regions):
             inputs.append(self._reader.load_extra(extra, region, task.watch))
         results = [self._result_for(task, member, block) for member, block in zip(members, blocks)]
-        tallies = joint.compute(self._runtime, inputs, [held, *extra_regions], blocks, results)
+        with using_cores(self._cores_for_a_block):
+            tallies = joint.compute(self._runtime, inputs, [held, *extra_regions], blocks, results)
         self._runtime.wait()
         task.watch.lap("compute")
         return list(zip(results, tallies))
+
+    def _cores_for_a_block(self) -> int:
+        """An even share of the worker's cores. It grows toward the end of a run, as the other blocks finish."""
+        assignment = self._assignment
+        # A worker that waits for a server has more threads than cores.
+        cores = (
+            assignment.threads + assignment.helpers if assignment.helpers else min(assignment.threads, assignment.cores)
+        )
+        return cores // self._slots.taken
 
     def _result_for(self, task: _Task, planned: PlannedPass, block: Region) -> Array:
         return self._writer.result_for(planned, block, task.result_buffers[planned.index])
