@@ -5,9 +5,12 @@ import re
 from pathlib import Path
 
 import mrcfile
+import netCDF4
 import numpy as np
 import pytest
+import rasterio
 import tifffile
+import xarray
 import zarr
 from astropy.io import fits
 
@@ -28,6 +31,7 @@ READERS = {
     "out.tif": tifffile.imread,
     "out.fits": fits.getdata,
     "out.mrc": mrcfile.read,
+    "out.nc": lambda path: xarray.load_dataset(path)["data"].values,
 }
 COPY = [{"compute": "x"}]
 SMALLEST = [1, 256, 256]
@@ -37,7 +41,7 @@ SMALLEST = [1, 256, 256]
 def volume(rng, monkeypatch):
     """A volume whose hidden array has 8 objects."""
     monkeypatch.setattr("haloconv.outputs.layout._GOOD_CHUNK", 1)
-    make_zarr("in.zarr", x := rng.integers(1, 2**16, (2, 300, 270), np.uint16), dimension_names=list("zyx"))
+    make_zarr("in.zarr", x := rng.integers(1, 2**16 - 1, (2, 300, 270), np.uint16), dimension_names=list("zyx"))
     return x
 
 
@@ -112,6 +116,52 @@ def test_lost_values_are_computed_again_even_if_a_part_has_begun_the_file_anew(c
     loss(values_file())
     assert hc.run(description, client, part="2/2").to_dict()["blocks_computed"] == 8
     assert np.array_equal(fits.getdata("out.fits"), volume)
+
+
+def test_a_receipt_that_a_power_cut_left_empty_costs_only_its_block(client, volume):
+    stop_at_export(client, description := copying("out.tif"))
+    (values_file().parent / "c/1/0/1").write_bytes(b"")
+    assert hc.run(description, client).to_dict()["blocks_computed"] == 1
+    assert np.array_equal(tifffile.imread("out.tif"), volume)
+
+
+@pytest.mark.parametrize(
+    ("shape", "compressor", "is_in_place"),
+    [
+        ((3, 300, 270), "none", True),
+        ((3, 37, 50, 60), "none", True),
+        ((2, 3, 4), "none", False),
+        ((3, 300, 270), "gzip", False),
+    ],
+)
+def test_netcdf_takes_several_variables_along_an_unlimited_time(client, rng, shape, compressor, is_in_place):
+    names = (*("time", "level")[: len(shape) - 2], "y", "x")
+    a, b = rng.random((2, *shape), np.float32)
+    a[1] = b[0, ..., 2] = np.nan
+    coordinates = {name: (name, -np.arange(n), {"axis": name.upper()}) for name, n in zip("yx", shape[-2:])}
+    xarray.Dataset({"a": (names, a), "b": (names, b)}, coordinates).to_netcdf("in.nc", unlimited_dims=["time"])
+    steps = [{"compute": "x", "name": "same"}, {"compute": "-x", "name": "negated"}]
+    output = {"path": "out.nc", "of": ["same", "negated"], "compressor": compressor}
+    stop_at_export(client, description := job(steps, {"path": "in.nc", "variable": ["a", "b"]}, output))
+    hidden = [path.stat() for path in Path(".out.nc.haloconv").rglob("values-from-*")]
+    assert hc.run(description, client).to_dict()["blocks_computed"] == 0
+    assert [os.path.samestat(own, os.stat("out.nc")) for own in hidden] == [True] * is_in_place
+    found = xarray.load_dataset("out.nc")
+    for name, values in {"a_same": a, "a_negated": -a, "b_same": b, "b_negated": -b}.items():
+        np.testing.assert_array_equal(found[name], values)
+    np.testing.assert_array_equal(found["y"], coordinates["y"][1])
+    with rasterio.open("NETCDF:out.nc:b_negated") as gdal:
+        np.testing.assert_array_equal(gdal.read().reshape(shape), -b)
+    with netCDF4.Dataset("out.nc", "a") as file:
+        assert file["a_same"].filters()["zlib"] == (compressor == "gzip")
+        file["a_same"][len(a)] = a[0]
+        np.testing.assert_array_equal(file["a_same"][:].filled(np.nan), [*a, a[0]])
+
+
+def test_netcdf_gets_a_copy_of_the_values_if_its_index_outgrows_its_room(client, volume, monkeypatch):
+    monkeypatch.setattr("haloconv.outputs.formats.netcdf_chunks._header_room", lambda _: 4096)
+    hc.run(copying("out.nc", volume.shape), client)
+    assert np.array_equal(READERS["out.nc"]("out.nc"), volume)
 
 
 @pytest.mark.parametrize("path", ["out.ome.tif", "out.mrc"])

@@ -19,7 +19,7 @@ from haloconv.design.collisions import check_outputs_apart
 from haloconv.design.computing import FittedImage, ImageFitter
 from haloconv.design.fingerprint import identity_of
 from haloconv.design.graph import PassGraph
-from haloconv.design.images import ImageDesign, PassRole, design_image
+from haloconv.design.images import ImageDesign, PassRole, design_images
 from haloconv.design.job_store import begun_arrays, open_job_store
 from haloconv.design.members import Member, members_of
 from haloconv.design.passes import Pass
@@ -193,8 +193,7 @@ def _design_images(
     for index, (member, output_format) in enumerate(zip(members, formats)):
         for number, image in enumerate(member.dataset.images, member.first_image):
             targets[number].append(Target(index, member, output_format, image))
-    begun = begun_arrays(job, store)
-    images = [design_image(number, image, targets[number], store, begun) for number, image in enumerate(fitted)]
+    images = design_images(fitted, targets, store, begun_arrays(job, store))
     publications = []
     for index, (member, output_format) in enumerate(zip(members, formats)):
         results = [result for image in member.among(images) for result in image.results_in(index)]

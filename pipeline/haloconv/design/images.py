@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from haloconv.design.computing import FittedImage
@@ -98,17 +99,10 @@ def _output_passes(
         yield array_pass, PassRole(number, result.publication, f"level {level} of {name}", (NOT_FROM_A_STEP,))
 
 
-def design_image(
-    number: int, fitted: FittedImage, targets: Sequence[Target], store: WritableStore, begun: Arrays
+def _design_image(
+    number: int, fitted: FittedImage, results: list[StoredResult], paths: Mapping[int, str], store: WritableStore
 ) -> ImageDesign:
-    """Design the input's image `number`: arrange its results in their publications, and make their passes.
-
-    `begun` has the arrays that an unfinished job has claimed in the store.
-    """
-    results = []
-    for target in targets:
-        own = in_place_if_possible(target, stored_results(target, fitted, store), begun)
-        results += [in_tiles_if_possible(target, result, begun) for result in own]
+    """Make the passes of the input's image `number`. `paths` has the path of each publication."""
     uncut = [
         UncutResult(
             result.computation,
@@ -123,9 +117,30 @@ def design_image(
         (array_pass, _hidden_role(number, array_pass, fitted.steps, reduction))
         for array_pass, reduction in zip(hidden.passes, hidden.reductions)
     ]
-    paths = {target.publication: target.member.job.first_output.path for target in targets}
     for result, last in zip(results, hidden.computations):
         found += _output_passes(number, fitted, result, last, paths[result.publication])
     passes, roles = zip(*found)
     needed = input_indices(fitted.image, [result.computation for result in results])
     return ImageDesign(fitted, results, passes, roles, needed)
+
+
+def design_images(
+    images: Sequence[FittedImage], targets: Sequence[Sequence[Target]], store: WritableStore, begun: Arrays
+) -> list[ImageDesign]:
+    """Design the input's images: arrange their results in their publications, and make their passes.
+
+    `targets` has the publications of each image. `begun` has the arrays that an unfinished job has claimed.
+    """
+    arranged: dict[int, list[tuple[int, StoredResult]]] = collections.defaultdict(list)
+    for number, fitted in enumerate(images):
+        for target in targets[number]:
+            arranged[target.publication] += [(number, result) for result in stored_results(target, fitted, store)]
+    # Where a result lies in its file depends on the results of the other images.
+    results: list[list[StoredResult]] = [[] for _ in images]
+    by_publication = {target.publication: target for own in targets for target in own}
+    for publication, target in sorted(by_publication.items()):
+        numbers, own = zip(*arranged[publication])
+        for number, result in zip(numbers, in_place_if_possible(target, list(own), begun)):
+            results[number].append(in_tiles_if_possible(target, result, begun))
+    paths = {publication: target.member.job.first_output.path for publication, target in by_publication.items()}
+    return [_design_image(number, fitted, results[number], paths, store) for number, fitted in enumerate(images)]

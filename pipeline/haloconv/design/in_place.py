@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 from haloconv.array_io.in_place.array import InPlaceArray
 from haloconv.array_io.in_place.raw_layout import RawLayout
@@ -38,20 +39,30 @@ def _level_in_place(level: Level, raw: RawLayout, file: ValuesFile) -> Level:
 
 
 def in_place_if_possible(target: Target, results: list[StoredResult], begun: Arrays) -> list[StoredResult]:
-    """The results that a publication takes of an image, with sinks in its file if their offsets there are known.
+    """All the results of one publication, with sinks in its file if their offsets there are known.
 
     `begun` has the arrays of the store's claim. A job that has begun with chunks, as 0.2.0 did, goes on with them.
     """
-    result, *others = results
-    output = result.output
-    if output is None or others or len(target.member.dataset.images) > 1 or not isinstance(target.format, FileFormat):
+    images = [result.output for result in results if result.output]
+    if len(images) < len(results) or not isinstance(target.format, FileFormat):
         return results
-    chunked = output.levels[0].array
-    layouts = target.format.raw_layouts(target.member.job.first_output, output)
-    if not layouts or (chunked.key, len(chunked.shape)) in begun:
+    levels = [level for output in images for level in output.levels]
+    store = levels[0].array.store
+    if not isinstance(store, Folder) or any((level.array.key, len(level.array.shape)) in begun for level in levels):
         return results
-    assert isinstance(chunked.store, Folder)
-    file = ValuesFile(chunked.store, tuple(map(_key, output.levels)), layouts[0].offset, layouts[-1].end)
-    levels = tuple(_level_in_place(level, raw, file) for level, raw in zip(output.levels, layouts, strict=True))
+    if not (layouts := target.format.raw_layouts(target.member.job.first_output, images)):
+        return results
+    span = min(raw.offset for raw in layouts), max(raw.end for raw in layouts)
+    file = ValuesFile(store, tuple(map(_key, levels)), *span)
+    placed = (_level_in_place(level, raw, file) for level, raw in zip(levels, layouts, strict=True))
+    return [
+        with_levels(result, tuple(itertools.islice(placed, len(output.levels))))
+        for result, output in zip(results, images)
+    ]
+
+
+def with_levels(result: StoredResult, levels: tuple[Level, ...]) -> StoredResult:
+    """A result that is stored in these arrays."""
+    assert result.output is not None
     sink = dataclasses.replace(result.sink, array=levels[0].array)
-    return [result._replace(sink=sink, output=output._replace(levels=levels))]
+    return result._replace(sink=sink, output=result.output._replace(levels=levels))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from haloconv.array_io.in_place.array import InPlaceArray
 from haloconv.array_io.tiles.array import TiledArray
+from haloconv.design.in_place import with_levels
 from haloconv.design.storing import StoredResult, Target
 from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.outputs.image import Level
@@ -47,6 +46,4 @@ def in_tiles_if_possible(target: Target, result: StoredResult, begun: Arrays) ->
     output = result.output
     if output is None or not isinstance(target.format, FileFormat):
         return result
-    levels = tuple(_level_in_tiles(target, level, begun) for level in output.levels)
-    sink = dataclasses.replace(result.sink, array=levels[0].array)
-    return result._replace(sink=sink, output=output._replace(levels=levels))
+    return with_levels(result, tuple(_level_in_tiles(target, level, begun) for level in output.levels))

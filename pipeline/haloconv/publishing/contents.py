@@ -5,19 +5,22 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from haloconv.array_io.in_place.values_file import VALUES_NAME
 from haloconv.array_io.tiles.tile_index import TILES_NAME
 from haloconv.array_io.zarr.nodes import read_node
 from haloconv.base import limits
+from haloconv.base.ordered import ordered_map
 from haloconv.publishing import migration
 from haloconv.publishing.ledger import DRAFT_SUFFIX, KEYS_PER_REQUEST, Arrays, Claim, not_removed
-from haloconv.stores.store import LEDGER, METADATA, Entry, Store, WritableStore, batched, join
+from haloconv.stores.store import LEDGER, METADATA, REQUESTS, Entry, Store, WritableStore, batched, join
 from haloconv_workers.core.errors import JobError
 
 CLUTTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.nfs\w+")
 """The names of the files that file managers and NFS leave in any folder. They are neither in the way nor removed."""
+_FILES_A_THREAD = 32
 _CHUNK_KEY = re.compile(r"(?:c[./])?([0-9]+(?:[./][0-9]+)*)")
 _OME_XML = re.compile(r"(.*/)?OME/METADATA\.ome\.xml")
 
@@ -140,7 +143,10 @@ def clear(store: WritableStore, arrays: Arrays) -> None:
     for keys in batched(metadata, KEYS_PER_REQUEST):
         store.remove(keys)
         check_gone(key for key in keys if store.size(key) is not None)
-    for keys in batched(zarr_data(), KEYS_PER_REQUEST):
-        store.remove(keys)
+    # A file system removes one file for each request, and may wait for its disk or its server each time.
+    batches = batched(zarr_data(), _FILES_A_THREAD if store.local_path() else KEYS_PER_REQUEST)
+    with ThreadPoolExecutor(REQUESTS) as pool:
+        for _ in ordered_map(pool, REQUESTS if store.local_path() else 0, store.remove, batches):
+            pass
     check_gone(zarr_data())
     store.remove_empty_folders()

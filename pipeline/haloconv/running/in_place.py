@@ -66,7 +66,7 @@ class KeptValues:
         """
         if not self._kept:
             return draft
-        assert self._kept == [array.raw for array in self._arrays]
+        assert set(self._kept) == {array.raw for array in self._arrays}
         file = self._arrays[0].file
         size = os.path.getsize(draft)
         with open(draft, "rb") as source, file.opened(os.O_WRONLY) as descriptor:

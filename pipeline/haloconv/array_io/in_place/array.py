@@ -3,38 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import google_crc32c
 import numpy as np
 
 from haloconv.array_io.array import IoResources, Reader, cells_in, finish_all
+from haloconv.array_io.in_place.checksums import RECEIPT_BYTES, BandChecksums, receipt_for
 from haloconv.array_io.in_place.raw_layout import RawLayout, slabs_of
 from haloconv.array_io.in_place.values_file import ValuesFile
 from haloconv.array_io.listing import Listing, ObjectGrid
 from haloconv.array_io.zarr.array import ZarrArray
+from haloconv.array_io.zarr.chunk_keys import GridKeys
 from haloconv_workers.core.errors import DamageError, InputError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, round_up, slab_shape
 
-_SLAB_BYTES = 4 << 20
+_SLAB_BYTES = 2 << 20
 """Values are read and summed up in slabs of so many bytes."""
 _BAND_ROW_BYTES = 64 << 10
-"""Neighbouring objects are read together until their rows have so many bytes, since each row takes a system call."""
-
-
-def checksum_with(checksum: int, values: Array) -> int:
-    """The CRC32C of some values, continued with further ones. That of no values is 0."""
-    for slab in Region.whole(values.shape).split(slab_shape(values.shape, _SLAB_BYTES // values.itemsize)):
-        content = np.ascontiguousarray(values[slab.slices()]).reshape(-1).view(np.uint8)
-        checksum = google_crc32c.extend(checksum, content)
-    return checksum
-
-
-def receipt_for(checksum: int) -> bytes:
-    return checksum.to_bytes(4, "little")
+"""Without tiles each row takes a system call, so neighbouring objects are read together until it has so many bytes."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +46,12 @@ class InPlaceArray(ZarrArray):
         return "the values of an uncompressed file"
 
     def list_objects(self, indices: Sequence[Sequence[int]]) -> Listing:
+        grid = ObjectGrid.holding(indices, self.objects)
         # The length is checked first, since the receipts of a lost file are gone before a new one has its length.
-        if self.file.has_its_length():
-            return super().list_objects(indices)
-        return Listing.of(ObjectGrid.holding(indices, self.objects), ())
+        entries = self.store.walk(self.key, GridKeys(self.key_encoding, grid)) if self.file.has_its_length() else ()
+        # A power cut can leave a new receipt empty.
+        receipts = (entry for entry in entries if entry.size == RECEIPT_BYTES)
+        return Listing.of(grid, ((self.key_encoding.parse(entry.key) or (), entry) for entry in receipts))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[int]:
@@ -74,6 +66,8 @@ class InPlaceArray(ZarrArray):
 
     def absent_parts(self, region: Region) -> list[Region]:
         """The parts of a region that belong to objects without a receipt."""
+        if self.listing and not self.listing.absent:
+            return []
         parts = zip(cells_in(region, self.objects), region.split(self.objects))
         return [part for index, part in parts if not self._has(index)]
 
@@ -92,27 +86,45 @@ class InPlaceArray(ZarrArray):
         """The whole objects that a region touches, in bands of neighbours along the rows."""
         axes = zip(region.spans, self.objects, self.shape)
         covering = Region.of([(start - start % n, min(length, round_up(stop, n))) for (start, stop), n, length in axes])
-        width = round_up(_BAND_ROW_BYTES // self.dtype.itemsize, self.objects[-1])
+        row_bytes = _SLAB_BYTES // self.raw.tile[0] if self.raw.tile else _BAND_ROW_BYTES
+        width = round_up(max(1, row_bytes // self.dtype.itemsize), self.objects[-1])
         return covering.split((*self.objects[:-1], width))
 
+    def _slab_shape(self, band: Region) -> Shape:
+        *outer, rows, columns = (1, *slab_shape(band.shape, max(band.shape[-1], _SLAB_BYTES // self.dtype.itemsize)))
+        # A slab that cuts through tiles would be read in many short stretches.
+        if self.raw.tile and rows < band.shape[-2]:
+            rows = round_up(rows, self.raw.tile[0])
+        return (*outer, rows, columns)[1:]
+
     def slabs(self, band: Region) -> Iterator[Region]:
-        """A band in small slabs. They bring the values of each object in C order."""
-        return slabs_of(band, slab_shape(band.shape, _SLAB_BYTES // self.dtype.itemsize))
+        """A band in small slabs of whole rows. They bring the values of each object in C order."""
+        return slabs_of(band, self._slab_shape(band))
 
     def check_band(self, band: Region, wanted: tuple[Region, Array] | None = None) -> list[str]:
         """Read a band, and return the keys of the receipts that its values don't match. Raises InputError.
 
         `wanted` is a region with an array for it, which gets the band's part of its values.
         """
-        checksums = {index: 0 for index in cells_in(band, self.objects) if self._has(index)}
-        for slab in self.slabs(band) if checksums or wanted else ():
-            values = self.read_unchecked(slab)
-            for index, part in zip(cells_in(slab, self.objects), slab.split(self.objects)):
-                if index in checksums:
-                    checksums[index] = checksum_with(checksums[index], values[part.slices(slab)])
-            if wanted and (shared := slab.intersection(wanted[0])).size:
-                wanted[1][shared.slices(wanted[0])] = values[shared.slices(slab)]
-        receipts = {self.object_key(index): receipt_for(checksum) for index, checksum in checksums.items()}
+        indices = list(cells_in(band, self.objects))
+        absent = self.absent_parts(band)
+        if len(absent) == len(indices):
+            if wanted:
+                wanted[1][band.intersection(wanted[0]).slices(wanted[0])] = self.fill
+            return []
+        largest = self._slab_shape(band)
+        sums = BandChecksums(largest, self.dtype, self.objects[-1])
+        buffer, spare = np.empty((2, math.prod(largest)), self.dtype)
+        with self._reading() as descriptor:
+            for slab in self.slabs(band):
+                self.raw.read_into(descriptor, slab, values := buffer[: slab.size].reshape(slab.shape), spare)
+                sums.add(values)
+                if wanted and (shared := slab.intersection(wanted[0])).size:
+                    for part in absent:
+                        values[part.intersection(slab).slices(slab)] = self.fill
+                    wanted[1][shared.slices(wanted[0])] = values[shared.slices(slab)]
+        pairs = zip(indices, sums.checksums)
+        receipts = {self.object_key(index): receipt_for(checksum) for index, checksum in pairs if self._has(index)}
         return [key for key, receipt in receipts.items() if self.store.read(key) != receipt]
 
     def reader(self, io: IoResources) -> Reader:

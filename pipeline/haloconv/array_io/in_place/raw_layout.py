@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from haloconv.array_io.in_place.writeback import start_writeback
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape, ceil_div, round_up, slab_shape
 
@@ -119,8 +120,11 @@ class RawLayout(NamedTuple):
         for number, first in enumerate(firsts):
             yield content[number * size : (number + 1) * size], self.offset + first * itemsize
 
-    def write(self, descriptor: int, region: Region, values: Array) -> None:
-        """Write the values of a region, and no byte that belongs to another. Raises OSError."""
+    def write(self, descriptor: int, region: Region, values: Array, before_fsync: bool = False) -> None:
+        """Write the values of a region, and no byte that belongs to another. Raises OSError.
+
+        With `before_fsync`, the disk begins on each long stretch while the next is written.
+        """
         for part, box in self._parts(region):
             own = self._flipped(values[part.intersection(region).slices(region)])
             if own.shape != part.shape:
@@ -128,20 +132,35 @@ class RawLayout(NamedTuple):
             stored = np.ascontiguousarray(self._in_file_order(own, box), self.stored_dtype)
             for content, offset in self._transfers(box, stored):
                 write_at(descriptor, content, offset)
+                if before_fsync:
+                    start_writeback(descriptor, offset, len(content))
 
-    def read(self, descriptor: int, region: Region) -> Array:
-        """The values of a region, in native byte order. Raises OSError, also if the file is too short."""
-        values = np.empty(region.shape, self.stored_dtype.newbyteorder("="))
+    def read_into(self, descriptor: int, region: Region, values: Array, spare: Array | None = None) -> None:
+        """Fill an array in native byte order with a region. Raises OSError, also if the file is too short.
+
+        `spare` is a flat array of the same dtype. If it is long enough, it saves allocating memory for each part.
+        """
         for part, box in self._parts(region):
             inside = part.intersection(region)
             own = values[inside.slices(region)] if inside == part else np.empty(part.shape, values.dtype)
             target = self._in_file_order(own, box)
             is_direct = target.flags.c_contiguous and target.dtype == self.stored_dtype
-            stored = target if is_direct else np.empty(box.shape, self.stored_dtype)
+            stored = target if is_direct else self._room_for(box, spare)
             for out, offset in self._transfers(box, stored):
                 _read_at(descriptor, out, offset)
             if not is_direct:
                 target[...] = stored
             if inside != part:
                 values[inside.slices(region)] = own[inside.slices(part)]
-        return self._flipped(values)
+        if self.flipped_bits:
+            values ^= values.dtype.type(self.flipped_bits)
+
+    def _room_for(self, box: Region, spare: Array | None) -> Array:
+        if spare is None or spare.size < box.size:
+            return np.empty(box.shape, self.stored_dtype)
+        return spare[: box.size].view(self.stored_dtype).reshape(box.shape)
+
+    def read(self, descriptor: int, region: Region) -> Array:
+        """The values of a region, in native byte order. Raises OSError, also if the file is too short."""
+        self.read_into(descriptor, region, values := np.empty(region.shape, self.stored_dtype.newbyteorder("=")))
+        return values

@@ -6,7 +6,8 @@ import os
 from concurrent.futures import wait
 
 from haloconv.array_io.array import IoResources, is_only_holes
-from haloconv.array_io.in_place.array import InPlaceArray, checksum_with, receipt_for
+from haloconv.array_io.in_place.array import InPlaceArray
+from haloconv.array_io.in_place.checksums import checksum_of, receipt_for
 from haloconv.stores.store import with_retries, write_failure
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
@@ -21,14 +22,14 @@ class InPlaceWriter:
 
     def _receipt(self, values: Array) -> bytes | None:
         """The receipt for an object, or None if it is left out."""
-        return None if is_only_holes(values, self._array.fill) else receipt_for(checksum_with(0, values))
+        return None if is_only_holes(values, self._array.fill) else receipt_for(checksum_of(values))
 
     def _write_values(self, region: Region, values: Array) -> None:
         file = self._array.file
         file.prepare(self._io.durable)
         # A file that is open only for writing makes NFS send these bytes alone, and not the rest of their pages.
         with file.opened(os.O_WRONLY) as descriptor:
-            self._array.raw.write(descriptor, region, values)
+            self._array.raw.write(descriptor, region, values, before_fsync=self._io.durable)
             if self._io.durable:
                 os.fsync(descriptor)
 
@@ -43,7 +44,9 @@ class InPlaceWriter:
             receipts = dict(zip(array.keys_in(region), (future.result() for future in summing)))
             left_out = [key for key, receipt in receipts.items() if receipt is None]
             store.remove(left_out)
-            store.write_many({key: receipt for key, receipt in receipts.items() if receipt}, self._io.durable)
+            # Syncing each receipt would take longer than syncing the values. If a power cut takes one, the audit
+            # finds it missing, and its block is computed again.
+            store.write_many({key: receipt for key, receipt in receipts.items() if receipt}, durable=False)
         except OSError as error:
             raise write_failure(store, error) from error
         finally:

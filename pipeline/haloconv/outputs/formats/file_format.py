@@ -110,10 +110,11 @@ class FileFormat(OutputFormat):
     def read_provenance(self, path: str) -> str | None:
         """The JSON that `write` put into a file of this format."""
 
-    def raw_layouts(self, spec: Output, output: OutputImage) -> list[RawLayout]:
-        """The layout of each level in a file that holds this image alone, so that workers can write it in place.
+    def raw_layouts(self, spec: Output, images: Sequence[OutputImage]) -> list[RawLayout]:
+        """The layout of each level of each image, so that workers can write a file in place.
 
-        The list is empty if the values' offsets aren't known in advance, as in a compressed file.
+        Nothing but zeros may lie between two levels. The list is empty if the values' offsets aren't known in advance,
+        as in a compressed file.
         """
         return []
 

@@ -151,7 +151,10 @@ class Fits(FileFormat):
                 cause = f'two extensions would be named "{name}", since FITS has only capital letters.'
                 raise JobError(cause, "Give a result another name.")
 
-    def raw_layouts(self, spec: Output, output: OutputImage) -> list[RawLayout]:
+    def raw_layouts(self, spec: Output, images: Sequence[OutputImage]) -> list[RawLayout]:
+        output, *others = images
+        if others:
+            return []
         return [_raw_layout(output, _header_room(_image_header(self.module(), output, is_primary=True)))]
 
     def write(self, path: str, content: FileContent) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from haloconv.array_io.in_place.raw_layout import RawLayout
@@ -122,8 +123,8 @@ class ImageJTiff(FileFormat):
             raise JobError("a channel's name is not valid Unicode.", "Correct it in the input.")
         return request.for_export(planes.order(_AXES), {"planes": planes})
 
-    def raw_layouts(self, spec: Output, output: OutputImage) -> list[RawLayout]:
-        return [_raw_layout(output, _header_room(output))]
+    def raw_layouts(self, spec: Output, images: Sequence[OutputImage]) -> list[RawLayout]:
+        return [_raw_layout(images[0], _header_room(images[0]))]
 
     def write(self, path: str, content: FileContent) -> None:
         output = content.images[0]

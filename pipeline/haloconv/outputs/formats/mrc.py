@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -229,8 +230,8 @@ class Mrc(FileFormat):
         metadata = {"fields": _fields(request, planes), "symmetry": _symmetry_records(request)}
         return request.for_export(planes.order("TCZYX"), metadata)
 
-    def raw_layouts(self, spec: Output, output: OutputImage) -> list[RawLayout]:
-        return [_raw_layout(output, _extended_header(output))]
+    def raw_layouts(self, spec: Output, images: Sequence[OutputImage]) -> list[RawLayout]:
+        return [_raw_layout(images[0], _extended_header(images[0]))]
 
     def write(self, path: str, content: FileContent) -> None:
         mrcfile = self.module()

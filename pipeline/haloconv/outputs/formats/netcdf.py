@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from haloconv.array_io.in_place.raw_layout import RawLayout
+from haloconv.array_io.tiles.encoding import TileEncoding
 from haloconv.base.extras import require
 from haloconv.inputs.conventions import cf
 from haloconv.inputs.conventions.packing import DEFAULT_FILLS
@@ -29,9 +31,17 @@ from haloconv.outputs.formats.cf_variables import (
     variable_of,
 )
 from haloconv.outputs.formats.file_format import FileContent, FileFormat
-from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.formats.netcdf_chunks import (
+    add_deflated,
+    add_uncompressed,
+    hdf5_library,
+    planned_layouts,
+    uncompressed_chunks,
+)
+from haloconv.outputs.image import ImageRequest, Level, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
 from haloconv.outputs.tiling import file_chunks
+from haloconv.settings.output import Output
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType
 from haloconv_workers.steps.unpack import storable
@@ -104,8 +114,8 @@ def _try_attributes(holder: Any, attributes: Mapping[str, Any]) -> None:
                 holder.setncatts({name: value})
 
 
-def _write_coordinates(path: str, content: FileContent) -> None:
-    """Create the file with its coordinates and global attributes. xarray knows how netCDF keeps dates and text."""
+def _add_coordinates(path: str, content: FileContent) -> None:
+    """Add the coordinates and the global attributes to a file. xarray knows how netCDF keeps dates and text."""
     xarray = require("xarray", "netcdf", "Writing netCDF")
     variables = {}
     for coordinate in shared_coordinates(content.images):
@@ -119,7 +129,7 @@ def _write_coordinates(path: str, content: FileContent) -> None:
     attributes[PROVENANCE] = provenance_text(content.provenance)
     with NETCDF_LOCK, warnings.catch_warnings(action="ignore"):
         dataset = xarray.Dataset(variables, attrs=_attributes(attributes))
-        dataset.to_netcdf(path, engine="netcdf4", unlimited_dims=_unlimited(content.images) & set(dataset.dims))
+        dataset.to_netcdf(path, "a", engine="netcdf4", unlimited_dims=_unlimited(content.images) & set(dataset.dims))
 
 
 class Netcdf(FileFormat):
@@ -141,6 +151,7 @@ class Netcdf(FileFormat):
         return held_in_cf(request)
 
     def arrange_in_file(self, request: ImageRequest) -> OutputImage:
+        hdf5_library()
         request.refuse_attributes(_RESERVED.fullmatch, self.title)
         variable = cf_variable(request)
         for name in (variable.name, *variable.dimensions):
@@ -167,39 +178,48 @@ class Netcdf(FileFormat):
                     variable = file.createVariable(name, "f8", (name,) if name in dimensions else ())
                 _try_attributes(variable, attributes)
 
-    def _create(self, file: Any, output: OutputImage, attributes: Mapping[str, Any], content: FileContent) -> Any:
+    def compression(self, spec: Output) -> str | None:
+        """netCDF takes the level 0 for no compression."""
+        return super().compression(spec) if spec.compressor and spec.compressor.level else None
+
+    def raw_layouts(self, spec: Output, images: Sequence[OutputImage]) -> list[RawLayout]:
+        return [] if self.compression(spec) else planned_layouts(images)
+
+    def tile_encoding(self, spec: Output, level: Level) -> TileEncoding | None:
+        if not spec.compressor or not self.compression(spec):
+            return None
+        return TileEncoding(file_chunks(level.layout.shape), "gzip", spec.compressor.level, "shuffle")
+
+    def _define(self, file: Any, output: OutputImage, content: FileContent) -> None:
+        """Add a variable that has no values yet, and its dimensions."""
         variable = variable_of(output)
         layout = output.layout
         for name, length in zip(variable.dimensions, layout.shape):
             if name not in file.dimensions:
                 file.createDimension(name, None if name in _unlimited(content.images) else length)
-        options: dict[str, Any] = {"chunksizes": file_chunks(layout.shape)}
-        if content.spec.compressor and (compression := self.compression(content.spec)):
-            options |= {"compression": compression, "complevel": content.spec.compressor.level}
+        options: dict[str, Any] = {"chunksizes": uncompressed_chunks(layout.shape)}
+        if encoding := self.tile_encoding(content.spec, output.levels[0]):
+            options = {"chunksizes": encoding.tile, "compression": "zlib", "complevel": encoding.level, "shuffle": True}
         # False tells the library to declare no fill value.
         integer_fill = False if output.hole is None else output.hole
         fill = math.nan if layout.dtype.kind == "f" else integer_fill
-        created = file.createVariable(variable.name, layout.dtype, variable.dimensions, fill_value=fill, **options)
-        created.set_auto_maskandscale(False)
-        created.setncatts(
-            {key: value for key, value in _typed(attributes, layout.dtype).items() if key != "_FillValue"}
-        )
-        return created
+        dtype = layout.dtype.newbyteorder("<")
+        file.createVariable(variable.name, dtype, variable.dimensions, fill_value=fill, endian="little", **options)
 
     def write(self, path: str, content: FileContent) -> None:
-        _write_coordinates(path, content)
-        with NETCDF_LOCK:
-            file = self.module().Dataset(path, "a")
-        try:
+        is_compressed = self.compression(content.spec)
+        with NETCDF_LOCK, self.module().Dataset(path, "w") as file:
+            if not is_compressed:
+                file.set_fill_off()
+            for output in content.images:
+                self._define(file, output, content)
+        (add_deflated if is_compressed else add_uncompressed)(path, content)
+        _add_coordinates(path, content)
+        with NETCDF_LOCK, self.module().Dataset(path, "a") as file:
             for output, attributes in zip(content.images, variable_attributes(content.images)):
-                with NETCDF_LOCK:
-                    variable = self._create(file, output, attributes, content)
-                for region, values in content.pieces(output.levels[0]):
-                    with NETCDF_LOCK:
-                        variable[region.slices()] = values
-        finally:
-            with NETCDF_LOCK:
-                file.close()
+                typed = _typed(attributes, output.layout.dtype)
+                typed.pop("_FillValue", None)
+                file[variable_of(output).name].setncatts(typed)
 
     def check_whole(self, path: str) -> None:
         """HDF5 records where a file ends, and refuses to open one that is shorter."""

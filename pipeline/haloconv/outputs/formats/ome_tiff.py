@@ -137,9 +137,9 @@ class OmeTiff(FileFormat):
             halvings = plane_halvings(tuple(planes.lengths[axis] for axis in order), request.spec.pyramid or 1)
         return request.for_export(order, {"planes": planes, "ome": _metadata(request, planes)}, halvings)
 
-    def raw_layouts(self, spec: Output, output: OutputImage) -> list[RawLayout]:
+    def raw_layouts(self, spec: Output, images: Sequence[OutputImage]) -> list[RawLayout]:
         layouts: list[RawLayout] = []
-        for level in () if self.compression(spec) else output.levels:
+        for level in () if self.compression(spec) else (level for output in images for level in output.levels):
             layouts.append(raw_tiles(level, _encoding(spec, level), layouts[-1].end if layouts else _FIRST_TILE))
         return layouts
 
