@@ -93,7 +93,7 @@ class Run(Model):
     cores."""
     threads: Count | None = None
     """The number of blocks that a worker computes at once. By default the plan chooses, and takes more for a bucket or
-    a web server."""
+    a web server. On the CPU, it also limits the cores that those blocks are computed on."""
     memory: ByteCount | None = None
     """The [memory](jobs.md#memory) that each worker may use. By default the workers share 75% of the machine's."""
     device_memory: ByteCount | None = None

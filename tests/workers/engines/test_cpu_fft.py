@@ -11,7 +11,7 @@ from haloconv_workers.core.stencil import Stencil
 from haloconv_workers.cpu.helpers import using_cores
 from haloconv_workers.engines.choice import offers
 from haloconv_workers.engines.cpu import patch_fft, vector_fft
-from haloconv_workers.engines.cpu.volume_fft import correlator, patches
+from haloconv_workers.engines.cpu.volume_fft import correlator, patches, workspace
 from haloconv_workers.engines.cpu.volume_fft import scheme as volume_fft
 from haloconv_workers.engines.rounding import are_rules_off, iterating_on
 from haloconv_workers.runtimes import get_runtime
@@ -21,11 +21,12 @@ from tests.reference import MODES, assert_close
 
 @pytest.fixture
 def small_patches(monkeypatch):
-    """Small arrays take our own 3-D FFT, in several patches, whose sweeps have several shares."""
+    """Small arrays take our own 3-D FFT, in several patches, which several cores may share."""
     monkeypatch.setattr(patch_fft, "PATCH_BYTES", 30_000)
     monkeypatch.setattr(patches, "_SECONDS_PER_PATCH", 0)
     monkeypatch.setattr(volume_fft, "_LEAST_SAMPLES", 1)
-    monkeypatch.setattr(correlator, "_SHARE_SAMPLES", 2000)
+    monkeypatch.setattr(correlator, "_COPIED_SAMPLES", 2000)
+    monkeypatch.setattr(workspace, "_SAMPLES_A_CORE", 100)
 
 
 def problem_of(x, weights, mode, cval, origin, axes):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -67,6 +67,9 @@ class Integer:
         """For a value that isn't negative."""
         return Integer(self._builder, self._builder.udiv(self.value, INDEX(other)))
 
+    def at_most(self, limit: Integer) -> Integer:
+        return Integer(self._builder, self._builder.select(self.compared("<", limit), self.value, limit.value))
+
     def compared(self, operator: str, other: Integer | int) -> Any:
         """LLVM's truth value of a comparison such as `<` or `==`."""
         return self._builder.icmp_signed(operator, self.value, _value(other))
@@ -110,8 +113,10 @@ class Function:
         ]
 
     @contextlib.contextmanager
-    def loop(self, start: Integer | int, stop: Integer | int, step: int = 1) -> Iterator[Integer]:
-        """What is written within this context runs for each of `range(start, stop, step)`."""
+    def _turns(
+        self, start: Integer | int, stop: Integer | int, advance: Callable[[Integer], Integer]
+    ) -> Iterator[tuple[Integer, Integer]]:
+        """A loop that gives its counter, and the counter's next value, which `advance` makes."""
         builder = self.builder
         before = builder.block
         head, body, after = (self.definition.append_basic_block() for _ in range(3))
@@ -121,10 +126,30 @@ class Function:
         counter.value.add_incoming(_value(start), before)
         builder.cbranch(counter.compared("<", stop), body, after)
         builder.position_at_end(body)
-        yield counter
-        counter.value.add_incoming((counter + step).value, builder.block)
+        following = advance(counter)
+        yield counter, following
+        counter.value.add_incoming(following.value, builder.block)
         builder.branch(head)
         builder.position_at_end(after)
+
+    @contextlib.contextmanager
+    def loop(self, start: Integer | int, stop: Integer | int, step: int = 1) -> Iterator[Integer]:
+        """What is written within this context runs for each of `range(start, stop, step)`."""
+        with self._turns(start, stop, lambda counter: counter + step) as (counter, _):
+            yield counter
+
+    def shared_loop(
+        self, counter: Pointer, stop: Integer
+    ) -> contextlib.AbstractContextManager[tuple[Integer, Integer]]:
+        """A loop over `range(stop)` whose turns all threads take from one counter, which starts at 0.
+
+        It gives the turn, and the one that this thread will have next, which may be beyond the end.
+        """
+
+        def take() -> Integer:
+            return Integer(self.builder, self.builder.atomic_rmw("add", counter.value, INDEX(1), "monotonic"))
+
+        return self._turns(take(), stop, lambda _: take())
 
     def call(self, name: str, *arguments: Integer | Pointer | int) -> None:
         """Call an earlier function of the same module."""

@@ -9,6 +9,7 @@ Frequencies stay in the order in which the passes leave them, and the inverse pa
 on *groups* of as many rows as there are lanes. It needs no twiddles, and is joined to whatever follows it.
 
 Spectra lie as [column][plane][group], so that the sweep across the planes reads one stretch of memory for each column.
+Several threads may call a sweep with the same `counter`, and then share its planes or columns.
 """
 
 from __future__ import annotations
@@ -112,10 +113,7 @@ def gather(
                 (line + x).store(code.spread(constant, LANES))
             with inside:
                 values = source + start + rows[y]
-                later = Integer(
-                    builder, builder.select((y + _ROWS_AHEAD).compared("<", height), (y + _ROWS_AHEAD).value, y.value)
-                )
-                ahead = source + start + rows[later]
+                ahead = source + start + rows[(y + _ROWS_AHEAD).at_most(height - 1)]
                 with code.loop(width // LANES * LANES, shape.width, LANES) as x:
                     (line + x).store(code.zero)
                 with code.loop(left, left + in_vectors, LANES) as x:
@@ -132,6 +130,7 @@ def gather(
 
 def forward_planes(
     code: RowFunction,
+    counter: Integers,
     source: Floats,
     starts: Integers,
     count: Integer,
@@ -154,7 +153,7 @@ def forward_planes(
     """Transform the `count` planes that begin at `starts` in a source, into consecutive planes of `spectra`."""
     shape = _Plane.read(geometry)
     across, down = shape.width // LANES, shape.half // LANES
-    with code.loop(0, count) as z:
+    with code.shared_loop(counter, count) as (z, _):
         code.call("gather", source, starts[z], rows, columns, box, cval, geometry, plane)
         with code.loop(0, across) as x:
             with code.loop(0, shape.half) as y:
@@ -188,6 +187,7 @@ def _load_column(
 
 def correlate_columns(
     code: RowFunction,
+    counter: Integers,
     spectra: Floats,
     column_pitch: Integer,
     count: Integer,
@@ -208,15 +208,15 @@ def correlate_columns(
     The weights are transformed along this axis as they are needed. That is about as quick as reading their whole
     transform from memory, and only as many planes are stored as the weights have.
     """
-    with code.loop(0, count) as column, code.loop(0, LANES) as row:
+    with code.shared_loop(counter, count) as (column, following), code.loop(0, LANES) as row:
         own = spectra + column * column_pitch
         own_weights = weights + column * weights_pitch
         _load_column(code, own_weights + row * ROW, 0, taps, depth, factors)
         code.call("forward", factors, passes, twiddles)
         # While a column is computed, the next is fetched, a few lines at a time.
         with code.loop(0, taps) as tap:
-            code.prefetch(own_weights + weights_pitch + (row * taps + tap) * ROW)
-        ahead = own + column_pitch + row * depth * ROW
+            code.prefetch(weights + following * weights_pitch + (row * taps + tap) * ROW)
+        ahead = spectra + following * column_pitch + row * depth * ROW
         with code.loop(0, depth * ROW, GROUP) as at:
             code.set_group(factors + at, code.transformed(code.group(factors + at), FORWARD))
             for line in range(0, LANES, 2):
@@ -236,14 +236,13 @@ def correlate_columns(
 
 def inverse_planes(
     code: RowFunction,
+    counter: Integers,
     spectra: Floats,
     column_pitch: Integer,
-    first: Integer,
-    stop: Integer,
+    count: Integer,
     rows: Integer,
     columns: Integer,
     formula: Integers,
-    table: Integers,
     constants: Floats,
     twists: Floats,
     geometry: Integers,
@@ -251,14 +250,15 @@ def inverse_planes(
     y_twiddles: Floats,
     x_passes: Integers,
     x_twiddles: Floats,
+    table: Integers,
     plane: Floats,
     turned: Floats,
     strip: Floats,
 ) -> None:
-    """Transform some planes back. The code of a `CompiledFormula` then takes the first rows and columns of each."""
+    """Transform `count` planes back. The code of a `CompiledFormula` then takes the first rows and columns of each."""
     shape = _Plane.read(geometry)
     across, down = shape.width // LANES, shape.half // LANES
-    with code.loop(first, stop) as z:
+    with code.shared_loop(counter, count) as (z, _):
         with code.loop(0, down) as y:
             own = turned + y * shape.turned_pitch
             with code.loop(0, across) as x:
