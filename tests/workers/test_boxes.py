@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 
+from haloconv.steps.overviews import area_program
 from haloconv_workers import executor
 from haloconv_workers.core.boxes import Boxes
 from haloconv_workers.core.region import Region
@@ -130,3 +131,26 @@ def test_halving_keeps_its_bits(rng, device):
 
 def test_emulated_halving_keeps_its_bits(rng, emulator):
     assert_halving_keeps_its_bits(rng, emulator())
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "hole"),
+    [((2, 9, 13), "f4", None), ((1, 8, 3), "c8", None), ((3, 7, 10), "u2", 65535), ((1, 1, 5), "i4", None)],
+)
+def test_an_overview_weighs_each_valid_voxel_by_its_area_in_any_blocks(rng, device, shape, dtype, hole):
+    x = random_values(rng, shape, dtype)
+    program = area_program([axis for axis in (1, 2) if shape[axis] > 1], x.dtype, hole)
+    runtime = get_runtime(device)
+    result = computed(program, runtime, x)
+    # Repeating each voxel once for each result makes the results' boxes whole.
+    planes, rows, columns = result.shape
+    boxes = np.where(x == hole, np.nan, x * np.float64(1)).repeat(rows, 1).repeat(columns, 2)
+    with warnings.catch_warnings(action="ignore"):
+        expected = np.nanmean(boxes.reshape(planes, rows, shape[1], columns, shape[2]), (2, 4))
+    expected = np.nan_to_num(expected, nan=hole) if hole else expected
+    np.testing.assert_allclose(result, expected, rtol=0, atol=0.501 if x.dtype.kind in "iu" else 1e-5)
+    for block in Region.whole(result.shape).split((1, 2, 1)):
+        held = program.needs(block, shape)
+        out = runtime.empty(block.shape, x.dtype)
+        executor.compute(program, runtime, shape, [runtime.upload(x[held.slices()])], held, block, out)
+        np.testing.assert_array_equal(runtime.download(out), result[block.slices()])

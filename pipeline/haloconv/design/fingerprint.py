@@ -34,7 +34,7 @@ def _layouts(publication: Publication, with_folder: bool) -> list[tuple[str, dic
     if table := publication.table:
         columns = [[column.name, column.dtype.name, column.unit] for column in table.columns]
         return [(table.array.key if with_folder else "", table.array.metadata | settings | {"columns": columns})]
-    levels = (level for output in publication.images for level in output.levels)
+    levels = (level for output in publication.images for level in output.own_levels)
     folder = publication.folder if with_folder else ""
     return [(join(folder, level.node.key), level.node.metadata | settings) for level in levels]
 
@@ -63,6 +63,7 @@ def identity_of(
     corrections = [correction for result in results for correction in result.corrections]
     corrections = [correction for correction in corrections if may_hold_nan or not correction.needs_nan]
     corrections += [correction for image in opened.images for correction in image.corrections]
+    outputs = [output for publication in publications.values() for output in publication.images]
     is_list = len(job.outputs) > 1
     with reading_input(job, opened):
         recipe = Recipe(
@@ -76,6 +77,7 @@ def identity_of(
             file=list(map(_file_settings, job.outputs)) if is_list else _file_settings(job.first_output),
             halves_holes=any(result.bins_declared_holes for result in results),
             corrections=tuple(dict.fromkeys(corrections)),
+            overviews=sum(len(output.levels) - len(output.own_levels) for output in outputs),
             hidden_arrays=[key for image in images for key in image.hidden_arrays],
         )
         return Identity(recipe, recipe.fingerprint, [read for read in reads if read.image], hidden_code)

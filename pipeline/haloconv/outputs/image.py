@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from haloconv.array_io.zarr.array import ZarrArray
 from haloconv.array_io.zarr.nodes import ZarrNode
@@ -34,6 +34,9 @@ from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape, ceil_div
 from haloconv_workers.steps.unpack import storable
+
+Overviews = Literal["mean", "nearest"]
+"""How the values of a map's overviews are found."""
 
 
 class Level(NamedTuple):
@@ -68,6 +71,13 @@ class OutputImage(NamedTuple):
     """The attributes that the job sets."""
     needs_display_range: bool = False
     """True if the display ranges for viewers must be found from the result's values."""
+    overviews: Overviews | None = None
+    """Set if the coarser levels are overviews, which have the extent of the full level. Otherwise they are bins."""
+
+    @property
+    def own_levels(self) -> tuple[Level, ...]:
+        """The levels that a fingerprint describes. Overviews are left out, as they were before they had passes."""
+        return self.levels[:1] if self.overviews else self.levels
 
     @property
     def layout(self) -> StorageLayout:

@@ -233,9 +233,8 @@ def make_plan(design: Design, resources: Resources, action: destination.Action, 
         share = resources.device_memory // (_GPU_MEMORY_FOR_SCRATCH * resources.threads)
         scratch = min(resources.device.scratch, share)
         resources = resources._replace(device=dataclasses.replace(resources.device, scratch=scratch))
-    grids = (
-        [BlockGrid.from_json(grid) if grid else None for grid in claim.grids] if claim else [None] * len(design.passes)
-    )
+    grids = [BlockGrid.from_json(grid) if grid else None for grid in (claim.grids if claim else ())]
+    grids += [None] * (len(design.passes) - len(grids))
     sizings = _size_all(design, resources, grids, resumed=claim is not None)
     done = len(ledger.read_progress(design.product.store, claim).done) if claim else 0
     return Plan(design, resources, sizings, action, done)

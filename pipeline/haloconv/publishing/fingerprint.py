@@ -106,6 +106,8 @@ class Recipe:
     """The faults that earlier releases had in this job."""
     hidden_arrays: Sequence[str] = ()
     """The keys of the arrays that the job stores between passes. They decide no result, so no fingerprint has them."""
+    overviews: int = 0
+    """The number of the output's overviews. Each has a pass but no entry in `layouts`, since `file` decides them."""
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:

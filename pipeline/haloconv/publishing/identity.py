@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from haloconv.base.json_checks import of_type
 from haloconv.base.urls import is_url, redacted
+from haloconv.base.version import release_number
 from haloconv.inputs.collection import Collection, collect, files_by_stem
 from haloconv.inputs.described import sampled_images, take_samples
 from haloconv.inputs.inventory import InputState, Inventory
@@ -269,7 +270,9 @@ class Identity:
             return Comparison(corrections + self._in_words(parts))
         if not {key for key, _ in claim.arrays or ()}.issuperset(self.recipe.hidden_arrays):
             return Comparison(("the results that it stores between passes",))
-        if len(claim.grids) != len(self.recipe.layouts) + len(self.recipe.hidden_arrays):
+        # Before 0.3.0, overviews had no passes.
+        overviews = self.recipe.overviews if release_number(claim.fingerprint["release"]) >= (0, 3, 0) else 0
+        if len(claim.grids) != len(self.recipe.layouts) + len(self.recipe.hidden_arrays) + overviews:
             return _DAMAGED_LEDGER
         if past.state is None:
             return Comparison(())

@@ -208,11 +208,12 @@ def _claim_for(target: Destination, decision: Decision, blocks: Blocks) -> Claim
         "arrays": target.arrays | decision.arrays,
     }
     generation = found.generation + 1 if found else 0
+    grids, count = blocks.grids()
     if found is None or decision.action != "resume":
-        grids, count = blocks.grids()
         return Claim(
             generation, uuid.uuid4().hex, grids=grids, blocks=count, ready=False, iterations=target.iterations, **own
         )
+    found = found.with_further_grids(grids)
     if not decision.changed:
         return found._replace(**own)
     # The input has changed. The next generation keeps the grids, and the earlier claims' blocks but for the stale ones.

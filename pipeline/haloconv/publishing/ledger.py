@@ -113,6 +113,11 @@ class Claim(NamedTuple):
     def key(self) -> str:
         return f"{LEDGER}/claim-{self.generation}.json"
 
+    def with_further_grids(self, grids: list[dict[str, Any]]) -> Claim:
+        """The claim with the grids of the passes that it lacks. Before 0.3.0, a GeoTIFF's overviews had no passes."""
+        further = grids[len(self.grids) :]
+        return self._replace(grids=self.grids + further, blocks=self.blocks + sum(map(_count_blocks, further)))
+
     def encode(self) -> bytes:
         document = {
             "version": VERSION,

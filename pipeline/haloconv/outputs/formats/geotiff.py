@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
-
-from haloconv.base.extras import require
+from haloconv.array_io.in_place.raw_layout import RawLayout
+from haloconv.array_io.tiles.encoding import TileEncoding
 from haloconv.inputs.conventions.grid_mappings import placed_by_grid_mapping, stated_grid_mapping
 from haloconv.inputs.conventions.packing import PACKING
 from haloconv.inputs.formats.geotiff import COLOURS
@@ -21,10 +19,13 @@ from haloconv.inputs.formats.tiff import TIFF_MAGIC
 from haloconv.inputs.model.description import Georeference, Selected
 from haloconv.inputs.model.image import Dataset
 from haloconv.outputs.attributes import UNITS, as_text, stated
-from haloconv.outputs.formats.file_format import FileContent, FileFormat, check_length, is_utf8
+from haloconv.outputs.formats.cloud_optimised import CloudOptimised, tiles_end
+from haloconv.outputs.formats.file_format import PROVENANCE_ROOM, FileContent, FileFormat, check_length, is_utf8
 from haloconv.outputs.formats.geotiff_colours import Colouring, colouring
 from haloconv.outputs.formats.planes import merged_labels
-from haloconv.outputs.image import ImageRequest, OutputImage
+from haloconv.outputs.formats.tiff_directories import DirectoryReader, Fields, Tag
+from haloconv.outputs.formats.tiff_tiles import tiff_encoding
+from haloconv.outputs.image import ImageRequest, Level, OutputImage, Overviews
 from haloconv.outputs.losses import holding
 from haloconv.outputs.nodata import Nodata
 from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
@@ -32,12 +33,17 @@ from haloconv.outputs.pyramid import plane_halvings
 from haloconv.outputs.tiling import TILE
 from haloconv.settings.output import Output
 from haloconv_workers.core.errors import JobError, located
-from haloconv_workers.core.region import ceil_div
 
 _MOST_BANDS = 65535
 _LONGEST_AXIS = 2**31 - 1
-_GDAL = {"GDAL_CACHEMAX": 64 << 20, "GDAL_PAM_ENABLED": "YES", "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
-"""GDAL gets a bounded cache and reads no sidecar. It writes one for a CRS that TIFF keys can't hold."""
+_GDAL = {"GDAL_PAM_ENABLED": "YES", "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
+"""GDAL reads no sidecar. It writes one for a CRS that TIFF keys can't hold."""
+_ESCAPED_GROWTH = 3
+"""GDAL escapes text for XML twice, which makes JSON up to about so many times as long."""
+_ITEM_BYTES = 96
+"""What GDAL adds to each tag, name, unit and colour, or takes for a control point."""
+_BAND_BYTES = 6
+"""What each directory takes for one band."""
 _ARGUMENTS = ("bidx", "ns")
 """rasterio would take tags of these names for its own arguments."""
 _NOT_TAGS = (
@@ -90,17 +96,33 @@ def _check_text(texts: Mapping[str, str]) -> None:
             )
 
 
-def _tile_spans(file: Any) -> Iterator[tuple[int, int]]:
-    """The offset and the size of each tile of an image or an overview. Both are 0 for a tile that isn't stored."""
-    height, width = file.block_shapes[0]
-    rows = range(ceil_div(file.height, height))
-    columns = range(ceil_div(file.width, width))
-    # Bands that are interleaved by pixel share their tiles.
-    bands = file.indexes[:1] if file.profile.get("interleave") == "pixel" else file.indexes
-    for band, row, column in itertools.product(bands, rows, columns):
-        offset = file.get_tag_item(f"BLOCK_OFFSET_{column}_{row}", "TIFF", band)
-        size = file.get_tag_item(f"BLOCK_SIZE_{column}_{row}", "TIFF", band)
-        yield int(offset or 0), int(size or 0)
+def _file_tags(output: OutputImage) -> dict[str, str]:
+    """The input's attributes and the job's, which go before those."""
+    tags = _tags(output.selected.description.file_attributes | output.selected.attributes)
+    given = output.attributes.common
+    return {name: text for name, text in tags.items() if name not in given} | _given_tags(given)
+
+
+def _metadata_room(output: OutputImage) -> int:
+    """An estimate, on the high side, of the bytes that GDAL makes of all metadata with the provenance."""
+    bands = math.prod(output.layout.shape[:-2])
+    tags = _file_tags(output)
+    texts = [*map("".join, tags.items()), *output.metadata["descriptions"]]
+    for own in _band_tags(output, bands):
+        texts += [*map("".join, own.items()), own.get(UNITS, tags.get(UNITS, ""))]
+    text_bytes = PROVENANCE_ROOM + sum(len(text.encode(errors="replace")) for text in texts)
+    items = len(texts) + bands + len(output.metadata["map"].get("gcps", ()))
+    # Each level has the palette, with three 16-bit numbers for every value that the dtype has.
+    palette = 6 << 8 * output.layout.dtype.itemsize if output.metadata["colours"].palette else 0
+    return _ESCAPED_GROWTH * text_bytes + _ITEM_BYTES * items + len(output.levels) * (palette + _BAND_BYTES * bands)
+
+
+def _encoding(spec: Output, level: Level) -> TileEncoding:
+    return tiff_encoding(spec, level, (TILE, TILE), predicts_floats=True)
+
+
+def _layout(spec: Output, output: OutputImage) -> CloudOptimised:
+    return CloudOptimised(output.levels, _encoding(spec, output.levels[0]))
 
 
 def _map_options(rasterio: Any, georeference: Georeference) -> dict[str, Any]:
@@ -156,8 +178,9 @@ class GeoTiff(FileFormat):
                 f"a GeoTIFF holds up to {_MOST_BANDS:,} bands of under 2^31 rows and columns.",
                 "Select fewer, or end the path in .nc.",
             )
+        order = [*bands, *plane]
         with located(request.where("output.pyramid")):
-            overviews = len(plane_halvings(tuple(shape[axis] for axis in plane), request.spec.pyramid or 1))
+            halvings = plane_halvings(tuple(shape[axis] for axis in order), request.spec.pyramid or 1)
         is_named = any(request.result_axes[axis].labels or request.selected.description.coordinates for axis in bands)
         descriptions = merged_labels([_labels(request, axis) for axis in bands]) if is_named else []
         if not bands and request.quantity in ("stored", "same") and (name := request.selected.description.name):
@@ -168,39 +191,28 @@ class GeoTiff(FileFormat):
             "map": _map_options(self.module(), georeference),
             "descriptions": descriptions,
             "colours": colours,
-            "overviews": [2**level for level in range(1, overviews + 1)],
         }
         _check_text(_tags(request.selected.description.file_attributes | request.selected.attributes))
         _check_text({"band names": "".join(descriptions)})
         if "alpha" in colours.names and request.nodata.hole is not None and request.spec.nodata is None:
             # With 0 as the nodata value, a hole is also transparent, and an opaque pixel keeps its alpha.
             request = dataclasses.replace(request, nodata=Nodata(0, 0))
-        return request.for_export([*bands, *plane], metadata)
+        # The mean of a palette's indices would be no colour of the image.
+        overviews: Overviews = "nearest" if colours.palette else "mean"
+        return request.for_export(order, metadata, halvings)._replace(overviews=overviews)
 
-    def _tile_options(self, content: FileContent) -> dict[str, Any]:
-        """GDAL's creation options, which say how the tiles are stored."""
-        options: dict[str, Any] = {"tiled": True, "blockxsize": TILE, "blockysize": TILE}
-        options |= {"interleave": "band", "bigtiff": "if_safer"}
-        options |= {"photometric": content.images[0].metadata["colours"].photometric}
-        compressor = content.spec.compressor
-        if compressor and (compression := self.compression(content.spec)):
-            level = "zlevel" if compression == "deflate" else "zstd_level"
-            options |= {"compress": compression, level: max(1, compressor.level), "num_threads": "all_cpus"}
-        return options
+    def raw_layouts(self, spec: Output, images: Sequence[OutputImage]) -> list[RawLayout]:
+        if self.compression(spec):
+            return []
+        layout = _layout(spec, images[0])
+        return layout.raw_layouts(layout.header_room(_metadata_room(images[0])))
 
-    def _options(self, content: FileContent) -> dict[str, Any]:
-        output = content.images[0]
-        *bands, rows, columns = output.layout.shape
-        dtype = output.layout.dtype
-        options = {"count": math.prod(bands), "height": rows, "width": columns, "dtype": dtype.name}
-        options |= {"nodata": math.nan if dtype.kind in "fc" else output.hole}
-        return options | self._tile_options(content) | dict(output.metadata["map"])
+    def tile_encoding(self, spec: Output, level: Level) -> TileEncoding | None:
+        return _encoding(spec, level) if self.compression(spec) else None
 
     def _describe(self, file: Any, content: FileContent) -> None:
         output = content.images[0]
-        tags = _tags(output.selected.description.file_attributes | output.selected.attributes)
-        given = output.attributes.common
-        tags = {name: text for name, text in tags.items() if name not in given} | _given_tags(given)
+        tags = _file_tags(output)
         tags["history"] = extended_history(tags.get("history"), content.provenance)
         file.update_tags(**{key: value for key, value in tags.items() if key not in _ARGUMENTS})
         file.update_tags(**{PROVENANCE: provenance_text(content.provenance)})
@@ -218,60 +230,39 @@ class GeoTiff(FileFormat):
         if any(units := [own.get(UNITS, tags.get(UNITS, "")) for own in band_tags]):
             file.units = units
 
-    def _write_tiles(self, path: str, content: FileContent) -> None:
-        """Write a file whose overviews, if it has any, follow its image."""
+    def _described_fields(self, path: str, content: FileContent) -> Fields:
+        """Let GDAL write a file of one pixel with the bands, the map and the metadata, and take its fields.
+
+        GDAL puts a CRS that TIFF keys can't hold into a sidecar, which then serves the real file at that path.
+        """
         rasterio = self.module()
         output = content.images[0]
-        outer = output.layout.shape[:-2]
-        with rasterio.open(path, "w", driver="GTiff", **self._options(content)) as file:
+        *bands, _, _ = output.layout.shape
+        dtype = output.layout.dtype
+        options = {"count": math.prod(bands), "height": 1, "width": 1, "dtype": dtype.name, "interleave": "band"}
+        options |= {"nodata": math.nan if dtype.kind in "fc" else output.hole, **output.metadata["map"]}
+        options |= {"photometric": output.metadata["colours"].photometric, "sparse_ok": True}
+        with (
+            rasterio.Env(**_GDAL),
+            warnings.catch_warnings(action="ignore"),
+            rasterio.open(path, "w", driver="GTiff", **options) as file,
+        ):
             self._describe(file, content)
-            for region, values in content.pieces(output.levels[0]):
-                planes = values.reshape(-1, *values.shape[-2:])
-                first = 1 + int(np.ravel_multi_index((0, *region.start[:-2]), (1, *outer)))
-                file.write(planes, list(range(first, first + len(planes))), window=tuple(region.spans[-2:]))
-            if overviews := output.metadata["overviews"]:
-                file.build_overviews(overviews, rasterio.enums.Resampling.average)
-
-    def _check_overviews(self, path: str, count: int) -> None:
-        """GDAL writes its last tiles and directories as it closes a file, and rasterio only logs an error then."""
-        with self.module().open(path) as file:
-            if len(file.overviews(1)) != count:
-                raise ValueError("some of its overviews were not stored")
-
-    def _move_overviews_forward(self, path: str, content: FileContent) -> None:
-        """Write a file again in the order that makes it cloud-optimised: its directories, overviews and image."""
-        # A copy would fill missing tiles with holes, and then look whole.
-        self.check_whole(path)
-        copy = require("rasterio.shutil", "geotiff", "Writing GeoTIFF").copy
-        ordered = f"{path}-ordered"
-        # GDAL must see the sidecar in which it may have put the CRS. That sidecar then serves the copy.
-        with self.module().Env(GDAL_DISABLE_READDIR_ON_OPEN="FALSE"):
-            copy(path, ordered, driver="GTiff", copy_src_overviews=True, **self._tile_options(content))
-        os.replace(ordered, path)
+        with open(path, "rb") as stored:
+            fields = next(DirectoryReader(stored, os.path.getsize(path)).directories(), {})
+        # GDAL writes its directory as it closes a file, and rasterio only logs an error then.
+        if Tag.GDAL_METADATA not in fields:
+            raise ValueError("its metadata was not stored")
+        return fields
 
     def write(self, path: str, content: FileContent) -> None:
-        count = len(content.images[0].metadata["overviews"])
-        with self.module().Env(**_GDAL), warnings.catch_warnings(action="ignore"):
-            self._write_tiles(path, content)
-            self._check_overviews(path, count)
-            if count:
-                self._move_overviews_forward(path, content)
-                self._check_overviews(path, count)
+        in_place = self.raw_layouts(content.spec, content.images)
+        room = in_place[-1].offset if in_place else 0
+        _layout(content.spec, content.images[0]).write(path, content, self._described_fields(path, content), room)
 
     def check_whole(self, path: str) -> None:
-        rasterio = self.module()
-        levels = []
-        with rasterio.Env(**_GDAL), rasterio.open(path, driver="GTiff") as file:
-            levels.append(np.fromiter(_tile_spans(file), (np.int64, 2)))
-            for level in range(len(file.overviews(1))):
-                with rasterio.open(path, driver="GTiff", overview_level=level) as overview:
-                    levels.append(np.fromiter(_tile_spans(overview), (np.int64, 2)))
-        spans = np.concatenate(levels)
-        offsets, sizes = spans[np.argsort(spans[:, 0])].T
-        check_length(path, int(offsets[-1] + sizes[-1]))
-        # After a write that failed, the next tile is written at the same offset.
-        if not sizes.all() or (offsets[:-1] + sizes[:-1] > offsets[1:]).any():
-            raise ValueError("some of its tiles are not stored")
+        with open(path, "rb") as file:
+            check_length(path, tiles_end(file, os.path.getsize(path)))
 
     def read_provenance(self, path: str) -> str | None:
         rasterio = self.module()
@@ -280,4 +271,4 @@ class GeoTiff(FileFormat):
         return text
 
     def input_keys(self, images: Sequence[OutputImage], image: int, level: int) -> dict[str, Any]:
-        return {"palette": "indices"} if images[image].metadata["colours"].palette else {}
+        return {"level": level} | ({"palette": "indices"} if images[image].metadata["colours"].palette else {})

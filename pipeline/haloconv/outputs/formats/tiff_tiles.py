@@ -11,11 +11,16 @@ from haloconv.array_io.in_place.raw_layout import RawLayout
 from haloconv.array_io.tiles.encoding import Filter, TileEncoding
 from haloconv.array_io.tiles.tile_index import one_after_another
 from haloconv.outputs.formats.file_format import FileContent
+from haloconv.outputs.formats.tiff_directories import LONG, SHORT, Field, Tag
 from haloconv.outputs.image import Level
 from haloconv.settings.output import Output
 from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Shape
 
+REDUCED_IMAGE: dict[int, Field] = {Tag.NEW_SUBFILE_TYPE: Field.of(LONG, 1)}
+"""The field that marks a directory as a coarser level of another."""
+_COMPRESSIONS = {"none": 1, "gzip": 8, "zstd": 50000}
+_PREDICTORS = {"differences": 2, "float differences": 3}
 _WIDEST_PREDICTED_INTEGER = 4
 """Before version 4.4, libtiff has no predictor for integers of more bytes than this."""
 
@@ -49,6 +54,20 @@ def tiff_encoding(spec: Output, level: Level, tile: Shape, predicts_floats: bool
     if not spec.compressor or spec.compressor.name == "none":
         return TileEncoding(tile)
     return TileEncoding(tile, spec.compressor.name, spec.compressor.level, _predictor(layout.dtype, predicts_floats))
+
+
+def tiling_fields(shape: Shape, encoding: TileEncoding) -> dict[int, Field]:
+    """The fields that give a level's size, and say how its tiles are encoded."""
+    fields: dict[int, Field] = {
+        Tag.IMAGE_WIDTH: Field.of(LONG, shape[-1]),
+        Tag.IMAGE_LENGTH: Field.of(LONG, shape[-2]),
+        Tag.COMPRESSION: Field.of(SHORT, _COMPRESSIONS[encoding.compressor]),
+        Tag.TILE_WIDTH: Field.of(LONG, encoding.tile[-1]),
+        Tag.TILE_LENGTH: Field.of(LONG, encoding.tile[-2]),
+    }
+    if encoding.filter in _PREDICTORS:
+        fields[Tag.PREDICTOR] = Field.of(SHORT, _PREDICTORS[encoding.filter])
+    return fields
 
 
 def raw_tiles(level: Level, encoding: TileEncoding, offset: int) -> RawLayout:
