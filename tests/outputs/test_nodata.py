@@ -31,12 +31,12 @@ def test_a_valid_value_takes_the_nearest_integer_that_is_not_nodata(device, dtyp
     limits = np.iinfo(dtype)
     values = np.array([np.nan, -np.inf, np.inf, -1e30, 1e30, 6.6, 7.0, 7.4, 9.0], "f4")
     low, high = limits.min, limits.max
-    assert converted(device, values, dtype, 7) == ([7, low, high, low, high, 6, 8, 8, 9], [7, 1])
+    assert converted(device, values, dtype, 7) == ([7, low, high, low, high, 6, 8, 8, 9], [4, 1])
     assert converted(device, values, dtype, high) == ([high, low, high - 1, low, high - 1, 7, 7, 7, 9], [4, 1])
     assert converted(device, values, dtype, low) == ([low, low + 1, high, low + 1, high, 7, 7, 7, 9], [4, 1])
     assert converted(device, values, dtype, None) == ([0, low, high, low, high, 7, 7, 7, 9], [4, 1])
     integers = np.array([low, 7, high - 2, high], dtype)
-    assert converted(device, integers, dtype, high) == ([low, 7, high - 2, high - 1], [1, 0])
+    assert converted(device, integers, dtype, high) == ([low, 7, high - 2, high - 1], [0, 0])
 
 
 def with_holes(dtype="f4", hole=np.nan, **options):

@@ -211,9 +211,7 @@ class Report(Summary):
         if report["counters"].get("plan_misses") or report["counters"].get("plan_hits"):
             rows.append(("cuFFT plans", "{plan_misses:,} built, {plan_hits:,} reused".format(**report["counters"])))
         if self.tally.clipped:
-            rows.append(
-                ("Clipped", f"{self.tally.clipped:,} values lay outside the output's dtype, or on its nodata value")
-            )
+            rows.append(("Clipped", f"{self.tally.clipped:,} values lay outside the output's dtype"))
         if self.tally.filled:
             rows.append(("Holes", f"{self.tally.filled:,} values became the nodata value"))
         if report["chunks_missing"]:

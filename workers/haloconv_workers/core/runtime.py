@@ -105,8 +105,8 @@ class Runtime(Protocol):
     def conversion(self, source: Layout, target: Layout, nodata: int | None) -> Conversion:
         """Convert the dtype. Integers are rounded half to even and saturated, and NaN becomes `nodata` or else 0.
 
-        A valid value that would become `nodata` takes the nearest other integer, and counts as clipped. An integer
-        source is not saturated, so the target must hold all its values.
+        A valid value that would become `nodata` takes the nearest other integer. Only values beyond the dtype's range
+        count as clipped. An integer source is not saturated, so the target must hold all its values.
         """
 
     def _copy_avoiding(self, dtype: DType, nodata: int) -> Conversion:
@@ -115,10 +115,7 @@ class Runtime(Protocol):
 
         def copy(values: Array, out: Array, tally: Array) -> None:
             out[...] = values
-            taken = out == dtype.type(nodata)
-            self.xp.copyto(out, nearest, where=taken)
-            if tally is not None:
-                tally[:1] += taken.sum(dtype=np.uint64)
+            self.xp.copyto(out, nearest, where=out == dtype.type(nodata))
 
         return copy
 

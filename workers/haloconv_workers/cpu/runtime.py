@@ -70,7 +70,6 @@ class CpuRuntime(Runtime):
                 taken = (out == nodata) & ~missing
                 is_below = (nodata == limits.max) | ((nodata != limits.min) & (values[taken] < rounded[taken]))
                 out[taken] = np.where(is_below, out[taken] - 1, out[taken] + 1)
-                clipped |= taken
             out[missing] = nodata or 0
             return int(np.count_nonzero(clipped)), int(np.count_nonzero(missing))
 

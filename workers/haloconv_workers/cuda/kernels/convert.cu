@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const bool is_below = result == limits.highest || (result != limits.lowest && exact < value);
       result = is_below ? result - 1 : result + 1;
     }
-    clipped += value < low || value >= beyond || is_taken;
+    clipped += value < low || value >= beyond;
     filled += is_hole;
     target[row.target + i * frame.x.target_stride] = result;
   }
