@@ -1,5 +1,7 @@
 """An output's `where`, with a mask on the result's grid or on a coarser one."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.ndimage
@@ -47,6 +49,26 @@ def test_what_lies_wholly_outside_a_mask_is_not_read(client, x, rng, shape):
     hc.run(description := with_mask(mask, [SMOOTH]), client)
     np.testing.assert_allclose(hc.open(description)[..., :24], read("out.zarr")[..., :24], rtol=1e-6)
     np.testing.assert_allclose(read("out.zarr"), np.where(nearest(mask, x.shape), smoothed(x), 0), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "outside"), [("float32", {}), ("uint16", {"nodata": 9})])
+def test_only_the_masks_own_box_and_its_halo_are_read(client, device, rng, dtype, outside):
+    make_zarr(
+        "in.zarr", x := 20 + 900 * rng.random((2, 192, 256), np.float32), (2, 64, 64), dimension_names=list("zyx")
+    )
+    mask = np.zeros((12, 16), np.uint8)
+    # The left block is inside the mask once it is trimmed, and the right one is not.
+    mask[5:7, 5:10] = mask[5, 10] = 1
+    for row, column in np.ndindex(3, 4):
+        if (row, column) not in ((1, 1), (1, 2)):
+            Path(f"in.zarr/c/0/{row}/{column}").write_bytes(b"no chunk")
+    description = with_mask(mask, [SMOOTH], dtype=dtype, **outside)
+    description["run"] |= {"block": [2, 192, 128], "device": device}
+    report = hc.run(description, client)
+    inside = nearest(mask, x.shape) > 0
+    expected = np.where(inside, smoothed(x), outside.get("nodata", 0))
+    np.testing.assert_allclose(read("out.zarr"), expected, rtol=1e-6, atol=0.51 if outside else 0)
+    assert report.to_dict()["nan_filled"] == (np.count_nonzero(~inside) if outside else 0)
 
 
 def test_a_coarse_mask_follows_a_selection_and_its_holes_are_outside(client, x, rng):

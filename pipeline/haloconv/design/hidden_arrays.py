@@ -32,6 +32,8 @@ _CHUNK_SOURCE_VOXELS = 1 << 23
 """A chunk is computed from about this many voxels. A block is whole chunks, so this bounds the smallest block."""
 _MOST_LINED_UP_VOXELS = 1 << 26
 """A chunk lines up with an output's only if it is then computed from no more voxels than this."""
+_LEAST_WIDENED_CHUNKS = 128
+"""Lined-up chunks are widened only while there are this many, so that a small job still has blocks for all threads."""
 _CHUNK_VOXELS = 1 << 19
 """The most voxels in a chunk, so that a later pass doesn't decode much more than its halo needs."""
 COMPRESSION = codecs.UNCOMPRESSED._replace(checksum=True)
@@ -73,6 +75,22 @@ def _chunks_lined_up(unit: Shape, grid: GridMap) -> Shape | None:
     if min(scales) < 1 or not grid.is_close(GridMap.along_axes(grid.shape, scales, grid.offset)):
         return None
     return tuple(length // math.gcd(length, scale) for length, scale in zip(unit, scales))
+
+
+def _widened(chunks: Shape, shape: Shape, source_voxels: int) -> Shape:
+    """Chunks that are doubled from the last axis on, since a small object takes as long to store as a larger one.
+
+    `source_voxels` is the number that the whole array is computed from.
+    """
+    wider = list(chunks)
+    for axis in reversed(range(len(shape))):
+        while wider[axis] < shape[axis]:
+            share = 2 * math.prod(map(min, wider, shape)) / math.prod(shape)
+            is_large = share * source_voxels > _CHUNK_SOURCE_VOXELS or 2 * math.prod(wider) > _CHUNK_VOXELS
+            if is_large or share * _LEAST_WIDENED_CHUNKS > 1:
+                return tuple(wider)
+            wider[axis] *= 2
+    return tuple(wider)
 
 
 def _view(stored: Pass, shape: Shape) -> View:
@@ -169,7 +187,7 @@ class HiddenArrays:
                 chunks = _chunks_lined_up(other.result.unit, grid.relative_to(other.cutter.grids[outputs[0]]))
                 share = math.prod(map(min, chunks or grid.shape, grid.shape)) / math.prod(grid.shape)
                 if chunks and share * math.prod(finest) <= _MOST_LINED_UP_VOXELS:
-                    return chunks
+                    return _widened(chunks, grid.shape, math.prod(finest))
         return chunks_by_size(grid.shape, finest, self._axes)
 
     def _pass(self, cut: _Cut, value: Value, computation: Computation) -> Pass:

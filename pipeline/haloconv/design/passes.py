@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +21,10 @@ from haloconv_workers.core.layout import Array, DType
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
 from haloconv_workers.executor import BlockCost, Tally
-from haloconv_workers.program import INPUT, Program, Value, pruned
+from haloconv_workers.program import INPUT, Program, Value, pruned, result_dtypes
 from haloconv_workers.steps.base import Slab
 from haloconv_workers.steps.unpack import storable
-from haloconv_workers.steps.where import Where, is_outside
+from haloconv_workers.steps.where import Where
 
 _DETERMINANT_DIGITS = 9
 """A determinant is rounded to this many decimals, so that one of whole factors is whole."""
@@ -195,9 +195,26 @@ class Pass(Computation):
         assert self.mask is not None
         return self.program.input_regions({self.mask.value: self.wanted(block)}, self.source.shape)[self.mask.position]
 
-    def constant_under_mask(self, block: Region, stored: float) -> Constant | None:
-        """The value of a whole block, if the mask's input holds only `stored` there and that means outside."""
+    def mask_value(self, block: Region, stored: float) -> float | None:
+        """The mask's value throughout a block, if that is known because its input holds only `stored` there."""
         mask = self.mask
         assert mask is not None
-        value = constant_in(self.program, self.source.shape, [mask.value], self.wanted(block), {mask.position: stored})
-        return self._stored_as(mask.outside) if is_outside(value) else None
+        return constant_in(self.program, self.source.shape, [mask.value], self.wanted(block), {mask.position: stored})
+
+    @property
+    def outside(self) -> Constant | None:
+        """The value of a region that lies wholly outside the mask."""
+        return self._stored_as(self.mask.outside) if self.mask else None
+
+    @functools.cached_property
+    def within_mask(self) -> Pass:
+        """The pass for a block that lies wholly inside the mask. It stores the same values, and applies no mask."""
+        program = self.program
+        unmasked = [program.nodes[value.node].sources[0] for value in program.outputs]
+        dtypes = result_dtypes(program.nodes, self.input_dtypes, program.arithmetic)
+        # The mask makes floats of integers, and they are then converted by other rules.
+        if any(dtypes[before] != dtypes[after] for before, after in zip(unmasked, program.outputs)):
+            return self
+        kept = pruned(program.nodes, unmasked)
+        outputs = tuple(kept.values[value] for value in unmasked)
+        return replace(self, program=replace(program, nodes=kept.nodes, outputs=outputs))

@@ -25,7 +25,7 @@ from haloconv.running.assignment import Assignment, Outcome, Stored
 from haloconv.running.block_reader import BlockReader
 from haloconv.running.block_writer import BlockWriter
 from haloconv.running.memory_monitor import MemoryMonitor
-from haloconv.running.skipping import count_holes, find_known
+from haloconv.running.skipping import Unknown, count_holes, find_known
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
@@ -63,6 +63,14 @@ class _Task(NamedTuple):
     result_buffers: dict[int, Buffer]
     """By the index of each pass that the block computes."""
     watch: Stopwatch
+
+
+def _computed_part(result: Array, unknown: Unknown) -> Array:
+    """The view of a result that must be computed. The rest gets its known value."""
+    if unknown.computed == unknown.written:
+        return result
+    result.fill(unknown.margin)
+    return result[..., *unknown.computed.slices(unknown.written)]
 
 
 class BlockWorker:
@@ -160,28 +168,30 @@ class BlockWorker:
         planned = task.planned
         known = find_known(planned, task.block, self._reader.read_input)
         task.watch.lap("read")
-        parts = planned.member_blocks(known.computed)
-        unknown = [position for position, constant in enumerate(known.constants) if constant is None]
         members = planned.members
-        computed = self._compute(task, [members[at] for at in unknown], [parts[at] for at in unknown])
+        computed = self._compute(
+            task, [(member, own) for member, own in zip(members, known) if isinstance(own, Unknown)]
+        )
         unwritten: list[_Unwritten] = []
-        for position, (member, block) in enumerate(zip(members, planned.member_blocks(task.block))):
-            if constant := known.constants[position]:
-                unwritten += self._hand_over_constant(task, member, block, constant)
+        for member, block, own in zip(members, planned.member_blocks(task.block), known):
+            if isinstance(own, Constant):
+                unwritten += self._hand_over_constant(task, member, block, own)
             else:
                 result, tally = computed.pop(0)
-                tally = tally._replace(filled=tally.filled + known.trimmed_holes[position])
-                unwritten += self._hand_over(task, member, block, parts[position], result, tally)
+                tally = tally._replace(filled=tally.filled + own.trimmed_holes)
+                unwritten += self._hand_over(task, member, block, own.written, result, tally)
         return unwritten
 
-    def _compute(self, task: _Task, members: list[PlannedPass], blocks: list[Region]) -> list[tuple[Array, Tally]]:
+    def _compute(self, task: _Task, work: list[tuple[PlannedPass, Unknown]]) -> list[tuple[Array, Tally]]:
         """Read once what some members' blocks need, and compute them together on the device."""
-        if not members:
+        if not work:
             return []
+        passes = [member.array_pass.within_mask if own.is_inside else member.array_pass for member, own in work]
         joint = self._joints.get(
-            tuple(member.index for member in members),
-            lambda: JointComputation([member.array_pass for member in members], [member.origins for member in members]),
+            tuple((member.index, own.is_inside) for member, own in work),
+            lambda: JointComputation(passes, [member.origins for member, _ in work]),
         )
+        blocks = [own.computed for _, own in work]
         needed, *extra_regions = joint.input_regions(blocks)
         given, held = task.given or (None, needed)
         if joint.reads_source:
@@ -194,9 +204,10 @@ class BlockWorker:
         inputs = [source]
         for extra, region in zip(joint.extras, extra_regions):
             inputs.append(self._reader.load_extra(extra, region, task.watch))
-        results = [self._result_for(task, member, block) for member, block in zip(members, blocks)]
+        results = [self._result_for(task, member, own.written) for member, own in work]
+        targets = [_computed_part(result, own) for result, (_, own) in zip(results, work)]
         with using_cores(self._cores_for_a_block):
-            tallies = joint.compute(self._runtime, inputs, [held, *extra_regions], blocks, results)
+            tallies = joint.compute(self._runtime, inputs, [held, *extra_regions], blocks, targets)
         self._runtime.wait()
         task.watch.lap("compute")
         return list(zip(results, tallies))

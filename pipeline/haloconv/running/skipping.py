@@ -1,17 +1,21 @@
 """Finds the regions of a block whose result is known without reading the source.
 
 A result is known where it lies outside the mask of `output.where`, where no plane of a skewed stack reaches, and where
-a sparse source stores nothing. A block that is partly known is trimmed to the objects that must be computed::
+a sparse source stores nothing. A block that is partly known is trimmed to the box that must be computed. Only that box
+and its halo are read, and only the objects that it touches are written::
 
     +---+---+---+---+
-    | . | . | . | . |      . holds only the fill value, and is left out
-    | . | # | # | . |      # is computed, and so is the rest of the box around all #
-    | . | . | # | . |
+    |   |   |   |   |      # is computed
+    |   |..#|##.|   |      . gets the fill value, since its object is written
+    |   |..#|##.|   |      the other objects hold only the fill value, and are left out
     +---+---+---+---+
 """
 
 from __future__ import annotations
 
+import bisect
+import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -20,21 +24,28 @@ import numpy as np
 from haloconv.design.passes import Constant
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Region
+from haloconv_workers.core.region import Region, Shape, round_up
+from haloconv_workers.steps.where import is_outside
+
+_MASK_STEP = 16
+"""A masked block is trimmed in steps of this many voxels. The halo then seldom reaches into chunks beyond the mask."""
 
 ReadInput = Callable[[PlannedPass, int, Region], Array]
 """A function that reads a region of a pass's extra input onto the host, given that input's position."""
 
 
-class Known(NamedTuple):
-    """What is known of a block before its source is read. Each list has an entry for the pass and each sibling."""
+class Unknown(NamedTuple):
+    """The part of one pass's block that must be computed."""
 
-    constants: list[Constant | None]
-    """The value of the member's whole block, or None if it must be computed."""
     computed: Region
-    """The region of the block that is left after trimming."""
-    trimmed_holes: list[int]
-    """The number of holes in the regions that were trimmed off, which an integer output stores as its nodata value."""
+    written: Region
+    """The whole objects around `computed`."""
+    margin: float = 0
+    """The stored value of the voxels beyond `computed`."""
+    trimmed_holes: int = 0
+    """The number of holes beyond `computed`, which an integer output stores as its nodata value."""
+    is_inside: bool = False
+    """True if `computed` lies wholly inside the pass's mask."""
 
 
 def _only_value(values: Array) -> float | None:
@@ -42,19 +53,6 @@ def _only_value(values: Array) -> float | None:
     first = values.flat[0]
     is_same = np.isnan if first != first else lambda others: others == first
     return first.item() if is_same(values.flat[-1]) and is_same(values).all() else None
-
-
-def _end_slabs(block: Region, axis: int, unit: int) -> list[tuple[Region, Region]]:
-    """The first and the last layer of objects along an axis, each with the rest of the block. One layer gives none."""
-    start, stop = block.spans[axis]
-
-    def layers(low: int, high: int) -> Region:
-        return Region.of([(low, high) if other == axis else span for other, span in enumerate(block.spans)])
-
-    if stop - start <= unit:
-        return []
-    last = start + (stop - start - 1) // unit * unit
-    return [(layers(start, start + unit), layers(start + unit, stop)), (layers(last, stop), layers(start, last))]
 
 
 def count_holes(member: PlannedPass, block: Region, constant: Constant) -> int:
@@ -73,68 +71,128 @@ def _is_absent(member: PlannedPass, block: Region) -> bool:
     return True
 
 
-class _Masks:
-    """The stored values of each member's mask, for one block."""
+class _Members:
+    """Tells what is known of any region of one block, for its pass and for each sibling."""
 
-    def __init__(self, planned: PlannedPass, blocks: Sequence[Region], read: ReadInput) -> None:
-        self._blocks = dict(zip((member.index for member in planned.members), blocks))
+    def __init__(self, planned: PlannedPass, block: Region, read: ReadInput) -> None:
+        self._planned = planned
+        self._blocks = dict(zip((member.index for member in planned.members), planned.member_blocks(block)))
         self._read = read
-        self._held: dict[int, tuple[Region, Array]] = {}
+        self._masks: dict[int, tuple[Region, Array]] = {}
 
-    def constant_in(self, member: PlannedPass, region: Region) -> Constant | None:
-        """The value of a region of a member's block, if it lies wholly outside the mask."""
+    def mask_in(self, member: PlannedPass, region: Region) -> float | None:
+        """The value of a member's mask throughout a region, if it has just one."""
         array_pass = member.array_pass
         if array_pass.mask is None:
             return None
-        if member.index not in self._held:
+        if member.index not in self._masks:
             held = array_pass.mask_region(self._blocks[member.index])
-            self._held[member.index] = held, self._read(member, array_pass.mask.position, held)
-        held, values = self._held[member.index]
+            self._masks[member.index] = held, self._read(member, array_pass.mask.position, held)
+        held, values = self._masks[member.index]
         # The values have length 1 on the axes that the mask lacks.
         axes = zip(array_pass.mask_region(region).slices(held), values.shape)
         stored = _only_value(values[tuple(span if length > 1 else slice(None) for span, length in axes)])
-        return None if stored is None else array_pass.constant_under_mask(region, stored)
+        return None if stored is None else array_pass.mask_value(region, stored)
 
-
-def find_known(planned: PlannedPass, block: Region, read: ReadInput) -> Known:
-    """Find what is known of a block and of its siblings' blocks. Only masks are read."""
-    members = planned.members
-    blocks = planned.member_blocks(block)
-    masks = _Masks(planned, blocks, read)
-
-    def constant_in(member: PlannedPass, region: Region) -> Constant | None:
-        return member.array_pass.constant_in(region) or masks.constant_in(member, region)
-
-    def whole_constant(member: PlannedPass, own: Region) -> Constant | None:
+    def _constant_in(self, member: PlannedPass, region: Region) -> Constant | None:
         array_pass = member.array_pass
-        if constant := constant_in(member, own):
+        return array_pass.constant_in(region) or (
+            array_pass.outside if is_outside(self.mask_in(member, region)) else None
+        )
+
+    def of_whole_block(self, member: PlannedPass) -> Constant | None:
+        """The value of a member's whole block, if it is known."""
+        array_pass = member.array_pass
+        block = self._blocks[member.index]
+        if constant := self._constant_in(member, block):
             return constant
         # A missing chunk of a strict source is an error, which the reading reports.
-        is_fill = array_pass.leaves_fill and not array_pass.strict and _is_absent(member, own)
+        is_fill = array_pass.leaves_fill and not array_pass.strict and _is_absent(member, block)
         return Constant(array_pass.sink.array.fill) if is_fill else None
 
-    def holes_if_left_out(slab: Region) -> list[int] | None:
-        """Each member's number of holes in a slab, or None if any member has to store something there."""
-        holes = []
-        for member, region in zip(members, planned.member_blocks(slab)):
-            constant = constant_in(member, region)
+    def left_out(self, region: Region) -> list[Constant] | None:
+        """Each member's value in a region of the leader's block, or None if any has to store something there."""
+        constants = []
+        for member, own in zip(self._planned.members, self._planned.member_blocks(region)):
+            constant = self._constant_in(member, own) if own.size else None
             if constant is None or not member.array_pass.sink.leaves_out(constant.stored):
                 return None
-            holes.append(count_holes(member, region, constant))
-        return holes
+            constants.append(constant)
+        return constants
 
-    constants = list(map(whole_constant, members, blocks))
-    trimmed_holes = [0] * len(members)
-    may_trim = all(member.array_pass.has_constant_regions for member in members) and all(
-        fused.array_pass.leaves_fill for member in members for fused in member.fused
-    )
-    if may_trim and not all(constants):
-        for axis, unit in enumerate(planned.unit):
-            for end in (0, -1):
-                while slabs := _end_slabs(block, axis, unit):
-                    slab, rest = slabs[end]
-                    if (holes := holes_if_left_out(slab)) is None:
-                        break
-                    block = rest
-                    trimmed_holes = [total + count for total, count in zip(trimmed_holes, holes)]
-    return Known(constants, block, trimmed_holes)
+
+def _own_unit(member: PlannedPass) -> Shape:
+    """The smallest block that covers whole objects of a pass and of its fused passes."""
+    return dataclasses.replace(member, siblings=()).unit
+
+
+def _trimming_steps(planned: PlannedPass) -> Shape | None:
+    """The steps in which a pass's blocks are trimmed, which cut no voxel of a sibling. None if they aren't trimmed."""
+    members = planned.members
+    are_fused_empty = all(fused.array_pass.leaves_fill for member in members for fused in member.fused)
+    if not are_fused_empty or not all(member.array_pass.has_constant_regions for member in members):
+        return None
+    steps = _own_unit(planned)
+    if planned.array_pass.mask:
+        steps = tuple(min(length, _MASK_STEP) for length in steps)
+    for sibling in planned.siblings:
+        steps = tuple(math.lcm(step, ratio.numerator) for step, ratio in zip(steps, sibling.ratios))
+    return steps
+
+
+def _thickest_slab(
+    members: _Members, box: Region, axis: int, step: int, is_at_end: bool
+) -> tuple[Region, Region, list[Constant]] | None:
+    """The thickest slab at one face of a box that needs no storing, the rest of the box, and the slab's values."""
+    start, stop = box.spans[axis]
+    cuts: Sequence[int] = range(round_up(start + 1, step), stop, step)[:: -1 if is_at_end else 1]
+    found = []
+
+    def must_be_stored(cut: int) -> bool:
+        before, after = (
+            Region.of([span if other == axis else own for other, own in enumerate(box.spans)])
+            for span in ((start, cut), (cut, stop))
+        )
+        slab, rest = (after, before) if is_at_end else (before, after)
+        if constants := members.left_out(slab):
+            found.append((slab, rest, constants))
+        return constants is None
+
+    # Most faces can't be trimmed at all. The search then goes on to ever thicker slabs.
+    if not cuts or must_be_stored(cuts[0]):
+        return None
+    bisect.bisect_left(cuts, True, lo=1, key=must_be_stored)
+    return found[-1]
+
+
+def _whole_objects(member: PlannedPass, region: Region, block: Region) -> Region:
+    """The part of a member's block whose objects a region touches."""
+    spans = [(a - a % unit, round_up(b, unit)) for (a, b), unit in zip(region.spans, _own_unit(member))]
+    return Region.of(spans).intersection(block)
+
+
+def find_known(planned: PlannedPass, block: Region, read: ReadInput) -> list[Constant | Unknown]:
+    """For a pass and each sibling: the value of its whole block, or else what must be computed. Only masks are read."""
+    members = _Members(planned, block, read)
+    whole = list(map(members.of_whole_block, planned.members))
+    box = block
+    trimmed: list[tuple[list[Region], list[Constant]]] = []
+    for axis, step in enumerate(() if all(whole) else _trimming_steps(planned) or ()):
+        for is_at_end in (False, True):
+            if found := _thickest_slab(members, box, axis, step, is_at_end):
+                slab, box, constants = found
+                trimmed.append((planned.member_blocks(slab), constants))
+
+    def unknown(position: int) -> Unknown:
+        member = planned.members[position]
+        own_block, computed = (planned.member_blocks(region)[position] for region in (block, box))
+        mask = members.mask_in(member, computed)
+        is_inside = mask is not None and not is_outside(mask)
+        if not trimmed:
+            return Unknown(computed, computed, is_inside=is_inside)
+        holes = sum(count_holes(member, slabs[position], constants[position]) for slabs, constants in trimmed)
+        _, constants = trimmed[0]
+        written = _whole_objects(member, computed, own_block)
+        return Unknown(computed, written, constants[position].stored, holes, is_inside)
+
+    return [constant or unknown(position) for position, constant in enumerate(whole)]
