@@ -18,8 +18,7 @@ pytestmark = pytest.mark.usefixtures("folder")
 INTEGERS = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
 
 
-def converted(device, values, dtype, nodata):
-    runtime = get_runtime(device)
+def converted(runtime, values, dtype, nodata):
     source, tally = runtime.upload(values), runtime.upload(np.zeros(2, np.uint64))
     out = runtime.empty(values.shape, np.dtype(dtype))
     runtime.conversion(Layout.of(source), Layout.of(out), nodata)(source, out, tally)
@@ -28,15 +27,23 @@ def converted(device, values, dtype, nodata):
 
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_a_valid_value_takes_the_nearest_integer_that_is_not_nodata(device, dtype):
+    check_conversions(get_runtime(device), dtype)
+
+
+def test_the_kernel_counts_no_value_that_only_avoids_nodata(emulator):
+    check_conversions(emulator(multiprocessors=2, bandwidth=50e9), "uint16")
+
+
+def check_conversions(runtime, dtype):
     limits = np.iinfo(dtype)
     values = np.array([np.nan, -np.inf, np.inf, -1e30, 1e30, 6.6, 7.0, 7.4, 9.0], "f4")
     low, high = limits.min, limits.max
-    assert converted(device, values, dtype, 7) == ([7, low, high, low, high, 6, 8, 8, 9], [4, 1])
-    assert converted(device, values, dtype, high) == ([high, low, high - 1, low, high - 1, 7, 7, 7, 9], [4, 1])
-    assert converted(device, values, dtype, low) == ([low, low + 1, high, low + 1, high, 7, 7, 7, 9], [4, 1])
-    assert converted(device, values, dtype, None) == ([0, low, high, low, high, 7, 7, 7, 9], [4, 1])
+    assert converted(runtime, values, dtype, 7) == ([7, low, high, low, high, 6, 8, 8, 9], [4, 1])
+    assert converted(runtime, values, dtype, high) == ([high, low, high - 1, low, high - 1, 7, 7, 7, 9], [4, 1])
+    assert converted(runtime, values, dtype, low) == ([low, low + 1, high, low + 1, high, 7, 7, 7, 9], [4, 1])
+    assert converted(runtime, values, dtype, None) == ([0, low, high, low, high, 7, 7, 7, 9], [4, 1])
     integers = np.array([low, 7, high - 2, high], dtype)
-    assert converted(device, integers, dtype, high) == ([low, 7, high - 2, high - 1], [0, 0])
+    assert converted(runtime, integers, dtype, high) == ([low, 7, high - 2, high - 1], [0, 0])
 
 
 def with_holes(dtype="f4", hole=np.nan, **options):
