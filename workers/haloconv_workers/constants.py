@@ -9,9 +9,9 @@ from haloconv_workers.program import INPUT, Program, Value
 from haloconv_workers.steps.base import Step, common_constant
 
 
-def has_constant_regions(program: Program) -> bool:
-    """True if a step may know its result in a region without its sources, as a deskew does beyond its planes."""
-    return any(type(step).constant_in is not Step.constant_in for step, _ in program.nodes)
+def has_constant_regions(step: Step) -> bool:
+    """True if a step may know its result in a region without all its sources, as a deskew does beyond its planes."""
+    return type(step).constant_in is not Step.constant_in
 
 
 def constant_in(

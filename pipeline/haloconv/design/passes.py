@@ -159,7 +159,12 @@ class Pass(Computation):
     @functools.cached_property
     def has_constant_regions(self) -> bool:
         """True if some regions of the result may be known without reading the source."""
-        return has_constant_regions(self.program)
+        return any(has_constant_regions(step) for step, _ in self.program.nodes)
+
+    @functools.cached_property
+    def _has_empty_regions(self) -> bool:
+        """True if some regions of the result may be known without reading any input, not even a mask."""
+        return any(has_constant_regions(step) and not isinstance(step, Where) for step, _ in self.program.nodes)
 
     def _stored_as(self, value: float | None) -> Constant | None:
         """What a result is stored as. None if that takes rounding or clipping, or is refused."""
@@ -173,7 +178,7 @@ class Pass(Computation):
 
     def constant_in(self, block: Region) -> Constant | None:
         """The value of a whole block whatever the inputs hold, as where no plane of a skewed stack reaches."""
-        if not self.has_constant_regions:
+        if not self._has_empty_regions:
             return None
         program = self.program
         return self._stored_as(constant_in(program, self.source.shape, program.outputs, self.wanted(block), {}))

@@ -26,6 +26,8 @@ _GOOD_CHUNK = 4 << 20
 _TINY_CHUNK = 32 << 10
 _MANY_OBJECTS = 100_000
 """Inherited chunks grow if they have fewer bytes than `_TINY_CHUNK`, and if there would be more than this many."""
+_PROJECTED_CHUNK = 1 << 18
+"""The chunks of a projection grow until they have as many voxels as the input's, or this many."""
 _LARGE_CHUNK = 128 << 20
 _SHRUNK_CHUNK = 16 << 20
 """An inherited chunk of more bytes than `_LARGE_CHUNK` is cut down to this many."""
@@ -146,6 +148,15 @@ def limited_span(box: Shape, coarseness: Shape) -> Shape:
     return tuple(map(operator.floordiv, spanned, coarseness))
 
 
+def _of_projection(chunks: Shape, shape: Shape, axes: Axes, voxels: int) -> Shape:
+    """Chunks that have lost an axis, doubled along the spatial ones while they have at most this many voxels."""
+    grown = list(chunks)
+    while 2 * math.prod(grown) <= voxels and (short := [axis for axis in spatial(axes) if grown[axis] < shape[axis]]):
+        axis = min(reversed(short), key=grown.__getitem__)
+        grown[axis] = min(shape[axis], 2 * grown[axis])
+    return tuple(grown)
+
+
 def _inherited(image: Image, shape: Shape, axes: Axes, itemsize: int) -> tuple[Shape, Shape | None]:
     """The chunks and the shards that an output takes from its input."""
     array = image.array
@@ -160,6 +171,8 @@ def _inherited(image: Image, shape: Shape, axes: Axes, itemsize: int) -> tuple[S
         chunks = _shrunk(tuple(map(min, chunks, shape)), ones, itemsize, _SHRUNK_CHUNK)
     if array.sharding:
         return chunks, objects
+    if any(n == 1 < selected for n, selected in zip(shape, new_axes + image.window.shape)):
+        chunks = _of_projection(chunks, shape, axes, min(math.prod(stored), _PROJECTED_CHUNK))
     if math.prod(chunks) * itemsize < _TINY_CHUNK and math.prod(map(ceil_div, shape, chunks)) > _MANY_OBJECTS:
         chunks = grown_chunks(chunks, shape, axes, itemsize)
     return chunks, None
