@@ -183,7 +183,11 @@ def run_command(folder, description, repeats):
 
     def run():
         command = [sys.executable, "-m", "haloconv", "run", "--json", job]
-        reports.append(json.loads(subprocess.run(command, check=True, capture_output=True).stdout))
+        before = os.times()
+        report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        after = os.times()
+        cpu = after.children_user + after.children_system - before.children_user - before.children_system
+        reports.append(report | {"cpu_seconds": round(cpu, 2)})
 
     times = []
     for _ in range(repeats):
@@ -307,7 +311,13 @@ def main():
             for label, figures, report in rows:
                 results["seconds"][label] = figures
                 results["reports"][label] = report
-                print(f"{label:34}", json.dumps(figures), "bound by", report["bound_by"], flush=True)
+                print(
+                    f"{label:34}",
+                    json.dumps(figures),
+                    f"CPU {report['cpu_seconds']} s,",
+                    report["bound_by"],
+                    flush=True,
+                )
                 measure.save(arguments.out, "jobs", results)
     measure.plot(arguments.out, "jobs", f"Whole commands on {results['machine']}", "seconds", results["seconds"], False)
 
