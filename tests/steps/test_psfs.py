@@ -13,6 +13,7 @@ import xarray as xr
 import zarr
 
 import haloconv as hc
+from haloconv.inspecting.weights import save_weights
 from haloconv.steps.weights.beads import psf_of_beads
 from haloconv.steps.weights.optics import computed_psf
 from haloconv.steps.weights.optics_settings import Optics
@@ -168,7 +169,8 @@ def test_several_noisy_beads_are_averaged_and_bad_ones_left_out(rng):
     bad = [(25, 108, 20), (25, 108, 28), (1, 108, 65), (25, 108, 104), (25, 108, 105)]
     image = 100 + rng.poisson(5 + sum(300 * bead(shape, centre) for centre in good + bad))
     image[10, 40, 40] = 60_000
-    psf = psf_of_beads(image.astype("u2"))
+    psf, counts = psf_of_beads(image.astype("u2"))
+    assert counts._asdict() == {"used": 6, "at_edge": 1, "near_another": 2, "too_bright": 1}
     assert max(psf.shape) < 30
     expected = bead(psf.shape, np.array(psf.shape) // 2)
     assert_close(psf / psf.sum(), expected / expected.sum(), 0.06)
@@ -180,14 +182,14 @@ def test_beads_keep_the_haze_that_lies_under_the_noise(rng, places):
     points = np.zeros((1, 96, 96))
     points[0][tuple(zip(*places))] = 1500
     image = 100 + rng.poisson(np.maximum(scipy.signal.fftconvolve(whole, points)[:, 47:-47, 47:-47], 0))
-    psf = psf_of_beads(np.rint(image + rng.normal(0, 2, image.shape)))
+    psf, _ = psf_of_beads(np.rint(image + rng.normal(0, 2, image.shape)))
     planes, expected = psf.sum((1, 2)), whole.sum((1, 2))
     assert planes.sum() / planes[len(psf) // 2] == pytest.approx(expected.sum() / expected[12], 0.2)
 
 
 def test_a_real_bead(data):
     path = str(data / "microscopy/pycudadecon_psf.tif")
-    psf = psf_of_beads(tifffile.imread(path))
+    psf, _ = psf_of_beads(tifffile.imread(path))
     assert np.abs(np.subtract(scipy.ndimage.center_of_mass(psf), np.array(psf.shape) // 2)).max() < 1
     raw = tifffile.imread(path).astype(float)
     # The camera's offset drifts by 13 counts over the planes, and none of that may pass for haze.
@@ -227,3 +229,17 @@ def test_the_command_saves_the_treated_weights_and_draws_them():
     Path(row["path"]).write_text("mine")
     assert "holds something else" in cli("weights", "job.yaml", "--out", "saved", status=2).stderr
     assert Path(row["path"]).read_text() == "mine"
+
+
+def test_the_command_gives_a_psfs_widths_and_its_beads(rng):
+    shape, sigmas = (30, 60, 60), np.array([2.5, 1.3, 1.6])
+    centres = [(15, 15, 15), (15, 15, 45), (15, 45, 15), (1, 45, 45)]
+    np.save("beads.npy", 100 + rng.poisson(sum(3000 * bead(shape, centre, sigmas) for centre in centres)))
+    make_zarr("in.zarr", np.ones((9, 9, 9)), dimension_names=list("zyx"))
+    steps = [{"deconvolve": {"psf": {"path": "beads.npy", "beads": True}, "iterations": "auto"}}]
+    saved = save_weights(hc.Job.load(job(steps, VOXEL)), "saved")
+    widths = saved.to_dict()["weights"][0]["fwhm"]
+    assert [width["voxels"] for width in widths] == pytest.approx(2.355 * sigmas, 0.03)
+    assert [width["size"] for width in widths] == pytest.approx(2.355 * sigmas * [0.2, 0.1, 0.1], 0.03)
+    assert "z 5.9 voxels (1.18 um)" in str(saved)
+    assert "3 used; left out: 1 at an edge" in str(saved)

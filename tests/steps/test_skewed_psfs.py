@@ -7,6 +7,7 @@ import tifffile
 import haloconv as hc
 from haloconv.steps.weights.optics import computed_psf
 from haloconv.steps.weights.optics_settings import Optics
+from haloconv.steps.weights.widths import upright_widths
 from tests.helpers import job, make_zarr
 from tests.reference import assert_close
 from tests.steps.regridded import program_of
@@ -30,6 +31,15 @@ def test_a_computed_psf_follows_the_skew(angle, along):
     expected = np.array([np.roll(plane, -2 * np.sign(angle) * (k - 3), 1) for k, plane in enumerate(wide)])
     psf = psf if along == "x" else psf.transpose(0, 2, 1)
     assert_close(np.pad(psf, [(0, 0), (0, 0), [(35 - psf.shape[2]) // 2] * 2]), expected, 1e-4)
+
+
+def test_the_widths_of_a_skewed_psf_are_those_of_the_upright_one():
+    points = in_sample((25, 21, 101), 0.3, 32.45, "x")
+    sigmas = 0.5, 0.2, 0.2
+    psf = beads_in(points, [[axis[12, 10, 50] for axis in points]], sigmas)
+    widths, voxel_sizes = upright_widths(psf, stack_axes(psf.shape, "zyx", 0.3, 32.45, "x"), [0, 1, 2])
+    sizes = [width * voxel.value for width, voxel in zip(widths, voxel_sizes)]
+    assert sizes == pytest.approx(2.355 * np.array(sigmas), 0.03)
 
 
 def test_a_computed_psf_lies_on_the_optical_axis_between_pixels():

@@ -20,6 +20,28 @@ from haloconv.steps.context import TreatedWeights
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
+_LEFT_OUT = {"at_edge": "at an edge", "near_another": "near another", "too_bright": "too bright for one bead"}
+
+
+def _widths(weights: TreatedWeights) -> list[dict[str, Any]] | None:
+    """A PSF's full width at half maximum along each of its axes. The size and unit are None without a voxel size."""
+    if weights.widths is None:
+        return None
+    return [
+        {"axis": axis, "voxels": width, "size": voxel and width * voxel.value, "unit": voxel and voxel.unit}
+        for axis, width, voxel in zip(weights.axes, weights.widths, weights.voxel_sizes)
+    ]
+
+
+def _width_in_words(width: dict[str, Any]) -> str:
+    size = f" ({float(format(width['size'], '.3g')):g} {width['unit']})" if width["unit"] else ""
+    return f"{width['axis']} {width['voxels']:.1f} voxels{size}"
+
+
+def _beads_in_words(beads: dict[str, int]) -> str:
+    left_out = ", ".join(f"{beads[key]:,} {reason}" for key, reason in _LEFT_OUT.items() if beads[key])
+    return f"{beads['used']:,} used" + (f"; left out: {left_out}" if left_out else "")
+
 
 class SavedWeights(Summary):
     def __init__(self, entries: list[dict[str, Any]], warnings: list[str]) -> None:
@@ -33,7 +55,12 @@ class SavedWeights(Summary):
         rows = []
         for entry in self._entries:
             form = f"{format_shape(entry['shape'])} ({', '.join(entry['axes'])})"
-            rows += [("Weights", f"{entry['name']}, {form}"), ("Saved", f"{entry['path']}, {entry['picture']}")]
+            rows.append(("Weights", f"{entry['name']}, {form}"))
+            if entry["fwhm"]:
+                rows.append(("FWHM", ", ".join(map(_width_in_words, entry["fwhm"]))))
+            if entry["beads"]:
+                rows.append(("Beads", _beads_in_words(entry["beads"])))
+            rows.append(("Saved", f"{entry['path']}, {entry['picture']}"))
         return rows + [("Warning", warning) for warning in self._warnings]
 
 
@@ -76,5 +103,6 @@ def save_weights(job: Job, folder: str) -> SavedWeights:
         _save_array(weights.values, f"{stem}.npy")
         save_png(picture, f"{stem}.png")
         form = {"shape": list(weights.values.shape), "axes": list(weights.axes)}
-        entries.append({"name": weights.name, **form, "path": f"{stem}.npy", "picture": f"{stem}.png"})
+        measured = {"fwhm": _widths(weights), "beads": weights.beads and weights.beads._asdict()}
+        entries.append({"name": weights.name, **form, **measured, "path": f"{stem}.npy", "picture": f"{stem}.png"})
     return SavedWeights(entries, list(dict.fromkeys(notes.warnings)))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from haloconv.axes import per_axis
 from haloconv.axes.axis import Axes
 from haloconv.axes.per_axis import is_list
+from haloconv.axes.units import Quantity
 from haloconv.base import limits
 from haloconv.base.amounts import format_shape
 from haloconv.inputs.model.description import FitsHeader
@@ -37,6 +38,15 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+class BeadCounts(NamedTuple):
+    """What became of the beads in an image. One that is left out counts under the first reason that applies."""
+
+    used: int
+    at_edge: int
+    near_another: int
+    too_bright: int
+
+
 class TreatedWeights(NamedTuple):
     """Weights that a step was given, after every treatment."""
 
@@ -44,6 +54,11 @@ class TreatedWeights(NamedTuple):
     """The key of the weights in the job, and their file."""
     axes: tuple[str, ...]
     values: Weights
+    widths: tuple[float, ...] | None = None
+    """For a PSF, its full width at half maximum along each axis, in voxels."""
+    voxel_sizes: tuple[Quantity | None, ...] = ()
+    """The size of a voxel along each axis. Across the planes of a skewed stack, it is their distance."""
+    beads: BeadCounts | None = None
 
 
 @dataclass

@@ -10,6 +10,7 @@ import numpy as np
 
 from haloconv.base import limits
 from haloconv.steps.weights.psf import reach_beyond
+from haloconv.steps.weights.widths import full_widths
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Shape
@@ -19,20 +20,6 @@ _BUTTERWORTH_ORDER = 10
 _WIENER_REACHES = 4
 """The Wiener filter is computed out to this many times the PSF's reach, and at least to `_LEAST_WIENER_REACH`."""
 _LEAST_WIENER_REACH = 32
-
-
-def _half_width(line: Array) -> float:
-    """The distance at which a line has fallen to half of its first value."""
-    line = np.append(line, 0.0)
-    below = int(np.argmax(line <= line[0] / 2))
-    return float(below - (line[0] / 2 - line[below]) / (line[below - 1] - line[below]))
-
-
-def full_widths(psf: Array) -> list[float]:
-    """The PSF's full width at half maximum, along each axis through its peak."""
-    peak = np.unravel_index(np.argmax(psf), psf.shape)
-    lines = [psf[(*peak[:axis], slice(None), *peak[axis + 1 :])] for axis in range(psf.ndim)]
-    return [_half_width(line[middle:]) + _half_width(line[middle::-1]) for line, middle in zip(lines, peak)]
 
 
 def _wiener_spectrum(adjoint: Stencil, grid: Shape, alpha: float) -> Array:

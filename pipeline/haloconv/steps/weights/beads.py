@@ -8,6 +8,7 @@ import numpy as np
 import scipy.ndimage
 import scipy.spatial
 
+from haloconv.steps.context import BeadCounts
 from haloconv.steps.weights.load import check_size
 from haloconv.steps.weights.psf import trimmed
 from haloconv_workers.core.errors import JobError
@@ -68,8 +69,8 @@ def _is_off_seams(centres: Array, width: Array, seams: Array, columns: int) -> A
     return ~(is_in_plane & (to_seam < width[2])).any(axis=1)
 
 
-def _chosen_beads(signal: Array, seams: Array | None) -> tuple[Array, Array, Array]:
-    """The centres of the beads to average, how far around each to go along each axis, and their median widths."""
+def _chosen_beads(signal: Array, seams: Array | None) -> tuple[Array, Array, Array, BeadCounts]:
+    """The centres of the beads to average, how far to go around each, their median widths, and what was left out."""
     centres, heights, widths = _spots(signal)
     width = np.median(widths, axis=0)
     to_face = np.minimum(centres, np.subtract(signal.shape, 1) - centres)
@@ -77,7 +78,9 @@ def _chosen_beads(signal: Array, seams: Array | None) -> tuple[Array, Array, Arr
     is_whole = ((to_face >= width) | np.equal(signal.shape, 1)).all(axis=1)
     if seams is not None:
         is_whole &= _is_off_seams(centres, width, seams, signal.shape[2])
-    usable = is_whole & (to_others >= _ISOLATION) & (heights < _CLUMP * np.median(heights))
+    is_apart = is_whole & (to_others >= _ISOLATION)
+    usable = is_apart & (heights < _CLUMP * np.median(heights))
+    counts = BeadCounts(*(int(own.sum()) for own in (usable, ~is_whole, is_whole & ~is_apart, is_apart & ~usable)))
     if not usable.any():
         raise JobError(
             f"no bead lies alone and clear of the faces; {len(centres)} stood out of the noise.",
@@ -95,7 +98,7 @@ def _chosen_beads(signal: Array, seams: Array | None) -> tuple[Array, Array, Arr
         reaches[is_alone, 0] = len(signal)
         reaches[is_alone, 1:] = np.minimum(width[1:] * to_beside[is_alone, None] / 2, signal.shape[1:])
     reaches = reaches[usable].astype(int)
-    return centres[usable], np.minimum(reaches, to_face[usable].max(axis=0).astype(int)), width
+    return centres[usable], np.minimum(reaches, to_face[usable].max(axis=0).astype(int)), width, counts
 
 
 def _mean_bead(signal: Array, centres: Array, reaches: Array) -> tuple[Array, Array]:
@@ -175,16 +178,16 @@ def _above_noise(bead: Array, count: Array, dark: Array) -> Array:
     return np.maximum(psf, 0)
 
 
-def psf_of_beads(image: Array, seams: Array | None = None) -> Array:
+def psf_of_beads(image: Array, seams: Array | None = None) -> tuple[Array, BeadCounts]:
     """The mean bead without the camera's offset or the noise around it, centred, and cropped to what is left.
 
     For planes that were rolled along their rows, `seams` has the position to which each one's ends have come.
     """
     signal = image.astype(np.float64) - np.median(image)
-    centres, reaches, width = _chosen_beads(signal, seams)
+    centres, reaches, width, counts = _chosen_beads(signal, seams)
     _subtract_background(signal, centres)
     psf = _above_noise(*_mean_bead(signal, centres, reaches), _focal_planes(signal, centres, width))
-    return trimmed(psf, range(psf.ndim), _LOST_LIGHT)
+    return trimmed(psf, range(psf.ndim), _LOST_LIGHT), counts
 
 
 def _rolled(stack: Array, shifts: Array) -> Array:
@@ -197,7 +200,7 @@ def _rolled(stack: Array, shifts: Array) -> Array:
     return rolled
 
 
-def psf_of_skewed_beads(image: Array, shear: float) -> Array:
+def psf_of_skewed_beads(image: Array, shear: float) -> tuple[Array, BeadCounts]:
     """`psf_of_beads` for planes that each lie `shear` columns further along. The PSF is skewed as they are.
 
     The beads are found and averaged upright. Rolling the planes makes them so, and adds no area that lacks noise.
@@ -205,8 +208,8 @@ def psf_of_skewed_beads(image: Array, shear: float) -> Array:
     plane, _, column = np.unravel_index(_without_hot_pixels(image.astype(np.float32)).argmax(), image.shape)
     # The brightest bead comes to the middle, since it may be the only one.
     shifts = (np.arange(len(image)) - plane) * shear + (image.shape[2] // 2 - column)
-    upright = psf_of_beads(_rolled(image, shifts), shifts - 0.5)
-    return sheared(upright, shear)
+    upright, counts = psf_of_beads(_rolled(image, shifts), shifts - 0.5)
+    return sheared(upright, shear), counts
 
 
 def sheared(upright: Array, shear: float) -> Array:

@@ -14,7 +14,7 @@ from haloconv.axes.axis import find_axis, label
 from haloconv.base import limits
 from haloconv.settings.fields import plain
 from haloconv.steps.channels import by_stored_channel, per_channel
-from haloconv.steps.context import Context, TreatedWeights
+from haloconv.steps.context import BeadCounts, Context, TreatedWeights
 from haloconv.steps.single_times import check_several_times
 from haloconv.steps.weights import psf
 from haloconv.steps.weights.assumed_sizes import resampling_in_words, without_assumed_sizes
@@ -26,6 +26,7 @@ from haloconv.steps.weights.settings import WeightsSettings
 from haloconv.steps.weights.skewed import skewed_planes, skewed_psf, slant_faults
 from haloconv.steps.weights.varying import set_grid
 from haloconv.steps.weights.voxel_sizes import resampling_ratios
+from haloconv.steps.weights.widths import upright_widths
 from haloconv_workers.core.errors import JobError, JobErrors
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.stencil import Weights
@@ -55,7 +56,9 @@ def _resampled(context: Context, spec: WeightsSettings, values: Weights, ratios:
     return psf.resampled(values, ratios, middle)
 
 
-def _of_beads(context: Context, image: Weights, chosen: list[int], ratios: list[float] | None) -> Array:
+def _of_beads(
+    context: Context, image: Weights, chosen: list[int], ratios: list[float] | None
+) -> tuple[Array, BeadCounts]:
     """The PSF in an image of beads. For a skewed stack, they are taken to have been scanned at the same angle."""
     # It imports parts of SciPy that take long to load.
     from haloconv.steps.weights.beads import psf_of_beads, psf_of_skewed_beads
@@ -64,20 +67,22 @@ def _of_beads(context: Context, image: Weights, chosen: list[int], ratios: list[
         return psf_of_beads(image)
     order = list(map(chosen.index, skewed.order))
     shear = skewed.shear * ratios[order[2]] / ratios[order[0]] if ratios else skewed.shear
-    return psf_of_skewed_beads(image.transpose(order), shear).transpose(np.argsort(order))
+    slanted, counts = psf_of_skewed_beads(image.transpose(order), shear)
+    return slanted.transpose(np.argsort(order)), counts
 
 
 def _treated(
     context: Context, spec: WeightsSettings, loaded: Loaded, chosen: list[int], ratios: list[float] | None
-) -> tuple[Weights, list[JobError]]:
-    """The weights after each treatment, and the faults that they then have as a PSF."""
+) -> tuple[Weights, list[JobError], BeadCounts | None]:
+    """The weights after each treatment, the faults that they then have as a PSF, and the beads that they came from."""
     values = loaded.values
+    beads = None
     with context.at(""):
         if values.dtype.kind == "c" and (spec.background is not None or spec.center or ratios or spec.beads):
             raise JobError("beads, background, center and resample need real weights.", "Leave them out.")
     if spec.beads:
         with context.at("beads"):
-            values = _of_beads(context, values, chosen, ratios)
+            values, beads = _of_beads(context, values, chosen, ratios)
         context.graph.corrects("0.3.0", "a PSF from beads lost its faint haze")
     noise = 0.0
     if spec.background is not None:
@@ -100,7 +105,7 @@ def _treated(
     if not loaded.is_drawn and not spec.beads and psf.looks_like_psf(values):
         faults += psf.background_faults(values, loaded.name) if spec.background is None else ()
         faults += psf.centring_faults(values, loaded.name) if spec.center is None else ()
-    return values, faults
+    return values, faults, beads
 
 
 def _check_plane_distance(
@@ -127,6 +132,7 @@ def _fitted(
     context: Context, spec: WeightsSettings, loaded: Loaded, listed: list[int] | None, role: str, is_psf: bool
 ) -> _Fitted:
     """Pair the weights' axes with the volume's, and treat the weights. `role` names their channel, for the plan."""
+    volume_axes = context.axes
     with context.at(""):
         loaded, listed = matched_by_name(loaded, context.axes, listed)
         if listed is None:
@@ -145,7 +151,7 @@ def _fitted(
             _check_plane_distance(context, spec, loaded, chosen, to_skew.order[0])
         loaded = without_assumed_sizes(context, spec, loaded, chosen)
         ratios = resampling_ratios(context, spec, loaded, chosen)
-        values, faults = _treated(context, spec, loaded, chosen, ratios)
+        values, faults, beads = _treated(context, spec, loaded, chosen, ratios)
         if to_skew:
             values = skewed_psf(values, to_skew, chosen)
         elif is_psf and not faults and not loaded.is_drawn and spec.skewed is None:
@@ -160,7 +166,10 @@ def _fitted(
     axes = tuple(label(context.axes, axis) for axis in chosen)
     resampling = resampling_in_words(context, loaded, chosen, ratios)
     applied = np.abs(values) ** 2 if spec.squared else values
-    treated = TreatedWeights(f"{context.where('')}{role}: {loaded.name}{resampling}", axes, applied)
+    treated = TreatedWeights(f"{context.where('')}{role}: {loaded.name}{resampling}", axes, applied, beads=beads)
+    if is_psf or beads:
+        widths, voxel_sizes = upright_widths(values, volume_axes, chosen)
+        treated = treated._replace(widths=widths, voxel_sizes=voxel_sizes)
     context.notes.used_weights.setdefault(treated_digest(applied), treated)
     context.notes.weights_by_name[treated.name] = treated
     treatments = {key: plain(getattr(spec, key)) for key in _TREATMENTS if getattr(spec, key) not in _UNTREATED}

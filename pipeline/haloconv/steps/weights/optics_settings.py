@@ -34,18 +34,20 @@ class Optics(Model):
     index: Positive
     """The refractive index of the immersion medium."""
     kind: Annotated[Literal["widefield", "confocal", "lightsheet"], AnyCase] = "widefield"
+    """The kind of microscope."""
     excitation: PhysicalLength | None = None
-    """For confocal, the laser's wavelength."""
+    """For `confocal`, the laser's wavelength."""
     pinhole: Positive | None = None
-    """For confocal, the pinhole's diameter in Airy units of the emission. It is 1 by default."""
+    """For `confocal`, the pinhole's diameter in Airy units of the emission. By default it is 1."""
     sheet: PhysicalLength | None = None
-    """For lightsheet, the sheet's thickness at half maximum."""
+    """For `lightsheet`, the sheet's thickness at half maximum."""
     sample_index: Positive | None = None
     """The sample's refractive index, which with `depth` gives spherical aberration."""
     depth: PhysicalLength | None = None
-    """How far the source lies beyond the coverslip."""
+    """How far the source lies beyond the coverslip. A higher z is taken to be deeper in the sample."""
     extent: Annotated[Any, *per_axis(length, "number", "string")] = 0.0
-    """The PSF's whole size, in voxels or with a unit: one value, a list, or a mapping. 0 is the default size."""
+    """The PSF's whole size, in voxels or with a unit: one value, a list, or a mapping such as `{z: 20um}`. With 0
+    it follows from the optics and the stack."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
