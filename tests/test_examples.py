@@ -67,7 +67,7 @@ def test_light_sheet(client, rng):
     def stack(shape, plane, row, column):
         """A ball that is sheared as the recipe's scan shears it."""
         z, y, x = np.ix_(*(np.arange(length) - centre for length, centre in zip(shape, (plane, row, column))))
-        return (100 + rng.poisson(2 + 3000 * np.exp(-((1.49 * z) ** 2 + y**2 + (x + 2.344 * z) ** 2) / 8))).astype("u2")
+        return (100 + rng.poisson(2 + 1000 * np.exp(-((1.49 * z) ** 2 + y**2 + (x + 2.344 * z) ** 2) / 8))).astype("u2")
 
     tifffile.imwrite("beads.tif", stack((21, 32, 48), 10, 16, 24))
     tifffile.imwrite("lattice.tif", stack((30, 24, 50), 14, 11, 25))
@@ -76,7 +76,7 @@ def test_light_sheet(client, rng):
     np.testing.assert_allclose(volume.max(0)[projection > 1], projection[projection > 1], atol=0.501)
     # 14 steps of 2.78 pixels, and 25 pixels at 32.45 degrees.
     assert scipy.ndimage.center_of_mass(np.nan_to_num(projection) ** 2) == pytest.approx((11, 59.98), abs=0.2)
-    assert projection[11, 60] > 6000
+    assert projection[11, 60] > 2000
 
 
 def test_smoothing_the_chlorophyll_cube(client, data):

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from numpy.typing import DTypeLike
 from pydantic import BeforeValidator, Field
 
 from haloconv.api import eager, labelled
 from haloconv.api.arguments import (
-    Extra,
     broadcast_beside,
     is_instance,
     matched_extras,
@@ -19,6 +18,7 @@ from haloconv.api.arguments import (
     unpacks_of,
 )
 from haloconv.api.array_counts import with_counts_for
+from haloconv.api.calls import CallArguments, FittedCall
 from haloconv.api.described import image_of_labelled, image_with
 from haloconv.api.tables import rows_in, table_form
 from haloconv.axes import per_axis
@@ -32,7 +32,6 @@ from haloconv.settings.fields import AnyCase, DTypeName, Model, Spacings, paths_
 from haloconv.settings.input import SkewSettings
 from haloconv.steps.build import Wanted, changes_grid, fit_steps
 from haloconv.steps.context import Notes
-from haloconv.steps.deconvolution.auto import Choices
 from haloconv.steps.dtypes import check_numeric
 from haloconv.steps.fitted import FittedSteps
 from haloconv.steps.quantity import quantity_of
@@ -45,7 +44,6 @@ from haloconv_workers.core.grid import GridMap
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 from haloconv_workers.program import INPUT, Program, Value
-from haloconv_workers.steps.unpack import Unpack
 
 
 class _Request(Model):
@@ -55,41 +53,6 @@ class _Request(Model):
     voxel_size: Spacings = None
     skew: SkewSettings | None = None
     of: Annotated[tuple[str, ...], BeforeValidator(lambda of: [of] if isinstance(of, str) else of or ())] = Field(())
-
-
-class _Arguments(NamedTuple):
-    """The arrays of one call."""
-
-    array: Array
-    axes: Axes
-    extras: dict[str, Extra]
-    unpacks: dict[str, Unpack]
-    unit: str
-
-    @property
-    def arrays(self) -> list[Array]:
-        """The array, and then each extra input."""
-        return [self.array, *(extra.array for extra in self.extras.values())]
-
-    @property
-    def key(self) -> Any:
-        """All that the fitted steps depend on."""
-        extras = ((extra.array.dtype, extra.grid) for extra in self.extras.values())
-        return self.array.shape, self.array.dtype, self.axes, self.unit, *self.unpacks.items(), *extras
-
-
-class _FittedCall(NamedTuple):
-    steps: FittedSteps
-    program: Program
-    notes: Notes
-    iterations: Choices = ()
-    """The counts that `iterations: auto` has chosen for the values of this call."""
-
-    @property
-    def is_on_one_grid(self) -> bool:
-        """True if every value lies on the input's grid."""
-        same = GridMap.identity(self.steps.input_grid.shape)
-        return all(grid.map == same for grid in self.steps.grids.values())
 
 
 def _inline_bytes(value: Any) -> int:
@@ -129,7 +92,7 @@ class Prepared:
         self.reads_files = any(paths_in(self._request.steps))
         self._has_auto = has_auto(self._request.steps)
         self._latest: tuple[Any, Any, Any] = None, None, None
-        self._fitted: Cache[_FittedCall] = Cache(16)
+        self._fitted: Cache[FittedCall] = Cache(16)
         self._bound: Cache[eager.BoundCall] = Cache(64)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -165,7 +128,7 @@ class Prepared:
                 axes = with_skew(axes, request.skew)
         return axes
 
-    def _call(self, x: Any, given: Mapping[str, Any]) -> _Arguments:
+    def _call(self, x: Any, given: Mapping[str, Any]) -> CallArguments:
         array, names = plain_array(x, "The array")
         if is_instance(array, "dask.array", "Array"):
             from haloconv.api.lazy import check_filterable
@@ -176,9 +139,9 @@ class Prepared:
         axes = self._with_options(axes)
         unit = x.attrs.get("units") if is_labelled else None
         extras = matched_extras(x, axes, array.shape, given)
-        return _Arguments(array, axes, extras, unpacks_of(x, given), unit.strip() if isinstance(unit, str) else "")
+        return CallArguments(array, axes, extras, unpacks_of(x, given), unit.strip() if isinstance(unit, str) else "")
 
-    def _fit_anew(self, call: _Arguments) -> _FittedCall:
+    def _fit_anew(self, call: CallArguments) -> FittedCall:
         request = self._request
         check_numeric(call.array.dtype, "The array")
         if not call.axes:
@@ -203,18 +166,18 @@ class Prepared:
         )
         with located("of"):
             steps = steps.only(*chosen)
-        return _FittedCall(steps, self._program(call, steps), notes)
+        return FittedCall(steps, self._program(call, steps), notes)
 
-    def _program(self, call: _Arguments, steps: FittedSteps) -> Program:
+    def _program(self, call: CallArguments, steps: FittedSteps) -> Program:
         dtypes = [array.dtype for array in call.arrays]
         return steps.program(dtypes, self._request.dtype, lambda key: self._function or key)
 
-    def _with_counts(self, call: _Arguments, fitted: _FittedCall) -> _FittedCall:
+    def _with_counts(self, call: CallArguments, fitted: FittedCall) -> FittedCall:
         """The steps with the counts for `iterations: auto`, which depend on the values and so are never cached."""
         steps, iterations = with_counts_for(fitted.steps, call.arrays, self._where)
-        return _FittedCall(steps, self._program(call, steps), fitted.notes, iterations)
+        return FittedCall(steps, self._program(call, steps), fitted.notes, iterations)
 
-    def _fit(self, call: _Arguments) -> _FittedCall:
+    def _fit(self, call: CallArguments) -> FittedCall:
         return self._fitted.get(call.key, lambda: self._fit_anew(call))
 
     def __call__(self, x: Any, out: Any = None, *, extra_inputs: Mapping[str, Any] | None = None) -> Any:
@@ -268,7 +231,7 @@ class Prepared:
             {dim for axis, dim in enumerate(x.dims) if not steps.grid.map.keeps(axis, x.shape)},
         )
 
-    def _table(self, x: Any, call: _Arguments, fitted: _FittedCall) -> Any:
+    def _table(self, x: Any, call: CallArguments, fitted: FittedCall) -> Any:
         array = call.array
         is_labelled = is_instance(x, "xarray", "DataArray")
         image = image_of_labelled(x, call.axes) if is_labelled else image_with(call.axes, array.shape, array.dtype)
@@ -282,7 +245,7 @@ class Prepared:
             return lazy_table(values, form)
         return form.table([rows_in(values, (0,) * array.ndim)])
 
-    def _computed(self, x: Any, call: _Arguments, fitted: _FittedCall, out: Any) -> Array:
+    def _computed(self, x: Any, call: CallArguments, fitted: FittedCall, out: Any) -> Array:
         """The result's values, as an array of the library that holds those of `x`."""
         if is_instance(call.array, "cupy", "ndarray"):
             return self._on_gpu(x, call, fitted, out)
@@ -294,7 +257,7 @@ class Prepared:
         inputs = [call.array, *(on_host(extra.array) for extra in call.extras.values())]
         return eager.on_host(fitted.program, fitted.steps.stored, call.axes, self._request.device, inputs, out)
 
-    def _lazily(self, call: _Arguments, fitted: _FittedCall, stored: Any) -> Array:
+    def _lazily(self, call: CallArguments, fitted: FittedCall, stored: Any) -> Array:
         """`stored` is the Zarr array that the call's Dask array reads, if there is one."""
         from haloconv.api import lazy, lazy_parts
 
@@ -306,7 +269,7 @@ class Prepared:
         parts = cut_into_parts(program, x.shape, [own.dtype for own in (x, *extras)], fitted.steps.stored, whole)
         return lazy_parts.computed_in_parts(x, extras, parts, device, stored)
 
-    def _on_gpu(self, x: Any, call: _Arguments, fitted: _FittedCall, out: Array | None) -> Array:
+    def _on_gpu(self, x: Any, call: CallArguments, fitted: FittedCall, out: Array | None) -> Array:
         if self._request.device == "cpu":
             raise JobError(
                 "a CuPy array never leaves its GPU.", "Pass x.get() to filter it on the CPU.", where="device"

@@ -23,6 +23,7 @@ from haloconv.planning.sizing import Sizing
 from haloconv.planning.wording import plan_rows
 from haloconv.publishing.destination import Action
 from haloconv.publishing.ranges import Ranges
+from haloconv.steps.deconvolution.auto import choices_as_json
 
 _MANY_DECODES = 3
 """A plan warns if it decodes each input chunk more often than this."""
@@ -218,6 +219,7 @@ class Plan(Summary):
                 {"name": weights.name, "shape": list(weights.values.shape), "axes": list(weights.axes)}
                 for weights in self.design.notes.weights_by_name.values()
             ],
+            "iterations": choices_as_json(self.design.iterations),
             "output": outputs[0],
             "outputs": outputs,
             "passes": [outline.pass_of(self.design, sizing) for sizing in self._leading],

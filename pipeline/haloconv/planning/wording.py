@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from haloconv.base.amounts import format_bytes, format_shape
+from haloconv.steps.deconvolution.auto import choices_in_words
 
 _ACTIONS = {
     "start": "a new output",
@@ -124,6 +125,8 @@ def plan_rows(plan: dict[str, Any], workers_origin: str) -> Iterator[tuple[str, 
         yield f"Step {number}", _step(step, plan["input"]["axes"])
     if plan["weights"]:
         yield "Weights", _weights(plan["weights"])
+    if plan["iterations"]:
+        yield "Iterations", choices_in_words(plan["iterations"])
     for output in plan["outputs"]:
         yield "Output", _output(output, plan["action"])
     has_passes = plan["hidden_bytes"] > 0 or len(plan["outputs"]) > 1

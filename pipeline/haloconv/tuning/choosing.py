@@ -50,9 +50,9 @@ def _tilings(
     return found
 
 
-def _choose_one(pool: Executor, own: tuple[AutoChannel, list[Tiling]]) -> tuple[Choice, Curve]:
+def _choose_one(pool: Executor, cores: int, own: tuple[AutoChannel, list[Tiling]]) -> tuple[Choice, Curve]:
     channel, tilings = own
-    found = search(find_samples(tilings, pool), channel.step.algorithm, pool)
+    found = search(find_samples(tilings, pool), channel.step.algorithm, pool, cores)
     return Choice(*channel.key, channel.label, found.iterations, found.basis), found.curve
 
 
@@ -70,10 +70,11 @@ def choose(images: Sequence[SampledImage], known: Choices = (), numbers: Collect
         missing = [own for key, own in tilings.items() if key not in choices]
         # The cores are only counted here, so that a statistic of the whole volume can still have them all.
         with free_cores() as cores:
-            channels_at_once = max(1, cores // SAMPLES)
+            channels_at_once = max(1, min(len(missing), cores // SAMPLES))
         with ThreadPoolExecutor(cores, "haloconv") as pool, ThreadPoolExecutor(channels_at_once) as channels:
+            choose_one = functools.partial(_choose_one, pool, cores // channels_at_once)
             try:
-                for choice, curve in channels.map(functools.partial(_choose_one, pool), missing):
+                for choice, curve in channels.map(choose_one, missing):
                     choices[choice.key], curves[choice.key] = choice, curve
             finally:
                 # After an error or an interrupt, this ends the other searches at their next count.

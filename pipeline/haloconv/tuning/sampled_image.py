@@ -11,6 +11,7 @@ import numpy as np
 
 from haloconv.evaluating.evaluation import Evaluation, Source, with_kept_values
 from haloconv.evaluating.parts import cut_into_parts
+from haloconv.steps.deconvolution.auto import is_auto
 from haloconv.steps.fitted import FittedResult, FittedSteps
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
@@ -62,14 +63,14 @@ class _ValueReader:
 def _masks(image: SampledImage, node: int) -> list[Value]:
     """The masks within which a node's result is used. There are none if it may be used anywhere."""
 
-    def needs_node(values: Sequence[Value]) -> bool:
-        return node in pruned(image.steps.nodes, values).kept
+    nodes = image.steps.nodes
 
-    masks = [mask for values, mask in image.outputs if needs_node(values)]
-    # A mask that is made from the node's own result isn't known yet, and nor is one that follows a later such node.
-    known = [
-        mask for mask in masks if mask is not None and max(pruned(image.steps.nodes, [mask]).kept, default=-1) < node
-    ]
+    def is_known(mask: Value) -> bool:
+        """A mask that is made from a deconvolution's result can't be computed before that has its count."""
+        return not any(is_auto(step) for step, _ in pruned(nodes, [mask]).nodes)
+
+    masks = [mask for values, mask in image.outputs if node in pruned(nodes, values).kept]
+    known = [mask for mask in masks if mask is not None and is_known(mask)]
     return known if len(known) == len(masks) else []
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from haloconv.steps.deconvolution.auto import Basis
 from haloconv.tuning.samples import SAMPLE_VOXELS, SAMPLES, Sample
 from haloconv.tuning.signal import has_white_noise
+from haloconv_workers.cpu.helpers import using_cores
 from haloconv_workers.runtimes import get_runtime
 from haloconv_workers.steps.deconvolution.algorithm import Algorithm
 from haloconv_workers.steps.deconvolution.trial import Trial
@@ -46,8 +47,8 @@ class _Pace(NamedTuple):
     """The highest count that is taken."""
 
 
-_WITH_MOMENTUM = _Pace(1.2, 1.5, 200)
-_WITHOUT_MOMENTUM = _Pace(1.2**2, 1.5**2, 2000)
+_WITH_MOMENTUM = _Pace(1.2, 1.25, 200)
+_WITHOUT_MOMENTUM = _Pace(1.2**2, 1.25**2, 2000)
 """With momentum, n iterations go as far as a number in proportion to n squared does without."""
 
 
@@ -65,7 +66,8 @@ class Found(NamedTuple):
 
 
 class _ScoredTrial:
-    def __init__(self, sample: Sample, limit: int, seed: int) -> None:
+    def __init__(self, sample: Sample, limit: int, seed: int, cores: int) -> None:
+        self._cores = cores
         # This generator's numbers are the same in every version of NumPy.
         is_drawn = np.random.RandomState(seed).random_sample(sample.values.shape) < _HELD_OUT_SHARE
         is_held_out = is_drawn & sample.is_scored
@@ -78,7 +80,8 @@ class _ScoredTrial:
 
     def deviance(self, count: int) -> float:
         """The sum of the Poisson deviances. A camera's gain only scales it, and so doesn't move its minimum."""
-        predicted = np.maximum(self._trial.predict(count), 0).astype(np.float64) + self._level
+        with using_cores(lambda: self._cores):
+            predicted = np.maximum(self._trial.predict(count), 0).astype(np.float64) + self._level
         return 2 * float((self._observed * np.log(self._observed / predicted) - self._observed + predicted).sum())
 
 
@@ -102,8 +105,8 @@ def _lowest(curve: Curve, best: int) -> float:
     return math.exp(np.clip(-slope / (2 * bend), positions[0], positions[-1])) if bend > 0 else curve.counts[best]
 
 
-def search(samples: Sequence[Sample], algorithm: Algorithm, pool: Executor) -> Found:
-    """The count for these samples. Where they can't tell, it is the one that `algorithm` has."""
+def search(samples: Sequence[Sample], algorithm: Algorithm, pool: Executor, cores: int) -> Found:
+    """The count for these samples, found on this many cores. Where they can't tell, `algorithm` keeps its own."""
     scored = sum(int(sample.is_scored.sum()) for sample in samples)
     if scored < _LEAST_SCORED:
         return Found(algorithm.iterations, "no signal")
@@ -112,7 +115,8 @@ def search(samples: Sequence[Sample], algorithm: Algorithm, pool: Executor) -> F
     pace = _pace(algorithm)
     # A small image is tried several times, each time without other voxels.
     repeats = max(1, min(SAMPLES // len(samples), SAMPLES * SAMPLE_VOXELS // sum(own.values.size for own in samples)))
-    trials = list(pool.map(_ScoredTrial, [*samples] * repeats, itertools.repeat(pace.limit), itertools.count()))
+    tried = [*samples] * repeats
+    trials = [_ScoredTrial(sample, pace.limit, seed, max(1, cores // len(tried))) for seed, sample in enumerate(tried)]
     held_out = sum(trial.size for trial in trials)
     curve = Curve()
     best = 0
@@ -123,5 +127,6 @@ def search(samples: Sequence[Sample], algorithm: Algorithm, pool: Executor) -> F
             best = index
         if index - best >= _PATIENCE or curve.counts[best] * pace.beyond > pace.limit * pace.ratio:
             break
-    iterations = round(_lowest(curve, best) * pace.beyond)
+    # A trial's iterations are all unmatched ones, and a deconvolution ends with a plain one besides.
+    iterations = round(_lowest(curve, best) * pace.beyond) + bool(algorithm.unmatched)
     return Found(min(iterations, pace.limit), "samples" if iterations <= pace.limit else "limit", curve)

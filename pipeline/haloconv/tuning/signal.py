@@ -5,6 +5,8 @@ A sample is an array with NaN for its holes. Its axes of length 1 are ignored.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,13 +17,13 @@ _CELL_VOXELS = 64
 """Structure is measured between the means of cells of about this many voxels."""
 _LEAST_CONTRAST = 2
 """The cells of a sample with structure differ by over this many times the variance that noise would give."""
-_LEAST_ROUGHNESS = 0.85
-"""Noise is white if its bends over one voxel are at least this share of those over two.
+_ORDER = 4
+"""Differences of this order leave the noise, and next to nothing of a blurred specimen."""
+_LEAST_ROUGHNESS = 0.82
+"""Noise is white if its differences between neighbours are at least this share of those between every other voxel.
 
 The share is 1 for independent voxels, and this where neighbours have a correlation of about 0.2.
 """
-_LEAST_LENGTH = 5
-"""The number of voxels that a bend over two of them spans."""
 
 
 def _mean(values: Array) -> float:
@@ -31,7 +33,7 @@ def _mean(values: Array) -> float:
 
 
 def _differences(values: Array, axes: Sequence[int]) -> Array:
-    """The differences along each axis in turn. They cancel a slope, and a camera's pattern of rows or columns."""
+    """The differences along each axis in turn."""
     for axis in axes:
         values = np.diff(values, axis=axis)
     return values
@@ -49,26 +51,33 @@ def _cell_means(values: Array, sides: Sequence[int]) -> Array:
 def structure(sample: Array) -> float:
     """The variance of the sample's structure, or 0 if that doesn't stand out of the noise."""
     values = np.atleast_1d(sample.squeeze()).astype(np.float64)
-    plane = range(values.ndim)[-2:]
     side = round(_CELL_VOXELS ** (1 / values.ndim))
     sides = [max(1, min(side, length // 2)) for length in values.shape]
-    between_cells = _mean(_differences(_cell_means(values, sides), plane) ** 2)
-    from_noise = _mean(_differences(values, plane) ** 2) / float(np.prod(sides))
-    return between_cells - from_noise if between_cells > _LEAST_CONTRAST * from_noise else 0.0
+    cells = _cell_means(values, sides)
+    variances = [0.0]
+    # Differences along two axes cancel a slope, and a camera's pattern of rows or columns.
+    for axes in itertools.combinations(range(values.ndim), min(2, values.ndim)):
+        between_cells = _mean(_differences(cells, axes) ** 2)
+        from_noise = _mean(_differences(values, axes) ** 2) / math.prod(sides)
+        if between_cells > _LEAST_CONTRAST * from_noise:
+            variances.append(between_cells - from_noise)
+    return max(variances)
 
 
-def _bends(values: Array, axis: int, distance: int) -> float:
-    """The mean size of the second differences over a distance."""
+def _roughness(values: Array, axis: int, distance: int) -> float:
+    """The mean size of the differences between voxels that lie this far apart."""
     lines = np.moveaxis(values, axis, 0)
-    return _mean(np.abs(lines[2 * distance :] - 2 * lines[distance:-distance] + lines[: -2 * distance]))
+    for _ in range(_ORDER):
+        lines = lines[distance:] - lines[:-distance]
+    return _mean(np.abs(lines))
 
 
 def has_white_noise(sample: Array) -> bool:
     """Tell if each voxel has noise of its own. If neighbours share theirs, a fit to the noise predicts them well."""
-    values = sample.squeeze().astype(np.float64)
-    for axis in (axis for axis, length in enumerate(values.shape) if length >= _LEAST_LENGTH):
-        # Differences along the other axes leave next to nothing of a blurred specimen.
-        noise = _differences(values, [other for other in range(values.ndim) if other != axis])
-        if _bends(noise, axis, 1) <= _LEAST_ROUGHNESS * _bends(noise, axis, 2):
+    values = sample.astype(np.float64)
+    axes = [axis for axis, length in enumerate(values.shape) if length > 2 * _ORDER]
+    for axis in axes:
+        noise = _differences(values, [other for other in axes if other != axis] * _ORDER)
+        if _roughness(noise, axis, 1) < _LEAST_ROUGHNESS * _roughness(noise, axis, 2):
             return False
     return True
