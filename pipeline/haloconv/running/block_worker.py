@@ -25,6 +25,7 @@ from haloconv.running.assignment import Assignment, Outcome, Stored
 from haloconv.running.block_reader import BlockReader
 from haloconv.running.block_writer import BlockWriter
 from haloconv.running.memory_monitor import MemoryMonitor
+from haloconv.running.precompiling import bind_fused_passes
 from haloconv.running.skipping import Unknown, count_holes, find_known
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.layout import Array
@@ -97,6 +98,7 @@ class BlockWorker:
         self._reading = 0.0
         self._lock = threading.Lock()
         self._blocks_done_alone = 0
+        self._is_first_block = True
 
     def _within_memory(self, work: Callable[[Buffer, bool], T], what: str) -> T:
         """Call `work`. If memory runs out, call it again with no other block running, and with `alone` set."""
@@ -166,6 +168,9 @@ class BlockWorker:
     def _make(self, task: _Task) -> list[_Unwritten]:
         """Compute a block, its siblings' blocks and those of their fused passes, as far as they aren't known."""
         planned = task.planned
+        if self._is_first_block:
+            self._is_first_block = False
+            bind_fused_passes(planned, task.block, self._runtime)
         known = find_known(planned, task.block, self._reader.read_input)
         task.watch.lap("read")
         members = planned.members
