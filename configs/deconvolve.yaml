@@ -4,4 +4,5 @@ input: stack.tif
 steps:
   - deconvolve:
       psf: {path: beads.tif, beads: true}
+      iterations: auto
 output: {path: deconvolved.ome.tif, pyramid: auto}

@@ -5,7 +5,7 @@ input:
   voxel_size: {z: 0.3um, y: 108nm, x: 108nm}
   skew: {angle: 32.45deg, along: x}
 steps:
-  - deconvolve: {psf: {path: beads.tif, beads: true}, offset: 100}
+  - deconvolve: {psf: {path: beads.tif, beads: true}, offset: 100, iterations: auto}
   - {deskew: {to: coverslip}, name: volume}
   - reduce: {statistic: max, axes: [z]}
 output:
