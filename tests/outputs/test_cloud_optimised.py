@@ -88,3 +88,9 @@ def test_the_overviews_of_a_palette_have_only_its_classes(client, rng):
     assert np.array_equal(half, full[:, ((np.arange(23) + 0.5) * 45 / 23).astype(int), 1::2])
     with rasterio.open("out.tif", overview_level=0) as file:
         assert file.colormap(1)[9] == (0, 0, 255, 255)
+
+
+def test_overviews_that_are_one_pixel_high_are_read_back(client, rng):
+    create("in.tif", rng.random((2, 2, 21), "f4")).close()
+    write(client, [], "in.tif", "out.tif", pyramid=6, compressor="gzip")
+    assert [level.shape[-1] for level in levels("out.tif")] == [21, 11, 6, 3, 2, 1]

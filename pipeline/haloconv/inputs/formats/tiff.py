@@ -11,7 +11,14 @@ from haloconv.base.amounts import format_shape
 from haloconv.base.regular_files import open_regular
 from haloconv.inputs.formats import geotiff, lerc, tiff_positions, tiff_sets, tiff_values
 from haloconv.inputs.formats.protocol import InputFormat
-from haloconv.inputs.formats.tiff_arrays import ALL_PAGES, open_tiff, series_array, shared_tiff
+from haloconv.inputs.formats.tiff_arrays import (
+    ALL_PAGES,
+    is_further_overview,
+    levels_of,
+    open_tiff,
+    series_array,
+    shared_tiff,
+)
 from haloconv.inputs.formats.tiff_axes import series_axes
 from haloconv.inputs.formats.tiff_sets import OmeFiles
 from haloconv.inputs.formats.xml_root import may_be_xml
@@ -98,6 +105,7 @@ def _contents(spec: Input) -> Iterator[_Contents]:
                 )
 
         images = {i: series for i, series in enumerate(file.series) if not series.keyframe.is_mask or i == 0}
+        images = {i: series for i, series in images.items() if not is_further_overview(file, i)}
         own = [i for i, series in images.items() if tiff_sets.lies_in(series, file)] if is_set and not companion else []
         candidates = {str(i): f"{format_shape(s.shape)} {s.axes} {s.name}".strip() for i, s in images.items()}
         default = own[0] if len(own) == 1 else None
@@ -108,7 +116,7 @@ def _open_dataset(spec: Input) -> Dataset:
     with shared(("TIFF contents", spec.path, spec.series is None), lambda: _contents(spec)) as contents:
         path, file, described, ome, is_set, is_appended, notes, candidates, default = contents
         number = int(choose(spec.path, "series", candidates, default if spec.series is None else spec.series))
-        levels = file.series[number].levels
+        levels = levels_of(file, number)
         shapes = {str(i): format_shape(level.shape) for i, level in enumerate(levels)}
         level = int(choose(spec.path, "level", shapes, spec.level or 0))
         series = levels[level]

@@ -109,6 +109,25 @@ def located_page(array: FileArray, page: Any) -> SegmentedArray:
     return SegmentedArray.of(array, _segments(array, page))
 
 
+def is_further_overview(file: Any, number: int) -> bool:
+    """True if a series is an overview of the one before it. tifffile misses those once a side is down to one pixel."""
+    series = file.series[number]
+    if not number or not series.keyframe.is_reduced or series.keyframe.is_mask:
+        return False
+    finer = file.series[number - 1].levels[-1]
+    sides = finer.keyframe.imagelength, finer.keyframe.imagewidth
+    halved = tuple(ceil_div(length, 2) if axis in "YX" else length for axis, length in zip(finer.axes, finer.shape))
+    return 1 in sides and (series.axes, series.shape) == (finer.axes, halved)
+
+
+def levels_of(file: Any, number: int) -> list[Any]:
+    """A series, and the coarser levels of its pyramid."""
+    levels = list(file.series[number].levels)
+    while (number := number + 1) < len(file.series) and is_further_overview(file, number):
+        levels += file.series[number].levels
+    return levels
+
+
 @dataclass(frozen=True)
 class TiffArray(FillingArray):
     """A TIFF series. Its member is its number and its level."""
@@ -117,7 +136,7 @@ class TiffArray(FillingArray):
         number, level = self.member
         as_pages = number == ALL_PAGES
         file = files.enter_context(shared_tiff(self.name, as_pages))
-        return file.series[0 if as_pages else number].levels[level]
+        return levels_of(file, 0 if as_pages else number)[level]
 
     def opened_to_fill(self, files: contextlib.ExitStack) -> Filler:
         series = self._series(files)
