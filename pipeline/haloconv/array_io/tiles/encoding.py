@@ -39,8 +39,8 @@ def _by_significance(values: Array, run: int, highest_first: bool) -> Array:
 
 def _by_value(content: Array, itemsize: int, highest_first: bool) -> Array:
     """The reverse of `_by_significance`."""
-    parts = content.reshape(len(content), itemsize, -1).swapaxes(1, 2)
-    return np.ascontiguousarray(parts[..., ::-1] if highest_first else parts)
+    parts = content.reshape(len(content), itemsize, -1).swapaxes(0, 1)
+    return np.stack(parts[:: -1 if highest_first else 1], axis=-1)
 
 
 class TileEncoding(NamedTuple):
@@ -76,9 +76,9 @@ class TileEncoding(NamedTuple):
 
     def _unfiltered(self, content: Array, dtype: DType) -> Array:
         if self.filter == "differences":
-            return np.cumsum(content.view(dtype).reshape(self.tile), axis=-1, dtype=dtype)
+            return codec_library().delta_decode(content.view(dtype).reshape(self.tile))
         if self.filter == "float differences":
-            rows = np.cumsum(content.reshape(-1, self.tile[-1] * dtype.itemsize), axis=-1, dtype=np.uint8)
+            rows = codec_library().delta_decode(content.reshape(-1, self.tile[-1] * dtype.itemsize))
             content = _by_value(rows, dtype.itemsize, highest_first=True)
         elif self.filter == "shuffle":
             content = _by_value(content.reshape(1, -1), dtype.itemsize, highest_first=False)
