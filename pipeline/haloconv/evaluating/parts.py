@@ -54,8 +54,7 @@ def cut_into_parts(
     input_grids = (*program.input_grids, *[None] * (len(dtypes) - len(program.input_grids)))
 
     def part(whole: Program, earlier: Sequence[Value], needed: Region, grain: Shape) -> ProgramPart:
-        numbers = pruned(program.nodes, whole.outputs, dict.fromkeys(earlier, 0)).kept
-        read = {*whole.outputs, *(source for number in numbers for source in program.nodes[number].sources)}
+        read = pruned(program.nodes, whole.outputs, dict.fromkeys(earlier, 0)).read
         own = [value for value in earlier if value in read]
         nodes, values, _ = pruned(program.nodes, whole.outputs, {v: len(dtypes) + i for i, v in enumerate(own)})
         outputs = tuple(values[output] for output in whole.outputs)
