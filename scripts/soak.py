@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 
 import psutil
+import soak_bucket
 import soak_jobs
 
 SIGMAS = (1.5, 1.0)
@@ -36,7 +37,9 @@ def remove(path):
 
 
 class Soak:
-    def __init__(self, folder, kind, run_keys, seed):
+    def __init__(self, folder, kind, run_keys, seed, bucket):
+        self.bucket = bucket
+        """For outputs in a bucket, the mirror that keeps their copies in the folder."""
         self.folder, self.kind, self.run_keys, self.rng = folder, kind, run_keys, random.Random(seed)
         self.outputs = [folder / name for name in kind.outputs]
         self.faults = collections.Counter()
@@ -52,7 +55,7 @@ class Soak:
             for self.sigma in SIGMAS:
                 began = time.monotonic()
                 process = self.start()
-                errors = process.communicate()[1].decode()
+                errors = self.wait_for(process)
                 if process.returncode:
                     raise SystemExit(f"An uninterrupted run failed:\n{errors}")
                 self.duration = time.monotonic() - began
@@ -66,9 +69,19 @@ class Soak:
 
     def start(self, *arguments, **run):
         job = self.kind.job(self.sigma, {"block": 32, "workers": 1, **self.run_keys, **run})
+        if self.bucket:
+            self.bucket.push()
+            job["output"] = list(map(self.bucket.output, job["output"]))
         (self.folder / "job.json").write_text(json.dumps(job))
         options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "start_new_session": True}
         return psutil.Popen([*self.kind.command, *arguments], cwd=self.folder, **options)
+
+    def wait_for(self, process):
+        """Returns a run's errors."""
+        errors = process.communicate()[1].decode()
+        if self.bucket:
+            self.bucket.pull()
+        return errors
 
     def purge(self):
         stores = [*self.folder.glob(".*.haloconv"), *self.outputs]
@@ -144,7 +157,7 @@ class Soak:
                 process.wait(self.duration * self.rng.uniform(0.4, 1.15))
             with contextlib.suppress(psutil.Error, ProcessLookupError, FileNotFoundError):
                 may_fail = process.poll() is None and self.during_run(process)
-        errors = process.communicate()[1].decode()
+        errors = self.wait_for(process)
         refused = process.returncode == 2 and self.strangers and "Even overwrite" in errors
         if process.returncode and not may_fail and not refused:
             raise SystemExit(f"A run failed:\n{errors}")
@@ -198,9 +211,13 @@ def main():
     run_keys = {"device": arguments.device, "codecs": arguments.codecs}
     faults, compared = collections.Counter(), 0
     for name in arguments.kinds:
+        kind = soak_jobs.KINDS[name]
         deadline = time.monotonic() + arguments.seconds
-        with tempfile.TemporaryDirectory() as folder:
-            soak = Soak(Path(folder), soak_jobs.KINDS[name], run_keys, f"{name} {arguments.seed}")
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            soak_bucket.mirrored(Path(folder)) if kind.is_in_bucket else contextlib.nullcontext() as bucket,
+        ):
+            soak = Soak(Path(folder), kind, run_keys, f"{name} {arguments.seed}", bucket)
             while soak.faults.total() < arguments.faults / len(arguments.kinds) and time.monotonic() < deadline:
                 soak.between_runs()
                 soak.run(with_faults=True)
@@ -208,6 +225,8 @@ def main():
             # The first may be refused for a stranger's file, which is then taken away.
             for _ in range(1 + bool(soak.strangers)):
                 soak.run(with_faults=False)
+            if bucket:
+                bucket.check_no_upload_is_left()
         faults, compared = faults + soak.faults, compared + soak.compared
     print(f"{faults.total()} faults {dict(faults)}.")
     print(f"No file was lost, and all {compared} outputs equal an uninterrupted one, byte for byte.")

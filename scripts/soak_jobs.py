@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import sample
 import tifffile
+import xarray
 from astropy.io import fits
 
 SHAPE, CHUNKS = (64, 128, 160), (32,) * 3
@@ -27,6 +28,14 @@ except hc.HaloconvError as error:
     sys.exit(2 if isinstance(error, hc.JobError) else 1)
 """
 
+IN_SMALL_PARTS = """
+import haloconv.stores.uploads
+from haloconv.cli import main
+
+haloconv.stores.uploads.PART_BYTES = 5 << 20
+main()
+"""
+
 
 class Kind(NamedTuple):
     output: dict | list[dict]
@@ -38,6 +47,8 @@ class Kind(NamedTuple):
     extra_inputs: dict | None = None
     routes: tuple[str, ...] = ("read", "overlap")
     command: tuple[str, ...] = (sys.executable, "-m", "haloconv", "run", "job.json")
+    is_in_bucket: bool = False
+    """True if the outputs go to a bucket of SeaweedFS, which must be installed."""
 
     def job(self, sigma, run):
         outputs = self.output if isinstance(self.output, list) else [self.output]
@@ -75,6 +86,19 @@ _OUTPUTS_OF_PASSES = [
 KINDS = {
     "pyramid": _to(ZARR_OUTPUT, {"pyramid": 2}),
     "file": _to("result.ome.tif"),
+    "netcdf": Kind(
+        [{"path": "both.nc", "of": ["smooth", "rest"]}, {"path": "deflated.nc", "compressor": "gzip"}],
+        ("both.nc", "deflated.nc"),
+        last_steps=({"compute": "input - x", "name": "rest"},),
+        routes=("read",),
+    ),
+    "bucket": Kind(
+        [{"path": "result.fits"}, {"path": ZARR_OUTPUT, "chunks": 64}],
+        ("result.fits", ZARR_OUTPUT),
+        routes=("read",),
+        command=(sys.executable, "-c", IN_SMALL_PARTS, "run", "job.json"),
+        is_in_bucket=True,
+    ),
     "names": Kind({"path": "{name}.fits"}, ("scan1 #2.fits", "scan2.fits"), input="scan[12]*.zarr"),
     "extra": _to(
         ZARR_OUTPUT,
@@ -108,6 +132,8 @@ def content(path: Path, strangers=()):
     """What an output holds, apart from its provenance and what a kill leaves of its ledger. None if it doesn't open."""
     if path.suffix == ".csv":
         return {"rows": path.read_bytes()} if path.exists() else None
+    if path.suffix == ".nc" and path.exists():
+        return {name: own.values.tobytes() for name, own in xarray.load_dataset(path).variables.items()}
     if path.suffix != ".zarr":
         return (
             {"values": (tifffile.imread if path.suffix == ".tif" else fits.getdata)(path).tobytes()}

@@ -102,6 +102,8 @@ def quirky_s3(s3):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
+        # Otherwise each answer waits 40 ms between its headers and its body.
+        disable_nagle_algorithm = True
 
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))

@@ -19,6 +19,7 @@ from haloconv.running.placed_tiles import PlacedTiles
 from haloconv.running.tile_sources import ClientsTiles
 from haloconv.steps.context import Notes
 from haloconv.stores.folder import Folder
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.grid import GridMap
 
 PROVENANCE = {"finished": "2020", "software": "haloconv", "steps": [], "job": {"input": {"path": "in"}}}
@@ -102,7 +103,7 @@ def export(source, path, *results, **keys):
         tiles = PlacedTiles(tile_source, in_turn, lambda _: None)
         output_format.write(path, FileContent(spec, images, PROVENANCE, pieces, tiles))
         tiles.copy_into(path)
-        output_format.check_whole(path)
+        output_format.check_whole(StoredFile.at(path))
         return path
     for key, content in output_format.finish(dataset, images, {}).items():
         os.makedirs(Path(path, key).parent, exist_ok=True)

@@ -16,6 +16,7 @@ from ome_zarr_models import open_ome_zarr
 
 import haloconv as hc
 from haloconv.outputs.formats.mrc import Mrc
+from haloconv.stores.stored_file import StoredFile
 from tests.helpers import IDENTITY, convolution, interrupt, job, plan, write
 from tests.inputs.reading import opened
 from tests.inputs.test_bigdataviewer_and_imaris import set_texts
@@ -113,7 +114,7 @@ def test_symmetry_records_stay_with_their_unit_cell(client):
         with mrcfile.open(write(client, COPY, source, path)) as file:
             assert file.header.ispg == 4
             assert file.extended_header.tobytes().startswith(records + b"haloconv ")
-        assert json.loads(Mrc().read_provenance(path))["job"]["input"]["path"].endswith(source)
+        assert json.loads(Mrc().read_provenance(StoredFile.at(path)))["job"]["input"]["path"].endswith(source)
     resized = {"path": "in.map", "voxel_size": "3nm"}
     assert "symmetry records" in " ".join(plan(COPY, resized, {"path": "out.mrc"})["warnings"])
 
@@ -125,9 +126,9 @@ def test_a_claimed_extended_header_is_not_allocated():
         file.write((2**31 - 1).to_bytes(4, "little"))
     tracemalloc.start()
     try:
-        assert Mrc().read_provenance("out.mrc") is None
+        assert Mrc().read_provenance(StoredFile.at("out.mrc")) is None
         with pytest.raises(ValueError, match="cut short"):
-            Mrc().check_whole("out.mrc")
+            Mrc().check_whole(StoredFile.at("out.mrc"))
         assert tracemalloc.get_traced_memory()[1] < 1 << 24
     finally:
         tracemalloc.stop()

@@ -10,6 +10,7 @@ import pytest
 import zarr
 
 from haloconv.outputs.formats.fits import Fits
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.errors import JobError
 from tests.outputs.exporting import PROVENANCE, Result, arrange, binned, export
 from tests.outputs.sources import VOLUME, cube, density, ocean, raster, stack
@@ -42,10 +43,10 @@ def test_an_image_its_errors_and_its_flags_are_extensions_of_a_fits_file():
             assert (hdu.header.get("BUNIT"), hdu.header["OBSERVER"], hdu.header["CRVAL1"]) == (unit, "O'Neil", 83)
         end = hdus["DQ"].fileinfo()["hdrLoc"]
     assert nddata.CCDData.read("out.fits", hdu="SCI").unit == "Jy/beam"
-    assert json.loads(Fits().read_provenance("out.fits")) == PROVENANCE
+    assert json.loads(Fits().read_provenance(StoredFile.at("out.fits"))) == PROVENANCE
     os.truncate("out.fits", end)
     with pytest.raises(ValueError, match="2 of 4 extensions"):
-        Fits().check_whole("out.fits")
+        Fits().check_whole(StoredFile.at("out.fits"))
 
 
 def test_extensions_may_lie_on_different_grids():
@@ -141,7 +142,7 @@ def test_text_in_a_fits_header_stays_text():
     assert header["NOTE"].encode().decode("unicode_escape") == TEXT
     assert b"PAIR    = 'a: 1" in Path("out.fits").read_bytes()
     assert header["A.B"] == pytest.approx(1 / 3)
-    assert json.loads(Fits().read_provenance("out.fits")) == PROVENANCE
+    assert json.loads(Fits().read_provenance(StoredFile.at("out.fits"))) == PROVENANCE
 
 
 def test_units_also_replace_those_of_a_header_that_zarr_keeps():

@@ -14,6 +14,7 @@ from haloconv.outputs.formats.file_format import FileContent
 from haloconv.outputs.formats.table import file_formats
 from haloconv.outputs.tables import Column, Table
 from haloconv.settings.output import Output
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.errors import JobError
 from tests.helpers import make_zarr, plan
 
@@ -63,9 +64,9 @@ def test_every_value_comes_back(path, counts):
     assert list(found) == [column.name for column in COLUMNS]
     for column, *parts in zip(COLUMNS, *[rows(0), *batches]):
         np.testing.assert_array_equal(found[column.name].to_numpy(column.dtype), np.concatenate(parts))
-    table_format.check_whole(path)
+    table_format.check_whole(StoredFile.at(path))
     assert table_format.recognises(Path(path).read_bytes()[:1024])
-    assert json.loads(table_format.read_provenance(path)) == PROVENANCE
+    assert json.loads(table_format.read_provenance(StoredFile.at(path))) == PROVENANCE
 
 
 def test_a_table_that_is_cut_short_is_not_whole(path):
@@ -73,7 +74,7 @@ def test_a_table_that_is_cut_short_is_not_whole(path):
     content = Path(path).read_bytes()
     os.truncate(path, content.rindex(b"\n", 0, -1) + 1)
     with pytest.raises(ValueError, match=r"cut short|footer"):
-        table_format.check_whole(path)
+        table_format.check_whole(StoredFile.at(path))
 
 
 def test_the_sidecar_of_a_csv_file_has_its_units_and_notices_an_edit():
@@ -82,14 +83,14 @@ def test_the_sidecar_of_a_csv_file_has_its_units_and_notices_an_edit():
     assert metadata["url"] == "a%20b.csv"
     units = [column.get("schema:unitText") for column in metadata["tableSchema"]["columns"]]
     assert units == [None, "Jy/beam", "deg", None]
-    assert table_format.is_own_sidecar("a b.csv-metadata.json")
+    assert table_format.is_own_sidecar(StoredFile.at("a b.csv-metadata.json"))
     Path("a b.csv").write_bytes(Path("a b.csv").read_bytes().replace(b"two", b"six"))
     with pytest.raises(ValueError, match="not those that were written"):
-        table_format.check_whole("a b.csv")
+        table_format.check_whole(StoredFile.at("a b.csv"))
     for text in ('{"url": "a%20b.csv"}', "[]", "notes"):
         Path("a b.csv-metadata.json").write_text(text)
-        assert not table_format.is_own_sidecar("a b.csv-metadata.json")
-        assert table_format.read_provenance("a b.csv") is None
+        assert not table_format.is_own_sidecar(StoredFile.at("a b.csv-metadata.json"))
+        assert table_format.read_provenance(StoredFile.at("a b.csv")) is None
 
 
 def test_a_spreadsheet_finds_no_formula_in_a_csv_file():

@@ -115,11 +115,11 @@ def test_the_tiles_of_a_lost_file_are_computed_again(client, volume, loss):
 def test_moved_tiles_move_again_if_the_layout_has_changed(client, volume, monkeypatch):
     first = stop_after_the_first_plane(client, copying())
     objects()[-1].unlink()
-    monkeypatch.setattr("haloconv.running.exporting.place_file", lambda *_: os.rename("absent", PATH))
+    monkeypatch.setattr("haloconv.running.placing.place_file", lambda *_: os.rename("absent", PATH))
     with pytest.raises(hc.RunError):
         hc.run(description := copying(compressor={"name": "gzip", "level": 0}), client)
     assert not first.exists()
-    monkeypatch.setattr("haloconv.running.exporting.place_file", place_file)
+    monkeypatch.setattr("haloconv.running.placing.place_file", place_file)
     assert finish(client, description, volume) == 0
 
 

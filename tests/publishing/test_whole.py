@@ -80,9 +80,9 @@ def test_a_file_that_lacks_its_end_neither_replaces_another_nor_is_finished(clie
     write_file = Exporter._write_file
     for share in (0.96, 0.999):
 
-        def write_without_room(*arguments, share=share):
+        def write_without_room(*arguments, share=share, **keywords):
             with files_limited_to(int(share * len(whole))):
-                write_file(*arguments)
+                write_file(*arguments, **keywords)
 
         with monkeypatch.context() as patch:
             patch.setattr(Exporter, "_write_file", write_without_room)

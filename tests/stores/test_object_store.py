@@ -38,12 +38,10 @@ def read_remote(name, options):
     return zarr.open_array(f"s3://bucket/{name}", mode="r", storage_options=options)[...]
 
 
-def test_a_bucket_keeps_no_hidden_array_and_takes_no_list_of_outputs(client, s3, rng):
+def test_a_bucket_keeps_no_hidden_array(client, s3, rng):
     make_zarr("in.zarr", x := rng.random((32, 32)), (16, 16))
     steps = [{"compute": "input > 0.5", "name": "mask"}, {"compute": "input"}]
     description = job(steps, output=remote("masked", s3) | {"where": "mask"})
-    with pytest.raises(hc.JobError, match=r"^output\[1\]: a bucket takes only"):
-        hc.run(description | {"output": ["out.tif", description["output"]]}, client)
     hc.run(description, client)
     np.testing.assert_array_equal(read_remote("masked", s3), np.where(x > 0.5, x, 0))
     assert len(s3fs.S3FileSystem(**s3).find("bucket/masked")) == 5

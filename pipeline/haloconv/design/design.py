@@ -34,14 +34,13 @@ from haloconv.outputs.product import Product, Publication
 from haloconv.outputs.provenance import PROVENANCE_VERSION
 from haloconv.publishing.destination import Destination
 from haloconv.publishing.exports import Exports
-from haloconv.publishing.hidden_store import hidden_store
+from haloconv.publishing.hidden_store import hidden_path
 from haloconv.publishing.identity import Identity
 from haloconv.publishing.overlap import check_paths_apart
 from haloconv.settings.output import Output
 from haloconv.steps.context import Notes
 from haloconv.steps.deconvolution.auto import Choices, choices_as_json, with_choices
 from haloconv.steps.fitted import FittedSteps
-from haloconv.stores.folder import Folder
 from haloconv.stores.store import WritableStore
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.executor import Tally
@@ -210,7 +209,7 @@ def _design_images(
 
 def _check_paths(job: Job, product: Product, reads: Sequence[Read]) -> None:
     """Refuse an output that overlaps what the job reads, or another of its outputs."""
-    hidden = [hidden_store(spec.path).name for spec in job.outputs] if product.is_exported else []
+    hidden = [hidden_path(spec.path) for spec in job.outputs] if product.is_exported else []
     for index in range(len(job.outputs)):
         alone = job.for_output(index)
         paths = [own.path for own in product.publications if own.key == alone.output_key and product.is_exported]
@@ -252,7 +251,6 @@ def _design(fitted: _Fitted, iterations: Choices = (), samples: Sequence[Any] | 
     arrays = product.arrays | {(array.key, len(array.shape)) for array in sinks}
     target = Destination(store, identity, reads, arrays, overwrite=overwrite, iterations=iterations)
     if product.is_exported:
-        assert isinstance(store, Folder)
         alone = identify if job.by_name or len(job.outputs) > 1 else None
         keys = [array.key for array in sinks]
         target = Exports(

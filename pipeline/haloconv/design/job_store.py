@@ -30,11 +30,9 @@ def exports_outputs(job: Job) -> bool:
 
 def _begun_in(job: Job) -> WritableStore | None:
     """The hidden store of an unfinished job that has this job's one output."""
-    path = job.first_output.path
-    if is_url(path):
-        return None
-    with destination.looking_at(hidden_store(path), job.where("output")):
-        begun = find_begun(path)
+    spec = job.first_output
+    with destination.looking_at(hidden_store(spec.path, spec.storage_options), job.where("output")):
+        begun = find_begun(spec.path, spec.storage_options)
     return begun.store if begun else None
 
 
@@ -51,11 +49,15 @@ def open_job_store(job: Job) -> JobStore:
     A job with several outputs stays in the hidden store in which it has begun, even if its list has changed since.
     A new job takes the hidden store of its first Zarr output, whose blocks then only have to be renamed.
     """
+    # `first_output` refuses a job that has no output.
+    _ = job.first_output
     jobs = [job.for_output(index) for index in range(len(job.outputs))]
     # The Zarr outputs go first. Every output is opened, so that a fault in any path is found now.
     jobs.sort(key=lambda alone: bool(file_formats(alone.first_output.path)))
     store, *_ = [destination.open_output(alone, exports_outputs(job)) for alone in jobs]
-    begun = [(alone.first_output, found) for alone in jobs if (found := _begun_in(alone))]
+    # The credentials for a Zarr store that is written in place may reach nothing beside it.
+    searched = [alone for alone in jobs if exports_outputs(job) or not is_url(alone.first_output.path)]
+    begun = [(alone.first_output, found) for alone in searched if (found := _begun_in(alone))]
     if begun and len(jobs) > 1:
         _, store = begun[0]
     outputs_in_store = [spec for spec, found in begun if found.name == store.name] or job.outputs

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +16,8 @@ from haloconv.outputs.formats.table import choose_format, file_formats
 from haloconv.outputs.pyramid import inherited_levels, without_pyramid
 from haloconv.publishing import ledger, migration
 from haloconv.publishing.destination import inspect, looking_at
-from haloconv.stores.folder import Folder
+from haloconv.publishing.signposts import relative_path
+from haloconv.stores.opening import open_writable
 from haloconv.stores.store import Store, join
 from haloconv_workers.core.errors import JobError
 
@@ -58,7 +58,7 @@ def _folder_named(name: str) -> str:
 def _folders(job: Job, members: list[Member], dataset: Dataset, store: Store) -> list[str]:
     """The folder of each member. It follows from the member's name or path, so it stays when others come and go."""
     if len(job.outputs) > 1:
-        return [_folder_named(os.path.relpath(member.job.first_output.path, store.name)) for member in members]
+        return [_folder_named(relative_path(store.name, member.job.first_output.path)) for member in members]
     if not job.by_name or not isinstance(dataset, Collection):
         return ["0" if file_formats(job.first_output.path) else ""]
     claim = ledger.read_claim(store)
@@ -67,10 +67,14 @@ def _folders(job: Job, members: list[Member], dataset: Dataset, store: Store) ->
     return list(map(_folder_named, dataset.members))
 
 
+def _published_store(job: Job) -> Store:
+    return open_writable(job.first_output.path, job.first_output.storage_options)
+
+
 def _begun_in_another_form(member: Member, store: Store, claim: ledger.Claim | None) -> bool:
     """True if an output that is to be kept or continued lies at the member's path, and is not OME-Zarr."""
     job, dataset, folder, _ = member
-    published = inspect(Folder(job.first_output.path) if folder else store).published
+    published = inspect(_published_store(job) if folder else store).published
     if published and not job.first_output.overwrite:
         return not published.attributes.keys() & _OME_ATTRIBUTES
     if not claim:
@@ -85,7 +89,7 @@ def _begun_with_one_level(member: Member, store: Store, claim: ledger.Claim | No
     job, dataset, folder, _ = member
     image = dataset.images[0]
     key = image.key if isinstance(dataset, Collection) or image.placement else ""
-    own_store = Folder(job.first_output.path) if folder else store
+    own_store = _published_store(job) if folder else store
     if inspect(own_store).published and not job.first_output.overwrite:
         return bool(read_node(own_store, join(key, "0"))) and not read_node(own_store, join(key, "1"))
     if not claim:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from haloconv.array_io.in_place.array import InPlaceArray
 from haloconv.array_io.tiles.array import TiledArray
+from haloconv.array_io.tiles.encoding import TileEncoding
 from haloconv.design.in_place import with_levels
 from haloconv.design.storing import StoredResult, Target
 from haloconv.outputs.formats.file_format import FileFormat
@@ -15,6 +16,9 @@ def _level_in_tiles(target: Target, level: Level, begun: Arrays) -> Level:
     assert isinstance(target.format, FileFormat)
     chunked = level.array
     tiling = target.format.tile_encoding(target.member.job.first_output, level)
+    if tiling is None and chunked.store.local_path() is None:
+        # The client fetches an object of tiles from a bucket in one request, and a shard in one for each chunk.
+        tiling = TileEncoding(chunked.chunks)
     if tiling is None or isinstance(chunked, InPlaceArray) or (chunked.key, len(chunked.shape)) in begun:
         return level
     # The objects of a very coarse result are smaller than a tile, so that a block can read all the input under one.

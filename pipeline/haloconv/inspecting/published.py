@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,7 +24,7 @@ from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.outputs.image import Level
 from haloconv.outputs.product import Product, Publication
 from haloconv.settings.input import Input
-from haloconv.stores.folder import Folder
+from haloconv.stores.scratch import scratch_folder
 from haloconv_workers.core.errors import cause_of
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
@@ -52,6 +54,7 @@ class InFile:
 
     image: Image
     level: Level
+    name: str
 
     def _in_file(self, part: Region, inner: int) -> Region:
         """`part` has one index along all but the last `inner` long axes, which the file has too."""
@@ -88,30 +91,30 @@ class InFile:
         return read_back
 
     def blame(self, position: Shape) -> str:
-        return f"{self.image.array.name} is wrong"
+        return f"{self.name} is wrong"
 
 
 Published = InStore | InFile
 
 
-def _in_file(publication: Publication, file_format: FileFormat) -> Iterator[tuple[Level, Published | str]]:
+def _in_file(publication: Publication, file_format: FileFormat, path: str) -> Iterator[tuple[Level, Published | str]]:
     for index, output in enumerate(publication.images):
         for number, level in enumerate(output.levels):
-            keys = {"path": publication.path, **file_format.input_keys(publication.images, index, number)}
+            keys = {"path": path, **file_format.input_keys(publication.images, index, number)}
             try:
                 image = find_images(Input.parse(keys, str)).images[0]
             except ValueError as error:
                 yield level, f"{cause_of(error)} {_REMEDY}"
                 continue
             if math.prod(image.array.shape) == math.prod(level.layout.shape):
-                yield level, InFile(image, level)
+                yield level, InFile(image, level, image.array.name.replace(path, publication.path))
             else:
                 shapes = format_shape(image.array.shape), format_shape(level.layout.shape)
                 yield level, f"{publication.path} holds {shapes[0]} values, not {shapes[1]}. {_REMEDY}"
 
 
-def _in_store(product: Product, publication: Publication) -> Iterator[tuple[Level, Published | str]]:
-    store = Folder(publication.path) if product.is_exported else product.store
+def _in_store(publication: Publication) -> Iterator[tuple[Level, Published | str]]:
+    store = publication.store
     for level in (level for output in publication.images for level in output.levels):
         key = level.node.key
         array = dataclasses.replace(level.array, name=store.label(key), store=store, key=key)
@@ -121,14 +124,32 @@ def _in_store(product: Product, publication: Publication) -> Iterator[tuple[Leve
         yield level, InStore(array)
 
 
-def published_arrays(product: Product) -> tuple[dict[str, Published], list[str]]:
-    """Each array that can be read, by the key that its blocks were written to, and any problems."""
+@contextlib.contextmanager
+def local_files(product: Product) -> Iterator[dict[str, str]]:
+    """The path on this machine of each output that is a file. One in a bucket is downloaded. Raises OSError."""
+    files = [own for own in product.publications if isinstance(own.format, FileFormat)]
+    paths = {own.path: own.path for own in files}
+    with contextlib.nullcontext("") if all(own.is_local for own in files) else scratch_folder() as folder:
+        for number, own in enumerate(files):
+            if isinstance(own.format, FileFormat) and not own.is_local:
+                paths[own.path] = os.path.join(folder, f"{number}{own.format.suffixes[0]}")
+                own.file.download(paths[own.path])
+        yield paths
+
+
+def published_arrays(product: Product, paths: Mapping[str, str]) -> tuple[dict[str, Published], list[str]]:
+    """Each array that can be read, by the key that its blocks were written to, and any problems.
+
+    `paths` are the `local_files`.
+    """
     arrays: dict[str, Published] = {}
     problems = []
     for publication in product.publications:
         own = publication.format
         for level, found in (
-            _in_file(publication, own) if isinstance(own, FileFormat) else _in_store(product, publication)
+            _in_file(publication, own, paths[publication.path])
+            if isinstance(own, FileFormat)
+            else _in_store(publication)
         ):
             if isinstance(found, str):
                 problems.append(found)

@@ -25,8 +25,8 @@ def _positions(indices: Array, stored: Sequence[int]) -> Array:
 class PublishedTable:
     """The positions and the measured values of all the rows in a file."""
 
-    def __init__(self, publication: Publication, grid: ResultGrid, arrays: int) -> None:
-        """`arrays` is the number of columns that follow the indices. Raises ValueError or OSError."""
+    def __init__(self, publication: Publication, path: str, grid: ResultGrid, arrays: int) -> None:
+        """Read the file at a local `path`. `arrays` columns follow the indices. Raises ValueError or OSError."""
         assert isinstance(publication.format, TableFormat)
         self.path = publication.path
         self._shape = grid.shape
@@ -34,7 +34,7 @@ class PublishedTable:
         ndim = len(grid.shape)
         numbers = [np.empty(0, np.intp)]
         values = [np.empty((arrays, 0))]
-        for batch in publication.format.read_numbers(self.path, ndim + arrays):
+        for batch in publication.format.read_numbers(path, ndim + arrays):
             numbers.append(np.ravel_multi_index(list(map(_positions, batch[:ndim], self._stored)), grid.shape))
             values.append(batch[ndim:])
         self._numbers = np.concatenate(numbers)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
-import glob
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,18 +15,21 @@ from haloconv.job.model import NAME
 from haloconv.outputs.formats.table import file_formats
 from haloconv.publishing import destination, fence, ledger
 from haloconv.publishing.exports import file_provenance, is_of_format
+from haloconv.publishing.hidden_store import hidden_path
 from haloconv.publishing.ledger import Claim
 from haloconv.publishing.signposts import find_begun
 from haloconv.publishing.wholeness import file_damage, store_damage
 from haloconv.settings import files
 from haloconv.settings.input import Input
-from haloconv.stores.folder import Folder
-from haloconv.stores.opening import open_store
-from haloconv.stores.store import Store
+from haloconv.stores.opening import open_store, open_writable
+from haloconv.stores.remote import Remote
+from haloconv.stores.store import LEDGER, Store
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.errors import JobError
 
 StorageOptions = str | Mapping[str, Any] | None
 """The options for a URL: as YAML from the command line, or as a mapping."""
+_Options = Mapping[str, Any] | None
 
 
 def spec_of(
@@ -100,35 +104,54 @@ def _store_status(store: Store) -> Status:
     return Status({"output": store.name, "state": "not started"})
 
 
-def _output_at(path: str) -> tuple[dict[str, Any], str | None]:
+def _output_at(path: str, options: _Options) -> tuple[dict[str, Any], str | None]:
     """The provenance of what lies at a path, and any damage to it."""
-    if os.path.isdir(path):
-        provenance = destination.inspect(Folder(path)).provenance
-        return provenance, store_damage(Folder(path), provenance)
-    candidates = [entry for entry in file_formats(path) if is_of_format(path, entry)]
+    file = StoredFile.at(path, options)
+    if file.version() is None:
+        store = open_writable(path, options)
+        provenance = destination.inspect(store).provenance
+        return provenance, store_damage(store, provenance)
+    candidates = [entry for entry in file_formats(path) if is_of_format(file, entry)]
     for entry in candidates:
-        if provenance := file_provenance(path, entry):
-            return provenance, file_damage(path, entry)
+        if provenance := file_provenance(file, entry):
+            return provenance, file_damage(file, entry)
     # A cut may have taken the provenance too.
-    return {}, file_damage(path, candidates[0]) if candidates else None
+    return {}, file_damage(file, candidates[0]) if candidates else None
 
 
-def _pending_status(path: str) -> Status | None:
+def _pending_status(path: str, options: _Options) -> Status | None:
     """The status of the job that has yet to export to a path, if there is one. An old output may still lie there."""
-    begun = find_begun(path)
+    begun = find_begun(path, options)
     if not begun or not begun.writes_output:
         return None
     status = _ledger_status(begun.store, path, begun.claim)
-    if NAME in path or not os.path.lexists(path) or not (provenance := _output_at(path)[0]):
+    if NAME in path or not (provenance := _output_at(path, options)[0]):
         return status
     fields = status.to_dict()
     is_newer = not fields["runs"] and provenance["finished"] > (fields["updated"] or provenance["finished"])
     return None if provenance.get("claim") == begun.claim.token or is_newer else status
 
 
-def _export_status(path: str) -> Status:
-    paths = glob.glob(glob.escape(path).replace(NAME, "*"))
-    outputs = {found: _output_at(found) for found in sorted(paths)}
+def _may_be_output(name: str, pattern: str) -> bool:
+    """False for a hidden store, and for a hidden file unless the pattern asks for one."""
+    return NAME not in name and not name.endswith(LEDGER) and (pattern.startswith(".") or not name.startswith("."))
+
+
+def _matching(path: str, options: _Options) -> list[str]:
+    """The paths at which something lies, with any name in place of `{name}`."""
+    if NAME not in path:
+        return [path] if StoredFile.at(path, options).exists() else []
+    folder = os.path.dirname(path.partition(NAME)[0])
+    part, slash, rest = path.removeprefix(folder).lstrip("/").partition("/")
+    pattern = re.compile(".*".join(map(re.escape, part.split(NAME))), re.DOTALL)
+    names = (name for name in open_writable(folder, options).names() if pattern.fullmatch(name))
+    paths = (os.path.join(folder, name) + slash + rest for name in names if _may_be_output(name, part))
+    return [found for own in paths for found in _matching(own, options)]
+
+
+def _export_status(path: str, options: _Options) -> Status:
+    paths = _matching(path, options)
+    outputs = {found: _output_at(found, options) for found in paths}
     provenances = [provenance for provenance, _ in outputs.values() if provenance]
     for found, (_, damage) in outputs.items():
         if damage:
@@ -146,7 +169,16 @@ def read_status(path: str, options: StorageOptions = None) -> Status:
     spec = spec_of(path, options)
     store = open_store(spec.path, spec.storage_options)
     with destination.looking_at(store, "status"):
-        if is_url(spec.path) or ledger.read_claim(store):
+        options = spec.storage_options
+        if isinstance(store, Remote) and (store.is_web or not is_url(hidden_path(store.name))):
             return _store_status(store)
-        is_exported = NAME in spec.path or file_formats(spec.path)
-        return _pending_status(spec.path) or (_export_status(spec.path) if is_exported else _store_status(store))
+        if NAME in spec.path or file_formats(spec.path):
+            return _pending_status(spec.path, options) or _export_status(spec.path, options)
+        claim = ledger.read_claim(store)
+        # A claim without blocks is that of a copy from a hidden store.
+        if not claim or not claim.blocks:
+            # The credentials for a Zarr store may reach nothing beside it.
+            with contextlib.suppress(PermissionError):
+                if pending := _pending_status(spec.path, options):
+                    return pending
+        return _store_status(store)

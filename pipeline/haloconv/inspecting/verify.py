@@ -7,8 +7,8 @@ level of a pyramid is computed from the published level before it.
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.pool import AsyncResult, ThreadPool
 
@@ -22,7 +22,7 @@ from haloconv.design.design import Design
 from haloconv.design.graph import FromPass
 from haloconv.inspecting.checker import REMEDY, ArrayChecker, Checker, Expectation, TableChecker
 from haloconv.inspecting.kept_values import KeptValues
-from haloconv.inspecting.published import Published, published_arrays
+from haloconv.inspecting.published import Published, local_files, published_arrays
 from haloconv.inspecting.published_table import PublishedTable
 from haloconv.inspecting.verdict import Finding, Verdict
 from haloconv.job.model import Job
@@ -44,7 +44,7 @@ def _unfinished(design: Design, indices: Sequence[int]) -> list[str]:
     for index in indices:
         publication = design.product.publications[index]
         if not design.destination.is_own(index):
-            is_taken = os.path.lexists(publication.path) if design.product.is_exported else state.published
+            is_taken = publication.file.exists() if design.product.is_exported else state.published
             unpublished = "unfinished" if state.claim else "not there"
             found = "not an output of haloconv" if is_taken else unpublished
             if provenance := design.destination.provenance(index):
@@ -70,10 +70,16 @@ def _pyramid_levels(design: Design) -> dict[int, int]:
 class _Checkers:
     """Makes the checker of each pass."""
 
-    def __init__(self, design: Design, published: Mapping[str, Published], verdict: Verdict) -> None:
-        """`published` has the outputs' arrays by key. A table that can't be read becomes a problem of the `verdict`."""
+    def __init__(
+        self, design: Design, published: Mapping[str, Published], paths: Mapping[str, str], verdict: Verdict
+    ) -> None:
+        """`published` has the outputs' arrays by key, and `paths` their `local_files`.
+
+        A table that can't be read becomes a problem of the `verdict`.
+        """
         self._design = design
         self._published = published
+        self._paths = paths
         self._verdict = verdict
         self._io = IoResources(machine_cores(), _DECODED_BYTES)
         self._kept = KeptValues()
@@ -104,7 +110,7 @@ class _Checkers:
         steps = fitted.steps.only(*publication.spec.results)
         grid = fitted.result_grid(steps)
         try:
-            table = PublishedTable(publication, grid, len(array_pass.program.names))
+            table = PublishedTable(publication, self._paths[publication.path], grid, len(array_pass.program.names))
         except (OSError, ValueError) as error:
             self._verdict.problems.append(f"{publication.path} is damaged: {cause_of(error)} {REMEDY}")
             return None
@@ -135,21 +141,8 @@ def _work(
         yield from ((checker, region) for region in regions)
 
 
-def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
-    """Check `samples` regions of a job's outputs, or with None all of them."""
-    # With overwrite, the design would be that of the next output, which may have another form than the stored one.
-    designs = list(published_designs(job.with_output_keys(overwrite=False)))
-    design, _ = designs[0]
-    verdict = Verdict(design.output_name, design.notes.seam)
-    with destination.looking_at(design.product.store, job.where("output")):
-        verdict.problems = [problem for own in designs for problem in _unfinished(*own)][:_MOST_PROBLEMS]
-        if verdict.problems:
-            return verdict
-        published, verdict.problems = published_arrays(design.product)
-
-    work = itertools.chain.from_iterable(
-        _work(own, indices, _Checkers(own, published, verdict), samples, seed) for own, indices in designs
-    )
+def _check_regions(work: Iterator[tuple[Checker, Region]], verdict: Verdict) -> None:
+    """Check regions on all cores, until the verdict has many problems."""
     threads = min(machine_cores(), _MOST_THREADS)
     waiting = collections.deque[AsyncResult[Finding]]()
     # Unlike an executor, this pool lets a signal end the process without waiting for the regions under way.
@@ -162,6 +155,25 @@ def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
                 verdict.add(waiting.popleft().get())
         for future in waiting:
             verdict.add(future.get())
+
+
+def verify_job(job: Job, samples: int | None, seed: int = 0) -> Verdict:
+    """Check `samples` regions of a job's outputs, or with None all of them."""
+    # With overwrite, the design would be that of the next output, which may have another form than the stored one.
+    designs = list(published_designs(job.with_output_keys(overwrite=False)))
+    design, _ = designs[0]
+    verdict = Verdict(design.output_name, design.notes.seam)
+    with contextlib.ExitStack() as files:
+        with destination.looking_at(design.product.store, job.where("output")):
+            verdict.problems = [problem for own in designs for problem in _unfinished(*own)][:_MOST_PROBLEMS]
+            if verdict.problems:
+                return verdict
+            paths = files.enter_context(local_files(design.product))
+            published, verdict.problems = published_arrays(design.product, paths)
+        work = (
+            _work(own, indices, _Checkers(own, published, paths, verdict), samples, seed) for own, indices in designs
+        )
+        _check_regions(itertools.chain.from_iterable(work), verdict)
     # A sample may miss a lost chunk that a listing shows.
     for index, publication in enumerate(() if verdict.problems else design.product.publications):
         if damage := design.destination.damage(index):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from haloconv.array_io.listing import Listing
 from haloconv.array_io.zarr.array import ZarrArray
+from haloconv.base.urls import is_url
 from haloconv.inputs.model.image import Dataset
 from haloconv.job.model import Job
 from haloconv.outputs.formats.protocol import OutputFormat, ZarrFormat
@@ -16,7 +17,9 @@ from haloconv.outputs.image import OutputImage
 from haloconv.outputs.provenance import PROVENANCE
 from haloconv.outputs.tables import Batch, Column
 from haloconv.settings.output import Output
+from haloconv.stores.opening import open_writable
 from haloconv.stores.store import WritableStore, join
+from haloconv.stores.stored_file import StoredFile
 
 
 class StoredTable(NamedTuple):
@@ -49,6 +52,21 @@ class Publication:
     @property
     def path(self) -> str:
         return self.spec.path
+
+    @property
+    def is_local(self) -> bool:
+        """False for an output in a bucket."""
+        return not is_url(self.path)
+
+    @property
+    def file(self) -> StoredFile:
+        """The output's path, taken as a file."""
+        return StoredFile.at(self.path, self.spec.storage_options)
+
+    @property
+    def store(self) -> WritableStore:
+        """The output's path, taken as a Zarr store."""
+        return open_writable(self.path, self.spec.storage_options)
 
     @property
     def key(self) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from haloconv.array_io.array import StoredArray
 from haloconv.array_io.zarr import codecs
 from haloconv.axes.axis import Axes
 from haloconv.outputs.layout import StorageLayout, grown_chunks, limited_span
@@ -18,6 +19,7 @@ TILE = 256
 """The side of a TIFF's tiles."""
 _PIECE_BYTES = 4 << 20
 """The size of the pieces in which an array is handed to the writer of its file."""
+_BAND_BYTES = 32 << 20
 
 
 def file_chunks(shape: Shape) -> Shape:
@@ -39,10 +41,25 @@ def hidden_layout(shape: Shape, axes: Axes, dtype: DType, fill: float | None, co
     return StorageLayout(shape, dtype, chunks, None if shards == chunks else shards, compression, 3, fill, "/")
 
 
-def pieces_of(layout: StorageLayout) -> Iterator[Region]:
-    """The pieces of an array, in the order of a TIFF's tiles. A piece with whole rows is contiguous in the array."""
+def _piece_shape(layout: StorageLayout) -> Shape:
     chunks = file_chunks(layout.shape)
     counts = tuple(map(ceil_div, layout.shape, chunks))
     slab = slab_shape(counts, _PIECE_BYTES // (math.prod(chunks) * layout.dtype.itemsize))
-    size = [count * length for count, length in zip(slab, chunks)]
-    return Region.whole(layout.shape).split(size)
+    return tuple(count * length for count, length in zip(slab, chunks))
+
+
+def pieces_of(layout: StorageLayout) -> Iterator[Region]:
+    """The pieces of an array, in the order of a TIFF's tiles. A piece with whole rows is contiguous in the array."""
+    return pieces_in(Region.whole(layout.shape), layout)
+
+
+def pieces_in(box: Region, layout: StorageLayout) -> Iterator[Region]:
+    """The parts of an array's pieces that lie in a box."""
+    return box.split(_piece_shape(layout))
+
+
+def bands_of(array: StoredArray) -> Iterator[Region]:
+    """An array in boxes of whole objects, with long rows. Reading those fetches each object from a bucket once."""
+    counts = tuple(map(ceil_div, array.shape, array.objects))
+    slab = slab_shape(counts, _BAND_BYTES // (math.prod(array.objects) * array.dtype.itemsize))
+    return Region.whole(array.shape).split([count * length for count, length in zip(slab, array.objects)])

@@ -19,6 +19,7 @@ from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.planning import outline
 from haloconv.planning.grid import Numbering
 from haloconv.planning.halo_advice import halo_advice
+from haloconv.planning.scratch_room import scratch_warnings
 from haloconv.planning.sizing import Sizing
 from haloconv.planning.wording import plan_rows
 from haloconv.publishing.destination import Action
@@ -167,6 +168,8 @@ class Plan(Summary):
                 f"The disk of {self.design.output_name} has {format_bytes(free)} free, and up to {format_bytes(left)} "
                 "is to be written, before compression. If it fills, free some space and run the job again."
             )
+        if self.action != "nothing":
+            warnings += scratch_warnings(self.design.product)
         cluster = self.design.job.run.cluster
         if cluster and not cluster.walltime:
             warnings.append(

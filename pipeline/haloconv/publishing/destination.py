@@ -15,7 +15,7 @@ from haloconv.job.model import Job
 from haloconv.outputs.formats.table import SUFFIXES, is_named_for_unwritten_format
 from haloconv.outputs.provenance import PROVENANCE, check_provenance
 from haloconv.publishing import contents, ledger
-from haloconv.publishing.hidden_store import hidden_store
+from haloconv.publishing.hidden_store import hidden_path, hidden_store
 from haloconv.publishing.identity import Comparison, Identity
 from haloconv.publishing.ledger import Arrays, Claim
 from haloconv.publishing.overlap import check_links, check_replaceable
@@ -65,15 +65,14 @@ def open_output(job: Job, is_exported: bool) -> WritableStore:
             raise JobError(
                 f"{store.name} is on a web server, which can only be read.", "Use a path, s3:// or gs://.", where
             )
-        if is_exported:
-            raise JobError(
-                "a bucket takes only a Zarr store that is its job's one output.",
-                f"Write {store.name.rpartition('/')[2]} to a local or shared disk, and upload it.",
-                where,
-            )
         _check_suffix(where, store)
-        return store
-    folder = hidden_store(path) if is_exported else Folder(path)
+        if not is_exported:
+            return store
+        if not is_url(hidden_path(store.name)):
+            cause = f"{store.name} has no folder for the unfinished blocks, which are kept beside the output."
+            raise JobError(cause, "Name a bucket, and a path within it, as in s3://bucket/results/a.tif.", where)
+        return hidden_store(path, job.first_output.storage_options)
+    folder = Folder(hidden_path(path) if is_exported else path)
     with located(where):
         nearest_folder(folder)
     _check_suffix(where, Folder(path))
@@ -135,7 +134,7 @@ class Decision(NamedTuple):
     arrays: Arrays = frozenset()
     """For `replace`: the arrays to remove."""
     waits: bool = False
-    """True if another run of this job is already clearing the output."""
+    """True if another run of this job is already clearing the output, or is copying to it."""
     continued: Claim | None = None
     """The claim whose blocks a run keeps, with a grid for each of the job's passes. A new pass has an empty one."""
 
@@ -252,14 +251,16 @@ class Destination:
         )
         is_own = bool(unfinished and not unfinished.differences)
         if claim and progress and unfinished and is_own:
-            if claim.ready and not state.published:
+            # A claim without blocks is that of a copy from a hidden store, which can't be continued.
+            has_blocks = claim.ready and claim.blocks > 0
+            if has_blocks and not state.published:
                 if unfinished.changed and progress.live:
                     raise self.refusal(
                         f"is being written by {progress.live[0]}, and the input has changed since that began.",
                         "Stop it first.",
                     )
                 return Decision("resume", state, unfinished.changed, continued=claim)
-            if not claim.ready and progress.live:
+            if not has_blocks and progress.live:
                 return Decision("replace" if state.published else "start", state, waits=True)
 
         survey = contents.survey(self.store, claim, most)

@@ -9,8 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,56 +23,54 @@ from haloconv.publishing.hidden_store import hidden_store, remove_hidden_store
 from haloconv.publishing.identity import Identity
 from haloconv.publishing.member_record import read_members
 from haloconv.publishing.overlap import check_paths_apart, check_replaceable
-from haloconv.publishing.replacing import sidecars
 from haloconv.publishing.signposts import other_stores, remove_signposted
 from haloconv.publishing.wholeness import damage_refusal, file_damage
 from haloconv.stores.folder import Folder
-from haloconv.stores.store import LEDGER
+from haloconv.stores.store import LEDGER, WritableStore
+from haloconv.stores.stored_file import RequestError, StoredFile
 from haloconv_workers.core.errors import JobError, located
 
 _HEAD_BYTES = 1024
 """This many bytes from the start of a file tell its format."""
 
 
-def is_of_format(path: str, file_format: FileFormat) -> bool:
+def is_of_format(file: StoredFile, file_format: FileFormat) -> bool:
     """True if a path holds a regular file that begins as this format's files do."""
-    if not stat.S_ISREG(os.lstat(path).st_mode):
+    if file.version() is None:
         return False
-    with open(path, "rb") as file:
-        return file_format.recognises(file.read(_HEAD_BYTES))
+    with file.open() as opened:
+        return file_format.recognises(opened.read(_HEAD_BYTES))
 
 
-def _is_empty_file(path: str) -> bool:
-    status = os.lstat(path)
-    return stat.S_ISREG(status.st_mode) and not status.st_size
+def _is_empty_file(file: StoredFile) -> bool:
+    return file.version() is not None and not file.size()
 
 
-def file_provenance(path: str, file_format: FileFormat) -> dict[str, Any]:
+def file_provenance(file: StoredFile, file_format: FileFormat) -> dict[str, Any]:
     """The provenance of a file. It is empty for a file that another program wrote or that is too damaged."""
     file_format.module()
     try:
-        found = parse_json(file_format.read_provenance(path) or "{}")
+        found = parse_json(file_format.read_provenance(file) or "{}")
+    except RequestError:
+        raise
     except Exception:  # each library has errors of its own for a damaged file
         return {}
     if not isinstance(found, dict) or "version" not in found:
         return {}
-    check_provenance(found, path)
+    check_provenance(found, file.name)
     return found
 
 
-def _version(path: str) -> tuple[int, ...]:
-    """A value that changes when a file is written or replaced."""
-    status = os.lstat(path)
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _sidecars(publication: Publication) -> list[str]:
+def _sidecars(publication: Publication) -> list[StoredFile]:
     """The sidecars that lie beside an output's path. A Zarr store has none."""
-    return sidecars(publication.path, publication.format) if isinstance(publication.format, FileFormat) else []
+    own = publication.format
+    return publication.file.sidecars(own.sidecar_suffixes) if isinstance(own, FileFormat) else []
 
 
 def _check_name(publication: Publication) -> None:
     """Refuse a path that the file system or the format's library would refuse only after all the work."""
+    if not publication.is_local:
+        return
     path = publication.path
     output_format = publication.format
     if isinstance(output_format, FileFormat) and output_format.needs_utf8_path and not is_utf8(path):
@@ -89,14 +86,13 @@ def _check_name(publication: Publication) -> None:
 class Exports(Destination):
     """Outputs that are put in place from a hidden store. `store` is the hidden store, which holds the ledger."""
 
-    store: Folder
     publications: tuple[Publication, ...]
     identify: Callable[[int], Identity] | None
     """With `{name}` or several outputs, a function that gives the identity of a job for one publication alone."""
     pass_arrays: Sequence[str]
     """The key of each pass's array, in the order of the passes."""
     _identities: dict[int, Identity] = field(default_factory=dict, init=False)
-    _provenances: dict[tuple[int, ...], dict[str, Any]] = field(default_factory=dict, init=False)
+    _provenances: dict[tuple[str, Hashable], dict[str, Any]] = field(default_factory=dict, init=False)
 
     def identity_of(self, index: int) -> Identity:
         if self.identify is None:
@@ -111,23 +107,23 @@ class Exports(Destination):
         return self._identities[index]
 
     def provenance(self, index: int = 0) -> dict[str, Any]:
-        path = self.publications[index].path
-        output_format = self.publications[index].format
-        if not os.path.lexists(path):
+        publication = self.publications[index]
+        if not isinstance(publication.format, FileFormat):
+            return destination.inspect(publication.store).provenance
+        file = publication.file
+        if (version := file.version()) is None:
             return {}
-        if not isinstance(output_format, FileFormat):
-            return destination.inspect(Folder(path)).provenance
-        if (version := _version(path)) not in self._provenances:
-            is_readable = is_of_format(path, output_format)
-            self._provenances[version] = file_provenance(path, output_format) if is_readable else {}
-        return self._provenances[version]
+        if (key := (file.name, version)) not in self._provenances:
+            is_readable = is_of_format(file, publication.format)
+            self._provenances[key] = file_provenance(file, publication.format) if is_readable else {}
+        return self._provenances[key]
 
     def damage(self, index: int = 0) -> str | None:
         publication = self.publications[index]
         if not isinstance(publication.format, FileFormat):
-            return self._store_damage(Folder(publication.path), self.provenance(index))
-        key = publication.path, repr(_version(publication.path))
-        damage = None if key in self.found_whole else file_damage(publication.path, publication.format)
+            return self._store_damage(publication.store, self.provenance(index))
+        key = publication.path, repr(publication.file.version())
+        damage = None if key in self.found_whole else file_damage(publication.file, publication.format)
         if not damage:
             self.found_whole.add(key)
         return damage
@@ -135,8 +131,8 @@ class Exports(Destination):
     def note_written(self, index: int, provenance: dict[str, Any]) -> None:
         publication = self.publications[index]
         if isinstance(publication.format, FileFormat):
-            version = _version(publication.path)
-            self._provenances[version] = parse_json(provenance_text(provenance))
+            version = publication.file.version()
+            self._provenances[publication.file.name, version] = parse_json(provenance_text(provenance))
             self.found_whole.add((publication.path, repr(version)))
         else:
             self.found_whole.add((publication.path, repr(self.provenance(index))))
@@ -154,20 +150,32 @@ class Exports(Destination):
     def recomputes(self, action: Action) -> bool:
         return any(publication.spec.overwrite for publication in self.publications)
 
+    def alone(self, index: int) -> Destination:
+        """The path of an output that is a Zarr store, as the destination of a job that would write it alone."""
+        publication = self.publications[index]
+        arrays = frozenset((key.removeprefix(publication.folder).lstrip("/"), n) for key, n in publication.arrays)
+        return Destination(
+            publication.store,
+            self.identity_of(index),
+            self.sources,
+            arrays,
+            overwrite=publication.spec.overwrite,
+            found_whole=self.found_whole,
+        )
+
     def _store_action(self, index: int, keep_finished: bool, thorough: bool) -> Action:
         """The action for an output that is a Zarr store, if something lies at its path. Raises JobError."""
-        spec = self.publications[index].spec
-        store = Folder(spec.path)
-        identity = self.identity_of(index)
-        alone = Destination(
-            store, identity, self.sources, frozenset(), overwrite=spec.overwrite, found_whole=self.found_whole
-        )
-        if os.path.islink(alone.store.name) or not os.path.isdir(alone.store.name):
+        alone = self.alone(index)
+        store = alone.store
+        is_local = self.publications[index].is_local
+        if is_local and (os.path.islink(store.name) or not os.path.isdir(store.name)):
             raise alone.refusal("is a file or a link, not a Zarr store.", "Move it away.")
         decision = alone.decide(keep_finished, thorough)
-        if decision.state.claim and not decision.state.published:
+        # The claim of a copy from a hidden store has no blocks.
+        claim = decision.state.claim
+        if claim and (claim.blocks or not claim.fingerprint) and not decision.state.published:
             raise alone.refusal("is the unfinished output of a job that writes it alone.", "Finish it, or remove it.")
-        if decision.action != "nothing":
+        if is_local and decision.action != "nothing":
             # An export replaces the whole folder. So any foreign file is in the way, even one in the ledger's folder.
             ledger_keys = set(ledger.own_keys(store))
             for entry in store.walk("" if decision.action == "start" else LEDGER):
@@ -181,10 +189,12 @@ class Exports(Destination):
             assert isinstance(publication.format, FileFormat)
             # A run that is killed as it moves its file into place may leave its own sidecar there.
             may_remove = publication.spec.overwrite or ledger.read_claim(self.store)
-            if os.path.isdir(sidecar) or not (may_remove or publication.format.is_own_sidecar(sidecar)):
+            if os.path.isdir(sidecar.local_path or "") or not (
+                may_remove or publication.format.is_own_sidecar(sidecar)
+            ):
                 reader = "GDAL" if publication.images else "programs"
                 raise JobError(
-                    f"{sidecar} exists, and {reader} would read it as part of the new file.",
+                    f"{sidecar.name} exists, and {reader} would read it as part of the new file.",
                     "Remove it, or choose another path.",
                 )
 
@@ -196,13 +206,13 @@ class Exports(Destination):
     def _action_for(self, index: int, keep_finished: bool, thorough: bool) -> Action:
         publication = self.publications[index]
         job = publication.job
-        if not os.path.lexists(publication.path):
+        if not publication.file.exists():
             _check_name(publication)
             self._check_sidecars(publication)
             return "start"
         if not isinstance(publication.format, FileFormat):
             return self._store_action(index, keep_finished, thorough)
-        if not _is_empty_file(publication.path) and not is_of_format(publication.path, publication.format):
+        if not _is_empty_file(publication.file) and not is_of_format(publication.file, publication.format):
             what = "a link" if os.path.islink(publication.path) else f"no {publication.format.title} file"
             raise JobError(
                 f"{publication.path} exists, and is {what}.", "Even overwrite won't replace it: move it away."
@@ -264,7 +274,7 @@ class Exports(Destination):
         actions = {self.action_for(index, keep_finished, thorough) for index in range(len(self.publications))}
         if actions == {"nothing"}:
             return Decision("nothing", destination.inspect(self.store))
-        if found := [sidecar for publication in self.publications for sidecar in _sidecars(publication)]:
+        if found := [sidecar.name for publication in self.publications for sidecar in _sidecars(publication)]:
             check_paths_apart(self.identity.job, found, self.sources)
         decision = self._with_other_members() or super().decide(keep_finished, thorough)
         # Old files stay until the new ones are whole. In the hidden store there is then nothing to remove.
@@ -275,15 +285,23 @@ class Exports(Destination):
         claim = ledger.read_claim(self.store)
         published_tokens = (self.provenance(index).get("claim") for index in range(len(self.publications)))
         if claim is None or claim.token == token or claim.token in published_tokens:
+            # A kill may have left the ledger of a copy in a store that is finished.
+            for index, publication in enumerate(self.publications):
+                is_copied = not (publication.is_local and self.store.local_path())
+                if is_copied and not isinstance(publication.format, FileFormat):
+                    self.alone(index).clean_up()
             for other in other_stores(self.store, self.own_stores.values()):
                 remove_signposted(other)
             remove_hidden_store(self.store, claim)
 
     @functools.cached_property
-    def own_stores(self) -> dict[str, Folder]:
+    def own_stores(self) -> dict[str, WritableStore]:
         """The hidden store beside each output, by the output's key in the job.
 
         An output's draft is written there, on the output's own file system, so that a rename can put it in place.
         """
         job = self.identity.job
-        return {job.for_output(index).output_key: hidden_store(spec.path) for index, spec in enumerate(job.outputs)}
+        return {
+            job.for_output(index).output_key: hidden_store(spec.path, spec.storage_options)
+            for index, spec in enumerate(job.outputs)
+        }

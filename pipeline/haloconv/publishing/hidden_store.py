@@ -6,31 +6,49 @@ import contextlib
 import os
 import shutil
 import uuid
+from collections.abc import Mapping
+from typing import Any
 
 from haloconv.job.model import NAME
 from haloconv.publishing import contents, fence, ledger
 from haloconv.publishing.ledger import Claim
 from haloconv.stores.folder import Folder
-from haloconv.stores.store import LEDGER
+from haloconv.stores.opening import open_writable
+from haloconv.stores.store import LEDGER, WritableStore
+from haloconv.stores.stored_file import StoredFile
+from haloconv.stores.uploads import abort_noted
 from haloconv_workers.core.errors import RunError
 
 _PATIENCE_SECONDS = 10.0
 """How long the removal of a hidden store waits for writes in progress. If they go on, the store stays."""
 
 
-def hidden_store(path: str) -> Folder:
-    """The hidden store of an output.
+def hidden_path(path: str) -> str:
+    """The path or the URL of an output's hidden store.
 
     It is `out/.a.tif.haloconv` for `out/a.tif`, and `out/.{name}_a.tif.haloconv` for `out/{name}/a.tif`.
     """
     folder = os.path.dirname(path.partition(NAME)[0])
-    name = os.path.relpath(path, folder).replace(os.sep, "_")
-    return Folder(os.path.join(folder, f".{name}{LEDGER}"))
+    name = path.removeprefix(folder).lstrip(os.sep).replace(os.sep, "_")
+    return os.path.join(folder, f".{name}{LEDGER}")
+
+
+def hidden_store(path: str, options: Mapping[str, Any] | None = None) -> WritableStore:
+    """The hidden store of an output. `options` are the output's `storage_options`."""
+    return open_writable(hidden_path(path), options)
+
+
+def new_draft_key() -> str:
+    """A new key in the ledger for a *draft*.
+
+    On a disk, a draft is a folder with a file that is being exported and the one it replaces. In a bucket, it is the
+    note of an upload.
+    """
+    return f"{LEDGER}/export-{uuid.uuid4().hex}"
 
 
 def new_draft(store: Folder) -> str:
-    """A new path in the ledger for a *draft*: a folder with a file that is being exported and the one it replaces."""
-    return store.local_path(f"{LEDGER}/export-{uuid.uuid4().hex}")
+    return store.local_path(new_draft_key())
 
 
 def remove_draft(path: str) -> None:
@@ -41,12 +59,15 @@ def remove_draft(path: str) -> None:
             os.unlink(path)
 
 
-def remove_drafts(store: Folder) -> None:
+def remove_drafts(store: WritableStore) -> None:
     for key in ledger.own_keys(store, "export-"):
-        remove_draft(store.local_path(key))
+        if path := store.local_path(key):
+            remove_draft(path)
+        else:
+            abort_noted(StoredFile(store, key))
 
 
-def remove_hidden_store(store: Folder, claim: Claim | None) -> None:
+def remove_hidden_store(store: WritableStore, claim: Claim | None) -> None:
     """Remove a hidden store. Raises OSError.
 
     The ledger goes last, so that a later run recognises whatever a kill leaves.
@@ -59,6 +80,6 @@ def remove_hidden_store(store: Folder, claim: Claim | None) -> None:
             contents.clear(store, claim.arrays or frozenset())
         except RunError:
             return
-        remove_drafts(store)
+    remove_drafts(store)
     ledger.remove_ledger(store)
     store.remove_folder_if_empty("")

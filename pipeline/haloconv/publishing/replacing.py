@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from haloconv.outputs.formats.file_format import FileFormat
 from haloconv.publishing import contents
 from haloconv.stores.folder import Folder, sync
+from haloconv.stores.stored_file import StoredFile
 
 
 def sidecars(path: str, file_format: FileFormat) -> list[str]:
@@ -54,6 +55,14 @@ def place_file(file: str, draft: str, path: str, file_format: FileFormat) -> Non
     old_moves = [(old, f"{draft}-old{old.removeprefix(path)}") for old in sidecars(path, file_format)]
     new_moves = [(new, path + new.removeprefix(draft)) for new in new_sidecars]
     _rename_all([*old_moves, *new_moves, (file, path)])
+
+
+def place_sidecars(draft: str, file: StoredFile, file_format: FileFormat) -> None:
+    """Give a file's place in a bucket the sidecars of its draft, and no others. The file itself goes last."""
+    file.store.remove([old.key for old in file.sidecars(file_format.sidecar_suffixes)])
+    for new in sidecars(draft, file_format):
+        with open(new, "rb") as sidecar:
+            file.store.write(file.key + new.removeprefix(draft), sidecar.read(), True)
 
 
 def place_store(new: str, path: str, draft: str) -> None:

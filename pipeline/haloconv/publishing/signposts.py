@@ -11,16 +11,18 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from haloconv.base.documents import parse_json
+from haloconv.base.urls import is_url
 from haloconv.publishing import ledger
 from haloconv.publishing.hidden_store import hidden_store, remove_drafts
 from haloconv.publishing.ledger import Claim
 from haloconv.publishing.member_record import all_members, read_members
 from haloconv.stores.folder import Folder
-from haloconv.stores.store import LEDGER
+from haloconv.stores.remote import Remote
+from haloconv.stores.store import LEDGER, WritableStore
 
 _SIGNPOST = f"{LEDGER}/signpost.json"
 
@@ -28,59 +30,83 @@ _SIGNPOST = f"{LEDGER}/signpost.json"
 class Begun(NamedTuple):
     """An unfinished job, as it is seen from the path of one of its outputs."""
 
-    store: Folder
+    store: WritableStore
     """The hidden store that has the job's ledger."""
     claim: Claim
     writes_output: bool = True
     """False if this output was finished when the job began, and the job computes only its others."""
 
 
-def relative_path(start: Folder, end: Folder) -> str:
-    """The relative path from one hidden store to another. It stays right when a folder with both is moved."""
-    return os.path.relpath(end.name, start.name)
+def _bucket(location: str) -> str:
+    """The URL of a location's bucket. It is empty for a path."""
+    return "/".join(location.split("/")[:3]) if is_url(location) else ""
 
 
-def _reached(start: Folder, relative: str) -> Folder | None:
-    """The hidden store to which a stored path leads, or None if it leads to anything else."""
-    path = os.path.normpath(os.path.join(start.name, relative))
-    name = os.path.basename(path)
-    return Folder(path) if name.startswith(".") and name.endswith(LEDGER) and os.path.isdir(path) else None
+def relative_path(start: str, end: str) -> str:
+    """The way from one location to another. It stays right when a folder with both is moved.
+
+    To a location in another bucket, or from a bucket to a disk or back, the way is that location itself.
+    """
+    return os.path.relpath(end, start) if _bucket(start) == _bucket(end) else end
 
 
-def _signposted(own: Folder) -> Folder | None:
+def _reached(start: WritableStore, way: str) -> WritableStore | None:
+    """The hidden store to which a stored way leads, or None if it leads to anything else."""
+    name = os.path.basename(way)
+    if way != os.curdir and not (name.startswith(".") and name.endswith(LEDGER)):
+        return None
+    if is_url(way):
+        return start.at(way) if isinstance(start, Remote) and way.split(":")[0] == start.name.split(":")[0] else None
+    if isinstance(start, Remote) and not os.path.isabs(way):
+        bucket = _bucket(start.name)
+        return start.at(bucket + os.path.normpath(os.path.join(start.name.removeprefix(bucket), way)))
+    path = os.path.normpath(os.path.join(start.name, way))
+    return Folder(path) if os.path.isdir(path) else None
+
+
+def _signposted(own: WritableStore) -> WritableStore | None:
     """The hidden store to which the signpost in `own` leads, if there is one."""
     with contextlib.suppress(KeyError, TypeError, ValueError):
         return _reached(own, parse_json(own.read(_SIGNPOST) or b"")["store"])
     return None
 
 
-def find_begun(path: str) -> Begun | None:
+def find_begun(path: str, options: Mapping[str, Any] | None = None) -> Begun | None:
     """The unfinished job that exports to a path, if there is one. Raises OSError."""
-    own = hidden_store(path)
-    if not os.path.isdir(own.name):
+    own = hidden_store(path, options)
+    if not own.names(LEDGER):
         return None
     for store in filter(None, (own, _signposted(own))):
-        if claim := ledger.read_claim(store):
+        try:
+            claim = ledger.read_claim(store)
+        except OSError:
+            # This output's credentials need not hold for another output's bucket.
+            if _bucket(store.name) in ("", _bucket(own.name)):
+                raise
+            return None
+        if claim:
             members = read_members(store, claim.token)
-            writes_output = members.outputs.get(relative_path(store, own)) if members else None
+            writes_output = members.outputs.get(relative_path(store.name, own.name)) if members else None
             # A signpost counts only while the ledger that it leads to lists this output.
             if store is own or writes_output is not None:
                 return Begun(store, claim, writes_output is not False)
     return None
 
 
-def put_signpost(own: Folder, shared: Folder, durable: bool) -> None:
+def put_signpost(own: WritableStore, shared: WritableStore, durable: bool) -> None:
     """Let an output's own hidden store lead to the one that has the ledger. Raises OSError."""
-    own.write(_SIGNPOST, json.dumps({"store": relative_path(own, shared)}).encode(), durable)
+    own.write(_SIGNPOST, json.dumps({"store": relative_path(own.name, shared.name)}).encode(), durable)
 
 
-def other_stores(shared: Folder, present: Iterable[Folder]) -> list[Folder]:
+def other_stores(shared: WritableStore, present: Iterable[WritableStore]) -> list[WritableStore]:
     """The hidden stores that hold only signposts and drafts of the job whose ledger is in `shared`. Raises OSError.
 
     `present` has the hidden stores of the job's outputs. The ledger adds those of outputs that have left the job.
     """
-    listed = (_reached(shared, path) for members in all_members(shared) for path in members.outputs)
-    stores = {own.name: own for own in (*present, *listed) if own and own.name != shared.name}
+    # No credentials are known for the bucket of an output that has left, unless it is the ledger's own.
+    ways = (way for members in all_members(shared) for way in members.outputs if not is_url(way))
+    listed = (_reached(shared, way) for way in ways)
+    stores = {own.name: own for own in (*listed, *present) if own and own.name != shared.name}
     return [
         own
         for own in stores.values()
@@ -88,7 +114,7 @@ def other_stores(shared: Folder, present: Iterable[Folder]) -> list[Folder]:
     ]
 
 
-def remove_signposted(own: Folder) -> None:
+def remove_signposted(own: WritableStore) -> None:
     """Remove a hidden store that holds only a signpost and drafts. Raises OSError."""
     remove_drafts(own)
     own.remove([_SIGNPOST, *ledger.own_keys(own, "draft-")])

@@ -18,19 +18,20 @@ from haloconv.outputs.formats.protocol import ZarrFormat
 from haloconv.outputs.product import Publication
 from haloconv.publishing.ledger import Arrays
 from haloconv.stores.store import Store, Unlistable
+from haloconv.stores.stored_file import RequestError, StoredFile
 from haloconv_workers.core.errors import JobError
 
 STORED = "stored"
 """The key of a Zarr output's provenance that gives each array's number of stored objects, and their bytes."""
 
 
-def file_damage(path: str, file_format: FileFormat) -> str | None:
+def file_damage(file: StoredFile, file_format: FileFormat) -> str | None:
     """The damage to a file, in words, or None if it holds all that its headers promise."""
     file_format.module()
     try:
         with warnings.catch_warnings(action="ignore"):
-            file_format.check_whole(path)
-    except PermissionError:
+            file_format.check_whole(file)
+    except (PermissionError, RequestError):
         raise
     except Exception as error:  # each library has errors of its own for a damaged file
         return str(getattr(error, "strerror", None) or error).rstrip(".")

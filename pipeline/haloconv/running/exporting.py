@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -26,19 +27,22 @@ from haloconv.outputs.product import Publication
 from haloconv.outputs.tables import Batch, Table
 from haloconv.publishing import fence
 from haloconv.publishing.exports import Exports
-from haloconv.publishing.hidden_store import new_draft, remove_draft, remove_drafts
+from haloconv.publishing.hidden_store import remove_drafts
 from haloconv.publishing.lease import Lease
-from haloconv.publishing.replacing import place_file, place_store, sidecars
+from haloconv.publishing.replacing import sidecars
 from haloconv.publishing.signposts import other_stores
 from haloconv.publishing.wholeness import file_damage
 from haloconv.running.in_place import KeptValues, can_finish, can_move, fill_absent
 from haloconv.running.placed_tiles import DamagedTilesError, PlacedTiles
+from haloconv.running.placing import Placer
 from haloconv.running.report import Report
 from haloconv.running.tile_sources import ClientsTiles, TileSource, WorkersTiles
 from haloconv.running.tiles_file import TilesFile
 from haloconv.stores.folder import Folder, sync
+from haloconv.stores.scratch import is_in_scratch, scratch_root
 from haloconv.stores.store import write_failure
-from haloconv_workers.core.errors import HaloconvError, InputError, JobError, RunError
+from haloconv.stores.stored_file import StoredFile
+from haloconv_workers.core.errors import HaloconvError, InputError, RunError
 from haloconv_workers.core.region import Region
 
 T = TypeVar("T")
@@ -47,6 +51,8 @@ A = TypeVar("A", bound=StoredArray)
 
 _MOST_THREADS = 32
 """Each thread holds a few pieces, so this bounds the client's memory."""
+_BANDS_AHEAD = 2
+"""The bands that are fetched from a bucket at once. Each takes several requests at once."""
 _PROBE_BYTES = 64 << 10
 
 
@@ -62,7 +68,13 @@ def _check_room(draft: str) -> None:
     os.truncate(draft, size)
 
 
-def _write_failure(path: str, draft: str, error: Exception) -> RunError:
+def _voxels(publication: Publication) -> int:
+    """The voxels that are written to a file, on all its levels. A Zarr store counts none."""
+    images = publication.images if isinstance(publication.format, FileFormat) else ()
+    return sum(math.prod(level.layout.shape) for output in images for level in output.levels)
+
+
+def _write_failure(publication: Publication, draft: str, error: Exception) -> RunError:
     """The error for a file that its library could not write, which names the disk's fault if there is one."""
     try:
         _check_room(draft)
@@ -72,8 +84,11 @@ def _write_failure(path: str, draft: str, error: Exception) -> RunError:
     with contextlib.suppress(OSError):
         os.truncate(draft, 0)
     if isinstance(error, OSError) and error.errno and error.errno > 0:
-        return write_failure(Folder(path), error)
-    cause = f"Can't write {path}: {error.__cause__ or error}."
+        if is_in_scratch(draft):
+            failure = write_failure(Folder(scratch_root()), error)
+            return failure.with_further_remedy("Or set TMPDIR to a folder with room for the whole file.")
+        return write_failure(publication.store, error)
+    cause = f"Can't write {publication.path}: {error.__cause__ or error}."
     return RunError(cause, "If that happens again, choose another format.")
 
 
@@ -93,27 +108,28 @@ class Exporter:
         self._io = IoResources(min(_MOST_THREADS, machine_cores()))
         self._pool = ThreadPoolExecutor(self._io.cores, "haloconv-export")
         self._fence = fence.Fence(exports.store, lease.claim.token)
+        self._placer = Placer(exports, lease, tick)
 
     def run(self, provenances: Mapping[int, dict[str, Any]]) -> None:
         """Export the publications with these numbers. Raises RunError or OSError."""
         exports = self._exports
-        files = [exports.publications[index] for index in provenances]
-        images = [output for file in files if isinstance(file.format, FileFormat) for output in file.images]
-        self._report.begin_export(sum(Region.whole(level.layout.shape).size for i in images for level in i.levels))
+        chosen = [exports.publications[index] for index in provenances]
+        # A file for a bucket is written and then uploaded, so its values count twice.
+        self._report.begin_export(sum(_voxels(own) * (1 if own.is_local else 2) for own in chosen))
         if len(self._lease.progress().live) == 1:
             for store in (exports.store, *other_stores(exports.store, exports.own_stores.values())):
                 remove_drafts(store)
         with self._io.pool, self._pool:
-            for index, provenance in provenances.items():
+            for (index, provenance), publication in zip(provenances.items(), chosen):
                 self._tick()
-                os.makedirs(drafts := new_draft(exports.own_stores[exports.publications[index].key]))
-                try:
-                    self._export(index, os.path.join(drafts, "output"), provenance)
-                finally:
-                    remove_draft(drafts)
+                if isinstance(publication.format, FileFormat):
+                    with self._placer.draft_folder(publication) as folder:
+                        self._export(index, os.path.join(folder, "output"), provenance)
+                else:
+                    self._placer.place_store(index, provenance, self._listings)
         self._check_all_there()
         if self._durable:
-            for folder in {os.path.dirname(exports.publications[index].path) for index in provenances}:
+            for folder in {os.path.dirname(own.path) for own in chosen if own.is_local}:
                 sync(folder)
 
     def _check_all_there(self) -> None:
@@ -125,10 +141,6 @@ class Exporter:
 
     def _export(self, index: int, draft: str, provenance: dict[str, Any]) -> None:
         publication = self._exports.publications[index]
-        if not isinstance(publication.format, FileFormat):
-            self._lease.publish(publication.objects(provenance))
-            self._place(index, draft, draft, provenance)
-            return
         arrays = [level.array for output in publication.images for level in output.levels]
         in_place = [self._listed(array) for array in arrays if isinstance(array, InPlaceArray)]
         has_tiles = any(isinstance(array, TiledArray) for array in arrays)
@@ -139,7 +151,7 @@ class Exporter:
                 self._check_values(in_place, takes_file)
                 kept = KeptValues(in_place if takes_file else ())
                 file = self._write_file(publication, draft, provenance, kept, moves_tiles=has_tiles and is_alone)
-                self._place(index, file, draft, provenance)
+                self._placer.place_file(index, file, draft, provenance, self._upload_watcher(publication))
         except RunError:
             # Another run of the job may have moved the values away as its finished file.
             if not (in_place or has_tiles) or not self._lease.is_finished(index):
@@ -152,26 +164,15 @@ class Exporter:
         """
         return len(self._lease.progress().live) == 1 and not fence.live_writers(self._exports.store)
 
-    def _place(self, index: int, file: str, draft: str, provenance: dict[str, Any]) -> None:
-        """Move a finished file or Zarr store to its path."""
-        exports = self._exports
-        publication = exports.publications[index]
-        if self._lease.is_finished(index):
-            # Another run of the job was quicker.
-            return
-        try:
-            # A long run gives others time to put something at the path.
-            action = exports.action_for(index, keep_finished=False, thorough=True)
-        except JobError as error:
-            raise RunError(error.cause, error.remedy, error.where) from None
-        fence.check_token(exports.store, self._lease.claim.token)
-        os.makedirs(os.path.dirname(publication.path), exist_ok=True)
-        if isinstance(publication.format, FileFormat):
-            place_file(file, draft, publication.path, publication.format)
-            exports.note_written(index, provenance)
-        elif action != "nothing":
-            place_store(exports.store.local_path(publication.folder), publication.path, draft)
-            exports.note_written(index, provenance)
+    def _upload_watcher(self, publication: Publication) -> Callable[[float], None]:
+        """A function that reports what share of a file has been uploaded."""
+        before = self._report.exported
+
+        def sent(share: float) -> None:
+            self._report.exported = before + int(share * _voxels(publication))
+            self._tick()
+
+        return sent
 
     def _check_values(self, arrays: list[InPlaceArray], fills_absent: bool) -> None:
         """Compare all values that were written in place with their receipts. Raises RunError if some are damaged."""
@@ -226,7 +227,7 @@ class Exporter:
             publication.format.write(draft, content)
             _check_room(draft)
             file = self._with_tiles(publication, draft, tiles, moves_tiles) if tiles else kept.completed(draft)
-            if damage := file_damage(file, publication.format):
+            if damage := file_damage(StoredFile.at(file), publication.format):
                 raise ValueError(damage)
         except _Stopped as stopped:
             raise stopped.args[0] from None
@@ -239,8 +240,8 @@ class Exporter:
         except HaloconvError:
             raise
         except Exception as error:
-            raise _write_failure(publication.path, draft, error) from error
-        if self._durable:
+            raise _write_failure(publication, draft, error) from error
+        if self._durable and publication.is_local:
             for path in (file, *sidecars(draft, publication.format)):
                 sync(path)
         return file
@@ -293,8 +294,15 @@ class Exporter:
 
         return load
 
+    def _boxes(self, level: Level) -> Iterator[Piece]:
+        """A level's values in boxes. The next boxes are read while the caller writes one."""
+        load = self._loader(self._listed(level.array))
+        if level.array.store.local_path():
+            return self._map(load, tiling.pieces_of(level.layout))
+        return ordered_map(self._pool, _BANDS_AHEAD, load, tiling.bands_of(level.array))
+
     def _pieces(self, level: Level) -> Iterator[Piece]:
-        """The pieces of a level, in the order of the file. The next pieces are read while the caller writes one."""
-        for region, values in self._map(self._loader(self._listed(level.array)), tiling.pieces_of(level.layout)):
-            self._advance(0 if isinstance(level.array, InPlaceArray) else region.size)
-            yield region, values
+        for box, values in self._boxes(level):
+            for region in tiling.pieces_in(box, level.layout):
+                self._advance(0 if isinstance(level.array, InPlaceArray) else region.size)
+                yield region, values[region.slices(box)]

@@ -23,7 +23,9 @@ def _members(exports: Exports, claim: Claim) -> MemberRecord:
         identities[publication.folder] = {"version": PROVENANCE_VERSION, **exports.identity_of(index).for_provenance()}
         if publication.key not in unfinished and not exports.is_finished(index, claim.token):
             unfinished.add(publication.key)
-    outputs = {relative_path(exports.store, own): key in unfinished for key, own in exports.own_stores.items()}
+    outputs = {
+        relative_path(exports.store.name, own.name): key in unfinished for key, own in exports.own_stores.items()
+    }
     return MemberRecord(dict(zip(exports.pass_arrays, claim.grids)), identities, outputs)
 
 

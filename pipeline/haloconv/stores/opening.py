@@ -8,7 +8,7 @@ from typing import Any
 from haloconv.base.urls import is_url
 from haloconv.settings.input import Input
 from haloconv.stores import archive, folder, remote
-from haloconv.stores.store import Store
+from haloconv.stores.store import Store, WritableStore
 
 
 def open_store(location: str, options: Mapping[str, Any] | None = None, denied_chunks: str | None = None) -> Store:
@@ -16,6 +16,11 @@ def open_store(location: str, options: Mapping[str, Any] | None = None, denied_c
     if is_url(location):
         return remote.Remote(location, options or {}, denied_chunks)
     return archive.find(location) or folder.Folder(location)
+
+
+def open_writable(location: str, options: Mapping[str, Any] | None = None) -> WritableStore:
+    """The folder or the bucket at an output's location."""
+    return remote.Remote(location, options or {}) if is_url(location) else folder.Folder(location)
 
 
 def store_of(spec: Input, location: str | None = None) -> Store:

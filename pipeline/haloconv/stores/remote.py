@@ -17,7 +17,17 @@ from typing import Any, TypeVar
 
 from haloconv.base.extras import require
 from haloconv.base.urls import BUCKET_SCHEMES, has_unusable_credentials, redacted, with_urls_redacted
-from haloconv.stores.store import REQUESTS, Entry, KeyFilter, Unlistable, WritableStore, batched, join, with_retries
+from haloconv.stores.store import (
+    REQUESTS,
+    Entry,
+    KeyFilter,
+    Store,
+    Unlistable,
+    WritableStore,
+    batched,
+    join,
+    with_retries,
+)
 from haloconv_workers.core.errors import JobError
 
 T = TypeVar("T")
@@ -77,6 +87,7 @@ class Remote(WritableStore):
             raise JobError(f"The URL of {self.name} has credentials that can't be used there.", remedy)
         self._parts = urllib.parse.urlsplit(url)
         self._denied_chunks = denied_chunks
+        self._given_options = dict(options)
         self._options = dict(options)
         if self.is_web:
             # The library would turn %2F into a slash, and a signature may cover the query as it was written.
@@ -89,6 +100,18 @@ class Remote(WritableStore):
             self._options.setdefault("max_concurrency", 1)
         if not self.is_web and "?versionId=" in url:
             raise JobError(f"{self.name} names a version, which only a single object has.", "Leave ?versionId= out.")
+
+    @property
+    def is_s3(self) -> bool:
+        return self._scheme == "s3"
+
+    def at(self, url: str) -> Remote:
+        """The store at another URL, with the same options."""
+        return Remote(url, self._given_options)
+
+    def shares_server_with(self, other: Store) -> bool:
+        """True if another store is reached in the same way, so that the server can copy between the two."""
+        return isinstance(other, Remote) and (other._scheme, other._options) == (self._scheme, self._options)
 
     def _path(self, key: str) -> str:
         """What the library calls an object: a URL on the web, and otherwise `bucket/key`."""
@@ -222,6 +245,20 @@ class Remote(WritableStore):
 
     def write(self, key: str, content: bytes | memoryview, durable: bool) -> None:
         self._call(lambda fs: fs.pipe_file(self._path(key), bytes(content)))
+
+    def put_file(self, path: str, key: str) -> None:
+        """Write an object from a local file."""
+        self._call(lambda fs: fs.put_file(path, self._path(key)))
+
+    def copy_object(self, url: str, key: str) -> None:
+        """Let the server copy an object of a store that it shares with this one."""
+        self._call(lambda fs: fs.cp_file(self.at(url)._path(""), self._path(key)))
+
+    def call_s3(self, method: str, **arguments: Any) -> Any:
+        """Make one of botocore's requests about the object, or the bucket, that this store's URL names."""
+        bucket, _, key = self._path("").partition("/")
+        names = {"Bucket": bucket, "Key": key} if key else {"Bucket": bucket}
+        return self._call(lambda fs: fs.call_s3(method, **names, **arguments))
 
     def create(self, key: str, content: bytes, durable: bool) -> bool:
         try:

@@ -6,7 +6,7 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -41,11 +41,10 @@ _IMOD_WORDS = slice(38, 40)
 """Where IMOD keeps its stamp and its flags, among the header's 32-bit words."""
 
 
-def read_header(path: str) -> Any:
+def read_header(file: io.BufferedIOBase | BinaryIO, path: str) -> Any:
     """An MRC file's header, without the extended header that follows it. Raises JobError."""
     interpreter = require("mrcfile.mrcinterpreter", "mrc", "An MRC file").MrcInterpreter
-    with open_content(path) as file:
-        block = bytearray(file.read(_HEADER_BYTES))
+    block = bytearray(file.read(_HEADER_BYTES))
     # mrcfile would allocate whatever length the header claims for the extended header, so it is shown none.
     extended_length = bytes(block[_NSYMBT_BYTES])
     block[_NSYMBT_BYTES] = bytes(len(extended_length))
@@ -61,19 +60,20 @@ def read_header(path: str) -> Any:
     return header
 
 
-def read_extended_text(path: str, header: Any) -> bytes | None:
+def read_extended_text(file: io.BufferedIOBase | BinaryIO, header: Any) -> bytes | None:
     """The extended header, if it is text. Symmetry records are, and the tables of a microscope's settings are not."""
     if header.nsymbt > limits.HEADER_BYTES:
         return None
-    with open_content(path) as file:
-        file.seek(_HEADER_BYTES)
-        content = file.read(int(header.nsymbt))
+    file.seek(_HEADER_BYTES)
+    content = file.read(int(header.nsymbt))
     return content if _TEXT.fullmatch(content) else None
 
 
 def _extended_entry(path: str, header: Any) -> dict[str, Any]:
     """The extended header as a description's extras. The provenance of an earlier job is left out."""
-    if (text := read_extended_text(path, header)) is None:
+    with open_content(path) as file:
+        text = read_extended_text(file, header)
+    if text is None:
         return {"extended header": int(header.nsymbt)}
     records = text.partition(b"haloconv ")[0]
     return {SYMMETRY_RECORDS: records} if records.strip(b" \0") else {}
@@ -136,7 +136,8 @@ def _is_image_stack(header: Any, path: str) -> bool:
 def _open_dataset(spec: Input) -> Dataset:
     mrcfile = require("mrcfile", "mrc", "An MRC file")
     path = spec.path
-    header = read_header(path)
+    with open_content(path) as file:
+        header = read_header(file, path)
     dtype = _dtype(mrcfile, header, path)
     shape = mrcfile.utils.data_shape_from_header(header)
     array = raw_values(path, "MRC", shape, dtype, header.nbytes + int(header.nsymbt))

@@ -24,6 +24,7 @@ from haloconv.outputs.formats.table_format import TableFormat
 from haloconv.outputs.provenance import PROVENANCE
 from haloconv.outputs.tables import Column, Table
 from haloconv.settings.output import Output
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.layout import Array
 
 _SIDECAR = "-metadata.json"
@@ -33,6 +34,7 @@ _DIGEST_KEY = "schema:sha256"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _ROWS_AT_ONCE = 4096
 """The rows that are turned into text together. Text takes many times the memory of numbers."""
+_DIGESTED_BYTES = 256 << 10
 _DATATYPES = {"b": "boolean", "i": "integer", "u": "integer", "f": "double"}
 
 
@@ -51,9 +53,12 @@ def _cells(values: Array) -> Sequence[str]:
     return cells
 
 
-def _digest(path: str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _digest(stored: StoredFile) -> str:
+    digest = hashlib.sha256()
+    with stored.open() as file:
+        while content := file.read(_DIGESTED_BYTES):
+            digest.update(content)
+    return digest.hexdigest()
 
 
 def _column_metadata(column: Column) -> dict[str, str]:
@@ -66,11 +71,11 @@ def _column_metadata(column: Column) -> dict[str, str]:
     return {key: value for key, value in metadata.items() if value}
 
 
-def _read_sidecar(sidecar: str) -> dict[str, Any]:
+def _read_sidecar(sidecar: StoredFile) -> dict[str, Any]:
     """The content of a sidecar that haloconv wrote. The result is empty for any other file, and for none."""
-    if not os.path.isfile(sidecar):
+    if sidecar.version() is None:
         return {}
-    with open(sidecar, "rb") as file:
+    with sidecar.open() as file:
         try:
             metadata: dict[str, Any] = parse_json(file.read())
             return metadata if metadata[_PROVENANCE_KEY]["schema:name"] == PROVENANCE else {}
@@ -88,7 +93,7 @@ class Csv(TableFormat):
         """CSV has no signature, so all text counts."""
         return b"\0" not in head
 
-    def is_own_sidecar(self, sidecar: str) -> bool:
+    def is_own_sidecar(self, sidecar: StoredFile) -> bool:
         return bool(_read_sidecar(sidecar))
 
     def write_table(self, path: str, table: Table, spec: Output, provenance: dict[str, Any]) -> None:
@@ -104,7 +109,7 @@ class Csv(TableFormat):
             "url": urllib.parse.quote(os.fsencode(os.path.basename(spec.path))),
             "tableSchema": {"columns": [_column_metadata(column) for column in table.columns]},
             _BYTES_KEY: os.path.getsize(path),
-            _DIGEST_KEY: _digest(path),
+            _DIGEST_KEY: _digest(StoredFile.at(path)),
             _PROVENANCE_KEY: {"schema:name": PROVENANCE, "schema:text": json.dumps(provenance)},
         }
         with open(path + _SIDECAR, "x", encoding="ascii") as file:
@@ -118,13 +123,13 @@ class Csv(TableFormat):
             while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
                 yield np.reshape(batch, (len(batch), columns)).T
 
-    def check_whole(self, path: str) -> None:
+    def check_whole(self, stored: StoredFile) -> None:
         """A CSV file that ends at any line is valid, so only its sidecar can tell if it is whole."""
-        if metadata := _read_sidecar(path + _SIDECAR):
-            check_length(path, metadata[_BYTES_KEY])
-            if _digest(path) != metadata[_DIGEST_KEY]:
+        if metadata := _read_sidecar(stored.with_suffix(_SIDECAR)):
+            check_length(stored, metadata[_BYTES_KEY])
+            if _digest(stored) != metadata[_DIGEST_KEY]:
                 raise ValueError("its rows are not those that were written")
 
-    def read_provenance(self, path: str) -> str | None:
-        text: str | None = _read_sidecar(path + _SIDECAR).get(_PROVENANCE_KEY, {}).get("schema:text")
+    def read_provenance(self, stored: StoredFile) -> str | None:
+        text: str | None = _read_sidecar(stored.with_suffix(_SIDECAR)).get(_PROVENANCE_KEY, {}).get("schema:text")
         return text

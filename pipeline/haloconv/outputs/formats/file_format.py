@@ -17,6 +17,7 @@ from haloconv.outputs.formats.protocol import OutputFormat
 from haloconv.outputs.image import ImageRequest, Level, OutputImage
 from haloconv.outputs.tables import Table
 from haloconv.settings.output import Output
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
@@ -49,7 +50,7 @@ class FileContent(NamedTuple):
     images: Sequence[OutputImage]
     provenance: dict[str, Any]
     pieces: Callable[[Level], Iterator[Piece]]
-    """Gives an array's values, a few megabytes at a time, in the order of `tiling.pieces_of`."""
+    """Gives an array's values, a few megabytes at a time."""
     tiles: FileTiles
     table: Table | None = None
     """The table, in a file that has no images."""
@@ -103,11 +104,11 @@ class FileFormat(OutputFormat):
         """Write a new file, with memory that doesn't grow with the file."""
 
     @abstractmethod
-    def check_whole(self, path: str) -> None:
+    def check_whole(self, stored: StoredFile) -> None:
         """Raise an error that says why, unless the file holds all that its headers promise. No voxel is read."""
 
     @abstractmethod
-    def read_provenance(self, path: str) -> str | None:
+    def read_provenance(self, stored: StoredFile) -> str | None:
         """The JSON that `write` put into a file of this format."""
 
     def raw_layouts(self, spec: Output, images: Sequence[OutputImage]) -> list[RawLayout]:
@@ -122,7 +123,7 @@ class FileFormat(OutputFormat):
         """How the file's tiles of a level are encoded, so that workers can do it. `write` then uses `content.tiles`."""
         return None
 
-    def is_own_sidecar(self, sidecar: str) -> bool:
+    def is_own_sidecar(self, sidecar: StoredFile) -> bool:
         """Tell if a sidecar is only haloconv's record of a file, so that nothing is lost when it is replaced."""
         return False
 
@@ -187,9 +188,9 @@ class FileFormat(OutputFormat):
             )
 
 
-def check_length(path: str, needed: int) -> None:
+def check_length(stored: StoredFile, needed: int) -> None:
     """Raise ValueError if a file has fewer bytes than its headers promise."""
-    if (size := os.path.getsize(path)) < needed:
+    if (size := stored.size()) < needed:
         raise ValueError(f"it is cut short, with {size:,} of {needed:,} bytes")
 
 

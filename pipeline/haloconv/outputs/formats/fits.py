@@ -19,6 +19,7 @@ from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import history_line, provenance_text
 from haloconv.settings.output import Output
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import DType
 from haloconv_workers.core.region import Shape, round_up
@@ -177,22 +178,22 @@ class Fits(FileFormat):
     def input_keys(self, images: Sequence[OutputImage], image: int, level: int) -> dict[str, Any]:
         return {"hdu": image + 1} if len(images) > 1 else {}
 
-    def check_whole(self, path: str) -> None:
-        with self.module().open(path, memmap=False) as hdus:
+    def check_whole(self, stored: StoredFile) -> None:
+        with stored.open() as file, self.module().open(file, memmap=False) as hdus:
             last = hdus[-1].fileinfo()
             # A file that ends after a whole extension is valid, so only this count shows that others are missing.
             if len(hdus) - 1 < (count := hdus[0].header.get("NEXTEND", 0)):
                 raise ValueError(f"it is cut short, with {len(hdus) - 1} of {count} extensions")
-        check_length(path, end := last["datLoc"] + last["datSpan"])
-        with open(path, "rb") as file:
+        check_length(stored, end := last["datLoc"] + last["datSpan"])
+        with stored.open() as file:
             file.seek(end)
             # astropy leaves out an extension whose header it can't read.
             if (rest := file.read(len(_EXTENSION))) and _EXTENSION.startswith(rest):
                 raise ValueError("it is cut short in the header of an extension")
 
-    def read_provenance(self, path: str) -> str | None:
-        with warnings.catch_warnings(action="ignore"):
-            history = map(str, self.module().Header.fromfile(path).get("HISTORY", ()))
+    def read_provenance(self, stored: StoredFile) -> str | None:
+        with stored.open() as file, warnings.catch_warnings(action="ignore"):
+            history = map(str, self.module().Header.fromfile(file).get("HISTORY", ()))
             return "".join(
                 line.removeprefix(PROVENANCE_PREFIX) for line in history if line.startswith(PROVENANCE_PREFIX)
             )

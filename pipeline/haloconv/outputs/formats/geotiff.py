@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, BinaryIO
 
 from haloconv.array_io.in_place.raw_layout import RawLayout
 from haloconv.array_io.tiles.encoding import TileEncoding
@@ -32,6 +33,7 @@ from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance
 from haloconv.outputs.pyramid import plane_halvings
 from haloconv.outputs.tiling import TILE
 from haloconv.settings.output import Output
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.errors import JobError, located
 
 _MOST_BANDS = 65535
@@ -44,6 +46,8 @@ _ITEM_BYTES = 96
 """What GDAL adds to each tag, name, unit and colour, or takes for a control point."""
 _BAND_BYTES = 6
 """What each directory takes for one band."""
+_OPENED_NAME = "stored.tif"
+"""What GDAL calls a file in a bucket, whose own name it could take for a URL or a pattern."""
 _ARGUMENTS = ("bidx", "ns")
 """rasterio would take tags of these names for its own arguments."""
 _NOT_TAGS = (
@@ -260,14 +264,27 @@ class GeoTiff(FileFormat):
         room = in_place[-1].offset if in_place else 0
         _layout(content.spec, content.images[0]).write(path, content, self._described_fields(path, content), room)
 
-    def check_whole(self, path: str) -> None:
-        with open(path, "rb") as file:
-            check_length(path, tiles_end(file, os.path.getsize(path)))
+    def check_whole(self, stored: StoredFile) -> None:
+        with stored.open() as file:
+            check_length(stored, tiles_end(file, stored.size()))
 
-    def read_provenance(self, path: str) -> str | None:
+    def read_provenance(self, stored: StoredFile) -> str | None:
         rasterio = self.module()
-        with rasterio.Env(**_GDAL), warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
-            text: str | None = file.tags().get(PROVENANCE)
+        with contextlib.ExitStack() as stack:
+
+            def opener(name: str, mode: str = "rb") -> BinaryIO:
+                """GDAL reads through Python, so it needs no credentials for a bucket."""
+                if name != _OPENED_NAME:
+                    raise FileNotFoundError(name)
+                return stack.enter_context(stored.open())
+
+            name, options = (stored.local_path, {}) if stored.local_path else (_OPENED_NAME, {"opener": opener})
+            with (
+                rasterio.Env(**_GDAL),
+                warnings.catch_warnings(action="ignore"),
+                rasterio.open(name, **options) as file,
+            ):
+                text: str | None = file.tags().get(PROVENANCE)
         return text
 
     def input_keys(self, images: Sequence[OutputImage], image: int, level: int) -> dict[str, Any]:

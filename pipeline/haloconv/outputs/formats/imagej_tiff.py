@@ -17,6 +17,7 @@ from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
 from haloconv.settings.output import Output
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.region import round_up
 
@@ -156,21 +157,21 @@ class ImageJTiff(FileFormat):
             )
         content.write_values(path, output.levels[0], _raw_layout(output, offset))
 
-    def check_whole(self, path: str) -> None:
-        with self.module().TiffFile(path) as file:
+    def check_whole(self, stored: StoredFile) -> None:
+        with stored.open() as opened, self.module().TiffFile(opened) as file:
             first = file.pages.first
             count = (file.imagej_metadata or {}).get("images", 1)
             if first.is_contiguous:
-                check_length(path, first.dataoffsets[0] + count * first.nbytes)
+                check_length(stored, first.dataoffsets[0] + count * first.nbytes)
             # The directories of the later planes follow the values.
             if count > 1 and not _lists_only_first_plane(count, first.nbytes):
                 last = file.pages[count - 1] if len(file.pages) >= count else None
                 # tifffile leaves out a tag whose value lies beyond the file's end.
                 if last is None or ("YResolution" in first.tags and "YResolution" not in last.tags):
                     raise ValueError("it is cut short in its list of planes")
-                check_length(path, last.offset + _directory_bytes(len(last.tags)))
+                check_length(stored, last.offset + _directory_bytes(len(last.tags)))
 
-    def read_provenance(self, path: str) -> str | None:
-        with self.module().TiffFile(path) as file:
+    def read_provenance(self, stored: StoredFile) -> str | None:
+        with stored.open() as opened, self.module().TiffFile(opened) as file:
             lines = str((file.imagej_metadata or {}).get("Info", "")).splitlines()
         return next((line.partition(" = ")[2] for line in lines if line.startswith(f"{PROVENANCE} = ")), None)

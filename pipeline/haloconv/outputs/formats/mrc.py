@@ -20,6 +20,7 @@ from haloconv.outputs.image import ImageRequest, OutputImage
 from haloconv.outputs.losses import holding
 from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_text
 from haloconv.settings.output import Output
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import round_up
@@ -253,14 +254,16 @@ class Mrc(FileFormat):
         with open(path, "r+b") as file:
             file.write(header.tobytes() + extended)
 
-    def check_whole(self, path: str) -> None:
-        header = read_header(path)
+    def check_whole(self, stored: StoredFile) -> None:
+        with stored.open() as file:
+            header = read_header(file, stored.name)
         count = math.prod(int(header[key]) for key in ("nx", "ny", "nz"))
         itemsize = self.module().utils.data_dtype_from_header(header).itemsize
-        check_length(path, header.nbytes + int(header["nsymbt"]) + count * itemsize)
+        check_length(stored, header.nbytes + int(header["nsymbt"]) + count * itemsize)
 
-    def read_provenance(self, path: str) -> str | None:
+    def read_provenance(self, stored: StoredFile) -> str | None:
         """The provenance follows any symmetry records in the extended header."""
-        extended = read_extended_text(path, read_header(path)) or b""
+        with stored.open() as file:
+            extended = read_extended_text(file, read_header(file, stored.name)) or b""
         _, found, text = extended.decode("ascii").partition(f"{PROVENANCE} ")
         return text if found else None

@@ -42,10 +42,13 @@ from haloconv.outputs.image import ImageRequest, Level, OutputImage
 from haloconv.outputs.provenance import PROVENANCE, extended_history, provenance_text
 from haloconv.outputs.tiling import file_chunks
 from haloconv.settings.output import Output
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import DType
 from haloconv_workers.steps.unpack import storable
 
+_CLASSIC_MAGIC = b"CDF"
+"""The first bytes of the formats before netCDF-4, which haloconv reads and doesn't write."""
 _RESERVED = re.compile(r"_(?!FillValue$|Unsigned$).*|CLASS|NAME|DIMENSION_LIST|REFERENCE_LIST|")
 """Names of attributes that netCDF and HDF5 keep for themselves."""
 _TYPED_AS_VARIABLE = (
@@ -145,7 +148,7 @@ class Netcdf(FileFormat):
     needs_utf8_path = True
 
     def recognises(self, head: bytes) -> bool:
-        return head.startswith((b"CDF", b"\x89HDF"))
+        return head.startswith((_CLASSIC_MAGIC, b"\x89HDF"))
 
     def held(self, request: ImageRequest) -> Selected:
         return held_in_cf(request)
@@ -221,15 +224,16 @@ class Netcdf(FileFormat):
                 typed.pop("_FillValue", None)
                 file[variable_of(output).name].setncatts(typed)
 
-    def check_whole(self, path: str) -> None:
+    def check_whole(self, stored: StoredFile) -> None:
         """HDF5 records where a file ends, and refuses to open one that is shorter."""
-        with NETCDF_LOCK:
-            self.module().Dataset(path).close()
+        with stored.open() as file:
+            if file.read(len(_CLASSIC_MAGIC)) != _CLASSIC_MAGIC:
+                hdf5_library().File(file).close()
 
-    def read_provenance(self, path: str) -> str | None:
-        with NETCDF_LOCK, self.module().Dataset(path) as file:
-            text: str | None = file.__dict__.get(PROVENANCE)
-        return text
+    def read_provenance(self, stored: StoredFile) -> str | None:
+        with stored.open() as opened, hdf5_library().File(opened) as file:
+            text: bytes | str | None = file.attrs.get(PROVENANCE)
+        return text.decode() if isinstance(text, bytes) else text
 
     def input_keys(self, images: Sequence[OutputImage], image: int, level: int) -> dict[str, Any]:
         return {"variable": variable_of(images[image]).name}

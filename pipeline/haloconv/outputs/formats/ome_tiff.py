@@ -28,6 +28,7 @@ from haloconv.outputs.provenance import PROVENANCE, history_line, provenance_tex
 from haloconv.outputs.pyramid import plane_halvings
 from haloconv.outputs.tiling import TILE
 from haloconv.settings.output import Output
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.region import round_up
 
@@ -170,16 +171,20 @@ class OmeTiff(FileFormat):
                     end = tiles.end
             write_directories(file, end, images, self._xml(content))
 
-    def check_whole(self, path: str) -> None:
+    def check_whole(self, stored: StoredFile) -> None:
         """The OME-XML is written last, at the end of the file."""
-        with self.module().TiffFile(path) as file:
+        with stored.open() as opened, self.module().TiffFile(opened) as file:
             if not file.is_ome:
                 raise ValueError("its OME-XML is missing or cut short")
             description = file.pages.first.tags["ImageDescription"]
-            check_length(path, description.valueoffset + description.count)
+            check_length(stored, description.valueoffset + description.count)
 
-    def read_provenance(self, path: str) -> str | None:
-        with self.module().TiffFile(path) as file, contextlib.suppress(ElementTree.ParseError):
+    def read_provenance(self, stored: StoredFile) -> str | None:
+        with (
+            stored.open() as opened,
+            self.module().TiffFile(opened) as file,
+            contextlib.suppress(ElementTree.ParseError),
+        ):
             return ElementTree.fromstring(file.ome_metadata or "").findtext(f".//{{*}}M[@K='{PROVENANCE}']")
         return None
 

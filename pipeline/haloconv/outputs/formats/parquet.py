@@ -13,6 +13,7 @@ from haloconv.outputs.formats.table_format import TableFormat
 from haloconv.outputs.provenance import PROVENANCE, provenance_text
 from haloconv.outputs.tables import Column, Table
 from haloconv.settings.output import Output
+from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.layout import Array
 
 _GROUP_ROWS = 1 << 18
@@ -70,14 +71,14 @@ class Parquet(TableFormat):
             for batch in self.module().ParquetFile(file).iter_batches():
                 yield np.array([own.to_numpy(zero_copy_only=False) for own in batch.columns[:columns]], np.float64)
 
-    def _footer(self, path: str) -> Any:
-        with open(path, "rb") as file:
+    def _footer(self, stored: StoredFile) -> Any:
+        with stored.open() as file:
             return self.module().read_metadata(file)
 
-    def check_whole(self, path: str) -> None:
+    def check_whole(self, stored: StoredFile) -> None:
         """The footer is written last, and a file that is cut short has none."""
-        self._footer(path)
+        self._footer(stored)
 
-    def read_provenance(self, path: str) -> str | None:
-        text: bytes | None = (self._footer(path).metadata or {}).get(PROVENANCE.encode())
+    def read_provenance(self, stored: StoredFile) -> str | None:
+        text: bytes | None = (self._footer(stored).metadata or {}).get(PROVENANCE.encode())
         return text.decode() if text else None
