@@ -9,7 +9,7 @@ import scipy.ndimage
 import zarr
 
 import haloconv as hc
-from haloconv.api import job_result
+from haloconv.evaluating import stored
 from tests.helpers import job, make_zarr
 from tests.reference import assert_close
 
@@ -26,8 +26,8 @@ def x(rng):
 @pytest.fixture
 def voxels_read(monkeypatch):
     sizes = []
-    read = job_result._Stored.read
-    monkeypatch.setattr(job_result._Stored, "read", lambda self, box: sizes.append(box.size) or read(self, box))
+    read = stored._Stored.read
+    monkeypatch.setattr(stored._Stored, "read", lambda self, box: sizes.append(box.size) or read(self, box))
     return sizes
 
 
