@@ -73,6 +73,7 @@ CASES = {
     "gradient_magnitude": {"plain": case({"sigma": 2}, VOLUME)},
     "deconvolve": {
         "accelerated": case({"psf": weights(9, 15, 15), "iterations": 3}, VOLUME, "u2"),
+        "a thin stack": case({"psf": weights(31, 61, 61), "iterations": 2}, (16, 100, 50), "u2"),
         "total variation": case({"psf": weights(9, 9), "iterations": 3, "algorithm": "plain", "tv": 0.002}, dtype="u2"),
         "unmatched": case({"psf": weights(31, 31), "iterations": 3, "algorithm": "wiener_butterworth"}, dtype="u2"),
         "varying": case({"psf": varying(weights(5, 5), weights(21, 21)), "iterations": 2}, dtype="u2"),
