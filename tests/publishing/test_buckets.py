@@ -137,22 +137,22 @@ def test_a_file_appears_only_when_whole_and_no_upload_is_left_unfinished(client,
 
 
 def test_a_copy_of_a_zarr_store_that_was_stopped_begins_again(client, bucket, volume):
-    store = bucket.output("a.zarr", chunks=[1, 300, 270], overwrite=True)
+    store = bucket.output("a.zarr", chunks=[2, 150, 270], overwrite=True)
     description = writing([{"path": "b.zarr"}, store, bucket.output("c.fits")])
     make_zarr(f"s3://{bucket.folder}/a.zarr", np.ones(3), storage_options=bucket.proxy.options)
-    bucket.deny("PUT", "/a.zarr/c/1/")
+    bucket.deny("PUT", "/a.zarr/c/0/1/")
     with pytest.raises(hc.RunError, match=r"Can't write to s3://bucket/\w+/a\.zarr:"):
         hc.run(description, client)
     assert "a.zarr/zarr.json" not in bucket.listed()
     assert bucket.state("a.zarr") == bucket.state("c.fits") == "unfinished"
     bucket.deny(None, "")
     assert hc.run(description, client).to_dict()["blocks_computed"] == 0
-    assert bucket.listed() == ["a.zarr/c/0/0/0", "a.zarr/c/1/0/0", "a.zarr/zarr.json", "c.fits"]
+    assert bucket.listed() == ["a.zarr/c/0/0/0", "a.zarr/c/0/1/0", "a.zarr/zarr.json", "c.fits"]
     assert sorted(os.listdir()) == ["b.zarr", "in.zarr"]
     for found in (bucket.zarr("a.zarr"), zarr.open_array("b.zarr"), fits.getdata(io.BytesIO(bucket.content("c.fits")))):
         np.testing.assert_array_equal(found, volume)
     assert (
-        hc.run(writing(bucket.output("a.zarr", chunks=[1, 300, 270])), client).to_dict()["state"] == "already finished"
+        hc.run(writing(bucket.output("a.zarr", chunks=[2, 150, 270])), client).to_dict()["state"] == "already finished"
     )
 
 

@@ -56,7 +56,7 @@ def _copy_level(level: Level, listing: Listing, target: WritableStore, durable: 
     with ThreadPoolExecutor(threads) as pool, contextlib.closing(ordered_map(pool, threads, copy, keys)) as copies:
         for _ in copies:
             tick()
-    copied = dataclasses.replace(array, store=target, key=level.node.key).list_objects(listing.grid.indices)
+    copied = dataclasses.replace(array, store=target, key=level.node.key).list_objects(list(map(range, array.shape)))
     if copied.stored != listing.stored:
         raise RunError(f"{listing.stored - copied.stored:,} chunks vanished while {target.name} was copied.")
 
