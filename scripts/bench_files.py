@@ -23,6 +23,8 @@ PLANE = (1024, 1024)
 PLANES = 64
 """In the smaller volume, which is 268 MB as float32."""
 OUTPUTS = ("out.ome.tif", "out.tif", "geo.tif", "out.fits", "out.nc", "out.mrc")
+COMPRESSED = ("out.ome.tif", "geo.tif")
+"""These are also written with gzip and a pyramid."""
 MAP = {"spatial:dimensions": ["y", "x"], "spatial:transform": [10, 0, 5e5, 0, -10, 4e6], "proj:code": "EPSG:32633"}
 FILES = 200
 FRAME = (512, 512)
@@ -35,8 +37,8 @@ print(json.dumps({"client_mb": round(peak / 1e6), "export_seconds": report["expo
 """
 
 
-def command(source, output):
-    job = {"input": str(source), "steps": STEPS, "output": str(output), "run": {"device": "cpu"}}
+def command(source, output, **keys):
+    job = {"input": str(source), "steps": STEPS, "output": {"path": str(output), **keys}, "run": {"device": "cpu"}}
     start = time.perf_counter()
     result = subprocess.run([sys.executable, "-c", CLIENT, json.dumps(job)], stdout=subprocess.PIPE, check=True)
     seconds = time.perf_counter() - start
@@ -54,11 +56,13 @@ def exports(folder, planes):
     for start in range(0, planes, PLANES):
         stored[start : start + PLANES] = slab
     results = {}
-    for name in OUTPUTS:
+    rows = [(name, name, {}) for name in OUTPUTS]
+    rows += [(f"{name}, gzip, pyramid", name, {"compressor": "gzip", "pyramid": "auto"}) for name in COMPRESSED]
+    for row, name, keys in rows:
         stored.attrs.put(MAP if name == "geo.tif" else {})
-        results[name] = command(source, folder / name)
+        results[row] = command(source, folder / name, **keys)
         (folder / name).unlink()
-        print(planes, "planes,", name, results[name], flush=True)
+        print(planes, "planes,", row, results[row], flush=True)
     return results
 
 

@@ -87,6 +87,7 @@ class Soak:
         stores = [*self.folder.glob(".*.haloconv"), *self.outputs]
         for store in stores:
             chunks = sorted(store.glob("**/c/*/*/*[0-9]")) if store.is_dir() else []
+            chunks += sorted(store.glob("*/tiles-*")) if store.is_dir() and self.rng.random() < 0.5 else []
             for chunk in self.rng.sample(chunks, min(len(chunks), self.rng.choice([1, 3, 20]))):
                 chunk.unlink()
             if chunks:

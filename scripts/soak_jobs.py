@@ -8,6 +8,7 @@ from typing import NamedTuple
 import sample
 import tifffile
 import xarray
+import zarr
 from astropy.io import fits
 
 SHAPE, CHUNKS = (64, 128, 160), (32,) * 3
@@ -36,6 +37,21 @@ haloconv.stores.uploads.PART_BYTES = 5 << 20
 main()
 """
 
+IN_SMALL_STEPS = """
+import time
+from haloconv.cli import main
+from haloconv.outputs import layout
+from haloconv.running import tiles_file
+
+# Small objects are freed one by one and slowly, so that many faults come while tiles are being moved.
+layout._GOOD_CHUNK = 1 << 19
+tiles_file._BATCH_BYTES = 1
+free_moved = tiles_file.TilesFile.free_moved
+tiles_file.TilesFile.free_moved = lambda file: (time.sleep(0.05), free_moved(file))
+main()
+"""
+MAP = {"spatial:dimensions": ["y", "x"], "spatial:transform": [10, 0, 5e5, 0, -10, 4e6], "proj:code": "EPSG:32633"}
+
 
 class Kind(NamedTuple):
     output: dict | list[dict]
@@ -49,6 +65,8 @@ class Kind(NamedTuple):
     command: tuple[str, ...] = (sys.executable, "-m", "haloconv", "run", "job.json")
     is_in_bucket: bool = False
     """True if the outputs go to a bucket of SeaweedFS, which must be installed."""
+    attributes: dict | None = None
+    """Further attributes of the input."""
 
     def job(self, sigma, run):
         outputs = self.output if isinstance(self.output, list) else [self.output]
@@ -82,6 +100,12 @@ _OUTPUTS_OF_PASSES = [
     {"path": "projection.fits", "of": "projection"},
     {"path": "peaks.csv"},
 ]
+_OUTPUTS_OF_TILES = [
+    {"path": "deflated.ome.tif", "compressor": "gzip", "pyramid": 2},
+    {"path": "map.tif", "pyramid": 2},
+    # The last of these overviews halves an odd length.
+    {"path": "small-map.tif", "compressor": "zstd", "pyramid": 7},
+]
 
 KINDS = {
     "pyramid": _to(ZARR_OUTPUT, {"pyramid": 2}),
@@ -98,6 +122,13 @@ KINDS = {
         routes=("read",),
         command=(sys.executable, "-c", IN_SMALL_PARTS, "run", "job.json"),
         is_in_bucket=True,
+    ),
+    "tiles": Kind(
+        _OUTPUTS_OF_TILES,
+        tuple(output["path"] for output in _OUTPUTS_OF_TILES),
+        routes=("read",),
+        command=(sys.executable, "-c", IN_SMALL_STEPS, "run", "job.json"),
+        attributes=MAP,
     ),
     "names": Kind({"path": "{name}.fits"}, ("scan1 #2.fits", "scan2.fits"), input="scan[12]*.zarr"),
     "extra": _to(
@@ -121,6 +152,7 @@ def make_sources(folder, kind):
     """Write all that any job reads. Returns the two versions of the file that changes."""
     for name in (INPUT, "scan2.zarr"):
         sample.make_volume(folder / name, SHAPE, CHUNKS)
+        zarr.open_array(folder / name).attrs.update(kind.attributes or {})
     (folder / "own.py").write_text("import helper\n\ndef scale(x):\n    return x * helper.GAIN\n")
     if kind.changing == "helper.py":
         return b"GAIN = 2\n", b"GAIN = 3\n"
@@ -132,14 +164,15 @@ def content(path: Path, strangers=()):
     """What an output holds, apart from its provenance and what a kill leaves of its ledger. None if it doesn't open."""
     if path.suffix == ".csv":
         return {"rows": path.read_bytes()} if path.exists() else None
-    if path.suffix == ".nc" and path.exists():
+    if path.suffix != ".zarr" and not path.exists():
+        return None
+    if path.suffix == ".nc":
         return {name: own.values.tobytes() for name, own in xarray.load_dataset(path).variables.items()}
-    if path.suffix != ".zarr":
-        return (
-            {"values": (tifffile.imread if path.suffix == ".tif" else fits.getdata)(path).tobytes()}
-            if path.exists()
-            else None
-        )
+    if path.suffix == ".fits":
+        return {"values": fits.getdata(path).tobytes()}
+    if path.suffix == ".tif":
+        with tifffile.TiffFile(path) as file:
+            return {f"level {number}": level.asarray().tobytes() for number, level in enumerate(file.series[0].levels)}
     if not (path / "zarr.json").exists():
         return None
     files = {str(file.relative_to(path)): file for file in path.rglob("*") if file.is_file()}
