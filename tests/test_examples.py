@@ -45,7 +45,7 @@ def test_a_pages_examples(page, client, rng):
 
 def test_the_recipes_are_the_example_jobs():
     recipes = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
-    names = "deconvolve light_sheet vessels cells matched_filter sources psf_matching moment_map terrain"
+    names = "deconvolve light_sheet vessels cells matched_filter sources psf_matching moment_map terrain eddies"
     examples = [(ROOT / f"configs/{name}.yaml").read_text() for name in names.split()]
     assert list(map(yaml.safe_load, recipes)) == list(map(yaml.safe_load, examples))
 

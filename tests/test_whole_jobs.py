@@ -10,6 +10,7 @@ import tifffile
 import xarray as xr
 import zarr
 from astropy.io import fits
+from astropy.table import Table
 from astropy.wcs import WCS
 
 import haloconv as hc
@@ -28,6 +29,19 @@ steps:
 output:
   - {path: cells.ome.zarr, of: volume, dtype: uint16, pyramid: auto}
   - {path: mip.ome.tif}
+"""
+SOURCES = """
+input: {path: field.fits, hdu: SCI}
+steps:
+  - bin: {factor: 64, statistic: median}
+  - median: {size: 3}
+  - resample: {like: input}
+  - compute: input - x
+  - {gaussian: {fwhm: 0.2arcsec, nan: preserve}, name: filtered}
+  - {reduce: {statistic: mad}, name: mad}
+  - compute: filtered / (1.4826 * mad)
+  - peaks: {above: 5, size: 5, measure: [filtered]}
+output: sources.csv
 """
 OCEAN = """
 input: {path: "ssh/*.nc", variable: adt, join: time}
@@ -53,10 +67,11 @@ def camera_image(rng, shape, centres):
     return (100 + rng.poisson(1 + 3000 * spots)).astype(np.uint16)
 
 
-def test_a_light_sheet_stack_gives_a_deskewed_volume_and_its_projection(client, rng):
+def test_light_sheet_stacks_give_deskewed_volumes_and_their_projections(client, rng):
     os.mkdir("lattice")
-    for number, plane in enumerate(camera_image(rng, (24, 30, 40), [(6, 8, 12), (16, 20, 25)])):
-        tifffile.imwrite(f"lattice/cell_z{number:03}.tif", plane)
+    for time in range(2):
+        stack = camera_image(rng, (24, 30, 40), [(6, 8, 12), (16 - 2 * time, 20, 25)])
+        tifffile.imwrite(f"lattice/cell_ch0_stack{time:04}_488nm_{5000 * time:07}msec.tif", stack, metadata=None)
     points = in_sample((25, 31, 61), 0.3 * PIXEL / 0.108, 32.45, "x")
     bead = beads_in(points, [[axis[12, 15, 30] for axis in points]], (0.2, 0.1, 0.1))
     tifffile.imwrite("beads.tif", (100 + rng.poisson(1 + 3000 * bead)).astype(np.uint16))
@@ -70,19 +85,37 @@ def test_a_light_sheet_stack_gives_a_deskewed_volume_and_its_projection(client, 
     with tifffile.TiffFile("mip.ome.tif") as file:
         projection = file.asarray()
         pixels = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]["Pixels"]
-    np.testing.assert_allclose(np.nan_to_num(projection), volume.max(0), atol=1)
+    np.testing.assert_allclose(np.nan_to_num(projection), volume.max(1), atol=1)
 
-    # Seen from above, the spots are apart by ten steps of the stage and the level share of 13 pixels.
-    halves = projection[:14], projection[14:]
-    first, second = (np.unravel_index(np.nanargmax(half), half.shape)[1] for half in halves)
-    expected = 10 * 0.3 + 13 * 0.108 * np.cos(np.radians(32.45))
-    assert (second - first) * pixels["PhysicalSizeX"] == pytest.approx(expected, abs=0.15)
+    # Seen from above, the spots are apart by some steps of the stage and the level share of 13 pixels.
+    for plane, steps in zip(projection, (10, 8), strict=True):
+        first, second = (np.unravel_index(np.nanargmax(half), half.shape)[1] for half in (plane[:14], plane[14:]))
+        expected = steps * 0.3 + 13 * 0.108 * np.cos(np.radians(32.45))
+        assert (second - first) * pixels["PhysicalSizeX"] == pytest.approx(expected, abs=0.15)
+
+
+def test_the_stars_of_a_mosaic_are_listed_with_their_places_on_the_sky(client, rng):
+    y, x = np.indices((192, 256))
+    stars = np.array([(30, 120), (96, 40), (100, 128), (160, 140)])
+    image = rng.normal(50 + x / 1000, 1) + sum(30 * np.exp(-((y - a) ** 2 + (x - b) ** 2) / 4) for a, b in stars)
+    image[abs(y - 96) + abs(x - 128) > 110] = np.nan
+    sky = WCS({"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "CRVAL1": 150.1, "CRVAL2": 2.2})
+    sky.wcs.pc = np.array([[-0.8, 0.6], [0.6, 0.8]]) * 0.06 / 3600
+    science = fits.ImageHDU(image.astype(np.float32), sky.to_header(), "SCI")
+    fits.HDUList([fits.PrimaryHDU(), science, fits.ImageHDU(np.ones_like(image), name="ERR")]).writeto("field.fits")
+    run_and_verify(client, SOURCES)
+
+    rows = Table.read("sources.csv")
+    np.testing.assert_array_equal([rows["y"], rows["x"]], stars.T)
+    np.testing.assert_allclose([rows["ra"], rows["dec"]], sky.pixel_to_world_values(*stars.T[::-1]), atol=1e-9, rtol=0)
+    # A Gaussian as wide as a star halves its height.
+    np.testing.assert_allclose(rows["filtered"], 15, atol=1)
 
 
 def test_daily_maps_of_the_sea_are_split_into_two_scales(client, rng):
-    latitudes, longitudes = np.arange(30, 42, 0.25), np.arange(0, 15, 0.25)
-    height = rng.normal(size=(2, len(latitudes), len(longitudes))).astype(np.float32)
-    height[:, 20:26, 10:28] = np.nan
+    latitudes, longitudes = np.arange(30, 42, 0.25), np.arange(0, 360, 0.25)
+    height = rng.normal(size=(2, len(latitudes), len(longitudes))).round(4)
+    height[:, 20:26, 2:20] = np.nan
     coordinates = {
         "time": np.array(["2020-01-01", "2020-01-02"], "M8[ns]"),
         "latitude": ("latitude", latitudes, {"units": "degrees_north"}),
@@ -90,6 +123,7 @@ def test_daily_maps_of_the_sea_are_split_into_two_scales(client, rng):
     }
     attributes = {"units": "m", "standard_name": "sea_surface_height_above_geoid"}
     adt = xr.DataArray(height, coordinates, list(coordinates), "adt", attributes)
+    adt.encoding = {"dtype": "int32", "scale_factor": 1e-4, "_FillValue": -2147483647}
     os.mkdir("ssh")
     for day in range(2):
         adt[day : day + 1].to_netcdf(f"ssh/{day}.nc")
@@ -99,8 +133,9 @@ def test_daily_maps_of_the_sea_are_split_into_two_scales(client, rng):
     xr.testing.assert_allclose(scales.large + scales.eddies, adt, atol=1e-6)
     assert (scales.large.attrs, scales.eddies.attrs) == (attributes, {"units": "m"})
     # Beside the island, the large scale is the mean of the sea under a Gaussian of the distance on the Earth.
+    # That reaches across the stored ends of the longitudes.
     lat, lon = np.radians(np.meshgrid(latitudes, longitudes, indexing="ij"))
-    at = 24, 29
+    at = 24, 1
     haversine = np.sin((lat - lat[at]) / 2) ** 2 + np.cos(lat) * np.cos(lat[at]) * np.sin((lon - lon[at]) / 2) ** 2
     kilometres = 2 * 6371 * np.arcsin(np.sqrt(haversine))
     weights = np.exp(-0.5 * (kilometres / 100) ** 2) * np.cos(lat) * np.isfinite(height)
