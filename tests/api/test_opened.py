@@ -1,12 +1,16 @@
 """A job's result as a lazy array, as a preview, and under the functions that match the commands."""
 
+import io
 import pickle
 
 import dask.array as da
+import matplotlib.image
 import numpy as np
 import pytest
 import scipy.ndimage
+import xarray as xr
 import zarr
+from astropy.io import fits
 
 import haloconv as hc
 from haloconv.evaluating import stored
@@ -88,6 +92,31 @@ def test_a_preview_counts_the_results_voxels_and_keeps_their_aspect(x):
     assert_close(preview.before, x[:, 10, 3:21])
     assert [panel.aspect for panel in preview.panels] == [3, 2]
     assert preview.where == {"z": "0:4", "y": 2, "x": "1:7"}
+
+
+def test_a_preview_has_north_at_the_top_and_the_first_row_of_a_fits_image_at_the_bottom():
+    def top_is_bright(path):
+        picture = hc.preview({"input": path, "steps": [{"bin": {"factor": 2}}]})._repr_png_()
+        red = matplotlib.image.imread(io.BytesIO(picture))[..., 0]
+        height, width = red.shape
+        return [
+            bool(red[height // 3, column] > red[2 * height // 3, column]) for column in (width // 5, 2 * width // 3)
+        ]
+
+    latitudes = np.arange(-20.0, 20)
+    north = np.repeat(latitudes[:, None], 40, axis=1)
+    coordinates = {
+        "lat": ("lat", latitudes, {"units": "degrees_north"}),
+        "lon": ("lon", np.arange(40.0), {"units": "degrees_east"}),
+    }
+    rising = xr.DataArray(north, coordinates, list(coordinates), "north")
+    rising.to_netcdf("rising.nc")
+    rising[::-1].to_netcdf("falling.nc")
+    fits.writeto("sky.fits", north)
+    np.save("plain.npy", north)
+    for path in ("rising.nc", "falling.nc", "sky.fits"):
+        assert top_is_bright(path) == [True, True], path
+    assert top_is_bright("plain.npy") == [False, False]
 
 
 def test_a_previews_selection_does_not_change_a_statistic(x):

@@ -163,7 +163,9 @@ def _input_panel(job: Job, fitted: FittedImage, grid: ResultGrid, plane: ShownPl
     unpacked = JobResult(Computation(image.view, unpacking, image.window), (), image.axes, job.run.device)
     own = input_plane(image, grid.map, plane)
     title = f"input: {_in_words(_located(ResultGrid(image, GridMap.identity(image.window.shape)), own))}"
-    return Panel(title, unpacked.take(own.arrays).reshape(own.shape), own.aspect(fitted.steps.input_grid.axes))
+    axes = fitted.steps.input_grid.axes
+    values = unpacked.take(own.arrays).reshape(own.shape)
+    return Panel(title, values, own.aspect(axes), is_upward=own.is_upward(image, axes))
 
 
 def _with_peaks(job: Job, fitted: FittedImage, result: ImageResult, plane: ShownPlane) -> tuple[Panel, Array]:
@@ -211,6 +213,7 @@ def _preview(job: Job, select: Mapping[Any, Any], of: str | None) -> Preview:
         values = JobResult(result.computation, steps.stored, steps.grid.axes, job.run.device).take(plane.arrays)
         shape = result.computation.program.result_shape(plane.shape)
         after = Panel(of or "result", values.reshape(shape), plane.aspect(steps.grid.axes))
+    after = after._replace(is_upward=plane.is_upward(fitted.image, steps.grid.axes))
     return Preview(_input_panel(job, fitted, grid, plane), after, names, _located(grid, plane), table, counts)
 
 

@@ -51,6 +51,15 @@ class ShownPlane(NamedTuple):
         steps = [(own[-1] - own[0]) / (len(own) - 1) for own in map(self.indices.__getitem__, self.shown)]
         return ((height and width and height.in_units_of(width)) or 1.0) * steps[0] / steps[1]
 
+    def is_upward(self, image: Image, axes: Axes) -> bool:
+        """Whether the first row belongs at the bottom: FITS viewers draw it there, and a map has north at the top."""
+        if len(self.shown) < 2:
+            return False
+        rows = axes[self.shown[0]]
+        if rows.is_on_map or rows.parallels is not None:
+            return not rows.falls
+        return image.description.fits is not None
+
 
 def _shown_axes(axes: Axes, lengths: Sequence[int], preferred: Sequence[int] = ()) -> list[int]:
     """The last two axes that have several voxels. The preferred ones come first, and then the spatial ones."""

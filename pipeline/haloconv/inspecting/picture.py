@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from haloconv_workers.core.region import ceil_div
 
 _COLUMNS = 5
 _INCHES = 4.2
+_TITLE_WIDTH = 36
+"""About so many letters fit above a panel."""
 _MARK_COLOUR = "#ff9d1e"
 _MOST_STRETCH = 100
 """A plane that is more than this many times as long as it is wide fills its panel, whatever its aspect."""
@@ -32,6 +35,8 @@ class Panel(NamedTuple):
     """A pixel's height over its width."""
     marks: tuple[Array, Array] | None = None
     """The rows and the columns of the points to circle."""
+    is_upward: bool = False
+    """True if the first row is drawn at the bottom."""
 
     @property
     def proportion(self) -> float:
@@ -82,12 +87,14 @@ def side_by_side(panels: Sequence[Panel], graphs: Sequence[Graph] = ()) -> bytes
         axes = figure.add_subplot(rows, columns, number)
         colours = matplotlib.colormaps["gray"].with_extremes(bad="#3b6ea5")
         is_thin = len(plane) == 1 or max(panel.proportion, 1 / panel.proportion) > _MOST_STRETCH
-        image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect="auto" if is_thin else panel.aspect)
+        aspect = "auto" if is_thin else panel.aspect
+        origin = "lower" if panel.is_upward else "upper"
+        image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect=aspect, origin=origin)
         if panel.marks:
             axes.plot(
                 *panel.marks[::-1], "o", markersize=11, fillstyle="none", color=_MARK_COLOUR, scalex=False, scaley=False
             )
-        axes.set_title(panel.title, parse_math=False)
+        axes.set_title(textwrap.fill(panel.title, _TITLE_WIDTH), parse_math=False)
         axes.set_axis_off()
         figure.colorbar(image, ax=axes, shrink=0.8)
     for number, graph in enumerate(graphs, len(panels) + 1):
