@@ -122,7 +122,7 @@ def test_a_changed_file_of_weights_is_read_again(tmp_path):
         (lambda x: hc.convolve(x, [1], axes=2), "convolve, axes: there is no axis 2"),
         (lambda x: hc.convolve(x, np.ones((2, 2)), axes=(1, -1)), "named twice"),
         (lambda x: hc.convolve(x, np.ones((2, 2, 2))), "has 2 dimensions"),
-        (lambda x: hc.convolve(x, [[1, 2], [3, 5]], method="separable"), "outer product"),
+        (lambda x: hc.convolve(x, [[1, 2], [3, 5]], method="separable"), "product of 1-D kernels"),
         (lambda x: hc.convolve(x, [1], dtype="text"), "dtype: .* not an output dtype"),
         (lambda x: hc.convolve(x.astype(str), [1]), "can't be filtered"),
         (lambda x: hc.convolve(np.ma.array(x), [1]), "masked"),

@@ -72,7 +72,9 @@ def test_a_small_part_of_a_vast_input_is_planned_and_run(client):
 
 def test_all_the_weights_of_a_job_have_a_limit(monkeypatch):
     monkeypatch.setattr("haloconv.base.limits.JOB_WEIGHTS", 100)
-    with pytest.raises(hc.JobError, match=r"^steps\[3\].gaussian: with this step, the job has over 100 weights[^\n]*$"):
+    with pytest.raises(
+        hc.JobError, match=r"^steps\[3\].gaussian: with this step, the job's kernels have over 100 values[^\n]*$"
+    ):
         plan(BLUR * 9)
 
 

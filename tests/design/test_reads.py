@@ -72,7 +72,7 @@ def in_each_role(array):
     ones = np.ones(array.shape, "f4")
     yield "the input", job(IDENTITY, array)
     yield "the extra input other", job([{"compute": "x + other"}], ones) | {"extra_inputs": {"other": array}}
-    yield "the weights", job([{"convolve": {"weights": array}}], ones)
+    yield "the kernel", job([{"convolve": {"weights": array}}], ones)
 
 
 def replacing(description, path):
@@ -261,7 +261,7 @@ def test_each_role_lists_the_files_beside_its_own(planes, folder):
     steps = [{"convolve": {"weights": "p/2.tif"}}, {"compute": "x + other"}]
     reads = reads_of("p/2.tif", steps, extra_inputs={"other": "p/2.tif"})
     roles = {read.role for read in reads if str(folder / "p/2.tfw") in read.paths}
-    assert roles == {"the input", "the extra input other", "the weights"}
+    assert roles == {"the input", "the extra input other", "the kernel"}
 
 
 def test_an_older_result_from_extra_inputs_with_the_same_bytes_does_not_count(rng):

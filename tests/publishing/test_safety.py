@@ -51,7 +51,7 @@ def test_an_output_that_overlaps_the_input_is_refused(client, folder, path):
 
 def test_an_output_that_holds_the_weights_is_refused(client):
     make_zarr("out.zarr", np.ones((3, 3)))
-    with pytest.raises(hc.JobError, match="overlaps the weights"):
+    with pytest.raises(hc.JobError, match="overlaps the kernel"):
         run(client, convolution("out.zarr"), output=OVERWRITE)
 
 

@@ -319,5 +319,5 @@ def test_a_disk_that_fills_during_the_claim_holds_nothing_up(client, x, monkeypa
 def test_any_treatment_that_changes_the_weights_makes_another_job(client, finished):
     plain, clipped = (job(convolution({"values": [-1, 2, -1], **more}), block=8) for more in ({}, {"background": 0}))
     hc.run(plain, client) if finished else interrupt(client, plain)
-    with pytest.raises(hc.JobError, match="another job, which differs in its steps or weights"):
+    with pytest.raises(hc.JobError, match="another job, which differs in its steps or kernels"):
         hc.run(clipped, client)

@@ -91,17 +91,17 @@ VARYING = {"positions": {"y": [0, 6]}, "sets": [DENSE, DENSE[::-1]], "squared": 
     ("kind", "keys", "message"),
     [
         ("convolve", {"weights": SQUARED}, "mode: reflect repeats voxels"),
-        ("convolve", {"weights": {"disk": 4, "squared": True}, "mode": "wrap"}, "mode: the weights are longer"),
+        ("convolve", {"weights": {"disk": 4, "squared": True}, "mode": "wrap"}, "mode: the kernel is longer"),
         (
             "convolve",
             {"weights": {"values": [[1, -1]], "squared": True}, "mode": "constant", "nan": "interpolate"},
-            "nan: under weights that cancel",
+            "nan: under a kernel that cancels",
         ),
-        ("convolve", {"weights": VARYING, "mode": "constant"}, "squared: weights that vary are blended"),
+        ("convolve", {"weights": VARYING, "mode": "constant"}, "squared: kernels that vary are blended"),
         ("convolve", {"weights": {"channels": [SQUARED, DENSE]}}, "applies to all channels"),
-        ("deconvolve", {"psf": SQUARED}, "psf.squared: squared weights give a variance only"),
-        ("richardson_lucy", {"psf": SQUARED}, "psf.squared: squared weights give a variance only"),
-        ("match_template", {"template": SQUARED}, "template.squared: squared weights give a variance only"),
+        ("deconvolve", {"psf": SQUARED}, "psf.squared: a squared kernel gives a variance only"),
+        ("richardson_lucy", {"psf": SQUARED}, "psf.squared: a squared kernel gives a variance only"),
+        ("match_template", {"template": SQUARED}, "template.squared: a squared kernel gives a variance only"),
     ],
 )
 def test_what_would_give_a_wrong_variance_is_refused(kind, keys, message):

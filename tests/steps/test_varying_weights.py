@@ -117,7 +117,7 @@ def test_the_work_does_not_grow_with_the_sets(monkeypatch, name):
         ({"weights": {"positions": [0], "sets": [[1]]}}, "a list for each axis"),
         (
             {"weights": {"positions": {"y": [0, 5]}, "sets": [[1], [[1]]]}},
-            r"sets\[1\]: these weights filter other axes",
+            r"sets\[1\]: this kernel filters other axes",
         ),
         ({"weights": {"positions": {"y": [0]}, "sets": ["absent.npy"]}}, r"sets\[0\]: .*absent.npy"),
         ({"weights": {"positions": {"y": [0]}, "sets": [{"channels": [[1]]}]}}, "channels on the outside"),

@@ -102,7 +102,7 @@ def test_huge_weights_are_refused_unread():
     import zarr
 
     zarr.create_array("w.zarr", shape=(10**5, 10**5), dtype="f4")
-    with pytest.raises(hc.JobError, match="w.zarr: the weights are 100000x100000, over the limit"):
+    with pytest.raises(hc.JobError, match="w.zarr: the kernel is 100000x100000, over the limit"):
         loaded("w.zarr")
 
 
@@ -162,5 +162,5 @@ def test_one_psf_for_each_channel(client, device, rng, form):
     )
     assert_close(read("out.zarr/0"), [reference.convolve(x[c], psfs[c] / psfs[c].sum()) for c in (2, 0)])
     if form == "names":
-        with pytest.raises(hc.JobError, match="no weights for the channels GFP"):
+        with pytest.raises(hc.JobError, match="no kernels for the channels GFP"):
             plan(convolution(weights))

@@ -63,7 +63,7 @@ def test_voxel_sizes_from_a_tiff_a_data_array_and_the_job_count():
     [
         (bell(2, 5), "0.1um", "don't convert to the image's 0.4 arcsec"),
         (bell(2, 5), "0.1deg", "factor of 900"),
-        (np.array([[1.0, -2, 1]]), "0.1arcsec", "The weights cancel"),
+        (np.array([[1.0, -2, 1]]), "0.1arcsec", "The kernel cancels"),
         (bell(2, 5) * 1j, "0.1arcsec", "complex"),
     ],
 )

@@ -64,7 +64,7 @@ def axes_of_weights(axes: Axes, shape: Shape, listed: Sequence[int] | None) -> t
             kept.remove(axis)
     if len(kept) != len(chosen):
         have = f"axes lists {len(chosen)}" if listed is not None else f"the array has {len(axes)} dimensions"
-        raise JobError(f"the weights are {format_shape(shape)}, but {have}.", "Make the two agree.")
+        raise JobError(f"the kernel is {format_shape(shape)}, but {have}.", "Make the two agree.")
     if listed is None:
         _keep_to_space(axes, chosen, [shape[i] > 1 for i in kept])
     return chosen, kept

@@ -96,7 +96,7 @@ def _check_gaps(job: Job, image: Image, steps: FittedSteps, notes: Notes) -> Non
     for axis in image.view.picks:
         is_filtered = axis not in image.turned and any(step.reach(ndim)[axis] for step, _ in steps.nodes)
         if is_filtered or axis in notes.position_axes:
-            cause = "this axis is filtered" if is_filtered else "the weights vary along this axis"
+            cause = "this axis is filtered" if is_filtered else "the kernel varies along this axis"
             raise JobError(
                 f"{cause}, so its selection can have no gaps.",
                 'Give an index, or a range such as "10:20".',

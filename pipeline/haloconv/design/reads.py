@@ -53,6 +53,6 @@ def _function_reads(notes: Notes) -> Iterator[Read]:
 def other_reads(job: Job, notes: Notes) -> tuple[Read, ...]:
     """The reads of all but the images: weights, code and the job file. `notes` are those of the fitted steps."""
     # A job may name weights that it doesn't load, such as those of a channel that it doesn't select.
-    named_weights = Read("steps", "the weights", tuple(paths_in(job.steps)))
+    named_weights = Read("steps", "the kernel", tuple(paths_in(job.steps)))
     job_file = [Read("", "the job file", (job.file,))] if job.file else []
     return *dict.fromkeys(notes.reads), named_weights, *_function_reads(notes), *job_file

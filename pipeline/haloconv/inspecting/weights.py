@@ -55,7 +55,7 @@ class SavedWeights(Summary):
         rows = []
         for entry in self._entries:
             form = f"{format_shape(entry['shape'])} ({', '.join(entry['axes'])})"
-            rows.append(("Weights", f"{entry['name']}, {form}"))
+            rows.append(("Kernel", f"{entry['name']}, {form}"))
             if entry["fwhm"]:
                 rows.append(("FWHM", ", ".join(map(_width_in_words, entry["fwhm"]))))
             if entry["beads"]:
@@ -94,7 +94,7 @@ def save_weights(job: Job, folder: str) -> SavedWeights:
     notes = design_job(job).notes
     if not notes.used_weights:
         raise JobError(
-            "no step has weights, a psf or a template, so there is nothing to save.", where=job.where("steps")
+            "no step has a kernel, a PSF or a template, so there is nothing to save.", where=job.where("steps")
         )
     entries = []
     for digest, weights in notes.used_weights.items():

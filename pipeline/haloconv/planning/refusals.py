@@ -32,7 +32,7 @@ def _alternative(design: Design, sizing: Sizing, needed: int, resumed: bool) -> 
     chunk_bytes = sizing.array_pass.source.array.chunk_bytes
     if chunk_bytes > _LARGE_CHUNK_SHARE * needed:
         return f"rewrite the input, whose chunks decode to {format_bytes(chunk_bytes)} each"
-    return "use fewer workers, smaller output shards and chunks, or smaller weights"
+    return "use fewer workers, smaller output shards and chunks, or a smaller kernel"
 
 
 def memory_refusal(design: Design, sizing: Sizing, resumed: bool) -> JobError:

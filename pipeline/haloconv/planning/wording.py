@@ -20,7 +20,7 @@ _UNSAID = ("filters", "channels", "sets", "high_axes", "outer_axes", "modes", "s
 """A step's setting is not printed if its key ends with one of these."""
 _IN_VOXELS = ("sigma", "size", "factor")
 """A job may give these settings in any unit, and a plan has them in voxels."""
-_LISTED_WEIGHTS = 12
+_LISTED_KERNELS = 12
 _LISTED_VALUES = 12
 """Of a longer list in a step's settings, only the ends are printed."""
 
@@ -56,6 +56,8 @@ def _output(output: dict[str, Any], action: str) -> str:
 def _value(value: Any) -> str:
     if isinstance(value, list) and len(value) > _LISTED_VALUES:
         return f"[{_value(value[0])}, ..., {_value(value[-1])}]"
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
+        return _value(value[0])
     if isinstance(value, list):
         return f"[{', '.join(map(_value, value))}]"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
@@ -67,10 +69,12 @@ def _is_worth_saying(key: str, value: Any) -> bool:
 
 
 def _setting(key: str, value: Any, axis_names: list[str | None]) -> str:
+    if key == "weights_shape":
+        return f"kernel {format_shape(value)}"
     if key == "axes" and all(axis in range(len(axis_names)) for axis in value):
         value = [axis_names[axis] or axis for axis in value]
     unit = " voxels" if key in _IN_VOXELS else ""
-    return f"{key.removesuffix('_shape')} {_value(value)}{unit}"
+    return f"{key} {_value(value)}{unit}"
 
 
 def _step(step: dict[str, Any], axis_names: list[str | None]) -> str:
@@ -83,10 +87,10 @@ def _step(step: dict[str, Any], axis_names: list[str | None]) -> str:
     return "\n".join([f"{step['step']}: {', '.join(settings)}", *methods.values()])
 
 
-def _weights(entries: list[dict[str, Any]]) -> str:
+def _kernels(entries: list[dict[str, Any]]) -> str:
     lines = [f"{entry['name']}, {format_shape(entry['shape'])} ({', '.join(entry['axes'])})" for entry in entries]
-    more = [f"and {len(lines) - _LISTED_WEIGHTS:,} more"] if len(lines) > _LISTED_WEIGHTS else []
-    return "\n".join([*lines[:_LISTED_WEIGHTS], *more])
+    more = [f"and {len(lines) - _LISTED_KERNELS:,} more"] if len(lines) > _LISTED_KERNELS else []
+    return "\n".join([*lines[:_LISTED_KERNELS], *more])
 
 
 def _pass(entry: dict[str, Any]) -> str:
@@ -100,7 +104,8 @@ def _pass(entry: dict[str, Any]) -> str:
 def _blocks(plan: dict[str, Any], has_passes: bool) -> str:
     which = " in all; the largest pass has blocks" if has_passes else ""
     done = f"; {plan['blocks_done']:,} done" if plan["blocks_done"] else ""
-    tasks = f", in {plan['tasks']:,} tasks" if plan["tasks"] != plan["blocks"] else ""
+    in_tasks = ", in 1 task" if plan["tasks"] == 1 else f", in {plan['tasks']:,} tasks"
+    tasks = in_tasks if plan["tasks"] != plan["blocks"] else ""
     blocks = f"{plan['blocks']:,}{which} of {format_shape(plan['block'])}{tasks}{done}"
     halos = "halos" if None in plan["halo"] else f"a halo of {format_shape(plan['halo'])}"
     return f"{blocks}\nwith {halos}, they come to {plan['work']:.2f} times the volume"
@@ -124,7 +129,7 @@ def plan_rows(plan: dict[str, Any], workers_origin: str) -> Iterator[tuple[str, 
     for number, step in enumerate(plan["steps"], 1):
         yield f"Step {number}", _step(step, plan["input"]["axes"])
     if plan["weights"]:
-        yield "Weights", _weights(plan["weights"])
+        yield "Kernels", _kernels(plan["weights"])
     if plan["iterations"]:
         yield "Iterations", choices_in_words(plan["iterations"])
     for output in plan["outputs"]:

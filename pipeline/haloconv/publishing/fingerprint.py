@@ -27,8 +27,8 @@ _BY_IMAGE = ("steps", "selection", "axes", "values", "position")
 """The parts with one entry for each image."""
 
 _WORDS = {
-    "steps": "its steps or weights",
-    "weights": "its steps or weights",
+    "steps": "its steps or kernels",
+    "weights": "its steps or kernels",
     "arrays": "its input",
     "extra_inputs": "its input",
     "sample": "its input",

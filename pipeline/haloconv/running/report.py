@@ -187,7 +187,7 @@ class Report(Summary):
         rows = [("Output", f"{self.output}: {state}")]
         if self.plan and (chosen := self.plan.design.iterations):
             rows.append(("Iterations", choices_in_words(choices_as_json(chosen))))
-        if self.done or self.earlier:
+        if self.done or self.earlier or self.state == "part finished":
             others = [f", {n:,} {what}" for n, what in ((self.skipped, "empty"), (self.earlier, "done earlier")) if n]
             where = f" on {', '.join(report['devices'])} at {format_rate(self.rate)}" if self.done else ""
             rows.append(("Blocks", f"{self.computed:,} computed{where}{''.join(others)}"))

@@ -29,7 +29,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from haloconv.axes.per_axis import is_list
 from haloconv.axes.units import Quantity, lookup_unit, parse_length
-from haloconv.base.amounts import parse_bytes
+from haloconv.base.amounts import parse_bytes, split_number
 from haloconv.base.urls import is_url, with_urls_redacted
 from haloconv_workers.core.errors import JobError, JobErrors
 
@@ -78,6 +78,11 @@ class Model(BaseModel):
         raise JobErrors(errors)
 
     @classmethod
+    def takes_beside_others(cls, key: str) -> bool:
+        """Whether this key may be added to any other that this model has."""
+        return key in cls.model_fields
+
+    @classmethod
     def explain_unknown_key(cls, key: str) -> str:
         """The message for a key that this model doesn't have."""
         known = [name for name, field in cls.model_fields.items() if SkipJsonSchema not in map(type, field.metadata)]
@@ -102,10 +107,15 @@ def _nested(annotation: Any) -> type[Model] | None:
 
 
 def _unknown_key(model: type[Model], keys: tuple[int | str, ...]) -> str:
+    unknown, beside = str(keys[-1]), None
     for key in keys[:-1]:
-        if isinstance(key, str) and key in model.model_fields:
-            model = _nested(model.model_fields[key].annotation) or model
-    return model.explain_unknown_key(str(keys[-1]))
+        field = model.model_fields.get(key) if isinstance(key, str) else None
+        if field and (inner := _nested(field.annotation)):
+            beside = key if model.takes_beside_others(unknown) else None
+            model = inner
+    if beside:
+        return f"unknown key here. It goes one level further out, beside {beside}."
+    return model.explain_unknown_key(unknown)
 
 
 def _explained(model: type[Model], error: ValidationError) -> Iterator[JobError]:
@@ -165,7 +175,10 @@ def number(value: Any) -> float:
         text = value.strip().lower().replace("−", "-")
         if re.fullmatch(r"[+-]?\.?(nan|inf|infinity)", text):
             return float(text.replace(".", ""))
-        value = parse_length(text)
+        _, unit = split_number(text, "2 or 10")
+        # The error for an unknown unit would suggest known ones, and a plain number takes none of those either.
+        if not unit or lookup_unit(unit):
+            value = parse_length(text)
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

@@ -74,7 +74,7 @@ class _Loader(_Base):
 _Loader.add_constructor(f"{_TAG}map", _Loader.construct_job_mapping)
 
 _TOO_DEEP = f"it nests more than {limits.JOB_NESTING} levels deep.", "Flatten it."
-_TOO_MANY = f"it holds more than {limits.JOB_VALUES:,} values, with aliases expanded.", "Put large weights in a file."
+_TOO_MANY = f"it holds more than {limits.JOB_VALUES:,} values, with aliases expanded.", "Put a large kernel in a file."
 _DEEP_TOML_KEY = re.compile(
     rf"""(?:^|[\[{{,])[ \t]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{limits.JOB_NESTING}}}""",
     re.MULTILINE,
@@ -108,6 +108,17 @@ def _check_size(text: str) -> None:
             raise JobError(*(_TOO_MANY if count > limits.JOB_VALUES else _TOO_DEEP))
 
 
+def _remedy_for_line(line: str) -> str:
+    """What most likely mends a line that isn't YAML."""
+    if "\t" in line:
+        return "Indent with spaces, not tabs."
+    if "{name}" in line:
+        return 'Put quotes round a path with {name}, as in "out/{name}.zarr".'
+    if re.search(r"[:,\[]\s+\*", line):
+        return 'Put quotes round a pattern that starts with *, as in "*.tif".'
+    return "Check the indentation, quotes and brackets there."
+
+
 def _yaml(text: str) -> Any:
     try:
         _check_size(text)
@@ -118,8 +129,7 @@ def _yaml(text: str) -> Any:
             raise JobError(*_TOO_DEEP) from None
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         line = "".join(text.split("\n")[mark.line : mark.line + 1]) if mark else ""
-        hint = "Indent with spaces, not tabs." if "\t" in line else "Check the indentation, quotes and brackets there."
-        raise JobError(f"{where}{error.problem}.", hint) from None
+        raise JobError(f"{where}{error.problem}.", _remedy_for_line(line)) from None
     except LookupError:
         raise JobError("a value doesn't suit the tag before it, such as !!bool or !!int.", "Remove the tag.") from None
     except yaml.YAMLError as error:
@@ -194,7 +204,7 @@ def read(path: str) -> tuple[Any, list[JobError]]:
             raise JobError(f"{error.strerror}.", "Give the path of a job file.") from None
         if len(content) > limits.JOB_FILE_BYTES:
             raise JobError(
-                f"it is over the limit of {format_bytes(limits.JOB_FILE_BYTES)}.", "Put large weights in a file."
+                f"it is over the limit of {format_bytes(limits.JOB_FILE_BYTES)}.", "Put a large kernel in a file."
             )
         text, is_unicode = decode(content)
         data = _parse(text, path.rpartition(".")[2].lower())

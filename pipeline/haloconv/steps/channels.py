@@ -32,10 +32,7 @@ def by_stored_channel(context: Context, given: Mapping[Any, T] | Sequence[T], wh
     assert channels is not None
     if not isinstance(given, Mapping):
         if len(given) != len(channels.names):
-            counted = "sets of weights" if what == "weights" else what
-            raise JobError(
-                f"there are {len(given)} {counted} for {len(channels.names)} channels.", "Give one for each."
-            )
+            raise JobError(f"there are {len(given)} {what} for {len(channels.names)} channels.", "Give one for each.")
         given = dict(enumerate(given))
     indexed = {channels.find(key): value for key, value in given.items()}
     if missing := [channels.names[i] for i in channels.wanted if i not in indexed]:

@@ -167,8 +167,8 @@ class Context:
             raise JobError(f"the steps come to over {limits.NODES:,} filters.", "Split the job.", self.where(""))
         if self.is_over_limit:
             raise JobError(
-                f"with this step, the job has over {limits.JOB_WEIGHTS:,} weights in all.",
-                "Use smaller weights, or split the job.",
+                f"with this step, the job's kernels have over {limits.JOB_WEIGHTS:,} values in all.",
+                "Use smaller kernels, or split the job.",
                 self.where(""),
             )
 
@@ -254,6 +254,6 @@ class Context:
         for shift, length in zip(origin, lengths):
             least, most = -(length // 2), (length - 1) // 2
             if not least <= shift <= most:
-                cause = f"{shift} lies outside weights of length {length}."
+                cause = f"{shift} lies outside a kernel of length {length}."
                 raise JobError(cause, f"Use {least} to {most}.", self.where("origin"))
         return origin

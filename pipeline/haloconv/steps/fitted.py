@@ -142,7 +142,7 @@ class FittedSteps(NamedTuple):
         for step, sources in nodes:
             if not step.takes_complex and any(dtypes[value].kind == "c" for value in sources):
                 raise JobError(
-                    "the values are complex, but gradient_magnitude, deconvolution, the features, weights that vary, "
+                    "the values are complex, but gradient_magnitude, deconvolution, the features, kernels that vary, "
                     "statistics that sort, reduce, peaks, bits and nan other than propagate need real ones.",
                     "Take their abs, real or imag with compute first.",
                     where("steps"),

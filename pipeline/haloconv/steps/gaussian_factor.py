@@ -66,7 +66,7 @@ def gaussian_factor(
     reach = truncate * sigma if radius is None else radius
     if 2 * reach + 1 > limits.WEIGHTS_LENGTH:
         raise JobError(
-            f"a sigma of {sigma:g} pixels makes {2 * reach:.3g} weights along an axis, over the limit of "
+            f"a sigma of {sigma:g} pixels makes a kernel {2 * reach:.3g} voxels long, over the limit of "
             f"{limits.WEIGHTS_LENGTH:,}.",
             "Check its unit, or filter a coarser level.",
         )

@@ -32,8 +32,8 @@ def plain_linear(context: Context, spec: FilterSettings, stencil: Stencil, bound
         return Linear(stencil, boundary, spec.method)
     if spec.method not in ("auto", "separable"):
         raise JobError(
-            f"{spec.method} would need all {format_shape(stencil.shape)} weights at once, over the limit of "
-            f"{limits.WEIGHTS:,}.",
+            f"{spec.method} would need the whole {format_shape(stencil.shape)} kernel at once, over the limit of "
+            f"{limits.WEIGHTS:,} values.",
             "Use method auto.",
             context.where("method"),
         )

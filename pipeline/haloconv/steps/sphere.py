@@ -63,7 +63,7 @@ class Globe(NamedTuple):
     def check(self, spec: FilterSettings, key: str, passes: Sequence[RowWeights]) -> None:
         with self.context.at("method"):
             if spec.method.endswith("fft"):
-                raise JobError(f"{spec.method} needs the same weights at every latitude.", "Use method auto.")
+                raise JobError(f"{spec.method} needs the same kernel at every latitude.", "Use method auto.")
         self.check_reach(key, passes)
 
     def check_reach(self, key: str, passes: Sequence[RowWeights]) -> None:

@@ -24,6 +24,7 @@ from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.formula import OPERATIONS
 from haloconv_workers.steps.bits import ALL_BITS
 from haloconv_workers.steps.expression import Tree, source_tree
+from haloconv_workers.steps.reduction.statistics import STATISTICS
 
 FUNCTIONS: dict[str, int] = {
     **dict.fromkeys(("abs", "sqrt", "exp", "log", "log10", "isnan", "arctan", "sin", "cos", "real", "imag"), 1),
@@ -233,6 +234,11 @@ class _Translator:
             if len(arguments) != 2 or not isinstance(arguments[0], ast.Name | ast.Subscript):
                 raise JobError("bits takes the name of some flags, and a mask.", "Write as in bits(dq, 5).")
             return self._source(Operand(_reference(arguments[0]), _mask(arguments[1]) & ALL_BITS))
+        if name not in FUNCTIONS and name in STATISTICS:
+            raise JobError(
+                f'there is no function "{name}", since an expression works voxel by voxel.',
+                f"Use the name of an earlier step, such as {{reduce: {{statistic: {name}}}, name: level}}.",
+            )
         if name not in FUNCTIONS:
             raise JobError(f'there is no function "{name}".', f"The functions are {', '.join(FUNCTIONS)}, bits.")
         operands = list(map(self.tree, arguments))

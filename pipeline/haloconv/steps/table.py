@@ -107,6 +107,10 @@ class BaseStep(Model):
         return labels | {key: {} if value is None else value for key, value in kinds.items()}
 
     @classmethod
+    def takes_beside_others(cls, key: str) -> bool:
+        return key in BaseStep.model_fields
+
+    @classmethod
     def explain_unknown_key(cls, key: str) -> str:
         if close := difflib.get_close_matches(key.lower(), KINDS, 1, _LEAST_NAME_SIMILARITY):
             return f'unknown step. Did you mean "{close[0]}"?'

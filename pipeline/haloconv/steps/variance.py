@@ -36,22 +36,22 @@ def check_independent(context: Context, spec: FilterSettings, stencil: Stencil, 
         mode, name = boundary.modes[axis], label(context.axes, axis)
         if taps > 1 and mode not in ("constant", "wrap"):
             raise JobError(
-                f"{mode} repeats voxels beyond the faces of axis {name}, so squared weights would give the wrong "
+                f"{mode} repeats voxels beyond the edges of axis {name}, so a squared kernel would give the wrong "
                 "variance there.",
                 "Give mode: constant to this step, and to the step whose variance it computes.",
                 context.where("mode"),
             )
         if mode == "wrap" and taps > (context.axes[axis].length or taps):
             raise JobError(
-                f"the weights are longer than axis {name}, so wrap repeats voxels under them, and squared weights "
+                f"the kernel is longer than axis {name}, so wrap repeats voxels under it, and a squared kernel "
                 "would give the wrong variance.",
-                "Crop the weights.",
+                "Crop the kernel.",
                 context.where("mode"),
             )
     if spec.nan != "propagate" and not averages(stencil):
         raise JobError(
-            "under weights that cancel, a hole is filled from its neighbours, so squared weights would give the wrong "
-            "variance near it.",
+            "under a kernel that cancels, a hole is filled from its neighbours, so a squared kernel would give the "
+            "wrong variance near it.",
             "Leave nan out.",
             context.where("nan"),
         )
@@ -80,7 +80,7 @@ def _warn_of_beam(context: Context, source: Value) -> None:
     if any(header and has_beam(header) for header in headers):
         context.notes.warnings.append(
             f"{context.where('weights.squared')}: the image has a beam. If that correlates the noise of neighbouring "
-            "pixels, as in an interferometer's image, then squared weights don't give the variance."
+            "pixels, as in an interferometer's image, then a squared kernel doesn't give the variance."
         )
 
 

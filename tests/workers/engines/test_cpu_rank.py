@@ -42,9 +42,9 @@ def small_tiles(monkeypatch):
 def test_the_inside_is_read_where_it_lies(small_tiles, rng, mode):
     x = noise(rng, (7, 40, 310), "u2")
     for view in (x, x[::-1, ::2, 5:], x[..., ::-1], np.broadcast_to(x[:1], x.shape)):
-        check_offers("faces apart", view, np.ones((3, 3)), 50, mode=mode, origin=(1, -1))
-        check_offers("faces apart", view, np.ones((2, 5, 6)), 0, mode=mode)
-    check_offers("faces apart", x, disk(1), 100, mode=mode)
+        check_offers("edges apart", view, np.ones((3, 3)), 50, mode=mode, origin=(1, -1))
+        check_offers("edges apart", view, np.ones((2, 5, 6)), 0, mode=mode)
+    check_offers("edges apart", x, disk(1), 100, mode=mode)
 
 
 @pytest.mark.parametrize("nan", ["propagate", "preserve"])
@@ -53,7 +53,7 @@ def test_only_some_tiles_of_the_inside_have_holes(small_tiles, rng, nan):
     x[[0, 30, 31], [7, 80, 149]] = np.nan
     before = x.copy()
     for size, q in [((3, 3), 50), ((7, 6), 100)]:
-        check_offers("faces apart", x, np.ones(size), q, nan)
+        check_offers("edges apart", x, np.ones(size), q, nan)
     np.testing.assert_array_equal(x, before)
 
 

@@ -44,10 +44,10 @@ _CUDA_ENGINES: dict[Method, Callable[[Gpu, Problem], Iterable[Scheme]]] = {
 _SHARES_FORWARD_FFT = {"cpu": "patch_fft", "cuda": "block_fft"}
 
 _NEEDS = {
-    "separable": "weights that are an outer product of 1-D weights",
-    "tensor": "an A100, H100, H200 or B200, float32 arithmetic, contiguous rows, and an outer product of 1-D weights "
+    "separable": "a kernel that is a product of 1-D kernels",
+    "tensor": "an A100, H100, H200 or B200, float32 arithmetic, contiguous rows, and a product of 1-D kernels "
     f"that are at most {tensor.MOST_TAPS} long",
-    "block_fft": "a GPU, float32 arithmetic, and weights that fit a patch in the GPU's shared memory",
+    "block_fft": "a GPU, float32 arithmetic, and a kernel that fits a patch in the GPU's shared memory",
 }
 
 
@@ -88,7 +88,7 @@ def choose(device: Device, problem: Problem, method: Method) -> Choice:
     if choice is None:
         size = "x".join(map(str, problem.stencil.shape))
         raise JobError(
-            f"method {method} needs {_NEEDS.get(method, 'smaller weights')}; these are {size} weights in "
+            f"method {method} needs {_NEEDS.get(method, 'a smaller kernel')}; this one is {size} in "
             f"{problem.dtype} on {device.name}.",
             "Use method auto.",
         )

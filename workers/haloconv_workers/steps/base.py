@@ -98,7 +98,7 @@ def cut_at_faces(region: Region, lengths: Sequence[int | None]) -> list[Region]:
         raise JobError(
             f"a step in wrap mode reaches over more than {_MOST_PIECES:,} copies of the volume, and follows a step "
             "in another mode.",
-            "Use smaller weights, or run the two as separate jobs.",
+            "Use a smaller kernel, or run the two as separate jobs.",
         )
     return list(map(Region.of, itertools.product(*cuts)))
 

@@ -183,7 +183,8 @@ class TiffPageArray(FillingArray):
 
 
 def encoding_of(page: Any) -> str:
-    return f"TIFF, {getattr(page.compression, 'name', 'none').lower()}"
+    codec = getattr(page.compression, "name", "none").lower()
+    return f"TIFF, {'uncompressed' if codec == 'none' else codec}"
 
 
 def check_readable(array: FileArray) -> None:

@@ -38,7 +38,7 @@ from haloconv_workers.steps.unpack import Unpack
 _SUFFIXES = (".tif", ".tiff", ".btf", ".tf8")
 _CHECKED_FILES = 64
 """How many files a plan opens. A run checks each one that it reads."""
-_EACH = "put {name} in the output's path to filter each file on its own"
+_EACH = "filter each file on its own, with a pattern as the input's path and {name} in the output's"
 _SKIP = "set the input's missing_files to skip, which stacks the files without the gap"
 _MISORDERED = Correction("0.3.0", "files with signs or decimal points in their numbers were stacked out of order")
 

@@ -200,7 +200,7 @@ def _weights(target: Beam, usable: dict[Beam, int], to_pixels: Array, others: st
     shapes = list(map(band_limited_shape, differences.values()))
     if max(map(math.prod, shapes), default=0) > limits.WEIGHTS or sum(map(math.prod, shapes)) > limits.JOB_WEIGHTS:
         raise JobError(
-            f"{target} needs {len(shapes):,} sets of up to {format_shape(max(shapes))} weights, which is over the "
+            f"{target} needs {len(shapes):,} kernels of up to {format_shape(max(shapes))} voxels, which is over the "
             "limit.",
             "Check the unit, or select fewer channels.",
         )

@@ -48,7 +48,7 @@ def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
         boundary = context.boundary(spec, chosen)
         if weights.dtype.kind == "c" and spec.nan != "propagate":
             raise JobError(
-                f"{spec.nan} needs real weights.", "Fill the holes in an earlier step.", context.where("nan")
+                f"{spec.nan} needs a real kernel.", "Fill the holes in an earlier step.", context.where("nan")
             )
         if spec.weights.squared:
             # A complex weight multiplies a variance by the square of its size.
@@ -68,19 +68,19 @@ def _build(context: Context, spec: ConvolveSettings, flip: bool) -> Built:
         nonlocal fills_first
         if spec.weights.squared:
             raise JobError(
-                "weights that vary are blended, and the square of a blend is not the blend of the squares, so the "
+                "kernels that vary are blended, and the square of a blend is not the blend of the squares, so the "
                 "variance would be wrong between the positions.",
-                "Use one set of weights, or square the sets yourself if an upper bound will do.",
+                "Use one kernel, or square the sets yourself if an upper bound will do.",
                 context.where("weights.squared"),
             )
         fills_first = spec.nan != "propagate"
         boundary = context.boundary(spec, chosen)
         with context.at("cval"):
             if flip and boundary.cval:
-                raise JobError("with weights that vary, only 0 can lie beyond the faces.", "Use 0, or another mode.")
+                raise JobError("with kernels that vary, only 0 can lie beyond the edges.", "Use 0, or another mode.")
         with context.at("weights"):
             if any(weights.dtype.kind == "c" for weights in sets):
-                raise JobError("weights that vary must be real.", "Filter with their two parts in a bank.")
+                raise JobError("kernels that vary must be real.", "Filter with their two parts in a bank.")
         origins = [context.origin(spec, chosen, weights.shape) for weights in sets]
         stencils = [make_stencil(weights, chosen, origin) for weights, origin in zip(sets, origins)]
         linears = tuple(plain_linear(context, spec, stencil, boundary) for stencil in stencils)

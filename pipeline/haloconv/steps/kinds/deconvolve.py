@@ -97,7 +97,7 @@ class DeconvolveSettings(Model):
         if isinstance(data, Mapping) and "nan" in data:
             raise JobError("holes are treated as unknown, and stay holes.", "Leave nan out.")
         if isinstance(data, Mapping) and {"mode", "cval"} & data.keys():
-            raise JobError("what lies beyond the faces is treated as unknown.", "Leave mode and cval out.")
+            raise JobError("what lies beyond the edges is treated as unknown.", "Leave mode and cval out.")
         return data
 
     @model_validator(mode="after")

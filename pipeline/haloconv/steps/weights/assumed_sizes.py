@@ -41,7 +41,7 @@ def without_assumed_sizes(context: Context, spec: WeightsSettings, loaded: Loade
                 raise JobError(
                     f"{loaded.name} has voxels of {size} along {name}, and the image has {theirs}. The size in "
                     f"{whose} {doubt}.",
-                    f"Give {key}, or give resample: false to apply the weights as they are.",
+                    f"Give {key}, or give resample: false to apply the kernel as it is.",
                 )
     return loaded
 

@@ -83,7 +83,7 @@ def _chosen_beads(signal: Array, seams: Array | None) -> tuple[Array, Array, Arr
     counts = BeadCounts(*(int(own.sum()) for own in (usable, ~is_whole, is_whole & ~is_apart, is_apart & ~usable)))
     if not usable.any():
         raise JobError(
-            f"no bead lies alone and clear of the faces; {len(centres)} stood out of the noise.",
+            f"no bead lies alone and clear of the edges; {len(centres)} stood out of the noise.",
             "Give an image of sparser beads."
             if seams is None
             else "Check the sign of input.skew.angle. If the beads' scan had another step than the stack's, give their "

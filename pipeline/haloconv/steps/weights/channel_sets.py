@@ -17,7 +17,7 @@ def channels_in_image_order(context: Context, axis: Axis, length: int) -> list[i
     order = channel_order(names, axis.labels, _REMEDY)
     if order is None:
         return list(range(length))
-    context.graph.corrects("0.3.0", "a file's weights were paired with channels by index, against their names")
+    context.graph.corrects("0.3.0", "a file's kernels were paired with channels by index, against their names")
     return order
 
 
@@ -33,6 +33,6 @@ def check_no_channels(context: Context, loaded: Loaded) -> None:
         if axis.kind == "channel" and not axis.is_inferred and length > 1 and (axis.labels or has_too_many):
             raise JobError(
                 f"{loaded.name} has {length} channels.",
-                "To filter each channel of the image with its own, give the weights as {path: ..., channel_axis: "
+                "To filter each channel of the image with its own, give the kernel as {path: ..., channel_axis: "
                 f"{label(loaded.axes, index)}}}.",
             )

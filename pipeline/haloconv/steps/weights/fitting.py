@@ -52,7 +52,7 @@ _UNTREATED = (None, False, "middle")
 def _resampled(context: Context, spec: WeightsSettings, values: Weights, ratios: list[float]) -> Weights:
     middle = psf.middle_of(values) if spec.center in (None, "middle") else psf.centre_of(values, spec.center)
     if any(ratio != 1 and position != n // 2 for ratio, position, n in zip(ratios, middle, values.shape)):
-        context.graph.corrects("0.3.0", "resampled weights lay off centre by up to half of one of their voxels")
+        context.graph.corrects("0.3.0", "a resampled kernel lay off centre by up to half of one of its voxels")
     return psf.resampled(values, ratios, middle)
 
 
@@ -79,7 +79,7 @@ def _treated(
     beads = None
     with context.at(""):
         if values.dtype.kind == "c" and (spec.background is not None or spec.center or ratios or spec.beads):
-            raise JobError("beads, background, center and resample need real weights.", "Leave them out.")
+            raise JobError("beads, background, center and resample need a real kernel.", "Leave them out.")
     if spec.beads:
         with context.at("beads"):
             values, beads = _of_beads(context, values, chosen, ratios)
@@ -198,7 +198,7 @@ class _Fitter(NamedTuple):
         context = self.context
         with context.at("positions"):
             if self.make_varying is None:
-                raise JobError("only convolve, correlate and deconvolve take weights that vary.", "Use one of them.")
+                raise JobError("only convolve, correlate and deconvolve take kernels that vary.", "Use one of them.")
         grid = set_grid(context, spec)
         sets: list[_Fitted] = []
         for number, entry in enumerate(spec.sets):
@@ -207,11 +207,9 @@ class _Fitter(NamedTuple):
             with own.at(""):
                 sets.append(_fitted(own, entry, _load(own, entry, self.listed), self.listed, role, self.is_psf))
                 if sets[-1].chosen != sets[0].chosen:
-                    raise JobError("these weights filter other axes than the first set.", "Give all the same axes.")
+                    raise JobError("this kernel filters other axes than the first one.", "Give all the same axes.")
                 if sum(fitted.values.size for fitted in sets) > limits.JOB_WEIGHTS:
-                    raise JobError(
-                        f"the sets come to over {limits.JOB_WEIGHTS:,} weights.", "Crop them, or give fewer."
-                    )
+                    raise JobError(f"the sets come to over {limits.JOB_WEIGHTS:,} values.", "Crop them, or give fewer.")
         step, meaning = self.make_varying([fitted.values for fitted in sets], sets[0].chosen, grid)
         positions = {label(context.axes, axis): list(pixels) for axis, pixels in zip(*grid)}
         described = {"axes": sets[0].chosen, "positions": positions, "sets": [fitted.meaning for fitted in sets]}
@@ -240,7 +238,7 @@ def _by_channel(
     else:
         entries = spec.channels.items() if isinstance(spec.channels, Mapping) else enumerate(spec.channels)
         each = {key: (entry.inheriting(spec), None) for key, entry in entries}
-    return by_stored_channel(context, each if isinstance(spec.channels, Mapping) else list(each.values()), "weights")
+    return by_stored_channel(context, each if isinstance(spec.channels, Mapping) else list(each.values()), "kernels")
 
 
 def weighted_step(
@@ -259,7 +257,7 @@ def weighted_step(
     """
     if spec.squared and not can_square:
         raise JobError(
-            "squared weights give a variance only in convolve and correlate.",
+            "a squared kernel gives a variance only in convolve and correlate.",
             "Leave squared out.",
             context.where("squared"),
         )
@@ -274,6 +272,6 @@ def weighted_step(
     step = per_channel(context, axis, {index: weighted.step for index, weighted in built.items()})
     with context.at(""):
         if step.reach(len(context.axes))[axis]:
-            raise JobError("weights by channel can't also reach across channels.", "Leave that axis out of axes.")
+            raise JobError("kernels by channel can't also reach across channels.", "Leave that axis out of axes.")
     meanings = {str(index): weighted.meaning for index, weighted in sorted(built.items())}
     return Weighted(step, {"axes": next(iter(built.values())).meaning["axes"], "channels": meanings})

@@ -71,7 +71,7 @@ def check_no_polynomial(header: FitsHeader | None, shape: Shape) -> None:
     cards = header.by_keyword() if header else {}
     if _number(cards, "PSF_SAMP") and _number(cards, "POLNAXIS") and math.prod(shape[:-2]) > 1:
         raise JobError(
-            "its planes are the terms of PSFEx's polynomial over the field, not weights.",
+            "its planes are the terms of PSFEx's polynomial over the field, not kernels.",
             "Evaluate the polynomial at some positions and give those as sets, or run PSFEx with PSFVAR_DEGREES 0.",
         )
 

@@ -67,10 +67,10 @@ def treated_digest(weights: Weights) -> str:
 
 def check_size(shape: Shape) -> None:
     if not shape or not math.prod(shape):
-        raise JobError(f"the weights are {'empty' if shape else 'one number'}.", "Give a list or an array of them.")
+        raise JobError(f"the kernel is {'empty' if shape else 'one number'}.", "Give a list or an array of numbers.")
     if math.prod(shape) > limits.WEIGHTS or max(shape) > limits.WEIGHTS_LENGTH:
         raise JobError(
-            f"the weights are {format_shape(shape)}, over the limit of {limits.WEIGHTS:,} values and "
+            f"the kernel is {format_shape(shape)}, over the limit of {limits.WEIGHTS:,} values and "
             f"{limits.WEIGHTS_LENGTH:,} along an axis.",
             "Use smaller ones.",
         )
@@ -78,13 +78,13 @@ def check_size(shape: Shape) -> None:
 
 def _checked(array: Array) -> Array:
     if array.dtype.kind not in "biufc":
-        raise JobError(f"the weights are {array.dtype}.", "Give numbers.")
+        raise JobError(f"the kernel's values are {array.dtype}.", "Give numbers.")
     check_size(array.shape)
     weights: Array = np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64)
     if not np.isfinite(weights).all():
         bad = np.argwhere(~np.isfinite(weights))
         raise JobError(
-            f"{len(bad)} of the weights are NaN or infinite, the first at {bad[0].tolist()}.", "Replace them."
+            f"{len(bad)} of the kernel's values are NaN or infinite, the first at {bad[0].tolist()}.", "Replace them."
         )
     return weights
 
@@ -125,7 +125,7 @@ def _from_text(path: str, name: str) -> Loaded:
 
 def _from_file(spec: WeightsSettings, path: str, name: str) -> Loaded:
     if os.path.exists(path) and not os.path.isdir(path) and not os.path.isfile(path):
-        raise JobError("it is a pipe or a device, not a file.", "Save the weights to a file.", name)
+        raise JobError("it is a pipe or a device, not a file.", "Save the kernel to a file.", name)
     if is_url(path) or os.path.isdir(path) or ".zip" in path.lower() or file_format(path):
         return _from_image(spec, name)
     with located(name):
@@ -136,7 +136,7 @@ def _named(loaded: Loaded, dims: tuple[str, ...] | None) -> Loaded:
     if dims is None:
         return loaded
     if not len(dims) == len({dim.lower() for dim in dims}) == loaded.values.ndim:
-        raise JobError(f"the weights have {loaded.values.ndim} dimensions.", "Give that many different names in dims.")
+        raise JobError(f"the kernel has {loaded.values.ndim} dimensions.", "Give that many different names in dims.")
     return loaded._replace(
         axes=tuple(axis._replace(name=dim) for axis, dim in zip(loaded.axes, dims)), has_own_names=True
     )
@@ -145,7 +145,7 @@ def _named(loaded: Loaded, dims: tuple[str, ...] | None) -> Loaded:
 def _load(spec: WeightsSettings, where: str) -> Loaded:
     if spec.path is None:
         axes = with_steps(named_axes(None, spec.values.ndim), spec.coordinate_steps)
-        return _named(Loaded(_checked(spec.values), axes, "the weights"), spec.dims)
+        return _named(Loaded(_checked(spec.values), axes, "the kernel"), spec.dims)
 
     name = redacted(spec.path)
     try:
@@ -163,5 +163,5 @@ def load_weights(spec: WeightsSettings, where: str, reads: list[Read]) -> Loaded
     """Load weights from their file or their values, and add their sources to `reads`. `where` names their key."""
     with located(where):
         loaded = _load(spec, where)
-    reads.append(Read("steps", "the weights", (*loaded.paths, *spec.sources), spec.unseen))
+    reads.append(Read("steps", "the kernel", (*loaded.paths, *spec.sources), spec.unseen))
     return loaded

@@ -49,6 +49,6 @@ def check_order(loaded: Loaded, axes: Axes, chosen: list[int]) -> None:
     if own != theirs and sorted(own) == sorted(theirs) and all(own):
         raise JobError(
             f"{loaded.name} has the axes {', '.join(own)}, and the image has {', '.join(theirs)}.",
-            f"To match them by name, give the weights dims: [{', '.join(own)}]. To pair them by position, give the "
+            f"To match them by name, give the kernel dims: [{', '.join(own)}]. To pair them by position, give the "
             f"step axes: [{', '.join(theirs)}].",
         )

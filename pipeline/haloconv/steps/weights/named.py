@@ -115,4 +115,4 @@ def draw_weights(context: Context, spec: WeightsSettings, listed: Sequence[int] 
         values = _gaussian(context, chosen, spec.gaussian)
     else:
         values = _ring(context, chosen, *(spec.annulus or (None, spec.disk)))
-    return Loaded(values / values.sum(), named_axes(None, len(chosen)), "the weights", is_drawn=True)
+    return Loaded(values / values.sum(), named_axes(None, len(chosen)), "the kernel", is_drawn=True)

@@ -38,7 +38,7 @@ def without_background(weights: Weights, level: float | str) -> tuple[Weights, f
         level = float(np.median(weights[~inner] if not inner.all() else weights))
     level = float(np.median(weights) if level == "median" else level)
     if weights.max() <= level:
-        raise JobError(f"nothing is left of the weights above a background of {level:g}.", "Give a lower one.")
+        raise JobError(f"nothing is left of the kernel above a background of {level:g}.", "Give a lower one.")
     return np.maximum(weights - level, 0), float(np.maximum(min(level, np.median(weights)) - weights, 0).sum())
 
 
@@ -49,7 +49,7 @@ def _peak(weights: Weights) -> list[float]:
 
 def _centroid(weights: Weights) -> list[float]:
     if weights.min() < 0 or not weights.any():
-        raise JobError("weights with negative values, or none but zero, have no centroid.", "Use the peak.")
+        raise JobError("a kernel with negative values, or none but zero, has no centroid.", "Use the peak.")
     others = [tuple(a for a in range(weights.ndim) if a != axis) for axis in range(weights.ndim)]
     return [float(np.average(np.arange(n), weights=weights.sum(rest))) for n, rest in zip(weights.shape, others)]
 
@@ -122,7 +122,7 @@ def trimmed(weights: Weights, axes: Sequence[int], share: float) -> Weights:
 
 def normalised(weights: Weights) -> Weights:
     if abs(weights.sum()) <= 1e-12 * np.abs(weights).sum():
-        raise JobError("the weights sum to zero, so they can't be scaled to sum to 1.", "Leave normalize out.")
+        raise JobError("the kernel sums to zero, so it can't be scaled to sum to 1.", "Leave normalize out.")
     scaled: Weights = weights / weights.sum()
     return scaled
 

@@ -44,7 +44,7 @@ def _values(value: Any) -> Any:
     try:
         array = np.array(value.get() if hasattr(value, "__cuda_array_interface__") else value)
     except ValueError:
-        raise JobError("the weights are ragged.", "Give every row the same length.") from None
+        raise JobError("the kernel is ragged.", "Give every row the same length.") from None
     if array.dtype.kind in "UO":
         array = np.array([number(item) for item in array.ravel().tolist()]).reshape(array.shape)
     array.flags.writeable = False
@@ -85,7 +85,7 @@ def _channels(value: Any, info: ValidationInfo) -> Any:
     if value is None:
         return None
     if not isinstance(value, Mapping) and not is_list(value):
-        raise JobError(f"expected a list of weights, or a mapping from channel names, got {shown(value)}.")
+        raise JobError(f"expected a list of kernels, or a mapping from channel names, got {shown(value)}.")
     kind = dict[int | str, WeightsSettings] if isinstance(value, Mapping) else tuple[WeightsSettings, ...]
     return TypeAdapter(kind).validate_python(value if isinstance(value, Mapping) else list(value), context=info.context)
 
@@ -94,7 +94,7 @@ def _sets(value: Any, info: ValidationInfo) -> Any:
     if value is None:
         return None
     if not is_list(value):
-        raise JobError(f"expected a list of weights, got {shown(value)}.")
+        raise JobError(f"expected a list of kernels, got {shown(value)}.")
     if len(value) > limits.SETS:
         raise JobError(f"there are {len(value):,} sets, over the limit of {limits.SETS:,}.", "Give fewer.")
     return TypeAdapter(tuple[WeightsSettings, ...]).validate_python(list(value), context=info.context)

@@ -55,7 +55,7 @@ def skewed_psf(upright: Weights, planes: SkewedPlanes, chosen: Sequence[int]) ->
     from haloconv.steps.weights.beads import sheared
 
     if upright.dtype.kind == "c" or upright.min() < 0 or not upright.any():
-        raise JobError("only a PSF can be skewed, and these weights are complex, negative or 0.", "Leave skewed out.")
+        raise JobError("only a PSF can be skewed, and this kernel is complex, negative or 0.", "Leave skewed out.")
     order = list(map(chosen.index, planes.order))
     slanted = sheared(upright.transpose(order), planes.shear).transpose(np.argsort(order))
     scaled: Weights = slanted * (upright.sum() / slanted.sum())
@@ -76,7 +76,7 @@ def slant_faults(psf: Weights, planes: SkewedPlanes, chosen: Sequence[int], name
         yield JobError(
             f"{name} was not scanned as the stack was: it moves by {slant:z.2f} pixels from plane to plane, and a "
             f"point in the stack by {-planes.shear:.2f}.",
-            "The sign of input.skew.angle may be wrong. "
+            "The sign of input.skew.angle may be wrong, or the axis in input.skew.along. "
             "If the PSF was scanned with the objective or is deskewed, give skewed: false. "
             "If its scan had another step, give its voxel_size. skewed: true uses it as it is.",
         )

@@ -36,8 +36,8 @@ class _Line(NamedTuple):
 
 def _too_long(line: _Line) -> JobError:
     return JobError(
-        f"line {line.number} is over the limit of {limits.WEIGHTS_LENGTH:,} weights along an axis.",
-        "Give one row of weights on each line.",
+        f"line {line.number} is over the limit of {limits.WEIGHTS_LENGTH:,} values along an axis.",
+        "Give one row of the kernel on each line.",
     )
 
 
@@ -67,7 +67,7 @@ def _is_title(line: _Line, width: int) -> bool:
 
 def _check_line_count(count: int) -> None:
     if count > limits.WEIGHTS_LENGTH:
-        raise JobError(f"it has over {limits.WEIGHTS_LENGTH:,} lines or rows.", "Save the weights as .npy.")
+        raise JobError(f"it has over {limits.WEIGHTS_LENGTH:,} lines or rows.", "Save the kernel as .npy.")
 
 
 def _filled_lines(text: str) -> list[_Line]:
@@ -90,13 +90,13 @@ def _data_lines(text: str) -> list[_Line]:
     width = len(_words(filled[-1])) if filled else 0
     rows = list(itertools.dropwhile(lambda line: _is_title(line, width), filled))
     if not rows:
-        raise JobError("it holds no numbers.", "Give one row of weights on each line.")
+        raise JobError("it holds no numbers.", "Give one row of the kernel on each line.")
     gaps = [0, *(i for i in range(1, len(rows)) if rows[i].number > rows[i - 1].number + 1), len(rows)]
     heights = set(np.diff(gaps).tolist())
     if len(gaps) > 2 and len(heights) == 1 and heights != {1}:
         raise JobError(
             f"it has {len(gaps) - 1} equal blocks of rows, which may be planes.",
-            "Remove the lines between them, or save 3-D weights as .npy or TIFF.",
+            "Remove the lines between them, or save a 3-D kernel as .npy or TIFF.",
         )
     return rows
 
@@ -154,7 +154,7 @@ def parse_matrix(text: str) -> Weights:
     for row, cells in zip(rows, table):
         if (bad := next((cell for cell in cells if not _NUMBER.fullmatch(cell)), None)) is not None:
             what = f'"{bad[:40]}" is not a number' if bad else "a value is missing"
-            raise JobError(f"line {row.number}: {what}.", "Leave only the weights, and start any remark with #.")
+            raise JobError(f"line {row.number}: {what}.", "Leave only the numbers, and start any remark with #.")
         if len(cells) != len(table[0]):
             raise JobError(
                 f"line {row.number} has {len(cells)} values, and line {rows[0].number} has {len(table[0])}.",

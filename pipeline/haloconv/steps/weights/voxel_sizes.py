@@ -17,7 +17,7 @@ SAME_SIZE = 0.02
 """Voxel sizes that differ by at most this share count as equal, since files round them."""
 _LARGEST_RATIO = 50
 """Voxel sizes that differ by more than this factor are taken for a wrong unit, unless the job asks to resample."""
-_AS_THEY_ARE = "give resample: false to apply the weights as they are."
+_AS_THEY_ARE = "give resample: false to apply the kernel as it is."
 
 
 def _physical(size: Quantity | None) -> Quantity | None:
@@ -31,7 +31,7 @@ def _ratio(name: str, axis_name: str, own: Quantity | None, theirs: Quantity | N
     if not (share := own.in_units_of(theirs)):
         raise JobError(
             f"{name} has voxels of {own} along {axis_name}, which don't convert to the image's {theirs}.",
-            f"Give the weights' true voxel_size, or {_AS_THEY_ARE}",
+            f"Give the kernel's true voxel_size, or {_AS_THEY_ARE}",
         )
     return 1 / share
 
@@ -43,10 +43,10 @@ def _check_unasked(loaded: Loaded, ratios: Sequence[float], background_is_remove
     if factor > _LARGEST_RATIO:
         raise JobError(f"{differs}.", f"Correct the voxel_size that is wrong, give resample: true, or {_AS_THEY_ARE}")
     if loaded.values.dtype.kind == "c":
-        raise JobError(f"{differs}, and complex weights can't be resampled.", f"Make them anew, or {_AS_THEY_ARE}")
+        raise JobError(f"{differs}, and a complex kernel can't be resampled.", f"Make it anew, or {_AS_THEY_ARE}")
     if not background_is_removed and 2 * abs(loaded.values.sum()) < np.abs(loaded.values).sum():
         raise JobError(
-            f"{differs}. The weights cancel, as a derivative's do, so resampling may change their meaning.",
+            f"{differs}. The kernel cancels, as a derivative's does, so resampling may change its meaning.",
             f"Give resample: true, or {_AS_THEY_ARE}",
         )
 
@@ -75,5 +75,5 @@ def resampling_ratios(
         if all(abs(1 / ratio - 1) <= SAME_SIZE for ratio in ratios):
             return None
         _check_unasked(loaded, ratios, spec.beads or spec.background is not None)
-    context.graph.corrects("0.3.0", "weights of another voxel size than the image's were applied as they were")
+    context.graph.corrects("0.3.0", "a kernel of another voxel size than the image's was applied as it was")
     return ratios

@@ -73,5 +73,5 @@ def scheme(problem: RowProblem) -> Scheme:
     positions = sum(problem.target.shape[axis] for axis in axes) + 2 * sum(problem.weights.reach)
     scratch = planes * problem.target.dtype.itemsize + positions * _BYTES_PER_POSITION
     per_byte = problem.weights.load.taps * _SECONDS_PER_TAP_BYTE + 2 * _SECONDS_PER_COPIED_BYTE
-    detail = "weights for each latitude"
+    detail = "a kernel for each latitude"
     return Scheme("direct", detail, problem.target.nbytes * per_byte, scratch, functools.partial(_bind, problem))

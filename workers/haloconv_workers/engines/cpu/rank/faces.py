@@ -62,7 +62,7 @@ def _faces_apart(engine: Engine, problem: RankProblem) -> Iterator[Scheme]:
     row_ends = sum(part.size // part.shape[-1] for part in parts[1:])
     seconds = sum(scheme.seconds for scheme in schemes) + row_ends * _SECONDS_PER_ROW_END
     scratch = max(scheme.scratch for scheme in schemes)
-    yield Scheme(schemes[0].method, f"{schemes[0].detail}, and the faces apart", seconds, scratch, bind)
+    yield Scheme(schemes[0].method, f"{schemes[0].detail}, and the edges apart", seconds, scratch, bind)
 
 
 def with_faces_apart(engine: Engine) -> Engine:
