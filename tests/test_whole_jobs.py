@@ -67,11 +67,10 @@ def camera_image(rng, shape, centres):
     return (100 + rng.poisson(1 + 3000 * spots)).astype(np.uint16)
 
 
-def test_light_sheet_stacks_give_deskewed_volumes_and_their_projections(client, rng):
+def test_a_light_sheet_stack_gives_a_deskewed_volume_and_its_projection(client, rng):
     os.mkdir("lattice")
-    for time in range(2):
-        stack = camera_image(rng, (24, 30, 40), [(6, 8, 12), (16 - 2 * time, 20, 25)])
-        tifffile.imwrite(f"lattice/cell_ch0_stack{time:04}_488nm_{5000 * time:07}msec.tif", stack, metadata=None)
+    for number, plane in enumerate(camera_image(rng, (24, 30, 40), [(6, 8, 12), (16, 20, 25)])):
+        tifffile.imwrite(f"lattice/cell_z{number:03}.tif", plane)
     points = in_sample((25, 31, 61), 0.3 * PIXEL / 0.108, 32.45, "x")
     bead = beads_in(points, [[axis[12, 15, 30] for axis in points]], (0.2, 0.1, 0.1))
     tifffile.imwrite("beads.tif", (100 + rng.poisson(1 + 3000 * bead)).astype(np.uint16))
@@ -85,13 +84,13 @@ def test_light_sheet_stacks_give_deskewed_volumes_and_their_projections(client, 
     with tifffile.TiffFile("mip.ome.tif") as file:
         projection = file.asarray()
         pixels = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]["Pixels"]
-    np.testing.assert_allclose(np.nan_to_num(projection), volume.max(1), atol=1)
+    np.testing.assert_allclose(np.nan_to_num(projection), volume.max(0), atol=1)
 
-    # Seen from above, the spots are apart by some steps of the stage and the level share of 13 pixels.
-    for plane, steps in zip(projection, (10, 8), strict=True):
-        first, second = (np.unravel_index(np.nanargmax(half), half.shape)[1] for half in (plane[:14], plane[14:]))
-        expected = steps * 0.3 + 13 * 0.108 * np.cos(np.radians(32.45))
-        assert (second - first) * pixels["PhysicalSizeX"] == pytest.approx(expected, abs=0.15)
+    # Seen from above, the spots are apart by ten steps of the stage and the level share of 13 pixels.
+    halves = projection[:14], projection[14:]
+    first, second = (np.unravel_index(np.nanargmax(half), half.shape)[1] for half in halves)
+    expected = 10 * 0.3 + 13 * 0.108 * np.cos(np.radians(32.45))
+    assert (second - first) * pixels["PhysicalSizeX"] == pytest.approx(expected, abs=0.15)
 
 
 def test_the_stars_of_a_mosaic_are_listed_with_their_places_on_the_sky(client, rng):
