@@ -203,6 +203,31 @@ def test_the_remedy_for_a_packed_input_gives_its_stored_numbers(client):
     np.testing.assert_array_equal(*(xr.load_dataarray(path, mask_and_scale=False) for path in ("out.nc", source)))
 
 
+def test_files_or_bands_that_are_packed_differently_are_not_rounded_either():
+    for day, scale in enumerate((0.01, 0.001)):
+        packing = {"dtype": "i2", "scale_factor": scale, "_FillValue": -32767}
+        saved(globe().expand_dims(time=[day]), f"day{day}.nc", encoding={"v": packing})
+    transform = rasterio.Affine(30, 0, 5e5, 0, -30, 6e6)
+    with rasterio.open("bands.tif", "w", "GTiff", 4, 3, 2, 32632, transform, "int16") as file:
+        file.write(np.ones((2, 3, 4), "i2"))
+        file.scales = 1, 0.001
+    for source in ({"path": "day*.nc", "join": "time"}, "bands.tif"):
+        with pytest.raises(JobError, match=r"steps of 0\.001.*lose its fractions"):
+            plan([], source, {"path": "out.nc", "dtype": "int16"})
+
+
+def test_a_conversion_keeps_integers_and_their_nodata_value(client):
+    heights = np.array([[-32768, -9999, 0], [1, 500, 32767]], "i2")
+    with rasterio.open(geotiff("dem.tif", heights, 32632, 5e5, 6e6, 30), "r+") as file:
+        file.nodata = -9999
+    run(client, [], "dem.tif", {"path": "out.tif"})
+    with rasterio.open("out.tif") as file:
+        assert file.nodata == -9999
+        np.testing.assert_array_equal(file.read(1), heights, strict=True)
+    assert "integers as floats" in faults([], "dem.tif", {"path": "new.tif"})
+    assert not faults([], "dem.tif", {"path": "new.tif", "dtype": "float32"})
+
+
 @pytest.mark.parametrize(("decimals", "dtype"), [(3, "f8"), (3, "f4"), (2, "f8")])
 def test_rounded_coordinates_are_even(decimals, dtype):
     lon, lat = np.arange(4320) / 12 - 180, np.arange(21) / 12 + 50

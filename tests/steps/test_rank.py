@@ -228,6 +228,18 @@ def test_unsigned_fits_stays_unsigned(client, rng):
     assert_same(run_and_verify(client, job([{"tophat": {"size": 3}}], "in.fits")), ndi.white_tophat(x, 3))
 
 
+@pytest.mark.parametrize("blank", [-32768, 32767])
+def test_a_conversion_of_unsigned_fits_keeps_its_blank(client, blank):
+    image = fits.PrimaryHDU(stored := np.array([[-32768, -32767, -1], [0, 32766, 32767]], ">i2"))
+    image.header.update(BZERO=32768, BSCALE=1, BLANK=blank)
+    image.writeto("in.fits")
+    hc.run(description := job([], "in.fits", {"path": "out.fits"}), client)
+    with fits.open("out.fits", do_not_scale_image_data=True) as (result,):
+        assert (result.header["BZERO"], result.header["BLANK"]) == (32768, blank)
+        assert_same(result.data, stored)
+    assert hc.verify(description).ok
+
+
 def test_holes_stay_floats_where_the_output_has_no_nodata(client, rng):
     x = noise(rng, (30, 40), "u2")
     x[3:9, 4:12] = 7

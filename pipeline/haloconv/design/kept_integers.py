@@ -9,8 +9,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-import numpy as np
-
 from haloconv.design.computing import FittedImage
 from haloconv.design.passes import Computation
 from haloconv.job.model import Job
@@ -35,17 +33,6 @@ def _innermost(step: Step) -> Step:
     return step
 
 
-def _integers_of(unpack: Unpack, stored: DType) -> DType | None:
-    """The integer dtype that holds the unpacked values, if any.
-
-    FITS stores unsigned integers as signed ones with an offset of half their range, and signed bytes likewise.
-    """
-    half = 2 ** (8 * stored.itemsize - 1)
-    kinds: dict[tuple[str, float], str] = {("i", 0): "i", ("u", 0): "u", ("i", half): "u", ("u", -half): "i"}
-    kind = kinds.get((stored.kind, unpack.offset)) if unpack.scale == 1 else None
-    return np.dtype(f"{kind}{stored.itemsize}") if kind else None
-
-
 def _kept_dtype(
     nodes: Sequence[Node], outputs: Sequence[Value], inputs: Sequence[DType], named_inputs: Collection[Value]
 ) -> str | None:
@@ -58,7 +45,7 @@ def _kept_dtype(
         if dtype is None or not dtypes.keys() >= set(sources):
             continue
         if isinstance(step, Unpack):
-            dtype = _integers_of(step, dtype)
+            dtype = step.integer_dtype(dtype)
         elif isinstance(step, Rank):
             dtype = dtype if step.cval_in(dtype) is not None else None
         elif not isinstance(step, TopHat):
@@ -82,7 +69,8 @@ def stored_dtype(job: Job, fitted: FittedImage, of: Sequence[str | None], output
     if not can_mark_holes and any(map(declares_holes, fitted.inputs)):
         return None
     outputs = [value for name in of for value in fitted.steps.results[name].outputs]
-    named_inputs = [fitted.steps.results[name].outputs[0] for name in of if name in ("input", *job.extra_inputs)]
+    inputs = [name for name in of if name in ("input", *job.extra_inputs) or not job.steps]
+    named_inputs = [fitted.steps.results[name].outputs[0] for name in inputs]
     return _kept_dtype(fitted.steps.nodes, outputs, [image.array.dtype for image in fitted.inputs], named_inputs)
 
 

@@ -33,7 +33,8 @@ from haloconv_workers.steps.unpack import Unpack
 
 def _check_fractions(job: Job, image: Image, program: Program, quantity: ResultQuantity) -> None:
     """Refuse to round a packed input's quantity more coarsely than the input has it."""
-    scale, offset = image.unpack.scale, image.unpack.offset
+    finest = min((image.unpack, *image.applied_packings), key=lambda unpack: abs(unpack.scale))
+    scale, offset = finest.scale, finest.offset
     step = abs(scale)
     if program.output.kind in "iu" and quantity != "other" and 0 < step < 1:
         shifted = f"(x {'-' if offset > 0 else '+'} {abs(offset):.12g})" if offset else "x"
@@ -100,10 +101,13 @@ def storing(job: Job, program: Program, nodata: Nodata) -> Program:
     return dataclasses.replace(program, nodata=nodata.reserved, hole_refusal=refusal)
 
 
-def result_corrections(images: Sequence[Image], program: Program, nodata: Nodata) -> Iterator[Correction]:
+def result_corrections(job: Job, images: Sequence[Image], program: Program, nodata: Nodata) -> Iterator[Correction]:
     """The faults that earlier releases had in unpacking these inputs and in storing their result."""
     if could_swap(nodata, images[0], program):
         yield Correction("0.3.0", "holes and valid values could get the same integer")
+    is_plain_conversion = not job.steps and not job.first_output.dtype
+    if is_plain_conversion and program.output.kind in "iu" and images[0].unpack != Unpack():
+        yield Correction("0.3.0", "a conversion stored integers as floats")
     earlier = arithmetic_dtype(images[0].array.dtype, program.output)
     if any(i.unpack != Unpack() and i.unpack.precision(i.array.dtype) > earlier for i in images):
         yield Correction("0.3.0", "an input lost digits as it was unpacked in float32")

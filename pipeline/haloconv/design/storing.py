@@ -144,7 +144,7 @@ def _corrections(
     yield from result.steps.corrections
     if target.member.job.input.axes is None:
         yield from order_corrections(image.attributes, image.axes, output.arrangement.order)
-    yield from result_corrections(fitted.inputs, program, nodata)
+    yield from result_corrections(target.member.job, fitted.inputs, program, nodata)
     yield from fft_corrections([result.computation])
     yield from (correction for extra in fitted.extras for correction in extra.corrections)
     yield from pyramid_corrections(fitted.inputs, program, output, fitted.notes.keeps_holes)

@@ -48,7 +48,7 @@ class Job(Model):
     """[More images](jobs.md#extra_inputs) for the steps to read, by name. Each is given as `input` is."""
     steps: Steps
     """The [steps](steps.md), in order. With `[]`, the job converts the input to the output's format, and keeps its
-    dtype."""
+    dtype. Integers become floats only if they are packed, or have holes that need NaN, such as those of a mask."""
     output: Annotated[Output | tuple[Output, ...] | None, BeforeValidator(_one_or_several)] = None
     """What to write: a path, [the keys of an output](jobs.md#output), or [a list of outputs](jobs.md#several-outputs).
     A job that is only previewed needs none."""

@@ -44,10 +44,13 @@ def _inherited(image: Image, program: Program, quantity: ResultQuantity) -> int 
     dtype = program.output
     expressions = (step for step, _ in program.nodes if isinstance(step, Expression))
     has_numbers = any(not math.isnan(number) for step in expressions for number in given_numbers(step))
-    is_unscaled = (image.unpack.scale, image.unpack.offset) == (1, 0)
+    unpack = image.unpack
+    # FITS's unsigned integers are stored with an offset, and so is their nodata value.
+    shift = int(unpack.offset) if unpack.integer_dtype(image.array.dtype) else 0
+    is_unscaled = (unpack.scale, unpack.offset) == (1, shift)
     keeps_values = quantity in ("stored", "same") and is_unscaled and not has_numbers
     far = min(_FAR_FROM_ZERO, np.iinfo(dtype).max)
-    marks = (storable(value.real, dtype) for value in image.unpack.nodata)
+    marks = (storable(value.real + shift, dtype) for value in unpack.nodata)
     return next((int(mark) for mark in marks if mark is not None and (keeps_values or abs(mark) >= far)), None)
 
 

@@ -53,6 +53,16 @@ class Unpack(UnaryStep):
         is_far = abs(self.offset) > most * abs(self.scale)
         return np.dtype(np.float64) if is_far else arithmetic_dtype(stored, None)
 
+    def integer_dtype(self, stored: DType) -> DType | None:
+        """The integer dtype that holds the unpacked values, if any.
+
+        FITS stores unsigned integers as signed ones with an offset of half their range, and signed bytes likewise.
+        """
+        half = 2 ** (8 * stored.itemsize - 1)
+        kinds: dict[tuple[str, float], str] = {("i", 0): "i", ("u", 0): "u", ("i", half): "u", ("u", -half): "i"}
+        kind = kinds.get((stored.kind, self.offset)) if self.scale == 1 else None
+        return np.dtype(f"{kind}{stored.itemsize}") if kind else None
+
     def result_dtype(self, sources: Sequence[DType], real: DType) -> DType:
         return super().result_dtype(sources, np.result_type(real, self.precision(sources[0])))
 

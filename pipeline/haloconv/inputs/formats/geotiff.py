@@ -175,7 +175,7 @@ def _with_values(image: Image, source: Any, letters: str, spec: Input) -> Image:
     holes = () if spec.nodata == "none" else nodata if given is None else (*nodata, given)
     bands = tuple(dataclasses.replace(band, nodata=holes) for band in bands)
     array = _gdal_array(image, letters, is_masked, bands)
-    return dataclasses.replace(image, array=array, unpack=Unpack(), has_job_nodata=True)
+    return dataclasses.replace(image, array=array, unpack=Unpack(), has_job_nodata=True, applied_packings=bands)
 
 
 def _colours(source: Any, spec: Input) -> BandColours | None:

@@ -44,4 +44,13 @@ def with_pieces(image: Image, name: str, shape: Shape, pieces: Sequence[Piece]) 
     coarsest = max(pieces, key=lambda piece: piece.array.chunk_bytes)
     chunks = tuple(map(min, coarsest.along_mosaic(coarsest.array.chunks, 1), shape))
     array = Mosaic(name, shape, dtype, chunks, fill, tuple(pieces), index, unpacks)
-    return dataclasses.replace(image, array=array, attributes=attributes, unpack=unpack, levels=(), has_job_nodata=True)
+    applied = tuple(dict.fromkeys(piece.unpack for piece in pieces)) if unpacks else ()
+    return dataclasses.replace(
+        image,
+        array=array,
+        attributes=attributes,
+        unpack=unpack,
+        levels=(),
+        has_job_nodata=True,
+        applied_packings=image.applied_packings + applied,
+    )

@@ -265,6 +265,7 @@ def open_planes(spec: Input) -> Dataset:
         description=description,
         corrections=image.corrections + ((_MISORDERED,) if was_misordered else ()),
         has_job_nodata=image.has_job_nodata,
+        applied_packings=image.applied_packings,
     )
     return Dataset(
         "TIFF files", (stacked,), spec.path, notes=(*dataset.notes, *notes, *gaps), chosen_by=dataset.chosen_by

@@ -90,6 +90,8 @@ class Image:
     """The faults of earlier releases in reading this image."""
     has_job_nodata: bool = False
     """True if the reader has applied `input.nodata` already, since the array may no longer have the stored values."""
+    applied_packings: tuple[Unpack, ...] = ()
+    """The packings that the reader has applied already, since they differ between the array's files or bands."""
 
     def indices(self, axis: int) -> range | Shape:
         return self.selected.get(axis, range(self.array.shape[axis]))
