@@ -50,7 +50,10 @@ def test_the_life_of_a_file(client, rng, path):
     assert hc.run(description, client).to_dict()["blocks_computed"] == 0
     assert sorted(os.listdir()) == sorted([path, os.path.basename(source)])
     assert state(path) == "finished"
+    # A kill in the last moment of the cleaning leaves these folders.
+    os.makedirs(f".{path}.haloconv/.haloconv")
     assert hc.run(description, client).to_dict()["state"] == "already finished"
+    assert not os.path.exists(f".{path}.haloconv")
     assert verify_job(hc.Job.load(description), None).ok
 
     other = job([{"compute": "x"}], source, {"path": path})
@@ -192,6 +195,8 @@ def test_several_variables_of_an_xarray_store(client, rng):
 def test_every_block_is_in_the_ledger_when_the_export_begins(client, rng, monkeypatch):
     monkeypatch.setattr("haloconv.publishing.ledger._PAUSE_FACTOR", 1e9)
     monkeypatch.setattr("haloconv.publishing.ledger._LONGEST_PAUSE_SECONDS", 1e9)
+    # As in a bucket, the record can't be written again at once.
+    monkeypatch.setattr("haloconv.stores.store.WritableStore.rewrite_seconds", 1.0)
     make_zarr("in.zarr", rng.random((40, 50), np.float32))
     recorded = []
 

@@ -58,7 +58,7 @@ def halvings(shape: Shape, axes: Axes, sizes: list[float], levels: int | str) ->
 
     while needs_another():
         if (step := next(possible, None)) is None:
-            raise JobError(f"level {len(steps)} is already one voxel.", f"Ask for {len(steps) + 1} levels at most.")
+            raise JobError(f"level {len(steps)} is already one voxel.", f"Give auto, or at most {len(steps) + 1}.")
         steps.append(step)
         shape = tuple(map(ceil_div, shape, step))
     return steps

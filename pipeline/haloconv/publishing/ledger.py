@@ -368,9 +368,9 @@ class Recorder:
             self._next_write = now + self._store.rewrite_seconds
             self._next_due = now + min(_LONGEST_PAUSE_SECONDS, _PAUSE_FACTOR * (now - start))
 
-    def save_if_new(self) -> None:
-        """Save the record if it has anything new, and the store takes another write without a wait."""
-        if self._unsaved and time.monotonic() >= self._next_write:
+    def save_if_new(self, wait: bool = False) -> None:
+        """Save anything new. If the store takes no other write just yet, that is done only with `wait`."""
+        if self._unsaved and (wait or time.monotonic() >= self._next_write):
             self.save()
 
     def save_if_due(self) -> None:

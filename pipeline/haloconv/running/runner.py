@@ -40,10 +40,14 @@ logger = logging.getLogger("haloconv")
 def _finished_earlier(design: Design, report: Report) -> Report:
     provenance = design.destination.provenance()
     report.tally = Tally(provenance.get("clipped", 0), provenance.get("filled", 0))
-    # A kill just after publishing leaves the ledger behind.
+    # A kill just after publishing leaves the ledger behind, or only its empty folders.
+    store = design.product.store
     with contextlib.suppress(OSError):
-        if design.product.store.names(LEDGER):
+        if store.names(LEDGER):
             design.destination.clean_up()
+        else:
+            store.remove_folder_if_empty(LEDGER)
+            store.remove_folder_if_empty("")
     return report.end("already finished")
 
 

@@ -171,4 +171,7 @@ class StageRunner:
 
     def publish(self, release_workers: Callable[[], None], tick: Callable[[], None]) -> None:
         """Put the outputs in place. Before a file is exported, `release_workers` is called to free their memory."""
+        if self._plan.design.product.is_exported:
+            # A run that is killed during the export must not lose its last blocks.
+            self._lease.recorder.save_if_new(wait=True)
         self._publisher.publish(self._output_listings, release_workers, tick)
