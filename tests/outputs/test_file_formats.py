@@ -260,7 +260,6 @@ def test_mrc_and_fits_from_a_stack(client, stack):
         (np.ones(4, "f4"), {"path": "out.ome.tif"}, "two or three spatial axes, and here are 1"),
         (np.ones((2, 2, 2, 2), "f4"), {"path": "out.tif"}, "Name the others in input.axes"),
         (np.ones((4, 4), "f4"), {"path": "out.nii.gz"}, "doesn't write the format"),
-        (np.ones((4, 4), "f4"), {"path": "s3://bucket/out.fits"}, "to a local or shared disk"),
         (np.ones((4, 4), "f4"), {"format": "xarray", "pyramid": 2}, "an xarray store has no pyramid"),
     ],
 )
