@@ -14,7 +14,7 @@ import zarr
 
 import haloconv as hc
 from haloconv.inspecting.weights import save_weights
-from haloconv.steps.weights.beads import psf_of_beads
+from haloconv.steps.weights.beads import psf_of_beads, psf_of_skewed_beads
 from haloconv.steps.weights.optics import computed_psf
 from haloconv.steps.weights.optics_settings import Optics
 from tests.helpers import cli, cli_json, convolution, job, make_zarr, plan, run, save
@@ -176,6 +176,25 @@ def test_several_noisy_beads_are_averaged_and_bad_ones_left_out(rng):
     assert_close(psf / psf.sum(), expected / expected.sum(), 0.06)
 
 
+@pytest.mark.parametrize(
+    ("others", "counts"),
+    [
+        pytest.param([(60 + y, 60 + x, 1500) for y in (-2, 0, 2) for x in (-2, 0, 2)], (3, 0, 0, 1), id="clump"),
+        pytest.param([(60, 60, 1000), (60, 74, 400)], (3, 0, 2, 0), id="dim neighbour"),
+        pytest.param([(60, 60, 1500), (60, 90, 150)], (4, 0, 0, 0), id="speck"),
+        pytest.param([(60, 60, 20_000), (60, 90, 20_000), (20, 90, 20_000)], (3, 0, 0, 3), id="saturated"),
+    ],
+)
+def test_other_spots_dont_spoil_the_psf(rng, others, counts):
+    shape = 30, 80, 110
+    spots = [(20, 20, 1000), (20, 55, 1000), (60, 20, 1000), *others]
+    image = np.minimum(100 + rng.poisson(5 + sum(height * bead(shape, (15, y, x)) for y, x, height in spots)), 8191)
+    psf, found = psf_of_beads(image)
+    assert found == counts
+    expected = bead(psf.shape, np.array(psf.shape) // 2)
+    assert_close(psf / psf.sum(), expected / expected.sum(), 0.04)
+
+
 @pytest.mark.parametrize("places", [[(48, 48)], [(24, 24), (24, 72), (72, 25), (71, 72)]])
 def test_beads_keep_the_haze_that_lies_under_the_noise(rng, places):
     whole = computed_psf(Optics(**WATER), (0.3, 0.12, 0.12), extent=(25, 95, 95))
@@ -216,6 +235,12 @@ def test_beads_are_resampled_and_make_another_job(client, rng):
 def test_an_image_without_beads_is_refused(rng):
     with pytest.raises(hc.JobError, match="beads: no bead stands out"):
         hc.convolve(np.ones((9, 9)), {"values": rng.poisson(100, (60, 60)), "beads": True})
+
+
+@pytest.mark.parametrize("measure", [psf_of_beads, lambda image: psf_of_skewed_beads(image, 0.3)])
+def test_saturated_beads_are_refused(rng, measure):
+    with pytest.raises(hc.JobError, match="saturated"):
+        measure(np.minimum(rng.poisson(100 + 9000 * bead((30, 40, 40), (15, 20, 20))), 4095))
 
 
 def test_the_command_saves_the_treated_weights_and_draws_them():

@@ -37,6 +37,8 @@ class Panel(NamedTuple):
     """The rows and the columns of the points to circle."""
     is_upward: bool = False
     """True if the first row is drawn at the bottom."""
+    clipped: float = 0.5
+    """The percentage of the values that lies beyond each end of the grey scale."""
 
     @property
     def proportion(self) -> float:
@@ -69,10 +71,7 @@ def _draw_graph(axes: Any, graph: Graph) -> None:
 
 
 def side_by_side(panels: Sequence[Panel], graphs: Sequence[Graph] = ()) -> bytes:
-    """Each plane has its own grey scale, from its 0.5th to its 99.5th percentile. Holes are blue.
-
-    The graphs follow the planes.
-    """
+    """Each plane has its own grey scale, and its holes are blue. The graphs follow the planes."""
     figures, matplotlib = (require(name, "plot", "A picture") for name in ("matplotlib.figure", "matplotlib"))
     columns = min(len(panels) + len(graphs), _COLUMNS)
     rows = ceil_div(len(panels) + len(graphs), _COLUMNS)
@@ -83,7 +82,7 @@ def side_by_side(panels: Sequence[Panel], graphs: Sequence[Graph] = ()) -> bytes
         plane = panel.values
         values = (np.abs(plane) if plane.dtype.kind == "c" else plane).astype(np.float64)
         finite = values[np.isfinite(values)]
-        low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0, 1)
+        low, high = np.percentile(finite, [panel.clipped, 100 - panel.clipped]) if finite.size else (0, 1)
         axes = figure.add_subplot(rows, columns, number)
         colours = matplotlib.colormaps["gray"].with_extremes(bad="#3b6ea5")
         is_thin = len(plane) == 1 or max(panel.proportion, 1 / panel.proportion) > _MOST_STRETCH

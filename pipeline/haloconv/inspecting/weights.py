@@ -20,7 +20,7 @@ from haloconv.steps.context import TreatedWeights
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
-_LEFT_OUT = {"at_edge": "at an edge", "near_another": "near another", "too_bright": "too bright for one bead"}
+_LEFT_OUT = {"at_edge": "at an edge", "near_another": "near another", "too_bright": "in a clump or saturated"}
 
 
 def _widths(weights: TreatedWeights) -> list[dict[str, Any]] | None:
@@ -69,11 +69,11 @@ def _sections(weights: TreatedWeights) -> Iterator[Panel]:
     magnitude = np.sqrt(np.abs(weights.values))
     values = magnitude if weights.values.dtype.kind == "c" else np.copysign(magnitude, weights.values)
     if values.ndim == 1:
-        yield Panel(f"square root, {weights.axes[0]}", values[None])
+        yield Panel(f"square root, {weights.axes[0]}", values[None], clipped=0)
     longest = sorted(np.argsort(values.shape)[-3:].tolist())
     for pair in itertools.combinations(longest, 2):
         index = tuple(slice(None) if axis in pair else n // 2 for axis, n in enumerate(values.shape))
-        yield Panel(f"square root, {weights.axes[pair[0]]} by {weights.axes[pair[1]]}", values[index])
+        yield Panel(f"square root, {weights.axes[pair[0]]} by {weights.axes[pair[1]]}", values[index], clipped=0)
 
 
 def _save_array(values: Array, path: str) -> None:

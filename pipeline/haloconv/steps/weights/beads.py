@@ -11,18 +11,17 @@ import scipy.spatial
 from haloconv.steps.context import BeadCounts
 from haloconv.steps.weights.load import check_size
 from haloconv.steps.weights.psf import trimmed
+from haloconv.steps.weights.spots import Spots, find_spots, noise, without_hot_pixels
 from haloconv_workers.core.errors import JobError
 from haloconv_workers.core.layout import Array
 
-_NORMAL_SPREAD = 1.4826
-"""A normal distribution's standard deviation, in median absolute deviations."""
-_LEAST_SIGNAL = 10
-"""A bead's peak is at least so many times the noise."""
 _NOISE_FLOOR = 3
 _ISOLATION = 5
 """A bead is used if no other is within so many widths at half maximum."""
 _CLUMP = 1.6
 """A spot that is so many times as bright as the median one is taken for several beads."""
+_LEAST_SATURATED = 10
+"""A spot is saturated if so many of its voxels have the image's highest value."""
 _FAR_SHARE = 0.15
 """The share of a plane, furthest from the beads, that gives its background."""
 _BACKGROUND_SPREAD = 4
@@ -33,35 +32,6 @@ _LOST_LIGHT = 0.005
 """The ends of an axis are left out where they hold at most this share of the light."""
 
 
-def _noise(values: Array) -> float:
-    return _NORMAL_SPREAD * float(np.median(np.abs(values - np.median(values))))
-
-
-def _without_hot_pixels(signal: Array) -> Array:
-    return scipy.ndimage.grey_opening(signal, [1] * (signal.ndim - 2) + [min(2, n) for n in signal.shape[-2:]])
-
-
-def _spots(signal: Array) -> tuple[Array, Array, Array]:
-    """The centre of each bright spot, its height, and its width at half maximum along each axis."""
-    smooth = scipy.ndimage.gaussian_filter(_without_hot_pixels(signal), 0.7)
-    smooth -= np.median(smooth)
-    if smooth.max() <= _LEAST_SIGNAL * _noise(smooth):
-        raise JobError("no bead stands out of the noise.", "Take a brighter image, or leave beads out.")
-    labels, _ = scipy.ndimage.label(smooth > max(smooth.max() / 4, _LEAST_SIGNAL * _noise(smooth)))
-    spots = []
-    for number, box in enumerate(scipy.ndimage.find_objects(labels), 1):
-        values = np.where(labels[box] == number, smooth[box], 0)
-        core = np.maximum(values - values.max() / 2, 0)
-        centre = np.add(scipy.ndimage.center_of_mass(core), [part.start for part in box])
-        spots.append((centre, values.max(), np.ptp(np.argwhere(core), axis=0) + 1))
-    centres, heights, widths = map(np.array, zip(*spots))
-    # A piece of a brighter bead's ring or cone is no bead.
-    tree = scipy.spatial.KDTree(scaled := centres / widths[heights.argmax()])
-    near = tree.query_ball_point(scaled, _ISOLATION, np.inf)
-    is_bead = heights >= [heights[others].max() / 2 for others in near]
-    return centres[is_bead], heights[is_bead], widths[is_bead]
-
-
 def _is_off_seams(centres: Array, width: Array, seams: Array, columns: int) -> Array:
     """For each bead, True if none of its bright planes was rolled so that the camera's edge runs through it."""
     is_in_plane = np.abs(centres[:, :1] - np.arange(len(seams))) <= width[0]
@@ -69,9 +39,19 @@ def _is_off_seams(centres: Array, width: Array, seams: Array, columns: int) -> A
     return ~(is_in_plane & (to_seam < width[2])).any(axis=1)
 
 
-def _chosen_beads(signal: Array, seams: Array | None) -> tuple[Array, Array, Array, BeadCounts]:
+def _is_saturated(spots: Spots, is_highest: Array) -> Array:
+    """For each spot, True if its top is flat. `is_highest` marks the voxels that have the image's highest value."""
+    around = scipy.spatial.KDTree(np.argwhere(is_highest))
+    return around.query_ball_point(spots.centres, spots.widths.max(axis=1), return_length=True) >= _LEAST_SATURATED
+
+
+def _chosen_beads(
+    signal: Array, spots: Spots, is_saturated: Array, seams: Array | None
+) -> tuple[Array, Array, Array, BeadCounts]:
     """The centres of the beads to average, how far to go around each, their median widths, and what was left out."""
-    centres, heights, widths = _spots(signal)
+    centres, heights, widths, _ = spots
+    if is_saturated.all():
+        raise JobError("the beads are saturated, which would make the PSF too wide.", "Take a dimmer image of them.")
     width = np.median(widths, axis=0)
     to_face = np.minimum(centres, np.subtract(signal.shape, 1) - centres)
     to_others = scipy.spatial.KDTree(centres / width).query(centres / width, [2], p=np.inf)[0][:, 0]
@@ -79,7 +59,7 @@ def _chosen_beads(signal: Array, seams: Array | None) -> tuple[Array, Array, Arr
     if seams is not None:
         is_whole &= _is_off_seams(centres, width, seams, signal.shape[2])
     is_apart = is_whole & (to_others >= _ISOLATION)
-    usable = is_apart & (heights < _CLUMP * np.median(heights))
+    usable = is_apart & ~is_saturated & (heights < _CLUMP * np.median(heights))
     counts = BeadCounts(*(int(own.sum()) for own in (usable, ~is_whole, is_whole & ~is_apart, is_apart & ~usable)))
     if not usable.any():
         raise JobError(
@@ -134,7 +114,7 @@ def _focal_planes(signal: Array, centres: Array, width: Array) -> Array:
 def _background(values: Array) -> float:
     """Whole numbers have a coarse median. The mean of the values near the median is finer."""
     distances = np.abs(values - np.median(values))
-    return float(values[distances <= max(_BACKGROUND_SPREAD * _noise(values), distances.min())].mean())
+    return float(values[distances <= max(_BACKGROUND_SPREAD * noise(values), distances.min())].mean())
 
 
 def _subtract_background(signal: Array, centres: Array) -> None:
@@ -164,11 +144,11 @@ def _above_noise(bead: Array, count: Array, dark: Array) -> Array:
         return np.asarray(labels == labels[middle])
 
     smooth = _smoothed(bead, 1)
-    floor = _NOISE_FLOOR * _noise(_smoothed(dark, 1)) / np.sqrt(count)
+    floor = _NOISE_FLOOR * noise(_smoothed(dark, 1)) / np.sqrt(count)
     is_kept = joined_to_middle(smooth > np.minimum(floor, smooth[middle] / 2))
     psf = np.where(is_kept, bead, 0)
     # All beads share the error of a plane's background, and no smoothing in the plane lessens it.
-    background_floor = _NOISE_FLOOR * _noise(dark) / np.sqrt(_FAR_SHARE * np.prod(dark.shape[-2:]))
+    background_floor = _NOISE_FLOOR * noise(dark) / np.sqrt(_FAR_SHARE * np.prod(dark.shape[-2:]))
     for sigma in _HAZE_SIGMAS:
         share = _smoothed(~is_kept * 1.0, sigma)
         haze = _smoothed(np.where(is_kept, 0, bead), sigma) / np.maximum(share, _LEAST_SHARE)
@@ -178,14 +158,17 @@ def _above_noise(bead: Array, count: Array, dark: Array) -> Array:
     return np.maximum(psf, 0)
 
 
-def psf_of_beads(image: Array, seams: Array | None = None) -> tuple[Array, BeadCounts]:
+def psf_of_beads(image: Array, seams: Array | None = None, is_highest: Array | None = None) -> tuple[Array, BeadCounts]:
     """The mean bead without the camera's offset or the noise around it, centred, and cropped to what is left.
 
-    For planes that were rolled along their rows, `seams` has the position to which each one's ends have come.
+    For planes that were rolled along their rows, `seams` has the position to which each one's ends have come, and
+    `is_highest` marks the voxels that had the highest value before.
     """
     signal = image.astype(np.float64) - np.median(image)
-    centres, reaches, width, counts = _chosen_beads(signal, seams)
-    _subtract_background(signal, centres)
+    spots = find_spots(signal)
+    is_saturated = _is_saturated(spots, image == image.max() if is_highest is None else is_highest)
+    centres, reaches, width, counts = _chosen_beads(signal, spots, is_saturated, seams)
+    _subtract_background(signal, spots.centres)
     psf = _above_noise(*_mean_bead(signal, centres, reaches), _focal_planes(signal, centres, width))
     return trimmed(psf, range(psf.ndim), _LOST_LIGHT), counts
 
@@ -205,10 +188,11 @@ def psf_of_skewed_beads(image: Array, shear: float) -> tuple[Array, BeadCounts]:
 
     The beads are found and averaged upright. Rolling the planes makes them so, and adds no area that lacks noise.
     """
-    plane, _, column = np.unravel_index(_without_hot_pixels(image.astype(np.float32)).argmax(), image.shape)
+    plane, _, column = np.unravel_index(without_hot_pixels(image.astype(np.float32)).argmax(), image.shape)
     # The brightest bead comes to the middle, since it may be the only one.
     shifts = (np.arange(len(image)) - plane) * shear + (image.shape[2] // 2 - column)
-    upright, counts = psf_of_beads(_rolled(image, shifts), shifts - 0.5)
+    is_highest = np.array([np.roll(own, round(shift), 1) for own, shift in zip(image == image.max(), shifts)])
+    upright, counts = psf_of_beads(_rolled(image, shifts), shifts - 0.5, is_highest)
     return sheared(upright, shear), counts
 
 
