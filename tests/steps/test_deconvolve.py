@@ -188,6 +188,7 @@ def test_verify_agrees_at_the_faces_and_measures_the_seam(folder, client, rng, d
     whole = hc.apply(xr.DataArray(x, dims=list("cyx")), steps, device="cpu").values
     seam = np.abs(read("out.zarr") - whole).max() / whole.max()
     assert verdict.to_dict().get("seam", 0) == pytest.approx(seam, rel=0.3, abs=1e-5)
+    assert verdict.to_dict()["relative_error"] == pytest.approx(stacks.error(read("out.zarr"), whole), 0.3, 1e-6)
     assert ("Seams" in str(verdict)) == (options.get("algorithm") != "wiener")
     zarr.open_array("out.zarr")[1, 60, 7] += 0.05 * whole.max()
     assert not verify_job(hc.Job.load(description), None).ok

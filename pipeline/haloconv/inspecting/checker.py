@@ -167,7 +167,9 @@ class Checker(ABC):
         finite = np.isfinite(expected.values) & np.isfinite(stored) & np.isfinite(expected.size)
         with np.errstate(invalid="ignore"):
             errors = stored - expected.values
-        squares = (float(np.square(np.abs(array[finite])).sum()) for array in (errors, expected.size))
+        # With seams, the sizes include what is allowed for those, and would make the error look far too small.
+        sizes = expected.values if self._has_seams else expected.size
+        squares = (float(np.square(np.abs(array[finite])).sum()) for array in (errors, sizes))
         problem = None
         if wrong.any():
             index = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
