@@ -1,4 +1,4 @@
-"""Measures `iterations: auto` on the CPU. Writes iterations_ALGORITHM.json.
+"""Measures `iterations: auto` on the CPU. Writes iterations_ALGORITHM_SPECIMEN.json.
 
 quality  The error with the chosen count, over that with the best count, on simulated stacks whose truth is known.
 cost     The CPU seconds that choosing takes for a volume of 4 GiB, with a PSF of 63x31x31.
@@ -30,8 +30,8 @@ from haloconv_workers.steps.deconvolution.frame import BlockFrame
 from haloconv_workers.steps.deconvolution.iterations import bind_each_iteration
 
 SHAPE = (64, 128, 128)
-SEED = 1
-"""The search's constants were fitted to stacks with the seed 0."""
+SEED = 3
+"""The search's constants were fitted to smaller stacks with the seeds 0 and 1."""
 CAMERA_COUNTS = 500
 GAIN = 2.2
 OFFSET = 100
@@ -98,12 +98,12 @@ def compare(folder, truth, x, settings):
     }
 
 
-def quality(folder, algorithm, levels):
+def quality(folder, algorithm, levels, specimen):
     rows = []
     for microscope in stacks.MICROSCOPES:
         psf = stacks.psf_of(microscope)
         for level in levels:
-            truth, x = stacks.stack(psf, CAMERA_COUNTS if level == "camera" else int(level), SHAPE, SEED)
+            truth, x = stacks.stack(psf, CAMERA_COUNTS if level == "camera" else int(level), SHAPE, SEED, specimen)
             settings = {"psf": psf, "algorithm": algorithm, "offset": 0}
             if level == "camera":
                 truth, x = GAIN * truth, by_camera(x)
@@ -141,15 +141,16 @@ def main():
     parser = measure.parser(__doc__)
     parser.add_argument("--algorithm", choices=["accelerated", "wiener_butterworth", "plain"], default="accelerated")
     parser.add_argument("--counts", nargs="+", default=["20", "200", "1000", "5000", "camera"])
+    parser.add_argument("--specimen", choices=stacks.SPECIMENS, default="puncta")
     parser.add_argument("--only", choices=["quality", "cost"])
     arguments = parser.parse_args()
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         if arguments.only != "cost":
-            results["quality"] = quality(Path(folder), arguments.algorithm, arguments.counts)
+            results["quality"] = quality(Path(folder), arguments.algorithm, arguments.counts, arguments.specimen)
         if arguments.only != "quality":
             results["cost"] = cost(Path(folder), arguments.algorithm)
-    measure.save(arguments.out, f"iterations_{arguments.algorithm}", results)
+    measure.save(arguments.out, f"iterations_{arguments.algorithm}_{arguments.specimen}", results)
 
 
 if __name__ == "__main__":

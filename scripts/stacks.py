@@ -28,7 +28,7 @@ def psf_of(microscope):
     return psf / psf.sum()
 
 
-def specimen(shape, rng):
+def puncta(shape, rng):
     """Beads, filaments and hollow cells on a dim background."""
     scene = np.zeros(shape)
     for _ in range(scene.size // 6000):
@@ -47,10 +47,26 @@ def specimen(shape, rng):
     return scene + 0.005 * scene.max()
 
 
-def stack(psf, counts, shape, seed=0):
+def nuclei(shape, rng):
+    """Solid ellipsoids with a soft texture, on a dim background."""
+    scene = np.zeros(shape)
+    positions = np.ix_(*map(np.arange, shape))
+    for _ in range(max(2, scene.size // 50000)):
+        axes = zip(positions, rng.uniform(0, shape), rng.uniform(9, 18, 3))
+        is_inside = sum(((position - middle) / radius) ** 2 for position, middle, radius in axes) < 1
+        scene[is_inside] = rng.uniform(0.5, 1)
+    texture = scipy.ndimage.gaussian_filter(rng.normal(size=shape), 1.5)
+    scene = scipy.ndimage.gaussian_filter(scene * np.exp(0.3 * texture / texture.std()), 1)
+    return scene + 0.02 * scene.max()
+
+
+SPECIMENS = {"puncta": puncta, "nuclei": nuclei}
+
+
+def stack(psf, counts, shape, seed=0, specimen="puncta"):
     """The truth, and its image with `counts` photons at the brightest. The specimen goes on beyond the faces."""
     rng = np.random.default_rng(seed)
-    scene = specimen([n + k - 1 for n, k in zip(shape, psf.shape)], rng)
+    scene = SPECIMENS[specimen]([n + k - 1 for n, k in zip(shape, psf.shape)], rng)
     blurred = scipy.signal.fftconvolve(scene, psf, "valid")
     scale = counts / blurred.max()
     truth = scale * scene[tuple(slice(k // 2, k // 2 + n) for n, k in zip(shape, psf.shape))]

@@ -73,6 +73,14 @@ def test_the_error_is_near_that_of_the_best_count(algorithm, counts):
     np.testing.assert_array_equal(applied(x, step(algorithm=algorithm)), applied(x, others[2]))
 
 
+def test_a_smooth_specimen_gets_fewer_iterations_than_predict_best(rng):
+    field = scipy.ndimage.gaussian_filter(rng.normal(size=(192, 192)), 3)
+    truth = 500 * np.exp(0.6 * field / field.std())
+    x = rng.poisson(scipy.ndimage.convolve(truth, PSF)).astype(np.float32)
+    errors = [stacks.error(applied(x, step(iterations)), truth) for iterations in ("auto", 6, 8, 9, 10, 12)]
+    assert errors[0] < 1.05 * min(errors)
+
+
 def test_the_count_depends_on_neither_the_gain_nor_the_cores(monkeypatch):
     _, x = spots(100)
     expected = count(x)
@@ -131,9 +139,10 @@ def test_samples_that_cannot_tell_give_the_default_with_a_warning(change, basis,
     assert f"took {DEFAULT}, the default" in caplog.text
 
 
-def test_saturated_voxels_dont_move_the_count():
-    _, x = spots(100)
-    assert count(np.minimum(x, 50)) == pytest.approx(count(x), 0.25)
+def test_saturated_voxels_dont_mislead_the_search():
+    truth, x = spots(100)
+    errors = [stacks.error(applied(np.minimum(x, 50), step(iterations)), truth) for iterations in ("auto", 10, 20, 40)]
+    assert errors[0] < 1.05 * min(errors)
 
 
 def test_the_search_has_a_limit():
@@ -174,6 +183,7 @@ def test_parts_keep_the_count_of_the_claim(client, channels, monkeypatch, no_sam
         patch.setattr("haloconv.running.runner.tuned_design", lambda own, **_: with_counts(design_job(own), others))
         assert hc.run(description, client, part="3/3").state == "finished"
     assert recorded() == counts
+    assert f"{counts[1]} for steps[0], channel 1" in str(hc.status("out.zarr"))
     assert_close(read("out.zarr"), np.stack([applied(x, step(n)) for x, n in zip(channels, counts)]))
     assert hc.run(description, client).state == "already finished"
     assert hc.verify(description, all=True).ok

@@ -21,6 +21,7 @@ from haloconv.publishing.signposts import find_begun
 from haloconv.publishing.wholeness import file_damage, store_damage
 from haloconv.settings import files
 from haloconv.settings.input import Input
+from haloconv.steps.deconvolution.auto import choices_as_json, choices_from_json, choices_in_words
 from haloconv.stores.opening import open_store, open_writable
 from haloconv.stores.remote import Remote
 from haloconv.stores.store import LEDGER, Store
@@ -61,6 +62,10 @@ class Status(Summary):
             rows.append(("Outputs", f"{fields['count']:,}"))
         if provenance := fields.get("provenance"):
             rows.append(("Made", f"{provenance['finished']}, by {provenance['software']}"))
+            # A record that is damaged still leaves the rest of the status to be told.
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                if choices := choices_from_json(provenance["iterations"]):
+                    rows.append(("Iterations", choices_in_words(choices_as_json(choices))))
         if fields.get("blocks"):
             done = fields["blocks_done"]
             blocks = fields["blocks"]

@@ -2,6 +2,9 @@
 
 Each sample is deconvolved without a tenth of its voxels, and the blurred estimate predicts those. The prediction
 improves while the iterations restore the specimen, and worsens once they fit the noise.
+
+The blur hides fine detail from the prediction. Points and filaments still sharpen after it has stopped improving, and
+a smooth specimen is already gaining only noise. So the count is scaled by how sparse the restored detail is.
 """
 
 from __future__ import annotations
@@ -28,28 +31,33 @@ _LEAST_SCORED = 2000
 """Samples with fewer voxels in all can't tell one count from another."""
 _LEAST_GAIN = 2e-4
 """A count predicts better than an earlier one if it lowers the deviance by this share."""
+_COUNT_RATIO = 1.2
+"""The ratio of each count that is scored to the one before."""
 _PATIENCE = 2
 """The search ends after this many counts in a row that predict no better."""
+_SCALE_PER_SPARSITY = 0.56
+"""The count that predicts best is scaled by this times the sparsity, which is 1.25 for Gaussian noise.
+
+It is fitted to simulated stacks of beads, filaments, nuclei and smooth fields.
+"""
+_MOST_SCALE = 1.25
+"""Hot pixels are sparse too, so the scale has a limit."""
 
 
 class _Pace(NamedTuple):
     """How an algorithm's counts are searched."""
 
-    ratio: float
-    """The ratio of each count that is scored to the one before."""
-    beyond: float
-    """The ratio of the count that is taken to the one that predicts best.
+    power: int
+    """The power to which ratios of counts are raised.
 
-    The blur hides fine detail from the prediction, so the estimate still improves after the prediction has stopped.
-    The ratio is fitted to the simulated stacks of scripts/bench_iterations.py.
+    With momentum, n iterations go as far as a number in proportion to n squared does without.
     """
     limit: int
     """The highest count that is taken."""
 
 
-_WITH_MOMENTUM = _Pace(1.2, 1.25, 200)
-_WITHOUT_MOMENTUM = _Pace(1.2**2, 1.25**2, 2000)
-"""With momentum, n iterations go as far as a number in proportion to n squared does without."""
+_WITH_MOMENTUM = _Pace(1, 200)
+_WITHOUT_MOMENTUM = _Pace(2, 2000)
 
 
 class Curve(NamedTuple):
@@ -65,12 +73,27 @@ class Found(NamedTuple):
     curve: Curve = Curve()
 
 
+class _Score(NamedTuple):
+    """The means of one trial after one count. The detail is the estimate less the blurred estimate."""
+
+    deviance: float
+    """The Poisson deviance of the voxels that are held out. A camera's gain scales it, but doesn't move its minimum."""
+    absolute_detail: float
+    squared_detail: float
+
+    @property
+    def sparsity(self) -> float:
+        """The detail's root mean square over its mean size. That is large if a few voxels hold most of the detail."""
+        return math.sqrt(self.squared_detail) / self.absolute_detail if self.absolute_detail else 1.0
+
+
 class _ScoredTrial:
     def __init__(self, sample: Sample, limit: int, seed: int, cores: int) -> None:
         self._cores = cores
+        self._is_scored = sample.is_scored
         # This generator's numbers are the same in every version of NumPy.
         is_drawn = np.random.RandomState(seed).random_sample(sample.values.shape) < _HELD_OUT_SHARE
-        is_held_out = is_drawn & sample.is_scored
+        self._is_held_out = is_held_out = is_drawn & sample.is_scored
         step = dataclasses.replace(sample.step, algorithm=sample.step.algorithm._replace(iterations=limit + 1))
         self._trial = Trial(get_runtime("cpu"), step, sample.values, sample.start, is_held_out)
         # Adding a level to both sides allows for a camera's read noise, which would rule the deviance of dark voxels.
@@ -78,11 +101,13 @@ class _ScoredTrial:
         self._observed = sample.values[is_held_out].astype(np.float64) + self._level
         self.size = self._observed.size
 
-    def deviance(self, count: int) -> float:
-        """The sum of the Poisson deviances. A camera's gain only scales it, and so doesn't move its minimum."""
+    def score(self, count: int) -> _Score:
         with using_cores(lambda: self._cores):
-            predicted = np.maximum(self._trial.predict(count), 0).astype(np.float64) + self._level
-        return 2 * float((self._observed * np.log(self._observed / predicted) - self._observed + predicted).sum())
+            estimate, blurred = self._trial.advance(count)
+        predicted = np.maximum(blurred[self._is_held_out], 0).astype(np.float64) + self._level
+        deviances = 2 * (self._observed * np.log(self._observed / predicted) - self._observed + predicted)
+        detail = np.abs(estimate - blurred)[self._is_scored].astype(np.float64)
+        return _Score(float(deviances.sum()) / max(1, self.size), float(detail.mean()), float((detail**2).mean()))
 
 
 def _pace(algorithm: Algorithm) -> _Pace:
@@ -93,7 +118,7 @@ def _scored_counts(pace: _Pace) -> Iterator[int]:
     count = 1
     while count <= pace.limit:
         yield count
-        count = max(count + 1, round(count * pace.ratio))
+        count = max(count + 1, round(count * _COUNT_RATIO**pace.power))
 
 
 def _lowest(curve: Curve, best: int) -> float:
@@ -117,16 +142,20 @@ def search(samples: Sequence[Sample], algorithm: Algorithm, pool: Executor, core
     repeats = max(1, min(SAMPLES // len(samples), SAMPLES * SAMPLE_VOXELS // sum(own.values.size for own in samples)))
     tried = [*samples] * repeats
     trials = [_ScoredTrial(sample, pace.limit, seed, max(1, cores // len(tried))) for seed, sample in enumerate(tried)]
-    held_out = sum(trial.size for trial in trials)
+    sizes = [trial.size for trial in trials]
     curve = Curve()
-    best = 0
+    best, sparsity = 0, 1.0
     for index, count in enumerate(_scored_counts(pace)):
-        deviance = sum(pool.map(_ScoredTrial.deviance, trials, itertools.repeat(count))) / held_out
-        curve = Curve((*curve.counts, count), (*curve.deviances, deviance))
-        if deviance < (1 - _LEAST_GAIN) * curve.deviances[best]:
-            best = index
-        if index - best >= _PATIENCE or curve.counts[best] * pace.beyond > pace.limit * pace.ratio:
+        scores = list(pool.map(_ScoredTrial.score, trials, itertools.repeat(count)))
+        score = _Score(*np.average(scores, 0, sizes).tolist())
+        curve = Curve((*curve.counts, count), (*curve.deviances, score.deviance))
+        if not index or score.deviance < (1 - _LEAST_GAIN) * curve.deviances[best]:
+            best, sparsity = index, score.sparsity
+        if index - best >= _PATIENCE:
             break
+    scale = min(_SCALE_PER_SPARSITY * sparsity, _MOST_SCALE) ** pace.power
     # A trial's iterations are all unmatched ones, and a deconvolution ends with a plain one besides.
-    iterations = round(_lowest(curve, best) * pace.beyond) + bool(algorithm.unmatched)
-    return Found(min(iterations, pace.limit), "samples" if iterations <= pace.limit else "limit", curve)
+    iterations = max(1, round(_lowest(curve, best) * scale)) + bool(algorithm.unmatched)
+    if best == len(curve.counts) - 1 or iterations > pace.limit:
+        return Found(pace.limit, "limit", curve)
+    return Found(iterations, "samples", curve)

@@ -25,7 +25,7 @@ class Trial:
         frame = BlockFrame.around(Region.whole(values.shape), values.shape, step.margin, values.dtype, True)
         frame = frame._replace(corner=tuple(own + shift for own, shift in zip(frame.corner, start)))
         self._runtime = runtime
-        self._is_held_out = is_held_out
+        self._inside = frame.observed.slices()
         self._observed = values.copy()
         self._observed[is_held_out] = np.nan
         each_iteration = bind_each_iteration(runtime, algorithm, frame, Layout.of(self._observed), has_holes=True)
@@ -34,11 +34,11 @@ class Trial:
         blur = frame.placed(algorithm.blur, algorithm.estimate_boundary(values.ndim))
         self._blur = blur.bind_unary(runtime, frame.shape, frame.estimate, Slab.contiguous(frame.observed, frame.dtype))
 
-    def predict(self, count: int) -> Array:
-        """Go on to this count of iterations, and return the blurred estimate at the voxels that are held out."""
+    def advance(self, count: int) -> tuple[Array, Array]:
+        """Go on to this count of iterations. Return the estimate, which the next call may change, and it blurred."""
         blurred = np.empty_like(self._observed)
         with iterating_on(self._runtime, self._observed):
             *_, estimate = itertools.islice(self._estimates, count - self._count)
             self._blur(estimate, blurred)
         self._count = count
-        return blurred[self._is_held_out]
+        return estimate[self._inside], blurred
