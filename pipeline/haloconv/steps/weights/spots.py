@@ -48,7 +48,7 @@ def without_hot_pixels(signal: Array) -> Array:
 
 
 def _core(smooth: Array, peak: Array, reach: Array) -> tuple[Array, Array]:
-    """The positions of the voxels that are joined to a peak above half of its height, and how far above that they are."""
+    """The voxels that are joined to a peak above half of its height: their positions, and their excess over that."""
     start = np.maximum(peak - reach, 0)
     excess = smooth[tuple(map(slice, start, peak + reach + 1))] - smooth[tuple(peak)] / 2
     labels, _ = scipy.ndimage.label(excess > 0)
