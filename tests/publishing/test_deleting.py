@@ -86,7 +86,7 @@ def test_files_beside_an_unfinished_output_and_in_its_ledger_outlast_it(client):
 
 
 @pytest.mark.parametrize("linked", ["c", "c/1", "c/1/2"])
-@pytest.mark.parametrize("role", ["input", "weights"])
+@pytest.mark.parametrize("role", ["input", "kernel"])
 def test_an_output_that_a_source_links_into_is_not_replaced(client, linked, role):
     shutil.copytree("in.zarr", "out.zarr")
     shutil.copytree("in.zarr", "view.zarr")

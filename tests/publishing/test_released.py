@@ -28,7 +28,7 @@ CORRECTED = {
     "features-": "vesselness depended on the background",
     "beam-": "an FFT's rounding could spoil the results around very large values",
 }
-"""The stored jobs whose results have since been corrected, each with its fault. They open, and are not continued."""
+"""The jobs before 0.3.0 whose results have been corrected, each with its fault. They open, and are not continued."""
 
 
 def released_jobs():
@@ -49,16 +49,16 @@ def test_what_a_release_stored_is_continued(client, folder, archive, stem):
     with tarfile.open(archive) as tar:
         tar.extractall(filter="data")
     finished, unfinished = (hc.Job.load(f"{stem}{state}.yaml") for state in ("finished", "unfinished"))
-    assert read_status(finished.output.path).finished
-    if fault := CORRECTED.get(stem):
+    assert read_status(finished.first_output.path).finished
+    if archive.name < "0.3" and (fault := CORRECTED.get(stem)):
         # The refusal would also name any part of the fingerprint that differs.
         assert all(f", {fault})." in refusal for refusal in actions(stem))
         return
     assert hc.run(finished, client).to_dict()["state"] == "already finished"
-    is_zarr = finished.output.path.endswith(".zarr")
+    is_zarr = finished.first_output.path.endswith(".zarr")
     assert verify_job(finished, None if is_zarr else 2).ok
 
-    recorded = read_status(unfinished.output.path).to_dict()["blocks_done"]
+    recorded = read_status(unfinished.first_output.path).to_dict()["blocks_done"]
     report = hc.run(unfinished, client).to_dict()
     assert recorded > 0
     assert report["blocks_computed"] > 0
@@ -67,7 +67,7 @@ def test_what_a_release_stored_is_continued(client, folder, archive, stem):
     if not is_zarr:
         assert verify_job(unfinished, 2).ok
         return
-    expected, resumed = arrays(finished.output.path), arrays(unfinished.output.path)
+    expected, resumed = arrays(finished.first_output.path), arrays(unfinished.first_output.path)
     assert resumed.keys() == expected.keys()
     for name, array in expected.items():
         assert resumed[name].metadata.to_dict() | {"attributes": 0} == array.metadata.to_dict() | {"attributes": 0}
