@@ -128,11 +128,11 @@ def test_an_unfinished_output_does_not_open_and_is_continued(client, device, x, 
     assert_finished(x)
 
 
-@pytest.mark.parametrize("change", ["weights", "input", "output"])
+@pytest.mark.parametrize("change", ["kernel", "input", "output"])
 def test_a_changed_job_is_not_mixed_with_old_blocks(client, x, change):
     np.save("w.npy", WEIGHTS)
     interrupt(client, job(convolution("w.npy"), block=8))
-    weights, output = WEIGHTS + (change == "weights"), {"compressor": "gzip"} if change == "output" else {}
+    weights, output = WEIGHTS + (change == "kernel"), {"compressor": "gzip"} if change == "output" else {}
     np.save("w.npy", weights)
     if change == "input":
         x[40, 40] = 5
