@@ -13,6 +13,7 @@ import zarr
 import haloconv as hc
 from haloconv.design.design import design_job, with_counts
 from haloconv.tuning.jobs import tuned_design
+from haloconv.tuning.signal import has_white_noise
 from scripts import stacks
 from tests.helpers import job, make_zarr, read
 from tests.reference import assert_close
@@ -137,6 +138,14 @@ def test_samples_that_cannot_tell_give_the_default_with_a_warning(change, basis,
     assert [(choice.iterations, choice.basis) for choice in choices(x)] == [(DEFAULT, basis)]
     np.testing.assert_array_equal(applied(x, step()), applied(x, step(None)))
     assert f"took {DEFAULT}, the default" in caplog.text
+
+
+def test_bright_sharp_points_dont_hide_the_noise(rng):
+    points = scipy.ndimage.gaussian_filter(2e4 * (rng.random((128, 128)) < 0.002), 0.8)
+    x = rng.poisson(points + 5).astype(np.float32)
+    x[40:50, 40:60] = np.nan
+    assert has_white_noise(x)
+    assert not has_white_noise((x[1:] + x[:-1]) / 2)
 
 
 def test_saturated_voxels_dont_mislead_the_search():

@@ -24,6 +24,9 @@ _LEAST_ROUGHNESS = 0.82
 
 The share is 1 for independent voxels, and this where neighbours have a correlation of about 0.2.
 """
+_QUIET_SHARE = 0.25
+_QUIET_SIDE = 7
+"""The quiet parts of a sample are that share of its voxels, judged by a box of this side around each."""
 
 
 def _mean(values: Array) -> float:
@@ -64,12 +67,37 @@ def structure(sample: Array) -> float:
     return max(variances)
 
 
-def _roughness(values: Array, axis: int, distance: int) -> float:
-    """The mean size of the differences between voxels that lie this far apart."""
+def _roughness(values: Array, axis: int, distance: int) -> Array:
+    """The sizes of the differences between voxels that lie this far apart. The axis comes first in the result."""
     lines = np.moveaxis(values, axis, 0)
     for _ in range(_ORDER):
         lines = lines[distance:] - lines[:-distance]
-    return _mean(np.abs(lines))
+    return np.abs(lines)
+
+
+def _is_quiet(roughness: Array) -> Array:
+    """Mark the voxels whose surroundings are the least rough. Holes and constant regions don't count."""
+    # Importing SciPy would delay the start of every command.
+    from scipy import ndimage
+
+    is_rough = roughness > 0
+    if not is_rough.any():
+        return is_rough
+    sums = ndimage.uniform_filter(np.where(is_rough, roughness, 0), _QUIET_SIDE)
+    counts = ndimage.uniform_filter(is_rough.astype(np.float64), _QUIET_SIDE)
+    around = np.divide(sums, counts, out=np.full(sums.shape, np.inf), where=is_rough)
+    is_quiet: Array = around <= np.quantile(around[is_rough], _QUIET_SHARE)
+    return is_quiet
+
+
+def _is_white_along(noise: Array, axis: int) -> bool:
+    """Tell if the noise is white along an axis. Bright, sharp points hide that, so the quiet parts may also show it."""
+    between_neighbours = _roughness(noise, axis, 1)[_ORDER // 2 : -_ORDER // 2]
+    between_every_other = _roughness(noise, axis, 2)
+    if _mean(between_neighbours) >= _LEAST_ROUGHNESS * _mean(between_every_other):
+        return True
+    is_quiet = _is_quiet(between_neighbours + between_every_other)
+    return _mean(between_neighbours[is_quiet]) > _LEAST_ROUGHNESS * _mean(between_every_other[is_quiet])
 
 
 def has_white_noise(sample: Array) -> bool:
@@ -78,6 +106,6 @@ def has_white_noise(sample: Array) -> bool:
     axes = [axis for axis, length in enumerate(values.shape) if length > 2 * _ORDER]
     for axis in axes:
         noise = _differences(values, [other for other in axes if other != axis] * _ORDER)
-        if _roughness(noise, axis, 1) < _LEAST_ROUGHNESS * _roughness(noise, axis, 2):
+        if not _is_white_along(noise, axis):
             return False
     return True

@@ -32,7 +32,8 @@ _REMEDY = "Compare some counts with haloconv preview --iterations, and give one.
 _DOUBTS: dict[Basis, str] = {
     "limit": "the most that it tries. More might be better, or the PSF may not match the image.",
     "no signal": "the default, since it found too little that stands out of the noise.",
-    "no noise": "the default, since the voxels have no noise of their own, as after smoothing or interpolation.",
+    "no noise": "the default, since the voxels show no noise of their own. Smoothing and interpolation cause that, and "
+    "so does sharp detail that fills the image.",
 }
 
 ChoiceKey = tuple[int, int | None]
