@@ -41,6 +41,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail at once if there is no GPU")
     parser.addoption("--no-pool", action="store_true", help="give each GPU array an allocation of its own")
     parser.addoption("--hosts", action="store_true", help="also start network namespaces and Slurm (needs root)")
+    parser.addoption("--slow", action="store_true", help="also run the costly variants of some tests")
     parser.addoption("--emulate", action="store_true", help="also run the conformance suite on emulated CUDA (slow)")
 
 
@@ -62,10 +63,12 @@ def pytest_configure(config):
         raise pytest.UsageError("--require-gpu: no GPU is usable")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="no GPU"))
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
 
 
 def pytest_generate_tests(metafunc):

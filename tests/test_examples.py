@@ -154,7 +154,7 @@ def test_matched_filter(client, rng):
     assert_close(read("significance.zarr"), expected, 1e-4)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", [pytest.param("wheel", marks=pytest.mark.slow), "git"])
 def test_installed_outside_the_checkout(folder, rng, origin):
     def call(*command, **options):
         result = subprocess.run(command, capture_output=True, text=True, **options)

@@ -144,7 +144,7 @@ def test_what_is_no_mask_of_the_result_is_refused(x, steps, where, message):
 SKEWED = {"path": "in.zarr", "voxel_size": ["0.4um", "0.1um", "0.1um"], "skew": {"angle": "30deg", "along": "x"}}
 
 
-@pytest.mark.parametrize("to", ["sample", "coverslip"])
+@pytest.mark.parametrize("to", [pytest.param("sample", marks=pytest.mark.slow), "coverslip"])
 def test_a_deskewed_result_takes_a_mask_of_itself_of_its_projection_or_of_the_stack(client, x, rng, to):
     deskew = {"deskew": {"to": to}}
     volume = hc.open(job([deskew], SKEWED))[...]

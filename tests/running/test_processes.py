@@ -102,7 +102,7 @@ def assert_resumes(client, description, expected):
     assert_clean_result(description, expected)
 
 
-@pytest.mark.parametrize("halos", ["read", "overlap"])
+@pytest.mark.parametrize("halos", ["read", pytest.param("overlap", marks=pytest.mark.slow)])
 def test_a_killed_worker_is_replaced(case, halos):
     description, expected = case
     description["run"]["halos"] = halos
@@ -116,7 +116,8 @@ def test_a_killed_worker_is_replaced(case, halos):
 
 
 @pytest.mark.parametrize(
-    ("number", "whole_group"), [(signal.SIGINT, True), (signal.SIGTERM, False), (signal.SIGTERM, True)]
+    ("number", "whole_group"),
+    [(signal.SIGINT, True), (signal.SIGTERM, False), pytest.param(signal.SIGTERM, True, marks=pytest.mark.slow)],
 )
 def test_a_signal_ends_the_run_and_its_workers(client, case, number, whole_group):
     with running(case[0], 20) as (process, _):

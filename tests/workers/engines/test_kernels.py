@@ -65,7 +65,9 @@ def deconvolved(runtime, x, psf):
         return hc.apply(x, step, device="cuda")
 
 
-@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize(
+    "capability", [pytest.param(card, marks=[pytest.mark.slow] * (card in (89, 100))) for card in CARDS]
+)
 def test_every_kernel_compiles(capability):
     compiler = pytest.importorskip("haloconv_workers.cuda.compiler", reason="needs CuPy and NVRTC, but no GPU")
     runtime = Recorder(CARDS[capability])
