@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import BinaryIO
 
 from haloconv.array_io.in_place.array import InPlaceArray
 from haloconv.array_io.in_place.raw_layout import RawLayout, write_at
@@ -13,6 +14,14 @@ from haloconv.stores.folder import Folder
 from haloconv_workers.core.region import Region
 
 _COPIED_BYTES = 4 << 20
+
+
+def copy_stretch(draft: BinaryIO, descriptor: int, start: int, stop: int) -> None:
+    """Copy a stretch of a draft to the same place in another file. What lies beyond the draft's end counts as zeros."""
+    draft.seek(start)
+    for offset in range(start, stop, _COPIED_BYTES):
+        count = min(_COPIED_BYTES, stop - offset)
+        write_at(descriptor, draft.read(count).ljust(count, b"\0"), offset)
 
 
 def can_move(file: ValuesFile, folder: str) -> bool:
@@ -72,9 +81,7 @@ class KeptValues:
         with open(draft, "rb") as source, file.opened(os.O_WRONLY) as descriptor:
             if os.fstat(descriptor).st_size < file.end:
                 raise ValueError("its values were cut short")
-            for start, stop in ((0, file.start), (file.end, size)):
-                source.seek(start)
-                for offset in range(start, stop, _COPIED_BYTES):
-                    write_at(descriptor, source.read(min(_COPIED_BYTES, stop - offset)), offset)
+            copy_stretch(source, descriptor, 0, min(size, file.start))
+            copy_stretch(source, descriptor, file.end, size)
             os.ftruncate(descriptor, max(size, file.end))
         return file.path

@@ -17,6 +17,7 @@ from haloconv.array_io.tiles.array import TiledArray
 from haloconv.array_io.tiles.tile_index import TileIndex
 from haloconv.base.ordered import OrderedMap
 from haloconv.outputs.image import Level
+from haloconv.running.in_place import copy_stretch
 from haloconv.running.tile_sources import TileSource
 from haloconv.running.tiles_file import TilesFile
 from haloconv_workers.core.errors import DamageError, RunError
@@ -24,8 +25,6 @@ from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 
 R = TypeVar("R")
-
-_COPIED_BYTES = 4 << 20
 
 
 class DamagedTilesError(Exception):
@@ -161,10 +160,7 @@ class PlacedTiles:
         spans = sorted(span for placement in self._placements for span in placement.spans())
         size = max(os.fstat(draft.fileno()).st_size, spans[-1][1])
         for (_, start), (stop, _) in itertools.pairwise([(0, 0), *spans, (size, size)]):
-            draft.seek(start)
-            for offset in range(start, stop, _COPIED_BYTES):
-                count = min(_COPIED_BYTES, stop - offset)
-                write_at(descriptor, draft.read(count).ljust(count, b"\0"), offset)
+            copy_stretch(draft, descriptor, start, stop)
         os.ftruncate(descriptor, size)
 
     def move_into(self, file: TilesFile, draft: str) -> None:
