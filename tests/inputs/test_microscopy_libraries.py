@@ -17,6 +17,7 @@ from haloconv.array_io.readers import open_reader
 from haloconv.axes.units import Quantity
 from haloconv.inputs.conventions.origins import selected_origin
 from haloconv.inputs.conventions.packing import unpacked
+from haloconv_workers.core.errors import HaloconvError
 from haloconv_workers.core.region import Region
 from tests.inputs.reading import opened
 from tests.inputs.test_n5_and_precomputed import SHARDING, save_n5, save_precomputed
@@ -279,3 +280,23 @@ def test_precomputed(encoding, dtype, channels, sharding):
     expected = save_precomputed(sample((channels, 5, 9, 19), dtype), **scale)
     image = assert_reads_as("in", expected if channels > 1 else expected[0])
     assert geometry(image, "nm") == {"x": (4, 400), "y": (4, -28), "z": (40, 120)}
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 50), (40, 50, 1), (40, 1), (1, 50)], ids=str)
+@pytest.mark.parametrize("compression", ["lzw", "zlib", "zstd"])
+def test_strips_with_a_predictor_are_summed_along_their_rows(shape, compression):
+    values = sample(shape, "u2")
+    tifffile.imwrite(
+        "in.tif", values, photometric="minisblack", compression=compression, predictor=True, rowsperstrip=8
+    )
+    assert_reads_as("in.tif", values.reshape(opened("in.tif").images[0].array.shape))
+
+
+@pytest.mark.parametrize("compression", ["lzw", "zlib", "zstd"])
+def test_a_strip_with_too_few_values_is_an_error(compression):
+    values = sample((32, 50), "u2")
+    encode = tifffile.TIFF.COMPRESSORS[{"lzw": 5, "zlib": 8, "zstd": 50000}[compression]]
+    strips = [encode(values[start:stop].tobytes()) for start, stop in [(0, 8), (8, 12), (16, 24), (24, 32)]]
+    tifffile.imwrite("in.tif", iter(strips), shape=values.shape, dtype="u2", compression=compression, rowsperstrip=8)
+    with pytest.raises(HaloconvError, match="in.tif"):
+        assert_reads_as("in.tif", values)

@@ -13,22 +13,22 @@ from typing import Any
 from haloconv.cluster.processes import KEPT_BY_AN_ARENA, WorkerProcesses
 from haloconv.cluster.resources import Resources
 from haloconv.cluster.worker_main import Orders
-from haloconv_workers.core.device import Gpu
+from haloconv_workers.core.device import Device, Gpu
 from haloconv_workers.runtimes import visible_devices
 
 
-def _gpus(resources: Resources) -> Sequence[str | None]:
+def _gpus(device: Device) -> Sequence[str | None]:
     """What the workers take in turn as their CUDA_VISIBLE_DEVICES."""
-    if resources.device.kind != "cuda":
+    if device.kind != "cuda":
         return [None]
     numbers = [gpu.index for gpu in visible_devices("cuda") if isinstance(gpu, Gpu)]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [visible.split(",")[number] if visible else str(number) for number in numbers]
 
 
-def warm_up(resources: Resources, processes: WorkerProcesses) -> None:
+def warm_up(device: Device, processes: WorkerProcesses) -> None:
     """Starting CUDA takes as long as planning, so the first worker does it meanwhile."""
-    if (gpu := _gpus(resources)[0]) is not None:
+    if (gpu := _gpus(device)[0]) is not None:
         processes.start_cuda(gpu)
 
 
@@ -81,7 +81,7 @@ def local_cluster(resources: Resources, processes: WorkerProcesses, planned: int
             )
         stack.callback(processes.stop)
         arenas = 2 + resources.reusable(planned) // KEPT_BY_AN_ARENA
-        gpus = itertools.islice(itertools.cycle(_gpus(resources)), resources.workers)
+        gpus = itertools.islice(itertools.cycle(_gpus(resources.device)), resources.workers)
         address = cluster.scheduler_address
         processes.connect([Orders(address, key_file, resources.threads, folder, gpu, arenas) for gpu in gpus])
         yield stack.enter_context(Client(cluster, set_as_default=False))

@@ -38,6 +38,7 @@ class WorkerProcesses:
         self.verbose = verbose
         self._log = None if verbose else tempfile.TemporaryFile()  # noqa: SIM115
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._killed: list[subprocess.Popen[bytes]] = []
         self._orders: Sequence[Orders] = ()
         self._restarts = 0
 
@@ -46,6 +47,8 @@ class WorkerProcesses:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+        while self._killed:
+            self._killed.pop().communicate()
         if self._log:
             self._log.close()
 
@@ -106,8 +109,10 @@ class WorkerProcesses:
         return f" ({lines[-1]})" if lines else ""
 
     def stop(self) -> None:
-        """Kill the workers. Every write is atomic, so there is nothing to wait for."""
-        for process in self._processes:
-            process.kill()
+        """Kill the workers. Every write is atomic, so they have nothing to finish.
+
+        A GPU's worker takes a third of a second to go, so it is waited for only on leaving the context.
+        """
         while self._processes:
-            self._processes.pop().communicate()
+            self._processes[-1].kill()
+            self._killed.append(self._processes.pop())

@@ -107,9 +107,14 @@ def _resources(
     return Resources(device, workers, cores, threads, allowed, device_memory, origin, nvcomp.missing(), (), bound)
 
 
-def of_this_machine(job: Job) -> Resources:
+def local_devices(job: Job) -> tuple[Device, ...]:
+    """The GPUs of this machine that a job may use, or else its CPU. Raises JobError."""
     with located(job.where("run.device")):
-        devices = visible_devices(job.run.device)
+        return visible_devices(job.run.device)
+
+
+def of_this_machine(job: Job) -> Resources:
+    devices = local_devices(job)
     cores = machine_cores()
     on_gpu = devices[0].kind == "cuda"
     workers = job.run.workers or (len(devices) if on_gpu else ceil_div(cores, _CORES_A_CPU_WORKER))

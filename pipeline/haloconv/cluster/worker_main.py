@@ -44,6 +44,8 @@ def _load_libraries() -> None:
     if os.path.exists("/dev/nvidiactl"):
         with contextlib.suppress(ImportError):
             importlib.import_module("haloconv_workers.cuda.card")
+        # The first block's chunks would all wait for this.
+        importlib.import_module("numcodecs")
     else:
         from haloconv_workers.engines.choice import load_cpu_engines
 

@@ -25,7 +25,7 @@ from haloconv.running.assignment import Assignment, Outcome, Stored
 from haloconv.running.block_reader import BlockReader
 from haloconv.running.block_writer import BlockWriter
 from haloconv.running.memory_monitor import MemoryMonitor
-from haloconv.running.precompiling import bind_fused_passes
+from haloconv.running.precompiling import FirstBlockAlone, bind_fused_passes
 from haloconv.running.skipping import Unknown, count_holes, find_known
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.layout import Array
@@ -99,6 +99,7 @@ class BlockWorker:
         self._lock = threading.Lock()
         self._blocks_done_alone = 0
         self._is_first_block = True
+        self._first_alone = FirstBlockAlone(runtime)
 
     def _within_memory(self, work: Callable[[Buffer, bool], T], what: str) -> T:
         """Call `work`. If memory runs out, call it again with no other block running, and with `alone` set."""
@@ -211,7 +212,7 @@ class BlockWorker:
             inputs.append(self._reader.load_extra(extra, region, task.watch))
         results = [self._result_for(task, member, own.written) for member, own in work]
         targets = [_computed_part(result, own) for result, (_, own) in zip(results, work)]
-        with using_cores(self._cores_for_a_block):
+        with self._first_alone.computing(), using_cores(self._cores_for_a_block):
             tallies = joint.compute(self._runtime, inputs, [held, *extra_regions], blocks, targets)
         self._runtime.wait()
         task.watch.lap("compute")

@@ -1,6 +1,10 @@
-"""Starts to compile kernels that a worker would otherwise ask for only after its first block is computed."""
+"""Keeps the time that a worker waits for its GPU's compilers short."""
 
 from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
 
 from haloconv.planning.planned_pass import PlannedPass
 from haloconv_workers.core.layout import Layout
@@ -22,3 +26,23 @@ def bind_fused_passes(planned: PlannedPass, block: Region, runtime: Runtime) -> 
             program, wanted = array_pass.program, array_pass.wanted(region)
             target = Slab(wanted, Layout.contiguous(program.result_shape(wanted.shape), program.output))
             bind(program, runtime, array_pass.source.shape, [source], target)
+
+
+class FirstBlockAlone:
+    """Has a GPU's threads wait until one of them has computed a block.
+
+    CuPy compiles a kernel on its first use, and does so once for every thread that asks before that is done.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._is_due = runtime.device.kind == "cuda"
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_due:
+                self._is_due = False
+                yield
+                return
+        yield

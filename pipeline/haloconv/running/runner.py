@@ -94,9 +94,8 @@ def execute_with(
 
     plan = None
     if is_local:
-        here = resources.of_this_machine(job)
-        warm_up(here, processes)
-        plan = make_plan(design, here, action, claim)
+        warm_up(resources.local_devices(job)[0], processes)
+        plan = make_plan(design, resources.of_this_machine(job), action, claim)
     with contextlib.ExitStack() as workers:
         connection = workers.enter_context(
             connecting.connect_locally(plan.local_workers, processes)

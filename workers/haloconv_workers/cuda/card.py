@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import mmap
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,6 +34,8 @@ _SCRATCH_SHARE = 32
 """Batches of patches take at most this fraction of the card, and each cache as much again."""
 _LEAST_SCRATCH = 8 << 20
 _LEAST_SPECTRA = 128 << 20
+_PORTABLE = 1
+"""cudaHostRegisterPortable: the memory counts as pinned for every GPU."""
 
 
 def describe(index: int) -> Gpu:
@@ -73,7 +77,28 @@ def is_broken() -> bool:
 
 
 def _pin(nbytes: int) -> Any:
-    return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
+    """Host memory that the GPU can copy directly.
+
+    CUDA holds up all threads while it pins. Memory that is already there, in huge pages, takes it a tenth of the time.
+    """
+    try:
+        memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"no room for {nbytes:,} bytes on the host") from error
+    memory.madvise(mmap.MADV_DONTFORK)
+    # Linux may have been built without huge pages.
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(memory, np.uint8)
+    array[:: mmap.PAGESIZE] = 0
+    cupy.cuda.runtime.hostRegister(array.ctypes.data, nbytes, _PORTABLE)
+    weakref.finalize(array, _unpin, array.ctypes.data, memory).atexit = False
+    return array
+
+
+def _unpin(address: int, memory: mmap.mmap) -> None:
+    """`memory` is passed so that it stays mapped until then."""
+    cupy.cuda.runtime.hostUnregister(address)
 
 
 def _load_module(code: bytes) -> Any:

@@ -71,7 +71,7 @@ class Sensitivity(NamedTuple):
 
     def noise(self, levels: Levels) -> Noise:
         least = least_level()
-        floor = 0.0 if least is None else CELL * float(least)
+        floor = 0.0 if least is None else CELL * float(least[0])
         size = min(self.per_largest * levels.largest, self.per_total * levels.total)
         is_faint = max(levels.faintest, floor) < size * self.faint_per_noise
         return Noise(size, is_faint or levels.largest > self.overflowing)
@@ -105,7 +105,25 @@ def least_level() -> Array | None:
 def are_rules_off() -> bool:
     """Tell if `iterating_on` has turned the rules off. Only the CPU asks, since a GPU's host would have to wait."""
     least = least_level()
-    return least is not None and bool(least == math.inf)
+    return least is not None and bool(least[0] == math.inf)
+
+
+def largest_value(runtime: Runtime, values: Array) -> float:
+    """The largest value that is no hole.
+
+    CuPy brings `max` compiled. It would take seconds to compile each other reduction, such as `nanmax` or `any`.
+    """
+    largest = float(values.max())
+    return float(runtime.xp.fmax(values, -math.inf).max()) if math.isnan(largest) else largest
+
+
+def _typical_size(runtime: Runtime, values: Array) -> float:
+    """The median size of a sample of the values that are finite and not zero, or infinity if it has none."""
+    each = _SAMPLED_VALUES ** (1 / max(1, sum(n > 1 for n in values.shape)))
+    sample = values[tuple(slice(None, None, math.ceil(n / each)) for n in values.shape)]
+    sizes = np.abs(runtime.download(sample.copy()))
+    usable = np.sort(sizes[(sizes > 0) & np.isfinite(sizes)])
+    return float(usable[usable.size // 2]) if usable.size else math.inf
 
 
 @contextlib.contextmanager
@@ -114,20 +132,13 @@ def iterating_on(runtime: Runtime, observed: Array) -> Iterator[None]:
 
     A deconvolution's estimate falls toward zero in the background, so its own range soon exceeds any bound. Values
     under the median of the observed ones that aren't zero need no more accuracy than that median does. Observed values
-    within the range of a 16-bit camera need no second computation at all. The host doesn't wait for the device.
+    within the range of a 16-bit camera need no second computation at all.
 
     `observed` has the arithmetic's dtype. It may have holes.
     """
-    xp = runtime.xp
-    each = _SAMPLED_VALUES ** (1 / max(1, sum(n > 1 for n in observed.shape)))
-    sample = xp.abs(observed[tuple(slice(None, None, math.ceil(n / each)) for n in observed.shape)]).ravel()
-    sample = xp.where(sample > 0, sample, xp.inf)
-    # The ranks are counted, since a GPU's sort may wait for the device.
-    ranks = (sample[:, None] >= sample).sum(1)
-    median = xp.where(2 * ranks > xp.isfinite(sample).sum(), sample, xp.inf).min()
-    with np.errstate(over="ignore"):
-        is_extreme = (observed > median * _CAMERA_RANGE).any()
-    token = _least_level.set(xp.where(is_extreme, median, xp.inf).astype(observed.dtype))
+    median = _typical_size(runtime, observed)
+    level = median if largest_value(runtime, observed) > median * _CAMERA_RANGE else math.inf
+    token = _least_level.set(runtime.upload(np.array([level], observed.dtype)))
     try:
         yield
     finally:

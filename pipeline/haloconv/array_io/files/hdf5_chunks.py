@@ -68,13 +68,15 @@ _COMPRESSORS = {
 """By HDF5's number for the filter. A Blosc container names its own compressor."""
 
 
-def _decode(filters: Sequence[int], skipped: Array, shape: Shape, dtype: DType, content: bytes, number: int) -> Array:
+def _decode(
+    filters: Sequence[int], skipped: Array, shape: Shape, dtype: DType, content: memoryview, number: int
+) -> Array:
     """`skipped` has, for each chunk, a bit for each filter that was not applied to it."""
     applied = [own for position, own in enumerate(filters) if not skipped[number] >> position & 1]
     data = np.frombuffer(content, np.uint8)
     if applied and applied[-1] != _SHUFFLE:
         data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
-        _COMPRESSORS[applied[-1]](memoryview(content), data)
+        _COMPRESSORS[applied[-1]](content, data)
     if _SHUFFLE in applied:
         data = np.stack(np.split(data, dtype.itemsize), axis=1)
     return data.view(dtype).reshape(shape)

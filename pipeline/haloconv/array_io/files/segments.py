@@ -22,8 +22,6 @@ from haloconv_workers.core.region import Region, Shape, ceil_div
 
 _MOST_SKIPPED = 0.25
 """Neighbouring segments are read with one request, unless over this share of its bytes would belong to none."""
-_LARGE_SEGMENT = 64 << 10
-"""Segments of this many bytes are read one by one. Cutting them from one request would copy them under the GIL."""
 _LARGE_REQUEST = 4 << 20
 """A request for more bytes is first compared with the file's size, since pread allocates whatever it is asked for."""
 _BYTES_A_SEGMENT = 64
@@ -46,14 +44,14 @@ def read_bytes(descriptor: int, offset: int, size: int) -> bytes:
     return content
 
 
-def read_segments(descriptor: int, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes]:
-    """The stored bytes of some segments. Small neighbours are read with one request. Raises OSError or ValueError."""
+def read_segments(descriptor: int, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[memoryview]:
+    """The stored bytes of some segments. Neighbours are read with one request. Raises OSError or ValueError."""
     first = min(offsets, default=0)
     length = max(map(operator.add, offsets, sizes), default=0) - first
-    if (1 - _MOST_SKIPPED) * length <= sum(sizes) < _LARGE_SEGMENT * len(sizes):
-        together = read_bytes(descriptor, first, length)
+    if (1 - _MOST_SKIPPED) * length <= sum(sizes):
+        together = memoryview(read_bytes(descriptor, first, length))
         return (together[offset - first : offset - first + size] for offset, size in zip(offsets, sizes))
-    return (read_bytes(descriptor, offset, size) for offset, size in zip(offsets, sizes))
+    return (memoryview(read_bytes(descriptor, offset, size)) for offset, size in zip(offsets, sizes))
 
 
 class Segments(NamedTuple):
@@ -65,10 +63,12 @@ class Segments(NamedTuple):
     offsets: Sequence[int]
     sizes: Sequence[int]
     """The stored bytes of each segment, or 0 for one that was never written."""
-    decode: Callable[[bytes, int], Array]
+    decode: Callable[[memoryview, int], Array]
     """Gives a segment's values from its bytes and its number. It is safe on several threads."""
     unwritten: float
     """The value of a segment that was never written."""
+    decode_into: Callable[[memoryview, Array], bool] | None = None
+    """A shortcut for `decode`, which fills an array of a whole segment's shape. It returns False if it can't."""
 
     def _parts(self, region: Region) -> Iterator[tuple[int, _Slices, _Slices]]:
         """Each segment that a region touches: its number, and the shared box within it and within the region."""
@@ -94,7 +94,9 @@ class Segments(NamedTuple):
         offsets = [int(self.offsets[number]) for number, _, _ in stored]
         sizes = [int(self.sizes[number]) for number, _, _ in stored]
         for (number, taken, filled), content in zip(stored, read_segments(descriptor, offsets, sizes)):
-            out[filled] = self.decode(content, number)[taken]
+            part = out[filled]
+            if not (self.decode_into and part.shape == self.shape and self.decode_into(content, part)):
+                part[...] = self.decode(content, number)[taken]
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import google_crc32c
 import numpy as np
 
+from haloconv.base.crc import crc32c
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Shape, ceil_div
 
@@ -17,8 +17,7 @@ def receipt_for(checksum: int) -> bytes:
 
 def checksum_of(values: Array) -> int:
     """The checksum of one object."""
-    checksum: int = google_crc32c.value(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
-    return checksum
+    return crc32c(np.ascontiguousarray(values))
 
 
 class BandChecksums:
@@ -40,7 +39,7 @@ class BandChecksums:
         whole = rows[:, : count * self._width].reshape(len(rows), count, self._width).swapaxes(0, 1)
         by_object = self._by_object[: whole.size].reshape(whole.shape)
         by_object[...] = whole
-        parts = list(by_object.reshape(count, len(rows) * self._width).view(np.uint8))
+        parts = list(by_object.reshape(count, len(rows) * self._width))
         if count < len(self.checksums):
-            parts.append(np.ascontiguousarray(rows[:, count * self._width :]).reshape(-1).view(np.uint8))
-        self.checksums = list(map(google_crc32c.extend, self.checksums, parts))
+            parts.append(np.ascontiguousarray(rows[:, count * self._width :]))
+        self.checksums = list(map(crc32c, parts, self.checksums))

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from haloconv.base.extras import require
 from haloconv_workers.core.layout import Array, DType
-from haloconv_workers.core.region import Region, Shape, ceil_div
+from haloconv_workers.core.region import Region, Shape, ceil_div, slab_shape
 
 Filter = Literal["none", "differences", "float differences", "shuffle"]
 """How values are made more compressible: by TIFF's predictors for integers and for floats, or by HDF5's shuffle."""
+_SLAB_BYTES = 2 << 20
 
 
 def codec_library() -> Any:
@@ -61,18 +62,25 @@ class TileEncoding(NamedTuple):
         """The indices of the tiles of a region, which begins at a tile's corner."""
         return Region.of([(start // n, ceil_div(stop, n)) for (start, stop), n in zip(region.spans, self.tile)])
 
-    def _slices(self, shape: Shape) -> Iterator[tuple[slice, ...]]:
-        along_axes = ([slice(at, at + n) for at in range(0, length, n)] for length, n in zip(shape, self.tile))
-        return itertools.product(*along_axes)
+    def _split(self, values: Array, fill: float) -> Array:
+        """A view or a copy of an array with twice its axes: first those that count the tiles, then a tile's own."""
+        counts = self.counts(values.shape)
+        whole = tuple(count * n for count, n in zip(counts, self.tile))
+        if values.shape != whole:
+            part, values = values, np.full(whole, fill, values.dtype)
+            values[tuple(map(slice, part.shape))] = part
+        paired = values.reshape([length for pair in zip(counts, self.tile) for length in pair])
+        return paired.transpose(*range(0, paired.ndim, 2), *range(1, paired.ndim, 2))
 
-    def _filtered(self, tile: Array) -> Array:
+    def _filtered(self, tiles: Array) -> Array:
+        """The bytes that are to be compressed, tile after tile."""
         if self.filter == "differences":
-            return _row_differences(tile)
-        if self.filter == "float differences":
-            return _row_differences(_by_significance(tile, self.tile[-1], highest_first=True))
-        if self.filter == "shuffle":
-            return _by_significance(tile, tile.size, highest_first=False)
-        return np.ascontiguousarray(tile)
+            tiles = _row_differences(tiles)
+        elif self.filter == "float differences":
+            tiles = _row_differences(_by_significance(tiles, self.tile[-1], highest_first=True))
+        elif self.filter == "shuffle":
+            tiles = _by_significance(tiles, math.prod(self.tile), highest_first=False)
+        return np.ascontiguousarray(tiles).reshape(-1).view(np.uint8)
 
     def _unfiltered(self, content: Array, dtype: DType) -> Array:
         if self.filter == "differences":
@@ -84,12 +92,12 @@ class TileEncoding(NamedTuple):
             content = _by_value(content.reshape(1, -1), dtype.itemsize, highest_first=False)
         return content.view(dtype).reshape(self.tile)
 
-    def _compressed(self, content: Array) -> bytes:
+    def _compressor(self) -> Callable[[Array], bytes]:
         if self.compressor == "none":
-            return bytes(content.data)
+            return bytes
         library = codec_library()
         compress = library.zstd_encode if self.compressor == "zstd" else library.deflate_encode
-        return bytes(compress(content.reshape(-1).view(np.uint8), level=self.level))
+        return functools.partial(compress, level=self.level)
 
     def _decompressed(self, content: bytes | memoryview, size: int) -> Array:
         if self.compressor != "none":
@@ -99,23 +107,27 @@ class TileEncoding(NamedTuple):
         return np.frombuffer(content, np.uint8)
 
     def encode(self, values: Array, fill: float) -> list[bytes]:
-        """The tiles of an array, in C order. `fill` fills up those at its faces."""
+        """The tiles of an array, in C order. `fill` fills up those at its faces.
+
+        Many threads do this at once, and each call into a library costs them a turn at the GIL. So tiles are filtered
+        a slab at a time.
+        """
         dtype = values.dtype.newbyteorder("<")
-        tiles = []
-        for slices in self._slices(values.shape):
-            tile = values[slices].astype(dtype, copy=False)
-            if tile.shape != self.tile:
-                part, tile = tile, np.full(self.tile, fill, dtype)
-                tile[tuple(map(slice, part.shape))] = part
-            tiles.append(self._compressed(self._filtered(tile)))
+        tile_bytes = math.prod(self.tile) * dtype.itemsize
+        counts = slab_shape(self.counts(values.shape), max(1, _SLAB_BYTES // tile_bytes))
+        compress = self._compressor()
+        tiles: list[bytes] = []
+        for slab in Region.whole(values.shape).split([count * n for count, n in zip(counts, self.tile)]):
+            content = self._filtered(self._split(values[slab.slices()].astype(dtype, copy=False), fill))
+            tiles += map(compress, content.reshape(-1, tile_bytes))
         return tiles
 
     def decode(self, tiles: Sequence[bytes | memoryview], shape: Shape, dtype: DType) -> Array:
         """The array that `encode` has made these tiles of."""
         values = np.empty(shape, dtype)
         size = math.prod(self.tile) * dtype.itemsize
-        for slices, content in zip(self._slices(shape), tiles, strict=True):
-            part = values[slices]
+        for region, content in zip(Region.whole(shape).split(self.tile), tiles, strict=True):
+            part = values[region.slices()]
             tile = self._unfiltered(self._decompressed(content, size), dtype.newbyteorder("<"))
             part[...] = tile[tuple(map(slice, part.shape))]
         return values

@@ -9,16 +9,15 @@ A tiles file lies in the hidden store, and becomes the output once it has all ti
 
 from __future__ import annotations
 
-import functools
 import re
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import google_crc32c
 import numpy as np
 
 from haloconv.array_io.zarr import codecs
+from haloconv.base.crc import crc32c
 from haloconv_workers.core.layout import Array
 
 TILES_NAME = re.compile(r"tiles-[0-9a-f]{16}")
@@ -42,7 +41,7 @@ def index_bytes(tiles: int) -> int:
 
 def checksum_of(tiles: Sequence[bytes | memoryview]) -> int:
     """The CRC32C of the tiles' bytes, one after another."""
-    return functools.reduce(google_crc32c.extend, (np.frombuffer(tile, np.uint8) for tile in tiles), 0)
+    return crc32c(b"".join(tiles))
 
 
 def one_after_another(start: int, sizes: Array) -> Array:

@@ -7,8 +7,9 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import google_crc32c
 import numpy as np
+
+from haloconv.base.crc import crc32c
 
 Content = bytes | memoryview
 C = TypeVar("C", bytes, memoryview)
@@ -107,8 +108,7 @@ def common_v2(metadata: Mapping[str, Any]) -> Compression | None:
 
 
 def checksum(content: Content) -> bytes:
-    # google_crc32c takes an array, but no memoryview.
-    return struct.pack("<I", google_crc32c.value(np.frombuffer(content, np.uint8)))
+    return struct.pack("<I", crc32c(content))
 
 
 def without_checksum(content: Content) -> memoryview:

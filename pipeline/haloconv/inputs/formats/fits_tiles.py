@@ -61,7 +61,7 @@ def _dither(first_seeds: Array, size: int) -> Array:
     return np.frombuffer(b"".join(runs), np.float32).reshape(-1, size)
 
 
-def _gunzipped(contents: Iterator[bytes], size: int, is_shuffled: bool, has_floats: bool) -> Array:
+def _gunzipped(contents: Iterator[memoryview], size: int, is_shuffled: bool, has_floats: bool) -> Array:
     """Tiles of `size` values, as one row for each. Only a tile's length says how wide its values are."""
     decode = _codecs().gzip_decode
     room = np.empty(size * max(_INTEGERS), np.uint8).data
@@ -81,7 +81,7 @@ class TiledFits(FillingArray):
 
     table: TileTable
 
-    def _contents(self, descriptor: int, entries: Array) -> Iterator[bytes]:
+    def _contents(self, descriptor: int, entries: Array) -> Iterator[memoryview]:
         sizes, offsets = entries.T.tolist()
         return read_segments(descriptor, [self.table.heap + offset for offset in offsets], sizes)
 
@@ -95,7 +95,7 @@ class TiledFits(FillingArray):
         decode = _codecs().rcomp_decode
         stored = np.empty((len(rows), size), f"i{table.rice_bytes}")
         for content, tile in zip(contents, stored):
-            decode(memoryview(content + _RICE_GUARD)[: len(content)], nblock=table.rice_block, out=tile)
+            decode(memoryview(bytes(content) + _RICE_GUARD)[: len(content)], nblock=table.rice_block, out=tile)
         return stored
 
     def _floats(self, stored: Array, rows: Array, numbers: Array) -> Array:

@@ -35,7 +35,7 @@ def corrections(page: Any) -> tuple[Correction, ...]:
     )
 
 
-def decode(content: bytes, page: Any, width: int, samples: int) -> Array:
+def decode(content: memoryview, page: Any, width: int, samples: int) -> Array:
     """A strip or tile of a page, as rows, columns and samples."""
     values, valid = require("imagecodecs", "tiff", "A TIFF file with LERC").lerc_decode(content, masks=True)
     if valid is not None and valid.ndim == 3:

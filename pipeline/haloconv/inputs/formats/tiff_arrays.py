@@ -19,6 +19,7 @@ from haloconv.base.amounts import format_shape
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
 from haloconv.inputs.formats import lerc
+from haloconv.inputs.formats.plain_strips import direct_decoder
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.errors import JobError, cause_of
 from haloconv_workers.core.layout import Array
@@ -94,14 +95,16 @@ def _segments(array: FileArray, page: Any) -> Segments:
     on_axes = tuple(slice(None) if axis in pairs.values() else None for axis in range(len(segment)))
     decode_page, tables, is_lerc = keyframe.decode, page.jpegtables, lerc.is_lerc(keyframe)
 
-    def decode(content: bytes, number: int) -> Array:
+    def decode(content: memoryview, number: int) -> Array:
         if is_lerc:
             values = lerc.decode(content, keyframe, *stored[-2:])[None]
         else:
             values = decode_page(content, number, jpegtables=tables)[0]
         return values[None][(*long_dimensions, ...)][on_axes]
 
-    return Segments(segment, counts, page.dataoffsets, page.databytecounts, decode, array.fill)
+    return Segments(
+        segment, counts, page.dataoffsets, page.databytecounts, decode, array.fill, direct_decoder(keyframe)
+    )
 
 
 def located_page(array: FileArray, page: Any) -> SegmentedArray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from haloconv_workers.core.formula import call, record_formula
 from haloconv_workers.core.layout import Array, Operation
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
+from haloconv_workers.engines.rounding import largest_value
 from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 
 _INFINITE = (
@@ -33,11 +35,10 @@ class Counts(UnaryStep):
 
     takes_complex = False
 
-    def _refuse(self, is_refused: Array, region: Region, volume: Shape, state: str, remedy: str) -> None:
-        if is_refused.any():
-            within = np.unravel_index(int(is_refused.argmax()), is_refused.shape)
-            position = [int(start + i) % n for start, i, n in zip(region.start, within, volume)]
-            raise DataError(f"the value at {position} {state}", remedy, self.where)
+    def _refuse(self, is_refused: Array, region: Region, volume: Shape, state: str, remedy: str) -> NoReturn:
+        within = np.unravel_index(int(is_refused.argmax()), is_refused.shape)
+        position = [int(start + i) % n for start, i, n in zip(region.start, within, volume)]
+        raise DataError(f"the value at {position} {state}", remedy, self.where)
 
     def bind_unary(self, runtime: Runtime, volume: Shape, source: Slab, target: Slab) -> Operation:
         formula = record_formula(1, lambda x: [call("max", x - self.offset, 0.0)])
@@ -48,7 +49,8 @@ class Counts(UnaryStep):
             subtract(x[window], out)
             if x.dtype.kind != "f" or math.isfinite(out.max()):
                 return
-            self._refuse(runtime.xp.isinf(out), target.region, volume, *_INFINITE)
+            if largest_value(runtime, out) == math.inf:
+                self._refuse(runtime.xp.isinf(out), target.region, volume, *_INFINITE)
             if not self.takes_holes:
                 self._refuse(runtime.xp.isnan(out), target.region, volume, *_MISSING)
 
