@@ -30,8 +30,6 @@ _GOOD_CHUNKWISE_BLOCK = 64 << 20
 """The values that a block aims for if the GPU assembles it from chunks. Its many chunks keep every core decoding."""
 _GOOD_CODEC_BLOCK = 128 << 20
 """The values that a block aims for if the GPU decodes or encodes. nvCOMP needs thousands of frames to fill the GPU."""
-_GOOD_MASKED_BLOCK = 32 << 20
-"""The most values that a block aims for under `output.where`. Small blocks are more often masked out, and skipped."""
 _SMALL_BLOCK = 1 << 20
 """A block of up to this many values is so quick that it is chosen even if some threads then stay idle."""
 _NEARLY_GOOD = 0.7
@@ -130,8 +128,6 @@ def _grow_block(start: Sizing, concurrent_passes: int) -> Sizing:
     usual = _GOOD_CHUNKWISE_BLOCK if planned.decoding.by_chunk else _GOOD_BLOCK[resources.device.kind]
     # A block with several results takes more memory and time for each voxel, so it aims for fewer voxels.
     good = (_GOOD_CODEC_BLOCK if gpu_codecs else usual) / math.sqrt(array_pass.sink.arrangement.bank or 1)
-    if any(member.array_pass.mask for member in planned.members):
-        good = min(good, _GOOD_MASKED_BLOCK)
 
     def values(sizing: Sizing) -> float:
         return math.prod(map(min, sizing.grid.block, array_pass.shape)) * array_pass.work_per_voxel

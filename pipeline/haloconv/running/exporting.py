@@ -53,6 +53,8 @@ _MOST_THREADS = 32
 """Each thread holds a few pieces, so this bounds the client's memory."""
 _BANDS_AHEAD = 2
 """The bands that are fetched from a bucket at once. Each takes several requests at once."""
+_BANDS_CHECKED = 7
+"""The further bands that are checked meanwhile. Each holds three slabs, and more threads would wait for the GIL."""
 _PROBE_BYTES = 64 << 10
 
 
@@ -185,7 +187,8 @@ class Exporter:
         damaged: list[str] = []
         try:
             for array in arrays:
-                for band, keys in self._map(functools.partial(check, array), array.bands(Region.whole(array.shape))):
+                bands = array.bands(Region.whole(array.shape))
+                for band, keys in ordered_map(self._pool, _BANDS_CHECKED, functools.partial(check, array), bands):
                     damaged += keys
                     self._report.exported += band.size
                     self._tick()

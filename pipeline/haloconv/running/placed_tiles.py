@@ -7,7 +7,7 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,11 +20,15 @@ from haloconv.outputs.image import Level
 from haloconv.running.in_place import copy_stretch
 from haloconv.running.tile_sources import TileSource
 from haloconv.running.tiles_file import TilesFile
+from haloconv.stores.store import batched
 from haloconv_workers.core.errors import DamageError, RunError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 
 R = TypeVar("R")
+
+_BOXES_AT_ONCE = 8
+"""A box is often one tile wide, so only the tiles of neighbouring boxes make long stretches of the file."""
 
 
 class DamagedTilesError(Exception):
@@ -35,6 +39,15 @@ def _runs(offsets: Array, sizes: Array) -> Iterator[tuple[int, int]]:
     """The spans of tile numbers within which each tile follows the one before it in the file."""
     breaks = np.flatnonzero(offsets[1:] != offsets[:-1] + sizes[:-1]) + 1
     return itertools.pairwise([0, *breaks.tolist(), len(offsets)])
+
+
+class _Move(NamedTuple):
+    """What has to be written of one box."""
+
+    tiles: dict[int, bytes | memoryview]
+    """By their offsets in the file."""
+    new_index: TileIndex | None
+    """What takes the place of the box's object afterwards, if anything does."""
 
 
 class _Placement(NamedTuple):
@@ -50,19 +63,27 @@ class _Placement(NamedTuple):
         for first, stop in _runs(offsets, sizes):
             yield int(offsets[first]), int(offsets[stop - 1]) + int(sizes[stop - 1])
 
-    def write(self, descriptor: int, file: int | None, box: Region) -> TileIndex | None:
-        """Write a box's tiles, unless the tiles file of this number has them. Returns their object's new index."""
+    def move_of(self, file: int | None, box: Region) -> _Move:
+        """Read a box's tiles. None has to be written if the tiles file of this number has them already."""
         tiles, index = self.source.tiles(box)
         grid = self.source.tiling.tiles_in(box).slices()
         offsets, sizes = self.offsets[grid].ravel(), self.sizes[grid].ravel()
         if [len(tile) for tile in tiles] != sizes.tolist():
             raise RunError(f"Another run wrote to {self.source.array.name} while its tiles were put together.")
         if index and index.file == file:
-            return None
-        for first, stop in _runs(offsets, sizes):
-            run = tiles[first] if stop == first + 1 else b"".join(tiles[first:stop])
-            write_at(descriptor, run, int(offsets[first]))
-        return index._replace(file=file, offsets=offsets) if index and file else None
+            return _Move({}, None)
+        new_index = index._replace(file=file, offsets=offsets) if index and file else None
+        return _Move(dict(zip(offsets.tolist(), tiles)), new_index)
+
+
+def _write_together(descriptor: int, moves: Iterable[_Move]) -> None:
+    """Write the tiles of several boxes, with one system call for all that follow each other in the file."""
+    by_offset = {offset: tile for move in moves for offset, tile in move.tiles.items()}
+    if not (offsets := sorted(by_offset)):
+        return
+    tiles = [by_offset[offset] for offset in offsets]
+    for first, stop in _runs(np.array(offsets), np.array([len(tile) for tile in tiles])):
+        write_at(descriptor, b"".join(tiles[first:stop]), offsets[first])
 
 
 class PlacedTiles:
@@ -94,7 +115,7 @@ class PlacedTiles:
                 self._damaged += source.array.keys_in(box)
                 return []
 
-        # Closing waits for the work that is under way, which must not outlast the file's descriptor.
+        # Closing waits for the work that is under way.
         with contextlib.closing(self._map(attempt, source.boxes())) as results:
             for result in results:
                 yield from result
@@ -142,12 +163,14 @@ class PlacedTiles:
     def _write(self, descriptor: int, file: TilesFile | None) -> None:
         for placement in self._placements:
             array = placement.source.array
-            write = functools.partial(placement.write, descriptor, file.number if file else None)
-            with contextlib.closing(self._over_boxes(placement.source, write)) as written:
-                for box, index in written:
-                    if file and index and isinstance(array, TiledArray):
-                        file.note_moved(array.keys_in(box)[0], index)
-                    self._advance(box.size)
+            read = functools.partial(placement.move_of, file.number if file else None)
+            with contextlib.closing(self._over_boxes(placement.source, read)) as moves:
+                for batch in batched(moves, _BOXES_AT_ONCE):
+                    _write_together(descriptor, (move for _, move in batch))
+                    for box, move in batch:
+                        if file and move.new_index and isinstance(array, TiledArray):
+                            file.note_moved(array.keys_in(box)[0], move.new_index)
+                        self._advance(box.size)
         self._check_undamaged()
 
     def copy_into(self, draft: str) -> None:

@@ -1,4 +1,5 @@
 import concurrent.futures
+import threading
 import time
 
 import pytest
@@ -38,3 +39,19 @@ def test_a_batch_finds_its_old_values_before_its_new_ones_evict_them():
 def test_a_batch_leaves_nothing_over_the_limit():
     cache = Cache(0)
     assert (cache.get_many("ab", str.upper), len(cache)) == (["A", "B"], 0)
+
+
+def test_an_evicted_value_is_freed_while_others_can_use_the_cache():
+    cache = Cache(1)
+    found = []
+
+    class Closing:
+        def __del__(self):
+            other = threading.Thread(target=lambda: found.append(cache.get("new", list)))
+            other.start()
+            other.join(10)
+            found.append("closed")
+
+    cache.get("old", Closing)
+    cache.get("new", lambda: 2)
+    assert found == [2, "closed"]

@@ -45,9 +45,11 @@ class Cache(Generic[T]):
                 weight = self._weigh(value)
                 with self._lock:
                     self._add(key, value, weight)
-                    self._evict(least_entries=1)
+                    evicted = self._evict(least_entries=1)
             finally:
                 self._building.pop(key, None)
+        # Freeing a value may close a file, which no other thread should wait for.
+        del evicted
         return value
 
     def get_many(self, keys: Sequence[K], build: Callable[[K], T]) -> list[T]:
@@ -82,6 +84,10 @@ class Cache(Generic[T]):
         self.weight += weight - self._entries.pop(key, (value, 0))[1]
         self._entries[key] = (value, weight)
 
-    def _evict(self, least_entries: int) -> None:
+    def _evict(self, least_entries: int) -> list[T]:
+        evicted = []
         while self.weight > self.limit and len(self._entries) > least_entries:
-            self.weight -= self._entries.popitem(last=False)[1][1]
+            _, (value, weight) = self._entries.popitem(last=False)
+            self.weight -= weight
+            evicted.append(value)
+        return evicted

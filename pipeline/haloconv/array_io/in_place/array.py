@@ -23,6 +23,8 @@ from haloconv_workers.core.region import Region, Shape, round_up, slab_shape
 
 _SLAB_BYTES = 2 << 20
 """Values are read and summed up in slabs of so many bytes."""
+_CHECKED_SLAB_BYTES = 8 << 20
+"""The same for the last check, which has the workers' memory. A slab takes a turn at the GIL for each object."""
 _BAND_ROW_BYTES = 64 << 10
 """Without tiles each row takes a system call, so neighbouring objects are read together until it has so many bytes."""
 
@@ -90,8 +92,8 @@ class InPlaceArray(ZarrArray):
         width = round_up(max(1, row_bytes // self.dtype.itemsize), self.objects[-1])
         return covering.split((*self.objects[:-1], width))
 
-    def _slab_shape(self, band: Region) -> Shape:
-        *outer, rows, columns = (1, *slab_shape(band.shape, max(band.shape[-1], _SLAB_BYTES // self.dtype.itemsize)))
+    def _slab_shape(self, band: Region, nbytes: int) -> Shape:
+        *outer, rows, columns = (1, *slab_shape(band.shape, max(band.shape[-1], nbytes // self.dtype.itemsize)))
         # A slab that cuts through tiles would be read in many short stretches.
         if self.raw.tile and rows < band.shape[-2]:
             rows = round_up(rows, self.raw.tile[0])
@@ -99,7 +101,7 @@ class InPlaceArray(ZarrArray):
 
     def slabs(self, band: Region) -> Iterator[Region]:
         """A band in small slabs of whole rows. They bring the values of each object in C order."""
-        return slabs_of(band, self._slab_shape(band))
+        return slabs_of(band, self._slab_shape(band, _SLAB_BYTES))
 
     def check_band(self, band: Region, wanted: tuple[Region, Array] | None = None) -> list[str]:
         """Read a band, and return the keys of the receipts that its values don't match. Raises InputError.
@@ -112,11 +114,11 @@ class InPlaceArray(ZarrArray):
             if wanted:
                 wanted[1][band.intersection(wanted[0]).slices(wanted[0])] = self.fill
             return []
-        largest = self._slab_shape(band)
+        largest = self._slab_shape(band, _SLAB_BYTES if wanted else _CHECKED_SLAB_BYTES)
         sums = BandChecksums(largest, self.dtype, self.objects[-1])
         buffer, spare = np.empty((2, math.prod(largest)), self.dtype)
         with self._reading() as descriptor:
-            for slab in self.slabs(band):
+            for slab in slabs_of(band, largest):
                 self.raw.read_into(descriptor, slab, values := buffer[: slab.size].reshape(slab.shape), spare)
                 sums.add(values)
                 if wanted and (shared := slab.intersection(wanted[0])).size:

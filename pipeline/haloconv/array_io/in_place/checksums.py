@@ -23,7 +23,7 @@ def checksum_of(values: Array) -> int:
 class BandChecksums:
     """The checksums of objects that lie side by side along the rows, whose values come a few rows at a time.
 
-    Many threads do this at once, so each slab takes few steps that hold Python's lock, and no new memory.
+    Many threads do this at once, so each slab takes few turns at the GIL, and no new memory.
     """
 
     def __init__(self, slab: Shape, dtype: np.dtype, object_width: int) -> None:

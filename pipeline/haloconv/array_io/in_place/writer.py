@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from concurrent.futures import wait
 
 from haloconv.array_io.array import IoResources, is_only_holes
@@ -12,6 +13,10 @@ from haloconv.stores.store import with_retries, write_failure
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 
+_BLOCKS_AT_ONCE = 4
+"""An fsync waits for all that is being written to the file, so blocks that are written together end together. If all
+did, the disk would then be idle until more had been computed."""
+
 
 class InPlaceWriter:
     """A `Writer` for an array that lies in its output's file."""
@@ -19,6 +24,7 @@ class InPlaceWriter:
     def __init__(self, array: InPlaceArray, io: IoResources) -> None:
         self._array = array
         self._io = io
+        self._turns = threading.Semaphore(_BLOCKS_AT_ONCE)
 
     def _receipt(self, values: Array) -> bytes | None:
         """The receipt for an object, or None if it is left out."""
@@ -28,7 +34,7 @@ class InPlaceWriter:
         file = self._array.file
         file.prepare(self._io.durable)
         # A file that is open only for writing makes NFS send these bytes alone, and not the rest of their pages.
-        with file.opened(os.O_WRONLY) as descriptor:
+        with self._turns, file.opened(os.O_WRONLY) as descriptor:
             self._array.raw.write(descriptor, region, values, before_fsync=self._io.durable)
             if self._io.durable:
                 os.fsync(descriptor)
