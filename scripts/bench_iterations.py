@@ -1,7 +1,8 @@
-"""Measures `iterations: auto` on the CPU. Writes iterations_ALGORITHM_SPECIMEN.json.
+"""Measures `iterations: auto`. Writes iterations_ALGORITHM_SPECIMEN.json.
 
 quality  The error with the chosen count, over that with the best count, on simulated stacks whose truth is known.
-cost     The CPU seconds that choosing takes for a volume of 4 GiB, with a PSF of 63x31x31.
+cost     The CPU seconds that choosing takes for a volume of 4 GiB, with a PSF of 63x31x31. With a GPU, also the
+         seconds of the whole command, and of the same with the chosen count in the job.
 
 A "camera" stack has a gain, an offset and whole numbers, and its PSF is measured from a noisy image of beads.
 """
@@ -25,7 +26,7 @@ from haloconv.tuning.jobs import tuned_design
 from haloconv_workers.core.layout import Layout
 from haloconv_workers.core.region import Region
 from haloconv_workers.engines.rounding import iterating_on
-from haloconv_workers.runtimes import get_runtime
+from haloconv_workers.runtimes import get_runtime, visible_devices
 from haloconv_workers.steps.deconvolution.frame import BlockFrame
 from haloconv_workers.steps.deconvolution.iterations import bind_each_iteration
 
@@ -55,9 +56,13 @@ def beads_image(psf):
     return by_camera(rng.poisson(light) + rng.normal(0, stacks.READ_NOISE, light.shape))
 
 
+def description(folder, settings, iterations):
+    steps = [{"deconvolve": settings | {"iterations": iterations}}]
+    return {"input": str(folder / "in.zarr"), "steps": steps, "output": str(folder / "out.zarr")}
+
+
 def job_for(folder, settings):
-    steps = [{"deconvolve": settings | {"iterations": "auto"}}]
-    return hc.Job.load({"input": str(folder / "in.zarr"), "steps": steps, "output": str(folder / "out.zarr")})
+    return hc.Job.load(description(folder, settings, "auto"))
 
 
 def each_result(step, x, settings):
@@ -113,9 +118,8 @@ def quality(folder, algorithm, levels, specimen):
     return rows
 
 
-def cost(folder, algorithm):
+def make_large_input(folder, psf):
     """Every chunk of the volume is a link to one simulated stack, which saves the time to simulate 4 GiB."""
-    psf = bench_deconvolve.wide_psf()
     chunk = (128,) * 3
     volume = zarr.create_array(folder / "in.zarr", shape=LARGE_SHAPE, chunks=chunk, dtype="u2", overwrite=True)
     volume.blocks[0, 0, 0] = by_camera(stacks.stack(psf, LARGE_COUNTS, chunk, SEED)[1])
@@ -123,7 +127,13 @@ def cost(folder, algorithm):
     for path in paths[1:]:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.hardlink_to(paths[0])
-    job = job_for(folder, {"psf": psf, "algorithm": algorithm, "offset": OFFSET})
+
+
+def cost(folder, algorithm):
+    make_large_input(folder, psf := bench_deconvolve.wide_psf())
+    np.save(folder / "psf.npy", psf)
+    settings = {"psf": str(folder / "psf.npy"), "algorithm": algorithm, "offset": OFFSET}
+    job = job_for(folder, settings)
 
     def seconds(call):
         start = time.process_time()
@@ -133,6 +143,9 @@ def cost(folder, algorithm):
     # The first call also compiles any loops that aren't in the cache on disk.
     (choice,) = tuned_design(job).iterations
     results = {"chosen": choice.iterations, "CPU seconds": round(seconds(tuned_design) - seconds(design_job), 2)}
+    if visible_devices("auto")[0].kind == "cuda":
+        for count in (choice.iterations, "auto"):
+            results[f"iterations: {count}"] = bench_deconvolve.commands(description(folder, settings, count), folder)
     print(json.dumps(results), flush=True)
     return results
 

@@ -72,10 +72,9 @@ class Process(NamedTuple):
     def _exists(self) -> bool:
         try:
             process = psutil.Process(self.pid)
-            return (
-                abs(process.create_time() - self.process_started) < _START_TOLERANCE_SECONDS
-                and process.status() != psutil.STATUS_ZOMBIE
-            )
+            # A killed process is a zombie as soon as its first thread has ended, while others may still be writing.
+            has_ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+            return abs(process.create_time() - self.process_started) < _START_TOLERANCE_SECONDS and not has_ended
         except psutil.Error:
             return False
 

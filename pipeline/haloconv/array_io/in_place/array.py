@@ -24,7 +24,7 @@ from haloconv_workers.core.region import Region, Shape, round_up, slab_shape
 _SLAB_BYTES = 2 << 20
 """Values are read and summed up in slabs of so many bytes."""
 _CHECKED_SLAB_BYTES = 8 << 20
-"""The same for the last check, which has the workers' memory. A slab takes a turn at the GIL for each object."""
+"""The same for the last check, when the workers are gone. A slab takes a turn at the GIL for each object."""
 _BAND_ROW_BYTES = 64 << 10
 """Without tiles each row takes a system call, so neighbouring objects are read together until it has so many bytes."""
 
