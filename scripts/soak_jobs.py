@@ -41,11 +41,12 @@ IN_SMALL_STEPS = """
 import time
 from haloconv.cli import main
 from haloconv.outputs import layout
-from haloconv.running import tiles_file
+from haloconv.running import placed_tiles, tiles_file
 
 # Small objects are freed one by one and slowly, so that many faults come while tiles are being moved.
 layout._GOOD_CHUNK = 1 << 19
 tiles_file._BATCH_BYTES = 1
+placed_tiles._BYTES_AT_ONCE = 1 << 18
 free_moved = tiles_file.TilesFile.free_moved
 tiles_file.TilesFile.free_moved = lambda file: (time.sleep(0.05), free_moved(file))
 main()

@@ -239,6 +239,21 @@ def test_mrc_keeps_its_place_under_a_crop(client, data):
         assert after.get_labels()[0] == before.get_labels()[0]
 
 
+@pytest.mark.parametrize(("dtype", "mean"), [("i1", -100), ("i2", -32000), ("u2", 65000), ("f2", 6e4), ("f4", 1e7)])
+def test_an_mrc_header_has_the_statistics_of_the_finite_values(client, rng, dtype, mean):
+    """The mean is far from zero, and the volume has several pieces whose own means differ."""
+    values = (mean + rng.uniform(-20, 20, (10, 512, 512)) + np.arange(10)[:, None, None]).astype(dtype)
+    if values.dtype.kind == "f":
+        values[:2] = np.nan
+        values[5, 0, :2] = np.inf, -np.inf
+    np.save("in.npy", values)
+    finite = values[np.isfinite(values)].astype(np.float64)
+    run(client, [], "in.npy", {"path": "out.mrc", "dtype": values.dtype.name})
+    with mrcfile.open("out.mrc") as file:
+        found = [float(file.header[key]) for key in ("dmin", "dmax", "dmean", "rms")]
+    assert found == pytest.approx([finite.min(), finite.max(), finite.mean(), finite.std()], rel=1e-6)
+
+
 def test_mrc_and_fits_from_a_stack(client, stack):
     source = {"path": "in.ome.tif", "select": {"c": 1}}
     with mrcfile.open(write(client, [], source, "out.mrc")) as file:

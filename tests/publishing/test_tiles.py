@@ -29,6 +29,7 @@ def volume(rng, monkeypatch):
     """A volume whose hidden array has 8 objects, each of which is freed as soon as it is moved."""
     monkeypatch.setattr("haloconv.outputs.layout._GOOD_CHUNK", 1)
     monkeypatch.setattr("haloconv.running.tiles_file._BATCH_BYTES", 1)
+    monkeypatch.setattr("haloconv.running.placed_tiles._BYTES_AT_ONCE", 1)
     make_zarr("in.zarr", x := rng.integers(1, 2**16, (2, 300, 270), np.uint16), dimension_names=list("zyx"))
     return x
 

@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple, TypeVar
 import numpy as np
 
 from haloconv.array_io.in_place.raw_layout import write_at
+from haloconv.array_io.in_place.writeback import start_writeback
 from haloconv.array_io.tiles.array import TiledArray
 from haloconv.array_io.tiles.tile_index import TileIndex
 from haloconv.base.ordered import OrderedMap
@@ -20,15 +21,16 @@ from haloconv.outputs.image import Level
 from haloconv.running.in_place import copy_stretch
 from haloconv.running.tile_sources import TileSource
 from haloconv.running.tiles_file import TilesFile
-from haloconv.stores.store import batched
 from haloconv_workers.core.errors import DamageError, RunError
 from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape
 
 R = TypeVar("R")
 
-_BOXES_AT_ONCE = 8
-"""A box is often one tile wide, so only the tiles of neighbouring boxes make long stretches of the file."""
+_BYTES_AT_ONCE = 32 << 20
+"""Tiles are written so many bytes at a time. A box is often one tile wide, so only many boxes make long stretches."""
+_OBJECT_BYTES = 512
+"""About what Python takes to keep track of a box or a tile."""
 
 
 class DamagedTilesError(Exception):
@@ -48,6 +50,11 @@ class _Move(NamedTuple):
     """By their offsets in the file."""
     new_index: TileIndex | None
     """What takes the place of the box's object afterwards, if anything does."""
+
+    @property
+    def nbytes(self) -> int:
+        """About the memory that it takes."""
+        return _OBJECT_BYTES + sum(_OBJECT_BYTES + len(tile) for tile in self.tiles.values())
 
 
 class _Placement(NamedTuple):
@@ -76,6 +83,17 @@ class _Placement(NamedTuple):
         return _Move(dict(zip(offsets.tolist(), tiles)), new_index)
 
 
+def _in_batches(moves: Iterable[tuple[Region, _Move]]) -> Iterator[list[tuple[Region, _Move]]]:
+    batch, nbytes = [], 0
+    for box, move in moves:
+        batch.append((box, move))
+        nbytes += move.nbytes
+        if nbytes >= _BYTES_AT_ONCE:
+            yield batch
+            batch, nbytes = [], 0
+    yield batch
+
+
 def _write_together(descriptor: int, moves: Iterable[_Move]) -> None:
     """Write the tiles of several boxes, with one system call for all that follow each other in the file."""
     by_offset = {offset: tile for move in moves for offset, tile in move.tiles.items()}
@@ -84,6 +102,7 @@ def _write_together(descriptor: int, moves: Iterable[_Move]) -> None:
     tiles = [by_offset[offset] for offset in offsets]
     for first, stop in _runs(np.array(offsets), np.array([len(tile) for tile in tiles])):
         write_at(descriptor, b"".join(tiles[first:stop]), offsets[first])
+    start_writeback(descriptor, offsets[0], offsets[-1] - offsets[0])
 
 
 class PlacedTiles:
@@ -165,7 +184,7 @@ class PlacedTiles:
             array = placement.source.array
             read = functools.partial(placement.move_of, file.number if file else None)
             with contextlib.closing(self._over_boxes(placement.source, read)) as moves:
-                for batch in batched(moves, _BOXES_AT_ONCE):
+                for batch in _in_batches(moves):
                     _write_together(descriptor, (move for _, move in batch))
                     for box, move in batch:
                         if file and move.new_index and isinstance(array, TiledArray):

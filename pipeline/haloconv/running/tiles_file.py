@@ -7,13 +7,15 @@ run that is stopped at any moment has lost nothing, and the next one goes on wit
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from haloconv.array_io.tiles.tile_index import TILES_NAME, TileIndex, tiles_name
 from haloconv.stores.folder import Folder, sync
-from haloconv.stores.store import join
+from haloconv.stores.store import REQUESTS, batched, join
+from haloconv_workers.core.region import ceil_div
 
 _BATCH_BYTES = 128 << 20
 """Objects are freed each time so many bytes have been moved. The disk holds at most two such batches twice."""
@@ -54,7 +56,10 @@ class TilesFile:
         if self._durable:
             os.fsync(self.descriptor)
             sync(os.path.dirname(self.path))
-        self._store.write_many(indices, self._durable)
+        # Each thread waits for the disk several times, and one commit of its journal serves them all.
+        parts = map(dict, batched(indices.items(), max(1, ceil_div(len(indices), REQUESTS))))
+        with ThreadPoolExecutor(REQUESTS) as pool:
+            list(pool.map(functools.partial(self._store.write_many, durable=self._durable), parts))
 
     def note_moved(self, key: str, index: TileIndex) -> None:
         """Say that the file has the tiles of an object, as this index tells. The object is soon replaced by that."""

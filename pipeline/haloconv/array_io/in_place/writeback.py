@@ -1,4 +1,4 @@
-"""Lets the disk begin on what a worker has written, so that the worker's fsync finds little left to do."""
+"""Lets the disk begin on what has been written to a large file, so that the next fsync finds little left to do."""
 
 from __future__ import annotations
 

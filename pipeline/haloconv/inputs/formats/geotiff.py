@@ -30,6 +30,9 @@ from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, round_up
 from haloconv_workers.steps.unpack import Unpack, storable
 
+_WORLD_SUFFIXES = (".tfw", ".tifw", ".wld")
+_ADDED_SUFFIXES = (".aux.xml", ".msk")
+"""A world file's suffix replaces the TIFF file's own, and these are added to it."""
 _TAGS = ("GeoKeyDirectoryTag", "ModelTiepointTag", "ModelTransformationTag", "RPCCoefficientTag", "GDAL_METADATA")
 _CHUNK_PIXELS = 1 << 18
 _LOOKED_AT_VALUES = 8 << 20
@@ -48,11 +51,16 @@ class BandColours(NamedTuple):
     palette: dict[int, tuple[int, ...]] | None
 
 
+def may_have_sidecars(folder: str) -> bool:
+    """False if no TIFF file in a folder has a sidecar. That is quicker to ask than each file. Raises OSError."""
+    return any(name.lower().endswith(_WORLD_SUFFIXES + _ADDED_SUFFIXES) for name in os.listdir(folder or "."))
+
+
 def sidecars_of(path: str) -> tuple[str, ...]:
     """The world files, metadata and mask that lie beside a TIFF file, and that GDAL reads with it."""
     stem = os.path.splitext(path)[0]
-    worlds = [stem + spelling for suffix in (".tfw", ".tifw", ".wld") for spelling in (suffix, suffix.upper())]
-    return tuple(filter(os.path.exists, [*worlds, f"{path}.aux.xml", f"{path}.msk"]))
+    worlds = [stem + spelling for suffix in _WORLD_SUFFIXES for spelling in (suffix, suffix.upper())]
+    return tuple(filter(os.path.exists, [*worlds, *(path + suffix for suffix in _ADDED_SUFFIXES)]))
 
 
 def _has_mask(path: str, file: Any) -> bool:

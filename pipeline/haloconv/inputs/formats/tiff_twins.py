@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import os
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -58,11 +59,11 @@ def _value(tag: Any) -> Hashable:
     return comparable
 
 
-def _tags_of(path: str, file: Any) -> _Tags | None:
-    """A file's tags, or None if its meaning also depends on its values, on its name or on other files."""
+def _tags_of(file: Any) -> _Tags | None:
+    """A file's tags, or None if its meaning also depends on its values, on its name or on files that it names."""
     pages = list(itertools.islice(file.pages, _MOST_PAGES + 1))
     first = file.pages.first
-    if len(pages) > _MOST_PAGES or first.is_ome or first.is_micromanager or geotiff.sidecars_of(path):
+    if len(pages) > _MOST_PAGES or first.is_ome or first.is_micromanager:
         return None
     if any(page.is_frame or page.is_mask or page.extrasamples or page.subifds for page in pages):
         return None
@@ -113,12 +114,19 @@ class TiffOpener:
     def __init__(self, spec: Input) -> None:
         self._choices = {key: getattr(spec, key) for key in _CHOICES}
         self._models: dict[Hashable, _Model] = {}
+        self._may_have_sidecars: dict[str, bool] = {}
+        """By folder."""
+
+    def _has_sidecars(self, path: str) -> bool:
+        if (folder := os.path.dirname(path)) not in self._may_have_sidecars:
+            self._may_have_sidecars[folder] = geotiff.may_have_sidecars(folder)
+        return self._may_have_sidecars[folder] and bool(geotiff.sidecars_of(path))
 
     def _open(self, path: str) -> tuple[Image, FileArray | None]:
         """A file's image. A twin also has its located array, from which nothing has been read yet."""
         with shared_tiff(path) as file:
             try:
-                tags = _tags_of(path, file)
+                tags = None if self._has_sidecars(path) else _tags_of(file)
             except Exception:
                 # Opening the file in full shows whether a damaged tag or overview matters.
                 tags = None

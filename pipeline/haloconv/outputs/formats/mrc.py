@@ -27,8 +27,8 @@ from haloconv_workers.core.region import round_up
 
 _LONGEST_AXIS = 2**31 - 1
 _HEADER_BYTES = 1024
-_SUMMED_VALUES = 1 << 18
-"""The statistics take so many values at a time, whose float64 copy stays in the CPU's cache."""
+_SUMMED_FLOATS = 1 << 19
+"""The statistics take so many floats at a time, since they need a copy in float64."""
 _MOST_LABELS = 10
 _LINE = 80
 """The characters of a label, and of a line of the extended header."""
@@ -49,15 +49,23 @@ class _Statistics(NamedTuple):
     high: float = -math.inf
 
     @classmethod
-    def of(cls, values: Array) -> _Statistics:
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
-            values = values[np.isfinite(values)]
+    def of_floats(cls, values: Array) -> _Statistics:
         if not values.size:
             return cls()
-        differences = values.astype(np.float64)
-        differences -= (mean := float(differences.mean()))
-        squares = float(np.square(differences, out=differences).sum())
-        return cls(values.size, mean, squares, float(values.min()), float(values.max()))
+        low, high = float(values.min()), float(values.max())
+        if not math.isfinite(high - low):
+            return cls.of_floats(values[np.isfinite(values)])
+        mean = float(values.mean(dtype=np.float64))
+        differences = np.subtract(values, mean, dtype=np.float64)
+        return cls(values.size, mean, float(np.einsum("i,i", differences, differences)), low, high)
+
+    @classmethod
+    def of_integers(cls, values: Array) -> _Statistics:
+        """MRC's integers have 16 bits at most, so their sums are exact and need no copy."""
+        size = values.size
+        total = int(values.sum(dtype=np.int64))
+        squares = (size * int(np.einsum("i,i", values, values, dtype=np.int64)) - total**2) / size
+        return cls(size, total / size, squares, float(values.min()), float(values.max()))
 
     def merged(self, other: _Statistics) -> _Statistics:
         if not other.size:
@@ -77,8 +85,10 @@ class _Statistics(NamedTuple):
 
 def _piece_statistics(piece: Piece) -> _Statistics:
     values = piece[1].reshape(-1)
-    parts = (values[start : start + _SUMMED_VALUES] for start in range(0, values.size, _SUMMED_VALUES))
-    return functools.reduce(_Statistics.merged, map(_Statistics.of, parts))
+    if values.dtype.kind != "f":
+        return _Statistics.of_integers(values)
+    parts = (values[start : start + _SUMMED_FLOATS] for start in range(0, values.size, _SUMMED_FLOATS))
+    return functools.reduce(_Statistics.merged, map(_Statistics.of_floats, parts))
 
 
 def _statistics(content: FileContent) -> _Statistics:
