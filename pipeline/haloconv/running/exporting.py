@@ -53,8 +53,8 @@ _MOST_THREADS = 32
 """Each thread holds a few pieces, so this bounds the client's memory."""
 _BANDS_AHEAD = 2
 """The bands that are fetched from a bucket at once. Each takes several requests at once."""
-_BANDS_CHECKED = 7
-"""The further bands that are checked meanwhile. Each holds three slabs, and more threads would wait for the GIL."""
+_BANDS_CHECKED_AHEAD = 7
+"""The bands of a file that are checked ahead of the current one. More would take memory, and wait for the GIL."""
 _PROBE_BYTES = 64 << 10
 
 
@@ -188,7 +188,7 @@ class Exporter:
         try:
             for array in arrays:
                 bands = array.bands(Region.whole(array.shape))
-                for band, keys in ordered_map(self._pool, _BANDS_CHECKED, functools.partial(check, array), bands):
+                for band, keys in ordered_map(self._pool, _BANDS_CHECKED_AHEAD, functools.partial(check, array), bands):
                     damaged += keys
                     self._report.exported += band.size
                     self._tick()

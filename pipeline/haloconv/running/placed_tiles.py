@@ -29,7 +29,7 @@ R = TypeVar("R")
 
 _BYTES_AT_ONCE = 32 << 20
 """Tiles are written so many bytes at a time. A box is often one tile wide, so only many boxes make long stretches."""
-_OBJECT_BYTES = 512
+_BOOKKEEPING_BYTES = 512
 """About what Python takes to keep track of a box or a tile."""
 
 
@@ -54,7 +54,7 @@ class _Move(NamedTuple):
     @property
     def nbytes(self) -> int:
         """About the memory that it takes."""
-        return _OBJECT_BYTES + sum(_OBJECT_BYTES + len(tile) for tile in self.tiles.values())
+        return _BOOKKEEPING_BYTES + sum(_BOOKKEEPING_BYTES + len(tile) for tile in self.tiles.values())
 
 
 class _Placement(NamedTuple):

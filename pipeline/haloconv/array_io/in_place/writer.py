@@ -14,8 +14,10 @@ from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region
 
 _BLOCKS_AT_ONCE = 4
-"""An fsync waits for all that is being written to the file, so blocks that are written together end together. If all
-did, the disk would then be idle until more had been computed."""
+"""The most blocks that a worker writes to one file at a time.
+
+An fsync waits for every write to the file. Without this limit all blocks would end together, and leave the disk idle.
+"""
 
 
 class InPlaceWriter:

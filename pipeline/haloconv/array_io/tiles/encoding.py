@@ -16,6 +16,7 @@ from haloconv_workers.core.region import Region, Shape, ceil_div, slab_shape
 Filter = Literal["none", "differences", "float differences", "shuffle"]
 """How values are made more compressible: by TIFF's predictors for integers and for floats, or by HDF5's shuffle."""
 _SLAB_BYTES = 2 << 20
+"""Tiles are filtered so many bytes at a time."""
 
 
 def codec_library() -> Any:
