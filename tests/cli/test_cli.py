@@ -28,6 +28,8 @@ def test_the_real_stack(data, rng):
     assert cli_json("status", "out.zarr", status=1)["state"] == "not started"
     assert cli_json("run", path)["state"] == "finished"
     assert_close(read("out.zarr"), reference.convolve(stack, weights))
+    assert "already finished" in cli("run", path).stdout
+    assert "finished" in cli("status", "out.zarr").stdout
     assert cli_json("verify", path, "--all")["values"] == stack.size
 
 
