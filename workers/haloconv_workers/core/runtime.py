@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -39,6 +40,14 @@ class Runtime(Protocol):
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self.xp.empty(shape, dtype)
+
+    def largest(self, values: Array) -> float:
+        """The largest value that is no hole.
+
+        CuPy brings `max` compiled. It would take seconds to compile each other reduction, such as `nanmax` or `any`.
+        """
+        largest = float(values.max())
+        return float(self.xp.fmax(values, -math.inf).max()) if math.isnan(largest) else largest
 
     def counters(self) -> dict[str, int]:
         """Running totals of cache use."""

@@ -108,15 +108,6 @@ def are_rules_off() -> bool:
     return least is not None and bool(least[0] == math.inf)
 
 
-def largest_value(runtime: Runtime, values: Array) -> float:
-    """The largest value that is no hole.
-
-    CuPy brings `max` compiled. It would take seconds to compile each other reduction, such as `nanmax` or `any`.
-    """
-    largest = float(values.max())
-    return float(runtime.xp.fmax(values, -math.inf).max()) if math.isnan(largest) else largest
-
-
 def _typical_size(runtime: Runtime, values: Array) -> float:
     """The median size of a sample of the values that are finite and not zero, or infinity if it has none."""
     each = _SAMPLED_VALUES ** (1 / max(1, sum(n > 1 for n in values.shape)))
@@ -137,7 +128,7 @@ def iterating_on(runtime: Runtime, observed: Array) -> Iterator[None]:
     `observed` has the arithmetic's dtype. It may have holes.
     """
     median = _typical_size(runtime, observed)
-    level = median if largest_value(runtime, observed) > median * _CAMERA_RANGE else math.inf
+    level = median if runtime.largest(observed) > median * _CAMERA_RANGE else math.inf
     token = _least_level.set(runtime.upload(np.array([level], observed.dtype)))
     try:
         yield

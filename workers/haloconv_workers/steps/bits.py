@@ -62,7 +62,8 @@ class Bits(UnaryStep):
                 return
             holes = xp.isnan(flags)
             flags = xp.where(holes, 0, flags).astype(np.float64)
-            if not ((flags == xp.rint(flags)) & (abs(flags) < 2.0**63)).all():
+            sizes = abs(flags)
+            if runtime.largest(sizes) >= 2.0**63 or runtime.largest(sizes - xp.floor(sizes)) > 0:
                 cause = "bits needs whole numbers, and its flags have others."
                 raise DataError(cause, "Give it flags that no filter has changed.", self.where)
             out[...] = of_integers(flags.astype(np.int64), np.dtype(np.uint64))
@@ -72,7 +73,7 @@ class Bits(UnaryStep):
 
     def estimate_unary(self, device: Device, volume: Shape, source: Slab, target: Slab) -> Estimate:
         has_floats = source.layout.dtype.kind == "f"
-        return Estimate((), 0.0, target.region.size * (3 * 8 + 2) if has_floats else target.layout.nbytes)
+        return Estimate((), 0.0, target.region.size * (4 * 8 + 1) if has_floats else target.layout.nbytes)
 
     def of_constant(self, value: float) -> float | None:
         return 0.0 if value + self.offset == 0 else None

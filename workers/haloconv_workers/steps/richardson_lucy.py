@@ -13,7 +13,6 @@ from haloconv_workers.core.device import Device
 from haloconv_workers.core.layout import Array, Operation
 from haloconv_workers.core.region import Shape
 from haloconv_workers.core.runtime import Runtime
-from haloconv_workers.engines.rounding import largest_value
 from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 from haloconv_workers.steps.deconvolution.step import Deconvolution
 
@@ -54,7 +53,7 @@ class RichardsonLucy(UnaryStep):
             with np.errstate(invalid="ignore", over="ignore"):
                 observed = x[held.region.slices(source.region)].astype(dtype, order="C")
                 runtime.xp.maximum(observed, 0, out=observed)
-                has_unsafe_values = x.dtype.kind == "f" and largest_value(runtime, observed) > largest_safe
+                has_unsafe_values = x.dtype.kind == "f" and runtime.largest(observed) > largest_safe
                 bound(has_safe_cval and not has_unsafe_values)(observed, out)
 
         return run

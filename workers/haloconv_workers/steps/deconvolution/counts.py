@@ -14,7 +14,6 @@ from haloconv_workers.core.formula import call, record_formula
 from haloconv_workers.core.layout import Array, Operation
 from haloconv_workers.core.region import Region, Shape
 from haloconv_workers.core.runtime import Runtime
-from haloconv_workers.engines.rounding import largest_value
 from haloconv_workers.steps.base import Estimate, Slab, UnaryStep
 
 _INFINITE = (
@@ -49,7 +48,7 @@ class Counts(UnaryStep):
             subtract(x[window], out)
             if x.dtype.kind != "f" or math.isfinite(out.max()):
                 return
-            if largest_value(runtime, out) == math.inf:
+            if runtime.largest(out) == math.inf:
                 self._refuse(runtime.xp.isinf(out), target.region, volume, *_INFINITE)
             if not self.takes_holes:
                 self._refuse(runtime.xp.isnan(out), target.region, volume, *_MISSING)
