@@ -23,7 +23,7 @@ PLANE = (1024, 1024)
 PLANES = 64
 """In the smaller volume, which is 268 MB as float32."""
 OUTPUTS = ("out.ome.tif", "out.tif", "geo.tif", "out.fits", "out.nc", "out.mrc")
-COMPRESSED = ("out.ome.tif", "geo.tif")
+PYRAMIDS = ("out.ome.tif", "geo.tif")
 """These are also written with gzip and a pyramid."""
 MAP = {"spatial:dimensions": ["y", "x"], "spatial:transform": [10, 0, 5e5, 0, -10, 4e6], "proj:code": "EPSG:32633"}
 FILES = 200
@@ -57,7 +57,8 @@ def exports(folder, planes):
         stored[start : start + PLANES] = slab
     results = {}
     rows = [(name, name, {}) for name in OUTPUTS]
-    rows += [(f"{name}, gzip, pyramid", name, {"compressor": "gzip", "pyramid": "auto"}) for name in COMPRESSED]
+    rows += [(f"{name}, gzip, pyramid", name, {"compressor": "gzip", "pyramid": "auto"}) for name in PYRAMIDS]
+    rows.append(("out.nc, gzip", "out.nc", {"compressor": "gzip"}))
     for row, name, keys in rows:
         stored.attrs.put(MAP if name == "geo.tif" else {})
         results[row] = command(source, folder / name, **keys)

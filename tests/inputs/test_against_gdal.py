@@ -58,6 +58,12 @@ def test_every_codec_in_every_layout(rng, codec):
         assert_read_as_by_gdal(geotiff(values, **options), (values.dtype, options))
 
 
+def test_jpeg(rng):
+    for layout, (count, interleave) in itertools.product([{"blockysize": 16}, *LAYOUTS[1:]], BANDS):
+        options = {"compress": "jpeg", "interleave": interleave, **layout}
+        assert_read_as_by_gdal(geotiff(random_bands(rng, count, "uint8"), **options), options)
+
+
 @pytest.mark.parametrize("codec", ["deflate", "lerc", "lerc_zstd"])
 @pytest.mark.parametrize("holes", ["in all bands", "in one band", "a whole tile"])
 def test_nan(rng, codec, holes):

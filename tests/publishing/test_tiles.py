@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 
 import imagecodecs
+import netCDF4
 import numpy as np
 import pytest
 import tifffile
@@ -30,7 +31,7 @@ def volume(rng, monkeypatch):
     monkeypatch.setattr("haloconv.outputs.layout._GOOD_CHUNK", 1)
     monkeypatch.setattr("haloconv.running.tiles_file._BATCH_BYTES", 1)
     monkeypatch.setattr("haloconv.running.placed_tiles._BYTES_AT_ONCE", 1)
-    make_zarr("in.zarr", x := rng.integers(1, 2**16, (2, 300, 270), np.uint16), dimension_names=list("zyx"))
+    make_zarr("in.zarr", x := rng.integers(1, 2**16 - 1, (2, 300, 270), np.uint16), dimension_names=list("zyx"))
     return x
 
 
@@ -105,6 +106,26 @@ def test_a_file_is_the_same_whether_its_tiles_are_moved_or_copied_or_encoded_by_
     os.unlink(PATH)
     monkeypatch.setattr("haloconv.design.images.in_tiles_if_possible", lambda target, result, begun: result)
     assert content(copying(volume.shape, pyramid=2))[1] == moved
+
+
+def test_the_chunks_of_a_netcdf_file_are_moved_too_and_its_draft_holds_none(client, volume):
+    description = copying(path="out.nc")
+    hidden = Path(".out.nc.haloconv")
+    draft_bytes = []
+
+    def stop(report):
+        if report.exported >= 300 * 270:
+            draft_bytes.extend(512 * path.stat().st_blocks for path in hidden.rglob("output"))
+            raise Stop
+
+    with pytest.raises(Stop):
+        execute(hc.Job.load(description), client, None, stop)
+    assert 0 < sum(draft_bytes) < volume.nbytes / 4
+    with open(*hidden.glob("0/tiles-*"), "rb") as tiles:
+        assert hc.run(description, client).to_dict()["blocks_computed"] == 0
+        assert os.path.samestat(os.fstat(tiles.fileno()), os.stat("out.nc"))
+    with netCDF4.Dataset("out.nc") as file:
+        assert np.array_equal(file["data"][:], volume)
 
 
 @pytest.mark.parametrize("loss", [os.unlink, lambda path: os.truncate(path, 100)], ids=["removed", "cut"])

@@ -34,6 +34,7 @@ FILES = [
     {"path": "geo.tif", "pyramid": 2, "compressor": "zstd"},
     {"path": "out.fits"},
     {"path": "out.nc"},
+    {"path": "out.nc", "compressor": "gzip"},
     {"path": "out.mrc"},
 ]
 ROTATED_POLE = "+proj=ob_tran +o_proj=longlat +o_lon_p=0 +o_lat_p=39 +lon_0=18 +ellps=WGS84"

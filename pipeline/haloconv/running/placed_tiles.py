@@ -23,7 +23,7 @@ from haloconv.running.tile_sources import TileSource
 from haloconv.running.tiles_file import TilesFile
 from haloconv_workers.core.errors import DamageError, RunError
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.region import Region
 
 R = TypeVar("R")
 
@@ -154,13 +154,6 @@ class PlacedTiles:
             self._check_undamaged()
             self._sizes[level.array.name] = sizes
         return self._sizes[level.array.name]
-
-    def each(self, level: Level) -> Iterator[tuple[Shape, bytes | memoryview]]:
-        source = self._source_of(level)
-        for box, (tiles, _) in self._over_boxes(source, source.tiles):
-            yield from zip(itertools.product(*itertools.starmap(range, source.tiling.tiles_in(box).spans)), tiles)
-            self._advance(box.size)
-        self._check_undamaged()
 
     def place(self, level: Level, offsets: Array) -> None:
         self._placements.append(_Placement(self._source_of(level), offsets, self.sizes(level)))

@@ -33,6 +33,10 @@ _LOCATED_SEGMENTS = 1 << 19
 """A reader remembers where about this many strips or tiles lie."""
 _PAGE_WEIGHT = 32
 """Beside its strips or tiles, a page takes as much memory as this many more would."""
+_JPEG = 7
+"""A value of the tag Compression."""
+_SEPARATE_PLANES = 2
+"""A value of the tag PlanarConfiguration."""
 
 
 def open_tiff(path: str, as_pages: bool = False, **options: Any) -> Any:
@@ -94,10 +98,15 @@ def _segments(array: FileArray, page: Any) -> Segments:
     long_dimensions = tuple(slice(None) if i in pairs else 0 for i in range(len(stored)))
     on_axes = tuple(slice(None) if axis in pairs.values() else None for axis in range(len(segment)))
     decode_page, tables, is_lerc = keyframe.decode, page.jpegtables, lerc.is_lerc(keyframe)
+    # tifffile would decode the separate planes of an RGB page as if each had three colours.
+    is_jpeg_plane = keyframe.compression == _JPEG and keyframe.planarconfig == _SEPARATE_PLANES
 
     def decode(content: memoryview, number: int) -> Array:
         if is_lerc:
             values = lerc.decode(content, keyframe, *stored[-2:])[None]
+        elif is_jpeg_plane:
+            values = require("imagecodecs", "tiff", "A TIFF file with JPEG").jpeg_decode(content, tables=tables)
+            values = values[None, ..., None]
         else:
             values = decode_page(content, number, jpegtables=tables)[0]
         return values[None][(*long_dimensions, ...)][on_axes]

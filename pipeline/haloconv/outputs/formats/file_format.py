@@ -20,7 +20,7 @@ from haloconv.settings.output import Output
 from haloconv.stores.stored_file import StoredFile
 from haloconv_workers.core.errors import JobError, located
 from haloconv_workers.core.layout import Array
-from haloconv_workers.core.region import Region, Shape
+from haloconv_workers.core.region import Region
 
 Piece = tuple[Region, Array]
 """A box of an array, with its values."""
@@ -38,9 +38,6 @@ class FileTiles(Protocol):
 
     def place(self, level: Level, offsets: Array) -> None:
         """Say at which offsets the file has holes for the tiles, which are put there once the rest is written."""
-
-    def each(self, level: Level) -> Iterator[tuple[Shape, bytes | memoryview]]:
-        """Each tile's index and bytes, for a library that places them itself. The disk then holds them twice."""
 
 
 class FileContent(NamedTuple):

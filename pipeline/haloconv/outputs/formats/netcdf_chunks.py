@@ -3,12 +3,15 @@
 Uncompressed chunks lie one after another, so their offsets are known before the file is made::
 
     | dimensions, variables, index of chunks | chunks of each variable | coordinates and attributes |
+
+Deflated chunks get their offsets from HDF5 at the end, once their sizes are known.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -19,8 +22,10 @@ from haloconv.array_io.in_place.raw_layout import RawLayout
 from haloconv.base.extras import require
 from haloconv.outputs.formats.cf_variables import variable_of
 from haloconv.outputs.formats.file_format import FileContent
+from haloconv.outputs.formats.sparse_file import SparseFile
 from haloconv.outputs.image import OutputImage
 from haloconv.outputs.tiling import TILE, file_chunks
+from haloconv_workers.core.layout import Array
 from haloconv_workers.core.region import Region, Shape, ceil_div, round_up, slab_shape
 
 _PAGE_BYTES = 4096
@@ -136,11 +141,28 @@ def add_uncompressed(path: str, content: FileContent) -> None:
                 data_set[region.slices()] = values
 
 
+def _set_room_aside(data_set: Any, sizes: Array) -> Array:
+    """Make HDF5 allocate chunks of these sizes, by writing zeros to them. Returns their offsets in the file."""
+    chunks = data_set.chunks
+    zeros = memoryview(bytes(int(sizes.max())))
+    for index in np.ndindex(sizes.shape):
+        data_set.id.write_direct_chunk(tuple(map(operator.mul, index, chunks)), zeros[: sizes[index]])
+    offsets = np.zeros(sizes.shape, np.int64)
+
+    def note(chunk: Any) -> None:
+        index = tuple(map(operator.floordiv, chunk.chunk_offset, chunks))
+        if chunk.size == sizes[index]:
+            offsets[index] = chunk.byte_offset
+
+    data_set.id.chunk_iter(note)
+    if not offsets.all():
+        raise ValueError("HDF5 doesn't list the chunks that it was given")
+    return offsets
+
+
 def add_deflated(path: str, content: FileContent) -> None:
-    """Give the variables the chunks that workers have encoded."""
-    with hdf5_library().File(path, "r+") as file:
+    """Leave holes for the chunks that workers have encoded, and say where each belongs."""
+    with SparseFile(path) as sparse, hdf5_library().File(sparse, "r+") as file:
         for output in content.images:
-            data_set = _variable(file, output)
-            chunks = data_set.chunks
-            for index, encoded in content.tiles.each(output.levels[0]):
-                data_set.id.write_direct_chunk([number * n for number, n in zip(index, chunks)], encoded)
+            level = output.levels[0]
+            content.tiles.place(level, _set_room_aside(_variable(file, output), content.tiles.sizes(level)))
