@@ -1,7 +1,7 @@
 """Measures `iterations: auto`. Writes iterations_ALGORITHM_SPECIMEN.json.
 
 quality  The error with the chosen count, over that with the best count, on simulated stacks whose truth is known.
-cost     The CPU seconds that choosing takes for a volume of 4 GiB, with a PSF of 63x31x31. With a GPU, also the
+cost     The CPU seconds that choosing takes for a volume of 16 GiB, with a PSF of 63x31x31. With a GPU, also the
          seconds of the whole command, and of the same with the chosen count in the job.
 
 A "camera" stack has a gain, an offset and whole numbers, and its PSF is measured from a noisy image of beads.
@@ -31,13 +31,13 @@ from haloconv_workers.steps.deconvolution.frame import BlockFrame
 from haloconv_workers.steps.deconvolution.iterations import bind_each_iteration
 
 SHAPE = (64, 128, 128)
-SEED = 3
-"""The search's constants were fitted to smaller stacks with the seeds 0 and 1."""
+SEED = 4
+"""The search's constants were fitted to stacks with other seeds."""
 CAMERA_COUNTS = 500
 GAIN = 2.2
 OFFSET = 100
 BEAD_COUNTS = 3000
-LARGE_SHAPE = (512, 2048, 2048)
+LARGE_SHAPE = (2048, 2048, 2048)
 LARGE_COUNTS = 200
 PAST_THE_BEST = 1.02
 """The best count is known once the error has risen to this multiple of its least."""
@@ -119,7 +119,7 @@ def quality(folder, algorithm, levels, specimen):
 
 
 def make_large_input(folder, psf):
-    """Every chunk of the volume is a link to one simulated stack, which saves the time to simulate 4 GiB."""
+    """Every chunk of the volume is a link to one simulated stack, which saves the time to simulate 16 GiB."""
     chunk = (128,) * 3
     volume = zarr.create_array(folder / "in.zarr", shape=LARGE_SHAPE, chunks=chunk, dtype="u2", overwrite=True)
     volume.blocks[0, 0, 0] = by_camera(stacks.stack(psf, LARGE_COUNTS, chunk, SEED)[1])

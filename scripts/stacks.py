@@ -60,7 +60,19 @@ def nuclei(shape, rng):
     return scene + 0.02 * scene.max()
 
 
-SPECIMENS = {"puncta": puncta, "nuclei": nuclei}
+def beads(shape, rng):
+    """Separate beads on a dim background."""
+    scene = scipy.ndimage.gaussian_filter((rng.random(shape) < 2e-4) * rng.uniform(1, 3, shape), 1.2)
+    return scene + 0.01 * scene.max()
+
+
+def tissue(shape, rng):
+    """A smooth texture that fills the stack."""
+    texture = scipy.ndimage.gaussian_filter(rng.normal(size=shape), 2)
+    return np.exp(0.5 * texture / texture.std())
+
+
+SPECIMENS = {"puncta": puncta, "nuclei": nuclei, "beads": beads, "tissue": tissue}
 
 
 def stack(psf, counts, shape, seed=0, specimen="puncta"):

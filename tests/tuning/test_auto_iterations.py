@@ -82,6 +82,14 @@ def test_a_smooth_specimen_gets_fewer_iterations_than_predict_best(rng):
     assert errors[0] < 1.05 * min(errors)
 
 
+@pytest.mark.parametrize(("specimen", "counts", "others"), [("beads", 2000, (30, 40)), ("nuclei", 10, (8, 10))])
+def test_widefield_stacks_that_are_bright_and_sparse_or_dim_and_smooth(specimen, counts, others):
+    psf = stacks.psf_of("widefield")
+    truth, x = stacks.stack(psf, counts, (48, 64, 64), specimen=specimen)
+    errors = [stacks.error(applied(x, step(iterations, psf=psf)), truth) for iterations in ("auto", *others)]
+    assert errors[0] < 1.1 * min(errors)
+
+
 def test_the_count_depends_on_neither_the_gain_nor_the_cores(monkeypatch):
     _, x = spots(100)
     expected = count(x)

@@ -4,7 +4,8 @@ Each sample is deconvolved without a tenth of its voxels, and the blurred estima
 improves while the iterations restore the specimen, and worsens once they fit the noise.
 
 The blur hides fine detail from the prediction. Points and filaments still sharpen after it has stopped improving, and
-a smooth specimen is already gaining only noise. So the count is scaled by how sparse the restored detail is.
+a smooth specimen is already gaining only noise. So the count is scaled by how sparse the restored detail is,
+and by whether it stays so. Around bright points in a widefield stack, for example, noise soon makes it less sparse.
 """
 
 from __future__ import annotations
@@ -35,13 +36,16 @@ _COUNT_RATIO = 1.2
 """The ratio of each count that is scored to the one before."""
 _PATIENCE = 2
 """The search ends after this many counts in a row that predict no better."""
-_SCALE_PER_SPARSITY = 0.56
+_SCALE_PER_SPARSITY = 0.62
 """The count that predicts best is scaled by this times the sparsity, which is 1.25 for Gaussian noise.
 
-It is fitted to simulated stacks of beads, filaments, nuclei and smooth fields.
+This constant and the next three are fitted to the specimens of scripts/stacks.py.
 """
-_MOST_SCALE = 1.25
+_MOST_SCALE = 1.4
 """Hot pixels are sparse too, so the scale has a limit."""
+_FALL_POWER = 3
+"""If the sparsity falls after that count, the scale falls with this power of it."""
+_LEAST_SCALE = 0.75
 
 
 class _Pace(NamedTuple):
@@ -130,6 +134,12 @@ def _lowest(curve: Curve, best: int) -> float:
     return math.exp(np.clip(-slope / (2 * bend), positions[0], positions[-1])) if bend > 0 else curve.counts[best]
 
 
+def _scale(sparsity: float, later_sparsity: float) -> float:
+    """The factor for the count that predicts best, from the sparsity at that count and at the end of the search."""
+    fall = min(1.0, later_sparsity / sparsity)
+    return max(_LEAST_SCALE, min(_SCALE_PER_SPARSITY * sparsity, _MOST_SCALE) * fall**_FALL_POWER)
+
+
 def search(samples: Sequence[Sample], algorithm: Algorithm, pool: Executor, cores: int) -> Found:
     """The count for these samples, found on this many cores. Where they can't tell, `algorithm` keeps its own."""
     scored = sum(int(sample.is_scored.sum()) for sample in samples)
@@ -153,7 +163,7 @@ def search(samples: Sequence[Sample], algorithm: Algorithm, pool: Executor, core
             best, sparsity = index, score.sparsity
         if index - best >= _PATIENCE:
             break
-    scale = min(_SCALE_PER_SPARSITY * sparsity, _MOST_SCALE) ** pace.power
+    scale = _scale(sparsity, score.sparsity) ** pace.power
     # A trial's iterations are all unmatched ones, and a deconvolution ends with a plain one besides.
     iterations = max(1, round(_lowest(curve, best) * scale)) + bool(algorithm.unmatched)
     if best == len(curve.counts) - 1 or iterations > pace.limit:

@@ -13,10 +13,12 @@ import numpy as np
 
 from haloconv_workers.core.layout import Array
 
-_CELL_VOXELS = 64
-"""Structure is measured between the means of cells of about this many voxels."""
-_LEAST_CONTRAST = 2
-"""The cells of a sample with structure differ by over this many times the variance that noise would give."""
+_LEAST_CONTRASTS = {64: 2, 512: 16}
+"""Structure is measured between the means of cells of about 64 voxels, and of 512.
+
+For each size, the cells of a sample with structure differ by over this many times the variance that noise would give.
+A dim, smooth specimen shows only in the larger cells.
+"""
 _ORDER = 4
 """Differences of this order leave the noise, and next to nothing of a blurred specimen."""
 _LEAST_ROUGHNESS = 0.82
@@ -54,16 +56,19 @@ def _cell_means(values: Array, sides: Sequence[int]) -> Array:
 def structure(sample: Array) -> float:
     """The variance of the sample's structure, or 0 if that doesn't stand out of the noise."""
     values = np.atleast_1d(sample.squeeze()).astype(np.float64)
-    side = round(_CELL_VOXELS ** (1 / values.ndim))
-    sides = [max(1, min(side, length // 2)) for length in values.shape]
-    cells = _cell_means(values, sides)
-    variances = [0.0]
     # Differences along two axes cancel a slope, and a camera's pattern of rows or columns.
-    for axes in itertools.combinations(range(values.ndim), min(2, values.ndim)):
-        between_cells = _mean(_differences(cells, axes) ** 2)
-        from_noise = _mean(_differences(values, axes) ** 2) / math.prod(sides)
-        if between_cells > _LEAST_CONTRAST * from_noise:
-            variances.append(between_cells - from_noise)
+    pairs = itertools.combinations(range(values.ndim), min(2, values.ndim))
+    between_voxels = {axes: _mean(_differences(values, axes) ** 2) for axes in pairs}
+    variances = [0.0]
+    for cell_voxels, least_contrast in _LEAST_CONTRASTS.items():
+        side = round(cell_voxels ** (1 / values.ndim))
+        sides = [max(1, min(side, length // 2)) for length in values.shape]
+        cells = _cell_means(values, sides)
+        for axes, noise in between_voxels.items():
+            between_cells = _mean(_differences(cells, axes) ** 2)
+            from_noise = noise / math.prod(sides)
+            if between_cells > least_contrast * from_noise:
+                variances.append(between_cells - from_noise)
     return max(variances)
 
 
