@@ -58,10 +58,15 @@ def test_every_codec_in_every_layout(rng, codec):
         assert_read_as_by_gdal(geotiff(values, **options), (values.dtype, options))
 
 
-def test_jpeg(rng):
-    for layout, (count, interleave) in itertools.product([{"blockysize": 16}, *LAYOUTS[1:]], BANDS):
-        options = {"compress": "jpeg", "interleave": interleave, **layout}
+@pytest.mark.parametrize(
+    ("count", "photometric"),
+    [*itertools.product([1, 2, 3, 4], ["minisblack"]), (3, "miniswhite"), (3, "rgb"), (4, "rgb")],
+)
+def test_jpeg(rng, count, photometric):
+    for layout, interleave in itertools.product([{"blockysize": 16}, *LAYOUTS[1:]], ["band", "pixel"]):
+        options = {"compress": "jpeg", "interleave": interleave, "photometric": photometric, **layout}
         assert_read_as_by_gdal(geotiff(random_bands(rng, count, "uint8"), **options), options)
+    assert bool(opened("in.tif").images[0].corrections) == (count == 3 and photometric != "rgb")
 
 
 @pytest.mark.parametrize("codec", ["deflate", "lerc", "lerc_zstd"])

@@ -117,7 +117,7 @@ class Output(AtPath):
     attributes: dict[str, JsonValue] = Field(default_factory=dict)
     """[Metadata](jobs.md#attributes) to set, as in `{units: K}`, beside what the input has."""
     chunks: Extents = None
-    """The shape of a chunk, in voxels. By default it follows the input's."""
+    """The shape of a Zarr output's chunks, in voxels. By default it follows the input's."""
     shards: Annotated[Extents, WrapValidator(_or_none)] = None
     """The shape of a shard, which is a multiple of the chunks' shape. Shards imply Zarr format 3. By default they
     follow the input's, and `none` drops those."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from haloconv.array_io.files.sharing import parsed_once, shared
 from haloconv.base.amounts import format_shape
 from haloconv.base.regular_files import open_regular
-from haloconv.inputs.formats import geotiff, lerc, tiff_positions, tiff_sets, tiff_values
+from haloconv.inputs.formats import geotiff, jpeg, lerc, tiff_positions, tiff_sets, tiff_values
 from haloconv.inputs.formats.protocol import InputFormat
 from haloconv.inputs.formats.tiff_arrays import (
     ALL_PAGES,
@@ -131,7 +131,7 @@ def _open_dataset(spec: Input) -> Dataset:
             unpack=Unpack(tuple(value for value in nodata if value == value)),
             levels=tuple(level.shape for level in levels),
             description=Description(levels[0].name or None),
-            corrections=lerc.corrections(series.keyframe),
+            corrections=lerc.corrections(series.keyframe) + jpeg.corrections(series.keyframe),
         )
         image, assumed = tiff_positions.with_position(image, described, ome.pixels(number), spec)
         image, more = _with_meaning(image, described, series, spec)

@@ -18,7 +18,7 @@ from haloconv.array_io.files.sharing import shared
 from haloconv.base.amounts import format_shape
 from haloconv.base.extras import require
 from haloconv.base.regular_files import check_regular
-from haloconv.inputs.formats import lerc
+from haloconv.inputs.formats import jpeg, lerc
 from haloconv.inputs.formats.plain_strips import direct_decoder
 from haloconv_workers.core.cache import Cache
 from haloconv_workers.core.errors import JobError, cause_of
@@ -33,10 +33,6 @@ _LOCATED_SEGMENTS = 1 << 19
 """A reader remembers where about this many strips or tiles lie."""
 _PAGE_WEIGHT = 32
 """Beside its strips or tiles, a page takes as much memory as this many more would."""
-_JPEG = 7
-"""A value of the tag Compression."""
-_SEPARATE_PLANES = 2
-"""A value of the tag PlanarConfiguration."""
 
 
 def open_tiff(path: str, as_pages: bool = False, **options: Any) -> Any:
@@ -98,15 +94,13 @@ def _segments(array: FileArray, page: Any) -> Segments:
     long_dimensions = tuple(slice(None) if i in pairs else 0 for i in range(len(stored)))
     on_axes = tuple(slice(None) if axis in pairs.values() else None for axis in range(len(segment)))
     decode_page, tables, is_lerc = keyframe.decode, page.jpegtables, lerc.is_lerc(keyframe)
-    # tifffile would decode the separate planes of an RGB page as if each had three colours.
-    is_jpeg_plane = keyframe.compression == _JPEG and keyframe.planarconfig == _SEPARATE_PLANES
+    is_own_jpeg = jpeg.needs_own_decoder(keyframe)
 
     def decode(content: memoryview, number: int) -> Array:
         if is_lerc:
             values = lerc.decode(content, keyframe, *stored[-2:])[None]
-        elif is_jpeg_plane:
-            values = require("imagecodecs", "tiff", "A TIFF file with JPEG").jpeg_decode(content, tables=tables)
-            values = values[None, ..., None]
+        elif is_own_jpeg:
+            values = jpeg.decode(content, tables, stored[-1])[None]
         else:
             values = decode_page(content, number, jpegtables=tables)[0]
         return values[None][(*long_dimensions, ...)][on_axes]
