@@ -60,6 +60,17 @@ def nuclei(shape, rng):
     return scene + 0.02 * scene.max()
 
 
+def filaments(shape, rng):
+    """Bent filaments on an almost black background."""
+    scene = np.zeros(shape)
+    for _ in range(scene.size // 21000):
+        turns = np.cumsum(rng.normal(0, 0.1, (250, 3)), 0) + rng.normal(size=3)
+        path = rng.uniform(0, shape) + np.cumsum(0.5 * turns / np.linalg.norm(turns, axis=1, keepdims=True), 0)
+        np.add.at(scene, tuple((path % shape).astype(int).T), 1)
+    scene = scipy.ndimage.gaussian_filter(scene, 0.9)
+    return scene + 0.001 * scene.max()
+
+
 def beads(shape, rng):
     """Separate beads on a dim background."""
     scene = scipy.ndimage.gaussian_filter((rng.random(shape) < 2e-4) * rng.uniform(1, 3, shape), 1.2)
@@ -72,7 +83,7 @@ def tissue(shape, rng):
     return np.exp(0.5 * texture / texture.std())
 
 
-SPECIMENS = {"puncta": puncta, "nuclei": nuclei, "beads": beads, "tissue": tissue}
+SPECIMENS = {"puncta": puncta, "nuclei": nuclei, "filaments": filaments, "beads": beads, "tissue": tissue}
 
 
 def stack(psf, counts, shape, seed=0, specimen="puncta"):

@@ -74,7 +74,7 @@ def test_the_error_is_near_that_of_the_best_count(algorithm, counts):
     np.testing.assert_array_equal(applied(x, step(algorithm=algorithm)), applied(x, others[2]))
 
 
-def test_a_smooth_specimen_gets_fewer_iterations_than_predict_best(rng):
+def test_a_smooth_specimen_gets_few_iterations(rng):
     field = scipy.ndimage.gaussian_filter(rng.normal(size=(192, 192)), 3)
     truth = 500 * np.exp(0.6 * field / field.std())
     x = rng.poisson(scipy.ndimage.convolve(truth, PSF)).astype(np.float32)
@@ -82,7 +82,10 @@ def test_a_smooth_specimen_gets_fewer_iterations_than_predict_best(rng):
     assert errors[0] < 1.05 * min(errors)
 
 
-@pytest.mark.parametrize(("specimen", "counts", "others"), [("beads", 2000, (30, 40)), ("nuclei", 10, (8, 10))])
+@pytest.mark.parametrize(
+    ("specimen", "counts", "others"),
+    [("beads", 2000, (30, 40)), ("nuclei", 10, (8, 10)), ("filaments", 400, (30, 40, 50))],
+)
 def test_widefield_stacks_that_are_bright_and_sparse_or_dim_and_smooth(specimen, counts, others):
     psf = stacks.psf_of("widefield")
     truth, x = stacks.stack(psf, counts, (48, 64, 64), specimen=specimen)
@@ -160,6 +163,12 @@ def test_saturated_voxels_dont_mislead_the_search():
     truth, x = spots(100)
     errors = [stacks.error(applied(np.minimum(x, 50), step(iterations)), truth) for iterations in ("auto", 10, 20, 40)]
     assert errors[0] < 1.05 * min(errors)
+
+
+def test_the_search_ends_before_an_unmatched_rule_diverges():
+    truth, x = spots(1e5, 64)
+    errors = [stacks.error(applied(x, step(n, algorithm="wiener_butterworth")), truth) for n in ("auto", None)]
+    assert errors[0] <= errors[1]
 
 
 def test_the_search_has_a_limit():

@@ -60,9 +60,9 @@ class Preview(Summary):
         self._path: str | None = None
 
     def _graphs(self) -> list[Graph]:
-        """For `iterations: auto`: how well each count predicted the samples, and the count that was taken."""
+        """For `iterations: auto`: the error that the samples suggest for each count, and the count that was taken."""
         choices, curves = self._chosen
-        labels = "iterations", "deviance of held-out voxels"
+        labels = "iterations", "estimated squared error, over the least"
         return [
             Graph(f"{choice.label}: {choice.iterations} iterations", labels, *curves[choice.key], choice.iterations)
             for choice in choices
