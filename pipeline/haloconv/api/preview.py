@@ -62,7 +62,7 @@ class Preview(Summary):
     def _graphs(self) -> list[Graph]:
         """For `iterations: auto`: the error that the samples suggest for each count, and the count that was taken."""
         choices, curves = self._chosen
-        labels = "iterations", "estimated squared error, over the least"
+        labels = "iterations", "estimated extra squared error (relative)"
         return [
             Graph(f"{choice.label}: {choice.iterations} iterations", labels, *curves[choice.key], choice.iterations)
             for choice in choices

@@ -64,6 +64,7 @@ def _draw_graph(axes: Any, graph: Graph) -> None:
     low, high = min(graph.y), max(graph.y[len(graph.y) // 2 :])
     if high > low:
         axes.set_ylim(low - (high - low) / 10, high + (high - low) / 2)
+    axes.set_xticks(graph.x[:: 1 + len(graph.x) // 8])
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
     axes.set_title(graph.title, parse_math=False)

@@ -169,5 +169,7 @@ def search(samples: Sequence[Sample], algorithm: Algorithm, pool: Executor, core
     counts = _scored_counts(pace)
     curve = _curve(counts, _each_estimates(samples, counts, pool, cores))
     # A trial's iterations are all unmatched ones, and a deconvolution ends with a plain one besides.
-    iterations = round(_lowest(curve)) + bool(algorithm.unmatched)
+    plain = int(bool(algorithm.unmatched))
+    iterations = round(_lowest(curve)) + plain
+    curve = curve._replace(counts=tuple(count + plain for count in curve.counts))
     return Found(pace.limit, "limit", curve) if iterations > pace.limit else Found(iterations, "samples", curve)
