@@ -28,15 +28,20 @@ def psf_of(microscope):
     return psf / psf.sum()
 
 
+def add_filament(scene, rng, steps, bend, brightness):
+    """Draw a randomly bent line in steps of half a voxel. It wraps around at the faces."""
+    turns = np.cumsum(rng.normal(0, bend, (steps, 3)), 0) + rng.normal(size=3)
+    path = rng.uniform(0, scene.shape) + np.cumsum(0.5 * turns / np.linalg.norm(turns, axis=1, keepdims=True), 0)
+    np.add.at(scene, tuple((path % scene.shape).astype(int).T), brightness)
+
+
 def puncta(shape, rng):
     """Beads, filaments and hollow cells on a dim background."""
     scene = np.zeros(shape)
     for _ in range(scene.size // 6000):
         scene[tuple(rng.integers(0, shape))] += rng.uniform(10, 40)
     for _ in range(scene.size // 25000):
-        turns = np.cumsum(rng.normal(0, 0.15, (120, 3)), 0) + rng.normal(size=3)
-        path = rng.uniform(0, shape) + np.cumsum(0.5 * turns / np.linalg.norm(turns, axis=1, keepdims=True), 0)
-        np.add.at(scene, tuple((path % shape).astype(int).T), 2)
+        add_filament(scene, rng, steps=120, bend=0.15, brightness=2)
     offsets = np.ix_(*[np.arange(-13, 14)] * 3)
     distance = np.sqrt(sum(offset**2 for offset in offsets))
     for _ in range(scene.size // 60000):
@@ -64,9 +69,7 @@ def filaments(shape, rng):
     """Bent filaments on an almost black background."""
     scene = np.zeros(shape)
     for _ in range(scene.size // 21000):
-        turns = np.cumsum(rng.normal(0, 0.1, (250, 3)), 0) + rng.normal(size=3)
-        path = rng.uniform(0, shape) + np.cumsum(0.5 * turns / np.linalg.norm(turns, axis=1, keepdims=True), 0)
-        np.add.at(scene, tuple((path % shape).astype(int).T), 1)
+        add_filament(scene, rng, steps=250, bend=0.1, brightness=1)
     scene = scipy.ndimage.gaussian_filter(scene, 0.9)
     return scene + 0.001 * scene.max()
 

@@ -86,7 +86,7 @@ def test_a_smooth_specimen_gets_few_iterations(rng):
     ("specimen", "counts", "others"),
     [("beads", 2000, (30, 40)), ("nuclei", 10, (8, 10)), ("filaments", 400, (30, 40, 50))],
 )
-def test_widefield_stacks_that_are_bright_and_sparse_or_dim_and_smooth(specimen, counts, others):
+def test_widefield_stacks_of_beads_nuclei_and_filaments(specimen, counts, others):
     psf = stacks.psf_of("widefield")
     truth, x = stacks.stack(psf, counts, (48, 64, 64), specimen=specimen)
     errors = [stacks.error(applied(x, step(iterations, psf=psf)), truth) for iterations in ("auto", *others)]

@@ -37,13 +37,13 @@ _COUNT_RATIO = 1.2
 _LOOK_AHEAD = 3
 """The estimate that stands in for the truth is this many scored counts later."""
 _NOISE_WEIGHT = 7.3
-"""The product of two counts' differences, times this, is twice the covariance of their noise.
+"""The factor that turns the product of two counts' `difference` into twice the covariance of their noise.
 
 A jackknife with tenths would give 8.5. But the stand-in lacks some of the truth's detail, so the gain in detail looks
 smaller than it is. This weight is fitted to the specimens of scripts/stacks.py.
 """
 _DIVERGED = 10
-"""An estimate has diverged if it is this many times as large as an earlier one. An unmatched rule does in the end."""
+"""An estimate has diverged if it is this many times as large as an earlier one. `wiener_butterworth` can diverge."""
 
 
 class _Pace(NamedTuple):
@@ -83,7 +83,7 @@ class _Estimates(NamedTuple):
 
 
 def _product(first: Array, second: Array) -> float:
-    """NumPy's own sum doesn't depend on the number of cores, as a dot product of BLAS may."""
+    """The inner product. NumPy's own sum doesn't depend on the number of cores, as that of BLAS may."""
     return float(np.sum(first * second))
 
 
@@ -103,9 +103,8 @@ def _pair_of_trials(sample: Sample, last_count: int, seed: int) -> list[Trial]:
     ]
 
 
-def _each_estimates(
-    samples: Sequence[Sample], counts: Sequence[int], pool: Executor, cores: int
-) -> Iterator[_Estimates]:
+def _run_trials(samples: Sequence[Sample], counts: Sequence[int], pool: Executor, cores: int) -> Iterator[_Estimates]:
+    """Iterate each sample's two trials side by side, and yield their estimates after each of the counts."""
     # A small image is tried several times, each time without other voxels.
     repeats = max(1, min(SAMPLES // len(samples), SAMPLES * SAMPLE_VOXELS // sum(own.values.size for own in samples)))
     trials = [
@@ -133,12 +132,13 @@ def _scored_counts(pace: _Pace) -> list[int]:
     return counts
 
 
-def _curve(counts: Sequence[int], each_estimates: Iterator[_Estimates]) -> Curve:
-    """The errors up to the first count that is worse than the one before."""
-    recent = collections.deque(itertools.islice(each_estimates, _LOOK_AHEAD + 1), _LOOK_AHEAD + 2)
+def _curve(counts: Sequence[int], estimates: Iterator[_Estimates]) -> Curve:
+    """The errors up to the first count that is worse than the one before, or until the estimates diverge."""
+    recent = collections.deque(itertools.islice(estimates, _LOOK_AHEAD + 1), _LOOK_AHEAD + 2)
     errors = [0.0]
-    for later in each_estimates:
+    for later in estimates:
         recent.append(later)
+        # A NaN fails this comparison too.
         if not np.abs(later.mean).sum() < _DIVERGED * np.abs(recent[0].mean).sum():
             break
         errors.append(errors[-1] + _distance(recent[1], later) - _distance(recent[0], later))
@@ -167,9 +167,9 @@ def search(samples: Sequence[Sample], algorithm: Algorithm, pool: Executor, core
         return Found(algorithm.iterations, "no noise")
     pace = _WITH_MOMENTUM if algorithm.has_momentum else _WITHOUT_MOMENTUM
     counts = _scored_counts(pace)
-    curve = _curve(counts, _each_estimates(samples, counts, pool, cores))
+    curve = _curve(counts, _run_trials(samples, counts, pool, cores))
     # A trial's iterations are all unmatched ones, and a deconvolution ends with a plain one besides.
-    plain = int(bool(algorithm.unmatched))
-    iterations = round(_lowest(curve)) + plain
-    curve = curve._replace(counts=tuple(count + plain for count in curve.counts))
+    last_plain = int(bool(algorithm.unmatched))
+    iterations = round(_lowest(curve)) + last_plain
+    curve = curve._replace(counts=tuple(count + last_plain for count in curve.counts))
     return Found(pace.limit, "limit", curve) if iterations > pace.limit else Found(iterations, "samples", curve)

@@ -106,7 +106,7 @@ def _is_white_along(noise: Array, axis: int) -> bool:
 
 
 def has_white_noise(sample: Array) -> bool:
-    """Tell if each voxel has noise of its own. If neighbours share theirs, a fit to the noise predicts them well."""
+    """Tell if each voxel has noise of its own. If neighbours share theirs, leaving voxels out doesn't measure it."""
     values = sample.astype(np.float64)
     axes = [axis for axis, length in enumerate(values.shape) if length > 2 * _ORDER]
     for axis in axes:
